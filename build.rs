@@ -1,0 +1,54 @@
+//! Builds the guest from this package's own sources, as a static Linux binary for the host to embed.
+//!
+//! `FUMEHOOD_GUEST` names a guest that was built elsewhere, and skips the nested build.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const GUEST_SOURCES: [&str; 8] =
+    ["Cargo.toml", "Cargo.lock", "src/lib.rs", "src/sys.rs", "src/disk.rs", "src/guest", "src/jail", "src/wire"];
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=FUMEHOOD_GUEST");
+    // The nested build runs this script too, with the host's features off.
+    if env::var_os("CARGO_FEATURE_HOST").is_none() {
+        return;
+    }
+    let guest = match env::var_os("FUMEHOOD_GUEST") {
+        Some(prebuilt) => {
+            let path = std::fs::canonicalize(prebuilt).expect("FUMEHOOD_GUEST must name a file");
+            println!("cargo::rerun-if-changed={}", path.display());
+            path
+        }
+        None => build_guest(),
+    };
+    println!("cargo::rustc-env=FUMEHOOD_GUEST_BINARY={}", guest.display());
+}
+
+fn build_guest() -> PathBuf {
+    for source in GUEST_SOURCES {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
+    let target = variable("TARGET");
+    let target_dir = PathBuf::from(variable("OUT_DIR")).join("guest");
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--bin", "fumehood-guest", "--profile", "guest", "--target", &target])
+        .args(["--no-default-features", "--features", "guest-binary"])
+        .arg("--target-dir")
+        .arg(&target_dir)
+        // A shared build folder is locked by the build that is waiting for this one.
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        // With an explicit target these flags spare build scripts and macros, which cannot be static.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env_remove("CARGO_FEATURE_HOST")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo can be run");
+    assert!(
+        status.success(),
+        "the guest did not build. It links statically: on Fedora and RHEL, install glibc-static"
+    );
+    target_dir.join(target).join("guest/fumehood-guest")
+}

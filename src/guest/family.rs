@@ -1,0 +1,52 @@
+//! Finding all that a command started.
+//!
+//! Process groups, sessions and parent links are all shed by an ordinary daemon, and a cgroup for each
+//! command needs rights that many runtimes lack. So each command gets its own huge `RLIMIT_RSS`. Linux
+//! ignores that limit, yet hands it down through every fork and exec, which makes it a surname.
+
+use std::collections::HashSet;
+
+use rustix::process::{Pid, Resource, Signal};
+
+use crate::{sys, wire};
+
+/// Sweeps of the process table before a kill gives up on a family that forks faster than it dies.
+const MAX_SWEEPS: usize = 200;
+
+#[derive(Clone, Copy)]
+pub struct Family(u64);
+
+impl Family {
+    pub fn of(pid: wire::Pid) -> Self {
+        let ceiling = rustix::process::getrlimit(Resource::Rss).maximum.unwrap_or(1 << 60);
+        Self(ceiling.saturating_sub(1 + u64::from(pid)))
+    }
+
+    pub fn found(self, command: &mut std::process::Command) {
+        sys::start_apart(command, Resource::Rss, self.0);
+    }
+
+    /// Signals every member once. While the `leader` lives, its whole session counts as family too.
+    pub fn signal(self, leader: Option<Pid>, signal: Signal) {
+        let mut signalled = HashSet::new();
+        for _ in 0..MAX_SWEEPS {
+            let before = signalled.len();
+            for pid in everyone() {
+                let related = sys::resident_limit_of(pid).is_ok_and(|limit| limit == self.0)
+                    || leader.is_some_and(|leader| rustix::process::getsid(Some(pid)) == Ok(leader));
+                if related && signalled.insert(pid) {
+                    let _ = rustix::process::kill_process(pid, signal);
+                }
+            }
+            // Only a kill chases new children: after any other signal they may be the clean-up.
+            if signal != Signal::KILL || signalled.len() == before {
+                return;
+            }
+        }
+    }
+}
+
+fn everyone() -> Vec<Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)).collect()
+}

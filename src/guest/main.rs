@@ -1,0 +1,18 @@
+//! The static binary that the host embeds: a sandbox's PID 1, and the embedded runtime's keeper.
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let result = match std::env::args().nth(1).as_deref() {
+        Some(fumehood::guest::MODE) => fumehood::guest::main(),
+        Some(fumehood::jail::MODE) => fumehood::jail::main(),
+        _ => Err(std::io::Error::other("fumehood starts this program; it is not run by hand")),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("fumehood-guest: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,115 @@
+//! One output of one process, in bounded storage: its start in a file, its latest bytes in memory.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use crate::wire::{EXCERPT_HEAD, EXCERPT_TAIL, Excerpt, SPOOL_LIMIT};
+
+/// Output up to this size is never cut, so it needs no file.
+const RECENT: usize = EXCERPT_HEAD + EXCERPT_TAIL;
+
+pub struct Output {
+    path: PathBuf,
+    spool: Option<File>,
+    spooled: u64,
+    recent: VecDeque<u8>,
+    total: u64,
+}
+
+impl Output {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, spool: None, spooled: 0, recent: VecDeque::new(), total: 0 }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        // A full disk ends the spool where it stands, and excerpts say how far it got.
+        let _ = self.spool(bytes);
+        self.total += bytes.len() as u64;
+        let kept = &bytes[bytes.len().saturating_sub(RECENT)..];
+        self.recent.drain(..(self.recent.len() + kept.len()).saturating_sub(RECENT));
+        self.recent.extend(kept);
+    }
+
+    fn spool(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let (before, after) = (self.total, self.total + bytes.len() as u64);
+        if before <= RECENT as u64 && after > RECENT as u64 {
+            fs::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
+            let _ = fs::remove_file(&self.path);
+            let mut file = File::options().read(true).write(true).create_new(true).open(&self.path)?;
+            file.write_all(self.recent.make_contiguous())?;
+            (self.spool, self.spooled) = (Some(file), before);
+        }
+        if let Some(file) = self.spool.as_mut().filter(|_| self.spooled == before) {
+            let fitting = &bytes[..bytes.len().min(narrow(SPOOL_LIMIT - before))];
+            file.write_all(fitting)?;
+            self.spooled += fitting.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub fn excerpt(&self, from: u64) -> Excerpt {
+        let unread = self.total.saturating_sub(from);
+        let last = |count: usize| self.recent.range(self.recent.len() - count..).copied().collect::<Vec<_>>();
+        if unread <= RECENT as u64 {
+            return Excerpt { head: last(narrow(unread)).into(), spooled: self.spooled, ..Excerpt::default() };
+        }
+        let mut head = vec![0; EXCERPT_HEAD];
+        let read = self.spool.as_ref().and_then(|file| file.read_at(&mut head, from).ok());
+        head.truncate(read.unwrap_or(0));
+        let skipped = unread - (head.len() + EXCERPT_TAIL) as u64;
+        Excerpt { head: head.into(), skipped, tail: last(EXCERPT_TAIL).into(), spooled: self.spooled }
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        if self.spool.is_some() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn narrow(size: u64) -> usize {
+    usize::try_from(size).unwrap_or(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn endless_output_takes_bounded_storage() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut output = Output::new(scratch.path().join("out"));
+        (0..400).for_each(|_| output.push(&[b'y'; 65_000]));
+        assert_eq!(fs::metadata(scratch.path().join("out")).unwrap().len(), SPOOL_LIMIT);
+        let late = output.excerpt(SPOOL_LIMIT + 5);
+        assert_eq!((late.head.len(), late.tail.len()), (0, EXCERPT_TAIL));
+        assert_eq!(late.skipped, 400 * 65_000 - SPOOL_LIMIT - 5 - EXCERPT_TAIL as u64);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_excerpt_accounts_for_every_byte(sizes in prop::collection::vec(0usize..30_000, 0..6), from in 0usize..60_000) {
+            let scratch = tempfile::tempdir().unwrap();
+            let mut output = Output::new(scratch.path().join("out"));
+            let all: Vec<u8> = (0..251).cycle().take(sizes.iter().sum()).collect();
+            let mut rest = &all[..];
+            for size in sizes {
+                output.push(rest.split_off(..size).unwrap());
+            }
+            let unread = all.get(from..).unwrap_or_default();
+            let excerpt = output.excerpt(from as u64);
+            prop_assert!(unread.starts_with(&excerpt.head) && unread.ends_with(&excerpt.tail));
+            prop_assert_eq!(excerpt.head.len() + narrow(excerpt.skipped) + excerpt.tail.len(), unread.len());
+            prop_assert_eq!(excerpt.skipped > 0, unread.len() > RECENT);
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The walls of the embedded runtime, built by a single-threaded process of their own: the keeper.
+//!
+//! The keeper stays outside the sandbox, where nothing inside can name it. It watches the disk, and when
+//! its socket to the daemon closes, for whatever reason, it kills the sandbox and removes every trace.
+//! It never falls back: a wall that cannot be built fails the start.
+
+mod enter;
+mod root;
+mod seccomp;
+mod watchdog;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::thread::ThreadNameSpaceType;
+use serde::{Deserialize, Serialize};
+
+use self::watchdog::{Verdict, Watchdog};
+use crate::{disk, sys, wire};
+
+/// The argument that makes the guest binary a keeper. Its stdin is the daemon's socket, which brings a
+/// [`Plan`] and takes back a `Result<(), SetupError>`. Its stdout becomes the agent's stdin.
+pub const MODE: &str = "keeper";
+
+/// The byte that the keeper sends the daemon just before it kills commands for passing the disk limit.
+pub const DISK_FULL: u8 = b'D';
+
+/// The user and group that commands run as. Not root, so they hold no capability even in their own
+/// namespaces, and servers that refuse root will start.
+pub const USER_ID: u32 = 1000;
+
+/// All that makes one sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// Holds all that the sandbox writes, and is removed with it.
+    pub folder: PathBuf,
+    /// The host's user and group behind [`USER_ID`].
+    pub host_ids: (u32, u32),
+    pub cgroups: Cgroups,
+    pub mounts: Vec<Mount>,
+    pub hostname: String,
+    pub env: Vec<(String, String)>,
+    pub pids: u64,
+    pub disk_bytes: u64,
+    pub shm_bytes: u64,
+}
+
+/// Ready-made cgroups to join, and to remove afterwards.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Cgroups {
+    pub v1: Vec<PathBuf>,
+    pub v2: Option<PathBuf>,
+}
+
+/// One addition to the empty root, made in order.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Mount {
+    ReadOnly { host: PathBuf, at: PathBuf },
+    Writable { host: PathBuf, at: PathBuf },
+    /// Covers something that an earlier mount shows.
+    Hide { at: PathBuf },
+    Link { at: PathBuf, target: PathBuf },
+    File { at: PathBuf, content: String },
+}
+
+/// The step of the set-up that failed.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("cannot {step}: {cause}")]
+pub struct SetupError {
+    pub step: String,
+    pub cause: String,
+    pub errno: Option<i32>,
+}
+
+trait Step<T> {
+    fn step(self, name: impl std::fmt::Display) -> Result<T, SetupError>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, name: impl std::fmt::Display) -> Result<T, SetupError> {
+        self.map_err(|error| {
+            let error = error.into();
+            SetupError { step: name.to_string(), cause: error.to_string(), errno: error.raw_os_error() }
+        })
+    }
+}
+
+pub fn main() -> io::Result<()> {
+    sys::close_inherited_on_exec()?;
+    let mut daemon = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let plan: Plan = wire::decode(&daemon, wire::REQUEST_LIMIT).map_err(io::Error::other)?;
+    let started = start(&plan);
+    let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
+    let kept = daemon.write_all(&outcome).and_then(|()| match &started {
+        Ok(init) => keep(&plan, init, &daemon),
+        Err(_) => Ok(()),
+    });
+    drop(started);
+    clean_up(&plan.cgroups, &plan.folder).and(kept)
+}
+
+/// The sandbox's PID 1. Dropping it ends every process in the sandbox, and waits until they are gone.
+struct Init {
+    pid: Pid,
+    handle: OwnedFd,
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+        let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::empty());
+    }
+}
+
+fn start(plan: &Plan) -> Result<Init, SetupError> {
+    const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
+        | libc::CLONE_NEWNS
+        | libc::CLONE_NEWPID
+        | libc::CLONE_NEWNET
+        | libc::CLONE_NEWIPC
+        | libc::CLONE_NEWUTS;
+    let (mut link, child_link) = std::os::unix::net::UnixStream::pair().step("make a socket pair")?;
+    let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
+    let is_root = rustix::process::geteuid().is_root();
+
+    let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")? else {
+        drop(link);
+        let Err(error) = enter::become_agent(plan, is_root, &child_link);
+        let _ = wire::encode(&error).map(|frame| (&child_link).write_all(&frame));
+        std::process::exit(1);
+    };
+    drop(child_link);
+    let init = Init { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? };
+    map_ids(pid, plan.host_ids, is_root).step("map the user")?;
+    if !is_root {
+        // In the sandbox's user namespace, the keeper can measure what commands have made unreadable.
+        rustix::thread::move_into_thread_name_spaces(init.handle.as_fd(), ThreadNameSpaceType::USER)
+            .step("join the user namespace")?;
+    }
+    // If PID 1 has already failed, its own report follows.
+    let _ = link.write_all(&[0]);
+    // From here on only the agent holds the daemon's door, so the daemon sees when it dies.
+    rustix::stdio::dup2_stdout(io::stderr()).step("close the door")?;
+    match wire::decode(&link, wire::REPLY_LIMIT) {
+        Err(wire::Error::Closed) => Ok(init),
+        Err(error) => Err(io::Error::other(error)).step("hear from PID 1"),
+        Ok(failure) => Err(failure),
+    }
+}
+
+fn map_ids(pid: Pid, (user, group): (u32, u32), is_root: bool) -> io::Result<()> {
+    let write = |file, content: &str| fs::write(format!("/proc/{pid}/{file}"), content);
+    if !is_root {
+        write("setgroups", "deny")?;
+    }
+    write("uid_map", &format!("{USER_ID} {user} 1"))?;
+    write("gid_map", &format!("{USER_ID} {group} 1"))
+}
+
+/// Returns when the sandbox should end: the daemon has let go, PID 1 has died, or the disk is in danger.
+fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
+    let mut watchdog = Watchdog::new(&plan.folder, init.pid, plan.disk_bytes)?;
+    loop {
+        let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
+        let timeout = watchdog.pause().try_into().map_err(io::Error::other)?;
+        if rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, Some(&timeout)))? > 0 {
+            return Ok(());
+        }
+        let verdict = watchdog.check()?;
+        if verdict != Verdict::Within {
+            daemon.write_all(&[DISK_FULL])?;
+        }
+        match verdict {
+            Verdict::Within => {}
+            Verdict::Over => watchdog.kill_commands(),
+            Verdict::Runaway => return Ok(()),
+        }
+    }
+}
+
+/// Removes what a sandbox leaves once its processes are gone. The daemon calls this too, for a keeper
+/// that was killed.
+pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
+    const ATTEMPTS: usize = 200;
+    let remove_cgroup = |cgroup: &PathBuf| {
+        for _ in 0..ATTEMPTS {
+            match fs::remove_dir(cgroup) {
+                // A dying process stays in its cgroup for a moment.
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => std::thread::sleep(Duration::from_millis(10)),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+                result => return result,
+            }
+        }
+        Err(io::ErrorKind::ResourceBusy.into())
+    };
+    let removed = cgroups.v1.iter().chain(&cgroups.v2).try_for_each(remove_cgroup);
+    disk::remove(folder).and(removed)
+}

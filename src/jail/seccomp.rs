@@ -1,0 +1,128 @@
+//! The system calls that a sandbox may make. Any other fails with `ENOSYS`, which programs take as an
+//! old kernel and work around.
+//!
+//! Absent on purpose, because they widen the kernel's attack surface or reach past a namespace: the
+//! mount calls, `unshare`, `setns`, `bpf`, `perf_event_open`, `userfaultfd`, `io_uring_*`, the keyring,
+//! `open_by_handle_at`, `pidfd_getfd`, modules and the clock's setters. `clone3` is absent because a
+//! filter cannot read its flags. x32 numbers match nothing here, and a 32-bit call kills its process.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::*;
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+#[rustfmt::skip]
+const ALLOWED: &[c_long] = &[
+    // Files and folders: the mounts decide what they reach.
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
+    SYS_pwritev2, SYS_openat, SYS_openat2, SYS_close, SYS_close_range, SYS_lseek, SYS_fcntl, SYS_flock, SYS_dup,
+    SYS_dup3, SYS_pipe2, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat,
+    SYS_faccessat2, SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_mkdirat, SYS_mknodat, SYS_unlinkat,
+    SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_readlinkat, SYS_fchmod, SYS_fchmodat, FCHMODAT2, SYS_fchown,
+    SYS_fchownat, SYS_umask, SYS_utimensat, SYS_truncate, SYS_ftruncate, SYS_fallocate, SYS_fsync, SYS_fdatasync,
+    SYS_sync, SYS_syncfs, SYS_readahead, SYS_copy_file_range, SYS_splice, SYS_tee, SYS_vmsplice,
+    SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr, SYS_flistxattr, SYS_setxattr,
+    SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr,
+    SYS_io_setup, SYS_io_destroy, SYS_io_submit, SYS_io_cancel, SYS_io_getevents,
+    // A process's own memory.
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore, SYS_mlock,
+    SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_memfd_create, SYS_membarrier, SYS_pkey_alloc,
+    SYS_pkey_free, SYS_pkey_mprotect, SYS_get_mempolicy,
+    // Processes and signals: the PID namespace decides whom they reach.
+    SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_getpid, SYS_getppid,
+    SYS_gettid, SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_prctl, SYS_set_tid_address,
+    SYS_set_robust_list, SYS_get_robust_list, SYS_rseq, SYS_futex, SYS_futex_waitv, SYS_getrlimit, SYS_setrlimit,
+    SYS_getrusage, SYS_times, SYS_kill, SYS_tkill, SYS_tgkill, SYS_pidfd_open, SYS_pidfd_send_signal,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigpending, SYS_rt_sigsuspend,
+    SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_signalfd4,
+    SYS_restart_syscall,
+    // Debuggers and sanitizers. The agent is undumpable, so they cannot touch it.
+    SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev,
+    // Scheduling: without capabilities a priority can only go down.
+    SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_sched_getparam, SYS_sched_setparam,
+    SYS_sched_getscheduler, SYS_sched_setscheduler, SYS_sched_getattr, SYS_sched_setattr,
+    SYS_sched_get_priority_max, SYS_sched_get_priority_min, SYS_sched_rr_get_interval, SYS_getpriority,
+    SYS_setpriority, SYS_ioprio_get, SYS_ioprio_set, SYS_getcpu,
+    // Identity: the user namespace decides who exists.
+    SYS_getuid, SYS_geteuid, SYS_getresuid, SYS_getgid, SYS_getegid, SYS_getresgid, SYS_getgroups, SYS_setuid,
+    SYS_setreuid, SYS_setresuid, SYS_setfsuid, SYS_setgid, SYS_setregid, SYS_setresgid, SYS_setfsgid,
+    SYS_setgroups, SYS_capget, SYS_capset,
+    // Time, and waiting for events.
+    SYS_clock_gettime, SYS_clock_getres, SYS_clock_nanosleep, SYS_gettimeofday, SYS_nanosleep, SYS_getitimer,
+    SYS_setitimer, SYS_timer_create, SYS_timer_delete, SYS_timer_gettime, SYS_timer_settime,
+    SYS_timer_getoverrun, SYS_timerfd_create, SYS_timerfd_gettime, SYS_timerfd_settime, SYS_ppoll, SYS_pselect6,
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_inotify_init1,
+    SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    // Sockets that exist: the network namespace has only loopback.
+    SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
+    SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom, SYS_recvmsg,
+    SYS_recvmmsg,
+    // System V and POSIX IPC, in the sandbox's own IPC namespace. Databases need them.
+    SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgget,
+    SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend, SYS_mq_timedreceive,
+    SYS_mq_notify, SYS_mq_getsetattr,
+    // Facts about the machine, and a program's means of confining itself further.
+    SYS_uname, SYS_sysinfo, SYS_getrandom, SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule,
+    SYS_landlock_restrict_self,
+];
+
+/// The same number on every CPU, but not in `libc` for all of them.
+const FCHMODAT2: c_long = 452;
+
+/// Older spellings of the calls above.
+#[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+const ALLOWED_ON_THIS_CPU: &[c_long] = &[
+    SYS_open, SYS_creat, SYS_stat, SYS_lstat, SYS_access, SYS_getdents, SYS_mkdir, SYS_rmdir, SYS_mknod,
+    SYS_unlink, SYS_rename, SYS_renameat, SYS_link, SYS_symlink, SYS_readlink, SYS_chmod, SYS_chown, SYS_lchown,
+    SYS_utime, SYS_utimes, SYS_futimesat, SYS_dup2, SYS_pipe, SYS_sendfile, SYS_fadvise64, SYS_sync_file_range,
+    SYS_fork, SYS_vfork, SYS_arch_prctl, SYS_getpgrp, SYS_pause, SYS_alarm, SYS_time, SYS_poll, SYS_select,
+    SYS_epoll_create, SYS_epoll_wait, SYS_eventfd, SYS_signalfd, SYS_inotify_init,
+];
+
+/// `renameat`, `sendfile`, `sync_file_range` and `fadvise64`, which `libc` does not name on this CPU.
+#[cfg(target_arch = "aarch64")]
+const ALLOWED_ON_THIS_CPU: &[c_long] = &[38, 71, 84, 223];
+
+pub fn install() -> io::Result<()> {
+    seccompiler::apply_filter(&program().map_err(io::Error::other)?).map_err(io::Error::other)
+}
+
+fn program() -> Result<BpfProgram, BackendError> {
+    use SeccompCmpOp::{Eq, MaskedEq, Ne};
+    let int = |index, op, value: c_int| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, bits(value));
+    let is = |index, value| SeccompRule::new(vec![int(index, Eq, value)?]);
+    let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
+
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
+
+    // Threads and forks, but no namespace: a new user namespace would hand out capabilities again.
+    let namespaces =
+        CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+    rules.insert(SYS_clone, vec![SeccompRule::new(vec![int(0, MaskedEq(bits(namespaces)), 0)?])?]);
+
+    // Only families that a network namespace confines, which AF_VSOCK is not. Routing netlink is how
+    // programs list their addresses.
+    let routing = SeccompRule::new(vec![int(0, Eq, AF_NETLINK)?, int(2, Eq, NETLINK_ROUTE)?])?;
+    rules.insert(SYS_socket, vec![is(0, AF_UNIX)?, is(0, AF_INET)?, is(0, AF_INET6)?, routing]);
+    rules.insert(SYS_socketpair, vec![is(0, AF_UNIX)?]);
+
+    // No typing into a terminal. The kernel reads only the request's low 32 bits, and so does this.
+    rules.insert(SYS_ioctl, vec![SeccompRule::new(vec![is_not(TIOCSTI)?, is_not(TIOCLINUX)?])?]);
+
+    // Anyone's limits but the agent's.
+    rules.insert(SYS_prlimit64, vec![SeccompRule::new(vec![int(0, Ne, 1)?])?]);
+
+    // The query, and what debuggers set; not the personalities that change how memory is protected.
+    rules.insert(SYS_personality, vec![is(0, -1)?, is(0, 0)?, is(0, ADDR_NO_RANDOMIZE)?]);
+
+    let refuse = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    SeccompFilter::new(rules, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?.try_into()
+}
+
+fn bits(value: c_int) -> u64 {
+    value.cast_unsigned().into()
+}

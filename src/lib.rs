@@ -1,0 +1,42 @@
+//! Fumehood gives a coding agent a sandboxed computer of its own.
+//!
+//! This library is the inside of two programs, `fumehood` and its guest, and is not an interface for
+//! others. `docs/architecture.md` is the map.
+
+pub mod disk;
+pub mod guest;
+pub mod jail;
+pub mod sys;
+pub mod wire;
+
+#[cfg(feature = "host")]
+pub mod api;
+#[cfg(feature = "host")]
+pub mod daemon;
+#[cfg(feature = "host")]
+pub mod doors;
+#[cfg(feature = "host")]
+pub mod gate;
+#[cfg(feature = "host")]
+pub mod image;
+#[cfg(feature = "host")]
+pub mod policy;
+#[cfg(feature = "host")]
+pub mod runtime;
+#[cfg(feature = "host")]
+pub mod service;
+#[cfg(feature = "host")]
+pub mod store;
+#[cfg(feature = "host")]
+pub mod workspace;
+
+/// Property tests take the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    config
+}

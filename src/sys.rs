@@ -1,0 +1,90 @@
+//! The only `unsafe` code: system calls that have no safe wrapper.
+//!
+//! All of it runs in a single-threaded process of its own: the keeper, the guest, or the daemon's
+//! launcher. None runs in the daemon.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Pid, Resource, Rlimit};
+
+fn check(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Keeps every descriptor above stderr from the next program, whoever leaked it to this one.
+pub fn close_inherited_on_exec() -> io::Result<()> {
+    // SAFETY: this only sets a flag; no descriptor is closed under its owner.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+}
+
+/// Forks into new namespaces, and into a v2 cgroup if one is given. The child gets `None`.
+pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // /proc/self/task has a link for each thread, and the two that every folder has.
+    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3 {
+        return Err(io::Error::other("only a single-threaded process may fork"));
+    }
+    let flags = u64::from(namespaces.cast_unsigned());
+    let exit_signal = u64::from(libc::SIGCHLD.cast_unsigned());
+    let pid = match cgroup {
+        // Moving a process afterwards waits for an RCU grace period, which takes longer than all the rest.
+        Some(cgroup) => {
+            let cgroup = u64::from(cgroup.as_raw_fd().cast_unsigned());
+            let clone_args: [u64; 11] = [flags | CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup];
+            // SAFETY: the array has the layout of `struct clone_args`. With no new stack and no shared
+            // memory this is a fork, and no other thread can hold a lock.
+            unsafe { libc::syscall(libc::SYS_clone3, clone_args.as_ptr(), size_of_val(&clone_args)) }
+        }
+        // SAFETY: as above. Every pointer argument is null, so their order on this CPU does not matter.
+        None => unsafe { libc::syscall(libc::SYS_clone, flags | exit_signal, 0usize, 0usize, 0usize, 0usize) },
+    };
+    Ok(Pid::from_raw(i32::try_from(check(pid)?).map_err(io::Error::other)?))
+}
+
+/// Sets `MOUNT_ATTR_*` flags on a mount, and on all beneath it if `recursive`.
+pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -> io::Result<()> {
+    let mount_attr: [u64; 4] = [attributes.into(), 0, 0, 0];
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&mount_attr));
+    // SAFETY: the array has the layout of `struct mount_attr`, and both pointers outlive the call.
+    check(unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, mount_attr.as_ptr(), size) })
+        .map(drop)
+}
+
+/// Brings up `lo` in the network namespace that `socket` belongs to.
+pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
+    // `struct ifreq`: a 16-byte name, then a union that begins with the flags.
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    request[..2].copy_from_slice(b"lo");
+    request[16..18].copy_from_slice(&u16::try_from(libc::IFF_UP).map_err(io::Error::other)?.to_ne_bytes());
+    // SAFETY: the kernel copies in exactly one `struct ifreq`.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) }).map(drop)
+}
+
+/// Makes `command` start a session of its own, with one more resource limit.
+pub fn start_apart(command: &mut std::process::Command, resource: Resource, limit: u64) {
+    let prepare = move || {
+        rustix::process::setsid()?;
+        Ok(rustix::process::setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?)
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Another process's hard `RLIMIT_RSS`.
+pub fn resident_limit_of(pid: Pid) -> io::Result<u64> {
+    let mut limit = [0u64; 2];
+    let (pid, unchanged) = (pid.as_raw_pid(), std::ptr::null::<u64>());
+    // SAFETY: the array has the layout of `struct rlimit64`.
+    check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_RSS, unchanged, limit.as_mut_ptr()) })?;
+    Ok(limit[1])
+}
+
+/// Makes this process's present cgroups the root of all that it can see.
+pub fn unshare_cgroups() -> io::Result<()> {
+    // SAFETY: only `CLONE_FILES` makes unsharing unsound.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?)
+}

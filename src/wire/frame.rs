@@ -1,0 +1,121 @@
+//! Typed frames on a byte stream: a little-endian `u32` length, then that many bytes of postcard.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::Error;
+
+const HEADER: usize = size_of::<u32>();
+
+/// One frame, header included.
+pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, Error> {
+    let mut frame = postcard::to_extend(message, vec![0; HEADER])?;
+    let size = frame.len() - HEADER;
+    let header = u32::try_from(size).map_err(|_| Error::Oversized { size, limit: u32::MAX as usize })?;
+    frame[..HEADER].copy_from_slice(&header.to_le_bytes());
+    Ok(frame)
+}
+
+/// Reads one frame from a blocking stream, and not a byte beyond it.
+pub fn decode<T: DeserializeOwned>(mut stream: impl std::io::Read, limit: usize) -> Result<T, Error> {
+    let mut header = [0; HEADER];
+    stream.read_exact(&mut header)?;
+    let mut body = vec![0; body_size(header, limit)?];
+    stream.read_exact(&mut body)?;
+    Ok(postcard::from_bytes(&body)?)
+}
+
+fn body_size(header: [u8; HEADER], limit: usize) -> Result<usize, Error> {
+    let size = u32::from_le_bytes(header) as usize;
+    if size > limit { Err(Error::Oversized { size, limit }) } else { Ok(size) }
+}
+
+/// The sending half of a channel.
+pub struct Sender(Box<dyn AsyncWrite + Send + Sync + Unpin>);
+
+impl Sender {
+    pub fn new(stream: impl AsyncWrite + Send + Sync + Unpin + 'static) -> Self {
+        Self(Box::new(stream))
+    }
+
+    pub async fn send<T: Serialize>(&mut self, message: &T) -> Result<(), Error> {
+        self.send_encoded(&encode(message)?).await
+    }
+
+    /// Sends frames made by [`encode`]. Many small ones go quicker as one batch.
+    pub async fn send_encoded(&mut self, frames: &[u8]) -> Result<(), Error> {
+        self.0.write_all(frames).await?;
+        Ok(self.0.flush().await?)
+    }
+}
+
+/// The receiving half of a channel.
+pub struct Receiver {
+    stream: Box<dyn AsyncRead + Send + Sync + Unpin>,
+    limit: usize,
+}
+
+impl Receiver {
+    pub fn new(stream: impl AsyncRead + Send + Sync + Unpin + 'static, limit: usize) -> Self {
+        Self { stream: Box::new(stream), limit }
+    }
+
+    /// The next frame. Not cancel-safe: after a dropped call, drop the channel too.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        let mut header = [0; HEADER];
+        self.stream.read_exact(&mut header).await?;
+        let mut body = vec![0; body_size(header, self.limit)?];
+        self.stream.read_exact(&mut body).await?;
+        Ok(postcard::from_bytes(&body)?)
+    }
+
+    /// Resolves when the peer hangs up, or speaks when it has nothing left to say.
+    pub async fn hung_up(&mut self) {
+        let _ = self.stream.read(&mut [0]).await;
+    }
+}
+
+/// One conversation. Dropping it tells the peer to stop.
+pub struct Channel {
+    pub tx: Sender,
+    pub rx: Receiver,
+    /// Holds this channel's place among those that may be open at once.
+    pub(super) _slot: Option<tokio::sync::OwnedSemaphorePermit>,
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::wire::{Piece, Reply, Request};
+
+    #[test]
+    fn a_lying_header_is_refused_before_anything_is_allocated() {
+        let error = decode::<Reply>(&u32::MAX.to_le_bytes()[..], 1024).unwrap_err();
+        assert!(matches!(error, Error::Oversized { limit: 1024, .. }), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn frames_come_back_as_they_went(messages: Vec<(String, Vec<u8>)>) {
+            let stream: Vec<u8> = messages.iter().flat_map(|message| encode(message).unwrap()).collect();
+            let mut rest = &stream[..];
+            for message in &messages {
+                prop_assert_eq!(&decode::<(String, Vec<u8>)>(&mut rest, 4096).unwrap(), message);
+            }
+            prop_assert!(matches!(decode::<u8>(rest, 4096), Err(Error::Closed)));
+        }
+
+        #[test]
+        fn garbage_is_a_message_or_malformed(tag in 0u8..12, body: Vec<u8>) {
+            let frame = [&u32::try_from(body.len() + 1).unwrap().to_le_bytes()[..], &[tag], &body].concat();
+            prop_assert!(matches!(decode::<Reply>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));
+            prop_assert!(matches!(decode::<Request>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));
+            prop_assert!(matches!(decode::<Piece>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! What the host may ask of the guest, and what the guest may answer.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::Area;
+
+/// The largest frame that the host sends: a whole `write_file` or `stdin`, and its envelope.
+pub const REQUEST_LIMIT: usize = 18 << 20;
+/// The largest frame that the host takes from a guest.
+pub const REPLY_LIMIT: usize = 1 << 20;
+
+/// Bytes that one [`Excerpt`] holds from the start and from the end of the output that it covers.
+pub const EXCERPT_HEAD: usize = 8 << 10;
+pub const EXCERPT_TAIL: usize = 12 << 10;
+/// Bytes of each output that are kept in a file, counted from its start.
+pub const SPOOL_LIMIT: u64 = 16 << 20;
+/// The folder of those files. Snapshots leave it out.
+pub const SPOOL_FOLDER: &str = "/tmp/.fumehood";
+
+pub const WORKDIR: &str = "/workspace";
+
+/// The host numbers processes, so that it can kill one whose start was never confirmed.
+pub type Pid = u32;
+
+/// The first frame on each channel. Paths are absolute, or begin with `~`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts a command whose output the guest keeps. Answered as `Watch` is.
+    Start { command: Command, stdin: ByteBuf, wait_ms: u64 },
+    /// Starts a command joined to this channel: [`Input`] frames go in, and `Stdout` and `Stderr` come
+    /// back without loss, then a `Report`.
+    Attach(Command),
+    /// Answered by a `Report` when the process has ended, or after `wait_ms`.
+    Watch { pid: Pid, from: Offsets, wait_ms: u64 },
+    /// Signals the process and all that it started.
+    Signal { pid: Pid, signal: i32 },
+    /// Drops the records of these processes, and their spool files.
+    Forget(Vec<Pid>),
+    /// Answered by `Folder`, or by any number of `Data` and then `File`.
+    Read { path: String, range: Range, max_bytes: u64 },
+    /// Answered by `Written`.
+    Write { path: String, content: ByteBuf, append: bool },
+    /// The host sends a tree, and the guest answers `Done`.
+    Import,
+    /// The guest sends the tree under each of these folders, in `Piece` replies.
+    Export(Vec<(Area, String)>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub pid: Pid,
+    /// Given to the shell exactly as it is.
+    pub line: String,
+    pub cwd: String,
+    pub env: Vec<(String, String)>,
+}
+
+/// Standard input for an attached command.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Input {
+    Data(ByteBuf),
+    End,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Range {
+    Lines { skip: u64, take: u64 },
+    Bytes { skip: u64 },
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offsets {
+    pub stdout: u64,
+    pub stderr: u64,
+}
+
+impl Offsets {
+    /// Past all output: a `Watch` from here reports the exit alone.
+    pub const END: Self = Self { stdout: u64::MAX, stderr: u64::MAX };
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(Failure),
+    Report(Report),
+    Stdout(ByteBuf),
+    Stderr(ByteBuf),
+    Data(ByteBuf),
+    File { size: u64, more: bool },
+    Folder { entries: Vec<FolderEntry>, more: bool },
+    Written { size: u64 },
+    Piece(super::Piece),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// As a shell gives it: 128 plus the number of a fatal signal. `None` while the process runs.
+    pub exit_code: Option<i32>,
+    pub stdout: Excerpt,
+    pub stderr: Excerpt,
+}
+
+/// The output from some offset to its present end: `head`, then `skipped` bytes, then `tail`.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Excerpt {
+    pub head: ByteBuf,
+    pub skipped: u64,
+    pub tail: ByteBuf,
+    /// How much of the whole output is in its [`spool_path`].
+    pub spooled: u64,
+}
+
+pub fn spool_path(pid: Pid, stream: &str) -> String {
+    format!("{SPOOL_FOLDER}/p{pid}.{stream}")
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FolderEntry {
+    pub name: String,
+    pub kind: FileKind,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum FileKind {
+    File,
+    Folder,
+    Symlink,
+    Other,
+}
+
+/// A request that the guest could not carry out.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum FailureKind {
+    NotFound,
+    NotPermitted,
+    Invalid,
+    Exhausted,
+    Other,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// An I/O error, and the path or act that it is about.
+    pub fn io(about: impl std::fmt::Display, error: impl Into<std::io::Error>) -> Self {
+        let error = error.into();
+        let kind = match error.raw_os_error().unwrap_or_default() {
+            libc::ENOENT => FailureKind::NotFound,
+            libc::EACCES | libc::EPERM | libc::EROFS => FailureKind::NotPermitted,
+            libc::ENOTDIR | libc::EISDIR | libc::EEXIST | libc::ELOOP | libc::ENAMETOOLONG => FailureKind::Invalid,
+            libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::E2BIG => FailureKind::Exhausted,
+            libc::EAGAIN | libc::ENOMEM | libc::EMFILE => FailureKind::Exhausted,
+            _ => FailureKind::Other,
+        };
+        Self::new(kind, format!("{about}: {error}"))
+    }
+}
+
+impl From<super::Error> for Failure {
+    fn from(error: super::Error) -> Self {
+        Self::new(FailureKind::Other, error.to_string())
+    }
+}

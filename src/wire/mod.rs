@@ -1,0 +1,38 @@
+//! The host-guest protocol: one byte stream, multiplexed into a channel for each request.
+//!
+//! Nothing here trusts its peer: every frame has a cap, and every channel has its own credit, so a
+//! stalled reader delays nobody else. No state belongs to a connection. Processes have ids and output has
+//! offsets, so a host that dials again carries on where it was.
+
+mod frame;
+mod message;
+mod mux;
+mod tree;
+
+pub use frame::{Channel, Receiver, Sender, decode, encode};
+pub use message::*;
+pub use mux::{Dialer, Transport, serve};
+pub use tree::{Area, CHUNK, Entry, EntryKind, Piece, Timestamp};
+
+/// Why a frame did not get through.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the connection closed")]
+    Closed,
+    #[error("a frame of {size} bytes is over the limit of {limit}")]
+    Oversized { size: usize, limit: usize },
+    #[error("a frame is malformed: {0}")]
+    Malformed(#[from] postcard::Error),
+    #[error(transparent)]
+    Io(std::io::Error),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WriteZero};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof | WriteZero => Self::Closed,
+            _ => Self::Io(error),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! A tree of files as a stream. Workspaces go in and snapshots go both ways in this one form.
+
+use serde::{Deserialize, Serialize};
+
+/// The most bytes in one [`Piece::Data`]. Snapshots store each such chunk once.
+pub const CHUNK: usize = 256 << 10;
+
+/// Where a path starts. Naming the area lets a tree land in a sandbox whose home is elsewhere.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Area {
+    Workspace,
+    Home,
+    System,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Piece {
+    /// A folder comes before what it holds.
+    Entry(Entry),
+    /// The next bytes of the latest file.
+    Data(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Something that a tree cannot carry, and why.
+    Omitted(String),
+    /// A stream that closes without this is incomplete.
+    End,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub area: Area,
+    /// Relative to the area, and empty for the area itself. Not always UTF-8.
+    #[serde(with = "serde_bytes")]
+    pub path: Vec<u8>,
+    pub kind: EntryKind,
+    pub mode: u32,
+    pub modified: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum EntryKind {
+    Folder,
+    File,
+    Symlink(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Another name for an earlier file of the same area.
+    HardLink(#[serde(with = "serde_bytes")] Vec<u8>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Timestamp {
+    pub seconds: i64,
+    pub nanos: i64,
+}
+
+impl Timestamp {
+    pub fn now() -> Self {
+        let elapsed = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { seconds: elapsed.as_secs().cast_signed(), nanos: elapsed.subsec_nanos().into() }
+    }
+}
