@@ -6,8 +6,16 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const GUEST_SOURCES: [&str; 8] =
-    ["Cargo.toml", "Cargo.lock", "src/lib.rs", "src/sys.rs", "src/disk.rs", "src/guest", "src/jail", "src/wire"];
+const GUEST_SOURCES: [&str; 8] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "src/lib.rs",
+    "src/sys.rs",
+    "src/disk.rs",
+    "src/guest",
+    "src/jail",
+    "src/wire",
+];
 
 fn main() {
     println!("cargo::rerun-if-env-changed=FUMEHOOD_GUEST");

@@ -33,13 +33,16 @@ pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io:
         // Moving a process afterwards waits for an RCU grace period, which takes longer than all the rest.
         Some(cgroup) => {
             let cgroup = u64::from(cgroup.as_raw_fd().cast_unsigned());
-            let clone_args: [u64; 11] = [flags | CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup];
+            let clone_args: [u64; 11] =
+                [flags | CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup];
             // SAFETY: the array has the layout of `struct clone_args`. With no new stack and no shared
             // memory this is a fork, and no other thread can hold a lock.
             unsafe { libc::syscall(libc::SYS_clone3, clone_args.as_ptr(), size_of_val(&clone_args)) }
         }
         // SAFETY: as above. Every pointer argument is null, so their order on this CPU does not matter.
-        None => unsafe { libc::syscall(libc::SYS_clone, flags | exit_signal, 0usize, 0usize, 0usize, 0usize) },
+        None => unsafe {
+            libc::syscall(libc::SYS_clone, flags | exit_signal, 0usize, 0usize, 0usize, 0usize)
+        },
     };
     Ok(Pid::from_raw(i32::try_from(check(pid)?).map_err(io::Error::other)?))
 }
@@ -50,8 +53,10 @@ pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (fd, size) = (mount.as_raw_fd(), size_of_val(&mount_attr));
     // SAFETY: the array has the layout of `struct mount_attr`, and both pointers outlive the call.
-    check(unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, mount_attr.as_ptr(), size) })
-        .map(drop)
+    check(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, mount_attr.as_ptr(), size)
+    })
+    .map(drop)
 }
 
 /// Brings up `lo` in the network namespace that `socket` belongs to.
@@ -61,7 +66,8 @@ pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     request[..2].copy_from_slice(b"lo");
     request[16..18].copy_from_slice(&u16::try_from(libc::IFF_UP).map_err(io::Error::other)?.to_ne_bytes());
     // SAFETY: the kernel copies in exactly one `struct ifreq`.
-    check(unsafe { libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) })
+        .map(drop)
 }
 
 /// Makes `command` start a session of its own, with one more resource limit.
@@ -79,7 +85,9 @@ pub fn resident_limit_of(pid: Pid) -> io::Result<u64> {
     let mut limit = [0u64; 2];
     let (pid, unchanged) = (pid.as_raw_pid(), std::ptr::null::<u64>());
     // SAFETY: the array has the layout of `struct rlimit64`.
-    check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_RSS, unchanged, limit.as_mut_ptr()) })?;
+    check(unsafe {
+        libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_RSS, unchanged, limit.as_mut_ptr())
+    })?;
     Ok(limit[1])
 }
 

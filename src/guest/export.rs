@@ -63,7 +63,8 @@ impl Export<'_> {
 
     fn describe(&mut self, path: &Path) -> io::Result<(Entry, Option<(File, u64)>)> {
         let metadata = fs::symlink_metadata(path)?;
-        let relative = path.strip_prefix(&self.base).map_err(io::Error::other)?.as_os_str().as_bytes().to_vec();
+        let relative =
+            path.strip_prefix(&self.base).map_err(io::Error::other)?.as_os_str().as_bytes().to_vec();
         let mut content = None;
         let kind = if metadata.is_symlink() {
             EntryKind::Symlink(fs::read_link(path)?.into_os_string().into_vec())
@@ -71,7 +72,8 @@ impl Export<'_> {
             return Err(io::Error::other("it belongs to the template"));
         } else if metadata.is_dir() {
             self.unlock(path, &metadata, Access::READ_OK | Access::EXEC_OK)?;
-            let children = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+            let children =
+                fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
             self.pending.extend(children.into_iter().filter(|child| child != Path::new(wire::SPOOL_FOLDER)));
             EntryKind::Folder
         } else if !metadata.is_file() {
@@ -87,7 +89,10 @@ impl Export<'_> {
             EntryKind::File
         };
         let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
-        Ok((Entry { area: self.area, path: relative, kind, mode: metadata.mode() & 0o7777, modified }, content))
+        Ok((
+            Entry { area: self.area, path: relative, kind, mode: metadata.mode() & 0o7777, modified },
+            content,
+        ))
     }
 
     fn unlock(&mut self, path: &Path, metadata: &Metadata, needed: Access) -> io::Result<()> {

@@ -19,7 +19,8 @@ pub fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<(File, Met
 }
 
 fn special(path: &Path) -> Failure {
-    let message = format!("{} is a device, pipe or socket, not a regular file; use exec for it", path.display());
+    let message =
+        format!("{} is a device, pipe or socket, not a regular file; use exec for it", path.display());
     Failure::new(FailureKind::Invalid, message)
 }
 
@@ -42,7 +43,8 @@ pub async fn read(path: &Path, range: Range, max_bytes: u64, tx: &mut Sender) ->
         }
         Range::Lines { skip, take } => {
             if !skip_lines(&mut reader, skip).map_err(failed)? {
-                let message = format!("line {skip} is over {} MiB into the file; use exec with sed", MAX_SCAN >> 20);
+                let message =
+                    format!("line {skip} is over {} MiB into the file; use exec with sed", MAX_SCAN >> 20);
                 return Err(Failure::new(FailureKind::Exhausted, message));
             }
             let mut window = reader.by_ref().take(max_bytes);
@@ -76,7 +78,8 @@ fn list(path: &Path, range: Range) -> io::Result<Reply> {
         Range::Lines { skip, take } => (skip, take),
         Range::Bytes { skip } => (skip, u64::MAX),
     };
-    let mut names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    let mut names =
+        fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
     let mut rest = names.into_iter().skip(skip.try_into().unwrap_or(usize::MAX));
     let describe = |name: std::ffi::OsString| {
@@ -88,7 +91,8 @@ fn list(path: &Path, range: Range) -> io::Result<Reply> {
         };
         FolderEntry { name: name.to_string_lossy().into_owned(), kind, size }
     };
-    let entries = rest.by_ref().take(take.try_into().unwrap_or(usize::MAX).min(MAX_ENTRIES)).map(describe).collect();
+    let entries =
+        rest.by_ref().take(take.try_into().unwrap_or(usize::MAX).min(MAX_ENTRIES)).map(describe).collect();
     Ok(Reply::Folder { entries, more: rest.next().is_some() })
 }
 
@@ -102,11 +106,17 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
     if let Some(parent) = path.parent() {
         fs::create_dir_all(parent).map_err(|error| Failure::io(parent.display(), error))?;
     }
-    let (mut file, before) = open(path, File::options().write(true).append(append).create(true)).map_err(failed)?;
+    let (mut file, before) =
+        open(path, File::options().write(true).append(append).create(true)).map_err(failed)?;
     let size = content.len() as u64 + if append { before.size() } else { 0 };
     // Space is claimed first, so that a full disk leaves the old content whole.
     if let Err(error @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT | rustix::io::Errno::FBIG)) =
-        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::KEEP_SIZE, size - content.len() as u64, content.len() as u64)
+        rustix::fs::fallocate(
+            &file,
+            rustix::fs::FallocateFlags::KEEP_SIZE,
+            size - content.len() as u64,
+            content.len() as u64,
+        )
     {
         return Err(failed(error.into()));
     }

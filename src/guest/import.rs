@@ -36,7 +36,8 @@ pub async fn receive(rx: &mut Receiver) -> Result<(), Failure> {
     }
     // Last, and children first: filling a folder changes its time, and its mode may forbid that.
     folders.iter().rev().try_for_each(|(path, entry)| {
-        let result = set_time(path, entry).and_then(|()| fs::set_permissions(path, Permissions::from_mode(entry.mode)));
+        let result = set_time(path, entry)
+            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(entry.mode)));
         result.map_err(|error| Failure::io(path.display(), error))
     })
 }

@@ -47,7 +47,9 @@ pub fn main() -> io::Result<()> {
             }
         });
         let door = socket(io::stdin().as_fd().try_clone_to_owned()?)?;
-        while let Some(connection) = door.async_io(tokio::io::Interest::READABLE, || next_connection(&door)).await? {
+        while let Some(connection) =
+            door.async_io(tokio::io::Interest::READABLE, || next_connection(&door)).await?
+        {
             let processes = processes.clone();
             spawn_local(wire::serve(socket(connection)?, wire::REQUEST_LIMIT, move |channel| {
                 spawn_local(answer(processes.clone(), channel));
@@ -102,7 +104,9 @@ async fn carry_out(processes: &Processes, channel: &mut Channel) -> Result<Reply
             pids.into_iter().for_each(|pid| processes.forget(pid));
             Ok(Reply::Done)
         }
-        Request::Read { path, range, max_bytes } => files::read(&expand(&path), range, max_bytes, &mut channel.tx).await,
+        Request::Read { path, range, max_bytes } => {
+            files::read(&expand(&path), range, max_bytes, &mut channel.tx).await
+        }
         Request::Write { path, content, append } => files::write(&expand(&path), &content, append),
         Request::Import => import::receive(&mut channel.rx).await.map(|()| Reply::Done),
         Request::Export(folders) => export::send(&folders, &mut channel.tx).await,

@@ -54,7 +54,11 @@ impl Output {
         let unread = self.total.saturating_sub(from);
         let last = |count: usize| self.recent.range(self.recent.len() - count..).copied().collect::<Vec<_>>();
         if unread <= RECENT as u64 {
-            return Excerpt { head: last(narrow(unread)).into(), spooled: self.spooled, ..Excerpt::default() };
+            return Excerpt {
+                head: last(narrow(unread)).into(),
+                spooled: self.spooled,
+                ..Excerpt::default()
+            };
         }
         let mut head = vec![0; EXCERPT_HEAD];
         let read = self.spool.as_ref().and_then(|file| file.read_at(&mut head, from).ok());

@@ -107,7 +107,10 @@ impl Processes {
 
         let tap = |pipe: Option<OwnedFd>, name| -> io::Result<Rc<Tap>> {
             let pipe = pipe::Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
-            Ok(Rc::new(Tap { pipe, output: RefCell::new(Output::new(wire::spool_path(command.pid, name).into())) }))
+            Ok(Rc::new(Tap {
+                pipe,
+                output: RefCell::new(Output::new(wire::spool_path(command.pid, name).into())),
+            }))
         };
         let process = Rc::new(Process {
             leader: Pid::from_child(&child),
@@ -150,7 +153,8 @@ impl Process {
     }
 
     pub fn signal(&self, number: i32) -> Result<(), Failure> {
-        let signal = Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))?;
+        let signal =
+            Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))?;
         self.family.signal(self.live_leader(), signal);
         Ok(())
     }

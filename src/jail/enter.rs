@@ -62,7 +62,9 @@ fn change_user(is_root: bool) -> io::Result<()> {
 fn set_limits(plan: &Plan) -> io::Result<()> {
     // Linux counts processes for each user namespace, so that limit holds without a cgroup. With a core
     // limit of one byte, the kernel does not even pipe a dump to a handler on the host.
-    for (resource, limit) in [(Resource::Nproc, plan.pids), (Resource::Fsize, plan.disk_bytes), (Resource::Core, 1)] {
+    for (resource, limit) in
+        [(Resource::Nproc, plan.pids), (Resource::Fsize, plan.disk_bytes), (Resource::Core, 1)]
+    {
         let limit = Some(limit.min(rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
         rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
     }

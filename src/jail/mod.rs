@@ -60,12 +60,26 @@ pub struct Cgroups {
 /// One addition to the empty root, made in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Mount {
-    ReadOnly { host: PathBuf, at: PathBuf },
-    Writable { host: PathBuf, at: PathBuf },
+    ReadOnly {
+        host: PathBuf,
+        at: PathBuf,
+    },
+    Writable {
+        host: PathBuf,
+        at: PathBuf,
+    },
     /// Covers something that an earlier mount shows.
-    Hide { at: PathBuf },
-    Link { at: PathBuf, target: PathBuf },
-    File { at: PathBuf, content: String },
+    Hide {
+        at: PathBuf,
+    },
+    Link {
+        at: PathBuf,
+        target: PathBuf,
+    },
+    File {
+        at: PathBuf,
+        content: String,
+    },
 }
 
 /// The step of the set-up that failed.
@@ -128,14 +142,16 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
     let is_root = rustix::process::geteuid().is_root();
 
-    let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")? else {
+    let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")?
+    else {
         drop(link);
         let Err(error) = enter::become_agent(plan, is_root, &child_link);
         let _ = wire::encode(&error).map(|frame| (&child_link).write_all(&frame));
         std::process::exit(1);
     };
     drop(child_link);
-    let init = Init { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? };
+    let init =
+        Init { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? };
     map_ids(pid, plan.host_ids, is_root).step("map the user")?;
     if !is_root {
         // In the sandbox's user namespace, the keeper can measure what commands have made unreadable.
@@ -191,7 +207,9 @@ pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
         for _ in 0..ATTEMPTS {
             match fs::remove_dir(cgroup) {
                 // A dying process stays in its cgroup for a moment.
-                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => std::thread::sleep(Duration::from_millis(10)),
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 result => return result,
             }

@@ -8,7 +8,9 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use rustix::fs::{CWD, FileType};
-use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::mount::{
+    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 
 use super::{Mount, Plan, SetupError, Step};
 use crate::sys;
@@ -48,15 +50,20 @@ impl Sources {
         Ok(Self {
             mounts: sources.collect::<Result<Vec<_>, _>>()?.into_iter(),
             // A device can be written through a read-only mount; its times and mode cannot.
-            devices: DEVICES.iter().map(|device| detach(device.as_ref(), read_only)).collect::<Result<_, _>>()?,
+            devices: DEVICES
+                .iter()
+                .map(|device| detach(device.as_ref(), read_only))
+                .collect::<Result<_, _>>()?,
         })
     }
 }
 
 fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     let tree = rustix::mount::open_tree(CWD, host, flags).step(format_args!("open {}", host.display()))?;
-    sys::restrict_mount(tree.as_fd(), attributes.bits(), true).step(format_args!("restrict {}", host.display()))?;
+    sys::restrict_mount(tree.as_fd(), attributes.bits(), true)
+        .step(format_args!("restrict {}", host.display()))?;
     Ok(tree)
 }
 
@@ -104,10 +111,14 @@ fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
 
 fn hide(at: &Path) -> io::Result<()> {
     match fs::metadata(at) {
-        Ok(found) if found.is_dir() => Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | MountFlags::RDONLY, c"mode=755")?),
+        Ok(found) if found.is_dir() => {
+            Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | MountFlags::RDONLY, c"mode=755")?)
+        }
         Ok(_) => Ok(rustix::mount::mount_bind("/dev/null", at)?),
         // What this user cannot find now, with every capability, it never will.
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => Ok(()),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+            Ok(())
+        }
         Err(error) => Err(error),
     }
 }

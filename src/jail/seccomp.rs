@@ -11,7 +11,8 @@ use std::io;
 
 use libc::*;
 use seccompiler::{
-    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 
 #[rustfmt::skip]
@@ -93,15 +94,22 @@ pub fn install() -> io::Result<()> {
 
 fn program() -> Result<BpfProgram, BackendError> {
     use SeccompCmpOp::{Eq, MaskedEq, Ne};
-    let int = |index, op, value: c_int| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, bits(value));
+    let int =
+        |index, op, value: c_int| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, bits(value));
     let is = |index, value| SeccompRule::new(vec![int(index, Eq, value)?]);
     let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
 
-    let mut rules: BTreeMap<_, _> = ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
+    let mut rules: BTreeMap<_, _> =
+        ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
 
     // Threads and forks, but no namespace: a new user namespace would hand out capabilities again.
-    let namespaces =
-        CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+    let namespaces = CLONE_NEWUSER
+        | CLONE_NEWNS
+        | CLONE_NEWPID
+        | CLONE_NEWNET
+        | CLONE_NEWIPC
+        | CLONE_NEWUTS
+        | CLONE_NEWCGROUP;
     rules.insert(SYS_clone, vec![SeccompRule::new(vec![int(0, MaskedEq(bits(namespaces)), 0)?])?]);
 
     // Only families that a network namespace confines, which AF_VSOCK is not. Routing netlink is how

@@ -59,7 +59,8 @@ impl Watchdog {
 
     pub fn check(&mut self) -> io::Result<Verdict> {
         let (bytes, inodes) = free_space(&self.folder)?;
-        self.estimate += self.free.0.saturating_sub(bytes) + self.free.1.saturating_sub(inodes) * disk::ENTRY_COST;
+        self.estimate +=
+            self.free.0.saturating_sub(bytes) + self.free.1.saturating_sub(inodes) * disk::ENTRY_COST;
         (self.free, self.last_walk) = ((bytes, inodes), Duration::ZERO);
         if self.estimate <= self.allowed {
             return Ok(Verdict::Within);

@@ -26,6 +26,23 @@ pub fn decode<T: DeserializeOwned>(mut stream: impl std::io::Read, limit: usize)
     Ok(postcard::from_bytes(&body)?)
 }
 
+/// Sends one frame on a stream that is not a channel.
+pub async fn send<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), message: &T) -> Result<(), Error> {
+    Ok(stream.write_all(&encode(message)?).await?)
+}
+
+/// Reads one frame, and not a byte beyond it.
+pub async fn receive<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: usize,
+) -> Result<T, Error> {
+    let mut header = [0; HEADER];
+    stream.read_exact(&mut header).await?;
+    let mut body = vec![0; body_size(header, limit)?];
+    stream.read_exact(&mut body).await?;
+    Ok(postcard::from_bytes(&body)?)
+}
+
 fn body_size(header: [u8; HEADER], limit: usize) -> Result<usize, Error> {
     let size = u32::from_le_bytes(header) as usize;
     if size > limit { Err(Error::Oversized { size, limit }) } else { Ok(size) }
@@ -35,7 +52,7 @@ fn body_size(header: [u8; HEADER], limit: usize) -> Result<usize, Error> {
 pub struct Sender(Box<dyn AsyncWrite + Send + Sync + Unpin>);
 
 impl Sender {
-    pub fn new(stream: impl AsyncWrite + Send + Sync + Unpin + 'static) -> Self {
+    pub(super) fn new(stream: impl AsyncWrite + Send + Sync + Unpin + 'static) -> Self {
         Self(Box::new(stream))
     }
 
@@ -57,17 +74,13 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(stream: impl AsyncRead + Send + Sync + Unpin + 'static, limit: usize) -> Self {
+    pub(super) fn new(stream: impl AsyncRead + Send + Sync + Unpin + 'static, limit: usize) -> Self {
         Self { stream: Box::new(stream), limit }
     }
 
     /// The next frame. Not cancel-safe: after a dropped call, drop the channel too.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        let mut header = [0; HEADER];
-        self.stream.read_exact(&mut header).await?;
-        let mut body = vec![0; body_size(header, self.limit)?];
-        self.stream.read_exact(&mut body).await?;
-        Ok(postcard::from_bytes(&body)?)
+        receive(&mut self.stream, self.limit).await
     }
 
     /// Resolves when the peer hangs up, or speaks when it has nothing left to say.

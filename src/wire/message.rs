@@ -159,7 +159,9 @@ impl Failure {
         let kind = match error.raw_os_error().unwrap_or_default() {
             libc::ENOENT => FailureKind::NotFound,
             libc::EACCES | libc::EPERM | libc::EROFS => FailureKind::NotPermitted,
-            libc::ENOTDIR | libc::EISDIR | libc::EEXIST | libc::ELOOP | libc::ENAMETOOLONG => FailureKind::Invalid,
+            libc::ENOTDIR | libc::EISDIR | libc::EEXIST | libc::ELOOP | libc::ENAMETOOLONG => {
+                FailureKind::Invalid
+            }
             libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::E2BIG => FailureKind::Exhausted,
             libc::EAGAIN | libc::ENOMEM | libc::EMFILE => FailureKind::Exhausted,
             _ => FailureKind::Other,

@@ -9,10 +9,23 @@ mod message;
 mod mux;
 mod tree;
 
-pub use frame::{Channel, Receiver, Sender, decode, encode};
+pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve};
 pub use tree::{Area, CHUNK, Entry, EntryKind, Piece, Timestamp};
+
+/// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is
+/// such a side: its end, or its failure, must not cut off the output.
+pub async fn beside<T>(main: impl Future<Output = T>, side: impl Future) -> T {
+    let side = async {
+        side.await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = main => outcome,
+        never = side => never,
+    }
+}
 
 /// Why a frame did not get through.
 #[derive(Debug, thiserror::Error)]

@@ -137,7 +137,8 @@ mod tests {
     #[tokio::test]
     async fn more_calls_than_channels_wait_their_turn() {
         let dialer = echo();
-        let calls: Vec<_> = (1..2000).map(|number| (number, tokio::spawn(ask(dialer.clone(), number)))).collect();
+        let calls: Vec<_> =
+            (1..2000).map(|number| (number, tokio::spawn(ask(dialer.clone(), number)))).collect();
         for (number, call) in calls {
             assert_eq!(call.await.unwrap(), number);
         }

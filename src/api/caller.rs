@@ -1,0 +1,71 @@
+//! Who is asking. The client process supplies all of this; the model supplies none of it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Caller {
+    pub door: Door,
+    pub home: PathBuf,
+    pub config: PathBuf,
+    /// The user named the config file, so its absence is a mistake.
+    pub config_required: bool,
+    /// The few variables of the client's environment that choose a runtime or locate tools.
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Caller {
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// A host path, with a leading `~` taken as the user's home.
+    pub fn expand(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| self.home.join(rest))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Door {
+    /// An agent: it sees only its own project, and its sandboxes end when it goes.
+    Mcp,
+    /// The user: sees every project.
+    Cli,
+    /// The user, through `fumehood run`: the sandbox ends with the command.
+    Run,
+}
+
+/// The folders that a client is working in, with links resolved.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Project {
+    /// Owns the sandboxes and snapshots, and is where a relative `workspace` starts.
+    pub folder: PathBuf,
+    pub other_roots: Vec<PathBuf>,
+}
+
+/// One line of `fumehood doctor`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub status: CheckStatus,
+    /// What was found, and the remedy if one is needed.
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckStatus {
+    Ok,
+    Warning,
+    Failed,
+}
+
+impl Check {
+    pub fn new(name: impl ToString, status: CheckStatus, detail: impl ToString) -> Self {
+        Self { name: name.to_string(), status, detail: detail.to_string() }
+    }
+}

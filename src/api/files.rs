@@ -1,0 +1,84 @@
+//! Reading and writing a sandbox's files.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Content, Count, GuestPath, Reference};
+
+/// Read a file in a sandbox, or list a folder. A relative path starts at /workspace, and `~` is the
+/// sandbox's home. If `truncated`, call again with `offset` set to `next_offset`.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReadFile {
+    pub sandbox_id: Reference,
+    pub path: GuestPath,
+    /// Lines to skip (bytes with base64).
+    pub offset: Option<Count>,
+    /// Most lines to return (bytes with base64).
+    pub limit: Option<Count>,
+    /// Default utf8; base64 for binary files.
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Encoding {
+    #[default]
+    #[serde(alias = "utf-8", alias = "UTF-8")]
+    Utf8,
+    Base64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct FileContent {
+    /// Absent for a folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+    /// Bytes in the whole file.
+    pub size: u64,
+    /// More follows what was returned.
+    pub truncated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_offset: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entries: Option<Vec<FolderEntry>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FolderEntry {
+    pub name: String,
+    pub kind: FileKind,
+    pub size: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    File,
+    Folder,
+    Symlink,
+    Other,
+}
+
+/// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode. This never
+/// changes the user's own files.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WriteFile {
+    pub sandbox_id: Reference,
+    pub path: GuestPath,
+    pub content: Content,
+    /// Of `content`. Default utf8.
+    pub encoding: Option<Encoding>,
+    /// Add to the end instead of replacing.
+    pub append: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FileWritten {
+    pub path: GuestPath,
+    /// Bytes now in the file.
+    pub size: u64,
+}

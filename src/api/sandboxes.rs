@@ -1,0 +1,206 @@
+//! Making, keeping and ending sandboxes.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::display_as_serialized;
+use super::{Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds, SnapshotId};
+
+/// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
+/// it has no network. Pass `workspace: "."` to work on a copy of the project; without it /workspace is
+/// empty. Reuse one sandbox for a whole task, and read the result's `warnings`.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Create {
+    /// Host folder to copy into /workspace, with uncommitted work and git history, without ignored files
+    /// and secrets. "." is the project.
+    pub workspace: Option<HostPath>,
+    /// Start from this snapshot's files (id or name) instead.
+    pub from_snapshot: Option<Reference>,
+    /// Usable wherever sandbox_id is.
+    pub name: Option<Name>,
+    /// See `list`. The default, `host`, has this machine's programs and toolchains, read-only.
+    pub template: Option<Reference>,
+    /// Default: the strongest that is ready.
+    pub runtime: Option<RuntimeChoice>,
+    /// Variables for every command.
+    pub env: Option<Env>,
+    /// Each limit defaults to the most that the user allows.
+    pub cpus: Option<Cpus>,
+    pub memory_mb: Option<MemoryMb>,
+    pub disk_mb: Option<DiskMb>,
+    /// Most processes and threads.
+    pub pids: Option<Pids>,
+    /// The sandbox ends after this long without a call.
+    pub ttl_seconds: Option<Seconds>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Created {
+    pub sandbox_id: SandboxId,
+    pub runtime: RuntimeChoice,
+    pub isolation: Isolation,
+    pub workdir: String,
+    /// Only those really enforced.
+    pub limits: EnforcedLimits,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum RuntimeChoice {
+    #[default]
+    Auto,
+    Embedded,
+    Docker,
+    DockerRunc,
+    Firecracker,
+    Kubernetes,
+}
+
+// Weakest first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Isolation {
+    #[default]
+    SharedKernel,
+    UserKernel,
+    Vm,
+}
+
+impl RuntimeChoice {
+    /// The weakest isolation that this choice can give.
+    pub fn isolation(self) -> Isolation {
+        match self {
+            Self::Auto | Self::Embedded | Self::DockerRunc | Self::Kubernetes => Isolation::SharedKernel,
+            Self::Docker => Isolation::UserKernel,
+            Self::Firecracker => Isolation::Vm,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub cpus: Cpus,
+    pub memory_mb: MemoryMb,
+    pub disk_mb: DiskMb,
+    pub pids: Pids,
+    pub ttl_seconds: Seconds,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            cpus: Cpus::DEFAULT,
+            memory_mb: MemoryMb::of::<4096>(),
+            disk_mb: DiskMb::of::<10240>(),
+            pids: Pids::of::<1024>(),
+            ttl_seconds: Seconds::of::<3600>(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct EnforcedLimits {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Cpus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_mb: Option<MemoryMb>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_mb: Option<DiskMb>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pids: Option<Pids>,
+    pub ttl_seconds: Seconds,
+}
+
+/// Save all the files that a sandbox has written, but not its processes. Restore them any number of
+/// times with `create` and `from_snapshot`. Snapshots outlive their sandbox: take one before a risky
+/// step, or to keep work.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Snapshot {
+    pub sandbox_id: Reference,
+    /// Usable wherever the snapshot's id is.
+    pub name: Option<Name>,
+    /// Default `files`.
+    pub kind: Option<SnapshotKind>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotKind {
+    Files,
+    Machine,
+}
+
+display_as_serialized!(RuntimeChoice, Isolation, SnapshotKind);
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SnapshotTaken {
+    pub snapshot_id: SnapshotId,
+    pub kind: SnapshotKind,
+    /// What the snapshot does not hold, and why.
+    pub omitted: Vec<String>,
+}
+
+/// End a sandbox, with its processes and files, or delete a snapshot. Give exactly one of the two.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Destroy {
+    pub sandbox_id: Option<Reference>,
+    pub snapshot_id: Option<Reference>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Destroyed {
+    /// The id of what was removed.
+    pub removed: String,
+}
+
+/// List this project's sandboxes and snapshots, and the templates.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct List {}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Listing {
+    pub sandboxes: Vec<SandboxInfo>,
+    pub snapshots: Vec<SnapshotInfo>,
+    pub templates: Vec<TemplateInfo>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SandboxInfo {
+    pub sandbox_id: SandboxId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<Name>,
+    pub project: String,
+    pub template: String,
+    pub runtime: RuntimeChoice,
+    pub isolation: Isolation,
+    /// The host folder that it began as a copy of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<String>,
+    pub created_at: String,
+    pub expires_in_seconds: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct SnapshotInfo {
+    pub snapshot_id: SnapshotId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<Name>,
+    pub project: String,
+    pub kind: SnapshotKind,
+    pub template: String,
+    /// Bytes in its files, before sharing and compression.
+    pub size: u64,
+    pub created_at: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TemplateInfo {
+    pub name: String,
+    pub description: String,
+}

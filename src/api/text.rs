@@ -1,0 +1,84 @@
+//! Putting other people's text into a message.
+
+use std::borrow::Cow;
+
+/// At most `limit` bytes of `text`, with a mark where the middle was cut out.
+pub fn abridged(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    let boundary = |index: &usize| text.is_char_boundary(*index);
+    let head = (0..=limit * 2 / 3).rfind(boundary).unwrap_or(0);
+    let tail = (text.len() - limit / 3..).find(boundary).unwrap_or(text.len());
+    format!("{}…{}", &text[..head], &text[tail..]).into()
+}
+
+/// `text` with every character that could drive or reorder a terminal spelled out. Newlines and tabs stay.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_printable(character) {
+            safe.push(character);
+        } else {
+            safe.extend(character.escape_default());
+        }
+    }
+    safe
+}
+
+pub fn is_printable(character: char) -> bool {
+    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    matches!(character, '\n' | '\t') || !(character.is_control() || reorders)
+}
+
+/// How many bytes at the end are the beginning of a character.
+pub fn unfinished(bytes: &[u8]) -> usize {
+    let is_beginning = |count: &usize| {
+        str::from_utf8(&bytes[bytes.len() - count..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (1..=bytes.len().min(3)).find(is_beginning).unwrap_or(0)
+}
+
+/// The known word that is most like a mistyped one.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = abridged(word, 64).to_lowercase();
+    let likeness = |candidate: &&str| strsim::jaro_winkler(&word, candidate);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Rewrites serde's "unknown field `x`, expected one of `a`, `b`" to lead with the nearest known name.
+/// Any other message comes back as it is.
+pub fn explain_unknown(message: &str, noun: &str) -> String {
+    let Some(rest) = message.strip_prefix("unknown field `") else { return message.to_owned() };
+    let Some((unknown, expected)) = rest.rsplit_once("`, expected ") else {
+        return format!("unknown {noun} `{}", rest.replace("there are no fields", "none is taken here"));
+    };
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let guess = nearest(unknown, known.iter().copied()).unwrap_or_default();
+    format!("unknown {noun} `{}`; did you mean `{guess}`? Known: {}", abridged(unknown, 64), known.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn escape_codes_are_spelled_out() {
+        assert_eq!(
+            printable("a\x1b]52;c\x07\r\u{9b}\u{202e}é\n"),
+            "a\\u{1b}]52;c\\u{7}\\r\\u{9b}\\u{202e}é\n"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn abridging_keeps_to_its_limit(text: String, limit in 0usize..40) {
+            prop_assert!(abridged(&text, limit).len() <= limit + '…'.len_utf8());
+        }
+    }
+}

@@ -1,0 +1,364 @@
+//! The checked values that arguments are made of. Each limit on a size is stated here.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+pub const WORKDIR: &str = "/workspace";
+
+/// Linux takes 128 KiB in one argument or variable.
+const MAX_COMMAND: usize = 120 << 10;
+const MAX_ENV: usize = 120 << 10;
+const MAX_PATH: usize = 4095;
+pub const MAX_CONTENT: usize = 16 << 20;
+/// The longest that anything may be told to last: a week.
+pub const MAX_SECONDS: u64 = 7 * 24 * 3600;
+
+/// Shows and parses a unit enum by its serde name.
+macro_rules! display_as_serialized {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, formatter)
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = serde::de::value::Error;
+
+            fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+                serde::Deserialize::deserialize(serde::de::value::StrDeserializer::new(text))
+            }
+        }
+    )*};
+}
+pub(super) use display_as_serialized;
+
+/// A string that has passed `$check`, which may also put it in its normal form.
+macro_rules! checked_string {
+    ($(#[$doc:meta])* $name:ident, $check:expr) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                let check: fn(String) -> Result<String, String> = $check;
+                check(text).map(Self)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                text.to_owned().try_into()
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({"type": "string"})
+            }
+        }
+    };
+}
+
+fn sized(text: String, limit: usize, advice: &str) -> Result<String, String> {
+    if text.len() > limit {
+        return Err(format!("{} bytes is over the limit of {limit}{advice}", text.len()));
+    }
+    Ok(text)
+}
+
+/// Text that a system call will take.
+fn line(text: String, limit: usize, advice: &str) -> Result<String, String> {
+    if text.is_empty() {
+        Err("it is empty".into())
+    } else if text.contains('\0') {
+        Err("it holds a NUL character".into())
+    } else {
+        sized(text, limit, advice)
+    }
+}
+
+macro_rules! random_id {
+    ($name:ident, $prefix:literal) => {
+        checked_string!($name, |text| match text.strip_prefix($prefix) {
+            Some(digits) if digits.bytes().all(|digit| digit.is_ascii_hexdigit()) => Ok(text),
+            _ => Err(concat!("an id is ", $prefix, " and hex digits").into()),
+        });
+
+        impl $name {
+            const PREFIX: &str = $prefix;
+
+            pub fn random() -> super::Result<Self> {
+                let random = getrandom::u64().map_err(super::Error::internal)?;
+                Ok(Self(format!("{}{:012x}", $prefix, random >> 16)))
+            }
+        }
+    };
+}
+
+random_id!(SandboxId, "sb_");
+random_id!(SnapshotId, "snap_");
+
+checked_string!(
+    /// What a caller calls a sandbox or a snapshot. It never looks like an id.
+    Name,
+    |text| {
+        let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if !plain || text.len() > 63 || !text.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+            Err("a name is 1 to 63 letters, digits, `.`, `_` and `-`, and begins with a letter or digit".into())
+        } else if text.starts_with(SandboxId::PREFIX) || text.starts_with(SnapshotId::PREFIX) {
+            Err("only ids begin with `sb_` or `snap_`; choose another name".into())
+        } else {
+            Ok(text)
+        }
+    }
+);
+
+checked_string!(
+    /// An id or a name, not yet looked up.
+    Reference,
+    |text| line(text.trim().to_owned(), 512, "")
+);
+
+impl From<SandboxId> for Reference {
+    fn from(id: SandboxId) -> Self {
+        Self(id.0)
+    }
+}
+
+checked_string!(CommandLine, |text| line(
+    text,
+    MAX_COMMAND,
+    "; put the script in a file with write_file, and run that"
+));
+checked_string!(Content, |text| sized(text, MAX_CONTENT, "; send it in parts, with write_file and `append`"));
+checked_string!(HostPath, |text| line(text, MAX_PATH, ""));
+
+checked_string!(
+    /// A path in a sandbox, beginning with `/` or `~`, with no `.` or `..` left in it.
+    GuestPath,
+    |text| {
+        let text = line(text, MAX_PATH, "")?;
+        let (mut parts, rest) = match text.split_at_checked(1) {
+            Some(("~", rest)) if rest.is_empty() || rest.starts_with('/') => (vec!["~"], rest),
+            Some(("/", rest)) => (vec![""], rest),
+            _ => (WORKDIR.split('/').collect(), &text[..]),
+        };
+        for part in rest.split('/') {
+            match (part, &parts[..]) {
+                ("..", ["~"]) => return Err("`..` cannot lead out of `~`; give an absolute path".into()),
+                ("" | ".", _) | ("..", [_]) => {}
+                ("..", _) => drop(parts.pop()),
+                _ => parts.push(part),
+            }
+        }
+        sized(if parts == [""] { "/".into() } else { parts.join("/") }, MAX_PATH, "")
+    }
+);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "BTreeMap<String, String>")]
+pub struct Env(BTreeMap<String, String>);
+
+impl TryFrom<BTreeMap<String, String>> for Env {
+    type Error = String;
+
+    fn try_from(variables: BTreeMap<String, String>) -> Result<Self, String> {
+        let size: usize = variables.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
+        if size > MAX_ENV {
+            return Err(format!("{size} bytes of variables is over the limit of {MAX_ENV}"));
+        }
+        match variables
+            .iter()
+            .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+        {
+            Some((name, _)) => Err(format!(
+                "{name:?} cannot be set: a name needs a character and no `=`, and nothing may hold NUL"
+            )),
+            None => Ok(Self(variables)),
+        }
+    }
+}
+
+impl Env {
+    pub fn iter(&self) -> impl Iterator<Item = (String, String)> {
+        self.0.clone().into_iter()
+    }
+
+    /// These variables, with `other`'s added or put in their place.
+    pub fn with(&self, other: &Self) -> Result<Self, String> {
+        self.iter().chain(other.iter()).collect::<BTreeMap<_, _>>().try_into()
+    }
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Whole<const MIN: u64, const MAX: u64>(u64);
+
+pub type Count = Whole<0, { 1 << 53 }>;
+pub type MemoryMb = Whole<32, { 1 << 30 }>;
+pub type DiskMb = Whole<1, { 1 << 30 }>;
+pub type Pids = Whole<8, { 1 << 22 }>;
+pub type Seconds = Whole<1, MAX_SECONDS>;
+pub type WaitSeconds = Whole<0, MAX_SECONDS>;
+
+impl<const MIN: u64, const MAX: u64> Whole<MIN, MAX> {
+    pub const fn of<const VALUE: u64>() -> Self {
+        const { assert!(MIN <= VALUE && VALUE <= MAX) };
+        Self(VALUE)
+    }
+
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl<const MIN: u64, const MAX: u64> TryFrom<i64> for Whole<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        let within = u64::try_from(number).ok().filter(|number| (MIN..=MAX).contains(number));
+        within.map(Self).ok_or_else(|| format!("{number} is not between {MIN} and {MAX}"))
+    }
+}
+
+impl<const MIN: u64, const MAX: u64> FromStr for Whole<MIN, MAX> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse::<i64>().map_err(|_| "it is not a whole number")?.try_into()
+    }
+}
+
+impl<const MIN: u64, const MAX: u64> fmt::Display for Whole<MIN, MAX> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl<const MIN: u64, const MAX: u64> JsonSchema for Whole<MIN, MAX> {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        format!("Whole{MIN}To{MAX}").into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "integer", "minimum": MIN})
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "f64")]
+pub struct Cpus(f64);
+
+impl Cpus {
+    pub const DEFAULT: Self = Self(2.0);
+
+    /// CPU time that may be used in each `period`.
+    pub fn share_of(self, period: std::time::Duration) -> std::time::Duration {
+        period.mul_f64(self.0)
+    }
+}
+
+impl TryFrom<f64> for Cpus {
+    type Error = String;
+
+    fn try_from(cpus: f64) -> Result<Self, String> {
+        if (0.1..=4096.0).contains(&cpus) {
+            Ok(Self(cpus))
+        } else {
+            Err(format!("{cpus} is not between 0.1 and 4096"))
+        }
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse::<f64>().map_err(|_| "it is not a number")?.try_into()
+    }
+}
+
+impl fmt::Display for Cpus {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn guest_paths_take_one_form() {
+        let cases = [
+            ("a/b", "/workspace/a/b"),
+            (".", "/workspace"),
+            ("./a//b/../c/", "/workspace/a/c"),
+            ("../../../etc", "/etc"),
+            ("/..", "/"),
+            ("~", "~"),
+            ("~/.config/./x", "~/.config/x"),
+            ("~backup", "/workspace/~backup"),
+            ("é", "/workspace/é"),
+        ];
+        for (given, normal) in cases {
+            assert_eq!(&*given.parse::<GuestPath>().unwrap(), normal);
+        }
+        for bad in ["", "a\0b", "~/../x"] {
+            assert!(bad.parse::<GuestPath>().is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_name_never_looks_like_an_id() {
+        assert!("build-1.x".parse::<Name>().is_ok());
+        for bad in ["", "-x", "a b", "a/b", "sb_12", "snap_x", &"n".repeat(64)] {
+            assert!(bad.parse::<Name>().is_err(), "{bad:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_normal_path_has_no_dots_and_stays_as_it_is(text in "[a~./é]{1,16}") {
+            if let Ok(path) = text.parse::<GuestPath>() {
+                prop_assert!(path.starts_with(['/', '~']));
+                prop_assert!(path.split('/').all(|part| part != "." && part != ".."));
+                prop_assert_eq!(path.parse::<GuestPath>().unwrap(), path);
+            }
+        }
+    }
+}

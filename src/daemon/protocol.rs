@@ -1,0 +1,60 @@
+//! What a client and the daemon say to each other: a greeting, then a channel for each call.
+//!
+//! The greeting and its answer never change, so that any client can recognise and stop any daemon. All
+//! the rest is private to one build.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::api::{self, Call, Exec, Project};
+
+/// Room for the largest arguments, however JSON escapes them.
+pub const FRAME_LIMIT: usize = 128 << 20;
+
+/// The number after `+` goes up with any change to this protocol within a version.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+1");
+
+#[derive(Serialize, Deserialize)]
+pub enum Greeting {
+    /// `caller` is JSON, and is read only if the versions agree.
+    Hello {
+        version: String,
+        caller: String,
+    },
+    Shutdown,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Welcome,
+    /// The daemon is about to exit. Once the connection closes, another may be started.
+    Leaving,
+    /// The daemon is of another version, and is in use.
+    Busy {
+        version: String,
+    },
+}
+
+/// The first frame on a channel, as JSON.
+#[derive(Serialize, Deserialize)]
+pub struct Errand {
+    pub project: Project,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Call(Call),
+    /// Followed by `Option<ByteBuf>` frames of standard input, of which `None` is the end.
+    Attach(Exec),
+    Doctor,
+}
+
+/// What the daemon sends on a channel.
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Stdout(ByteBuf),
+    Stderr(ByteBuf),
+    /// The result as JSON. Nothing follows it.
+    Done(api::Result<String>),
+}

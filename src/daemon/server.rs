@@ -1,0 +1,189 @@
+//! The daemon's life: win the lock, serve clients, and leave when idle.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit};
+use serde_bytes::ByteBuf;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
+use super::socket;
+use crate::api::{Error, Exec, Result};
+use crate::service::{Attachment, Context, Output, Service, Session};
+use crate::wire::{self, Channel};
+
+/// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
+const LINGER: Duration = Duration::from_secs(2);
+const IDLE_CHECK: Duration = Duration::from_millis(500);
+const MAX_DESCRIPTORS: u64 = 65536;
+
+struct Daemon {
+    service: Service,
+    leaving: CancellationToken,
+}
+
+/// Runs the daemon for a state folder, unless another already does.
+pub async fn serve(state: &Path) -> Result<()> {
+    let failed = |error: io::Error| Error::unavailable(error);
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    let Some(_lock) = elect(state).map_err(failed)? else { return Ok(()) };
+    raise_descriptor_limit();
+    let service = Service::open(state.canonicalize().map_err(failed)?)?;
+    let daemon = Arc::new(Daemon { service, leaving: CancellationToken::new() });
+    let listener = socket::listen(state).map_err(failed)?;
+    // Closing stdout tells the client that the daemon is ready.
+    rustix::stdio::dup2_stdout(io::stderr()).map_err(|error| failed(error.into()))?;
+
+    let mut clients = JoinSet::new();
+    let served = daemon.accept(&listener, &mut clients).await;
+    socket::remove(state);
+    drop(listener);
+    daemon.service.end_all().await;
+    // Whoever asked for the shutdown learns that it is done when its connection closes.
+    clients.shutdown().await;
+    served.map_err(failed)
+}
+
+fn elect(state: &Path) -> io::Result<Option<File>> {
+    socket::secure_folder(state)?;
+    let lock = File::options().append(true).create(true).open(state.join("daemon.lock"))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(Some(lock)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// The usual soft limit of 1024 would run out long before the limit on sandboxes.
+fn raise_descriptor_limit() {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let current = Some(maximum.unwrap_or(MAX_DESCRIPTORS).min(MAX_DESCRIPTORS));
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
+impl Daemon {
+    async fn accept(self: &Arc<Self>, listener: &UnixListener, clients: &mut JoinSet<()>) -> io::Result<()> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut last_busy = Instant::now();
+        while last_busy.elapsed() < LINGER {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) if socket::is_same_user(&stream) => drop(clients.spawn(self.clone().greet(stream, clients.is_empty()))),
+                    Ok(_) => tracing::warn!("refused a connection from another user"),
+                    Err(error) => {
+                        tracing::error!(%error, "cannot accept a client");
+                        tokio::time::sleep(IDLE_CHECK).await;
+                    }
+                },
+                Some(_) = clients.join_next() => last_busy = Instant::now(),
+                () = tokio::time::sleep(IDLE_CHECK), if clients.is_empty() => {}
+                () = self.leaving.cancelled() => break,
+                _ = terminate.recv() => break,
+            }
+            if !clients.is_empty() || self.service.has_sandboxes() {
+                last_busy = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    async fn greet(self: Arc<Self>, mut stream: UnixStream, is_only_client: bool) {
+        let (answer, caller) = match wire::receive(&mut stream, wire::REPLY_LIMIT).await {
+            Ok(Greeting::Hello { version, caller }) if version == VERSION => {
+                (Answer::Welcome, serde_json::from_str(&caller).ok())
+            }
+            Ok(Greeting::Hello { .. }) if !is_only_client || self.service.has_sandboxes() => {
+                (Answer::Busy { version: VERSION.into() }, None)
+            }
+            Ok(_) => (Answer::Leaving, None),
+            Err(_) => return,
+        };
+        let _ = wire::send(&mut stream, &answer).await;
+        if let Some(caller) = caller {
+            self.converse(stream, Session::new(caller)).await;
+        } else if let Answer::Leaving = answer {
+            self.leaving.cancel();
+            std::future::pending().await
+        }
+    }
+
+    async fn converse(self: Arc<Self>, stream: UnixStream, session: Arc<Session>) {
+        let mut calls = JoinSet::new();
+        wire::serve(stream, FRAME_LIMIT, |channel| {
+            while calls.try_join_next().is_some() {}
+            calls.spawn(self.clone().answer(session.clone(), channel));
+        })
+        .await;
+        calls.shutdown().await;
+        self.service.end_session(&session).await;
+    }
+
+    async fn answer(self: Arc<Self>, session: Arc<Session>, mut channel: Channel) {
+        let Ok(errand) = channel.rx.receive::<String>().await else { return };
+        let result = self.carry_out(&session, errand, &mut channel).await;
+        let _ = channel.tx.send(&Event::Done(result)).await;
+    }
+
+    async fn carry_out(
+        &self,
+        session: &Arc<Session>,
+        errand: String,
+        channel: &mut Channel,
+    ) -> Result<String> {
+        let Errand { project, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
+        drop(errand);
+        match task {
+            Task::Call(call) => {
+                let context = session.context(project)?;
+                tokio::select! {
+                    result = self.service.call(&context, call) => result,
+                    () = channel.rx.hung_up() => Err(cancelled()),
+                }
+            }
+            Task::Attach(request) => self.attach(&session.context(project)?, request, channel).await,
+            Task::Doctor => {
+                serde_json::to_string(&self.service.doctor(session, project).await).map_err(Error::internal)
+            }
+        }
+    }
+
+    async fn attach(&self, context: &Context, request: Exec, channel: &mut Channel) -> Result<String> {
+        let ((typed, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
+        let feed = async {
+            while let Ok(Some(bytes)) = channel.rx.receive::<Option<ByteBuf>>().await {
+                let _ = typed.send(bytes.into_vec()).await;
+            }
+            drop(typed);
+            channel.rx.hung_up().await;
+        };
+        let relay = async {
+            while let Some(output) = printed.recv().await {
+                let event = match output {
+                    Output::Stdout(bytes) => Event::Stdout(bytes.into()),
+                    Output::Stderr(bytes) => Event::Stderr(bytes.into()),
+                };
+                let _ = channel.tx.send(&event).await;
+            }
+        };
+        let run = async {
+            tokio::join!(self.service.attach(context, request, Attachment { input, output }), relay).0
+        };
+        tokio::select! {
+            result = run => serde_json::to_string(&result?).map_err(Error::internal),
+            () = feed => Err(cancelled()),
+        }
+    }
+}
+
+fn cancelled() -> Error {
+    Error::unavailable("the call was cancelled")
+}

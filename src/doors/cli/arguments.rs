@@ -1,0 +1,202 @@
+//! The command line's grammar, and its translation into the API's requests.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::api::{
+    Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath, MAX_SECONDS, MemoryMb, Name, Pids,
+    Reference, Result, RuntimeChoice, Seconds,
+};
+
+/// A sandboxed computer for your coding agent.
+#[derive(Parser)]
+#[command(name = "fumehood", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// The project's folder [default: the working folder]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub project: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve MCP on stdin and stdout
+    Mcp,
+    /// Run one command in a fresh sandbox, on a copy of this folder
+    Run {
+        #[command(flatten)]
+        sandbox: SandboxFlags,
+        #[command(flatten)]
+        command: CommandFlags,
+    },
+    /// Start a sandbox that lasts until it is destroyed or idle, and print its id
+    Create {
+        #[command(flatten)]
+        sandbox: SandboxFlags,
+        #[command(flatten)]
+        env: EnvFlags,
+    },
+    /// Run a command in a sandbox
+    Exec {
+        /// The sandbox's id or name
+        sandbox: Reference,
+        #[command(flatten)]
+        command: CommandFlags,
+    },
+    /// Save a sandbox's files, and print the snapshot's id
+    Snapshot {
+        /// The sandbox's id or name
+        sandbox: Reference,
+        /// A name for the snapshot
+        #[arg(long)]
+        name: Option<Name>,
+    },
+    /// End a sandbox, or delete a snapshot
+    Destroy {
+        /// A sandbox's id or name, or a snapshot's id
+        target: Reference,
+        /// The target is a snapshot's name
+        #[arg(long)]
+        snapshot: bool,
+    },
+    /// List the sandboxes and snapshots of every project
+    Ls,
+    /// Show what works on this machine, and the remedy for what does not
+    Doctor,
+    /// End every sandbox, and the daemon. Snapshots stay
+    Shutdown,
+    #[command(name = crate::daemon::COMMAND, hide = true)]
+    Daemon {
+        state: PathBuf,
+        #[arg(long)]
+        detach: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct SandboxFlags {
+    /// Copy this folder to /workspace
+    #[arg(long, value_name = "DIR", conflicts_with = "from_snapshot")]
+    workspace: Option<HostPath>,
+    /// Start from this snapshot's files
+    #[arg(long, value_name = "SNAPSHOT")]
+    from_snapshot: Option<Reference>,
+    /// A name for the sandbox
+    #[arg(long)]
+    name: Option<Name>,
+    /// What the sandbox has in it [default: host]
+    #[arg(long)]
+    template: Option<Reference>,
+    /// What isolates it [default: auto]
+    #[arg(long)]
+    runtime: Option<RuntimeChoice>,
+    /// Most CPUs
+    #[arg(long, value_name = "N")]
+    cpus: Option<Cpus>,
+    /// Most memory
+    #[arg(long, value_name = "MB")]
+    memory_mb: Option<MemoryMb>,
+    /// Most disk space
+    #[arg(long, value_name = "MB")]
+    disk_mb: Option<DiskMb>,
+    /// Most processes and threads
+    #[arg(long, value_name = "N")]
+    pids: Option<Pids>,
+    /// End the sandbox after this long idle
+    #[arg(long, value_name = "SECONDS")]
+    ttl_seconds: Option<Seconds>,
+}
+
+#[derive(Args)]
+pub struct EnvFlags {
+    /// Set a variable; may be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
+    env: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct CommandFlags {
+    #[command(flatten)]
+    env: EnvFlags,
+    /// Where the command starts [default: /workspace]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<GuestPath>,
+    /// Kill the command after this long [default: a week]
+    #[arg(long, value_name = "SECONDS")]
+    timeout_seconds: Option<Seconds>,
+    /// A program and its arguments, or one shell line
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    words: Vec<String>,
+}
+
+fn assignment(text: &str) -> std::result::Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+impl EnvFlags {
+    pub fn parsed(self) -> Result<Env> {
+        BTreeMap::from_iter(self.env).try_into().map_err(Error::invalid)
+    }
+}
+
+impl SandboxFlags {
+    pub fn request(self, env: Option<Env>) -> Create {
+        let Self {
+            workspace,
+            from_snapshot,
+            name,
+            template,
+            runtime,
+            cpus,
+            memory_mb,
+            disk_mb,
+            pids,
+            ttl_seconds,
+        } = self;
+        Create {
+            workspace,
+            from_snapshot,
+            name,
+            template,
+            runtime,
+            env,
+            cpus,
+            memory_mb,
+            disk_mb,
+            pids,
+            ttl_seconds,
+        }
+    }
+}
+
+impl CommandFlags {
+    pub fn request(self, sandbox_id: Reference) -> Result<Exec> {
+        let line = match &self.words[..] {
+            [line] => line.clone(),
+            words => words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "),
+        };
+        Ok(Exec {
+            sandbox_id,
+            command: line.try_into().map_err(|cause| Error::invalid(format!("the command: {cause}")))?,
+            cwd: self.cwd,
+            env: Some(self.env.parsed()?),
+            stdin: None,
+            timeout_seconds: Some(self.timeout_seconds.unwrap_or(Seconds::of::<MAX_SECONDS>())),
+            wait_seconds: Some(crate::api::WaitSeconds::of::<MAX_SECONDS>()),
+            background: None,
+        })
+    }
+}
+
+/// Plain words stay bare, so that rules and the audit log see the command as it was typed.
+fn quoted(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

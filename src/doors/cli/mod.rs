@@ -1,0 +1,159 @@
+//! The command line. Results go to stdout, and everything said about them to stderr.
+
+mod arguments;
+mod report;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde::Serialize;
+
+use self::arguments::{Cli, Command};
+use self::terminal::{Streams, remark, say};
+use crate::api::{CheckStatus, Destroy, Door, Exec, List, Project, Snapshot};
+use crate::daemon::{self, Client};
+
+/// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
+const TIMED_OUT: u8 = 124;
+const COULD_NOT_RUN: u8 = 125;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let failure =
+        if matches!(cli.command, Command::Run { .. } | Command::Exec { .. }) { COULD_NOT_RUN } else { 1 };
+    let outcome = match &cli.command {
+        Command::Daemon { state, detach } => return run_daemon(state, *detach),
+        _ => tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(
+            |runtime| {
+                let outcome = runtime.block_on(dispatch(cli));
+                // A read of stdin may never return.
+                runtime.shutdown_background();
+                outcome
+            },
+        ),
+    };
+    outcome.unwrap_or_else(|error| {
+        remark(format_args!("{error:#}"));
+        failure.into()
+    })
+}
+
+fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
+    let run = || -> anyhow::Result<()> {
+        if detach {
+            return Ok(daemon::detach(state)?);
+        }
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        let workers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
+        runtime.block_on(daemon::serve(state)).map_err(|error| anyhow::anyhow!(error.message))
+    };
+    // The client that started the daemon reads the cause of a failure from stdout.
+    ExitCode::from(u8::from(run().map_err(say).is_err()))
+}
+
+async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
+    let door = match cli.command {
+        Command::Mcp => return super::mcp::serve(cli.project.as_deref()).await.map(|()| ExitCode::SUCCESS),
+        Command::Run { .. } | Command::Doctor => Door::Run,
+        _ => Door::Cli,
+    };
+    Shell { client: Client::new(door)?, project: super::project_in(cli.project.as_deref())?, json: cli.json }
+        .perform(cli.command)
+        .await
+}
+
+struct Shell {
+    client: Client,
+    project: Project,
+    json: bool,
+}
+
+impl Shell {
+    async fn perform(&self, command: Command) -> anyhow::Result<ExitCode> {
+        let Self { client, project, .. } = self;
+        match command {
+            Command::Run { sandbox, command } => {
+                let mut request = sandbox.request(None);
+                if request.from_snapshot.is_none() && request.workspace.is_none() {
+                    request.workspace = ".".parse().ok();
+                }
+                let created = client.call(project, request).await?;
+                created.warnings.iter().for_each(remark);
+                // The sandbox ends when this process does, however that comes about.
+                return self.exec(command.request(created.sandbox_id.into())?).await;
+            }
+            Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
+            Command::Create { sandbox, env } => {
+                let created = client.call(project, sandbox.request(Some(env.parsed()?))).await?;
+                self.show(&created, &created.sandbox_id, &created.warnings)?;
+            }
+            Command::Snapshot { sandbox, name } => {
+                let taken = client.call(project, Snapshot { sandbox_id: sandbox, name, kind: None }).await?;
+                let omitted: Vec<_> = taken.omitted.iter().map(|what| format!("left out {what}")).collect();
+                self.show(&taken, &taken.snapshot_id, &omitted)?;
+            }
+            Command::Destroy { target, snapshot } => {
+                let request = match snapshot || target.parse::<crate::api::SnapshotId>().is_ok() {
+                    true => Destroy { snapshot_id: Some(target), sandbox_id: None },
+                    false => Destroy { sandbox_id: Some(target), snapshot_id: None },
+                };
+                let destroyed = client.call(project, request).await?;
+                self.show(&destroyed, &destroyed.removed, &[])?;
+            }
+            Command::Ls => {
+                let listing = client.call(project, List {}).await?;
+                self.show(&listing, report::listing(&listing), &[])?;
+            }
+            Command::Doctor => {
+                let checks = client.doctor(project).await?;
+                self.show(&checks, report::checks(&checks), &[])?;
+                return Ok(u8::from(checks.iter().any(|check| check.status == CheckStatus::Failed)).into());
+            }
+            Command::Shutdown => {
+                let stopped = client.shut_down().await?;
+                let text = if stopped { "The daemon has stopped." } else { "No daemon was running." };
+                self.show(&serde_json::json!({"stopped": stopped}), text, &[])?;
+            }
+            Command::Mcp | Command::Daemon { .. } => unreachable!("these need no client"),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
+        let result = if self.json {
+            let result = self
+                .client
+                .call(&self.project, Exec { stdin: terminal::piped_text().await?, ..request })
+                .await?;
+            self.show(&result, "", &[])?;
+            result
+        } else {
+            let mut streams = Streams::new();
+            let output = |output| streams.write(output);
+            let result = self.client.attach(&self.project, request, terminal::next_input, output).await?;
+            result.notes.iter().for_each(remark);
+            if result.timed_out {
+                remark("the command was killed at its timeout");
+            }
+            result
+        };
+        let own_code = result.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(COULD_NOT_RUN);
+        Ok(if result.timed_out { TIMED_OUT } else { own_code }.into())
+    }
+
+    fn show(
+        &self,
+        result: &impl Serialize,
+        text: impl std::fmt::Display,
+        remarks: &[String],
+    ) -> anyhow::Result<()> {
+        if self.json {
+            return Ok(terminal::say_json(&serde_json::to_string_pretty(result)?)?);
+        }
+        remarks.iter().for_each(remark);
+        Ok(say(text)?)
+    }
+}

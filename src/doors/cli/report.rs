@@ -1,0 +1,70 @@
+//! Results laid out for a person.
+
+use std::time::Duration;
+
+use crate::api::{Check, CheckStatus, Listing, Name};
+
+pub fn listing(listing: &Listing) -> String {
+    let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
+    let sandboxes = listing.sandboxes.iter().map(|sandbox| {
+        let left = humantime::format_duration(Duration::from_secs(sandbox.expires_in_seconds)).to_string();
+        [
+            sandbox.sandbox_id.to_string(),
+            name(&sandbox.name),
+            sandbox.runtime.to_string(),
+            left,
+            sandbox.project.clone(),
+        ]
+    });
+    let snapshots = listing.snapshots.iter().map(|snapshot| {
+        [
+            snapshot.snapshot_id.to_string(),
+            name(&snapshot.name),
+            size(snapshot.size),
+            snapshot.created_at.clone(),
+            snapshot.project.clone(),
+        ]
+    });
+    let tables = [
+        table(["SANDBOX", "NAME", "RUNTIME", "EXPIRES IN", "PROJECT"], sandboxes)
+            .unwrap_or("No sandboxes.".into()),
+        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
+    ];
+    tables.join("\n\n")
+}
+
+/// Later lines of a remedy start at the margin, so that they can be pasted into a shell.
+pub fn checks(checks: &[Check]) -> String {
+    let line = |check: &Check| {
+        let status = match check.status {
+            CheckStatus::Ok => "ok",
+            CheckStatus::Warning => "warning",
+            CheckStatus::Failed => "FAILED",
+        };
+        format!("{status:<8} {:<9} {}", check.name, check.detail)
+    };
+    checks.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// `None` if there are no rows.
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{:<width$}  ", cell.replace('\n', "\\n")))
+            .collect();
+        cells.trim_end().to_owned()
+    };
+    (rows.len() > 1).then(|| rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+    }
+}

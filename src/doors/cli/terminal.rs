@@ -1,0 +1,98 @@
+//! The user's terminal. What comes from a sandbox is shown there as text, and never drives it.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use tokio::io::AsyncReadExt;
+
+use crate::api::{self, Content, Error, printable};
+use crate::daemon::Output;
+
+/// As a shell reports a program whose reader has gone.
+const BROKEN_PIPE: i32 = 128 + 13;
+
+pub fn say(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(&text.to_string()))
+}
+
+/// JSON escapes most controls itself. This escapes the rest, in a way that is still JSON.
+pub fn say_json(json: &str) -> io::Result<()> {
+    let escape =
+        |c: char| if api::is_printable(c) { c.to_string() } else { format!("\\u{:04x}", u32::from(c)) };
+    writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())
+}
+
+pub fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "fumehood: {}", printable(&text.to_string()));
+}
+
+pub async fn next_input() -> Option<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(64 << 10);
+    tokio::io::stdin().read_buf(&mut bytes).await.ok().filter(|&read| read > 0).map(|_| bytes)
+}
+
+/// All of stdin, unless it is a terminal.
+pub async fn piped_text() -> anyhow::Result<Option<Content>> {
+    if io::stdin().is_terminal() {
+        return Ok(None);
+    }
+    let mut text = String::new();
+    tokio::io::stdin().take(api::MAX_CONTENT as u64 + 1).read_to_string(&mut text).await?;
+    Ok(Some(text.try_into().map_err(|cause| Error::invalid(format!("stdin: {cause}")))?))
+}
+
+/// A command's two outputs: byte for byte into a pipe or file, and made safe for a terminal.
+pub struct Streams {
+    stdout: Option<Screen>,
+    stderr: Option<Screen>,
+}
+
+impl Streams {
+    pub fn new() -> Self {
+        Self {
+            stdout: io::stdout().is_terminal().then(Screen::default),
+            stderr: io::stderr().is_terminal().then(Screen::default),
+        }
+    }
+
+    pub fn write(&mut self, output: Output) -> api::Result<()> {
+        let (screen, bytes, target): (_, _, &mut dyn Write) = match output {
+            Output::Stdout(bytes) => (&mut self.stdout, bytes, &mut io::stdout()),
+            Output::Stderr(bytes) => (&mut self.stderr, bytes, &mut io::stderr()),
+        };
+        let bytes = screen.as_mut().map(|screen| screen.text(&bytes).into_bytes()).unwrap_or(bytes);
+        match target.write_all(&bytes).and_then(|()| target.flush()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(BROKEN_PIPE),
+            written => written
+                .map_err(|error| Error::unavailable(format!("cannot write the command's output: {error}"))),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Screen {
+    /// The beginning of a character whose end has yet to come.
+    pending: Vec<u8>,
+}
+
+impl Screen {
+    /// Carriage returns pass, because progress bars are made of them.
+    fn text(&mut self, bytes: &[u8]) -> String {
+        self.pending.extend(bytes);
+        let whole: Vec<_> =
+            self.pending.drain(..self.pending.len() - api::unfinished(&self.pending)).collect();
+        String::from_utf8_lossy(&whole).split('\r').map(printable).collect::<Vec<_>>().join("\r")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_gets_whole_characters_and_no_escape_codes() {
+        let mut screen = Screen::default();
+        assert_eq!(screen.text(b"\x1b]0;title\x07 50%\r\xe2\x82"), "\\u{1b}]0;title\\u{7} 50%\r");
+        assert_eq!(screen.text(b"\xac\n"), "€\n");
+    }
+}

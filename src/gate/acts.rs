@@ -1,0 +1,188 @@
+//! Each thing that needs a permit: what policy sees of it, and what the audit log keeps.
+//!
+//! The log never holds a file's content, standard input or a variable's value.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::api::{
+    Create, Destroy, Env, Exec, GuestPath, Limits, List, Name, Operation, Process, ProcessAction, ProcessId,
+    ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot, WriteFile,
+};
+use crate::policy::{Facts, Places, Policy};
+
+pub trait Act {
+    const TOOL: &'static str;
+
+    fn summary(&self) -> Summary<'_>;
+
+    fn facts(&self) -> Facts<'_> {
+        let summary = self.summary();
+        Facts { command: summary.command, path: summary.path }
+    }
+
+    /// What the act must satisfy besides the rules.
+    fn check(&self, _policy: &Policy) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An act's arguments, as the audit log keeps them.
+#[derive(Default, Serialize)]
+pub struct Summary<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox: Option<&'a Reference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snapshot: Option<&'a Reference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    launch: Option<LaunchSummary<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    command: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<&'a GuestPath>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    env_names: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<&'a GuestPath>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    action: Option<ProcessAction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    process: Option<ProcessId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signal: Option<Signal>,
+}
+
+#[derive(Serialize)]
+struct LaunchSummary<'a> {
+    template: Option<&'a str>,
+    runtime: RuntimeChoice,
+    workspace: Option<String>,
+    limits: Limits,
+}
+
+fn names(env: Option<&Env>) -> Vec<String> {
+    env.into_iter().flat_map(Env::iter).map(|(name, _)| name).collect()
+}
+
+fn about(sandbox: &Reference) -> Summary<'_> {
+    Summary { sandbox: Some(sandbox), ..Summary::default() }
+}
+
+/// A `create`, with its defaults filled in and its folder resolved.
+pub struct Launch {
+    pub request: Create,
+    pub runtime: RuntimeChoice,
+    pub limits: Limits,
+    pub workspace: Option<Workspace>,
+    pub places: Places,
+}
+
+/// A folder to copy, and the roots that might allow it, all with their links resolved.
+pub struct Workspace {
+    pub folder: PathBuf,
+    pub roots: Vec<PathBuf>,
+}
+
+impl Act for Launch {
+    const TOOL: &'static str = Create::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        let launch = LaunchSummary {
+            template: self.request.template.as_deref(),
+            runtime: self.runtime,
+            workspace: self.workspace.as_ref().map(|workspace| workspace.folder.display().to_string()),
+            limits: self.limits,
+        };
+        Summary {
+            launch: Some(launch),
+            name: self.request.name.as_ref(),
+            snapshot: self.request.from_snapshot.as_ref(),
+            env_names: names(self.request.env.as_ref()),
+            ..Summary::default()
+        }
+    }
+
+    fn check(&self, policy: &Policy) -> Result<()> {
+        policy.check_runtime(self.runtime)?;
+        policy.check_limits(&self.limits)?;
+        self.workspace.iter().try_for_each(|workspace| {
+            policy.check_workspace(&workspace.folder, &workspace.roots, &self.places)
+        })
+    }
+}
+
+impl Act for Exec {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary {
+            command: Some(&self.command),
+            cwd: self.cwd.as_ref(),
+            env_names: names(self.env.as_ref()),
+            bytes: self.stdin.as_ref().map(|stdin| stdin.len()),
+            ..about(&self.sandbox_id)
+        }
+    }
+}
+
+impl Act for Process {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary {
+            action: Some(self.action),
+            process: self.process_id,
+            signal: self.signal,
+            ..about(&self.sandbox_id)
+        }
+    }
+}
+
+impl Act for ReadFile {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { path: Some(&self.path), ..about(&self.sandbox_id) }
+    }
+}
+
+impl Act for WriteFile {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { path: Some(&self.path), bytes: Some(self.content.len()), ..about(&self.sandbox_id) }
+    }
+}
+
+impl Act for Snapshot {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { name: self.name.as_ref(), ..about(&self.sandbox_id) }
+    }
+}
+
+impl Act for Destroy {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary {
+            sandbox: self.sandbox_id.as_ref(),
+            snapshot: self.snapshot_id.as_ref(),
+            ..Summary::default()
+        }
+    }
+}
+
+impl Act for List {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary::default()
+    }
+}

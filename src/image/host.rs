@@ -1,0 +1,198 @@
+//! The `host` template: which of this machine's folders a sandbox is shown. `sandboxes/host.toml` is the list.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use crate::api::Caller;
+
+pub const NAME: &str = "host";
+
+static RECIPE: LazyLock<Recipe> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../sandboxes/host.toml")).expect("the built-in template is valid")
+});
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Recipe {
+    description: String,
+    show: Vec<PathBuf>,
+    hide: Vec<PathBuf>,
+    path: Vec<PathBuf>,
+    env: BTreeMap<String, String>,
+    toolchains: Vec<Toolchain>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Toolchain {
+    variable: String,
+    #[serde(default)]
+    export: bool,
+    folders: Vec<PathBuf>,
+    show: Vec<PathBuf>,
+    path: Option<PathBuf>,
+}
+
+pub fn description() -> &'static str {
+    &RECIPE.description
+}
+
+/// The variables by which a client tells where its toolchains are.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    RECIPE.toolchains.iter().map(|toolchain| toolchain.variable.as_str())
+}
+
+/// The host, as one caller has it.
+pub struct Machine<'a> {
+    pub caller: &'a Caller,
+    /// Further folders that the user wants shown.
+    pub extra: &'a [PathBuf],
+    /// The user's own folders and files, which stay hidden even where they lie under `/usr`.
+    pub private: &'a [&'a Path],
+}
+
+#[derive(Debug, Default)]
+pub struct View {
+    /// Each is shown at its own path, and none lies inside another.
+    pub shown: Vec<PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    pub path: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl View {
+    pub fn of(machine: &Machine<'_>) -> Self {
+        let caller = machine.caller;
+        let mut view = Self { env: RECIPE.env.clone(), ..Self::default() };
+        view.show(RECIPE.show.iter().flat_map(|pattern| expand(pattern)));
+        view.show(machine.extra.iter().cloned());
+
+        let mut toolchain_path = Vec::new();
+        for toolchain in &RECIPE.toolchains {
+            let named =
+                caller.variable(&toolchain.variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+            let mut candidates =
+                named.into_iter().chain(toolchain.folders.iter().map(|folder| caller.expand(folder)));
+            let Some(folder) = candidates.find(|folder| folder.is_dir() && !caller.home.starts_with(folder))
+            else {
+                continue;
+            };
+            view.show(toolchain.show.iter().map(|part| folder.join(part).components().collect()));
+            toolchain_path
+                .extend(toolchain.path.iter().filter_map(|pattern| expand(&folder.join(pattern)).pop()));
+            if toolchain.export {
+                view.env.insert(toolchain.variable.clone(), folder.display().to_string());
+            }
+        }
+
+        // The client's own order decides between versions. Toolchains that it left out come next, and
+        // before the system's folders if its PATH was bare.
+        let (mut own, mut system) = (Vec::new(), RECIPE.path.clone());
+        for folder in std::env::split_paths(caller.variable("PATH").unwrap_or_default()) {
+            if view.shows(&folder) && !RECIPE.path.contains(&folder) {
+                own.push(folder);
+            }
+        }
+        own.append(&mut toolchain_path);
+        own.append(&mut system);
+        for folder in own {
+            if !view.path.contains(&folder) {
+                view.path.push(folder);
+            }
+        }
+
+        let secrets = RECIPE.hide.iter().map(PathBuf::as_path).chain(machine.private.iter().copied());
+        view.hidden =
+            secrets.filter(|path| view.surrounds(path) && path.exists()).map(Path::to_owned).collect();
+        view
+    }
+
+    fn show(&mut self, paths: impl Iterator<Item = PathBuf>) {
+        for path in paths {
+            if !self.shows(&path) && path.exists() {
+                self.shown.retain(|shown| !shown.starts_with(&path));
+                self.shown.push(path);
+            }
+        }
+    }
+
+    fn shows(&self, path: &Path) -> bool {
+        self.shown.iter().any(|shown| path.starts_with(shown))
+    }
+
+    /// Whether `path` would come into view as part of something larger. A client may call `/usr/bin`
+    /// its project, and that must not take the programs away.
+    fn surrounds(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|parent| self.shows(parent))
+            && !self.path.iter().any(|folder| folder.starts_with(path))
+    }
+}
+
+/// What a pattern with at most one `*` matches, lowest version first.
+fn expand(pattern: &Path) -> Vec<PathBuf> {
+    let Some((before, after)) = pattern.to_str().and_then(|text| text.split_once('*')) else {
+        return vec![pattern.into()];
+    };
+    let (folder, prefix) = before.rsplit_once('/').unwrap_or_default();
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .filter(|name| name.starts_with(prefix))
+        .collect();
+    names.sort_by_cached_key(|name| {
+        name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u64>>()
+    });
+    names.iter().map(|name| format!("{folder}/{name}{after}").into()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Door;
+
+    fn view(home: &Path, path: &str, extra: &[PathBuf], private: &[&Path]) -> View {
+        let variables = [("PATH".into(), path.into())].into();
+        let caller = Caller {
+            door: Door::Mcp,
+            home: home.into(),
+            config: "/none".into(),
+            config_required: false,
+            variables,
+        };
+        View::of(&Machine { caller: &caller, extra, private })
+    }
+
+    fn home_with(folders: &[&str]) -> tempfile::TempDir {
+        let home = tempfile::tempdir().unwrap();
+        folders.iter().for_each(|folder| fs::create_dir_all(home.path().join(folder)).unwrap());
+        home
+    }
+
+    #[test]
+    fn a_toolchain_is_shown_without_what_lies_beside_it() {
+        let home = home_with(&[".cargo/bin", ".cargo/credentials.toml", "bin"]);
+        let view = view(home.path(), &format!("{}/bin:/usr/bin", home.path().display()), &[], &[]);
+        let from_home: Vec<_> = view.shown.iter().filter(|path| path.starts_with(home.path())).collect();
+        assert_eq!(from_home, [&home.path().join(".cargo/bin")]);
+        assert!(!view.path.contains(&home.path().join("bin")));
+    }
+
+    #[test]
+    fn the_clients_node_comes_first_or_else_the_newest() {
+        let home = home_with(&[".nvm/versions/node/v9.1.0/bin", ".nvm/versions/node/v20.1.0/bin"]);
+        let node = |version| home.path().join(format!(".nvm/versions/node/{version}/bin"));
+        assert_eq!(view(home.path(), "/usr/bin", &[], &[]).path[0], node("v20.1.0"));
+        assert_eq!(view(home.path(), node("v9.1.0").to_str().unwrap(), &[], &[]).path[0], node("v9.1.0"));
+    }
+
+    #[test]
+    fn a_private_folder_inside_a_shown_one_is_hidden() {
+        let home = home_with(&["opt/state"]);
+        let (opt, state) = (home.path().join("opt"), home.path().join("opt/state"));
+        assert!(view(home.path(), "", &[opt], &[&state]).hidden.contains(&state));
+    }
+}

@@ -1,0 +1,169 @@
+//! The config file's text. Anything unknown is an error with its line: a typo must never open a door.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::rules::{RuleSpec, Rules};
+use super::{Policy, WorkspacePolicy};
+use crate::api::{self, Error, Isolation, Limits, Result, RuntimeChoice, Whole};
+
+const MAX_SIZE: usize = 1 << 20;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    /// The format's version. A file without one is version 1.
+    #[serde(rename = "version")]
+    _version: Option<Whole<1, 1>>,
+    runtime: RuntimeChoice,
+    min_isolation: Isolation,
+    template: Option<String>,
+    limits: Limits,
+    workspace: Workspace,
+    host: Host,
+    rules: Vec<Spanned<RuleSpec>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Workspace {
+    roots: Vec<Folder>,
+    exclude: Vec<Pattern>,
+    include: Vec<Pattern>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Host {
+    show: Vec<Folder>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "PathBuf")]
+struct Folder(PathBuf);
+
+impl TryFrom<PathBuf> for Folder {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> std::result::Result<Self, String> {
+        if path.is_absolute() || path.starts_with("~") {
+            Ok(Self(path))
+        } else {
+            Err(format!("{path:?} must begin with `/` or `~/`"))
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Pattern(String);
+
+impl TryFrom<String> for Pattern {
+    type Error = globset::Error;
+
+    fn try_from(text: String) -> std::result::Result<Self, globset::Error> {
+        globset::Glob::new(&text).map(|_| Self(text))
+    }
+}
+
+impl Policy {
+    pub fn parse(source: &Path, bytes: &[u8]) -> Result<Self> {
+        let broken = |offset: usize, cause: &str| {
+            let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+            let cause = api::abridged(cause.trim_end(), 400);
+            Error::invalid(format!(
+                "{}, line {line}: {cause}. The user must correct that file",
+                source.display()
+            ))
+        };
+        if bytes.len() > MAX_SIZE {
+            return Err(broken(MAX_SIZE, "the file is over the limit of 1 MiB"));
+        }
+        let text =
+            str::from_utf8(bytes).map_err(|error| broken(error.valid_up_to(), "the file is not UTF-8"))?;
+        let file: File = toml::from_str(text).map_err(|error| {
+            broken(error.span().map_or(0, |span| span.start), &api::explain_unknown(error.message(), "key"))
+        })?;
+
+        let mut rules = Vec::new();
+        for rule in file.rules {
+            let start = rule.span().start;
+            rules.push(rule.into_inner().compile().map_err(|cause| broken(start, &cause))?);
+        }
+        let folders = |folders: Vec<Folder>| folders.into_iter().map(|folder| folder.0).collect();
+        let patterns = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
+        Ok(Self {
+            source: source.to_owned(),
+            runtime: file.runtime,
+            min_isolation: file.min_isolation,
+            template: file.template,
+            limits: file.limits,
+            workspace: WorkspacePolicy {
+                roots: folders(file.workspace.roots),
+                exclude: patterns(file.workspace.exclude),
+                include: patterns(file.workspace.include),
+            },
+            show: folders(file.host.show),
+            rules: Rules::new(rules).map_err(|error| broken(0, &error.to_string()))?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(text: impl AsRef<[u8]>) -> Result<Policy> {
+        Policy::parse(Path::new("config.toml"), text.as_ref())
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let policy = parse("\u{feff}# mine\r\n[limits]\r\ncpus = 1\r\npids = 64\r\n").unwrap();
+        assert_eq!((policy.limits.cpus.to_string(), policy.limits.pids.get()), ("1".into(), 64));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        let cases: [(&[u8], &str); 11] = [
+            (b"\n[limits]\nmemory = 1", "line 3: unknown key `memory`; did you mean `memory_mb`?"),
+            (b"[[rule]]\naction = 'deny'", "line 1: unknown key `rule`; did you mean `rules`?"),
+            (b"\nruntime = 'embeded'", "line 2: unknown variant `embeded`"),
+            (b"[limits]\npids = -1", "line 2: -1 is not between 8 and"),
+            (b"[workspace]\nroots = ['code']", "line 2: \"code\" must begin with"),
+            (b"[workspace]\nexclude = ['[a']", "line 2: error parsing glob"),
+            (
+                b"\n\n[[rules]]\ntool = 'exce'\naction = 'deny'",
+                "line 3: unknown tool `exce`; did you mean `exec`?",
+            ),
+            (
+                b"[[rules]]\ntool = 'list'\ncommand = 'x'\naction = 'deny'",
+                "line 1: this rule can never match",
+            ),
+            (b"version = 2", "line 1: 2 is not between 1 and 1"),
+            (b"a = 1\nb = ", "line 2:"),
+            (b"\xff\xfea\0", "line 1: the file is not UTF-8"),
+        ];
+        for (text, expected) in cases {
+            let message = parse(text).unwrap_err().message;
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_unknown_key_passes_in_any_table(
+            table in "|\\[limits\\]|\\[workspace\\]|\\[host\\]|\\[\\[rules\\]\\]\naction = 'deny'",
+            key in "x[a-z_]{0,12}",
+        ) {
+            let message = parse(format!("{table}\n{key} = 1")).unwrap_err().message;
+            prop_assert!(message.contains(&format!("unknown key `{key}`")), "{}", message);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Which host folders may be copied into a sandbox.
+
+use std::path::{Path, PathBuf};
+
+use crate::api::{Error, Result};
+
+/// Folders that exist to hold credentials, wherever they are.
+const CREDENTIAL_FOLDERS: [&str; 9] =
+    [".ssh", ".aws", ".azure", ".gnupg", ".kube", ".password-store", ".pki", ".gcloud", ".terraform.d"];
+/// In a home folder, these hold tokens among other things. Their own subfolders do too, unless the user
+/// has opened one as a project, as people do with their editor's config.
+const SETTINGS_FOLDERS: [&str; 5] = [".config", ".local", ".local/share", ".local/state", "Library"];
+const SECRET_SETTINGS: [&str; 8] = [
+    ".docker",
+    ".mozilla",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/google-chrome",
+    ".config/chromium",
+    ".local/share/keyrings",
+    "Library/Keychains",
+];
+const SYSTEM_FOLDERS: [&str; 5] = ["/etc", "/proc", "/sys", "/dev", "/boot"];
+const FOLDERS_OF_HOMES: [&str; 4] = ["/home", "/Users", "/var/home", "/mnt/c/Users"];
+
+/// The host folders that decisions depend on, with their links resolved.
+#[derive(Debug, Clone)]
+pub struct Places {
+    pub home: PathBuf,
+    pub state: PathBuf,
+    pub config: PathBuf,
+}
+
+pub fn is_credential_path(path: &Path) -> bool {
+    path.iter().any(|part| CREDENTIAL_FOLDERS.iter().any(|name| part == *name))
+}
+
+impl Places {
+    /// Why no sandbox may have this folder, whatever the config says.
+    pub fn objection(&self, folder: &Path) -> Option<&'static str> {
+        let among = |folders: &[&str], test: &dyn Fn(&Path) -> bool| {
+            folders.iter().any(|name| test(&self.home.join(name)))
+        };
+        if self.home.starts_with(folder)
+            || folder == Path::new("/root")
+            || among(&FOLDERS_OF_HOMES, &|homes| homes.starts_with(folder) || folder.parent() == Some(homes))
+        {
+            Some("it is a whole home folder, or holds one")
+        } else if is_credential_path(folder)
+            || among(&SETTINGS_FOLDERS, &|settings| folder == settings)
+            || among(&SECRET_SETTINGS, &|secret| folder.starts_with(secret))
+        {
+            Some("it holds credentials")
+        } else if among(&SYSTEM_FOLDERS, &|system| folder.starts_with(system)) {
+            Some("it belongs to the system")
+        } else if folder.starts_with(&self.state) {
+            Some("it is Fumehood's own state")
+        } else {
+            None
+        }
+    }
+}
+
+pub fn check(folder: &Path, roots: &[PathBuf], places: &Places, config: &Path) -> Result<()> {
+    if let Some(objection) = places.objection(folder) {
+        return Err(Error::denied(format!(
+            "{} is never copied: {objection}. Name a project folder",
+            folder.display()
+        )));
+    }
+    // Some clients start their servers in `/` or the home folder. That makes nothing a project.
+    let usable: Vec<_> = roots.iter().filter(|root| places.objection(root).is_none()).collect();
+    if usable.iter().any(|root| folder.starts_with(root)) {
+        return Ok(());
+    }
+    let allowed: Vec<_> = usable.iter().map(|root| root.display().to_string()).collect();
+    Err(Error::denied(format!(
+        "{} is outside the folders that may be copied ({}). The user can add it to workspace.roots in {}, \
+         or start Fumehood with --project",
+        folder.display(),
+        if allowed.is_empty() { "none yet".into() } else { allowed.join(", ") },
+        config.display()
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn allowed(folder: &str, root: &str) -> bool {
+        let places =
+            Places { home: "/home/u".into(), state: "/home/u/code/state".into(), config: "/c".into() };
+        check(folder.as_ref(), &[root.into()], &places, &places.config).is_ok()
+    }
+
+    #[test]
+    fn only_what_lies_under_a_root_is_allowed() {
+        assert!(allowed("/home/u/code", "/home/u/code"));
+        assert!(allowed("/home/u/code/app", "/home/u/code"));
+        assert!(allowed("/home/u/.config/nvim", "/home/u/.config/nvim"));
+        assert!(!allowed("/home/u/code-2", "/home/u/code"));
+        assert!(!allowed("/home/u/code/state/sandboxes", "/home/u/code"));
+    }
+
+    #[test]
+    fn some_folders_are_refused_even_as_the_project() {
+        let folders = [
+            "/",
+            "/home",
+            "/home/u",
+            "/home/v",
+            "/root",
+            "/etc/ssh",
+            "/home/u/.ssh",
+            "/home/u/.config",
+            "/home/u/.config/gh",
+        ];
+        for folder in folders {
+            assert!(!allowed(folder, folder), "{folder}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_server_started_in_root_or_home_grants_nothing(root in "/|/home|/home/u", rest in "(/[a-z]{1,3}){1,3}") {
+            prop_assert!(!allowed(&(root.clone() + &rest), &root));
+        }
+
+        #[test]
+        fn nothing_in_a_credential_folder_is_allowed(before in "(/[a-z]{4}){1,2}", after in "(/[a-z]{1,3}){0,2}") {
+            prop_assert!(!allowed(&(before.clone() + "/.ssh" + &after), &before));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! CPU, memory and process limits through cgroups, v1 or v2.
+//!
+//! A sandbox's cgroup is always made beneath the daemon's own, so a cap on the daemon covers it too.
+
+mod find;
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+pub use self::find::Hierarchy;
+use crate::api::Limits;
+use crate::jail::Cgroups;
+use crate::runtime::Incident;
+
+const CPU_PERIOD: Duration = Duration::from_millis(100);
+
+/// One sandbox's cgroup for each controller that can be had. On v2 they are all one folder.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct Group {
+    unified: bool,
+    cpu: Option<PathBuf>,
+    memory: Option<PathBuf>,
+    pids: Option<PathBuf>,
+}
+
+impl Group {
+    fn child(&self, name: &str) -> Self {
+        let child = |parent: &Option<PathBuf>| parent.as_ref().map(|parent| parent.join(name));
+        Self {
+            unified: self.unified,
+            cpu: child(&self.cpu),
+            memory: child(&self.memory),
+            pids: child(&self.pids),
+        }
+    }
+
+    fn folders(&self) -> Vec<PathBuf> {
+        let mut folders: Vec<_> =
+            [&self.cpu, &self.memory, &self.pids].into_iter().flatten().cloned().collect();
+        folders.sort();
+        folders.dedup();
+        folders
+    }
+
+    pub fn cgroups(&self) -> Cgroups {
+        if self.unified {
+            Cgroups { v1: vec![], v2: self.folders().pop() }
+        } else {
+            Cgroups { v1: self.folders(), v2: None }
+        }
+    }
+
+    pub fn limits_cpu(&self) -> bool {
+        self.cpu.is_some()
+    }
+
+    pub fn limits_memory(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    pub fn create(&self, limits: &Limits) -> io::Result<()> {
+        self.folders()
+            .iter()
+            .try_for_each(|folder| fs::create_dir(folder).map_err(|error| about(folder, error)))?;
+        if let Some(folder) = &self.cpu {
+            let (quota, period) = (limits.cpus.share_of(CPU_PERIOD).as_micros(), CPU_PERIOD.as_micros());
+            if self.unified {
+                set(folder, "cpu.max", format!("{quota} {period}"))?;
+            } else {
+                // v1 refuses a quota above its parent's, and then the parent's lower one holds.
+                unless(io::ErrorKind::InvalidInput, set(folder, "cpu.cfs_quota_us", quota))?;
+            }
+        }
+        if let Some(folder) = &self.memory {
+            let bytes = limits.memory_mb.get() << 20;
+            let (memory, swap, swap_bytes) = match self.unified {
+                true => ("memory.max", "memory.swap.max", 0),
+                false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
+            };
+            set(folder, memory, bytes)?;
+            // A kernel that does not account for swap lacks the file.
+            unless(io::ErrorKind::NotFound, set(folder, swap, swap_bytes))?;
+        }
+        self.pids.iter().try_for_each(|folder| set(folder, "pids.max", limits.pids))
+    }
+
+    pub fn counters(&self) -> Counters {
+        let memory_events = if self.unified { "memory.events" } else { "memory.oom_control" };
+        let counters = [
+            (&self.memory, memory_events, "oom_kill ", Incident::OutOfMemory),
+            (&self.pids, "pids.events", "max ", Incident::TooManyProcesses),
+        ];
+        let counter = |(folder, file, key, incident): (&Option<PathBuf>, _, _, _)| {
+            Some(Counter {
+                file: folder.as_ref()?.join::<&str>(file),
+                key,
+                incident,
+                seen: AtomicU64::new(0),
+            })
+        };
+        Counters(counters.into_iter().filter_map(counter).collect())
+    }
+}
+
+fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    let path = folder.join(file);
+    let written = fs::File::options()
+        .write(true)
+        .open(&path)
+        .and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()));
+    written.map_err(|error| about(&path, error))
+}
+
+fn unless(harmless: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
+}
+
+fn about(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// The kernel's own counts of the times that a limit was hit.
+pub struct Counters(Vec<Counter>);
+
+struct Counter {
+    file: PathBuf,
+    key: &'static str,
+    incident: Incident,
+    seen: AtomicU64,
+}
+
+impl Counters {
+    pub fn incidents(&self) -> Vec<Incident> {
+        let has_risen = |counter: &&Counter| {
+            let events = fs::read_to_string(&counter.file).unwrap_or_default();
+            let count =
+                events.lines().find_map(|line| line.strip_prefix(counter.key)?.parse().ok()).unwrap_or(0);
+            counter.seen.fetch_max(count, Ordering::Relaxed) < count
+        };
+        self.0.iter().filter(has_risen).map(|counter| counter.incident).collect()
+    }
+}

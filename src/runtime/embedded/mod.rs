@@ -1,0 +1,156 @@
+//! Sandboxes made of Linux namespaces, with no other software and no root.
+//!
+//! This side decides what a sandbox gets. The walls are built by its keeper, in [`crate::jail`].
+
+mod cgroup;
+mod keeper;
+mod layout;
+mod remedy;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use rustix::fs::{MemfdFlags, SealFlags};
+
+use self::cgroup::Hierarchy;
+use self::keeper::Keeper;
+use super::{GUEST, Runtime, Spec, Started};
+use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
+use crate::image::Template;
+use crate::jail::{self, Cgroups, Plan};
+
+/// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
+const CGROUPS_FILE: &str = "cgroups.json";
+
+pub struct Embedded {
+    /// Holds a folder for each sandbox.
+    folder: PathBuf,
+    guest: File,
+    hierarchy: Arc<Hierarchy>,
+    host_ids: (u32, u32),
+    /// What was in `folder` before this daemon made anything.
+    leftovers: Vec<PathBuf>,
+}
+
+impl Embedded {
+    pub fn new(folder: PathBuf) -> io::Result<Self> {
+        fs::create_dir_all(&folder)?;
+        let leftovers = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        Ok(Self {
+            folder,
+            guest: sealed_guest()?,
+            hierarchy: Arc::new(Hierarchy::find()),
+            host_ids: host_ids(),
+            leftovers,
+        })
+    }
+}
+
+#[async_trait]
+impl Runtime for Embedded {
+    fn name(&self) -> RuntimeChoice {
+        RuntimeChoice::Embedded
+    }
+
+    async fn probe(&self) -> Vec<Check> {
+        let kernel = match remedy::old_kernel() {
+            Some(remedy) => Check::new("kernel", CheckStatus::Failed, remedy),
+            None => Check::new("kernel", CheckStatus::Ok, remedy::kernel_release()),
+        };
+        vec![kernel]
+    }
+
+    async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
+        if let Some(remedy) = remedy::old_kernel() {
+            return Err(Error::unavailable(remedy));
+        }
+        let Template::Host(view) = spec.template;
+        let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
+        let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
+        let plan = Plan {
+            mounts: layout::mounts(view, &folder),
+            env: layout::env(view),
+            folder,
+            host_ids: self.host_ids,
+            cgroups: group.cgroups(),
+            hostname: layout::HOSTNAME.into(),
+            pids: limits.pids.get(),
+            disk_bytes: limits.disk_mb.get() << 20,
+            // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
+            shm_bytes: limits.memory_mb.get() << 19,
+        };
+        let enforced = EnforcedLimits {
+            cpus: group.limits_cpu().then_some(limits.cpus),
+            memory_mb: group.limits_memory().then_some(limits.memory_mb),
+            disk_mb: Some(limits.disk_mb),
+            pids: Some(limits.pids),
+            ttl_seconds: limits.ttl_seconds,
+        };
+        let warnings = [("cpus", enforced.cpus.is_none()), ("memory_mb", enforced.memory_mb.is_none())]
+            .into_iter()
+            .filter(|(_, missing)| *missing)
+            .map(|(limit, _)| format!("{limit} is not enforced: {}", self.hierarchy.remedy()))
+            .collect();
+
+        let prepare = || {
+            layout::make_folders(&plan.folder, plan.host_ids)?;
+            fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
+            group.create(&limits)
+        };
+        let keeper = Keeper::start(&self.guest, &plan, prepare, group.counters()).await?;
+        Ok(Started {
+            machine: Box::new(keeper),
+            isolation: Isolation::SharedKernel,
+            limits: enforced,
+            warnings,
+        })
+    }
+
+    fn sweep(&self) {
+        self.leftovers.iter().for_each(|folder| clean_up(folder));
+    }
+}
+
+/// Removes a sandbox's folder and cgroups, if its keeper has not.
+fn clean_up(folder: &Path) {
+    let listed = fs::read(folder.join(CGROUPS_FILE)).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    let cgroups: Cgroups = listed.unwrap_or_default();
+    if let Err(error) = jail::clean_up(&cgroups, folder) {
+        tracing::warn!(folder = %folder.display(), %error, "a sandbox's remains stay until the next start");
+    }
+}
+
+/// The guest, in memory that every sandbox shares and none can change.
+fn sealed_guest() -> io::Result<File> {
+    let create = |flags| {
+        rustix::fs::memfd_create("fumehood-guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | flags)
+    };
+    let mut file = File::from(match create(MemfdFlags::EXEC) {
+        // Before Linux 6.3 every such file is executable, and the flag is unknown.
+        Err(rustix::io::Errno::INVAL) => create(MemfdFlags::empty()),
+        result => result,
+    }?);
+    file.write_all(GUEST)?;
+    rustix::fs::fcntl_add_seals(
+        &file,
+        SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
+    )?;
+    Ok(file)
+}
+
+/// An ordinary user can map only itself. Root must not, and takes an id that owns nothing: one from the
+/// range that no distribution hands out, or `nobody` in a container that lacks that range.
+fn host_ids() -> (u32, u32) {
+    const UNUSED: u32 = 0x7000_f00d;
+    const NOBODY: u32 = 65534;
+    let user = rustix::process::geteuid();
+    if !user.is_root() {
+        return (user.as_raw(), rustix::process::getegid().as_raw());
+    }
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let id = if map.split_whitespace().eq(["0", "0", "4294967295"]) { UNUSED } else { NOBODY };
+    (id, id)
+}

@@ -1,0 +1,142 @@
+//! Talking to a guest that may lie, stall or vanish. Every wait has an end, and every answer a cap.
+
+use std::time::Duration;
+
+use tokio::sync::{Mutex, mpsc};
+
+use super::blocking;
+use crate::api::{self, Error, Result};
+use crate::runtime::Machine;
+use crate::wire::{self, Channel, Dialer, Failure, FailureKind, Piece, Receiver, Reply, Report, Request};
+
+/// How long a guest may take over anything, beyond what it was told to wait. A sandbox at its CPU limit
+/// slows its agent too.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Guest {
+    machine: Box<dyn Machine>,
+    dialer: Mutex<Option<Dialer>>,
+}
+
+impl Guest {
+    pub fn new(machine: Box<dyn Machine>) -> Self {
+        Self { machine, dialer: Mutex::new(None) }
+    }
+
+    pub fn machine(&self) -> &dyn Machine {
+        &*self.machine
+    }
+
+    /// Sends a request on a new channel, dialling again if the connection has dropped.
+    pub async fn open(&self, request: &Request) -> Result<Channel> {
+        within(PATIENCE, async {
+            let dialer = {
+                let mut slot = self.dialer.lock().await;
+                match slot.as_ref().filter(|dialer| !dialer.is_closed()) {
+                    Some(dialer) => dialer.clone(),
+                    None => slot.insert(Dialer::new(self.machine.dial().await?, wire::REPLY_LIMIT)).clone(),
+                }
+            };
+            let mut channel = dialer.open().await?;
+            channel.tx.send(request).await?;
+            Ok(channel)
+        })
+        .await
+    }
+
+    pub async fn ask(&self, request: &Request) -> Result<Reply> {
+        next(&mut self.open(request).await?.rx).await
+    }
+
+    /// Asks for a report, which the guest may hold back for as long as `wait`.
+    pub async fn report(&self, request: &Request, wait: Duration) -> Result<Report> {
+        let mut channel = self.open(request).await?;
+        match within(wait + PATIENCE, receive(&mut channel.rx)).await? {
+            Reply::Report(report) => Ok(report),
+            _ => Err(confused()),
+        }
+    }
+
+    /// Writes the tree that `produce` makes, on a thread where it may block, into the sandbox.
+    pub async fn import<T: Send + 'static>(
+        &self,
+        produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<()>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (batches, mut ready) = mpsc::channel(2);
+        let producer = blocking(move || {
+            let mut batch = Vec::new();
+            let mut send = |piece: Piece| {
+                batch.extend(wire::encode(&piece)?);
+                if batch.len() >= wire::CHUNK / 4 || piece == Piece::End {
+                    batches.blocking_send(std::mem::take(&mut batch)).map_err(|_| wire::Error::Closed)?;
+                }
+                Ok(())
+            };
+            let produced = produce(&mut send)?;
+            send(Piece::End).map(|()| produced)
+        });
+        let consumer = async {
+            let mut channel = self.open(&Request::Import).await?;
+            let mut sent = Ok(());
+            while let (Ok(()), Some(batch)) = (&sent, ready.recv().await) {
+                sent = within(PATIENCE, async { Ok(channel.tx.send_encoded(&batch).await?) }).await;
+            }
+            // A guest that stopped reading has said why.
+            next(&mut channel.rx).await.and(sent)
+        };
+        Ok(tokio::try_join!(producer, consumer)?.0)
+    }
+}
+
+pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let stalled =
+        |_| Error::unavailable("the sandbox does not answer. Try again, or destroy it and create another");
+    tokio::time::timeout(limit, work).await.map_err(stalled)?
+}
+
+/// The next reply, which is due at once.
+pub async fn next(rx: &mut Receiver) -> Result<Reply> {
+    within(PATIENCE, receive(rx)).await
+}
+
+/// The next reply, however long it takes.
+pub async fn receive(rx: &mut Receiver) -> Result<Reply> {
+    match rx.receive().await? {
+        Reply::Failed(failure) => Err(failure.into()),
+        reply => Ok(reply),
+    }
+}
+
+pub fn confused() -> Error {
+    Error::unavailable("the sandbox's agent broke the protocol. Destroy the sandbox and create another")
+}
+
+impl From<wire::Error> for Error {
+    fn from(error: wire::Error) -> Self {
+        match error {
+            wire::Error::Closed | wire::Error::Io(_) => Self::unavailable(
+                "the connection to the sandbox was lost during this call. Check that the sandbox is still listed",
+            ),
+            wire::Error::Oversized { .. } | wire::Error::Malformed(_) => confused(),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let cause = api::printable(&api::abridged(&failure.message, 600));
+        match failure.kind {
+            FailureKind::NotFound => {
+                Self::not_found(format!("{cause}. Check the path; a relative one starts at /workspace"))
+            }
+            FailureKind::NotPermitted => {
+                Self::denied(format!("{cause}. Check its mode; /workspace, ~ and /tmp are writable"))
+            }
+            FailureKind::Invalid => Self::invalid(cause),
+            FailureKind::Exhausted => {
+                Self::limit(format!("{cause}. The sandbox is at a limit: delete files or end processes"))
+            }
+            FailureKind::Other => Self::internal(cause),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The operations, and the lives of sandboxes.
+//!
+//! Every call takes one road: find what it names, pass the gate, then act on the permit. Any call may be
+//! dropped at any await, when its client cancels or dies, and must leave nothing half done.
+
+mod commands;
+mod create;
+mod doctor;
+mod files;
+mod guest;
+mod processes;
+mod registry;
+mod sandbox;
+mod session;
+mod snapshots;
+mod transcript;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use self::commands::{Attachment, Output};
+use self::registry::Registry;
+use self::sandbox::Lease;
+pub use self::session::{Context, Session, wanted_variables};
+use crate::api::{Call, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Reference, Result};
+use crate::gate::{Act, Gate, Permit};
+use crate::image;
+use crate::runtime::Runtimes;
+use crate::store::{StateFolder, Store};
+
+pub struct Service {
+    state: StateFolder,
+    gate: Arc<Gate>,
+    store: Arc<Store>,
+    runtimes: Runtimes,
+    registry: Arc<Registry>,
+}
+
+impl Service {
+    /// Opens the state folder, which the caller has locked, and sweeps what an earlier daemon left.
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        let state = StateFolder(folder);
+        let unusable = |error| {
+            Error::unavailable(format!("cannot set up in {}: {error}. Check that folder", state.0.display()))
+        };
+        let runtimes = Runtimes::new(&state).map_err(unusable)?;
+        let gate = Arc::new(Gate::open(&state.audit()).map_err(unusable)?);
+        let store = Arc::new(Store::open(&state.database())?);
+        for runtime in runtimes.all().iter().cloned() {
+            tokio::task::spawn_blocking(move || runtime.sweep());
+        }
+        Ok(Self { registry: Arc::new(Registry::new(gate.clone())), state, gate, store, runtimes })
+    }
+
+    /// Carries out a call, and returns its result as JSON.
+    pub async fn call(&self, context: &Context, call: Call) -> Result<String> {
+        macro_rules! in_sandbox {
+            ($request:ident) => {
+                self.admit_to(context, &$request.sandbox_id.clone(), $request)?
+            };
+        }
+        match call {
+            Call::Create(request) => json(self.create(context, request).await?),
+            Call::Exec(request) => json(commands::exec(in_sandbox!(request)).await?),
+            Call::Process(request) => json(commands::follow(in_sandbox!(request)).await?),
+            Call::ReadFile(request) => json(files::read(in_sandbox!(request)).await?),
+            Call::WriteFile(request) => json(files::write(in_sandbox!(request)).await?),
+            Call::Snapshot(request) => json(snapshots::take(&self.store, in_sandbox!(request)).await?),
+            Call::Destroy(request) => json(self.destroy(context, request).await?),
+            Call::List(request) => {
+                json(self.list(context, self.gate.admit(&context.asker(), None, request)?).await?)
+            }
+        }
+    }
+
+    /// An `exec` whose input and output are streamed, whole, instead of being kept and cut.
+    pub async fn attach(
+        &self,
+        context: &Context,
+        request: Exec,
+        attachment: Attachment,
+    ) -> Result<CommandResult> {
+        commands::attach(self.admit_to(context, &request.sandbox_id.clone(), request)?, attachment).await
+    }
+
+    /// A call on a sandbox that does not exist passes the gate too, so that the attempt is on record.
+    fn admit_to<A: Act>(
+        &self,
+        context: &Context,
+        reference: &Reference,
+        act: A,
+    ) -> Result<(Lease, Permit<A>)> {
+        let found = self.registry.find(context, reference);
+        let permit =
+            self.gate.admit(&context.asker(), found.as_ref().ok().map(|sandbox| sandbox.id()), act)?;
+        Ok((Lease::new(found?), permit))
+    }
+
+    async fn destroy(&self, context: &Context, request: Destroy) -> Result<Destroyed> {
+        match (request.sandbox_id.clone(), &request.snapshot_id) {
+            (Some(reference), None) => {
+                Ok(sandbox::destroy(self.admit_to(context, &reference, request)?).await)
+            }
+            (None, Some(_)) => {
+                snapshots::destroy(&self.store, context, self.gate.admit(&context.asker(), None, request)?)
+                    .await
+            }
+            _ => Err(Error::invalid("give exactly one of `sandbox_id` and `snapshot_id`")),
+        }
+    }
+
+    async fn list(&self, context: &Context, _permit: Permit<List>) -> Result<Listing> {
+        let snapshots = snapshots::visible(&self.store, context, None).await?;
+        Ok(Listing {
+            sandboxes: self.registry.visible(context).iter().map(|sandbox| sandbox.describe()).collect(),
+            snapshots: snapshots.into_iter().map(|record| record.info).collect(),
+            templates: image::list(),
+        })
+    }
+
+    /// Ends the sandboxes that live only as long as this client. None of its calls may still be running.
+    pub async fn end_session(&self, session: &Session) {
+        self.registry.end_all(Some(session.id), "its client went away").await;
+    }
+
+    pub async fn end_all(&self) {
+        self.registry.end_all(None, "the daemon was shut down").await;
+    }
+
+    pub fn has_sandboxes(&self) -> bool {
+        !self.registry.is_empty()
+    }
+}
+
+fn json(result: impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(&result).map_err(Error::internal)
+}
+
+/// Runs disk work off the threads that serve calls.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+/// No lock here guards an update that a panic could leave half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
+}

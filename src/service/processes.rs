@@ -1,0 +1,235 @@
+//! The host's own record of a sandbox's commands, and the enforcement of their deadlines.
+//!
+//! The guest is asked to kill a command that is over its time. If it does not, the whole sandbox is
+//! ended from outside.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::guest::PATIENCE;
+use super::lock;
+use super::sandbox::Sandbox;
+use crate::api::{self, Code, Error, ProcessId, ProcessInfo, Result, Signal};
+use crate::wire::{Offsets, Request};
+
+const MAX_RUNNING: usize = 128;
+/// Finished commands that are remembered. When there are twice as many the oldest go, in one request,
+/// and those whose end has been reported go first.
+const REMEMBERED: usize = 48;
+const RETRY: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Processes(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    last_id: u32,
+    by_id: BTreeMap<ProcessId, Arc<Process>>,
+}
+
+pub struct Process {
+    pub id: ProcessId,
+    command: String,
+    started: Instant,
+    pub deadline: Instant,
+    exit: watch::Sender<Option<(i32, Instant)>>,
+    timed_out: AtomicBool,
+    /// A caller has been told of its end.
+    pub reported: AtomicBool,
+    /// How far callers have read. Held during a read, so that no output is given out twice.
+    pub read_to: tokio::sync::Mutex<Offsets>,
+}
+
+pub fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+impl Processes {
+    pub fn get(&self, id: ProcessId) -> Result<Arc<Process>> {
+        let found = lock(&self.0).by_id.get(&id).cloned();
+        found.ok_or_else(|| {
+            Error::not_found(format!(
+                "this sandbox has no process {id}, or it ended long ago. Use the action `list`"
+            ))
+        })
+    }
+
+    pub fn list(&self) -> Vec<ProcessInfo> {
+        lock(&self.0).by_id.values().map(|process| process.describe()).collect()
+    }
+}
+
+impl Table {
+    fn evict(&mut self) -> Vec<u32> {
+        let mut finished: Vec<_> =
+            self.by_id.values().filter(|process| !process.is_running()).cloned().collect();
+        if finished.len() < 2 * REMEMBERED {
+            return Vec::new();
+        }
+        finished.sort_by_key(|process| {
+            (!process.reported.load(Ordering::Relaxed), process.exit.borrow().map(|(_, at)| at))
+        });
+        finished.truncate(finished.len() - REMEMBERED);
+        finished
+            .iter()
+            .filter_map(|process| self.by_id.remove(&process.id))
+            .map(|process| process.id.0)
+            .collect()
+    }
+}
+
+impl Process {
+    pub fn is_running(&self) -> bool {
+        self.exit.borrow().is_none()
+    }
+
+    pub async fn ended(&self) {
+        let _ = self.exit.subscribe().wait_for(Option::is_some).await;
+    }
+
+    pub fn note_exit(&self, exit_code: Option<i32>) {
+        if let Some(code) = exit_code.filter(|_| self.is_running()) {
+            self.exit.send_replace(Some((code, Instant::now())));
+        }
+    }
+
+    pub fn describe(&self) -> ProcessInfo {
+        let exit = *self.exit.borrow();
+        ProcessInfo {
+            process_id: self.id,
+            command: self.command.clone(),
+            running: exit.is_none(),
+            exit_code: exit.map(|(code, _)| code),
+            timed_out: self.timed_out.load(Ordering::Relaxed),
+            duration_ms: millis(exit.map_or_else(Instant::now, |(_, at)| at) - self.started),
+        }
+    }
+}
+
+/// A command in the care of the call that started it. If that call is cancelled, the command is killed.
+pub struct Charge {
+    job: Job,
+    released: bool,
+}
+
+#[derive(Clone)]
+pub struct Job {
+    sandbox: Arc<Sandbox>,
+    pub process: Arc<Process>,
+}
+
+impl Charge {
+    pub fn new(sandbox: &Arc<Sandbox>, command: &str, timeout: Duration) -> Result<Self> {
+        let mut table = lock(&sandbox.processes.0);
+        if table.by_id.values().filter(|process| process.is_running()).count() >= MAX_RUNNING {
+            return Err(Error::limit(format!(
+                "{MAX_RUNNING} commands are running in this sandbox, which is the most. Signal some"
+            )));
+        }
+        let evicted = table.evict();
+        if !evicted.is_empty() {
+            let sandbox = sandbox.clone();
+            tokio::spawn(async move { sandbox.guest.ask(&Request::Forget(evicted)).await });
+        }
+        table.last_id += 1;
+        let process = Arc::new(Process {
+            id: ProcessId(table.last_id),
+            command: api::abridged(command, 200).into_owned(),
+            started: Instant::now(),
+            deadline: Instant::now() + timeout,
+            exit: watch::Sender::new(None),
+            timed_out: AtomicBool::new(false),
+            reported: AtomicBool::new(false),
+            read_to: tokio::sync::Mutex::default(),
+        });
+        table.by_id.insert(process.id, process.clone());
+        Ok(Self { job: Job { sandbox: sandbox.clone(), process }, released: false })
+    }
+
+    /// Lets the command outlive this call, up to its deadline.
+    pub fn release(mut self) {
+        self.released = true;
+        if self.process.is_running() {
+            tokio::spawn(self.job.clone().supervise());
+        }
+    }
+}
+
+impl std::ops::Deref for Charge {
+    type Target = Job;
+
+    fn deref(&self) -> &Job {
+        &self.job
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        if !self.released && self.process.is_running() {
+            let job = self.job.clone();
+            tokio::spawn(async move { job.kill().await });
+        }
+    }
+}
+
+impl Job {
+    async fn supervise(self) {
+        while self.process.is_running() && self.sandbox.cause_of_end().is_none() {
+            let left = self.process.deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                return self.time_out().await;
+            }
+            // A dropped connection is dialled again, and an early answer is asked for again.
+            let _ = tokio::time::timeout(left, self.watch(left)).await;
+            if self.process.is_running() {
+                tokio::time::sleep_until(self.process.deadline.min(Instant::now() + RETRY)).await;
+            }
+        }
+        // It went with its sandbox.
+        self.process.note_exit(Some(128 + Signal::KILL.number()));
+    }
+
+    async fn watch(&self, wait: Duration) -> Result<()> {
+        let request = Request::Watch { pid: self.process.id.0, from: Offsets::END, wait_ms: millis(wait) };
+        self.process.note_exit(self.sandbox.guest.report(&request, wait).await?.exit_code);
+        Ok(())
+    }
+
+    pub async fn time_out(&self) {
+        self.process.timed_out.store(true, Ordering::Relaxed);
+        self.kill().await;
+    }
+
+    async fn kill(&self) {
+        let attempt = async || {
+            self.sandbox
+                .guest
+                .ask(&Request::Signal { pid: self.process.id.0, signal: Signal::KILL.number() })
+                .await?;
+            self.watch(PATIENCE).await
+        };
+        // The kill may have overtaken the start, or the connection may have dropped.
+        let mut outcome = attempt().await;
+        if outcome.is_err() {
+            tokio::time::sleep(RETRY).await;
+            outcome = attempt().await;
+        }
+        if outcome.is_err_and(|error| error.code == Code::NotFound) {
+            lock(&self.sandbox.processes.0).by_id.remove(&self.process.id);
+        } else if self.process.is_running() {
+            self.sandbox.end("a command in it could not be stopped");
+        }
+        self.process.note_exit(Some(128 + Signal::KILL.number()));
+    }
+
+    /// Drops the record of a command that the guest refused to start.
+    pub fn never_started(&self) {
+        lock(&self.sandbox.processes.0).by_id.remove(&self.process.id);
+        self.process.note_exit(Some(127));
+    }
+}

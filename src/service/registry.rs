@@ -1,0 +1,133 @@
+//! Which sandboxes exist, who may see them, and when each one ends.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::sandbox::Sandbox;
+use super::session::SessionId;
+use super::{Context, lock};
+use crate::api::{Error, Name, Reference, Result, SandboxInfo};
+use crate::gate::Gate;
+
+const MAX_SANDBOXES: usize = 256;
+/// Ended sandboxes that are remembered, so that a late call can be told what became of its sandbox.
+const REMEMBERED: usize = 256;
+
+pub struct Registry {
+    gate: Arc<Gate>,
+    /// Oldest first. One stays here, unseen, while it is being cleaned up.
+    sandboxes: Mutex<Vec<Arc<Sandbox>>>,
+    ended: Mutex<VecDeque<(SandboxInfo, String)>>,
+    room: Arc<Semaphore>,
+}
+
+/// Room for one sandbox, held from before it starts until nothing of it is left.
+pub struct Slot(#[expect(dead_code, reason = "held to be dropped")] OwnedSemaphorePermit);
+
+fn answers_to(info: &SandboxInfo, reference: &str) -> bool {
+    &*info.sandbox_id == reference || info.name.as_deref() == Some(reference)
+}
+
+fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
+    context.confinement().is_none_or(|project| project == Path::new(&info.project))
+}
+
+impl Registry {
+    pub fn new(gate: Arc<Gate>) -> Self {
+        Self {
+            gate,
+            sandboxes: Mutex::default(),
+            ended: Mutex::default(),
+            room: Arc::new(Semaphore::new(MAX_SANDBOXES)),
+        }
+    }
+
+    pub fn reserve(&self, project: &str, name: Option<&Name>) -> Result<Slot> {
+        check_name(&lock(&self.sandboxes), project, name)?;
+        let full = |_| {
+            Error::limit(format!("{MAX_SANDBOXES} sandboxes are running, which is the most. Destroy one"))
+        };
+        self.room.clone().try_acquire_owned().map(Slot).map_err(full)
+    }
+
+    pub fn insert(self: &Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) -> Result<()> {
+        let mut sandboxes = lock(&self.sandboxes);
+        check_name(&sandboxes, &sandbox.info.project, sandbox.info.name.as_ref())?;
+        sandboxes.push(sandbox.clone());
+        tokio::spawn(self.clone().see_out(sandbox, slot));
+        Ok(())
+    }
+
+    /// The one way out of the registry, whatever ends a sandbox.
+    async fn see_out(self: Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) {
+        let cause = sandbox.live().await;
+        self.gate.record_end(Path::new(&sandbox.info.project), sandbox.id(), &cause);
+        {
+            let mut ended = lock(&self.ended);
+            ended.truncate(REMEMBERED - 1);
+            ended.push_front((sandbox.info.clone(), cause));
+        }
+        lock(&self.sandboxes).retain(|other| !Arc::ptr_eq(other, &sandbox));
+        drop(slot);
+        sandbox.gone.cancel();
+    }
+
+    pub fn visible(&self, context: &Context) -> Vec<Arc<Sandbox>> {
+        let sandboxes = lock(&self.sandboxes);
+        sandboxes
+            .iter()
+            .filter(|sandbox| is_visible(&sandbox.info, context) && sandbox.cause_of_end().is_none())
+            .cloned()
+            .collect()
+    }
+
+    /// Another project's sandbox gets the same answer as one that never was.
+    pub fn find(&self, context: &Context, reference: &Reference) -> Result<Arc<Sandbox>> {
+        let is_meant = |info: &SandboxInfo| answers_to(info, reference) && is_visible(info, context);
+        let meant: Vec<_> =
+            lock(&self.sandboxes).iter().filter(|sandbox| is_meant(&sandbox.info)).cloned().collect();
+        let ending = meant.iter().find_map(|sandbox| sandbox.cause_of_end().map(str::to_owned));
+        let live = meant.into_iter().filter(|sandbox| sandbox.cause_of_end().is_none()).collect();
+        context.pick(reference, live, |sandbox| &sandbox.info.project)?.ok_or_else(|| {
+            let ended =
+                || lock(&self.ended).iter().find(|(info, _)| is_meant(info)).map(|(_, cause)| cause.clone());
+            Error::not_found(match ending.or_else(ended) {
+                Some(cause) => format!("the sandbox `{reference}` has ended: {cause}. Create a new one"),
+                None => format!("there is no sandbox `{reference}`. List the ones that exist, or create one"),
+            })
+        })
+    }
+
+    /// Ends one client's sandboxes, or else all, and waits until they are gone.
+    pub async fn end_all(&self, owner: Option<SessionId>, cause: &str) {
+        let doomed: Vec<_> = lock(&self.sandboxes)
+            .iter()
+            .filter(|sandbox| owner.is_none() || sandbox.owner == owner)
+            .cloned()
+            .collect();
+        doomed.iter().for_each(|sandbox| sandbox.end(cause));
+        for sandbox in doomed {
+            sandbox.gone.cancelled().await;
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.room.available_permits() == MAX_SANDBOXES
+    }
+}
+
+fn check_name(sandboxes: &[Arc<Sandbox>], project: &str, name: Option<&Name>) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    let has_it = |other: &Arc<Sandbox>| {
+        other.info.project == project && answers_to(&other.info, name) && other.cause_of_end().is_none()
+    };
+    if sandboxes.iter().any(has_it) {
+        return Err(Error::conflict(format!(
+            "a sandbox named `{name}` exists. Use it, destroy it, or choose another name"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! One running sandbox.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::guest::Guest;
+use super::lock;
+use super::processes::Processes;
+use super::session::SessionId;
+use crate::api::{Destroy, Destroyed, Env, Limits, SandboxId, SandboxInfo};
+use crate::gate::Permit;
+use crate::runtime::Incident;
+
+pub struct Sandbox {
+    pub info: SandboxInfo,
+    /// The client that it lives no longer than.
+    pub owner: Option<SessionId>,
+    pub env: Env,
+    pub limits: Limits,
+    pub guest: Guest,
+    pub processes: Processes,
+    /// Set once nothing of the sandbox is left.
+    pub gone: CancellationToken,
+    activity: Mutex<Activity>,
+    cause_of_end: OnceLock<String>,
+}
+
+struct Activity {
+    calls: usize,
+    last_call_ended: Instant,
+}
+
+impl Sandbox {
+    pub fn new(info: SandboxInfo, owner: Option<SessionId>, env: Env, limits: Limits, guest: Guest) -> Self {
+        Self {
+            info,
+            owner,
+            env,
+            limits,
+            guest,
+            processes: Processes::default(),
+            gone: CancellationToken::new(),
+            activity: Mutex::new(Activity { calls: 0, last_call_ended: Instant::now() }),
+            cause_of_end: OnceLock::new(),
+        }
+    }
+
+    pub fn id(&self) -> &SandboxId {
+        &self.info.sandbox_id
+    }
+
+    pub fn describe(&self) -> SandboxInfo {
+        SandboxInfo { expires_in_seconds: self.time_left().as_secs(), ..self.info.clone() }
+    }
+
+    /// The clock runs only between calls. Background processes do not stop it.
+    fn time_left(&self) -> Duration {
+        let (ttl, activity) = (Duration::from_secs(self.limits.ttl_seconds.get()), lock(&self.activity));
+        if activity.calls > 0 { ttl } else { ttl.saturating_sub(activity.last_call_ended.elapsed()) }
+    }
+
+    /// Keeps the idle clock until the machine has ended, and returns why it did.
+    pub async fn live(&self) -> String {
+        while tokio::time::timeout(self.time_left(), self.guest.machine().ended()).await.is_err() {
+            if self.time_left().is_zero() {
+                self.end(&format!("it was idle for its ttl_seconds of {}", self.limits.ttl_seconds));
+                self.guest.machine().ended().await;
+            }
+        }
+        let by_itself = || match self.guest.machine().incidents().contains(&Incident::DiskFull) {
+            true => format!("it kept writing far past its disk_mb of {}", self.limits.disk_mb),
+            false => "its first process was killed, most likely for lack of memory".into(),
+        };
+        self.cause_of_end.get_or_init(by_itself).clone()
+    }
+
+    pub fn end(&self, cause: &str) {
+        self.cause_of_end.get_or_init(|| cause.into());
+        self.guest.machine().kill();
+    }
+
+    pub fn cause_of_end(&self) -> Option<&str> {
+        self.cause_of_end.get().map(String::as_str)
+    }
+
+    /// What to tell the caller about the limits that were hit since it was last told.
+    pub fn notes(&self) -> Vec<String> {
+        let Limits { memory_mb, disk_mb, pids, .. } = self.limits;
+        let note = |incident| match incident {
+            Incident::OutOfMemory => {
+                format!("a process was killed: the sandbox reached its memory limit of {memory_mb} MB")
+            }
+            Incident::DiskFull => format!(
+                "all commands were killed: the sandbox passed its disk limit of {disk_mb} MB. Delete files before writing more"
+            ),
+            Incident::TooManyProcesses => format!(
+                "a process could not start: the sandbox reached its limit of {pids} processes and threads"
+            ),
+        };
+        self.guest.machine().incidents().into_iter().map(note).collect()
+    }
+}
+
+/// A sandbox in use by a call. It does not expire meanwhile.
+pub struct Lease(Arc<Sandbox>);
+
+impl Lease {
+    pub fn new(sandbox: Arc<Sandbox>) -> Self {
+        lock(&sandbox.activity).calls += 1;
+        Self(sandbox)
+    }
+}
+
+impl std::ops::Deref for Lease {
+    type Target = Arc<Sandbox>;
+
+    fn deref(&self) -> &Arc<Sandbox> {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut activity = lock(&self.activity);
+        *activity = Activity { calls: activity.calls - 1, last_call_ended: Instant::now() };
+    }
+}
+
+pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Destroyed {
+    sandbox.end("it was destroyed");
+    sandbox.gone.cancelled().await;
+    Destroyed { removed: sandbox.id().to_string() }
+}

@@ -1,0 +1,116 @@
+//! One client's connection, and the policy and project that each of its calls runs under.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::lock;
+use crate::api::{Caller, Door, Error, Project, Result};
+use crate::gate::Asker;
+use crate::policy::Policy;
+
+const RUNTIME_VARIABLE: &str = "FUMEHOOD_RUNTIME";
+
+/// The only variables of a client's environment that the daemon is told.
+pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
+    ["PATH", "XDG_CONFIG_HOME", RUNTIME_VARIABLE].into_iter().chain(crate::image::host::variables())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SessionId(u64);
+
+pub struct Session {
+    pub(super) id: SessionId,
+    pub(super) caller: Caller,
+    /// The config file as last read, and what it meant.
+    parsed: Mutex<Option<(Vec<u8>, Arc<Policy>)>>,
+}
+
+/// All that one call runs under.
+pub struct Context {
+    pub(super) session: Arc<Session>,
+    pub(super) project: Project,
+    pub(super) policy: Arc<Policy>,
+}
+
+impl Session {
+    pub fn new(caller: Caller) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            id: SessionId(NEXT.fetch_add(1, Ordering::Relaxed)),
+            caller,
+            parsed: Mutex::new(None),
+        })
+    }
+
+    /// Reads the config afresh, so that a new rule binds the very next call.
+    pub fn context(self: &Arc<Self>, project: Project) -> Result<Context> {
+        let text = self.read_config()?;
+        let mut parsed = lock(&self.parsed);
+        let policy = match &*parsed {
+            Some((known, policy)) if *known == text => policy.clone(),
+            _ => {
+                let policy = Arc::new(self.parse(&text)?);
+                parsed.insert((text, policy)).1.clone()
+            }
+        };
+        Ok(Context { session: self.clone(), project, policy })
+    }
+
+    fn read_config(&self) -> Result<Vec<u8>> {
+        let path = &self.caller.config;
+        let mut text = Vec::new();
+        // Reads past the limit, so that the parser can say that the file is over it.
+        match File::open(path).and_then(|file| file.take(2 << 20).read_to_end(&mut text)) {
+            Ok(_) => Ok(text),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.caller.config_required => Ok(text),
+            Err(error) => Err(Error::invalid(format!(
+                "cannot read the config file {}: {error}. The user must correct that, or unset FUMEHOOD_CONFIG",
+                path.display()
+            ))),
+        }
+    }
+
+    fn parse(&self, text: &[u8]) -> Result<Policy> {
+        let mut policy = Policy::parse(&self.caller.config, text)?;
+        if let Some(name) = self.caller.variable(RUNTIME_VARIABLE) {
+            policy.runtime =
+                name.parse().map_err(|error| Error::invalid(format!("{RUNTIME_VARIABLE}: {error}")))?;
+        }
+        Ok(policy)
+    }
+}
+
+impl Context {
+    pub(super) fn caller(&self) -> &Caller {
+        &self.session.caller
+    }
+
+    pub(super) fn asker(&self) -> Asker<'_> {
+        Asker { door: self.caller().door, project: &self.project, policy: &self.policy }
+    }
+
+    /// The one project that this caller is confined to. The user's own command line has none.
+    pub(super) fn confinement(&self) -> Option<&Path> {
+        (self.caller().door == Door::Mcp).then_some(&self.project.folder)
+    }
+
+    /// Picks among things of one name. Names are unique only within a project, and the caller's own
+    /// project comes first.
+    pub(super) fn pick<T>(
+        &self,
+        name: &str,
+        mut found: Vec<T>,
+        project_of: impl Fn(&T) -> &str,
+    ) -> Result<Option<T>> {
+        match found.iter().position(|item| Path::new(project_of(item)) == self.project.folder) {
+            Some(own) => Ok(Some(found.swap_remove(own))),
+            None if found.len() > 1 => Err(Error::conflict(format!(
+                "several projects have a `{name}`. Use its id, from `fumehood ls`"
+            ))),
+            None => Ok(found.pop()),
+        }
+    }
+}

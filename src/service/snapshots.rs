@@ -1,0 +1,124 @@
+//! Taking, finding and destroying snapshots.
+
+use std::sync::Arc;
+
+use super::sandbox::Lease;
+use super::{Context, blocking, guest, timestamp};
+use crate::api::{
+    self, Destroy, Destroyed, Error, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind,
+    SnapshotTaken,
+};
+use crate::gate::Permit;
+use crate::store::{SnapshotRecord, Store};
+use crate::wire::{Piece, Reply, Request};
+
+/// Bytes that go into the store in one transaction.
+const BATCH: u64 = 8 << 20;
+const MAX_OMISSIONS: usize = 20;
+
+pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot>)) -> Result<SnapshotTaken> {
+    let request = permit.into_inner();
+    let kind = request.kind.unwrap_or(SnapshotKind::Files);
+    if kind != SnapshotKind::Files {
+        let runtime = sandbox.info.runtime;
+        return Err(Error::unavailable(format!(
+            "the {runtime} runtime cannot save memory and processes. Use kind `files`"
+        )));
+    }
+    let snapshot_id = SnapshotId::random()?;
+    let info = SnapshotInfo {
+        snapshot_id: snapshot_id.clone(),
+        name: request.name,
+        project: sandbox.info.project.clone(),
+        kind,
+        template: sandbox.info.template.clone(),
+        size: 0,
+        created_at: timestamp(),
+    };
+    let (record, store) = (
+        SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env: sandbox.env.clone() },
+        store.clone(),
+    );
+    let mut draft = blocking(move || Ok(store.begin(&record)?)).await?;
+
+    let running = sandbox.processes.list().iter().filter(|process| process.running).count();
+    let mut omitted = Vec::from_iter(
+        (running > 0)
+            .then(|| format!("running commands ({running}): their files are as they were at that moment")),
+    );
+    let mut channel = sandbox.guest.open(&Request::Export(sandbox.guest.machine().writable())).await?;
+    let (mut batch, mut total, mut stored, mut omissions) = (Vec::new(), 0, 0, 0);
+    loop {
+        let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else { return Err(guest::confused()) };
+        total += cost(&piece);
+        if total > sandbox.limits.disk_mb.get() << 20 {
+            let limit = sandbox.limits.disk_mb;
+            return Err(Error::limit(format!(
+                "the sandbox's files add up to more than its disk_mb of {limit}. Delete some first"
+            )));
+        }
+        let is_last = piece == Piece::End;
+        match piece {
+            Piece::Omitted(what) => {
+                omissions += 1;
+                omitted.extend((omissions <= MAX_OMISSIONS).then(|| api::abridged(&what, 300).into_owned()));
+            }
+            piece => batch.push(piece),
+        }
+        if is_last || total - stored >= BATCH {
+            let pieces = std::mem::take(&mut batch);
+            draft = blocking(move || Ok(draft.add(pieces).map(|()| draft)?)).await?;
+            stored = total;
+        }
+        if is_last {
+            omitted.extend(
+                (omissions > MAX_OMISSIONS).then(|| format!("and {} more", omissions - MAX_OMISSIONS)),
+            );
+            return Ok(SnapshotTaken { snapshot_id, kind, omitted });
+        }
+    }
+}
+
+/// What a piece counts for against the disk limit. Nothing is free, so no stream is endless.
+fn cost(piece: &Piece) -> u64 {
+    const OVERHEAD: usize = 64;
+    let size = match piece {
+        Piece::Data(bytes) => bytes.len(),
+        Piece::Omitted(what) => what.len(),
+        Piece::Entry(entry) => match &entry.kind {
+            crate::wire::EntryKind::Symlink(target) | crate::wire::EntryKind::HardLink(target) => {
+                entry.path.len() + target.len()
+            }
+            _ => entry.path.len(),
+        },
+        Piece::End => 0,
+    };
+    size.max(OVERHEAD) as u64
+}
+
+pub async fn visible(
+    store: &Arc<Store>,
+    context: &Context,
+    called: Option<Reference>,
+) -> Result<Vec<SnapshotRecord>> {
+    let (store, project) =
+        (store.clone(), context.confinement().map(|project| project.to_string_lossy().into_owned()));
+    blocking(move || Ok(store.snapshots(project.as_deref(), called.as_deref())?)).await
+}
+
+pub async fn find(store: &Arc<Store>, context: &Context, reference: &Reference) -> Result<SnapshotRecord> {
+    let found =
+        context.pick(reference, visible(store, context, Some(reference.clone())).await?, |record| {
+            &record.info.project
+        })?;
+    found.ok_or_else(|| {
+        Error::not_found(format!("there is no snapshot `{reference}`. List the ones that exist"))
+    })
+}
+
+pub async fn destroy(store: &Arc<Store>, context: &Context, permit: Permit<Destroy>) -> Result<Destroyed> {
+    let reference =
+        permit.into_inner().snapshot_id.ok_or_else(|| Error::invalid("`snapshot_id` is missing"))?;
+    let (id, store) = (find(store, context, &reference).await?.info.snapshot_id, store.clone());
+    blocking(move || Ok(store.remove(&id).map(|()| Destroyed { removed: id.to_string() })?)).await
+}

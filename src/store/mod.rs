@@ -1,0 +1,156 @@
+//! What outlives the daemon: snapshots, in one SQLite file.
+//!
+//! Content is cut into chunks, each stored once under its BLAKE3 hash. With chunks in the same database
+//! as the snapshots that use them, one commit makes a snapshot durable, and no crash can part the two.
+//! A snapshot's paths come from a guest: they are data here, and never touch the host's file system.
+
+mod restore;
+mod save;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rusqlite::{Connection, Row, params};
+
+pub use self::save::Draft;
+use crate::api::{self, Env, SnapshotId, SnapshotInfo, SnapshotKind};
+
+/// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
+const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the snapshot store failed: {0}. Check the space and rights in the state folder")]
+    Database(#[from] rusqlite::Error),
+    #[error("the snapshot store has format {0}, from a later Fumehood. Upgrade this one")]
+    TooNew(u32),
+    #[error("the snapshot is damaged: {0}. Use another snapshot")]
+    Damaged(String),
+    #[error("a snapshot named `{0}` exists. Choose another name, or destroy that one")]
+    NameTaken(String),
+    #[error("the snapshot was destroyed meanwhile")]
+    Gone,
+    #[error("the sandbox sent a malformed tree: {0}")]
+    Malformed(&'static str),
+}
+
+impl From<Error> for api::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NameTaken(_) => Self::conflict(error),
+            Error::Gone => Self::not_found(error),
+            Error::Database(_) | Error::TooNew(_) => Self::unavailable(error),
+            Error::Damaged(_) | Error::Malformed(_) => Self::internal(error),
+        }
+    }
+}
+
+/// A snapshot, and what a sandbox made from it inherits.
+#[derive(Debug, Clone)]
+pub struct SnapshotRecord {
+    pub info: SnapshotInfo,
+    pub workspace: Option<String>,
+    pub env: Env,
+}
+
+pub struct Store {
+    connection: Mutex<Connection>,
+}
+
+/// The layout of the state folder.
+#[derive(Debug, Clone)]
+pub struct StateFolder(pub PathBuf);
+
+impl StateFolder {
+    pub fn database(&self) -> PathBuf {
+        self.0.join("state.db")
+    }
+
+    pub fn audit(&self) -> PathBuf {
+        self.0.join("audit")
+    }
+
+    pub fn sandboxes(&self) -> PathBuf {
+        self.0.join("sandboxes")
+    }
+}
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let mut connection = Connection::open(path)?;
+        let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let steps = MIGRATIONS.get(format as usize..).ok_or(Error::TooNew(format))?;
+        connection.execute_batch(
+            "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608;
+             PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;",
+        )?;
+        for (step, next) in steps.iter().zip(format + 1..) {
+            let transaction = connection.transaction()?;
+            transaction.execute_batch(step)?;
+            transaction.pragma_update(None, "user_version", next)?;
+            transaction.commit()?;
+        }
+        let unfinished = (connection.prepare("SELECT id FROM snapshots WHERE NOT complete")?)
+            .query_map([], |row| parsed(row, 0))?
+            .collect::<Result<Vec<SnapshotId>, _>>()?;
+        let store = Self { connection: Mutex::new(connection) };
+        unfinished.iter().try_for_each(|id| store.remove(id))?;
+        Ok(store)
+    }
+
+    fn connection(&self) -> MutexGuard<'_, Connection> {
+        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Complete snapshots, oldest first: all or one project's, and all or those with this id or name.
+    pub fn snapshots(
+        &self,
+        project: Option<&str>,
+        called: Option<&str>,
+    ) -> Result<Vec<SnapshotRecord>, Error> {
+        let connection = self.connection();
+        let mut query = connection.prepare_cached(
+            "SELECT id, name, project, template, size, created_at, workspace, env FROM snapshots
+             WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) ORDER BY number",
+        )?;
+        let records = query.query_map(params![project, called], |row| {
+            let info = SnapshotInfo {
+                snapshot_id: parsed(row, 0)?,
+                name: row.get::<_, Option<String>>(1)?.and_then(|name| name.parse().ok()),
+                project: row.get(2)?,
+                kind: SnapshotKind::Files,
+                template: row.get(3)?,
+                size: row.get::<_, i64>(4)?.cast_unsigned(),
+                created_at: row.get(5)?,
+            };
+            let env =
+                serde_json::from_str(&row.get::<_, String>(7)?).map_err(|error| unreadable(7, error))?;
+            Ok(SnapshotRecord { info, workspace: row.get(6)?, env })
+        })?;
+        Ok(records.collect::<Result<_, _>>()?)
+    }
+
+    /// Removes a snapshot, and the chunks that no other uses.
+    pub fn remove(&self, id: &SnapshotId) -> Result<(), Error> {
+        let mut connection = self.connection();
+        let transaction = connection.transaction()?;
+        transaction.execute(
+            "DELETE FROM chunks WHERE hash IN (
+                 SELECT hash FROM uses AS mine JOIN snapshots ON number = mine.snapshot
+                 WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE hash = mine.hash AND snapshot != mine.snapshot))",
+            [&**id],
+        )?;
+        transaction.execute("DELETE FROM snapshots WHERE id = ?1", [&**id])?;
+        Ok(transaction.commit()?)
+    }
+}
+
+fn parsed<T: std::str::FromStr<Err = String>>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
+    row.get::<_, String>(column)?.parse().map_err(|error| unreadable(column, error))
+}
+
+fn unreadable(column: usize, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> rusqlite::Error {
+    rusqlite::Error::FromSqlConversionFailure(column, rusqlite::types::Type::Text, error.into())
+}

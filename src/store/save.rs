@@ -1,0 +1,147 @@
+//! Writing a snapshot, a batch at a time, so that a slow guest never holds the database.
+
+use std::sync::Arc;
+
+use rusqlite::{Transaction, params};
+
+use super::{Error, SnapshotRecord, Store};
+use crate::api::SnapshotId;
+use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece};
+
+const COMPRESSION_LEVEL: i32 = 1;
+const MAX_PATH: usize = 4096;
+
+/// A snapshot that nobody sees until it is finished. Dropped before that, it is removed.
+pub struct Draft {
+    store: Arc<Store>,
+    id: SnapshotId,
+    number: i64,
+    position: i64,
+    size: i64,
+    /// The latest entry, and the hashes of its chunks so far.
+    open: Option<(Entry, Vec<u8>)>,
+    finished: bool,
+}
+
+impl Store {
+    pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
+        let info = &record.info;
+        let env = serde_json::to_string(&record.env)
+            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
+        let connection = self.connection();
+        let added = connection.execute(
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at)
+             VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            params![
+                &*info.snapshot_id,
+                info.project,
+                info.name.as_deref(),
+                info.template,
+                record.workspace,
+                env,
+                info.created_at
+            ],
+        )?;
+        if added == 0 {
+            return Err(Error::NameTaken(info.name.as_deref().unwrap_or_default().to_owned()));
+        }
+        let (id, number) = (info.snapshot_id.clone(), connection.last_insert_rowid());
+        Ok(Draft { store: self.clone(), id, number, position: 0, size: 0, open: None, finished: false })
+    }
+}
+
+impl Draft {
+    /// Adds the next pieces of the tree. [`Piece::End`] finishes the snapshot.
+    pub fn add(&mut self, pieces: Vec<Piece>) -> Result<(), Error> {
+        let store = self.store.clone();
+        let mut connection = store.connection();
+        let transaction = connection.transaction()?;
+        let mut ended = false;
+        for piece in pieces {
+            match piece {
+                Piece::Entry(entry) => {
+                    self.close_entry(&transaction)?;
+                    self.open = Some((entry, Vec::new()));
+                }
+                Piece::Data(bytes) => self.add_chunk(&transaction, &bytes)?,
+                Piece::Omitted(_) => {}
+                Piece::End => {
+                    self.close_entry(&transaction)?;
+                    transaction.execute(
+                        "UPDATE snapshots SET complete = 1, size = ? WHERE number = ?",
+                        [self.size, self.number],
+                    )?;
+                    ended = true;
+                }
+            }
+        }
+        transaction.commit()?;
+        self.finished = ended;
+        Ok(())
+    }
+
+    fn add_chunk(&mut self, transaction: &Transaction<'_>, bytes: &[u8]) -> Result<(), Error> {
+        let Some((Entry { kind: EntryKind::File, .. }, hashes)) = &mut self.open else {
+            return Err(Error::Malformed("data that belongs to no file"));
+        };
+        if bytes.len() > CHUNK {
+            return Err(Error::Malformed("an oversized chunk"));
+        }
+        let hash = *blake3::hash(bytes).as_bytes();
+        hashes.extend(hash);
+        self.size += (bytes.len() as u64).cast_signed();
+        transaction
+            .prepare_cached("INSERT OR IGNORE INTO uses VALUES (?, ?)")?
+            .execute(params![self.number, hash])?;
+        if !transaction.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?")?.exists([hash])? {
+            let data = zstd::bulk::compress(bytes, COMPRESSION_LEVEL)
+                .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
+            transaction.prepare_cached("INSERT INTO chunks VALUES (?, ?)")?.execute(params![hash, data])?;
+        }
+        Ok(())
+    }
+
+    fn close_entry(&mut self, transaction: &Transaction<'_>) -> Result<(), Error> {
+        let Some((entry, hashes)) = self.open.take() else { return Ok(()) };
+        let area = match entry.area {
+            Area::Workspace => "workspace",
+            Area::Home => "home",
+            Area::System => "system",
+        };
+        let (kind, body) = match entry.kind {
+            EntryKind::Folder => ("folder", Vec::new()),
+            EntryKind::File => ("file", hashes),
+            EntryKind::Symlink(target) => ("symlink", target),
+            EntryKind::HardLink(original) => ("hardlink", original),
+        };
+        if entry.path.len() > MAX_PATH || (kind != "file" && body.len() > MAX_PATH) {
+            return Err(Error::Malformed("an oversized path"));
+        }
+        self.position += 1;
+        let time = entry.modified;
+        transaction.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+            params![
+                self.number,
+                self.position,
+                area,
+                entry.path,
+                kind,
+                entry.mode,
+                time.seconds,
+                time.nanos,
+                body
+            ],
+        )?;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.finished
+            && let Err(error) = self.store.remove(&self.id)
+        {
+            tracing::warn!(snapshot = %self.id, %error, "an unfinished snapshot stays until the next start");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+use std::sync::Arc;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::wire::{Area, Entry, EntryKind, Piece, Timestamp};
+
+fn open(path: impl AsRef<Path>) -> Arc<Store> {
+    Arc::new(Store::open(path.as_ref()).unwrap())
+}
+
+fn record(name: Option<&str>) -> SnapshotRecord {
+    let info = SnapshotInfo {
+        snapshot_id: SnapshotId::random().unwrap(),
+        name: name.map(|name| name.parse().unwrap()),
+        project: "/p".into(),
+        kind: SnapshotKind::Files,
+        template: "host".into(),
+        size: 0,
+        created_at: "2026-01-01T00:00:00Z".into(),
+    };
+    SnapshotRecord { info, workspace: None, env: Env::default() }
+}
+
+fn entry(path: &[u8], kind: EntryKind) -> Piece {
+    let modified = Timestamp { seconds: -5, nanos: 7 };
+    Piece::Entry(Entry { area: Area::Home, path: path.to_vec(), kind, mode: 0o4751, modified })
+}
+
+fn file(content: &str) -> Vec<Piece> {
+    vec![entry(b"a.txt", EntryKind::File), Piece::Data(content.into())]
+}
+
+fn save(store: &Arc<Store>, pieces: &[Piece], batch: usize) -> SnapshotId {
+    let record = record(None);
+    let mut draft = store.begin(&record).unwrap();
+    pieces.chunks(batch).chain([&[Piece::End][..]]).for_each(|batch| draft.add(batch.to_vec()).unwrap());
+    record.info.snapshot_id
+}
+
+fn restore(store: &Store, id: &SnapshotId) -> Result<Vec<Piece>, Error> {
+    let mut pieces = Vec::new();
+    store.restore(id, |piece| {
+        pieces.push(piece);
+        Ok::<_, Error>(())
+    })?;
+    Ok(pieces)
+}
+
+fn chunks(store: &Store) -> u32 {
+    store.connection().query_row("SELECT count(*) FROM chunks", [], |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn content_is_stored_once_and_goes_with_its_last_user() {
+    let store = open(":memory:");
+    let first = save(&store, &[file("shared"), file("own")].concat(), 10);
+    let second = save(&store, &file("shared"), 10);
+    assert_eq!(chunks(&store), 2);
+    store.remove(&first).unwrap();
+    assert_eq!((chunks(&store), restore(&store, &second).unwrap()), (1, file("shared")));
+    assert!(matches!(restore(&store, &first), Err(Error::Gone)));
+    store.remove(&second).unwrap();
+    assert_eq!(chunks(&store), 0);
+}
+
+#[test]
+fn a_snapshot_cut_short_by_a_crash_is_never_seen_and_is_swept() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = open(folder.path().join("db"));
+    let mut draft = store.begin(&record(Some("n"))).unwrap();
+    draft.add(file("half")).unwrap();
+    std::mem::forget(draft);
+    assert!(store.snapshots(None, None).unwrap().is_empty());
+    assert!(matches!(store.begin(&record(Some("n"))), Err(Error::NameTaken(_))));
+
+    let store = open(folder.path().join("db"));
+    assert_eq!(chunks(&store), 0);
+    assert!(store.begin(&record(Some("n"))).is_ok());
+}
+
+#[test]
+fn a_corrupt_chunk_is_found_and_its_file_named() {
+    let store = open(":memory:");
+    let id = save(&store, &file("right"), 10);
+    store
+        .connection()
+        .execute("UPDATE chunks SET data = ?", [zstd::bulk::compress(b"wrong", 1).unwrap()])
+        .unwrap();
+    assert!(restore(&store, &id).unwrap_err().to_string().contains("a.txt"));
+}
+
+#[test]
+fn a_malformed_tree_is_refused() {
+    let store = open(":memory:");
+    let stray = vec![entry(b"d", EntryKind::Folder), Piece::Data(vec![1])];
+    let long = vec![entry(&[b'x'; 5000], EntryKind::Folder), Piece::End];
+    for pieces in [stray, long] {
+        assert!(matches!(store.begin(&record(None)).unwrap().add(pieces), Err(Error::Malformed(_))));
+    }
+}
+
+#[test]
+fn a_later_format_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path().join("db")).connection().pragma_update(None, "user_version", 99).unwrap();
+    assert!(matches!(Store::open(&folder.path().join("db")), Err(Error::TooNew(99))));
+}
+
+#[test]
+fn a_tree_longer_than_a_page_comes_back_whole() {
+    let store = open(":memory:");
+    let pieces: Vec<_> = (0..1300).flat_map(|number| file(&number.to_string())).collect();
+    assert_eq!(restore(&store, &save(&store, &pieces, 700)).unwrap(), pieces);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn any_tree_comes_back_as_it_went(items: Vec<(u8, Vec<u8>, Vec<u8>)>, batch in 1usize..9) {
+        let pieces: Vec<_> = items.into_iter().take(12).flat_map(|(kind, path, body)| match kind % 4 {
+            0 => vec![entry(&path, EntryKind::Folder)],
+            1 => vec![entry(&path, EntryKind::Symlink(body))],
+            2 => vec![entry(&path, EntryKind::HardLink(body))],
+            _ => [entry(&path, EntryKind::File)].into_iter().chain(body.chunks(40).map(|chunk| Piece::Data(chunk.into()))).collect(),
+        }).collect();
+        let store = open(":memory:");
+        prop_assert_eq!(restore(&store, &save(&store, &pieces, batch)).unwrap(), pieces);
+    }
+}

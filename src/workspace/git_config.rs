@@ -1,0 +1,110 @@
+//! A repository's settings, cut down to those that shape `git status` and `git commit`.
+//!
+//! It is a list of what may pass, because credentials hide in too many keys to list: helpers, extra
+//! headers, `insteadOf`, proxies and aliases.
+
+use std::fmt::Write;
+
+/// `*` stands for a subsection.
+#[rustfmt::skip]
+const KEPT: [&str; 31] = [
+    "core.repositoryformatversion", "core.filemode", "core.autocrlf", "core.eol", "core.safecrlf",
+    "core.symlinks", "core.quotepath", "core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse",
+    "extensions.objectformat", "extensions.refstorage", "extensions.partialclone", "status.showuntrackedfiles",
+    "user.name", "user.email",
+    "remote.*.url", "remote.*.pushurl", "remote.*.fetch", "remote.*.promisor", "remote.*.partialclonefilter",
+    "branch.*.remote", "branch.*.merge", "submodule.*.url", "submodule.*.active", "submodule.*.ignore",
+    "submodule.active", "filter.lfs.clean", "filter.lfs.smudge", "filter.lfs.process", "filter.lfs.required",
+];
+
+/// Keys and values, from every scope, in the order that git applies them.
+pub struct GitConfig(Vec<(String, String)>);
+
+impl GitConfig {
+    /// Reads the output of `git config --list -z`.
+    pub fn parse(listing: &[u8]) -> Self {
+        let listing = String::from_utf8_lossy(listing);
+        let entries =
+            listing.split_terminator('\0').map(|entry| entry.split_once('\n').unwrap_or((entry, "true")));
+        Self(entries.map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().rfind(|(found, _)| found == key).map(|(_, value)| value.as_str())
+    }
+
+    pub fn sanitized(&self) -> String {
+        let mut text = "[core]\n\tbare = false\n".to_owned();
+        for (key, value) in &self.0 {
+            let Some((section, rest)) = key.split_once('.') else { continue };
+            let (header, pattern, name) = match rest.rsplit_once('.') {
+                Some((subsection, name)) => {
+                    (format!("{section} {}", quoted(subsection)), format!("{section}.*.{name}"), name)
+                }
+                None => (section.to_owned(), key.clone(), rest),
+            };
+            // A remote may be named by its URL, in a key or in a value.
+            if (KEPT.contains(&pattern.as_str()) || KEPT.contains(&key.as_str())) && !key.contains("://") {
+                let _ = writeln!(text, "[{header}]\n\t{name} = {}", quoted(&without_login(value)));
+            }
+        }
+        text
+    }
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+/// A URL without its user, password and query. A token often stands where the user's name would.
+fn without_login(value: &str) -> String {
+    let Some((scheme, rest)) = value.split_once("://") else { return value.to_owned() };
+    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let user = if scheme == "ssh" && !login.is_empty() && !login.contains(':') {
+        format!("{login}@")
+    } else {
+        String::new()
+    };
+    format!("{scheme}://{user}{}", place.split(['?', '#']).next().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn sanitized(entries: &[(&str, &str)]) -> String {
+        let listing: String = entries.iter().map(|(key, value)| format!("{key}\n{value}\0")).collect();
+        GitConfig::parse(listing.as_bytes()).sanitized()
+    }
+
+    #[test]
+    fn harmless_settings_stay_as_they_are() {
+        let text = sanitized(&[("remote.a.b.url", "ssh://git@example.com/r"), ("user.name", "A \"B\"\n[x]")]);
+        assert!(text.contains("[remote \"a.b\"]\n\turl = \"ssh://git@example.com/r\""), "{text}");
+        assert!(text.contains(r#"name = "A \"B\"\n[x]""#), "{text}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_token_survives_wherever_it_stood(token in "TOKEN[a-zA-Z0-9_/@:%]{0,12}", user in "|[a-z]{1,4}:") {
+            let url = format!("https://{user}{token}@example.com/r.git");
+            let text = sanitized(&[
+                ("remote.origin.url", &url),
+                ("remote.origin.pushurl", "https://example.com/r?key=TOKEN"),
+                ("branch.main.remote", &url),
+                ("submodule.s.url", &url),
+                (&format!("remote.{url}.promisor"), "true"),
+                (&format!("url.{url}.insteadof"), "https://example.com"),
+                ("http.https://example.com/.extraheader", &token),
+                ("credential.helper", &token),
+                ("core.sshcommand", &token),
+            ]);
+            prop_assert!(!text.contains("TOKEN"), "{}", text);
+            prop_assert!(text.contains("url = \"https://example.com/r.git\""), "{}", text);
+        }
+    }
+}
