@@ -1,0 +1,205 @@
+use std::cell::{Cell, RefCell};
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::text;
+
+const HANG: Duration = Duration::from_secs(120);
+
+/// A client that speaks raw JSON-RPC, so that it can say anything, and sees all that is said to it.
+pub struct Mcp {
+    pub server: RefCell<Child>,
+    stdin: RefCell<Option<ChildStdin>>,
+    lines: mpsc::Receiver<String>,
+    /// Messages that came while another was awaited.
+    backlog: RefCell<Vec<Value>>,
+    last_id: Cell<u64>,
+}
+
+impl Mcp {
+    /// A server that has heard nothing yet.
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (stdin, stdout) = (server.stdin.take(), server.stdout.take().unwrap());
+        let (sender, lines) = mpsc::channel();
+        std::thread::spawn(move || {
+            BufReader::new(stdout).lines().try_for_each(|line| sender.send(line.unwrap()))
+        });
+        Self {
+            server: server.into(),
+            stdin: stdin.into(),
+            lines,
+            backlog: RefCell::default(),
+            last_id: Cell::new(0),
+        }
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        let mcp = Self::spawn(command);
+        mcp.initialize("2025-11-25", json!({}));
+        mcp
+    }
+
+    pub fn initialize(&self, version: &str, capabilities: Value) -> Value {
+        let client = json!({"name": "contract", "version": "1"});
+        let reply = self.request(
+            "initialize",
+            json!({"protocolVersion": version, "capabilities": capabilities, "clientInfo": client}),
+        );
+        self.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+        reply["result"].clone()
+    }
+
+    pub fn send(&self, line: impl ToString) {
+        self.send_bytes(line.to_string().as_bytes());
+    }
+
+    pub fn send_bytes(&self, line: &[u8]) {
+        self.stdin.borrow_mut().as_mut().unwrap().write_all(&[line, b"\n"].concat()).unwrap();
+    }
+
+    pub fn close_stdin(&self) {
+        self.stdin.take();
+    }
+
+    /// The first message that fits. Anything on stdout that is not protocol fails the test.
+    pub fn expect(&self, fits: impl Fn(&Value) -> bool) -> Value {
+        let mut backlog = self.backlog.borrow_mut();
+        loop {
+            if let Some(position) = backlog.iter().position(&fits) {
+                return backlog.remove(position);
+            }
+            let line = self.lines.recv_timeout(HANG).expect("the server answers");
+            let message: Value = serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}"));
+            assert_eq!(message["jsonrpc"], "2.0", "{line}");
+            backlog.push(message);
+        }
+    }
+
+    pub fn begin(&self, method: &str, params: Value) -> u64 {
+        let id = self.last_id.get() + 1;
+        self.last_id.set(id);
+        self.send(json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
+        id
+    }
+
+    pub fn reply_to(&self, id: u64) -> Value {
+        self.expect(|message| message["id"] == id && message.get("method").is_none())
+    }
+
+    pub fn request(&self, method: &str, params: Value) -> Value {
+        self.reply_to(self.begin(method, params))
+    }
+
+    pub fn begin_call(&self, tool: &str, arguments: Value) -> u64 {
+        self.begin("tools/call", json!({"name": tool, "arguments": arguments}))
+    }
+
+    /// A tool's result, or its error's text.
+    pub fn finish_call(&self, id: u64) -> Result<Value, String> {
+        let reply = self.reply_to(id);
+        let result = reply.get("result").unwrap_or_else(|| panic!("a protocol error: {reply}"));
+        let shown = text(&result["content"][0]["text"]);
+        if result["isError"] == true {
+            assert_eq!(result.get("structuredContent"), None, "an error is text alone");
+            return Err(shown.into());
+        }
+        assert_eq!(
+            serde_json::from_str::<Value>(shown).unwrap(),
+            result["structuredContent"],
+            "text and structure agree"
+        );
+        Ok(result["structuredContent"].clone())
+    }
+
+    pub fn try_call(&self, tool: &str, arguments: Value) -> Result<Value, String> {
+        self.finish_call(self.begin_call(tool, arguments))
+    }
+
+    #[track_caller]
+    pub fn call(&self, tool: &str, arguments: Value) -> Value {
+        self.try_call(tool, arguments).unwrap()
+    }
+
+    /// The text of an error that must have this code.
+    #[track_caller]
+    pub fn refusal(&self, code: &str, tool: &str, arguments: Value) -> String {
+        let error = self.try_call(tool, arguments).expect_err("the call is refused");
+        assert!(error.starts_with(&format!("{code}: ")), "not {code}: {error}");
+        error
+    }
+
+    #[track_caller]
+    pub fn create(&self, arguments: Value) -> Sandbox<'_> {
+        Sandbox::of(self, self.call("create", arguments))
+    }
+
+    #[track_caller]
+    pub fn sandbox(&self) -> Sandbox<'_> {
+        self.create(json!({}))
+    }
+}
+
+impl Drop for Mcp {
+    fn drop(&mut self) {
+        let server = self.server.get_mut();
+        let _ = server.kill().and_then(|()| server.wait());
+    }
+}
+
+pub struct Sandbox<'a> {
+    mcp: &'a Mcp,
+    pub id: String,
+    pub created: Value,
+}
+
+impl<'a> Sandbox<'a> {
+    pub fn of(mcp: &'a Mcp, created: Value) -> Self {
+        Self { mcp, id: text(&created["sandbox_id"]).into(), created }
+    }
+
+    /// The arguments, with this sandbox's id among them.
+    pub fn with(&self, mut arguments: Value) -> Value {
+        arguments["sandbox_id"] = self.id.clone().into();
+        arguments
+    }
+
+    #[track_caller]
+    pub fn call(&self, tool: &str, arguments: Value) -> Value {
+        self.mcp.call(tool, self.with(arguments))
+    }
+
+    #[track_caller]
+    pub fn refusal(&self, code: &str, tool: &str, arguments: Value) -> String {
+        self.mcp.refusal(code, tool, self.with(arguments))
+    }
+
+    #[track_caller]
+    pub fn exec(&self, command: &str) -> Value {
+        self.call("exec", json!({"command": command}))
+    }
+
+    /// The output of a command that must succeed.
+    #[track_caller]
+    pub fn sh(&self, command: &str) -> String {
+        let result = self.exec(command);
+        assert_eq!(result["exit_code"], 0, "{command}: {result}");
+        text(&result["stdout"]).into()
+    }
+
+    #[track_caller]
+    pub fn fails(&self, command: &str) {
+        let result = self.exec(command);
+        assert!(result["exit_code"] != 0 && result["exit_code"] != 127, "{command}: {result}");
+    }
+
+    /// How many `sleep`s of exactly this length are running.
+    pub fn sleepers(&self, seconds: u32) -> usize {
+        let listing = self.sh(r"for p in /proc/[0-9]*; do tr '\0' ' ' <$p/cmdline; echo; done 2>/dev/null");
+        listing.lines().filter(|line| line.trim_end() == format!("sleep {seconds}")).count()
+    }
+}

@@ -1,0 +1,142 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+
+use super::{Mcp, Target, binary};
+
+/// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
+pub struct World {
+    pub target: &'static Target,
+    pub home: PathBuf,
+    pub project: PathBuf,
+    pub state: PathBuf,
+    scratch: tempfile::TempDir,
+}
+
+impl World {
+    pub fn new(target: &'static Target) -> Self {
+        let scratch = tempfile::Builder::new().prefix("fumehood-test-").tempdir().unwrap();
+        let home = scratch.path().canonicalize().unwrap().join("home");
+        let (project, state) = (home.join("project"), home.join(".local/state/fumehood"));
+        fs::create_dir_all(&project).unwrap();
+        let world = Self { target, home, project, state, scratch };
+        world.configure("");
+        world
+    }
+
+    /// Writes a file, by its path from the project.
+    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.project.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    pub fn configure(&self, config: &str) {
+        self.write(
+            self.home.join(".config/fumehood/config.toml"),
+            format!("template = '{}'\n{config}", self.target.template),
+        );
+    }
+
+    /// A program with this world's home, in its project.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("HOME", &self.home).env("PATH", "/usr/local/bin:/usr/bin:/bin");
+        command.env("FUMEHOOD_RUNTIME", self.target.runtime).current_dir(&self.project).stdin(Stdio::null());
+        command
+    }
+
+    pub fn fumehood(&self) -> Command {
+        self.command(binary())
+    }
+
+    pub fn mcp(&self) -> Mcp {
+        Mcp::start(self.fumehood().arg("mcp"))
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.fumehood().args(arguments).output().unwrap()
+    }
+
+    /// The output of a Fumehood command that must succeed.
+    #[track_caller]
+    pub fn cli_ok(&self, arguments: &[&str]) -> String {
+        succeed(self.fumehood().args(arguments)).trim_end().into()
+    }
+
+    /// The output of a script on the host, which must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let identity = ["GIT_AUTHOR", "GIT_COMMITTER"].into_iter();
+        let identity = identity.flat_map(|role| {
+            [(format!("{role}_NAME"), "Test"), (format!("{role}_EMAIL"), "test@example.com")]
+        });
+        succeed(self.command("sh").args(["-ec", script]).envs(identity))
+    }
+
+    pub fn audit(&self) -> Vec<Value> {
+        let log = fs::read_to_string(self.state.join("audit/current.jsonl")).unwrap();
+        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    pub fn daemon(&self) -> Option<Pid> {
+        let command_line = format!("fumehood\0daemon\0{}\0", self.state.display());
+        let is_ours = |pid: &Pid| {
+            fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|found| found == command_line.as_bytes())
+        };
+        processes().find(is_ours)
+    }
+
+    pub fn kill_daemon(&self) {
+        rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
+    }
+
+    /// Whatever the host still has of a sandbox: files, cgroups, mounts, or processes in its cgroups.
+    pub fn traces_of(&self, id: &str) -> Vec<String> {
+        let mut traces = Vec::new();
+        for folder in [&self.state, Path::new("/sys/fs/cgroup")] {
+            let found = Command::new("find")
+                .arg(folder)
+                .args(["-name", &format!("*{id}*"), "-prune"])
+                .output()
+                .unwrap();
+            traces.extend(String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned));
+        }
+        for pid in processes() {
+            let mentions =
+                |file| fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(id));
+            traces.extend((mentions("mountinfo") || mentions("cgroup")).then(|| format!("process {pid}")));
+        }
+        traces
+    }
+}
+
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn processes() -> impl Iterator<Item = Pid> {
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.cli(&["shutdown"]);
+        let log = fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default();
+        if !std::thread::panicking() {
+            assert_eq!(log, "", "the daemon in {} complained", self.scratch.path().display());
+        } else if !log.is_empty() {
+            eprintln!("the daemon's log:\n{log}");
+        }
+    }
+}

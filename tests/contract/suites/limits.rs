@@ -1,0 +1,118 @@
+//! Each attempt on a limit is bounded, and would be harmless if the limit did not hold.
+
+use serde_json::json;
+
+use crate::harness::{World, eventually, text};
+use crate::{assert_mentions, cases};
+
+fn create_reports_each_limit_or_warns_of_it(world: &World) {
+    let asked = json!({"cpus": 0.5, "memory_mb": 256, "disk_mb": 100, "pids": 64, "ttl_seconds": 500});
+    let created = world.mcp().call("create", asked.clone());
+    for (limit, value) in asked.as_object().unwrap() {
+        let is_warned_of = created["warnings"].to_string().contains(&format!("{limit} is not enforced"));
+        assert_eq!(created["limits"].get(limit), (!is_warned_of).then_some(value), "{created}");
+    }
+}
+
+fn a_caller_cannot_ask_for_more_than_the_user_allows(world: &World) {
+    world.configure("[limits]\nmemory_mb = 256\npids = 99");
+    let mcp = world.mcp();
+    assert_eq!(mcp.call("create", json!({"memory_mb": 256}))["limits"]["pids"], 99);
+    assert_mentions!(
+        mcp.refusal("limit_exceeded", "create", json!({"memory_mb": 257})),
+        "limits.memory_mb",
+        "config.toml"
+    );
+}
+
+fn passing_the_memory_limit_is_reported_and_survived(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"memory_mb": 128}));
+    sandbox.sh("head -c 30000000 /dev/zero | tail -c 30000000 >/dev/null");
+    let result = sandbox.exec("head -c 600000000 /dev/zero | tail -c 600000000 >/dev/null");
+    assert_eq!(result["exit_code"], 137, "{result}");
+    assert_mentions!(result["notes"], "memory limit of 128 MB");
+    let next = sandbox.exec("echo alive");
+    assert_eq!((text(&next["stdout"]), next.get("notes")), ("alive\n", None));
+}
+
+fn a_bounded_fork_bomb_stops_at_the_limit(world: &World) {
+    let script = "
+import os, time
+count = 0
+try:
+    while count < 300:
+        if os.fork() == 0:
+            time.sleep(300)
+            os._exit(0)
+        count += 1
+finally:
+    print(count, flush=True)
+    time.sleep(300)
+";
+    let mcp = world.mcp();
+    let (sandbox, neighbour) = (mcp.create(json!({"pids": 32})), mcp.sandbox());
+    let started = sandbox.call("exec", json!({"command": "python3", "stdin": script, "background": true}));
+    let mut output = text(&started["stdout"]).to_owned();
+    eventually("the bomb has spent itself", || {
+        output += text(
+            &sandbox.call("process", json!({"action": "read", "process_id": started["process_id"]}))["stdout"],
+        );
+        output.ends_with('\n')
+    });
+    assert!((20..32).contains(&output.trim().parse::<u32>().unwrap()), "{output}");
+    assert_eq!(neighbour.sh("echo unharmed"), "unharmed\n");
+    sandbox.call("write_file", json!({"path": "f", "content": "the agent still works"}));
+    sandbox
+        .call("process", json!({"action": "signal", "process_id": started["process_id"], "signal": "KILL"}));
+    let recovers = || {
+        mcp.try_call("exec", sandbox.with(json!({"command": "cat f | cat"})))
+            .is_ok_and(|result| result["exit_code"] == 0)
+    };
+    eventually("commands run again", recovers);
+}
+
+fn a_busy_loop_gets_only_its_share_of_cpu(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"cpus": 0.25}));
+    // A loaded machine can only lower the share, so this cannot fail by being slow.
+    let result = sandbox.exec("TIMEFORMAT=%P; time timeout 3 sh -c 'while :; do :; done'");
+    assert!(text(&result["stderr"]).trim().parse::<f64>().unwrap() < 40.0, "{result}");
+}
+
+fn filling_the_disk_is_stopped_and_can_be_undone(world: &World) {
+    let mcp = world.mcp();
+    // Hidden from an ordinary user's walk, and then from any walk.
+    let writes = [
+        "mkdir -p d; chmod 300 d; head -c 8000000 /dev/zero >d/$n",
+        "exec {fd}>f; rm f; head -c 8000000 /dev/zero >&$fd",
+    ];
+    for write in writes {
+        let sandbox = mcp.create(json!({"disk_mb": 32}));
+        let result =
+            sandbox.exec(&format!("for n in $(seq 40); do {write} || exit; sleep 0.1; done; sleep 20"));
+        assert_ne!(result["exit_code"], 0, "{result}");
+        assert_mentions!(result["notes"], "disk limit of 32 MB");
+        sandbox.sh("chmod -R u+rwx .; rm -rf d; head -c 8000000 /dev/zero >again");
+    }
+}
+
+fn one_file_cannot_pass_the_disk_limit(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 16}));
+    sandbox.fails("head -c 100000000 /dev/zero >big");
+    let size = || {
+        mcp.try_call("read_file", sandbox.with(json!({"path": "big", "limit": 0}))).unwrap()["size"].as_u64()
+    };
+    assert!(size().unwrap() <= 16 << 20);
+}
+
+cases! {
+    create_reports_each_limit_or_warns_of_it,
+    a_caller_cannot_ask_for_more_than_the_user_allows,
+    passing_the_memory_limit_is_reported_and_survived [MemoryLimit],
+    a_bounded_fork_bomb_stops_at_the_limit [Python],
+    a_busy_loop_gets_only_its_share_of_cpu [CpuLimit],
+    filling_the_disk_is_stopped_and_can_be_undone,
+    one_file_cannot_pass_the_disk_limit,
+}
