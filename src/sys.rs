@@ -96,3 +96,12 @@ pub fn unshare_cgroups() -> io::Result<()> {
     // SAFETY: only `CLONE_FILES` makes unsharing unsound.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?)
 }
+
+/// Takes away the handlers that Rust installs for a stack overflow. PID 1 is sent only the signals that it
+/// has handlers for, and these two at once would overflow the handlers' own stack.
+pub fn drop_fault_handlers() {
+    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: the default action runs no code of this process.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}

@@ -48,7 +48,6 @@ pub async fn serve(state: &Path) -> Result<()> {
     socket::remove(state);
     drop(listener);
     daemon.service.end_all().await;
-    // Whoever asked for the shutdown learns that it is done when its connection closes.
     clients.shutdown().await;
     served.map_err(failed)
 }
@@ -112,7 +111,8 @@ impl Daemon {
             self.converse(stream, Session::new(caller)).await;
         } else if let Answer::Leaving = answer {
             self.leaving.cancel();
-            std::future::pending().await
+            // The client waits for this to close, which it does only when the process has gone.
+            std::mem::forget(stream);
         }
     }
 

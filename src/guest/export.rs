@@ -27,6 +27,9 @@ pub async fn send(folders: &[(Area, String)], tx: &mut Sender) -> Result<Reply, 
         };
         export.run().await?;
     }
+    if fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some()) {
+        tx.send(&Reply::Piece(Piece::Omitted("/dev/shm: it is memory, not disk".into()))).await?;
+    }
     Ok(Reply::Piece(Piece::End))
 }
 

@@ -5,6 +5,10 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+use rustix::process::Resource;
+
 use crate::wire::{CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
 
 /// How far into a file a line is looked for.
@@ -108,21 +112,28 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
     }
     let (mut file, before) =
         open(path, File::options().write(true).append(append).create(true)).map_err(failed)?;
-    let size = content.len() as u64 + if append { before.size() } else { 0 };
-    // Space is claimed first, so that a full disk leaves the old content whole.
-    if let Err(error @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT | rustix::io::Errno::FBIG)) =
-        rustix::fs::fallocate(
-            &file,
-            rustix::fs::FallocateFlags::KEEP_SIZE,
-            size - content.len() as u64,
-            content.len() as u64,
-        )
-    {
-        return Err(failed(error.into()));
+    // The agent may write its own memory and settings there, and commands may not.
+    if rustix::fs::fstatfs(&file).is_ok_and(|found| found.f_type == rustix::fs::PROC_SUPER_MAGIC) {
+        return Err(failed(Errno::ACCESS.into()));
     }
+    let start = if append { before.size() } else { 0 };
+    let size = start + content.len() as u64;
+    reserve(&file, start, size).map_err(|error| failed(error.into()))?;
     file.write_all(content).map_err(failed)?;
     if !append {
         file.set_len(size).map_err(failed)?;
     }
     Ok(Reply::Written { size })
+}
+
+/// Claims the space first, so that a full disk leaves the old content whole.
+fn reserve(file: &File, start: u64, end: u64) -> rustix::io::Result<()> {
+    if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+        return Err(Errno::FBIG);
+    }
+    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, start, end - start) {
+        Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full),
+        // Not every file system can reserve, and none can reserve nothing.
+        _ => Ok(()),
+    }
 }

@@ -3,6 +3,8 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    // It is started through a descriptor, whose number `ps` would show as its name.
+    let _ = rustix::thread::set_name(c"fumehood-guest");
     let result = match std::env::args().nth(1).as_deref() {
         Some(fumehood::guest::MODE) => fumehood::guest::main(),
         Some(fumehood::jail::MODE) => fumehood::jail::main(),

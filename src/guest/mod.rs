@@ -35,6 +35,7 @@ pub fn main() -> io::Result<()> {
     // Commands share this user. Undumpable, the agent cannot be traced and its descriptors cannot be
     // taken; as PID 1, it gets no signal from them that it has no handler for.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    crate::sys::drop_fault_handlers();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
         let mut exits = signal(SignalKind::child())?;

@@ -110,10 +110,11 @@ pub fn main() -> io::Result<()> {
     let plan: Plan = wire::decode(&daemon, wire::REQUEST_LIMIT).map_err(io::Error::other)?;
     let started = start(&plan);
     let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
-    let kept = daemon.write_all(&outcome).and_then(|()| match &started {
-        Ok(init) => keep(&plan, init, &daemon),
-        Err(_) => Ok(()),
-    });
+    // A daemon that no longer listens has only changed its mind.
+    let kept = match (daemon.write_all(&outcome), &started) {
+        (Ok(()), Ok(init)) => keep(&plan, init, &daemon),
+        _ => Ok(()),
+    };
     drop(started);
     clean_up(&plan.cgroups, &plan.folder).and(kept)
 }

@@ -124,7 +124,7 @@ fn a_malformed_message_is_answered_and_survived(world: &World) {
         (br#"{"id": "bad", "method": 7}"#.to_vec(), Some("bad"), "not an MCP request"),
         (call(&format!("{}{}", "[".repeat(100_000), "]".repeat(100_000))).into(), Some("bad"), "nested"),
         (call(&format!(r#"{{"command":"{}"}}"#, "x".repeat(33 << 20))).into(), Some("bad"), "32 MiB"),
-        (call("[]").into(), Some("bad"), "arguments"),
+        (call("[]").into(), Some("bad"), "invalid parameters"),
     ];
     for (line, id, cause) in cases {
         mcp.send_bytes(&line);
