@@ -107,7 +107,11 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
 pub fn main() -> io::Result<()> {
     sys::close_inherited_on_exec()?;
     let mut daemon = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let plan: Plan = wire::decode(&daemon, wire::REQUEST_LIMIT).map_err(io::Error::other)?;
+    let plan: Plan = match wire::decode(&daemon, wire::REQUEST_LIMIT) {
+        // The start was called off. On a failure the daemon removes what it had prepared.
+        Err(wire::Error::Closed) => std::process::exit(1),
+        plan => plan.map_err(io::Error::other)?,
+    };
     let started = start(&plan);
     let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
     // A daemon that no longer listens has only changed its mind.

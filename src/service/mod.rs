@@ -13,6 +13,8 @@ mod registry;
 mod sandbox;
 mod session;
 mod snapshots;
+#[cfg(test)]
+mod tests;
 mod transcript;
 
 use std::path::PathBuf;
@@ -46,9 +48,8 @@ impl Service {
         let runtimes = Runtimes::new(&state).map_err(unusable)?;
         let gate = Arc::new(Gate::open(&state.audit()).map_err(unusable)?);
         let store = Arc::new(Store::open(&state.database())?);
-        for runtime in runtimes.all().iter().cloned() {
-            tokio::task::spawn_blocking(move || runtime.sweep());
-        }
+        let sweeping = runtimes.all().to_vec();
+        tokio::task::spawn_blocking(move || sweeping.iter().for_each(|runtime| runtime.sweep()));
         Ok(Self { registry: Arc::new(Registry::new(gate.clone())), state, gate, store, runtimes })
     }
 

@@ -188,7 +188,7 @@ impl CommandFlags {
             env: Some(self.env.parsed()?),
             stdin: None,
             timeout_seconds: Some(self.timeout_seconds.unwrap_or(Seconds::of::<MAX_SECONDS>())),
-            wait_seconds: Some(crate::api::WaitSeconds::of::<MAX_SECONDS>()),
+            wait_seconds: None,
             background: None,
         })
     }

@@ -10,7 +10,7 @@ use clap::Parser;
 use serde::Serialize;
 
 use self::arguments::{Cli, Command};
-use self::terminal::{Streams, remark, say};
+use self::terminal::{Gathered, Streams, remark, say};
 use crate::api::{CheckStatus, Destroy, Door, Exec, List, Project, Snapshot};
 use crate::daemon::{self, Client};
 
@@ -123,23 +123,22 @@ impl Shell {
     }
 
     async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
-        let result = if self.json {
-            let result = self
-                .client
-                .call(&self.project, Exec { stdin: terminal::piped_text().await?, ..request })
-                .await?;
-            self.show(&result, "", &[])?;
-            result
-        } else {
-            let mut streams = Streams::new();
-            let output = |output| streams.write(output);
-            let result = self.client.attach(&self.project, request, terminal::next_input, output).await?;
-            result.notes.iter().for_each(remark);
-            if result.timed_out {
-                remark("the command was killed at its timeout");
+        let (mut streams, mut gathered) = (Streams::new(), Gathered::default());
+        let output = |output| {
+            if !self.json {
+                return streams.write(output);
             }
-            result
+            gathered.add(output);
+            Ok(())
         };
+        let result = self.client.attach(&self.project, request, terminal::next_input, output).await?;
+        let result = gathered.into_result(result);
+        if self.json {
+            self.show(&result, "", &[])?;
+        } else {
+            result.notes.iter().for_each(remark);
+            result.timed_out.then_some("the command was killed at its timeout").into_iter().for_each(remark);
+        }
         let own_code = result.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(COULD_NOT_RUN);
         Ok(if result.timed_out { TIMED_OUT } else { own_code }.into())
     }

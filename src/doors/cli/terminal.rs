@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 
 use tokio::io::AsyncReadExt;
 
-use crate::api::{self, Content, Error, printable};
+use crate::api::{self, CommandResult, Error, printable};
 use crate::daemon::Output;
 
 /// As a shell reports a program whose reader has gone.
@@ -29,16 +29,6 @@ pub fn remark(text: impl Display) {
 pub async fn next_input() -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(64 << 10);
     tokio::io::stdin().read_buf(&mut bytes).await.ok().filter(|&read| read > 0).map(|_| bytes)
-}
-
-/// All of stdin, unless it is a terminal.
-pub async fn piped_text() -> anyhow::Result<Option<Content>> {
-    if io::stdin().is_terminal() {
-        return Ok(None);
-    }
-    let mut text = String::new();
-    tokio::io::stdin().take(api::MAX_CONTENT as u64 + 1).read_to_string(&mut text).await?;
-    Ok(Some(text.try_into().map_err(|cause| Error::invalid(format!("stdin: {cause}")))?))
 }
 
 /// A command's two outputs: byte for byte into a pipe or file, and made safe for a terminal.
@@ -66,6 +56,32 @@ impl Streams {
             written => written
                 .map_err(|error| Error::unavailable(format!("cannot write the command's output: {error}"))),
         }
+    }
+}
+
+/// A command's two outputs, gathered for `--json`.
+#[derive(Default)]
+pub struct Gathered {
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+    truncated: bool,
+}
+
+impl Gathered {
+    pub fn add(&mut self, output: Output) {
+        let (kept, bytes) = match output {
+            Output::Stdout(bytes) => (&mut self.stdout, bytes),
+            Output::Stderr(bytes) => (&mut self.stderr, bytes),
+        };
+        kept.extend(bytes);
+        self.truncated |= kept.len() > api::MAX_CONTENT;
+        kept.truncate(api::MAX_CONTENT);
+    }
+
+    pub fn into_result(self, rest: CommandResult) -> CommandResult {
+        let [stdout, stderr] =
+            [self.stdout, self.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        CommandResult { stdout, stderr, truncated: self.truncated, ..rest }
     }
 }
 

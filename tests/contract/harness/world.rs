@@ -91,6 +91,15 @@ impl World {
         processes().find(is_ours)
     }
 
+    pub fn children_of_daemon(&self) -> Vec<Pid> {
+        let parent = format!("PPid:\t{}\n", self.daemon().unwrap());
+        processes()
+            .filter(|pid| {
+                fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains(&parent))
+            })
+            .collect()
+    }
+
     pub fn kill_daemon(&self) {
         rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
     }

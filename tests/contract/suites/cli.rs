@@ -1,4 +1,7 @@
 use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
 
 use serde_json::Value;
 
@@ -90,7 +93,39 @@ fn the_next_start_sweeps_what_a_power_cut_left(world: &World) {
     eventually("it is swept", || world.traces_of("sb_0ddba11").is_empty());
 }
 
+fn json_does_not_wait_for_a_stdin_that_stays_open(world: &World) {
+    let mut run = world
+        .fumehood()
+        .args(["run", "--json", "echo hi"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let _held_open = run.stdin.take();
+    let result: Value = serde_json::from_slice(&run.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(result["stdout"], "hi\n");
+}
+
+fn a_daemon_of_another_version_gives_way_unless_it_is_in_use(world: &World) {
+    // The greeting's bytes are fixed for all versions: `Hello`, version "0", and no caller.
+    let greet = || {
+        let mut daemon = UnixStream::connect(world.state.join("daemon.sock")).unwrap();
+        daemon.write_all(&[4, 0, 0, 0, 0, 1, b'0', 0]).unwrap();
+        let mut answer = Vec::new();
+        daemon.read_to_end(&mut answer).unwrap();
+        answer[4]
+    };
+    let (leaving, busy) = (1, 2);
+    let id = world.cli_ok(&["create"]);
+    assert_eq!(greet(), busy);
+    world.cli_ok(&["destroy", &id]);
+    eventually("it gives way", || greet() == leaving);
+    eventually("it has gone", || world.daemon().is_none());
+}
+
 cases! {
+    json_does_not_wait_for_a_stdin_that_stays_open,
+    a_daemon_of_another_version_gives_way_unless_it_is_in_use,
     run_works_on_a_copy_and_returns_the_exit_code,
     run_streams_any_amount_both_ways_without_loss,
     a_created_sandbox_lasts_from_command_to_command,

@@ -1,5 +1,6 @@
 mod cli;
 mod commands;
+mod embedded;
 mod files;
 mod gate;
 mod life_cycle;
@@ -8,7 +9,6 @@ mod linux;
 mod protocol;
 mod real_client;
 mod snapshots;
-mod toolchains;
 mod walls;
 mod workspace;
 
@@ -31,5 +31,5 @@ pub const ONCE: &[(&str, &[Case])] = &[
     ("cli", cli::CASES),
     ("gate", gate::CASES),
     ("protocol", protocol::CASES),
-    ("toolchains", toolchains::CASES),
+    ("embedded", embedded::CASES),
 ];

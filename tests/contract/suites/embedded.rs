@@ -1,8 +1,8 @@
-//! The embedded runtime's `host` template.
+//! What only the embedded runtime has: the `host` template, and keepers.
 
 use serde_json::json;
 
-use crate::harness::World;
+use crate::harness::{World, eventually};
 use crate::{assert_mentions, cases};
 
 fn a_toolchain_runs_read_only_and_without_its_credentials(world: &World) {
@@ -57,7 +57,18 @@ fn the_user_inside_has_no_power_and_is_not_the_hosts_root(world: &World) {
     }
 }
 
+fn a_sandbox_does_not_outlive_a_killed_keeper(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.sh("mkdir d; touch d/f; chmod 0 d; setsid sleep 300 &");
+    let [keeper] = world.children_of_daemon()[..] else { panic!("one sandbox has one keeper") };
+    rustix::process::kill_process(keeper, rustix::process::Signal::KILL).unwrap();
+    eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
+    eventually("it is not listed", || mcp.call("list", json!({}))["sandboxes"] == json!([]));
+}
+
 cases! {
+    a_sandbox_does_not_outlive_a_killed_keeper,
     a_toolchain_runs_read_only_and_without_its_credentials,
     the_user_can_show_a_folder_but_never_their_home,
     the_user_inside_has_no_power_and_is_not_the_hosts_root,
