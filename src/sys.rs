@@ -97,11 +97,14 @@ pub fn unshare_cgroups() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?)
 }
 
-/// Takes away the handlers that Rust installs for a stack overflow. PID 1 is sent only the signals that it
-/// has handlers for, and these two at once would overflow the handlers' own stack.
-pub fn drop_fault_handlers() {
-    for signal in [libc::SIGSEGV, libc::SIGBUS] {
-        // SAFETY: the default action runs no code of this process.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+/// Gives every signal but `SIGPIPE` its default action, and blocks none.
+pub fn reset_signals() {
+    // Direct calls, because libc will not reset the two signals that its own `posix_spawn` ignores.
+    let (zeros, unwanted, set_size) = ([0u64; 4], std::ptr::null_mut::<u64>(), size_of::<u64>());
+    for signal in (1..=64).filter(|&signal| signal != libc::SIGPIPE) {
+        // SAFETY: the kernel's `struct sigaction` fits in the array, and all zeros is the default action.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), unwanted, set_size) };
     }
+    // SAFETY: the array begins with an empty signal set.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), unwanted, set_size) };
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Count, GuestPath, Reference};
+use super::{Content, Count, GuestPath, Reference, Whole};
 
 /// Read a file in a sandbox, or list a folder. A relative path starts at /workspace, and `~` is the
 /// sandbox's home. If `truncated`, call again with `offset` set to `next_offset`.
@@ -15,7 +15,7 @@ pub struct ReadFile {
     /// Lines to skip (bytes with base64).
     pub offset: Option<Count>,
     /// Most lines to return (bytes with base64).
-    pub limit: Option<Count>,
+    pub limit: Option<Whole<1, { 1 << 53 }>>,
     /// Default utf8; base64 for binary files.
     pub encoding: Option<Encoding>,
 }
@@ -68,12 +68,23 @@ pub enum FileKind {
 #[serde(deny_unknown_fields)]
 pub struct WriteFile {
     pub sandbox_id: Reference,
+    #[serde(deserialize_with = "file_path")]
     pub path: GuestPath,
     pub content: Content,
     /// Of `content`. Default utf8.
     pub encoding: Option<Encoding>,
     /// Add to the end instead of replacing.
     pub append: Option<bool>,
+}
+
+fn file_path<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<GuestPath, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let path = if text.ends_with('/') {
+        Err("it ends in `/`; make a folder with exec and mkdir".into())
+    } else {
+        text.try_into()
+    };
+    path.map_err(serde::de::Error::custom)
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

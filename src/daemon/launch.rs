@@ -1,5 +1,5 @@
 //! Starting the daemon so that it owes nothing to the client: not its process tree, session, working
-//! folder, descriptors or environment.
+//! folder, descriptors, environment, signal settings or soft limits.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::process::{Resource, Rlimit};
 use tokio::io::AsyncReadExt;
 
 use crate::api::{Error, Result};
@@ -15,6 +16,7 @@ use crate::api::{Error, Result};
 pub const COMMAND: &str = "daemon";
 pub const LOG: &str = "daemon.log";
 const MAX_LOG: u64 = 4 << 20;
+const MAX_DESCRIPTORS: u64 = 65536;
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// This very program, even if an upgrade has replaced its file since it started.
@@ -61,5 +63,23 @@ pub fn detach(state: &Path) -> io::Result<()> {
     rustix::process::setsid()?;
     // A kernel too old for this is too old for sandboxes, and the daemon must start to say so.
     let _ = crate::sys::close_inherited_on_exec();
+    crate::sys::reset_signals();
+    raise_limits();
     this_program(state).spawn().map(drop)
+}
+
+/// The first client's `ulimit` must not bind the sandboxes of all the rest. And the usual 1024
+/// descriptors would run out long before the limit on sandboxes.
+fn raise_limits() {
+    for resource in
+        [Resource::Cpu, Resource::As, Resource::Data, Resource::Fsize, Resource::Nproc, Resource::Nofile]
+    {
+        let maximum = rustix::process::getrlimit(resource).maximum;
+        let current = if resource == Resource::Nofile {
+            maximum.map(|most| most.min(MAX_DESCRIPTORS))
+        } else {
+            maximum
+        };
+        let _ = rustix::process::setrlimit(resource, Rlimit { current, maximum });
+    }
 }

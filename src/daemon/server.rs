@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit};
 use serde_bytes::ByteBuf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,7 +23,6 @@ use crate::wire::{self, Channel};
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
 const IDLE_CHECK: Duration = Duration::from_millis(500);
-const MAX_DESCRIPTORS: u64 = 65536;
 
 struct Daemon {
     service: Service,
@@ -36,7 +34,6 @@ pub async fn serve(state: &Path) -> Result<()> {
     let failed = |error: io::Error| Error::unavailable(error);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     let Some(_lock) = elect(state).map_err(failed)? else { return Ok(()) };
-    raise_descriptor_limit();
     let service = Service::open(state.canonicalize().map_err(failed)?)?;
     let daemon = Arc::new(Daemon { service, leaving: CancellationToken::new() });
     let listener = socket::listen(state).map_err(failed)?;
@@ -60,13 +57,6 @@ fn elect(state: &Path) -> io::Result<Option<File>> {
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(error),
     }
-}
-
-/// The usual soft limit of 1024 would run out long before the limit on sandboxes.
-fn raise_descriptor_limit() {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let current = Some(maximum.unwrap_or(MAX_DESCRIPTORS).min(MAX_DESCRIPTORS));
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }
 
 impl Daemon {

@@ -2,14 +2,16 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::FallocateFlags;
+use rustix::fs::{CWD, FallocateFlags};
 use rustix::io::Errno;
-use rustix::process::Resource;
 
-use crate::wire::{CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
+use crate::disk;
+use crate::wire::{Area, CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
 
 /// How far into a file a line is looked for.
 const MAX_SCAN: u64 = 256 << 20;
@@ -118,7 +120,7 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
     }
     let start = if append { before.size() } else { 0 };
     let size = start + content.len() as u64;
-    reserve(&file, start, size).map_err(|error| failed(error.into()))?;
+    reserve(&file, start, size, size.saturating_sub(before.size())).map_err(|error| failed(error.into()))?;
     file.write_all(content).map_err(failed)?;
     if !append {
         file.set_len(size).map_err(failed)?;
@@ -127,13 +129,37 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
 }
 
 /// Claims the space first, so that a full disk leaves the old content whole.
-fn reserve(file: &File, start: u64, end: u64) -> rustix::io::Result<()> {
-    if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
-        return Err(Errno::FBIG);
+fn reserve(file: &File, start: u64, end: u64, growth: u64) -> rustix::io::Result<()> {
+    if end > super::disk_limit() || !has_room(growth) {
+        return Err(Errno::DQUOT);
     }
     match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, start, end - start) {
         Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full),
         // Not every file system can reserve, and none can reserve nothing.
         _ => Ok(()),
     }
+}
+
+/// The host enforces the disk limit by killing commands, which would not stop these writes. So they are
+/// added up, and when the sum says that the disk may be full, it is measured.
+fn has_room(growth: u64) -> bool {
+    static USED: AtomicU64 = AtomicU64::new(0);
+    let fits = || growth == 0 || USED.load(Ordering::Relaxed) + growth <= super::disk_limit();
+    if !fits() {
+        let mut usage = disk::Usage::default();
+        let writable = [
+            super::folder_of(Area::Workspace),
+            super::folder_of(Area::Home),
+            "/tmp".into(),
+            "/var/tmp".into(),
+        ];
+        writable
+            .iter()
+            .flat_map(|path| disk::open_folder(CWD, path))
+            .for_each(|folder| usage.add_folder(folder.as_fd()));
+        USED.store(usage.bytes, Ordering::Relaxed);
+    }
+    let has_room = fits();
+    USED.fetch_add(if has_room { growth } else { 0 }, Ordering::Relaxed);
+    has_room
 }

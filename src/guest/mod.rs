@@ -35,7 +35,8 @@ pub fn main() -> io::Result<()> {
     // Commands share this user. Undumpable, the agent cannot be traced and its descriptors cannot be
     // taken; as PID 1, it gets no signal from them that it has no handler for.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    crate::sys::drop_fault_handlers();
+    // That goes for Rust's handlers for a stack overflow too: two faults at once would overflow their stack.
+    crate::sys::reset_signals();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
         let mut exits = signal(SignalKind::child())?;
@@ -112,6 +113,11 @@ async fn carry_out(processes: &Processes, channel: &mut Channel) -> Result<Reply
         Request::Import => import::receive(&mut channel.rx).await.map(|()| Reply::Done),
         Request::Export(folders) => export::send(&folders, &mut channel.tx).await,
     }
+}
+
+/// The runtime makes the sandbox's disk limit the limit on each file's size too.
+fn disk_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
 fn folder_of(area: Area) -> PathBuf {

@@ -1,17 +1,38 @@
 //! One output of one process, in bounded storage: its start in a file, its latest bytes in memory.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use crate::wire::{EXCERPT_HEAD, EXCERPT_TAIL, Excerpt, SPOOL_LIMIT};
 
 /// Output up to this size is never cut, so it needs no file.
 const RECENT: usize = EXCERPT_HEAD + EXCERPT_TAIL;
 
+/// The room that all of a sandbox's spool files share. They count against its disk limit, and must never
+/// be what fills it.
+pub struct Budget {
+    limit: u64,
+    used: Cell<u64>,
+}
+
+impl Budget {
+    pub fn new(disk_bytes: u64) -> Rc<Self> {
+        Rc::new(Self { limit: (disk_bytes / 4).min(4 * SPOOL_LIMIT), used: Cell::new(0) })
+    }
+
+    /// Whether old files should make way for the next command's.
+    pub fn is_tight(&self) -> bool {
+        self.used.get() > self.limit / 2
+    }
+}
+
 pub struct Output {
+    budget: Rc<Budget>,
     path: PathBuf,
     spool: Option<File>,
     spooled: u64,
@@ -20,8 +41,8 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, spool: None, spooled: 0, recent: VecDeque::new(), total: 0 }
+    pub fn new(path: PathBuf, budget: Rc<Budget>) -> Self {
+        Self { budget, path, spool: None, spooled: 0, recent: VecDeque::new(), total: 0 }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -41,13 +62,23 @@ impl Output {
             let mut file = File::options().read(true).write(true).create_new(true).open(&self.path)?;
             file.write_all(self.recent.make_contiguous())?;
             (self.spool, self.spooled) = (Some(file), before);
+            self.budget.used.update(|used| used + before);
         }
         if let Some(file) = self.spool.as_mut().filter(|_| self.spooled == before) {
-            let fitting = &bytes[..bytes.len().min(narrow(SPOOL_LIMIT - before))];
+            let room = (SPOOL_LIMIT - before).min(self.budget.limit.saturating_sub(self.budget.used.get()));
+            let fitting = &bytes[..bytes.len().min(narrow(room))];
             file.write_all(fitting)?;
             self.spooled += fitting.len() as u64;
+            self.budget.used.update(|used| used + fitting.len() as u64);
         }
         Ok(())
+    }
+
+    pub fn discard_spool(&mut self) {
+        if self.spool.take().is_some() {
+            let _ = fs::remove_file(&self.path);
+            self.budget.used.update(|used| used - std::mem::take(&mut self.spooled));
+        }
     }
 
     pub fn excerpt(&self, from: u64) -> Excerpt {
@@ -70,9 +101,7 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        if self.spool.is_some() {
-            let _ = fs::remove_file(&self.path);
-        }
+        self.discard_spool();
     }
 }
 
@@ -89,7 +118,7 @@ mod tests {
     #[test]
     fn endless_output_takes_bounded_storage() {
         let scratch = tempfile::tempdir().unwrap();
-        let mut output = Output::new(scratch.path().join("out"));
+        let mut output = Output::new(scratch.path().join("out"), Budget::new(u64::MAX));
         (0..400).for_each(|_| output.push(&[b'y'; 65_000]));
         assert_eq!(fs::metadata(scratch.path().join("out")).unwrap().len(), SPOOL_LIMIT);
         let late = output.excerpt(SPOOL_LIMIT + 5);
@@ -103,7 +132,7 @@ mod tests {
         #[test]
         fn an_excerpt_accounts_for_every_byte(sizes in prop::collection::vec(0usize..30_000, 0..6), from in 0usize..60_000) {
             let scratch = tempfile::tempdir().unwrap();
-            let mut output = Output::new(scratch.path().join("out"));
+            let mut output = Output::new(scratch.path().join("out"), Budget::new(u64::MAX));
             let all: Vec<u8> = (0..251).cycle().take(sizes.iter().sum()).collect();
             let mut rest = &all[..];
             for size in sizes {

@@ -1,7 +1,7 @@
 //! Commands: starting them, collecting their output, and reaping them.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,16 +17,17 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use super::family::Family;
-use super::output::Output;
+use super::output::{Budget, Output};
 use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report};
 
 const SHELLS: [&str; 3] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
 const READ_SIZE: usize = 64 << 10;
 
 pub struct Processes {
-    by_id: RefCell<HashMap<wire::Pid, Rc<Process>>>,
+    by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
     /// The agent's own `oom_score_adj`, opened while it still may be.
     oom_score: Option<File>,
+    spools: Rc<Budget>,
 }
 
 pub struct Process {
@@ -46,7 +47,7 @@ struct Tap {
 impl Processes {
     pub fn new() -> Self {
         let oom_score = File::options().write(true).open("/proc/self/oom_score_adj").ok();
-        Self { by_id: RefCell::default(), oom_score }
+        Self { by_id: RefCell::default(), oom_score, spools: Budget::new(super::disk_limit()) }
     }
 
     pub fn get(&self, pid: wire::Pid) -> Result<Rc<Process>, Failure> {
@@ -89,6 +90,7 @@ impl Processes {
     }
 
     fn spawn(&self, command: &Command, piped: bool) -> Result<(Rc<Process>, Option<pipe::Sender>), Failure> {
+        self.make_room_for_output();
         let cwd = super::expand(&command.cwd);
         let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("/bin/sh");
         let family = Family::of(command.pid);
@@ -109,7 +111,10 @@ impl Processes {
             let pipe = pipe::Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
             Ok(Rc::new(Tap {
                 pipe,
-                output: RefCell::new(Output::new(wire::spool_path(command.pid, name).into())),
+                output: RefCell::new(Output::new(
+                    wire::spool_path(command.pid, name).into(),
+                    self.spools.clone(),
+                )),
             }))
         };
         let process = Rc::new(Process {
@@ -122,6 +127,14 @@ impl Processes {
         self.by_id.borrow_mut().insert(command.pid, process.clone());
         let stdin = child.stdin.take().map(|stdin| pipe::Sender::from_owned_fd(stdin.into()));
         Ok((process, stdin.transpose().map_err(failed)?))
+    }
+
+    /// Drops the oldest spool files. The latest command's stay, since this one may be about to read them.
+    fn make_room_for_output(&self) {
+        let by_id = self.by_id.borrow();
+        for process in by_id.values().rev().skip(1).rev().take_while(|_| self.spools.is_tight()) {
+            [&process.stdout, &process.stderr].iter().for_each(|tap| tap.output.borrow_mut().discard_spool());
+        }
     }
 
     fn set_oom_score(&self, score: &[u8]) {

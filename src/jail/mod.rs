@@ -185,7 +185,11 @@ fn map_ids(pid: Pid, (user, group): (u32, u32), is_root: bool) -> io::Result<()>
 
 /// Returns when the sandbox should end: the daemon has let go, PID 1 has died, or the disk is in danger.
 fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
-    let mut watchdog = Watchdog::new(&plan.folder, init.pid, plan.disk_bytes)?;
+    let mut watchdog = match Watchdog::new(&plan.folder, init.pid, plan.disk_bytes) {
+        // The start was called off, and PID 1 has already left.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        watchdog => watchdog?,
+    };
     loop {
         let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
         let timeout = watchdog.pause().try_into().map_err(io::Error::other)?;

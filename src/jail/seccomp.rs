@@ -42,11 +42,10 @@ const ALLOWED: &[c_long] = &[
     SYS_restart_syscall,
     // Debuggers and sanitizers. The agent is undumpable, so they cannot touch it.
     SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev,
-    // Scheduling: without capabilities a priority can only go down.
-    SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_sched_getparam, SYS_sched_setparam,
-    SYS_sched_getscheduler, SYS_sched_setscheduler, SYS_sched_getattr, SYS_sched_setattr,
+    // Questions about scheduling.
+    SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_getscheduler, SYS_sched_getattr,
     SYS_sched_get_priority_max, SYS_sched_get_priority_min, SYS_sched_rr_get_interval, SYS_getpriority,
-    SYS_setpriority, SYS_ioprio_get, SYS_ioprio_set, SYS_getcpu,
+    SYS_ioprio_get, SYS_getcpu,
     // Identity: the user namespace decides who exists.
     SYS_getuid, SYS_geteuid, SYS_getresuid, SYS_getgid, SYS_getegid, SYS_getresgid, SYS_getgroups, SYS_setuid,
     SYS_setreuid, SYS_setresuid, SYS_setfsuid, SYS_setgid, SYS_setregid, SYS_setresgid, SYS_setfsgid,
@@ -121,8 +120,16 @@ fn program() -> Result<BpfProgram, BackendError> {
     // No typing into a terminal. The kernel reads only the request's low 32 bits, and so does this.
     rules.insert(SYS_ioctl, vec![SeccompRule::new(vec![is_not(TIOCSTI)?, is_not(TIOCLINUX)?])?]);
 
-    // Anyone's limits but the agent's.
-    rules.insert(SYS_prlimit64, vec![SeccompRule::new(vec![int(0, Ne, 1)?])?]);
+    // Anyone's limits and priorities but the agent's, which every later command would inherit. The last
+    // two calls can also name a group or a user, and may name only a process.
+    for call in
+        [SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setparam, SYS_sched_setscheduler, SYS_sched_setattr]
+    {
+        rules.insert(call, vec![SeccompRule::new(vec![int(0, Ne, 1)?])?]);
+    }
+    for (call, one_process) in [(SYS_setpriority, 0), (SYS_ioprio_set, 1)] {
+        rules.insert(call, vec![SeccompRule::new(vec![int(0, Eq, one_process)?, int(1, Ne, 1)?])?]);
+    }
 
     // The query, and what debuggers set; not the personalities that change how memory is protected.
     rules.insert(SYS_personality, vec![is(0, -1)?, is(0, 0)?, is(0, ADDR_NO_RANDOMIZE)?]);

@@ -61,10 +61,18 @@ impl TryFrom<PathBuf> for Folder {
 struct Pattern(String);
 
 impl TryFrom<String> for Pattern {
-    type Error = globset::Error;
+    type Error = String;
 
-    fn try_from(text: String) -> std::result::Result<Self, globset::Error> {
-        globset::Glob::new(&text).map(|_| Self(text))
+    fn try_from(text: String) -> std::result::Result<Self, String> {
+        // In gitignore syntax each of these would quietly match nothing.
+        if text.trim().is_empty() || text.starts_with(['!', '#']) || text.split('/').any(|part| part == "..")
+        {
+            return Err(format!(
+                "{text:?} cannot match: a pattern has no `..`, and does not begin with `!` or `#`"
+            ));
+        }
+        globset::Glob::new(&text).map_err(|error| error.to_string())?;
+        Ok(Self(text.strip_prefix("./").map_or_else(|| text.clone(), |rest| format!("/{rest}"))))
     }
 }
 

@@ -5,21 +5,16 @@ use std::path::{Path, PathBuf};
 use crate::api::{Error, Result};
 
 /// Folders that exist to hold credentials, wherever they are.
-const CREDENTIAL_FOLDERS: [&str; 9] =
-    [".ssh", ".aws", ".azure", ".gnupg", ".kube", ".password-store", ".pki", ".gcloud", ".terraform.d"];
-/// In a home folder, these hold tokens among other things. Their own subfolders do too, unless the user
-/// has opened one as a project, as people do with their editor's config.
-const SETTINGS_FOLDERS: [&str; 5] = [".config", ".local", ".local/share", ".local/state", "Library"];
-const SECRET_SETTINGS: [&str; 8] = [
-    ".docker",
-    ".mozilla",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/google-chrome",
-    ".config/chromium",
-    ".local/share/keyrings",
+#[rustfmt::skip]
+const CREDENTIAL_FOLDERS: &[&str] = &[
+    ".ssh", ".aws", ".azure", ".gnupg", ".kube", ".password-store", ".pki", ".gcloud", ".terraform.d", ".mozilla",
+    ".config/gcloud", ".config/gh", ".config/google-chrome", ".config/chromium", ".local/share/keyrings",
     "Library/Keychains",
 ];
+/// In a home folder, these hold tokens among other things. Their own subfolders do too, unless the user
+/// has opened one as a project, as people do with their editor's config.
+const SETTINGS_FOLDERS: [&str; 6] =
+    [".docker", ".config", ".local", ".local/share", ".local/state", "Library"];
 const SYSTEM_FOLDERS: [&str; 5] = ["/etc", "/proc", "/sys", "/dev", "/boot"];
 const FOLDERS_OF_HOMES: [&str; 4] = ["/home", "/Users", "/var/home", "/mnt/c/Users"];
 
@@ -31,8 +26,8 @@ pub struct Places {
     pub config: PathBuf,
 }
 
-pub fn is_credential_path(path: &Path) -> bool {
-    path.iter().any(|part| CREDENTIAL_FOLDERS.iter().any(|name| part == *name))
+pub fn is_credential_folder(path: &Path) -> bool {
+    CREDENTIAL_FOLDERS.iter().any(|name| path.ends_with(name))
 }
 
 impl Places {
@@ -46,9 +41,8 @@ impl Places {
             || among(&FOLDERS_OF_HOMES, &|homes| homes.starts_with(folder) || folder.parent() == Some(homes))
         {
             Some("it is a whole home folder, or holds one")
-        } else if is_credential_path(folder)
+        } else if folder.ancestors().any(is_credential_folder)
             || among(&SETTINGS_FOLDERS, &|settings| folder == settings)
-            || among(&SECRET_SETTINGS, &|secret| folder.starts_with(secret))
         {
             Some("it holds credentials")
         } else if among(&SYSTEM_FOLDERS, &|system| folder.starts_with(system)) {

@@ -9,7 +9,7 @@ mod rules;
 
 use std::path::{Path, PathBuf};
 
-pub use self::folders::{Places, is_credential_path};
+pub use self::folders::{Places, is_credential_folder};
 pub use self::rules::{Facts, Rules};
 use crate::api::{Create, Error, Isolation, Limits, Result, RuntimeChoice};
 

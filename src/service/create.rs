@@ -61,9 +61,7 @@ impl Service {
         let project = context.project.folder.to_string_lossy().into_owned();
         let slot = self.registry.reserve(&project, request.name.as_ref())?;
         let content = match (workspace, &request.from_snapshot) {
-            (Some(workspace), _) => {
-                Content::folder(context, workspace.folder, &places, limits.disk_mb.get() << 20)?
-            }
+            (Some(workspace), _) => Content::folder(context, workspace, &places, limits.disk_mb.get() << 20)?,
             (None, Some(reference)) => Content::snapshot(
                 snapshots::find(&self.store, context, reference).await?,
                 limits.disk_mb.get(),
@@ -133,7 +131,9 @@ enum Content {
 }
 
 impl Content {
-    fn folder(context: &Context, folder: PathBuf, places: &Places, max_bytes: u64) -> Result<Self> {
+    fn folder(context: &Context, workspace: Workspace, places: &Places, max_bytes: u64) -> Result<Self> {
+        let Workspace { folder, mut roots } = workspace;
+        roots.retain(|root| places.objection(root).is_none());
         if !folder.is_dir() {
             let project = context.project.folder.display();
             return Err(Error::not_found(format!(
@@ -143,6 +143,7 @@ impl Content {
         }
         Ok(Self::Folder(workspace::Source {
             folder,
+            roots,
             policy: context.policy.workspace.clone(),
             own_paths: [places.state.clone(), places.config.clone()],
             caller: context.caller().clone(),

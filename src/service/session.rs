@@ -1,6 +1,6 @@
 //! One client's connection, and the policy and project that each of its calls runs under.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -61,15 +61,31 @@ impl Session {
 
     fn read_config(&self) -> Result<Vec<u8>> {
         let path = &self.caller.config;
-        let mut text = Vec::new();
-        // Reads past the limit, so that the parser can say that the file is over it.
-        match File::open(path).and_then(|file| file.take(2 << 20).read_to_end(&mut text)) {
-            Ok(_) => Ok(text),
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.caller.config_required => Ok(text),
-            Err(error) => Err(Error::invalid(format!(
-                "cannot read the config file {}: {error}. The user must correct that, or unset FUMEHOOD_CONFIG",
-                path.display()
-            ))),
+        let read = || {
+            // A pipe would stall the daemon, and /dev/stdin would be the daemon's own.
+            if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let mut text = Vec::new();
+            // Reads past the limit, so that the parser can say that the file is over it.
+            File::open(path)?.take(2 << 20).read_to_end(&mut text).map(|_| text)
+        };
+        // A link that leads nowhere is a config gone missing, not the lack of one.
+        let is_broken_link = || path.ancestors().any(|part| part.is_symlink() && !part.exists());
+        match read() {
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && !self.caller.config_required
+                    && !is_broken_link() =>
+            {
+                Ok(Vec::new())
+            }
+            text => text.map_err(|error| {
+                Error::invalid(format!(
+                    "cannot read the config file {}: {error}. The user must correct that",
+                    path.display()
+                ))
+            }),
         }
     }
 

@@ -12,6 +12,7 @@ use std::{fs, io};
 use cap_fs_ext::DirExt;
 use cap_std::fs::Dir;
 
+use super::Source;
 use super::git_config::GitConfig;
 use super::sink::{self, MAX_DEPTH, Opened, Sink};
 use crate::api::{Caller, Error, Result};
@@ -32,6 +33,15 @@ const OWN: [&str; 13] = [
 ];
 const ALTERNATES: &str = "objects/info/alternates";
 
+pub fn has_repository(folder: &Path) -> bool {
+    folder.join(FOLDER).symlink_metadata().is_ok()
+}
+
+/// By its shape, as git itself tells: a bare repository has no telling name.
+pub fn is_git_folder(folder: &Path) -> bool {
+    folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
+}
+
 pub struct Repository {
     own: PathBuf,
     shared: PathBuf,
@@ -43,7 +53,8 @@ pub struct Repository {
 
 impl Repository {
     /// The repository whose working tree begins at `top`, or why it cannot be used.
-    pub fn open(top: &Path, caller: &Caller) -> std::result::Result<Self, String> {
+    pub fn open(top: &Path, source: &Source) -> std::result::Result<Self, String> {
+        let caller = &source.caller;
         let dot_git = top.join(FOLDER);
         let is_folder = fs::symlink_metadata(&dot_git).is_ok_and(|found| found.is_dir());
         let own = if is_folder { Some(dot_git.clone()) } else { follow(&dot_git, "gitdir: ") };
@@ -62,11 +73,13 @@ impl Repository {
             config.get("core.worktree").and_then(|tree| own.join(tree).canonicalize().ok()).as_deref()
                 == Some(top)
         };
-        if !(if shared == own { is_folder || is_submodule() } else { is_worktree() }) {
-            return Err(
-                "it points to a repository that does not point back. Run `git worktree repair` on the host"
-                    .into(),
-            );
+        let is_allowed = |folder: &Path| source.roots.iter().any(|root| folder.starts_with(root));
+        let belongs_here = if shared == own { is_folder || is_submodule() } else { is_worktree() };
+        if !(belongs_here || is_allowed(&own) && is_allowed(&shared)) {
+            return Err(format!(
+                "it leads to {}, which does not point back. The user can add that folder to workspace.roots",
+                shared.display()
+            ));
         }
 
         let listed = git(&["ls-files", "-z"])?;
@@ -143,7 +156,7 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::denied(format!("cannot read {} of the workspace: {error}. Check its permissions", path.display()))
 }
 
-fn read_small(file: &Path) -> io::Result<Vec<u8>> {
+pub fn read_small(file: &Path) -> io::Result<Vec<u8>> {
     let file = file.canonicalize()?;
     let folder = Dir::open_ambient_dir(file.parent().unwrap_or(&file), cap_std::ambient_authority())?;
     Ok(Opened::new(&folder, file.file_name().unwrap_or_default())?.start)

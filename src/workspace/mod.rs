@@ -3,6 +3,7 @@
 //! The host folder is only ever read, by directory handle, and no link in it is followed. The host's git
 //! is asked two questions about the user's own repository, and never sees anything that a guest wrote.
 
+mod filter;
 mod git;
 mod git_config;
 mod secrets;
@@ -18,11 +19,23 @@ use crate::wire::Piece;
 pub struct Source {
     /// With its links resolved.
     pub folder: PathBuf,
+    /// The folders that the user allows. At least one of them holds `folder`.
+    pub roots: Vec<PathBuf>,
     pub policy: WorkspacePolicy,
     /// Fumehood's own state and config, which are never part of a workspace.
     pub own_paths: [PathBuf; 2],
     pub caller: Caller,
     pub max_bytes: u64,
+}
+
+impl Source {
+    /// The nearest root: what lies between it and `folder` was the caller's choice, not the user's.
+    fn root(&self) -> &Path {
+        self.folder
+            .ancestors()
+            .find(|above| self.roots.iter().any(|root| root == above))
+            .unwrap_or(&self.folder)
+    }
 }
 
 #[derive(Debug, Default)]

@@ -7,21 +7,21 @@ use std::sync::LazyLock;
 
 use globset::{GlobBuilder, GlobSet};
 
-use crate::policy::is_credential_path;
+use crate::policy::is_credential_folder;
 
 /// How much of a file [`has_secret_content`] looks at.
 pub const SNIFFED: usize = 16 << 10;
 
 #[rustfmt::skip]
-const SECRET_NAMES: [&str; 24] = [
-    ".env", ".env.*", "*.env", ".envrc", ".dev.vars",
+const SECRET_NAMES: &[&str] = &[
+    ".env", ".env[-._~]*", "*.env", ".envrc", ".envrc.*", ".dev.vars", "secret*.tfvars",
     "id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk",
     "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "master.key",
-    ".netrc", ".pgpass", ".pypirc", ".git-credentials", ".vault-token", "*.tfstate{,.backup}",
+    "[._]netrc", ".htpasswd", ".pgpass", ".pypirc", ".git-credentials", ".vault-token", "*.tfstate{,.backup}",
 ];
 /// Samples that projects commit on purpose.
 const SAMPLE_NAMES: [&str; 2] =
-    ["*.{example,sample,template,dist,defaults}", "{example,sample,template}.env"];
+    ["*[-._]{example,sample,template,dist,defaults}", "{example,sample,template}.env"];
 
 /// Settings files that are secret only when they hold a login, and how a login looks in each.
 const LOGINS: [(&str, &[&str]); 8] = [
@@ -42,16 +42,19 @@ fn names(patterns: &[&str]) -> GlobSet {
     globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new).expect("the built-in patterns are valid")
 }
 
-pub fn has_secret_name(name: &Path, is_folder: bool) -> bool {
-    static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(&SECRET_NAMES));
+pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
+    static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
     static SAMPLE: LazyLock<GlobSet> = LazyLock::new(|| names(&SAMPLE_NAMES));
-    if is_folder { is_credential_path(name) } else { SECRET.is_match(name) && !SAMPLE.is_match(name) }
+    let name = path.file_name().unwrap_or_default();
+    if is_folder { is_credential_folder(path) } else { SECRET.is_match(name) && !SAMPLE.is_match(name) }
 }
 
 pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
     let extension = name.extension().and_then(|extension| extension.to_str());
-    let holds_key = start.trim_ascii_start().starts_with(b"-----BEGIN ")
-        || matches!(extension, Some("pem" | "key" | "json"));
+    // Source code may quote a key, so only comments may come before one.
+    let mut lines = start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#")).unwrap_or_default();
+    let holds_key = first.starts_with(b"-----BEGIN ") || matches!(extension, Some("pem" | "key" | "json"));
     let login = LOGINS.iter().find(|(file, _)| name == Path::new(file));
     if !holds_key && login.is_none() {
         return false;
@@ -70,8 +73,18 @@ mod tests {
 
     #[test]
     fn names_tell_secrets_from_samples() {
-        for name in [".env", ".ENV", ".env.local", "prod.env", "id_ed25519", "a.tfstate", "a.tfstate.backup"]
-        {
+        for name in [
+            ".env",
+            ".ENV",
+            ".env.local",
+            ".env~",
+            ".env-prod",
+            "_netrc",
+            "prod.env",
+            "id_ed25519",
+            "a.tfstate",
+            "a.tfstate.backup",
+        ] {
             assert!(has_secret_name(name.as_ref(), false), "{name}");
         }
         for name in [".env.example", "sample.env", "id_ed25519.pub", "environment.py", "key.rs"] {
@@ -84,7 +97,7 @@ mod tests {
     fn content_tells_keys_and_logins_from_their_neighbours() {
         let key = format!("-----BEGIN OPENSSH {} KEY-----\nabc", "PRIVATE");
         let cases = [
-            ("deploy", key.clone(), true),
+            ("deploy", format!("# for staging\n{key}"), true),
             ("site.pem", format!("Bag Attributes\n{key}"), true),
             ("account.json", format!("{{\"private_key\": {key:?}}}"), true),
             ("ca.pem", "-----BEGIN CERTIFICATE-----".into(), false),

@@ -77,10 +77,11 @@ impl Roots {
                     tokio::time::timeout(PATIENCE, context.peer.list_roots()).await.ok().and_then(Result::ok)
                 }
             };
-            *known = Known {
-                project: listed.and_then(|listed| project_of(&listed, known.project.as_ref())),
-                is_current: true,
-            };
+            // Without an answer the project stays as it was, and so do the client's sandboxes.
+            if let Some(listed) = listed {
+                known.project = project_of(&listed, known.project.as_ref());
+            }
+            known.is_current = true;
         }
         Answer::Project(known.project.as_ref().unwrap_or(&self.fallback).clone())
     }

@@ -14,11 +14,20 @@ const USER: &str = "agent";
 const HOME: &str = "/home/agent";
 
 /// Each writable folder: its name on the host, its place inside, and its mode.
-const WRITABLE: [(&str, &str, u32); 3] =
-    [("workspace", WORKDIR, 0o755), ("home", HOME, 0o755), ("tmp", "/tmp", 0o1777)];
+const WRITABLE: [(&str, &str, u32); 4] = [
+    ("workspace", WORKDIR, 0o755),
+    ("home", HOME, 0o755),
+    ("tmp", "/tmp", 0o1777),
+    ("var-tmp", "/var/tmp", 0o1777),
+];
 
 pub fn writable() -> Vec<(Area, String)> {
-    vec![(Area::Workspace, String::new()), (Area::Home, String::new()), (Area::System, "tmp".into())]
+    vec![
+        (Area::Workspace, String::new()),
+        (Area::Home, String::new()),
+        (Area::System, "tmp".into()),
+        (Area::System, "var/tmp".into()),
+    ]
 }
 
 pub fn make_folders(folder: &Path, (user, group): (u32, u32)) -> io::Result<()> {
@@ -55,8 +64,7 @@ pub fn mounts(view: &View, folder: &Path) -> Vec<Mount> {
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
     ];
     let files = files.map(|(name, content)| Mount::File { at: Path::new("/etc").join(name), content });
-    let links = [("/var/tmp", "/tmp"), ("/etc/mtab", "/proc/self/mounts")];
-    let links = links.map(|(at, target)| Mount::Link { at: at.into(), target: target.into() });
+    let links = [Mount::Link { at: "/etc/mtab".into(), target: "/proc/self/mounts".into() }];
     // Writable folders come first, because a toolchain's host path may lie inside one of them.
     writable.chain(shown).chain(hidden).chain(files).chain(links).collect()
 }

@@ -71,7 +71,7 @@ impl Runtime for Embedded {
         let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
         let plan = Plan {
-            mounts: layout::mounts(view, &folder),
+            mounts: [layout::mounts(view, &folder), group.mounts()].concat(),
             env: layout::env(view),
             folder,
             host_ids: self.host_ids,
@@ -93,6 +93,7 @@ impl Runtime for Embedded {
             .into_iter()
             .filter(|(_, missing)| *missing)
             .map(|(limit, _)| format!("{limit} is not enforced: {}", self.hierarchy.remedy()))
+            .chain(remedy::inherited_restrictions())
             .collect();
 
         let prepare = || {

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use rustix::process::Resource;
+
 use crate::jail::SetupError;
 
 /// Linux counts processes for each user namespace from this version on.
@@ -18,6 +20,23 @@ pub fn old_kernel() -> Option<String> {
 
 fn is_old(release: &str) -> bool {
     release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).lt(OLDEST_KERNEL)
+}
+
+/// What the daemon took over from the client that started it and cannot shed, so that every sandbox has it.
+pub fn inherited_restrictions() -> Option<String> {
+    let limits = [
+        (Resource::Cpu, "ulimit -t"),
+        (Resource::As, "ulimit -v"),
+        (Resource::Data, "ulimit -d"),
+        (Resource::Fsize, "ulimit -f"),
+    ];
+    let limited =
+        limits.into_iter().filter(|(resource, _)| rustix::process::getrlimit(*resource).maximum.is_some());
+    let niced = rustix::process::getpriority_process(None).is_ok_and(|nice| nice > 0).then_some("nice");
+    let found: Vec<_> = limited.map(|(_, name)| name).chain(niced).collect();
+    (!found.is_empty()).then(|| {
+        format!("commands are also bound by {}, under which the daemon was started. `fumehood shutdown` ends that", found.join(", "))
+    })
 }
 
 pub fn for_setup(error: &SetupError) -> String {

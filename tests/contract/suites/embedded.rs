@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{World, eventually};
+use crate::harness::{Mcp, World, binary, eventually};
 use crate::{assert_mentions, cases};
 
 fn a_toolchain_runs_read_only_and_without_its_credentials(world: &World) {
@@ -50,7 +50,10 @@ fn the_user_inside_has_no_power_and_is_not_the_hosts_root(world: &World) {
         ""
     );
     sandbox.fails("touch /new");
-    sandbox.fails("prlimit --pid 1 --nofile=0");
+    for slowing in ["prlimit --pid 1 --nofile=0", "renice 19 -p 1", "chrt -i -p 0 1", "ionice -c 3 -p 1"] {
+        sandbox.fails(slowing);
+    }
+    sandbox.sh("nice ionice -c 3 chrt -i 0 true");
     for kind in ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"] {
         let command = format!("readlink /proc/self/ns/{kind}");
         assert_ne!(sandbox.sh(&command), world.sh(&command));
@@ -67,9 +70,22 @@ fn a_sandbox_does_not_outlive_a_killed_keeper(world: &World) {
     eventually("it is not listed", || mcp.call("list", json!({}))["sandboxes"] == json!([]));
 }
 
+fn the_first_clients_signals_and_limits_do_not_reach_commands(world: &World) {
+    let script =
+        format!("trap '' INT HUP; ulimit -St 100; ulimit -d 8000000; exec {} mcp", binary().display());
+    let mcp = Mcp::start(world.command("bash").args(["-c", &script]));
+    let sandbox = mcp.sandbox();
+    assert_eq!(
+        sandbox.sh("ulimit -t; exec grep SigIgn /proc/self/status"),
+        "unlimited\nSigIgn:\t0000000000000000\n"
+    );
+    assert_mentions!(sandbox.created["warnings"], "ulimit -d");
+}
+
 cases! {
     a_sandbox_does_not_outlive_a_killed_keeper,
     a_toolchain_runs_read_only_and_without_its_credentials,
     the_user_can_show_a_folder_but_never_their_home,
     the_user_inside_has_no_power_and_is_not_the_hosts_root,
+    the_first_clients_signals_and_limits_do_not_reach_commands,
 }

@@ -115,6 +115,15 @@ fn another_projects_agent_finds_nothing_and_the_user_finds_all(world: &World) {
     assert_eq!(world.cli_ok(&["destroy", "n"]), sandbox.id);
 }
 
+fn a_config_that_is_not_really_there_is_never_taken_as_empty(world: &World) {
+    let piped = Mcp::start(world.fumehood().arg("mcp").env("FUMEHOOD_CONFIG", "/dev/stdin"));
+    assert_mentions!(piped.refusal("invalid_argument", "list", json!({})), "not a regular file");
+    world.sh("ln -sf moved ~/.config/fumehood/config.toml");
+    world.mcp().refusal("invalid_argument", "list", json!({}));
+    world.sh("rm ~/.config/fumehood/config.toml");
+    world.mcp().sandbox();
+}
+
 cases! {
     a_rule_binds_the_very_next_call_and_gives_its_reason,
     every_tool_passes_the_gate,
@@ -122,4 +131,5 @@ cases! {
     a_broken_config_refuses_until_it_is_mended,
     isolation_is_never_weaker_than_was_asked,
     another_projects_agent_finds_nothing_and_the_user_finds_all,
+    a_config_that_is_not_really_there_is_never_taken_as_empty,
 }

@@ -102,9 +102,40 @@ fn one_file_cannot_pass_the_disk_limit(world: &World) {
     let sandbox = mcp.create(json!({"disk_mb": 16}));
     sandbox.fails("head -c 100000000 /dev/zero >big");
     let size = || {
-        mcp.try_call("read_file", sandbox.with(json!({"path": "big", "limit": 0}))).unwrap()["size"].as_u64()
+        mcp.try_call("read_file", sandbox.with(json!({"path": "big", "limit": 1}))).unwrap()["size"].as_u64()
     };
     assert!(size().unwrap() <= 16 << 20);
+}
+
+fn kept_output_never_fills_the_disk(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 40}));
+    for _ in 0..8 {
+        let result = sandbox.exec("yes | head -c 7000000");
+        assert_eq!((&result["exit_code"], result.get("notes")), (&json!(0), None));
+    }
+    assert!(sandbox.sh("du -sm /tmp | cut -f1").trim().parse::<u32>().unwrap() <= 11);
+    assert_mentions!(sandbox.exec("yes | head -c 4000000")["stdout"], "they are in");
+}
+
+fn written_files_count_against_the_disk(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 5}));
+    let file = |path| json!({"path": path, "content": "x".repeat(2 << 20)});
+    ["a", "b", "b"].into_iter().for_each(|path| drop(sandbox.call("write_file", file(path))));
+    sandbox.refusal("limit_exceeded", "write_file", file("c"));
+    sandbox.sh("rm a");
+    sandbox.call("write_file", file("c"));
+}
+
+fn programs_can_find_their_memory_limit(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"memory_mb": 256}));
+    let files = "/sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes";
+    assert_eq!(
+        sandbox.exec(&format!("echo 1G | tee {files} >/dev/null; cat {files}"))["stdout"],
+        "268435456\n"
+    );
 }
 
 cases! {
@@ -115,4 +146,7 @@ cases! {
     a_busy_loop_gets_only_its_share_of_cpu [CpuLimit],
     filling_the_disk_is_stopped_and_can_be_undone,
     one_file_cannot_pass_the_disk_limit,
+    kept_output_never_fills_the_disk,
+    written_files_count_against_the_disk,
+    programs_can_find_their_memory_limit [MemoryLimit],
 }

@@ -95,6 +95,7 @@ fn a_bad_argument_is_named(world: &World) {
         ("exec", json!({"command": "ls", "background": "y".repeat(100_000)}), "`background`"),
         ("process", json!({"action": "signal", "process_id": "p1", "signal": "LOUD"}), "TERM"),
         ("write_file", json!({"path": "f", "content": "x".repeat((16 << 20) + 1)}), "append"),
+        ("write_file", json!({"path": "d/", "content": ""}), "mkdir"),
         ("destroy", json!({"snapshot_id": "s"}), "exactly one"),
     ];
     for (tool, arguments, cause) in cases {

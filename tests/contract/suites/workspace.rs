@@ -161,6 +161,32 @@ fn a_workspace_larger_than_the_disk_is_refused(world: &World) {
     );
 }
 
+fn naming_a_subfolder_gets_round_no_pattern(world: &World) {
+    world.configure("[workspace]\nexclude = ['./private/', 'conf/prod', '~/project/conf/own']\ninclude = ['/.env', 'dist/**']");
+    world.sh(
+        "git init -q; printf 'secrets/\\n*.local\\ndist\\n' >.gitignore; mkdir -p private/deep secrets/deep conf/prod dist
+        touch private/deep/a secrets/deep/a conf/prod/a conf/own conf/db.local conf/.env conf/kept dist/.env dist/built",
+    );
+    let mcp = world.mcp();
+    for folder in ["private", "private/deep", "secrets", "secrets/deep", "conf/prod", ".git", ".git/objects"]
+    {
+        mcp.refusal("denied", "create", json!({"workspace": folder}));
+    }
+    assert_eq!(mcp.create(json!({"workspace": "conf"})).sh(FILES), "kept\n");
+    assert_eq!(mcp.create(json!({"workspace": "dist"})).sh(FILES), "built\n");
+    assert_eq!(mcp.create(json!({"workspace": "."})).sh(FILES), ".gitignore conf/kept dist/built\n");
+    let opened = Mcp::start(world.fumehood().args(["mcp", "--project", "secrets"]));
+    assert_eq!(opened.create(json!({"workspace": "."})).sh(FILES), "deep/a\n");
+}
+
+fn a_git_folder_under_another_name_keeps_its_logins(world: &World) {
+    world.sh("git init -q --separate-git-dir .bare app; git -C app remote add origin https://CANARY@example.com/r; touch app/a");
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"workspace": "."}));
+    assert_eq!(sandbox.sh("grep -rl CANARY .; git -C app status --porcelain"), "?? a\n");
+    mcp.refusal("denied", "create", json!({"workspace": ".bare"}));
+}
+
 cases! {
     uncommitted_work_comes_in_and_ignored_files_do_not [Git],
     git_works_inside_and_the_host_folder_never_changes [Git],
@@ -174,4 +200,6 @@ cases! {
     only_the_project_and_the_users_roots_may_be_copied,
     fumehoods_own_files_are_never_part_of_a_workspace,
     a_workspace_larger_than_the_disk_is_refused,
+    naming_a_subfolder_gets_round_no_pattern [Git],
+    a_git_folder_under_another_name_keeps_its_logins [Git],
 }

@@ -6,13 +6,14 @@ mod find;
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use self::find::Hierarchy;
 use crate::api::Limits;
-use crate::jail::Cgroups;
+use crate::jail::{Cgroups, Mount};
 use crate::runtime::Incident;
 
 const CPU_PERIOD: Duration = Duration::from_millis(100);
@@ -53,6 +54,21 @@ impl Group {
         }
     }
 
+    /// The sandbox's own cgroups, where runtimes look to size their heaps and thread pools.
+    pub fn mounts(&self) -> Vec<Mount> {
+        let shown = |host: &PathBuf, name| Mount::ReadOnly {
+            host: host.clone(),
+            at: Path::new("/sys/fs/cgroup").join::<&str>(name),
+        };
+        match self.cgroups().v2 {
+            Some(unified) => vec![shown(&unified, "")],
+            None => [(&self.cpu, "cpu"), (&self.memory, "memory")]
+                .iter()
+                .filter_map(|(host, name)| Some(shown(host.as_ref()?, name)))
+                .collect(),
+        }
+    }
+
     pub fn limits_cpu(&self) -> bool {
         self.cpu.is_some()
     }
@@ -62,9 +78,11 @@ impl Group {
     }
 
     pub fn create(&self, limits: &Limits) -> io::Result<()> {
-        self.folders()
-            .iter()
-            .try_for_each(|folder| fs::create_dir(folder).map_err(|error| about(folder, error)))?;
+        for folder in self.folders() {
+            let made = fs::create_dir(&folder)
+                .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)));
+            made.map_err(|error| about(&folder, error))?;
+        }
         if let Some(folder) = &self.cpu {
             let (quota, period) = (limits.cpus.share_of(CPU_PERIOD).as_micros(), CPU_PERIOD.as_micros());
             if self.unified {

@@ -1,0 +1,175 @@
+//! What the user's patterns and git's ignore files say about a host path.
+//!
+//! The caller chooses the folder to copy, so no answer here may depend on where the copy begins: naming a
+//! subfolder must not get round a pattern.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use ignore::Match;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::Source;
+use super::git::{self, Repository};
+use crate::api::{Error, Result};
+
+/// A line that is no valid pattern matches nothing, as in git.
+fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Gitignore {
+    let mut builder = GitignoreBuilder::new(base);
+    for line in lines {
+        let _ = builder.add_line(None, line.as_ref());
+    }
+    builder.build().unwrap_or_else(|_| Gitignore::empty())
+}
+
+/// `workspace.exclude` and `workspace.include`.
+pub struct UserFilter {
+    exclude: Gitignore,
+    include: Gitignore,
+    /// Each `include` pattern as a host path.
+    included_paths: Vec<PathBuf>,
+}
+
+impl UserFilter {
+    pub fn new(source: &Source) -> Self {
+        let policy = &source.policy;
+        // Matched against the whole host path and at any depth, so it errs towards leaving out.
+        let anywhere = |pattern| {
+            format!("**/{}", source.caller.expand(pattern).to_string_lossy().trim_start_matches('/'))
+        };
+        let mut below_root = source.folder.ancestors().take_while(|above| above.starts_with(source.root()));
+        let top = below_root.find(|above| git::has_repository(above)).unwrap_or(source.root());
+        Self {
+            exclude: patterns(Path::new("/"), policy.exclude.iter().map(anywhere)),
+            include: patterns(top, &policy.include),
+            included_paths: policy
+                .include
+                .iter()
+                .map(|pattern| top.join(pattern.trim_start_matches('/')))
+                .collect(),
+        }
+    }
+
+    pub fn excludes(&self, path: &Path, is_folder: bool) -> bool {
+        self.exclude.matched(path, is_folder).is_ignore()
+    }
+
+    pub fn includes(&self, path: &Path, is_folder: bool) -> bool {
+        self.include.matched_path_or_any_parents(path, is_folder).is_ignore()
+    }
+
+    /// Whether an `include` pattern spells out a path through this folder.
+    pub fn includes_under(&self, folder: &Path) -> bool {
+        self.included_paths.iter().any(|path| path.starts_with(folder))
+    }
+
+    /// Whether an `include` pattern is about this very name, and not just about all that a folder holds.
+    pub fn names(&self, path: &Path, is_folder: bool) -> bool {
+        let Match::Ignore(pattern) = self.include.matched(path, is_folder) else { return false };
+        let last = pattern.original().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        last.contains(char::is_alphanumeric)
+    }
+}
+
+/// What one repository, or the lack of one, says about the files in it.
+#[derive(Default)]
+pub struct Scope {
+    /// Outermost first. The innermost that has an opinion decides.
+    pub ignores: Vec<Gitignore>,
+    tracked: BTreeSet<PathBuf>,
+    /// Tracked files that were left out.
+    pub withheld: Vec<PathBuf>,
+}
+
+impl Scope {
+    pub fn of(repository: &Repository, top: &Path) -> Self {
+        let mut scope = Self {
+            tracked: repository.tracked.iter().map(|file| top.join(file)).collect(),
+            ..Self::default()
+        };
+        repository.ignore_files().for_each(|content| scope.add_ignore_file(top, &content));
+        scope
+    }
+
+    pub fn add_ignore_file(&mut self, folder: &Path, content: &[u8]) {
+        self.ignores
+            .push(patterns(folder, String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines()));
+    }
+
+    pub fn ignores(&self, path: &Path, is_folder: bool) -> bool {
+        let mut opinions = self.ignores.iter().rev().map(|ignore| ignore.matched(path, is_folder));
+        opinions.find(|opinion| !opinion.is_none()).is_some_and(|opinion| opinion.is_ignore())
+    }
+
+    pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a PathBuf> {
+        self.tracked.range(path.to_owned()..).take_while(move |tracked| tracked.starts_with(path))
+    }
+
+    pub fn withhold(&mut self, path: &Path) {
+        let tracked: Vec<_> = self.tracked_under(path).cloned().collect();
+        self.withheld.extend(tracked);
+    }
+}
+
+/// How things stand at the folder to copy, given all that lies above it.
+#[derive(Default)]
+pub struct Start {
+    pub scope: Scope,
+    pub ignored: bool,
+    pub warning: Option<String>,
+}
+
+impl Start {
+    pub fn of(source: &Source, filter: &UserFilter) -> Result<Self> {
+        let (folder, root) = (source.folder.as_path(), source.root());
+        let refuse = |why| {
+            Err(Error::denied(format!(
+                "{} is not copied: {why}. Name the project's own folder",
+                folder.display()
+            )))
+        };
+        if folder.ancestors().take_while(|above| *above != root).any(|above| filter.excludes(above, true)) {
+            return refuse("the user's workspace.exclude leaves it out");
+        }
+        // A repository at the home folder holds settings, and says nothing of the projects below it.
+        let mut outward = folder.ancestors().take_while(|above| !source.caller.home.starts_with(above));
+        let top = outward.find(|above| git::has_repository(above) || git::is_git_folder(above));
+        let mut start = Self::default();
+        match top {
+            Some(top) if !git::has_repository(top) => return refuse("it is part of git's own folder"),
+            Some(top) if top == folder => return Ok(start),
+            // The history holds more than was asked for, so only the ignore rules carry over.
+            Some(top) => {
+                start.scope =
+                    Repository::open(top, source).map(|found| Scope::of(&found, top)).unwrap_or_default();
+                start.warning = Some(format!(
+                    "the copy has no git history, because its repository begins at {}",
+                    top.display()
+                ));
+            }
+            None => {}
+        }
+
+        let steps: Vec<_> =
+            folder.ancestors().take_while(|above| above.starts_with(top.unwrap_or(root))).collect();
+        for pair in steps.windows(2).rev() {
+            let (child, parent) = (pair[0], pair[1]);
+            start
+                .scope
+                .add_ignore_file(parent, &git::read_small(&parent.join(".gitignore")).unwrap_or_default());
+            start.ignored |= start.scope.ignores(child, true);
+            // The user has opened an ignored folder as a project of its own.
+            if start.ignored && root.starts_with(child) {
+                start = Self::default();
+            }
+        }
+        start.ignored = start.ignored && !filter.includes(folder, true);
+        if start.ignored
+            && start.scope.tracked_under(folder).next().is_none()
+            && !filter.includes_under(folder)
+        {
+            return refuse("git ignores it, and workspace.include does not name it");
+        }
+        Ok(start)
+    }
+}
