@@ -31,7 +31,6 @@ pub const MODE: &str = "agent";
 
 /// Serves each connection that is passed in over stdin, a Unix socket, until that socket closes.
 pub fn main() -> io::Result<()> {
-    let processes = Rc::new(Processes::new());
     // Commands share this user. Undumpable, the agent cannot be traced and its descriptors cannot be
     // taken; as PID 1, it gets no signal from them that it has no handler for.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -42,6 +41,7 @@ pub fn main() -> io::Result<()> {
         let mut exits = signal(SignalKind::child())?;
         // A write past the file size limit must fail, not kill.
         let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+        let processes = Rc::new(Processes::new());
         let reaper = processes.clone();
         spawn_local(async move {
             while exits.recv().await.is_some() {

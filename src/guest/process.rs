@@ -2,10 +2,8 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::rc::Rc;
@@ -25,8 +23,6 @@ const READ_SIZE: usize = 64 << 10;
 
 pub struct Processes {
     by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
-    /// The agent's own `oom_score_adj`, opened while it still may be.
-    oom_score: Option<File>,
     spools: Rc<Budget>,
 }
 
@@ -46,8 +42,7 @@ struct Tap {
 
 impl Processes {
     pub fn new() -> Self {
-        let oom_score = File::options().write(true).open("/proc/self/oom_score_adj").ok();
-        Self { by_id: RefCell::default(), oom_score, spools: Budget::new(super::disk_limit()) }
+        Self { by_id: RefCell::default(), spools: Budget::new(super::disk_limit()) }
     }
 
     pub fn get(&self, pid: wire::Pid) -> Result<Rc<Process>, Failure> {
@@ -100,12 +95,11 @@ impl Processes {
         launch.stdout(Stdio::piped()).stderr(Stdio::piped());
         family.found(&mut launch);
 
-        // The child inherits this score, so the kernel picks a command before the agent when memory ends.
-        self.set_oom_score(b"1000");
-        let spawned = launch.spawn();
-        self.set_oom_score(b"0");
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
-        let mut child = spawned.map_err(failed)?;
+        let mut child = launch.spawn().map_err(failed)?;
+        // When memory ends, the kernel should pick a command and not the agent. The child cannot set this
+        // itself, being undumpable until its exec.
+        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
 
         let tap = |pipe: Option<OwnedFd>, name| -> io::Result<Rc<Tap>> {
             let pipe = pipe::Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
@@ -134,12 +128,6 @@ impl Processes {
         let by_id = self.by_id.borrow();
         for process in by_id.values().rev().skip(1).rev().take_while(|_| self.spools.is_tight()) {
             [&process.stdout, &process.stderr].iter().for_each(|tap| tap.output.borrow_mut().discard_spool());
-        }
-    }
-
-    fn set_oom_score(&self, score: &[u8]) {
-        if let Some(file) = &self.oom_score {
-            let _ = file.write_at(score, 0);
         }
     }
 

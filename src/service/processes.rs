@@ -221,7 +221,7 @@ impl Job {
         }
         if outcome.is_err_and(|error| error.code == Code::NotFound) {
             lock(&self.sandbox.processes.0).by_id.remove(&self.process.id);
-        } else if self.process.is_running() {
+        } else if self.process.is_running() && !self.sandbox.is_dying().await {
             self.sandbox.end("a command in it could not be stopped");
         }
         self.process.note_exit(Some(128 + Signal::KILL.number()));

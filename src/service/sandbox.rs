@@ -82,6 +82,11 @@ impl Sandbox {
         self.guest.machine().kill();
     }
 
+    /// Whether the machine is ending by itself, which explains a guest's silence better than any guess.
+    pub async fn is_dying(&self) -> bool {
+        tokio::time::timeout(Duration::from_secs(2), self.guest.machine().ended()).await.is_ok()
+    }
+
     pub fn cause_of_end(&self) -> Option<&str> {
         self.cause_of_end.get().map(String::as_str)
     }

@@ -138,7 +138,22 @@ fn programs_can_find_their_memory_limit(world: &World) {
     );
 }
 
+fn many_small_processes_are_killed_before_the_agent(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"memory_mb": 32}));
+    let command = "sleep 0.2; for n in $(seq 300); do sleep 300 & done; wait";
+    assert_mentions!(
+        sandbox.call("exec", json!({"command": command, "timeout_seconds": 5}))["notes"],
+        "memory limit"
+    );
+    let answers = || {
+        mcp.try_call("exec", sandbox.with(json!({"command": "echo alive"}))).unwrap()["stdout"] == "alive\n"
+    };
+    eventually("a command runs", answers);
+}
+
 cases! {
+    many_small_processes_are_killed_before_the_agent [MemoryLimit],
     create_reports_each_limit_or_warns_of_it,
     a_caller_cannot_ask_for_more_than_the_user_allows,
     passing_the_memory_limit_is_reported_and_survived [MemoryLimit],

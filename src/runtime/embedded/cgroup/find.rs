@@ -47,7 +47,8 @@ impl Hierarchy {
         if !self.0.unified {
             "this machine has cgroup v1, which gives an ordinary user no limits. Boot it with systemd.unified_cgroup_hierarchy=1"
         } else if self.0.folders().is_empty() {
-            "Fumehood has no cgroup of its own. Run it in a systemd user session (`loginctl enable-linger`), then `fumehood shutdown`"
+            "Fumehood cannot reach a systemd user session. Install dbus-user-session, and run `sudo loginctl \
+             enable-linger $USER`, then `fumehood shutdown`"
         } else {
             "systemd does not delegate that controller. Set `Delegate=cpu memory pids` with `sudo systemctl edit user@.service`"
         }
@@ -82,13 +83,16 @@ fn enter_scope() -> Option<()> {
     let status = Command::new("busctl")
         .args([if user.is_root() { "--system" } else { "--user" }, "--timeout=2", "call"])
         .args(["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"])
-        .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "4"])
+        .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "5"])
         .args(["PIDs", "au", "1", &pid])
         .args(["Delegate", "b", "true"])
+        // Each sandbox has its own limit, and systemd's default would be shared by them all.
+        .args(["TasksMax", "t", &u64::MAX.to_string()])
         .args(["Description", "s", "Fumehood's daemon and sandboxes"])
         .args(["CollectMode", "s", "inactive-or-failed", "0"])
         .env("XDG_RUNTIME_DIR", format!("/run/user/{}", user.as_raw()))
         .stdout(Stdio::null())
+        .stderr(Stdio::null())
         .status();
     status.ok().filter(|status| status.success())?;
     // The call only queues a job.

@@ -1,6 +1,6 @@
 //! CPU, memory and process limits through cgroups, v1 or v2.
 //!
-//! A sandbox's cgroup is always made beneath the daemon's own, so a cap on the daemon covers it too.
+//! A sandbox's cgroup is always made beneath the daemon's own, so a cap on that covers it too.
 
 mod find;
 
