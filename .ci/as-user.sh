@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Usage, as root: as-user.sh USER COMMAND...
 #
-# Runs a command as an ordinary user. On cgroup v1 the user is lent cgroups beneath this process's own, so
-# that limits can be tested; their caps on memory and processes also bound the whole run. On v2, systemd
-# delegates them to the user's session.
+# Runs a command as that user, who may be root. On cgroup v1 the user is lent cgroups beneath this process's
+# own, so that limits can be tested; their caps on memory and processes also bound the whole run. On v2,
+# systemd delegates cgroups to the user's session.
 set -euo pipefail
 user=$1
 shift
@@ -26,6 +26,7 @@ done
 
 (
     for cgroup in "${lent[@]}"; do echo "$BASHPID" >"$cgroup/cgroup.procs"; done
+    [ "$user" != root ] || exec "$@"
     cd /
     PATH=/usr/local/bin:/usr/bin:/bin exec setpriv --reuid "$user" --regid "$user" --init-groups "$@"
 )
