@@ -141,15 +141,14 @@ fn programs_can_find_their_memory_limit(world: &World) {
 fn many_small_processes_are_killed_before_the_agent(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"memory_mb": 32}));
-    let command = "sleep 0.2; for n in $(seq 300); do sleep 300 & done; wait";
-    assert_mentions!(
-        sandbox.call("exec", json!({"command": command, "timeout_seconds": 5}))["notes"],
-        "memory limit"
-    );
-    let answers = || {
-        mcp.try_call("exec", sandbox.with(json!({"command": "echo alive"}))).unwrap()["stdout"] == "alive\n"
-    };
-    eventually("a command runs", answers);
+    // The command waits until the agent has had time to rank it.
+    let command = "until test -e go; do sleep 0.05; done; for n in $(seq 300); do sleep 300 & done; wait";
+    let id = &sandbox.call("exec", json!({"command": command, "background": true}))["process_id"];
+    sandbox.call("write_file", json!({"path": "go", "content": ""}));
+    let read = || sandbox.call("process", json!({"action": "read", "process_id": id}));
+    eventually("memory runs out", || read()["notes"].to_string().contains("memory limit"));
+    sandbox.call("process", json!({"action": "signal", "process_id": id, "signal": "KILL"}));
+    eventually("a command runs", || sandbox.exec("echo alive")["stdout"] == "alive\n");
 }
 
 cases! {
