@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Service, Session, commands, sandbox};
+use super::{Context, Service, Session, commands, sandbox};
 use crate::api::{
     self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Project, Reference, Result,
 };
-use crate::service::Context;
 
 impl Service {
     pub async fn doctor(&self, session: &Arc<Session>, project: Project) -> Vec<Check> {
