@@ -21,11 +21,14 @@ impl Caller {
         self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// A host path, with a leading `~` taken as the user's home.
     pub fn expand(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
-        path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| self.home.join(rest))
+        expand_home(path.as_ref(), &self.home)
     }
+}
+
+/// A host path, with a leading `~` taken as `home`.
+pub fn expand_home(path: &Path, home: &Path) -> PathBuf {
+    path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.join(rest))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ pub mod schema;
 mod text;
 mod values;
 
-pub use caller::{Caller, Check, CheckStatus, Door, Project};
+pub use caller::{Caller, Check, CheckStatus, Door, Project, expand_home};
 pub use commands::*;
 pub use error::{Code, Error, Result};
 pub use files::*;

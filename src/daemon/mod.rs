@@ -15,7 +15,7 @@ use std::path::PathBuf;
 pub use self::client::Client;
 pub use self::launch::{COMMAND, detach};
 pub use self::server::serve;
-use crate::api::{Caller, Door, Error, Result};
+use crate::api::{Caller, Door, Error, Result, expand_home};
 pub use crate::service::Output;
 
 /// Where this process's environment says that the state is, and who is calling.
@@ -25,8 +25,7 @@ pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
     let home = home.ok_or_else(|| Error::unavailable("the home folder is unknown. Set HOME"))?;
     // No shell stands between a client's settings and this process, so `~` arrives as it was typed.
     let chosen = |name| {
-        let given = path(name)
-            .map(|given| given.strip_prefix("~").map_or_else(|_| given.clone(), |rest| home.join(rest)));
+        let given = path(name).map(|given| expand_home(&given, &home));
         given.map(std::path::absolute).transpose().map_err(|error| Error::invalid(format!("{name}: {error}")))
     };
     let standard = |name, usual| {

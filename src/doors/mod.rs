@@ -3,18 +3,14 @@
 pub mod cli;
 pub mod mcp;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::api::{Error, Project, Result};
+use crate::api::{Error, Project, Result, expand_home};
 
 /// The project in `folder`, or else in the working folder.
 fn project_in(folder: Option<&Path>) -> Result<Project> {
-    let folder = match (folder.unwrap_or(Path::new(".")), std::env::home_dir()) {
-        (folder, Some(home)) if folder.starts_with("~") => {
-            home.join(folder.iter().skip(1).collect::<PathBuf>())
-        }
-        (folder, _) => folder.to_owned(),
-    };
+    let given = folder.unwrap_or(Path::new("."));
+    let folder = std::env::home_dir().map_or_else(|| given.to_owned(), |home| expand_home(given, &home));
     match folder.canonicalize() {
         Ok(folder) if folder.is_dir() => Ok(Project { folder, other_roots: Vec::new() }),
         _ => Err(Error::not_found(format!(

@@ -31,6 +31,11 @@ pub fn is_credential_folder(path: &Path) -> bool {
 }
 
 impl Places {
+    /// Some clients start their servers in `/` or the home folder. That makes nothing a project.
+    pub fn usable_roots(&self, roots: &[PathBuf]) -> Vec<PathBuf> {
+        roots.iter().filter(|root| self.objection(root).is_none()).cloned().collect()
+    }
+
     /// Why no sandbox may have this folder, whatever the config says.
     pub fn objection(&self, folder: &Path) -> Option<&'static str> {
         let among = |folders: &[&str], test: &dyn Fn(&Path) -> bool| {
@@ -62,8 +67,7 @@ pub fn check(folder: &Path, roots: &[PathBuf], places: &Places, config: &Path) -
             folder.display()
         )));
     }
-    // Some clients start their servers in `/` or the home folder. That makes nothing a project.
-    let usable: Vec<_> = roots.iter().filter(|root| places.objection(root).is_none()).collect();
+    let usable = places.usable_roots(roots);
     if usable.iter().any(|root| folder.starts_with(root)) {
         return Ok(());
     }

@@ -132,8 +132,7 @@ enum Content {
 
 impl Content {
     fn folder(context: &Context, workspace: Workspace, places: &Places, max_bytes: u64) -> Result<Self> {
-        let Workspace { folder, mut roots } = workspace;
-        roots.retain(|root| places.objection(root).is_none());
+        let Workspace { folder, roots } = workspace;
         if !folder.is_dir() {
             let project = context.project.folder.display();
             return Err(Error::not_found(format!(
@@ -143,7 +142,7 @@ impl Content {
         }
         Ok(Self::Folder(workspace::Source {
             folder,
-            roots,
+            roots: places.usable_roots(&roots),
             policy: context.policy.workspace.clone(),
             own_paths: [places.state.clone(), places.config.clone()],
             caller: context.caller().clone(),

@@ -51,7 +51,13 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
         runtime.block_on(daemon::serve(state)).map_err(|error| anyhow::anyhow!(error.message))
     };
     // The client that started the daemon reads the cause of a failure from stdout.
-    ExitCode::from(u8::from(run().map_err(say).is_err()))
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = say(error);
+            ExitCode::FAILURE
+        }
+    }
 }
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
@@ -137,7 +143,9 @@ impl Shell {
             self.show(&result, "", &[])?;
         } else {
             result.notes.iter().for_each(remark);
-            result.timed_out.then_some("the command was killed at its timeout").into_iter().for_each(remark);
+            if result.timed_out {
+                remark("the command was killed at its timeout");
+            }
         }
         let own_code = result.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(COULD_NOT_RUN);
         Ok(if result.timed_out { TIMED_OUT } else { own_code }.into())
