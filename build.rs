@@ -6,12 +6,13 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const GUEST_SOURCES: [&str; 8] = [
+const GUEST_SOURCES: [&str; 9] = [
     "Cargo.toml",
     "Cargo.lock",
     "src/lib.rs",
     "src/sys.rs",
-    "src/disk.rs",
+    "src/confine",
+    "src/disk",
     "src/guest",
     "src/jail",
     "src/wire",
@@ -39,7 +40,15 @@ fn build_guest() -> PathBuf {
         println!("cargo::rerun-if-changed={source}");
     }
     let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
-    let target = variable("TARGET");
+    // Rust carries its own C library and linker for musl, so any system can link for that.
+    let (target, flags, remedy) = match variable("CARGO_CFG_TARGET_OS").as_str() {
+        "linux" => (variable("TARGET"), "", "on Fedora and RHEL, install glibc-static".to_owned()),
+        _ => {
+            let target = format!("{}-unknown-linux-musl", variable("CARGO_CFG_TARGET_ARCH"));
+            let remedy = format!("run `rustup target add {target}`");
+            (target, "\x1f-Clinker=rust-lld", remedy)
+        }
+    };
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("guest");
     let status = Command::new(variable("CARGO"))
         .args(["build", "--bin", "fumehood-guest", "--profile", "guest", "--target", &target])
@@ -49,14 +58,11 @@ fn build_guest() -> PathBuf {
         // A shared build folder is locked by the build that is waiting for this one.
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
         // With an explicit target these flags spare build scripts and macros, which cannot be static.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env("CARGO_ENCODED_RUSTFLAGS", format!("-Ctarget-feature=+crt-static{flags}"))
         .env_remove("CARGO_FEATURE_HOST")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo can be run");
-    assert!(
-        status.success(),
-        "the guest did not build. It links statically: on Fedora and RHEL, install glibc-static"
-    );
+    assert!(status.success(), "the guest did not build. It is a static Linux program: {remedy}");
     target_dir.join(target).join("guest/fumehood-guest")
 }

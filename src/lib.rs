@@ -3,11 +3,18 @@
 //! This library is the inside of two programs, `fumehood` and its guest, and is not an interface for
 //! others. `docs/architecture.md` is the map.
 
-pub mod disk;
-pub mod guest;
-pub mod jail;
-pub mod sys;
 pub mod wire;
+
+#[cfg(target_os = "linux")]
+pub mod confine;
+#[cfg(target_os = "linux")]
+pub mod disk;
+#[cfg(target_os = "linux")]
+pub mod guest;
+#[cfg(target_os = "linux")]
+pub mod jail;
+#[cfg(target_os = "linux")]
+pub mod sys;
 
 #[cfg(feature = "host")]
 pub mod api;

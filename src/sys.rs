@@ -9,6 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 
 use rustix::process::{Pid, Resource, Rlimit};
+use rustix::thread::UnshareFlags;
 
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -23,8 +24,7 @@ pub fn close_inherited_on_exec() -> io::Result<()> {
 /// Forks into new namespaces, and into a v2 cgroup if one is given. The child gets `None`.
 pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // /proc/self/task has a link for each thread, and the two that every folder has.
-    if rustix::fs::stat("/proc/self/task")?.st_nlink != 3 {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
         return Err(io::Error::other("only a single-threaded process may fork"));
     }
     let flags = u64::from(namespaces.cast_unsigned());
@@ -80,21 +80,28 @@ pub fn start_apart(command: &mut std::process::Command, resource: Resource, limi
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Another process's hard `RLIMIT_RSS`.
-pub fn resident_limit_of(pid: Pid) -> io::Result<u64> {
-    let mut limit = [0u64; 2];
-    let (pid, unchanged) = (pid.as_raw_pid(), std::ptr::null::<u64>());
-    // SAFETY: the array has the layout of `struct rlimit64`.
-    check(unsafe {
-        libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_RSS, unchanged, limit.as_mut_ptr())
-    })?;
-    Ok(limit[1])
+/// Moves this process into new namespaces.
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only `CLONE_FILES` makes unsharing unsound.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }
 
-/// Makes this process's present cgroups the root of all that it can see.
-pub fn unshare_cgroups() -> io::Result<()> {
-    // SAFETY: only `CLONE_FILES` makes unsharing unsound.
-    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?)
+/// Kills every process in this PID namespace but its first, which alone may call this.
+pub fn kill_all_others() {
+    if rustix::process::getpid().is_init() {
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+    }
+}
+
+/// The end of what `dmesg` prints.
+pub fn kernel_log() -> io::Result<Vec<u8>> {
+    const READ_ALL: libc::c_int = 3;
+    let mut log = vec![0u8; 4096];
+    // SAFETY: the kernel writes no more than the length that it is given.
+    let read = check(unsafe { libc::syscall(libc::SYS_syslog, READ_ALL, log.as_mut_ptr(), log.len()) })?;
+    log.truncate(read.try_into().unwrap_or(0));
+    Ok(log)
 }
 
 /// Gives every signal but `SIGPIPE` its default action, and blocks none.

@@ -21,6 +21,12 @@ impl Caller {
         self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// Where programs keep their user's settings.
+    pub fn settings_folder(&self) -> PathBuf {
+        let named = self.variable("XDG_CONFIG_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+        named.unwrap_or_else(|| self.home.join(".config"))
+    }
+
     pub fn expand(&self, path: impl AsRef<Path>) -> PathBuf {
         expand_home(path.as_ref(), &self.home)
     }

@@ -4,7 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
-use super::{Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds, SnapshotId};
+use super::{
+    Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds, SnapshotId,
+    TemplateInfo,
+};
 
 /// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
 /// it has no network. Pass `workspace: "."` to work on a copy of the project; without it /workspace is
@@ -19,7 +22,8 @@ pub struct Create {
     pub from_snapshot: Option<Reference>,
     /// Usable wherever sandbox_id is.
     pub name: Option<Name>,
-    /// See `list`. The default, `host`, has this machine's programs and toolchains, read-only.
+    /// From `list`, or an image that the user allows. The default, `host`, has this machine's programs,
+    /// read-only. In the others you are root, and a first use may have to download them.
     pub template: Option<Reference>,
     /// Default: the strongest that is ready.
     pub runtime: Option<RuntimeChoice>,
@@ -114,6 +118,19 @@ pub struct EnforcedLimits {
     pub ttl_seconds: Seconds,
 }
 
+impl EnforcedLimits {
+    /// One for each limit that is not enforced.
+    pub fn warnings(&self, cause: &str) -> Vec<String> {
+        let limits = [
+            ("cpus", self.cpus.is_some()),
+            ("memory_mb", self.memory_mb.is_some()),
+            ("pids", self.pids.is_some()),
+        ];
+        let missing = limits.into_iter().filter(|(_, is_enforced)| !is_enforced);
+        missing.map(|(limit, _)| format!("{limit} is not enforced: {cause}")).collect()
+    }
+}
+
 /// Save all the files that a sandbox has written, but not its processes. Restore them any number of
 /// times with `create` and `from_snapshot`. Snapshots outlive their sandbox: take one before a risky
 /// step, or to keep work.
@@ -197,10 +214,4 @@ pub struct SnapshotInfo {
     /// Bytes in its files, before sharing and compression.
     pub size: u64,
     pub created_at: String,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct TemplateInfo {
-    pub name: String,
-    pub description: String,
 }

@@ -152,6 +152,29 @@ impl From<SandboxId> for Reference {
     }
 }
 
+checked_string!(
+    /// A SHA-256, as images spell it. It is safe in a file's name.
+    Digest,
+    |text| match text.strip_prefix("sha256:") {
+        Some(hex) if hex.len() == 64 && hex.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')) => Ok(text),
+        _ => Err("a digest is `sha256:` and 64 lower-case hex digits".into()),
+    }
+);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self::from_sha256(<sha2::Sha256 as sha2::Digest>::digest(bytes).into())
+    }
+
+    pub fn from_sha256(hash: [u8; 32]) -> Self {
+        Self(hash.iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}")))
+    }
+
+    pub fn hex(&self) -> &str {
+        &self.0["sha256:".len()..]
+    }
+}
+
 checked_string!(CommandLine, |text| line(
     text,
     MAX_COMMAND,

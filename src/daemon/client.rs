@@ -12,7 +12,10 @@ use tokio::time::Instant;
 
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::{launch, socket};
-use crate::api::{Call, Caller, Check, CommandResult, Door, Error, Exec, Operation, Project, Result};
+use crate::api::{
+    Call, Caller, Check, CommandResult, Door, Error, Exec, Operation, Progress, Project, Result,
+    TemplateInfo, TemplateTask,
+};
 use crate::service::Output;
 use crate::wire::{self, Channel, Dialer};
 
@@ -32,16 +35,35 @@ impl Client {
     }
 
     /// The result as JSON. Dropping the future cancels the call.
-    pub async fn call_json(&self, project: &Project, call: Call) -> Result<String> {
-        self.finish(project, Task::Call(call)).await
+    pub async fn call_json(
+        &self,
+        project: &Project,
+        call: Call,
+        watch: impl FnMut(Progress),
+    ) -> Result<String> {
+        self.finish(project, Task::Call(call), watch).await
     }
 
-    pub async fn call<O: Operation>(&self, project: &Project, request: O) -> Result<O::Output> {
-        parse(&self.call_json(project, request.into()).await?)
+    pub async fn call<O: Operation>(
+        &self,
+        project: &Project,
+        request: O,
+        watch: impl FnMut(Progress),
+    ) -> Result<O::Output> {
+        parse(&self.call_json(project, request.into(), watch).await?)
     }
 
-    pub async fn doctor(&self, project: &Project) -> Result<Vec<Check>> {
-        parse(&self.finish(project, Task::Doctor).await?)
+    pub async fn doctor(&self, project: &Project, watch: impl FnMut(Progress)) -> Result<Vec<Check>> {
+        parse(&self.finish(project, Task::Doctor, watch).await?)
+    }
+
+    pub async fn template(
+        &self,
+        project: &Project,
+        task: TemplateTask,
+        watch: impl FnMut(Progress),
+    ) -> Result<Vec<TemplateInfo>> {
+        parse(&self.finish(project, Task::Template(task), watch).await?)
     }
 
     /// Runs a command with its input and output streamed. `input` gives `None` at its end.
@@ -64,6 +86,7 @@ impl Client {
                 match channel.rx.receive().await.map_err(|_| self.lost())? {
                     Event::Stdout(bytes) => output(Output::Stdout(bytes.into_vec()))?,
                     Event::Stderr(bytes) => output(Output::Stderr(bytes.into_vec()))?,
+                    Event::Progress(_) => {}
                     Event::Done(result) => return parse(&result?),
                 }
             }
@@ -79,10 +102,14 @@ impl Client {
         Ok(true)
     }
 
-    async fn finish(&self, project: &Project, task: Task) -> Result<String> {
-        match self.begin(project, task).await?.rx.receive().await {
-            Ok(Event::Done(result)) => result,
-            _ => Err(self.lost()),
+    async fn finish(&self, project: &Project, task: Task, mut watch: impl FnMut(Progress)) -> Result<String> {
+        let mut channel = self.begin(project, task).await?;
+        loop {
+            match channel.rx.receive().await {
+                Ok(Event::Progress(progress)) => watch(progress),
+                Ok(Event::Done(result)) => return result,
+                _ => return Err(self.lost()),
+            }
         }
     }
 

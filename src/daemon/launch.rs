@@ -16,14 +16,16 @@ use crate::api::{Error, Result};
 pub const COMMAND: &str = "daemon";
 pub const LOG: &str = "daemon.log";
 const MAX_LOG: u64 = 4 << 20;
-const MAX_DESCRIPTORS: u64 = 65536;
+/// macOS refuses more than its `OPEN_MAX`.
+const MAX_DESCRIPTORS: u64 = if cfg!(target_os = "macos") { 10240 } else { 65536 };
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// This very program, even if an upgrade has replaced its file since it started.
-fn this_program(state: &Path) -> Command {
-    let mut command = Command::new("/proc/self/exe");
+/// On Linux this very program, even if an upgrade has replaced its file since it started.
+fn this_program(state: &Path) -> io::Result<Command> {
+    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut command = Command::new(program);
     command.arg0("fumehood").arg(COMMAND).arg(state).stdin(Stdio::null());
-    command
+    Ok(command)
 }
 
 /// Starts a daemon, and returns once it listens, or has found that another has the job.
@@ -36,7 +38,7 @@ pub async fn start(state: &Path) -> Result<()> {
         if log.metadata()?.len() > MAX_LOG {
             log.set_len(0)?;
         }
-        let mut command = tokio::process::Command::from(this_program(state));
+        let mut command = tokio::process::Command::from(this_program(state)?);
         command
             .arg("--detach")
             .env_clear()
@@ -61,11 +63,15 @@ pub async fn start(state: &Path) -> Result<()> {
 /// The step between the client and the daemon. Once it has exited, the daemon is nobody's child.
 pub fn detach(state: &Path) -> io::Result<()> {
     rustix::process::setsid()?;
-    // A kernel too old for this is too old for sandboxes, and the daemon must start to say so.
-    let _ = crate::sys::close_inherited_on_exec();
-    crate::sys::reset_signals();
+    // Commands descend from the daemon only on Linux.
+    #[cfg(target_os = "linux")]
+    {
+        // A kernel too old for this is too old for sandboxes, and the daemon must start to say so.
+        let _ = crate::sys::close_inherited_on_exec();
+        crate::sys::reset_signals();
+    }
     raise_limits();
-    this_program(state).spawn().map(drop)
+    this_program(state)?.spawn().map(drop)
 }
 
 /// The first client's `ulimit` must not bind the sandboxes of all the rest. And the usual 1024
@@ -76,7 +82,7 @@ fn raise_limits() {
     {
         let maximum = rustix::process::getrlimit(resource).maximum;
         let current = if resource == Resource::Nofile {
-            maximum.map(|most| most.min(MAX_DESCRIPTORS))
+            Some(maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS))
         } else {
             maximum
         };

@@ -18,6 +18,9 @@ pub use self::server::serve;
 use crate::api::{Caller, Door, Error, Result, expand_home};
 pub use crate::service::Output;
 
+const STATE_HOME: &str =
+    if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/state" };
+
 /// Where this process's environment says that the state is, and who is calling.
 pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
     let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -31,7 +34,7 @@ pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
     let standard = |name, usual| {
         path(name).filter(|base| base.is_absolute()).unwrap_or_else(|| home.join(usual)).join("fumehood")
     };
-    let state = chosen("FUMEHOOD_HOME")?.unwrap_or_else(|| standard("XDG_STATE_HOME", ".local/state"));
+    let state = chosen("FUMEHOOD_HOME")?.unwrap_or_else(|| standard("XDG_STATE_HOME", STATE_HOME));
     let config = chosen("FUMEHOOD_CONFIG")?;
     let variables =
         crate::service::wanted_variables().filter_map(|name| Some((name.into(), std::env::var(name).ok()?)));

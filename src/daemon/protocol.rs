@@ -6,13 +6,13 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::api::{self, Call, Exec, Project};
+use crate::api::{self, Call, Exec, Progress, Project, TemplateTask};
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+1");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -48,6 +48,7 @@ pub enum Task {
     /// Followed by `Option<ByteBuf>` frames of standard input, of which `None` is the end.
     Attach(Exec),
     Doctor,
+    Template(TemplateTask),
 }
 
 /// What the daemon sends on a channel.
@@ -55,6 +56,7 @@ pub enum Task {
 pub enum Event {
     Stdout(ByteBuf),
     Stderr(ByteBuf),
+    Progress(Progress),
     /// The result as JSON. Nothing follows it.
     Done(api::Result<String>),
 }

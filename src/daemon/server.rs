@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use serde_bytes::ByteBuf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::socket;
 use crate::api::{Error, Exec, Result};
-use crate::service::{Attachment, Context, Output, Service, Session};
+use crate::service::{Attachment, Context, Output, Service, Session, json};
 use crate::wire::{self, Channel};
 
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
@@ -33,6 +34,8 @@ struct Daemon {
 pub async fn serve(state: &Path) -> Result<()> {
     let failed = |error: io::Error| Error::unavailable(error);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    // For registries, and for engines that speak TLS.
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let Some(_lock) = elect(state).map_err(failed)? else { return Ok(()) };
     let service = Service::open(state.canonicalize().map_err(failed)?)?;
     let daemon = Arc::new(Daemon { service, leaving: CancellationToken::new() });
@@ -78,7 +81,7 @@ impl Daemon {
                 () = self.leaving.cancelled() => break,
                 _ = terminate.recv() => break,
             }
-            if !clients.is_empty() || self.service.has_sandboxes() {
+            if !clients.is_empty() || self.service.is_busy() {
                 last_busy = Instant::now();
             }
         }
@@ -90,7 +93,7 @@ impl Daemon {
             Ok(Greeting::Hello { version, caller }) if version == VERSION => {
                 (Answer::Welcome, serde_json::from_str(&caller).ok())
             }
-            Ok(Greeting::Hello { .. }) if !is_only_client || self.service.has_sandboxes() => {
+            Ok(Greeting::Hello { .. }) if !is_only_client || self.service.is_busy() => {
                 (Answer::Busy { version: VERSION.into() }, None)
             }
             Ok(_) => (Answer::Leaving, None),
@@ -131,18 +134,28 @@ impl Daemon {
     ) -> Result<String> {
         let Errand { project, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
         drop(errand);
-        match task {
+        let (progress, mut reported) = mpsc::channel(16);
+        let context = |project, progress| session.context(project, progress);
+        let work: BoxFuture<'_, _> = match task {
+            Task::Attach(request) => {
+                return self.attach(&context(project, progress)?, request, channel).await;
+            }
             Task::Call(call) => {
-                let context = session.context(project)?;
-                tokio::select! {
-                    result = self.service.call(&context, call) => result,
-                    () = channel.rx.hung_up() => Err(cancelled()),
-                }
+                Box::pin(async move { self.service.call(&context(project, progress)?, call).await })
             }
-            Task::Attach(request) => self.attach(&session.context(project)?, request, channel).await,
-            Task::Doctor => {
-                serde_json::to_string(&self.service.doctor(session, project).await).map_err(Error::internal)
+            Task::Template(task) => Box::pin(async move {
+                json(self.service.template_task(&context(project, progress)?, task).await?)
+            }),
+            Task::Doctor => Box::pin(async { json(self.service.doctor(session, project, progress).await) }),
+        };
+        let relay = async {
+            while let Some(progress) = reported.recv().await {
+                let _ = channel.tx.send(&Event::Progress(progress)).await;
             }
+        };
+        tokio::select! {
+            (result, ()) = async { tokio::join!(work, relay) } => result,
+            () = channel.rx.hung_up() => Err(cancelled()),
         }
     }
 
@@ -168,7 +181,7 @@ impl Daemon {
             tokio::join!(self.service.attach(context, request, Attachment { input, output }), relay).0
         };
         tokio::select! {
-            result = run => serde_json::to_string(&result?).map_err(Error::internal),
+            result = run => json(result?),
             () = feed => Err(cancelled()),
         }
     }

@@ -33,6 +33,8 @@ fn address(state: &Path) -> io::Result<(PathBuf, Option<File>)> {
     let direct = state.join(NAME);
     if direct.as_os_str().len() <= MAX_ADDRESS {
         return Ok((direct, None));
+    } else if cfg!(not(target_os = "linux")) {
+        return Err(io::Error::other("its path is too long for a socket"));
     }
     let folder = File::open(state)?;
     Ok((format!("/proc/self/fd/{}/{NAME}", folder.as_raw_fd()).into(), Some(folder)))

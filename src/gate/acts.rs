@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use crate::api::{
-    Create, Destroy, Env, Exec, GuestPath, Limits, List, Name, Operation, Process, ProcessAction, ProcessId,
-    ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot, WriteFile,
+    Create, Destroy, Env, Exec, GuestPath, ImageRef, Limits, List, Name, Operation, Process, ProcessAction,
+    ProcessId, ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot, WriteFile,
 };
 use crate::policy::{Facts, Places, Policy};
 
@@ -55,6 +55,11 @@ pub struct Summary<'a> {
     process: Option<ProcessId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     signal: Option<Signal>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
+    /// The mirror, Dockerfile or archive that an image comes from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -78,6 +83,8 @@ pub struct Launch {
     pub request: Create,
     pub runtime: RuntimeChoice,
     pub limits: Limits,
+    /// An image that was named by its reference, and not by a template.
+    pub image: Option<ImageRef>,
     pub workspace: Option<Workspace>,
     pub places: Places,
 }
@@ -110,6 +117,7 @@ impl Act for Launch {
     fn check(&self, policy: &Policy) -> Result<()> {
         policy.check_runtime(self.runtime)?;
         policy.check_limits(&self.limits)?;
+        self.image.iter().try_for_each(|image| policy.check_image(image))?;
         self.workspace.iter().try_for_each(|workspace| {
             policy.check_workspace(&workspace.folder, &workspace.roots, &self.places)
         })
@@ -184,5 +192,72 @@ impl Act for List {
 
     fn summary(&self) -> Summary<'_> {
         Summary::default()
+    }
+}
+
+/// Asking a registry for an image, which tells it the image's name.
+pub struct Pull {
+    pub image: ImageRef,
+    /// A template names it, so the user has chosen it.
+    pub is_template: bool,
+    pub mirror: Option<String>,
+}
+
+impl Act for Pull {
+    const TOOL: &'static str = "template pull";
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { image: Some(self.image.to_string()), source: self.mirror.clone(), ..Summary::default() }
+    }
+
+    fn check(&self, policy: &Policy) -> Result<()> {
+        if self.is_template { Ok(()) } else { policy.check_image(&self.image) }
+    }
+}
+
+pub struct Build {
+    pub name: Name,
+    pub context: PathBuf,
+    pub dockerfile: PathBuf,
+}
+
+impl Act for Build {
+    const TOOL: &'static str = "template build";
+
+    fn summary(&self) -> Summary<'_> {
+        Summary {
+            name: Some(&self.name),
+            source: Some(self.dockerfile.display().to_string()),
+            ..Summary::default()
+        }
+    }
+}
+
+pub struct Import {
+    pub name: Name,
+    pub archive: PathBuf,
+}
+
+impl Act for Import {
+    const TOOL: &'static str = "template import";
+
+    fn summary(&self) -> Summary<'_> {
+        Summary {
+            name: Some(&self.name),
+            source: Some(self.archive.display().to_string()),
+            ..Summary::default()
+        }
+    }
+}
+
+pub struct Remove {
+    pub pin: String,
+}
+
+impl Act for Remove {
+    const TOOL: &'static str = "template rm";
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { image: Some(self.pin.clone()), ..Summary::default() }
     }
 }

@@ -8,7 +8,7 @@ mod audit;
 
 use std::path::Path;
 
-pub use self::acts::{Act, Launch, Workspace};
+pub use self::acts::{Act, Build, Import, Launch, Pull, Remove, Workspace};
 use self::audit::{Audit, Event, Record};
 use crate::api::{Door, Error, Project, Result, SandboxId};
 use crate::policy::Policy;
@@ -20,6 +20,14 @@ pub struct Permit<A>(A);
 impl<A> Permit<A> {
     pub fn into_inner(self) -> A {
         self.0
+    }
+}
+
+impl<A> std::ops::Deref for Permit<A> {
+    type Target = A;
+
+    fn deref(&self) -> &A {
+        &self.0
     }
 }
 

@@ -7,49 +7,48 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::fs::{Access, AtFlags, CWD};
 
+use super::{Layout, change_time};
+use crate::confine::powers::Power;
 use crate::wire::{self, Area, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Timestamp};
 
-pub async fn send(folders: &[(Area, String)], tx: &mut Sender) -> Result<Reply, Failure> {
-    for (area, folder) in folders {
-        let base = super::folder_of(*area);
-        let top = base.join(folder);
-        let mut export = Export {
-            area: *area,
-            pending: vec![top.clone()],
-            top,
-            base,
-            tx,
-            batch: Vec::new(),
-            linked: HashMap::new(),
-            unlocked: Vec::new(),
-        };
-        export.run().await?;
-    }
-    if fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some()) {
-        tx.send(&Reply::Piece(Piece::Omitted("/dev/shm: it is memory, not disk".into()))).await?;
-    }
+pub async fn send(layout: &Layout, tx: &mut Sender) -> Result<Reply, Failure> {
+    let _power = Power::raise();
+    let mut export = Export {
+        layout,
+        user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
+        pending: layout.writable.iter().rev().map(|top| (top.clone(), true)).collect(),
+        tx,
+        batch: Vec::new(),
+        linked: HashMap::new(),
+        unlocked: Vec::new(),
+    };
+    export.run().await?;
     Ok(Reply::Piece(Piece::End))
 }
 
 struct Export<'a> {
-    area: Area,
-    base: PathBuf,
-    top: PathBuf,
-    pending: Vec<PathBuf>,
+    layout: &'a Layout,
+    user: (u32, u32),
+    /// Each with whether its folder is in the tree, which must then name all that is in it.
+    pending: Vec<(PathBuf, bool)>,
     tx: &'a mut Sender,
     batch: Vec<u8>,
-    /// The first name of each file that has several.
-    linked: HashMap<u64, Vec<u8>>,
+    /// The first name of each file that has several, by its area, device and inode.
+    linked: HashMap<(Area, u64, u64), Vec<u8>>,
     /// What was made readable for this export, and the mode to put back.
     unlocked: Vec<(PathBuf, Permissions)>,
 }
 
+/// An entry, and for a file its content and length.
+type Found = (Entry, Option<(File, u64)>);
+
 impl Export<'_> {
     async fn run(&mut self) -> Result<(), Failure> {
-        while let Some(path) = self.pending.pop() {
+        while let Some((path, must_be_named)) = self.pending.pop() {
             match self.describe(&path) {
+                Ok((entry, _)) if entry.kind == EntryKind::Unchanged && !must_be_named => {}
                 Ok((entry, file)) => {
                     self.push(Piece::Entry(entry)).await?;
                     if let Some((file, size)) = file {
@@ -61,45 +60,62 @@ impl Export<'_> {
                 Err(error) => self.push(Piece::Omitted(format!("{}: {error}", path.display()))).await?,
             }
         }
+        if fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some()) {
+            self.push(Piece::Omitted("/dev/shm: it is memory, not disk".into())).await?;
+        }
         Ok(self.tx.send_encoded(&self.batch).await?)
     }
 
-    fn describe(&mut self, path: &Path) -> io::Result<(Entry, Option<(File, u64)>)> {
+    fn describe(&mut self, path: &Path) -> io::Result<Found> {
         let metadata = fs::symlink_metadata(path)?;
-        let relative =
-            path.strip_prefix(&self.base).map_err(io::Error::other)?.as_os_str().as_bytes().to_vec();
+        let (area, relative) = self.layout.place_of(path);
+        let relative = relative.as_os_str().as_bytes().to_vec();
+        let (identity, changed) = ((area, metadata.dev(), metadata.ino()), change_time(&metadata));
         let mut content = None;
-        let kind = if metadata.is_symlink() {
+        let kind = if self.layout.is_mount(path) {
+            EntryKind::Unchanged
+        } else if let Some(epoch) = self.layout.epoch.filter(|epoch| !epoch.is_new(changed)) {
+            if metadata.is_dir() && epoch.may_hold_new(changed) {
+                self.enter(path, false)?;
+            }
+            EntryKind::Unchanged
+        } else if metadata.is_symlink() {
             EntryKind::Symlink(fs::read_link(path)?.into_os_string().into_vec())
-        } else if path != self.top && is_mount(path) {
-            return Err(io::Error::other("it belongs to the template"));
         } else if metadata.is_dir() {
             self.unlock(path, &metadata, Access::READ_OK | Access::EXEC_OK)?;
-            let children =
-                fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-            self.pending.extend(children.into_iter().filter(|child| child != Path::new(wire::SPOOL_FOLDER)));
+            self.enter(path, true)?;
             EntryKind::Folder
         } else if !metadata.is_file() {
             return Err(io::Error::other("a socket or pipe holds no data"));
-        } else if let Some(original) = self.linked.get(&metadata.ino()) {
+        } else if let Some(original) = self.linked.get(&identity) {
             EntryKind::HardLink(original.clone())
         } else {
             self.unlock(path, &metadata, Access::READ_OK)?;
             content = Some((super::files::open(path, File::options().read(true))?.0, metadata.len()));
             if metadata.nlink() > 1 {
-                self.linked.insert(metadata.ino(), relative.clone());
+                self.linked.insert(identity, relative.clone());
             }
             EntryKind::File
         };
+        let owner = Some((metadata.uid(), metadata.gid())).filter(|owner| *owner != self.user);
         let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
-        Ok((
-            Entry { area: self.area, path: relative, kind, mode: metadata.mode() & 0o7777, modified },
-            content,
-        ))
+        Ok((Entry { area, path: relative, kind, mode: metadata.mode() & 0o7777, owner, modified }, content))
+    }
+
+    /// A writable folder inside another has a walk of its own.
+    fn enter(&mut self, folder: &Path, is_in_tree: bool) -> io::Result<()> {
+        for child in fs::read_dir(folder)? {
+            let child = child?.path();
+            if child != Path::new(wire::SPOOL_FOLDER) && !self.layout.writable.contains(&child) {
+                self.pending.push((child, is_in_tree));
+            }
+        }
+        Ok(())
     }
 
     fn unlock(&mut self, path: &Path, metadata: &Metadata, needed: Access) -> io::Result<()> {
-        if rustix::fs::access(path, needed).is_err() {
+        let is_locked = metadata.mode() >> 6 & needed.bits() != needed.bits();
+        if is_locked && rustix::fs::accessat(CWD, path, needed, AtFlags::EACCESS).is_err() {
             fs::set_permissions(path, Permissions::from_mode(metadata.mode() | 0o500))?;
             self.unlocked.push((path.to_owned(), metadata.permissions()));
         }
@@ -134,9 +150,4 @@ impl Drop for Export<'_> {
             let _ = fs::set_permissions(path, mode);
         }
     }
-}
-
-fn is_mount(path: &Path) -> bool {
-    let status = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-    status.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

@@ -32,7 +32,7 @@ impl Family {
         for _ in 0..MAX_SWEEPS {
             let before = signalled.len();
             for pid in everyone() {
-                let related = sys::resident_limit_of(pid).is_ok_and(|limit| limit == self.0)
+                let related = surname(pid) == Some(self.0)
                     || leader.is_some_and(|leader| rustix::process::getsid(Some(pid)) == Ok(leader));
                 if related && signalled.insert(pid) {
                     let _ = rustix::process::kill_process(pid, signal);
@@ -46,7 +46,15 @@ impl Family {
     }
 }
 
-fn everyone() -> Vec<Pid> {
+/// The hard limit. /proc shows it for another user's process too, which `prlimit` would not.
+fn surname(pid: Pid) -> Option<u64> {
+    let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+    limits
+        .lines()
+        .find_map(|line| line.strip_prefix("Max resident set")?.split_whitespace().nth(1)?.parse().ok())
+}
+
+pub fn everyone() -> Vec<Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)).collect()
 }

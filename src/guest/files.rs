@@ -2,16 +2,15 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{CWD, FallocateFlags};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use crate::disk;
-use crate::wire::{Area, CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
+use super::Layout;
+use crate::wire::{CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
 
 /// How far into a file a line is looked for.
 const MAX_SCAN: u64 = 256 << 20;
@@ -104,7 +103,7 @@ fn list(path: &Path, range: Range) -> io::Result<Reply> {
 
 /// Writes in place, as a shell's `>` does, so that links and the mode stay. It never yields, so writes
 /// that arrive together do not mix.
-pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure> {
+pub fn write(layout: &Layout, path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure> {
     let failed = |error| Failure::io(path.display(), error);
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir()) {
         return Err(special(path));
@@ -120,7 +119,10 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
     }
     let start = if append { before.size() } else { 0 };
     let size = start + content.len() as u64;
-    reserve(&file, start, size, size.saturating_sub(before.size())).map_err(|error| failed(error.into()))?;
+    if size > super::disk_limit() || !has_room(layout, size.saturating_sub(before.size())) {
+        return Err(failed(Errno::DQUOT.into()));
+    }
+    reserve(&file, start, size).map_err(|error| failed(error.into()))?;
     file.write_all(content).map_err(failed)?;
     if !append {
         file.set_len(size).map_err(failed)?;
@@ -129,10 +131,7 @@ pub fn write(path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure
 }
 
 /// Claims the space first, so that a full disk leaves the old content whole.
-fn reserve(file: &File, start: u64, end: u64, growth: u64) -> rustix::io::Result<()> {
-    if end > super::disk_limit() || !has_room(growth) {
-        return Err(Errno::DQUOT);
-    }
+fn reserve(file: &File, start: u64, end: u64) -> rustix::io::Result<()> {
     match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, start, end - start) {
         Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full),
         // Not every file system can reserve, and none can reserve nothing.
@@ -140,24 +139,13 @@ fn reserve(file: &File, start: u64, end: u64, growth: u64) -> rustix::io::Result
     }
 }
 
-/// The host enforces the disk limit by killing commands, which would not stop these writes. So they are
+/// The disk limit is enforced by killing commands, which would not stop these writes. So they are
 /// added up, and when the sum says that the disk may be full, it is measured.
-fn has_room(growth: u64) -> bool {
+fn has_room(layout: &Layout, growth: u64) -> bool {
     static USED: AtomicU64 = AtomicU64::new(0);
     let fits = || growth == 0 || USED.load(Ordering::Relaxed) + growth <= super::disk_limit();
     if !fits() {
-        let mut usage = disk::Usage::default();
-        let writable = [
-            super::folder_of(Area::Workspace),
-            super::folder_of(Area::Home),
-            "/tmp".into(),
-            "/var/tmp".into(),
-        ];
-        writable
-            .iter()
-            .flat_map(|path| disk::open_folder(CWD, path))
-            .for_each(|folder| usage.add_folder(folder.as_fd()));
-        USED.store(usage.bytes, Ordering::Relaxed);
+        USED.store(layout.usage().bytes, Ordering::Relaxed);
     }
     let has_room = fits();
     USED.fetch_add(if has_room { growth } else { 0 }, Ordering::Relaxed);

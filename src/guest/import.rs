@@ -1,62 +1,114 @@
-//! Writing a tree that the host sends.
+//! Writing a tree that the host sends. Each entry takes the place of whatever has its name.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
-use crate::wire::{Area, Entry, EntryKind, Failure, Piece, Receiver};
+use super::Layout;
+use crate::confine::powers::Power;
+use crate::wire::{Entry, EntryKind, Failure, Piece, Receiver};
 
-pub async fn receive(rx: &mut Receiver) -> Result<(), Failure> {
+pub async fn receive(layout: &Layout, exact: bool, rx: &mut Receiver) -> Result<(), Failure> {
+    let _power = Power::raise();
+    let mut import = Import { layout, exact, folders: Vec::new(), unnamed: HashSet::new() };
     let mut open: Option<(File, PathBuf, Entry)> = None;
-    let mut folders = Vec::new();
     loop {
         let piece = rx.receive().await?;
         if let (Piece::Data(bytes), Some((file, path, _))) = (&piece, &mut open) {
             append(file, bytes).map_err(|error| Failure::io(path.display(), error))?;
         } else if let Some((file, path, entry)) = open.take() {
-            close(file, &entry).map_err(|error| Failure::io(path.display(), error))?;
+            close(file, &path, &entry).map_err(|error| Failure::io(path.display(), error))?;
         }
         match piece {
             Piece::Entry(entry) => {
-                let path = locate(entry.area, &entry.path);
-                match create(&path, &entry).map_err(|error| Failure::io(path.display(), error))? {
-                    Some(file) => open = Some((file, path, entry)),
-                    None if entry.kind == EntryKind::Folder => folders.push((path, entry)),
-                    None => {}
-                }
+                let path = import.locate(&entry, &entry.path);
+                let file = import.add(&path, &entry).map_err(|error| Failure::io(path.display(), error))?;
+                open = file.map(|file| (file, path, entry));
             }
-            Piece::End => break,
+            Piece::End => return import.finish(),
             Piece::Data(_) | Piece::Omitted(_) => {}
         }
     }
-    // Last, and children first: filling a folder changes its time, and its mode may forbid that.
-    folders.iter().rev().try_for_each(|(path, entry)| {
-        let result = set_time(path, entry)
-            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(entry.mode)));
-        result.map_err(|error| Failure::io(path.display(), error))
-    })
 }
 
-fn locate(area: Area, path: &[u8]) -> PathBuf {
-    super::folder_of(area).join(OsStr::from_bytes(path))
+struct Import<'a> {
+    layout: &'a Layout,
+    exact: bool,
+    folders: Vec<(PathBuf, Entry)>,
+    /// What the template has in the tree's folders, and the tree has not named so far.
+    unnamed: HashSet<PathBuf>,
 }
 
-fn create(path: &Path, entry: &Entry) -> io::Result<Option<File>> {
-    match &entry.kind {
-        EntryKind::File => return File::create(path).map(Some),
-        EntryKind::Folder => fs::create_dir_all(path)?,
-        EntryKind::HardLink(original) => fs::hard_link(locate(entry.area, original), path)?,
-        EntryKind::Symlink(target) => {
-            symlink(OsStr::from_bytes(target), path)?;
-            set_time(path, entry)?;
-        }
+impl Import<'_> {
+    fn locate(&self, entry: &Entry, path: &[u8]) -> PathBuf {
+        self.layout.folder_of(entry.area).join(OsStr::from_bytes(path)).components().collect()
     }
-    Ok(None)
+
+    /// Returns the file that the next data belongs in.
+    fn add(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
+        self.unnamed.remove(path);
+        match &entry.kind {
+            _ if self.layout.is_mount(path) => {}
+            EntryKind::Unchanged => {}
+            EntryKind::File => return replace(path, || File::create_new(path)).map(Some),
+            EntryKind::Folder => self.add_folder(path, entry)?,
+            EntryKind::HardLink(original) => {
+                replace(path, || fs::hard_link(self.locate(entry, original), path))?
+            }
+            EntryKind::Symlink(target) => {
+                replace(path, || symlink(OsStr::from_bytes(target), path))?;
+                set_owner(path, entry)?;
+                set_time(path, entry)?;
+            }
+        }
+        Ok(None)
+    }
+
+    fn add_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
+        if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+            replace(path, || fs::create_dir(path))?;
+        } else if self.exact {
+            fs::set_permissions(path, Permissions::from_mode(entry.mode | 0o700))?;
+            self.unnamed.extend(fs::read_dir(path)?.flatten().map(|child| child.path()));
+        }
+        self.folders.push((path.to_owned(), entry.clone()));
+        Ok(())
+    }
+
+    fn finish(self) -> Result<(), Failure> {
+        for path in self.unnamed.iter().filter(|path| !self.layout.holds_mount(path)) {
+            remove(path).map_err(|error| Failure::io(path.display(), error))?;
+        }
+        // Last, and children first: filling a folder changes its time, and its mode may forbid that.
+        self.folders.iter().rev().try_for_each(|(path, entry)| {
+            let result = set_owner(path, entry)
+                .and_then(|()| set_time(path, entry))
+                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(entry.mode)));
+            result.map_err(|error| Failure::io(path.display(), error))
+        })
+    }
+}
+
+/// Makes something, and clears the way for it if need be.
+fn replace<T>(path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match make() {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => remove(path)?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?
+        }
+        made => return made,
+    }
+    make()
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if fs::symlink_metadata(path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
 /// Zeros become a hole, so that a sparse file stays sparse.
@@ -69,9 +121,19 @@ fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
     file.set_len(end)
 }
 
-fn close(file: File, entry: &Entry) -> io::Result<()> {
+fn close(file: File, path: &Path, entry: &Entry) -> io::Result<()> {
+    // First, because a change of owner clears the set-id bits.
+    set_owner(path, entry)?;
     file.set_permissions(Permissions::from_mode(entry.mode))?;
     Ok(rustix::fs::futimens(file, &times(entry))?)
+}
+
+fn set_owner(path: &Path, entry: &Entry) -> io::Result<()> {
+    match entry.owner.map_or(Ok(()), |(user, group)| lchown(path, Some(user), Some(group))) {
+        // This sandbox has only one user.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        result => result,
+    }
 }
 
 fn set_time(path: &Path, entry: &Entry) -> io::Result<()> {

@@ -1,136 +1,153 @@
 //! PID 1 of every sandbox: runs commands and moves files for the host.
 //!
-//! It decides nothing, and holds no secret and no privilege that its commands lack. It has one thread,
-//! so it keeps answering when commands have used up the process limit.
+//! It decides nothing, and holds no secret and no privilege that reaches outside the sandbox. It has one
+//! thread, so it keeps answering when commands have used up the process limit.
 
+pub mod account;
+pub mod container;
+mod counters;
 mod export;
 mod family;
 mod files;
+pub mod furnish;
+mod gvisor;
 mod import;
+pub mod jailed;
+mod layout;
 mod output;
 mod process;
+mod warden;
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::cell::RefCell;
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::DumpableBehavior;
-use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 
+pub use self::account::Account;
+pub use self::counters::Counters;
+use self::layout::Layout;
+pub use self::layout::change_time;
 use self::process::Processes;
-use crate::wire::{self, Area, Channel, Failure, Offsets, Reply, Request};
+use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport};
 
-/// The argument that makes the guest binary an agent.
-pub const MODE: &str = "agent";
+struct Agent {
+    layout: Layout,
+    processes: Processes,
+    /// Limits that the host cannot see being hit: the kernel's counts, and the warden's.
+    counters: Counters,
+    incidents: RefCell<Vec<Incident>>,
+}
 
-/// Serves each connection that is passed in over stdin, a Unix socket, until that socket closes.
-pub fn main() -> io::Result<()> {
-    // Commands share this user. Undumpable, the agent cannot be traced and its descriptors cannot be
-    // taken; as PID 1, it gets no signal from them that it has no handler for.
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // That goes for Rust's handlers for a stack overflow too: two faults at once would overflow their stack.
-    crate::sys::reset_signals();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    LocalSet::new().block_on(&runtime, async {
-        let mut exits = signal(SignalKind::child())?;
-        // A write past the file size limit must fail, not kill.
-        let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-        let processes = Rc::new(Processes::new());
-        let reaper = processes.clone();
-        spawn_local(async move {
-            while exits.recv().await.is_some() {
-                reaper.reap();
+impl Agent {
+    /// `env` is added to the agent's own for every command.
+    fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters) -> Self {
+        Self { layout, processes: Processes::new(env), counters, incidents: RefCell::default() }
+    }
+
+    /// Reaps children for as long as `work` lasts.
+    fn run(self, work: impl AsyncFnOnce(Rc<Self>) -> io::Result<()>) -> io::Result<()> {
+        // Commands share this user. Undumpable, the agent cannot be traced and its descriptors cannot be
+        // taken; as PID 1, it gets no signal from them that it has no handler for.
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        // That goes for Rust's handlers for a stack overflow too: two faults at once would overflow their stack.
+        crate::sys::reset_signals();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        LocalSet::new().block_on(&runtime, async {
+            let mut exits = signal(SignalKind::child())?;
+            // A write past the file size limit must fail, not kill.
+            let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+            let agent = Rc::new(self);
+            let reaper = agent.clone();
+            spawn_local(async move {
+                while exits.recv().await.is_some() {
+                    reaper.processes.reap();
+                }
+            });
+            work(agent).await
+        })
+    }
+
+    /// Answers requests until the connection ends.
+    async fn serve(self: Rc<Self>, connection: impl Transport) {
+        let answer = async |agent: Rc<Self>, mut channel| {
+            let reply = agent.carry_out(&mut channel).await.unwrap_or_else(Reply::Failed);
+            // If the host has gone, there is nobody to tell.
+            let _ = channel.tx.send(&reply).await;
+        };
+        wire::serve(connection, wire::REQUEST_LIMIT, |channel| {
+            drop(spawn_local(answer(self.clone(), channel)))
+        })
+        .await;
+    }
+
+    async fn carry_out(&self, channel: &mut Channel) -> Result<Reply, Failure> {
+        let Self { layout, processes, .. } = self;
+        match channel.rx.receive().await? {
+            Request::Start { command, stdin, wait_ms } => {
+                processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
+                self.watch(channel, command.pid, Offsets::default(), wait_ms).await
             }
-        });
-        let door = socket(io::stdin().as_fd().try_clone_to_owned()?)?;
-        while let Some(connection) =
-            door.async_io(tokio::io::Interest::READABLE, || next_connection(&door)).await?
-        {
-            let processes = processes.clone();
-            spawn_local(wire::serve(socket(connection)?, wire::REQUEST_LIMIT, move |channel| {
-                spawn_local(answer(processes.clone(), channel));
-            }));
+            Request::Attach(command) => {
+                let report = processes.attach(&command, &layout.expand(&command.cwd), channel).await?;
+                Ok(self.with_incidents(report))
+            }
+            Request::Watch { pid, from, wait_ms } => self.watch(channel, pid, from, wait_ms).await,
+            Request::Signal { pid, signal } => processes.get(pid)?.signal(signal).map(|()| Reply::Done),
+            Request::Forget(pids) => {
+                pids.into_iter().for_each(|pid| processes.forget(pid));
+                Ok(Reply::Done)
+            }
+            Request::Read { path, range, max_bytes } => {
+                files::read(&layout.expand(&path), range, max_bytes, &mut channel.tx).await
+            }
+            Request::Write { path, content, append } => {
+                files::write(layout, &layout.expand(&path), &content, append)
+            }
+            Request::Import { exact } => {
+                import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
+            }
+            Request::Export => export::send(layout, &mut channel.tx).await,
         }
-        Ok(())
-    })
-}
+    }
 
-fn socket(descriptor: OwnedFd) -> io::Result<UnixStream> {
-    rustix::io::ioctl_fionbio(&descriptor, true)?;
-    UnixStream::from_std(descriptor.into())
-}
-
-fn next_connection(door: &UnixStream) -> io::Result<Option<OwnedFd>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-    Ok(control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    }))
-}
-
-async fn answer(processes: Rc<Processes>, mut channel: Channel) {
-    let reply = carry_out(&processes, &mut channel).await.unwrap_or_else(Reply::Failed);
-    // If the host has gone, there is nobody to tell.
-    let _ = channel.tx.send(&reply).await;
-}
-
-async fn carry_out(processes: &Processes, channel: &mut Channel) -> Result<Reply, Failure> {
-    let watch = async |channel: &mut Channel, pid, from, wait_ms| {
-        let process = processes.get(pid)?;
+    async fn watch(
+        &self,
+        channel: &mut Channel,
+        pid: wire::Pid,
+        from: Offsets,
+        wait_ms: u64,
+    ) -> Result<Reply, Failure> {
+        let process = self.processes.get(pid)?;
         tokio::select! {
             biased;
             () = process.ended() => {}
-            () = channel.rx.hung_up() => {}
+            // No report would arrive, so its incidents wait for the next.
+            () = channel.rx.hung_up() => return Ok(Reply::Done),
             () = tokio::time::sleep(Duration::from_millis(wait_ms)) => {}
         }
-        Ok(Reply::Report(process.report(from)))
-    };
-    match channel.rx.receive().await? {
-        Request::Start { command, stdin, wait_ms } => {
-            processes.start(&command, stdin.into_vec())?;
-            watch(channel, command.pid, Offsets::default(), wait_ms).await
+        Ok(self.with_incidents(process.report(from)))
+    }
+
+    fn with_incidents(&self, report: Report) -> Reply {
+        Reply::Report(Report {
+            incidents: [self.incidents.take(), self.counters.incidents()].concat(),
+            ..report
+        })
+    }
+
+    fn note(&self, incident: Incident) {
+        let mut incidents = self.incidents.borrow_mut();
+        if !incidents.contains(&incident) {
+            incidents.push(incident);
         }
-        Request::Attach(command) => processes.attach(&command, channel).await.map(Reply::Report),
-        Request::Watch { pid, from, wait_ms } => watch(channel, pid, from, wait_ms).await,
-        Request::Signal { pid, signal } => processes.get(pid)?.signal(signal).map(|()| Reply::Done),
-        Request::Forget(pids) => {
-            pids.into_iter().for_each(|pid| processes.forget(pid));
-            Ok(Reply::Done)
-        }
-        Request::Read { path, range, max_bytes } => {
-            files::read(&expand(&path), range, max_bytes, &mut channel.tx).await
-        }
-        Request::Write { path, content, append } => files::write(&expand(&path), &content, append),
-        Request::Import => import::receive(&mut channel.rx).await.map(|()| Reply::Done),
-        Request::Export(folders) => export::send(&folders, &mut channel.tx).await,
     }
 }
 
 /// The runtime makes the sandbox's disk limit the limit on each file's size too.
 fn disk_limit() -> u64 {
     rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
-}
-
-fn folder_of(area: Area) -> PathBuf {
-    match area {
-        Area::Workspace => wire::WORKDIR.into(),
-        Area::Home => std::env::var_os("HOME").map_or_else(|| "/root".into(), PathBuf::from),
-        Area::System => "/".into(),
-    }
-}
-
-fn expand(path: &str) -> PathBuf {
-    match path.strip_prefix('~') {
-        Some(rest) => folder_of(Area::Home).join(rest.trim_start_matches('/')),
-        None => path.into(),
-    }
 }

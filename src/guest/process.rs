@@ -11,19 +11,21 @@ use std::rc::Rc;
 use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 
 use super::family::Family;
 use super::output::{Budget, Output};
 use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report};
 
-const SHELLS: [&str; 3] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
+const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
 const READ_SIZE: usize = 64 << 10;
 
 pub struct Processes {
     by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
     spools: Rc<Budget>,
+    env: Vec<(String, String)>,
+    started: Notify,
 }
 
 pub struct Process {
@@ -41,8 +43,18 @@ struct Tap {
 }
 
 impl Processes {
-    pub fn new() -> Self {
-        Self { by_id: RefCell::default(), spools: Budget::new(super::disk_limit()) }
+    pub fn new(env: Vec<(String, String)>) -> Self {
+        Self {
+            by_id: RefCell::default(),
+            spools: Budget::new(super::disk_limit()),
+            env,
+            started: Notify::new(),
+        }
+    }
+
+    /// Resolves at once if a command has started since the last time.
+    pub async fn next_start(&self) {
+        self.started.notified().await;
     }
 
     pub fn get(&self, pid: wire::Pid) -> Result<Rc<Process>, Failure> {
@@ -55,8 +67,8 @@ impl Processes {
     }
 
     /// Starts a command whose output is kept, to be read by offset.
-    pub fn start(&self, command: &Command, input: Vec<u8>) -> Result<(), Failure> {
-        let (process, stdin) = self.spawn(command, !input.is_empty())?;
+    pub fn start(&self, command: &Command, cwd: &Path, input: Vec<u8>) -> Result<(), Failure> {
+        let (process, stdin) = self.spawn(command, cwd, !input.is_empty())?;
         if let Some(mut stdin) = stdin {
             spawn_local(async move { stdin.write_all(&input).await });
         }
@@ -65,8 +77,13 @@ impl Processes {
     }
 
     /// Runs a command joined to `channel`, at the pace of whoever reads the other end.
-    pub async fn attach(&self, command: &Command, channel: &mut Channel) -> Result<Report, Failure> {
-        let (process, mut stdin) = self.spawn(command, true)?;
+    pub async fn attach(
+        &self,
+        command: &Command,
+        cwd: &Path,
+        channel: &mut Channel,
+    ) -> Result<Report, Failure> {
+        let (process, mut stdin) = self.spawn(command, cwd, true)?;
         let feed = async {
             while let Ok(input) = channel.rx.receive().await {
                 match (input, &mut stdin) {
@@ -84,19 +101,30 @@ impl Processes {
         Ok(process.report(Offsets::END))
     }
 
-    fn spawn(&self, command: &Command, piped: bool) -> Result<(Rc<Process>, Option<pipe::Sender>), Failure> {
+    fn spawn(
+        &self,
+        command: &Command,
+        cwd: &Path,
+        piped: bool,
+    ) -> Result<(Rc<Process>, Option<pipe::Sender>), Failure> {
         self.make_room_for_output();
-        let cwd = super::expand(&command.cwd);
-        let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("/bin/sh");
+        let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).ok_or_else(|| {
+            Failure::new(
+                FailureKind::Invalid,
+                "this sandbox has no /bin/sh to run commands. Use a template that has",
+            )
+        })?;
         let family = Family::of(command.pid);
         let mut launch = std::process::Command::new(shell);
-        launch.args(["-c", "--", &command.line]).current_dir(&cwd).envs(command.env.iter().cloned());
+        launch.args(["-c", "--", &command.line]).current_dir(cwd);
+        launch.envs(self.env.iter().chain(&command.env).cloned());
         launch.stdin(if piped { Stdio::piped() } else { Stdio::null() });
         launch.stdout(Stdio::piped()).stderr(Stdio::piped());
         family.found(&mut launch);
 
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
         let mut child = launch.spawn().map_err(failed)?;
+        self.started.notify_one();
         // When memory ends, the kernel should pick a command and not the agent. The child cannot set this
         // itself, being undumpable until its exec.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
@@ -173,6 +201,7 @@ impl Process {
             exit_code: *self.exit_code.borrow(),
             stdout: excerpt(&self.stdout, from.stdout),
             stderr: excerpt(&self.stderr, from.stderr),
+            incidents: Vec::new(),
         }
     }
 

@@ -22,7 +22,6 @@ struct Recipe {
     show: Vec<PathBuf>,
     hide: Vec<PathBuf>,
     path: Vec<PathBuf>,
-    env: BTreeMap<String, String>,
     toolchains: Vec<Toolchain>,
 }
 
@@ -67,7 +66,7 @@ pub struct View {
 impl View {
     pub fn of(machine: &Machine<'_>) -> Self {
         let caller = machine.caller;
-        let mut view = Self { env: RECIPE.env.clone(), ..Self::default() };
+        let mut view = Self { env: super::quiet_env(), ..Self::default() };
         view.show(RECIPE.show.iter().flat_map(|pattern| expand(pattern)));
         view.show(machine.extra.iter().cloned());
 

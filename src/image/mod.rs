@@ -1,28 +1,68 @@
 //! Templates: what a sandbox has in it before anything is written.
+//!
+//! Every image, wherever it comes from, is checked once and kept in one [`Library`], from which each
+//! runtime takes it. An image is untrusted input: nothing here runs any of it, or writes a path that it names.
 
+pub mod archive;
+mod catalogue;
 pub mod host;
+mod intake;
+pub mod layer;
+mod library;
+mod login;
+mod meter;
+pub mod registry;
 
-use crate::api::{Error, Result, TemplateInfo};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use self::catalogue::{Catalogue, Recipe, Source};
+pub use self::intake::ARCHITECTURE;
+pub use self::library::{Image, Library, Scratch};
+pub use self::login::docker_folder;
+pub use self::meter::Meter;
+
+/// The default template of a sandbox that cannot have `host`.
+pub const BASE: &str = "base";
+
+/// What every sandbox starts with, so that nothing waits for a terminal.
+const QUIET_ENV: [(&str, &str); 7] = [
+    ("LANG", "C.UTF-8"),
+    ("TERM", "dumb"),
+    ("PAGER", "cat"),
+    ("GIT_PAGER", "cat"),
+    ("GIT_EDITOR", "true"),
+    ("GIT_TERMINAL_PROMPT", "0"),
+    ("DEBIAN_FRONTEND", "noninteractive"),
+];
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+fn quiet_env() -> BTreeMap<String, String> {
+    QUIET_ENV.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// The variables of a client's environment that templates depend on.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    host::variables().chain(login::VARIABLES).chain(registry::VARIABLES).chain([library::VARIABLE])
+}
 
 pub enum Template {
     Host(host::View),
+    Image(Fitted),
 }
 
-impl Template {
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Host(_) => host::NAME,
-        }
-    }
+/// An image, with a template's settings over its own.
+pub struct Fitted {
+    pub image: Arc<Image>,
+    pub user: String,
+    pub env: BTreeMap<String, String>,
 }
 
-pub fn list() -> Vec<TemplateInfo> {
-    vec![TemplateInfo { name: host::NAME.into(), description: host::description().into() }]
-}
-
-pub fn resolve(name: Option<&str>, machine: &host::Machine<'_>) -> Result<Template> {
-    match name {
-        None | Some(host::NAME) => Ok(Template::Host(host::View::of(machine))),
-        Some(other) => Err(Error::not_found(format!("there is no template `{other}`. Use `{}`", host::NAME))),
+impl Fitted {
+    pub fn new(image: Arc<Image>, recipe: &Recipe) -> Self {
+        let mut env = quiet_env();
+        env.insert("PATH".into(), USUAL_PATH.into());
+        env.extend(image.env.iter().cloned().chain(recipe.env.iter()));
+        Self { user: recipe.user.clone().unwrap_or_else(|| image.user.clone()), env, image }
     }
 }

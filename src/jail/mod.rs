@@ -6,7 +6,6 @@
 
 mod enter;
 mod root;
-mod seccomp;
 mod watchdog;
 
 use std::fs::{self, File};
@@ -20,7 +19,10 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 
-use self::watchdog::{Verdict, Watchdog};
+use self::watchdog::Watchdog;
+use crate::disk::quota::Verdict;
+use crate::guest::Account;
+use crate::wire::{SetupError, Step};
 use crate::{disk, sys, wire};
 
 /// The argument that makes the guest binary a keeper. Its stdin is the daemon's socket, which brings a
@@ -30,24 +32,32 @@ pub const MODE: &str = "keeper";
 /// The byte that the keeper sends the daemon just before it kills commands for passing the disk limit.
 pub const DISK_FULL: u8 = b'D';
 
-/// The user and group that commands run as. Not root, so they hold no capability even in their own
-/// namespaces, and servers that refuse root will start.
-pub const USER_ID: u32 = 1000;
-
 /// All that makes one sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// Holds all that the sandbox writes, and is removed with it.
     pub folder: PathBuf,
-    /// The host's user and group behind [`USER_ID`].
+    /// The sandbox's only user, and the host's user and group behind it.
+    pub account: Account,
     pub host_ids: (u32, u32),
     pub cgroups: Cgroups,
+    /// Without one, the root is empty and read-only.
+    pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
-    pub hostname: String,
     pub env: Vec<(String, String)>,
     pub pids: u64,
     pub disk_bytes: u64,
     pub shm_bytes: u64,
+}
+
+/// An image as the root. `upper` must already hold a folder for /dev, /proc, /sys and each writable
+/// mount: those hide any link of the image's, which would lead out to the host while the root is built.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overlay {
+    /// Lowest first.
+    pub layers: Vec<PathBuf>,
+    pub upper: PathBuf,
+    pub work: PathBuf,
 }
 
 /// Ready-made cgroups to join, and to remove afterwards.
@@ -57,7 +67,7 @@ pub struct Cgroups {
     pub v2: Option<PathBuf>,
 }
 
-/// One addition to the empty root, made in order.
+/// One addition to the root, made in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Mount {
     ReadOnly {
@@ -80,28 +90,6 @@ pub enum Mount {
         at: PathBuf,
         content: String,
     },
-}
-
-/// The step of the set-up that failed.
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
-#[error("cannot {step}: {cause}")]
-pub struct SetupError {
-    pub step: String,
-    pub cause: String,
-    pub errno: Option<i32>,
-}
-
-trait Step<T> {
-    fn step(self, name: impl std::fmt::Display) -> Result<T, SetupError>;
-}
-
-impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, name: impl std::fmt::Display) -> Result<T, SetupError> {
-        self.map_err(|error| {
-            let error = error.into();
-            SetupError { step: name.to_string(), cause: error.to_string(), errno: error.raw_os_error() }
-        })
-    }
 }
 
 pub fn main() -> io::Result<()> {
@@ -157,7 +145,7 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     drop(child_link);
     let init =
         Init { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? };
-    map_ids(pid, plan.host_ids, is_root).step("map the user")?;
+    map_ids(pid, plan, is_root).step("map the user")?;
     if !is_root {
         // In the sandbox's user namespace, the keeper can measure what commands have made unreadable.
         rustix::thread::move_into_thread_name_spaces(init.handle.as_fd(), ThreadNameSpaceType::USER)
@@ -174,13 +162,14 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     }
 }
 
-fn map_ids(pid: Pid, (user, group): (u32, u32), is_root: bool) -> io::Result<()> {
+fn map_ids(pid: Pid, plan: &Plan, is_root: bool) -> io::Result<()> {
+    let (Account { uid, gid, .. }, (user, group)) = (&plan.account, plan.host_ids);
     let write = |file, content: &str| fs::write(format!("/proc/{pid}/{file}"), content);
     if !is_root {
         write("setgroups", "deny")?;
     }
-    write("uid_map", &format!("{USER_ID} {user} 1"))?;
-    write("gid_map", &format!("{USER_ID} {group} 1"))
+    write("uid_map", &format!("{uid} {user} 1"))?;
+    write("gid_map", &format!("{gid} {group} 1"))
 }
 
 /// Returns when the sandbox should end: the daemon has let go, PID 1 has died, or the disk is in danger.

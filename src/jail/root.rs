@@ -1,9 +1,9 @@
-//! The sandbox's file system: an empty root, and only what the plan adds to it.
+//! The sandbox's file system: an empty root or an image, and only what the plan adds to it.
 
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -12,8 +12,9 @@ use rustix::mount::{
     MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use super::{Mount, Plan, SetupError, Step};
+use super::{Mount, Overlay, Plan};
 use crate::sys;
+use crate::wire::{SetupError, Step};
 
 /// Where the new root is put together. Any folder does: this mount namespace is private.
 const STAGE: &str = "/tmp";
@@ -27,6 +28,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 /// What a fresh /proc would still tell about the host and its user.
 const HIDDEN_IN_PROC: [&str; 3] = ["proc/cmdline", "proc/keys", "proc/key-users"];
+/// An image's root is writable, so these get a small file system of their own, which is then sealed.
+const OWN_FOLDERS: [&str; 2] = ["dev", "sys"];
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -34,20 +37,26 @@ const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub struct Sources {
     mounts: std::vec::IntoIter<OwnedFd>,
     devices: Vec<OwnedFd>,
+    /// An overlay's work folder, its upper folder, and its layers from the top down.
+    overlay: Option<Vec<File>>,
 }
 
 impl Sources {
-    pub fn open(mounts: &[Mount]) -> Result<Self, SetupError> {
+    pub fn open(plan: &Plan) -> Result<Self, SetupError> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make mounts private")?;
         let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-        let sources = mounts.iter().filter_map(|mount| match mount {
+        let sources = plan.mounts.iter().filter_map(|mount| match mount {
             Mount::ReadOnly { host, .. } => Some(detach(host, inert | read_only)),
             Mount::Writable { host, .. } => Some(detach(host, inert)),
             Mount::Hide { .. } | Mount::Link { .. } | Mount::File { .. } => None,
         });
+        let open_overlay = |Overlay { layers, upper, work }: &Overlay| {
+            [work, upper].into_iter().chain(layers.iter().rev()).map(File::open).collect::<io::Result<_>>()
+        };
         Ok(Self {
+            overlay: plan.overlay.as_ref().map(open_overlay).transpose().step("open the image's layers")?,
             mounts: sources.collect::<Result<Vec<_>, _>>()?.into_iter(),
             // A device can be written through a read-only mount; its times and mode cannot.
             devices: DEVICES
@@ -68,14 +77,44 @@ fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError
 }
 
 pub fn build(plan: &Plan, mut sources: Sources) -> Result<(), SetupError> {
-    rustix::mount::mount("tmpfs", STAGE, "tmpfs", INERT, c"mode=755").step("mount the root")?;
+    let overlay = sources.overlay.take();
+    match &overlay {
+        Some(folders) => mount_overlay(folders).step("mount the image")?,
+        None => mount_tmpfs(STAGE).step("mount the root")?,
+    }
     std::env::set_current_dir(STAGE).step("enter the root")?;
+    let sealed = if overlay.is_some() { &OWN_FOLDERS[..] } else { &["."] };
+    overlay
+        .iter()
+        .flat_map(|_| OWN_FOLDERS)
+        .try_for_each(mount_tmpfs)
+        .step("cover the image's /dev and /sys")?;
     for mount in &plan.mounts {
         add(mount, &mut sources).step(format_args!("add {mount:?}"))?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
-    add_proc().step("mount /proc")?;
+    add_proc(plan.account.uid == 0).step("mount /proc")?;
+    sealed.iter().copied().try_for_each(seal).step("seal the root")?;
     pivot().step("leave the host's root")
+}
+
+fn mount_tmpfs(at: &str) -> io::Result<()> {
+    Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT, c"mode=755")?)
+}
+
+/// Descriptors keep the options short and free of commas. `volatile` spares the host a sync of its whole
+/// disk when the sandbox ends.
+fn mount_overlay(folders: &[File]) -> io::Result<()> {
+    let paths: Vec<_> =
+        folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())).collect();
+    let [work, upper, layers @ ..] = &paths[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
+    let options = format!("userxattr,volatile,workdir={work},upperdir={upper},lowerdir={}", layers.join(":"));
+    Ok(rustix::mount::mount("overlay", STAGE, "overlay", INERT, CString::new(options)?.as_c_str())?)
+}
+
+/// Makes one mount read-only, and not those beneath it.
+fn seal(at: &str) -> io::Result<()> {
+    sys::restrict_mount(File::open(at)?.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
 }
 
 fn add(mount: &Mount, sources: &mut Sources) -> io::Result<()> {
@@ -136,9 +175,14 @@ fn add_devices(devices: Vec<OwnedFd>, shm_bytes: u64) -> io::Result<()> {
     Ok(rustix::mount::mount("tmpfs", "dev/shm", "tmpfs", INERT, options.as_c_str())?)
 }
 
-fn add_proc() -> io::Result<()> {
-    fs::create_dir("proc")?;
+fn add_proc(for_root: bool) -> io::Result<()> {
+    fs::create_dir_all("proc")?;
     rustix::mount::mount("proc", "proc", "proc", INERT | MountFlags::NOEXEC, None)?;
+    // The settings of the sandbox's own namespaces belong to its root.
+    if for_root {
+        rustix::mount::mount_bind("proc/sys", "proc/sys")?;
+        seal("proc/sys")?;
+    }
     HIDDEN_IN_PROC.iter().try_for_each(|at| hide(at.as_ref()))
 }
 
@@ -146,6 +190,5 @@ fn pivot() -> io::Result<()> {
     // Pivoting onto itself stacks the old root on top of the new, from where it is detached.
     rustix::process::pivot_root(".", ".")?;
     rustix::mount::unmount(".", UnmountFlags::DETACH)?;
-    std::env::set_current_dir("/")?;
-    sys::restrict_mount(File::open("/")?.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
+    std::env::set_current_dir("/")
 }

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use toml::Spanned;
 
 use super::rules::{RuleSpec, Rules};
-use super::{Policy, WorkspacePolicy};
+use super::{ImagePolicy, Policy, WorkspacePolicy};
 use crate::api::{self, Error, Isolation, Limits, Result, RuntimeChoice, Whole};
 
 const MAX_SIZE: usize = 1 << 20;
@@ -20,6 +21,7 @@ struct File {
     runtime: RuntimeChoice,
     min_isolation: Isolation,
     template: Option<String>,
+    images: ImagePolicy,
     limits: Limits,
     workspace: Workspace,
     host: Host,
@@ -76,25 +78,28 @@ impl TryFrom<String> for Pattern {
     }
 }
 
+/// Reads any of the user's TOML files.
+pub fn parse_toml<T: DeserializeOwned>(source: &Path, bytes: &[u8]) -> Result<T> {
+    let broken = |offset, cause: &str| broken(source, bytes, offset, cause);
+    if bytes.len() > MAX_SIZE {
+        return Err(broken(MAX_SIZE, "the file is over the limit of 1 MiB"));
+    }
+    let text = str::from_utf8(bytes).map_err(|error| broken(error.valid_up_to(), "the file is not UTF-8"))?;
+    toml::from_str(text).map_err(|error| {
+        broken(error.span().map_or(0, |span| span.start), &api::explain_unknown(error.message(), "key"))
+    })
+}
+
+fn broken(source: &Path, bytes: &[u8], offset: usize, cause: &str) -> Error {
+    let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+    let cause = api::abridged(cause.trim_end(), 400);
+    Error::invalid(format!("{}, line {line}: {cause}. The user must correct that file", source.display()))
+}
+
 impl Policy {
     pub fn parse(source: &Path, bytes: &[u8]) -> Result<Self> {
-        let broken = |offset: usize, cause: &str| {
-            let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
-            let cause = api::abridged(cause.trim_end(), 400);
-            Error::invalid(format!(
-                "{}, line {line}: {cause}. The user must correct that file",
-                source.display()
-            ))
-        };
-        if bytes.len() > MAX_SIZE {
-            return Err(broken(MAX_SIZE, "the file is over the limit of 1 MiB"));
-        }
-        let text =
-            str::from_utf8(bytes).map_err(|error| broken(error.valid_up_to(), "the file is not UTF-8"))?;
-        let file: File = toml::from_str(text).map_err(|error| {
-            broken(error.span().map_or(0, |span| span.start), &api::explain_unknown(error.message(), "key"))
-        })?;
-
+        let broken = |offset, cause: &str| broken(source, bytes, offset, cause);
+        let file: File = parse_toml(source, bytes)?;
         let mut rules = Vec::new();
         for rule in file.rules {
             let start = rule.span().start;
@@ -107,6 +112,7 @@ impl Policy {
             runtime: file.runtime,
             min_isolation: file.min_isolation,
             template: file.template,
+            images: file.images,
             limits: file.limits,
             workspace: WorkspacePolicy {
                 roots: folders(file.workspace.roots),
@@ -167,7 +173,7 @@ mod tests {
 
         #[test]
         fn no_unknown_key_passes_in_any_table(
-            table in "|\\[limits\\]|\\[workspace\\]|\\[host\\]|\\[\\[rules\\]\\]\naction = 'deny'",
+            table in "|\\[limits\\]|\\[workspace\\]|\\[host\\]|\\[images\\]|\\[\\[rules\\]\\]\naction = 'deny'",
             key in "x[a-z_]{0,12}",
         ) {
             let message = parse(format!("{table}\n{key} = 1")).unwrap_err().message;

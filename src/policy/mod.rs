@@ -5,13 +5,16 @@
 
 mod config;
 mod folders;
+mod images;
 mod rules;
 
 use std::path::{Path, PathBuf};
 
+pub use self::config::parse_toml;
 pub use self::folders::{Places, is_credential_folder};
+pub use self::images::ImagePolicy;
 pub use self::rules::{Facts, Rules};
-use crate::api::{Create, Error, Isolation, Limits, Result, RuntimeChoice};
+use crate::api::{Create, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice};
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -20,6 +23,7 @@ pub struct Policy {
     pub runtime: RuntimeChoice,
     pub min_isolation: Isolation,
     pub template: Option<String>,
+    pub images: ImagePolicy,
     pub limits: Limits,
     pub workspace: WorkspacePolicy,
     /// Host folders that the `host` template shows besides its own.
@@ -79,6 +83,21 @@ impl Policy {
              Choose a stronger runtime",
             runtime.isolation(),
             self.floor(),
+            self.source.display()
+        )))
+    }
+
+    /// For an image that no template names. The user's own default needs no second mention.
+    pub fn check_image(&self, image: &ImageRef) -> Result<()> {
+        let is_default = self
+            .template
+            .as_ref()
+            .is_some_and(|name| name.contains(['/', ':', '@']) && name.parse().as_ref() == Ok(image));
+        if is_default || self.images.allows(image) {
+            return Ok(());
+        }
+        Err(Error::denied(format!(
+            "the image {image} is not allowed. Use a template from `list`, or have the user add it to images.allow in {}",
             self.source.display()
         )))
     }

@@ -28,8 +28,10 @@ pub async fn exec((sandbox, permit): (Lease, Permit<Exec>)) -> Result<CommandRes
     let stdin = request.stdin.map(|text| text.as_bytes().to_vec()).unwrap_or_default();
 
     let start = Request::Start { command, stdin: stdin.into(), wait_ms: millis(wait) };
-    let report =
-        sandbox.guest.report(&start, wait).await.inspect_err(|error| forget_if_refused(&charge, error))?;
+    let report = match sandbox.guest.report(&start, wait).await {
+        Ok(report) => report,
+        Err(error) => return Err(failed(&sandbox, charge, error).await),
+    };
     let process = charge.process.clone();
     let timed_out = report.exit_code.is_none() && wait == timeout;
     if timed_out {
@@ -48,16 +50,18 @@ fn prepare(sandbox: &Lease, request: &Exec) -> Result<(Charge, wire::Command, Du
         pid: charge.process.id.0,
         line: request.command.to_string(),
         cwd: request.cwd.as_deref().unwrap_or(WORKDIR).into(),
-        env: sandbox.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
+        env: sandbox.origin.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
     };
     Ok((charge, command, timeout))
 }
 
 /// Any error but a lost or stalled connection is the guest's own word that nothing started.
-fn forget_if_refused(charge: &Charge, error: &Error) {
+async fn failed(sandbox: &Sandbox, charge: Charge, error: Error) -> Error {
     if error.code != Code::Unavailable {
         charge.never_started();
     }
+    drop(charge);
+    sandbox.explain(error).await
 }
 
 pub async fn follow((sandbox, permit): (Lease, Permit<api::Process>)) -> Result<ProcessResult> {
@@ -162,7 +166,10 @@ pub async fn attach(
             let output = match guest::receive(&mut channel.rx).await? {
                 Reply::Stdout(bytes) => Output::Stdout(bytes.into_vec()),
                 Reply::Stderr(bytes) => Output::Stderr(bytes.into_vec()),
-                Reply::Report(Report { exit_code: Some(code), .. }) => return Ok(code),
+                Reply::Report(Report { exit_code: Some(code), incidents, .. }) => {
+                    sandbox.guest.remember(&incidents);
+                    return Ok(code);
+                }
                 _ => return Err(guest::confused()),
             };
             attachment.output.send(output).await.map_err(|_| wire::Error::Closed)?;
@@ -173,7 +180,10 @@ pub async fn attach(
         charge.time_out().await;
     };
     let relayed = wire::beside(relay, async { tokio::join!(feed, deadline) }).await;
-    let exit_code = relayed.inspect_err(|error| forget_if_refused(&charge, error))?;
+    let exit_code = match relayed {
+        Ok(exit_code) => exit_code,
+        Err(error) => return Err(failed(&sandbox, charge, error).await),
+    };
     charge.process.note_exit(Some(exit_code));
     Ok(outcome(&sandbox, &charge.process, Some(exit_code)))
 }

@@ -1,33 +1,58 @@
 //! `create`: from a request to a sandbox that is ready for its first command.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::guest::{Guest, PATIENCE};
-use super::sandbox::Sandbox;
+use super::content::Content;
+use super::guest::Guest;
+use super::sandbox::{Origin, Sandbox};
 use super::{Context, Service, snapshots, timestamp};
-use crate::api::{Create, Created, Door, Error, Result, SandboxId, SandboxInfo, WORKDIR};
+use crate::api::{Create, Created, Door, Error, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR};
 use crate::gate::{Launch, Permit, Workspace};
-use crate::image::{self, Template, host};
+use crate::image::{self, Fitted, Recipe, Source, Template, host};
 use crate::policy::Places;
-use crate::runtime::Spec;
+use crate::runtime::{Chosen, Spec, Wish};
 use crate::store::SnapshotRecord;
-use crate::wire::{self, Area, Entry, EntryKind, Piece, Request, Timestamp};
 use crate::workspace;
 
-/// So that `git commit` works in any repository. One copied from the host brings the user's own name.
-const GIT_CONFIG: &str =
-    "[user]\n\tname = Agent\n\temail = agent@sandbox.invalid\n[init]\n\tdefaultBranch = main\n";
+/// What a request names, once it has been looked up.
+struct Named {
+    snapshot: Option<SnapshotRecord>,
+    recipe: Recipe,
+}
 
 impl Service {
     pub(super) async fn create(&self, context: &Context, request: Create) -> Result<Created> {
         let id = SandboxId::random()?;
-        let permit = self.gate.admit(&context.asker(), Some(&id), self.plan(context, request)?)?;
-        self.launch(context, id, permit).await
+        // A request for what does not exist passes the gate too, so that the attempt is on record.
+        let named = self.look_up(context, &request).await;
+        let launch = self.plan(context, request, named.as_ref().ok())?;
+        let permit = self.gate.admit(&context.asker(), Some(&id), launch)?;
+        self.launch(context, id, permit, named?).await
     }
 
-    fn plan(&self, context: &Context, request: Create) -> Result<Launch> {
+    async fn look_up(&self, context: &Context, request: &Create) -> Result<Named> {
+        let snapshot = match &request.from_snapshot {
+            Some(reference) => Some(snapshots::find(&self.store, context, reference).await?),
+            None => None,
+        };
+        let wish = wish(context, request);
+        let inherited = snapshot.as_ref().map(|record| record.info.template.as_str());
+        // A snapshot of the host template moves to the default image on a runtime that cannot have it.
+        let inherited = inherited.filter(|name| *name != host::NAME || wish.admits_host());
+        let recipe = match request.template.as_deref().or(inherited) {
+            Some(name) => self.catalogue(context)?.find(name)?,
+            None => self.default_recipe(context, wish)?,
+        };
+        Ok(Named { snapshot, recipe })
+    }
+
+    pub(super) fn default_recipe(&self, context: &Context, wish: Wish) -> Result<Recipe> {
+        let usual = if wish.admits_host() { host::NAME } else { image::BASE };
+        self.catalogue(context)?.find(context.policy.template.as_deref().unwrap_or(usual))
+    }
+
+    fn plan(&self, context: &Context, request: Create, named: Option<&Named>) -> Result<Launch> {
         if request.workspace.is_some() && request.from_snapshot.is_some() {
             return Err(Error::invalid(
                 "a snapshot brings its own workspace: give `workspace` or `from_snapshot`, not both",
@@ -43,56 +68,80 @@ impl Service {
                 .collect();
             Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots }
         });
+        let image = named.and_then(|named| match &named.recipe.source {
+            Source::Registry { image, is_template: false } => Some(image.clone()),
+            _ => None,
+        });
         Ok(Launch {
-            runtime: request.runtime.unwrap_or(policy.runtime),
+            runtime: wish(context, &request).runtime,
             limits: policy.limits_for(&request),
             places: Places {
                 home: resolved(&caller.home),
                 state: self.state.0.clone(),
                 config: resolved(&caller.config),
             },
+            image,
             workspace,
             request,
         })
     }
 
-    async fn launch(&self, context: &Context, id: SandboxId, permit: Permit<Launch>) -> Result<Created> {
-        let Launch { request, runtime, limits, workspace, places } = permit.into_inner();
+    async fn launch(
+        &self,
+        context: &Context,
+        id: SandboxId,
+        permit: Permit<Launch>,
+        named: Named,
+    ) -> Result<Created> {
+        let (Launch { request, limits, workspace, places, .. }, Named { snapshot, recipe }) =
+            (permit.into_inner(), named);
         let project = context.project.folder.to_string_lossy().into_owned();
         let slot = self.registry.reserve(&project, request.name.as_ref())?;
-        let content = match (workspace, &request.from_snapshot) {
-            (Some(workspace), _) => Content::folder(context, workspace, &places, limits.disk_mb.get() << 20)?,
-            (None, Some(reference)) => Content::snapshot(
-                snapshots::find(&self.store, context, reference).await?,
-                limits.disk_mb.get(),
-            )?,
+        let env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
+        let env = env.with(request.env.as_ref().unwrap_or(&Default::default())).map_err(Error::invalid)?;
+        // The template's pin may have moved since the snapshot was taken.
+        let snapshots_image = snapshot
+            .as_ref()
+            .filter(|record| record.info.template == recipe.name)
+            .and_then(|record| record.image.clone());
+        let content = match (workspace, snapshot) {
+            (Some(workspace), _) => {
+                Content::Folder(self.source(context, workspace, &places, limits.disk_mb.get() << 20)?)
+            }
+            (None, Some(record)) => Content::snapshot(record, limits.disk_mb.get())?,
             (None, None) => Content::Empty,
         };
-        let inherited = if let Content::Snapshot(record) = &content { Some(record) } else { None };
-        let env = inherited.map(|record| record.env.clone()).unwrap_or_default();
-        let env = env.with(&request.env.unwrap_or_default()).map_err(Error::invalid)?;
-        let template = request.template.as_deref().or(inherited.map(|record| record.info.template.as_str()));
-        let template = resolve_template(context, template.or(context.policy.template.as_deref()), &places)?;
-        let runtime = self.runtimes.choose(runtime, context.policy.floor())?;
 
+        let is_host = recipe.source == Source::Host;
+        let Chosen { runtime, warning } =
+            self.runtimes.choose(context.caller(), wish(context, &request), is_host).await?;
+        let image = match is_host {
+            true => None,
+            false => Some(self.provide(context, &recipe, snapshots_image.as_ref(), &runtime).await?),
+        };
+        let template = match &image {
+            Some(image) => Template::Image(Fitted::new(image.clone(), &recipe)),
+            None => Template::Host(host_view(context, &places)?),
+        };
         let started = runtime.start(&Spec { id: &id, template: &template, limits }).await?;
         let guest = Guest::new(started.machine);
         let info = SandboxInfo {
             sandbox_id: id.clone(),
             name: request.name,
             project,
-            template: template.name().into(),
+            template: recipe.name,
             runtime: runtime.name(),
             isolation: started.isolation,
             workspace: content.origin(),
             created_at: timestamp(),
             expires_in_seconds: limits.ttl_seconds.get(),
         };
-        let mut warnings = started.warnings;
-        warnings.extend(self.fill(&guest, content).await?);
+        let mut warnings: Vec<_> = warning.into_iter().chain(started.warnings).collect();
+        warnings.extend(content.fill(&guest, image.as_ref().map(|image| &image.id), &self.store).await?);
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
-        self.registry.insert(Arc::new(Sandbox::new(info, owner, env, limits, guest)), slot)?;
+        self.registry
+            .insert(Arc::new(Sandbox::new(info, Origin { owner, env, image }, limits, guest)), slot)?;
         Ok(Created {
             sandbox_id: id,
             runtime: runtime.name(),
@@ -103,35 +152,13 @@ impl Service {
         })
     }
 
-    /// Writes a new sandbox's files, and returns the warnings about them.
-    async fn fill(&self, guest: &Guest, content: Content) -> Result<Vec<String>> {
-        let store = self.store.clone();
-        let copied = guest.import(move |send| match content {
-            Content::Snapshot(record) => {
-                store.restore(&record.info.snapshot_id, send).map(|()| workspace::Copied::default())
-            }
-            Content::Folder(source) => furnish_home(send).and_then(|()| workspace::copy(&source, send)),
-            Content::Empty => furnish_home(send).map(|()| workspace::Copied::default()),
-        });
-        let workspace::Copied { mut warnings, withheld } = copied.await?;
-        for (repository, files) in withheld {
-            if !mark_absent(guest, &repository, &files).await? {
-                warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
-            }
-        }
-        Ok(warnings)
-    }
-}
-
-/// What a new sandbox starts with.
-enum Content {
-    Empty,
-    Folder(workspace::Source),
-    Snapshot(SnapshotRecord),
-}
-
-impl Content {
-    fn folder(context: &Context, workspace: Workspace, places: &Places, max_bytes: u64) -> Result<Self> {
+    fn source(
+        &self,
+        context: &Context,
+        workspace: Workspace,
+        places: &Places,
+        max_bytes: u64,
+    ) -> Result<workspace::Source> {
         let Workspace { folder, roots } = workspace;
         if !folder.is_dir() {
             let project = context.project.folder.display();
@@ -140,34 +167,23 @@ impl Content {
                 folder.display()
             )));
         }
-        Ok(Self::Folder(workspace::Source {
+        let catalogue = self.catalogue(context)?;
+        let own_paths = [&places.state, &places.config, catalogue.folder(), catalogue.library.folder()];
+        Ok(workspace::Source {
             folder,
             roots: places.usable_roots(&roots),
             policy: context.policy.workspace.clone(),
-            own_paths: [places.state.clone(), places.config.clone()],
+            own_paths: own_paths.map(resolved).into(),
             caller: context.caller().clone(),
             max_bytes,
-        }))
+        })
     }
+}
 
-    fn snapshot(record: SnapshotRecord, disk_mb: u64) -> Result<Self> {
-        let needed = record.info.size.div_ceil(1 << 20);
-        if needed > disk_mb {
-            return Err(Error::limit(format!(
-                "the snapshot holds {needed} MB, and disk_mb is {disk_mb}. Raise that"
-            )));
-        }
-        Ok(Self::Snapshot(record))
-    }
-
-    /// The host folder that the workspace began as.
-    fn origin(&self) -> Option<String> {
-        match self {
-            Self::Empty => None,
-            Self::Folder(source) => Some(source.folder.to_string_lossy().into_owned()),
-            Self::Snapshot(record) => record.workspace.clone(),
-        }
-    }
+/// A caller that leaves the choice open gets the user's.
+pub(super) fn wish(context: &Context, request: &Create) -> Wish {
+    let named = request.runtime.filter(|&runtime| runtime != RuntimeChoice::Auto);
+    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor() }
 }
 
 /// `path` with its links resolved, as far as it exists. Policy then gives the same answer about a
@@ -179,7 +195,7 @@ fn resolved(path: &Path) -> PathBuf {
     })
 }
 
-fn resolve_template(context: &Context, name: Option<&str>, places: &Places) -> Result<Template> {
+fn host_view(context: &Context, places: &Places) -> Result<host::View> {
     let caller = context.caller();
     let extra: Vec<_> = context.policy.show.iter().map(|folder| caller.expand(folder)).collect();
     if let Some((folder, objection)) =
@@ -193,33 +209,5 @@ fn resolve_template(context: &Context, name: Option<&str>, places: &Places) -> R
     }
     let private =
         [&places.home, &places.state, &places.config, &context.project.folder].map(PathBuf::as_path);
-    image::resolve(name, &host::Machine { caller, extra: &extra, private: &private })
-}
-
-fn furnish_home(send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<()> {
-    let path = b".gitconfig".to_vec();
-    send(Piece::Entry(Entry {
-        area: Area::Home,
-        path,
-        kind: EntryKind::File,
-        mode: 0o644,
-        modified: Timestamp::now(),
-    }))?;
-    send(Piece::Data(GIT_CONFIG.into()))
-}
-
-/// Tells the sandbox's own git that these files are absent on purpose. False if it would not listen.
-async fn mark_absent(guest: &Guest, repository: &Path, files: &[PathBuf]) -> Result<bool> {
-    // Callers' commands are numbered from one.
-    let command = wire::Command {
-        pid: 0,
-        line: "git update-index --skip-worktree -z --stdin".into(),
-        cwd: Path::new(WORKDIR).join(repository).to_string_lossy().into_owned(),
-        env: Vec::new(),
-    };
-    let stdin: Vec<u8> =
-        files.iter().flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat()).collect();
-    let request =
-        Request::Start { command, stdin: stdin.into(), wait_ms: super::processes::millis(PATIENCE) };
-    Ok(guest.report(&request, PATIENCE).await?.exit_code == Some(0))
+    Ok(host::View::of(&host::Machine { caller, extra: &extra, private: &private }))
 }

@@ -2,16 +2,24 @@
 
 use std::sync::Arc;
 
-use super::{Context, Service, Session, commands, sandbox};
+use tokio::sync::mpsc;
+
+use super::{Context, Service, Session, commands, create, sandbox};
 use crate::api::{
-    self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Project, Reference, Result,
+    self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Project, Reference, Result,
 };
+use crate::image::Source;
 
 impl Service {
-    pub async fn doctor(&self, session: &Arc<Session>, project: Project) -> Vec<Check> {
+    pub async fn doctor(
+        &self,
+        session: &Arc<Session>,
+        project: Project,
+        progress: mpsc::Sender<Progress>,
+    ) -> Vec<Check> {
         let config = &session.caller.config;
         let mut checks = vec![Check::new("state", CheckStatus::Ok, self.state.0.display())];
-        let context = match session.context(project) {
+        let context = match session.context(project, progress) {
             Ok(context) => context,
             Err(error) => {
                 checks.push(Check::new("config", CheckStatus::Failed, error.message));
@@ -20,8 +28,13 @@ impl Service {
         };
         let absent = if config.exists() { "" } else { " (absent, so the defaults hold)" };
         checks.push(Check::new("config", CheckStatus::Ok, format!("{}{absent}", config.display())));
-        for runtime in self.runtimes.all() {
-            checks.extend(runtime.probe().await);
+        checks.extend(self.runtimes.probe(context.caller()).await);
+        if let Some(name) = self.unfetched_default(&context).await {
+            let detail = format!(
+                "not tried, since the image of `{name}` is not here yet. Run `fumehood template pull {name}`"
+            );
+            checks.push(Check::new("sandbox", CheckStatus::Warning, detail));
+            return checks;
         }
         match self.trial(&context).await {
             Ok(created) => {
@@ -47,6 +60,16 @@ impl Service {
             Err(error) => checks.push(Check::new("sandbox", CheckStatus::Failed, error.message)),
         }
         checks
+    }
+
+    /// The default template, if all that a trial lacks is a download that nobody asked for.
+    async fn unfetched_default(&self, context: &Context) -> Option<String> {
+        let wish = create::wish(context, &Create::default());
+        let recipe = self.default_recipe(context, wish).ok()?;
+        let is_unfetched = matches!(recipe.source, Source::Registry { .. })
+            && self.catalogue(context).ok()?.describe(&recipe).digest.is_none();
+        (is_unfetched && self.runtimes.choose(context.caller(), wish, false).await.is_ok())
+            .then_some(recipe.name)
     }
 
     /// A real sandbox and a real command, through the gate as any other.

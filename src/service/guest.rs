@@ -1,13 +1,16 @@
 //! Talking to a guest that may lie, stall or vanish. Every wait has an end, and every answer a cap.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, mpsc};
 
-use super::blocking;
+use super::{blocking, lock};
 use crate::api::{self, Error, Result};
 use crate::runtime::Machine;
-use crate::wire::{self, Channel, Dialer, Failure, FailureKind, Piece, Receiver, Reply, Report, Request};
+use crate::wire::{
+    self, Channel, Dialer, Failure, FailureKind, Incident, Piece, Receiver, Reply, Report, Request,
+};
 
 /// How long a guest may take over anything, beyond what it was told to wait. A sandbox at its CPU limit
 /// slows its agent too.
@@ -16,15 +19,27 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Guest {
     machine: Box<dyn Machine>,
     dialer: Mutex<Option<Dialer>>,
+    /// What the guest has reported, and no caller has been told.
+    incidents: std::sync::Mutex<BTreeSet<Incident>>,
 }
 
 impl Guest {
     pub fn new(machine: Box<dyn Machine>) -> Self {
-        Self { machine, dialer: Mutex::new(None) }
+        Self { machine, dialer: Mutex::new(None), incidents: Default::default() }
     }
 
     pub fn machine(&self) -> &dyn Machine {
         &*self.machine
+    }
+
+    pub fn remember(&self, incidents: &[Incident]) {
+        lock(&self.incidents).extend(incidents);
+    }
+
+    /// The limits that were hit since the last time this was asked.
+    pub fn incidents(&self) -> BTreeSet<Incident> {
+        self.remember(&self.machine.incidents());
+        std::mem::take(&mut lock(&self.incidents))
     }
 
     /// Sends a request on a new channel, dialling again if the connection has dropped.
@@ -52,7 +67,10 @@ impl Guest {
     pub async fn report(&self, request: &Request, wait: Duration) -> Result<Report> {
         let mut channel = self.open(request).await?;
         match within(wait + PATIENCE, receive(&mut channel.rx)).await? {
-            Reply::Report(report) => Ok(report),
+            Reply::Report(report) => {
+                self.remember(&report.incidents);
+                Ok(report)
+            }
             _ => Err(confused()),
         }
     }
@@ -60,6 +78,7 @@ impl Guest {
     /// Writes the tree that `produce` makes, on a thread where it may block, into the sandbox.
     pub async fn import<T: Send + 'static>(
         &self,
+        exact: bool,
         produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<()>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (batches, mut ready) = mpsc::channel(2);
@@ -76,7 +95,7 @@ impl Guest {
             send(Piece::End).map(|()| produced)
         });
         let consumer = async {
-            let mut channel = self.open(&Request::Import).await?;
+            let mut channel = self.open(&Request::Import { exact }).await?;
             let mut sent = Ok(());
             while let (Ok(()), Some(batch)) = (&sent, ready.recv().await) {
                 sent = within(PATIENCE, async { Ok(channel.tx.send_encoded(&batch).await?) }).await;

@@ -4,31 +4,41 @@
 //! dropped at any await, when its client cancels or dies, and must leave nothing half done.
 
 mod commands;
+mod content;
 mod create;
 mod doctor;
 mod files;
 mod guest;
+mod jobs;
 mod processes;
 mod registry;
 mod sandbox;
 mod session;
 mod snapshots;
+mod templates;
 #[cfg(test)]
 mod tests;
 mod transcript;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio_util::task::TaskTracker;
 
 pub use self::commands::{Attachment, Output};
+use self::jobs::Jobs;
 use self::registry::Registry;
 use self::sandbox::Lease;
 pub use self::session::{Context, Session, wanted_variables};
 use crate::api::{Call, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Reference, Result};
 use crate::gate::{Act, Gate, Permit};
-use crate::image;
+use crate::image::Image;
 use crate::runtime::Runtimes;
 use crate::store::{StateFolder, Store};
+
+/// How long a daemon that is told to go waits for its chores. The next one sweeps up after the rest.
+const LAST_CHORES: Duration = Duration::from_secs(3);
 
 pub struct Service {
     state: StateFolder,
@@ -36,6 +46,9 @@ pub struct Service {
     store: Arc<Store>,
     runtimes: Runtimes,
     registry: Arc<Registry>,
+    jobs: Arc<Jobs<Arc<Image>>>,
+    /// Work that outlives its call, and that the daemon stays for: pulls, and containers' clean-up.
+    chores: TaskTracker,
 }
 
 impl Service {
@@ -45,12 +58,13 @@ impl Service {
         let unusable = |error| {
             Error::unavailable(format!("cannot set up in {}: {error}. Check that folder", state.0.display()))
         };
-        let runtimes = Runtimes::new(&state).map_err(unusable)?;
+        let chores = TaskTracker::new();
+        let runtimes = Runtimes::new(&state, &chores).map_err(unusable)?;
         let gate = Arc::new(Gate::open(&state.audit()).map_err(unusable)?);
         let store = Arc::new(Store::open(&state.database())?);
-        let sweeping = runtimes.all().to_vec();
-        tokio::task::spawn_blocking(move || sweeping.iter().for_each(|runtime| runtime.sweep()));
-        Ok(Self { registry: Arc::new(Registry::new(gate.clone())), state, gate, store, runtimes })
+        runtimes.sweep();
+        let (registry, jobs) = (Arc::new(Registry::new(gate.clone())), Jobs::new(chores.clone()));
+        Ok(Self { state, gate, store, runtimes, registry, jobs, chores })
     }
 
     /// Carries out a call, and returns its result as JSON.
@@ -115,7 +129,7 @@ impl Service {
         Ok(Listing {
             sandboxes: self.registry.visible(context).iter().map(|sandbox| sandbox.describe()).collect(),
             snapshots: snapshots.into_iter().map(|record| record.info).collect(),
-            templates: image::list(),
+            templates: self.catalogue(context)?.list(false),
         })
     }
 
@@ -126,14 +140,16 @@ impl Service {
 
     pub async fn end_all(&self) {
         self.registry.end_all(None, "the daemon was shut down").await;
+        self.chores.close();
+        let _ = tokio::time::timeout(LAST_CHORES, self.chores.wait()).await;
     }
 
-    pub fn has_sandboxes(&self) -> bool {
-        !self.registry.is_empty()
+    pub fn is_busy(&self) -> bool {
+        !self.registry.is_empty() || !self.chores.is_empty()
     }
 }
 
-fn json(result: impl serde::Serialize) -> Result<String> {
+pub fn json(result: impl serde::Serialize) -> Result<String> {
     serde_json::to_string(&result).map_err(Error::internal)
 }
 

@@ -105,7 +105,7 @@ impl Registry {
     pub async fn end_all(&self, owner: Option<SessionId>, cause: &str) {
         let doomed: Vec<_> = lock(&self.sandboxes)
             .iter()
-            .filter(|sandbox| owner.is_none() || sandbox.owner == owner)
+            .filter(|sandbox| owner.is_none() || sandbox.origin.owner == owner)
             .cloned()
             .collect();
         doomed.iter().for_each(|sandbox| sandbox.end(cause));

@@ -10,15 +10,14 @@ use super::guest::Guest;
 use super::lock;
 use super::processes::Processes;
 use super::session::SessionId;
-use crate::api::{Destroy, Destroyed, Env, Limits, SandboxId, SandboxInfo};
+use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, SandboxId, SandboxInfo};
 use crate::gate::Permit;
-use crate::runtime::Incident;
+use crate::image::Image;
+use crate::wire::Incident;
 
 pub struct Sandbox {
     pub info: SandboxInfo,
-    /// The client that it lives no longer than.
-    pub owner: Option<SessionId>,
-    pub env: Env,
+    pub origin: Origin,
     pub limits: Limits,
     pub guest: Guest,
     pub processes: Processes,
@@ -28,17 +27,26 @@ pub struct Sandbox {
     cause_of_end: OnceLock<String>,
 }
 
+/// What a sandbox was made from, and for whom.
+#[derive(Default)]
+pub struct Origin {
+    /// The client that it lives no longer than.
+    pub owner: Option<SessionId>,
+    pub env: Env,
+    /// Held, so that its layers stay.
+    pub image: Option<Arc<Image>>,
+}
+
 struct Activity {
     calls: usize,
     last_call_ended: Instant,
 }
 
 impl Sandbox {
-    pub fn new(info: SandboxInfo, owner: Option<SessionId>, env: Env, limits: Limits, guest: Guest) -> Self {
+    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest) -> Self {
         Self {
             info,
-            owner,
-            env,
+            origin,
             limits,
             guest,
             processes: Processes::default(),
@@ -70,16 +78,29 @@ impl Sandbox {
                 self.guest.machine().ended().await;
             }
         }
-        let by_itself = || match self.guest.machine().incidents().contains(&Incident::DiskFull) {
-            true => format!("it kept writing far past its disk_mb of {}", self.limits.disk_mb),
-            false => "its first process was killed, most likely for lack of memory".into(),
-        };
-        self.cause_of_end.get_or_init(by_itself).clone()
+        self.settle_cause("it ended by itself").into()
     }
 
     pub fn end(&self, cause: &str) {
-        self.cause_of_end.get_or_init(|| cause.into());
+        self.settle_cause(cause);
         self.guest.machine().kill();
+    }
+
+    /// The first cause stands, and the machine's own comes before any other.
+    fn settle_cause(&self, cause: &str) -> &str {
+        self.cause_of_end.get_or_init(|| self.guest.machine().fate().unwrap_or_else(|| cause.into()))
+    }
+
+    /// Puts the sandbox's end in place of a lost connection, where that is what happened.
+    pub async fn explain(&self, error: Error) -> Error {
+        if error.code == Code::Unavailable && (self.is_dying().await || self.guest.machine().fate().is_some())
+        {
+            let cause = self.settle_cause("it ended by itself");
+            return Error::unavailable(format!(
+                "the sandbox ended during this call: {cause}. Create a new one"
+            ));
+        }
+        error
     }
 
     /// Whether the machine is ending by itself, which explains a guest's silence better than any guess.
@@ -105,7 +126,7 @@ impl Sandbox {
                 "a process could not start: the sandbox reached its limit of {pids} processes and threads"
             ),
         };
-        self.guest.machine().incidents().into_iter().map(note).collect()
+        self.guest.incidents().into_iter().map(note).collect()
     }
 }
 

@@ -1,13 +1,14 @@
 //! One client's connection, and the policy and project that each of its calls runs under.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use tokio::sync::mpsc;
+
 use super::lock;
-use crate::api::{Caller, Door, Error, Project, Result};
+use crate::api::{Caller, Door, Error, Progress, Project, Result};
 use crate::gate::Asker;
 use crate::policy::Policy;
 
@@ -15,7 +16,10 @@ const RUNTIME_VARIABLE: &str = "FUMEHOOD_RUNTIME";
 
 /// The only variables of a client's environment that the daemon is told.
 pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
-    ["PATH", "XDG_CONFIG_HOME", RUNTIME_VARIABLE].into_iter().chain(crate::image::host::variables())
+    ["PATH", "XDG_CONFIG_HOME", RUNTIME_VARIABLE]
+        .into_iter()
+        .chain(crate::image::variables())
+        .chain(crate::runtime::docker::VARIABLES)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -33,6 +37,7 @@ pub struct Context {
     pub(super) session: Arc<Session>,
     pub(super) project: Project,
     pub(super) policy: Arc<Policy>,
+    pub(super) progress: mpsc::Sender<Progress>,
 }
 
 impl Session {
@@ -46,7 +51,7 @@ impl Session {
     }
 
     /// Reads the config afresh, so that a new rule binds the very next call.
-    pub fn context(self: &Arc<Self>, project: Project) -> Result<Context> {
+    pub fn context(self: &Arc<Self>, project: Project, progress: mpsc::Sender<Progress>) -> Result<Context> {
         let text = self.read_config()?;
         let mut parsed = lock(&self.parsed);
         let policy = match &*parsed {
@@ -56,23 +61,14 @@ impl Session {
                 parsed.insert((text, policy)).1.clone()
             }
         };
-        Ok(Context { session: self.clone(), project, policy })
+        Ok(Context { session: self.clone(), project, policy, progress })
     }
 
     fn read_config(&self) -> Result<Vec<u8>> {
         let path = &self.caller.config;
-        let read = || {
-            // A pipe would stall the daemon, and /dev/stdin would be the daemon's own.
-            if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
-                return Err(io::Error::other("it is not a regular file"));
-            }
-            let mut text = Vec::new();
-            // Reads past the limit, so that the parser can say that the file is over it.
-            File::open(path)?.take(2 << 20).read_to_end(&mut text).map(|_| text)
-        };
         // A link that leads nowhere is a config gone missing, not the lack of one.
         let is_broken_link = || path.ancestors().any(|part| part.is_symlink() && !part.exists());
-        match read() {
+        match crate::store::read_settings(path) {
             Err(error)
                 if error.kind() == io::ErrorKind::NotFound
                     && !self.caller.config_required

@@ -35,10 +35,10 @@ pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot
         size: 0,
         created_at: timestamp(),
     };
-    let (record, store) = (
-        SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env: sandbox.env.clone() },
-        store.clone(),
-    );
+    let (env, image) =
+        (sandbox.origin.env.clone(), sandbox.origin.image.as_ref().map(|image| image.id.clone()));
+    let (record, store) =
+        (SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env, image }, store.clone());
     let mut draft = blocking(move || Ok(store.begin(&record)?)).await?;
 
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();
@@ -46,7 +46,7 @@ pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot
         (running > 0)
             .then(|| format!("running commands ({running}): their files are as they were at that moment")),
     );
-    let mut channel = sandbox.guest.open(&Request::Export(sandbox.guest.machine().writable())).await?;
+    let mut channel = sandbox.guest.open(&Request::Export).await?;
     let (mut batch, mut total, mut stored, mut omissions) = (Vec::new(), 0, 0, 0);
     loop {
         let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else { return Err(guest::confused()) };

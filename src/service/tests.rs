@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 use super::guest::Guest;
 use super::sandbox::Sandbox;
 use super::*;
-use crate::api::{self, Code, Door, Env, Limits, Project};
+use crate::api::{self, Code, Door, Limits, Project};
 use crate::gate::Asker;
 use crate::policy::Policy;
-use crate::runtime::{Incident, Machine};
-use crate::wire::{self, Area, Excerpt, Piece, Reply, Report, Request, Transport};
+use crate::runtime::Machine;
+use crate::wire::{self, Excerpt, Piece, Reply, Report, Request, Transport};
 
 /// What the guest does about a request.
 enum Move {
@@ -54,14 +54,6 @@ impl Machine for Scripted {
         Ok(Box::new(near))
     }
 
-    fn writable(&self) -> Vec<(Area, String)> {
-        Vec::new()
-    }
-
-    fn incidents(&self) -> Vec<Incident> {
-        Vec::new()
-    }
-
     fn kill(&self) {
         self.killed.cancel();
     }
@@ -82,7 +74,7 @@ fn sandbox(script: fn(usize, Request) -> Move) -> Arc<Sandbox> {
         killed: CancellationToken::new(),
     }));
     let limits = Limits { disk_mb: api::DiskMb::of::<1>(), ..Limits::default() };
-    Arc::new(Sandbox::new(api::parse(info).unwrap(), None, Env::default(), limits, guest))
+    Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest))
 }
 
 fn admitted<A: Act + api::Operation>(

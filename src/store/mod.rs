@@ -4,21 +4,23 @@
 //! as the snapshots that use them, one commit makes a snapshot durable, and no crash can part the two.
 //! A snapshot's paths come from a guest: they are data here, and never touch the host's file system.
 
+mod folder;
 mod restore;
 mod save;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rusqlite::{Connection, Row, params};
 
+pub use self::folder::{StateFolder, read_settings};
 pub use self::save::Draft;
-use crate::api::{self, Env, SnapshotId, SnapshotInfo, SnapshotKind};
+use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,28 +55,12 @@ pub struct SnapshotRecord {
     pub info: SnapshotInfo,
     pub workspace: Option<String>,
     pub env: Env,
+    /// What its files lie over. `None` for the `host` template.
+    pub image: Option<Digest>,
 }
 
 pub struct Store {
     connection: Mutex<Connection>,
-}
-
-/// The layout of the state folder.
-#[derive(Debug, Clone)]
-pub struct StateFolder(pub PathBuf);
-
-impl StateFolder {
-    pub fn database(&self) -> PathBuf {
-        self.0.join("state.db")
-    }
-
-    pub fn audit(&self) -> PathBuf {
-        self.0.join("audit")
-    }
-
-    pub fn sandboxes(&self) -> PathBuf {
-        self.0.join("sandboxes")
-    }
 }
 
 impl Store {
@@ -112,7 +98,7 @@ impl Store {
     ) -> Result<Vec<SnapshotRecord>, Error> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT id, name, project, template, size, created_at, workspace, env FROM snapshots
+            "SELECT id, name, project, template, size, created_at, workspace, env, image FROM snapshots
              WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) ORDER BY number",
         )?;
         let records = query.query_map(params![project, called], |row| {
@@ -127,7 +113,8 @@ impl Store {
             };
             let env =
                 serde_json::from_str(&row.get::<_, String>(7)?).map_err(|error| unreadable(7, error))?;
-            Ok(SnapshotRecord { info, workspace: row.get(6)?, env })
+            let image = row.get::<_, Option<String>>(8)?.map(|_| parsed(row, 8)).transpose()?;
+            Ok(SnapshotRecord { info, workspace: row.get(6)?, env, image })
         })?;
         Ok(records.collect::<Result<_, _>>()?)
     }

@@ -37,7 +37,7 @@ impl Store {
         let mut find = connection.prepare_cached("SELECT number FROM snapshots WHERE id = ? AND complete")?;
         let number: i64 = find.query_row([&**id], |row| row.get(0)).optional()?.ok_or(Error::Gone)?;
         let mut query = connection.prepare_cached(
-            "SELECT area, path, kind, mode, seconds, nanos, body FROM entries
+            "SELECT area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries
              WHERE snapshot = ? AND position > ? ORDER BY position LIMIT ?",
         )?;
         query.query_and_then(params![number, after, PAGE], entry)?.collect()
@@ -69,8 +69,10 @@ fn entry(row: &Row<'_>) -> Result<(Entry, Vec<u8>), Error> {
         "folder" => (EntryKind::Folder, Vec::new()),
         "symlink" => (EntryKind::Symlink(body), Vec::new()),
         "hardlink" => (EntryKind::HardLink(body), Vec::new()),
+        "unchanged" => (EntryKind::Unchanged, Vec::new()),
         other => return Err(unknown(other)),
     };
+    let owner = row.get::<_, Option<u32>>(7)?.zip(row.get(8)?);
     let modified = Timestamp { seconds: row.get(4)?, nanos: row.get(5)? };
-    Ok((Entry { area, path: row.get(1)?, kind, mode: row.get(3)?, modified }, hashes))
+    Ok((Entry { area, path: row.get(1)?, kind, mode: row.get(3)?, owner, modified }, hashes))
 }

@@ -30,8 +30,8 @@ impl Store {
             .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at)
-             VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -39,7 +39,8 @@ impl Store {
                 info.template,
                 record.workspace,
                 env,
-                info.created_at
+                info.created_at,
+                record.image.as_deref()
             ],
         )?;
         if added == 0 {
@@ -113,13 +114,14 @@ impl Draft {
             EntryKind::File => ("file", hashes),
             EntryKind::Symlink(target) => ("symlink", target),
             EntryKind::HardLink(original) => ("hardlink", original),
+            EntryKind::Unchanged => ("unchanged", Vec::new()),
         };
         if entry.path.len() > MAX_PATH || (kind != "file" && body.len() > MAX_PATH) {
             return Err(Error::Malformed("an oversized path"));
         }
         self.position += 1;
         let time = entry.modified;
-        transaction.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+        transaction.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
             params![
                 self.number,
                 self.position,
@@ -129,7 +131,9 @@ impl Draft {
                 entry.mode,
                 time.seconds,
                 time.nanos,
-                body
+                body,
+                entry.owner.map(|(user, _)| user),
+                entry.owner.map(|(_, group)| group)
             ],
         )?;
         Ok(())

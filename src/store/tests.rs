@@ -19,12 +19,19 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         size: 0,
         created_at: "2026-01-01T00:00:00Z".into(),
     };
-    SnapshotRecord { info, workspace: None, env: Env::default() }
+    SnapshotRecord { image: None, info, workspace: None, env: Env::default() }
 }
 
 fn entry(path: &[u8], kind: EntryKind) -> Piece {
     let modified = Timestamp { seconds: -5, nanos: 7 };
-    Piece::Entry(Entry { area: Area::Home, path: path.to_vec(), kind, mode: 0o4751, modified })
+    Piece::Entry(Entry {
+        area: Area::Home,
+        path: path.to_vec(),
+        kind,
+        mode: 0o4751,
+        owner: Some((7, 8)),
+        modified,
+    })
 }
 
 fn file(content: &str) -> Vec<Piece> {

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::Area;
-
 /// The largest frame that the host sends: a whole `write_file` or `stdin`, and its envelope.
 pub const REQUEST_LIMIT: usize = 18 << 20;
 /// The largest frame that the host takes from a guest.
@@ -19,6 +17,7 @@ pub const SPOOL_LIMIT: u64 = 16 << 20;
 pub const SPOOL_FOLDER: &str = "/tmp/.fumehood";
 
 pub const WORKDIR: &str = "/workspace";
+pub const HOSTNAME: &str = "sandbox";
 
 /// The host numbers processes, so that it can kill one whose start was never confirmed.
 pub type Pid = u32;
@@ -41,10 +40,11 @@ pub enum Request {
     Read { path: String, range: Range, max_bytes: u64 },
     /// Answered by `Written`.
     Write { path: String, content: ByteBuf, append: bool },
-    /// The host sends a tree, and the guest answers `Done`.
-    Import,
-    /// The guest sends the tree under each of these folders, in `Piece` replies.
-    Export(Vec<(Area, String)>),
+    /// The host sends a tree, and the guest answers `Done`. If `exact`, the tree came from this very
+    /// template, and whatever it does not name in its folders was deleted.
+    Import { exact: bool },
+    /// The guest sends all that the sandbox has written, in `Piece` replies.
+    Export,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,6 +100,15 @@ pub struct Report {
     pub exit_code: Option<i32>,
     pub stdout: Excerpt,
     pub stderr: Excerpt,
+    /// Limits that any command has hit since the last report, where only the guest can tell.
+    pub incidents: Vec<Incident>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Incident {
+    OutOfMemory,
+    DiskFull,
+    TooManyProcesses,
 }
 
 /// The output from some offset to its present end: `head`, then `skipped` bytes, then `tail`.

@@ -4,11 +4,13 @@
 //! stalled reader delays nobody else. No state belongs to a connection. Processes have ids and output has
 //! offsets, so a host that dials again carries on where it was.
 
+mod boot;
 mod frame;
 mod message;
 mod mux;
 mod tree;
 
+pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
 pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 pub const CHUNK: usize = 256 << 10;
 
 /// Where a path starts. Naming the area lets a tree land in a sandbox whose home is elsewhere.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Area {
     Workspace,
     Home,
@@ -33,6 +33,8 @@ pub struct Entry {
     pub path: Vec<u8>,
     pub kind: EntryKind,
     pub mode: u32,
+    /// The user and group, unless they are those that commands run as.
+    pub owner: Option<(u32, u32)>,
     pub modified: Timestamp,
 }
 
@@ -43,6 +45,8 @@ pub enum EntryKind {
     Symlink(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Another name for an earlier file of the same area.
     HardLink(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// As the template has it. It is named only to show that it was not deleted.
+    Unchanged,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -22,8 +22,8 @@ pub struct Source {
     /// The folders that the user allows. At least one of them holds `folder`.
     pub roots: Vec<PathBuf>,
     pub policy: WorkspacePolicy,
-    /// Fumehood's own state and config, which are never part of a workspace.
-    pub own_paths: [PathBuf; 2],
+    /// Fumehood's own state, config, templates and images, which are never part of a workspace.
+    pub own_paths: Vec<PathBuf>,
     pub caller: Caller,
     pub max_bytes: u64,
 }

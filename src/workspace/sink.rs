@@ -99,7 +99,14 @@ impl<'a> Sink<'a> {
     fn entry(&mut self, path: &Path, kind: EntryKind, mode: u32, modified: Timestamp) -> Result<()> {
         self.charge(crate::disk::ENTRY_COST)?;
         let path = path.as_os_str().as_bytes().to_vec();
-        (self.send)(Piece::Entry(Entry { area: Area::Workspace, path, kind, mode: mode & 0o777, modified }))
+        (self.send)(Piece::Entry(Entry {
+            area: Area::Workspace,
+            path,
+            kind,
+            mode: mode & 0o777,
+            owner: None,
+            modified,
+        }))
     }
 
     fn charge(&mut self, bytes: u64) -> Result<()> {

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
     Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath, MAX_SECONDS, MemoryMb, Name, Pids,
-    Reference, Result, RuntimeChoice, Seconds,
+    Reference, Result, RuntimeChoice, Seconds, TemplateTask,
 };
 
 /// A sandboxed computer for your coding agent.
@@ -67,6 +67,9 @@ pub enum Command {
     },
     /// List the sandboxes and snapshots of every project
     Ls,
+    /// List, fetch, build and remove the images that sandboxes start from
+    #[command(subcommand)]
+    Template(TemplateCommand),
     /// Show what works on this machine, and the remedy for what does not
     Doctor,
     /// End every sandbox, and the daemon. Snapshots stay
@@ -77,6 +80,55 @@ pub enum Command {
         #[arg(long)]
         detach: bool,
     },
+}
+
+#[derive(Subcommand)]
+pub enum TemplateCommand {
+    /// List the templates, and what each is pinned to
+    Ls,
+    /// Fetch an image from its registry, and pin what is there now
+    Pull {
+        /// A template's name, or an image that images.allow covers
+        template: Reference,
+    },
+    /// Make a template from a Dockerfile. Its steps run outside any sandbox
+    Build {
+        /// The template's name
+        name: Name,
+        /// The build's context [default: the Dockerfile's folder]
+        #[arg(value_name = "DIR")]
+        context: Option<PathBuf>,
+        /// The Dockerfile [default: the one in DIR, or the one that the template's file names]
+        #[arg(long, short)]
+        file: Option<PathBuf>,
+    },
+    /// Make a template from a tar archive: a saved image, an OCI layout or a root file system
+    Import {
+        /// The template's name
+        name: Name,
+        /// The archive, plain or compressed with gzip or zstd
+        file: PathBuf,
+    },
+    /// Unpin a template's image, and free it once no sandbox or snapshot needs it
+    Rm {
+        /// A template's name, or an image
+        template: Reference,
+    },
+}
+
+impl TemplateCommand {
+    pub fn task(self) -> std::io::Result<TemplateTask> {
+        let whole = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
+        Ok(match self {
+            Self::Ls => TemplateTask::List,
+            Self::Pull { template } => TemplateTask::Pull(template),
+            Self::Build { name, context, file } => {
+                TemplateTask::Build { name, context: whole(context)?, dockerfile: whole(file)? }
+            }
+            Self::Import { name, file } => TemplateTask::Import { name, archive: std::path::absolute(file)? },
+            Self::Rm { template } => TemplateTask::Remove(template),
+        })
+    }
 }
 
 #[derive(Args)]
@@ -90,10 +142,10 @@ pub struct SandboxFlags {
     /// A name for the sandbox
     #[arg(long)]
     name: Option<Name>,
-    /// What the sandbox has in it [default: host]
+    /// What the sandbox has in it: a template or an image [default: host, or base on Docker]
     #[arg(long)]
     template: Option<Reference>,
-    /// What isolates it [default: auto]
+    /// What isolates it: embedded, docker or docker-runc [default: auto]
     #[arg(long)]
     runtime: Option<RuntimeChoice>,
     /// Most CPUs

@@ -1,6 +1,7 @@
 //! The command line. Results go to stdout, and everything said about them to stderr.
 
 mod arguments;
+mod progress;
 mod report;
 mod terminal;
 
@@ -9,7 +10,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use serde::Serialize;
 
-use self::arguments::{Cli, Command};
+use self::arguments::{Cli, Command, TemplateCommand};
+use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
 use crate::api::{CheckStatus, Destroy, Door, Exec, List, Project, Snapshot};
 use crate::daemon::{self, Client};
@@ -86,18 +88,20 @@ impl Shell {
                 if request.from_snapshot.is_none() && request.workspace.is_none() {
                     request.workspace = ".".parse().ok();
                 }
-                let created = client.call(project, request).await?;
+                let created = client.call(project, request, watcher()).await?;
                 created.warnings.iter().for_each(remark);
                 // The sandbox ends when this process does, however that comes about.
                 return self.exec(command.request(created.sandbox_id.into())?).await;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
             Command::Create { sandbox, env } => {
-                let created = client.call(project, sandbox.request(Some(env.parsed()?))).await?;
+                let created = client.call(project, sandbox.request(Some(env.parsed()?)), watcher()).await?;
                 self.show(&created, &created.sandbox_id, &created.warnings)?;
             }
             Command::Snapshot { sandbox, name } => {
-                let taken = client.call(project, Snapshot { sandbox_id: sandbox, name, kind: None }).await?;
+                let taken = client
+                    .call(project, Snapshot { sandbox_id: sandbox, name, kind: None }, watcher())
+                    .await?;
                 let omitted: Vec<_> = taken.omitted.iter().map(|what| format!("left out {what}")).collect();
                 self.show(&taken, &taken.snapshot_id, &omitted)?;
             }
@@ -106,15 +110,21 @@ impl Shell {
                     true => Destroy { snapshot_id: Some(target), sandbox_id: None },
                     false => Destroy { sandbox_id: Some(target), snapshot_id: None },
                 };
-                let destroyed = client.call(project, request).await?;
+                let destroyed = client.call(project, request, watcher()).await?;
                 self.show(&destroyed, &destroyed.removed, &[])?;
             }
             Command::Ls => {
-                let listing = client.call(project, List {}).await?;
+                let listing = client.call(project, List {}, watcher()).await?;
                 self.show(&listing, report::listing(&listing), &[])?;
             }
+            Command::Template(command) => {
+                let is_removal = matches!(command, TemplateCommand::Rm { .. });
+                let templates = client.template(project, command.task()?, watcher()).await?;
+                let removed = templates.first().filter(|_| is_removal).map(|template| template.name.clone());
+                self.show(&templates, removed.unwrap_or_else(|| report::templates(&templates)), &[])?;
+            }
             Command::Doctor => {
-                let checks = client.doctor(project).await?;
+                let checks = client.doctor(project, watcher()).await?;
                 self.show(&checks, report::checks(&checks), &[])?;
                 return Ok(u8::from(checks.iter().any(|check| check.status == CheckStatus::Failed)).into());
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::{Check, CheckStatus, Listing, Name};
+use crate::api::{Check, CheckStatus, Listing, Name, TemplateInfo};
 
 pub fn listing(listing: &Listing) -> String {
     let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
@@ -12,6 +12,7 @@ pub fn listing(listing: &Listing) -> String {
             sandbox.sandbox_id.to_string(),
             name(&sandbox.name),
             sandbox.runtime.to_string(),
+            sandbox.template.clone(),
             left,
             sandbox.project.clone(),
         ]
@@ -26,11 +27,23 @@ pub fn listing(listing: &Listing) -> String {
         ]
     });
     let tables = [
-        table(["SANDBOX", "NAME", "RUNTIME", "EXPIRES IN", "PROJECT"], sandboxes)
+        table(["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "EXPIRES IN", "PROJECT"], sandboxes)
             .unwrap_or("No sandboxes.".into()),
         table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
     ];
     tables.join("\n\n")
+}
+
+pub fn templates(templates: &[TemplateInfo]) -> String {
+    let rows = templates.iter().map(|template| {
+        [
+            template.name.clone(),
+            template.digest.as_ref().map_or("-".into(), |digest| format!("{:.12}", digest.hex())),
+            template.size.map_or("-".into(), size),
+            template.description.clone(),
+        ]
+    });
+    table(["TEMPLATE", "PINNED TO", "SIZE", "DESCRIPTION"], rows).unwrap_or_default()
 }
 
 /// Later lines of a remedy start at the margin, so that they can be pasted into a shell.

@@ -12,12 +12,12 @@ use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlag
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
-use super::cgroup::Counters;
-use super::{layout, remedy};
+use super::remedy;
 use crate::api::{Error, Result};
-use crate::jail::{self, Plan, SetupError};
-use crate::runtime::{Incident, Machine};
-use crate::wire::{self, Area, Transport};
+use crate::guest::Counters;
+use crate::jail::{self, Plan};
+use crate::runtime::{Machine, RUNAWAY};
+use crate::wire::{self, Incident, SetupError, Transport};
 
 pub struct Keeper {
     /// The sandbox lives exactly as long as this is open. The kernel closes it if the daemon is killed.
@@ -109,10 +109,6 @@ impl Machine for Keeper {
         Ok(Box::new(connection))
     }
 
-    fn writable(&self) -> Vec<(Area, String)> {
-        layout::writable()
-    }
-
     fn incidents(&self) -> Vec<Incident> {
         let mut incidents = self.counters.incidents();
         let mut news = [0; 64];
@@ -130,5 +126,12 @@ impl Machine for Keeper {
 
     async fn ended(&self) {
         self.ended.cancelled().await;
+    }
+
+    fn fate(&self) -> Option<String> {
+        self.ended.is_cancelled().then(|| match self.incidents().contains(&Incident::DiskFull) {
+            true => RUNAWAY.into(),
+            false => "its first process was killed, most likely for lack of memory".into(),
+        })
     }
 }

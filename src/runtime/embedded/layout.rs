@@ -5,44 +5,105 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use super::unpack;
+use crate::api::{Error, Result};
+use crate::guest::account::{Account, HOME, NAME};
+use crate::guest::furnish;
 use crate::image::host::View;
-use crate::jail::{Mount, USER_ID};
-use crate::wire::{Area, WORKDIR};
+use crate::image::{Fitted, Template};
+use crate::jail::{Mount, Overlay};
+use crate::wire::{HOSTNAME, WORKDIR};
 
-pub const HOSTNAME: &str = "sandbox";
-const USER: &str = "agent";
-const HOME: &str = "/home/agent";
+/// The user and group of the `host` template. Not root, so commands hold no capability even in their own
+/// namespaces, and servers that refuse root will start.
+const USER_ID: u32 = 1000;
 
-/// Each writable folder: its name on the host, its place inside, and its mode.
-const WRITABLE: [(&str, &str, u32); 4] = [
-    ("workspace", WORKDIR, 0o755),
-    ("home", HOME, 0o755),
-    ("tmp", "/tmp", 0o1777),
-    ("var-tmp", "/var/tmp", 0o1777),
-];
-
-pub fn writable() -> Vec<(Area, String)> {
-    vec![
-        (Area::Workspace, String::new()),
-        (Area::Home, String::new()),
-        (Area::System, "tmp".into()),
-        (Area::System, "var/tmp".into()),
-    ]
+pub struct Layout {
+    pub account: Account,
+    pub overlay: Option<Overlay>,
+    pub mounts: Vec<Mount>,
+    pub env: Vec<(String, String)>,
+    pub folders: Folders,
 }
 
-pub fn make_folders(folder: &Path, (user, group): (u32, u32)) -> io::Result<()> {
-    fs::create_dir(folder)?;
-    WRITABLE.iter().try_for_each(|(name, _, mode)| {
-        let path = folder.join(name);
-        fs::create_dir(&path)?;
-        fs::set_permissions(&path, Permissions::from_mode(*mode))?;
-        chown(&path, Some(user), Some(group))
-    })
+/// What to make on the host, in order, with each one's mode.
+pub struct Folders(Vec<(PathBuf, u32)>);
+
+impl Layout {
+    /// `folder` is to hold all that the sandbox writes.
+    pub fn of(template: &Template, folder: &Path) -> Result<Self> {
+        let mut layout = match template {
+            Template::Host(view) => Self::of_host(view, folder),
+            Template::Image(fitted) => Self::of_image(fitted, folder)?,
+        };
+        layout.env.extend(layout.account.variables());
+        Ok(layout)
+    }
+
+    fn of_host(view: &View, folder: &Path) -> Self {
+        let writable = [
+            ("workspace", WORKDIR, 0o755),
+            ("home", HOME, 0o755),
+            ("tmp", "/tmp", 0o1777),
+            ("var-tmp", "/var/tmp", 0o1777),
+        ];
+        let mounted =
+            writable.map(|(name, at, _)| Mount::Writable { host: folder.join(name), at: at.into() });
+        let own_programs = [".local/bin", ".cargo/bin"].map(|folder| Path::new(HOME).join(folder));
+        let path: Vec<_> =
+            own_programs.iter().chain(&view.path).map(|folder| folder.to_string_lossy()).collect();
+        Self {
+            account: Account {
+                name: NAME.into(),
+                uid: USER_ID,
+                gid: USER_ID,
+                groups: vec![],
+                home: HOME.into(),
+            },
+            overlay: None,
+            // Writable folders come first, because a toolchain's host path may lie inside one of them.
+            mounts: mounted.into_iter().chain(shown(view)).chain(made_up()).collect(),
+            env: view.env.clone().into_iter().chain([("PATH".into(), path.join(":"))]).collect(),
+            folders: Folders(writable.map(|(name, _, mode)| (folder.join(name), mode)).into()),
+        }
+    }
+
+    fn of_image(Fitted { image, user, env }: &Fitted, folder: &Path) -> Result<Self> {
+        let [passwd, group] = ["passwd", "group"].map(|name| unpack::account_file(image, name));
+        let account = Account::find(user, env.get("HOME").map(String::as_str), &passwd, &group)
+            .map_err(|error| Error::invalid(format!("{error}. Correct the template's `user`")))?;
+        // An overlay takes no layer twice, and only the upper of the two can show.
+        let is_topmost = |(place, layer): &(usize, _)| !image.layers[place + 1..].contains(layer);
+        let layers = image.layers.iter().cloned().enumerate().filter(is_topmost);
+        let layers = layers.map(|(_, layer)| image.library.unpacked(&layer)).collect();
+        let folders = ["workspace", "work", "root", "root/dev", "root/proc", "root/sys", "root/workspace"];
+        let cpus = PathBuf::from("/sys/devices/system/cpu");
+        // The workspace is spared the overlay, which is slower and cannot rename every folder.
+        let workspace = Mount::Writable { host: folder.join("workspace"), at: WORKDIR.into() };
+        Ok(Self {
+            account,
+            overlay: Some(Overlay { layers, upper: folder.join("root"), work: folder.join("work") }),
+            mounts: [workspace]
+                .into_iter()
+                .chain(cpus.exists().then(|| Mount::ReadOnly { host: cpus.clone(), at: cpus }))
+                .collect(),
+            env: env.clone().into_iter().collect(),
+            folders: Folders(folders.map(|name| (folder.join(name), 0o755)).into()),
+        })
+    }
 }
 
-pub fn mounts(view: &View, folder: &Path) -> Vec<Mount> {
-    let writable =
-        WRITABLE.iter().map(|(name, at, _)| Mount::Writable { host: folder.join(name), at: at.into() });
+impl Folders {
+    pub fn make(&self, (user, group): (u32, u32)) -> io::Result<()> {
+        self.0.iter().try_for_each(|(path, mode)| {
+            fs::create_dir(path)?;
+            fs::set_permissions(path, Permissions::from_mode(*mode))?;
+            chown(path, Some(user), Some(group))
+        })
+    }
+}
+
+fn shown(view: &View) -> impl Iterator<Item = Mount> {
     let shown = view.shown.iter().map(|path| match fs::read_link(path) {
         // As /bin -> usr/bin is on most systems. A link costs less than a mount.
         Ok(target) if path.parent() == Some("/".as_ref()) && target.starts_with("usr") => {
@@ -50,29 +111,23 @@ pub fn mounts(view: &View, folder: &Path) -> Vec<Mount> {
         }
         _ => Mount::ReadOnly { host: path.clone(), at: path.clone() },
     });
-    let hidden = view.hidden.iter().map(|at| Mount::Hide { at: at.clone() });
+    shown.chain(view.hidden.iter().map(|at| Mount::Hide { at: at.clone() }))
+}
+
+/// The files in /etc that would tell of the host, were they the host's.
+fn made_up() -> impl Iterator<Item = Mount> {
     let files = [
         (
             "passwd",
             format!(
-                "root:x:0:0::/root:/bin/sh\n{USER}:x:{USER_ID}:{USER_ID}::{HOME}:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"
+                "root:x:0:0::/root:/bin/sh\n{NAME}:x:{USER_ID}:{USER_ID}::{HOME}:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"
             ),
         ),
-        ("group", format!("root:x:0:\n{USER}:x:{USER_ID}:\nnogroup:x:65534:\n")),
-        ("hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")),
+        ("group", format!("root:x:0:\n{NAME}:x:{USER_ID}:\nnogroup:x:65534:\n")),
+        ("hosts", furnish::hosts()),
         ("hostname", format!("{HOSTNAME}\n")),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
     ];
     let files = files.map(|(name, content)| Mount::File { at: Path::new("/etc").join(name), content });
-    let links = [Mount::Link { at: "/etc/mtab".into(), target: "/proc/self/mounts".into() }];
-    // Writable folders come first, because a toolchain's host path may lie inside one of them.
-    writable.chain(shown).chain(hidden).chain(files).chain(links).collect()
-}
-
-pub fn env(view: &View) -> Vec<(String, String)> {
-    let own_programs = [".local/bin", ".cargo/bin"].map(|folder| Path::new(HOME).join(folder));
-    let path: Vec<_> =
-        own_programs.iter().chain(&view.path).map(PathBuf::as_path).map(Path::to_string_lossy).collect();
-    let identity = [("HOME", HOME), ("USER", USER), ("LOGNAME", USER), ("PATH", &path.join(":"))];
-    view.env.clone().into_iter().chain(identity.map(|(name, value)| (name.into(), value.into()))).collect()
+    files.into_iter().chain([Mount::Link { at: "/etc/mtab".into(), target: "/proc/self/mounts".into() }])
 }

@@ -6,6 +6,7 @@ mod cgroup;
 mod keeper;
 mod layout;
 mod remedy;
+mod unpack;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -17,9 +18,10 @@ use rustix::fs::{MemfdFlags, SealFlags};
 
 use self::cgroup::Hierarchy;
 use self::keeper::Keeper;
+use self::layout::Layout;
 use super::{GUEST, Runtime, Spec, Started};
 use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
-use crate::image::Template;
+use crate::image::{Image, Meter};
 use crate::jail::{self, Cgroups, Plan};
 
 /// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
@@ -47,6 +49,17 @@ impl Embedded {
             leftovers,
         })
     }
+
+    pub fn probe() -> Check {
+        match remedy::old_kernel() {
+            Some(remedy) => Check::new("kernel", CheckStatus::Failed, remedy),
+            None => Check::new("kernel", CheckStatus::Ok, remedy::kernel_release()),
+        }
+    }
+
+    pub fn sweep(&self) {
+        self.leftovers.iter().for_each(|folder| clean_up(folder));
+    }
 }
 
 #[async_trait]
@@ -55,28 +68,36 @@ impl Runtime for Embedded {
         RuntimeChoice::Embedded
     }
 
-    async fn probe(&self) -> Vec<Check> {
-        let kernel = match remedy::old_kernel() {
-            Some(remedy) => Check::new("kernel", CheckStatus::Failed, remedy),
-            None => Check::new("kernel", CheckStatus::Ok, remedy::kernel_release()),
-        };
-        vec![kernel]
+    fn shelf(&self) -> String {
+        self.name().to_string()
+    }
+
+    async fn has(&self, image: &Image) -> Result<bool> {
+        Ok(unpack::is_done(image))
+    }
+
+    async fn install(&self, image: &Arc<Image>, meter: &Meter) -> Result<()> {
+        let (image, owner, meter) = (image.clone(), self.host_ids, meter.clone());
+        tokio::task::spawn_blocking(move || unpack::unpack(&image, owner, &meter))
+            .await
+            .map_err(Error::internal)?
     }
 
     async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
         if let Some(remedy) = remedy::old_kernel() {
             return Err(Error::unavailable(remedy));
         }
-        let Template::Host(view) = spec.template;
         let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
+        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec.template, &folder)?;
         let plan = Plan {
-            mounts: [layout::mounts(view, &folder), group.mounts()].concat(),
-            env: layout::env(view),
+            account,
+            overlay,
+            mounts: [mounts, group.mounts()].concat(),
+            env,
             folder,
             host_ids: self.host_ids,
             cgroups: group.cgroups(),
-            hostname: layout::HOSTNAME.into(),
             pids: limits.pids.get(),
             disk_bytes: limits.disk_mb.get() << 20,
             // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
@@ -89,15 +110,12 @@ impl Runtime for Embedded {
             pids: Some(limits.pids),
             ttl_seconds: limits.ttl_seconds,
         };
-        let warnings = [("cpus", enforced.cpus.is_none()), ("memory_mb", enforced.memory_mb.is_none())]
-            .into_iter()
-            .filter(|(_, missing)| *missing)
-            .map(|(limit, _)| format!("{limit} is not enforced: {}", self.hierarchy.remedy()))
-            .chain(remedy::inherited_restrictions())
-            .collect();
+        let mut warnings = enforced.warnings(&self.hierarchy.remedy().to_string());
+        warnings.extend(remedy::inherited_restrictions());
 
         let prepare = || {
-            layout::make_folders(&plan.folder, plan.host_ids)?;
+            fs::create_dir(&plan.folder)?;
+            folders.make(plan.host_ids)?;
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)
         };
@@ -108,10 +126,6 @@ impl Runtime for Embedded {
             limits: enforced,
             warnings,
         })
-    }
-
-    fn sweep(&self) {
-        self.leftovers.iter().for_each(|folder| clean_up(folder));
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Resource;
 
-use crate::jail::SetupError;
+use crate::wire::SetupError;
 
 /// Linux counts processes for each user namespace from this version on.
 const OLDEST_KERNEL: [u32; 2] = [5, 14];
@@ -42,6 +42,17 @@ pub fn inherited_restrictions() -> Option<String> {
 pub fn for_setup(error: &SetupError) -> String {
     let setting = |name: &str| fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
     let program = std::env::current_exe().unwrap_or_default();
+    if error.step == "mount the image" {
+        return format!(
+            "the embedded runtime {error}. The state folder must be on a local file system that an overlay can write to, such as ext4, xfs or btrfs: set FUMEHOOD_HOME"
+        );
+    } else if error.step.starts_with("write")
+        || error.step.starts_with("make /") && error.errno != Some(libc::EPERM)
+    {
+        return format!(
+            "the embedded runtime {error}. Check the template's image, and the space in the state folder"
+        );
+    }
     format!("the embedded runtime {error}. {}", advise(error.errno, &setting, &program.to_string_lossy()))
 }
 

@@ -8,13 +8,12 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use self::find::Hierarchy;
 use crate::api::Limits;
+use crate::guest::Counters;
 use crate::jail::{Cgroups, Mount};
-use crate::runtime::Incident;
 
 const CPU_PERIOD: Duration = Duration::from_millis(100);
 
@@ -106,20 +105,7 @@ impl Group {
     }
 
     pub fn counters(&self) -> Counters {
-        let memory_events = if self.unified { "memory.events" } else { "memory.oom_control" };
-        let counters = [
-            (&self.memory, memory_events, "oom_kill ", Incident::OutOfMemory),
-            (&self.pids, "pids.events", "max ", Incident::TooManyProcesses),
-        ];
-        let counter = |(folder, file, key, incident): (&Option<PathBuf>, _, _, _)| {
-            Some(Counter {
-                file: folder.as_ref()?.join::<&str>(file),
-                key,
-                incident,
-                seen: AtomicU64::new(0),
-            })
-        };
-        Counters(counters.into_iter().filter_map(counter).collect())
+        Counters::new(self.unified, self.memory.as_deref(), self.pids.as_deref())
     }
 }
 
@@ -138,26 +124,4 @@ fn unless(harmless: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
 
 fn about(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-}
-
-/// The kernel's own counts of the times that a limit was hit.
-pub struct Counters(Vec<Counter>);
-
-struct Counter {
-    file: PathBuf,
-    key: &'static str,
-    incident: Incident,
-    seen: AtomicU64,
-}
-
-impl Counters {
-    pub fn incidents(&self) -> Vec<Incident> {
-        let has_risen = |counter: &&Counter| {
-            let events = fs::read_to_string(&counter.file).unwrap_or_default();
-            let count =
-                events.lines().find_map(|line| line.strip_prefix(counter.key)?.parse().ok()).unwrap_or(0);
-            counter.seen.fetch_max(count, Ordering::Relaxed) < count
-        };
-        self.0.iter().filter(has_risen).map(|counter| counter.incident).collect()
-    }
 }

@@ -3,19 +3,21 @@
 //! The folder is hostile and may change meanwhile, so both walks go by directory handle, follow no link
 //! and bound their depth.
 
-use std::collections::HashSet;
+pub mod quota;
+mod usage;
+
 use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
+
+pub use self::usage::{ENTRY_COST, Epoch, Usage, commands};
 
 /// The deepest nesting that is walked. It bounds the stack and the open descriptors.
 const MAX_DEPTH: usize = 256;
-/// The least that any entry counts for, so that empty files cannot use up the host's inodes for free.
-pub const ENTRY_COST: u64 = 1024;
 
 pub fn open_folder(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -26,42 +28,6 @@ pub fn open_folder(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::i
 pub fn names(folder: impl AsFd) -> impl Iterator<Item = CString> {
     let entries = Dir::read_from(folder).into_iter().flatten().map_while(Result::ok);
     entries.map(|entry| entry.file_name().to_owned()).filter(|name| ![c".", c".."].contains(&name.as_c_str()))
-}
-
-/// A running total of the space in use.
-#[derive(Default)]
-pub struct Usage {
-    pub bytes: u64,
-    /// Something could not be measured, so `bytes` is too low.
-    pub too_deep: bool,
-    counted: HashSet<u64>,
-}
-
-impl Usage {
-    pub fn add_file(&mut self, stat: &Stat) {
-        if stat.st_nlink == 1 || self.counted.insert(stat.st_ino) {
-            self.bytes += (stat.st_blocks.cast_unsigned() * 512).max(ENTRY_COST);
-        }
-    }
-
-    pub fn add_folder(&mut self, folder: BorrowedFd<'_>) {
-        self.descend(folder, 0);
-    }
-
-    fn descend(&mut self, folder: BorrowedFd<'_>, depth: usize) {
-        for name in names(folder) {
-            let Ok(stat) = rustix::fs::statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-            self.add_file(&stat);
-            if FileType::from_raw_mode(stat.st_mode) != FileType::Directory {
-                continue;
-            }
-            if depth == MAX_DEPTH {
-                self.too_deep = true;
-            } else if let Ok(child) = open_folder(folder, &name) {
-                self.descend(child.as_fd(), depth + 1);
-            }
-        }
-    }
 }
 
 /// Removes a folder whatever its modes and depth. Nothing may be writing to it.

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use libc::*;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -88,18 +89,63 @@ const ALLOWED_ON_THIS_CPU: &[c_long] = &[
 const ALLOWED_ON_THIS_CPU: &[c_long] = &[38, 71, 84, 223];
 
 pub fn install() -> io::Result<()> {
-    seccompiler::apply_filter(&program().map_err(io::Error::other)?).map_err(io::Error::other)
+    apply(allowed(), SeccompAction::Allow, SeccompAction::Errno(ENOSYS.cast_unsigned()))
 }
 
-fn program() -> Result<BpfProgram, BackendError> {
-    use SeccompCmpOp::{Eq, MaskedEq, Ne};
-    let int =
-        |index, op, value: c_int| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, bits(value));
-    let is = |index, value| SeccompRule::new(vec![int(index, Eq, value)?]);
-    let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
+/// Makes every change of owner succeed and do nothing. Where there is only one user it would fail, and
+/// with it most packages' installers.
+pub fn ignore_owners() -> io::Result<()> {
+    #[cfg(target_arch = "x86_64")]
+    let older = [SYS_chown, SYS_lchown];
+    #[cfg(not(target_arch = "x86_64"))]
+    let older = [];
+    let calls = [SYS_fchown, SYS_fchownat, SYS_setgroups].into_iter().chain(older);
+    apply(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
+}
 
-    let mut rules: BTreeMap<_, _> =
-        ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
+/// Refuses every way of signalling PID 1. Linux protects it by itself, and gVisor does not.
+pub fn shield_init() -> io::Result<()> {
+    const F_SETOWN_EX: c_int = 15;
+    const FIOSETOWN: c_int = 0x8901;
+    const SIOCSPGRP: c_int = 0x8902;
+    let rules = || {
+        let direct =
+            [SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_pidfd_open];
+        let mut rules: Rules =
+            direct.into_iter().map(|call| Ok((call, vec![is(0, 1)?]))).collect::<Built<_>>()?;
+        // Signal 0 only asks whether it is there.
+        rules.insert(SYS_kill, vec![SeccompRule::new(vec![int(0, Eq, 1)?, int(1, Ne, 0)?])?]);
+        // A descriptor can be told to signal a process. Three of the ways name it behind a pointer.
+        let owner = |pid| SeccompRule::new(vec![int(1, Eq, F_SETOWN)?, int(2, Eq, pid)?]);
+        rules.insert(SYS_fcntl, vec![owner(1)?, owner(-1)?, is(1, F_SETOWN_EX)?]);
+        rules.insert(SYS_ioctl, vec![is(1, FIOSETOWN)?, is(1, SIOCSPGRP)?]);
+        Ok(rules)
+    };
+    apply(rules(), SeccompAction::Errno(EPERM.cast_unsigned()), SeccompAction::Allow)
+}
+
+/// A call matches if any of its rules does, or if it has none.
+type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
+type Built<T> = Result<T, BackendError>;
+
+fn apply(rules: Built<Rules>, on_match: SeccompAction, otherwise: SeccompAction) -> io::Result<()> {
+    let compile = || -> Built<BpfProgram> {
+        SeccompFilter::new(rules?, otherwise, on_match, std::env::consts::ARCH.try_into()?)?.try_into()
+    };
+    seccompiler::apply_filter(&compile().map_err(io::Error::other)?).map_err(io::Error::other)
+}
+
+fn int(index: u8, comparison: SeccompCmpOp, value: c_int) -> Built<SeccompCondition> {
+    SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, bits(value))
+}
+
+fn is(index: u8, value: c_int) -> Built<SeccompRule> {
+    SeccompRule::new(vec![int(index, Eq, value)?])
+}
+
+fn allowed() -> Built<Rules> {
+    let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
+    let mut rules: Rules = ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
 
     // Threads and forks, but no namespace: a new user namespace would hand out capabilities again.
     let namespaces = CLONE_NEWUSER
@@ -133,9 +179,7 @@ fn program() -> Result<BpfProgram, BackendError> {
 
     // The query, and what debuggers set; not the personalities that change how memory is protected.
     rules.insert(SYS_personality, vec![is(0, -1)?, is(0, 0)?, is(0, ADDR_NO_RANDOMIZE)?]);
-
-    let refuse = SeccompAction::Errno(ENOSYS.cast_unsigned());
-    SeccompFilter::new(rules, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?.try_into()
+    Ok(rules)
 }
 
 fn bits(value: c_int) -> u64 {

@@ -1,0 +1,21 @@
+//! What a sandbox's first process gives up before any command runs, on every runtime.
+//!
+//! Commands inherit all of it, and none of it can be undone.
+
+pub mod powers;
+pub mod seccomp;
+
+use std::io;
+
+use rustix::process::{Resource, Rlimit};
+
+/// `processes` is for kernels that count them for this sandbox alone.
+pub fn set_limits(processes: Option<u64>, disk_bytes: u64) -> io::Result<()> {
+    // With a core limit of one byte, the kernel does not even pipe a dump to a handler on the host.
+    let limits = [(Resource::Fsize, disk_bytes), (Resource::Core, 1)];
+    for (resource, limit) in processes.map(|limit| (Resource::Nproc, limit)).into_iter().chain(limits) {
+        let limit = Some(limit.min(rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+        rustix::process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! The space that a sandbox has used.
+
+use std::collections::HashSet;
+use std::ffi::CString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{AtFlags, FileType, Stat};
+
+use super::{MAX_DEPTH, names, open_folder};
+
+/// The least that any entry counts for, so that empty files cannot use up the host's inodes for free.
+pub const ENTRY_COST: u64 = 1024;
+
+/// Tells what a sandbox wrote from what its image brought, by the change time, which no program can set.
+#[derive(Debug, Clone, Copy)]
+pub struct Epoch {
+    /// In seconds and nanoseconds: after the image was unpacked, and before the sandbox began.
+    pub start: (i64, i64),
+    /// An overlay makes each folder above a change anew, so nothing in an old folder is new.
+    pub is_overlay: bool,
+}
+
+impl Epoch {
+    pub fn is_new(self, changed: (i64, i64)) -> bool {
+        changed >= self.start
+    }
+
+    pub fn may_hold_new(self, folder_changed: (i64, i64)) -> bool {
+        self.is_new(folder_changed) || !self.is_overlay
+    }
+}
+
+/// A running total.
+#[derive(Default)]
+pub struct Usage {
+    pub bytes: u64,
+    /// Something could not be measured, so `bytes` is too low.
+    pub too_deep: bool,
+    epoch: Option<Epoch>,
+    counted: HashSet<u64>,
+}
+
+impl Usage {
+    /// With an epoch, it leaves out what is older, and what is mounted on the way.
+    pub fn since(epoch: Option<Epoch>) -> Self {
+        Self { epoch, ..Self::default() }
+    }
+
+    pub fn add_folder(&mut self, folder: BorrowedFd<'_>) {
+        if let Ok(stat) = rustix::fs::fstat(folder) {
+            self.descend(folder, stat.st_dev, 0);
+        }
+    }
+
+    /// Files on these devices that have no name any more, but that a command holds open.
+    pub fn add_deleted_files(&mut self, proc: &OwnedFd, devices: &[u64]) {
+        for descriptors in commands(proc).filter_map(|(_, process)| open_folder(process, "fd").ok()) {
+            names(&descriptors)
+                .filter_map(|name| rustix::fs::statat(&descriptors, name, AtFlags::empty()).ok())
+                .filter(|stat| stat.st_nlink == 0 && devices.contains(&stat.st_dev))
+                .for_each(|stat| self.add_file(&stat));
+        }
+    }
+
+    fn add_file(&mut self, stat: &Stat) {
+        if stat.st_nlink == 1 || self.counted.insert(stat.st_ino) {
+            self.bytes += (stat.st_blocks.cast_unsigned() * 512).max(ENTRY_COST);
+        }
+    }
+
+    fn descend(&mut self, folder: BorrowedFd<'_>, device: u64, depth: usize) {
+        for name in names(folder) {
+            let Ok(stat) = rustix::fs::statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+            let changed = (stat.st_ctime, stat.st_ctime_nsec.try_into().unwrap_or_default());
+            if self.epoch.is_none_or(|epoch| epoch.is_new(changed)) {
+                self.add_file(&stat);
+            }
+            let is_passed_over = |epoch: Epoch| stat.st_dev != device || !epoch.may_hold_new(changed);
+            if FileType::from_raw_mode(stat.st_mode) != FileType::Directory
+                || self.epoch.is_some_and(is_passed_over)
+            {
+                continue;
+            }
+            if depth == MAX_DEPTH {
+                self.too_deep = true;
+            } else if let Ok(child) = open_folder(folder, &name) {
+                self.descend(child.as_fd(), device, depth + 1);
+            }
+        }
+    }
+}
+
+/// The name and folder of each process in a sandbox's /proc, but for its agent.
+pub fn commands(proc: &OwnedFd) -> impl Iterator<Item = (CString, OwnedFd)> {
+    names(proc)
+        .filter(|name| name.as_bytes() != b"1" && name.as_bytes().iter().all(u8::is_ascii_digit))
+        .filter_map(move |name| open_folder(proc, &name).ok().map(|process| (name, process)))
+}

@@ -1,0 +1,86 @@
+//! The agent as a container's first process. It starts as root, and serves the host on stdin and stdout.
+//!
+//! Nothing from the image runs before the set-up here is done. When stdin closes, for whatever reason,
+//! the agent exits, and the engine removes the container.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::process::{Gid, Uid};
+use tokio::net::unix::pipe;
+
+use super::{Account, Agent, Counters, Layout, change_time, furnish, gvisor, warden};
+use crate::confine::{self, powers, seccomp};
+use crate::wire::{self, Boot, GUEST_PATH, SetupError, Step};
+
+pub fn main() -> io::Result<()> {
+    let (input, output) = take_stdio()?;
+    let boot: Boot = wire::decode(&input, wire::REPLY_LIMIT).map_err(io::Error::other)?;
+    let agent = set_up(&boot);
+    (&output).write_all(&wire::encode(&agent.as_ref().map(drop)).map_err(io::Error::other)?)?;
+    let Ok(agent) = agent else { return Ok(()) };
+    agent.run(async |agent| {
+        let connection = tokio::io::join(
+            pipe::Receiver::from_owned_fd_unchecked(nonblocking(input)?)?,
+            pipe::Sender::from_owned_fd_unchecked(nonblocking(output)?)?,
+        );
+        tokio::select! {
+            () = agent.clone().serve(connection) => Ok(()),
+            ended = warden::keep(&agent, &boot) => ended,
+        }
+    })
+}
+
+/// Moves the wire to descriptors that no command inherits.
+fn take_stdio() -> io::Result<(File, File)> {
+    let (input, output) =
+        (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok((input.into(), output.into()))
+}
+
+fn nonblocking(file: File) -> io::Result<OwnedFd> {
+    rustix::io::ioctl_fionbio(&file, true)?;
+    Ok(file.into())
+}
+
+fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
+    if boot.gvisor {
+        gvisor::verify().step("find gVisor as the kernel")?;
+        gvisor::take_mounts().step("make a mount namespace")?;
+    }
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    // The guest's own file is the last that the engine unpacked.
+    let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH).step("date the image")?);
+    let [passwd, group] = ["passwd", "group"].map(furnish::account_file);
+    let account = Account::find(&boot.user, boot.home.as_deref(), &passwd, &group).step("find the user")?;
+    furnish::image(&account)?;
+    let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
+        .step("read the mounts")?;
+    if boot.gvisor {
+        gvisor::mend_views(boot).step("cover the agent")?;
+    }
+    // Linux would count the processes of the host's user with this id. There the pids cgroup does the job.
+    confine::set_limits(boot.gvisor.then_some(boot.pids), boot.disk_bytes).step("set resource limits")?;
+    powers::bound(powers::OF_ROOT).step("drop privileges")?;
+    change_user(&account).step("change user")?;
+    furnish::home(&account)?;
+    if boot.gvisor {
+        seccomp::shield_init().step("shield the agent")?;
+    }
+    seccomp::install().step("install the system call filter")?;
+    let counters = if boot.gvisor { Counters::default() } else { Counters::of_container() };
+    Ok(Agent::new(layout, account.variables().into(), counters))
+}
+
+fn change_user(account: &Account) -> io::Result<()> {
+    let (user, group) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    rustix::thread::set_keep_capabilities(true)?;
+    rustix::thread::set_thread_groups(&Vec::from_iter(account.groups.iter().copied().map(Gid::from_raw)))?;
+    rustix::thread::set_thread_res_gid(group, group, group)?;
+    rustix::thread::set_thread_res_uid(user, user, user)?;
+    powers::settle()
+}

@@ -1,0 +1,73 @@
+//! Making a template fit to work in. This runs inside the sandbox, so no link in an image leads anywhere else.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+
+use super::Account;
+use crate::wire::{HOSTNAME, SPOOL_FOLDER, SetupError, Step, WORKDIR};
+
+/// So that `git commit` works in any repository. One copied from the host brings the user's own name.
+const GIT_CONFIG: &str =
+    "[user]\n\tname = Agent\n\temail = agent@sandbox.invalid\n[init]\n\tdefaultBranch = main\n";
+/// Apt would change to a user of its own, and the embedded runtime has only one.
+const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
+
+pub fn hosts() -> String {
+    format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")
+}
+
+/// Adds what any image may lack. It needs root's powers.
+pub fn image(account: &Account) -> Result<(), SetupError> {
+    for shared in ["/tmp", "/var/tmp"] {
+        make_folder(shared, 0o1777).step(format_args!("make {shared}"))?;
+    }
+    let _ = fs::remove_dir(SPOOL_FOLDER);
+    for own in [WORKDIR, &account.home] {
+        let is_new = make_folder(own, 0o755).step(format_args!("make {own}"))?;
+        if is_new || own == WORKDIR {
+            chown(own, Some(account.uid), Some(account.gid)).step(format_args!("own {own}"))?;
+        }
+    }
+    settings(account).step("write to /etc")
+}
+
+/// False if it was there already.
+fn make_folder(path: &str, mode: u32) -> io::Result<bool> {
+    if Path::new(path).is_dir() {
+        return Ok(false);
+    }
+    fs::create_dir_all(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| true)
+}
+
+fn settings(account: &Account) -> io::Result<()> {
+    fs::create_dir_all("/etc")?;
+    fs::write("/etc/hosts", hosts())?;
+    if let Some(line) = account.missing_from(&account_file("passwd")) {
+        File::options().append(true).create(true).open("/etc/passwd")?.write_all(line.as_bytes())?;
+    }
+    let apt = Path::new("/etc/apt/apt.conf.d");
+    if apt.is_dir() { fs::write(apt.join("99fumehood"), APT_CONFIG) } else { Ok(()) }
+}
+
+/// Empty if the image has none.
+pub fn account_file(name: &str) -> String {
+    let path = Path::new("/etc").join(name);
+    let content = path.is_file().then(|| fs::read(path).ok()).flatten();
+    String::from_utf8_lossy(&content.unwrap_or_default()).into_owned()
+}
+
+/// Runs as the user. Settings that the image brought stay, and so does a home that is not the user's own.
+pub fn home(account: &Account) -> Result<(), SetupError> {
+    let created = File::create_new(Path::new(&account.home).join(".gitconfig"));
+    match created.and_then(|mut file| file.write_all(GIT_CONFIG.as_bytes())) {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::PermissionDenied) =>
+        {
+            Ok(())
+        }
+        written => written.step("write ~/.gitconfig"),
+    }
+}

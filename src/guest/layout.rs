@@ -1,0 +1,124 @@
+//! Where this sandbox writes, and how to tell that from its template.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::CWD;
+
+use crate::confine::powers::Power;
+use crate::disk::{self, Epoch, Usage};
+use crate::wire::{Area, WORKDIR};
+
+pub struct Layout {
+    /// The folders that hold all that the sandbox can write. No walk of one enters another mount.
+    pub writable: Vec<PathBuf>,
+    /// `None` if those folders began empty.
+    pub epoch: Option<Epoch>,
+    home: PathBuf,
+    /// Commands can mount nothing, so this stays true.
+    mounts: HashSet<PathBuf>,
+}
+
+/// When a file last changed in any way.
+pub fn change_time(metadata: &fs::Metadata) -> (i64, i64) {
+    (metadata.ctime(), metadata.ctime_nsec())
+}
+
+impl Layout {
+    pub fn new(writable: Vec<PathBuf>, start: Option<(i64, i64)>, home: &Path) -> io::Result<Self> {
+        const OVERLAY: rustix::fs::FsWord = 0x794c_7630;
+        let is_overlay = rustix::fs::statfs("/")?.f_type == OVERLAY;
+        let table = fs::read("/proc/self/mountinfo")?;
+        let places =
+            table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
+        let mounts = places.map(unescape).filter(|place| !writable.contains(place)).collect();
+        let epoch = start.map(|start| Epoch { start, is_overlay });
+        Ok(Self { writable, epoch, home: home.canonicalize()?, mounts })
+    }
+
+    /// Whether the runtime mounted something of its own there.
+    pub fn is_mount(&self, path: &Path) -> bool {
+        self.mounts.contains(path)
+    }
+
+    /// Whether any mount is there or beneath.
+    pub fn holds_mount(&self, path: &Path) -> bool {
+        self.mounts.iter().chain(&self.writable).any(|mount| mount.starts_with(path))
+    }
+
+    pub fn folder_of(&self, area: Area) -> &Path {
+        match area {
+            Area::Workspace => Path::new(WORKDIR),
+            Area::Home => &self.home,
+            Area::System => Path::new("/"),
+        }
+    }
+
+    /// The area of an absolute path, and the rest of that path.
+    pub fn place_of<'a>(&self, path: &'a Path) -> (Area, &'a Path) {
+        let within = |area| Some((area, path.strip_prefix(self.folder_of(area)).ok()?));
+        [Area::Workspace, Area::Home, Area::System]
+            .into_iter()
+            .find_map(within)
+            .unwrap_or((Area::System, path))
+    }
+
+    pub fn expand(&self, path: &str) -> PathBuf {
+        match path.strip_prefix('~') {
+            Some(rest) => self.home.join(rest.trim_start_matches('/')),
+            None => path.into(),
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        let mut usage = Usage::since(self.epoch);
+        if let Some(bytes) = own_file_system_usage() {
+            usage.bytes = bytes;
+            return usage;
+        }
+        let _power = Power::raise();
+        let folders: Vec<_> = self.writable.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
+        folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
+        let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
+        if let Ok(proc) = File::open("/proc") {
+            usage.add_deleted_files(&proc.into(), &devices);
+        }
+        usage
+    }
+}
+
+/// gVisor keeps what is written in a file system of its own, which has an absurd size and an exact count
+/// of its use. A walk would do worse there, since it reports sparse files at their full length.
+fn own_file_system_usage() -> Option<u64> {
+    let status = rustix::fs::statvfs("/").ok()?;
+    (status.f_blocks.saturating_mul(status.f_frsize) > 1 << 62)
+        .then(|| (status.f_blocks - status.f_bfree) * status.f_frsize)
+}
+
+/// The mount table writes a space as `\040`.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut path = Vec::new();
+    while let Some((&first, rest)) = field.split_first() {
+        let octal = rest.get(..3).and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        let (byte, taken) = octal.filter(|_| first == b'\\').map_or((first, 0), |byte| (byte, 3));
+        path.push(byte);
+        field = &rest[taken..];
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_point_may_hold_a_space() {
+        assert_eq!(unescape(br"/my\040sdk/101\134"), Path::new(r"/my sdk/101\"));
+    }
+}

@@ -1,0 +1,79 @@
+//! The limits that a container's engine cannot keep, or cannot keep gently.
+//!
+//! Few engines can cap a container's disk. And to the host, all of gVisor is one process: at the memory
+//! cap it would kill the whole sandbox. So the cap is set higher, and here a command dies first.
+
+use std::fs::{self, File};
+use std::io;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+
+use super::Agent;
+use super::family::everyone;
+use crate::disk::quota::{self, Quota, Verdict};
+use crate::wire::{Boot, Incident};
+
+/// What gVisor itself spends on each process, which its /proc/meminfo leaves out.
+const PROCESS_COST: u64 = 512 << 10;
+/// Memory is checked again before commands could have taken the rest at this pace.
+const BYTES_PER_MILLISECOND: u64 = 2 << 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+/// How long a killed process takes to give its memory back.
+const DYING: Duration = Duration::from_millis(100);
+
+/// Returns only if the sandbox must end.
+pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
+    let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes)?;
+    loop {
+        let commands = commands();
+        match quota.check(|| agent.layout.usage())? {
+            Verdict::Within => {}
+            Verdict::Over => {
+                agent.note(Incident::DiskFull);
+                crate::sys::kill_all_others();
+                tokio::time::sleep(quota::LAST_WRITES).await;
+                quota.accept(|| agent.layout.usage());
+            }
+            Verdict::Runaway => return Err(io::Error::other("it kept writing far past its disk_mb")),
+        }
+        let mut pause = quota.pause();
+        if boot.gvisor {
+            pause = pause.min(keep_memory(agent, &commands, boot.memory_bytes));
+        }
+        if commands.is_empty() {
+            agent.processes.next_start().await;
+        }
+        tokio::time::sleep(pause).await;
+    }
+}
+
+fn commands() -> Vec<Pid> {
+    everyone().into_iter().filter(|pid| !pid.is_init()).collect()
+}
+
+/// Kills the largest processes until the rest fit. Returns the time until the next check.
+fn keep_memory(agent: &Agent, commands: &[Pid], limit: u64) -> Duration {
+    let used = kilobytes("/proc/meminfo", "AnonPages:") + commands.len() as u64 * PROCESS_COST;
+    if let Some(room) = limit.checked_sub(used) {
+        return Duration::from_millis(room / BYTES_PER_MILLISECOND).max(SHORTEST_PAUSE);
+    }
+    let sized = |&pid| (kilobytes(&format!("/proc/{pid}/status"), "VmRSS:") + PROCESS_COST, pid);
+    let mut by_size: Vec<(u64, Pid)> = commands.iter().map(sized).collect();
+    by_size.sort_by_key(|(size, _)| *size);
+    let mut excess = used - limit;
+    while let Some((size, pid)) = by_size.pop().filter(|_| excess > 0) {
+        agent.note(Incident::OutOfMemory);
+        let _ = rustix::process::kill_process(pid, Signal::KILL);
+        excess = excess.saturating_sub(size);
+    }
+    DYING
+}
+
+/// A figure that /proc gives in kB, in bytes.
+fn kilobytes(file: &str, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let figure =
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+    figure.map_or(0, |figure: u64| figure << 10)
+}

@@ -1,0 +1,256 @@
+//! The images on this machine, and the pins that name them.
+//!
+//! All but the pins is named by its content and put in place by one rename, so several daemons can
+//! share the folder, and a crash leaves at most some scratch files for the next writer to clear.
+
+use std::collections::HashSet;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[cfg(target_os = "linux")]
+use crate::disk::remove as remove_folder;
+#[cfg(not(target_os = "linux"))]
+use std::fs::remove_dir_all as remove_folder;
+
+use crate::api::{Caller, Digest, Error, Result};
+use crate::store::StateFolder;
+
+/// Moves the library out of the state folder.
+pub const VARIABLE: &str = "FUMEHOOD_IMAGES";
+/// The version of the layout below it.
+const FORMAT: &str = "v1";
+
+/// A [`Pin`] for each name.
+const PINS: &str = "pins";
+/// A [`Record`] for each image.
+const RECORDS: &str = "records";
+/// Each layer's tar archive, plain or gzipped, under the digest of its plain form.
+const LAYERS: &str = "layers";
+/// The same layers as folders, for the embedded runtime.
+const UNPACKED: &str = "unpacked";
+const SCRATCH: &str = "scratch";
+
+#[derive(Debug, Clone)]
+pub struct Library(PathBuf);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pin {
+    pub name: String,
+    /// The registry's digest for it, where it came from one, and else the same as `image`.
+    pub digest: Digest,
+    pub image: Digest,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    /// The digest of the image's configuration, which covers its layers.
+    pub id: Digest,
+    pub user: String,
+    pub env: Vec<(String, String)>,
+    /// Lowest first.
+    pub layers: Vec<Digest>,
+}
+
+/// An image that no daemon will remove while this is held.
+#[derive(Debug)]
+pub struct Image {
+    record: Record,
+    pub library: Library,
+    _hold: File,
+}
+
+impl std::ops::Deref for Image {
+    type Target = Record;
+
+    fn deref(&self) -> &Record {
+        &self.record
+    }
+}
+
+impl Image {
+    pub fn size(&self) -> u64 {
+        self.layers.iter().map(|layer| self.library.layer_size(layer)).sum()
+    }
+}
+
+/// A folder for work in progress, which goes when this is dropped. Meanwhile nothing is removed from the library.
+pub struct Scratch {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = remove_folder(&self.path);
+    }
+}
+
+impl Library {
+    pub fn of(caller: &Caller, state: &StateFolder) -> Result<Self> {
+        let folder = caller.variable(VARIABLE).map_or_else(|| state.images(), |folder| caller.expand(folder));
+        if !folder.is_absolute() {
+            return Err(Error::invalid(format!(
+                "{VARIABLE} must begin with `/` or `~/`. The user must correct it"
+            )));
+        }
+        Ok(Self::at(&folder))
+    }
+
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.join(FORMAT))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn layer(&self, layer: &Digest) -> PathBuf {
+        self.0.join(LAYERS).join(layer.hex())
+    }
+
+    pub fn layer_size(&self, layer: &Digest) -> u64 {
+        fs::metadata(self.layer(layer)).map_or(0, |file| file.len())
+    }
+
+    pub fn unpacked(&self, layer: &Digest) -> PathBuf {
+        self.0.join(UNPACKED).join(layer.hex())
+    }
+
+    fn pin_file(&self, name: &str) -> PathBuf {
+        self.0.join(PINS).join(blake3::hash(name.as_bytes()).to_hex().as_str())
+    }
+
+    pub fn failed(&self, error: io::Error) -> Error {
+        Error::unavailable(format!(
+            "cannot keep images in {}: {error}. Check the space and rights there, or set {VARIABLE}",
+            self.0.display()
+        ))
+    }
+
+    pub fn pin(&self, name: &str) -> Result<Option<Pin>> {
+        let read = unless_absent(File::open(self.pin_file(name)))
+            .and_then(|file| file.as_ref().map(read).transpose());
+        read.map_err(|error| self.failed(error))
+    }
+
+    pub fn pins(&self) -> Vec<Pin> {
+        let mut pins: Vec<Pin> = self.entries(PINS).flat_map(|path| read(&File::open(path)?)).collect();
+        pins.sort_by(|a, b| a.name.cmp(&b.name));
+        pins
+    }
+
+    pub fn pinned(&self, name: &str) -> Result<Option<Arc<Image>>> {
+        self.pin(name)?.map_or(Ok(None), |pin| self.image(&pin.image))
+    }
+
+    pub fn image(&self, id: &Digest) -> Result<Option<Arc<Image>>> {
+        let open = || {
+            let Some(hold) = unless_absent(File::open(self.0.join(RECORDS).join(id.hex())))? else {
+                return Ok(None);
+            };
+            hold.lock_shared()?;
+            let is_there = hold.metadata()?.nlink() > 0;
+            let image = Image { record: read(&hold)?, library: self.clone(), _hold: hold };
+            Ok(is_there.then(|| Arc::new(image)))
+        };
+        open().map_err(|error| self.failed(error))
+    }
+
+    pub fn scratch(&self) -> Result<Scratch> {
+        let make = || {
+            let lock = self.lock()?;
+            if lock.try_lock().is_ok() {
+                self.entries(SCRATCH).try_for_each(|left| remove_folder(&left))?;
+            }
+            lock.lock_shared()?;
+            Ok(Scratch { path: tempfile::tempdir_in(self.0.join(SCRATCH))?.keep(), _lock: lock })
+        };
+        make().map_err(|error| self.failed(error))
+    }
+
+    fn lock(&self) -> io::Result<File> {
+        for part in [PINS, RECORDS, LAYERS, UNPACKED, SCRATCH] {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(part))?;
+        }
+        if fs::metadata(&self.0)?.uid() != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::other("it belongs to another user"));
+        }
+        File::options().append(true).create(true).open(self.0.join("lock"))
+    }
+
+    /// Its layers must be in place.
+    pub(super) fn add(&self, record: &Record, pin: &Pin, scratch: &Scratch) -> io::Result<()> {
+        let write = |json: Vec<u8>| {
+            let mut file = tempfile::NamedTempFile::new_in(&scratch.path)?;
+            file.write_all(&json)?;
+            file.as_file().sync_all().map(|()| file)
+        };
+        // A record that is there already may be held, so it stays.
+        match write(serde_json::to_vec(record)?)?
+            .persist_noclobber(self.0.join(RECORDS).join(record.id.hex()))
+        {
+            Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => return Err(failed.error),
+            _ => {}
+        }
+        write(serde_json::to_vec(pin)?)?.persist(self.pin_file(&pin.name))?;
+        Ok(())
+    }
+
+    pub fn unpin(&self, name: &str) -> Result<()> {
+        fs::remove_file(self.pin_file(name)).map_err(|error| self.failed(error))
+    }
+
+    /// Removes each image that is not pinned, held or `needed`, and returns their ids. While any image is
+    /// being added it removes none.
+    pub fn collect(&self, needed: &[Digest]) -> Result<Vec<Digest>> {
+        let collect = || {
+            let lock = self.lock()?;
+            if lock.try_lock().is_err() {
+                return Ok(Vec::new());
+            }
+            let pinned = self.entries(PINS).map(|path| Ok(read::<Pin>(&File::open(path)?)?.image));
+            let pinned = pinned.collect::<io::Result<Vec<_>>>()?;
+            let (mut removed, mut used) = (Vec::new(), HashSet::new());
+            for path in self.entries(RECORDS) {
+                let file = File::open(&path)?;
+                let Record { id, layers, .. } = read(&file)?;
+                if pinned.contains(&id) || needed.contains(&id) || file.try_lock().is_err() {
+                    used.extend(layers.iter().flat_map(|layer| [self.layer(layer), self.unpacked(layer)]));
+                } else {
+                    fs::remove_file(path)?;
+                    removed.push(id);
+                }
+            }
+            // Moved away first, so that a crash leaves no half of a layer under its name.
+            let bin = tempfile::tempdir_in(self.0.join(SCRATCH))?.keep();
+            let unused =
+                self.entries(UNPACKED).chain(self.entries(LAYERS)).filter(|path| !used.contains(path));
+            unused
+                .enumerate()
+                .try_for_each(|(number, path)| fs::rename(path, bin.join(number.to_string())))?;
+            remove_folder(&bin).map(|()| removed)
+        };
+        collect().map_err(|error| self.failed(error))
+    }
+
+    fn entries(&self, part: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(self.0.join(part)).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+}
+
+fn read<T: DeserializeOwned>(file: &File) -> io::Result<T> {
+    Ok(serde_json::from_reader(io::BufReader::new(file))?)
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,167 @@
+//! An engine that has answered, and what it says of itself.
+
+use std::error::Error as _;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bollard::errors::Error as Fault;
+use bollard::models::{SystemInfo, SystemVersion};
+use bollard::{API_DEFAULT_VERSION, Docker as Client};
+
+use super::endpoint::{self, Endpoint};
+use crate::api::{self, Caller, Error, Result};
+use crate::image::ARCHITECTURE;
+
+const OLDEST_API: [u32; 2] = [1, 41];
+/// For an engine's first answer. A frozen virtual machine accepts the connection and then says nothing.
+const FIRST_ANSWER: Duration = Duration::from_secs(10);
+/// For the start of any later answer, in seconds. That to a load comes only when the load is done.
+const LATER_ANSWERS: u64 = 1800;
+
+#[derive(Clone)]
+pub struct Engine {
+    pub(super) client: Client,
+    pub(super) endpoint: Endpoint,
+    pub(super) version: Arc<SystemVersion>,
+    pub(super) info: Arc<SystemInfo>,
+}
+
+impl Engine {
+    pub async fn find(caller: &Caller) -> Result<Self> {
+        let mut first_failure = None;
+        for endpoint in endpoint::candidates(caller)? {
+            match Self::connect(endpoint).await {
+                Ok(engine) => return Ok(engine),
+                Err(error) => first_failure = first_failure.or(Some(error)),
+            }
+        }
+        Err(first_failure.unwrap_or_else(|| {
+            Error::unavailable(
+                "no container engine was found. The user must install and start Docker, or set DOCKER_HOST",
+            )
+        }))
+    }
+
+    pub(super) async fn connect(endpoint: Endpoint) -> Result<Self> {
+        let Endpoint { address, certificates, .. } = &endpoint;
+        let client = match (address.split_once("://"), certificates) {
+            (Some(("unix", _)), _) => Client::connect_with_unix(address, LATER_ANSWERS, API_DEFAULT_VERSION),
+            (Some(("tcp", _)), None) => {
+                Client::connect_with_http(address, LATER_ANSWERS, API_DEFAULT_VERSION)
+            }
+            (Some(("tcp", _)), Some(folder)) => {
+                let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|file| folder.join(file));
+                Client::connect_with_ssl(address, &key, &cert, &ca, LATER_ANSWERS, API_DEFAULT_VERSION)
+            }
+            _ => {
+                return Err(Error::unavailable(format!(
+                    "the engine at {endpoint} is not at a unix:// or tcp:// address. For ssh://, forward its socket with `ssh -L`"
+                )));
+            }
+        };
+        let ask = async {
+            let client = client?.negotiate_version().await?;
+            let (version, info) = tokio::try_join!(client.version(), client.info())?;
+            Ok((client, version, info))
+        };
+        let answer = tokio::time::timeout(FIRST_ANSWER, ask).await.unwrap_or(Err(Fault::RequestTimeoutError));
+        let (client, version, info) = answer.map_err(|fault| explain(&endpoint, "answer", &fault))?;
+        let engine = Self { client, endpoint, version: Arc::new(version), info: Arc::new(info) };
+        engine.check_fitness().map(|()| engine)
+    }
+
+    fn check_fitness(&self) -> Result<()> {
+        let (endpoint, SystemVersion { api_version, os, arch, .. }) = (&self.endpoint, &*self.version);
+        let [api, os, arch] = [api_version, os, arch].map(|text| text.as_deref().unwrap_or("unknown"));
+        if is_older(api, &OLDEST_API) {
+            return Err(Error::unavailable(format!(
+                "the engine at {endpoint} has API {api}, and 1.41 is the oldest that works. Upgrade it to Docker 20.10 or later"
+            )));
+        } else if (os, arch) != ("linux", ARCHITECTURE) {
+            return Err(Error::unavailable(format!(
+                "the engine at {endpoint} runs {os}/{arch}, and this Fumehood's guest is for linux/{ARCHITECTURE}. Use another engine"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The name of its gVisor runtime. Only a look from inside proves that it is one.
+    pub(super) fn runsc(&self) -> Option<String> {
+        let is_installed = |path: &Option<String>| !self.is_podman() || path.is_some();
+        let runtimes = self.info.runtimes.iter().flatten().filter(|(_, runtime)| is_installed(&runtime.path));
+        let names =
+            runtimes.map(|(name, _)| name).filter(|name| name.contains("runsc") || name.contains("gvisor"));
+        names.min_by_key(|name| (*name != "runsc", *name)).cloned()
+    }
+
+    /// `None` leaves it to the engine, as for Podman, whose own is crun.
+    pub(super) fn runc(&self) -> Option<String> {
+        let is_listed = self.info.runtimes.iter().any(|runtimes| runtimes.contains_key("runc"));
+        (is_listed && !self.is_podman()).then(|| "runc".into())
+    }
+
+    pub(super) fn is_podman(&self) -> bool {
+        self.component("Podman Engine").is_some()
+    }
+
+    /// The version of one of its parts.
+    pub(super) fn component(&self, name: &str) -> Option<&str> {
+        let found = self.version.components.iter().flatten().find(|component| component.name == name);
+        found.map(|component| component.version.as_str())
+    }
+
+    /// `act` ends the sentence "the engine did not …".
+    pub(super) fn failed(&self, act: &str, fault: &Fault) -> Error {
+        explain(&self.endpoint, act, fault)
+    }
+}
+
+pub fn is_older(version: &str, than: &[u32]) -> bool {
+    version.split(['.', '-', '+', '~']).map_while(|part| part.parse::<u32>().ok()).lt(than.iter().copied())
+}
+
+pub fn has_status(fault: &Fault, status: u16) -> bool {
+    matches!(fault, Fault::DockerResponseServerError { status_code, .. } if *status_code == status)
+}
+
+fn explain(endpoint: &Endpoint, act: &str, fault: &Fault) -> Error {
+    let causes = std::iter::successors(fault.source(), |error| (*error).source());
+    let system = causes.filter_map(|error| error.downcast_ref::<io::Error>()).last();
+    let (cause, remedy) = match (fault, system) {
+        (_, Some(error)) if error.kind() == io::ErrorKind::PermissionDenied => (
+            "this user may not use its socket".into(),
+            "Run `sudo usermod -aG docker $USER`, log in again and run `fumehood shutdown`; or use rootless Docker",
+        ),
+        (Fault::SocketNotFoundError(_), _) => {
+            ("there is no such socket".into(), "The user must start Docker")
+        }
+        (_, Some(error)) => (error.to_string(), "The user must start Docker"),
+        (
+            Fault::DockerResponseServerError { message, .. } | Fault::DockerStreamError { error: message },
+            _,
+        ) => {
+            let remedy = if message.contains("root network namespace") {
+                "Run `sudo runsc install -- --network=none`, and restart Docker"
+            } else {
+                "Run `fumehood doctor` on the host"
+            };
+            (message.clone(), remedy)
+        }
+        _ => (fault.to_string(), "Check that `docker info` works"),
+    };
+    let cause = api::printable(&api::abridged(cause.trim(), 600));
+    Error::unavailable(format!("the engine at {endpoint} did not {act}: {cause}. {remedy}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_compare_by_number() {
+        assert!(["1.1.5+ds1", "1.1.11", "1.0.0-rc93"].iter().all(|version| is_older(version, &[1, 1, 12])));
+        assert!(!["1.1.12", "1.1.12-0ubuntu3", "1.2.0"].iter().any(|version| is_older(version, &[1, 1, 12])));
+        assert!(is_older("1.9", &OLDEST_API) && !is_older("1.41", &OLDEST_API));
+    }
+}

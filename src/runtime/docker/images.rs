@@ -1,0 +1,155 @@
+//! Moving images between the library and an engine.
+//!
+//! The engine never pulls. It is given the checked layers and one more that holds the guest, under a
+//! configuration of our own, so nothing that an image asks for takes effect: no volume, no health check.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use bollard::errors::Error as Fault;
+use bollard::query_parameters::{ImportImageOptions, ListImagesOptions, RemoveImageOptions};
+use futures_util::TryStreamExt;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::Engine;
+use super::engine::has_status;
+use crate::api::{Digest, Error, Result};
+use crate::image::{ARCHITECTURE, Image, Meter};
+use crate::runtime::GUEST;
+use crate::wire::{GUEST_PATH, SPOOL_FOLDER, WORKDIR};
+
+/// No registry can have this name, so no engine will look for it in one.
+const REPOSITORY: &str = "fumehood.invalid/sandbox";
+const IMAGE_LABEL: &str = "fumehood.image";
+const BUFFER: usize = 256 << 10;
+
+static GUEST_LAYER: LazyLock<(Vec<u8>, Digest)> = LazyLock::new(|| {
+    let layer = guest_layer().expect("writing to memory cannot fail");
+    let digest = Digest::of(&layer);
+    (layer, digest)
+});
+
+fn guest_layer() -> io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let guest_folder = GUEST_PATH.rsplit_once('/').unwrap_or_default().0;
+    // gVisor would put an empty /tmp in memory, so something is in it.
+    for (folder, mode) in [(guest_folder, 0o755), (WORKDIR, 0o755), ("/tmp", 0o1777), (SPOOL_FOLDER, 0o755)] {
+        let mut header = header(0, mode);
+        header.set_entry_type(tar::EntryType::Directory);
+        archive.append_data(&mut header, &folder[1..], io::empty())?;
+    }
+    // The workspace starts empty, whatever the image has there.
+    add(&mut archive, &format!("{}/.wh..wh..opq", &WORKDIR[1..]), &[])?;
+    add(&mut archive, &GUEST_PATH[1..], GUEST)?;
+    archive.into_inner()
+}
+
+fn header(size: u64, mode: u32) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(mode);
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}
+
+fn add(archive: &mut tar::Builder<impl Write>, name: &str, content: &[u8]) -> io::Result<()> {
+    archive.append_data(&mut header(content.len() as u64, 0o755), name, content)
+}
+
+/// The engine's name for an image with this build's guest, or for the guest alone.
+pub fn tag(image: Option<&Digest>) -> String {
+    format!("{REPOSITORY}:{:.32}-{:.16}", image.map_or("guest", Digest::hex), GUEST_LAYER.1.hex())
+}
+
+/// Writes what `docker load` reads.
+fn write_archive(image: Option<&Image>, to: impl Write, meter: &Meter) -> io::Result<()> {
+    let mut archive = tar::Builder::new(io::BufWriter::with_capacity(BUFFER, to));
+    let mut layers = Vec::new();
+    for (image, layer) in image.iter().flat_map(|image| image.layers.iter().map(move |layer| (image, layer)))
+    {
+        if !layers.contains(&layer) {
+            let file = File::open(image.library.layer(layer))?;
+            let size = file.metadata()?.len();
+            archive.append_data(&mut header(size, 0o644), layer.hex(), meter.over(file).take(size))?;
+        }
+        layers.push(layer);
+    }
+    add(&mut archive, GUEST_LAYER.1.hex(), &GUEST_LAYER.0)?;
+    layers.push(&GUEST_LAYER.1);
+
+    let id = image.map(|image| &image.id);
+    let configuration = json!({
+        "architecture": ARCHITECTURE,
+        "os": "linux",
+        "created": "1970-01-01T00:00:01Z",
+        "config": {"Labels": {IMAGE_LABEL: id.map_or("guest", |id| id)}},
+        "rootfs": {"type": "layers", "diff_ids": layers},
+    });
+    let configuration = configuration.to_string();
+    let name = format!("{}.json", Digest::of(configuration.as_bytes()).hex());
+    add(&mut archive, &name, configuration.as_bytes())?;
+    let files: Vec<_> = layers.iter().map(|layer| layer.hex()).collect();
+    let manifest = json!([{"Config": name, "RepoTags": [tag(id)], "Layers": files}]);
+    add(&mut archive, "manifest.json", manifest.to_string().as_bytes())?;
+    archive.into_inner()?.flush()
+}
+
+impl Engine {
+    pub(super) async fn has_image(&self, name: &str) -> Result<bool> {
+        match self.client.inspect_image(name).await {
+            Ok(_) => Ok(true),
+            Err(fault) if has_status(&fault, 404) => Ok(false),
+            Err(fault) => Err(self.failed("look for an image", &fault)),
+        }
+    }
+
+    pub(super) async fn load(&self, image: Option<Arc<Image>>, meter: &Meter) -> Result<()> {
+        meter.begin("loading the image into the engine", image.as_ref().map_or(0, |image| image.size()));
+        let (near, far) = tokio::io::duplex(BUFFER);
+        let (near, meter, source) = (SyncIoBridge::new(near), meter.clone(), image.clone());
+        let writer = tokio::task::spawn_blocking(move || write_archive(source.as_deref(), near, &meter));
+        let options = ImportImageOptions { quiet: true, ..ImportImageOptions::default() };
+        let answers =
+            self.client.import_image_stream(options, ReaderStream::with_capacity(far, BUFFER), None);
+        let loaded = answers.try_for_each(async |_| Ok(())).await;
+        match (writer.await.map_err(Error::internal)?, image) {
+            (Err(error), Some(image)) if error.raw_os_error().is_some() => Err(image.library.failed(error)),
+            _ => loaded.map_err(|fault| self.failed("load the image", &fault)),
+        }
+    }
+
+    /// Writes what `docker save` would.
+    pub async fn save(&self, name: &str, to: &Path, meter: &Meter) -> Result<()> {
+        meter.begin(format!("copying {name} from the engine"), 0);
+        let copy = async {
+            let mut file = tokio::fs::File::create(to).await?;
+            let mut chunks = std::pin::pin!(self.client.export_image(name));
+            while let Some(chunk) = chunks.try_next().await? {
+                file.write_all(&chunk).await?;
+                meter.add(chunk.len());
+            }
+            Ok(file.flush().await?)
+        };
+        copy.await.map_err(|fault: Fault| self.failed("hand over the image", &fault))
+    }
+
+    /// Removes the engine's copies of an image, whichever build's guest they hold. One in use stays.
+    pub async fn forget(&self, image: &Digest) {
+        let filters = [("label".into(), vec![format!("{IMAGE_LABEL}={image}")])].into();
+        let options = ListImagesOptions { filters: Some(filters), ..ListImagesOptions::default() };
+        let copies = self.client.list_images(Some(options)).await.unwrap_or_default();
+        let ours = format!("{REPOSITORY}:{:.32}-", image.hex());
+        for tag in copies.iter().flat_map(|copy| &copy.repo_tags).filter(|tag| tag.starts_with(&ours)) {
+            self.untag(tag).await;
+        }
+    }
+
+    pub(super) async fn untag(&self, tag: &str) {
+        let _ = self.client.remove_image(tag, None::<RemoveImageOptions>, None).await;
+    }
+}

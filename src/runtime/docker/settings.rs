@@ -1,0 +1,113 @@
+//! All that a container is given.
+
+use std::time::Duration;
+
+use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig};
+
+use super::{Docker, Kernel, images};
+use crate::api::{EnforcedLimits, Limits, SandboxId};
+use crate::image::Fitted;
+use crate::wire::{Boot, CONTAINER_MODE, GUEST_PATH, HOSTNAME};
+
+const CPU_PERIOD: Duration = Duration::from_millis(100);
+/// What package managers need of root. None reaches past the container's own files and processes.
+const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"];
+/// Newer gVisor wants this of whoever maps root into a user namespace. The agent drops it after that.
+const CAPABILITY_TO_MAP_ROOT: &str = "SETFCAP";
+/// Above the memory limit, for gVisor itself and for the moment before the agent kills a command.
+const GVISOR_MEMORY: u64 = 512 << 20;
+
+pub struct Settings {
+    pub name: String,
+    pub body: ContainerCreateBody,
+    pub boot: Boot,
+}
+
+impl Settings {
+    /// Without an image, the container holds the guest alone.
+    pub fn new(docker: &Docker, id: &SandboxId, fitted: Option<&Fitted>, limits: Limits) -> Self {
+        let boot = Boot {
+            gvisor: docker.kernel == Kernel::Gvisor,
+            user: fitted.map(|fitted| fitted.user.clone()).unwrap_or_default(),
+            home: fitted.and_then(|fitted| fitted.env.get("HOME").cloned()),
+            memory_bytes: limits.memory_mb.get() << 20,
+            disk_bytes: limits.disk_mb.get() << 20,
+            pids: limits.pids.get(),
+        };
+        let env = fitted.iter().flat_map(|fitted| &fitted.env).map(|(name, value)| format!("{name}={value}"));
+        let body = ContainerCreateBody {
+            image: Some(images::tag(fitted.map(|fitted| &fitted.image.id))),
+            entrypoint: Some(vec![GUEST_PATH.into(), CONTAINER_MODE.into()]),
+            user: Some("0:0".into()),
+            working_dir: Some("/".into()),
+            hostname: Some(HOSTNAME.into()),
+            env: Some(env.collect()),
+            labels: Some(docker.fleet.labels(id)),
+            // The container lives exactly as long as the one connection to its stdin.
+            open_stdin: Some(true),
+            stdin_once: Some(true),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            host_config: Some(host_config(docker, &boot, enforced(docker, limits).0)),
+            ..ContainerCreateBody::default()
+        };
+        Self { name: format!("fumehood-{id}"), body, boot }
+    }
+}
+
+fn host_config(docker: &Docker, boot: &Boot, limits: EnforcedLimits) -> HostConfig {
+    let number = |value: u128| i64::try_from(value).unwrap_or(i64::MAX);
+    // The host sees gVisor's threads, about two for each process, and gVisor may crash if it cannot have one.
+    let (memory, pids) = match boot.gvisor {
+        true => (boot.memory_bytes + GVISOR_MEMORY, 4 * boot.pids + 1024),
+        false => (boot.memory_bytes, boot.pids),
+    };
+    let memory = limits.memory_mb.map(|_| number(memory.into()));
+    let capabilities = CAPABILITIES.into_iter().chain(boot.gvisor.then_some(CAPABILITY_TO_MAP_ROOT));
+    HostConfig {
+        runtime: docker.oci_runtime.clone(),
+        network_mode: Some("none".into()),
+        // Otherwise the engine copies the host's name servers and domains in.
+        dns: (!docker.engine.is_podman()).then(|| vec!["127.0.0.1".into()]),
+        dns_search: (!docker.engine.is_podman()).then(|| vec![".".into()]),
+        ipc_mode: Some("private".into()),
+        cap_drop: Some(vec!["ALL".into()]),
+        cap_add: Some(capabilities.map(Into::into).collect()),
+        security_opt: Some(vec!["no-new-privileges".into()]),
+        init: Some(false),
+        auto_remove: Some(true),
+        // The wire passes the log driver, and must not be kept.
+        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        memory,
+        memory_swap: memory,
+        // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
+        shm_size: Some(number((boot.memory_bytes / 2).into())),
+        cpu_period: limits.cpus.map(|_| number(CPU_PERIOD.as_micros())),
+        cpu_quota: limits.cpus.map(|cpus| number(cpus.share_of(CPU_PERIOD).as_micros())),
+        pids_limit: has_cgroup(docker, docker.engine.info.pids_limit).then(|| number(pids.into())),
+        ..HostConfig::default()
+    }
+}
+
+/// The limits that this engine can keep, and a warning for each of the rest.
+pub fn enforced(docker: &Docker, limits: Limits) -> (EnforcedLimits, Vec<String>) {
+    let info = &docker.engine.info;
+    let enforced = EnforcedLimits {
+        cpus: has_cgroup(docker, info.cpu_cfs_quota).then_some(limits.cpus),
+        memory_mb: has_cgroup(docker, info.memory_limit).then_some(limits.memory_mb),
+        disk_mb: Some(limits.disk_mb),
+        pids: (docker.kernel == Kernel::Gvisor || has_cgroup(docker, info.pids_limit)).then_some(limits.pids),
+        ttl_seconds: limits.ttl_seconds,
+    };
+    let remedy = "the engine has no cgroup for it. A rootless one needs cgroup v2 with delegation, and runsc must not have --ignore-cgroups";
+    (enforced, enforced.warnings(remedy))
+}
+
+fn has_cgroup(docker: &Docker, engine_says: Option<bool>) -> bool {
+    let runtime = docker.engine.info.runtimes.as_ref().zip(docker.oci_runtime.as_ref());
+    let mut arguments =
+        runtime.and_then(|(all, name)| all.get(name)?.runtime_args.as_ref()).into_iter().flatten();
+    engine_says == Some(true)
+        && !arguments.any(|argument| argument.contains("-ignore-cgroups") && !argument.ends_with("=false"))
+}

@@ -1,0 +1,241 @@
+//! From a template's name to something that a runtime can start, and the user's own work on templates.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::jobs::reporting;
+use super::{Context, Service, blocking};
+use crate::api::{Digest, Door, Error, List, Name, Result, TemplateInfo, TemplateTask};
+use crate::gate::{Build, Import, Permit, Pull, Remove};
+use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
+use crate::runtime::Runtime;
+use crate::runtime::docker::Engine;
+
+/// Some clients give up on a call after a minute, and the sandbox has yet to start.
+const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
+
+impl Service {
+    pub(super) fn catalogue<'a>(&self, context: &'a Context) -> Result<Catalogue<'a>> {
+        let caller = context.caller();
+        Ok(Catalogue::new(caller, &context.policy.images, Library::of(caller, &self.state)?))
+    }
+
+    /// A recipe's image, ready on this runtime: the `preferred` one if the library still has it, and else
+    /// the pinned one. With no pin yet it is the runtime's own image of that name, or else the registry's.
+    pub(super) async fn provide(
+        &self,
+        context: &Context,
+        recipe: &Recipe,
+        preferred: Option<&Digest>,
+        runtime: &Arc<dyn Runtime>,
+    ) -> Result<Arc<Image>> {
+        let (library, pin) = (self.catalogue(context)?.library, recipe.pin());
+        let known = match preferred.map(|id| library.image(id)).transpose()?.flatten() {
+            None => library.pinned(&pin)?,
+            preferred => preferred,
+        };
+        let patience = (context.caller().door == Door::Mcp).then_some(AGENTS_PATIENCE);
+        let began = tokio::time::Instant::now();
+        let image = match known {
+            Some(image) => image,
+            None => {
+                let key = format!("{} {pin}", library.folder().display());
+                let fetch = |meter| {
+                    let permit = self.admit_pull(context, recipe)?;
+                    Ok(fetch(library, context.session.clone(), permit, runtime.clone(), meter))
+                };
+                self.jobs.join(key, &context.progress, patience, fetch).await?
+            }
+        };
+        if runtime.has(&image).await? {
+            return Ok(image);
+        }
+        let key = format!("{} {} {}", image.library.folder().display(), image.id, runtime.shelf());
+        let runtime = runtime.clone();
+        let install = |meter| Ok(async move { runtime.install(&image, &meter).await.map(|()| image) });
+        let patience = patience.map(|patience| patience.saturating_sub(began.elapsed()));
+        self.jobs.join(key, &context.progress, patience, install).await
+    }
+
+    fn admit_pull(&self, context: &Context, recipe: &Recipe) -> Result<Permit<Pull>> {
+        let name = &recipe.name;
+        let (image, is_template) = match &recipe.source {
+            Source::Registry { image, is_template } => (image.clone(), *is_template),
+            Source::Host => return Err(Error::invalid("the `host` template has no image")),
+            Source::Own(dockerfile) => {
+                let verb = if dockerfile.is_some() { "build" } else { "import" };
+                return Err(Error::unavailable(format!(
+                    "the image of the template `{name}` comes from no registry. The user must run `fumehood template {verb} {name}`"
+                )));
+            }
+        };
+        let mirror = context.policy.images.mirror.clone().filter(|_| image.is_on_default_registry());
+        self.gate.admit(
+            &context.asker(),
+            None,
+            Pull { image, is_template, mirror: mirror.map(|mirror| mirror.0) },
+        )
+    }
+
+    pub async fn template_task(&self, context: &Context, task: TemplateTask) -> Result<Vec<TemplateInfo>> {
+        if context.caller().door != Door::Cli {
+            return Err(Error::denied("only the user's command line works on templates"));
+        }
+        let (catalogue, meter) = (self.catalogue(context)?, Meter::new("starting"));
+        let library = &catalogue.library;
+        let recipe = match task {
+            TemplateTask::List => {
+                return self.gate.admit(&context.asker(), None, List {}).map(|_| catalogue.list(true));
+            }
+            TemplateTask::Remove(template) => return self.remove(context, &catalogue, &template).await,
+            TemplateTask::Pull(template) => {
+                let recipe = catalogue.find(&template)?;
+                let pull =
+                    registry::pull(library, context.caller(), self.admit_pull(context, &recipe)?, &meter);
+                reporting(&meter, &context.progress, pull).await?;
+                recipe
+            }
+            TemplateTask::Import { name, archive } => {
+                let recipe = own_recipe(&catalogue, &name)?;
+                let Import { archive, .. } =
+                    self.gate.admit(&context.asker(), None, Import { name, archive })?.into_inner();
+                let origin = archive.display().to_string();
+                reporting(&meter, &context.progress, import(library, archive, origin, recipe.pin(), &meter))
+                    .await?;
+                recipe
+            }
+            TemplateTask::Build { name, context: folder, dockerfile } => {
+                let recipe = own_recipe(&catalogue, &name)?;
+                let permit = self.gate.admit(
+                    &context.asker(),
+                    None,
+                    plan_build(&recipe, name, folder, dockerfile)?,
+                )?;
+                build(context, library, permit, &recipe, &meter).await?;
+                recipe
+            }
+        };
+        // The pin may have left an older image behind.
+        self.collect(context, library).await?;
+        Ok(vec![catalogue.describe(&recipe)])
+    }
+
+    async fn remove(
+        &self,
+        context: &Context,
+        catalogue: &Catalogue<'_>,
+        template: &str,
+    ) -> Result<Vec<TemplateInfo>> {
+        let recipe = catalogue.find(template)?;
+        let removed = catalogue.describe(&recipe);
+        if removed.digest.is_none() {
+            return Err(Error::not_found(format!(
+                "`{template}` has no image on this machine. See `fumehood template ls`"
+            )));
+        }
+        let Remove { pin } =
+            self.gate.admit(&context.asker(), None, Remove { pin: recipe.pin() })?.into_inner();
+        catalogue.library.unpin(&pin)?;
+        self.collect(context, &catalogue.library).await.map(|()| vec![removed])
+    }
+
+    /// Frees the images that no pin, sandbox or snapshot needs, and the engine's copies of them.
+    async fn collect(&self, context: &Context, library: &Library) -> Result<()> {
+        let (store, library) = (self.store.clone(), library.clone());
+        let removed = blocking(move || {
+            library.collect(&Vec::from_iter(
+                store.snapshots(None, None)?.into_iter().filter_map(|record| record.image),
+            ))
+        });
+        let removed = removed.await?;
+        if !removed.is_empty()
+            && let Ok(engine) = Engine::find(context.caller()).await
+        {
+            for image in &removed {
+                engine.forget(image).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn fetch(
+    library: Library,
+    session: Arc<super::Session>,
+    permit: Permit<Pull>,
+    runtime: Arc<dyn Runtime>,
+    meter: Meter,
+) -> Result<Arc<Image>> {
+    let (scratch, image) = (library.scratch()?, permit.image.clone());
+    let saved = scratch.path.join("saved");
+    // An engine's copy cannot be checked against a registry's digest.
+    if image.digest().is_none() && runtime.export(&image, &saved, &meter).await? {
+        return import(&library, saved, image.to_string(), image.to_string(), &meter).await;
+    }
+    registry::pull(&library, &session.caller, permit, &meter).await
+}
+
+async fn import(
+    library: &Library,
+    file: PathBuf,
+    origin: String,
+    pin: String,
+    meter: &Meter,
+) -> Result<Arc<Image>> {
+    let (library, meter) = (library.clone(), meter.clone());
+    blocking(move || archive::import(&library, &file, &origin, &pin, &meter)).await
+}
+
+/// The recipe that an image built or imported under this name will have. It may replace a built-in one.
+fn own_recipe(catalogue: &Catalogue<'_>, name: &Name) -> Result<Recipe> {
+    let file = catalogue.folder().join(format!("{name}.toml"));
+    match catalogue.named(name)? {
+        Some(recipe @ Recipe { source: Source::Own(_), .. }) => Ok(recipe),
+        Some(Recipe { source: Source::Host, .. }) => {
+            Err(Error::conflict("the name `host` is taken. Choose another"))
+        }
+        Some(_) if file.exists() => Err(Error::conflict(format!(
+            "{} names an image to pull. Take `image` out of it, or choose another name",
+            file.display()
+        ))),
+        _ => Ok(Recipe::own(name)),
+    }
+}
+
+fn plan_build(
+    recipe: &Recipe,
+    name: Name,
+    context: Option<PathBuf>,
+    dockerfile: Option<PathBuf>,
+) -> Result<Build> {
+    let on_file = if let Source::Own(dockerfile) = &recipe.source { dockerfile.clone() } else { None };
+    let dockerfile = dockerfile.or(context.as_ref().map(|folder| folder.join("Dockerfile"))).or(on_file);
+    let dockerfile = dockerfile.ok_or_else(|| {
+        Error::invalid(format!(
+            "the template `{name}` names no Dockerfile. Give its folder: fumehood template build {name} DIR"
+        ))
+    })?;
+    if !dockerfile.is_file() {
+        return Err(Error::not_found(format!("{} is not a file. Check its path", dockerfile.display())));
+    }
+    let context = context.or(dockerfile.parent().map(Path::to_owned)).unwrap_or_default();
+    Ok(Build { name, context, dockerfile })
+}
+
+async fn build(
+    context: &Context,
+    library: &Library,
+    permit: Permit<Build>,
+    recipe: &Recipe,
+    meter: &Meter,
+) -> Result<()> {
+    let (engine, scratch) = (Engine::find(context.caller()).await?, library.scratch()?);
+    let id = engine.build(context.caller(), permit, &scratch.path, &context.progress).await?;
+    let bring = async {
+        let saved = scratch.path.join("saved");
+        engine.save(&id, &saved, meter).await?;
+        import(library, saved, format!("the image `{}`", recipe.name), recipe.pin(), meter).await
+    };
+    reporting(meter, &context.progress, bring).await.map(drop)
+}

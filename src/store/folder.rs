@@ -1,0 +1,40 @@
+//! The layout of the state folder, and the one way that the user's settings are read.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, Clone)]
+pub struct StateFolder(pub PathBuf);
+
+impl StateFolder {
+    pub fn database(&self) -> PathBuf {
+        self.0.join("state.db")
+    }
+
+    pub fn audit(&self) -> PathBuf {
+        self.0.join("audit")
+    }
+
+    pub fn sandboxes(&self) -> PathBuf {
+        self.0.join("sandboxes")
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.0.join("images")
+    }
+
+    pub fn engines(&self) -> PathBuf {
+        self.0.join("engines")
+    }
+}
+
+/// Reads past the limit on such a file, so that its parser can say that it is over it.
+pub fn read_settings(path: &Path) -> io::Result<Vec<u8>> {
+    // A pipe would stall the daemon, and /dev/stdin would be the daemon's own.
+    if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut text = Vec::new();
+    File::open(path)?.take(2 << 20).read_to_end(&mut text).map(|_| text)
+}
