@@ -35,7 +35,7 @@ pub async fn serve(state: &Path) -> Result<()> {
     let failed = |error: io::Error| Error::unavailable(error);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     // For registries, and for engines that speak TLS.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let Some(_lock) = elect(state).map_err(failed)? else { return Ok(()) };
     let service = Service::open(state.canonicalize().map_err(failed)?)?;
     let daemon = Arc::new(Daemon { service, leaving: CancellationToken::new() });

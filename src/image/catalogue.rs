@@ -186,8 +186,9 @@ impl<'a> Catalogue<'a> {
         let broken = |name: &str, error: Error| {
             self.describe(&Recipe::plain(name, &format!("Unusable: {}", error.message), Source::Host))
         };
-        let describe =
-            |name: &String| self.find(name).map_or_else(|error| broken(name, error), |found| self.describe(&found));
+        let describe = |name: &String| {
+            self.find(name).map_or_else(|error| broken(name, error), |found| self.describe(&found))
+        };
         let names = self.names();
         let mut list: Vec<_> = names.iter().map(describe).collect();
         for pin in self.library.pins() {

@@ -144,7 +144,12 @@ async fn a_guest_that_says_too_much_is_refused() {
 
     let wordy = sandbox(|_, _| {
         let stdout = Excerpt { head: vec![b'x'; 100_000].into(), ..Excerpt::default() };
-        Move::Say(Reply::Report(Report { exit_code: Some(0), stdout, stderr: Excerpt::default() }))
+        Move::Say(Reply::Report(Report {
+            exit_code: Some(0),
+            stdout,
+            stderr: Excerpt::default(),
+            incidents: vec![],
+        }))
     });
     assert_eq!(
         commands::exec(admitted(&wordy, json!({"command": "x"}))).await.unwrap_err(),

@@ -1,10 +1,13 @@
 //! The contract: what every runtime must do, tested from outside through the real binary.
 //!
 //! A test whose real component is absent is listed as ignored. With `FUMEHOOD_TEST_STRICT=1`, as in CI,
-//! it fails instead.
+//! it fails instead, unless all that it lacks is root.
 
 mod harness;
 mod suites;
+
+use std::cell::LazyCell;
+use std::path::PathBuf;
 
 use harness::{Need, TARGETS, Target, World};
 use libtest_mimic::{Arguments, Trial};
@@ -28,27 +31,43 @@ macro_rules! cases {
 }
 
 fn main() -> std::process::ExitCode {
-    let strict = std::env::var_os("FUMEHOOD_TEST_STRICT").is_some();
+    let (arguments, strict) = (Arguments::from_args(), std::env::var_os("FUMEHOOD_TEST_STRICT").is_some());
+    let is_root = rustix::process::geteuid().is_root();
+    let library = tempfile::Builder::new().prefix("fumehood-test-").tempdir().unwrap();
     let mut trials = Vec::new();
-    for (index, target) in TARGETS.iter().enumerate() {
-        let met = target.survey();
-        let once = suites::ONCE.iter().filter(|_| index == 0);
-        for (suite, cases) in suites::ON_EVERY_RUNTIME.iter().chain(once) {
-            trials.extend(cases.iter().map(|case| trial(target, suite, case, &met, strict)));
+    for target in TARGETS {
+        // A survey pulls an image, so a target that the filter leaves out gets none.
+        let met = LazyCell::new(|| target.survey(library.path()));
+        for suite in suites::ALL.iter().filter(|suite| (suite.is_for)(target)) {
+            let library = (!suite.has_own_images).then(|| library.path().to_owned());
+            for case in suite.cases {
+                let name = format!("{}::{}::{}", target.name, suite.name, case.name);
+                if !arguments.is_filtered_out(&Trial::test(&name, || Ok(()))) {
+                    let missing = [Need::Runtime].iter().chain(case.needs).find(|need| !met.contains(need));
+                    let trial = trial(name, target, case, library.clone(), missing.copied());
+                    let is_excused = !strict || missing == Some(&Need::OwnEngine) && !is_root;
+                    trials.push(trial.with_ignored_flag(missing.is_some() && is_excused));
+                }
+            }
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    harness::unlock(library.path());
+    conclusion.exit_code()
 }
 
-fn trial(target: &'static Target, suite: &str, case: &'static Case, met: &[Need], strict: bool) -> Trial {
-    let missing = [Need::Runtime].iter().chain(case.needs).find(|need| !met.contains(need)).copied();
-    let run = move || match missing {
+fn trial(
+    name: String,
+    target: &'static Target,
+    case: &'static Case,
+    library: Option<PathBuf>,
+    missing: Option<Need>,
+) -> Trial {
+    Trial::test(name, move || match missing {
         Some(need) => Err(format!("this machine lacks {need:?}").into()),
         None => {
-            (case.run)(&World::new(target));
+            (case.run)(&World::new(target, library.as_deref()));
             Ok(())
         }
-    };
-    Trial::test(format!("{}::{suite}::{}", target.name, case.name), run)
-        .with_ignored_flag(missing.is_some() && !strict)
+    })
 }

@@ -1,25 +1,35 @@
 //! A scratch world for each test, and a real MCP conversation with the real binary in it.
 
+mod engine;
 mod mcp;
+mod registry;
 mod world;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
+pub use self::registry::{Image, Layer, Registry};
 pub use self::world::World;
 
 /// One way of making sandboxes. A new runtime adds a line here, and no test changes.
 pub struct Target {
     pub name: &'static str,
     pub runtime: &'static str,
-    pub template: &'static str,
+    /// Whether its template is the Debian image in `FUMEHOOD_TEST_IMAGE`, rather than `host`.
+    pub has_image: bool,
 }
 
-pub const TARGETS: &[Target] = &[Target { name: "embedded", runtime: "embedded", template: "host" }];
+pub const TARGETS: &[Target] = &[
+    Target { name: "embedded", runtime: "embedded", has_image: false },
+    Target { name: "embedded-image", runtime: "embedded", has_image: true },
+    Target { name: "docker", runtime: "docker", has_image: true },
+    Target { name: "docker-runc", runtime: "docker-runc", has_image: true },
+];
 
 /// A real component that some tests cannot do without.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -33,12 +43,30 @@ pub enum Need {
     Curl,
     /// The official Python client, and an unpacked project that we did not write.
     PythonClient,
+    /// `docker-registry`, `htpasswd` and a static `busybox`, from which a test makes and serves its own images.
+    Registry,
+    /// The engine in `FUMEHOOD_TEST_DOCKER`.
+    Engine,
+    /// `dockerd`, and the right to start it, which only root has.
+    OwnEngine,
 }
 
 impl Target {
-    /// The needs that this machine meets.
-    pub fn survey(&'static self) -> Vec<Need> {
-        let world = World::new(self);
+    pub fn template(&self) -> String {
+        match self.has_image {
+            true => setting("IMAGE").unwrap_or_default().display().to_string(),
+            false => "host".into(),
+        }
+    }
+
+    /// The needs that this machine meets. It leaves the target's image in `library`.
+    pub fn survey(&'static self, library: &Path) -> Vec<Need> {
+        if self.template().is_empty() {
+            return Vec::new();
+        }
+        let world = World::new(self, Some(library));
+        // The command line waits for an image for as long as it takes.
+        world.cli(&["run", "--", "true"]);
         let mcp = world.mcp();
         let created = match mcp.try_call("create", json!({})) {
             Ok(created) => created,
@@ -58,6 +86,9 @@ impl Target {
             (Need::Python, has("python3")),
             (Need::Curl, has("curl")),
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
+            (Need::Registry, Registry::is_installed()),
+            (Need::OwnEngine, OwnEngine::is_possible()),
+            (Need::Engine, setting("DOCKER").is_some()),
         ];
         findings.into_iter().filter_map(|(need, is_met)| is_met.then_some(need)).collect()
     }
@@ -70,6 +101,11 @@ pub fn setting(name: &str) -> Option<PathBuf> {
 
 pub fn binary() -> PathBuf {
     setting("BINARY").unwrap_or(env!("CARGO_BIN_EXE_fumehood").into())
+}
+
+/// Lets an ordinary user remove a folder that holds unpacked images.
+pub fn unlock(folder: &Path) {
+    let _ = Command::new("chmod").args(["-Rf", "u+rwX"]).arg(folder).status();
 }
 
 /// Waits for something that must come about. The bound is against hangs, and measures no speed.

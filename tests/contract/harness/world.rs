@@ -5,7 +5,7 @@ use std::process::{Command, Output, Stdio};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::{Mcp, Target, binary};
+use super::{Mcp, Target, binary, docker, setting};
 
 /// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
 pub struct World {
@@ -13,16 +13,19 @@ pub struct World {
     pub home: PathBuf,
     pub project: PathBuf,
     pub state: PathBuf,
+    pub library: PathBuf,
     scratch: tempfile::TempDir,
 }
 
 impl World {
-    pub fn new(target: &'static Target) -> Self {
+    /// Without a `library` of images to share, it has an empty one of its own.
+    pub fn new(target: &'static Target, library: Option<&Path>) -> Self {
         let scratch = tempfile::Builder::new().prefix("fumehood-test-").tempdir().unwrap();
         let home = scratch.path().canonicalize().unwrap().join("home");
         let (project, state) = (home.join("project"), home.join(".local/state/fumehood"));
         fs::create_dir_all(&project).unwrap();
-        let world = Self { target, home, project, state, scratch };
+        let library = library.map_or_else(|| state.join("images"), Path::to_owned);
+        let world = Self { target, home, project, state, library, scratch };
         world.configure("");
         world
     }
@@ -38,7 +41,7 @@ impl World {
     pub fn configure(&self, config: &str) {
         self.write(
             self.home.join(".config/fumehood/config.toml"),
-            format!("template = '{}'\n{config}", self.target.template),
+            format!("template = '{}'\n{config}", self.target.template()),
         );
     }
 
@@ -47,6 +50,11 @@ impl World {
         let mut command = Command::new(program);
         command.env_clear().env("HOME", &self.home).env("PATH", "/usr/local/bin:/usr/bin:/bin");
         command.env("FUMEHOOD_RUNTIME", self.target.runtime).current_dir(&self.project).stdin(Stdio::null());
+        // Never the engine of whoever runs the tests.
+        let engine = setting("DOCKER").unwrap_or_else(|| self.home.join("no-engine"));
+        command
+            .env("DOCKER_HOST", format!("unix://{}", engine.display()))
+            .env("FUMEHOOD_IMAGES", &self.library);
         command
     }
 
@@ -104,7 +112,7 @@ impl World {
         rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
     }
 
-    /// Whatever the host still has of a sandbox: files, cgroups, mounts, or processes in its cgroups.
+    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups, or a container.
     pub fn traces_of(&self, id: &str) -> Vec<String> {
         let mut traces = Vec::new();
         for folder in [&self.state, Path::new("/sys/fs/cgroup")] {
@@ -120,12 +128,16 @@ impl World {
                 |file| fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(id));
             traces.extend((mentions("mountinfo") || mentions("cgroup")).then(|| format!("process {pid}")));
         }
+        if let Some(engine) = setting("DOCKER").filter(|_| self.target.runtime != "embedded") {
+            let containers = docker(&engine, &["ps", "--all", "--quiet", "--filter", &format!("name={id}")]);
+            traces.extend(containers.lines().map(|container| format!("container {container}")));
+        }
         traces
     }
 }
 
 #[track_caller]
-fn succeed(command: &mut Command) -> String {
+pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
@@ -141,6 +153,7 @@ fn processes() -> impl Iterator<Item = Pid> {
 impl Drop for World {
     fn drop(&mut self) {
         self.cli(&["shutdown"]);
+        super::unlock(self.scratch.path());
         let log = fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default();
         if !std::thread::panicking() {
             assert_eq!(log, "", "the daemon in {} complained", self.scratch.path().display());

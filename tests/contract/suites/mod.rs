@@ -1,35 +1,71 @@
 mod cli;
 mod commands;
+mod docker;
 mod embedded;
+mod engine;
 mod files;
 mod gate;
+mod images;
 mod life_cycle;
 mod limits;
 mod linux;
 mod protocol;
+mod pulls;
 mod real_client;
 mod snapshots;
+mod system;
+mod templates;
 mod walls;
 mod workspace;
 
 use crate::Case;
+use crate::harness::Target;
 
-pub const ON_EVERY_RUNTIME: &[(&str, &[Case])] = &[
-    ("commands", commands::CASES),
-    ("files", files::CASES),
-    ("life_cycle", life_cycle::CASES),
-    ("limits", limits::CASES),
-    ("linux", linux::CASES),
-    ("real_client", real_client::CASES),
-    ("snapshots", snapshots::CASES),
-    ("walls", walls::CASES),
-    ("workspace", workspace::CASES),
-];
+pub struct Suite {
+    pub name: &'static str,
+    pub cases: &'static [Case],
+    pub is_for: fn(&Target) -> bool,
+    /// Each test starts with no image, rather than with the target's.
+    pub has_own_images: bool,
+}
 
-/// What no runtime has a part in, and what only the first one has.
-pub const ONCE: &[(&str, &[Case])] = &[
-    ("cli", cli::CASES),
-    ("gate", gate::CASES),
-    ("protocol", protocol::CASES),
-    ("embedded", embedded::CASES),
-];
+macro_rules! suites {
+    ($($is_for:ident, $has_own_images:literal: [$($name:ident),*];)*) => {
+        &[$($(Suite {
+            name: stringify!($name),
+            cases: $name::CASES,
+            is_for: $is_for,
+            has_own_images: $has_own_images,
+        },)*)*]
+    };
+}
+
+pub const ALL: &[Suite] = suites! {
+    everywhere, false: [commands, files, life_cycle, limits, linux, real_client, snapshots, walls, workspace];
+    on_host_template, false: [cli, gate, protocol, embedded];
+    on_an_image, false: [system];
+    on_an_image, true: [images];
+    on_embedded_image, true: [pulls, templates];
+    on_gvisor, false: [docker];
+    on_gvisor, true: [engine];
+};
+
+fn everywhere(_: &Target) -> bool {
+    true
+}
+
+fn on_host_template(target: &Target) -> bool {
+    !target.has_image
+}
+
+fn on_an_image(target: &Target) -> bool {
+    target.has_image
+}
+
+fn on_embedded_image(target: &Target) -> bool {
+    target.has_image && target.runtime == "embedded"
+}
+
+fn on_gvisor(target: &Target) -> bool {
+    target.runtime == "docker"
+}

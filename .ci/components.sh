@@ -1,0 +1,107 @@
+#!/usr/bin/env bash
+# Usage, as root on Debian 12: components.sh install CACHE | start CACHE GROUP | stop CACHE
+#
+# The real components of the contract suite: a private Docker daemon with runsc, a registry on loopback, and
+# a Debian image in it. The daemon has no bridge and leaves the firewall alone. `start` prints the variables
+# that lead the tests to them, and lets the group use the daemon.
+set -euo pipefail
+cache=$2
+run=$cache/run
+registry=127.0.0.1:5871
+engine_cgroup=fumehood-ci-engine
+
+apt_install() {
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+install() {
+    local packages=(apache2-utils busybox-static curl docker-registry docker.io git mmdebstrap python3
+        python3-venv shellcheck util-linux)
+    if ! dpkg -s "${packages[@]}" runsc >/dev/null 2>&1; then
+        add_backports
+        apt-get update -qq || true # A third party's source may be out of reach. Installing tells.
+        apt_install "${packages[@]}"
+        apt_install -t bookworm-backports runsc
+    fi
+    mkdir -p "$cache"
+    if [ ! -f "$cache/debian.tar" ]; then
+        mmdebstrap --quiet --variant=minbase --include=ca-certificates,curl,git,procps,python3,python3-venv \
+            bookworm "$cache/partial.tar" "$(debian_mirror)"
+        mv "$cache/partial.tar" "$cache/debian.tar"
+    fi
+}
+
+debian_mirror() {
+    grep -hsE '^(URIs:|deb) ' /etc/apt/sources.list.d/debian.sources /etc/apt/sources.list | awk 'NR == 1 { print $2 }' || true
+}
+
+add_backports() {
+    grep -rqs '^[^#]*bookworm-backports' /etc/apt/sources.list /etc/apt/sources.list.d ||
+        echo "deb $(debian_mirror) bookworm-backports main" >/etc/apt/sources.list.d/bookworm-backports.list
+}
+
+# Usage: serve NAME CHECK COMMAND... Starts a server in the background, and waits until the check passes.
+serve() {
+    local name=$1 check=$2
+    setsid "${@:3}" >"$run/$name.log" 2>&1 </dev/null &
+    echo $! >"$run/$name.pid"
+    for _ in $(seq 300); do
+        $check >/dev/null 2>&1 && return
+        sleep 0.1
+    done
+    tail -n 20 "$run/$name.log" >&2
+    return 1
+}
+
+# On cgroup v1, an outer cap on all containers together.
+cap_engine() {
+    [ -d /sys/fs/cgroup/pids ] || return 0
+    mkdir -p /sys/fs/cgroup/{memory,pids}/"$engine_cgroup"
+    echo 8G >"/sys/fs/cgroup/memory/$engine_cgroup/memory.limit_in_bytes"
+    echo 8192 >"/sys/fs/cgroup/pids/$engine_cgroup/pids.max"
+    echo "--cgroup-parent=/$engine_cgroup"
+}
+
+start() {
+    stop
+    mkdir -p "$run"
+    cat >"$run/registry.yml" <<END
+version: 0.1
+storage: { filesystem: { rootdirectory: $run/registry } }
+http: { addr: "$registry" }
+END
+    cat >"$run/daemon.json" <<END
+{
+  "hosts": ["unix://$run/docker.sock"], "group": "$1",
+  "data-root": "$run/data", "exec-root": "$run/exec", "pidfile": "$run/dockerd.lock",
+  "bridge": "none", "iptables": false, "ip-forward": false, "ip-masq": false,
+  "runtimes": { "runsc": { "path": "/usr/bin/runsc", "runtimeArgs": ["--network=none"] } }
+}
+END
+    local docker=(/usr/bin/docker --host "unix://$run/docker.sock") image=$registry/debian:test cap
+    cap=$(cap_engine)
+    serve registry "curl -sf --noproxy 127.0.0.1 http://$registry/v2/" docker-registry serve "$run/registry.yml"
+    serve dockerd "${docker[*]} info" /usr/sbin/dockerd --config-file "$run/daemon.json" ${cap:+"$cap"}
+    # The engine keeps no copy, so every runtime has to pull it.
+    { "${docker[@]}" import "$cache/debian.tar" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
+    echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
+}
+
+stop() {
+    local name pid
+    for name in dockerd registry; do
+        pid=$(cat "$run/$name.pid" 2>/dev/null) || continue
+        grep -qsF "$run/" "/proc/$pid/cmdline" || continue
+        kill "$pid"
+        while grep -qsF "$run/" "/proc/$pid/cmdline"; do sleep 0.1; done
+    done
+    awk -v run="$run/" 'index($2, run) == 1 { print $2 }' /proc/mounts | sort -r | xargs -r umount
+    rm -rf "$run"
+    rmdir /sys/fs/cgroup/*/"$engine_cgroup" 2>/dev/null || true
+}
+
+case $1 in
+    install | stop) "$1" ;;
+    start) start "$3" ;;
+    *) exit 2 ;;
+esac

@@ -1,0 +1,79 @@
+//! On an image, the whole system is the sandbox's to change, and a snapshot holds all of it.
+
+use serde_json::json;
+
+use crate::harness::{Sandbox, World};
+use crate::{assert_mentions, cases};
+
+/// A package that does what troubles a sandbox: it adds a user, and gives files away.
+const PACKAGE: &str = r"set -e; mkdir -p /tmp/p/DEBIAN /tmp/p/usr/bin; cd /tmp/p
+    printf 'Package: greeter\nVersion: 1\nArchitecture: all\nMaintainer: Test <test@example.com>\nDescription: test\n' >DEBIAN/control
+    printf '#!/bin/sh -e\nuseradd --system greeter\ninstall -d -o greeter -g adm -m 2750 /var/lib/greeter\n' >DEBIAN/postinst
+    printf '#!/bin/sh\necho hello\n' >usr/bin/greet
+    chmod 755 DEBIAN/postinst usr/bin/greet
+    dpkg-deb --build . ../greeter.deb";
+
+fn restored<'a>(mcp: &'a crate::harness::Mcp, original: &Sandbox<'_>) -> Sandbox<'a> {
+    let snapshot = original.call("snapshot", json!({}));
+    assert_eq!(snapshot["omitted"], json!([]));
+    mcp.create(json!({"from_snapshot": snapshot["snapshot_id"]}))
+}
+
+fn apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.sh(PACKAGE);
+    sandbox.sh("apt-get install -y /tmp/greeter.deb");
+    let inspect = "greet; stat -c '%U %G %a' /var/lib/greeter; dpkg --verify greeter; dpkg -s greeter";
+    assert_mentions!(sandbox.sh(inspect), "hello", " 2750", "install ok installed");
+    assert_eq!(restored(&mcp, &sandbox).sh(inspect), sandbox.sh(inspect));
+    assert_eq!(mcp.sandbox().exec("greet")["exit_code"], 127);
+}
+
+fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
+    let inventory = r"find /etc /opt /srv /usr/share/{base-files,misc,perl*} /var/{cache,lib} -xdev \
+        \( -type d -printf '%p %m %U\n' -o -printf '%p %y %m %U %s %T@ %l\n' \) | grep -Ev '^/etc/(host|resolv)' | sort";
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.sh(
+        "set -e; echo more >>/etc/profile; chmod 600 /etc/issue; rm /etc/debian_version; rm -r /usr/share/perl5
+        rm -r /var/cache/apt; mkdir /var/cache/apt; touch /var/cache/apt/only; mv /usr/share/base-files /opt/moved
+        mkdir /usr/share/base-files; rmdir /srv; ln -s /opt /srv; rm /etc/motd; mkdir /etc/motd
+        touch -d 2001-01-01 /etc/shells /var/lib/dpkg/info/backdated",
+    );
+    let same = |sandbox: &Sandbox<'_>| {
+        sandbox.sh(&format!("{inventory} >/tmp/list; md5sum </tmp/list; cat /etc/profile"))
+    };
+    let (expected, first) = (same(&sandbox), restored(&mcp, &sandbox));
+    assert_eq!(same(&first), expected);
+    assert_eq!(same(&restored(&mcp, &first)), expected, "a snapshot of a restore is whole too");
+}
+
+fn the_image_costs_a_sandbox_no_disk(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 4}));
+    sandbox.sh("cat /usr/bin/* >/dev/null 2>&1; sleep 0.5; head -c 2000000 /dev/urandom >/opt/new");
+    sandbox.call("snapshot", json!({}));
+    let size = mcp.call("list", json!({}))["snapshots"][0]["size"].as_u64().unwrap();
+    assert!((2_000_000..2_100_000).contains(&size), "{size}");
+    let result =
+        sandbox.exec("for n in 1 2 3 4; do head -c 2000000 /dev/urandom >/usr/lib/$n; done; sleep 20");
+    assert_mentions!(result["notes"], "disk limit of 4 MB");
+}
+
+fn root_inside_has_no_power_over_the_walls(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    assert_mentions!(sandbox.sh("id -u; cat /proc/self/status"), "0\nName:", "CapEff:\t00000000000000fb");
+    for attempt in ["mknod /tmp/disk b 254 0", "chroot / true", "hostname other", "mount -o remount,rw /proc"]
+    {
+        sandbox.fails(attempt);
+    }
+}
+
+cases! {
+    apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone,
+    a_snapshot_holds_each_kind_of_change_to_the_image,
+    the_image_costs_a_sandbox_no_disk,
+    root_inside_has_no_power_over_the_walls,
+}
