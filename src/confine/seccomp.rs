@@ -57,10 +57,10 @@ const ALLOWED: &[c_long] = &[
     SYS_timer_getoverrun, SYS_timerfd_create, SYS_timerfd_gettime, SYS_timerfd_settime, SYS_ppoll, SYS_pselect6,
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_inotify_init1,
     SYS_inotify_add_watch, SYS_inotify_rm_watch,
-    // Sockets that exist: the network namespace has only loopback.
-    SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
-    SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom, SYS_recvmsg,
-    SYS_recvmmsg,
+    // Sockets: the network namespace has only loopback, and a second filter limits the families.
+    SYS_socket, SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_recvfrom,
+    SYS_recvmsg, SYS_recvmmsg,
     // System V and POSIX IPC, in the sandbox's own IPC namespace. Databases need them.
     SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgget,
     SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend, SYS_mq_timedreceive,
@@ -89,7 +89,17 @@ const ALLOWED_ON_THIS_CPU: &[c_long] = &[
 const ALLOWED_ON_THIS_CPU: &[c_long] = &[38, 71, 84, 223];
 
 pub fn install() -> io::Result<()> {
+    apply(foreign_sockets(), SeccompAction::Errno(EAFNOSUPPORT.cast_unsigned()), SeccompAction::Allow)?;
     apply(allowed(), SeccompAction::Allow, SeccompAction::Errno(ENOSYS.cast_unsigned()))
+}
+
+/// All but the families that a network namespace confines, which AF_VSOCK is not, and routing netlink, by
+/// which programs list their addresses. They get an error of their own: `useradd` gives up at `ENOSYS`.
+fn foreign_sockets() -> Built<Rules> {
+    let known = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].into_iter().map(|family| int(0, Ne, family));
+    let other_family = SeccompRule::new(known.collect::<Built<_>>()?)?;
+    let other_netlink = SeccompRule::new(vec![int(0, Eq, AF_NETLINK)?, int(2, Ne, NETLINK_ROUTE)?])?;
+    Ok([(SYS_socket, vec![other_family, other_netlink])].into())
 }
 
 /// Makes every change of owner succeed and do nothing. Where there is only one user it would fail, and
@@ -157,10 +167,6 @@ fn allowed() -> Built<Rules> {
         | CLONE_NEWCGROUP;
     rules.insert(SYS_clone, vec![SeccompRule::new(vec![int(0, MaskedEq(bits(namespaces)), 0)?])?]);
 
-    // Only families that a network namespace confines, which AF_VSOCK is not. Routing netlink is how
-    // programs list their addresses.
-    let routing = SeccompRule::new(vec![int(0, Eq, AF_NETLINK)?, int(2, Eq, NETLINK_ROUTE)?])?;
-    rules.insert(SYS_socket, vec![is(0, AF_UNIX)?, is(0, AF_INET)?, is(0, AF_INET6)?, routing]);
     rules.insert(SYS_socketpair, vec![is(0, AF_UNIX)?]);
 
     // No typing into a terminal. The kernel reads only the request's low 32 bits, and so does this.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// [`Boot`], and its stdout takes back a `Result<(), SetupError>`. From then on the two are the wire.
 pub const CONTAINER_MODE: &str = "container";
 /// Where a container's image has the guest, in a layer above all the others.
-pub const GUEST_PATH: &str = "/.fumehood/guest";
+pub const GUEST_PATH: &str = "/.fumehood/fumehood-guest";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Boot {

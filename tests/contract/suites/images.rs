@@ -33,7 +33,7 @@ fn an_image_with_no_shell_says_so(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"template": image}));
     assert_eq!(sandbox.call("read_file", json!({"path": "/only"}))["content"], "this");
-    assert_mentions!(mcp.try_call("exec", sandbox.with(json!({"command": "true"}))).unwrap_err(), "shell");
+    assert_mentions!(mcp.try_call("exec", sandbox.with(json!({"command": "true"}))).unwrap_err(), "/bin/sh");
 }
 
 fn layers_add_replace_and_delete(world: &World) {

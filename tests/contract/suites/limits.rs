@@ -131,7 +131,7 @@ fn written_files_count_against_the_disk(world: &World) {
 fn programs_can_find_their_memory_limit(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"memory_mb": 256}));
-    let files = "/sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes";
+    let files = "$(ls /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes)";
     assert_eq!(
         sandbox.exec(&format!("echo 1G | tee {files} >/dev/null; cat {files}"))["stdout"],
         "268435456\n"

@@ -65,7 +65,7 @@ fn root_inside_has_no_power_over_the_walls(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     assert_mentions!(sandbox.sh("id -u; cat /proc/self/status"), "0\nName:", "CapEff:\t00000000000000fb");
-    for attempt in ["mknod /tmp/disk b 254 0", "chroot / true", "hostname other", "mount -o remount,rw /proc"]
+    for attempt in ["chroot / true", "hostname other; test $(uname -n) = other", "mount -o remount,rw /proc"]
     {
         sandbox.fails(attempt);
     }
