@@ -108,6 +108,24 @@ fn a_malformed_tree_is_refused() {
 }
 
 #[test]
+fn the_first_format_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = Connection::open(folder.path().join("db")).unwrap();
+    old.execute_batch(MIGRATIONS[0]).unwrap();
+    old.execute_batch(
+        "INSERT INTO snapshots VALUES (1, 'sn_0123456789ab', '/p', 'n', 'host', NULL, '{}', 'then', 0, 1);
+         INSERT INTO entries VALUES (1, 0, 'home', X'61', 'symlink', 511, 1, 2, X'62'); PRAGMA user_version = 1;",
+    )
+    .unwrap();
+    let store = open(folder.path().join("db"));
+    let [record] = &store.snapshots(None, None).unwrap()[..] else { panic!("one snapshot") };
+    let [Piece::Entry(entry)] = &restore(&store, &record.info.snapshot_id).unwrap()[..] else {
+        panic!("one entry")
+    };
+    assert_eq!((&record.image, entry.owner, &entry.kind), (&None, None, &EntryKind::Symlink(b"b".into())));
+}
+
+#[test]
 fn a_later_format_is_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     open(folder.path().join("db")).connection().pragma_update(None, "user_version", 99).unwrap();

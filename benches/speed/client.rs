@@ -1,0 +1,70 @@
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use serde_json::{Value, json};
+
+/// No threads and no checks, so that the client adds as little as it can.
+pub struct Client {
+    pub state: tempfile::TempDir,
+    server: Child,
+    replies: BufReader<ChildStdout>,
+}
+
+impl Client {
+    /// A server with a state folder of its own, and this config.
+    pub fn start(config: &str) -> Self {
+        let state = tempfile::tempdir().unwrap();
+        std::fs::write(state.path().join("config.toml"), config).unwrap();
+        let mut server =
+            fumehood(state.path()).arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut client = Self { state, replies: BufReader::new(server.stdout.take().unwrap()), server };
+        let info = json!({"name": "bench", "version": "1"});
+        client.request(
+            "initialize",
+            json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}),
+        );
+        client
+    }
+
+    fn request(&mut self, method: &str, params: Value) -> Value {
+        let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}));
+        self.server.stdin.as_mut().unwrap().write_all(request.as_bytes()).unwrap();
+        let mut reply = String::new();
+        self.replies.read_line(&mut reply).unwrap();
+        serde_json::from_str(&reply).unwrap()
+    }
+
+    pub fn call(&mut self, tool: &str, arguments: Value) -> Value {
+        let mut reply = self.request("tools/call", json!({"name": tool, "arguments": arguments}));
+        assert_eq!(reply["result"]["isError"], false, "{reply}");
+        reply["result"]["structuredContent"].take()
+    }
+
+    pub fn exec(&mut self, sandbox: &Value) {
+        assert_eq!(self.call("exec", json!({"sandbox_id": sandbox, "command": "true"}))["exit_code"], 0);
+    }
+
+    pub fn create_and_exec(&mut self) -> Value {
+        let sandbox = self.call("create", json!({}))["sandbox_id"].take();
+        self.exec(&sandbox);
+        sandbox
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let _ = fumehood(self.state.path()).arg("shutdown").output();
+        drop(self.server.stdin.take());
+        let _ = self.server.wait();
+    }
+}
+
+pub fn fumehood(state: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fumehood"));
+    command.env("FUMEHOOD_HOME", state).env("FUMEHOOD_CONFIG", state.join("config.toml"));
+    command
+        .env_remove("FUMEHOOD_RUNTIME")
+        .envs(crate::docker::engine().map(|address| ("DOCKER_HOST", address)));
+    command
+}
