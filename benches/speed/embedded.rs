@@ -1,8 +1,6 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
-
 use crate::{Client, Race, run, verdict};
 
 const IDLE_SANDBOXES: usize = 20;

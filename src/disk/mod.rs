@@ -14,7 +14,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
-pub use self::usage::{ENTRY_COST, Epoch, Usage, commands};
+pub use self::usage::{Epoch, Usage, commands};
 
 /// The deepest nesting that is walked. It bounds the stack and the open descriptors.
 const MAX_DEPTH: usize = 256;

@@ -7,7 +7,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use super::{ENTRY_COST, Usage};
+use super::Usage;
+use crate::wire::ENTRY_COST;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// How long killed commands may go on writing.

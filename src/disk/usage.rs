@@ -7,9 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, FileType, Stat};
 
 use super::{MAX_DEPTH, names, open_folder};
-
-/// The least that any entry counts for, so that empty files cannot use up the host's inodes for free.
-pub const ENTRY_COST: u64 = 1024;
+use crate::wire::ENTRY_COST;
 
 /// Tells what a sandbox wrote from what its image brought, by the change time, which no program can set.
 #[derive(Debug, Clone, Copy)]

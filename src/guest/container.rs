@@ -61,7 +61,7 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
         .step("read the mounts")?;
     if boot.gvisor {
-        gvisor::mend_views(boot).step("cover the agent")?;
+        gvisor::mend_views(boot).step("mend the mounts")?;
     }
     // Linux would count the processes of the host's user with this id. There the pids cgroup does the job.
     confine::set_limits(boot.gvisor.then_some(boot.pids), boot.disk_bytes).step("set resource limits")?;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD};
 
+use super::furnish::HOSTS;
 use super::{Layout, change_time};
 use crate::confine::powers::Power;
 use crate::wire::{self, Area, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Timestamp};
@@ -72,7 +73,7 @@ impl Export<'_> {
         let relative = relative.as_os_str().as_bytes().to_vec();
         let (identity, changed) = ((area, metadata.dev(), metadata.ino()), change_time(&metadata));
         let mut content = None;
-        let kind = if self.layout.is_mount(path) {
+        let kind = if self.layout.is_mount(path) && path != Path::new(HOSTS) {
             EntryKind::Unchanged
         } else if let Some(epoch) = self.layout.epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {

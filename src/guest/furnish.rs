@@ -14,6 +14,9 @@ const GIT_CONFIG: &str =
 /// Apt would change to a user of its own, and the embedded runtime has only one.
 const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
 
+/// An engine mounts a file here, yet it is the sandbox's own to change.
+pub const HOSTS: &str = "/etc/hosts";
+
 pub fn hosts() -> String {
     format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")
 }
@@ -38,13 +41,17 @@ fn make_folder(path: &str, mode: u32) -> io::Result<bool> {
     if Path::new(path).is_dir() {
         return Ok(false);
     }
+    // It may be a link to something that an init system would have made.
+    let _ = fs::remove_file(path);
     fs::create_dir_all(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| true)
 }
 
 fn settings(account: &Account) -> io::Result<()> {
     fs::create_dir_all("/etc")?;
-    fs::write("/etc/hosts", hosts())?;
+    // It may be a link to nowhere. One that an engine has mounted stays, and is overwritten.
+    let _ = fs::remove_file(HOSTS);
+    fs::write(HOSTS, hosts())?;
     if let Some(line) = account.missing_from(&account_file("passwd")) {
         File::options().append(true).create(true).open("/etc/passwd")?.write_all(line.as_bytes())?;
     }

@@ -9,7 +9,7 @@ use rustix::process::WaitOptions;
 use rustix::thread::UnshareFlags;
 
 use crate::sys;
-use crate::wire::Boot;
+use crate::wire::{Boot, GUEST_PATH};
 
 /// An engine runs whatever its settings call `runsc`, and some ignore the choice of runtime.
 pub fn verify() -> io::Result<()> {
@@ -52,6 +52,18 @@ pub fn mend_views(boot: &Boot) -> io::Result<()> {
         "/proc/1",
         harmless.map(|name| (name, fs::read(Path::new("/proc/1").join(name)).unwrap_or_default())),
     )?;
+    // What is written there would be memory that no kill frees.
+    rustix::mount::mount_remount("/dev", MountFlags::BIND | MountFlags::RDONLY, c"")?;
+    // The engine's own files are on its disk, where no limit counts them.
+    for mounted in ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
+        .into_iter()
+        .filter(|path| Path::new(path).is_file())
+    {
+        let copy = format!("{GUEST_PATH}.copy");
+        fs::copy(mounted, &copy)?;
+        rustix::mount::mount_bind(&copy, mounted)?;
+        fs::remove_file(copy)?;
+    }
     // Its cgroups are for show and name no limit. Runtimes size their heaps by this file.
     if Path::new("/sys/fs/cgroup/memory").exists() {
         cover(

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::Layout;
+use super::furnish::HOSTS;
 use crate::confine::powers::Power;
 use crate::wire::{Entry, EntryKind, Failure, Piece, Receiver};
 
@@ -54,6 +55,9 @@ impl Import<'_> {
     fn add(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
         self.unnamed.remove(path);
         match &entry.kind {
+            EntryKind::File if path == Path::new(HOSTS) && self.layout.is_mount(path) => {
+                return File::create(path).map(Some);
+            }
             _ if self.layout.is_mount(path) => {}
             EntryKind::Unchanged => {}
             EntryKind::File => return replace(path, || File::create_new(path)).map(Some),

@@ -32,6 +32,13 @@ pub struct Chosen {
     pub warning: Option<String>,
 }
 
+enum Unready {
+    /// The machine never had it.
+    Absent(Error),
+    /// The user may be counting on it, so passing it over calls for a warning.
+    Broken(Error),
+}
+
 impl Wish {
     /// Whether the `host` template, which only the embedded runtime has, can be had.
     pub fn admits_host(self) -> bool {
@@ -90,33 +97,48 @@ impl Runtimes {
         } else {
             Error::unavailable(format!("this Fumehood has no runtime with {} isolation", wish.floor))
         };
+        let mut warning = None;
         for candidate in wish.candidates(is_host_template, IS_LINUX) {
             match self.ready(caller, candidate).await {
                 Ok(runtime) => {
-                    let warning = (candidate == RuntimeChoice::DockerRunc && wish.runtime != candidate).then(|| {
-                        "the engine has no gVisor, so this is a plain container. It shares the kernel of the engine's virtual machine, and not this machine's".into()
-                    });
+                    if candidate == RuntimeChoice::DockerRunc && wish.runtime != candidate {
+                        warning = Some("the engine has no gVisor, so this is a plain container. It shares the kernel of the engine's virtual machine, and not this machine's".into());
+                    }
                     return Ok(Chosen { runtime, warning });
                 }
-                Err(error) => failure = error,
+                Err(Unready::Absent(error)) => failure = error,
+                Err(Unready::Broken(error)) => {
+                    warning = Some(format!(
+                        "this sandbox shares the host's kernel, and has no gVisor: {}",
+                        error.message
+                    ));
+                    failure = error;
+                }
             }
         }
         Err(failure)
     }
 
-    async fn ready(&self, caller: &Caller, runtime: RuntimeChoice) -> Result<Arc<dyn Runtime>> {
+    async fn ready(
+        &self,
+        caller: &Caller,
+        runtime: RuntimeChoice,
+    ) -> std::result::Result<Arc<dyn Runtime>, Unready> {
         let kernel = match runtime {
             #[cfg(target_os = "linux")]
             RuntimeChoice::Embedded => return Ok(self.embedded.clone()),
             RuntimeChoice::Docker => Kernel::Gvisor,
             RuntimeChoice::DockerRunc => Kernel::Shared,
             other => {
-                return Err(Error::unavailable(format!(
+                return Err(Unready::Absent(Error::unavailable(format!(
                     "this Fumehood has no {other} runtime. `fumehood doctor` on the host shows what it has"
-                )));
+                ))));
             }
         };
-        Ok(Arc::new(Docker::new(Engine::find(caller).await?, kernel, self.fleet.clone())?))
+        let unready =
+            |error| if Engine::is_expected(caller) { Unready::Broken(error) } else { Unready::Absent(error) };
+        let engine = Engine::find(caller).await.map_err(unready)?;
+        Ok(Arc::new(Docker::new(engine, kernel, self.fleet.clone()).map_err(Unready::Absent)?))
     }
 }
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::guest::{Guest, PATIENCE};
-use crate::api::{Digest, Error, Result, WORKDIR};
-use crate::store::{SnapshotRecord, Store};
+use crate::api::{Error, Result, WORKDIR};
+use crate::store::{Basis, SnapshotRecord, Store};
 use crate::wire::{self, Area, Entry, EntryKind, Piece, Request};
 use crate::workspace;
 
@@ -37,14 +37,9 @@ impl Content {
     }
 
     /// Writes the files of a new sandbox on this image, and returns the warnings about them.
-    pub async fn fill(
-        self,
-        guest: &Guest,
-        image: Option<&Digest>,
-        store: &Arc<Store>,
-    ) -> Result<Vec<String>> {
+    pub async fn fill(self, guest: &Guest, basis: Option<&Basis>, store: &Arc<Store>) -> Result<Vec<String>> {
         let store = store.clone();
-        let exact = matches!(&self, Self::Snapshot(record) if record.image.as_ref() == image);
+        let exact = matches!(&self, Self::Snapshot(record) if record.basis.as_ref() == basis);
         let copied = guest.import(exact, move |send| match self {
             Self::Empty => Ok(workspace::Copied::default()),
             Self::Folder(source) => workspace::copy(&source, send),
@@ -87,9 +82,9 @@ fn restore_portable(
         piece if is_kept => send(piece),
         _ => Ok(()),
     })?;
-    Ok(record.image.as_ref().map(|_| {
+    Ok(record.basis.as_ref().map(|_| {
         format!(
-            "the snapshot was taken on another image, of the template `{}`. Only /workspace, ~ and the temporary folders are restored: install its packages again",
+            "the snapshot was taken on another image or user, of the template `{}`. Only /workspace, ~ and the temporary folders are restored: install its packages again",
             record.info.template
         )
     }))

@@ -7,12 +7,14 @@ use super::content::Content;
 use super::guest::Guest;
 use super::sandbox::{Origin, Sandbox};
 use super::{Context, Service, snapshots, timestamp};
-use crate::api::{Create, Created, Door, Error, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR};
+use crate::api::{
+    Code, Create, Created, Door, Error, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR,
+};
 use crate::gate::{Launch, Permit, Workspace};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};
 use crate::policy::Places;
 use crate::runtime::{Chosen, Spec, Wish};
-use crate::store::SnapshotRecord;
+use crate::store::{Basis, SnapshotRecord};
 use crate::workspace;
 
 /// What a request names, once it has been looked up.
@@ -40,9 +42,17 @@ impl Service {
         let inherited = snapshot.as_ref().map(|record| record.info.template.as_str());
         // A snapshot of the host template moves to the default image on a runtime that cannot have it.
         let inherited = inherited.filter(|name| *name != host::NAME || wish.admits_host());
-        let recipe = match request.template.as_deref().or(inherited) {
-            Some(name) => self.catalogue(context)?.find(name)?,
-            None => self.default_recipe(context, wish)?,
+        let recipe = match (request.template.as_deref().or(inherited), &snapshot) {
+            (Some(name), Some(SnapshotRecord { info, basis: Some(basis), .. })) if name == info.template => {
+                // The template may have changed or gone since.
+                let recipe = match (self.catalogue(context)?.find(name), name.parse()) {
+                    (Err(error), Ok(name)) if error.code == Code::NotFound => Recipe::own(&name),
+                    (found, _) => found?,
+                };
+                Recipe { user: basis.user.clone(), env: basis.env.clone(), ..recipe }
+            }
+            (Some(name), _) => self.catalogue(context)?.find(name)?,
+            (None, _) => self.default_recipe(context, wish)?,
         };
         Ok(Named { snapshot, recipe })
     }
@@ -103,7 +113,7 @@ impl Service {
         let snapshots_image = snapshot
             .as_ref()
             .filter(|record| record.info.template == recipe.name)
-            .and_then(|record| record.image.clone());
+            .and_then(|record| Some(record.basis.as_ref()?.image.clone()));
         let content = match (workspace, snapshot) {
             (Some(workspace), _) => {
                 Content::Folder(self.source(context, workspace, &places, limits.disk_mb.get() << 20)?)
@@ -123,6 +133,8 @@ impl Service {
             Some(image) => Template::Image(Fitted::new(image.clone(), &recipe)),
             None => Template::Host(host_view(context, &places)?),
         };
+        let basis =
+            image.as_ref().map(|image| Basis { image: image.id.clone(), user: recipe.user, env: recipe.env });
         let started = runtime.start(&Spec { id: &id, template: &template, limits }).await?;
         let guest = Guest::new(started.machine);
         let info = SandboxInfo {
@@ -137,11 +149,13 @@ impl Service {
             expires_in_seconds: limits.ttl_seconds.get(),
         };
         let mut warnings: Vec<_> = warning.into_iter().chain(started.warnings).collect();
-        warnings.extend(content.fill(&guest, image.as_ref().map(|image| &image.id), &self.store).await?);
+        warnings.extend(content.fill(&guest, basis.as_ref(), &self.store).await?);
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
-        self.registry
-            .insert(Arc::new(Sandbox::new(info, Origin { owner, env, image }, limits, guest)), slot)?;
+        self.registry.insert(
+            Arc::new(Sandbox::new(info, Origin { owner, env, basis, _image: image }, limits, guest)),
+            slot,
+        )?;
         Ok(Created {
             sandbox_id: id,
             runtime: runtime.name(),

@@ -117,8 +117,12 @@ impl Service {
                 Ok(sandbox::destroy(self.admit_to(context, &reference, request)?).await)
             }
             (None, Some(_)) => {
-                snapshots::destroy(&self.store, context, self.gate.admit(&context.asker(), None, request)?)
-                    .await
+                let permit = self.gate.admit(&context.asker(), None, request)?;
+                let record = snapshots::destroy(&self.store, context, permit).await?;
+                if record.basis.is_some() {
+                    self.collect(context).await?;
+                }
+                Ok(Destroyed { removed: record.info.snapshot_id.to_string() })
             }
             _ => Err(Error::invalid("give exactly one of `sandbox_id` and `snapshot_id`")),
         }

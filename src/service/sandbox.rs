@@ -13,6 +13,7 @@ use super::session::SessionId;
 use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, SandboxId, SandboxInfo};
 use crate::gate::Permit;
 use crate::image::Image;
+use crate::store::Basis;
 use crate::wire::Incident;
 
 pub struct Sandbox {
@@ -33,8 +34,9 @@ pub struct Origin {
     /// The client that it lives no longer than.
     pub owner: Option<SessionId>,
     pub env: Env,
+    pub basis: Option<Basis>,
     /// Held, so that its layers stay.
-    pub image: Option<Arc<Image>>,
+    pub _image: Option<Arc<Image>>,
 }
 
 struct Activity {

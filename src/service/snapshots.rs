@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::sandbox::Lease;
 use super::{Context, blocking, guest, timestamp};
 use crate::api::{
-    self, Destroy, Destroyed, Error, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind,
-    SnapshotTaken,
+    self, Destroy, Error, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind, SnapshotTaken,
 };
 use crate::gate::Permit;
 use crate::store::{SnapshotRecord, Store};
@@ -35,10 +34,9 @@ pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot
         size: 0,
         created_at: timestamp(),
     };
-    let (env, image) =
-        (sandbox.origin.env.clone(), sandbox.origin.image.as_ref().map(|image| image.id.clone()));
+    let (env, basis) = (sandbox.origin.env.clone(), sandbox.origin.basis.clone());
     let (record, store) =
-        (SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env, image }, store.clone());
+        (SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env, basis }, store.clone());
     let mut draft = blocking(move || Ok(store.begin(&record)?)).await?;
 
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();
@@ -116,9 +114,13 @@ pub async fn find(store: &Arc<Store>, context: &Context, reference: &Reference) 
     })
 }
 
-pub async fn destroy(store: &Arc<Store>, context: &Context, permit: Permit<Destroy>) -> Result<Destroyed> {
+pub async fn destroy(
+    store: &Arc<Store>,
+    context: &Context,
+    permit: Permit<Destroy>,
+) -> Result<SnapshotRecord> {
     let reference =
         permit.into_inner().snapshot_id.ok_or_else(|| Error::invalid("`snapshot_id` is missing"))?;
-    let (id, store) = (find(store, context, &reference).await?.info.snapshot_id, store.clone());
-    blocking(move || Ok(store.remove(&id).map(|()| Destroyed { removed: id.to_string() })?)).await
+    let (record, store) = (find(store, context, &reference).await?, store.clone());
+    blocking(move || Ok(store.remove(&record.info.snapshot_id).map(|()| record)?)).await
 }

@@ -83,7 +83,7 @@ impl Service {
             return Err(Error::denied("only the user's command line works on templates"));
         }
         let (catalogue, meter) = (self.catalogue(context)?, Meter::new("starting"));
-        let library = &catalogue.library;
+        let (library, _stop_with_this_call) = (&catalogue.library, meter.stop_on_drop());
         let recipe = match task {
             TemplateTask::List => {
                 return self.gate.admit(&context.asker(), None, List {}).map(|_| catalogue.list(true));
@@ -117,7 +117,7 @@ impl Service {
             }
         };
         // The pin may have left an older image behind.
-        self.collect(context, library).await?;
+        self.collect(context).await?;
         Ok(vec![catalogue.describe(&recipe)])
     }
 
@@ -137,15 +137,15 @@ impl Service {
         let Remove { pin } =
             self.gate.admit(&context.asker(), None, Remove { pin: recipe.pin() })?.into_inner();
         catalogue.library.unpin(&pin)?;
-        self.collect(context, &catalogue.library).await.map(|()| vec![removed])
+        self.collect(context).await.map(|()| vec![removed])
     }
 
     /// Frees the images that no pin, sandbox or snapshot needs, and the engine's copies of them.
-    async fn collect(&self, context: &Context, library: &Library) -> Result<()> {
-        let (store, library) = (self.store.clone(), library.clone());
+    pub(super) async fn collect(&self, context: &Context) -> Result<()> {
+        let (store, library) = (self.store.clone(), self.catalogue(context)?.library);
         let removed = blocking(move || {
             library.collect(&Vec::from_iter(
-                store.snapshots(None, None)?.into_iter().filter_map(|record| record.image),
+                store.snapshots(None, None)?.into_iter().filter_map(|record| Some(record.basis?.image)),
             ))
         });
         let removed = removed.await?;
@@ -231,10 +231,12 @@ async fn build(
     meter: &Meter,
 ) -> Result<()> {
     let (engine, scratch) = (Engine::find(context.caller()).await?, library.scratch()?);
-    let id = engine.build(context.caller(), permit, &scratch.path, &context.progress).await?;
+    let tag = engine.build(context.caller(), permit, &context.progress).await?;
     let bring = async {
         let saved = scratch.path.join("saved");
-        engine.save(&id, &saved, meter).await?;
+        let copied = engine.save(&tag, &saved, meter).await;
+        engine.untag(&tag).await;
+        copied?;
         import(library, saved, format!("the image `{}`", recipe.name), recipe.pin(), meter).await
     };
     reporting(meter, &context.progress, bring).await.map(drop)

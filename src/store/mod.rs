@@ -56,7 +56,15 @@ pub struct SnapshotRecord {
     pub workspace: Option<String>,
     pub env: Env,
     /// What its files lie over. `None` for the `host` template.
-    pub image: Option<Digest>,
+    pub basis: Option<Basis>,
+}
+
+/// An image, and its template's settings. They decide whose home `~` is.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Basis {
+    pub image: Digest,
+    pub user: Option<String>,
+    pub env: Env,
 }
 
 pub struct Store {
@@ -98,7 +106,8 @@ impl Store {
     ) -> Result<Vec<SnapshotRecord>, Error> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT id, name, project, template, size, created_at, workspace, env, image FROM snapshots
+            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env
+             FROM snapshots
              WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) ORDER BY number",
         )?;
         let records = query.query_map(params![project, called], |row| {
@@ -111,10 +120,15 @@ impl Store {
                 size: row.get::<_, i64>(4)?.cast_unsigned(),
                 created_at: row.get(5)?,
             };
-            let env =
-                serde_json::from_str(&row.get::<_, String>(7)?).map_err(|error| unreadable(7, error))?;
-            let image = row.get::<_, Option<String>>(8)?.map(|_| parsed(row, 8)).transpose()?;
-            Ok(SnapshotRecord { info, workspace: row.get(6)?, env, image })
+            let env = |column| {
+                serde_json::from_str(&row.get::<_, String>(column)?)
+                    .map_err(|error| unreadable(column, error))
+            };
+            let basis = match row.get::<_, Option<String>>(8)? {
+                Some(_) => Some(Basis { image: parsed(row, 8)?, user: row.get(9)?, env: env(10)? }),
+                None => None,
+            };
+            Ok(SnapshotRecord { info, workspace: row.get(6)?, env: env(7)?, basis })
         })?;
         Ok(records.collect::<Result<_, _>>()?)
     }

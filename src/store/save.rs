@@ -25,22 +25,23 @@ pub struct Draft {
 
 impl Store {
     pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
-        let info = &record.info;
-        let env = serde_json::to_string(&record.env)
-            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
+        let (info, basis) = (&record.info, record.basis.as_ref());
+        let json = |env| {
+            serde_json::to_string(env).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+        };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
                 info.name.as_deref(),
                 info.template,
                 record.workspace,
-                env,
+                json(&record.env)?,
                 info.created_at,
-                record.image.as_deref()
+                basis.map(|basis| &*basis.image), basis.and_then(|basis| basis.user.as_ref()), basis.map(|basis| json(&basis.env)).transpose()?
             ],
         )?;
         if added == 0 {

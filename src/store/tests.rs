@@ -19,7 +19,7 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         size: 0,
         created_at: "2026-01-01T00:00:00Z".into(),
     };
-    SnapshotRecord { image: None, info, workspace: None, env: Env::default() }
+    SnapshotRecord { basis: None, info, workspace: None, env: Env::default() }
 }
 
 fn entry(path: &[u8], kind: EntryKind) -> Piece {
@@ -122,7 +122,7 @@ fn the_first_format_opens_whole() {
     let [Piece::Entry(entry)] = &restore(&store, &record.info.snapshot_id).unwrap()[..] else {
         panic!("one entry")
     };
-    assert_eq!((&record.image, entry.owner, &entry.kind), (&None, None, &EntryKind::Symlink(b"b".into())));
+    assert_eq!((&record.basis, entry.owner, &entry.kind), (&None, None, &EntryKind::Symlink(b"b".into())));
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
 pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve};
-pub use tree::{Area, CHUNK, Entry, EntryKind, Piece, Timestamp};
+pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
 
 /// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is
 /// such a side: its end, or its failure, must not cut off the output.

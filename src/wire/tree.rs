@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most bytes in one [`Piece::Data`]. Snapshots store each such chunk once.
 pub const CHUNK: usize = 256 << 10;
+/// The least that any entry counts for, so that empty files cannot use up the host's inodes for free.
+pub const ENTRY_COST: u64 = 1024;
 
 /// Where a path starts. Naming the area lets a tree land in a sandbox whose home is elsewhere.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

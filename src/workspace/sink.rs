@@ -97,7 +97,7 @@ impl<'a> Sink<'a> {
     }
 
     fn entry(&mut self, path: &Path, kind: EntryKind, mode: u32, modified: Timestamp) -> Result<()> {
-        self.charge(crate::disk::ENTRY_COST)?;
+        self.charge(crate::wire::ENTRY_COST)?;
         let path = path.as_os_str().as_bytes().to_vec();
         (self.send)(Piece::Entry(Entry {
             area: Area::Workspace,

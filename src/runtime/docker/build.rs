@@ -2,7 +2,6 @@
 //! their logins as they expect. A build's steps run outside any sandbox, with the engine's network.
 
 use std::io;
-use std::path::Path;
 use std::process::Stdio;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -16,25 +15,19 @@ use crate::gate::{Build, Permit};
 const MAX_LINE: u64 = 4096;
 
 impl Engine {
-    /// Returns the new image's id. Dropping the future ends the build.
+    /// Returns a tag for the new image, which is the caller's to remove. Dropping the future ends the build.
     pub async fn build(
         &self,
         caller: &Caller,
         permit: Permit<Build>,
-        scratch: &Path,
         output: &mpsc::Sender<Progress>,
     ) -> Result<String> {
         let Build { context, dockerfile, .. } = permit.into_inner();
-        let id_file = scratch.join("id");
+        let tag = format!("fumehood.invalid/build:{:x}", getrandom::u64().map_err(Error::internal)?);
         let run = async {
             let (lines, both) = io::pipe()?;
             let mut command = self.command(caller);
-            command
-                .args(["build", "--force-rm", "--iidfile"])
-                .arg(&id_file)
-                .arg("--file")
-                .arg(&dockerfile)
-                .arg(context);
+            command.args(["build", "--force-rm", "--tag", &tag, "--file"]).arg(&dockerfile).arg(context);
             let mut child = command
                 .stdin(Stdio::null())
                 .stdout(both.try_clone()?)
@@ -55,8 +48,7 @@ impl Engine {
                 "a build needs the `docker` command, which cannot be run: {error}. Put it on PATH"
             ))
         })?;
-        let id = std::fs::read_to_string(id_file).ok().filter(|_| status.success());
-        id.map(|id| id.trim().into()).ok_or_else(|| {
+        status.success().then_some(tag).ok_or_else(|| {
             Error::invalid(format!(
                 "the build of {} failed ({status}). Its output says why",
                 dockerfile.display()

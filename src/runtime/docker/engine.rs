@@ -43,6 +43,11 @@ impl Engine {
         }))
     }
 
+    /// Whether the user has named one, or a socket for one is there.
+    pub fn is_expected(caller: &Caller) -> bool {
+        !endpoint::candidates(caller).is_ok_and(|found| found.is_empty())
+    }
+
     pub(super) async fn connect(endpoint: Endpoint) -> Result<Self> {
         let Endpoint { address, certificates, .. } = &endpoint;
         let client = match (address.split_once("://"), certificates) {

@@ -149,7 +149,9 @@ impl Engine {
         }
     }
 
-    pub(super) async fn untag(&self, tag: &str) {
-        let _ = self.client.remove_image(tag, None::<RemoveImageOptions>, None).await;
+    /// The layers beneath it stay, as the cache of the next build.
+    pub async fn untag(&self, tag: &str) {
+        let options = RemoveImageOptions { noprune: true, ..RemoveImageOptions::default() };
+        let _ = self.client.remove_image(tag, Some(options), None).await;
     }
 }

@@ -110,7 +110,7 @@ impl Runtime for Embedded {
             pids: Some(limits.pids),
             ttl_seconds: limits.ttl_seconds,
         };
-        let mut warnings = enforced.warnings(&self.hierarchy.remedy().to_string());
+        let mut warnings = enforced.warnings(self.hierarchy.remedy());
         warnings.extend(remedy::inherited_restrictions());
 
         let prepare = || {

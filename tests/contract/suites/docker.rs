@@ -37,7 +37,12 @@ fn auto_takes_the_strongest_that_is_ready_and_never_goes_below_the_floor(world: 
     let runtime = |mcp: &Mcp, arguments| mcp.call("create", arguments)["runtime"].clone();
     assert_eq!(runtime(&mcp, json!({})), "docker");
     assert_eq!(runtime(&mcp, json!({"template": "host"})), "embedded");
-    assert_eq!(runtime(&engineless, json!({})), "embedded");
+    assert_mentions!(
+        engineless.call("create", json!({})),
+        r#""runtime":"embedded""#,
+        "has no gVisor",
+        "/absent"
+    );
     assert_eq!(mcp.call("create", json!({"runtime": "docker-runc"}))["isolation"], "shared-kernel");
 
     world.configure("min_isolation = 'user-kernel'");

@@ -69,6 +69,17 @@ fn an_images_links_lead_nowhere_on_the_host(world: &World) {
     }
 }
 
+fn links_that_an_init_system_would_mend_do_no_harm(world: &World) {
+    let registry = Registry::start(world);
+    let layer = Layer::default().symlink("var/tmp", "volatile/tmp").symlink("etc/hosts", "../run/hosts");
+    let (image, _) = registry.add("dangling:1", &Image::of([layer]));
+    let mcp = world.mcp();
+    assert_mentions!(
+        mcp.create(json!({"template": image})).sh("touch /var/tmp/f; cat /etc/hosts"),
+        "localhost"
+    );
+}
+
 fn an_unknown_user_is_refused_and_leaves_nothing(world: &World) {
     let registry = Registry::start(world);
     let (image, _) =
@@ -78,6 +89,7 @@ fn an_unknown_user_is_refused_and_leaves_nothing(world: &World) {
 }
 
 cases! {
+    links_that_an_init_system_would_mend_do_no_harm [Registry],
     an_image_with_no_bash_and_an_ordinary_user_works [Registry],
     an_image_with_no_shell_says_so [Registry],
     layers_add_replace_and_delete [Registry],

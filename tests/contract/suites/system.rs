@@ -36,13 +36,13 @@ fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh(
-        "set -e; echo more >>/etc/profile; chmod 600 /etc/issue; rm /etc/debian_version; rm -r /usr/share/perl5
+        "set -e; echo more >>/etc/profile; echo 127.0.0.1 db >>/etc/hosts; chmod 600 /etc/issue; rm /etc/debian_version; rm -r /usr/share/perl5
         rm -r /var/cache/apt; mkdir /var/cache/apt; touch /var/cache/apt/only; mv /usr/share/base-files /opt/moved
         mkdir /usr/share/base-files; rmdir /srv; ln -s /opt /srv; rm /etc/motd; mkdir /etc/motd
         touch -d 2001-01-01 /etc/shells /var/lib/dpkg/info/backdated",
     );
     let same = |sandbox: &Sandbox<'_>| {
-        sandbox.sh(&format!("{inventory} >/tmp/list; md5sum </tmp/list; cat /etc/profile"))
+        sandbox.sh(&format!("{inventory} >/tmp/list; md5sum </tmp/list; cat /etc/profile /etc/hosts"))
     };
     let (expected, first) = (same(&sandbox), restored(&mcp, &sandbox));
     assert_eq!(same(&first), expected);
@@ -71,7 +71,18 @@ fn root_inside_has_no_power_over_the_walls(world: &World) {
     }
 }
 
+fn no_file_of_the_runtimes_is_free_of_the_limits(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 10, "memory_mb": 128}));
+    sandbox.exec("for n in $(seq 16); do head -c 9000000 /dev/zero >/dev/slip$n; done");
+    assert_eq!(sandbox.sh("rm -f /dev/slip*; echo alive"), "alive\n");
+    let result = sandbox
+        .exec("for f in hosts hostname resolv.conf; do head -c 9000000 /dev/zero >>/etc/$f; done; sleep 20");
+    assert_mentions!(result["notes"], "disk limit of 10 MB");
+}
+
 cases! {
+    no_file_of_the_runtimes_is_free_of_the_limits,
     apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone,
     a_snapshot_holds_each_kind_of_change_to_the_image,
     the_image_costs_a_sandbox_no_disk,

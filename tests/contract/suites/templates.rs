@@ -48,6 +48,27 @@ fn a_root_file_system_is_imported_and_removed(world: &World) {
     assert_eq!(world.sh(&format!("find {} ! -type d ! -name lock", world.library.display())), "");
 }
 
+fn a_snapshot_outlasts_changes_to_its_template(world: &World) {
+    world.write("root.tar", Layer::busybox().file("home/app/tool", "the image's ").tar());
+    world.cli_ok(&["template", "import", "own", "root.tar"]);
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"template": "own"}));
+    sandbox.sh("echo saved >~/notes");
+    sandbox.call("snapshot", json!({"name": "kept"}));
+    sandbox.call("destroy", json!({}));
+    let restored =
+        || world.cli_ok(&["run", "--from-snapshot", "kept", "--", "cat /home/app/tool /root/notes"]);
+    let file = world.write(format!("{FOLDER}/own.toml"), "user = 'app'");
+    assert_eq!(restored(), "the image's saved");
+    world.cli_ok(&["template", "rm", "own"]);
+    std::fs::remove_file(file).unwrap();
+    assert_eq!(restored(), "the image's saved");
+
+    world.cli_ok(&["shutdown"]);
+    world.cli_ok(&["destroy", "--snapshot", "kept"]);
+    assert_eq!(world.sh(&format!("find {} ! -type d ! -name lock", world.library.display())), "");
+}
+
 fn only_the_user_builds_a_dockerfile(world: &World) {
     let registry = Registry::start(world);
     let (base, _) = registry.add("base:1", &Image::of([]));
@@ -64,6 +85,7 @@ fn only_the_user_builds_a_dockerfile(world: &World) {
 
     world.cli_ok(&["template", "build", "built"]);
     assert_eq!(mcp.create(json!({"template": "built"})).sh("cat /mark /ran; echo $A"), "copied built\n");
+    assert_eq!(docker(&setting("DOCKER").unwrap(), &["images", "--quiet", "fumehood.invalid/build"]), "");
     world.write(&dockerfile, format!("FROM {base}\nRUN cat /missing"));
     assert_mentions!(complaint(world, &["template", "build", "built"]), "/missing", "failed");
     assert_eq!(mcp.create(json!({"template": "built"})).sh("cat /mark"), "copied ");
@@ -77,6 +99,7 @@ fn only_the_user_builds_a_dockerfile(world: &World) {
 }
 
 cases! {
+    a_snapshot_outlasts_changes_to_its_template [Registry],
     a_file_names_an_image_and_fits_it [Registry],
     a_root_file_system_is_imported_and_removed [Registry],
     only_the_user_builds_a_dockerfile [Registry, Engine],
