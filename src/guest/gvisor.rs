@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use rustix::mount::MountFlags;
@@ -52,7 +53,13 @@ pub fn mend_views(boot: &Boot) -> io::Result<()> {
         "/proc/1",
         harmless.map(|name| (name, fs::read(Path::new("/proc/1").join(name)).unwrap_or_default())),
     )?;
-    // What is written there would be memory that no kill frees.
+    // What is written there would be memory that no kill frees. Here a device too needs a writable mount.
+    for device in fs::read_dir("/dev")?
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_char_device()))
+    {
+        rustix::mount::mount_bind(device.path(), device.path())?;
+    }
     rustix::mount::mount_remount("/dev", MountFlags::BIND | MountFlags::RDONLY, c"")?;
     // The engine's own files are on its disk, where no limit counts them.
     for mounted in ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]

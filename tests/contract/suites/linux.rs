@@ -9,7 +9,7 @@ fn the_usual_places_work(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     assert_eq!(sandbox.sh("test $(whoami) = $(id -un) && ls -A /workspace"), "");
-    sandbox.sh("touch ~/a /var/tmp/b /dev/shm/c $(mktemp) $(mktemp -d)/d");
+    sandbox.sh("echo >/dev/null && touch ~/a /var/tmp/b /dev/shm/c $(mktemp) $(mktemp -d)/d");
     assert_eq!(
         sandbox.sh("cat <(echo a) >/dev/stdout; head -c 3 /dev/urandom | wc -c; umask"),
         "a\n3\n0022\n"
