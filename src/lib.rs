@@ -23,9 +23,13 @@ pub mod daemon;
 #[cfg(feature = "host")]
 pub mod doors;
 #[cfg(feature = "host")]
+pub mod egress;
+#[cfg(feature = "host")]
 pub mod gate;
 #[cfg(feature = "host")]
 pub mod image;
+#[cfg(feature = "host")]
+pub mod ingress;
 #[cfg(feature = "host")]
 pub mod policy;
 #[cfg(feature = "host")]

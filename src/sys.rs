@@ -59,14 +59,33 @@ pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -
     .map(drop)
 }
 
-/// Brings up `lo` in the network namespace that `socket` belongs to.
-pub fn raise_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
-    // `struct ifreq`: a 16-byte name, then a union that begins with the flags.
+/// Makes a request about an interface, in the network namespace that `target` belongs to. `value` is the
+/// start of the union in `struct ifreq`.
+pub fn set_interface(target: BorrowedFd<'_>, name: &str, setting: Interface, value: &[u8]) -> io::Result<()> {
     let mut request = [0u8; size_of::<libc::ifreq>()];
-    request[..2].copy_from_slice(b"lo");
-    request[16..18].copy_from_slice(&u16::try_from(libc::IFF_UP).map_err(io::Error::other)?.to_ne_bytes());
-    // SAFETY: the kernel copies in exactly one `struct ifreq`.
-    check(unsafe { libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) })
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..value.len()].copy_from_slice(value);
+    // SAFETY: each of these requests reads, and may write, exactly one `struct ifreq`.
+    check(unsafe {
+        libc::syscall(libc::SYS_ioctl, target.as_raw_fd(), setting as usize, request.as_mut_ptr())
+    })
+    .map(drop)
+}
+
+/// The same numbers on every CPU that Fumehood runs on.
+#[derive(Clone, Copy)]
+pub enum Interface {
+    Flags = 0x8914,
+    Address = 0x8916,
+    Netmask = 0x891c,
+    Mtu = 0x8922,
+    CreateTun = 0x4004_54ca,
+}
+
+/// Leaves a tun device to go with its network namespace. Its last holder would wait for the kernel.
+pub fn keep_tun(device: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the request takes a number, and no pointer.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), libc::TUNSETPERSIST, 1usize) })
         .map(drop)
 }
 

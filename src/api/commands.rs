@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CommandLine, Content, Env, GuestPath, Reference, Seconds, WaitSeconds};
+use super::{Blocked, CommandLine, Content, Env, GuestPath, Reference, Seconds, WaitSeconds};
 
 /// Run a shell command in a sandbox. Each call is a fresh bash with no terminal: files and running
 /// processes last, `cd` and `export` do not. A non-zero exit is a normal result. If `running` is true,
@@ -42,6 +42,8 @@ pub struct CommandResult {
     pub running: bool,
     pub process_id: ProcessId,
     pub duration_ms: u64,
+    /// What the user's network policy refused meanwhile.
+    pub blocked: Vec<Blocked>,
     /// Limits that the sandbox ran into meanwhile.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,

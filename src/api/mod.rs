@@ -7,7 +7,9 @@ mod caller;
 mod commands;
 mod error;
 mod files;
+mod hosts;
 mod images;
+mod network;
 mod numbers;
 mod sandboxes;
 pub mod schema;
@@ -18,7 +20,9 @@ pub use caller::{Caller, Check, CheckStatus, Door, Project, expand_home};
 pub use commands::*;
 pub use error::{Code, Error, Result};
 pub use files::*;
+pub use hosts::*;
 pub use images::*;
+pub use network::*;
 pub use numbers::*;
 pub use sandboxes::*;
 use schemars::JsonSchema;
@@ -94,6 +98,7 @@ operations! {
     "snapshot": Snapshot -> SnapshotTaken, "Snapshot a sandbox", Adds;
     "destroy": Destroy -> Destroyed, "Destroy a sandbox or a snapshot", Removes;
     "list": List -> Listing, "List sandboxes, snapshots and templates", Reads;
+    "expose": Expose -> Exposed, "Get a URL for a sandbox's server", Adds;
 }
 
 /// Parses arguments, with an error that names the one at fault.

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
 use super::{
-    Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds, SnapshotId,
-    TemplateInfo,
+    Allowance, CommandLine, Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds,
+    SnapshotId, TemplateInfo,
 };
 
 /// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
-/// it has no network. Pass `workspace: "."` to work on a copy of the project; without it /workspace is
-/// empty. Reuse one sandbox for a whole task, and read the result's `warnings`.
+/// it reaches only the hosts that the user allows. Pass `workspace: "."` to work on a copy of the project;
+/// without it /workspace is empty. Reuse one sandbox for a whole task, and read the result's `warnings`.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Create {
@@ -29,6 +29,11 @@ pub struct Create {
     pub runtime: Option<RuntimeChoice>,
     /// Variables for every command.
     pub env: Option<Env>,
+    /// Commands to run first, such as `npm ci`. Their files are cached for the next create; their
+    /// processes end.
+    pub setup: Option<Vec<CommandLine>>,
+    /// Narrow the network to these of the user's allowed hosts; [] closes it.
+    pub allow_hosts: Option<Vec<Allowance>>,
     /// Each limit defaults to the most that the user allows.
     pub cpus: Option<Cpus>,
     pub memory_mb: Option<MemoryMb>,
@@ -47,6 +52,9 @@ pub struct Created {
     pub workdir: String,
     /// Only those really enforced.
     pub limits: EnforcedLimits,
+    /// A server inside must bind these on 127.0.0.1, not on every address.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reserved_ports: Vec<u16>,
     pub warnings: Vec<String>,
 }
 

@@ -48,8 +48,8 @@ fn flatten(schema: &mut Value) {
     }
 }
 
-/// Undoes what clients do to arguments: `null` or `""` for an absent one, and a number, boolean or
-/// object sent as a string. What still does not fit is left for the parser to name.
+/// Undoes what clients do to arguments: `null` or `""` for an absent one, and a number, boolean,
+/// object or list sent as a string. What still does not fit is left for the parser to name.
 pub fn coerce(arguments: &mut Map<String, Value>, schema: &Map<String, Value>) {
     let required = |name: &str| {
         schema.get("required").and_then(Value::as_array).is_some_and(|all| all.contains(&name.into()))
@@ -66,7 +66,8 @@ fn coerce_value(value: &mut Value, schema: &Value) {
     let wanted = schema["type"].as_str().unwrap_or_default();
     if let (Value::String(text), false) = (&*value, wanted == "string") {
         let spelled = if wanted == "boolean" { &text.to_ascii_lowercase() } else { text };
-        if let Ok(parsed) = serde_json::from_str(spelled) {
+        let fits = |parsed: &Value| wanted != "array" || parsed.is_array();
+        if let Some(parsed) = serde_json::from_str(spelled).ok().filter(fits) {
             *value = parsed;
         }
     }
@@ -80,6 +81,7 @@ fn coerce_value(value: &mut Value, schema: &Value) {
                 *value = whole.into();
             }
         }
+        ("array", Value::String(_)) => *value = vec![value.take()].into(),
         ("object", Value::Object(members)) => {
             members.values_mut().for_each(|member| coerce_value(member, &schema["additionalProperties"]));
         }

@@ -13,10 +13,10 @@ use tokio::time::Instant;
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::{launch, socket};
 use crate::api::{
-    Call, Caller, Check, CommandResult, Door, Error, Exec, Operation, Progress, Project, Result,
-    TemplateInfo, TemplateTask,
+    Call, Caller, Check, CommandResult, Door, Error, Exec, Operation, Progress, Project, Question, Result,
+    Ruling, Secrets, TemplateInfo, TemplateTask,
 };
-use crate::service::Output;
+use crate::service::{Output, Session};
 use crate::wire::{self, Channel, Dialer};
 
 /// How long a daemon may take to come up, which includes waiting for an earlier one to leave.
@@ -55,6 +55,10 @@ impl Client {
 
     pub async fn doctor(&self, project: &Project, watch: impl FnMut(Progress)) -> Result<Vec<Check>> {
         parse(&self.finish(project, Task::Doctor, watch).await?)
+    }
+
+    pub async fn check(&self, project: &Project, question: Question) -> Result<Ruling> {
+        parse(&self.finish(project, Task::Check(question), drop).await?)
     }
 
     pub async fn template(
@@ -114,7 +118,11 @@ impl Client {
     }
 
     async fn begin(&self, project: &Project, task: Task) -> Result<Channel> {
-        let errand = serde_json::to_string(&Errand { project: project.clone(), task })
+        let secrets = match task {
+            Task::Call(Call::Create(_)) | Task::Doctor => Session::new(self.caller.clone()).secrets(),
+            _ => Secrets::new(),
+        };
+        let errand = serde_json::to_string(&Errand { project: project.clone(), secrets, task })
             .map_err(|error| Error::invalid(format!("the project's folder cannot be used: {error}")))?;
         let dialer = {
             let mut slot = self.dialer.lock().await;

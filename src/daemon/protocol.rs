@@ -6,13 +6,13 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::api::{self, Call, Exec, Progress, Project, TemplateTask};
+use crate::api::{self, Call, Exec, Progress, Project, Question, Secrets, TemplateTask};
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -39,6 +39,8 @@ pub enum Answer {
 #[derive(Serialize, Deserialize)]
 pub struct Errand {
     pub project: Project,
+    /// Sent only with what makes a sandbox.
+    pub secrets: Secrets,
     pub task: Task,
 }
 
@@ -47,6 +49,7 @@ pub enum Task {
     Call(Call),
     /// Followed by `Option<ByteBuf>` frames of standard input, of which `None` is the end.
     Attach(Exec),
+    Check(Question),
     Doctor,
     Template(TemplateTask),
 }

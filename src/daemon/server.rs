@@ -26,7 +26,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 
 struct Daemon {
-    service: Service,
+    service: Arc<Service>,
     leaving: CancellationToken,
 }
 
@@ -132,22 +132,28 @@ impl Daemon {
         errand: String,
         channel: &mut Channel,
     ) -> Result<String> {
-        let Errand { project, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
+        let Errand { project, secrets, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
         drop(errand);
         let (progress, mut reported) = mpsc::channel(16);
-        let context = |project, progress| session.context(project, progress);
-        let work: BoxFuture<'_, _> = match task {
-            Task::Attach(request) => {
-                return self.attach(&context(project, progress)?, request, channel).await;
-            }
-            Task::Call(call) => {
-                Box::pin(async move { self.service.call(&context(project, progress)?, call).await })
-            }
-            Task::Template(task) => Box::pin(async move {
-                json(self.service.template_task(&context(project, progress)?, task).await?)
-            }),
-            Task::Doctor => Box::pin(async { json(self.service.doctor(session, project, progress).await) }),
-        };
+        let context = |project, progress| session.context(project, secrets.clone(), progress);
+        let work: BoxFuture<'_, _> =
+            match task {
+                Task::Attach(request) => {
+                    return self.attach(&context(project, progress)?, request, channel).await;
+                }
+                Task::Call(call) => {
+                    Box::pin(async move { self.service.call(&context(project, progress)?, call).await })
+                }
+                Task::Template(task) => Box::pin(async move {
+                    json(self.service.template_task(&context(project, progress)?, task).await?)
+                }),
+                Task::Check(question) => Box::pin(async move {
+                    json(self.service.check(&context(project, progress)?, question).await?)
+                }),
+                Task::Doctor => Box::pin(async {
+                    json(self.service.doctor(session, project, secrets.clone(), progress).await)
+                }),
+            };
         let relay = async {
             while let Some(progress) = reported.recv().await {
                 let _ = channel.tx.send(&Event::Progress(progress)).await;

@@ -1,16 +1,20 @@
 //! Each thing that needs a permit: what policy sees of it, and what the audit log keeps.
 //!
-//! The log never holds a file's content, standard input or a variable's value.
+//! The log never holds a file's content, standard input, a variable's value, a header or a URL's query.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use crate::api::{
-    Create, Destroy, Env, Exec, GuestPath, ImageRef, Limits, List, Name, Operation, Process, ProcessAction,
-    ProcessId, ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot, WriteFile,
+    self, Allowance, Create, Destroy, Env, Exec, Expose, GuestPath, ImageRef, Limits, List, Name, Operation,
+    Port, Process, ProcessAction, ProcessId, ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot,
+    WriteFile,
 };
-use crate::policy::{Facts, Places, Policy};
+use crate::policy::network::{Attempt, Reach, Use};
+use crate::policy::{EGRESS, Facts, Places, Policy};
 
 pub trait Act {
     const TOOL: &'static str;
@@ -60,6 +64,26 @@ pub struct Summary<'a> {
     /// The mirror, Dockerfile or archive that an image comes from.
     #[serde(skip_serializing_if = "Option::is_none")]
     source: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    port: Option<Port>,
+    #[serde(flatten)]
+    outbound: Option<OutboundSummary<'a>>,
+}
+
+#[derive(Default, Serialize)]
+struct OutboundSummary<'a> {
+    host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    port: Option<u16>,
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    method: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    url_path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    address: Option<IpAddr>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    credentials: &'a [String],
 }
 
 #[derive(Serialize)]
@@ -68,6 +92,8 @@ struct LaunchSummary<'a> {
     runtime: RuntimeChoice,
     workspace: Option<String>,
     limits: Limits,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_hosts: Option<&'a [Allowance]>,
 }
 
 fn names(env: Option<&Env>) -> Vec<String> {
@@ -104,6 +130,7 @@ impl Act for Launch {
             runtime: self.runtime,
             workspace: self.workspace.as_ref().map(|workspace| workspace.folder.display().to_string()),
             limits: self.limits,
+            allow_hosts: self.request.allow_hosts.as_deref(),
         };
         Summary {
             launch: Some(launch),
@@ -117,6 +144,7 @@ impl Act for Launch {
     fn check(&self, policy: &Policy) -> Result<()> {
         policy.check_runtime(self.runtime)?;
         policy.check_limits(&self.limits)?;
+        policy.check_allow_hosts(self.request.allow_hosts.as_deref().unwrap_or_default())?;
         self.image.iter().try_for_each(|image| policy.check_image(image))?;
         self.workspace.iter().try_for_each(|workspace| {
             policy.check_workspace(&workspace.folder, &workspace.roots, &self.places)
@@ -192,6 +220,54 @@ impl Act for List {
 
     fn summary(&self) -> Summary<'_> {
         Summary::default()
+    }
+}
+
+impl Act for Expose {
+    const TOOL: &'static str = Self::NAME;
+
+    fn summary(&self) -> Summary<'_> {
+        Summary { port: Some(self.port), ..about(&self.sandbox_id) }
+    }
+}
+
+/// Something that a sandbox would send out.
+pub struct Outbound {
+    pub attempt: Attempt,
+    pub reach: Arc<Reach>,
+    /// The names of those that the proxy would add.
+    pub credentials: Vec<String>,
+    /// What the proxy has found wrong with it, apart from where it goes.
+    pub objection: Option<api::Error>,
+}
+
+impl Act for Outbound {
+    const TOOL: &'static str = EGRESS;
+
+    fn summary(&self) -> Summary<'_> {
+        let Attempt { host, port, kind } = &self.attempt;
+        let place = OutboundSummary { host: host.to_string(), port: *port, ..OutboundSummary::default() };
+        let outbound = match kind {
+            Use::Unknown => {
+                OutboundSummary { kind: if port.is_some() { "connect" } else { "lookup" }, ..place }
+            }
+            Use::Uninspected => OutboundSummary { kind: "uninspected", ..place },
+            Use::Tcp => OutboundSummary { kind: "tcp", ..place },
+            Use::Address(address) => OutboundSummary { kind: "address", address: Some(*address), ..place },
+            Use::Http(request) => OutboundSummary {
+                kind: "http",
+                method: Some(api::abridged(&request.methods.join("/"), 40).into()),
+                url_path: Some(api::abridged(request.path(), 500).into()),
+                credentials: &self.credentials,
+                ..place
+            },
+        };
+        Summary { outbound: Some(outbound), ..Summary::default() }
+    }
+
+    fn check(&self, policy: &Policy) -> Result<()> {
+        policy.judge(&self.reach, &self.attempt)?;
+        self.objection.clone().map_or(Ok(()), Err)
     }
 }
 

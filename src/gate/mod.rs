@@ -8,7 +8,7 @@ mod audit;
 
 use std::path::Path;
 
-pub use self::acts::{Act, Build, Import, Launch, Pull, Remove, Workspace};
+pub use self::acts::{Act, Build, Import, Launch, Outbound, Pull, Remove, Workspace};
 use self::audit::{Audit, Event, Record};
 use crate::api::{Door, Error, Project, Result, SandboxId};
 use crate::policy::Policy;

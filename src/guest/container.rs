@@ -57,7 +57,7 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH).step("date the image")?);
     let [passwd, group] = ["passwd", "group"].map(furnish::account_file);
     let account = Account::find(&boot.user, boot.home.as_deref(), &passwd, &group).step("find the user")?;
-    furnish::image(&account)?;
+    furnish::image(&account, false)?;
     let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
         .step("read the mounts")?;
     if boot.gvisor {
@@ -73,7 +73,7 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     }
     seccomp::install().step("install the system call filter")?;
     let counters = if boot.gvisor { Counters::default() } else { Counters::of_container() };
-    Ok(Agent::new(layout, account.variables().into(), counters))
+    Ok(Agent::new(layout, account.variables().into(), counters, None))
 }
 
 fn change_user(account: &Account) -> io::Result<()> {

@@ -16,13 +16,19 @@ const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
 
 /// An engine mounts a file here, yet it is the sandbox's own to change.
 pub const HOSTS: &str = "/etc/hosts";
+/// It belongs to the runtime, so no snapshot holds it.
+pub const RESOLVER: &str = "/etc/resolv.conf";
+
+pub fn resolver(has_tun: bool) -> String {
+    format!("nameserver {}\n", super::network::name_server(has_tun))
+}
 
 pub fn hosts() -> String {
     format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")
 }
 
 /// Adds what any image may lack. It needs root's powers.
-pub fn image(account: &Account) -> Result<(), SetupError> {
+pub fn image(account: &Account, has_tun: bool) -> Result<(), SetupError> {
     for shared in ["/tmp", "/var/tmp"] {
         make_folder(shared, 0o1777).step(format_args!("make {shared}"))?;
     }
@@ -33,7 +39,7 @@ pub fn image(account: &Account) -> Result<(), SetupError> {
             chown(own, Some(account.uid), Some(account.gid)).step(format_args!("own {own}"))?;
         }
     }
-    settings(account).step("write to /etc")
+    settings(account, has_tun).step("write to /etc")
 }
 
 /// False if it was there already.
@@ -47,11 +53,13 @@ fn make_folder(path: &str, mode: u32) -> io::Result<bool> {
     fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| true)
 }
 
-fn settings(account: &Account) -> io::Result<()> {
+fn settings(account: &Account, has_tun: bool) -> io::Result<()> {
     fs::create_dir_all("/etc")?;
-    // It may be a link to nowhere. One that an engine has mounted stays, and is overwritten.
-    let _ = fs::remove_file(HOSTS);
-    fs::write(HOSTS, hosts())?;
+    for (path, content) in [(HOSTS, hosts()), (RESOLVER, resolver(has_tun))] {
+        // It may be a link to nowhere. One that an engine has mounted stays, and is overwritten.
+        let _ = fs::remove_file(path);
+        fs::write(path, content)?;
+    }
     if let Some(line) = account.missing_from(&account_file("passwd")) {
         File::options().append(true).create(true).open("/etc/passwd")?.write_all(line.as_bytes())?;
     }

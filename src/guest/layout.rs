@@ -37,12 +37,13 @@ impl Layout {
         let table = fs::read("/proc/self/mountinfo")?;
         let places =
             table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
-        let mounts = places.map(unescape).filter(|place| !writable.contains(place)).collect();
+        let places = places.map(unescape).chain([super::furnish::RESOLVER.into()]);
+        let mounts = places.filter(|place| !writable.contains(place)).collect();
         let epoch = start.map(|start| Epoch { start, is_overlay });
         Ok(Self { writable, epoch, home: home.canonicalize()?, mounts })
     }
 
-    /// Whether the runtime mounted something of its own there.
+    /// Whether the runtime mounted or wrote something of its own there.
     pub fn is_mount(&self, path: &Path) -> bool {
         self.mounts.contains(path)
     }

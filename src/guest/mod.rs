@@ -14,12 +14,14 @@ mod gvisor;
 mod import;
 pub mod jailed;
 mod layout;
+pub mod network;
 mod output;
 mod process;
 mod warden;
 
 use std::cell::RefCell;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -31,12 +33,14 @@ pub use self::account::Account;
 pub use self::counters::Counters;
 use self::layout::Layout;
 pub use self::layout::change_time;
+use self::network::Network;
 use self::process::Processes;
 use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport};
 
 struct Agent {
     layout: Layout,
     processes: Processes,
+    network: Rc<Network>,
     /// Limits that the host cannot see being hit: the kernel's counts, and the warden's.
     counters: Counters,
     incidents: RefCell<Vec<Incident>>,
@@ -44,8 +48,9 @@ struct Agent {
 
 impl Agent {
     /// `env` is added to the agent's own for every command.
-    fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters) -> Self {
-        Self { layout, processes: Processes::new(env), counters, incidents: RefCell::default() }
+    fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters, tun: Option<OwnedFd>) -> Self {
+        let (processes, network) = (Processes::new(env), Network::new(tun));
+        Self { layout, processes, network, counters, incidents: RefCell::default() }
     }
 
     /// Reaps children for as long as `work` lasts.
@@ -73,25 +78,32 @@ impl Agent {
 
     /// Answers requests until the connection ends.
     async fn serve(self: Rc<Self>, connection: impl Transport) {
-        let answer = async |agent: Rc<Self>, mut channel| {
-            let reply = agent.carry_out(&mut channel).await.unwrap_or_else(Reply::Failed);
-            // If the host has gone, there is nobody to tell.
-            let _ = channel.tx.send(&reply).await;
-        };
-        wire::serve(connection, wire::REQUEST_LIMIT, |channel| {
-            drop(spawn_local(answer(self.clone(), channel)))
-        })
-        .await;
+        let accept = |channel| drop(spawn_local(self.clone().answer(channel)));
+        let (host, serving) = wire::serve_and_dial(connection, wire::REQUEST_LIMIT, accept);
+        self.network.use_connection(host);
+        serving.await;
     }
 
-    async fn carry_out(&self, channel: &mut Channel) -> Result<Reply, Failure> {
-        let Self { layout, processes, .. } = self;
-        match channel.rx.receive().await? {
-            Request::Start { command, stdin, wait_ms } => {
+    async fn answer(self: Rc<Self>, mut channel: Channel) {
+        let reply = match channel.rx.receive().await {
+            Ok(Request::Connect { port }) => return self.network.let_in(channel, port).await,
+            Ok(request) => self.carry_out(request, &mut channel).await,
+            Err(error) => Err(error.into()),
+        };
+        // If the host has gone, there is nobody to tell.
+        let _ = channel.tx.send(&reply.unwrap_or_else(Reply::Failed)).await;
+    }
+
+    async fn carry_out(&self, request: Request, channel: &mut Channel) -> Result<Reply, Failure> {
+        let Self { layout, processes, network, .. } = self;
+        match request {
+            Request::Start { mut command, stdin, wait_ms } => {
+                network.equip(&mut command);
                 processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
                 self.watch(channel, command.pid, Offsets::default(), wait_ms).await
             }
-            Request::Attach(command) => {
+            Request::Attach(mut command) => {
+                network.equip(&mut command);
                 let report = processes.attach(&command, &layout.expand(&command.cwd), channel).await?;
                 Ok(self.with_incidents(report))
             }
@@ -111,6 +123,10 @@ impl Agent {
                 import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
             }
             Request::Export => export::send(layout, &mut channel.tx).await,
+            Request::HookUp(hookup) => network.hook_up(layout, hookup).map(|()| Reply::Done),
+            Request::Connect { .. } => {
+                Err(Failure::new(wire::FailureKind::Invalid, "a connection has no reply"))
+            }
         }
     }
 

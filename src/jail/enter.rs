@@ -4,8 +4,7 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,7 +12,7 @@ use std::process::Command;
 use rustix::process::{Gid, Signal, Uid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::{Mount, Plan, root};
+use super::{Mount, Plan, network, root};
 use crate::confine::{self, powers, seccomp};
 use crate::guest::{self, Account, furnish};
 use crate::sys;
@@ -23,7 +22,8 @@ use crate::wire::{HOSTNAME, SetupError, Step};
 pub fn become_agent(plan: &Plan, is_root: bool, mut keeper: &UnixStream) -> Result<Infallible, SetupError> {
     join_cgroups(plan).step("join the cgroups")?;
     keeper.read_exact(&mut [0]).step("wait for the keeper")?;
-    open_loopback().step("set up the loopback network")?;
+    network::open_loopback().step("set up the loopback network")?;
+    let tun = plan.has_tun.then(network::open_tun).transpose().step("make a tun device")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     // Opened as the host's user, who can reach them; the sandbox's user may not be able to.
     let sources = root::Sources::open(plan)?;
@@ -32,7 +32,7 @@ pub fn become_agent(plan: &Plan, is_root: bool, mut keeper: &UnixStream) -> Resu
     let mut start = None;
     if plan.overlay.is_some() {
         start = Some(guest::change_time(&fs::metadata("/").step("date the root")?));
-        furnish::image(&plan.account)?;
+        furnish::image(&plan.account, plan.has_tun)?;
         seccomp::ignore_owners().step("install the filter for owners")?;
     }
     furnish::home(&plan.account)?;
@@ -40,13 +40,13 @@ pub fn become_agent(plan: &Plan, is_root: bool, mut keeper: &UnixStream) -> Resu
     confine::set_limits(Some(plan.pids), plan.disk_bytes).step("set resource limits")?;
     // After the change of user, which clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the keeper")?;
-    connect_stdio().step("connect the agent")?;
+    connect_stdio(tun).step("connect the agent")?;
     // The exec takes away every capability that is not kept here.
     let kept = if plan.account.uid == 0 { powers::OF_ROOT } else { CapabilitySet::empty() };
     powers::bound(kept).step("drop privileges")?;
     seccomp::install().step("install the system call filter")?;
     let mut agent = Command::new("/proc/self/exe");
-    agent.arg0("fumehood-guest").args(guest::jailed::arguments(start, writable(plan)));
+    agent.arg0("fumehood-guest").args(guest::jailed::arguments(plan.has_tun, start, writable(plan)));
     Err(agent.env_clear().envs(plan.env.iter().cloned()).exec()).step("start the agent")
 }
 
@@ -64,12 +64,6 @@ fn join_cgroups(plan: &Plan) -> io::Result<()> {
     sys::unshare(UnshareFlags::NEWCGROUP)
 }
 
-fn open_loopback() -> io::Result<()> {
-    sys::raise_loopback(UnixDatagram::unbound()?.as_fd())?;
-    // This network is the sandbox's own, so its user may serve on port 80.
-    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
-}
-
 fn change_user(account: &Account, is_root: bool) -> io::Result<()> {
     if is_root {
         rustix::thread::set_thread_groups(&[])?;
@@ -81,11 +75,11 @@ fn change_user(account: &Account, is_root: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Leaves the agent its door, and nothing that leads to the keeper's socket or the daemon's log.
-fn connect_stdio() -> io::Result<()> {
+/// Leaves the agent its door and its tun device, and nothing that leads to the keeper's socket or the daemon's log.
+fn connect_stdio(tun: Option<File>) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::stdio::dup2_stdin(io::stdout())?;
     let null = File::options().write(true).open("/dev/null")?;
-    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stdout(tun.as_ref().unwrap_or(&null))?;
     Ok(rustix::stdio::dup2_stderr(&null)?)
 }

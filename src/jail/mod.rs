@@ -5,6 +5,7 @@
 //! It never falls back: a wall that cannot be built fails the start.
 
 mod enter;
+pub mod network;
 mod root;
 mod watchdog;
 
@@ -45,6 +46,8 @@ pub struct Plan {
     pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
     pub env: Vec<(String, String)>,
+    /// Whether the host lets this user make a tun device, by which the sandbox needs no reserved port.
+    pub has_tun: bool,
     pub pids: u64,
     pub disk_bytes: u64,
     pub shm_bytes: u64,

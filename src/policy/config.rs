@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
+use super::network::{Credential, CredentialSpec, NetworkPolicy};
 use super::rules::{RuleSpec, Rules};
 use super::{ImagePolicy, Policy, WorkspacePolicy};
-use crate::api::{self, Error, Isolation, Limits, Result, RuntimeChoice, Whole};
+use crate::api::{self, CommandLine, Error, Isolation, Limits, Result, RuntimeChoice, Whole};
 
 const MAX_SIZE: usize = 1 << 20;
 
@@ -21,6 +22,10 @@ struct File {
     runtime: RuntimeChoice,
     min_isolation: Isolation,
     template: Option<String>,
+    setup: Vec<CommandLine>,
+    setup_inputs: Option<Vec<Pattern>>,
+    network: NetworkPolicy,
+    credentials: Vec<Spanned<CredentialSpec>>,
     images: ImagePolicy,
     limits: Limits,
     workspace: Workspace,
@@ -31,7 +36,7 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Workspace {
-    roots: Vec<Folder>,
+    roots: Vec<HostFile>,
     exclude: Vec<Pattern>,
     include: Vec<Pattern>,
 }
@@ -39,14 +44,15 @@ struct Workspace {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Host {
-    show: Vec<Folder>,
+    show: Vec<HostFile>,
 }
 
-#[derive(Deserialize)]
+/// A file or folder on the host. Its `~` is not yet expanded.
+#[derive(Debug, Deserialize)]
 #[serde(try_from = "PathBuf")]
-struct Folder(PathBuf);
+pub struct HostFile(pub PathBuf);
 
-impl TryFrom<PathBuf> for Folder {
+impl TryFrom<PathBuf> for HostFile {
     type Error = String;
 
     fn try_from(path: PathBuf) -> std::result::Result<Self, String> {
@@ -96,6 +102,19 @@ fn broken(source: &Path, bytes: &[u8], offset: usize, cause: &str) -> Error {
     Error::invalid(format!("{}, line {line}: {cause}. The user must correct that file", source.display()))
 }
 
+fn inspected(credential: Credential, network: &NetworkPolicy) -> std::result::Result<Credential, String> {
+    let own = &credential.host;
+    let hides = |pattern: &&crate::api::HostPattern| {
+        pattern.meets(own) && pattern.port.is_none_or(|port| own.ports().contains(&port))
+    };
+    match network.uninspected.iter().find(hides) {
+        Some(pattern) => {
+            Err(format!("a credential cannot be added for {own}: \"{pattern}\" is in network.uninspected"))
+        }
+        None => Ok(credential),
+    }
+}
+
 impl Policy {
     pub fn parse(source: &Path, bytes: &[u8]) -> Result<Self> {
         let broken = |offset, cause: &str| broken(source, bytes, offset, cause);
@@ -105,13 +124,23 @@ impl Policy {
             let start = rule.span().start;
             rules.push(rule.into_inner().compile().map_err(|cause| broken(start, &cause))?);
         }
-        let folders = |folders: Vec<Folder>| folders.into_iter().map(|folder| folder.0).collect();
+        let mut credentials = Vec::new();
+        for credential in file.credentials {
+            let start = credential.span().start;
+            let credential = credential.into_inner().compile().and_then(|one| inspected(one, &file.network));
+            credentials.push(credential.map_err(|cause| broken(start, &cause))?);
+        }
+        let folders = |folders: Vec<HostFile>| folders.into_iter().map(|folder| folder.0).collect();
         let patterns = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
         Ok(Self {
             source: source.to_owned(),
             runtime: file.runtime,
             min_isolation: file.min_isolation,
             template: file.template,
+            setup: file.setup,
+            setup_inputs: file.setup_inputs.map(patterns),
+            network: file.network,
+            credentials,
             images: file.images,
             limits: file.limits,
             workspace: WorkspacePolicy {

@@ -6,6 +6,7 @@
 mod config;
 mod folders;
 mod images;
+pub mod network;
 mod rules;
 
 use std::path::{Path, PathBuf};
@@ -13,8 +14,9 @@ use std::path::{Path, PathBuf};
 pub use self::config::parse_toml;
 pub use self::folders::{Places, is_credential_folder};
 pub use self::images::ImagePolicy;
-pub use self::rules::{Facts, Rules};
-use crate::api::{Create, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice};
+use self::network::{Credential, NetworkPolicy};
+pub use self::rules::{EGRESS, Facts, Rules};
+use crate::api::{CommandLine, Create, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice};
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -23,6 +25,11 @@ pub struct Policy {
     pub runtime: RuntimeChoice,
     pub min_isolation: Isolation,
     pub template: Option<String>,
+    pub setup: Vec<CommandLine>,
+    /// In gitignore syntax: the only files of a workspace that `setup` sees. `None` is all.
+    pub setup_inputs: Option<Vec<String>>,
+    pub network: NetworkPolicy,
+    pub credentials: Vec<Credential>,
     pub images: ImagePolicy,
     pub limits: Limits,
     pub workspace: WorkspacePolicy,
@@ -87,13 +94,15 @@ impl Policy {
         )))
     }
 
+    pub fn is_default_image(&self, image: &ImageRef) -> bool {
+        self.template
+            .as_ref()
+            .is_some_and(|name| name.contains(['/', ':', '@']) && name.parse().as_ref() == Ok(image))
+    }
+
     /// For an image that no template names. The user's own default needs no second mention.
     pub fn check_image(&self, image: &ImageRef) -> Result<()> {
-        let is_default = self
-            .template
-            .as_ref()
-            .is_some_and(|name| name.contains(['/', ':', '@']) && name.parse().as_ref() == Ok(image));
-        if is_default || self.images.allows(image) {
+        if self.is_default_image(image) || self.images.allows(image) {
             return Ok(());
         }
         Err(Error::denied(format!(

@@ -7,7 +7,13 @@ use std::path::Path;
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::Deserialize;
 
-use crate::api::{self, Error, Exec, GuestPath, OPERATIONS, Operation, ReadFile, Result, WriteFile};
+use super::network::{Scope, Words};
+use crate::api::{
+    self, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result, WriteFile,
+};
+
+/// Stands for the proxy where a tool is named.
+pub const EGRESS: &str = "egress";
 
 /// What a rule can see of a call.
 #[derive(Debug, Default, Clone, Copy)]
@@ -19,7 +25,7 @@ pub struct Facts<'a> {
 /// Mildest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Action {
+pub(super) enum Action {
     Allow,
     Ask,
     Deny,
@@ -31,6 +37,9 @@ pub struct RuleSpec {
     tool: Option<String>,
     command: Option<String>,
     path: Option<String>,
+    host: Option<HostPattern>,
+    method: Option<Words>,
+    url_path: Option<Words>,
     action: Action,
     reason: Option<String>,
 }
@@ -49,12 +58,44 @@ enum Subject {
     Any,
     Command(Glob),
     Path(Glob),
+    Egress(Option<HostPattern>, Scope),
+}
+
+/// A rule on the network. Unlike the others it is a wall, and one that allows opens something.
+#[derive(Clone, Copy)]
+pub(super) struct EgressRule<'a> {
+    pub number: usize,
+    pub host: &'a Option<HostPattern>,
+    pub scope: &'a Scope,
+    pub action: Action,
+    rule: &'a Rule,
+}
+
+impl EgressRule<'_> {
+    pub fn verdict(&self, what: impl std::fmt::Display, source: &Path) -> Result<()> {
+        self.rule.verdict(self.number, what, source)
+    }
+}
+
+impl Rule {
+    fn verdict(&self, number: usize, what: impl std::fmt::Display, source: &Path) -> Result<()> {
+        let verdict = match self.action {
+            Action::Allow => return Ok(()),
+            Action::Ask => "needs the user's approval, which Fumehood cannot ask for",
+            Action::Deny => "is not allowed",
+        };
+        let reason = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        Err(Error::denied(format!(
+            "{what} {verdict}{reason}. Do not work around it; tell the user, who can change rule {number} in {}",
+            source.display()
+        )))
+    }
 }
 
 impl RuleSpec {
     pub fn compile(self) -> std::result::Result<Rule, String> {
         let tool = self.tool.filter(|tool| tool != "*");
-        let names = || OPERATIONS.iter().map(|operation| operation.name);
+        let names = || OPERATIONS.iter().map(|operation| operation.name).chain([EGRESS]);
         if let Some(tool) = tool.as_deref().filter(|tool| names().all(|name| name != *tool)) {
             return Err(format!(
                 "unknown tool `{tool}`; did you mean `{}`?",
@@ -65,7 +106,14 @@ impl RuleSpec {
         let glob = |pattern: &str, is_path| {
             GlobBuilder::new(pattern).literal_separator(is_path).build().map_err(|error| error.to_string())
         };
+        let scope = Scope::new(self.method, self.url_path)?;
+        let is_egress = self.host.is_some() || !scope.is_everything() || tool.as_deref() == Some(EGRESS);
         let subject = match (self.command, self.path) {
+            (None, None) if is_egress && self.action == Action::Allow && self.host.is_none() => {
+                return Err("a rule that allows network access needs its `host`".into());
+            }
+            (None, None) if is_egress && fits(&[EGRESS]) => Subject::Egress(self.host, scope),
+            _ if is_egress => return Err("`host`, `method` and `url_path` go with no `tool`, `command` or `path`".into()),
             (None, None) => Subject::Any,
             (Some(command), None) if fits(&[Exec::NAME]) => Subject::Command(glob(&spaced(&command), false)?),
             (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
@@ -156,19 +204,18 @@ impl Rules {
             .chain(facts.path.into_iter().flat_map(|path| self.paths.matches(path)))
             .filter(|&number| self.rules[number].tool.as_deref().is_none_or(|named| named == tool))
             .max_by_key(|&number| (self.rules[number].action, std::cmp::Reverse(number)));
-        let Some(number) = strictest else { return Ok(()) };
-        let rule = &self.rules[number];
-        let verdict = match rule.action {
-            Action::Allow => return Ok(()),
-            Action::Ask => "needs the user's approval, which Fumehood cannot ask for",
-            Action::Deny => "is not allowed",
-        };
-        let reason = rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        Err(Error::denied(format!(
-            "this {tool} call {verdict}{reason}. Do not work around it; tell the user, who can change rule {} in {}",
-            number + 1,
-            source.display()
-        )))
+        strictest.map_or(Ok(()), |index| {
+            self.rules[index].verdict(index + 1, format_args!("this {tool} call"), source)
+        })
+    }
+
+    pub(super) fn egress(&self) -> impl Iterator<Item = EgressRule<'_>> + Clone {
+        self.rules.iter().zip(1..).filter_map(|(rule, number)| match &rule.subject {
+            Subject::Egress(host, scope) => {
+                Some(EgressRule { number, host, scope, action: rule.action, rule })
+            }
+            _ => None,
+        })
     }
 }
 

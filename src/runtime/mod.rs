@@ -52,6 +52,8 @@ pub struct Started {
     pub machine: Box<dyn Machine>,
     pub isolation: Isolation,
     pub limits: EnforcedLimits,
+    /// Its guest reaches the proxy by listening on the allowed ports.
+    pub reserves_ports: bool,
     /// One for each limit that is not enforced, with its remedy.
     pub warnings: Vec<String>,
 }

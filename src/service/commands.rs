@@ -133,6 +133,7 @@ fn outcome(sandbox: &Sandbox, process: &Process, exit_code: Option<i32>) -> Comm
         running: exit_code.is_none(),
         process_id: process.id,
         duration_ms: info.duration_ms,
+        blocked: sandbox.guest.egress().map(|egress| egress.take_blocked()).unwrap_or_default(),
         notes,
     }
 }

@@ -1,19 +1,65 @@
-//! What a new sandbox is filled with: nothing, a host folder, or a snapshot.
+//! What a new sandbox is filled with: a snapshot, a host folder, one over the other, or nothing.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::guest::{Guest, PATIENCE};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::blocking;
+use super::guest::Guest;
 use crate::api::{Error, Result, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
-use crate::wire::{self, Area, Entry, EntryKind, Piece, Request};
-use crate::workspace;
+use crate::wire::{Area, Entry, EntryKind, Piece};
+use crate::workspace::{self, Copied};
 
-pub enum Content {
-    Empty,
-    Folder(workspace::Source),
-    Snapshot(SnapshotRecord),
+#[derive(Clone, Default)]
+pub struct Content {
+    pub snapshot: Option<SnapshotRecord>,
+    pub folder: Option<Folder>,
+}
+
+/// A host folder, or a part of it.
+#[derive(Clone)]
+pub struct Folder {
+    source: Arc<workspace::Source>,
+    /// The files for which the patterns give this answer.
+    part: Option<(Gitignore, bool)>,
+}
+
+impl Folder {
+    pub fn new(source: workspace::Source) -> Self {
+        Self { source: Arc::new(source), part: None }
+    }
+
+    /// The files that the patterns match, and the rest.
+    pub fn split(&self, patterns: &[String]) -> Result<(Self, Self)> {
+        let mut builder = GitignoreBuilder::new("");
+        patterns
+            .iter()
+            .try_for_each(|pattern| builder.add_line(None, pattern).map(drop))
+            .map_err(Error::invalid)?;
+        let patterns = builder.build().map_err(Error::invalid)?;
+        let part =
+            |is_matched| Self { source: self.source.clone(), part: Some((patterns.clone(), is_matched)) };
+        Ok((part(true), part(false)))
+    }
+
+    fn copy(&self, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
+        let Some((patterns, wanted)) = &self.part else { return workspace::copy(&self.source, send) };
+        let mut is_kept = false;
+        let copied = workspace::copy(&self.source, &mut |piece| {
+            if let Piece::Entry(Entry { path, kind, .. }) = &piece {
+                let found =
+                    patterns.matched_path_or_any_parents(OsStr::from_bytes(path), *kind == EntryKind::Folder);
+                is_kept = found.is_ignore() == *wanted;
+            }
+            if is_kept { send(piece) } else { Ok(()) }
+        })?;
+        // What there is to say is said of the rest, which has the repository.
+        Ok(if *wanted { Copied::default() } else { copied })
+    }
 }
 
 impl Content {
@@ -24,37 +70,64 @@ impl Content {
                 "the snapshot holds {needed} MB, and disk_mb is {disk_mb}. Raise that"
             )));
         }
-        Ok(Self::Snapshot(record))
+        Ok(Self { snapshot: Some(record), folder: None })
     }
 
     /// The host folder that the workspace began as.
     pub fn origin(&self) -> Option<String> {
-        match self {
-            Self::Empty => None,
-            Self::Folder(source) => Some(source.folder.to_string_lossy().into_owned()),
-            Self::Snapshot(record) => record.workspace.clone(),
-        }
+        let folder = self.folder.as_ref().map(|folder| folder.source.folder.to_string_lossy().into_owned());
+        folder.or_else(|| self.snapshot.as_ref()?.workspace.clone())
+    }
+
+    /// Changes with any name, mode or byte, but not with a time. With it come the warnings about the folder.
+    pub async fn digest(&self) -> Result<(blake3::Hash, Vec<String>)> {
+        let (mut hash, folder) = (blake3::Hasher::new(), self.folder.clone());
+        hash.update(
+            format!(
+                "{:?} {:?}",
+                self.snapshot.as_ref().map(|record| &record.info.snapshot_id),
+                self.origin()
+            )
+            .as_bytes(),
+        );
+        blocking(move || {
+            let mut add = |piece| {
+                let timeless = match piece {
+                    Piece::Entry(entry) => Piece::Entry(Entry { modified: Default::default(), ..entry }),
+                    other => other,
+                };
+                hash.update(&crate::wire::encode(&timeless)?);
+                Ok(())
+            };
+            let copied = folder.map(|folder| folder.copy(&mut add)).transpose()?;
+            Ok((hash.finalize(), copied.unwrap_or_default().warnings))
+        })
+        .await
     }
 
     /// Writes the files of a new sandbox on this image, and returns the warnings about them.
-    pub async fn fill(self, guest: &Guest, basis: Option<&Basis>, store: &Arc<Store>) -> Result<Vec<String>> {
-        let store = store.clone();
-        let exact = matches!(&self, Self::Snapshot(record) if record.basis.as_ref() == basis);
-        let copied = guest.import(exact, move |send| match self {
-            Self::Empty => Ok(workspace::Copied::default()),
-            Self::Folder(source) => workspace::copy(&source, send),
-            Self::Snapshot(record) if exact => {
-                store.restore(&record.info.snapshot_id, send).map(|()| Default::default())
-            }
-            Self::Snapshot(record) => {
-                let warnings = restore_portable(&store, &record, send)?.into_iter().collect();
-                Ok(workspace::Copied { warnings, withheld: Vec::new() })
-            }
-        });
-        let workspace::Copied { mut warnings, withheld } = copied.await?;
-        for (repository, files) in withheld {
-            if !mark_absent(guest, &repository, &files).await? {
-                warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
+    pub async fn fill(
+        &self,
+        guest: &Guest,
+        basis: Option<&Basis>,
+        store: &Arc<Store>,
+    ) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        if let Some(record) = self.snapshot.clone() {
+            let (exact, store) = (record.basis.as_ref() == basis, store.clone());
+            let restored = guest.import(exact, move |send| match exact {
+                true => store.restore(&record.info.snapshot_id, send).map(|()| None),
+                false => restore_portable(&store, &record, send),
+            });
+            warnings.extend(restored.await?);
+        }
+        if let Some(folder) = self.folder.clone() {
+            let copied = guest.import(false, move |send| folder.copy(send)).await?;
+            warnings.extend(copied.warnings);
+            for (repository, files) in copied.withheld {
+                if !mark_absent(guest, &repository, &files).await? {
+                    warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
+                }
             }
         }
         Ok(warnings)
@@ -68,7 +141,7 @@ fn restore_portable(
     send: &mut dyn FnMut(Piece) -> Result<()>,
 ) -> Result<Option<String>> {
     let is_portable = |area, path: &[u8]| {
-        let path = Path::new(std::ffi::OsStr::from_bytes(path));
+        let path = Path::new(OsStr::from_bytes(path));
         area != Area::System
             || ["tmp", "var/tmp"].iter().any(|top| path.starts_with(top) && path != Path::new(top))
     };
@@ -92,16 +165,10 @@ fn restore_portable(
 
 /// Tells the sandbox's own git that these files are absent on purpose. False if it would not listen.
 async fn mark_absent(guest: &Guest, repository: &Path, files: &[PathBuf]) -> Result<bool> {
-    // Callers' commands are numbered from one.
-    let command = wire::Command {
-        pid: 0,
-        line: "git update-index --skip-worktree -z --stdin".into(),
-        cwd: Path::new(WORKDIR).join(repository).to_string_lossy().into_owned(),
-        env: Vec::new(),
-    };
-    let stdin: Vec<u8> =
-        files.iter().flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat()).collect();
-    let request =
-        Request::Start { command, stdin: stdin.into(), wait_ms: super::processes::millis(PATIENCE) };
-    Ok(guest.report(&request, PATIENCE).await?.exit_code == Some(0))
+    let stdin = files.iter().flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat()).collect();
+    let cwd = Path::new(WORKDIR).join(repository);
+    Ok(guest
+        .run_aside("git update-index --skip-worktree -z --stdin", &cwd.to_string_lossy(), stdin)
+        .await?
+        .is_some())
 }

@@ -2,20 +2,25 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::content::Content;
-use super::guest::Guest;
-use super::sandbox::{Origin, Sandbox};
-use super::{Context, Service, snapshots, timestamp};
-use crate::api::{
-    Code, Create, Created, Door, Error, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR,
-};
+use tokio::time::Instant;
+
+use super::boot::{Blueprint, Particulars};
+use super::content::{Content, Folder};
+use super::setup::{self, Stage};
+use super::{Context, Service, snapshots};
+use crate::api::{Code, CommandLine, Create, Created, Door, Env, Error, Result, RuntimeChoice, SandboxId};
 use crate::gate::{Launch, Permit, Workspace};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};
 use crate::policy::Places;
-use crate::runtime::{Chosen, Spec, Wish};
+use crate::policy::network::{Phase, SecretSource};
+use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
 use crate::workspace;
+
+/// Some clients give up on a call after a minute, and the sandbox has yet to start.
+const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
 
 /// What a request names, once it has been looked up.
 struct Named {
@@ -24,13 +29,19 @@ struct Named {
 }
 
 impl Service {
-    pub(super) async fn create(&self, context: &Context, request: Create) -> Result<Created> {
+    /// `users_setup` runs before the request's own, with the rights of the set-up phase.
+    pub(super) async fn create(
+        self: &Arc<Self>,
+        context: &Context,
+        request: Create,
+        users_setup: &[CommandLine],
+    ) -> Result<Created> {
         let id = SandboxId::random()?;
         // A request for what does not exist passes the gate too, so that the attempt is on record.
         let named = self.look_up(context, &request).await;
         let launch = self.plan(context, request, named.as_ref().ok())?;
         let permit = self.gate.admit(&context.asker(), Some(&id), launch)?;
-        self.launch(context, id, permit, named?).await
+        self.launch(context, id, permit, named?, users_setup).await
     }
 
     async fn look_up(&self, context: &Context, request: &Create) -> Result<Named> {
@@ -68,6 +79,12 @@ impl Service {
                 "a snapshot brings its own workspace: give `workspace` or `from_snapshot`, not both",
             ));
         }
+        if request.setup.iter().flatten().count() > setup::MAX_COMMANDS {
+            return Err(Error::invalid(format!(
+                "`setup` takes at most {} commands. Join some with &&",
+                setup::MAX_COMMANDS
+            )));
+        }
         let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
         let workspace = request.workspace.as_deref().map(|folder| {
             let configured = policy.workspace.roots.iter().map(|root| resolved(&caller.expand(root)));
@@ -97,79 +114,95 @@ impl Service {
     }
 
     async fn launch(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         id: SandboxId,
         permit: Permit<Launch>,
-        named: Named,
+        Named { snapshot, recipe }: Named,
+        users_setup: &[CommandLine],
     ) -> Result<Created> {
-        let (Launch { request, limits, workspace, places, .. }, Named { snapshot, recipe }) =
-            (permit.into_inner(), named);
-        let project = context.project.folder.to_string_lossy().into_owned();
-        let slot = self.registry.reserve(&project, request.name.as_ref())?;
+        let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
+        let (request, disk_mb) = (&permit.request, permit.limits.disk_mb.get());
+        // A name that is taken is told before any slow work.
+        drop(self.registry.reserve(&context.project.folder.to_string_lossy(), request.name.as_ref())?);
         let env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
         let env = env.with(request.env.as_ref().unwrap_or(&Default::default())).map_err(Error::invalid)?;
-        // The template's pin may have moved since the snapshot was taken.
-        let snapshots_image = snapshot
-            .as_ref()
-            .filter(|record| record.info.template == recipe.name)
-            .and_then(|record| Some(record.basis.as_ref()?.image.clone()));
-        let content = match (workspace, snapshot) {
-            (Some(workspace), _) => {
-                Content::Folder(self.source(context, workspace, &places, limits.disk_mb.get() << 20)?)
+        let mut content = match (&permit.workspace, snapshot.clone()) {
+            (_, Some(record)) => Content::snapshot(record, disk_mb)?,
+            (workspace, None) => {
+                let source = |workspace| self.source(context, workspace, &permit.places, disk_mb << 20);
+                Content {
+                    snapshot: None,
+                    folder: workspace.as_ref().map(source).transpose()?.map(Folder::new),
+                }
             }
-            (None, Some(record)) => Content::snapshot(record, limits.disk_mb.get())?,
-            (None, None) => Content::Empty,
         };
+        let (blueprint, warning) = self.draw(context, &permit, recipe, snapshot.as_ref(), deadline).await?;
+        let mut warnings = Vec::from_iter(warning);
 
-        let is_host = recipe.source == Source::Host;
-        let Chosen { runtime, warning } =
-            self.runtimes.choose(context.caller(), wish(context, &request), is_host).await?;
-        let image = match is_host {
-            true => None,
-            false => Some(self.provide(context, &recipe, snapshots_image.as_ref(), &runtime).await?),
-        };
-        let template = match &image {
-            Some(image) => Template::Image(Fitted::new(image.clone(), &recipe)),
-            None => Template::Host(host_view(context, &places)?),
-        };
-        let basis =
-            image.as_ref().map(|image| Basis { image: image.id.clone(), user: recipe.user, env: recipe.env });
-        let started = runtime.start(&Spec { id: &id, template: &template, limits }).await?;
-        let guest = Guest::new(started.machine);
-        let info = SandboxInfo {
-            sandbox_id: id.clone(),
-            name: request.name,
-            project,
-            template: recipe.name,
-            runtime: runtime.name(),
-            isolation: started.isolation,
-            workspace: content.origin(),
-            created_at: timestamp(),
-            expires_in_seconds: limits.ttl_seconds.get(),
-        };
-        let mut warnings: Vec<_> = warning.into_iter().chain(started.warnings).collect();
-        warnings.extend(content.fill(&guest, basis.as_ref(), &self.store).await?);
+        // A snapshot's files and a caller's variables could each put the caller's own code into the user's set-up.
+        if !users_setup.is_empty() && snapshot.is_none() {
+            let mut rest = None;
+            if let (Some(folder), Some(patterns)) = (&mut content.folder, &context.policy.setup_inputs) {
+                let (inputs, others) = folder.split(patterns)?;
+                (*folder, rest) = (inputs, Some(others));
+            }
+            let stage = Stage { commands: users_setup.to_vec(), phase: Phase::Setup, env: Env::default() };
+            let result = self.set_up(context, &blueprint, stage, content, deadline, &mut warnings).await?;
+            content = Content { folder: rest, ..Content::snapshot(result, disk_mb)? };
+        }
+        if let Some(commands) = request.setup.clone().filter(|commands| !commands.is_empty()) {
+            let stage = Stage { commands, phase: Phase::Agent, env: env.clone() };
+            let result = self.set_up(context, &blueprint, stage, content, deadline, &mut warnings).await?;
+            content = Content::snapshot(result, disk_mb)?;
+        }
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
-        self.registry.insert(
-            Arc::new(Sandbox::new(info, Origin { owner, env, basis, _image: image }, limits, guest)),
-            slot,
-        )?;
-        Ok(Created {
-            sandbox_id: id,
-            runtime: runtime.name(),
-            isolation: started.isolation,
-            workdir: WORKDIR.into(),
-            limits: started.limits,
-            warnings,
-        })
+        let own = Particulars { id, name: request.name.clone(), owner, phase: Phase::Agent, env };
+        let (_, created) = self.boot(context, &blueprint, own, &content).await?;
+        Ok(Created { warnings: [warnings, created.warnings].concat(), ..created })
+    }
+
+    /// Chooses the runtime, and makes the template ready on it. The choice may come with a warning.
+    async fn draw(
+        &self,
+        context: &Context,
+        Launch { request, limits, places, image, .. }: &Launch,
+        recipe: Recipe,
+        snapshot: Option<&SnapshotRecord>,
+        deadline: Option<Instant>,
+    ) -> Result<(Arc<Blueprint>, Option<String>)> {
+        let is_host = recipe.source == Source::Host;
+        let Chosen { runtime, warning } =
+            self.runtimes.choose(context.caller(), wish(context, request), is_host).await?;
+        let (template, basis) = if is_host {
+            (Template::Host(host_view(context, places)?), None)
+        } else {
+            // The template's pin may have moved since the snapshot was taken.
+            let known = snapshot
+                .filter(|record| record.info.template == recipe.name)
+                .and_then(|record| record.basis.as_ref());
+            let image =
+                self.provide(context, &recipe, known.map(|basis| &basis.image), &runtime, deadline).await?;
+            let basis = Basis { image: image.id.clone(), user: recipe.user.clone(), env: recipe.env.clone() };
+            (Template::Image(Fitted::new(image, &recipe)), Some(basis))
+        };
+        let blueprint = Blueprint {
+            is_users_choice: image.as_ref().is_none_or(|image| context.policy.is_default_image(image)),
+            template_name: recipe.name,
+            limits: *limits,
+            allow_hosts: request.allow_hosts.clone(),
+            runtime,
+            template,
+            basis,
+        };
+        Ok((Arc::new(blueprint), warning))
     }
 
     fn source(
         &self,
         context: &Context,
-        workspace: Workspace,
+        workspace: &Workspace,
         places: &Places,
         max_bytes: u64,
     ) -> Result<workspace::Source> {
@@ -184,10 +217,10 @@ impl Service {
         let catalogue = self.catalogue(context)?;
         let own_paths = [&places.state, &places.config, catalogue.folder(), catalogue.library.folder()];
         Ok(workspace::Source {
-            folder,
-            roots: places.usable_roots(&roots),
+            folder: folder.clone(),
+            roots: places.usable_roots(roots),
             policy: context.policy.workspace.clone(),
-            own_paths: own_paths.map(resolved).into(),
+            own_paths: own_paths.map(resolved).into_iter().chain(secret_files(context)).collect(),
             caller: context.caller().clone(),
             max_bytes,
         })
@@ -223,5 +256,15 @@ fn host_view(context: &Context, places: &Places) -> Result<host::View> {
     }
     let private =
         [&places.home, &places.state, &places.config, &context.project.folder].map(PathBuf::as_path);
+    let secret_files: Vec<_> = secret_files(context).collect();
+    let private: Vec<_> = private.into_iter().chain(secret_files.iter().map(PathBuf::as_path)).collect();
     Ok(host::View::of(&host::Machine { caller, extra: &extra, private: &private }))
+}
+
+/// Those that credentials are read from, which no sandbox may be given by another road.
+fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
+    context.policy.credentials.iter().filter_map(|credential| match &credential.source {
+        SecretSource::File(file) => Some(resolved(&context.caller().expand(file))),
+        _ => None,
+    })
 }

@@ -7,19 +7,21 @@ use tokio::sync::mpsc;
 use super::{Context, Service, Session, commands, create, sandbox};
 use crate::api::{
     self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Project, Reference, Result,
+    Secrets,
 };
 use crate::image::Source;
 
 impl Service {
     pub async fn doctor(
-        &self,
+        self: &Arc<Self>,
         session: &Arc<Session>,
         project: Project,
+        secrets: Secrets,
         progress: mpsc::Sender<Progress>,
     ) -> Vec<Check> {
         let config = &session.caller.config;
         let mut checks = vec![Check::new("state", CheckStatus::Ok, self.state.0.display())];
-        let context = match session.context(project, progress) {
+        let context = match session.context(project, secrets, progress) {
             Ok(context) => context,
             Err(error) => {
                 checks.push(Check::new("config", CheckStatus::Failed, error.message));
@@ -47,9 +49,9 @@ impl Service {
                     created
                         .warnings
                         .iter()
-                        .map(|warning| Check::new("limits", CheckStatus::Warning, warning)),
+                        .map(|warning| Check::new("sandbox", CheckStatus::Warning, warning)),
                 );
-                if created.warnings.is_empty() {
+                if created.limits.warnings("").is_empty() {
                     checks.push(Check::new(
                         "limits",
                         CheckStatus::Ok,
@@ -73,8 +75,8 @@ impl Service {
     }
 
     /// A real sandbox and a real command, through the gate as any other.
-    async fn trial(&self, context: &Context) -> Result<Created> {
-        let created = self.create(context, Create::default()).await?;
+    async fn trial(self: &Arc<Self>, context: &Context) -> Result<Created> {
+        let created = self.create(context, Create::default(), &[]).await?;
         let id = Reference::from(created.sandbox_id.clone());
         let command: Exec = api::parse(serde_json::json!({"sandbox_id": id, "command": "exit 0"}))?;
         let result = commands::exec(self.admit_to(context, &id, command)?).await?;

@@ -1,12 +1,16 @@
 //! Talking to a guest that may lie, stall or vanish. Every wait has an end, and every answer a cap.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, mpsc};
+use tokio_util::sync::CancellationToken;
 
 use super::{blocking, lock};
 use crate::api::{self, Error, Result};
+use crate::egress::Egress;
+use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
 use crate::wire::{
     self, Channel, Dialer, Failure, FailureKind, Incident, Piece, Receiver, Reply, Report, Request,
@@ -21,11 +25,49 @@ pub struct Guest {
     dialer: Mutex<Option<Dialer>>,
     /// What the guest has reported, and no caller has been told.
     incidents: std::sync::Mutex<BTreeSet<Incident>>,
+    aside: Mutex<()>,
+    /// Until this is set, the guest's own channels are dropped.
+    egress: Arc<OnceLock<Arc<Egress>>>,
+    /// All that the host does for the sandbox's network.
+    tasks: Tasks,
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.tasks.0.cancel();
+    }
 }
 
 impl Guest {
     pub fn new(machine: Box<dyn Machine>) -> Self {
-        Self { machine, dialer: Mutex::new(None), incidents: Default::default() }
+        let tasks = Tasks(CancellationToken::new());
+        Self {
+            machine,
+            dialer: Mutex::new(None),
+            incidents: Default::default(),
+            aside: Mutex::default(),
+            egress: Arc::default(),
+            tasks,
+        }
+    }
+
+    /// From now on the guest's channels go to the proxy.
+    pub fn serve(&self, egress: Arc<Egress>) {
+        self.egress.get_or_init(|| egress);
+    }
+
+    pub fn egress(&self) -> Option<&Arc<Egress>> {
+        self.egress.get()
+    }
+
+    pub fn tasks(&self) -> &Tasks {
+        &self.tasks
+    }
+
+    async fn dial(&self) -> Result<Dialer> {
+        let egress = self.egress.clone();
+        let accept = move |channel| egress.get().map_or((), |egress| egress.accept(channel));
+        Ok(Dialer::accepting(self.machine.dial().await?, wire::REPLY_LIMIT, accept))
     }
 
     pub fn machine(&self) -> &dyn Machine {
@@ -49,7 +91,7 @@ impl Guest {
                 let mut slot = self.dialer.lock().await;
                 match slot.as_ref().filter(|dialer| !dialer.is_closed()) {
                     Some(dialer) => dialer.clone(),
-                    None => slot.insert(Dialer::new(self.machine.dial().await?, wire::REPLY_LIMIT)).clone(),
+                    None => slot.insert(self.dial().await?).clone(),
                 }
             };
             let mut channel = dialer.open().await?;
@@ -73,6 +115,17 @@ impl Guest {
             }
             _ => Err(confused()),
         }
+    }
+
+    /// Runs a command of Fumehood's own, before any of a caller's. Returns its output if it succeeds.
+    pub async fn run_aside(&self, line: &str, cwd: &str, stdin: Vec<u8>) -> Result<Option<Vec<u8>>> {
+        let _turn = self.aside.lock().await;
+        // Callers' commands are numbered from one.
+        let command = wire::Command { pid: 0, line: line.into(), cwd: cwd.into(), env: Vec::new() };
+        let request =
+            Request::Start { command, stdin: stdin.into(), wait_ms: super::processes::millis(PATIENCE) };
+        let Report { exit_code, stdout, .. } = self.report(&request, PATIENCE).await?;
+        Ok((exit_code == Some(0)).then(|| [stdout.head.into_vec(), stdout.tail.into_vec()].concat()))
     }
 
     /// Writes the tree that `produce` makes, on a thread where it may block, into the sandbox.

@@ -1,4 +1,4 @@
-//! Making an image ready: work that outlives the call that asked for it, and that later calls join.
+//! Pulls and set-ups: work that outlives the call that asked for it, and that later calls join.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -19,6 +19,8 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 const FAILURE_KEPT: Duration = Duration::from_secs(300);
 
 pub struct Jobs<T> {
+    /// What a job makes, such as "the template".
+    subject: &'static str,
     by_key: Mutex<HashMap<String, Job<T>>>,
     chores: TaskTracker,
 }
@@ -31,17 +33,17 @@ struct Job<T> {
 }
 
 impl<T: Clone + Send + Sync + 'static> Jobs<T> {
-    pub fn new(chores: TaskTracker) -> Arc<Self> {
-        Arc::new(Self { by_key: Mutex::default(), chores })
+    pub fn new(subject: &'static str, chores: TaskTracker) -> Arc<Self> {
+        Arc::new(Self { subject, by_key: Mutex::default(), chores })
     }
 
-    /// Waits for the job with this key, which `start` begins unless it is under way. If `patience` runs out
+    /// Waits for the job with this key, which `start` begins unless it is under way. If the deadline comes
     /// first, the job goes on, and the error says so.
     pub async fn join<F: Future<Output = Result<T>> + Send + 'static>(
         self: &Arc<Self>,
         key: String,
         progress: &mpsc::Sender<Progress>,
-        patience: Option<Duration>,
+        deadline: Option<Instant>,
         start: impl FnOnce(Meter) -> Result<F>,
     ) -> Result<T> {
         let job = {
@@ -52,16 +54,18 @@ impl<T: Clone + Send + Sync + 'static> Jobs<T> {
             match by_key.get(&key) {
                 Some(job) => job.clone(),
                 None => {
-                    let meter = Meter::new("preparing the image");
+                    let meter = Meter::new(format!("preparing {}", self.subject));
                     let job = self.spawn(key.clone(), start(meter.clone())?, meter);
                     by_key.entry(key.clone()).insert_entry(job).get().clone()
                 }
             }
         };
         let waiting = reporting(&job.meter, progress, job.outcome.clone());
-        let (outcome, _) = tokio::time::timeout(patience.unwrap_or(Duration::MAX), waiting).await.map_err(|_| {
+        let patience = deadline.map_or(Duration::MAX, |deadline| deadline - Instant::now());
+        let (outcome, _) = tokio::time::timeout(patience, waiting).await.map_err(|_| {
             Error::unavailable(format!(
-                "the template is not ready yet ({}). That goes on in the background, and is needed only once: make the same call again",
+                "{} is not ready yet ({}). That goes on in the background, and is needed only once: make the same call again",
+                self.subject,
                 job.meter.reading()
             ))
         })?;
@@ -123,12 +127,13 @@ mod tests {
                 outcome
             })
         };
-        jobs.join("key".into(), &mpsc::channel(1).0, Some(Duration::from_secs(40)), start).await
+        jobs.join("key".into(), &mpsc::channel(1).0, Some(Instant::now() + Duration::from_secs(40)), start)
+            .await
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_impatient_caller_comes_back_to_the_same_job() {
-        let jobs = Jobs::new(TaskTracker::new());
+        let jobs = Jobs::new("it", TaskTracker::new());
         assert!(join(&jobs, Ok(1)).await.unwrap_err().message.contains("pulling, 0 of 3 MB"));
         assert!(join(&jobs, Ok(2)).await.is_err());
         assert_eq!(join(&jobs, Ok(3)).await, Ok(1));
@@ -136,7 +141,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_failure_that_nobody_saw_is_told_once() {
-        let jobs = Jobs::new(TaskTracker::new());
+        let jobs = Jobs::new("it", TaskTracker::new());
         assert_eq!(join(&jobs, Err(Error::not_found(""))).await.unwrap_err().code, Code::Unavailable);
         tokio::time::sleep(Duration::from_secs(90)).await;
         assert_eq!(join(&jobs, Ok(1)).await.unwrap_err().code, Code::NotFound);

@@ -3,17 +3,21 @@
 //! Every call takes one road: find what it names, pass the gate, then act on the permit. Any call may be
 //! dropped at any await, when its client cancels or dies, and must leave nothing half done.
 
+mod boot;
 mod commands;
 mod content;
 mod create;
 mod doctor;
+mod expose;
 mod files;
 mod guest;
 mod jobs;
+mod network;
 mod processes;
 mod registry;
 mod sandbox;
 mod session;
+mod setup;
 mod snapshots;
 mod templates;
 #[cfg(test)]
@@ -32,10 +36,11 @@ use self::registry::Registry;
 use self::sandbox::Lease;
 pub use self::session::{Context, Session, wanted_variables};
 use crate::api::{Call, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Reference, Result};
+use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Permit};
 use crate::image::Image;
 use crate::runtime::Runtimes;
-use crate::store::{StateFolder, Store};
+use crate::store::{SnapshotRecord, StateFolder, Store};
 
 /// How long a daemon that is told to go waits for its chores. The next one sweeps up after the rest.
 const LAST_CHORES: Duration = Duration::from_secs(3);
@@ -46,14 +51,16 @@ pub struct Service {
     store: Arc<Store>,
     runtimes: Runtimes,
     registry: Arc<Registry>,
-    jobs: Arc<Jobs<Arc<Image>>>,
-    /// Work that outlives its call, and that the daemon stays for: pulls, and containers' clean-up.
+    images: Arc<Jobs<Arc<Image>>>,
+    setups: Arc<Jobs<SnapshotRecord>>,
+    registries: Answers,
+    /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, and containers' clean-up.
     chores: TaskTracker,
 }
 
 impl Service {
     /// Opens the state folder, which the caller has locked, and sweeps what an earlier daemon left.
-    pub fn open(folder: PathBuf) -> Result<Self> {
+    pub fn open(folder: PathBuf) -> Result<Arc<Self>> {
         let state = StateFolder(folder);
         let unusable = |error| {
             Error::unavailable(format!("cannot set up in {}: {error}. Check that folder", state.0.display()))
@@ -63,24 +70,27 @@ impl Service {
         let gate = Arc::new(Gate::open(&state.audit()).map_err(unusable)?);
         let store = Arc::new(Store::open(&state.database())?);
         runtimes.sweep();
-        let (registry, jobs) = (Arc::new(Registry::new(gate.clone())), Jobs::new(chores.clone()));
-        Ok(Self { state, gate, store, runtimes, registry, jobs, chores })
+        let (images, setups) =
+            (Jobs::new("the template", chores.clone()), Jobs::new("the set-up", chores.clone()));
+        let (registry, registries) = (Arc::new(Registry::new(gate.clone())), Answers::default());
+        Ok(Arc::new(Self { state, gate, store, runtimes, registry, images, setups, registries, chores }))
     }
 
     /// Carries out a call, and returns its result as JSON.
-    pub async fn call(&self, context: &Context, call: Call) -> Result<String> {
+    pub async fn call(self: &Arc<Self>, context: &Context, call: Call) -> Result<String> {
         macro_rules! in_sandbox {
             ($request:ident) => {
                 self.admit_to(context, &$request.sandbox_id.clone(), $request)?
             };
         }
         match call {
-            Call::Create(request) => json(self.create(context, request).await?),
+            Call::Create(request) => json(self.create(context, request, &context.policy.setup).await?),
             Call::Exec(request) => json(commands::exec(in_sandbox!(request)).await?),
             Call::Process(request) => json(commands::follow(in_sandbox!(request)).await?),
             Call::ReadFile(request) => json(files::read(in_sandbox!(request)).await?),
             Call::WriteFile(request) => json(files::write(in_sandbox!(request)).await?),
             Call::Snapshot(request) => json(snapshots::take(&self.store, in_sandbox!(request)).await?),
+            Call::Expose(request) => json(expose::expose(in_sandbox!(request))?),
             Call::Destroy(request) => json(self.destroy(context, request).await?),
             Call::List(request) => {
                 json(self.list(context, self.gate.admit(&context.asker(), None, request)?).await?)

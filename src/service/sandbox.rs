@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::expose::Entrances;
 use super::guest::Guest;
 use super::lock;
 use super::processes::Processes;
@@ -22,6 +23,7 @@ pub struct Sandbox {
     pub limits: Limits,
     pub guest: Guest,
     pub processes: Processes,
+    pub entrances: Entrances,
     /// Set once nothing of the sandbox is left.
     pub gone: CancellationToken,
     activity: Mutex<Activity>,
@@ -52,6 +54,7 @@ impl Sandbox {
             limits,
             guest,
             processes: Processes::default(),
+            entrances: Entrances::default(),
             gone: CancellationToken::new(),
             activity: Mutex::new(Activity { calls: 0, last_call_ended: Instant::now() }),
             cause_of_end: OnceLock::new(),
@@ -80,6 +83,7 @@ impl Sandbox {
                 self.guest.machine().ended().await;
             }
         }
+        self.guest.tasks().0.cancel();
         self.settle_cause("it ended by itself").into()
     }
 

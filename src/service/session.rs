@@ -8,17 +8,19 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::mpsc;
 
 use super::lock;
-use crate::api::{Caller, Door, Error, Progress, Project, Result};
+use crate::api::{Caller, Door, Error, Progress, Project, Result, Secret, Secrets};
 use crate::gate::Asker;
 use crate::policy::Policy;
+use crate::policy::network::SecretSource;
 
 const RUNTIME_VARIABLE: &str = "FUMEHOOD_RUNTIME";
 
-/// The only variables of a client's environment that the daemon is told.
+/// The only variables of a client's environment that the daemon is told, besides [`Session::secrets`].
 pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
     ["PATH", "XDG_CONFIG_HOME", RUNTIME_VARIABLE]
         .into_iter()
         .chain(crate::image::variables())
+        .chain(crate::egress::variables())
         .chain(crate::runtime::docker::VARIABLES)
 }
 
@@ -37,6 +39,7 @@ pub struct Context {
     pub(super) session: Arc<Session>,
     pub(super) project: Project,
     pub(super) policy: Arc<Policy>,
+    pub(super) secrets: Secrets,
     pub(super) progress: mpsc::Sender<Progress>,
 }
 
@@ -50,18 +53,38 @@ impl Session {
         })
     }
 
+    pub fn context(
+        self: &Arc<Self>,
+        project: Project,
+        secrets: Secrets,
+        progress: mpsc::Sender<Progress>,
+    ) -> Result<Context> {
+        Ok(Context { session: self.clone(), project, policy: self.policy()?, secrets, progress })
+    }
+
     /// Reads the config afresh, so that a new rule binds the very next call.
-    pub fn context(self: &Arc<Self>, project: Project, progress: mpsc::Sender<Progress>) -> Result<Context> {
+    pub(super) fn policy(&self) -> Result<Arc<Policy>> {
         let text = self.read_config()?;
         let mut parsed = lock(&self.parsed);
-        let policy = match &*parsed {
-            Some((known, policy)) if *known == text => policy.clone(),
+        match &*parsed {
+            Some((known, policy)) if *known == text => Ok(policy.clone()),
             _ => {
                 let policy = Arc::new(self.parse(&text)?);
-                parsed.insert((text, policy)).1.clone()
+                Ok(parsed.insert((text, policy)).1.clone())
             }
+        }
+    }
+
+    /// For the client's own process: the values of the variables that its config's credentials name.
+    pub fn secrets(&self) -> Secrets {
+        let value = |source: &SecretSource| match source {
+            SecretSource::Env(name) => Some((name.clone(), Secret::new(std::env::var(name).ok()?))),
+            _ => None,
         };
-        Ok(Context { session: self.clone(), project, policy, progress })
+        let of = |policy: Arc<Policy>| {
+            policy.credentials.iter().filter_map(|credential| value(&credential.source)).collect()
+        };
+        self.policy().map(of).unwrap_or_default()
     }
 
     fn read_config(&self) -> Result<Vec<u8>> {
@@ -96,6 +119,14 @@ impl Session {
 }
 
 impl Context {
+    /// The same, for work that outlives the call. Its progress goes nowhere.
+    pub(super) fn detached(&self) -> Self {
+        let Self { session, project, policy, secrets, .. } = self;
+        let (session, project, policy, secrets) =
+            (session.clone(), project.clone(), policy.clone(), secrets.clone());
+        Self { session, project, policy, secrets, progress: mpsc::channel(1).0 }
+    }
+
     pub(super) fn caller(&self) -> &Caller {
         &self.session.caller
     }

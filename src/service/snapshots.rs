@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::sandbox::Lease;
-use super::{Context, blocking, guest, timestamp};
+use super::sandbox::{Lease, Sandbox};
+use super::{Context, blocking, guest, setup, timestamp};
 use crate::api::{
-    self, Destroy, Error, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind, SnapshotTaken,
+    self, Destroy, Error, Name, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind,
+    SnapshotTaken,
 };
 use crate::gate::Permit;
 use crate::store::{SnapshotRecord, Store};
@@ -17,17 +18,23 @@ const MAX_OMISSIONS: usize = 20;
 
 pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot>)) -> Result<SnapshotTaken> {
     let request = permit.into_inner();
-    let kind = request.kind.unwrap_or(SnapshotKind::Files);
-    if kind != SnapshotKind::Files {
+    if request.kind == Some(SnapshotKind::Machine) {
         let runtime = sandbox.info.runtime;
         return Err(Error::unavailable(format!(
             "the {runtime} runtime cannot save memory and processes. Use kind `files`"
         )));
     }
-    let snapshot_id = SnapshotId::random()?;
+    if request.name.as_deref().is_some_and(setup::is_reserved) {
+        return Err(Error::invalid("that name is of the kind that set-ups' snapshots have. Choose another"));
+    }
+    save(store, &sandbox, request.name).await
+}
+
+pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
+    let (snapshot_id, kind) = (SnapshotId::random()?, SnapshotKind::Files);
     let info = SnapshotInfo {
         snapshot_id: snapshot_id.clone(),
-        name: request.name,
+        name,
         project: sandbox.info.project.clone(),
         kind,
         template: sandbox.info.template.clone(),

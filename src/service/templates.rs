@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::jobs::reporting;
 use super::{Context, Service, blocking};
@@ -11,9 +12,6 @@ use crate::gate::{Build, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
 use crate::runtime::docker::Engine;
-
-/// Some clients give up on a call after a minute, and the sandbox has yet to start.
-const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
 
 impl Service {
     pub(super) fn catalogue<'a>(&self, context: &'a Context) -> Result<Catalogue<'a>> {
@@ -29,14 +27,13 @@ impl Service {
         recipe: &Recipe,
         preferred: Option<&Digest>,
         runtime: &Arc<dyn Runtime>,
+        deadline: Option<Instant>,
     ) -> Result<Arc<Image>> {
         let (library, pin) = (self.catalogue(context)?.library, recipe.pin());
         let known = match preferred.map(|id| library.image(id)).transpose()?.flatten() {
             None => library.pinned(&pin)?,
             preferred => preferred,
         };
-        let patience = (context.caller().door == Door::Mcp).then_some(AGENTS_PATIENCE);
-        let began = tokio::time::Instant::now();
         let image = match known {
             Some(image) => image,
             None => {
@@ -45,7 +42,7 @@ impl Service {
                     let permit = self.admit_pull(context, recipe)?;
                     Ok(fetch(library, context.session.clone(), permit, runtime.clone(), meter))
                 };
-                self.jobs.join(key, &context.progress, patience, fetch).await?
+                self.images.join(key, &context.progress, deadline, fetch).await?
             }
         };
         if runtime.has(&image).await? {
@@ -54,8 +51,7 @@ impl Service {
         let key = format!("{} {} {}", image.library.folder().display(), image.id, runtime.shelf());
         let runtime = runtime.clone();
         let install = |meter| Ok(async move { runtime.install(&image, &meter).await.map(|()| image) });
-        let patience = patience.map(|patience| patience.saturating_sub(began.elapsed()));
-        self.jobs.join(key, &context.progress, patience, install).await
+        self.images.join(key, &context.progress, deadline, install).await
     }
 
     fn admit_pull(&self, context: &Context, recipe: &Recipe) -> Result<Permit<Pull>> {

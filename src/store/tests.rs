@@ -114,7 +114,7 @@ fn the_first_format_opens_whole() {
     old.execute_batch(MIGRATIONS[0]).unwrap();
     old.execute_batch(
         "INSERT INTO snapshots VALUES (1, 'snap_0123456789ab', '/p', 'n', 'host', NULL, '{}', 'then', 0, 1);
-         INSERT INTO entries VALUES (1, 0, 'home', X'61', 'symlink', 511, 1, 2, X'62'); PRAGMA user_version = 1;",
+         INSERT INTO entries VALUES (1, 1, 'home', X'61', 'symlink', 511, 1, 2, X'62'); PRAGMA user_version = 1;",
     )
     .unwrap();
     let store = open(folder.path().join("db"));

@@ -1,8 +1,13 @@
 //! Typed frames on a byte stream: a little-endian `u32` length, then that many bytes of postcard.
 
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Error;
 
@@ -89,12 +94,42 @@ impl Receiver {
     }
 }
 
-/// One conversation. Dropping it tells the peer to stop.
+/// One conversation. Dropping it tells the peer to stop. After its frames it may go on as plain bytes.
 pub struct Channel {
     pub tx: Sender,
     pub rx: Receiver,
-    /// Holds this channel's place among those that may be open at once.
-    pub(super) _slot: Option<tokio::sync::OwnedSemaphorePermit>,
+    /// Its places among those that may be open at once.
+    pub(super) slots: Vec<OwnedSemaphorePermit>,
+}
+
+impl Channel {
+    pub fn hold(&mut self, slot: OwnedSemaphorePermit) {
+        self.slots.push(slot);
+    }
+}
+
+impl AsyncRead for Channel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.rx.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Channel {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.tx.0).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tx.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tx.0).poll_shutdown(cx)
+    }
 }
 
 #[cfg(test)]

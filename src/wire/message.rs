@@ -13,7 +13,7 @@ pub const EXCERPT_HEAD: usize = 8 << 10;
 pub const EXCERPT_TAIL: usize = 12 << 10;
 /// Bytes of each output that are kept in a file, counted from its start.
 pub const SPOOL_LIMIT: u64 = 16 << 20;
-/// The folder of those files. Snapshots leave it out.
+/// The folder of those files, and of the network's. Snapshots leave it out.
 pub const SPOOL_FOLDER: &str = "/tmp/.fumehood";
 
 pub const WORKDIR: &str = "/workspace";
@@ -45,6 +45,10 @@ pub enum Request {
     Import { exact: bool },
     /// The guest sends all that the sandbox has written, in `Piece` replies.
     Export,
+    /// Opens the ways to the host's proxy. Answered by `Done`.
+    HookUp(super::Hookup),
+    /// Answered by `Done`, after which the channel is a connection to this port of the sandbox.
+    Connect { port: u16 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,12 +8,14 @@ mod boot;
 mod frame;
 mod message;
 mod mux;
+mod network;
 mod tree;
 
 pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
 pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
-pub use mux::{Dialer, Transport, serve};
+pub use mux::{Dialer, Transport, serve, serve_and_dial};
+pub use network::{Hookup, OUTBOUND_LIMIT, Outbound};
 pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
 
 /// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is

@@ -1,4 +1,4 @@
-//! Channels over one byte stream, by yamux. Only the dialling side may open one.
+//! Channels over one byte stream, by yamux. Either side may open one, if the other accepts them.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -8,11 +8,12 @@ use tokio::io::{AsyncRead, AsyncWrite, BufStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
-use super::{Channel, Error, Receiver, Sender};
+use super::{Channel, Error, OUTBOUND_LIMIT, Receiver, Sender};
 
-/// Channels open at once; further ones wait. Yamux drops the whole connection at its own limit and
-/// forgets closed streams a moment late, so its limit is twice this.
+/// Channels that one side has open at once; further ones wait.
 const OPEN_CHANNELS: usize = 256;
+/// What is accepted of a guest's at once. Its count runs a moment ahead of the host's.
+const GUESTS_CHANNELS: usize = OPEN_CHANNELS + 64;
 
 /// Any byte stream that a runtime can dial.
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -21,7 +22,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Transport for T {}
 type Connection<T> = yamux::Connection<Compat<BufStream<T>>>;
 
 fn connection<T: Transport>(transport: T, mode: yamux::Mode) -> Connection<T> {
-    let streams = 2 * OPEN_CHANNELS;
+    // Yamux drops the whole connection at its own limit, and forgets closed streams a moment late.
+    let streams = 4 * OPEN_CHANNELS;
     let mut config = yamux::Config::default();
     config.set_max_num_streams(streams);
     config.set_max_connection_receive_window(Some(streams * yamux::DEFAULT_CREDIT as usize + (8 << 20)));
@@ -32,21 +34,32 @@ fn connection<T: Transport>(transport: T, mode: yamux::Mode) -> Connection<T> {
 
 fn channel(stream: yamux::Stream, frame_limit: usize, slot: Option<OwnedSemaphorePermit>) -> Channel {
     let (reader, writer) = tokio::io::split(stream.compat());
-    Channel { tx: Sender::new(writer), rx: Receiver::new(reader, frame_limit), _slot: slot }
+    Channel { tx: Sender::new(writer), rx: Receiver::new(reader, frame_limit), slots: Vec::from_iter(slot) }
 }
 
 /// Hands each channel that the peer opens to `accept`, until the connection ends.
-pub async fn serve(transport: impl Transport, frame_limit: usize, mut accept: impl FnMut(Channel)) {
-    let mut connection = connection(transport, yamux::Mode::Server);
-    while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
-        accept(channel(stream, frame_limit, None));
-    }
+pub async fn serve(transport: impl Transport, frame_limit: usize, accept: impl FnMut(Channel)) {
+    let (_dialer, serving) = serve_and_dial(transport, frame_limit, accept);
+    serving.await;
 }
 
-/// The side that opens channels. The connection closes when the last clone is dropped.
+/// As [`serve`], for a side that also opens channels.
+pub fn serve_and_dial(
+    transport: impl Transport,
+    frame_limit: usize,
+    mut accept: impl FnMut(Channel),
+) -> (Dialer, impl Future<Output = ()>) {
+    let (dialer, queue) = Dialer::unconnected(frame_limit);
+    let accept = move |stream| accept(channel(stream, frame_limit, None));
+    (dialer, drive(connection(transport, yamux::Mode::Server), queue, accept))
+}
+
+type Wanted = oneshot::Sender<yamux::Stream>;
+
+/// Opens channels. The connection closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Dialer {
-    wanted: mpsc::UnboundedSender<oneshot::Sender<yamux::Stream>>,
+    wanted: mpsc::UnboundedSender<Wanted>,
     slots: Arc<Semaphore>,
     frame_limit: usize,
 }
@@ -54,9 +67,28 @@ pub struct Dialer {
 impl Dialer {
     /// `frame_limit` caps each frame that the peer sends.
     pub fn new(transport: impl Transport, frame_limit: usize) -> Self {
+        Self::accepting(transport, frame_limit, drop)
+    }
+
+    /// One that also hands `accept` the channels that the peer opens, up to a limit.
+    pub fn accepting(
+        transport: impl Transport,
+        frame_limit: usize,
+        accept: impl Fn(Channel) + Send + 'static,
+    ) -> Self {
+        let ((dialer, queue), room) =
+            (Self::unconnected(frame_limit), Arc::new(Semaphore::new(GUESTS_CHANNELS)));
+        tokio::spawn(drive(connection(transport, yamux::Mode::Client), queue, move |stream| {
+            if let Ok(slot) = room.clone().try_acquire_owned() {
+                accept(channel(stream, OUTBOUND_LIMIT, Some(slot)));
+            }
+        }));
+        dialer
+    }
+
+    fn unconnected(frame_limit: usize) -> (Self, mpsc::UnboundedReceiver<Wanted>) {
         let (wanted, queue) = mpsc::unbounded_channel();
-        tokio::spawn(drive(connection(transport, yamux::Mode::Client), queue));
-        Self { wanted, slots: Arc::new(Semaphore::new(OPEN_CHANNELS)), frame_limit }
+        (Self { wanted, slots: Arc::new(Semaphore::new(OPEN_CHANNELS)), frame_limit }, queue)
     }
 
     pub async fn open(&self) -> Result<Channel, Error> {
@@ -73,7 +105,8 @@ impl Dialer {
 
 async fn drive<T: Transport>(
     mut connection: Connection<T>,
-    mut queue: mpsc::UnboundedReceiver<oneshot::Sender<yamux::Stream>>,
+    mut queue: mpsc::UnboundedReceiver<Wanted>,
+    mut accept: impl FnMut(yamux::Stream),
 ) {
     let mut waiting = None;
     poll_fn(|cx| {
@@ -82,18 +115,25 @@ async fn drive<T: Transport>(
                 match queue.poll_recv(cx) {
                     Poll::Ready(None) => return Poll::Ready(()),
                     Poll::Ready(reply) => waiting = reply,
-                    Poll::Pending => break,
+                    Poll::Pending => {}
                 }
             }
-            match connection.poll_new_outbound(cx) {
-                Poll::Ready(Ok(stream)) => drop(waiting.take().map(|reply| reply.send(stream))),
-                Poll::Ready(Err(_)) => return Poll::Ready(()),
-                Poll::Pending => break,
+            if waiting.is_some() {
+                match connection.poll_new_outbound(cx) {
+                    Poll::Ready(Ok(stream)) => {
+                        drop(waiting.take().map(|reply| reply.send(stream)));
+                        continue;
+                    }
+                    Poll::Ready(Err(_)) => return Poll::Ready(()),
+                    Poll::Pending => {}
+                }
+            }
+            // This poll does the connection's I/O.
+            match std::task::ready!(connection.poll_next_inbound(cx)) {
+                Some(Ok(stream)) => accept(stream),
+                _ => return Poll::Ready(()),
             }
         }
-        // This poll does the connection's I/O. It is ready when the connection ends, or when the peer
-        // opens a channel, which is against the protocol and ends the connection too.
-        connection.poll_next_inbound(cx).map(drop)
     })
     .await;
 }
@@ -145,15 +185,22 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_peer_that_opens_a_channel_is_cut_off() {
-        let (near, far) = tokio::io::duplex(4096);
-        let dialer = Dialer::new(near, 64);
-        let (wanted, queue) = mpsc::unbounded_channel();
-        tokio::spawn(drive(connection(far, yamux::Mode::Server), queue));
-        let rogue = Dialer { wanted, slots: Arc::new(Semaphore::new(1)), frame_limit: 64 };
-        let mut channel = rogue.open().await.unwrap();
-        channel.tx.send(&1u32).await.unwrap();
-        assert!(channel.rx.receive::<u32>().await.is_err());
-        assert!(dialer.is_closed());
+    async fn a_guest_gets_only_so_many_channels() {
+        let ((near, far), (accepted, mut held)) = (tokio::io::duplex(4096), mpsc::unbounded_channel());
+        let _host = Dialer::accepting(near, 64, move |channel| drop(accepted.send(channel)));
+        let (guest, serving) = serve_and_dial(far, 64, drop);
+        tokio::spawn(serving);
+        let (rogue, mut open) = (Dialer { slots: Arc::new(Semaphore::new(1000)), ..guest }, Vec::new());
+        for number in 0..=GUESTS_CHANNELS {
+            let mut channel = rogue.open().await.unwrap();
+            channel.tx.send(&number).await.unwrap();
+            if number < GUESTS_CHANNELS {
+                let mut theirs = held.recv().await.unwrap();
+                theirs.tx.send(&number).await.unwrap();
+                open.push(theirs);
+            }
+            assert_eq!(channel.rx.receive::<usize>().await.is_ok(), number < GUESTS_CHANNELS);
+            open.push(channel);
+        }
     }
 }

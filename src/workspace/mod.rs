@@ -22,7 +22,7 @@ pub struct Source {
     /// The folders that the user allows. At least one of them holds `folder`.
     pub roots: Vec<PathBuf>,
     pub policy: WorkspacePolicy,
-    /// Fumehood's own state, config, templates and images, which are never part of a workspace.
+    /// Fumehood's own state, config, templates and images, and the credentials' files. None is ever part of a workspace.
     pub own_paths: Vec<PathBuf>,
     pub caller: Caller,
     pub max_bytes: u64,

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
-    Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath, MAX_SECONDS, MemoryMb, Name, Pids,
-    Reference, Result, RuntimeChoice, Seconds, TemplateTask,
+    Allowance, CommandLine, Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath, MAX_SECONDS,
+    MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask,
 };
 
 /// A sandboxed computer for your coding agent.
@@ -65,6 +65,16 @@ pub enum Command {
         #[arg(long)]
         snapshot: bool,
     },
+    /// Print a URL on this machine for a server in a sandbox
+    Expose {
+        /// The sandbox's id or name
+        sandbox: Reference,
+        /// Where the server listens, inside
+        port: Port,
+    },
+    /// Ask what the config allows
+    #[command(subcommand)]
+    Policy(PolicyCommand),
     /// List the sandboxes and snapshots of every project
     Ls,
     /// List, fetch, build and remove the images that sandboxes start from
@@ -79,6 +89,21 @@ pub enum Command {
         state: PathBuf,
         #[arg(long)]
         detach: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Say what would happen to a request from a sandbox, and what decides it. Exits with 1 for a refusal
+    Check {
+        /// A URL, or HOST:PORT for plain TCP
+        url: String,
+        /// The request's method
+        #[arg(long, short = 'X', default_value = "GET")]
+        method: String,
+        /// As during the user's set-up commands
+        #[arg(long)]
+        setup: bool,
     },
 }
 
@@ -148,6 +173,12 @@ pub struct SandboxFlags {
     /// What isolates it: embedded, docker or docker-runc [default: auto]
     #[arg(long)]
     runtime: Option<RuntimeChoice>,
+    /// Run this first, and cache its files; may be repeated
+    #[arg(long, value_name = "COMMAND")]
+    setup: Option<Vec<CommandLine>>,
+    /// Narrow the network to these of the allowed hosts; '' closes it
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',', value_parser = |text: &str| Allowance::try_from(text.to_owned()))]
+    allow_hosts: Option<Vec<Allowance>>,
     /// Most CPUs
     #[arg(long, value_name = "N")]
     cpus: Option<Cpus>,
@@ -205,6 +236,8 @@ impl SandboxFlags {
             name,
             template,
             runtime,
+            setup,
+            allow_hosts,
             cpus,
             memory_mb,
             disk_mb,
@@ -217,6 +250,8 @@ impl SandboxFlags {
             name,
             template,
             runtime,
+            setup,
+            allow_hosts,
             env,
             cpus,
             memory_mb,

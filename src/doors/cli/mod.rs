@@ -10,10 +10,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use serde::Serialize;
 
-use self::arguments::{Cli, Command, TemplateCommand};
+use self::arguments::{Cli, Command, PolicyCommand, TemplateCommand};
 use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
-use crate::api::{CheckStatus, Destroy, Door, Exec, List, Project, Snapshot};
+use crate::api::{CheckStatus, Destroy, Door, Exec, Expose, List, Project, Question, Snapshot};
 use crate::daemon::{self, Client};
 
 /// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
@@ -113,6 +113,16 @@ impl Shell {
                 let destroyed = client.call(project, request, watcher()).await?;
                 self.show(&destroyed, &destroyed.removed, &[])?;
             }
+            Command::Expose { sandbox, port } => {
+                let exposed = client.call(project, Expose { sandbox_id: sandbox, port }, watcher()).await?;
+                self.show(&exposed, &exposed.url, &[])?;
+            }
+            Command::Policy(PolicyCommand::Check { url, method, setup }) => {
+                let ruling =
+                    client.check(project, Question { target: url, method, during_setup: setup }).await?;
+                self.show(&ruling, report::ruling(&ruling), &[])?;
+                return Ok(u8::from(!ruling.allowed).into());
+            }
             Command::Ls => {
                 let listing = client.call(project, List {}, watcher()).await?;
                 self.show(&listing, report::listing(&listing), &[])?;
@@ -152,7 +162,7 @@ impl Shell {
         if self.json {
             self.show(&result, "", &[])?;
         } else {
-            result.notes.iter().for_each(remark);
+            result.blocked.iter().map(|blocked| &blocked.reason).chain(&result.notes).for_each(remark);
             if result.timed_out {
                 remark("the command was killed at its timeout");
             }

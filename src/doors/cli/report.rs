@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::{Check, CheckStatus, Listing, Name, TemplateInfo};
+use crate::api::{Check, CheckStatus, Listing, Name, Ruling, TemplateInfo};
 
 pub fn listing(listing: &Listing) -> String {
     let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
@@ -80,4 +80,9 @@ fn size(bytes: u64) -> String {
         ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
         _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
     }
+}
+
+pub fn ruling(Ruling { allowed, reason, notes }: &Ruling) -> String {
+    let notes: String = notes.iter().map(|note| format!("\n  {note}")).collect();
+    format!("{}: {reason}{notes}", if *allowed { "allow" } else { "deny" })
 }

@@ -87,6 +87,6 @@ impl Runtime for Docker {
         let settings = Settings::new(self, spec.id, Some(fitted), spec.limits);
         let (limits, warnings) = settings::enforced(self, spec.limits);
         let machine = Box::new(Container::start(&self.engine, &self.fleet, settings).await?);
-        Ok(Started { machine, isolation: self.name().isolation(), limits, warnings })
+        Ok(Started { machine, isolation: self.name().isolation(), limits, reserves_ports: true, warnings })
     }
 }

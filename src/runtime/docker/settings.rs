@@ -71,6 +71,8 @@ fn host_config(docker: &Docker, boot: &Boot, limits: EnforcedLimits) -> HostConf
         // Otherwise the engine copies the host's name servers and domains in.
         dns: (!docker.engine.is_podman()).then(|| vec!["127.0.0.1".into()]),
         dns_search: (!docker.engine.is_podman()).then(|| vec![".".into()]),
+        // The agent may be an ordinary user, and listens on ports 53, 80 and 443.
+        sysctls: Some([("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
         ipc_mode: Some("private".into()),
         cap_drop: Some(vec!["ALL".into()]),
         cap_add: Some(capabilities.map(Into::into).collect()),

@@ -31,16 +31,16 @@ pub struct Folders(Vec<(PathBuf, u32)>);
 
 impl Layout {
     /// `folder` is to hold all that the sandbox writes.
-    pub fn of(template: &Template, folder: &Path) -> Result<Self> {
+    pub fn of(template: &Template, folder: &Path, has_tun: bool) -> Result<Self> {
         let mut layout = match template {
-            Template::Host(view) => Self::of_host(view, folder),
+            Template::Host(view) => Self::of_host(view, folder, has_tun),
             Template::Image(fitted) => Self::of_image(fitted, folder)?,
         };
         layout.env.extend(layout.account.variables());
         Ok(layout)
     }
 
-    fn of_host(view: &View, folder: &Path) -> Self {
+    fn of_host(view: &View, folder: &Path, has_tun: bool) -> Self {
         let writable = [
             ("workspace", WORKDIR, 0o755),
             ("home", HOME, 0o755),
@@ -62,7 +62,7 @@ impl Layout {
             },
             overlay: None,
             // Writable folders come first, because a toolchain's host path may lie inside one of them.
-            mounts: mounted.into_iter().chain(shown(view)).chain(made_up()).collect(),
+            mounts: mounted.into_iter().chain(shown(view)).chain(made_up(has_tun)).collect(),
             env: view.env.clone().into_iter().chain([("PATH".into(), path.join(":"))]).collect(),
             folders: Folders(writable.map(|(name, _, mode)| (folder.join(name), mode)).into()),
         }
@@ -115,7 +115,7 @@ fn shown(view: &View) -> impl Iterator<Item = Mount> {
 }
 
 /// The files in /etc that would tell of the host, were they the host's.
-fn made_up() -> impl Iterator<Item = Mount> {
+fn made_up(has_tun: bool) -> impl Iterator<Item = Mount> {
     let files = [
         (
             "passwd",
@@ -126,7 +126,8 @@ fn made_up() -> impl Iterator<Item = Mount> {
         ("group", format!("root:x:0:\n{NAME}:x:{USER_ID}:\nnogroup:x:65534:\n")),
         ("hosts", furnish::hosts()),
         ("hostname", format!("{HOSTNAME}\n")),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
+        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
+        ("resolv.conf", furnish::resolver(has_tun)),
     ];
     let files = files.map(|(name, content)| Mount::File { at: Path::new("/etc").join(name), content });
     files.into_iter().chain([Mount::Link { at: "/etc/mtab".into(), target: "/proc/self/mounts".into() }])

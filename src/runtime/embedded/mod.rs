@@ -33,6 +33,7 @@ pub struct Embedded {
     guest: File,
     hierarchy: Arc<Hierarchy>,
     host_ids: (u32, u32),
+    has_tun: bool,
     /// What was in `folder` before this daemon made anything.
     leftovers: Vec<PathBuf>,
 }
@@ -46,6 +47,7 @@ impl Embedded {
             guest: sealed_guest()?,
             hierarchy: Arc::new(Hierarchy::find()),
             host_ids: host_ids(),
+            has_tun: jail::network::can_make_tun(),
             leftovers,
         })
     }
@@ -89,7 +91,8 @@ impl Runtime for Embedded {
         }
         let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
-        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec.template, &folder)?;
+        let Layout { account, overlay, mounts, env, folders } =
+            Layout::of(spec.template, &folder, self.has_tun)?;
         let plan = Plan {
             account,
             overlay,
@@ -98,6 +101,7 @@ impl Runtime for Embedded {
             folder,
             host_ids: self.host_ids,
             cgroups: group.cgroups(),
+            has_tun: self.has_tun,
             pids: limits.pids.get(),
             disk_bytes: limits.disk_mb.get() << 20,
             // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
@@ -124,6 +128,7 @@ impl Runtime for Embedded {
             machine: Box::new(keeper),
             isolation: Isolation::SharedKernel,
             limits: enforced,
+            reserves_ports: !self.has_tun,
             warnings,
         })
     }

@@ -1,0 +1,76 @@
+//! What crosses the edge of a sandbox's network, and what is told of it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Reference, Whole};
+
+pub type Port = Whole<1, 65535>;
+
+/// Get a URL on the user's machine for an HTTP server in a sandbox, to open in their browser.
+/// WebSockets work.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Expose {
+    pub sandbox_id: Reference,
+    /// Where the server listens, inside.
+    pub port: Port,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Exposed {
+    pub url: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Blocked {
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// Why, and the way to get it allowed.
+    pub reason: String,
+}
+
+/// `fumehood policy check`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Question {
+    /// A URL, or `host:port` for plain TCP.
+    pub target: String,
+    pub method: String,
+    pub during_setup: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ruling {
+    pub allowed: bool,
+    /// What decides it.
+    pub reason: String,
+    /// What else would happen to it.
+    pub notes: Vec<String>,
+}
+
+/// Text that no log or error can show by accident.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Secret(String);
+
+/// The values of a client's variables that credentials name.
+pub type Secrets = BTreeMap<String, Secret>;
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Secret")
+    }
+}

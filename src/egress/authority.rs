@@ -1,0 +1,80 @@
+//! A sandbox's own certificate authority. Its key stays in the daemon's memory, and goes with the sandbox.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, SerialNumber,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+
+use super::{lock, roots};
+use crate::api::{Error, Host, Result, SandboxId};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const REMEMBERED: usize = 256;
+
+/// As ALPN names it, if the program named any.
+type Protocol = Option<Vec<u8>>;
+
+pub struct Authority {
+    pub certificate: CertificateDer<'static>,
+    issuer: Issuer<'static, KeyPair>,
+    servers: Mutex<HashMap<(Host, Protocol), Arc<ServerConfig>>>,
+}
+
+impl Authority {
+    pub fn new(sandbox: &SandboxId) -> Result<Self> {
+        let mut settings = settings(&format!("Fumehood {sandbox}"), Vec::new())?;
+        settings.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        settings.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = KeyPair::generate().map_err(Error::internal)?;
+        let certificate = settings.self_signed(&key).map_err(Error::internal)?.into();
+        Ok(Self { certificate, issuer: Issuer::new(settings, key), servers: Mutex::default() })
+    }
+
+    /// The settings with which to pass for a host, speaking this protocol.
+    pub fn server_for(&self, host: &Host, protocol: Protocol) -> Result<Arc<ServerConfig>> {
+        let (key, mut servers) = ((host.clone(), protocol), lock(&self.servers));
+        if let Some(known) = servers.get(&key) {
+            return Ok(known.clone());
+        } else if servers.len() >= REMEMBERED {
+            servers.clear();
+        }
+        let mut server = self.mint(host)?;
+        server.alpn_protocols.extend(key.1.clone());
+        Ok(servers.entry(key).or_insert(Arc::new(server)).clone())
+    }
+
+    fn mint(&self, host: &Host) -> Result<ServerConfig> {
+        let name = host.to_string().trim_matches(['[', ']']).to_owned();
+        let mut settings = settings("Fumehood proxy", vec![name])?;
+        // Python verifies strictly from 3.13 on, and wants all of these.
+        settings.use_authority_key_identifier_extension = true;
+        settings.is_ca = IsCa::ExplicitNoCa;
+        settings.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        settings.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate().map_err(Error::internal)?;
+        let chain = vec![settings.signed_by(&key, &self.issuer).map_err(Error::internal)?.into()];
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+        let builder =
+            ServerConfig::builder_with_provider(roots::provider()).with_safe_default_protocol_versions();
+        builder
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+            .map_err(Error::internal)
+    }
+}
+
+fn settings(title: &str, names: Vec<String>) -> Result<CertificateParams> {
+    let mut settings = CertificateParams::new(names).map_err(Error::internal)?;
+    settings.distinguished_name = DistinguishedName::new();
+    settings.distinguished_name.push(DnType::CommonName, title);
+    settings.serial_number = Some(SerialNumber::from(getrandom::u64().map_err(Error::internal)? | 1));
+    // The clock of an engine's virtual machine may be well behind.
+    settings.not_before = (SystemTime::now() - 30 * DAY).into();
+    settings.not_after = (SystemTime::now() + 360 * DAY).into();
+    Ok(settings)
+}

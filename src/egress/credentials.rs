@@ -1,0 +1,309 @@
+//! Putting secrets into requests, and keeping other people's out.
+//!
+//! Someone else's token would turn an allowed host into a place to leave data, so a host that has one of
+//! the user's credentials gets no other.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+
+use super::exchange::Target;
+use super::mask::Mask;
+use super::vault::Vault;
+use crate::api::{Caller, Destination, Error, Host, Result};
+use crate::policy::Policy;
+use crate::policy::network::{Credential, Phase, Reach, Request, SecretSource};
+
+/// How the names of headers and query parameters that carry a login end, in letters alone.
+const LOGIN_NAMES: [&str; 12] = [
+    "authorization",
+    "apikey",
+    "accesskey",
+    "subscriptionkey",
+    "authkey",
+    "apitoken",
+    "accesstoken",
+    "authtoken",
+    "privatetoken",
+    "jobtoken",
+    "oauthtoken",
+    "clientsecret",
+];
+/// What APIs that take their token as the user name want for a password.
+const DUMMY_PASSWORDS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
+
+pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destination) -> Vec<&'a Credential> {
+    policy.credentials.iter().chain(logins).filter(|credential| credential.host.allows(to)).collect()
+}
+
+/// Whether nobody could read a secret on its way there.
+pub fn is_safe_way(policy: &Policy, reach: &Reach, Target { to, is_tls }: &Target) -> bool {
+    let is_own_registry = || {
+        to.host.is_loopback()
+            && reach.registries.iter().any(|registry| registry.is_pinned && registry.at == *to)
+    };
+    let is_plainly_loopback = matches!(&to.host, Host::Address(_)) || to.host.to_string() == "localhost";
+    *is_tls
+        || policy
+            .network
+            .pin(&to.host)
+            .map_or_else(|| is_plainly_loopback && is_own_registry(), |pin| pin.is_loopback())
+}
+
+/// What is to be done to one request's headers.
+pub struct Plan<'a> {
+    /// All that the host has. Any of them may come back in its answer.
+    known: &'a [&'a Credential],
+    additions: Vec<(&'a Credential, HeaderName, Shape)>,
+}
+
+/// Where the secret goes in a header's value.
+#[derive(Debug, PartialEq)]
+enum Shape {
+    Formatted,
+    /// After the program's own word, such as `token `, or after none.
+    After(String),
+    Password {
+        user: String,
+    },
+    User {
+        password: String,
+    },
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(
+        known: &'a [&'a Credential],
+        phase: Phase,
+        is_safe_way: bool,
+        request: &Request,
+        headers: &HeaderMap,
+    ) -> Result<Self> {
+        let mut additions = Vec::new();
+        let Some(host) = known.first().map(|credential| &credential.host) else {
+            return Ok(Self { known, additions });
+        };
+        let foreign = |place: &str| {
+            let variables: Vec<_> = known
+                .iter()
+                .flat_map(|credential| &credential.variable)
+                .map(|name| format!("${name}"))
+                .collect();
+            let instead = if variables.is_empty() {
+                String::new()
+            } else {
+                format!(", or put {} in its header", variables.join(" or "))
+            };
+            Error::denied(format!(
+                "{host} gets only the user's own credential, and {place} holds another. Leave that out{instead}"
+            ))
+        };
+        let is_usable = |credential: &Credential| is_safe_way && credential.covers(phase, request);
+        let query = request.target.split_once('?').map_or("", |(_, query)| query);
+        if let Some((name, _)) =
+            url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| is_login(name))
+        {
+            return Err(foreign(&format!("the query's {:?}", crate::api::abridged(&name, 40))));
+        }
+        for (name, value) in headers {
+            if !is_login(name.as_str()) && !known.iter().any(|credential| credential.header == name) {
+                continue;
+            }
+            let may_go_there =
+                |credential: &&&Credential| credential.header == name || name == header::AUTHORIZATION;
+            let shaped = |credential: &&'a Credential| {
+                Some((*credential, Shape::of(value.to_str().ok()?, credential)?))
+            };
+            let mut meant: Vec<_> = known.iter().filter(may_go_there).filter_map(shaped).collect();
+            match (meant.iter().position(|(credential, _)| is_usable(credential)), meant.first()) {
+                (Some(usable), _) => {
+                    let (credential, shape) = meant.swap_remove(usable);
+                    additions.push((credential, name.clone(), shape));
+                }
+                (None, Some((credential, _))) => return Err(withheld(credential, is_safe_way, request)),
+                (None, None) => return Err(foreign(&format!("the header {name}"))),
+            }
+        }
+        for credential in known.iter().copied().filter(|credential| is_usable(credential)) {
+            if !additions
+                .iter()
+                .any(|(added, name, _)| std::ptr::eq(*added, credential) || *name == credential.header)
+            {
+                additions.push((credential, credential.header.clone(), Shape::Formatted));
+            }
+        }
+        Ok(Self { known, additions })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.additions.iter().map(|(credential, ..)| credential.name()).collect()
+    }
+
+    /// Returns what to mask in the answer, if the host has any credential.
+    pub async fn carry_out(
+        self,
+        vault: &Vault,
+        caller: &Caller,
+        headers: &mut HeaderMap,
+    ) -> Result<Option<Mask>> {
+        if self.known.is_empty() {
+            return Ok(None);
+        }
+        // A cookie is a login too. The rest would let a secret come back in a form that no mask finds.
+        for name in [header::COOKIE, header::RANGE, header::IF_RANGE, header::SEC_WEBSOCKET_EXTENSIONS] {
+            headers.remove(name);
+        }
+        headers.remove("grpc-accept-encoding");
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        for (credential, name, shape) in &self.additions {
+            let secret = vault.read(credential, caller).await?;
+            let value = HeaderValue::try_from(shape.fill(credential, secret.reveal()));
+            let mut value = value.map_err(|_| {
+                Error::unavailable(format!(
+                    "{} cannot go in a header. The user must correct it",
+                    credential.name()
+                ))
+            })?;
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
+        // The host may have kept one from an earlier request, even another sandbox's.
+        for credential in self
+            .known
+            .iter()
+            .filter(|known| !self.additions.iter().any(|(added, ..)| std::ptr::eq(*added, **known)))
+        {
+            let _ = vault.read(credential, caller).await;
+        }
+        Ok(Some(vault.mask()))
+    }
+}
+
+fn is_login(name: &str) -> bool {
+    let letters: String =
+        name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
+    LOGIN_NAMES.iter().any(|ending| letters.ends_with(ending))
+}
+
+fn withheld(credential: &Credential, is_safe_way: bool, request: &Request) -> Error {
+    let cause = match is_safe_way {
+        true => format!(
+            "the user's settings for it do not cover {} {} at this time",
+            request.methods[0],
+            crate::api::abridged(request.path(), 200)
+        ),
+        false => "it goes only over HTTPS".into(),
+    };
+    Error::denied(format!(
+        "{} is not sent to {}: {cause}. Do not work around it",
+        credential.name(),
+        credential.host
+    ))
+}
+
+impl Shape {
+    /// `None` unless the value is the credential's placeholder, and holds no other token beside it.
+    fn of(value: &str, credential: &Credential) -> Option<Self> {
+        if matches!(credential.source, SecretSource::Known(_)) {
+            return None;
+        }
+        let placeholder = credential.placeholder()?;
+        let is_word = |text: &str| {
+            text.len() < 16 && text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b' ')
+        };
+        if value == credential.formatted(&placeholder) {
+            return Some(Self::Formatted);
+        } else if let Some(before) = value.strip_suffix(&placeholder).filter(|before| is_word(before)) {
+            return Some(Self::After(before.into()));
+        }
+        let (_, encoded) =
+            value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+        match str::from_utf8(&BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?.split_once(':')? {
+            (user, password) if password == placeholder => Some(Self::Password { user: user.into() }),
+            (user, password)
+                if user == placeholder && DUMMY_PASSWORDS.contains(&&*password.to_ascii_lowercase()) =>
+            {
+                Some(Self::User { password: password.into() })
+            }
+            _ => None,
+        }
+    }
+
+    fn fill(&self, credential: &Credential, secret: &str) -> String {
+        let basic =
+            |user, password| format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+        match self {
+            Self::Formatted => credential.formatted(secret),
+            Self::After(before) => format!("{before}{secret}"),
+            Self::Password { user } => basic(user.as_str(), secret),
+            Self::User { password } => basic(secret, password),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLACEHOLDER: &str = "fumehood_placeholder_token";
+
+    /// The header that the server gets, or `None` for a refusal.
+    fn sent(target: &str, headers: &[(&str, &str)], is_safe_way: bool) -> Option<Vec<String>> {
+        let config = b"credentials = [{ host = 'a.test', from_env = 'TOKEN', paths = '/v1/*' }]";
+        let policy = Policy::parse("c".as_ref(), config).unwrap();
+        let known = Vec::from_iter(&policy.credentials);
+        let request = Request { methods: vec!["GET".into()], target: target.into(), sends: false };
+        let headers =
+            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        let plan = Plan::new(&known, Phase::Agent, is_safe_way, &request, &headers).ok()?;
+        Some(
+            plan.additions
+                .iter()
+                .map(|(credential, name, shape)| format!("{name}: {}", shape.fill(credential, "S")))
+                .collect(),
+        )
+    }
+
+    fn basic(pair: &str) -> String {
+        format!("Basic {}", BASE64_STANDARD.encode(pair.replace('P', PLACEHOLDER)))
+    }
+
+    #[test]
+    fn the_secret_takes_the_placeholders_place_and_no_other() {
+        assert_eq!(sent("/v1/a", &[("x-note", PLACEHOLDER)], true).unwrap(), ["authorization: Bearer S"]);
+        let cases = [
+            (format!("token {PLACEHOLDER}"), "token S".into()),
+            (basic("me:P"), basic("me:S")),
+            (basic("P:"), basic("S:")),
+        ];
+        for (given, expected) in cases {
+            assert_eq!(
+                sent("/v1/a", &[("authorization", &given)], true).unwrap(),
+                [format!("authorization: {expected}")]
+            );
+        }
+    }
+
+    #[test]
+    fn outside_its_scope_or_in_the_clear_it_is_not_sent() {
+        for (target, is_safe_way) in [("/v2/a", true), ("/v1/../v2", true), ("/v1/a", false)] {
+            assert_eq!(sent(target, &[], is_safe_way), Some(vec![]));
+            assert_eq!(sent(target, &[("authorization", PLACEHOLDER)], is_safe_way), None);
+        }
+    }
+
+    #[test]
+    fn another_login_is_refused_wherever_it_is() {
+        for value in
+            ["Bearer theirs".into(), format!("Bearer th31rs,{PLACEHOLDER}"), basic("P:theirs"), basic("a:b")]
+        {
+            assert_eq!(sent("/v2/a", &[("authorization", &value)], true), None, "{value}");
+            assert_eq!(
+                sent("/v1/a", &[("authorization", PLACEHOLDER), ("authorization", &value)], true),
+                None
+            );
+        }
+        assert_eq!(sent("/v1/a", &[("X-Api-Key", "theirs")], true), None);
+        assert_eq!(sent("/v1/a?x=1&access%5Ftoken=theirs", &[], true), None);
+        assert!(sent("/v1/a?page_token=2", &[("idempotency-key", "1")], true).is_some());
+    }
+}

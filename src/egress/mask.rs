@@ -1,0 +1,221 @@
+//! Overwriting secrets that a server sends back, with stars of the same length, as the bytes stream past.
+
+use std::io;
+use std::sync::Arc;
+
+use async_compression::tokio::bufread::GzipDecoder;
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::{self, HeaderMap, HeaderValue};
+use http::response::{Parts, Response};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::body::{Body as _, Bytes, Frame};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::relay::{self, Body, Fault};
+use crate::api::{Error, Result, Secret};
+use crate::wire::Transport;
+
+/// What may be the start of a secret waits for the next bytes, except for this much of it. Otherwise a
+/// message that happens to end in a secret's first letter would wait for the message after it.
+const NEVER_HELD: usize = 3;
+/// A shorter encoded form would turn up in innocent data.
+const SHORTEST_FORM: usize = 8;
+const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+#[derive(Clone, Default)]
+pub struct Mask {
+    forms: Arc<[Vec<u8>]>,
+    /// The end of the stream so far, from where a secret may have begun: as it came, and as it is shown.
+    plain: Vec<u8>,
+    shown: Vec<u8>,
+    /// How much of that has been passed on.
+    passed: usize,
+}
+
+impl Mask {
+    pub fn new(secrets: &[Secret]) -> Self {
+        let mut forms: Vec<_> =
+            secrets.iter().flat_map(|secret| forms(secret.reveal())).map(String::into_bytes).collect();
+        forms.sort();
+        forms.dedup();
+        Self { forms: forms.into(), ..Self::default() }
+    }
+
+    pub fn finds_any(&self, bytes: &[u8]) -> bool {
+        self.forms.iter().any(|form| memchr::memmem::find(bytes, form).is_some())
+    }
+
+    /// What can be passed on, now that these bytes have come.
+    fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        self.plain.extend(bytes);
+        self.shown.extend(bytes);
+        for form in self.forms.iter() {
+            memchr::memmem::find_iter(&self.plain, form)
+                .for_each(|at| self.shown[at..][..form.len()].fill(b'*'));
+        }
+        let open =
+            |form: &Vec<u8>| (1..form.len()).rev().find(|&length| self.plain.ends_with(&form[..length]));
+        let open = self.forms.iter().filter_map(open).max().unwrap_or(0);
+        let start = self.plain.len() - open;
+        let end = self.passed.max(start + open.min(NEVER_HELD));
+        let ready = self.shown[self.passed..end].to_vec();
+        self.plain.drain(..start);
+        self.shown.drain(..start);
+        self.passed = end - start;
+        ready
+    }
+
+    /// What was still waiting when the stream ended.
+    fn finish(&mut self) -> Vec<u8> {
+        self.plain.clear();
+        std::mem::take(&mut self.shown).split_off(std::mem::take(&mut self.passed))
+    }
+
+    fn headers(&mut self, headers: &mut HeaderMap) {
+        let is_telling = |name: &&header::HeaderName| {
+            self.forms
+                .iter()
+                .any(|form| memchr::memmem::find(name.as_ref(), &form.to_ascii_lowercase()).is_some())
+        };
+        let telling: Vec<_> = headers.keys().filter(is_telling).cloned().collect();
+        telling.into_iter().for_each(|name| drop(headers.remove(name)));
+        for value in headers.values_mut() {
+            let masked = [self.push(value.as_bytes()), self.finish()].concat();
+            *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static("*"));
+        }
+    }
+
+    /// It fails for a body that cannot be looked into.
+    pub fn response(mut self, mut head: Parts, mut body: Body) -> Result<Response<Body>> {
+        // They hold the server's own status text.
+        head.extensions.clear();
+        head.headers.remove(header::SET_COOKIE);
+        head.headers.remove(header::ACCEPT_RANGES);
+        self.headers(&mut head.headers);
+        if body.is_end_stream() {
+            return Ok(Response::from_parts(head, body));
+        }
+        let encodings = head
+            .headers
+            .get_all(header::CONTENT_ENCODING)
+            .iter()
+            .map(|name| name.as_bytes().to_ascii_lowercase());
+        match &encodings.filter(|name| name != b"identity").collect::<Vec<_>>()[..] {
+            [] => {}
+            [name] if name.ends_with(b"gzip") => {
+                head.headers.remove(header::CONTENT_ENCODING);
+                head.headers.remove(header::CONTENT_LENGTH);
+                body = gunzipped(body);
+            }
+            _ => {
+                return Err(Error::unavailable(
+                    "the server compressed its answer unasked, in a way that cannot be checked for secrets",
+                ));
+            }
+        }
+        let frames = BodyStream::new(body)
+            .map(Some)
+            .chain(stream::iter([None]))
+            .flat_map(move |frame| stream::iter(self.frames(frame)));
+        Ok(Response::from_parts(head, relay::boxed(StreamBody::new(frames))))
+    }
+
+    /// `None` is the end.
+    fn frames(
+        &mut self,
+        frame: Option<std::result::Result<Frame<Bytes>, Fault>>,
+    ) -> Vec<std::result::Result<Frame<Bytes>, Fault>> {
+        let (data, mut trailers) = match frame.map(|frame| frame.map(Frame::into_data)) {
+            Some(Err(fault)) => return vec![Err(fault)],
+            Some(Ok(Ok(data))) => (self.push(&data), None),
+            Some(Ok(Err(other))) => (self.finish(), other.into_trailers().ok()),
+            None => (self.finish(), None),
+        };
+        trailers.iter_mut().for_each(|trailers| self.headers(trailers));
+        let data = (!data.is_empty()).then(|| Frame::data(data.into()));
+        data.into_iter().chain(trailers.map(Frame::trailers)).map(Ok).collect()
+    }
+}
+
+/// A server's connection, with what it says masked.
+pub fn stream(mask: Option<Mask>, server: impl Transport) -> Box<dyn Transport> {
+    let Some(mut mask) = mask else { return Box::new(server) };
+    let (reader, writer) = tokio::io::split(server);
+    let masked =
+        ReaderStream::new(reader).map(Some).chain(stream::iter([None])).map(move |bytes| match bytes {
+            Some(bytes) => bytes.map(|bytes| Bytes::from(mask.push(&bytes))),
+            None => Ok(mask.finish().into()),
+        });
+    Box::new(tokio::io::join(StreamReader::new(masked), writer))
+}
+
+fn gunzipped(body: Body) -> Body {
+    let mut decoder = GzipDecoder::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    decoder.multiple_members(true);
+    relay::boxed(StreamBody::new(ReaderStream::with_capacity(decoder, 32 << 10).map_ok(Frame::data)))
+}
+
+/// A secret as it is, and as it would stand in a URL, in JSON, in HTML, and at any place in base64.
+fn forms(secret: &str) -> impl Iterator<Item = String> {
+    let json = serde_json::Value::from(secret).to_string();
+    let json = &json[1..json.len() - 1];
+    let mut encoded = vec![
+        utf8_percent_encode(secret, ESCAPED_IN_URLS).to_string(),
+        json.replace('/', r"\/"),
+        json.into(),
+        secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;"),
+    ];
+    for (offset, engine) in (0..3usize)
+        .flat_map(|offset| [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD].map(|engine| (offset, engine)))
+    {
+        // The characters at either end hold bits of the neighbours too.
+        let text = engine.encode([&vec![0; offset], secret.as_bytes()].concat());
+        let inner = (offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3;
+        encoded.extend(text.get(inner).map(str::to_owned));
+    }
+    encoded.into_iter().filter(|form| form.len() >= SHORTEST_FORM).chain([secret.into()])
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::BASE64_STANDARD;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SECRET: &str = "abab/c+def-secret";
+
+    fn masked(text: &str, size: usize) -> String {
+        let mut mask = Mask::new(&[Secret::new(SECRET)]);
+        let mut shown: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| mask.push(chunk)).collect();
+        shown.extend(mask.finish());
+        String::from_utf8(shown).unwrap()
+    }
+
+    #[test]
+    fn a_message_that_ends_as_the_secret_begins_does_not_wait() {
+        assert_eq!(Mask::new(&[Secret::new(SECRET)]).push(b"the cab"), b"the cab");
+    }
+
+    #[test]
+    fn encoded_forms_are_masked_too() {
+        let basic = ["u", "us", "use"].map(|user| BASE64_STANDARD.encode(format!("{user}:{SECRET}!")));
+        for text in basic.iter().map(String::as_str).chain(["abab%2Fc%2Bdef-secret", r"abab\/c+def-secret"]) {
+            assert!(masked(text, 100).matches('*').count() >= SECRET.len(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_cut_shows_more_than_the_first_letters_or_harms_the_rest(parts in prop::collection::vec("(ab|a|abab/c|x){0,4}", 1..4), size in 1..30usize) {
+            let (shown, expected) = (masked(&parts.join(SECRET), size), parts.join(&format!("???{}", "*".repeat(SECRET.len() - 3))));
+            prop_assert_eq!(shown.len(), expected.len());
+            prop_assert!(shown.chars().zip(expected.chars()).all(|(shown, expected)| expected == '?' || shown == expected), "{}", shown);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! `@pip`, `@npm` and the rest: asking the user's own package managers where their registries are.
+//!
+//! No registry's host is written here. Each manager is asked by a short script, on the host and away from
+//! any project, or else in a template that nothing has touched yet.
+
+mod managers;
+mod metadata;
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::process::Stdio;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{BoxFuture, join_all};
+use url::Url;
+
+pub use self::managers::VARIABLES;
+pub use self::metadata::Survey;
+use super::lock;
+use crate::api::{Caller, Destination, Digest, Preset};
+use crate::policy::network::{Credential, Registry};
+
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(20);
+/// An answer is asked for again after this long, or as soon as one of the usual settings files changes.
+const KEPT: Duration = Duration::from_secs(600);
+
+/// What one manager said.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    preset: Preset,
+    /// The user chose these settings, and not a caller.
+    is_pinned: bool,
+    /// Without their logins.
+    registries: Vec<Url>,
+    logins: Vec<Credential>,
+    /// What points the sandbox's own manager at them.
+    pub(super) env: Vec<(String, String)>,
+    pub(super) files: Vec<(String, String)>,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub(super) settings: Vec<Settings>,
+    pub(super) warnings: Vec<String>,
+}
+
+pub struct OnHost<'a> {
+    pub caller: &'a Caller,
+    /// With nothing of the project's in it.
+    pub path: OsString,
+}
+
+/// A new sandbox on an image, before any file has gone into it.
+pub struct Pristine<'a> {
+    pub image: &'a Digest,
+    pub is_users_choice: bool,
+    pub cargo_home: Option<&'a str>,
+    /// A script's output, if it succeeds.
+    pub run: &'a (dyn Fn(&'static str) -> BoxFuture<'a, Option<String>> + Sync),
+}
+
+/// Scripts' outputs, which may hold logins, and so stay in memory.
+#[derive(Default)]
+pub struct Answers(Mutex<HashMap<String, (Instant, String)>>);
+
+impl Answers {
+    pub async fn find(
+        &self,
+        presets: BTreeSet<Preset>,
+        host: &OnHost<'_>,
+        template: Option<&Pristine<'_>>,
+    ) -> Findings {
+        let mut findings = Findings::default();
+        for (preset, found) in
+            presets.iter().zip(join_all(presets.iter().map(|&preset| self.of(preset, host, template))).await)
+        {
+            if found.iter().all(|settings| settings.registries.is_empty()) {
+                findings.warnings.push(format!("@{preset} allows nothing: no such package manager, on the host or in the template, named a registry"));
+            }
+            findings.settings.extend(found);
+        }
+        findings
+    }
+
+    async fn of(&self, preset: Preset, host: &OnHost<'_>, template: Option<&Pristine<'_>>) -> Vec<Settings> {
+        let (script, caller) = (managers::script(preset), host.caller);
+        let changed =
+            managers::FILES.map(|file| caller.expand(file).metadata().and_then(|file| file.modified()).ok());
+        let key = format!("{preset} {:?} {:?} {:?} {changed:?}", caller.home, caller.variables, host.path);
+        let on_host = self.remembered(key, run_on_host(script, host)).await;
+        // An image's system packages are its own, whatever the host has.
+        let in_template = match template.filter(|_| on_host.is_none() || preset == Preset::Apt) {
+            Some(template) => {
+                self.remembered(format!("{preset} {}", template.image), async {
+                    (template.run)(script).await
+                })
+                .await
+            }
+            None => None,
+        };
+        let cargo_home = template.and_then(|template| template.cargo_home);
+        let read = |output: &str, is_pinned| {
+            managers::read(preset, output, is_pinned, on_host.as_deref(), cargo_home)
+        };
+        let is_pinned = template.is_some_and(|template| template.is_users_choice);
+        on_host
+            .iter()
+            .map(|output| read(output, true))
+            .chain(in_template.map(|output| read(&output, is_pinned)))
+            .collect()
+    }
+
+    async fn remembered(&self, key: String, ask: impl Future<Output = Option<String>>) -> Option<String> {
+        lock(&self.0).retain(|_, (asked, _)| asked.elapsed() < KEPT);
+        if let Some((_, known)) = lock(&self.0).get(&key) {
+            return Some(known.clone());
+        }
+        let answer = tokio::time::timeout(SCRIPT_TIMEOUT, ask).await.ok()??;
+        lock(&self.0).insert(key, (Instant::now(), answer.clone()));
+        Some(answer)
+    }
+}
+
+async fn run_on_host(script: &str, OnHost { caller, path }: &OnHost<'_>) -> Option<String> {
+    let mut command = tokio::process::Command::new("/bin/sh");
+    command
+        .args(["-c", script])
+        .envs(&caller.variables)
+        .env("HOME", &caller.home)
+        .env("PATH", path)
+        .current_dir("/");
+    let output = command.stdin(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).output().await.ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+impl Findings {
+    pub fn registries(&self) -> Vec<Registry> {
+        let mut registries = Vec::new();
+        for Settings { preset, is_pinned, registries: urls, .. } in &self.settings {
+            for at in urls.iter().flat_map(Destination::of_url) {
+                let registry = Registry { preset: *preset, at, is_pinned: *is_pinned, only: None };
+                if !registries.contains(&registry) {
+                    registries.push(registry);
+                }
+            }
+        }
+        registries
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}

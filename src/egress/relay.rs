@@ -1,0 +1,145 @@
+//! What any HTTP intermediary does, whichever way it faces.
+
+use std::time::Duration;
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Response, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Bytes;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::{self, Code, Error};
+use crate::wire::Transport;
+
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, Fault>;
+
+/// For the head of a request, and for a TLS handshake.
+pub const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a head, and for what waits to be passed on.
+pub const BUFFER: usize = 128 << 10;
+
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "transfer-encoding",
+    "upgrade",
+    "alt-svc",
+];
+
+/// Spawns work that ends when the token is cancelled.
+#[derive(Clone)]
+pub struct Tasks(pub CancellationToken);
+
+impl Tasks {
+    pub fn spawn(&self, work: impl Future + Send + 'static) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(async { drop(work.await) }));
+    }
+}
+
+impl<F: Future + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, work: F) {
+        self.spawn(work);
+    }
+}
+
+/// Answers each request on a connection, in HTTP/1 or 2.
+pub async fn serve<A: Future<Output = Response<Body>> + Send + 'static>(
+    connection: impl Transport,
+    tasks: &Tasks,
+    answer: impl Fn(http::Request<hyper::body::Incoming>) -> A + Send,
+) {
+    let mut server = auto::Builder::new(tasks.clone());
+    let mut http1 = server.http1();
+    http1.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER);
+    http1.preserve_header_case(true).auto_date_header(false);
+    server
+        .http2()
+        .max_concurrent_streams(64)
+        .max_send_buf_size(BUFFER)
+        .max_header_list_size(64 << 10)
+        .auto_date_header(false);
+    let service = hyper::service::service_fn(move |request| {
+        let answer = answer(request);
+        async { Ok::<_, std::convert::Infallible>(answer.await) }
+    });
+    let _ = server.serve_connection_with_upgrades(TokioIo::new(connection), service).await;
+}
+
+pub fn boxed(body: impl hyper::body::Body<Data = Bytes, Error: Into<Fault>> + Send + 'static) -> Body {
+    body.map_err(Into::into).boxed_unsync()
+}
+
+pub fn empty() -> Body {
+    boxed(Full::default())
+}
+
+/// The proxy's own answer. Many programs show only its status line, so that has the cause too.
+pub fn refusal(error: &Error) -> Response<Body> {
+    let mut response = Response::new(boxed(Full::from(format!("Fumehood: {error}\n"))));
+    let cause =
+        format!("Fumehood: {}", api::abridged(error.message.split(". ").next().unwrap_or_default(), 300));
+    let (status, phrase) = match error.code {
+        Code::Unavailable | Code::Internal => (StatusCode::BAD_GATEWAY, format!("Bad Gateway ({cause})")),
+        _ => (StatusCode::FORBIDDEN, format!("Forbidden ({cause})")),
+    };
+    *response.status_mut() = status;
+    if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(phrase) {
+        response.extensions_mut().insert(phrase);
+    }
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+/// Drops the headers that are about one connection. Returns whether they ask for a WebSocket, which alone
+/// is passed on: any other upgrade could carry requests that the proxy never sees.
+pub fn strip_hop(headers: &mut HeaderMap) -> bool {
+    let is_websocket =
+        headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let listed = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(HeaderValue::to_str)
+        .flat_map(|names| names.split(','));
+    let listed: Vec<HeaderName> =
+        listed.flat_map(|name| name.trim().parse()).filter(|name| name != header::TE).collect();
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    for name in listed.into_iter().chain(HOP_BY_HOP.map(HeaderName::from_static)) {
+        headers.remove(name);
+    }
+    if is_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    }
+    is_websocket
+}
+
+/// Carries bytes both ways until both sides have finished.
+pub async fn splice(mut near: impl Transport, mut far: impl Transport) {
+    let _ = tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, BUFFER / 2, BUFFER / 2).await;
+}
+
+/// The two connections of a WebSocket, once both have sent their last HTTP.
+pub async fn upgraded(near: OnUpgrade, far: OnUpgrade) -> Option<(impl Transport, impl Transport)> {
+    let (near, far) = tokio::try_join!(near, far).ok()?;
+    Some((TokioIo::new(near), TokioIo::new(far)))
+}
+
+/// An error with all that lies behind it.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let chain: Vec<_> =
+        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+    api::printable(&api::abridged(&chain.join(": "), 400))
+}

@@ -1,0 +1,240 @@
+//! Carrying programs' connections to the host's proxy, and the host's to the sandbox's servers.
+//!
+//! Programs that read `HTTPS_PROXY` find a listener on loopback. The rest look a name up, get a stand-in
+//! address, and connect to that. Nothing is decided here: the host judges every connection.
+
+mod dns;
+pub mod tun;
+
+use std::cell::{Cell, RefCell};
+use std::fs;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::task::spawn_local;
+
+use super::Layout;
+use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, Hookup, Outbound, Reply};
+
+const BUFFER: usize = 64 << 10;
+/// How long a program may go on sending once the host has finished.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub fn name_server(has_tun: bool) -> Ipv4Addr {
+    if has_tun { tun::NAME_SERVER } else { Ipv4Addr::new(127, 0, 0, 53) }
+}
+
+#[derive(Default)]
+pub struct Network {
+    has_tun: bool,
+    device: Cell<Option<OwnedFd>>,
+    host: RefCell<Option<Dialer>>,
+    /// In the order of their numbers.
+    names: RefCell<Vec<String>>,
+    /// The agent's own, which nothing from outside may be let into.
+    own_ports: RefCell<Vec<u16>>,
+    env: RefCell<Vec<(String, String)>>,
+    files: RefCell<Vec<(PathBuf, Vec<u8>)>>,
+}
+
+impl Network {
+    pub fn new(tun: Option<OwnedFd>) -> Rc<Self> {
+        Rc::new(Self { has_tun: tun.is_some(), device: tun.into(), ..Self::default() })
+    }
+
+    pub fn use_connection(&self, host: Dialer) {
+        self.host.replace(Some(host));
+    }
+
+    pub fn hook_up(self: &Rc<Self>, layout: &Layout, hookup: Hookup) -> Result<(), Failure> {
+        let Hookup { mut env, files, loopback } = hookup;
+        for (host, port) in loopback {
+            let address = (host.parse().unwrap_or(Ipv4Addr::LOCALHOST), port).into();
+            let listening =
+                self.listen(address, move |_| Some(Outbound::Direct { host: host.clone(), port }));
+            // Two spellings of one address need only one listener.
+            self.own_ports.borrow_mut().extend(listening.ok());
+        }
+        let failed = |error| Failure::io("cannot listen for the proxy", error);
+        let proxy =
+            self.listen((Ipv4Addr::LOCALHOST, 0).into(), |_| Some(Outbound::Proxy)).map_err(failed)?;
+        self.own_ports.borrow_mut().push(proxy);
+        self.catch_the_rest().map_err(failed)?;
+
+        let (proxy, local) =
+            (format!("http://127.0.0.1:{proxy}"), format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"));
+        for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &local)] {
+            env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.clone())));
+        }
+        self.env.replace(env);
+        self.files.replace(
+            files.into_iter().map(|(path, content)| (layout.expand(&path), content.into_vec())).collect(),
+        );
+        self.files.borrow().iter().try_for_each(|(path, content)| {
+            write(path, content).map_err(|error| Failure::io(path.display(), error))
+        })
+    }
+
+    /// Gives a command the network's variables, and puts back any of its files that an earlier one removed.
+    pub fn equip(&self, command: &mut Command) {
+        command.env.splice(..0, self.env.borrow().iter().cloned());
+        for (path, content) in self.files.borrow().iter().filter(|(path, _)| !path.exists()) {
+            let _ = write(path, content);
+        }
+    }
+
+    fn catch_the_rest(self: &Rc<Self>) -> io::Result<()> {
+        let Some(device) = self.device.take() else {
+            return self.answer_queries((name_server(false), 53).into()).map(drop);
+        };
+        let network = self.clone();
+        let tcp = self.listen((tun::OWN, 0).into(), move |peer| {
+            let SocketAddr::V4(peer) = peer else { return None };
+            let (number, port) = tun::read(*peer.ip());
+            let host =
+                network.names.borrow().get(usize::from(number.checked_sub(tun::NUMBERS.start)?))?.clone();
+            Some(Outbound::Direct { host, port })
+        })?;
+        spawn_local(tun::run(
+            device,
+            tun::Listeners { tcp, dns: self.answer_queries((tun::OWN, 0).into())? },
+        ));
+        Ok(())
+    }
+
+    /// Carries each connection to the host, as `purpose` describes it from its peer. Returns the port.
+    fn listen(
+        self: &Rc<Self>,
+        at: SocketAddr,
+        purpose: impl Fn(SocketAddr) -> Option<Outbound> + 'static,
+    ) -> io::Result<u16> {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(at)?;
+        let (listener, network): (TcpListener, _) = (socket.listen(1024)?, self.clone());
+        let port = listener.local_addr()?.port();
+        spawn_local(async move {
+            loop {
+                let Ok((program, peer)) = listener.accept().await else {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                // While all channels are taken, further connections wait in the kernel.
+                if let Some(outbound) = purpose(peer)
+                    && let Ok(channel) = network.open(&outbound).await
+                {
+                    spawn_local(relay(channel, program));
+                }
+            }
+        });
+        Ok(port)
+    }
+
+    async fn open(&self, outbound: &Outbound) -> Result<Channel, wire::Error> {
+        let host = self.host.borrow().clone().ok_or(wire::Error::Closed)?;
+        let mut channel = host.open().await?;
+        channel.tx.send(outbound).await.map(|()| channel)
+    }
+
+    fn answer_queries(self: &Rc<Self>, at: SocketAddr) -> io::Result<u16> {
+        let socket = std::net::UdpSocket::bind(at)?;
+        socket.set_nonblocking(true)?;
+        // So that a name server in the sandbox, which asks the same, can bind every address.
+        rustix::net::sockopt::set_socket_reuseaddr(&socket, at.port() != 0)?;
+        let (port, socket, network) =
+            (socket.local_addr()?.port(), Rc::new(UdpSocket::from_std(socket)?), self.clone());
+        spawn_local(async move {
+            let mut packet = [0; 512];
+            loop {
+                let Ok((size, peer)) = socket.recv_from(&mut packet).await else { continue };
+                let Some(query) = dns::Query::parse(&packet[..size]) else { continue };
+                let (socket, network) = (socket.clone(), network.clone());
+                // Each waiting query holds the socket. In a flood the rest go unanswered.
+                if Rc::strong_count(&socket) < 64 {
+                    spawn_local(async move {
+                        let address = network.address_of(&query.name).await;
+                        socket.send_to(&query.answer(address), peer).await
+                    });
+                }
+            }
+        });
+        Ok(port)
+    }
+
+    async fn address_of(self: &Rc<Self>, name: &str) -> Option<Ipv4Addr> {
+        match name.rsplit('.').next()? {
+            "localhost" => return Some(Ipv4Addr::LOCALHOST),
+            _ if name == HOSTNAME => return Some(Ipv4Addr::LOCALHOST),
+            "" | "arpa" => return None,
+            _ => {}
+        }
+        let mut channel = self.open(&Outbound::Lookup { name: name.into() }).await.ok()?;
+        let ports = channel.rx.receive::<Vec<u16>>().await.ok().filter(|ports| !ports.is_empty())?;
+        let number = self.number_of(name)?;
+        if self.has_tun {
+            return Some(tun::address(number));
+        }
+        let [high, low] = number.to_be_bytes();
+        let address = Ipv4Addr::new(127, 64 + high, low, 1);
+        for port in ports {
+            let host = name.to_owned();
+            // It fails where this is listening already, or a server has taken the port on every address.
+            let _ = self
+                .listen((address, port).into(), move |_| Some(Outbound::Direct { host: host.clone(), port }));
+        }
+        Some(address)
+    }
+
+    fn number_of(&self, name: &str) -> Option<u16> {
+        let mut names = self.names.borrow_mut();
+        let index = names.iter().position(|known| known == name).unwrap_or(names.len());
+        let number = { tun::NUMBERS }.nth(index)?;
+        if index == names.len() {
+            names.push(name.into());
+        }
+        Some(number)
+    }
+
+    /// Joins a channel from the host to a server in the sandbox.
+    pub async fn let_in(&self, mut channel: Channel, port: u16) {
+        let addresses: [SocketAddr; 2] =
+            [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+        let is_own = self.own_ports.borrow().contains(&port);
+        match TcpStream::connect(&addresses[..if is_own { 0 } else { 2 }]).await {
+            Ok(server) if channel.tx.send(&Reply::Done).await.is_ok() => relay(channel, server).await,
+            Ok(_) => {}
+            Err(error) => drop(channel.tx.send(&Reply::Failed(Failure::io(port, error))).await),
+        }
+    }
+}
+
+fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // A restored sandbox may have anything under this name, a pipe too.
+    let _ = fs::remove_file(path);
+    fs::write(path, content)
+}
+
+async fn relay(channel: Channel, mut program: TcpStream) {
+    let _ = program.set_nodelay(true);
+    let ((from_host, to_host), (from_program, to_program)) = (tokio::io::split(channel), program.split());
+    let mut outward = std::pin::pin!(pour(from_program, to_host));
+    let mut inward = std::pin::pin!(pour(from_host, to_program));
+    tokio::select! {
+        _ = &mut outward => drop(inward.await),
+        poured = &mut inward => if poured.is_ok() {
+            let _ = tokio::time::timeout(LINGER, outward).await;
+        },
+    }
+}
+
+async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    let poured = tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+    to.shutdown().await.and(poured.map(drop))
+}

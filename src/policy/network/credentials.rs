@@ -1,0 +1,121 @@
+//! `[[credentials]]`: where each secret comes from, and which requests may carry it.
+
+use std::path::PathBuf;
+
+use http::HeaderName;
+use serde::Deserialize;
+
+use super::scope::{Scope, Words};
+use super::{Phase, Request};
+use crate::api::{Destination, HostPattern, Secret};
+use crate::policy::config::HostFile;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CredentialSpec {
+    host: HostPattern,
+    from_env: Option<String>,
+    from_file: Option<HostFile>,
+    from_command: Option<Words>,
+    env: Option<String>,
+    header: Option<String>,
+    format: Option<String>,
+    methods: Option<Words>,
+    paths: Option<Words>,
+    phase: Option<Phase>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Credential {
+    pub host: HostPattern,
+    pub source: SecretSource,
+    /// The variable that holds the placeholder inside.
+    pub variable: Option<String>,
+    pub header: HeaderName,
+    format: String,
+    scope: Scope,
+    phase: Option<Phase>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum SecretSource {
+    Env(String),
+    File(PathBuf),
+    /// A program and its arguments.
+    Command(Vec<String>),
+    /// Found in a package manager's settings.
+    Known(Secret),
+}
+
+impl CredentialSpec {
+    pub fn compile(self) -> Result<Credential, String> {
+        if self.host.exact().is_none() {
+            return Err("a credential's `host` is one host, and no wildcard".into());
+        }
+        let variable = self.env.or(self.from_env.clone());
+        let is_variable =
+            |name: &&String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if let Some(name) = variable.iter().chain(&self.from_env).find(|name| !is_variable(name)) {
+            return Err(format!("{name:?} is not a variable's name, such as EXAMPLE_TOKEN"));
+        }
+        let source = match (self.from_env, self.from_file, self.from_command) {
+            (Some(name), None, None) => SecretSource::Env(name),
+            (None, Some(file), None) => SecretSource::File(file.0),
+            (None, None, Some(Words::One(line))) => {
+                SecretSource::Command(vec!["/bin/sh".into(), "-c".into(), line])
+            }
+            (None, None, Some(Words::Many(words))) if !words.is_empty() => SecretSource::Command(words),
+            _ => {
+                return Err(
+                    "a credential needs exactly one of `from_env`, `from_file` and `from_command`".into()
+                );
+            }
+        };
+        let header = self.header.as_deref().unwrap_or("Authorization");
+        let header: HeaderName = header.parse().map_err(|_| format!("{header:?} is not a header's name"))?;
+        let usual = if header == http::header::AUTHORIZATION { "Bearer {}" } else { "{}" };
+        let format = self.format.unwrap_or_else(|| usual.into());
+        if format.matches("{}").count() != 1 || format.contains(char::is_control) {
+            return Err("a credential's `format` is one line, with `{}` once for the secret".into());
+        }
+        let scope = Scope::new(self.methods, self.paths)?;
+        Ok(Credential { host: self.host, source, variable, header, format, scope, phase: self.phase })
+    }
+}
+
+impl Credential {
+    /// A registry's login, for downloads alone. `scheme` is `Basic` or `Bearer`.
+    pub fn of_registry(registry: Destination, scheme: &str, secret: Secret) -> Self {
+        Self {
+            host: registry.into(),
+            source: SecretSource::Known(secret),
+            variable: None,
+            header: http::header::AUTHORIZATION,
+            format: format!("{scheme} {{}}").trim_start().into(),
+            scope: Scope::downloads(),
+            phase: None,
+        }
+    }
+
+    /// For the audit log and for messages.
+    pub fn name(&self) -> String {
+        self.variable.clone().unwrap_or_else(|| format!("the credential for {}", self.host))
+    }
+
+    /// It is no secret, and the same in every sandbox, so a file that holds it works after a restore.
+    pub fn placeholder(&self) -> Option<String> {
+        self.variable.as_ref().map(|name| format!("fumehood_placeholder_{}", name.to_ascii_lowercase()))
+    }
+
+    pub fn formatted(&self, secret: &str) -> String {
+        self.format.replace("{}", secret)
+    }
+
+    pub fn is_for(&self, phase: Phase) -> bool {
+        self.phase.is_none_or(|own| own == phase)
+    }
+
+    pub fn covers(&self, phase: Phase, request: &Request) -> bool {
+        self.is_for(phase) && self.scope.surely_holds(request)
+    }
+}

@@ -1,0 +1,109 @@
+//! Joining a new sandbox to the proxy, and `policy check`.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::boot::Blueprint;
+use super::guest::Guest;
+use super::{Context, Service};
+use crate::api::{List, Question, Result, Ruling, SandboxId};
+use crate::egress::presets::{Findings, OnHost, Pristine};
+use crate::egress::{self, Egress, Terms};
+use crate::image::{Template, host};
+use crate::policy::network::{Phase, Reach};
+use crate::wire::Request;
+
+impl Service {
+    /// The guest must be as its template made it.
+    pub(super) async fn egress_for(
+        &self,
+        context: &Context,
+        blueprint: &Blueprint,
+        id: &SandboxId,
+        phase: Phase,
+        guest: &Guest,
+    ) -> Result<Arc<Egress>> {
+        let (reach, session) = (blueprint.reach(phase), context.session.clone());
+        let run = |script: &'static str| {
+            let output = async move { guest.run_aside(script, "/", Vec::new()).await.ok()? };
+            output.map(|output| output.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())).boxed()
+        };
+        let pristine = match &blueprint.template {
+            Template::Host(_) => None,
+            Template::Image(fitted) => Some(Pristine {
+                image: &fitted.image.id,
+                is_users_choice: blueprint.is_users_choice,
+                cargo_home: fitted.env.get("CARGO_HOME").map(String::as_str),
+                run: &run,
+            }),
+        };
+        let findings = self.find_registries(context, &reach, pristine.as_ref()).await;
+        let terms = Terms {
+            id: id.clone(),
+            project: context.project.clone(),
+            caller: context.caller().clone(),
+            policy: Box::new(move || session.policy()),
+            secrets: context.secrets.clone(),
+            gate: self.gate.clone(),
+            reach,
+            findings,
+        };
+        Egress::new(terms, guest.tasks().clone())
+    }
+
+    async fn find_registries(
+        &self,
+        context: &Context,
+        reach: &Reach,
+        pristine: Option<&Pristine<'_>>,
+    ) -> Findings {
+        let (caller, presets) = (context.caller(), context.policy.presets(reach));
+        if presets.is_empty() {
+            return Findings::default();
+        }
+        // A project's own virtual environment would bring the project's own settings.
+        let is_users = |folder: &std::path::PathBuf| {
+            let is_projects =
+                |root: &std::path::PathBuf| folder.starts_with(root) && !caller.home.starts_with(root);
+            folder.is_absolute()
+                && ![&context.project.folder].into_iter().chain(&context.project.other_roots).any(is_projects)
+        };
+        let toolchains = host::View::of(&host::Machine { caller, extra: &[], private: &[] }).path;
+        let folders = std::env::split_paths(caller.variable("PATH").unwrap_or_default())
+            .filter(is_users)
+            .chain(toolchains);
+        let host = OnHost { caller, path: std::env::join_paths(folders).unwrap_or_default() };
+        self.registries.find(presets, &host, pristine).await
+    }
+
+    pub async fn check(&self, context: &Context, question: Question) -> Result<Ruling> {
+        let _permit = self.gate.admit(&context.asker(), None, List {})?;
+        let mut reach = Reach {
+            phase: if question.during_setup { Phase::Setup } else { Phase::Agent },
+            ..Reach::default()
+        };
+        let findings = self.find_registries(context, &reach, None).await;
+        reach.registries = findings.registries();
+        let mut ruling = egress::rule(&context.policy, &reach, context.caller(), &question)?;
+        ruling.notes.extend_from_slice(findings.warnings());
+        Ok(ruling)
+    }
+}
+
+/// Opens the sandbox's ways to the proxy. Returns the ports that this takes from it, and any warnings.
+pub async fn hook_up(
+    guest: &Guest,
+    egress: Arc<Egress>,
+    reserves_ports: bool,
+) -> Result<(Vec<u16>, Vec<String>)> {
+    const DNS: u16 = 53;
+    let (hookup, warnings) = egress.hookup()?;
+    let mut reserved: std::collections::BTreeSet<_> = hookup.loopback.iter().map(|(_, port)| *port).collect();
+    if reserves_ports {
+        reserved.extend(egress.policy()?.ports(&egress.reach(), None).into_iter().chain([DNS]));
+    }
+    guest.serve(egress);
+    guest.ask(&Request::HookUp(hookup)).await?;
+    Ok((reserved.into_iter().collect(), warnings))
+}

@@ -1,0 +1,252 @@
+//! `setup`: commands that run in a sandbox of their own, whose files become a snapshot for the real one.
+//!
+//! So no process, connection or right of the set-up is left when the agent begins, and the same snapshot
+//! serves every later `create` with the same inputs.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::boot::{Blueprint, Particulars};
+use super::commands::{self, Attachment, Output};
+use super::content::Content;
+use super::sandbox::{Lease, Sandbox};
+use super::{Context, Service, blocking, snapshots};
+use crate::api::{
+    self, Code, CommandLine, CommandResult, Env, Error, Exec, Name, Progress, Result, SandboxId, Seconds,
+    Signal,
+};
+use crate::image::{Meter, Template};
+use crate::policy::network::Phase;
+use crate::store::SnapshotRecord;
+use crate::wire::Request;
+
+const PREFIX: &str = "setup-";
+const KEY_DIGITS: usize = 24;
+pub const MAX_COMMANDS: usize = 32;
+const COMMAND_TIMEOUT: Seconds = Seconds::of::<3600>();
+/// Results that each project keeps, and for how long: what an unpinned command fetches goes stale.
+const KEPT: usize = 4;
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_LAST_WORDS: usize = 3000;
+
+/// Commands that run together, and all that they run under.
+pub struct Stage {
+    pub commands: Vec<CommandLine>,
+    pub phase: Phase,
+    pub env: Env,
+}
+
+/// Whether only a set-up may give a snapshot this name.
+pub fn is_reserved(name: &str) -> bool {
+    name.strip_prefix(PREFIX)
+        .is_some_and(|key| key.len() == KEY_DIGITS && key.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
+impl Service {
+    /// The snapshot of `content` after the stage's commands. Warnings about the content are added to `warnings`.
+    pub(super) async fn set_up(
+        self: &Arc<Self>,
+        context: &Context,
+        blueprint: &Arc<Blueprint>,
+        stage: Stage,
+        content: Content,
+        deadline: Option<Instant>,
+        warnings: &mut Vec<String>,
+    ) -> Result<SnapshotRecord> {
+        let (digest, about_content) = content.digest().await?;
+        warnings.extend(about_content);
+        let name = key(context, blueprint, &stage, digest);
+        if let Some(known) = self.cached(context, &name).await? {
+            return Ok(known);
+        }
+        let (service, detached, blueprint) = (self.clone(), context.detached(), blueprint.clone());
+        let (job, lines) = (format!("{:?} {name}", context.session.id), context.progress.downgrade());
+        let build = |meter| {
+            Ok(async move {
+                let sandbox =
+                    service.run_stage(&detached, &blueprint, &stage, &content, &meter, lines).await?;
+                meter.begin("saving the set-up", 0);
+                // A workspace that changed meanwhile is not the one that the key stands for.
+                let is_steady = content.digest().await?.0 == digest;
+                let unmatched =
+                    || key(&detached, &blueprint, &stage, blake3::hash(sandbox.0.id().as_bytes()));
+                service.keep(&detached, &sandbox.0, if is_steady { name } else { unmatched() }).await
+            })
+        };
+        self.setups.join(job, &context.progress, deadline, build).await
+    }
+
+    async fn run_stage(
+        &self,
+        context: &Context,
+        blueprint: &Blueprint,
+        stage: &Stage,
+        content: &Content,
+        meter: &Meter,
+        lines: mpsc::WeakSender<Progress>,
+    ) -> Result<Doomed> {
+        let owner = Some(context.session.id);
+        let own = Particulars {
+            id: SandboxId::random()?,
+            name: None,
+            owner,
+            phase: stage.phase,
+            env: stage.env.clone(),
+        };
+        let sandbox = Doomed(Lease::new(self.boot(context, blueprint, own, content).await?.0));
+        let mut started = Vec::new();
+        for command in &stage.commands {
+            let shown = api::abridged(command, 200);
+            meter.begin(format!("running `{shown}`"), 0);
+            let (result, last_words) = self.run_command(context, &sandbox.0, command, &lines).await?;
+            if result.exit_code != Some(0) {
+                let code =
+                    if stage.phase == Phase::Setup { Code::Unavailable } else { Code::InvalidArgument };
+                return Err(Error {
+                    code,
+                    message: failure(context, stage.phase, &shown, &result, &last_words),
+                });
+            }
+            started.push(result.process_id.0);
+        }
+        for pid in started {
+            sandbox.0.guest.ask(&Request::Signal { pid, signal: Signal::KILL.number() }).await?;
+        }
+        Ok(sandbox)
+    }
+
+    /// Its result, and the end of its output.
+    async fn run_command(
+        &self,
+        context: &Context,
+        sandbox: &Arc<Sandbox>,
+        command: &CommandLine,
+        lines: &mpsc::WeakSender<Progress>,
+    ) -> Result<(CommandResult, String)> {
+        let request = Exec {
+            sandbox_id: sandbox.id().clone().into(),
+            command: command.clone(),
+            timeout_seconds: Some(COMMAND_TIMEOUT),
+            cwd: None,
+            env: None,
+            stdin: None,
+            wait_seconds: None,
+            background: None,
+        };
+        let permit = self.gate.admit(&context.asker(), Some(sandbox.id()), request)?;
+        let ((_, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
+        let gather = async {
+            let mut last_words = Vec::new();
+            while let Some(Output::Stdout(bytes) | Output::Stderr(bytes)) = printed.recv().await {
+                if let Some(lines) = lines.upgrade() {
+                    for line in String::from_utf8_lossy(&bytes).lines() {
+                        let _ = lines.send(Progress::Line(api::abridged(line, 1000).into())).await;
+                    }
+                }
+                last_words.extend(bytes);
+                last_words.drain(..last_words.len().saturating_sub(MAX_LAST_WORDS));
+            }
+            String::from_utf8_lossy(&last_words).into_owned()
+        };
+        let (result, last_words) = tokio::join!(
+            commands::attach((Lease::new(sandbox.clone()), permit), Attachment { input, output }),
+            gather
+        );
+        Ok((result?, last_words))
+    }
+
+    async fn keep(&self, context: &Context, sandbox: &Sandbox, name: Name) -> Result<SnapshotRecord> {
+        let saved = snapshots::save(&self.store, sandbox, Some(name.clone())).await;
+        // Another client may have been saving the very same, and have yet to finish.
+        let is_anothers = saved.as_ref().is_err_and(|error| error.code == Code::Conflict);
+        let name = match is_anothers && self.cached(context, &name).await?.is_none() {
+            true => {
+                let own = format!(
+                    "{PREFIX}{:.KEY_DIGITS$}",
+                    blake3::hash(sandbox.id().as_bytes()).to_hex().as_str()
+                );
+                let own: Name = own.parse().map_err(Error::internal)?;
+                snapshots::save(&self.store, sandbox, Some(own.clone())).await.map(|_| own)?
+            }
+            false if is_anothers => name,
+            false => saved.map(|_| name)?,
+        };
+        self.cached(context, &name)
+            .await?
+            .ok_or_else(|| Error::unavailable("the set-up's snapshot was destroyed meanwhile. Try again"))
+    }
+
+    /// It also removes the project's results that are too old or too many.
+    async fn cached(&self, context: &Context, name: &Name) -> Result<Option<SnapshotRecord>> {
+        let (store, project, name) =
+            (self.store.clone(), context.project.folder.to_string_lossy().into_owned(), name.clone());
+        blocking(move || {
+            let mut results = store.snapshots(Some(&project), None)?;
+            results.retain(|record| record.info.name.as_deref().is_some_and(is_reserved));
+            let mut found = None;
+            for (rank, record) in results.into_iter().rev().enumerate() {
+                let taken = humantime::parse_rfc3339(&record.info.created_at);
+                if rank >= KEPT || !taken.is_ok_and(|taken| taken + KEPT_FOR > SystemTime::now()) {
+                    store.remove(&record.info.snapshot_id)?;
+                } else if record.info.name.as_ref() == Some(&name) {
+                    found = Some(record);
+                }
+            }
+            Ok(found)
+        })
+        .await
+    }
+}
+
+/// A sandbox that ends when this is dropped.
+struct Doomed(Lease);
+
+impl Drop for Doomed {
+    fn drop(&mut self) {
+        self.0.end("its set-up was over");
+    }
+}
+
+fn key(
+    context: &Context,
+    blueprint: &Blueprint,
+    Stage { commands, phase, env }: &Stage,
+    content: blake3::Hash,
+) -> Name {
+    let path = if let Template::Host(view) = &blueprint.template { &view.path[..] } else { &[] };
+    let network = context.policy.network_fingerprint(&blueprint.reach(*phase));
+    // An embedded sandbox keeps no owners, so its result would not do for a container.
+    let inputs = format!(
+        "{commands:?} {phase:?} {env:?} {content} {:?} {path:?} {network} {}",
+        blueprint.basis,
+        blueprint.runtime.name()
+    );
+    let name = format!("{PREFIX}{:.KEY_DIGITS$}", blake3::hash(inputs.as_bytes()).to_hex().as_str());
+    name.parse().expect("letters, digits and a hyphen make a name")
+}
+
+fn failure(
+    context: &Context,
+    phase: Phase,
+    command: &str,
+    result: &CommandResult,
+    last_words: &str,
+) -> String {
+    let end = match result.exit_code.filter(|_| !result.timed_out) {
+        Some(code) => format!("exited with {code}"),
+        None => format!("ran for its {COMMAND_TIMEOUT} seconds"),
+    };
+    let remedy = match phase {
+        Phase::Setup => format!("It is the user's, from `setup` in {}", context.policy.source.display()),
+        Phase::Agent => "Correct `setup`, or create a sandbox without it and run the command there".into(),
+    };
+    let reasons = result.blocked.iter().map(|blocked| &blocked.reason).chain(&result.notes);
+    let reasons: String = reasons.map(|reason| format!("\n{reason}")).collect();
+    format!(
+        "the set-up command `{command}` {end}, so no sandbox was made. {remedy}.{reasons}\nIts output ended:\n{}",
+        api::printable(last_words.trim())
+    )
+}

@@ -1,0 +1,29 @@
+//! The sandbox's only way out: channels that the guest opens to the host's proxy.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The largest [`Outbound`] frame.
+pub const OUTBOUND_LIMIT: usize = 1024;
+
+/// What programs need in order to find the proxy and to trust it. None of it is secret.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Hookup {
+    /// For every command, beneath its own. The guest adds those that name the proxy.
+    pub env: Vec<(String, String)>,
+    /// Paths are absolute, or begin with `~`.
+    pub files: Vec<(String, ByteBuf)>,
+    /// Registries on the host's loopback, which get the same port on the sandbox's.
+    pub loopback: Vec<(String, u16)>,
+}
+
+/// The first frame on a channel that the guest opens.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Outbound {
+    /// The rest is a connection from a program that speaks to an HTTP proxy.
+    Proxy,
+    /// The rest is a connection from a program that takes itself to be speaking to this host.
+    Direct { host: String, port: u16 },
+    /// Answered by a `Vec<u16>` of the ports that may be allowed for this name. No name server is asked.
+    Lookup { name: String },
+}
