@@ -9,25 +9,28 @@ cache=$2
 run=$cache/run
 registry=127.0.0.1:5871
 engine_cgroup=fumehood-ci-engine
+in_image=ca-certificates,curl,git,nodejs,procps,python3,python3-venv
+rootfs=$cache/debian-$(cksum <<<"$in_image" | cut -d' ' -f1).tar
 
 apt_install() {
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
 install() {
-    local packages=(apache2-utils busybox-static curl docker-registry docker.io git mmdebstrap python3
-        python3-venv shellcheck util-linux)
+    local packages=(apache2-utils busybox-static curl docker-registry docker.io git golang-go mmdebstrap nodejs
+        openjdk-17-jdk-headless openssh-client python3 python3-pip python3-venv shellcheck util-linux)
     if ! dpkg -s "${packages[@]}" runsc >/dev/null 2>&1; then
         add_backports
         apt-get update -qq || true # A third party's source may be out of reach. Installing tells.
         apt_install "${packages[@]}"
         apt_install -t bookworm-backports runsc
     fi
+    # Other makers' Node brings its own.
+    command -v npm >/dev/null || apt_install npm
     mkdir -p "$cache"
-    if [ ! -f "$cache/debian.tar" ]; then
-        mmdebstrap --quiet --variant=minbase --include=ca-certificates,curl,git,procps,python3,python3-venv \
-            bookworm "$cache/partial.tar" "$(debian_mirror)"
-        mv "$cache/partial.tar" "$cache/debian.tar"
+    if [ ! -f "$rootfs" ]; then
+        mmdebstrap --quiet --variant=minbase --include="$in_image" bookworm "$cache/partial.tar" "$(debian_mirror)"
+        mv "$cache/partial.tar" "$rootfs"
     fi
 }
 
@@ -83,7 +86,7 @@ END
     serve registry "curl -sf --noproxy 127.0.0.1 http://$registry/v2/" docker-registry serve "$run/registry.yml"
     serve dockerd "${docker[*]} info" /usr/sbin/dockerd --config-file "$run/daemon.json" ${cap:+"$cap"}
     # The engine keeps no copy, so every runtime has to pull it.
-    { "${docker[@]}" import "$cache/debian.tar" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
+    { "${docker[@]}" import "$rootfs" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
 }
 

@@ -3,6 +3,7 @@
 mod engine;
 mod mcp;
 mod registry;
+mod site;
 mod world;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
+pub use self::site::Site;
 pub use self::world::World;
 
 /// One way of making sandboxes. A new runtime adds a line here, and no test changes.
@@ -37,10 +39,18 @@ pub enum Need {
     Runtime,
     MemoryLimit,
     CpuLimit,
-    /// In the sandbox, as are the next two.
+    /// In the sandbox, as are those up to `Ssh`.
     Git,
     Python,
+    Pip,
     Curl,
+    Node,
+    Npm,
+    Go,
+    Java,
+    Ssh,
+    /// A Rust toolchain that this user can read.
+    Cargo,
     /// The official Python client, and an unpacked project that we did not write.
     PythonClient,
     /// `docker-registry`, `htpasswd` and a static `busybox`, from which a test makes and serves its own images.
@@ -84,7 +94,18 @@ impl Target {
             (Need::CpuLimit, limits.get("cpus").is_some()),
             (Need::Git, has("git") && Command::new("git").arg("--version").output().is_ok()),
             (Need::Python, has("python3")),
+            (
+                Need::Pip,
+                sandbox.exec("python3 -c 'import ensurepip'")["exit_code"] == 0
+                    && Path::new("/usr/bin/pip3").exists(),
+            ),
             (Need::Curl, has("curl")),
+            (Need::Node, has("node")),
+            (Need::Npm, has("npm")),
+            (Need::Go, has("go")),
+            (Need::Java, has("javac")),
+            (Need::Ssh, has("ssh")),
+            (Need::Cargo, rust_toolchain().is_some()),
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
             (Need::Registry, Registry::is_installed()),
             (Need::OwnEngine, OwnEngine::is_possible()),
@@ -97,6 +118,11 @@ impl Target {
 /// A path from `FUMEHOOD_TEST_<name>`.
 pub fn setting(name: &str) -> Option<PathBuf> {
     std::env::var_os(format!("FUMEHOOD_TEST_{name}")).map(PathBuf::from)
+}
+
+pub fn rust_toolchain() -> Option<PathBuf> {
+    let own = || Some(Path::new(env!("CARGO")).parent()?.parent()?.into());
+    setting("RUST").or_else(own).filter(|folder| folder.join("bin/rustc").exists())
 }
 
 pub fn binary() -> PathBuf {

@@ -37,6 +37,7 @@ fn every_tool_passes_the_gate(world: &World) {
         ("snapshot", sandbox.with(json!({}))),
         ("destroy", sandbox.with(json!({}))),
         ("list", json!({})),
+        ("expose", sandbox.with(json!({"port": 80}))),
     ];
     assert_eq!(
         mcp.request("tools/list", json!({}))["result"]["tools"].as_array().unwrap().len(),

@@ -1,17 +1,22 @@
 mod cli;
 mod commands;
+mod credentials;
 mod docker;
 mod embedded;
 mod engine;
+mod expose;
 mod files;
 mod gate;
 mod images;
 mod life_cycle;
 mod limits;
 mod linux;
+mod network;
 mod protocol;
 mod pulls;
 mod real_client;
+mod registries;
+mod setup;
 mod snapshots;
 mod system;
 mod templates;
@@ -42,7 +47,8 @@ macro_rules! suites {
 
 pub const ALL: &[Suite] = suites! {
     everywhere, false: [commands, files, life_cycle, limits, linux, real_client, snapshots, walls, workspace];
-    on_host_template, false: [cli, gate, protocol, embedded];
+    everywhere, false: [credentials, expose, network, setup];
+    on_host_template, false: [cli, gate, protocol, embedded, registries];
     on_an_image, false: [system];
     on_an_image, true: [images];
     on_embedded_image, true: [pulls, templates];

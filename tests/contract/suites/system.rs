@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Sandbox, World};
+use crate::harness::{Mcp, Sandbox, Site, World};
 use crate::{assert_mentions, cases};
 
 /// A package that does what troubles a sandbox: it adds a user, and gives files away.
@@ -13,7 +13,7 @@ const PACKAGE: &str = r"set -e; mkdir -p /tmp/p/DEBIAN /tmp/p/usr/bin; cd /tmp/p
     chmod 755 DEBIAN/postinst usr/bin/greet
     dpkg-deb --build . ../greeter.deb";
 
-fn restored<'a>(mcp: &'a crate::harness::Mcp, original: &Sandbox<'_>) -> Sandbox<'a> {
+fn restored<'a>(mcp: &'a Mcp, original: &Sandbox<'_>) -> Sandbox<'a> {
     let snapshot = original.call("snapshot", json!({}));
     assert_eq!(snapshot["omitted"], json!([]));
     mcp.create(json!({"from_snapshot": snapshot["snapshot_id"]}))
@@ -28,6 +28,26 @@ fn apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone(world: &World
     assert_mentions!(sandbox.sh(inspect), "hello", " 2750", "install ok installed");
     assert_eq!(restored(&mcp, &sandbox).sh(inspect), sandbox.sh(inspect));
     assert_eq!(mcp.sandbox().exec("greet")["exit_code"], 127);
+}
+
+fn apt_takes_the_hosts_mirror(world: &World) {
+    let site = Site::start(world);
+    site.configure(world, "network.allow = ['@apt']\nnetwork.deny = ['*.org']");
+    let sources = world
+        .write("../sources.list", site.fill("deb https://mirror.example.test:{https}/files bookworm main"));
+    let settings =
+        world.write("../apt.conf", format!("Dir::Etc::SourceList {sources:?}; Dir::Etc::SourceParts \"-\";"));
+    let mcp = Mcp::start(world.fumehood().arg("mcp").env("APT_CONFIG", settings));
+    let sandbox = mcp.sandbox();
+    sandbox.sh(PACKAGE);
+    let package = sandbox.call("read_file", json!({"path": "/tmp/greeter.deb", "encoding": "base64"}));
+    world.sh(&format!(
+        "mkdir ../site; cd ../site; echo {} | base64 -d >g.deb; d=dists/bookworm/main/binary-$(dpkg --print-architecture); mkdir -p $d
+        (dpkg-deb -f g.deb; echo Filename: g.deb; echo Size: {}; echo SHA256: $(sha256sum g.deb | head -c 64)) >$d/Packages",
+        package["content"], package["size"]
+    ));
+    let install = "apt-get update --allow-insecure-repositories && apt-get install -y --allow-unauthenticated greeter && greet";
+    assert!(sandbox.sh(install).ends_with("hello\n"));
 }
 
 fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
@@ -82,6 +102,7 @@ fn no_file_of_the_runtimes_is_free_of_the_limits(world: &World) {
 }
 
 cases! {
+    apt_takes_the_hosts_mirror,
     no_file_of_the_runtimes_is_free_of_the_limits,
     apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone,
     a_snapshot_holds_each_kind_of_change_to_the_image,

@@ -71,8 +71,8 @@ fn the_hosts_sockets_are_out_of_reach(world: &World) {
     assert_mentions!(sandbox.exec(&connect)["stderr"], "ConnectionRefusedError");
     tcp.set_nonblocking(true).unwrap();
     assert_eq!(tcp.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-    // With no route there is nowhere to send to, so nothing is sent to find that out.
-    assert_eq!(sandbox.sh("tail -n +2 /proc/net/route | grep -v ^lo; true"), "");
+    // The only route is to the agent's stand-in addresses, so nothing is sent to find that out.
+    assert_eq!(sandbox.sh(r"tail -n +2 /proc/net/route | grep -Ev '^(lo|proxy0\s000000F0)'; true"), "");
 }
 
 fn sandboxes_do_not_see_each_other(world: &World) {
