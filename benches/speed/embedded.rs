@@ -23,28 +23,45 @@ pub fn measure() {
     }
 }
 
-/// The proportional set size of the daemon, and that of all its descendants, in MiB.
-fn memory(state: &Path) -> (f64, f64) {
-    let read = |pid: &str, file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let field = |pid: &str, file, name| {
-        read(pid, file)
-            .lines()
-            .find_map(|line| Some(line.strip_prefix(name)?.split_whitespace().next()?.to_owned()))
-    };
-    let pss = |pid: &String| {
-        field(pid, "smaps_rollup", "Pss:").expect("the process's memory is readable").parse::<f64>().unwrap()
-            / 1024.0
-    };
-    let pids: Vec<_> = fs::read_dir("/proc")
+fn field(pid: &str, file: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_whitespace().next()?.to_owned()))
+}
+
+fn mebibytes(pid: &str, file: &str, name: &str) -> f64 {
+    field(pid, file, name).expect("the process's memory is readable").parse::<f64>().unwrap() / 1024.0
+}
+
+fn processes() -> Vec<String> {
+    fs::read_dir("/proc")
         .unwrap()
         .flatten()
         .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
+        .collect()
+}
+
+fn daemon(state: &Path) -> String {
     let command_line = format!("fumehood\0daemon\0{}\0", state.display());
-    let mut family = vec![pids.iter().find(|pid| read(pid, "cmdline") == command_line).unwrap()];
+    let is_it = |pid: &String| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|found| found == command_line)
+    };
+    processes().into_iter().find(is_it).unwrap()
+}
+
+/// A line of its status, in MiB.
+pub fn daemon_figure(state: &Path, name: &str) -> f64 {
+    mebibytes(&daemon(state), "status", name)
+}
+
+/// The proportional set size of the daemon, and that of all its descendants, in MiB.
+fn memory(state: &Path) -> (f64, f64) {
+    let (pids, mut family) = (processes(), vec![daemon(state)]);
     for generation in 0.. {
-        let Some(&parent) = family.get(generation) else { break };
-        family.extend(pids.iter().filter(|pid| field(pid, "status", "PPid:").as_ref() == Some(parent)));
+        let Some(parent) = family.get(generation).cloned() else { break };
+        family.extend(
+            pids.iter().filter(|pid| field(pid, "status", "PPid:").as_ref() == Some(&parent)).cloned(),
+        );
     }
-    (pss(family[0]), family[1..].iter().copied().map(pss).sum())
+    let pss = |pid: &String| mebibytes(pid, "smaps_rollup", "Pss:");
+    (pss(&family[0]), family[1..].iter().map(pss).sum())
 }

@@ -5,6 +5,7 @@
 mod client;
 mod docker;
 mod embedded;
+mod network;
 
 use std::path::Path;
 use std::process::Command;
@@ -14,7 +15,8 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 2] = [("embedded", embedded::measure), ("docker", docker::measure)];
+const PARTS: [(&str, fn()); 3] =
+    [("embedded", embedded::measure), ("network", network::measure), ("docker", docker::measure)];
 const WARM_UP: usize = 10;
 /// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
 const SETTLE: Duration = Duration::from_millis(30);
