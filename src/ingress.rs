@@ -76,6 +76,9 @@ impl<S: Site> Entrance<S> {
         .unwrap_or_else(|error| relay::refusal(&error));
         let headers = response.headers_mut();
         CALLS_OUT.into_iter().for_each(|name| drop(headers.remove(name)));
+        for (_, own) in headers.iter_mut().filter(|(name, _)| *name == header::CONTENT_SECURITY_POLICY) {
+            *own = without_reports(own);
+        }
         // Beside any of the site's own. A browser keeps to both.
         let policy = HeaderValue::try_from(page_policy(&hosts, &ports));
         headers.append(
@@ -90,11 +93,13 @@ impl<S: Site> Entrance<S> {
         let near = hyper::upgrade::on(&mut request);
         let is_websocket = relay::strip_hop(request.headers_mut());
         self.keep_own_cookies(request.headers_mut());
+        relay::declare_body(&mut request);
         *request.version_mut() = Version::HTTP_11;
         let failed = |fault| {
             Error::unavailable(format!("the sandbox's server gave no HTTP answer: {}", relay::causes(&fault)))
         };
         let mut client = hyper::client::conn::http1::Builder::new();
+        client.max_headers(relay::MAX_HEADERS);
         let handshake = client
             .preserve_header_case(true)
             .max_buf_size(relay::BUFFER)
@@ -179,6 +184,14 @@ fn check(headers: &HeaderMap, ports: &[u16]) -> Result<()> {
         return Ok(());
     };
     Err(Error::denied(refusal))
+}
+
+/// A browser posts a policy's reports to whatever host it names.
+fn without_reports(policy: &HeaderValue) -> HeaderValue {
+    let directives = policy.to_str().unwrap_or_default().split_inclusive([';', ',']);
+    let kept: String =
+        directives.filter(|directive| !directive.to_ascii_lowercase().contains("report-uri")).collect();
+    kept.try_into().unwrap_or(HeaderValue::from_static(""))
 }
 
 fn page_policy(hosts: &[HostPattern], ports: &[u16]) -> String {

@@ -122,7 +122,7 @@ impl Connection {
             server.fill_buf().await.ok().map(|_| Opening::Other)
         };
         tokio::select! {
-            opening = program.opening() => opening.ok(),
+            opening = program.opening() => opening.ok()?.or(is_tcp_allowed.then_some(Opening::Other)),
             opening = otherwise => opening,
         }
     }

@@ -14,20 +14,11 @@ use crate::policy::Policy;
 use crate::policy::network::{Credential, Phase, Reach, Request, SecretSource};
 
 /// How the names of headers and query parameters that carry a login end, in letters alone.
-const LOGIN_NAMES: [&str; 12] = [
-    "authorization",
-    "apikey",
-    "accesskey",
-    "subscriptionkey",
-    "authkey",
-    "apitoken",
-    "accesstoken",
-    "authtoken",
-    "privatetoken",
-    "jobtoken",
-    "oauthtoken",
-    "clientsecret",
-];
+const LOGIN_NAMES: &str = "authorization apikey accesskey subscriptionkey authkey apitoken accesstoken authtoken \
+    privatetoken jobtoken oauthtoken securitytoken vaulttoken clientsecret password";
+/// Whole names that have innocent uses too. They count if the value is as long as a token.
+const VAGUE_NAMES: [&str; 6] = ["token", "xtoken", "key", "auth", "xauth", "secret"];
+const SHORTEST_TOKEN: usize = 16;
 /// What APIs that take their token as the user name want for a password.
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
 
@@ -53,6 +44,7 @@ pub fn is_safe_way(policy: &Policy, reach: &Reach, Target { to, is_tls }: &Targe
 pub struct Plan<'a> {
     /// All that the host has. Any of them may come back in its answer.
     known: &'a [&'a Credential],
+    phase: Phase,
     additions: Vec<(&'a Credential, HeaderName, Shape)>,
 }
 
@@ -80,7 +72,7 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         let mut additions = Vec::new();
         let Some(host) = known.first().map(|credential| &credential.host) else {
-            return Ok(Self { known, additions });
+            return Ok(Self { known, phase, additions });
         };
         let foreign = |place: &str| {
             let variables: Vec<_> = known
@@ -100,12 +92,14 @@ impl<'a> Plan<'a> {
         let is_usable = |credential: &Credential| is_safe_way && credential.covers(phase, request);
         let query = request.target.split_once('?').map_or("", |(_, query)| query);
         if let Some((name, _)) =
-            url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| is_login(name))
+            url::form_urlencoded::parse(query.as_bytes()).find(|(name, value)| is_login(name, value.len()))
         {
             return Err(foreign(&format!("the query's {:?}", crate::api::abridged(&name, 40))));
         }
         for (name, value) in headers {
-            if !is_login(name.as_str()) && !known.iter().any(|credential| credential.header == name) {
+            if !is_login(name.as_str(), value.len())
+                && !known.iter().any(|credential| credential.header == name)
+            {
                 continue;
             }
             let may_go_there =
@@ -131,7 +125,7 @@ impl<'a> Plan<'a> {
                 additions.push((credential, credential.header.clone(), Shape::Formatted));
             }
         }
-        Ok(Self { known, additions })
+        Ok(Self { known, phase, additions })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -166,22 +160,25 @@ impl<'a> Plan<'a> {
             value.set_sensitive(true);
             headers.insert(name, value);
         }
-        // The host may have kept one from an earlier request, even another sandbox's.
-        for credential in self
-            .known
-            .iter()
-            .filter(|known| !self.additions.iter().any(|(added, ..)| std::ptr::eq(*added, **known)))
-        {
-            let _ = vault.read(credential, caller).await;
+        // The host may have kept one from an earlier request, even another sandbox's. Only a command of
+        // another phase is left alone: it may ask the user for a passphrase.
+        for &credential in self.known {
+            let is_read = self.additions.iter().any(|(added, ..)| std::ptr::eq(*added, credential));
+            if !is_read
+                && (credential.is_for(self.phase) || !matches!(credential.source, SecretSource::Command(_)))
+            {
+                let _ = vault.read(credential, caller).await;
+            }
         }
         Ok(Some(vault.mask()))
     }
 }
 
-fn is_login(name: &str) -> bool {
+fn is_login(name: &str, length: usize) -> bool {
     let letters: String =
         name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
-    LOGIN_NAMES.iter().any(|ending| letters.ends_with(ending))
+    LOGIN_NAMES.split(' ').any(|ending| letters.ends_with(ending))
+        || VAGUE_NAMES.contains(&&*letters) && length >= SHORTEST_TOKEN
 }
 
 fn withheld(credential: &Credential, is_safe_way: bool, request: &Request) -> Error {
@@ -304,6 +301,7 @@ mod tests {
         }
         assert_eq!(sent("/v1/a", &[("X-Api-Key", "theirs")], true), None);
         assert_eq!(sent("/v1/a?x=1&access%5Ftoken=theirs", &[], true), None);
-        assert!(sent("/v1/a?page_token=2", &[("idempotency-key", "1")], true).is_some());
+        assert_eq!(sent("/v1/a?key=theirs-and-long-enough", &[], true), None);
+        assert!(sent("/v1/a?key=name&page_token=2", &[("idempotency-key", "1")], true).is_some());
     }
 }

@@ -18,7 +18,7 @@ use super::opening::Peeked;
 use super::relay::{self, Body};
 use super::upstream::Dialect;
 use super::{Egress, MAX_REQUESTS};
-use crate::api::{Destination, Error, Host, Result};
+use crate::api::{Destination, Error, Host, Result, Secret};
 use crate::gate::{Outbound, Permit};
 use crate::policy::network::{self, Attempt, Use};
 
@@ -130,16 +130,24 @@ impl Connection {
             });
         }
         let (mut head, body) = response.into_parts();
+        if relay::has_transfer_coding(&head.headers) {
+            return Err(Error::unavailable(format!(
+                "{} answered in a transfer coding that was not asked for",
+                target.to
+            )));
+        }
         relay::strip_hop(&mut head.headers);
         head.version = Version::HTTP_11;
-        let body = relay::boxed(body.map_frame(move |frame| {
-            let _held_to_the_end = &turn;
-            frame
-        }));
-        match mask {
-            Some(mask) => mask.response(head, body),
-            None => Ok(Response::from_parts(head, body)),
+        let mut response = Response::from_parts(head, relay::holding(body, turn));
+        if let Some(mask) = mask {
+            response = mask.over(mask::laid_open(response)?);
         }
+        // A company's proxy may quote the request on its error page.
+        let login = egress.route()?.login_for(&target, dialect);
+        if let Some((_, pair)) = login.as_ref().and_then(|login| login.to_str().ok()?.split_once(' ')) {
+            response = Mask::new(&[Secret::new(pair)]).over(response);
+        }
+        Ok(response)
     }
 }
 
@@ -186,6 +194,7 @@ impl Egress {
             headers.remove(name);
         }
         join_cookies(headers);
+        relay::declare_body(&mut request);
         let response = self.upstream.send(self, target, dialect, request).await?;
         if response.status() == StatusCode::UNAUTHORIZED && mask.is_some() {
             self.vault.expire();
@@ -229,6 +238,8 @@ fn check_form(head: &Parts, to: &Destination) -> Result<()> {
     let method = head.method.as_str().to_ascii_uppercase();
     if ["CONNECT", "TRACE", "TRACK"].contains(&method.as_str()) || !head.uri.path().starts_with('/') {
         return Err(Error::denied(format!("a request to {to} must be for a path, and no CONNECT or TRACE")));
+    } else if relay::has_transfer_coding(&head.headers) {
+        return Err(Error::denied(format!("a request to {to} may have no transfer coding but `chunked`")));
     }
     Ok(())
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use http::Response;
 use http::header::{self, HeaderMap, HeaderValue};
-use http::response::{Parts, Response};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Bytes, Frame};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -37,8 +37,12 @@ pub struct Mask {
 
 impl Mask {
     pub fn new(secrets: &[Secret]) -> Self {
-        let mut forms: Vec<_> =
-            secrets.iter().flat_map(|secret| forms(secret.reveal())).map(String::into_bytes).collect();
+        let mut forms: Vec<_> = secrets
+            .iter()
+            .flat_map(|secret| parts(secret.reveal()))
+            .flat_map(|part| Vec::from_iter(forms(&part)))
+            .map(String::into_bytes)
+            .collect();
         forms.sort();
         forms.dedup();
         Self { forms: forms.into(), ..Self::default() }
@@ -88,39 +92,19 @@ impl Mask {
         }
     }
 
-    /// It fails for a body that cannot be looked into.
-    pub fn response(mut self, mut head: Parts, mut body: Body) -> Result<Response<Body>> {
+    pub fn over(mut self, response: Response<Body>) -> Response<Body> {
+        let (mut head, body) = response.into_parts();
         // They hold the server's own status text.
         head.extensions.clear();
-        head.headers.remove(header::SET_COOKIE);
-        head.headers.remove(header::ACCEPT_RANGES);
         self.headers(&mut head.headers);
         if body.is_end_stream() {
-            return Ok(Response::from_parts(head, body));
-        }
-        let encodings = head
-            .headers
-            .get_all(header::CONTENT_ENCODING)
-            .iter()
-            .map(|name| name.as_bytes().to_ascii_lowercase());
-        match &encodings.filter(|name| name != b"identity").collect::<Vec<_>>()[..] {
-            [] => {}
-            [name] if name.ends_with(b"gzip") => {
-                head.headers.remove(header::CONTENT_ENCODING);
-                head.headers.remove(header::CONTENT_LENGTH);
-                body = gunzipped(body);
-            }
-            _ => {
-                return Err(Error::unavailable(
-                    "the server compressed its answer unasked, in a way that cannot be checked for secrets",
-                ));
-            }
+            return Response::from_parts(head, body);
         }
         let frames = BodyStream::new(body)
             .map(Some)
             .chain(stream::iter([None]))
             .flat_map(move |frame| stream::iter(self.frames(frame)));
-        Ok(Response::from_parts(head, relay::boxed(StreamBody::new(frames))))
+        Response::from_parts(head, relay::boxed(StreamBody::new(frames)))
     }
 
     /// `None` is the end.
@@ -137,6 +121,26 @@ impl Mask {
         trailers.iter_mut().for_each(|trailers| self.headers(trailers));
         let data = (!data.is_empty()).then(|| Frame::data(data.into()));
         data.into_iter().chain(trailers.map(Frame::trailers)).map(Ok).collect()
+    }
+}
+
+/// An answer from a host that has a credential, in a form that a mask can search, and with no cookie.
+pub fn laid_open(mut response: Response<Body>) -> Result<Response<Body>> {
+    let (is_empty, headers) = (response.body().is_end_stream(), response.headers_mut());
+    headers.remove(header::SET_COOKIE);
+    headers.remove(header::ACCEPT_RANGES);
+    let encodings =
+        headers.get_all(header::CONTENT_ENCODING).iter().map(|name| name.as_bytes().to_ascii_lowercase());
+    match &encodings.filter(|name| name != b"identity" && !is_empty).collect::<Vec<_>>()[..] {
+        [] => Ok(response),
+        [name] if name == b"gzip" || name == b"x-gzip" => {
+            headers.remove(header::CONTENT_ENCODING);
+            headers.remove(header::CONTENT_LENGTH);
+            Ok(response.map(gunzipped))
+        }
+        _ => Err(Error::unavailable(
+            "the server compressed its answer unasked, in a way that cannot be checked for secrets",
+        )),
     }
 }
 
@@ -158,6 +162,17 @@ fn gunzipped(body: Body) -> Body {
     relay::boxed(StreamBody::new(ReaderStream::with_capacity(decoder, 32 << 10).map_ok(Frame::data)))
 }
 
+/// A secret, and if it is a Basic login, whichever of its two halves could be a token.
+fn parts(secret: &str) -> Vec<String> {
+    let pair =
+        BASE64_STANDARD.decode(secret).ok().and_then(|pair| String::from_utf8(pair).ok()).unwrap_or_default();
+    let (user, password) = pair.split_once(':').unwrap_or_default();
+    let halves = [(user, 2 * SHORTEST_FORM), (password, SHORTEST_FORM)]
+        .into_iter()
+        .filter(|(half, least)| half.len() >= *least);
+    halves.map(|(half, _)| half).chain([secret]).map(Into::into).collect()
+}
+
 /// A secret as it is, and as it would stand in a URL, in JSON, in HTML, and at any place in base64.
 fn forms(secret: &str) -> impl Iterator<Item = String> {
     let json = serde_json::Value::from(secret).to_string();
@@ -168,6 +183,8 @@ fn forms(secret: &str) -> impl Iterator<Item = String> {
         json.into(),
         secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;"),
     ];
+    // Encoders differ on what they escape, and how. None touches these stretches.
+    encoded.extend(secret.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).map(Into::into));
     for (offset, engine) in (0..3usize)
         .flat_map(|offset| [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD].map(|engine| (offset, engine)))
     {
@@ -181,7 +198,6 @@ fn forms(secret: &str) -> impl Iterator<Item = String> {
 
 #[cfg(test)]
 mod tests {
-    use base64::prelude::BASE64_STANDARD;
     use proptest::prelude::*;
 
     use super::*;
@@ -206,6 +222,15 @@ mod tests {
         for text in basic.iter().map(String::as_str).chain(["abab%2Fc%2Bdef-secret", r"abab\/c+def-secret"]) {
             assert!(masked(text, 100).matches('*').count() >= SECRET.len(), "{text}");
         }
+    }
+
+    #[test]
+    fn no_escaping_and_no_basic_login_shows_the_body_of_a_secret() {
+        for text in ["abab/c%2Bdef-secret", r"abab/c\u002Bdef-secret"] {
+            assert!(masked(text, 100).ends_with("B**********"), "{text}");
+        }
+        let mut mask = Mask::new(&[Secret::new(BASE64_STANDARD.encode("me:password"))]);
+        assert_eq!(mask.push(b"bad login me:password."), b"bad login me:********.");
     }
 
     proptest! {

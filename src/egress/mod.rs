@@ -7,6 +7,7 @@ mod authority;
 mod connection;
 mod credentials;
 mod exchange;
+mod half_close;
 mod hookup;
 mod mask;
 mod opening;

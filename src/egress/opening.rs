@@ -38,15 +38,18 @@ impl Peeked {
         Self { stream: Box::new(stream), seen: Vec::new() }
     }
 
-    /// Cancel-safe. It fails if the program hangs up first.
-    pub async fn opening(&mut self) -> io::Result<Opening> {
+    /// Cancel-safe. `None` if the program ends without a word.
+    pub async fn opening(&mut self) -> io::Result<Option<Opening>> {
         loop {
             if let Some(opening) = classify(&self.seen) {
-                return Ok(opening);
+                return Ok(Some(opening));
             }
             self.seen.reserve(4096);
             if self.stream.read_buf(&mut self.seen).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+                return Ok(self
+                    .seen
+                    .first()
+                    .map(|&first| if first == TLS_HANDSHAKE { Opening::Malformed } else { Opening::Other }));
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What any HTTP intermediary does, whichever way it faces.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -12,6 +13,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio_util::sync::CancellationToken;
 
+use super::half_close::{PATIENCE, Patient, Requests};
 use crate::api::{self, Code, Error};
 use crate::wire::Transport;
 
@@ -22,6 +24,7 @@ pub type Body = UnsyncBoxBody<Bytes, Fault>;
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a head, and for what waits to be passed on.
 pub const BUFFER: usize = 128 << 10;
+pub const MAX_HEADERS: usize = 500;
 
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
@@ -59,18 +62,48 @@ pub async fn serve<A: Future<Output = Response<Body>> + Send + 'static>(
     let mut server = auto::Builder::new(tasks.clone());
     let mut http1 = server.http1();
     http1.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER);
-    http1.preserve_header_case(true).auto_date_header(false);
+    http1.max_headers(MAX_HEADERS).preserve_header_case(true).auto_date_header(false);
     server
         .http2()
         .max_concurrent_streams(64)
         .max_send_buf_size(BUFFER)
         .max_header_list_size(64 << 10)
         .auto_date_header(false);
+    let requests = Arc::new(Requests::default());
+    let connection = TokioIo::new(Patient::new(connection, requests.clone()));
     let service = hyper::service::service_fn(move |request| {
-        let answer = answer(request);
-        async { Ok::<_, std::convert::Infallible>(answer.await) }
+        let (under_way, answer) = (requests.begin(), answer(request));
+        async { Ok::<_, std::convert::Infallible>(answer.await.map(|body| holding(body, under_way))) }
     });
-    let _ = server.serve_connection_with_upgrades(TokioIo::new(connection), service).await;
+    let _ = server.serve_connection_with_upgrades(connection, service).await;
+}
+
+/// The same body, which keeps `held` until it is dropped.
+pub fn holding(
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<Fault>> + Send + 'static,
+    held: impl Send + 'static,
+) -> Body {
+    // Unlike `map_frame`, this keeps the body's length known.
+    let keep = move |fault: Fault| {
+        let _ = &held;
+        fault
+    };
+    body.map_err(Into::into).map_err(keep).boxed_unsync()
+}
+
+/// Whether it is coded in a way that the next hop would not be told of.
+pub fn has_transfer_coding(headers: &HeaderMap) -> bool {
+    headers
+        .get_all(header::TRANSFER_ENCODING)
+        .iter()
+        .any(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
+}
+
+/// Hyper would send a GET of unknown length without its body.
+pub fn declare_body(request: &mut http::Request<impl hyper::body::Body>) {
+    if !request.body().is_end_stream() && !request.headers().contains_key(header::CONTENT_LENGTH) {
+        request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
 }
 
 pub fn boxed(body: impl hyper::body::Body<Data = Bytes, Error: Into<Fault>> + Send + 'static) -> Body {
@@ -126,9 +159,8 @@ pub fn strip_hop(headers: &mut HeaderMap) -> bool {
     is_websocket
 }
 
-/// Carries bytes both ways until both sides have finished.
-pub async fn splice(mut near: impl Transport, mut far: impl Transport) {
-    let _ = tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, BUFFER / 2, BUFFER / 2).await;
+pub async fn splice(near: impl Transport, far: impl Transport) {
+    crate::wire::splice(near, far, [PATIENCE; 2]).await;
 }
 
 /// The two connections of a WebSocket, once both have sent their last HTTP.

@@ -7,7 +7,7 @@ use url::{Position, Url};
 use super::exchange::Target;
 use super::{credentials, route};
 use crate::api::{Caller, Destination, Error, Host, Question, Result, Ruling, WEB_PORTS};
-use crate::policy::network::{Attempt, Reach, Request, Use};
+use crate::policy::network::{Attempt, Reach, Registry, Request, Use};
 use crate::policy::{EGRESS, Facts, Policy};
 
 pub fn rule(policy: &Policy, reach: &Reach, caller: &Caller, question: &Question) -> Result<Ruling> {
@@ -25,9 +25,10 @@ pub fn rule(policy: &Policy, reach: &Reach, caller: &Caller, question: &Question
     let by = match verdict.and_then(|by| guarded.map(|_| by)) {
         Ok(by) => by,
         Err(refusal) => {
-            let has_presets = !reach.registries.is_empty();
-            let notes = has_presets
-                .then(|| "a preset also allows the hosts where its registry says that its files are".into());
+            let learnt = |known: &Registry| Registry { at: to.clone(), is_pinned: false, ..known.clone() };
+            let wider = Reach { registries: reach.registries.iter().map(learnt).collect(), ..reach.clone() };
+            let notes = (address.is_none() && policy.judge(&wider, &attempt).is_ok())
+                .then(|| "a preset would allow it, if its registry says that its files are there".into());
             return Ok(Ruling { allowed: false, reason: refusal.message, notes: Vec::from_iter(notes) });
         }
     };

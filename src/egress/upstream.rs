@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::{Request, Response, Uri, header};
+use http::{HeaderValue, Request, Response, Uri, header};
 use hyper::body::Incoming;
 use hyper::rt::ReadBufCursor;
 use hyper_util::client::legacy::Client;
@@ -15,7 +15,7 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
 use super::exchange::Target;
-use super::relay::{BUFFER, Body, causes};
+use super::relay::{BUFFER, Body, MAX_HEADERS, causes};
 use super::route::{Link, Route};
 use super::{Egress, lock};
 use crate::api::{Destination, Error, Result};
@@ -61,6 +61,7 @@ impl Upstream {
                 .http1_preserve_header_case(true)
                 .http1_title_case_headers(true)
                 .http1_max_buf_size(2 * BUFFER);
+            builder.http1_max_headers(MAX_HEADERS).http2_max_header_list_size(64 << 10);
             builder.http2_only(dialect == Dialect::Http2).build(Connector { route: route.clone(), dialect })
         });
         Ok(slot.insert(Arc::new(Pools { route, clients })).clone())
@@ -74,8 +75,7 @@ impl Upstream {
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>> {
         let pools = self.pools(egress)?;
-        let proxy = pools.route.proxy_for(&target.to, true).filter(|_| goes_whole(target, dialect));
-        let login = proxy.and_then(|proxy| proxy.basic_auth().cloned());
+        let login = pools.route.login_for(target, dialect);
         request.headers_mut().extend(login.map(|login| (header::PROXY_AUTHORIZATION, login)));
         pools.clients[dialect as usize].request(request).await.map_err(|fault| {
             let chain = std::iter::successors(Some(&fault as &dyn std::error::Error), |error| error.source());
@@ -85,6 +85,13 @@ impl Upstream {
                 Error::unavailable(format!("{} gave no answer: {}", target.to, causes(&fault)))
             })
         })
+    }
+}
+
+impl Route {
+    /// The header that a request carries for a company's proxy.
+    pub fn login_for(&self, target: &Target, dialect: Dialect) -> Option<HeaderValue> {
+        self.proxy_for(&target.to, true).filter(|_| goes_whole(target, dialect))?.basic_auth().cloned()
     }
 }
 

@@ -231,6 +231,14 @@ impl Act for Expose {
     }
 }
 
+impl Act for api::Question {
+    const TOOL: &'static str = "policy check";
+
+    fn summary(&self) -> Summary<'_> {
+        Summary::default()
+    }
+}
+
 /// Something that a sandbox would send out.
 pub struct Outbound {
     pub attempt: Attempt,

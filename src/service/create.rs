@@ -140,8 +140,14 @@ impl Service {
         let (blueprint, warning) = self.draw(context, &permit, recipe, snapshot.as_ref(), deadline).await?;
         let mut warnings = Vec::from_iter(warning);
 
-        // A snapshot's files and a caller's variables could each put the caller's own code into the user's set-up.
-        if !users_setup.is_empty() && snapshot.is_none() {
+        // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
+        let is_due = !users_setup.is_empty() && snapshot.is_none();
+        if is_due && !blueprint.is_users_choice {
+            warnings.push(
+                "the user's `setup` was not run: it runs only on a template, or on their default image"
+                    .into(),
+            );
+        } else if is_due {
             let mut rest = None;
             if let (Some(folder), Some(patterns)) = (&mut content.folder, &context.policy.setup_inputs) {
                 let (inputs, others) = folder.split(patterns)?;

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use super::boot::Blueprint;
 use super::guest::Guest;
 use super::{Context, Service};
-use crate::api::{List, Question, Result, Ruling, SandboxId};
+use crate::api::{Question, Result, Ruling, SandboxId};
 use crate::egress::presets::{Findings, OnHost, Pristine};
 use crate::egress::{self, Egress, Terms};
 use crate::image::{Template, host};
@@ -52,7 +52,7 @@ impl Service {
         Egress::new(terms, guest.tasks().clone())
     }
 
-    async fn find_registries(
+    pub(super) async fn find_registries(
         &self,
         context: &Context,
         reach: &Reach,
@@ -78,7 +78,7 @@ impl Service {
     }
 
     pub async fn check(&self, context: &Context, question: Question) -> Result<Ruling> {
-        let _permit = self.gate.admit(&context.asker(), None, List {})?;
+        let question = self.gate.admit(&context.asker(), None, question)?;
         let mut reach = Reach {
             phase: if question.during_setup { Phase::Setup } else { Phase::Agent },
             ..Reach::default()

@@ -58,7 +58,8 @@ impl Service {
     ) -> Result<SnapshotRecord> {
         let (digest, about_content) = content.digest().await?;
         warnings.extend(about_content);
-        let name = key(context, blueprint, &stage, digest);
+        let registries = self.find_registries(context, &blueprint.reach(stage.phase), None).await;
+        let name = key(context, blueprint, &stage, &format!("{digest} {:?}", registries.urls()));
         if let Some(known) = self.cached(context, &name).await? {
             return Ok(known);
         }
@@ -71,9 +72,7 @@ impl Service {
                 meter.begin("saving the set-up", 0);
                 // A workspace that changed meanwhile is not the one that the key stands for.
                 let is_steady = content.digest().await?.0 == digest;
-                let unmatched =
-                    || key(&detached, &blueprint, &stage, blake3::hash(sandbox.0.id().as_bytes()));
-                service.keep(&detached, &sandbox.0, if is_steady { name } else { unmatched() }).await
+                service.keep(&detached, &sandbox.0, is_steady.then_some(name)).await
             })
         };
         self.setups.join(job, &context.progress, deadline, build).await
@@ -158,25 +157,19 @@ impl Service {
         Ok((result?, last_words))
     }
 
-    async fn keep(&self, context: &Context, sandbox: &Sandbox, name: Name) -> Result<SnapshotRecord> {
-        let saved = snapshots::save(&self.store, sandbox, Some(name.clone())).await;
-        // Another client may have been saving the very same, and have yet to finish.
-        let is_anothers = saved.as_ref().is_err_and(|error| error.code == Code::Conflict);
-        let name = match is_anothers && self.cached(context, &name).await?.is_none() {
-            true => {
-                let own = format!(
-                    "{PREFIX}{:.KEY_DIGITS$}",
-                    blake3::hash(sandbox.id().as_bytes()).to_hex().as_str()
-                );
-                let own: Name = own.parse().map_err(Error::internal)?;
-                snapshots::save(&self.store, sandbox, Some(own.clone())).await.map(|_| own)?
+    /// Without a `name`, it gets one that no later `create` will look for.
+    async fn keep(&self, context: &Context, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
+        for name in name.into_iter().chain([name_for(sandbox.id())]) {
+            match snapshots::save(&self.store, sandbox, Some(name.clone())).await {
+                // Another client has saved the very same, or has yet to finish.
+                Err(error) if error.code == Code::Conflict => {}
+                saved => drop(saved?),
             }
-            false if is_anothers => name,
-            false => saved.map(|_| name)?,
-        };
-        self.cached(context, &name)
-            .await?
-            .ok_or_else(|| Error::unavailable("the set-up's snapshot was destroyed meanwhile. Try again"))
+            if let Some(record) = self.cached(context, &name).await? {
+                return Ok(record);
+            }
+        }
+        Err(Error::unavailable("the set-up's snapshot was destroyed meanwhile. Try again"))
     }
 
     /// It also removes the project's results that are too old or too many.
@@ -214,7 +207,7 @@ fn key(
     context: &Context,
     blueprint: &Blueprint,
     Stage { commands, phase, env }: &Stage,
-    content: blake3::Hash,
+    content: &str,
 ) -> Name {
     let path = if let Template::Host(view) = &blueprint.template { &view.path[..] } else { &[] };
     let network = context.policy.network_fingerprint(&blueprint.reach(*phase));
@@ -224,6 +217,10 @@ fn key(
         blueprint.basis,
         blueprint.runtime.name()
     );
+    name_for(&inputs)
+}
+
+fn name_for(inputs: &str) -> Name {
     let name = format!("{PREFIX}{:.KEY_DIGITS$}", blake3::hash(inputs.as_bytes()).to_hex().as_str());
     name.parse().expect("letters, digits and a hyphen make a name")
 }

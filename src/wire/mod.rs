@@ -9,6 +9,7 @@ mod frame;
 mod message;
 mod mux;
 mod network;
+mod splice;
 mod tree;
 
 pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
@@ -16,6 +17,7 @@ pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve, serve_and_dial};
 pub use network::{Hookup, OUTBOUND_LIMIT, Outbound};
+pub use splice::splice;
 pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
 
 /// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is

@@ -80,8 +80,15 @@ pub fn read(
     on_host: Option<&str>,
     cargo_home: Option<&str>,
 ) -> Settings {
-    let mut settings =
-        Settings { preset, is_pinned, registries: vec![], logins: vec![], env: vec![], files: vec![] };
+    let mut settings = Settings {
+        preset,
+        is_pinned,
+        registries: vec![],
+        logins: vec![],
+        warnings: vec![],
+        env: vec![],
+        files: vec![],
+    };
     let (first, second) = output.split_once(BREAK).unwrap_or((output, ""));
     let json = || serde_json::from_str(first).unwrap_or_default();
     match preset {
@@ -104,7 +111,9 @@ impl Settings {
         let at = Destination::of_url(&url)?;
         if !url.username().is_empty() || url.password().is_some() {
             let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-            self.log_in(at, "Basic", BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair))));
+            let pair = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)));
+            // The files may be anywhere on that host.
+            [url.path(), "/"].into_iter().for_each(|prefix| self.log_in(at.clone(), prefix, "Basic", &pair));
             url.set_username("").and(url.set_password(None)).ok()?;
         }
         url.set_query(None);
@@ -114,8 +123,8 @@ impl Settings {
         Some(url)
     }
 
-    fn log_in(&mut self, at: Destination, scheme: &str, secret: String) {
-        self.logins.push(Credential::of_registry(at, scheme, Secret::new(secret)));
+    fn log_in(&mut self, at: Destination, prefix: &str, scheme: &str, secret: &str) {
+        self.logins.push((prefix.len(), Credential::of_registry(at, prefix, scheme, Secret::new(secret))));
     }
 
     fn set(&mut self, names: &[&str], value: impl ToString) {
@@ -180,19 +189,28 @@ impl Settings {
         }
         self.set(&["NPM_CONFIG_GLOBALCONFIG"], place("npmrc"));
         self.files.push((place("npmrc"), own_file));
-        for (key, value) in
-            file.lines().flat_map(|line| line.split_once('=')).filter(|(_, value)| !value.contains("${"))
-        {
-            let (prefix, scheme) = match key.trim().rsplit_once(':') {
-                Some((prefix, "_authToken")) => (prefix, "Bearer"),
-                Some((prefix, "_auth")) => (prefix, "Basic"),
+        for (key, value) in file.lines().flat_map(|line| line.split_once('=')) {
+            let (place, scheme) = match key.trim().trim_start_matches('/').rsplit_once(':') {
+                Some((place, "_authToken")) => (place, "Bearer"),
+                Some((place, "_auth")) => (place, "Basic"),
                 _ => continue,
             };
-            let is_its = |url: &&Url| {
-                format!("//{}{}/", url.authority(), url.path()).starts_with(prefix) && prefix.ends_with('/')
+            let (host, prefix) = place.split_at(place.find('/').unwrap_or(place.len()));
+            let Some(at) =
+                self.registries.iter().find(|url| url.authority() == host).and_then(Destination::of_url)
+            else {
+                continue;
             };
-            if let Some(at) = self.registries.iter().find(is_its).and_then(Destination::of_url) {
-                self.log_in(at, scheme, value.trim().trim_matches('"').into());
+            match value.contains("${") {
+                true => self.warnings.push(format!(
+                    "npm's login for {at} is in a variable, and is not sent unless [[credentials]] names that"
+                )),
+                false => self.log_in(
+                    at,
+                    &format!("{}/", prefix.trim_end_matches('/')),
+                    scheme,
+                    value.trim().trim_matches('"'),
+                ),
             }
         }
     }

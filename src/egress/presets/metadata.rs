@@ -47,7 +47,9 @@ impl Survey {
             Some((preset, Url::parse(&format!("{}/{name}", registry.as_str().trim_end_matches('/'))).ok()?))
         };
         let unread: Vec<_> = indexes(&findings).filter_map(page).collect();
-        let logins = findings.settings.iter().flat_map(|settings| settings.logins.clone()).collect();
+        let mut logins: Vec<_> = findings.settings.iter().flat_map(|settings| &settings.logins).collect();
+        logins.sort_by_key(|(length, _)| std::cmp::Reverse(*length));
+        let logins = logins.into_iter().map(|(_, login)| login.clone()).collect();
         Self { unread: unread.into(), latest: Mutex::default(), logins, findings }
     }
 

@@ -33,7 +33,9 @@ pub struct Settings {
     is_pinned: bool,
     /// Without their logins.
     registries: Vec<Url>,
-    logins: Vec<Credential>,
+    /// Each with the length of the path that it is for. The longest that fits is sent.
+    logins: Vec<(usize, Credential)>,
+    warnings: Vec<String>,
     /// What points the sandbox's own manager at them.
     pub(super) env: Vec<(String, String)>,
     pub(super) files: Vec<(String, String)>,
@@ -78,6 +80,7 @@ impl Answers {
             if found.iter().all(|settings| settings.registries.is_empty()) {
                 findings.warnings.push(format!("@{preset} allows nothing: no such package manager, on the host or in the template, named a registry"));
             }
+            findings.warnings.extend(found.iter().flat_map(|settings| settings.warnings.clone()));
             findings.settings.extend(found);
         }
         findings
@@ -146,6 +149,10 @@ impl Findings {
             }
         }
         registries
+    }
+
+    pub fn urls(&self) -> Vec<&str> {
+        self.settings.iter().flat_map(|settings| &settings.registries).map(Url::as_str).collect()
     }
 
     pub fn warnings(&self) -> &[String] {

@@ -15,15 +15,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::task::spawn_local;
 
 use super::Layout;
 use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, Hookup, Outbound, Reply};
 
-const BUFFER: usize = 64 << 10;
-/// How long a program may go on sending once the host has finished.
+/// How long a program may be silent once the host has finished. The other way round, the host keeps time.
 const LINGER: Duration = Duration::from_secs(2);
 
 pub fn name_server(has_tun: bool) -> Ipv4Addr {
@@ -221,20 +219,7 @@ fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     fs::write(path, content)
 }
 
-async fn relay(channel: Channel, mut program: TcpStream) {
+async fn relay(channel: Channel, program: TcpStream) {
     let _ = program.set_nodelay(true);
-    let ((from_host, to_host), (from_program, to_program)) = (tokio::io::split(channel), program.split());
-    let mut outward = std::pin::pin!(pour(from_program, to_host));
-    let mut inward = std::pin::pin!(pour(from_host, to_program));
-    tokio::select! {
-        _ = &mut outward => drop(inward.await),
-        poured = &mut inward => if poured.is_ok() {
-            let _ = tokio::time::timeout(LINGER, outward).await;
-        },
-    }
-}
-
-async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    let poured = tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
-    to.shutdown().await.and(poured.map(drop))
+    wire::splice(channel, program, [LINGER, Duration::MAX]).await;
 }

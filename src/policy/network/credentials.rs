@@ -84,15 +84,15 @@ impl CredentialSpec {
 }
 
 impl Credential {
-    /// A registry's login, for downloads alone. `scheme` is `Basic` or `Bearer`.
-    pub fn of_registry(registry: Destination, scheme: &str, secret: Secret) -> Self {
+    /// A registry's login, for downloads whose path begins with `prefix`. `scheme` is `Basic` or `Bearer`.
+    pub fn of_registry(registry: Destination, prefix: &str, scheme: &str, secret: Secret) -> Self {
         Self {
             host: registry.into(),
             source: SecretSource::Known(secret),
             variable: None,
             header: http::header::AUTHORIZATION,
             format: format!("{scheme} {{}}").trim_start().into(),
-            scope: Scope::downloads(),
+            scope: Scope::downloads(prefix),
             phase: None,
         }
     }

@@ -198,7 +198,9 @@ impl Policy {
         let allowed: Vec<_> = self.allowances(reach).collect();
         let credentials: Vec<_> =
             self.credentials.iter().map(|one| (&one.host, &one.source, one.is_for(reach.phase))).collect();
-        format!("{allowed:?} {:?} {:?} {credentials:?}", self.network.deny, self.network.resolve)
+        let rules: Vec<_> =
+            self.rules.egress().map(|rule| (rule.host, rule.scope.to_string(), rule.action)).collect();
+        format!("{allowed:?} {rules:?} {:?} {:?} {credentials:?}", self.network.deny, self.network.resolve)
     }
 }
 

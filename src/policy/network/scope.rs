@@ -5,6 +5,8 @@ use globset::{GlobBuilder, GlobMatcher};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
+const READS: [&str; 2] = ["GET", "HEAD"];
+
 /// What policy sees of an HTTP request.
 #[derive(Debug, Clone)]
 pub struct Request {
@@ -22,7 +24,7 @@ impl Request {
     }
 
     pub fn is_download(&self) -> bool {
-        !self.sends && self.methods.iter().all(|method| ["GET", "HEAD"].contains(&method.as_str()))
+        !self.sends && self.methods.iter().all(|method| READS.contains(&method.as_str()))
     }
 
     /// The path decoded, and that as the most lenient server takes it. `None` if it may lead anywhere.
@@ -62,8 +64,10 @@ impl Scope {
         Ok(Self { methods: each(methods, method)?, paths: each(paths, path)? })
     }
 
-    pub fn downloads() -> Self {
-        Self { methods: Some(vec!["GET".into(), "HEAD".into()]), paths: None }
+    /// Of all whose path begins so.
+    pub fn downloads(prefix: &str) -> Self {
+        let paths = path(&format!("{}*", globset::escape(prefix))).into_iter().collect();
+        Self { methods: Some(READS.map(Into::into).into()), paths: (prefix != "/").then_some(paths) }
     }
 
     pub fn is_everything(&self) -> bool {
@@ -77,8 +81,12 @@ impl Scope {
                 fits(&decoded) && (fits(&lenient) || fits(&(lenient + "/")))
             })
         };
-        self.methods.as_ref().is_none_or(|known| request.methods.iter().all(|method| known.contains(method)))
-            && self.paths.as_ref().is_none_or(fits)
+        // Whoever allows only reading does not mean a GET with a body, or a WebSocket.
+        let has_method = |known: &Vec<String>| {
+            request.methods.iter().all(|method| known.contains(method))
+                && (!request.sends || known.iter().any(|method| !READS.contains(&method.as_str())))
+        };
+        self.methods.as_ref().is_none_or(has_method) && self.paths.as_ref().is_none_or(fits)
     }
 
     pub fn possibly_holds(&self, request: &Request) -> bool {
@@ -90,6 +98,13 @@ impl Scope {
         };
         self.methods.as_ref().is_none_or(|known| request.methods.iter().any(|method| known.contains(method)))
             && self.paths.as_ref().is_none_or(fits)
+    }
+}
+
+impl std::fmt::Display for Scope {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let paths = self.paths.iter().flatten().map(|path| path.strict.glob().glob());
+        formatter.debug_list().entries(self.methods.iter().flatten()).entries(paths).finish()
     }
 }
 

@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.wfile.write(self.rfile.readline().upper())
         self.send_response(200)
         self.send_header('Set-Cookie', 'own=1; Path=/')
+        self.send_header('Content-Security-Policy', 'img-src *; Report-URI http://elsewhere.test')
         self.end_headers()
         self.wfile.write(f'served, cookie {self.headers[\"Cookie\"]}'.encode())
 ThreadingHTTPServer(('127.0.0.1', 8000), Handler).serve_forever()
@@ -73,6 +74,7 @@ fn a_page_is_kept_to_allowed_hosts_and_apart_from_other_sites(world: &World) {
         "https://cdn.example.test",
         "form-action"
     );
+    assert!(!get(world, "", &url).contains("elsewhere"));
     assert_mentions!(get(world, "-A Mozilla/5.0 -b 'another=secret; own=1'", &url), "served, cookie own=1");
     assert_mentions!(
         get(world, "-H 'Sec-Fetch-Site: cross-site' -H 'Sec-Fetch-Dest: document'", &url),

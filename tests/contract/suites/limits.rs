@@ -75,9 +75,13 @@ finally:
 fn a_busy_loop_gets_only_its_share_of_cpu(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"cpus": 0.25}));
+    // It adds up the moments in which it saw the clock move, since gVisor counts a wait for the CPU as use.
     // A loaded machine can only lower the share, so this cannot fail by being slow.
-    let result = sandbox.exec("TIMEFORMAT=%P; time timeout 3 sh -c 'while :; do :; done'");
-    assert!(text(&result["stderr"]).trim().parse::<f64>().unwrap() < 40.0, "{result}");
+    let percent = sandbox.sh(
+        "now=${EPOCHREALTIME/./}; end=$((now + 3000000)); while ((now < end)); do
+        last=$now; now=${EPOCHREALTIME/./}; ((ran += now - last < 5000 ? now - last : 0)); done; echo $((ran / 30000))",
+    );
+    assert!(percent.trim().parse::<u32>().unwrap() < 40, "{percent}");
 }
 
 fn filling_the_disk_is_stopped_and_can_be_undone(world: &World) {

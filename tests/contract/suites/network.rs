@@ -135,6 +135,25 @@ fn plain_tcp_goes_only_where_it_is_named(world: &World) {
     assert_eq!(site.seen(), ["named\n"]);
 }
 
+fn half_closed_connections_and_odd_requests_lose_nothing(world: &World) {
+    let (site, mcp) = open(
+        world,
+        "network.allow = ['a.example.test:{http}', 'a.example.test:{echo}', 'a.example.test:{greeter}']",
+    );
+    let script = r"
+import socket
+def ask(port, words):
+    s = socket.create_connection(('a.example.test', port))
+    s.sendall(words.encode())
+    s.shutdown(socket.SHUT_WR)
+    return s.makefile().read()
+many = ''.join(f'X-{n}: x\r\n' for n in range(90))
+head = 'GET /back HTTP/1.1\r\nHost: a.example.test:{http}\r\nTransfer-Encoding: chunked\r\n' + many
+print(ask({http}, head + '\r\n4\r\nbody\r\n0\r\n\r\n')[-4:], ask({echo}, 'get'), ask({greeter}, ''))
+";
+    assert_eq!(python(&mcp.sandbox(), &site.fill(script))["stdout"], "body get 220 hello\n\n");
+}
+
 fn a_server_inside_can_bind_any_port_that_is_not_listed(world: &World) {
     let (site, mcp) = open(world, "network.allow = ['api.example.test', 'api.example.test:{http}']");
     let sandbox = mcp.sandbox();
@@ -218,9 +237,14 @@ fn rules_hold_for_methods_and_paths(world: &World) {
         format!("curl -s --fail-with-body --path-as-is {flags} https://api.example.test:{}{path}", site.https)
     };
     sandbox.sh(&curl("", "/v1/a?private=query"));
-    for (flags, path) in
-        [("-d x", "/v1/a"), ("-H 'X-HTTP-Method-Override: DELETE'", "/v1/a"), ("", "/v2"), ("", "/v1/../v2")]
-    {
+    for (flags, path) in [
+        ("-d x", "/v1/a"),
+        ("-X GET -d x", "/v1/a"),
+        ("--http1.1 -H 'Upgrade: websocket'", "/v1/a"),
+        ("-H 'X-HTTP-Method-Override: DELETE'", "/v1/a"),
+        ("", "/v2"),
+        ("", "/v1/../v2"),
+    ] {
         sandbox.fails(&curl(flags, path));
     }
     assert_mentions!(sandbox.exec(&curl("", "/v1/%61dmin"))["stdout"], "not yours", "rule 2");
@@ -258,15 +282,12 @@ fn a_companys_proxy_carries_both_http_and_https(world: &World) {
     let proxy = site.fill("http://user:CANARY@127.0.0.1:{http}");
     let mcp = Mcp::start(world.fumehood().arg("mcp").env("https_proxy", &proxy).env("HTTP_PROXY", &proxy));
     let sandbox = mcp.sandbox();
-    assert!(
-        !sandbox
-            .sh("curl -sf http://remote.test/back && curl -sf https://remote.test/secure && env")
-            .contains("CANARY")
-    );
+    let shown = sandbox.sh("curl -sf http://remote.test/quote && curl -sf https://remote.test/secure && env");
+    assert!(shown.contains("Basic ****************") && !shown.contains("CANARY"), "{shown}");
     let [whole, tunnel, inner] = &site.seen()[..] else { panic!("{:?}", site.seen()) };
     assert_eq!(
         [&whole["uri"], &tunnel["uri"], &inner["path"]],
-        ["http://remote.test/back", "remote.test:443", "/secure"]
+        ["http://remote.test/quote", "remote.test:443", "/secure"]
     );
     assert_eq!(
         [whole, tunnel, inner].map(|seen| seen["headers"]["proxy-authorization"].is_string()),
@@ -325,6 +346,7 @@ time.sleep(300)
 }
 
 cases! {
+    half_closed_connections_and_odd_requests_lose_nothing [Python],
     nothing_is_allowed_by_default_and_a_refusal_teaches [Curl, Python],
     a_change_to_the_config_holds_at_once [Curl],
     both_versions_of_http_pass_unharmed_with_or_without_the_variables [Curl],

@@ -76,7 +76,7 @@ fn npm_uses_the_users_registry_on_loopback_and_never_the_projects(world: &World)
     world.write(
         "../.npmrc",
         site.fill(&format!(
-            "registry=http://127.0.0.1:{{http}}/private/\n//127.0.0.1:{{http}}/:_authToken={}",
+            "registry=http://127.0.0.1:{{http}}/private/\n//127.0.0.1:{{http}}/:_authToken=wider\n//127.0.0.1:{{http}}/private/:_authToken={}",
             Site::TOKEN
         )),
     );

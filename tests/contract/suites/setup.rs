@@ -100,6 +100,8 @@ fn the_result_is_cached_until_an_input_changes(world: &World) {
     assert_eq!([made("a"), made("a"), made("b"), made("a")], ["aa 1", "aa 1", "bb 2", "aa 2"]);
     world.cli_ok(&["shutdown"]);
     assert_eq!((world.cli_ok(&["run", "cat made"]), site.count("/fetch")), ("a".into(), 2));
+    site.configure(world, &format!("network.setup_allow = ['setup.example.test:{{http}}']\nsetup = ['{FETCH} && cp input made']\nrules = [{{ url_path = '/fetch', action = 'deny' }}]"));
+    mcp.refusal("unavailable", "create", json!({"workspace": "."}));
 }
 
 fn named_inputs_keep_the_cache_through_other_edits(world: &World) {

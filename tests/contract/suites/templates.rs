@@ -69,6 +69,15 @@ fn a_snapshot_outlasts_changes_to_its_template(world: &World) {
     assert_eq!(world.sh(&format!("find {} ! -type d ! -name lock", world.library.display())), "");
 }
 
+fn the_users_set_up_never_runs_on_a_callers_own_image(world: &World) {
+    let registry = Registry::start(world);
+    world.configure(&format!("setup = ['touch ran']\nimages.allow = ['{}/*']", registry.host));
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"template": registry.add("callers:1", &Image::of([])).0}));
+    assert_mentions!(sandbox.created["warnings"], "`setup` was not run");
+    assert_eq!(sandbox.sh("ls"), "");
+}
+
 fn only_the_user_builds_a_dockerfile(world: &World) {
     let registry = Registry::start(world);
     let (base, _) = registry.add("base:1", &Image::of([]));
@@ -99,6 +108,7 @@ fn only_the_user_builds_a_dockerfile(world: &World) {
 }
 
 cases! {
+    the_users_set_up_never_runs_on_a_callers_own_image [Registry],
     a_snapshot_outlasts_changes_to_its_template [Registry],
     a_file_names_an_image_and_fits_it [Registry],
     a_root_file_system_is_imported_and_removed [Registry],
