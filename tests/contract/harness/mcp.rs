@@ -194,7 +194,10 @@ impl<'a> Sandbox<'a> {
     #[track_caller]
     pub fn fails(&self, command: &str) {
         let result = self.exec(command);
-        assert!(result["exit_code"] != 0 && result["exit_code"] != 127, "{command}: {result}");
+        assert!(
+            result["exit_code"].as_i64().is_some_and(|code| code != 0 && code != 127),
+            "{command}: {result}"
+        );
     }
 
     /// How many `sleep`s of exactly this length are running.

@@ -144,7 +144,8 @@ fn java_and_ssh_get_through_with_no_proxy_setting(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"workspace": "."}));
     assert_mentions!(sandbox.sh("java -Xmx128m Get.java"), "/java");
-    sandbox.fails(&site.fill("ssh -o BatchMode=yes -p {echo} git.example.test"));
+    sandbox.sh(&site.fill("ssh -o BatchMode=yes -p {echo} git.example.test &"));
+    crate::harness::eventually("ssh has spoken", || site.seen().len() > 1);
     assert_mentions!(site.seen()[1], "SSH-2.0-OpenSSH");
 }
 
