@@ -1,6 +1,6 @@
-//! Slow work, shown on stderr: a bar on a terminal, and elsewhere a line for each step.
+//! Slow work, shown on stderr: a bar on a terminal that can draw one, and elsewhere a line for each step.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -34,7 +34,7 @@ impl Gauge {
         };
         if what != self.step {
             self.clear();
-            self.bar = io::stderr().is_terminal().then(|| bar(&what, total));
+            self.bar = Some(bar(&what, total)).filter(|bar| !bar.is_hidden());
             if self.bar.is_none() {
                 remark(&what);
             }
