@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -19,6 +19,7 @@ use tokio::sync::Semaphore;
 
 use crate::api::{Error, Host, HostPattern, Result};
 use crate::egress::relay::{self, Body, Tasks};
+use crate::threads::lock;
 use crate::wire::Channel;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -117,7 +118,7 @@ impl<S: Site> Entrance<S> {
                 Some(())
             });
         }
-        let mut cookies = self.cookies.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cookies = lock(&self.cookies);
         for cookie in response
             .headers()
             .get_all(header::SET_COOKIE)
@@ -140,7 +141,7 @@ impl<S: Site> Entrance<S> {
         if !is_browser {
             return;
         }
-        let known = self.cookies.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = lock(&self.cookies);
         let own: Vec<_> = headers
             .get_all(header::COOKIE)
             .iter()

@@ -39,6 +39,8 @@ pub mod service;
 #[cfg(feature = "host")]
 pub mod store;
 #[cfg(feature = "host")]
+mod threads;
+#[cfg(feature = "host")]
 pub mod workspace;
 
 /// Property tests take the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.

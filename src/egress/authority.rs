@@ -11,8 +11,9 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 
-use super::{lock, roots};
+use super::roots;
 use crate::api::{Error, Host, Result, SandboxId};
+use crate::threads::lock;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const REMEMBERED: usize = 256;

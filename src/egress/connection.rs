@@ -137,14 +137,8 @@ impl Connection {
         };
         if !agrees {
             let named = hello.server_name.unwrap_or_else(|| "no host".into());
-            let objection =
-                Error::denied(format!("a connection to {to} names {named} in its TLS. The two must agree"));
-            return self
-                .egress
-                .admit(Attempt::new(&to, kind), Some(objection), Vec::new())
-                .await
-                .ok()
-                .map(drop);
+            let cause = format!("a connection to {to} names {named} in its TLS. The two must agree");
+            return self.refuse(Attempt::new(&to, kind), cause).await;
         } else if is_uninspected {
             relay::splice(program.rewound(), self.call(&to, kind, None).await.ok()?).await;
             return Some(());
@@ -177,14 +171,8 @@ impl Connection {
         tls: Option<Vec<Vec<u8>>>,
     ) -> Option<()> {
         if opening != Opening::Other {
-            let objection =
-                Error::denied(format!("a connection to {to} began as TLS or HTTP, and was malformed"));
-            return self
-                .egress
-                .admit(Attempt::new(&to, Use::Unknown), Some(objection), Vec::new())
-                .await
-                .ok()
-                .map(drop);
+            let cause = format!("a connection to {to} began as TLS or HTTP, and was malformed");
+            return self.refuse(Attempt::new(&to, Use::Unknown), cause).await;
         }
         let server = match server {
             Some(server) => server,
@@ -192,6 +180,11 @@ impl Connection {
         };
         relay::splice(program.rewound(), server).await;
         Some(())
+    }
+
+    /// Through the gate, so that it is on record.
+    async fn refuse(&self, attempt: Attempt, cause: String) -> Option<()> {
+        self.egress.admit(attempt, Some(Error::denied(cause)), Vec::new()).await.ok().map(drop)
     }
 
     /// A program that speaks no HTTP cannot be told why it failed, so that is kept for the next result.

@@ -48,6 +48,12 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn of(uri: &Uri) -> std::result::Result<Self, String> {
+        let (host, is_tls) = (uri.host().unwrap_or_default().parse()?, uri.scheme_str() == Some("https"));
+        let port = uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 });
+        Ok(Self { to: Destination { host, port }, is_tls })
+    }
+
     pub fn uri(&self, path: &str) -> Result<Uri> {
         let (scheme, usual_port) = if self.is_tls { ("https", 443) } else { ("http", 80) };
         let place = if self.to.port == usual_port { self.to.host.to_string() } else { self.to.to_string() };

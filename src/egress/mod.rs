@@ -20,7 +20,7 @@ mod upstream;
 mod vault;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -36,6 +36,7 @@ use crate::api::{Blocked, Caller, Error, Project, Result, SandboxId, Secrets};
 use crate::gate::{Asker, Gate, Outbound, Permit};
 use crate::policy::Policy;
 use crate::policy::network::{Attempt, Reach};
+use crate::threads::lock;
 
 /// Refusals that one result tells of.
 const MAX_BLOCKED: usize = 12;
@@ -170,9 +171,4 @@ impl Egress {
             policy.source.display()
         )))
     }
-}
-
-/// No lock here guards an update that a panic could leave half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -21,6 +21,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use super::exchange::Target;
 use super::relay::{self, causes};
 use super::{Egress, roots};
 use crate::api::{Caller, Destination, Error, Host, Result};
@@ -111,9 +112,7 @@ impl Route {
         if let Ok(addresses) = self.look_up(to, LOOKUP_BEHIND_PROXY).await {
             self.guard(to, addresses).await?;
         }
-        let (uri, is_tls) = (proxy.uri(), proxy.uri().scheme_str() == Some("https"));
-        let host = uri.host().unwrap_or_default().parse().map_err(Error::invalid)?;
-        let at = Destination { host, port: uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }) };
+        let Target { to: at, is_tls } = Target::of(proxy.uri()).map_err(Error::invalid)?;
         let addresses = self.look_up(&at, CONNECT_TIMEOUT).await.map_err(|error| unreachable(&at, &error))?;
         self.secure(self.connect(&at, addresses).await?, &at, is_tls.then(Vec::new)).await
     }

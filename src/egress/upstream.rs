@@ -14,11 +14,12 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
+use super::Egress;
 use super::exchange::Target;
 use super::relay::{BUFFER, Body, MAX_HEADERS, causes};
 use super::route::{Link, Route};
-use super::{Egress, lock};
-use crate::api::{Destination, Error, Result};
+use crate::api::{Error, Result};
+use crate::threads::lock;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -108,12 +109,7 @@ struct Connector {
 
 impl Connector {
     async fn open(self, uri: Uri) -> Result<Opened> {
-        let (Self { route, dialect }, is_tls) = (self, uri.scheme_str() == Some("https"));
-        let host = uri.host().unwrap_or_default().parse().map_err(Error::internal)?;
-        let target = Target {
-            to: Destination { host, port: uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }) },
-            is_tls,
-        };
+        let (Self { route, dialect }, target) = (self, Target::of(&uri).map_err(Error::internal)?);
         let (to, plain) =
             (&target.to, |link| Opened { link: TokioIo::new(link), is_proxy: false, is_http2: false });
         if goes_whole(&target, dialect) {
@@ -123,7 +119,7 @@ impl Connector {
             });
         }
         let link = route.tunnel(to).await?;
-        if !is_tls {
+        if !target.is_tls {
             return Ok(plain(link));
         }
         let protocols = (dialect == Dialect::Any).then_some("h2").into_iter().chain(["http/1.1"]);

@@ -8,10 +8,10 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::time::Instant;
 
-use super::lock;
 use super::mask::Mask;
 use crate::api::{Caller, Error, Result, Secret, Secrets};
 use crate::policy::network::{Credential, SecretSource};
+use crate::threads::lock;
 
 const MAX_SECRET: usize = 16 << 10;
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);

@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
 use super::acts::Summary;
 use crate::api::{Door, SandboxId};
+use crate::threads::lock;
 
 const FORMAT: u32 = 1;
 pub const CURRENT: &str = "current.jsonl";
@@ -91,7 +92,7 @@ impl Audit {
     pub fn write(&self, record: &Record<'_>) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
-        let mut slot = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.current);
         let mut current = match slot.take() {
             Some(full) if full.size >= ROTATE_AT => {
                 full.file.sync_data()?;

@@ -19,6 +19,7 @@ use super::login::{self, Login};
 use super::{Image, Library, Meter};
 use crate::api::{self, Caller, Digest, Error, ImageRef, Result};
 use crate::gate::{Permit, Pull};
+use crate::threads::blocking;
 
 pub const VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -101,10 +102,6 @@ pub async fn pull(
         intake.finish(&record, &pin, Some(digest))
     })
     .await
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
 struct Remote<'a> {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use super::blocking;
 use super::guest::Guest;
 use crate::api::{Error, Result, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
+use crate::threads::blocking;
 use crate::wire::{Area, Entry, EntryKind, Piece};
 use crate::workspace::{self, Copied};
 

@@ -6,11 +6,11 @@ use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
 use super::guest;
-use super::lock;
 use super::sandbox::{Lease, Sandbox};
 use crate::api::{Code, Error, Expose, Exposed, HostPattern, Result};
 use crate::gate::Permit;
 use crate::ingress::{self, Site};
+use crate::threads::lock;
 use crate::wire::{Channel, Request};
 
 const MAX_PORTS: usize = 16;

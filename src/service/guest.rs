@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{blocking, lock};
 use crate::api::{self, Error, Result};
 use crate::egress::Egress;
 use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
+use crate::threads::{blocking, lock};
 use crate::wire::{
     self, Channel, Dialer, Failure, FailureKind, Incident, Piece, Receiver, Reply, Report, Request,
 };

@@ -10,9 +10,9 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::lock;
 use crate::api::{Error, Progress, Result};
 use crate::image::Meter;
+use crate::threads::lock;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a failure waits for a caller that was told to try again.

@@ -25,7 +25,7 @@ mod tests;
 mod transcript;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::task::TaskTracker;
@@ -165,16 +165,6 @@ impl Service {
 
 pub fn json(result: impl serde::Serialize) -> Result<String> {
     serde_json::to_string(&result).map_err(Error::internal)
-}
-
-/// Runs disk work off the threads that serve calls.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
-}
-
-/// No lock here guards an update that a panic could leave half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn timestamp() -> String {

@@ -12,9 +12,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::guest::PATIENCE;
-use super::lock;
 use super::sandbox::Sandbox;
 use crate::api::{self, Code, Error, ProcessId, ProcessInfo, Result, Signal};
+use crate::threads::lock;
 use crate::wire::{Offsets, Request};
 
 const MAX_RUNNING: usize = 128;

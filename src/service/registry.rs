@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::Context;
 use super::sandbox::Sandbox;
 use super::session::SessionId;
-use super::{Context, lock};
 use crate::api::{Error, Name, Reference, Result, SandboxInfo};
 use crate::gate::Gate;
+use crate::threads::lock;
 
 const MAX_SANDBOXES: usize = 256;
 /// Ended sandboxes that are remembered, so that a late call can be told what became of its sandbox.

@@ -8,13 +8,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::expose::Entrances;
 use super::guest::Guest;
-use super::lock;
 use super::processes::Processes;
 use super::session::SessionId;
 use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, SandboxId, SandboxInfo};
 use crate::gate::Permit;
 use crate::image::Image;
 use crate::store::Basis;
+use crate::threads::lock;
 use crate::wire::Incident;
 
 pub struct Sandbox {

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
 
-use super::lock;
 use crate::api::{Caller, Door, Error, Progress, Project, Result, Secret, Secrets};
 use crate::gate::Asker;
 use crate::policy::Policy;
 use crate::policy::network::SecretSource;
+use crate::threads::lock;
 
 const RUNTIME_VARIABLE: &str = "FUMEHOOD_RUNTIME";
 

@@ -13,7 +13,7 @@ use super::boot::{Blueprint, Particulars};
 use super::commands::{self, Attachment, Output};
 use super::content::Content;
 use super::sandbox::{Lease, Sandbox};
-use super::{Context, Service, blocking, snapshots};
+use super::{Context, Service, snapshots};
 use crate::api::{
     self, Code, CommandLine, CommandResult, Env, Error, Exec, Name, Progress, Result, SandboxId, Seconds,
     Signal,
@@ -21,6 +21,7 @@ use crate::api::{
 use crate::image::{Meter, Template};
 use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
+use crate::threads::blocking;
 use crate::wire::Request;
 
 const PREFIX: &str = "setup-";

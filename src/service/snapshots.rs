@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::sandbox::{Lease, Sandbox};
-use super::{Context, blocking, guest, setup, timestamp};
+use super::{Context, guest, setup, timestamp};
 use crate::api::{
     self, Destroy, Error, Name, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind,
     SnapshotTaken,
 };
 use crate::gate::Permit;
 use crate::store::{SnapshotRecord, Store};
+use crate::threads::blocking;
 use crate::wire::{Piece, Reply, Request};
 
 /// Bytes that go into the store in one transaction.

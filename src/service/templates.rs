@@ -6,12 +6,13 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::jobs::reporting;
-use super::{Context, Service, blocking};
+use super::{Context, Service};
 use crate::api::{Digest, Door, Error, List, Name, Result, TemplateInfo, TemplateTask};
 use crate::gate::{Build, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
 use crate::runtime::docker::Engine;
+use crate::threads::blocking;
 
 impl Service {
     pub(super) fn catalogue<'a>(&self, context: &'a Context) -> Result<Catalogue<'a>> {

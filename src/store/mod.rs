@@ -11,13 +11,14 @@ mod save;
 mod tests;
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rusqlite::{Connection, Row, params};
 
 pub use self::folder::{StateFolder, read_settings};
 pub use self::save::Draft;
 use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
+use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
 const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
@@ -95,7 +96,7 @@ impl Store {
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.connection)
     }
 
     /// Complete snapshots, oldest first: all or one project's, and all or those with this id or name.

@@ -16,8 +16,9 @@ use crate::api::{Destination, Preset};
 use crate::egress::exchange::Target;
 use crate::egress::mask::Mask;
 use crate::egress::upstream::Dialect;
-use crate::egress::{Egress, lock, relay};
+use crate::egress::{Egress, relay};
 use crate::policy::network::{self, Attempt, Credential, Registry};
+use crate::threads::lock;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PAGE: usize = 16 << 20;

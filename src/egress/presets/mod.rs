@@ -17,9 +17,9 @@ use url::Url;
 
 pub use self::managers::VARIABLES;
 pub use self::metadata::Survey;
-use super::lock;
 use crate::api::{Caller, Destination, Digest, Preset};
 use crate::policy::network::{Credential, Registry};
+use crate::threads::lock;
 
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// An answer is asked for again after this long, or as soon as one of the usual settings files changes.

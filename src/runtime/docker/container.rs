@@ -4,7 +4,7 @@
 //! the agent exits, and the engine removes the container. So there is no second connection to be had.
 
 use std::io;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -19,6 +19,7 @@ use super::settings::Settings;
 use super::{Engine, Fleet, fleet};
 use crate::api::{self, Error, Result};
 use crate::runtime::{Machine, RUNAWAY};
+use crate::threads::lock;
 use crate::wire::{self, SetupError, Transport};
 
 const START_TIMEOUT: Duration = Duration::from_secs(45);
@@ -174,7 +175,7 @@ impl State {
 #[async_trait]
 impl Machine for Container {
     async fn dial(&self) -> Result<Box<dyn Transport>> {
-        let wire = self.wire.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let wire = lock(&self.wire).take();
         wire.ok_or_else(|| wire::Error::Closed.into())
     }
 

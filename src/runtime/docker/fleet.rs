@@ -80,16 +80,16 @@ impl Fleet {
             self.chores.spawn(async move {
                 let note = fs::read(&path).ok().and_then(|json| serde_json::from_slice(&json).ok());
                 // An engine that does not answer keeps its note, for a later daemon.
-                if note.is_none() || sweep(note, &state).await.is_some() {
-                    let _ = fs::remove_file(path);
+                if let Some(note) = note {
+                    sweep(note, &state).await?;
                 }
+                fs::remove_file(path).ok()
             });
         }
     }
 }
 
-async fn sweep(note: Option<Note>, state: &str) -> Option<()> {
-    let Note { run, endpoint, .. } = note?;
+async fn sweep(Note { run, endpoint, .. }: Note, state: &str) -> Option<()> {
     let engine = Engine::connect(endpoint).await.ok()?;
     let labels = [(STATE_LABEL, state), (RUN_LABEL, &run)];
     let filters = [("label".into(), labels.map(|(name, value)| format!("{name}={value}")).into())].into();

@@ -23,6 +23,7 @@ use super::{GUEST, Runtime, Spec, Started};
 use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Image, Meter};
 use crate::jail::{self, Cgroups, Plan};
+use crate::threads::blocking;
 
 /// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
 const CGROUPS_FILE: &str = "cgroups.json";
@@ -80,9 +81,7 @@ impl Runtime for Embedded {
 
     async fn install(&self, image: &Arc<Image>, meter: &Meter) -> Result<()> {
         let (image, owner, meter) = (image.clone(), self.host_ids, meter.clone());
-        tokio::task::spawn_blocking(move || unpack::unpack(&image, owner, &meter))
-            .await
-            .map_err(Error::internal)?
+        blocking(move || unpack::unpack(&image, owner, &meter)).await
     }
 
     async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
