@@ -17,6 +17,8 @@ pub mod jail;
 pub mod sys;
 
 #[cfg(feature = "host")]
+pub mod announce;
+#[cfg(feature = "host")]
 pub mod api;
 #[cfg(feature = "host")]
 pub mod daemon;

@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Caller {
     pub door: Door,
     pub home: PathBuf,
     pub config: PathBuf,
     /// The user named the config file, so its absence is a mistake.
     pub config_required: bool,
+    /// The administrator's file.
+    pub managed: PathBuf,
+    /// How the user runs this Fumehood from any shell.
+    pub invocation: String,
     /// The few variables of the client's environment that choose a runtime or locate tools.
     pub variables: BTreeMap<String, String>,
 }
@@ -27,6 +31,16 @@ impl Caller {
         named.unwrap_or_else(|| self.home.join(".config"))
     }
 
+    /// The folders of its `PATH` that are not the project's, in whose files an agent may have had a hand.
+    pub fn path_outside(&self, project: &Project) -> Vec<PathBuf> {
+        let is_users = |folder: &PathBuf| {
+            let is_projects = |root: &PathBuf| folder.starts_with(root) && !self.home.starts_with(root);
+            folder.is_absolute()
+                && ![&project.folder].into_iter().chain(&project.other_roots).any(is_projects)
+        };
+        std::env::split_paths(self.variable("PATH").unwrap_or_default()).filter(is_users).collect()
+    }
+
     pub fn expand(&self, path: impl AsRef<Path>) -> PathBuf {
         expand_home(path.as_ref(), &self.home)
     }
@@ -37,10 +51,11 @@ pub fn expand_home(path: &Path, home: &Path) -> PathBuf {
     path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.join(rest))
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Door {
     /// An agent: it sees only its own project, and its sandboxes end when it goes.
+    #[default]
     Mcp,
     /// The user: sees every project.
     Cli,

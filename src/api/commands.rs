@@ -11,7 +11,7 @@ use super::{Blocked, CommandLine, Content, Env, GuestPath, Reference, Seconds, W
 /// processes last, `cd` and `export` do not. A non-zero exit is a normal result. If `running` is true,
 /// follow the command with `process`. Long output keeps its start and end, and names a file that holds
 /// the rest.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exec {
     pub sandbox_id: Reference,
@@ -42,7 +42,7 @@ pub struct CommandResult {
     pub running: bool,
     pub process_id: ProcessId,
     pub duration_ms: u64,
-    /// What the user's network policy refused meanwhile.
+    /// What the user's network policy refused meanwhile, or holds for their approval.
     pub blocked: Vec<Blocked>,
     /// Limits that the sandbox ran into meanwhile.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -94,7 +94,7 @@ pub struct ProcessInfo {
 }
 
 // Written `p7`, so that no model takes it for a number that `kill` would accept.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct ProcessId(pub u32);
 

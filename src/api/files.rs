@@ -64,7 +64,7 @@ pub enum FileKind {
 
 /// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode. This never
 /// changes the user's own files.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WriteFile {
     pub sandbox_id: Reference,

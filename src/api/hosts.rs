@@ -106,8 +106,9 @@ impl fmt::Display for Destination {
 }
 
 /// `example.com`, `*.example.com` for all beneath it, or `*` for any host. A port may follow.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct HostPattern {
     hosts: Hosts,
     pub port: Option<u16>,
@@ -194,6 +195,11 @@ impl HostPattern {
         self.has_hosts_of(other) && other.ports().iter().all(|port| self.ports().contains(port))
     }
 
+    /// The same, where patterns restrict.
+    pub fn concerns_all_of(&self, other: &Self) -> bool {
+        self.has_hosts_of(other) && (self.port.is_none() || self.port == other.port)
+    }
+
     /// Whether some host fits both.
     pub fn meets(&self, other: &Self) -> bool {
         self.has_hosts_of(other) || other.has_hosts_of(self)
@@ -205,6 +211,26 @@ impl HostPattern {
             (Hosts::Below(wide), Hosts::Below(narrow)) => wide == narrow || is_below(narrow, wide),
             (hosts, _) => *hosts == Hosts::Any,
         }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+pub struct ExactHost(pub HostPattern);
+
+impl TryFrom<String> for ExactHost {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let pattern = HostPattern::try_from(text)?;
+        pattern.exact().ok_or("name one host, and no wildcard")?;
+        Ok(Self(pattern))
+    }
+}
+
+impl From<ExactHost> for String {
+    fn from(host: ExactHost) -> Self {
+        host.0.to_string()
     }
 }
 
@@ -230,6 +256,16 @@ pub enum Allowance {
     Nothing,
     Hosts(HostPattern),
     Preset(Preset),
+}
+
+impl Allowance {
+    /// Whether it allows all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Hosts(wide), Self::Hosts(narrow)) => wide.covers(narrow),
+            _ => self == other,
+        }
+    }
 }
 
 impl TryFrom<String> for Allowance {

@@ -100,12 +100,17 @@ pub enum Progress {
     Step { what: String, done: u64, total: u64 },
     /// A line of a build's output.
     Line(String),
+    /// Something of this call's waits for the user.
+    Asking(Box<super::Approval>),
 }
 
 impl fmt::Display for Progress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Step { what, total: 0, .. } | Self::Line(what) => what.fmt(formatter),
+            Self::Asking(approval) => {
+                write!(formatter, "waiting for approval to {}: {}", approval.headline(), approval.command)
+            }
             Self::Step { what, done, total } => {
                 write!(formatter, "{what}, {} of {} MB", done >> 20, total.div_ceil(1 << 20))
             }

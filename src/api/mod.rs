@@ -3,33 +3,42 @@
 //! Arguments are checked as they are parsed, so a value of one of these types is valid wherever it goes.
 //! The doc comments on them are what a model reads. Nothing here does I/O.
 
+mod approvals;
+pub mod audit;
 mod caller;
 mod commands;
+mod effects;
 mod error;
 mod files;
 mod hosts;
 mod images;
 mod network;
 mod numbers;
+mod replay;
 mod sandboxes;
 pub mod schema;
+mod settings;
 mod text;
 mod values;
 
+pub use approvals::*;
 pub use caller::{Caller, Check, CheckStatus, Door, Project, expand_home};
 pub use commands::*;
+pub use effects::*;
 pub use error::{Code, Error, Result};
 pub use files::*;
 pub use hosts::*;
 pub use images::*;
 pub use network::*;
 pub use numbers::*;
+pub use replay::*;
 pub use sandboxes::*;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-pub use text::{abridged, explain_unknown, is_printable, nearest, printable, unfinished};
+pub use settings::*;
+pub use text::{abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, unfinished};
 pub use values::*;
 
 /// Something that a caller can ask for.
@@ -41,7 +50,7 @@ pub trait Operation: Serialize + DeserializeOwned + JsonSchema + Into<Call> {
 /// What an operation does to the user's world. What happens inside a sandbox is no part of that world
 /// until something is removed for good.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Effect {
+pub enum Impact {
     Reads,
     Adds,
     Removes,
@@ -51,14 +60,14 @@ pub enum Effect {
 pub struct Description {
     pub name: &'static str,
     pub title: &'static str,
-    pub effect: Effect,
+    pub impact: Impact,
     pub input_schema: fn() -> Map<String, Value>,
     pub output_schema: fn() -> Map<String, Value>,
     pub parse: fn(Value) -> Result<Call>,
 }
 
 macro_rules! operations {
-    ($($name:literal: $input:ident -> $output:ident, $title:literal, $effect:ident;)*) => {
+    ($($name:literal: $input:ident -> $output:ident, $title:literal, $impact:ident;)*) => {
         /// Any operation, with its arguments.
         #[derive(Debug, Serialize, Deserialize)]
         pub enum Call {
@@ -81,7 +90,7 @@ macro_rules! operations {
         pub const OPERATIONS: &[Description] = &[$(Description {
             name: $name,
             title: $title,
-            effect: Effect::$effect,
+            impact: Impact::$impact,
             input_schema: schema::of_input::<$input>,
             output_schema: schema::of_output::<$output>,
             parse: |arguments| parse::<$input>(arguments).map(Call::from),
@@ -99,6 +108,7 @@ operations! {
     "destroy": Destroy -> Destroyed, "Destroy a sandbox or a snapshot", Removes;
     "list": List -> Listing, "List sandboxes, snapshots and templates", Reads;
     "expose": Expose -> Exposed, "Get a URL for a sandbox's server", Adds;
+    "request_access": RequestAccess -> Access, "Ask the user to allow a host", Adds;
 }
 
 /// Parses arguments, with an error that names the one at fault.

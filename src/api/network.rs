@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Reference, Whole};
+use super::{ExactHost, Reason, Reference, Whole};
 
 pub type Port = Whole<1, 65535>;
 
@@ -23,6 +23,23 @@ pub struct Expose {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Exposed {
     pub url: String,
+}
+
+/// Ask the user to let a sandbox reach one more host, when `blocked` names one that the task needs. Once
+/// granted it works at once.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequestAccess {
+    pub sandbox_id: Reference,
+    /// One exact host, with `:port` unless that is 80 or 443.
+    pub host: ExactHost,
+    /// Why the task needs it. The user reads this.
+    pub reason: Reason,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Access {
+    pub granted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -45,7 +62,9 @@ pub struct Question {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Ruling {
+    /// Without approval.
     pub allowed: bool,
+    pub action: super::audit::Decision,
     /// What decides it.
     pub reason: String,
     /// What else would happen to it.
@@ -53,7 +72,7 @@ pub struct Ruling {
 }
 
 /// Text that no log or error can show by accident.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Secret(String);
 
 /// The values of a client's variables that credentials name.

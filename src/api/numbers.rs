@@ -70,8 +70,6 @@ impl<const MIN: u64, const MAX: u64> JsonSchema for Whole<MIN, MAX> {
 pub struct Cpus(f64);
 
 impl Cpus {
-    pub const DEFAULT: Self = Self(2.0);
-
     /// CPU time that may be used in each `period`.
     pub fn share_of(self, period: std::time::Duration) -> std::time::Duration {
         period.mul_f64(self.0)

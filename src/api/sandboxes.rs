@@ -32,7 +32,7 @@ pub struct Create {
     /// Commands to run first, such as `npm ci`. Their files are cached for the next create; their
     /// processes end.
     pub setup: Option<Vec<CommandLine>>,
-    /// Narrow the network to these of the user's allowed hosts; [] closes it.
+    /// The only hosts to reach; [] closes the network. One that the user has not allowed asks them.
     pub allow_hosts: Option<Vec<Allowance>>,
     /// Each limit defaults to the most that the user allows.
     pub cpus: Option<Cpus>,
@@ -92,25 +92,12 @@ impl RuntimeChoice {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub cpus: Cpus,
     pub memory_mb: MemoryMb,
     pub disk_mb: DiskMb,
     pub pids: Pids,
     pub ttl_seconds: Seconds,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            cpus: Cpus::DEFAULT,
-            memory_mb: MemoryMb::of::<4096>(),
-            disk_mb: DiskMb::of::<10240>(),
-            pids: Pids::of::<1024>(),
-            ttl_seconds: Seconds::of::<3600>(),
-        }
-    }
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]

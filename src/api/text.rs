@@ -31,6 +31,32 @@ pub fn is_printable(character: char) -> bool {
     matches!(character, '\n' | '\t') || !(character.is_control() || reorders)
 }
 
+/// A stranger's text as one span of code, which can neither end early nor hide or reorder anything, in a
+/// terminal or in Markdown. A cut is told outside the span.
+pub fn quoted(text: &str) -> String {
+    const SHOWN: usize = 2000;
+    let mut safe = String::from('`');
+    for character in text.chars().take(SHOWN) {
+        match character {
+            '`' => safe.extend(character.escape_unicode()),
+            '"' | '\'' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    match text.chars().count().saturating_sub(SHOWN) {
+        0 if text.is_empty() => "(nothing)".into(),
+        0 => safe + "`",
+        hidden => format!("{safe}` (and {hidden} more characters, NOT SHOWN)"),
+    }
+}
+
+/// As one word of a shell's line. A plain word stays bare.
+pub fn shell_word(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 /// How many bytes at the end are the beginning of a character.
 pub fn unfinished(bytes: &[u8]) -> usize {
     let is_beginning = |count: &usize| {
@@ -75,6 +101,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn quoted_text_stays_in_its_span(text in "(?s)(.|[`\n\u{1b}\u{200b}\u{202e}\u{2028}\u{e0041}]){1,40}") {
+            let quoted = quoted(&text);
+            let inside = &quoted[1..quoted.len() - 1];
+            prop_assert!(inside.chars().all(|c| is_printable(c) && !"`\n\t\u{200b}\u{2028}\u{e0041}".contains(c)), "{:?}", quoted);
+        }
 
         #[test]
         fn abridging_keeps_to_its_limit(text: String, limit in 0usize..40) {

@@ -112,7 +112,7 @@ macro_rules! random_id {
         });
 
         impl $name {
-            const PREFIX: &str = $prefix;
+            pub const PREFIX: &str = $prefix;
 
             pub fn random() -> super::Result<Self> {
                 let random = getrandom::u64().map_err(super::Error::internal)?;
@@ -124,6 +124,7 @@ macro_rules! random_id {
 
 random_id!(SandboxId, "sb_");
 random_id!(SnapshotId, "snap_");
+random_id!(ApprovalId, "ask_");
 
 checked_string!(
     /// What a caller calls a sandbox or a snapshot. It never looks like an id.
@@ -181,6 +182,19 @@ checked_string!(CommandLine, |text| line(
     "; put the script in a file with write_file, and run that"
 ));
 checked_string!(Content, |text| sized(text, MAX_CONTENT, "; send it in parts, with write_file and `append`"));
+checked_string!(Reason, |text| line(text, 500, "; say it in a sentence"));
+checked_string!(
+    /// A URL in its normal form, with no login, query or fragment.
+    Place,
+    |text| match url::Url::parse(&text) {
+        Ok(mut url) if url.username().is_empty() && url.query().or(url.fragment()).or(url.password()).is_none() => {
+            let host = url.host_str().and_then(|host| host.parse::<super::Host>().ok()).ok_or("a URL needs a host")?;
+            url.set_host(Some(&host.to_string())).map_err(|error| error.to_string())?;
+            Ok(url.into())
+        }
+        _ => Err("give a whole URL with no login or query, such as https://git.example.com/app.git".into()),
+    }
+);
 checked_string!(HostPath, |text| line(text, MAX_PATH, ""));
 
 checked_string!(

@@ -13,10 +13,13 @@ use tokio::time::Instant;
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::{launch, socket};
 use crate::api::{
-    Call, Caller, Check, CommandResult, Door, Error, Exec, Operation, Progress, Project, Question, Result,
-    Ruling, Secrets, TemplateInfo, TemplateTask,
+    self, Answered, Approval, ApprovalId, ApprovalTask, Call, Caller, Check, CommandResult, Door, Error,
+    Exec, Operation, PolicyTask, Progress, Project, Question, Reference, Replayed, Result, Ruling, Secrets,
+    Settings, TemplateInfo, TemplateTask,
 };
-use crate::service::{Output, Session};
+use crate::gate::{Log, Patience};
+use crate::service::{self, Circumstances, Output};
+use crate::store::StateFolder;
 use crate::wire::{self, Channel, Dialer};
 
 /// How long a daemon may take to come up, which includes waiting for an earlier one to leave.
@@ -25,13 +28,15 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Client {
     state: PathBuf,
     caller: Caller,
+    patience: Patience,
     dialer: Mutex<Option<Dialer>>,
 }
 
 impl Client {
-    pub fn new(door: Door) -> Result<Self> {
+    /// `patience` is that of a call that must wait for the user.
+    pub fn new(door: Door, patience: Patience) -> Result<Self> {
         let (state, caller) = super::surroundings(door)?;
-        Ok(Self { state, caller, dialer: Mutex::new(None) })
+        Ok(Self { state, caller, patience, dialer: Mutex::new(None) })
     }
 
     /// The result as JSON. Dropping the future cancels the call.
@@ -39,9 +44,10 @@ impl Client {
         &self,
         project: &Project,
         call: Call,
+        patience: Patience,
         watch: impl FnMut(Progress),
     ) -> Result<String> {
-        self.finish(project, Task::Call(call), watch).await
+        self.follow(self.begin(project, Task::Call(call), patience).await?, watch).await
     }
 
     pub async fn call<O: Operation>(
@@ -50,7 +56,7 @@ impl Client {
         request: O,
         watch: impl FnMut(Progress),
     ) -> Result<O::Output> {
-        parse(&self.call_json(project, request.into(), watch).await?)
+        parse(&self.finish(project, Task::Call(request.into()), watch).await?)
     }
 
     pub async fn doctor(&self, project: &Project, watch: impl FnMut(Progress)) -> Result<Vec<Check>> {
@@ -70,6 +76,56 @@ impl Client {
         parse(&self.finish(project, Task::Template(task), watch).await?)
     }
 
+    pub async fn approvals(&self, project: &Project) -> Result<Vec<Approval>> {
+        parse(&self.finish(project, Task::Approval(ApprovalTask::List), drop).await?)
+    }
+
+    /// `via` is where the user gave it.
+    pub async fn answer(
+        &self,
+        project: &Project,
+        id: &ApprovalId,
+        answer: api::Answer,
+        via: &str,
+    ) -> Result<Answered> {
+        let task = ApprovalTask::Answer { id: id.clone(), answer, via: via.into() };
+        parse(&self.finish(project, Task::Approval(task), drop).await?)
+    }
+
+    /// Lasts while a request is unanswered. If `holds`, whatever waits for it waits as long.
+    pub async fn attend(&self, project: &Project, id: &ApprovalId, holds: bool) {
+        let _ =
+            self.finish(project, Task::Approval(ApprovalTask::Attend { id: id.clone(), holds }), drop).await;
+    }
+
+    pub async fn policy(&self, project: &Project, task: PolicyTask) -> Result<Settings> {
+        parse(&self.finish(project, Task::Policy(task), drop).await?)
+    }
+
+    pub async fn replay(
+        &self,
+        project: &Project,
+        sandbox: Option<Reference>,
+        watch: impl FnMut(Progress),
+    ) -> Result<Replayed> {
+        parse(&self.finish(project, Task::Replay(sandbox), watch).await?)
+    }
+
+    /// It is read here, so it needs no daemon. One that is running first anchors all that it has written.
+    pub async fn audit_log(&self, project: &Project) -> Result<Log> {
+        if self.reach().await?.is_some() {
+            let _ = self.finish(project, Task::SyncAudit, drop).await;
+        }
+        let folder = StateFolder(self.state.clone()).audit();
+        match folder.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+            true => Ok(Log(folder)),
+            false => Err(Error::not_found(format!(
+                "there is no audit log in {}. Nothing has run yet, or it was removed",
+                folder.display()
+            ))),
+        }
+    }
+
     /// Runs a command with its input and output streamed. `input` gives `None` at its end.
     pub async fn attach(
         &self,
@@ -77,8 +133,9 @@ impl Client {
         request: Exec,
         mut input: impl AsyncFnMut() -> Option<Vec<u8>>,
         mut output: impl FnMut(Output) -> Result<()>,
+        mut watch: impl FnMut(Progress),
     ) -> Result<CommandResult> {
-        let mut channel = self.begin(project, Task::Attach(request)).await?;
+        let mut channel = self.begin(project, Task::Attach(request), self.patience).await?;
         let feed = async {
             while let Some(bytes) = input().await {
                 channel.tx.send(&Some(ByteBuf::from(bytes))).await?;
@@ -90,7 +147,7 @@ impl Client {
                 match channel.rx.receive().await.map_err(|_| self.lost())? {
                     Event::Stdout(bytes) => output(Output::Stdout(bytes.into_vec()))?,
                     Event::Stderr(bytes) => output(Output::Stderr(bytes.into_vec()))?,
-                    Event::Progress(_) => {}
+                    Event::Progress(progress) => watch(parse(&progress)?),
                     Event::Done(result) => return parse(&result?),
                 }
             }
@@ -106,23 +163,27 @@ impl Client {
         Ok(true)
     }
 
-    async fn finish(&self, project: &Project, task: Task, mut watch: impl FnMut(Progress)) -> Result<String> {
-        let mut channel = self.begin(project, task).await?;
+    async fn finish(&self, project: &Project, task: Task, watch: impl FnMut(Progress)) -> Result<String> {
+        self.follow(self.begin(project, task, self.patience).await?, watch).await
+    }
+
+    async fn follow(&self, mut channel: Channel, mut watch: impl FnMut(Progress)) -> Result<String> {
         loop {
             match channel.rx.receive().await {
-                Ok(Event::Progress(progress)) => watch(progress),
+                Ok(Event::Progress(progress)) => watch(parse(&progress)?),
                 Ok(Event::Done(result)) => return result,
                 _ => return Err(self.lost()),
             }
         }
     }
 
-    async fn begin(&self, project: &Project, task: Task) -> Result<Channel> {
+    async fn begin(&self, project: &Project, task: Task, patience: Patience) -> Result<Channel> {
         let secrets = match task {
-            Task::Call(Call::Create(_)) | Task::Doctor => Session::new(self.caller.clone()).secrets(),
+            Task::Call(Call::Create(_)) | Task::Doctor | Task::Replay(_) => service::secrets(&self.caller),
             _ => Secrets::new(),
         };
-        let errand = serde_json::to_string(&Errand { project: project.clone(), secrets, task })
+        let circumstances = Circumstances { project: project.clone(), secrets, patience };
+        let errand = serde_json::to_string(&Errand { circumstances, task })
             .map_err(|error| Error::invalid(format!("the project's folder cannot be used: {error}")))?;
         let dialer = {
             let mut slot = self.dialer.lock().await;

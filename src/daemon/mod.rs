@@ -10,14 +10,17 @@ mod protocol;
 mod server;
 mod socket;
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 pub use self::client::Client;
 pub use self::launch::{COMMAND, detach};
 pub use self::server::serve;
-use crate::api::{Caller, Door, Error, Result, expand_home};
+use crate::api::{Caller, Door, Error, Result, expand_home, shell_word};
+pub use crate::gate::{Log, Patience};
 pub use crate::service::Output;
 
+const MANAGED: &str = "/etc/fumehood/managed.toml";
 const STATE_HOME: &str =
     if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/state" };
 
@@ -36,14 +39,29 @@ pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
     };
     let state = chosen("FUMEHOOD_HOME")?.unwrap_or_else(|| standard("XDG_STATE_HOME", STATE_HOME));
     let config = chosen("FUMEHOOD_CONFIG")?;
+    let own_state = state != home.join(STATE_HOME).join("fumehood");
     let variables =
         crate::service::wanted_variables().filter_map(|name| Some((name.into(), std::env::var(name).ok()?)));
     let caller = Caller {
         door,
         config_required: config.is_some(),
         config: config.unwrap_or_else(|| standard("XDG_CONFIG_HOME", ".config").join("config.toml")),
+        // It can only add a ceiling where there is none.
+        managed: chosen("FUMEHOOD_MANAGED")?.filter(|_| is_absent(MANAGED)).unwrap_or(MANAGED.into()),
+        invocation: invocation(own_state.then_some(&state)),
         variables: variables.collect(),
         home,
     };
     Ok((state, caller))
+}
+
+fn is_absent(path: &str) -> bool {
+    Path::new(path).symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+}
+
+/// The user's shell may have another `PATH` than their IDE, and none of its variables.
+fn invocation(state: Option<&PathBuf>) -> String {
+    let word = |path: &Path| shell_word(&path.to_string_lossy());
+    let program = std::env::current_exe().map_or("fumehood".into(), |program| word(&program));
+    state.map_or(program.clone(), |state| format!("FUMEHOOD_HOME={} {program}", word(state)))
 }

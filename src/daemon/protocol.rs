@@ -6,13 +6,14 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::api::{self, Call, Exec, Progress, Project, Question, Secrets, TemplateTask};
+use crate::api::{self, ApprovalTask, Call, Exec, PolicyTask, Question, Reference, TemplateTask};
+use crate::service::Circumstances;
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -38,9 +39,7 @@ pub enum Answer {
 /// The first frame on a channel, as JSON.
 #[derive(Serialize, Deserialize)]
 pub struct Errand {
-    pub project: Project,
-    /// Sent only with what makes a sandbox.
-    pub secrets: Secrets,
+    pub circumstances: Circumstances,
     pub task: Task,
 }
 
@@ -52,6 +51,10 @@ pub enum Task {
     Check(Question),
     Doctor,
     Template(TemplateTask),
+    Approval(ApprovalTask),
+    Policy(PolicyTask),
+    Replay(Option<Reference>),
+    SyncAudit,
 }
 
 /// What the daemon sends on a channel.
@@ -59,7 +62,8 @@ pub enum Task {
 pub enum Event {
     Stdout(ByteBuf),
     Stderr(ByteBuf),
-    Progress(Progress),
+    /// An [`api::Progress`] as JSON.
+    Progress(String),
     /// The result as JSON. Nothing follows it.
     Done(api::Result<String>),
 }

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use serde_bytes::ByteBuf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::socket;
-use crate::api::{Error, Exec, Result};
-use crate::service::{Attachment, Context, Output, Service, Session, json};
+use crate::api::{Error, Exec, Progress, Result};
+use crate::service::{Attachment, Circumstances, Context, Output, Service, Session, json};
 use crate::wire::{self, Channel};
 
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
@@ -101,7 +100,8 @@ impl Daemon {
         };
         let _ = wire::send(&mut stream, &answer).await;
         if let Some(caller) = caller {
-            self.converse(stream, Session::new(caller)).await;
+            let session = self.service.session(caller);
+            self.converse(stream, session).await;
         } else if let Answer::Leaving = answer {
             self.leaving.cancel();
             // The client waits for this to close, which it does only when the process has gone.
@@ -132,40 +132,58 @@ impl Daemon {
         errand: String,
         channel: &mut Channel,
     ) -> Result<String> {
-        let Errand { project, secrets, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
+        let Errand { circumstances, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
         drop(errand);
         let (progress, mut reported) = mpsc::channel(16);
-        let context = |project, progress| session.context(project, secrets.clone(), progress);
-        let work: BoxFuture<'_, _> =
-            match task {
-                Task::Attach(request) => {
-                    return self.attach(&context(project, progress)?, request, channel).await;
-                }
-                Task::Call(call) => {
-                    Box::pin(async move { self.service.call(&context(project, progress)?, call).await })
-                }
-                Task::Template(task) => Box::pin(async move {
-                    json(self.service.template_task(&context(project, progress)?, task).await?)
-                }),
-                Task::Check(question) => Box::pin(async move {
-                    json(self.service.check(&context(project, progress)?, question).await?)
-                }),
-                Task::Doctor => Box::pin(async {
-                    json(self.service.doctor(session, project, secrets.clone(), progress).await)
-                }),
-            };
+        if let Task::Attach(request) = task {
+            return self.attach(session.context(circumstances, progress)?, request, reported, channel).await;
+        }
         let relay = async {
             while let Some(progress) = reported.recv().await {
-                let _ = channel.tx.send(&Event::Progress(progress)).await;
+                let _ = channel.tx.send(&told(&progress)).await;
             }
         };
         tokio::select! {
-            (result, ()) = async { tokio::join!(work, relay) } => result,
+            (result, ()) = async { tokio::join!(self.perform(session, circumstances, task, progress), relay) } => result,
             () = channel.rx.hung_up() => Err(cancelled()),
         }
     }
 
-    async fn attach(&self, context: &Context, request: Exec, channel: &mut Channel) -> Result<String> {
+    async fn perform(
+        &self,
+        session: &Arc<Session>,
+        circumstances: Circumstances,
+        task: Task,
+        progress: mpsc::Sender<Progress>,
+    ) -> Result<String> {
+        let service = &self.service;
+        let context = || session.context(circumstances.clone(), progress.clone());
+        match task {
+            Task::Call(call) => service.call(&context()?, call).await,
+            Task::Template(task) => {
+                let context = context()?;
+                json(service.with_questions(&context, None, service.template_task(&context, task)).await?)
+            }
+            Task::Replay(reference) => {
+                let context = context()?;
+                json(service.with_questions(&context, None, service.replay(&context, reference)).await?)
+            }
+            Task::Check(question) => json(service.check(&context()?, question).await?),
+            Task::Policy(task) => json(service.policy_task(&context()?, task)?),
+            Task::Approval(task) => service.approval_task(session, circumstances.project, task).await,
+            Task::Doctor => json(service.doctor(session, circumstances, progress).await),
+            Task::SyncAudit => json(service.sync_audit()?),
+            Task::Attach(_) => Err(Error::internal("an attached command needs its channel")),
+        }
+    }
+
+    async fn attach(
+        &self,
+        context: Context,
+        request: Exec,
+        mut reported: mpsc::Receiver<Progress>,
+        channel: &mut Channel,
+    ) -> Result<String> {
         let ((typed, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
         let feed = async {
             while let Ok(Some(bytes)) = channel.rx.receive::<Option<ByteBuf>>().await {
@@ -175,22 +193,30 @@ impl Daemon {
             channel.rx.hung_up().await;
         };
         let relay = async {
-            while let Some(output) = printed.recv().await {
-                let event = match output {
-                    Output::Stdout(bytes) => Event::Stdout(bytes.into()),
-                    Output::Stderr(bytes) => Event::Stderr(bytes.into()),
+            loop {
+                let event = tokio::select! {
+                    Some(output) = printed.recv() => match output {
+                        Output::Stdout(bytes) => Event::Stdout(bytes.into()),
+                        Output::Stderr(bytes) => Event::Stderr(bytes.into()),
+                    },
+                    Some(progress) = reported.recv() => told(&progress),
+                    else => break,
                 };
                 let _ = channel.tx.send(&event).await;
             }
         };
-        let run = async {
-            tokio::join!(self.service.attach(context, request, Attachment { input, output }), relay).0
-        };
+        // The context goes with the work, so that its end ends the relay.
+        let work = async move { self.service.attach(&context, request, Attachment { input, output }).await };
+        let run = async { tokio::join!(work, relay).0 };
         tokio::select! {
             result = run => json(result?),
             () = feed => Err(cancelled()),
         }
     }
+}
+
+fn told(progress: &Progress) -> Event {
+    Event::Progress(json(progress).unwrap_or_default())
 }
 
 fn cancelled() -> Error {

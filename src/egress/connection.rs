@@ -14,7 +14,7 @@ use super::exchange::Front;
 use super::opening::{Hello, Opening, Peeked};
 use super::relay::{self, HEAD_TIMEOUT};
 use super::route::Link;
-use crate::api::{Destination, Error, Host, Result};
+use crate::api::{Destination, Error, Host};
 use crate::policy::network::{Attempt, Use};
 use crate::wire::{Channel, Outbound, Transport};
 
@@ -76,7 +76,7 @@ impl Connection {
             Error::limit(format!(
                 "this sandbox has {} connections open, which is the most (network.max_connections in {}). Close some",
                 policy.network.max_connections,
-                policy.source.display()
+                policy.source_of("network.max_connections")
             ))
         });
         Self { _counted: excess.is_none().then(|| Arc::new(counted)), egress, excess }
@@ -118,7 +118,7 @@ impl Connection {
                 return Some(Opening::Other);
             }
             tokio::time::sleep(SILENCE).await;
-            let server = server.insert(self.call(to, Use::Tcp, is_tls.then(Vec::new)).await.ok()?);
+            let server = server.insert(self.call(to, Use::Tcp, is_tls.then(Vec::new), &[]).await.ok()?);
             server.fill_buf().await.ok().map(|_| Opening::Other)
         };
         tokio::select! {
@@ -140,7 +140,7 @@ impl Connection {
             let cause = format!("a connection to {to} names {named} in its TLS. The two must agree");
             return self.refuse(Attempt::new(&to, kind), cause).await;
         } else if is_uninspected {
-            relay::splice(program.rewound(), self.call(&to, kind, None).await.ok()?).await;
+            relay::splice(program.rewound(), self.call(&to, kind, None, &[]).await.ok()?).await;
             return Some(());
         }
         let http = HTTP.iter().find_map(|known| hello.protocols.iter().find(|offered| offered == known));
@@ -176,7 +176,7 @@ impl Connection {
         }
         let server = match server {
             Some(server) => server,
-            None => self.call(&to, Use::Tcp, tls).await.ok()?,
+            None => self.call(&to, Use::Tcp, tls, program.seen()).await.ok()?,
         };
         relay::splice(program.rewound(), server).await;
         Some(())
@@ -184,15 +184,7 @@ impl Connection {
 
     /// Through the gate, so that it is on record.
     async fn refuse(&self, attempt: Attempt, cause: String) -> Option<()> {
-        self.egress.admit(attempt, Some(Error::denied(cause)), Vec::new()).await.ok().map(drop)
-    }
-
-    /// A program that speaks no HTTP cannot be told why it failed, so that is kept for the next result.
-    async fn call(&self, to: &Destination, kind: Use, tls: Option<Vec<Vec<u8>>>) -> Result<BufReader<Link>> {
-        let permit = self.egress.admit(Attempt::new(to, kind), self.excess.clone(), Vec::new()).await?;
-        let route = self.egress.route()?;
-        let link = async { route.secure(route.tunnel(to).await?, to, tls).await };
-        link.await.map(BufReader::new).inspect_err(|error| self.egress.note(&permit.attempt, error))
+        self.egress.admit(self.egress.outbound(attempt, Some(Error::denied(cause)))).await.ok().map(drop)
     }
 
     async fn speak_http(self, program: impl Transport, front: Front) -> Option<()> {

@@ -23,6 +23,7 @@ const SHORTEST_TOKEN: usize = 16;
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
 
 pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destination) -> Vec<&'a Credential> {
+    let logins = logins.iter().filter(|_| policy.network.uses_credentials);
     policy.credentials.iter().chain(logins).filter(|credential| credential.host.allows(to)).collect()
 }
 
@@ -130,6 +131,11 @@ impl<'a> Plan<'a> {
 
     pub fn names(&self) -> Vec<String> {
         self.additions.iter().map(|(credential, ..)| credential.name()).collect()
+    }
+
+    /// Whether it adds one for which the user has named no methods.
+    pub fn asks_before_writes(&self) -> bool {
+        self.additions.iter().any(|(credential, ..)| !credential.names_methods())
     }
 
     /// Returns what to mask in the answer, if the host has any credential.
@@ -248,7 +254,7 @@ mod tests {
         let config = b"credentials = [{ host = 'a.test', from_env = 'TOKEN', paths = '/v1/*' }]";
         let policy = Policy::parse("c".as_ref(), config).unwrap();
         let known = Vec::from_iter(&policy.credentials);
-        let request = Request { methods: vec!["GET".into()], target: target.into(), sends: false };
+        let request = Request { methods: vec!["GET".into()], target: target.into(), ..Default::default() };
         let headers =
             headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
         let plan = Plan::new(&known, Phase::Agent, is_safe_way, &request, &headers).ok()?;

@@ -12,7 +12,6 @@ use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::TokioIo;
 
 use super::connection::Connection;
-use super::credentials::{self, Plan};
 use super::mask::{self, Mask};
 use super::opening::Peeked;
 use super::relay::{self, Body};
@@ -109,16 +108,19 @@ impl Connection {
         };
         egress.ask_registries_about(&Attempt::new(&target.to, Use::Http(seen.clone()))).await;
         let objection = objection.or(turn.as_ref().err().cloned());
-        let (permit, mask) = match egress.clear(&target, seen, &mut head.headers, objection).await {
-            Ok(cleared) => cleared,
+        let mut request = Request::from_parts(head, relay::boxed(body));
+        let (permit, mask) = match egress.clear(&target, seen, &mut request, objection).await {
+            Ok(Some(cleared)) => cleared,
+            Ok(None) => return Ok(answer_to_probe()),
             Err(refusal) => {
                 // Many programs read no answer until they have sent all that they meant to.
-                let rest = Limited::new(body, DRAINED).into_data_stream().try_for_each(async |_| Ok(()));
+                let rest = Limited::new(request.into_body(), DRAINED)
+                    .into_data_stream()
+                    .try_for_each(async |_| Ok(()));
                 let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
                 return Err(refusal);
             }
         };
-        let request = Request::from_parts(head, relay::boxed(body));
         let mut response = egress.send(permit, &target, dialect, request, mask.as_ref()).await?;
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -158,30 +160,6 @@ impl Connection {
 }
 
 impl Egress {
-    /// Passes the gate, and puts the secrets in. With the permit comes what must be masked in the answer.
-    pub(super) async fn clear(
-        &self,
-        target: &Target,
-        seen: network::Request,
-        headers: &mut HeaderMap,
-        objection: Option<Error>,
-    ) -> Result<(Permit<Outbound>, Option<Mask>)> {
-        let attempt = Attempt::new(&target.to, Use::Http(seen.clone()));
-        let (policy, reach) = (self.policy().inspect_err(|error| self.note(&attempt, error))?, self.reach());
-        let credentials = credentials::of_host(&policy, self.survey.logins(), &target.to);
-        let plan = Plan::new(
-            &credentials,
-            reach.phase,
-            credentials::is_safe_way(&policy, &reach, target),
-            &seen,
-            headers,
-        );
-        let names = plan.as_ref().map(Plan::names).unwrap_or_default();
-        let permit = self.admit(attempt, objection.or(plan.as_ref().err().cloned()), names).await?;
-        let mask = plan?.carry_out(&self.vault, &self.caller, headers).await;
-        mask.inspect_err(|error| self.note(&permit.attempt, error)).map(|mask| (permit, mask))
-    }
-
     pub(super) async fn send(
         self: &Arc<Self>,
         permit: Permit<Outbound>,
@@ -202,12 +180,21 @@ impl Egress {
         join_cookies(headers);
         relay::declare_body(&mut request);
         let response = self.upstream.send(self, target, dialect, request).await?;
-        if response.status() == StatusCode::UNAUTHORIZED && mask.is_some() {
-            self.vault.expire();
+        if response.status() == StatusCode::UNAUTHORIZED {
+            // The program may now send the same again, with its login.
+            self.gate.refund(&permit);
+            mask.inspect(|_| self.vault.expire());
         }
         self.learn_from(target, seen, &response, mask);
         Ok(response)
     }
+}
+
+fn answer_to_probe() -> Response<Body> {
+    let mut response = Response::new(relay::empty());
+    let kind = HeaderValue::from_static("application/x-git-receive-pack-result");
+    response.headers_mut().insert(header::CONTENT_TYPE, kind);
+    response
 }
 
 fn locate(front: &Front, request: &Request<Incoming>) -> Result<Target> {
@@ -259,6 +246,7 @@ fn describe(head: &Parts, sends: bool) -> network::Request {
         methods: methods.map(|method| method.trim().to_ascii_uppercase()).collect(),
         target: format!("{}{query}", head.uri.path()),
         sends,
+        is_query: false,
     }
 }
 

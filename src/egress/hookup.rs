@@ -39,11 +39,11 @@ impl Egress {
     pub fn hookup(&self) -> Result<(Hookup, Vec<String>)> {
         let (policy, reach, survey) = (self.policy()?, self.reach(), &self.survey);
         // Mistakes in these are told now, and not by some later request.
-        route::proxies(&policy, &self.caller)?;
-        roots::extra(&policy, &self.caller)?;
+        route::proxies(&policy, self.asker.caller())?;
+        roots::extra(&policy, self.asker.caller())?;
         let mut trusted = vec![self.authority.certificate.clone()];
         if !policy.network.uninspected.is_empty() {
-            trusted.extend(roots::all(&policy, &self.caller)?);
+            trusted.extend(roots::all(&policy, self.asker.caller())?);
         }
 
         let [bundle, store, apt, wget] = ["ca.pem", "ca.jks", "apt.conf", "wgetrc"].map(place);

@@ -54,6 +54,10 @@ impl Peeked {
         }
     }
 
+    pub fn seen(&self) -> &[u8] {
+        &self.seen
+    }
+
     /// The connection from its first byte.
     pub fn rewound(self) -> impl Transport {
         let (reader, writer) = tokio::io::split(self.stream);

@@ -23,6 +23,7 @@ use tokio_rustls::TlsConnector;
 
 use super::exchange::Target;
 use super::relay::{self, causes};
+use super::traffic::Tally;
 use super::{Egress, roots};
 use crate::api::{Caller, Destination, Error, Host, Result};
 use crate::policy::Policy;
@@ -84,7 +85,8 @@ pub fn proxy_for(
 
 impl Route {
     pub fn new(egress: &Arc<Egress>, policy: Arc<Policy>) -> Result<Self> {
-        let (proxies, sockets) = (proxies(&policy, &egress.caller)?, Arc::new(Semaphore::new(MAX_SOCKETS)));
+        let (proxies, sockets) =
+            (proxies(&policy, egress.asker.caller())?, Arc::new(Semaphore::new(MAX_SOCKETS)));
         Ok(Self { egress: Arc::downgrade(egress), policy, proxies, tls: OnceLock::new(), sockets })
     }
 
@@ -104,7 +106,7 @@ impl Route {
 
     pub async fn direct(&self, to: &Destination) -> Result<Link> {
         let addresses = self.look_up(to, CONNECT_TIMEOUT).await.map_err(|error| unreachable(to, &error))?;
-        self.connect(to, self.guard(to, addresses).await?).await
+        self.connect(to, self.guard(to, addresses).await?, to).await
     }
 
     /// The proxy does its own look-up, so here the guard can only see what the name means on this machine.
@@ -114,7 +116,7 @@ impl Route {
         }
         let Target { to: at, is_tls } = Target::of(proxy.uri()).map_err(Error::invalid)?;
         let addresses = self.look_up(&at, CONNECT_TIMEOUT).await.map_err(|error| unreachable(&at, &error))?;
-        self.secure(self.connect(&at, addresses).await?, &at, is_tls.then(Vec::new)).await
+        self.secure(self.connect(&at, addresses, to).await?, &at, is_tls.then(Vec::new)).await
     }
 
     /// Wraps a connection in verified TLS, if any list of protocols is given.
@@ -135,7 +137,7 @@ impl Route {
         protocols: Vec<Vec<u8>>,
     ) -> Result<tokio_rustls::client::TlsStream<Link>> {
         let config =
-            self.tls.get_or_init(|| roots::client(roots::all(&self.policy, &self.egress()?.caller)?));
+            self.tls.get_or_init(|| roots::client(roots::all(&self.policy, self.egress()?.asker.caller())?));
         let mut config = config.clone()?;
         config.alpn_protocols = protocols;
         let name = match &to.host {
@@ -173,11 +175,12 @@ impl Route {
         let (egress, attempt) = (self.egress()?, |address| Attempt::new(to, Use::Address(address)));
         let first = *addresses.first().ok_or_else(|| Error::unavailable(format!("{to} has no address")))?;
         addresses.retain(|&address| egress.would_allow(&attempt(address)));
-        let permit = egress.admit(attempt(*addresses.first().unwrap_or(&first)), None, Vec::new()).await;
+        let permit = egress.admit(egress.outbound(attempt(*addresses.first().unwrap_or(&first)), None)).await;
         permit.map(|_| addresses)
     }
 
-    async fn connect(&self, to: &Destination, addresses: Vec<IpAddr>) -> Result<Link> {
+    /// Its bytes count for `meant`, which lies beyond `to` if that is a proxy.
+    async fn connect(&self, to: &Destination, addresses: Vec<IpAddr>, meant: &Destination) -> Result<Link> {
         let slot = self.sockets.clone().try_acquire_owned();
         let slot = slot
             .map_err(|_| Error::limit("this sandbox has too many connections open. Try again in a minute"))?;
@@ -195,7 +198,14 @@ impl Route {
             match tried.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
                 Ok(stream) => {
                     let (egress, policy) = (self.egress.clone(), self.policy.clone());
-                    return Ok(Box::new(Counted { stream, to: to.clone(), egress, policy, _slot: slot }));
+                    return Ok(Box::new(Counted {
+                        stream,
+                        to: meant.clone(),
+                        tally: self.egress()?.tally(meant),
+                        egress,
+                        policy,
+                        _slot: slot,
+                    }));
                 }
                 Err(error) => failure = error,
             }
@@ -231,10 +241,11 @@ fn unreachable(to: &Destination, error: &dyn std::error::Error) -> Error {
     Error::unavailable(format!("{to} cannot be reached from the host: {}", causes(error)))
 }
 
-/// A socket whose writes count against the sandbox's cap.
+/// A socket whose bytes are tallied, and whose writes count against the sandbox's cap.
 struct Counted {
     stream: TcpStream,
     to: Destination,
+    tally: Arc<Tally>,
     egress: Weak<Egress>,
     policy: Arc<Policy>,
     _slot: OwnedSemaphorePermit,
@@ -246,7 +257,10 @@ impl AsyncRead for Counted {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        let before = buffer.filled().len();
+        std::task::ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.tally.received.fetch_add((buffer.filled().len() - before) as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -259,6 +273,7 @@ impl AsyncWrite for Counted {
         }
         let written = std::task::ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
         egress.sent.fetch_add(written as u64, Ordering::Relaxed);
+        self.tally.sent.fetch_add(written as u64, Ordering::Relaxed);
         Poll::Ready(Ok(written))
     }
 

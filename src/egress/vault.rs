@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::process::Stdio;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::mask::Mask;
 use crate::api::{Caller, Error, Result, Secret, Secrets};
+use crate::gate::Ledger;
 use crate::policy::network::{Credential, SecretSource};
 use crate::threads::lock;
 
@@ -24,6 +25,8 @@ const REMEMBERED: usize = 64;
 
 pub struct Vault {
     variables: Secrets,
+    /// Told of each secret, to keep it out of the audit log.
+    ledger: Arc<Ledger>,
     /// Held while a command runs, so that requests share one run.
     running: tokio::sync::Mutex<()>,
     answers: Mutex<HashMap<Vec<String>, Answer>>,
@@ -36,8 +39,15 @@ struct Answer {
 }
 
 impl Vault {
-    pub fn new(variables: Secrets) -> Self {
-        Self { variables, running: Default::default(), answers: Mutex::default(), seen: Mutex::default() }
+    pub fn new(variables: Secrets, ledger: Arc<Ledger>) -> Self {
+        variables.values().for_each(|secret| ledger.redactor.learn(secret));
+        Self {
+            variables,
+            ledger,
+            running: Default::default(),
+            answers: Mutex::default(),
+            seen: Mutex::default(),
+        }
     }
 
     pub async fn read(&self, credential: &Credential, caller: &Caller) -> Result<Secret> {
@@ -61,6 +71,7 @@ impl Vault {
         })?;
         let (known, mask) = &mut *lock(&self.seen);
         if !known.contains(&secret) {
+            self.ledger.redactor.learn(&secret);
             known.insert(0, secret.clone());
             known.truncate(REMEMBERED);
             *mask = Mask::new(known);

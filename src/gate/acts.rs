@@ -1,107 +1,75 @@
-//! Each thing that needs a permit: what policy sees of it, and what the audit log keeps.
-//!
-//! The log never holds a file's content, standard input, a variable's value, a header or a URL's query.
+//! Each thing that needs a permit: what policy sees of it, what the user would be shown, and what the
+//! audit log keeps.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Serialize;
-
+use super::Doubts;
+use crate::api::audit::Arguments;
 use crate::api::{
-    self, Allowance, Create, Destroy, Env, Exec, Expose, GuestPath, ImageRef, Limits, List, Name, Operation,
-    Port, Process, ProcessAction, ProcessId, ReadFile, Reference, Result, RuntimeChoice, Signal, Snapshot,
-    WriteFile,
+    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Name, Operation,
+    Process, ReadFile, Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
 };
 use crate::policy::network::{Attempt, Reach, Use};
-use crate::policy::{EGRESS, Facts, Places, Policy};
+use crate::policy::{EGRESS, Facts, Places, Policy, Workspace};
 
-pub trait Act {
+pub trait Act: Send + Sync {
     const TOOL: &'static str;
+    /// If not, its sandbox does not exist yet, and no approval can belong to it.
+    const IS_IN_SANDBOX: bool = true;
 
-    fn summary(&self) -> Summary<'_>;
+    fn arguments(&self) -> Arguments;
 
     fn facts(&self) -> Facts<'_> {
-        let summary = self.summary();
-        Facts { command: summary.command, path: summary.path }
+        Facts::default()
     }
 
-    /// What the act must satisfy besides the rules.
-    fn check(&self, _policy: &Policy) -> Result<()> {
+    /// What the act must satisfy besides the rules on tools.
+    fn check(&self, _policy: &Policy, _doubts: &mut Doubts) -> Result<()> {
         Ok(())
     }
+
+    /// What the user is shown when a rule asks about it.
+    fn as_effect(&self) -> Option<Effect> {
+        let Arguments { command, path, .. } = self.arguments();
+        Some(Effect::Call { tool: Self::TOOL.into(), subject: command.or(path), details: self.details() })
+    }
+
+    fn details(&self) -> Vec<String> {
+        let serde_json::Value::Object(fields) = serde_json::json!(self.arguments()) else {
+            return Vec::new();
+        };
+        let rest =
+            fields.into_iter().filter(|(name, _)| !["sandbox", "command", "path"].contains(&name.as_str()));
+        rest.map(|(name, value)| format!("{name} {value}")).collect()
+    }
+
+    /// What an approval for one time is bound to, besides the effects that were shown.
+    fn particulars(&self) -> Option<String> {
+        None
+    }
+
+    /// The caller's own word on why.
+    fn reason(&self) -> Option<String> {
+        None
+    }
+
+    /// False for an early part of an effect that takes several acts.
+    fn is_last(&self) -> bool {
+        true
+    }
 }
 
-/// An act's arguments, as the audit log keeps them.
-#[derive(Default, Serialize)]
-pub struct Summary<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sandbox: Option<&'a Reference>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    snapshot: Option<&'a Reference>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    name: Option<&'a Name>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    launch: Option<LaunchSummary<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    command: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cwd: Option<&'a GuestPath>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    env_names: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    path: Option<&'a GuestPath>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    bytes: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    action: Option<ProcessAction>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    process: Option<ProcessId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    signal: Option<Signal>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    image: Option<String>,
-    /// The mirror, Dockerfile or archive that an image comes from.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    source: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    port: Option<Port>,
-    #[serde(flatten)]
-    outbound: Option<OutboundSummary<'a>>,
+fn names(env: Option<&Env>) -> Option<Vec<String>> {
+    Some(Vec::from_iter(env?.iter().map(|(name, _)| name))).filter(|names| !names.is_empty())
 }
 
-#[derive(Default, Serialize)]
-struct OutboundSummary<'a> {
-    host: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    port: Option<u16>,
-    kind: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    method: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    url_path: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    address: Option<IpAddr>,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    credentials: &'a [String],
+fn text(value: &Option<impl ToString>) -> Option<String> {
+    value.as_ref().map(ToString::to_string)
 }
 
-#[derive(Serialize)]
-struct LaunchSummary<'a> {
-    template: Option<&'a str>,
-    runtime: RuntimeChoice,
-    workspace: Option<String>,
-    limits: Limits,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    allow_hosts: Option<&'a [Allowance]>,
-}
-
-fn names(env: Option<&Env>) -> Vec<String> {
-    env.into_iter().flat_map(Env::iter).map(|(name, _)| name).collect()
-}
-
-fn about(sandbox: &Reference) -> Summary<'_> {
-    Summary { sandbox: Some(sandbox), ..Summary::default() }
+fn about(sandbox: &Reference) -> Arguments {
+    Arguments { sandbox: Some(sandbox.to_string()), ..Arguments::default() }
 }
 
 /// A `create`, with its defaults filled in and its folder resolved.
@@ -112,65 +80,80 @@ pub struct Launch {
     /// An image that was named by its reference, and not by a template.
     pub image: Option<ImageRef>,
     pub workspace: Option<Workspace>,
+    /// Those of its `allow_hosts` that the config does not allow.
+    pub new_hosts: Vec<Allowance>,
     pub places: Places,
-}
-
-/// A folder to copy, and the roots that might allow it, all with their links resolved.
-pub struct Workspace {
-    pub folder: PathBuf,
-    pub roots: Vec<PathBuf>,
 }
 
 impl Act for Launch {
     const TOOL: &'static str = Create::NAME;
+    const IS_IN_SANDBOX: bool = false;
 
-    fn summary(&self) -> Summary<'_> {
-        let launch = LaunchSummary {
-            template: self.request.template.as_deref(),
-            runtime: self.runtime,
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            template: text(&self.request.template),
+            runtime: Some(self.runtime),
             workspace: self.workspace.as_ref().map(|workspace| workspace.folder.display().to_string()),
-            limits: self.limits,
-            allow_hosts: self.request.allow_hosts.as_deref(),
-        };
-        Summary {
-            launch: Some(launch),
-            name: self.request.name.as_ref(),
-            snapshot: self.request.from_snapshot.as_ref(),
+            limits: Some(self.limits),
+            allow_hosts: self.request.allow_hosts.clone(),
+            name: text(&self.request.name),
+            snapshot: text(&self.request.from_snapshot),
             env_names: names(self.request.env.as_ref()),
-            ..Summary::default()
+            ..Arguments::default()
         }
     }
 
-    fn check(&self, policy: &Policy) -> Result<()> {
+    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
         policy.check_runtime(self.runtime)?;
         policy.check_limits(&self.limits)?;
-        policy.check_allow_hosts(self.request.allow_hosts.as_deref().unwrap_or_default())?;
-        self.image.iter().try_for_each(|image| policy.check_image(image))?;
-        self.workspace.iter().try_for_each(|workspace| {
-            policy.check_workspace(&workspace.folder, &workspace.roots, &self.places)
-        })
+        if let Some(workspace) = &self.workspace {
+            doubts.effects.extend(policy.check_workspace(workspace, &self.places)?);
+        }
+        if let Some(image) = &self.image {
+            doubts.effects.extend(policy.check_image(image)?);
+        }
+        doubts.effects.extend(policy.check_new_hosts(&self.new_hosts)?);
+        Ok(())
+    }
+
+    fn particulars(&self) -> Option<String> {
+        Some(format!("{:?}", self.request))
     }
 }
 
 impl Act for Exec {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary {
-            command: Some(&self.command),
-            cwd: self.cwd.as_ref(),
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            command: Some(self.command.to_string()),
+            cwd: text(&self.cwd),
             env_names: names(self.env.as_ref()),
             bytes: self.stdin.as_ref().map(|stdin| stdin.len()),
             ..about(&self.sandbox_id)
         }
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        Facts { command: Some(&self.command), stdin: self.stdin.as_deref(), path: None }
+    }
+
+    fn details(&self) -> Vec<String> {
+        let variables = self.env.iter().flat_map(Env::iter).map(|(name, value)| format!("{name}={value}"));
+        let input = self.stdin.iter().map(|stdin| format!("stdin {}", api::abridged(stdin, 1000)));
+        self.cwd.iter().map(|cwd| format!("cwd {cwd}")).chain(variables).chain(input).collect()
+    }
+
+    fn particulars(&self) -> Option<String> {
+        text(&self.stdin)
     }
 }
 
 impl Act for Process {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary {
+    fn arguments(&self) -> Arguments {
+        Arguments {
             action: Some(self.action),
             process: self.process_id,
             signal: self.signal,
@@ -182,35 +165,56 @@ impl Act for Process {
 impl Act for ReadFile {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { path: Some(&self.path), ..about(&self.sandbox_id) }
+    fn arguments(&self) -> Arguments {
+        Arguments { path: Some(self.path.to_string()), ..about(&self.sandbox_id) }
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        Facts { path: Some(&self.path), ..Facts::default() }
     }
 }
 
 impl Act for WriteFile {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { path: Some(&self.path), bytes: Some(self.content.len()), ..about(&self.sandbox_id) }
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            path: Some(self.path.to_string()),
+            bytes: Some(self.content.len()),
+            ..about(&self.sandbox_id)
+        }
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        Facts { path: Some(&self.path), ..Facts::default() }
+    }
+
+    fn details(&self) -> Vec<String> {
+        let verb = if self.append == Some(true) { "appended" } else { "content" };
+        vec![format!("{verb} {}", api::abridged(&self.content, 1000))]
+    }
+
+    fn particulars(&self) -> Option<String> {
+        Some(format!("{:?} {}", self.encoding, self.content))
     }
 }
 
 impl Act for Snapshot {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { name: self.name.as_ref(), ..about(&self.sandbox_id) }
+    fn arguments(&self) -> Arguments {
+        Arguments { name: text(&self.name), ..about(&self.sandbox_id) }
     }
 }
 
 impl Act for Destroy {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary {
-            sandbox: self.sandbox_id.as_ref(),
-            snapshot: self.snapshot_id.as_ref(),
-            ..Summary::default()
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            sandbox: text(&self.sandbox_id),
+            snapshot: text(&self.snapshot_id),
+            ..Arguments::default()
         }
     }
 }
@@ -218,24 +222,55 @@ impl Act for Destroy {
 impl Act for List {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary::default()
+    fn arguments(&self) -> Arguments {
+        Arguments::default()
     }
 }
 
 impl Act for Expose {
     const TOOL: &'static str = Self::NAME;
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { port: Some(self.port), ..about(&self.sandbox_id) }
+    fn arguments(&self) -> Arguments {
+        Arguments { port: self.port.get().try_into().ok(), ..about(&self.sandbox_id) }
+    }
+}
+
+/// A `request_access`, and what its sandbox can reach already.
+pub struct Admission {
+    pub request: RequestAccess,
+    pub reach: Arc<Reach>,
+}
+
+impl Act for Admission {
+    const TOOL: &'static str = RequestAccess::NAME;
+
+    fn arguments(&self) -> Arguments {
+        Arguments { host: Some(self.request.host.0.to_string()), ..about(&self.request.sandbox_id) }
+    }
+
+    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+        doubts.effects.extend(policy.check_access(&self.reach, &self.request.host.0)?);
+        Ok(())
+    }
+
+    fn as_effect(&self) -> Option<Effect> {
+        Some(Effect::Host { host: Allowance::Hosts(self.request.host.0.clone()) })
+    }
+
+    fn reason(&self) -> Option<String> {
+        Some(self.request.reason.to_string())
     }
 }
 
 impl Act for api::Question {
     const TOOL: &'static str = "policy check";
 
-    fn summary(&self) -> Summary<'_> {
-        Summary::default()
+    fn arguments(&self) -> Arguments {
+        Arguments::default()
+    }
+
+    fn as_effect(&self) -> Option<Effect> {
+        None
     }
 }
 
@@ -247,55 +282,85 @@ pub struct Outbound {
     pub credentials: Vec<String>,
     /// What the proxy has found wrong with it, apart from where it goes.
     pub objection: Option<api::Error>,
+    /// What it would do. `None` where nobody could be asked about it: for a look-up or an address.
+    pub effect: Option<Effect>,
+    /// It needs approval even where no rule asks.
+    pub is_outward: bool,
+    pub is_last: bool,
 }
 
 impl Act for Outbound {
     const TOOL: &'static str = EGRESS;
 
-    fn summary(&self) -> Summary<'_> {
+    fn arguments(&self) -> Arguments {
         let Attempt { host, port, kind } = &self.attempt;
-        let place = OutboundSummary { host: host.to_string(), port: *port, ..OutboundSummary::default() };
-        let outbound = match kind {
-            Use::Unknown => {
-                OutboundSummary { kind: if port.is_some() { "connect" } else { "lookup" }, ..place }
-            }
-            Use::Uninspected => OutboundSummary { kind: "uninspected", ..place },
-            Use::Tcp => OutboundSummary { kind: "tcp", ..place },
-            Use::Address(address) => OutboundSummary { kind: "address", address: Some(*address), ..place },
-            Use::Http(request) => OutboundSummary {
-                kind: "http",
+        let of = |kind: &str| Arguments {
+            host: Some(host.to_string()),
+            port: *port,
+            kind: Some(kind.into()),
+            ..Arguments::default()
+        };
+        match kind {
+            Use::Unknown => of(if port.is_some() { "connect" } else { "lookup" }),
+            Use::Uninspected => of("uninspected"),
+            Use::Tcp => of("tcp"),
+            Use::Address(address) => Arguments { address: Some(*address), ..of("address") },
+            Use::Http(request) => Arguments {
                 method: Some(api::abridged(&request.methods.join("/"), 40).into()),
                 url_path: Some(api::abridged(request.path(), 500).into()),
-                credentials: &self.credentials,
-                ..place
+                credentials: Some(self.credentials.clone()).filter(|names| !names.is_empty()),
+                ..of("http")
             },
-        };
-        Summary { outbound: Some(outbound), ..Summary::default() }
+        }
     }
 
-    fn check(&self, policy: &Policy) -> Result<()> {
-        policy.judge(&self.reach, &self.attempt)?;
-        self.objection.clone().map_or(Ok(()), Err)
+    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+        let caution = policy.judge(&self.reach, &self.attempt)?.caution;
+        self.objection.clone().map_or(Ok(()), Err)?;
+        doubts.caution = doubts.caution.take().max(caution);
+        let sends = !matches!(self.attempt.kind, Use::Unknown | Use::Address(_));
+        if sends && self.effect.is_none() && doubts.caution.is_some() {
+            return Err(api::Error::unavailable(
+                "the user's rules changed during this request. Send it again",
+            ));
+        }
+        doubts.effects.extend(self.effect.clone().filter(|_| self.is_outward));
+        Ok(())
+    }
+
+    fn as_effect(&self) -> Option<Effect> {
+        self.effect.clone()
+    }
+
+    fn is_last(&self) -> bool {
+        self.is_last
     }
 }
 
 /// Asking a registry for an image, which tells it the image's name.
 pub struct Pull {
     pub image: ImageRef,
-    /// A template names it, so the user has chosen it.
-    pub is_template: bool,
+    /// A template names it, or it has just passed the gate in a `create`.
+    pub is_chosen: bool,
     pub mirror: Option<String>,
 }
 
 impl Act for Pull {
     const TOOL: &'static str = "template pull";
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { image: Some(self.image.to_string()), source: self.mirror.clone(), ..Summary::default() }
+    fn arguments(&self) -> Arguments {
+        Arguments { image: Some(self.image.to_string()), source: self.mirror.clone(), ..Arguments::default() }
     }
 
-    fn check(&self, policy: &Policy) -> Result<()> {
-        if self.is_template { Ok(()) } else { policy.check_image(&self.image) }
+    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+        if !self.is_chosen {
+            doubts.effects.extend(policy.check_image(&self.image)?);
+        }
+        Ok(())
+    }
+
+    fn as_effect(&self) -> Option<Effect> {
+        None
     }
 }
 
@@ -308,11 +373,11 @@ pub struct Build {
 impl Act for Build {
     const TOOL: &'static str = "template build";
 
-    fn summary(&self) -> Summary<'_> {
-        Summary {
-            name: Some(&self.name),
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            name: Some(self.name.to_string()),
             source: Some(self.dockerfile.display().to_string()),
-            ..Summary::default()
+            ..Arguments::default()
         }
     }
 }
@@ -325,11 +390,11 @@ pub struct Import {
 impl Act for Import {
     const TOOL: &'static str = "template import";
 
-    fn summary(&self) -> Summary<'_> {
-        Summary {
-            name: Some(&self.name),
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            name: Some(self.name.to_string()),
             source: Some(self.archive.display().to_string()),
-            ..Summary::default()
+            ..Arguments::default()
         }
     }
 }
@@ -341,7 +406,7 @@ pub struct Remove {
 impl Act for Remove {
     const TOOL: &'static str = "template rm";
 
-    fn summary(&self) -> Summary<'_> {
-        Summary { image: Some(self.pin.clone()), ..Summary::default() }
+    fn arguments(&self) -> Arguments {
+        Arguments { image: Some(self.pin.clone()), ..Arguments::default() }
     }
 }

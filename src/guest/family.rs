@@ -5,6 +5,8 @@
 //! ignores that limit, yet hands it down through every fork and exec, which makes it a surname.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 
 use rustix::process::{Pid, Resource, Signal};
 
@@ -52,6 +54,24 @@ fn surname(pid: Pid) -> Option<u64> {
     limits
         .lines()
         .find_map(|line| line.strip_prefix("Max resident set")?.split_whitespace().nth(1)?.parse().ok())
+}
+
+/// The start of each command line in a leader's session.
+pub fn session(leader: Pid) -> impl Iterator<Item = String> {
+    let line = |pid| {
+        let mut line = Vec::new();
+        File::open(format!("/proc/{pid}/cmdline"))
+            .ok()?
+            .take(wire::MAX_STARTED_LINE as u64)
+            .read_to_end(&mut line)
+            .ok()?;
+        Some(String::from_utf8_lossy(&line).replace('\0', " ").trim_end().to_owned())
+            .filter(|line| !line.is_empty())
+    };
+    everyone()
+        .into_iter()
+        .filter(move |&pid| rustix::process::getsid(Some(pid)) == Ok(leader))
+        .filter_map(line)
 }
 
 pub fn everyone() -> Vec<Pid> {

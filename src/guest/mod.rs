@@ -17,9 +17,10 @@ mod layout;
 pub mod network;
 mod output;
 mod process;
+mod survey;
 mod warden;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -44,13 +45,22 @@ struct Agent {
     /// Limits that the host cannot see being hit: the kernel's counts, and the warden's.
     counters: Counters,
     incidents: RefCell<Vec<Incident>>,
+    /// When the sandbox had been filled.
+    ready_at: Cell<(i64, i64)>,
 }
 
 impl Agent {
     /// `env` is added to the agent's own for every command.
     fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters, tun: Option<OwnedFd>) -> Self {
         let (processes, network) = (Processes::new(env), Network::new(tun));
-        Self { layout, processes, network, counters, incidents: RefCell::default() }
+        Self {
+            layout,
+            processes,
+            network,
+            counters,
+            incidents: RefCell::default(),
+            ready_at: Cell::default(),
+        }
     }
 
     /// Reaps children for as long as `work` lasts.
@@ -123,7 +133,13 @@ impl Agent {
                 import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
             }
             Request::Export => export::send(layout, &mut channel.tx).await,
-            Request::HookUp(hookup) => network.hook_up(layout, hookup).map(|()| Reply::Done),
+            Request::Survey { whole } => {
+                survey::send((!whole).then(|| self.ready_at.get()), &mut channel.tx).await
+            }
+            Request::HookUp(hookup) => {
+                self.ready_at.set(survey::now());
+                network.hook_up(layout, hookup).map(|()| Reply::Done)
+            }
             Request::Connect { .. } => {
                 Err(Failure::new(wire::FailureKind::Invalid, "a connection has no reply"))
             }

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::Stdio;
 use std::rc::Rc;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
@@ -14,12 +15,14 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 
-use super::family::Family;
+use super::family::{self, Family};
 use super::output::{Budget, Output};
 use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report};
 
 const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
 const READ_SIZE: usize = 64 << 10;
+const FIRST_CENSUS: Duration = Duration::from_millis(10);
+const SLOWEST_CENSUS: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
@@ -34,6 +37,7 @@ pub struct Process {
     exit_code: watch::Sender<Option<i32>>,
     stdout: Rc<Tap>,
     stderr: Rc<Tap>,
+    started: RefCell<Vec<String>>,
 }
 
 /// A pipe from a command, and what has been kept of it.
@@ -145,7 +149,9 @@ impl Processes {
             exit_code: watch::Sender::new(None),
             stdout: tap(child.stdout.take().map(Into::into), "stdout").map_err(failed)?,
             stderr: tap(child.stderr.take().map(Into::into), "stderr").map_err(failed)?,
+            started: RefCell::default(),
         });
+        spawn_local(process.clone().take_census(format!("{shell} -c -- ")));
         self.by_id.borrow_mut().insert(command.pid, process.clone());
         let stdin = child.stdin.take().map(|stdin| pipe::Sender::from_owned_fd(stdin.into()));
         Ok((process, stdin.transpose().map_err(failed)?))
@@ -202,6 +208,23 @@ impl Process {
             stdout: excerpt(&self.stdout, from.stdout),
             stderr: excerpt(&self.stderr, from.stderr),
             incidents: Vec::new(),
+            started: if self.live_leader().is_none() { self.started.borrow().clone() } else { Vec::new() },
+        }
+    }
+
+    /// Looks, ever less often, at what runs in the command's session. Whatever is quick goes unseen.
+    async fn take_census(self: Rc<Self>, own_shell: String) {
+        let mut pause = FIRST_CENSUS;
+        while tokio::time::timeout(pause, self.ended()).await.is_err() {
+            let mut started = self.started.borrow_mut();
+            for line in family::session(self.leader).filter(|line| !line.starts_with(&own_shell)) {
+                if started.len() == wire::MAX_STARTED {
+                    return;
+                } else if !started.contains(&line) {
+                    started.push(line);
+                }
+            }
+            pause = (pause * 3 / 2).min(SLOWEST_CENSUS);
         }
     }
 

@@ -155,13 +155,7 @@ mod tests {
 
     fn view(home: &Path, path: &str, extra: &[PathBuf], private: &[&Path]) -> View {
         let variables = [("PATH".into(), path.into())].into();
-        let caller = Caller {
-            door: Door::Mcp,
-            home: home.into(),
-            config: "/none".into(),
-            config_required: false,
-            variables,
-        };
+        let caller = Caller { door: Door::Mcp, home: home.into(), variables, ..Caller::default() };
         View::of(&Machine { caller: &caller, extra, private })
     }
 

@@ -1,92 +1,142 @@
-//! The config file's text. Anything unknown is an error with its line: a typo must never open a door.
+//! One config file's text. Anything unknown is an error with its line: a typo must never open a door.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-use super::network::{Credential, CredentialSpec, NetworkPolicy};
-use super::rules::{RuleSpec, Rules};
-use super::{ImagePolicy, Policy, WorkspacePolicy};
-use crate::api::{self, CommandLine, Error, Isolation, Limits, Result, RuntimeChoice, Whole};
+use super::keys::Keys;
+use super::network::Credential;
+use super::rules::Rule;
+use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
+/// Secrets, host commands, and whatever could redirect a secret or hide an act.
+const NEVER_IN_A_PROJECT: [&str; 8] = [
+    "credentials",
+    "webhooks",
+    "grants",
+    "approvals",
+    "audit",
+    "network.proxy",
+    "network.extra_ca",
+    "images.mirror",
+];
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct File {
-    /// The format's version. A file without one is version 1.
-    #[serde(rename = "version")]
-    _version: Option<Whole<1, 1>>,
-    runtime: RuntimeChoice,
-    min_isolation: Isolation,
-    template: Option<String>,
-    setup: Vec<CommandLine>,
-    setup_inputs: Option<Vec<Pattern>>,
-    network: NetworkPolicy,
-    credentials: Vec<Spanned<CredentialSpec>>,
-    images: ImagePolicy,
-    limits: Limits,
-    workspace: Workspace,
-    host: Host,
-    rules: Vec<Spanned<RuleSpec>>,
+/// One scope's file.
+pub struct Layer {
+    pub(super) scope: Scope,
+    /// What messages call it.
+    pub(super) source: String,
+    pub(super) is_trusted: bool,
+    pub(super) keys: Keys,
+    pub(super) rules: Option<Vec<Rule>>,
+    /// Each with its line.
+    pub(super) credentials: Option<Vec<(usize, Credential)>>,
+    written: toml::Table,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Workspace {
-    roots: Vec<HostFile>,
-    exclude: Vec<Pattern>,
-    include: Vec<Pattern>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Host {
-    show: Vec<HostFile>,
-}
-
-/// A file or folder on the host. Its `~` is not yet expanded.
-#[derive(Debug, Deserialize)]
-#[serde(try_from = "PathBuf")]
-pub struct HostFile(pub PathBuf);
-
-impl TryFrom<PathBuf> for HostFile {
-    type Error = String;
-
-    fn try_from(path: PathBuf) -> std::result::Result<Self, String> {
-        if path.is_absolute() || path.starts_with("~") {
-            Ok(Self(path))
-        } else {
-            Err(format!("{path:?} must begin with `/` or `~/`"))
-        }
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-struct Pattern(String);
-
-impl TryFrom<String> for Pattern {
-    type Error = String;
-
-    fn try_from(text: String) -> std::result::Result<Self, String> {
-        // In gitignore syntax each of these would quietly match nothing.
-        if text.trim().is_empty() || text.starts_with(['!', '#']) || text.split('/').any(|part| part == "..")
-        {
-            return Err(format!(
-                "{text:?} cannot match: a pattern has no `..`, and does not begin with `!` or `#`"
+impl Layer {
+    /// A project's file begins untrusted.
+    pub fn parse(scope: Scope, source: &str, bytes: &[u8]) -> Result<Self> {
+        let (path, line_of) = (Path::new(source), |offset| line_at(bytes, offset));
+        let mut keys: Keys = parse_toml(path, bytes)?;
+        if let Some((key, offset)) = misplaced(bytes).filter(|_| scope == Scope::Project) {
+            return Err(broken(
+                path,
+                line_of(offset),
+                &format!("`{key}` belongs in the user's config, and never in a project's"),
             ));
         }
-        globset::Glob::new(&text).map_err(|error| error.to_string())?;
-        Ok(Self(text.strip_prefix("./").map_or_else(|| text.clone(), |rest| format!("/{rest}"))))
+        let rule = |(spec, number): (Spanned<super::rules::RuleSpec>, usize)| {
+            let start = spec.span().start;
+            let origin = format!("rule {number} in {source}");
+            spec.into_inner().compile(origin, scope).map_err(|cause| broken(path, line_of(start), &cause))
+        };
+        let credential = |spec: Spanned<super::network::CredentialSpec>| {
+            let line = line_of(spec.span().start);
+            spec.into_inner()
+                .compile()
+                .map(|compiled| (line, compiled))
+                .map_err(|cause| broken(path, line, &cause))
+        };
+        Ok(Self {
+            rules: keys
+                .rules
+                .take()
+                .map(|specs| specs.into_iter().zip(1..).map(rule).collect())
+                .transpose()?,
+            credentials: keys
+                .credentials
+                .take()
+                .map(|specs| specs.into_iter().map(credential).collect())
+                .transpose()?,
+            written: parse_toml(path, bytes)?,
+            is_trusted: scope != Scope::Project,
+            source: source.into(),
+            scope,
+            keys,
+        })
     }
+
+    pub fn trusted(self, is_trusted: bool) -> Self {
+        Self { is_trusted, ..self }
+    }
+
+    /// The variables that its credentials are read from.
+    pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
+        self.credentials.iter().flatten().filter_map(|(_, credential)| credential.source_variable())
+    }
+
+    pub(super) fn may_loosen(&self) -> bool {
+        self.is_trusted && [Scope::User, Scope::Project].contains(&self.scope)
+    }
+
+    pub(super) fn broken(&self, line: usize, cause: &str) -> Error {
+        broken(Path::new(&self.source), line, cause)
+    }
+
+    /// A value or an entry as it was written, but for the parts of a URL that may be secret.
+    pub(super) fn shown(&self, key: &str, index: Option<usize>) -> Option<toml::Value> {
+        let (first, rest) = key.split_once('.').map_or((key, None), |(first, rest)| (first, Some(rest)));
+        let value = self.written.get(first)?;
+        let value = rest.map_or(Some(value), |rest| value.get(rest))?;
+        let mut value = index.map_or(Some(value), |index| value.get(index))?.clone();
+        let url = match key {
+            "network.proxy" => Some(&mut value),
+            "webhooks" => value.get_mut("url"),
+            _ => None,
+        };
+        if let Some(toml::Value::String(url)) = url {
+            let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
+            let place = rest.rsplit('@').next()?.split(['/', '?']).next()?;
+            *url = format!("{scheme}{place}");
+        }
+        Some(value)
+    }
+}
+
+/// The first key that no project may have, and where it is.
+fn misplaced(bytes: &[u8]) -> Option<(&'static str, usize)> {
+    let document = toml_edit::Document::parse(str::from_utf8(bytes).ok()?).ok()?;
+    NEVER_IN_A_PROJECT.into_iter().find_map(|key| {
+        let (table, name) = match key.split_once('.') {
+            Some((table, name)) => (document.get(table)?, name),
+            None => (document.as_item(), key),
+        };
+        Some((key, table.as_table_like()?.key(name)?.span().map_or(0, |span| span.start)))
+    })
+}
+
+/// For editors.
+pub fn schema() -> serde_json::Map<String, serde_json::Value> {
+    let dialect = ("$schema".into(), "https://json-schema.org/draft/2020-12/schema".into());
+    [dialect].into_iter().chain(api::schema::of_input::<Keys>()).collect()
 }
 
 /// Reads any of the user's TOML files.
 pub fn parse_toml<T: DeserializeOwned>(source: &Path, bytes: &[u8]) -> Result<T> {
-    let broken = |offset, cause: &str| broken(source, bytes, offset, cause);
+    let broken = |offset, cause: &str| broken(source, line_at(bytes, offset), cause);
     if bytes.len() > MAX_SIZE {
         return Err(broken(MAX_SIZE, "the file is over the limit of 1 MiB"));
     }
@@ -96,62 +146,13 @@ pub fn parse_toml<T: DeserializeOwned>(source: &Path, bytes: &[u8]) -> Result<T>
     })
 }
 
-fn broken(source: &Path, bytes: &[u8], offset: usize, cause: &str) -> Error {
-    let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+fn broken(source: &Path, line: usize, cause: &str) -> Error {
     let cause = api::abridged(cause.trim_end(), 400);
     Error::invalid(format!("{}, line {line}: {cause}. The user must correct that file", source.display()))
-}
-
-fn inspected(credential: Credential, network: &NetworkPolicy) -> std::result::Result<Credential, String> {
-    let own = &credential.host;
-    let hides = |pattern: &&crate::api::HostPattern| {
-        pattern.meets(own) && pattern.port.is_none_or(|port| own.ports().contains(&port))
-    };
-    match network.uninspected.iter().find(hides) {
-        Some(pattern) => {
-            Err(format!("a credential cannot be added for {own}: \"{pattern}\" is in network.uninspected"))
-        }
-        None => Ok(credential),
-    }
-}
-
-impl Policy {
-    pub fn parse(source: &Path, bytes: &[u8]) -> Result<Self> {
-        let broken = |offset, cause: &str| broken(source, bytes, offset, cause);
-        let file: File = parse_toml(source, bytes)?;
-        let mut rules = Vec::new();
-        for rule in file.rules {
-            let start = rule.span().start;
-            rules.push(rule.into_inner().compile().map_err(|cause| broken(start, &cause))?);
-        }
-        let mut credentials = Vec::new();
-        for credential in file.credentials {
-            let start = credential.span().start;
-            let credential = credential.into_inner().compile().and_then(|one| inspected(one, &file.network));
-            credentials.push(credential.map_err(|cause| broken(start, &cause))?);
-        }
-        let folders = |folders: Vec<HostFile>| folders.into_iter().map(|folder| folder.0).collect();
-        let patterns = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
-        Ok(Self {
-            source: source.to_owned(),
-            runtime: file.runtime,
-            min_isolation: file.min_isolation,
-            template: file.template,
-            setup: file.setup,
-            setup_inputs: file.setup_inputs.map(patterns),
-            network: file.network,
-            credentials,
-            images: file.images,
-            limits: file.limits,
-            workspace: WorkspacePolicy {
-                roots: folders(file.workspace.roots),
-                exclude: patterns(file.workspace.exclude),
-                include: patterns(file.workspace.include),
-            },
-            show: folders(file.host.show),
-            rules: Rules::new(rules).map_err(|error| broken(0, &error.to_string()))?,
-        })
-    }
 }
 
 #[cfg(test)]
@@ -159,6 +160,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::policy::Policy;
 
     fn parse(text: impl AsRef<[u8]>) -> Result<Policy> {
         Policy::parse(Path::new("config.toml"), text.as_ref())

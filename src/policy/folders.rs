@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::api::{Error, Result};
+use super::Policy;
+use crate::api::{Effect, Error, Result};
 
 /// Folders that exist to hold credentials, wherever they are.
 #[rustfmt::skip]
@@ -60,25 +61,29 @@ impl Places {
     }
 }
 
-pub fn check(folder: &Path, roots: &[PathBuf], places: &Places, config: &Path) -> Result<()> {
-    if let Some(objection) = places.objection(folder) {
-        return Err(Error::denied(format!(
-            "{} is never copied: {objection}. Name a project folder",
-            folder.display()
-        )));
+/// A folder to copy, and the roots that bear on it, all with their links resolved.
+pub struct Workspace {
+    pub folder: PathBuf,
+    pub roots: Vec<PathBuf>,
+    /// The managed file's.
+    pub ceiling: Option<Vec<PathBuf>>,
+}
+
+impl Policy {
+    pub fn check_workspace(&self, workspace: &Workspace, places: &Places) -> Result<Option<Effect>> {
+        let Workspace { folder, roots, ceiling } = workspace;
+        let is_within = |roots: &[PathBuf]| roots.iter().any(|root| folder.starts_with(root));
+        if let Some(objection) = places.objection(folder) {
+            return Err(Error::denied(format!(
+                "{} is never copied: {objection}. Name a project folder",
+                folder.display()
+            )));
+        } else if ceiling.as_deref().is_some_and(|roots| !is_within(roots)) {
+            return Err(self.ceiling.refusal(folder.display(), "workspace.roots"));
+        }
+        Ok((!is_within(&places.usable_roots(roots)))
+            .then(|| Effect::Folder { folder: folder.display().to_string() }))
     }
-    let usable = places.usable_roots(roots);
-    if usable.iter().any(|root| folder.starts_with(root)) {
-        return Ok(());
-    }
-    let allowed: Vec<_> = usable.iter().map(|root| root.display().to_string()).collect();
-    Err(Error::denied(format!(
-        "{} is outside the folders that may be copied ({}). The user can add it to workspace.roots in {}, \
-         or start Fumehood with --project",
-        folder.display(),
-        if allowed.is_empty() { "none yet".into() } else { allowed.join(", ") },
-        config.display()
-    )))
 }
 
 #[cfg(test)]
@@ -90,7 +95,8 @@ mod tests {
     fn allowed(folder: &str, root: &str) -> bool {
         let places =
             Places { home: "/home/u".into(), state: "/home/u/code/state".into(), config: "/c".into() };
-        check(folder.as_ref(), &[root.into()], &places, &places.config).is_ok()
+        let workspace = Workspace { folder: folder.into(), roots: vec![root.into()], ceiling: None };
+        Policy::parse(&places.config, b"").unwrap().check_workspace(&workspace, &places) == Ok(None)
     }
 
     #[test]

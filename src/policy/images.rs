@@ -1,6 +1,7 @@
 //! Which images a caller may name. A pull sends the name to its registry, so a name can carry data out.
 
 use globset::{Glob, GlobMatcher};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::api::ImageRef;
@@ -8,8 +9,7 @@ use crate::api::ImageRef;
 /// Stands in for `*` while a pattern is parsed as a reference, so that both are read by the same rules.
 const WILDCARD: &str = "0wild0card0";
 
-#[derive(Debug, Default, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Debug, Default, Clone)]
 pub struct ImagePolicy {
     pub allow: Vec<ImagePattern>,
     /// Serves the images whose names have no host.
@@ -22,9 +22,10 @@ impl ImagePolicy {
     }
 }
 
-/// A reference in which `*` stands for any text within the host, the path or the tag. Alone, it is any image.
-#[derive(Debug, Clone, Deserialize)]
+// A reference in which `*` stands for any text within the host, the path or the tag. Alone, it is any image.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct ImagePattern(Option<Parts>);
 
 #[derive(Debug, Clone)]
@@ -73,7 +74,7 @@ impl TryFrom<String> for ImagePattern {
 }
 
 impl ImagePattern {
-    fn matches(&self, image: &ImageRef) -> bool {
+    pub(super) fn matches(&self, image: &ImageRef) -> bool {
         let Some(Parts { registry, repository, version }) = &self.0 else { return true };
         let is_version = match version {
             Version::Any => true,
@@ -88,7 +89,7 @@ impl ImagePattern {
 }
 
 /// A registry's host, with its port if it needs one.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Mirror(pub String);
 

@@ -3,39 +3,95 @@
 //! A caller can ask for less than the policy allows, never for more. A policy that cannot be read
 //! allows nothing.
 
+mod amend;
 mod config;
 mod folders;
 mod images;
+mod keys;
 pub mod network;
 mod rules;
+mod scopes;
+mod shell;
+mod webhooks;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-pub use self::config::parse_toml;
-pub use self::folders::{Places, is_credential_folder};
+pub use self::amend::with_grants;
+pub use self::config::{Layer, parse_toml, schema};
+pub use self::folders::{Places, Workspace, is_credential_folder};
+use self::images::ImagePattern;
 pub use self::images::ImagePolicy;
+pub use self::keys::Profile;
 use self::network::{Credential, NetworkPolicy};
-pub use self::rules::{EGRESS, Facts, Rules};
-use crate::api::{CommandLine, Create, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice};
+pub use self::rules::{Caution, EGRESS, Facts, Rules};
+pub use self::scopes::merge;
+pub use self::webhooks::Webhook;
+use crate::api::{
+    Allowance, CommandLine, Create, Effect, Error, Grant, ImageRef, Isolation, Limits, Result, RuntimeChoice,
+    Scope, Setting, Standing,
+};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Policy {
-    /// The config file, for messages that say where to change something.
+    /// The user's config file, for messages that say where to change something.
     pub source: PathBuf,
     pub runtime: RuntimeChoice,
-    pub min_isolation: Isolation,
+    /// The weakest isolation that any sandbox may have.
+    pub floor: Isolation,
     pub template: Option<String>,
     pub setup: Vec<CommandLine>,
     /// In gitignore syntax: the only files of a workspace that `setup` sees. `None` is all.
     pub setup_inputs: Option<Vec<String>>,
     pub network: NetworkPolicy,
     pub credentials: Vec<Credential>,
+    /// Those that secrets are read from, in use or not. No sandbox may be given one by another road.
+    pub secret_files: Vec<PathBuf>,
     pub images: ImagePolicy,
     pub limits: Limits,
     pub workspace: WorkspacePolicy,
     /// Host folders that the `host` template shows besides its own.
     pub show: Vec<PathBuf>,
     pub rules: Rules,
+    pub grants: Vec<Grant>,
+    pub approvals: ApprovalPolicy,
+    pub replay_days: u64,
+    pub webhooks: Vec<Webhook>,
+    pub ceiling: Ceiling,
+    /// Every value of every scope, and what became of it.
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ApprovalPolicy {
+    pub wait_seconds: u64,
+    pub expire_seconds: u64,
+    pub notifies: bool,
+}
+
+/// What the managed file lets anyone open, by config or by approval. `None` sets no bound.
+#[derive(Debug, Default)]
+pub struct Ceiling {
+    source: String,
+    hosts: Option<Vec<Allowance>>,
+    setup_hosts: Vec<Allowance>,
+    pub roots: Option<Vec<PathBuf>>,
+    images: Option<Vec<ImagePattern>>,
+    grants: Option<Vec<Grant>>,
+}
+
+impl Ceiling {
+    fn refusal(&self, what: impl std::fmt::Display, key: &str) -> Error {
+        Error::denied(format!(
+            "{what} is not allowed: it is beyond {key} in {}, which only an administrator can change. Do not work around it",
+            self.source
+        ))
+    }
+
+    /// Whether it would hold if it were written to the user's config.
+    pub fn has_room_for(&self, grant: &Grant) -> bool {
+        matches!(grant, Grant::Host(_) | Grant::Folder(_) | Grant::Image(_))
+            || self.grants.as_ref().is_none_or(|grants| grants.contains(grant))
+    }
 }
 
 #[derive(Debug, Default, Clone)]
@@ -47,6 +103,24 @@ pub struct WorkspacePolicy {
 }
 
 impl Policy {
+    /// From a user's file alone.
+    #[cfg(test)]
+    pub fn parse(source: &std::path::Path, bytes: &[u8]) -> Result<Self> {
+        merge(source, vec![Layer::parse(Scope::User, &source.to_string_lossy(), bytes)?])
+    }
+
+    /// Where to change a value.
+    pub fn source_of(&self, key: &str) -> String {
+        self.source_of_entry(key, 0)
+    }
+
+    fn source_of_entry(&self, key: &str, index: usize) -> String {
+        let mut effective =
+            self.settings.iter().filter(|one| one.key == key && one.standing == Standing::Effective);
+        let given = effective.nth(index).filter(|setting| setting.scope != Scope::Default);
+        given.map_or_else(|| self.source.display().to_string(), |setting| setting.source.clone())
+    }
+
     /// The limits that a request asks for, each defaulting to its ceiling.
     pub fn limits_for(&self, request: &Create) -> Limits {
         Limits {
@@ -72,25 +146,19 @@ impl Policy {
         }
         Err(Error::limit(format!(
             "{name} is {asked}, and the most allowed is {most}. Ask for less, or have the user raise limits.{name} in {}",
-            self.source.display()
+            self.source_of(&format!("limits.{name}"))
         )))
     }
 
-    /// The weakest isolation that any sandbox may have. Naming a runtime sets a floor too.
-    pub fn floor(&self) -> Isolation {
-        self.min_isolation.max(self.runtime.isolation())
-    }
-
     pub fn check_runtime(&self, runtime: RuntimeChoice) -> Result<()> {
-        if runtime == RuntimeChoice::Auto || runtime.isolation() >= self.floor() {
+        if runtime == RuntimeChoice::Auto || runtime.isolation() >= self.floor {
             return Ok(());
         }
         Err(Error::denied(format!(
-            "the {runtime} runtime gives {} isolation, and the user requires {} (runtime and min_isolation in {}). \
+            "the {runtime} runtime gives {} isolation, and the user requires {} (see `fumehood policy show`). \
              Choose a stronger runtime",
             runtime.isolation(),
-            self.floor(),
-            self.source.display()
+            self.floor
         )))
     }
 
@@ -101,24 +169,20 @@ impl Policy {
     }
 
     /// For an image that no template names. The user's own default needs no second mention.
-    pub fn check_image(&self, image: &ImageRef) -> Result<()> {
-        if self.is_default_image(image) || self.images.allows(image) {
-            return Ok(());
+    pub fn check_image(&self, image: &ImageRef) -> Result<Option<Effect>> {
+        if self.ceiling.images.as_ref().is_some_and(|patterns| !patterns.iter().any(|one| one.matches(image)))
+        {
+            return Err(self.ceiling.refusal(format_args!("the image {image}"), "images.allow"));
         }
-        Err(Error::denied(format!(
-            "the image {image} is not allowed. Use a template from `list`, or have the user add it to images.allow in {}",
-            self.source.display()
-        )))
-    }
-
-    /// Whether `folder` may be copied. It, and every root, must have had its links resolved.
-    pub fn check_workspace(&self, folder: &Path, roots: &[PathBuf], places: &Places) -> Result<()> {
-        folders::check(folder, roots, places, &self.source)
+        let is_allowed = self.is_default_image(image) || self.images.allows(image);
+        Ok((!is_allowed).then(|| Effect::Image { image: image.to_string() }))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
     use crate::api::Code;
 

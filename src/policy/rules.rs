@@ -2,12 +2,12 @@
 //!
 //! A rule on a command's text or on a path is a courtesy, not a wall: a script or a link walks past it.
 
-use std::path::Path;
-
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::network::{Scope, Words};
+use super::shell::{self, spaced};
 use crate::api::{
     self, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result, WriteFile,
 };
@@ -19,11 +19,12 @@ pub const EGRESS: &str = "egress";
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Facts<'a> {
     pub command: Option<&'a str>,
+    pub stdin: Option<&'a str>,
     pub path: Option<&'a GuestPath>,
 }
 
-/// Mildest first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+// Mildest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Action {
     Allow,
@@ -31,29 +32,39 @@ pub(super) enum Action {
     Deny,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RuleSpec {
+    /// A tool's name, or `egress`. Default: every tool.
     tool: Option<String>,
+    /// A glob on each command in an `exec`. A courtesy, and no wall.
     command: Option<String>,
+    /// A glob on the path of `read_file` or `write_file`.
     path: Option<String>,
+    /// With `method` and `url_path`, for the network.
     host: Option<HostPattern>,
     method: Option<Words>,
     url_path: Option<Words>,
     action: Action,
+    /// Shown with a refusal or a question.
     reason: Option<String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Rule {
     /// `None` is every tool.
     tool: Option<String>,
     subject: Subject,
-    action: Action,
+    pub(super) action: Action,
     reason: Option<String>,
+    /// Its number and its file.
+    pub(super) origin: String,
+    is_managed: bool,
+    /// On the network, what it allows or asks about needs no entry in `network.allow`.
+    opens: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 enum Subject {
     Any,
     Command(Glob),
@@ -61,39 +72,57 @@ enum Subject {
     Egress(Option<HostPattern>, Scope),
 }
 
-/// A rule on the network. Unlike the others it is a wall, and one that allows opens something.
+/// A rule on the network. Unlike the others it is a wall.
 #[derive(Clone, Copy)]
 pub(super) struct EgressRule<'a> {
-    pub number: usize,
     pub host: &'a Option<HostPattern>,
     pub scope: &'a Scope,
-    pub action: Action,
-    rule: &'a Rule,
+    pub rule: &'a Rule,
 }
 
-impl EgressRule<'_> {
-    pub fn verdict(&self, what: impl std::fmt::Display, source: &Path) -> Result<()> {
-        self.rule.verdict(self.number, what, source)
+impl<'a> EgressRule<'a> {
+    pub fn opened_host(self) -> Option<&'a HostPattern> {
+        self.host.as_ref().filter(|_| self.rule.opens)
     }
 }
 
+/// A rule that asks. An administrator's is the greater.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Caution {
+    /// No grant in the user's config lifts it.
+    pub is_managed: bool,
+    /// Which it is, and its reason.
+    pub rule: String,
+}
+
 impl Rule {
-    fn verdict(&self, number: usize, what: impl std::fmt::Display, source: &Path) -> Result<()> {
-        let verdict = match self.action {
-            Action::Allow => return Ok(()),
-            Action::Ask => "needs the user's approval, which Fumehood cannot ask for",
-            Action::Deny => "is not allowed",
+    /// The same rule from a file that may not loosen anything.
+    pub(super) fn only_tightening(&self) -> Option<Self> {
+        (self.action != Action::Allow).then(|| Self { opens: false, ..self.clone() })
+    }
+
+    /// The decision of the strictest among these.
+    pub(super) fn decide<'a>(
+        rules: impl Iterator<Item = &'a Self>,
+        what: impl std::fmt::Display,
+    ) -> Result<Option<Caution>> {
+        let Some(rule) = rules.min_by_key(|rule| std::cmp::Reverse((rule.action, rule.is_managed))) else {
+            return Ok(None);
         };
-        let reason = self.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        Err(Error::denied(format!(
-            "{what} {verdict}{reason}. Do not work around it; tell the user, who can change rule {number} in {}",
-            source.display()
-        )))
+        let Self { origin, is_managed, .. } = rule;
+        let reason = rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        match rule.action {
+            Action::Allow => Ok(None),
+            Action::Ask => Ok(Some(Caution { is_managed: *is_managed, rule: format!("{origin}{reason}") })),
+            Action::Deny => Err(Error::denied(format!(
+                "{what} is not allowed{reason}. Do not work around it; tell the user, who can see {origin}"
+            ))),
+        }
     }
 }
 
 impl RuleSpec {
-    pub fn compile(self) -> std::result::Result<Rule, String> {
+    pub fn compile(self, origin: String, scope_of_file: api::Scope) -> std::result::Result<Rule, String> {
         let tool = self.tool.filter(|tool| tool != "*");
         let names = || OPERATIONS.iter().map(|operation| operation.name).chain([EGRESS]);
         if let Some(tool) = tool.as_deref().filter(|tool| names().all(|name| name != *tool)) {
@@ -119,7 +148,16 @@ impl RuleSpec {
             (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
             _ => return Err("this rule can never match: `command` goes with exec, and `path` with read_file or write_file".into()),
         };
-        Ok(Rule { tool, subject, action: self.action, reason: self.reason })
+        let (action, is_managed) = (self.action, scope_of_file == api::Scope::Managed);
+        Ok(Rule {
+            tool,
+            subject,
+            action,
+            reason: self.reason,
+            origin,
+            is_managed,
+            opens: action != Action::Deny,
+        })
     }
 }
 
@@ -135,10 +173,6 @@ fn anchored(pattern: &str) -> std::result::Result<String, String> {
     } else {
         Ok(format!("**/{pattern}"))
     }
-}
-
-fn spaced(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[derive(Debug, Default)]
@@ -157,10 +191,7 @@ struct Index {
 }
 
 impl Index {
-    fn new(
-        rules: &[Rule],
-        glob_of: fn(&Subject) -> Option<&Glob>,
-    ) -> std::result::Result<Self, globset::Error> {
+    fn new(rules: &[Rule], glob_of: fn(&Subject) -> Option<&Glob>) -> Result<Self> {
         let (mut globs, mut numbers) = (GlobSetBuilder::new(), Vec::new());
         for (number, rule) in rules.iter().enumerate() {
             if let Some(glob) = glob_of(&rule.subject) {
@@ -168,7 +199,10 @@ impl Index {
                 numbers.push(number);
             }
         }
-        Ok(Self { globs: globs.build()?, rules: numbers })
+        let globs = globs
+            .build()
+            .map_err(|error| Error::invalid(format!("the rules: {error}. The user must simplify them")))?;
+        Ok(Self { globs, rules: numbers })
     }
 
     fn matches(&self, text: &str) -> impl Iterator<Item = usize> + use<'_> {
@@ -177,7 +211,7 @@ impl Index {
 }
 
 impl Rules {
-    pub(super) fn new(rules: Vec<Rule>) -> std::result::Result<Self, globset::Error> {
+    pub(super) fn new(rules: Vec<Rule>) -> Result<Self> {
         Ok(Self {
             general: (0..rules.len())
                 .filter(|&number| matches!(rules[number].subject, Subject::Any))
@@ -194,26 +228,22 @@ impl Rules {
     }
 
     /// A call that no rule matches is allowed: it stays inside its sandbox.
-    pub fn check(&self, tool: &str, facts: Facts<'_>, source: &Path) -> Result<()> {
-        let commands = facts
-            .command
-            .into_iter()
-            .flat_map(|line| line.split(['\n', ';', '&', '|', '(', ')']).chain([line]));
-        let strictest = (self.general.iter().copied())
-            .chain(commands.flat_map(|command| self.commands.matches(&spaced(command))))
+    pub fn check(&self, tool: &str, facts: Facts<'_>) -> Result<Option<Caution>> {
+        let commands = match facts.command.filter(|_| !self.commands.rules.is_empty()) {
+            Some(line) => [shell::commands(line, facts.stdin)?, vec![spaced(line)]].concat(),
+            None => Vec::new(),
+        };
+        let matching = (self.general.iter().copied())
+            .chain(commands.iter().flat_map(|command| self.commands.matches(command)))
             .chain(facts.path.into_iter().flat_map(|path| self.paths.matches(path)))
-            .filter(|&number| self.rules[number].tool.as_deref().is_none_or(|named| named == tool))
-            .max_by_key(|&number| (self.rules[number].action, std::cmp::Reverse(number)));
-        strictest.map_or(Ok(()), |index| {
-            self.rules[index].verdict(index + 1, format_args!("this {tool} call"), source)
-        })
+            .map(|number| &self.rules[number])
+            .filter(|rule| rule.tool.as_deref().is_none_or(|named| named == tool));
+        Rule::decide(matching, format_args!("this {tool} call"))
     }
 
     pub(super) fn egress(&self) -> impl Iterator<Item = EgressRule<'_>> + Clone {
-        self.rules.iter().zip(1..).filter_map(|(rule, number)| match &rule.subject {
-            Subject::Egress(host, scope) => {
-                Some(EgressRule { number, host, scope, action: rule.action, rule })
-            }
+        self.rules.iter().filter_map(|rule| match &rule.subject {
+            Subject::Egress(host, scope) => Some(EgressRule { host, scope, rule }),
             _ => None,
         })
     }
@@ -226,10 +256,10 @@ mod tests {
     use super::*;
     use crate::policy::Policy;
 
-    fn check(config: &str, tool: &str, command: Option<&str>, path: Option<&str>) -> Result<()> {
-        let policy = Policy::parse(Path::new("config.toml"), config.as_bytes()).unwrap();
+    fn check(config: &str, tool: &str, command: Option<&str>, path: Option<&str>) -> Result<Option<Caution>> {
+        let policy = Policy::parse("config.toml".as_ref(), config.as_bytes()).unwrap();
         let path = path.map(|path| path.parse().unwrap());
-        policy.rules.check(tool, Facts { command, path: path.as_ref() }, &policy.source)
+        policy.rules.check(tool, Facts { command, stdin: None, path: path.as_ref() })
     }
 
     #[test]
@@ -247,7 +277,7 @@ mod tests {
             );
         }
         for line in ["terraform plan", "echo terraform apply"] {
-            assert_eq!(check(config, "exec", Some(line), None), Ok(()));
+            assert_eq!(check(config, "exec", Some(line), None), Ok(None));
         }
     }
 
@@ -265,7 +295,7 @@ mod tests {
         for (pattern, path, denied) in cases {
             let config = format!("[[rules]]\ntool = 'read_file'\npath = '{pattern}'\naction = 'deny'");
             assert_eq!(check(&config, "read_file", None, Some(path)).is_err(), denied, "{pattern} {path}");
-            assert_eq!(check(&config, "write_file", None, Some(path)), Ok(()));
+            assert_eq!(check(&config, "write_file", None, Some(path)), Ok(None));
         }
     }
 
@@ -276,9 +306,8 @@ mod tests {
         fn the_strictest_match_wins_in_any_order(rules in prop::collection::vec(("exec|list|\\*", "allow|ask|deny"), 0..8)) {
             let config: String = rules.iter().map(|(tool, action)| format!("[[rules]]\ntool = '{tool}'\naction = '{action}'\n")).collect();
             let has = |wanted| rules.iter().any(|(tool, action)| tool != "list" && action == wanted);
-            let message = check(&config, "exec", Some("true"), None).err().map(|error| error.message).unwrap_or_default();
-            prop_assert_eq!(message.contains("is not allowed"), has("deny"));
-            prop_assert_eq!(message.contains("approval"), has("ask") && !has("deny"));
+            let asks = check(&config, "exec", Some("true"), None).ok().map(|caution| caution.is_some());
+            prop_assert_eq!(asks, (!has("deny")).then(|| has("ask")));
         }
     }
 }

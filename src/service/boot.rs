@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 
-use super::content::Content;
+use super::content::{Content, Filled};
 use super::guest::Guest;
+use super::journal::Journal;
+use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
 use super::session::SessionId;
-use super::{Context, Service, network, timestamp};
-use crate::api::{Allowance, Created, Env, Limits, Name, Result, SandboxId, SandboxInfo, WORKDIR};
+use super::{Context, Service, network, snapshots, timestamp};
+use crate::api::audit::Event;
+use crate::api::{
+    Allowance, Created, Env, Limits, Name, Result, SandboxId, SandboxInfo, SnapshotId, WORKDIR,
+};
+use crate::gate::Patience;
 use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
 use crate::runtime::{Runtime, Spec};
@@ -23,6 +29,8 @@ pub struct Blueprint {
     pub basis: Option<Basis>,
     pub limits: Limits,
     pub allow_hosts: Option<Vec<Allowance>>,
+    /// Those of them that the user has just approved.
+    pub granted: Vec<Allowance>,
 }
 
 /// What is one sandbox's own.
@@ -32,11 +40,16 @@ pub struct Particulars {
     pub owner: Option<SessionId>,
     pub phase: Phase,
     pub env: Env,
+    /// That of whatever it sends out.
+    pub patience: Patience,
+    pub is_recorded: bool,
 }
 
 impl Blueprint {
     pub fn reach(&self, phase: Phase) -> Reach {
-        Reach { phase, only: self.allow_hosts.clone(), registries: Vec::new() }
+        // What the user's own set-up may reach is not for a caller to ask about.
+        let granted = if phase == Phase::Agent { self.granted.clone() } else { Vec::new() };
+        Reach { phase, only: self.allow_hosts.clone(), granted, registries: Vec::new() }
     }
 }
 
@@ -48,35 +61,49 @@ impl Service {
         own: Particulars,
         content: &Content,
     ) -> Result<(Arc<Sandbox>, Created)> {
-        let (Blueprint { runtime, template, limits, basis, .. }, Particulars { id, name, owner, phase, env }) =
-            (blueprint, own);
-        let project = context.project.folder.to_string_lossy().into_owned();
+        let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
+        let Particulars { id, name, owner, phase, env, patience, is_recorded } = own;
+        let (asker, project) = (context.with(patience), context.project_name());
         let slot = self.registry.reserve(&project, name.as_ref())?;
 
         let started = runtime.start(&Spec { id: &id, template, limits: *limits }).await?;
         let guest = Guest::new(started.machine);
-        let egress = self.egress_for(context, blueprint, &id, phase, &guest).await?;
-        let of_files = content.fill(&guest, basis.as_ref(), &self.store).await?;
+        let egress = self
+            .egress_for(&Context { asker: asker.clone(), ..context.clone() }, blueprint, &id, phase, &guest)
+            .await?;
+        let is_recorded = is_recorded && context.policy.replay_days > 0;
+        let spool = (is_recorded && content.overlay.is_some()).then(|| self.recordings.spool());
+        let mut filled = content.fill(&guest, basis.as_ref(), &self.store, spool).await?;
         let (reserved_ports, of_network) = network::hook_up(&guest, egress, started.reserves_ports).await?;
 
         let info = SandboxInfo {
             sandbox_id: id.clone(),
             name,
             project,
-            template: blueprint.template_name.clone(),
+            template: template_name.clone(),
             runtime: runtime.name(),
             isolation: started.isolation,
             workspace: content.origin(),
             created_at: timestamp(),
             expires_in_seconds: limits.ttl_seconds.get(),
         };
+        let mut warnings = [started.warnings, std::mem::take(&mut filled.warnings), of_network].concat();
+        let recorder =
+            is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content, filled)).transpose();
+        let recorder = recorder.unwrap_or_else(|error| {
+            warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
+            None
+        });
+        let journal = Journal { id: id.clone(), asker, gate: self.gate.clone(), recorder };
         let image = if let Template::Image(fitted) = template { Some(fitted.image.clone()) } else { None };
-        let sandbox = Arc::new(Sandbox::new(
-            info,
-            Origin { owner, env, basis: basis.clone(), _image: image },
-            *limits,
-            guest,
-        ));
+        journal.note(Event::Started {
+            runtime: runtime.name(),
+            isolation: started.isolation,
+            template: template_name.clone(),
+            image: image.as_ref().map(|image| image.id.clone()),
+        });
+        let origin = Origin { owner, env, basis: basis.clone(), _image: image };
+        let sandbox = Arc::new(Sandbox::new(info, origin, *limits, guest, journal));
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
             sandbox_id: id,
@@ -85,8 +112,37 @@ impl Service {
             workdir: WORKDIR.into(),
             limits: started.limits,
             reserved_ports,
-            warnings: [started.warnings, of_files, of_network].concat(),
+            warnings,
         };
         Ok((sandbox, created))
+    }
+
+    fn begin_recording(
+        &self,
+        info: &SandboxInfo,
+        blueprint: &Blueprint,
+        env: &Env,
+        content: &Content,
+        filled: Filled,
+    ) -> Result<Recorder> {
+        let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
+        let folder = filled
+            .spool
+            .map(|spool| snapshots::record_of(info, None).map(|record| (record, spool)))
+            .transpose()?;
+        let beginning = Beginning {
+            project: info.project.clone(),
+            name: info.name.clone(),
+            template: info.template.clone(),
+            basis: blueprint.basis.clone(),
+            runtime: info.runtime,
+            limits: blueprint.limits,
+            allow_hosts: blueprint.allow_hosts.clone(),
+            env: env.clone(),
+            snapshot: original.as_ref().map(|_| SnapshotId::random()).transpose()?,
+            folder: folder.as_ref().map(|(record, _)| record.info.snapshot_id.clone()),
+            withheld: filled.withheld,
+        };
+        self.recordings.begin(&info.sandbox_id, &beginning, original, folder)
     }
 }

@@ -1,51 +1,89 @@
 //! `exec` and `process`.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::sync::mpsc;
 
 use super::guest;
 use super::processes::{Charge, Process, millis};
+use super::recording::Step;
 use super::sandbox::{Lease, Sandbox};
 use super::transcript::Transcript;
 use crate::api::{
-    self, Code, CommandResult, Error, Exec, ProcessAction, ProcessResult, Result, Signal, WORKDIR,
+    self, Code, CommandResult, Error, Exec, ProcessAction, ProcessId, ProcessResult, Result, Signal, WORKDIR,
 };
 use crate::gate::Permit;
 use crate::wire::{self, Input, Offsets, Reply, Report, Request};
 
+/// Stands for the exit code of a command that the guest refused to start.
+pub const NEVER_STARTED: i32 = 127;
 const DEFAULT_TIMEOUT: u64 = 600;
 /// Some clients give up on a call after a minute.
 const DEFAULT_WAIT: u64 = 45;
 const WAIT_AFTER_SIGNAL: u64 = 2;
 
 pub async fn exec((sandbox, permit): (Lease, Permit<Exec>)) -> Result<CommandResult> {
-    let request = permit.into_inner();
-    let (charge, command, timeout) = prepare(&sandbox, &request)?;
-    let usual_wait = if request.background == Some(true) { 0 } else { DEFAULT_WAIT };
-    let wait = Duration::from_secs(request.wait_seconds.map_or(usual_wait, |wait| wait.get())).min(timeout);
-    let stdin = request.stdin.map(|text| text.as_bytes().to_vec()).unwrap_or_default();
+    let usual_wait = if permit.background == Some(true) { 0 } else { DEFAULT_WAIT };
+    let wait = Duration::from_secs(permit.wait_seconds.map_or(usual_wait, |wait| wait.get()));
+    let (process, report) = launch(&sandbox, permit, None, wait).await?;
+    read(&sandbox, &process, report).await
+}
 
+/// Starts a command and does not wait. Any `input` stands in for its `stdin`.
+pub async fn start((sandbox, permit): (Lease, Permit<Exec>), input: Option<Vec<u8>>) -> Result<Arc<Process>> {
+    if input.as_ref().is_some_and(|input| input.len() > api::MAX_CONTENT) {
+        return Err(Error::limit(format!(
+            "its input was over {} MiB, which is too much to replay",
+            api::MAX_CONTENT >> 20
+        )));
+    }
+    Ok(launch(&sandbox, permit, input, Duration::ZERO).await?.0)
+}
+
+/// Waits until a command ends, which it does by its deadline.
+pub async fn finish(sandbox: &Sandbox, process: &Process) -> Result<CommandResult> {
+    process.ended().await;
+    read(sandbox, process, None).await
+}
+
+/// With the guest's report at the end of the wait, unless the command had to be killed then.
+async fn launch(
+    sandbox: &Lease,
+    permit: Permit<Exec>,
+    input: Option<Vec<u8>>,
+    wait: Duration,
+) -> Result<(Arc<Process>, Option<Report>)> {
+    let (charge, command, timeout) = prepare(sandbox, &permit)?;
+    let stdin = input.or_else(|| Some(permit.stdin.as_ref()?.as_bytes().to_vec())).unwrap_or_default();
+    let wait = wait.min(timeout);
     let start = Request::Start { command, stdin: stdin.into(), wait_ms: millis(wait) };
     let report = match sandbox.guest.report(&start, wait).await {
         Ok(report) => report,
-        Err(error) => return Err(failed(&sandbox, charge, error).await),
+        Err(error) => return Err(failed(sandbox, charge, error).await),
     };
     let process = charge.process.clone();
     let timed_out = report.exit_code.is_none() && wait == timeout;
     if timed_out {
         charge.time_out().await;
     }
-    process.note_exit(report.exit_code);
+    process.note_report(sandbox, &report);
     charge.release();
-    read(&sandbox, &process, (!timed_out).then_some(report)).await
+    Ok((process, (!timed_out).then_some(report)))
 }
 
-fn prepare(sandbox: &Lease, request: &Exec) -> Result<(Charge, wire::Command, Duration)> {
+pub async fn signal(sandbox: &Sandbox, process: ProcessId, signal: Signal) -> Result<()> {
+    sandbox.journal.record(|| Step::Signal { process, signal });
+    sandbox.guest.ask(&Request::Signal { pid: process.0, signal: signal.number() }).await.map(drop)
+}
+
+fn prepare(sandbox: &Lease, request: &Permit<Exec>) -> Result<(Charge, wire::Command, Duration)> {
     let timeout =
         Duration::from_secs(request.timeout_seconds.map_or(DEFAULT_TIMEOUT, |timeout| timeout.get()));
-    let charge = Charge::new(sandbox, &request.command, timeout)?;
+    let charge = Charge::new(sandbox, request, timeout)?;
+    sandbox.journal.record(|| Step::Exec { process: charge.process.id, request: Exec::clone(request) });
     let command = wire::Command {
         pid: charge.process.id.0,
         line: request.command.to_string(),
@@ -75,10 +113,7 @@ pub async fn follow((sandbox, permit): (Lease, Permit<api::Process>)) -> Result<
     let process = sandbox.processes.get(id)?;
     let mut usual_wait = 0;
     if request.action == ProcessAction::Signal {
-        sandbox
-            .guest
-            .ask(&Request::Signal { pid: id.0, signal: request.signal.unwrap_or(Signal::TERM).number() })
-            .await?;
+        signal(&sandbox, id, request.signal.unwrap_or(Signal::TERM)).await?;
         usual_wait = WAIT_AFTER_SIGNAL;
     }
     let wait = request.wait_seconds.map_or(usual_wait, |wait| wait.get());
@@ -100,7 +135,7 @@ async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Re
                 .await?
         }
     };
-    process.note_exit(report.exit_code);
+    process.note_report(sandbox, &report);
     let running = report.exit_code.is_none();
     let transcript =
         |excerpt, from, name| Transcript::of(excerpt, from, running, &wire::spool_path(process.id.0, name));
@@ -154,10 +189,14 @@ pub async fn attach(
     (sandbox, permit): (Lease, Permit<Exec>),
     mut attachment: Attachment,
 ) -> Result<CommandResult> {
-    let (charge, command, _) = prepare(&sandbox, &permit.into_inner())?;
+    let (charge, command, _) = prepare(&sandbox, &permit)?;
     let mut channel = sandbox.guest.open(&Request::Attach(command)).await?;
     let feed = async {
         while let Some(bytes) = attachment.input.recv().await {
+            sandbox.journal.record(|| Step::Input {
+                process: charge.process.id,
+                base64: BASE64_STANDARD.encode(&bytes),
+            });
             channel.tx.send(&Input::Data(bytes.into())).await?;
         }
         channel.tx.send(&Input::End).await
@@ -167,9 +206,9 @@ pub async fn attach(
             let output = match guest::receive(&mut channel.rx).await? {
                 Reply::Stdout(bytes) => Output::Stdout(bytes.into_vec()),
                 Reply::Stderr(bytes) => Output::Stderr(bytes.into_vec()),
-                Reply::Report(Report { exit_code: Some(code), incidents, .. }) => {
+                Reply::Report(Report { exit_code: Some(code), incidents, started, .. }) => {
                     sandbox.guest.remember(&incidents);
-                    return Ok(code);
+                    return Ok((code, started));
                 }
                 _ => return Err(guest::confused()),
             };
@@ -181,10 +220,10 @@ pub async fn attach(
         charge.time_out().await;
     };
     let relayed = wire::beside(relay, async { tokio::join!(feed, deadline) }).await;
-    let exit_code = match relayed {
-        Ok(exit_code) => exit_code,
+    let (exit_code, started) = match relayed {
+        Ok(end) => end,
         Err(error) => return Err(failed(&sandbox, charge, error).await),
     };
-    charge.process.note_exit(Some(exit_code));
+    charge.process.note_exit(&sandbox, exit_code, &started);
     Ok(outcome(&sandbox, &charge.process, Some(exit_code)))
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::guest::Guest;
-use crate::api::{Error, Result, WORKDIR};
+use super::recording::Spool;
+use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::wire::{Area, Entry, EntryKind, Piece};
@@ -17,7 +18,28 @@ use crate::workspace::{self, Copied};
 #[derive(Clone, Default)]
 pub struct Content {
     pub snapshot: Option<SnapshotRecord>,
-    pub folder: Option<Folder>,
+    pub overlay: Option<Overlay>,
+}
+
+/// What goes over the snapshot.
+#[derive(Clone)]
+pub enum Overlay {
+    Folder(Folder),
+    /// A folder's copy, as a recording keeps it.
+    Stored {
+        id: SnapshotId,
+        withheld: Withheld,
+    },
+}
+
+/// For each repository, the tracked files that were left out.
+pub type Withheld = Vec<(String, Vec<String>)>;
+
+#[derive(Default)]
+pub struct Filled {
+    pub warnings: Vec<String>,
+    pub withheld: Withheld,
+    pub spool: Option<Spool>,
 }
 
 /// A host folder, or a part of it.
@@ -70,18 +92,22 @@ impl Content {
                 "the snapshot holds {needed} MB, and disk_mb is {disk_mb}. Raise that"
             )));
         }
-        Ok(Self { snapshot: Some(record), folder: None })
+        Ok(Self { snapshot: Some(record), overlay: None })
+    }
+
+    pub fn folder(&self) -> Option<&Folder> {
+        if let Some(Overlay::Folder(folder)) = &self.overlay { Some(folder) } else { None }
     }
 
     /// The host folder that the workspace began as.
     pub fn origin(&self) -> Option<String> {
-        let folder = self.folder.as_ref().map(|folder| folder.source.folder.to_string_lossy().into_owned());
+        let folder = self.folder().map(|folder| folder.source.folder.to_string_lossy().into_owned());
         folder.or_else(|| self.snapshot.as_ref()?.workspace.clone())
     }
 
     /// Changes with any name, mode or byte, but not with a time. With it come the warnings about the folder.
     pub async fn digest(&self) -> Result<(blake3::Hash, Vec<String>)> {
-        let (mut hash, folder) = (blake3::Hasher::new(), self.folder.clone());
+        let (mut hash, folder) = (blake3::Hasher::new(), self.folder().cloned());
         hash.update(
             format!(
                 "{:?} {:?}",
@@ -105,13 +131,14 @@ impl Content {
         .await
     }
 
-    /// Writes the files of a new sandbox on this image, and returns the warnings about them.
+    /// Writes the files of a new sandbox on this image. The overlay is copied to any `spool` too.
     pub async fn fill(
         &self,
         guest: &Guest,
         basis: Option<&Basis>,
         store: &Arc<Store>,
-    ) -> Result<Vec<String>> {
+        mut spool: Option<Spool>,
+    ) -> Result<Filled> {
         let mut warnings = Vec::new();
         if let Some(record) = self.snapshot.clone() {
             let (exact, store) = (record.basis.as_ref() == basis, store.clone());
@@ -121,16 +148,46 @@ impl Content {
             });
             warnings.extend(restored.await?);
         }
-        if let Some(folder) = self.folder.clone() {
-            let copied = guest.import(false, move |send| folder.copy(send)).await?;
-            warnings.extend(copied.warnings);
-            for (repository, files) in copied.withheld {
-                if !mark_absent(guest, &repository, &files).await? {
-                    warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
-                }
+        let (Some(overlay), store) = (self.overlay.clone(), store.clone()) else {
+            return Ok(Filled { warnings, ..Filled::default() });
+        };
+        let import = guest.import(false, move |send| {
+            let copied = overlay.copy(&store, &mut |piece| {
+                spool.iter_mut().for_each(|spool| spool.add(&piece));
+                send(piece)
+            });
+            copied.map(|copied| (copied, spool))
+        });
+        let (copied, spool) = import.await?;
+        warnings.extend(copied.warnings);
+        for (repository, files) in &copied.withheld {
+            if !mark_absent(guest, repository, files).await? {
+                warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
             }
         }
-        Ok(warnings)
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let withheld = copied
+            .withheld
+            .iter()
+            .map(|(repository, files)| (text(repository), files.iter().map(text).collect()));
+        Ok(Filled { warnings, withheld: withheld.collect(), spool })
+    }
+}
+
+impl Overlay {
+    fn copy(self, store: &Store, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
+        match self {
+            Self::Folder(folder) => folder.copy(send),
+            Self::Stored { id, withheld } => {
+                let paths = |(repository, files): (String, Vec<String>)| {
+                    (repository.into(), files.into_iter().map(Into::into).collect())
+                };
+                store.restore(&id, send).map(|()| Copied {
+                    withheld: withheld.into_iter().map(paths).collect(),
+                    warnings: Vec::new(),
+                })
+            }
+        }
     }
 }
 

@@ -7,14 +7,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::boot::{Blueprint, Particulars};
-use super::content::{Content, Folder};
+use super::content::{Content, Folder, Overlay};
 use super::setup::{self, Stage};
-use super::{Context, Service, snapshots};
-use crate::api::{Code, CommandLine, Create, Created, Door, Env, Error, Result, RuntimeChoice, SandboxId};
-use crate::gate::{Launch, Permit, Workspace};
+use super::{Context, Service, settings, snapshots};
+use crate::api::{
+    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId,
+};
+use crate::gate::{Launch, Patience, Permit};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};
-use crate::policy::Places;
-use crate::policy::network::{Phase, SecretSource};
+use crate::policy::network::Phase;
+use crate::policy::{Places, Workspace};
 use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
 use crate::workspace;
@@ -36,12 +38,16 @@ impl Service {
         request: Create,
         users_setup: &[CommandLine],
     ) -> Result<Created> {
-        let id = SandboxId::random()?;
-        // A request for what does not exist passes the gate too, so that the attempt is on record.
-        let named = self.look_up(context, &request).await;
-        let launch = self.plan(context, request, named.as_ref().ok())?;
-        let permit = self.gate.admit(&context.asker(), Some(&id), launch)?;
-        self.launch(context, id, permit, named?, users_setup).await
+        let (id, named) = (SandboxId::random()?, self.look_up(context, &request).await);
+        let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
+        let launch = self.plan(context, request, named.as_ref().ok().map(|named| &named.recipe))?;
+        // A request for what does not exist comes to the gate too, so that the attempt is on record.
+        let named = named.map_err(|cause| self.gate.refuse(context, &launch, cause))?;
+        let permit = self.gate.admit(context, Some(&id), launch).await?;
+        self.launch(context, id.clone(), &permit, named, users_setup, deadline).await.inspect_err(|error| {
+            self.note_failure(context, &id, permit.call, error);
+            self.gate.refund(&permit);
+        })
     }
 
     async fn look_up(&self, context: &Context, request: &Create) -> Result<Named> {
@@ -53,19 +59,27 @@ impl Service {
         let inherited = snapshot.as_ref().map(|record| record.info.template.as_str());
         // A snapshot of the host template moves to the default image on a runtime that cannot have it.
         let inherited = inherited.filter(|name| *name != host::NAME || wish.admits_host());
-        let recipe = match (request.template.as_deref().or(inherited), &snapshot) {
-            (Some(name), Some(SnapshotRecord { info, basis: Some(basis), .. })) if name == info.template => {
-                // The template may have changed or gone since.
-                let recipe = match (self.catalogue(context)?.find(name), name.parse()) {
-                    (Err(error), Ok(name)) if error.code == Code::NotFound => Recipe::own(&name),
-                    (found, _) => found?,
-                };
-                Recipe { user: basis.user.clone(), env: basis.env.clone(), ..recipe }
-            }
-            (Some(name), _) => self.catalogue(context)?.find(name)?,
-            (None, _) => self.default_recipe(context, wish)?,
+        let recipe = match request.template.as_deref().or(inherited) {
+            Some(name) => self.recipe_as_it_was(context, name, basis_on(name, snapshot.as_ref()))?,
+            None => self.default_recipe(context, wish)?,
         };
         Ok(Named { snapshot, recipe })
+    }
+
+    /// With a `basis`, the template may have changed or gone since.
+    pub(super) fn recipe_as_it_was(
+        &self,
+        context: &Context,
+        name: &str,
+        basis: Option<&Basis>,
+    ) -> Result<Recipe> {
+        let found = self.catalogue(context)?.find(name);
+        let Some(Basis { user, env, .. }) = basis.cloned() else { return found };
+        let recipe = match (found, name.parse()) {
+            (Err(error), Ok(name)) if error.code == Code::NotFound => Recipe::own(&name),
+            (found, _) => found?,
+        };
+        Ok(Recipe { user, env, ..recipe })
     }
 
     pub(super) fn default_recipe(&self, context: &Context, wish: Wish) -> Result<Recipe> {
@@ -73,7 +87,7 @@ impl Service {
         self.catalogue(context)?.find(context.policy.template.as_deref().unwrap_or(usual))
     }
 
-    fn plan(&self, context: &Context, request: Create, named: Option<&Named>) -> Result<Launch> {
+    pub(super) fn plan(&self, context: &Context, request: Create, recipe: Option<&Recipe>) -> Result<Launch> {
         if request.workspace.is_some() && request.from_snapshot.is_some() {
             return Err(Error::invalid(
                 "a snapshot brings its own workspace: give `workspace` or `from_snapshot`, not both",
@@ -87,15 +101,18 @@ impl Service {
         }
         let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
         let workspace = request.workspace.as_deref().map(|folder| {
-            let configured = policy.workspace.roots.iter().map(|root| resolved(&caller.expand(root)));
+            let each_resolved = |roots: &Vec<PathBuf>| {
+                Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))))
+            };
             let roots = [project.folder.clone()]
                 .into_iter()
                 .chain(project.other_roots.clone())
-                .chain(configured)
+                .chain(each_resolved(&policy.workspace.roots))
                 .collect();
-            Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots }
+            let ceiling = policy.ceiling.roots.as_ref().map(each_resolved);
+            Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots, ceiling }
         });
-        let image = named.and_then(|named| match &named.recipe.source {
+        let image = recipe.and_then(|recipe| match &recipe.source {
             Source::Registry { image, is_template: false } => Some(image.clone()),
             _ => None,
         });
@@ -107,6 +124,7 @@ impl Service {
                 state: self.state.0.clone(),
                 config: resolved(&caller.config),
             },
+            new_hosts: policy.beyond_config(request.allow_hosts.as_deref().unwrap_or_default()),
             image,
             workspace,
             request,
@@ -117,11 +135,11 @@ impl Service {
         self: &Arc<Self>,
         context: &Context,
         id: SandboxId,
-        permit: Permit<Launch>,
+        permit: &Permit<Launch>,
         Named { snapshot, recipe }: Named,
         users_setup: &[CommandLine],
+        deadline: Option<Instant>,
     ) -> Result<Created> {
-        let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
         let (request, disk_mb) = (&permit.request, permit.limits.disk_mb.get());
         // A name that is taken is told before any slow work.
         drop(self.registry.reserve(&context.project.folder.to_string_lossy(), request.name.as_ref())?);
@@ -133,12 +151,19 @@ impl Service {
                 let source = |workspace| self.source(context, workspace, &permit.places, disk_mb << 20);
                 Content {
                     snapshot: None,
-                    folder: workspace.as_ref().map(source).transpose()?.map(Folder::new),
+                    overlay: workspace
+                        .as_ref()
+                        .map(source)
+                        .transpose()?
+                        .map(Folder::new)
+                        .map(Overlay::Folder),
                 }
             }
         };
-        let (blueprint, warning) = self.draw(context, &permit, recipe, snapshot.as_ref(), deadline).await?;
-        let mut warnings = Vec::from_iter(warning);
+        // The template's pin may have moved since the snapshot was taken.
+        let preferred = basis_on(&recipe.name, snapshot.as_ref()).map(|basis| &basis.image);
+        let (blueprint, warning) = self.draw(context, permit, recipe, preferred, deadline).await?;
+        let mut warnings = Vec::from_iter(warning.into_iter().chain(settings::distrust_warning(context)));
 
         // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
         let is_due = !users_setup.is_empty() && snapshot.is_none();
@@ -149,13 +174,15 @@ impl Service {
             );
         } else if is_due {
             let mut rest = None;
-            if let (Some(folder), Some(patterns)) = (&mut content.folder, &context.policy.setup_inputs) {
+            if let (Some(Overlay::Folder(folder)), Some(patterns)) =
+                (&mut content.overlay, &context.policy.setup_inputs)
+            {
                 let (inputs, others) = folder.split(patterns)?;
-                (*folder, rest) = (inputs, Some(others));
+                (*folder, rest) = (inputs, Some(Overlay::Folder(others)));
             }
             let stage = Stage { commands: users_setup.to_vec(), phase: Phase::Setup, env: Env::default() };
             let result = self.set_up(context, &blueprint, stage, content, deadline, &mut warnings).await?;
-            content = Content { folder: rest, ..Content::snapshot(result, disk_mb)? };
+            content = Content { overlay: rest, ..Content::snapshot(result, disk_mb)? };
         }
         if let Some(commands) = request.setup.clone().filter(|commands| !commands.is_empty()) {
             let stage = Stage { commands, phase: Phase::Agent, env: env.clone() };
@@ -164,18 +191,26 @@ impl Service {
         }
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
-        let own = Particulars { id, name: request.name.clone(), owner, phase: Phase::Agent, env };
+        let own = Particulars {
+            id,
+            name: request.name.clone(),
+            owner,
+            phase: Phase::Agent,
+            env,
+            patience: Patience::Usual,
+            is_recorded: true,
+        };
         let (_, created) = self.boot(context, &blueprint, own, &content).await?;
         Ok(Created { warnings: [warnings, created.warnings].concat(), ..created })
     }
 
     /// Chooses the runtime, and makes the template ready on it. The choice may come with a warning.
-    async fn draw(
+    pub(super) async fn draw(
         &self,
         context: &Context,
-        Launch { request, limits, places, image, .. }: &Launch,
+        Launch { request, limits, places, image, new_hosts, .. }: &Launch,
         recipe: Recipe,
-        snapshot: Option<&SnapshotRecord>,
+        preferred: Option<&Digest>,
         deadline: Option<Instant>,
     ) -> Result<(Arc<Blueprint>, Option<String>)> {
         let is_host = recipe.source == Source::Host;
@@ -184,12 +219,7 @@ impl Service {
         let (template, basis) = if is_host {
             (Template::Host(host_view(context, places)?), None)
         } else {
-            // The template's pin may have moved since the snapshot was taken.
-            let known = snapshot
-                .filter(|record| record.info.template == recipe.name)
-                .and_then(|record| record.basis.as_ref());
-            let image =
-                self.provide(context, &recipe, known.map(|basis| &basis.image), &runtime, deadline).await?;
+            let image = self.provide(context, &recipe, preferred, &runtime, deadline).await?;
             let basis = Basis { image: image.id.clone(), user: recipe.user.clone(), env: recipe.env.clone() };
             (Template::Image(Fitted::new(image, &recipe)), Some(basis))
         };
@@ -198,6 +228,7 @@ impl Service {
             template_name: recipe.name,
             limits: *limits,
             allow_hosts: request.allow_hosts.clone(),
+            granted: new_hosts.clone(),
             runtime,
             template,
             basis,
@@ -212,7 +243,7 @@ impl Service {
         places: &Places,
         max_bytes: u64,
     ) -> Result<workspace::Source> {
-        let Workspace { folder, roots } = workspace;
+        let Workspace { folder, roots, .. } = workspace;
         if !folder.is_dir() {
             let project = context.project.folder.display();
             return Err(Error::not_found(format!(
@@ -233,10 +264,15 @@ impl Service {
     }
 }
 
+/// The image that a snapshot lies over, if it was taken on this template.
+fn basis_on<'a>(template: &str, snapshot: Option<&'a SnapshotRecord>) -> Option<&'a Basis> {
+    snapshot.filter(|record| record.info.template == template)?.basis.as_ref()
+}
+
 /// A caller that leaves the choice open gets the user's.
 pub(super) fn wish(context: &Context, request: &Create) -> Wish {
     let named = request.runtime.filter(|&runtime| runtime != RuntimeChoice::Auto);
-    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor() }
+    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor }
 }
 
 /// `path` with its links resolved, as far as it exists. Policy then gives the same answer about a
@@ -267,10 +303,6 @@ fn host_view(context: &Context, places: &Places) -> Result<host::View> {
     Ok(host::View::of(&host::Machine { caller, extra: &extra, private: &private }))
 }
 
-/// Those that credentials are read from, which no sandbox may be given by another road.
 fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
-    context.policy.credentials.iter().filter_map(|credential| match &credential.source {
-        SecretSource::File(file) => Some(resolved(&context.caller().expand(file))),
-        _ => None,
-    })
+    context.policy.secret_files.iter().map(|file| resolved(&context.caller().expand(file)))
 }

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::{Context, Service, Session, commands, create, sandbox};
+use super::{Circumstances, Context, Service, Session, commands, create, settings};
 use crate::api::{
-    self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Project, Reference, Result,
-    Secrets,
+    self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Reference, Result,
 };
 use crate::image::Source;
 
@@ -15,13 +14,12 @@ impl Service {
     pub async fn doctor(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        project: Project,
-        secrets: Secrets,
+        circumstances: Circumstances,
         progress: mpsc::Sender<Progress>,
     ) -> Vec<Check> {
         let config = &session.caller.config;
         let mut checks = vec![Check::new("state", CheckStatus::Ok, self.state.0.display())];
-        let context = match session.context(project, secrets, progress) {
+        let context = match session.context(circumstances, progress) {
             Ok(context) => context,
             Err(error) => {
                 checks.push(Check::new("config", CheckStatus::Failed, error.message));
@@ -30,6 +28,10 @@ impl Service {
         };
         let absent = if config.exists() { "" } else { " (absent, so the defaults hold)" };
         checks.push(Check::new("config", CheckStatus::Ok, format!("{}{absent}", config.display())));
+        checks.extend(
+            settings::distrust_warning(&context)
+                .map(|warning| Check::new("project", CheckStatus::Warning, warning)),
+        );
         checks.extend(self.runtimes.probe(context.caller()).await);
         if let Some(name) = self.unfetched_default(&context).await {
             let detail = format!(
@@ -79,13 +81,8 @@ impl Service {
         let created = self.create(context, Create::default(), &[]).await?;
         let id = Reference::from(created.sandbox_id.clone());
         let command: Exec = api::parse(serde_json::json!({"sandbox_id": id, "command": "exit 0"}))?;
-        let result = commands::exec(self.admit_to(context, &id, command)?).await?;
-        sandbox::destroy(self.admit_to(
-            context,
-            &id,
-            Destroy { sandbox_id: Some(id.clone()), snapshot_id: None },
-        )?)
-        .await;
+        let result = self.in_sandbox(context, &id, command, commands::exec).await?;
+        self.destroy(context, Destroy { sandbox_id: Some(id), snapshot_id: None }).await?;
         match result.exit_code {
             Some(0) => Ok(created),
             _ => Err(Error::unavailable(format!("the sandbox's shell does not work: {}", result.stderr))),

@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use super::guest::{self, PATIENCE};
+use super::recording::Step;
 use super::sandbox::Lease;
 use crate::api::{
     self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, ReadFile, Result, WriteFile,
@@ -112,7 +113,11 @@ pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<File
         append: request.append == Some(true),
     };
     match sandbox.guest.ask(&write).await? {
-        Reply::Written { size } => Ok(FileWritten { path: request.path, size }),
+        Reply::Written { size } => {
+            let path = request.path.clone();
+            sandbox.journal.record(|| Step::Write { request });
+            Ok(FileWritten { path, size })
+        }
         _ => Err(guest::confused()),
     }
 }

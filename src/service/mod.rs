@@ -3,6 +3,7 @@
 //! Every call takes one road: find what it names, pass the gate, then act on the permit. Any call may be
 //! dropped at any await, when its client cancels or dies, and must leave nothing half done.
 
+mod approvals;
 mod boot;
 mod commands;
 mod content;
@@ -12,18 +13,24 @@ mod expose;
 mod files;
 mod guest;
 mod jobs;
+mod journal;
 mod network;
 mod processes;
+mod recording;
 mod registry;
+mod replay;
 mod sandbox;
 mod session;
+mod settings;
 mod setup;
 mod snapshots;
+mod survey;
 mod templates;
 #[cfg(test)]
 mod tests;
 mod transcript;
 
+use std::future::ready;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,10 +39,18 @@ use tokio_util::task::TaskTracker;
 
 pub use self::commands::{Attachment, Output};
 use self::jobs::Jobs;
+use self::recording::Recordings;
 use self::registry::Registry;
 use self::sandbox::Lease;
-pub use self::session::{Context, Session, wanted_variables};
-use crate::api::{Call, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Reference, Result};
+pub use self::session::{Circumstances, Context, Session, wanted_variables};
+use self::settings::Trust;
+pub use self::settings::secrets;
+use crate::announce::Announcer;
+use crate::api::audit::Event;
+use crate::api::{
+    self, Call, Caller, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Process, Reference,
+    Result, SandboxId,
+};
 use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Permit};
 use crate::image::Image;
@@ -54,7 +69,9 @@ pub struct Service {
     images: Arc<Jobs<Arc<Image>>>,
     setups: Arc<Jobs<SnapshotRecord>>,
     registries: Answers,
-    /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, and containers' clean-up.
+    recordings: Arc<Recordings>,
+    trust: Arc<Trust>,
+    /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, webhooks and clean-up.
     chores: TaskTracker,
 }
 
@@ -67,35 +84,63 @@ impl Service {
         };
         let chores = TaskTracker::new();
         let runtimes = Runtimes::new(&state, &chores).map_err(unusable)?;
-        let gate = Arc::new(Gate::open(&state.audit()).map_err(unusable)?);
         let store = Arc::new(Store::open(&state.database())?);
+        let announcer = Announcer::new(chores.clone());
+        let gate = Arc::new(Gate::open(&state.audit(), store.clone(), announcer.listener())?);
+        announcer.report_to(&gate.ledger);
         runtimes.sweep();
-        let (images, setups) =
-            (Jobs::new("the template", chores.clone()), Jobs::new("the set-up", chores.clone()));
-        let (registry, registries) = (Arc::new(Registry::new(gate.clone())), Answers::default());
-        Ok(Arc::new(Self { state, gate, store, runtimes, registry, images, setups, registries, chores }))
+        Ok(Arc::new(Self {
+            images: Jobs::new("the template", chores.clone()),
+            setups: Jobs::new("the set-up", chores.clone()),
+            recordings: Recordings::open(state.recordings(), store.clone(), chores.clone())
+                .map_err(unusable)?,
+            trust: Arc::new(store.trusted()?.into()),
+            registry: Arc::default(),
+            registries: Answers::default(),
+            state,
+            gate,
+            store,
+            runtimes,
+            chores,
+        }))
+    }
+
+    pub fn session(&self, caller: Caller) -> Arc<Session> {
+        Session::new(caller, self.trust.clone())
     }
 
     /// Carries out a call, and returns its result as JSON.
     pub async fn call(self: &Arc<Self>, context: &Context, call: Call) -> Result<String> {
         macro_rules! in_sandbox {
-            ($request:ident) => {
-                self.admit_to(context, &$request.sandbox_id.clone(), $request)?
+            ($request:ident, $work:expr) => {
+                json(self.in_sandbox(context, &$request.sandbox_id.clone(), $request, $work).await?)
             };
         }
-        match call {
-            Call::Create(request) => json(self.create(context, request, &context.policy.setup).await?),
-            Call::Exec(request) => json(commands::exec(in_sandbox!(request)).await?),
-            Call::Process(request) => json(commands::follow(in_sandbox!(request)).await?),
-            Call::ReadFile(request) => json(files::read(in_sandbox!(request)).await?),
-            Call::WriteFile(request) => json(files::write(in_sandbox!(request)).await?),
-            Call::Snapshot(request) => json(snapshots::take(&self.store, in_sandbox!(request)).await?),
-            Call::Expose(request) => json(expose::expose(in_sandbox!(request))?),
-            Call::Destroy(request) => json(self.destroy(context, request).await?),
-            Call::List(request) => {
-                json(self.list(context, self.gate.admit(&context.asker(), None, request)?).await?)
+        let followed = match &call {
+            Call::Exec(Exec { sandbox_id, .. }) | Call::Process(Process { sandbox_id, .. }) => {
+                Some(sandbox_id.clone())
             }
-        }
+            _ => None,
+        };
+        let work = async {
+            match call {
+                Call::Create(request) => json(self.create(context, request, &context.policy.setup).await?),
+                Call::Exec(request) => in_sandbox!(request, commands::exec),
+                Call::Process(request) => in_sandbox!(request, commands::follow),
+                Call::ReadFile(request) => in_sandbox!(request, files::read),
+                Call::WriteFile(request) => in_sandbox!(request, files::write),
+                Call::Snapshot(request) => {
+                    in_sandbox!(request, |admitted| snapshots::take(&self.store, admitted))
+                }
+                Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
+                Call::RequestAccess(request) => json(self.request_access(context, request).await?),
+                Call::Destroy(request) => json(self.destroy(context, request).await?),
+                Call::List(request) => {
+                    json(self.list(context, self.gate.admit(context, None, request).await?).await?)
+                }
+            }
+        };
+        self.with_questions(context, followed.as_ref(), work).await
     }
 
     /// An `exec` whose input and output are streamed, whole, instead of being kept and cut.
@@ -105,29 +150,46 @@ impl Service {
         request: Exec,
         attachment: Attachment,
     ) -> Result<CommandResult> {
-        commands::attach(self.admit_to(context, &request.sandbox_id.clone(), request)?, attachment).await
+        let reference = request.sandbox_id.clone();
+        let work =
+            self.in_sandbox(context, &reference, request, |admitted| commands::attach(admitted, attachment));
+        self.with_questions(context, Some(&reference), work).await
     }
 
-    /// A call on a sandbox that does not exist passes the gate too, so that the attempt is on record.
-    fn admit_to<A: Act>(
+    /// A call on a sandbox that does not exist comes to the gate too, so that the attempt is on record.
+    async fn in_sandbox<A: Act, T, F: Future<Output = Result<T>>>(
         &self,
         context: &Context,
         reference: &Reference,
         act: A,
-    ) -> Result<(Lease, Permit<A>)> {
-        let found = self.registry.find(context, reference);
-        let permit =
-            self.gate.admit(&context.asker(), found.as_ref().ok().map(|sandbox| sandbox.id()), act)?;
-        Ok((Lease::new(found?), permit))
+        work: impl FnOnce((Lease, Permit<A>)) -> F,
+    ) -> Result<T> {
+        let found =
+            self.registry.find(context, reference).map_err(|cause| self.gate.refuse(context, &act, cause))?;
+        let (context, sandbox) = (context.within(&found.info.project)?, Lease::new(found.clone()));
+        let permit = self.gate.admit(&context, Some(found.id()), act).await?;
+        let call = permit.call;
+        work((sandbox, permit))
+            .await
+            .inspect_err(|error| self.note_failure(&context, found.id(), call, error))
+    }
+
+    fn note_failure(&self, context: &Context, sandbox: &SandboxId, call: u64, error: &Error) {
+        // A later line may be a command's output.
+        let error = api::abridged(error.to_string().lines().next().unwrap_or_default(), 1000).into();
+        self.gate.ledger.note(context, Some(sandbox), Event::Failed { call, error });
+    }
+
+    /// So that a check of the log covers its very last record.
+    pub fn sync_audit(&self) -> Result<()> {
+        self.gate.ledger.sync()
     }
 
     async fn destroy(&self, context: &Context, request: Destroy) -> Result<Destroyed> {
         match (request.sandbox_id.clone(), &request.snapshot_id) {
-            (Some(reference), None) => {
-                Ok(sandbox::destroy(self.admit_to(context, &reference, request)?).await)
-            }
+            (Some(reference), None) => self.in_sandbox(context, &reference, request, sandbox::destroy).await,
             (None, Some(_)) => {
-                let permit = self.gate.admit(&context.asker(), None, request)?;
+                let permit = self.gate.admit(context, None, request).await?;
                 let record = snapshots::destroy(&self.store, context, permit).await?;
                 if record.basis.is_some() {
                     self.collect(context).await?;

@@ -24,7 +24,7 @@ impl Service {
         phase: Phase,
         guest: &Guest,
     ) -> Result<Arc<Egress>> {
-        let (reach, session) = (blueprint.reach(phase), context.session.clone());
+        let reach = blueprint.reach(phase);
         let run = |script: &'static str| {
             let output = async move { guest.run_aside(script, "/", Vec::new()).await.ok()? };
             output.map(|output| output.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())).boxed()
@@ -41,9 +41,8 @@ impl Service {
         let findings = self.find_registries(context, &reach, pristine.as_ref()).await;
         let terms = Terms {
             id: id.clone(),
-            project: context.project.clone(),
-            caller: context.caller().clone(),
-            policy: Box::new(move || session.policy()),
+            asker: context.asker.clone(),
+            scratch: self.state.0.clone(),
             secrets: context.secrets.clone(),
             gate: self.gate.clone(),
             reach,
@@ -62,23 +61,15 @@ impl Service {
         if presets.is_empty() {
             return Findings::default();
         }
-        // A project's own virtual environment would bring the project's own settings.
-        let is_users = |folder: &std::path::PathBuf| {
-            let is_projects =
-                |root: &std::path::PathBuf| folder.starts_with(root) && !caller.home.starts_with(root);
-            folder.is_absolute()
-                && ![&context.project.folder].into_iter().chain(&context.project.other_roots).any(is_projects)
-        };
         let toolchains = host::View::of(&host::Machine { caller, extra: &[], private: &[] }).path;
-        let folders = std::env::split_paths(caller.variable("PATH").unwrap_or_default())
-            .filter(is_users)
-            .chain(toolchains);
+        // A project's own virtual environment would bring the project's own settings.
+        let folders = caller.path_outside(&context.project).into_iter().chain(toolchains);
         let host = OnHost { caller, path: std::env::join_paths(folders).unwrap_or_default() };
         self.registries.find(presets, &host, pristine).await
     }
 
     pub async fn check(&self, context: &Context, question: Question) -> Result<Ruling> {
-        let question = self.gate.admit(&context.asker(), None, question)?;
+        let question = self.gate.admit(context, None, question).await?;
         let mut reach = Reach {
             phase: if question.during_setup { Phase::Setup } else { Phase::Agent },
             ..Reach::default()

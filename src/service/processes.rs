@@ -11,11 +11,14 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::commands::NEVER_STARTED;
 use super::guest::PATIENCE;
+use super::recording::Step;
 use super::sandbox::Sandbox;
-use crate::api::{self, Code, Error, ProcessId, ProcessInfo, Result, Signal};
+use crate::api::{self, Code, Error, Exec, ProcessId, ProcessInfo, Result, Signal};
+use crate::gate::Permit;
 use crate::threads::lock;
-use crate::wire::{Offsets, Request};
+use crate::wire::{Offsets, Report, Request};
 
 const MAX_RUNNING: usize = 128;
 /// Finished commands that are remembered. When there are twice as many the oldest go, in one request,
@@ -34,10 +37,13 @@ struct Table {
 
 pub struct Process {
     pub id: ProcessId,
+    /// The number of its record in the audit log.
+    pub call: u64,
     command: String,
     started: Instant,
     pub deadline: Instant,
     exit: watch::Sender<Option<(i32, Instant)>>,
+    has_exited: AtomicBool,
     timed_out: AtomicBool,
     /// A caller has been told of its end.
     pub reported: AtomicBool,
@@ -92,8 +98,15 @@ impl Process {
         let _ = self.exit.subscribe().wait_for(Option::is_some).await;
     }
 
-    pub fn note_exit(&self, exit_code: Option<i32>) {
-        if let Some(code) = exit_code.filter(|_| self.is_running()) {
+    pub fn note_report(&self, sandbox: &Sandbox, report: &Report) {
+        report.exit_code.inspect(|&code| self.note_exit(sandbox, code, &report.started));
+    }
+
+    /// The first word of its end stands. It is on record before anyone who waits for it hears.
+    pub fn note_exit(&self, sandbox: &Sandbox, code: i32, started: &[String]) {
+        if !self.has_exited.swap(true, Ordering::Relaxed) {
+            sandbox.guest.egress().inspect(|egress| egress.record_traffic());
+            sandbox.journal.exited(self, code, started);
             self.exit.send_replace(Some((code, Instant::now())));
         }
     }
@@ -124,7 +137,7 @@ pub struct Job {
 }
 
 impl Charge {
-    pub fn new(sandbox: &Arc<Sandbox>, command: &str, timeout: Duration) -> Result<Self> {
+    pub fn new(sandbox: &Arc<Sandbox>, permit: &Permit<Exec>, timeout: Duration) -> Result<Self> {
         let mut table = lock(&sandbox.processes.0);
         if table.by_id.values().filter(|process| process.is_running()).count() >= MAX_RUNNING {
             return Err(Error::limit(format!(
@@ -139,7 +152,9 @@ impl Charge {
         table.last_id += 1;
         let process = Arc::new(Process {
             id: ProcessId(table.last_id),
-            command: api::abridged(command, 200).into_owned(),
+            call: permit.call,
+            command: api::abridged(&permit.command, 200).into_owned(),
+            has_exited: AtomicBool::new(false),
             started: Instant::now(),
             deadline: Instant::now() + timeout,
             exit: watch::Sender::new(None),
@@ -171,6 +186,7 @@ impl std::ops::Deref for Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         if !self.released && self.process.is_running() {
+            self.sandbox.journal.record(|| Step::Signal { process: self.process.id, signal: Signal::KILL });
             let job = self.job.clone();
             tokio::spawn(async move { job.kill().await });
         }
@@ -191,12 +207,12 @@ impl Job {
             }
         }
         // It went with its sandbox.
-        self.process.note_exit(Some(128 + Signal::KILL.number()));
+        self.process.note_exit(&self.sandbox, 128 + Signal::KILL.number(), &[]);
     }
 
     async fn watch(&self, wait: Duration) -> Result<()> {
         let request = Request::Watch { pid: self.process.id.0, from: Offsets::END, wait_ms: millis(wait) };
-        self.process.note_exit(self.sandbox.guest.report(&request, wait).await?.exit_code);
+        self.process.note_report(&self.sandbox, &self.sandbox.guest.report(&request, wait).await?);
         Ok(())
     }
 
@@ -224,12 +240,12 @@ impl Job {
         } else if self.process.is_running() && !self.sandbox.is_dying().await {
             self.sandbox.end("a command in it could not be stopped");
         }
-        self.process.note_exit(Some(128 + Signal::KILL.number()));
+        self.process.note_exit(&self.sandbox, 128 + Signal::KILL.number(), &[]);
     }
 
     /// Drops the record of a command that the guest refused to start.
     pub fn never_started(&self) {
         lock(&self.sandbox.processes.0).by_id.remove(&self.process.id);
-        self.process.note_exit(Some(127));
+        self.process.note_exit(&self.sandbox, NEVER_STARTED, &[]);
     }
 }

@@ -10,7 +10,6 @@ use super::Context;
 use super::sandbox::Sandbox;
 use super::session::SessionId;
 use crate::api::{Error, Name, Reference, Result, SandboxInfo};
-use crate::gate::Gate;
 use crate::threads::lock;
 
 const MAX_SANDBOXES: usize = 256;
@@ -18,7 +17,6 @@ const MAX_SANDBOXES: usize = 256;
 const REMEMBERED: usize = 256;
 
 pub struct Registry {
-    gate: Arc<Gate>,
     /// Oldest first. One stays here, unseen, while it is being cleaned up.
     sandboxes: Mutex<Vec<Arc<Sandbox>>>,
     ended: Mutex<VecDeque<(SandboxInfo, String)>>,
@@ -36,16 +34,17 @@ fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
     context.confinement().is_none_or(|project| project == Path::new(&info.project))
 }
 
-impl Registry {
-    pub fn new(gate: Arc<Gate>) -> Self {
+impl Default for Registry {
+    fn default() -> Self {
         Self {
-            gate,
             sandboxes: Mutex::default(),
             ended: Mutex::default(),
             room: Arc::new(Semaphore::new(MAX_SANDBOXES)),
         }
     }
+}
 
+impl Registry {
     pub fn reserve(&self, project: &str, name: Option<&Name>) -> Result<Slot> {
         check_name(&lock(&self.sandboxes), project, name)?;
         let full = |_| {
@@ -56,16 +55,19 @@ impl Registry {
 
     pub fn insert(self: &Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) -> Result<()> {
         let mut sandboxes = lock(&self.sandboxes);
-        check_name(&sandboxes, &sandbox.info.project, sandbox.info.name.as_ref())?;
+        let is_free = check_name(&sandboxes, &sandbox.info.project, sandbox.info.name.as_ref());
+        if is_free.is_err() {
+            sandbox.end("its name was taken meanwhile");
+        }
         sandboxes.push(sandbox.clone());
         tokio::spawn(self.clone().see_out(sandbox, slot));
-        Ok(())
+        is_free
     }
 
     /// The one way out of the registry, whatever ends a sandbox.
     async fn see_out(self: Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) {
         let cause = sandbox.live().await;
-        self.gate.record_end(Path::new(&sandbox.info.project), sandbox.id(), &cause);
+        sandbox.journal.ended(&cause);
         {
             let mut ended = lock(&self.ended);
             ended.truncate(REMEMBERED - 1);
@@ -109,7 +111,7 @@ impl Registry {
             .filter(|sandbox| owner.is_none() || sandbox.origin.owner == owner)
             .cloned()
             .collect();
-        doomed.iter().for_each(|sandbox| sandbox.end(cause));
+        doomed.iter().for_each(|sandbox| sandbox.retire(cause));
         for sandbox in doomed {
             sandbox.gone.cancelled().await;
         }

@@ -8,26 +8,34 @@ use tokio_util::sync::CancellationToken;
 
 use super::expose::Entrances;
 use super::guest::Guest;
+use super::journal::Journal;
 use super::processes::Processes;
+use super::recording::Step;
 use super::session::SessionId;
-use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, SandboxId, SandboxInfo};
+use super::survey;
+use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, Result, SandboxId, SandboxInfo};
 use crate::gate::Permit;
 use crate::image::Image;
 use crate::store::Basis;
 use crate::threads::lock;
 use crate::wire::Incident;
 
+/// How long a sandbox that is told to end may take to list its files for its recording.
+const LAST_SURVEY: Duration = Duration::from_millis(1500);
+
 pub struct Sandbox {
     pub info: SandboxInfo,
     pub origin: Origin,
     pub limits: Limits,
     pub guest: Guest,
+    pub journal: Journal,
     pub processes: Processes,
     pub entrances: Entrances,
     /// Set once nothing of the sandbox is left.
     pub gone: CancellationToken,
     activity: Mutex<Activity>,
     cause_of_end: OnceLock<String>,
+    retiring: CancellationToken,
 }
 
 /// What a sandbox was made from, and for whom.
@@ -47,12 +55,14 @@ struct Activity {
 }
 
 impl Sandbox {
-    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest) -> Self {
+    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest, journal: Journal) -> Self {
         Self {
             info,
             origin,
             limits,
             guest,
+            journal,
+            retiring: CancellationToken::new(),
             processes: Processes::default(),
             entrances: Entrances::default(),
             gone: CancellationToken::new(),
@@ -77,14 +87,32 @@ impl Sandbox {
 
     /// Keeps the idle clock until the machine has ended, and returns why it did.
     pub async fn live(&self) -> String {
-        while tokio::time::timeout(self.time_left(), self.guest.machine().ended()).await.is_err() {
-            if self.time_left().is_zero() {
-                self.end(&format!("it was idle for its ttl_seconds of {}", self.limits.ttl_seconds));
-                self.guest.machine().ended().await;
+        let retire = async {
+            while tokio::time::timeout(self.time_left(), self.retiring.cancelled()).await.is_err() {
+                if self.time_left().is_zero() {
+                    self.retire(&format!("it was idle for its ttl_seconds of {}", self.limits.ttl_seconds));
+                }
             }
-        }
+            // Nothing more may leave, or be approved.
+            self.guest.tasks().0.cancel();
+            if let Some(recorder) = self.journal.recorder.as_ref().filter(|recorder| recorder.awaits_files())
+                && let Ok(Ok(files)) =
+                    tokio::time::timeout(LAST_SURVEY, survey::take(&self.guest, false)).await
+            {
+                recorder.add(Step::Files { files });
+            }
+            self.guest.machine().kill();
+        };
+        crate::wire::beside(self.guest.machine().ended(), retire).await;
         self.guest.tasks().0.cancel();
+        self.guest.egress().inspect(|egress| egress.record_traffic());
         self.settle_cause("it ended by itself").into()
+    }
+
+    /// Ends it in a moment, once its recording is complete.
+    pub fn retire(&self, cause: &str) {
+        self.settle_cause(cause);
+        self.retiring.cancel();
     }
 
     pub fn end(&self, cause: &str) {
@@ -161,8 +189,17 @@ impl Drop for Lease {
     }
 }
 
-pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Destroyed {
-    sandbox.end("it was destroyed");
+/// A sandbox that ends when this is dropped.
+pub struct Doomed(pub Lease);
+
+impl Drop for Doomed {
+    fn drop(&mut self) {
+        self.0.end("its work was done");
+    }
+}
+
+pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
+    sandbox.retire("it was destroyed");
     sandbox.gone.cancelled().await;
-    Destroyed { removed: sandbox.id().to_string() }
+    Ok(Destroyed { removed: sandbox.id().to_string() })
 }

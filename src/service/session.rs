@@ -1,24 +1,25 @@
 //! One client's connection, and the policy and project that each of its calls runs under.
 
-use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
 
-use crate::api::{Caller, Door, Error, Progress, Project, Result, Secret, Secrets};
-use crate::gate::Asker;
-use crate::policy::Policy;
-use crate::policy::network::SecretSource;
+use super::settings::{self, Files, Trust};
+use crate::api::{Caller, Door, Error, Progress, Project, Result, Secrets};
+use crate::gate::{Asker, Patience, Patron};
+use crate::policy::{self, Policy};
 use crate::threads::lock;
 
-const RUNTIME_VARIABLE: &str = "FUMEHOOD_RUNTIME";
+/// Projects whose policies one session keeps parsed.
+const REMEMBERED: usize = 8;
 
-/// The only variables of a client's environment that the daemon is told, besides [`Session::secrets`].
+/// The only variables of a client's environment that the daemon is told, besides [`settings::secrets`].
 pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
-    ["PATH", "XDG_CONFIG_HOME", RUNTIME_VARIABLE]
+    ["PATH", "USER", "XDG_CONFIG_HOME"]
         .into_iter()
+        .chain(settings::VARIABLES.map(|(variable, _)| variable))
         .chain(crate::image::variables())
         .chain(crate::egress::variables())
         .chain(crate::runtime::docker::VARIABLES)
@@ -30,109 +31,109 @@ pub struct SessionId(u64);
 pub struct Session {
     pub(super) id: SessionId,
     pub(super) caller: Caller,
-    /// The config file as last read, and what it meant.
-    parsed: Mutex<Option<(Vec<u8>, Arc<Policy>)>>,
+    trust: Arc<Trust>,
+    /// For each project, its files as last read, and what they meant.
+    parsed: Mutex<Vec<(PathBuf, Files, Arc<Policy>)>>,
+}
+
+/// What a client sends with each call.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Circumstances {
+    pub project: Project,
+    /// Sent only with what makes a sandbox.
+    pub secrets: Secrets,
+    pub patience: Patience,
 }
 
 /// All that one call runs under.
+#[derive(Clone)]
 pub struct Context {
+    pub(super) asker: Asker,
     pub(super) session: Arc<Session>,
-    pub(super) project: Project,
-    pub(super) policy: Arc<Policy>,
     pub(super) secrets: Secrets,
     pub(super) progress: mpsc::Sender<Progress>,
 }
 
 impl Session {
-    pub fn new(caller: Caller) -> Arc<Self> {
+    pub(super) fn new(caller: Caller, trust: Arc<Trust>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: SessionId(NEXT.fetch_add(1, Ordering::Relaxed)),
             caller,
-            parsed: Mutex::new(None),
+            trust,
+            parsed: Mutex::default(),
         })
     }
 
     pub fn context(
         self: &Arc<Self>,
-        project: Project,
-        secrets: Secrets,
+        circumstances: Circumstances,
         progress: mpsc::Sender<Progress>,
     ) -> Result<Context> {
-        Ok(Context { session: self.clone(), project, policy: self.policy()?, secrets, progress })
+        let Circumstances { project, secrets, patience } = circumstances;
+        Ok(Context {
+            asker: Asker::new(self.clone(), project, patience)?,
+            session: self.clone(),
+            secrets,
+            progress,
+        })
     }
 
-    /// Reads the config afresh, so that a new rule binds the very next call.
-    pub(super) fn policy(&self) -> Result<Arc<Policy>> {
-        let text = self.read_config()?;
-        let mut parsed = lock(&self.parsed);
-        match &*parsed {
-            Some((known, policy)) if *known == text => Ok(policy.clone()),
-            _ => {
-                let policy = Arc::new(self.parse(&text)?);
-                Ok(parsed.insert((text, policy)).1.clone())
-            }
+    /// For whoever answers a request. That needs no policy of their own, so a broken one does not stop them.
+    pub(super) fn answerer(self: &Arc<Self>, project: Project) -> Result<Asker> {
+        let policy = self
+            .policy(&project)
+            .or_else(|_| policy::merge(&self.caller.config, Vec::new()).map(Arc::new))?;
+        Ok(Asker::under(policy, self.clone(), project, Patience::NeverAsks))
+    }
+}
+
+impl Patron for Session {
+    fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    /// Reads the files afresh, so that a new rule binds the very next call.
+    fn policy(&self, project: &Project) -> Result<Arc<Policy>> {
+        let (files, mut parsed) = (Files::read(&self.caller, project, &self.trust)?, lock(&self.parsed));
+        if let Some((.., policy)) =
+            parsed.iter().find(|(folder, known, _)| *folder == project.folder && *known == files)
+        {
+            return Ok(policy.clone());
         }
-    }
-
-    /// For the client's own process: the values of the variables that its config's credentials name.
-    pub fn secrets(&self) -> Secrets {
-        let value = |source: &SecretSource| match source {
-            SecretSource::Env(name) => Some((name.clone(), Secret::new(std::env::var(name).ok()?))),
-            _ => None,
-        };
-        let of = |policy: Arc<Policy>| {
-            policy.credentials.iter().filter_map(|credential| value(&credential.source)).collect()
-        };
-        self.policy().map(of).unwrap_or_default()
-    }
-
-    fn read_config(&self) -> Result<Vec<u8>> {
-        let path = &self.caller.config;
-        // A link that leads nowhere is a config gone missing, not the lack of one.
-        let is_broken_link = || path.ancestors().any(|part| part.is_symlink() && !part.exists());
-        match crate::store::read_settings(path) {
-            Err(error)
-                if error.kind() == io::ErrorKind::NotFound
-                    && !self.caller.config_required
-                    && !is_broken_link() =>
-            {
-                Ok(Vec::new())
-            }
-            text => text.map_err(|error| {
-                Error::invalid(format!(
-                    "cannot read the config file {}: {error}. The user must correct that",
-                    path.display()
-                ))
-            }),
-        }
-    }
-
-    fn parse(&self, text: &[u8]) -> Result<Policy> {
-        let mut policy = Policy::parse(&self.caller.config, text)?;
-        if let Some(name) = self.caller.variable(RUNTIME_VARIABLE) {
-            policy.runtime =
-                name.parse().map_err(|error| Error::invalid(format!("{RUNTIME_VARIABLE}: {error}")))?;
-        }
+        let policy = Arc::new(files.policy(&self.caller, project)?);
+        parsed.retain(|(folder, ..)| *folder != project.folder);
+        parsed.insert(0, (project.folder.clone(), files, policy.clone()));
+        parsed.truncate(REMEMBERED);
         Ok(policy)
     }
 }
 
+impl std::ops::Deref for Context {
+    type Target = Asker;
+
+    fn deref(&self) -> &Asker {
+        &self.asker
+    }
+}
+
 impl Context {
-    /// The same, for work that outlives the call. Its progress goes nowhere.
+    /// The same, for work that outlives the call, and that no retry would take up. Its progress goes nowhere.
     pub(super) fn detached(&self) -> Self {
-        let Self { session, project, policy, secrets, .. } = self;
-        let (session, project, policy, secrets) =
-            (session.clone(), project.clone(), policy.clone(), secrets.clone());
-        Self { session, project, policy, secrets, progress: mpsc::channel(1).0 }
+        Self { asker: self.with(Patience::Endless), progress: mpsc::channel(1).0, ..self.clone() }
     }
 
-    pub(super) fn caller(&self) -> &Caller {
-        &self.session.caller
+    /// The same call under another project's policy, which binds that project's sandboxes whoever calls.
+    pub(super) fn within(&self, folder: &str) -> Result<Self> {
+        if self.project.folder == Path::new(folder) {
+            return Ok(self.clone());
+        }
+        let project = Arc::new(Project { folder: folder.into(), other_roots: Vec::new() });
+        Ok(Self { asker: Asker { project, ..self.asker.clone() }.afresh()?, ..self.clone() })
     }
 
-    pub(super) fn asker(&self) -> Asker<'_> {
-        Asker { door: self.caller().door, project: &self.project, policy: &self.policy }
+    pub(super) fn insist_on_user(&self) -> Result<()> {
+        self.confinement().map_or(Ok(()), |_| Err(Error::denied("only the user's command line can do that")))
     }
 
     /// The one project that this caller is confined to. The user's own command line has none.

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::boot::{Blueprint, Particulars};
 use super::commands::{self, Attachment, Output};
 use super::content::Content;
-use super::sandbox::{Lease, Sandbox};
+use super::sandbox::{Doomed, Lease, Sandbox};
 use super::{Context, Service, snapshots};
 use crate::api::{
     self, Code, CommandLine, CommandResult, Env, Error, Exec, Name, Progress, Result, SandboxId, Seconds,
@@ -95,6 +95,8 @@ impl Service {
             owner,
             phase: stage.phase,
             env: stage.env.clone(),
+            patience: context.patience,
+            is_recorded: false,
         };
         let sandbox = Doomed(Lease::new(self.boot(context, blueprint, own, content).await?.0));
         let mut started = Vec::new();
@@ -136,7 +138,7 @@ impl Service {
             wait_seconds: None,
             background: None,
         };
-        let permit = self.gate.admit(&context.asker(), Some(sandbox.id()), request)?;
+        let permit = self.gate.admit(context, Some(sandbox.id()), request).await?;
         let ((_, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
         let gather = async {
             let mut last_words = Vec::new();
@@ -195,15 +197,6 @@ impl Service {
     }
 }
 
-/// A sandbox that ends when this is dropped.
-struct Doomed(Lease);
-
-impl Drop for Doomed {
-    fn drop(&mut self) {
-        self.0.end("its set-up was over");
-    }
-}
-
 fn key(
     context: &Context,
     blueprint: &Blueprint,
@@ -238,7 +231,7 @@ fn failure(
         None => format!("ran for its {COMMAND_TIMEOUT} seconds"),
     };
     let remedy = match phase {
-        Phase::Setup => format!("It is the user's, from `setup` in {}", context.policy.source.display()),
+        Phase::Setup => format!("It is the user's, from `setup` in {}", context.policy.source_of("setup")),
         Phase::Agent => "Correct `setup`, or create a sandbox without it and run the command there".into(),
     };
     let reasons = result.blocked.iter().map(|blocked| &blocked.reason).chain(&result.notes);

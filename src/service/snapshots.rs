@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::sandbox::{Lease, Sandbox};
 use super::{Context, guest, setup, timestamp};
 use crate::api::{
-    self, Destroy, Error, Name, Reference, Result, Snapshot, SnapshotId, SnapshotInfo, SnapshotKind,
-    SnapshotTaken,
+    self, Destroy, Env, Error, Name, Reference, Result, SandboxInfo, Snapshot, SnapshotId, SnapshotInfo,
+    SnapshotKind, SnapshotTaken,
 };
 use crate::gate::Permit;
 use crate::store::{SnapshotRecord, Store};
@@ -31,20 +31,24 @@ pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot
     save(store, &sandbox, request.name).await
 }
 
-pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
-    let (snapshot_id, kind) = (SnapshotId::random()?, SnapshotKind::Files);
+/// For a new snapshot of this sandbox, with no variables and no image.
+pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRecord> {
     let info = SnapshotInfo {
-        snapshot_id: snapshot_id.clone(),
+        snapshot_id: SnapshotId::random()?,
         name,
-        project: sandbox.info.project.clone(),
-        kind,
-        template: sandbox.info.template.clone(),
+        project: sandbox.project.clone(),
+        kind: SnapshotKind::Files,
+        template: sandbox.template.clone(),
         size: 0,
         created_at: timestamp(),
     };
+    Ok(SnapshotRecord { info, workspace: sandbox.workspace.clone(), env: Env::default(), basis: None })
+}
+
+pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
     let (env, basis) = (sandbox.origin.env.clone(), sandbox.origin.basis.clone());
-    let (record, store) =
-        (SnapshotRecord { info, workspace: sandbox.info.workspace.clone(), env, basis }, store.clone());
+    let (record, store) = (SnapshotRecord { env, basis, ..record_of(&sandbox.info, name)? }, store.clone());
+    let (snapshot_id, kind) = (record.info.snapshot_id.clone(), record.info.kind);
     let mut draft = blocking(move || Ok(store.begin(&record)?)).await?;
 
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();

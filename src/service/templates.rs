@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::jobs::reporting;
 use super::{Context, Service};
-use crate::api::{Digest, Door, Error, List, Name, Result, TemplateInfo, TemplateTask};
+use crate::api::{Caller, Digest, Error, List, Name, Result, TemplateInfo, TemplateTask};
 use crate::gate::{Build, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
@@ -40,8 +40,12 @@ impl Service {
             None => {
                 let key = format!("{} {pin}", library.folder().display());
                 let fetch = |meter| {
-                    let permit = self.admit_pull(context, recipe)?;
-                    Ok(fetch(library, context.session.clone(), permit, runtime.clone(), meter))
+                    let pull = Pull { is_chosen: true, ..plan_pull(context, recipe)? };
+                    let (gate, asker, runtime) = (self.gate.clone(), context.asker.clone(), runtime.clone());
+                    Ok(async move {
+                        fetch(library, asker.caller(), gate.admit(&asker, None, pull).await?, runtime, meter)
+                            .await
+                    })
                 };
                 self.images.join(key, &context.progress, deadline, fetch).await?
             }
@@ -55,48 +59,26 @@ impl Service {
         self.images.join(key, &context.progress, deadline, install).await
     }
 
-    fn admit_pull(&self, context: &Context, recipe: &Recipe) -> Result<Permit<Pull>> {
-        let name = &recipe.name;
-        let (image, is_template) = match &recipe.source {
-            Source::Registry { image, is_template } => (image.clone(), *is_template),
-            Source::Host => return Err(Error::invalid("the `host` template has no image")),
-            Source::Own(dockerfile) => {
-                let verb = if dockerfile.is_some() { "build" } else { "import" };
-                return Err(Error::unavailable(format!(
-                    "the image of the template `{name}` comes from no registry. The user must run `fumehood template {verb} {name}`"
-                )));
-            }
-        };
-        let mirror = context.policy.images.mirror.clone().filter(|_| image.is_on_default_registry());
-        self.gate.admit(
-            &context.asker(),
-            None,
-            Pull { image, is_template, mirror: mirror.map(|mirror| mirror.0) },
-        )
-    }
-
     pub async fn template_task(&self, context: &Context, task: TemplateTask) -> Result<Vec<TemplateInfo>> {
-        if context.caller().door != Door::Cli {
-            return Err(Error::denied("only the user's command line works on templates"));
-        }
+        context.insist_on_user()?;
         let (catalogue, meter) = (self.catalogue(context)?, Meter::new("starting"));
         let (library, _stop_with_this_call) = (&catalogue.library, meter.stop_on_drop());
         let recipe = match task {
             TemplateTask::List => {
-                return self.gate.admit(&context.asker(), None, List {}).map(|_| catalogue.list(true));
+                return self.gate.admit(context, None, List {}).await.map(|_| catalogue.list(true));
             }
             TemplateTask::Remove(template) => return self.remove(context, &catalogue, &template).await,
             TemplateTask::Pull(template) => {
                 let recipe = catalogue.find(&template)?;
-                let pull =
-                    registry::pull(library, context.caller(), self.admit_pull(context, &recipe)?, &meter);
+                let permit = self.gate.admit(context, None, plan_pull(context, &recipe)?).await?;
+                let pull = registry::pull(library, context.caller(), permit, &meter);
                 reporting(&meter, &context.progress, pull).await?;
                 recipe
             }
             TemplateTask::Import { name, archive } => {
                 let recipe = own_recipe(&catalogue, &name)?;
                 let Import { archive, .. } =
-                    self.gate.admit(&context.asker(), None, Import { name, archive })?.into_inner();
+                    self.gate.admit(context, None, Import { name, archive }).await?.into_inner();
                 let origin = archive.display().to_string();
                 reporting(&meter, &context.progress, import(library, archive, origin, recipe.pin(), &meter))
                     .await?;
@@ -104,11 +86,8 @@ impl Service {
             }
             TemplateTask::Build { name, context: folder, dockerfile } => {
                 let recipe = own_recipe(&catalogue, &name)?;
-                let permit = self.gate.admit(
-                    &context.asker(),
-                    None,
-                    plan_build(&recipe, name, folder, dockerfile)?,
-                )?;
+                let permit =
+                    self.gate.admit(context, None, plan_build(&recipe, name, folder, dockerfile)?).await?;
                 build(context, library, permit, &recipe, &meter).await?;
                 recipe
             }
@@ -131,8 +110,7 @@ impl Service {
                 "`{template}` has no image on this machine. See `fumehood template ls`"
             )));
         }
-        let Remove { pin } =
-            self.gate.admit(&context.asker(), None, Remove { pin: recipe.pin() })?.into_inner();
+        let Remove { pin } = self.gate.admit(context, None, Remove { pin: recipe.pin() }).await?.into_inner();
         catalogue.library.unpin(&pin)?;
         self.collect(context).await.map(|()| vec![removed])
     }
@@ -157,9 +135,25 @@ impl Service {
     }
 }
 
+fn plan_pull(context: &Context, recipe: &Recipe) -> Result<Pull> {
+    let name = &recipe.name;
+    let (image, is_template) = match &recipe.source {
+        Source::Registry { image, is_template } => (image.clone(), *is_template),
+        Source::Host => return Err(Error::invalid("the `host` template has no image")),
+        Source::Own(dockerfile) => {
+            let verb = if dockerfile.is_some() { "build" } else { "import" };
+            return Err(Error::unavailable(format!(
+                "the image of the template `{name}` comes from no registry. The user must run `fumehood template {verb} {name}`"
+            )));
+        }
+    };
+    let mirror = context.policy.images.mirror.clone().filter(|_| image.is_on_default_registry());
+    Ok(Pull { image, is_chosen: is_template, mirror: mirror.map(|mirror| mirror.0) })
+}
+
 async fn fetch(
     library: Library,
-    session: Arc<super::Session>,
+    caller: &Caller,
     permit: Permit<Pull>,
     runtime: Arc<dyn Runtime>,
     meter: Meter,
@@ -170,7 +164,7 @@ async fn fetch(
     if image.digest().is_none() && runtime.export(&image, &saved, &meter).await? {
         return import(&library, saved, image.to_string(), image.to_string(), &meter).await;
     }
-    registry::pull(&library, &session.caller, permit, &meter).await
+    registry::pull(&library, caller, permit, &meter).await
 }
 
 async fn import(

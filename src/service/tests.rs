@@ -3,15 +3,16 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::guest::Guest;
+use super::journal::Journal;
 use super::sandbox::Sandbox;
 use super::*;
-use crate::api::{self, Code, Door, Limits, Project};
-use crate::gate::Asker;
-use crate::policy::Policy;
+use crate::api::{self, Code};
+use crate::gate::tests::{asker, gate};
 use crate::runtime::Machine;
 use crate::wire::{self, Excerpt, Piece, Reply, Report, Request, Transport};
 
@@ -63,7 +64,10 @@ impl Machine for Scripted {
     }
 }
 
-fn sandbox(script: fn(usize, Request) -> Move) -> Arc<Sandbox> {
+/// With the folder of its audit log.
+type Stage = (Arc<Sandbox>, tempfile::TempDir);
+
+fn sandbox(script: fn(usize, Request) -> Move) -> Stage {
     let info = json!({
         "sandbox_id": "sb_1", "project": "/p", "template": "host", "runtime": "embedded",
         "isolation": "shared-kernel", "created_at": "", "expires_in_seconds": 0,
@@ -73,21 +77,24 @@ fn sandbox(script: fn(usize, Request) -> Move) -> Arc<Sandbox> {
         dials: AtomicUsize::new(0),
         killed: CancellationToken::new(),
     }));
-    let limits = Limits { disk_mb: api::DiskMb::of::<1>(), ..Limits::default() };
-    Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest))
+    let (folder, (asker, _)) = (tempfile::tempdir().unwrap(), asker("limits.disk_mb = 1"));
+    let (limits, gate) = (asker.policy.limits, Arc::new(gate(folder.path())));
+    let journal = Journal { id: "sb_1".parse().unwrap(), asker, gate, recorder: None };
+    let sandbox =
+        Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest, journal));
+    (sandbox, folder)
 }
 
 fn admitted<A: Act + api::Operation>(
-    sandbox: &Arc<Sandbox>,
+    (sandbox, _): &Stage,
     mut arguments: serde_json::Value,
 ) -> (Lease, Permit<A>) {
     arguments["sandbox_id"] = "sb_1".into();
-    let (audit, project) =
-        (tempfile::tempdir().unwrap(), Project { folder: "/p".into(), other_roots: Vec::new() });
-    let asker = Asker { door: Door::Mcp, project: &project, policy: &Policy::default() };
-    let permit =
-        Gate::open(audit.path()).unwrap().admit(&asker, None, api::parse(arguments).unwrap()).unwrap();
-    (Lease::new(sandbox.clone()), permit)
+    let Journal { gate, asker, .. } = &sandbox.journal;
+    (
+        Lease::new(sandbox.clone()),
+        gate.admit(asker, None, api::parse(arguments).unwrap()).now_or_never().unwrap().unwrap(),
+    )
 }
 
 fn report(exit_code: Option<i32>) -> Move {
@@ -104,7 +111,7 @@ async fn a_guest_that_ignores_a_deadline_is_ended_from_outside() {
         let sandbox = sandbox(script);
         let request = json!({"command": "x", "background": true, "timeout_seconds": 5});
         assert!(commands::exec(admitted(&sandbox, request)).await.unwrap().running);
-        assert_eq!(sandbox.live().await, "a command in it could not be stopped");
+        assert_eq!(sandbox.0.live().await, "a command in it could not be stopped");
     }
 }
 
@@ -144,12 +151,7 @@ async fn a_guest_that_says_too_much_is_refused() {
 
     let wordy = sandbox(|_, _| {
         let stdout = Excerpt { head: vec![b'x'; 100_000].into(), ..Excerpt::default() };
-        Move::Say(Reply::Report(Report {
-            exit_code: Some(0),
-            stdout,
-            stderr: Excerpt::default(),
-            incidents: vec![],
-        }))
+        Move::Say(Reply::Report(Report { exit_code: Some(0), stdout, ..Report::default() }))
     });
     assert_eq!(
         commands::exec(admitted(&wordy, json!({"command": "x"}))).await.unwrap_err(),

@@ -20,6 +20,10 @@ impl StateFolder {
         self.0.join("sandboxes")
     }
 
+    pub fn recordings(&self) -> PathBuf {
+        self.0.join("recordings/v1")
+    }
+
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
     }

@@ -1,12 +1,14 @@
-//! What outlives the daemon: snapshots, in one SQLite file.
+//! What outlives the daemon: snapshots and the user's answers, in one SQLite file.
 //!
 //! Content is cut into chunks, each stored once under its BLAKE3 hash. With chunks in the same database
 //! as the snapshots that use them, one commit makes a snapshot durable, and no crash can part the two.
 //! A snapshot's paths come from a guest: they are data here, and never touch the host's file system.
 
+mod answers;
 mod folder;
 mod restore;
 mod save;
+mod starts;
 #[cfg(test)]
 mod tests;
 
@@ -21,13 +23,14 @@ use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
 use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the snapshot store failed: {0}. Check the space and rights in the state folder")]
+    #[error("the store failed: {0}. Check the space and rights in the state folder")]
     Database(#[from] rusqlite::Error),
-    #[error("the snapshot store has format {0}, from a later Fumehood. Upgrade this one")]
+    #[error("the store has format {0}, from a later Fumehood. Upgrade this one")]
     TooNew(u32),
     #[error("the snapshot is damaged: {0}. Use another snapshot")]
     Damaged(String),
@@ -61,7 +64,7 @@ pub struct SnapshotRecord {
 }
 
 /// An image, and its template's settings. They decide whose home `~` is.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Basis {
     pub image: Digest,
     pub user: Option<String>,
@@ -105,13 +108,28 @@ impl Store {
         project: Option<&str>,
         called: Option<&str>,
     ) -> Result<Vec<SnapshotRecord>, Error> {
+        self.select(project, called, false)
+    }
+
+    /// One that a recording begins from.
+    pub fn start(&self, id: &SnapshotId) -> Result<Option<SnapshotRecord>, Error> {
+        Ok(self.select(None, Some(id), true)?.pop())
+    }
+
+    fn select(
+        &self,
+        project: Option<&str>,
+        called: Option<&str>,
+        is_start: bool,
+    ) -> Result<Vec<SnapshotRecord>, Error> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
             "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env
              FROM snapshots
-             WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) ORDER BY number",
+             WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) AND ?3 = (recording NOT NULL)
+             ORDER BY number",
         )?;
-        let records = query.query_map(params![project, called], |row| {
+        let records = query.query_map(params![project, called, is_start], |row| {
             let info = SnapshotInfo {
                 snapshot_id: parsed(row, 0)?,
                 name: row.get::<_, Option<String>>(1)?.and_then(|name| name.parse().ok()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rusqlite::{Transaction, params};
 
 use super::{Error, SnapshotRecord, Store};
-use crate::api::SnapshotId;
+use crate::api::{SandboxId, SnapshotId};
 use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece};
 
 const COMPRESSION_LEVEL: i32 = 1;
@@ -25,14 +25,23 @@ pub struct Draft {
 
 impl Store {
     pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
+        self.begin_for(None, record)
+    }
+
+    /// With a recording, it is that one's start.
+    pub fn begin_for(
+        self: &Arc<Self>,
+        recording: Option<&SandboxId>,
+        record: &SnapshotRecord,
+    ) -> Result<Draft, Error> {
         let (info, basis) = (&record.info, record.basis.as_ref());
         let json = |env| {
             serde_json::to_string(env).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
         };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -41,7 +50,8 @@ impl Store {
                 record.workspace,
                 json(&record.env)?,
                 info.created_at,
-                basis.map(|basis| &*basis.image), basis.and_then(|basis| basis.user.as_ref()), basis.map(|basis| json(&basis.env)).transpose()?
+                basis.map(|basis| &*basis.image), basis.and_then(|basis| basis.user.as_ref()), basis.map(|basis| json(&basis.env)).transpose()?,
+                recording.map(|id| &**id)
             ],
         )?;
         if added == 0 {

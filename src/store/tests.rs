@@ -118,6 +118,7 @@ fn the_first_format_opens_whole() {
     )
     .unwrap();
     let store = open(folder.path().join("db"));
+    assert!(store.approvals().unwrap().is_empty() && store.starts().unwrap().is_empty());
     let [record] = &store.snapshots(None, None).unwrap()[..] else { panic!("one snapshot") };
     let [Piece::Entry(entry)] = &restore(&store, &record.info.snapshot_id).unwrap()[..] else {
         panic!("one entry")

@@ -16,6 +16,10 @@ pub const SPOOL_LIMIT: u64 = 16 << 20;
 /// The folder of those files, and of the network's. Snapshots leave it out.
 pub const SPOOL_FOLDER: &str = "/tmp/.fumehood";
 
+/// How many of the processes that a command starts are reported, and how many bytes of each.
+pub const MAX_STARTED: usize = 64;
+pub const MAX_STARTED_LINE: usize = 300;
+
 pub const WORKDIR: &str = "/workspace";
 pub const HOSTNAME: &str = "sandbox";
 
@@ -45,6 +49,9 @@ pub enum Request {
     Import { exact: bool },
     /// The guest sends all that the sandbox has written, in `Piece` replies.
     Export,
+    /// The guest lists the workspace's files in `Surveyed` replies, and ends with `Done`. Unless `whole`, it
+    /// gives the digests only of those that have changed since `HookUp`.
+    Survey { whole: bool },
     /// Opens the ways to the host's proxy. Answered by `Done`.
     HookUp(super::Hookup),
     /// Answered by `Done`, after which the channel is a connection to this port of the sandbox.
@@ -92,10 +99,20 @@ pub enum Reply {
     Stdout(ByteBuf),
     Stderr(ByteBuf),
     Data(ByteBuf),
-    File { size: u64, more: bool },
-    Folder { entries: Vec<FolderEntry>, more: bool },
-    Written { size: u64 },
+    File {
+        size: u64,
+        more: bool,
+    },
+    Folder {
+        entries: Vec<FolderEntry>,
+        more: bool,
+    },
+    Written {
+        size: u64,
+    },
     Piece(super::Piece),
+    /// Each path, and the SHA-256 of its content or of its link.
+    Surveyed(Vec<(String, Option<[u8; 32]>)>),
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -106,6 +123,8 @@ pub struct Report {
     pub stderr: Excerpt,
     /// Limits that any command has hit since the last report, where only the guest can tell.
     pub incidents: Vec<Incident>,
+    /// Once it has exited: the command lines that it was seen to start.
+    pub started: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ use crate::wire::Piece;
 pub struct Source {
     /// With its links resolved.
     pub folder: PathBuf,
-    /// The folders that the user allows. At least one of them holds `folder`.
+    /// The folders that the user allows. If none holds `folder`, they have approved that itself.
     pub roots: Vec<PathBuf>,
     pub policy: WorkspacePolicy,
     /// Fumehood's own state, config, templates and images, and the credentials' files. None is ever part of a workspace.

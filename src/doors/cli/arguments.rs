@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
-    Allowance, CommandLine, Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath, MAX_SECONDS,
-    MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask,
+    Allowance, ApprovalId, CommandLine, Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath,
+    MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask,
+    shell_word,
 };
 
 /// A sandboxed computer for your coding agent.
@@ -72,7 +73,36 @@ pub enum Command {
         /// Where the server listens, inside
         port: Port,
     },
-    /// Ask what the config allows
+    /// List what waits for your approval
+    Approvals,
+    /// Approve a request: one time, unless a flag says more
+    Approve {
+        /// The request's id
+        id: ApprovalId,
+        /// For as long as its sandbox lives
+        #[arg(long, conflicts_with = "always")]
+        sandbox: bool,
+        /// For good: it is written to your config
+        #[arg(long)]
+        always: bool,
+        /// On a terminal, do not show it and ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Deny a request
+    Deny {
+        /// The request's id
+        id: ApprovalId,
+    },
+    /// Read, check and export the audit log
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// Run a sandbox's recorded steps again in a fresh one. Exits with 1 if an exit code or a file differs
+    Replay {
+        /// The sandbox's id or name [default: this project's latest]
+        sandbox: Option<Reference>,
+    },
+    /// See what the config allows, and trust a project's
     #[command(subcommand)]
     Policy(PolicyCommand),
     /// List the sandboxes and snapshots of every project
@@ -94,7 +124,7 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum PolicyCommand {
-    /// Say what would happen to a request from a sandbox, and what decides it. Exits with 1 for a refusal
+    /// Say what would happen to a request from a sandbox, and what decides it. Exits with 1 unless it passes unasked
     Check {
         /// A URL, or HOST:PORT for plain TCP
         url: String,
@@ -104,6 +134,43 @@ pub enum PolicyCommand {
         /// As during the user's set-up commands
         #[arg(long)]
         setup: bool,
+    },
+    /// Show each value, and where it comes from
+    Show,
+    /// Let this project's .fumehood.toml loosen the policy, for as long as its content stays the same
+    Trust {
+        /// Take the trust back
+        #[arg(long)]
+        revoke: bool,
+        /// On a terminal, do not show it and ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Print the config file's JSON Schema, for an editor
+    Schema,
+}
+
+#[derive(Subcommand)]
+pub enum AuditCommand {
+    /// Show the log as a timeline
+    Show {
+        /// Only this sandbox, by its id or name
+        sandbox: Option<Reference>,
+        /// Only the last N records [default: 200, or all of one sandbox's]
+        #[arg(long, value_name = "N")]
+        last: Option<usize>,
+    },
+    /// Check that no record was edited, removed or cut off. Exits with 1 if one was
+    Verify {
+        /// A hash that an earlier check printed, which must still be in the chain
+        #[arg(long)]
+        hash: Option<String>,
+    },
+    /// Write the records as they are stored, in JSON Lines
+    Export {
+        /// Only the records after this `seq`
+        #[arg(long, value_name = "SEQ", default_value_t = 0)]
+        after: u64,
     },
 }
 
@@ -266,7 +333,7 @@ impl CommandFlags {
     pub fn request(self, sandbox_id: Reference) -> Result<Exec> {
         let line = match &self.words[..] {
             [line] => line.clone(),
-            words => words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "),
+            words => words.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "),
         };
         Ok(Exec {
             sandbox_id,
@@ -279,11 +346,4 @@ impl CommandFlags {
             background: None,
         })
     }
-}
-
-/// Plain words stay bare, so that rules and the audit log see the command as it was typed.
-fn quoted(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

@@ -1,20 +1,27 @@
 //! The command line. Results go to stdout, and everything said about them to stderr.
 
+mod approvals;
 mod arguments;
+mod audit;
+mod policy;
 mod progress;
 mod report;
 mod terminal;
+mod timeline;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
 use serde::Serialize;
 
-use self::arguments::{Cli, Command, PolicyCommand, TemplateCommand};
+use self::arguments::{Cli, Command, TemplateCommand};
 use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
-use crate::api::{CheckStatus, Destroy, Door, Exec, Expose, List, Project, Question, Snapshot};
-use crate::daemon::{self, Client};
+use crate::api::{
+    self, Answer, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project, Snapshot,
+};
+use crate::daemon::{self, Client, Patience};
 
 /// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
 const TIMED_OUT: u8 = 124;
@@ -68,9 +75,14 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Run { .. } | Command::Doctor => Door::Run,
         _ => Door::Cli,
     };
-    Shell { client: Client::new(door)?, project: super::project_in(cli.project.as_deref())?, json: cli.json }
-        .perform(cli.command)
-        .await
+    let patience = if std::io::stderr().is_terminal() { Patience::Usual } else { Patience::OnRetry };
+    Shell {
+        client: Client::new(door, patience)?,
+        project: super::project_in(cli.project.as_deref())?,
+        json: cli.json,
+    }
+    .perform(cli.command)
+    .await
 }
 
 struct Shell {
@@ -88,20 +100,18 @@ impl Shell {
                 if request.from_snapshot.is_none() && request.workspace.is_none() {
                     request.workspace = ".".parse().ok();
                 }
-                let created = client.call(project, request, watcher()).await?;
+                let created = self.call(request).await?;
                 created.warnings.iter().for_each(remark);
                 // The sandbox ends when this process does, however that comes about.
                 return self.exec(command.request(created.sandbox_id.into())?).await;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
             Command::Create { sandbox, env } => {
-                let created = client.call(project, sandbox.request(Some(env.parsed()?)), watcher()).await?;
+                let created = self.call(sandbox.request(Some(env.parsed()?))).await?;
                 self.show(&created, &created.sandbox_id, &created.warnings)?;
             }
             Command::Snapshot { sandbox, name } => {
-                let taken = client
-                    .call(project, Snapshot { sandbox_id: sandbox, name, kind: None }, watcher())
-                    .await?;
+                let taken = self.call(Snapshot { sandbox_id: sandbox, name, kind: None }).await?;
                 let omitted: Vec<_> = taken.omitted.iter().map(|what| format!("left out {what}")).collect();
                 self.show(&taken, &taken.snapshot_id, &omitted)?;
             }
@@ -110,26 +120,38 @@ impl Shell {
                     true => Destroy { snapshot_id: Some(target), sandbox_id: None },
                     false => Destroy { sandbox_id: Some(target), snapshot_id: None },
                 };
-                let destroyed = client.call(project, request, watcher()).await?;
+                let destroyed = self.call(request).await?;
                 self.show(&destroyed, &destroyed.removed, &[])?;
             }
             Command::Expose { sandbox, port } => {
-                let exposed = client.call(project, Expose { sandbox_id: sandbox, port }, watcher()).await?;
+                let exposed = self.call(Expose { sandbox_id: sandbox, port }).await?;
                 self.show(&exposed, &exposed.url, &[])?;
             }
-            Command::Policy(PolicyCommand::Check { url, method, setup }) => {
-                let ruling =
-                    client.check(project, Question { target: url, method, during_setup: setup }).await?;
-                self.show(&ruling, report::ruling(&ruling), &[])?;
-                return Ok(u8::from(!ruling.allowed).into());
+            Command::Approvals => self.approvals().await?,
+            Command::Approve { id, sandbox, always, yes } => {
+                self.approve(
+                    &id,
+                    always.then_some(Extent::Always).or(sandbox.then_some(Extent::Sandbox)),
+                    yes,
+                )
+                .await?;
             }
+            Command::Deny { id } => self.answer(&id, Answer::Deny).await?,
+            Command::Audit(command) => return self.audit(command).await,
+            Command::Replay { sandbox } => {
+                let replayed = self.attended(|watch| client.replay(project, sandbox, watch)).await?;
+                self.show(&replayed, report::replay(&replayed), &replayed.warnings)?;
+                return Ok(u8::from(!replayed.is_same).into());
+            }
+            Command::Policy(command) => return self.policy(command).await,
             Command::Ls => {
-                let listing = client.call(project, List {}, watcher()).await?;
+                let listing = self.call(List {}).await?;
                 self.show(&listing, report::listing(&listing), &[])?;
             }
             Command::Template(command) => {
                 let is_removal = matches!(command, TemplateCommand::Rm { .. });
-                let templates = client.template(project, command.task()?, watcher()).await?;
+                let task = command.task()?;
+                let templates = self.attended(|watch| client.template(project, task, watch)).await?;
                 let removed = templates.first().filter(|_| is_removal).map(|template| template.name.clone());
                 self.show(&templates, removed.unwrap_or_else(|| report::templates(&templates)), &[])?;
             }
@@ -148,6 +170,10 @@ impl Shell {
         Ok(ExitCode::SUCCESS)
     }
 
+    async fn call<O: Operation>(&self, request: O) -> api::Result<O::Output> {
+        self.attended(|watch| self.client.call(&self.project, request, watch)).await
+    }
+
     async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
         let (mut streams, mut gathered) = (Streams::new(), Gathered::default());
         let output = |output| {
@@ -157,7 +183,8 @@ impl Shell {
             gathered.add(output);
             Ok(())
         };
-        let result = self.client.attach(&self.project, request, terminal::next_input, output).await?;
+        let result =
+            self.client.attach(&self.project, request, terminal::next_input, output, watcher()).await?;
         let result = gathered.into_result(result);
         if self.json {
             self.show(&result, "", &[])?;

@@ -31,6 +31,10 @@ impl Gauge {
                 let _ = writeln!(io::stderr(), "{}", api::printable(&line));
                 return;
             }
+            Progress::Asking(_) => {
+                self.clear();
+                return remark(progress);
+            }
         };
         if what != self.step {
             self.clear();

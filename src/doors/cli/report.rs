@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::api::{Check, CheckStatus, Listing, Name, Ruling, TemplateInfo};
+use crate::api::{
+    self, Check, CheckStatus, Difference, Listing, Name, Replayed, ReplayedStep, Ruling, StepOutcome,
+    TemplateInfo,
+};
 
 pub fn listing(listing: &Listing) -> String {
     let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
@@ -60,7 +63,7 @@ pub fn checks(checks: &[Check]) -> String {
 }
 
 /// `None` if there are no rows.
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
@@ -75,14 +78,55 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     (rows.len() > 1).then(|| rows.iter().map(line).collect::<Vec<_>>().join("\n"))
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     match bytes {
-        ..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        ..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
         _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
     }
 }
 
-pub fn ruling(Ruling { allowed, reason, notes }: &Ruling) -> String {
+pub fn ruling(Ruling { action, reason, notes, .. }: &Ruling) -> String {
     let notes: String = notes.iter().map(|note| format!("\n  {note}")).collect();
-    format!("{}: {reason}{notes}", if *allowed { "allow" } else { "deny" })
+    format!("{action}: {reason}{notes}")
+}
+
+pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> String {
+    const NAMED: usize = 50;
+    let code = |code: Option<i32>| code.map_or("none".into(), |code| code.to_string());
+    let step =
+        |(ReplayedStep { what, recorded, replayed, outcome, notes }, number): (&ReplayedStep, usize)| {
+            let verdict = match outcome {
+                StepOutcome::Same => recorded.map_or("same".into(), |code| format!("same, exit {code}")),
+                StepOutcome::Differs => format!("DIFFERS, {} then {}", code(*recorded), code(*replayed)),
+                StepOutcome::HeldBack => "held back".into(),
+            };
+            let notes: String =
+                notes.iter().flat_map(|note| note.lines()).map(|line| format!("\n       | {line}")).collect();
+            format!("{number:4}  {verdict:20}  {}{notes}", api::quoted(&api::abridged(what, 160)))
+        };
+    let mut lines: Vec<_> = steps.iter().zip(1..).map(step).collect();
+    let differing = files.as_deref().unwrap_or_default();
+    lines.extend(differing.iter().take(NAMED).map(|file| {
+        let how = match file.difference {
+            Difference::Content => "differs",
+            Difference::OnlyRecorded => "is only in the original",
+            Difference::OnlyReplayed => "is only in the replay",
+        };
+        format!("file  {} {how}", api::quoted(&file.path))
+    }));
+    let count = |wanted| steps.iter().filter(|step| step.outcome == wanted).count();
+    let of_files = if files.is_some() {
+        format!("{} files differ", differing.len())
+    } else {
+        "files were not compared".into()
+    };
+    lines.push(format!(
+        "\nThe replay of {sandbox_id} {}: {} steps are the same, {} differ, {} need approval and were held back; {of_files}.",
+        if *is_same { "agrees" } else { "DIFFERS" },
+        count(StepOutcome::Same),
+        count(StepOutcome::Differs),
+        count(StepOutcome::HeldBack),
+    ));
+    lines.join("\n")
 }

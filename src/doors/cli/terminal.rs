@@ -1,7 +1,10 @@
 //! The user's terminal. What comes from a sandbox is shown there as text, and never drives it.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 
@@ -24,6 +27,32 @@ pub fn say_json(json: &str) -> io::Result<()> {
 
 pub fn remark(text: impl Display) {
     let _ = writeln!(io::stderr(), "fumehood: {}", printable(&text.to_string()));
+}
+
+/// Whether a person is there to be asked.
+pub fn is_attended() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// A line in lower case. Nothing typed before the question counts, and dropping the future takes no later line.
+pub async fn ask(question: impl Display) -> io::Result<String> {
+    let mut terminal = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty")?;
+    let mut line = [0; 256];
+    while terminal.read(&mut line).is_ok_and(|read| read > 0) {}
+    write!(io::stderr(), "{} ", printable(&question.to_string()))?;
+    loop {
+        match terminal.read(&mut line) {
+            // macOS cannot wait for this device.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(Duration::from_millis(30)).await
+            }
+            read => return read.map(|read| String::from_utf8_lossy(&line[..read]).trim().to_lowercase()),
+        }
+    }
+}
+
+pub async fn confirm(question: impl Display) -> io::Result<bool> {
+    ask(format_args!("{question} [y/N]")).await.map(|reply| ["y", "yes"].contains(&reply.as_str()))
 }
 
 pub async fn next_input() -> Option<Vec<u8>> {

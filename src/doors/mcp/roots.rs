@@ -10,9 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rmcp::RoleServer;
-use rmcp::model::{
-    InputRequest, InputRequiredResult, InputResponses, ListRootsRequest, ListRootsResult, ProtocolVersion,
-};
+use rmcp::model::{InputRequest, InputRequiredResult, InputResponses, ListRootsRequest, ListRootsResult};
 use rmcp::service::RequestContext;
 use tokio::sync::Mutex;
 
@@ -37,7 +35,6 @@ struct Known {
 
 pub enum Answer {
     Project(Project),
-    /// From 2026 a server cannot send a request. It returns its question, and the client calls again.
     AskClient(InputRequiredResult),
 }
 
@@ -61,14 +58,11 @@ impl Roots {
         }
         let mut known = self.known.lock().await;
         if !known.is_current {
-            let is_stateless = context
-                .protocol_version()
-                .is_some_and(|version| version.as_str() >= ProtocolVersion::V_2026_07_28.as_str());
             let listed = match responses {
                 Some(mut responses) => {
                     responses.remove(QUESTION).and_then(|roots| serde_json::from_value(roots).ok())
                 }
-                None if is_stateless => {
+                None if super::is_stateless(context) => {
                     let question =
                         [(QUESTION.to_owned(), InputRequest::ListRoots(ListRootsRequest::default()))];
                     return Answer::AskClient(InputRequiredResult::from_input_requests(question.into()));

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use rmcp::ErrorData;
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 
-use crate::api::{self, Call, Description, Effect, OPERATIONS, schema};
+use crate::api::{self, Call, Description, Impact, OPERATIONS, schema};
 
 /// In the order of [`OPERATIONS`].
 static TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| OPERATIONS.iter().map(tool).collect());
@@ -18,9 +18,9 @@ fn tool(operation: &Description) -> Tool {
     let mut input = (operation.input_schema)();
     let description = input.shift_remove("description").and_then(|text| text.as_str().map(str::to_owned));
     let annotations = ToolAnnotations::new()
-        .read_only(operation.effect == Effect::Reads)
-        .destructive(operation.effect == Effect::Removes)
-        .idempotent(operation.effect != Effect::Adds)
+        .read_only(operation.impact == Impact::Reads)
+        .destructive(operation.impact == Impact::Removes)
+        .idempotent(operation.impact != Impact::Adds)
         .open_world(false);
     Tool::new(operation.name, description.unwrap_or_default(), input)
         .with_title(operation.title)

@@ -95,14 +95,18 @@ impl Egress {
 
     async fn fetch(self: &Arc<Self>, page: &Url) -> Option<hyper::body::Bytes> {
         let target = Target { to: Destination::of_url(page)?, is_tls: page.scheme() == "https" };
-        let seen = network::Request { methods: vec!["GET".into()], target: page.path().into(), sends: false };
+        let seen = network::Request {
+            methods: vec!["GET".into()],
+            target: page.path().into(),
+            ..Default::default()
+        };
         let request = Request::get("/")
             .header(header::ACCEPT, "application/vnd.npm.install-v1+json, text/html, */*;q=0.5");
         let mut request = request
             .header(header::USER_AGENT, concat!("fumehood/", env!("CARGO_PKG_VERSION")))
             .body(relay::empty())
             .ok()?;
-        let (permit, mask) = self.clear(&target, seen, request.headers_mut(), None).await.ok()?;
+        let (permit, mask) = self.clear(&target, seen, &mut request, None).await.ok()??;
         let response = self.send(permit, &target, Dialect::Any, request, mask.as_ref()).await.ok()?;
         let body = response.status().is_success().then(|| response.into_body())?;
         Some(Limited::new(body, MAX_PAGE).collect().await.ok()?.to_bytes())

@@ -3,23 +3,29 @@
 use std::path::PathBuf;
 
 use http::HeaderName;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::scope::{Scope, Words};
 use super::{Phase, Request};
 use crate::api::{Destination, HostPattern, Secret};
-use crate::policy::config::HostFile;
+use crate::policy::keys::HostFile;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CredentialSpec {
+    /// One host, and perhaps a port. It must be allowed too.
     host: HostPattern,
     from_env: Option<String>,
     from_file: Option<HostFile>,
     from_command: Option<Words>,
+    /// The variable inside, which holds a placeholder. Default: the name in `from_env`.
     env: Option<String>,
+    /// Default: Authorization.
     header: Option<String>,
+    /// The header's value, with {} for the secret.
     format: Option<String>,
+    /// The only methods that get it, which then need no approval. Without this, a write asks.
     methods: Option<Words>,
     paths: Option<Words>,
     phase: Option<Phase>,
@@ -105,6 +111,19 @@ impl Credential {
     /// It is no secret, and the same in every sandbox, so a file that holds it works after a restore.
     pub fn placeholder(&self) -> Option<String> {
         self.variable.as_ref().map(|name| format!("fumehood_placeholder_{}", name.to_ascii_lowercase()))
+    }
+
+    pub fn source_variable(&self) -> Option<&str> {
+        if let SecretSource::Env(name) = &self.source { Some(name) } else { None }
+    }
+
+    pub fn file(&self) -> Option<&PathBuf> {
+        if let SecretSource::File(file) = &self.source { Some(file) } else { None }
+    }
+
+    /// Whether the user has named the methods that it is for, and so need not be asked about them.
+    pub fn names_methods(&self) -> bool {
+        self.scope.names_methods()
     }
 
     pub fn formatted(&self, secret: &str) -> String {

@@ -1,13 +1,13 @@
 //! The decision on one attempt to reach out, and the words for it.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use super::address::inner_kind;
 use super::{Phase, Reach, Request};
 use crate::api::{Allowance, Destination, Error, Host, HostPattern, Result, WEB_PORTS, abridged};
-use crate::policy::Policy;
-use crate::policy::rules::{Action, EgressRule};
+use crate::policy::rules::{Caution, EgressRule, Rule};
+use crate::policy::{EGRESS, Facts, Policy};
 
 #[derive(Debug, Clone)]
 pub struct Attempt {
@@ -28,6 +28,14 @@ pub enum Use {
     Tcp,
     /// The address that an allowed attempt is about to be carried to.
     Address(IpAddr),
+}
+
+/// An attempt that policy does not refuse.
+#[derive(Debug, PartialEq)]
+pub struct Pass {
+    /// What allows it.
+    pub by: String,
+    pub caution: Option<Caution>,
 }
 
 impl Attempt {
@@ -64,15 +72,16 @@ impl Attempt {
         }
     }
 
-    fn falls_under(&self, rule: &EgressRule<'_>) -> bool {
-        if rule.action == Action::Allow {
-            let is_in_scope = match &self.kind {
-                Use::Unknown => true,
-                Use::Http(request) => rule.scope.surely_holds(request),
-                _ => rule.scope.is_everything(),
-            };
-            return is_in_scope && rule.host.as_ref().is_some_and(|pattern| self.is_within(pattern));
-        }
+    fn is_opened_by(&self, rule: &EgressRule<'_>) -> bool {
+        let is_in_scope = match &self.kind {
+            Use::Unknown => true,
+            Use::Http(request) => rule.scope.surely_holds(request),
+            _ => rule.scope.is_everything(),
+        };
+        is_in_scope && rule.opened_host().is_some_and(|pattern| self.is_within(pattern))
+    }
+
+    fn is_caught_by(&self, rule: &EgressRule<'_>) -> bool {
         let is_in_scope = match &self.kind {
             Use::Unknown => rule.scope.is_everything(),
             Use::Http(request) => rule.scope.possibly_holds(request),
@@ -110,52 +119,78 @@ impl fmt::Display for Attempt {
 }
 
 impl Policy {
-    /// What allows the attempt, or the refusal.
-    pub fn judge(&self, reach: &Reach, attempt: &Attempt) -> Result<String> {
+    pub fn judge(&self, reach: &Reach, attempt: &Attempt) -> Result<Pass> {
         if let Use::Address(address) = attempt.kind {
-            return self.guard(reach, attempt, address).map(|()| "the address guard".into());
+            return self
+                .guard(reach, attempt, address)
+                .map(|()| Pass { by: "the address guard".into(), caution: None });
         }
-        if let Some(pattern) =
-            self.network.deny.iter().find(|pattern| pattern.concerns(&attempt.host, attempt.port))
-        {
-            return Err(Error::denied(format!(
-                "{attempt} is not allowed: the user has \"{pattern}\" in network.deny in {}. Do not work around it",
-                self.source.display()
-            )));
+        let caution = self.forbid(reach, attempt)?;
+        let is_in = |list: &[Allowance]| list.iter().any(|entry| attempt.is_allowed_by(entry, reach));
+        let is_for_setup = reach.phase == Phase::Setup && is_in(&self.ceiling.setup_hosts);
+        if !is_for_setup && self.ceiling.hosts.as_deref().is_some_and(|hosts| !is_in(hosts)) {
+            return Err(self.ceiling.refusal(attempt, "network.allow"));
         }
-        let strictest = self
-            .rules
-            .egress()
-            .filter(|rule| attempt.falls_under(rule))
-            .min_by_key(|rule| std::cmp::Reverse(rule.action));
-        strictest.map_or(Ok(()), |rule| rule.verdict(attempt, &self.source))?;
-        if let Host::Address(address) = attempt.host {
-            self.guard(reach, attempt, self.network.pin(&attempt.host).unwrap_or(address))?;
+        Ok(Pass { by: self.allow(reach, attempt)?, caution })
+    }
+
+    /// The same, with the rules that are on every tool.
+    pub fn judge_whole(&self, reach: &Reach, attempt: &Attempt) -> Result<Pass> {
+        let general = self.rules.check(EGRESS, Facts::default())?;
+        self.judge(reach, attempt).map(|pass| Pass { caution: pass.caution.max(general), ..pass })
+    }
+
+    /// All that beats every allow and every approval. Short of that, a rule may ask.
+    pub(super) fn forbid(&self, reach: &Reach, attempt: &Attempt) -> Result<Option<Caution>> {
+        let refusal = |cause: String| {
+            Err(Error::denied(format!("{attempt} is not allowed: {cause}. Do not work around it")))
+        };
+        let Attempt { host, port, kind } = attempt;
+        if let Some(index) = self.network.deny.iter().position(|pattern| pattern.concerns(host, *port)) {
+            let (pattern, source) = (&self.network.deny[index], self.source_of_entry("network.deny", index));
+            return refusal(format!("\"{pattern}\" is in network.deny in {source}"));
+        }
+        let catching = self.rules.egress().filter(|rule| attempt.is_caught_by(rule));
+        let caution = Rule::decide(catching.map(|rule| rule.rule), attempt)?;
+        let known = match host {
+            Host::Address(address) => Some(*address),
+            Host::Name(_) => host.is_loopback().then(|| Ipv4Addr::LOCALHOST.into()),
+        };
+        if let Some(address) = known.filter(|_| port.is_some()) {
+            self.guard(reach, attempt, self.network.pin(host).unwrap_or(address))?;
+        }
+        let only_reads =
+            matches!(kind, Use::Unknown) || matches!(kind, Use::Http(request) if !request.is_write());
+        if self.network.is_read_only && !only_reads {
+            return refusal(format!("{} allows only downloads", self.source_of("network.read_only")));
         }
         let is_guarded = self.credentials.iter().any(|credential| attempt.is_within(&credential.host));
-        if is_guarded && matches!(attempt.kind, Use::Tcp) {
-            return Err(Error::denied(format!(
-                "{attempt} is not allowed: it has a credential, so only HTTP goes there"
-            )));
+        if is_guarded && matches!(kind, Use::Tcp) {
+            return refusal("it has a credential, so only HTTP goes there".into());
         }
+        Ok(caution)
+    }
 
+    /// What allows the attempt.
+    fn allow(&self, reach: &Reach, attempt: &Attempt) -> Result<String> {
         let first = |list: &[Allowance], key| {
             list.iter()
                 .find(|entry| attempt.is_allowed_by(entry, reach))
                 .map(|entry| format!("\"{entry}\" in {key}"))
         };
-        if let Some(entry) =
-            first(&self.network.setup_allow, "network.setup_allow").filter(|_| reach.phase == Phase::Setup)
-        {
+        let during_setup =
+            first(&self.network.setup_allow, "network.setup_allow").filter(|_| reach.phase == Phase::Setup);
+        if let Some(entry) = during_setup.or_else(|| first(&reach.granted, "an approval")) {
             return Ok(entry);
         }
-        let by_rule = || strictest.map(|rule| format!("rule {}", rule.number));
+        let by_rule =
+            || Some(self.rules.egress().find(|rule| attempt.is_opened_by(rule))?.rule.origin.clone());
         let entry = first(&self.network.allow, "network.allow")
             .or_else(by_rule)
             .ok_or_else(|| self.unlisted(reach, attempt))?;
         match &reach.only {
             Some(only) if first(only, "").is_none() => Err(Error::denied(format!(
-                "{attempt} is not in this sandbox's allow_hosts. Create one that has \"{}\" there",
+                "{attempt} is not in this sandbox's allow_hosts. Call request_access for \"{}\"",
                 attempt.entry()
             ))),
             _ => Ok(entry),
@@ -168,9 +203,13 @@ impl Policy {
             .presets(reach)
             .into_iter()
             .find(|&preset| anything.is_allowed_by(&Allowance::Preset(preset), reach));
-        let key = if reach.phase == Phase::Setup { "network.setup_allow" } else { "network.allow" };
-        let remedy =
-            format!("The user can add \"{}\" to {key} in {}", attempt.entry(), self.source.display());
+        let (entry, config) = (attempt.entry(), self.source.display());
+        let remedy = match reach.phase {
+            Phase::Setup => format!("The user can add \"{entry}\" to network.setup_allow in {config}"),
+            Phase::Agent => {
+                format!("Call request_access, or have the user add \"{entry}\" to network.allow in {config}")
+            }
+        };
         Error::denied(match (&attempt.kind, preset) {
             (Use::Tcp, _) if attempt.port.is_some_and(|port| WEB_PORTS.contains(&port)) => {
                 format!("{attempt} is not allowed: only HTTP and HTTPS go to that port")

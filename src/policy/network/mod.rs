@@ -1,65 +1,52 @@
 //! `[network]`: what a sandbox may reach. Nothing is allowed unless something allows it, and deny beats allow.
 
+mod access;
 mod address;
 mod credentials;
 mod judge;
 mod scope;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::credentials::{Credential, CredentialSpec, SecretSource};
-pub use self::judge::{Attempt, Use};
+pub use self::judge::{Attempt, Pass, Use};
 pub use self::scope::{Request, Scope, Words};
 use super::Policy;
-use super::config::HostFile;
+use super::keys::HostFile;
 use super::rules::{Action, EgressRule};
-use crate::api::{Allowance, Destination, Error, Host, HostPattern, Preset, Result, Secret, Whole};
+use crate::api::{Allowance, Destination, Host, HostPattern, Preset, Secret, Whole};
 
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Debug)]
 pub struct NetworkPolicy {
-    allow: Vec<Allowance>,
-    setup_allow: Vec<Allowance>,
-    deny: Vec<HostPattern>,
+    pub(super) allow: Vec<Allowance>,
+    pub(super) setup_allow: Vec<Allowance>,
+    pub(super) deny: Vec<HostPattern>,
     pub uninspected: Vec<HostPattern>,
-    resolve: BTreeMap<Pinned, IpAddr>,
+    pub(super) resolve: BTreeMap<Pinned, IpAddr>,
     pub extra_ca: Vec<HostFile>,
     /// In place of the client's own variables. It may hold a login.
     pub proxy: Option<Secret>,
+    pub(super) is_read_only: bool,
+    pub uses_credentials: bool,
     pub max_connections: Whole<1, 200>,
     pub max_sent_mb: Whole<1, { 1 << 30 }>,
 }
 
-impl Default for NetworkPolicy {
-    fn default() -> Self {
-        Self {
-            allow: Vec::new(),
-            setup_allow: Vec::new(),
-            deny: Vec::new(),
-            uninspected: Vec::new(),
-            resolve: BTreeMap::new(),
-            extra_ca: Vec::new(),
-            proxy: None,
-            max_connections: Whole::of::<200>(),
-            max_sent_mb: Whole::of::<1024>(),
-        }
-    }
-}
-
 /// A host, or `*.` and a domain, in its normal form.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "HostPattern")]
-struct Pinned(String);
+pub struct Pinned(String);
 
 impl TryFrom<HostPattern> for Pinned {
     type Error = String;
 
-    fn try_from(pattern: HostPattern) -> std::result::Result<Self, String> {
+    fn try_from(pattern: HostPattern) -> Result<Self, String> {
         match pattern.to_string() {
             text if pattern.port.is_none() && text != "*" => Ok(Self(text)),
             text => Err(format!("{text:?} cannot be pinned: give a name, without a port")),
@@ -82,12 +69,22 @@ impl NetworkPolicy {
     pub fn is_uninspected(&self, to: &Destination) -> bool {
         self.uninspected.iter().any(|pattern| pattern.concerns(&to.host, Some(to.port)))
     }
+
+    /// A credential needs the proxy to read its host's requests.
+    pub(super) fn check_inspected(&self, own: &HostPattern) -> Result<(), String> {
+        let hides = |pattern: &&HostPattern| {
+            pattern.meets(own) && pattern.port.is_none_or(|port| own.ports().contains(&port))
+        };
+        self.uninspected.iter().find(hides).map_or(Ok(()), |pattern| {
+            Err(format!("a credential cannot be added for {own}: \"{pattern}\" is in network.uninspected"))
+        })
+    }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// The user's own `setup` commands.
+    // The user's own `setup` commands.
     Setup,
     #[default]
     Agent,
@@ -99,6 +96,8 @@ pub struct Reach {
     pub phase: Phase,
     /// Its `allow_hosts`. What `network.allow` and the rules allow must be in here too.
     pub only: Option<Vec<Allowance>>,
+    /// What the user has approved for it alone.
+    pub granted: Vec<Allowance>,
     pub registries: Vec<Registry>,
 }
 
@@ -117,33 +116,15 @@ impl Policy {
     /// What could allow anything to this sandbox.
     fn allowances<'a>(&'a self, reach: &'a Reach) -> impl Iterator<Item = Allowance> + 'a {
         let during_setup = self.network.setup_allow.iter().filter(|_| reach.phase == Phase::Setup);
-        let by_rule = self
-            .rules
-            .egress()
-            .filter(|rule| rule.action == Action::Allow)
-            .flat_map(|rule| rule.host.clone());
+        let by_rule = self.rules.egress().filter_map(EgressRule::opened_host).cloned();
         let usual = self.network.allow.iter().cloned().chain(by_rule.map(Allowance::Hosts));
         let narrowed: Vec<_> = match &reach.only {
             Some(only) => {
-                only.iter().filter(|entry| usual.clone().any(|wide| covers(&wide, entry))).cloned().collect()
+                only.iter().filter(|entry| usual.clone().any(|wide| wide.covers(entry))).cloned().collect()
             }
             None => usual.collect(),
         };
-        during_setup.cloned().chain(narrowed)
-    }
-
-    /// A caller's list can only narrow the user's.
-    pub fn check_allow_hosts(&self, asked: &[Allowance]) -> Result<()> {
-        let reach = Reach::default();
-        let is_beyond = |entry: &&Allowance| {
-            **entry != Allowance::Nothing && !self.allowances(&reach).any(|wide| covers(&wide, entry))
-        };
-        asked.iter().find(is_beyond).map_or(Ok(()), |entry| {
-            Err(Error::denied(format!(
-                "allow_hosts has {entry}, which the user does not allow. Leave it out, or have the user add \"{entry}\" to network.allow in {}",
-                self.source.display()
-            )))
-        })
+        during_setup.chain(&reach.granted).cloned().chain(narrowed)
     }
 
     pub fn presets(&self, reach: &Reach) -> BTreeSet<Preset> {
@@ -165,18 +146,14 @@ impl Policy {
     /// What a page from the sandbox may load. A browser goes round the proxy, so that leaves out each
     /// host for which the proxy would refuse any request.
     pub fn open_to_pages(&self, reach: &Reach) -> Vec<HostPattern> {
-        let is_whole = |pattern: &HostPattern| {
-            let by_rule =
-                self.rules.egress().filter(|rule| rule.action == Action::Allow && rule.scope.is_everything());
-            self.network.allow.iter().any(|wide| covers(wide, &Allowance::Hosts(pattern.clone())))
-                || by_rule.flat_map(|rule| rule.host).any(|wide| wide.covers(pattern))
-        };
         let is_restricted = |pattern: &HostPattern| {
             let restricts = |rule: EgressRule<'_>| {
-                rule.action != Action::Allow && rule.host.as_ref().is_none_or(|host| host.meets(pattern))
+                rule.rule.action != Action::Allow && rule.host.as_ref().is_none_or(|host| host.meets(pattern))
             };
             let guarded = self.credentials.iter().map(|credential| &credential.host);
             self.rules.egress().any(restricts)
+                || self.network.is_read_only
+                || !self.is_under_ceiling(&Allowance::Hosts(pattern.clone()))
                 || self.network.deny.iter().chain(guarded).any(|other| other.meets(pattern))
         };
         let is_local = |pattern: &HostPattern| {
@@ -184,7 +161,7 @@ impl Policy {
                 || pattern.exact().is_some_and(|host| matches!(host, Host::Address(_)))
         };
         self.patterns(reach)
-            .filter(|pattern| is_whole(pattern) && !is_restricted(pattern) && !is_local(pattern))
+            .filter(|pattern| self.is_open(reach, pattern) && !is_restricted(pattern) && !is_local(pattern))
             .collect()
     }
 
@@ -199,14 +176,7 @@ impl Policy {
         let credentials: Vec<_> =
             self.credentials.iter().map(|one| (&one.host, &one.source, one.is_for(reach.phase))).collect();
         let rules: Vec<_> =
-            self.rules.egress().map(|rule| (rule.host, rule.scope.to_string(), rule.action)).collect();
+            self.rules.egress().map(|rule| (rule.host, rule.scope.to_string(), rule.rule.action)).collect();
         format!("{allowed:?} {rules:?} {:?} {:?} {credentials:?}", self.network.deny, self.network.resolve)
-    }
-}
-
-fn covers(wide: &Allowance, narrow: &Allowance) -> bool {
-    match (wide, narrow) {
-        (Allowance::Hosts(wide), Allowance::Hosts(narrow)) => wide.covers(narrow),
-        _ => wide == narrow,
     }
 }

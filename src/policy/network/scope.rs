@@ -3,12 +3,13 @@
 
 use globset::{GlobBuilder, GlobMatcher};
 use percent_encoding::percent_decode_str;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const READS: [&str; 2] = ["GET", "HEAD"];
 
 /// What policy sees of an HTTP request.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Request {
     /// In upper case: its own, and any that a header asks the server to take in its place.
     pub methods: Vec<String>,
@@ -16,6 +17,8 @@ pub struct Request {
     pub target: String,
     /// It has a body, or would become a WebSocket.
     pub sends: bool,
+    /// It is a POST that only reads, as a git fetch is.
+    pub is_query: bool,
 }
 
 impl Request {
@@ -27,8 +30,13 @@ impl Request {
         !self.sends && self.methods.iter().all(|method| READS.contains(&method.as_str()))
     }
 
+    /// Whether it may change something on the server.
+    pub fn is_write(&self) -> bool {
+        !(self.is_download() || self.is_query || !self.sends && self.methods == ["OPTIONS"])
+    }
+
     /// The path decoded, and that as the most lenient server takes it. `None` if it may lead anywhere.
-    fn readings(&self) -> Option<[String; 2]> {
+    pub fn readings(&self) -> Option<[String; 2]> {
         let decoded = percent_decode_str(self.path()).decode_utf8().ok()?;
         let parts = decoded.split(['/', '\\']).map(|part| part.split(';').next().unwrap_or_default().trim());
         let parts: Vec<_> = parts.filter(|part| !["", "."].contains(part)).collect();
@@ -38,8 +46,8 @@ impl Request {
     }
 }
 
-/// One string, or a list of them.
-#[derive(Debug, Clone, Deserialize)]
+// One string, or a list of them.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a string, or a list of strings")]
 pub enum Words {
     One(String),
@@ -68,6 +76,10 @@ impl Scope {
     pub fn downloads(prefix: &str) -> Self {
         let paths = path(&format!("{}*", globset::escape(prefix))).into_iter().collect();
         Self { methods: Some(READS.map(Into::into).into()), paths: (prefix != "/").then_some(paths) }
+    }
+
+    pub fn names_methods(&self) -> bool {
+        self.methods.is_some()
     }
 
     pub fn is_everything(&self) -> bool {
@@ -148,7 +160,7 @@ mod tests {
 
     fn answers(pattern: &str, target: &str) -> (bool, bool) {
         let scope = Scope::new(None, Some(Words::One(pattern.into()))).unwrap();
-        let request = Request { methods: vec!["GET".into()], target: target.into(), sends: false };
+        let request = Request { methods: vec!["GET".into()], target: target.into(), ..Default::default() };
         (scope.surely_holds(&request), scope.possibly_holds(&request))
     }
 

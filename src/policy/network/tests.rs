@@ -9,14 +9,14 @@ fn policy(text: &str) -> Policy {
 }
 
 /// From `[TCP|TLS|METHOD] host:port[/path]`.
-fn attempt(text: &str) -> Attempt {
+pub fn attempt(text: &str) -> Attempt {
     let (method, rest) = text.split_once(' ').unwrap();
     let (place, target) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let (host, port) = Host::with_port(place).unwrap();
     let kind = match method {
         "TCP" => Use::Tcp,
         "TLS" => Use::Uninspected,
-        _ => Use::Http(Request { methods: vec![method.into()], target: target.into(), sends: false }),
+        _ => Use::Http(Request { methods: vec![method.into()], target: target.into(), ..Default::default() }),
     };
     Attempt { host, port, kind }
 }

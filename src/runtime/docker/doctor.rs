@@ -6,7 +6,7 @@ use super::container::Container;
 use super::engine::is_older;
 use super::settings::Settings;
 use super::{Docker, Engine, Fleet, Kernel, images};
-use crate::api::{Caller, Check, CheckStatus, Limits, Result, SandboxId};
+use crate::api::{Caller, Check, CheckStatus, Error, Limits, Result, SandboxId, Whole};
 use crate::image::Meter;
 use crate::runtime::Machine;
 
@@ -42,7 +42,14 @@ pub async fn probe(caller: &Caller, fleet: &Arc<Fleet>) -> Vec<Check> {
 /// With an image of the guest alone, so that nothing need be pulled.
 async fn try_gvisor(engine: Engine, fleet: &Arc<Fleet>) -> Result<()> {
     let docker = Docker::new(engine, Kernel::Gvisor, fleet.clone())?;
-    let settings = Settings::new(&docker, &SandboxId::random()?, None, Limits::default());
+    let limits = Limits {
+        cpus: 1.0.try_into().map_err(Error::internal)?,
+        memory_mb: Whole::of::<512>(),
+        disk_mb: Whole::of::<512>(),
+        pids: Whole::of::<256>(),
+        ttl_seconds: Whole::of::<60>(),
+    };
+    let settings = Settings::new(&docker, &SandboxId::random()?, None, limits);
     docker.engine.load(None, &Meter::new("")).await?;
     let started = Container::start(&docker.engine, fleet, settings).await;
     if let Ok(container) = &started {

@@ -99,13 +99,7 @@ mod tests {
 
     fn addresses(home: &Path, variables: &[(&str, &str)]) -> Result<Vec<String>> {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        let caller = Caller {
-            door: Door::Cli,
-            home: home.into(),
-            config: "/none".into(),
-            config_required: false,
-            variables,
-        };
+        let caller = Caller { door: Door::Cli, home: home.into(), variables, ..Caller::default() };
         Ok(candidates(&caller)?.into_iter().map(|endpoint| endpoint.address).collect())
     }
 

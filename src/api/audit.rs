@@ -1,0 +1,183 @@
+//! The audit log's records. This is a stored format: fields and events may be added, and none changed.
+//!
+//! A record never holds a file's content, input, output, a variable's value, a header, a query or a body.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::values::display_as_serialized;
+use super::{
+    Allowance, ApprovalId, Digest, Door, Effect, Extent, Isolation, Limits, ProcessAction, ProcessId,
+    RuntimeChoice, SandboxId, Signal,
+};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub v: u32,
+    /// Counted from one, with no gap.
+    pub seq: u64,
+    pub time: String,
+    pub project: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox_id: Option<SandboxId>,
+    #[serde(flatten)]
+    pub event: Event,
+    /// The `hash` of the record before. A record's own ends its line, and covers all the rest of it.
+    pub prev: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Call {
+        door: Door,
+        tool: String,
+        arguments: Box<Arguments>,
+        decision: Decision,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        refusal: Option<String>,
+        /// The approvals that let it pass: their ids, or `config` for a grant there.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        approvals: Vec<String>,
+    },
+    /// A call that was allowed came to an error. `call` is the `seq` of its record.
+    Failed {
+        call: u64,
+        error: String,
+    },
+    Started {
+        runtime: RuntimeChoice,
+        isolation: Isolation,
+        template: String,
+        image: Option<Digest>,
+    },
+    Exited {
+        call: u64,
+        process: ProcessId,
+        timed_out: bool,
+        duration_ms: u64,
+        reported: Reported,
+    },
+    /// Bytes on the host's sockets since the last such record, TLS included.
+    Traffic {
+        host: String,
+        port: u16,
+        sent: u64,
+        received: u64,
+    },
+    /// `recording` is the digest of what `replay` reads.
+    Ended {
+        cause: String,
+        recording: Option<Digest>,
+    },
+    ApprovalRequested {
+        id: ApprovalId,
+        effects: Vec<Effect>,
+        reason: Option<String>,
+    },
+    ApprovalGranted {
+        id: ApprovalId,
+        extent: Extent,
+        by: String,
+        via: String,
+    },
+    ApprovalDenied {
+        id: ApprovalId,
+        by: String,
+        via: String,
+    },
+    /// Nobody answered, in time or before its sandbox ended.
+    ApprovalExpired {
+        id: ApprovalId,
+    },
+    /// A project's file was trusted, or with no digest, distrusted.
+    Trusted {
+        digest: Option<Digest>,
+        by: String,
+    },
+    /// A webhook did not take the record numbered `record`.
+    Undelivered {
+        record: u64,
+        host: String,
+        cause: String,
+    },
+    /// After a crash, a record that was half written was dropped.
+    Recovered {
+        dropped_bytes: u64,
+    },
+    /// The log's head was gone, so records before this one may have been cut off unseen.
+    Unanchored,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Decision {
+    Allow,
+    Ask,
+    Deny,
+}
+
+display_as_serialized!(Decision);
+
+/// The guest's own word, which the host cannot check.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reported {
+    pub exit_code: i32,
+    /// Command lines that it saw running.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<String>,
+}
+
+macro_rules! optional_fields {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+        pub struct $name {
+            $($(#[$field_doc])* #[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>,)*
+        }
+    };
+}
+
+optional_fields! {
+    /// An act's arguments, as the log keeps them.
+    Arguments {
+        sandbox: String,
+        snapshot: String,
+        name: String,
+        template: String,
+        runtime: RuntimeChoice,
+        workspace: String,
+        limits: Limits,
+        allow_hosts: Vec<Allowance>,
+        command: String,
+        cwd: String,
+        env_names: Vec<String>,
+        path: String,
+        bytes: usize,
+        action: ProcessAction,
+        process: ProcessId,
+        signal: Signal,
+        image: String,
+        /// The mirror, Dockerfile or archive that an image comes from.
+        source: String,
+        host: String,
+        port: u16,
+        /// What the proxy was asked for: `lookup`, `connect`, `http`, `tcp`, `uninspected` or `address`.
+        kind: String,
+        method: String,
+        url_path: String,
+        address: IpAddr,
+        /// The names of those that the proxy adds.
+        credentials: Vec<String>,
+    }
+}
+
+/// What `audit verify` found.
+#[derive(Debug, Default, Serialize)]
+pub struct Verification {
+    pub records: u64,
+    /// The last record's. Noted elsewhere, it shows later that the log was not rewritten.
+    pub hash: Option<String>,
+    pub faults: Vec<String>,
+}

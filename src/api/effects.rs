@@ -1,0 +1,266 @@
+//! What the user is asked to approve, and the wider form in which an answer can stand.
+//!
+//! Most of an effect's text comes from a sandbox, so it is shown only through [`quoted`].
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::display_as_serialized;
+use super::{Allowance, Destination, Digest, Place, quoted};
+
+/// Of a long list, this many are shown and the rest counted.
+const LISTED: usize = 40;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "effect", rename_all = "snake_case")]
+pub enum Effect {
+    Host {
+        host: Allowance,
+    },
+    Folder {
+        folder: String,
+    },
+    Image {
+        image: String,
+    },
+    Push {
+        url: Place,
+        refs: Vec<RefUpdate>,
+        options: Vec<String>,
+    },
+    Upload {
+        url: Place,
+        ecosystem: Ecosystem,
+        package: String,
+        version: Option<String>,
+        files: Vec<String>,
+        body: Option<Payload>,
+    },
+    Request {
+        method: String,
+        url: Place,
+        query: Option<String>,
+        credentials: Vec<String>,
+        body: Option<Payload>,
+    },
+    Connection {
+        url: Place,
+    },
+    /// A tool's call that a rule stops.
+    Call {
+        tool: String,
+        /// Its command or path.
+        subject: Option<String>,
+        /// Its other arguments.
+        details: Vec<String>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RefUpdate {
+    pub name: String,
+    /// `None` if the ref is new.
+    pub old: Option<String>,
+    /// `None` if it is deleted.
+    pub new: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ecosystem {
+    Npm,
+    Pypi,
+    Cargo,
+    Oci,
+}
+
+display_as_serialized!(Ecosystem);
+
+/// A request's body.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Payload {
+    Whole {
+        size: u64,
+        digest: Digest,
+        beginning: Option<String>,
+    },
+    /// Too long or too slow to be read before it is sent.
+    Stream,
+}
+
+/// What an answer covers when it is for a sandbox's life, or for always.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "effect", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Grant {
+    /// Pushes to one ref of one repository, forced or not.
+    Push {
+        url: Place,
+        #[serde(rename = "ref")]
+        name: String,
+        /// It covers deleting the ref, and not moving it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        delete: bool,
+        /// The push options, exactly.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        options: Vec<String>,
+    },
+    /// Uploads of any version of one package.
+    Upload { url: Place, package: String },
+    /// Requests with any query and body.
+    Request { method: String, url: Place },
+    /// Connections that the proxy cannot read, such as `ssh://git.example.com:22`.
+    Connection { url: Place },
+    /// Calls of a tool with exactly this command or path.
+    Call {
+        tool: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        subject: Option<String>,
+    },
+    // In the config, these three have keys of their own.
+    #[serde(skip)]
+    Host(Allowance),
+    #[serde(skip)]
+    Folder(String),
+    #[serde(skip)]
+    Image(String),
+}
+
+impl Effect {
+    /// All of these together cover it.
+    pub fn grants(&self) -> Vec<Grant> {
+        vec![match self.clone() {
+            Self::Push { url, refs, options } => {
+                let grant = |RefUpdate { name, new, .. }| Grant::Push {
+                    url: url.clone(),
+                    name,
+                    delete: new.is_none(),
+                    options: options.clone(),
+                };
+                return refs.into_iter().map(grant).collect();
+            }
+            Self::Host { host } => Grant::Host(host),
+            Self::Folder { folder } => Grant::Folder(folder),
+            Self::Image { image } => Grant::Image(image),
+            Self::Upload { url, package, .. } => Grant::Upload { url, package },
+            Self::Request { method, url, .. } => Grant::Request { method, url },
+            Self::Connection { url } => Grant::Connection { url },
+            Self::Call { tool, subject, .. } => Grant::Call { tool, subject },
+        }]
+    }
+
+    /// Where it would send something.
+    pub fn destination(&self) -> Option<Destination> {
+        match self {
+            Self::Push { url, .. }
+            | Self::Upload { url, .. }
+            | Self::Request { url, .. }
+            | Self::Connection { url } => Destination::of_url(&url.parse().ok()?),
+            _ => None,
+        }
+    }
+
+    /// What its one line leaves out.
+    pub fn details(&self) -> Vec<String> {
+        let each = |label: &str, items: &[String]| listed(items, |item| format!("{label} {}", quoted(item)));
+        match self {
+            Self::Push { refs, options, .. } => {
+                [listed(refs, RefUpdate::to_string), each("option", options)].concat()
+            }
+            Self::Upload { ecosystem: Ecosystem::Oci, .. } => vec!["any layers, and then one tag".into()],
+            Self::Upload { files, body, .. } => [each("file", files), Payload::lines(body)].concat(),
+            Self::Request { query, credentials, body, .. } => [
+                each("query", query.as_slice()),
+                each("with your credential", credentials),
+                Payload::lines(body),
+            ]
+            .concat(),
+            Self::Connection { .. } => vec!["Fumehood cannot see what is sent on it".into()],
+            Self::Folder { .. } => vec!["without ignored files and well-known secrets".into()],
+            Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
+            Self::Call { details, .. } => each("with", details),
+            Self::Image { .. } => Vec::new(),
+        }
+    }
+
+    /// What its grants would cover, after "any".
+    pub fn kind(&self) -> Option<&'static str> {
+        match self {
+            Self::Push { .. } => Some("push to these refs"),
+            Self::Upload { .. } => Some("version of this package"),
+            Self::Request { .. } => Some("query and body, with this method and URL"),
+            Self::Connection { .. } => Some("such connection"),
+            Self::Call { subject: Some(_), .. } => Some("call with this command or path"),
+            Self::Call { .. } => Some("call of this tool"),
+            Self::Host { .. } | Self::Folder { .. } | Self::Image { .. } => None,
+        }
+    }
+}
+
+fn listed<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
+    let rest = (items.len() > LISTED)
+        .then(|| format!("and {} more, which `approvals --json` lists", items.len() - LISTED));
+    items.iter().take(LISTED).map(line).chain(rest).collect()
+}
+
+/// One line, that follows "wants to".
+impl fmt::Display for Effect {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match self {
+            Self::Host { host } => format!("reach {}", quoted(&host.to_string())),
+            Self::Folder { folder } => format!("copy the folder {} into a sandbox", quoted(folder)),
+            Self::Image { image } => format!("fetch and run the image {}", quoted(image)),
+            Self::Push { url, refs, .. } => match &refs[..] {
+                [RefUpdate { name, new: None, .. }] => {
+                    format!("delete {} from {}", quoted(name), quoted(url))
+                }
+                [RefUpdate { name, .. }] => format!("push {} to {}", quoted(name), quoted(url)),
+                _ => {
+                    let deleted = refs.iter().filter(|update| update.new.is_none()).count();
+                    let deleting =
+                        if deleted > 0 { format!(", deleting {deleted} of them") } else { String::new() };
+                    format!("push {} refs to {}{deleting}", refs.len(), quoted(url))
+                }
+            },
+            Self::Upload { url, ecosystem, package, version, .. } => {
+                let version =
+                    version.as_ref().map(|version| format!(" {}", quoted(version))).unwrap_or_default();
+                format!("publish the {ecosystem} package {}{version} to {}", quoted(package), quoted(url))
+            }
+            Self::Request { method, url, .. } => format!("send {}", quoted(&format!("{method} {url}"))),
+            Self::Connection { url } => format!("connect to {}", quoted(url)),
+            Self::Call { tool, subject: Some(subject), .. } => {
+                format!("call {tool} with {}", quoted(subject))
+            }
+            Self::Call { tool, .. } => format!("call {tool}"),
+        };
+        formatter.write_str(&text)
+    }
+}
+
+impl fmt::Display for RefUpdate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = quoted(&self.name);
+        match (&self.old, &self.new) {
+            (_, None) => write!(formatter, "deletes {name}"),
+            (None, Some(new)) => write!(formatter, "creates {name} at {new:.12}"),
+            (Some(old), Some(new)) => write!(formatter, "moves {name} from {old:.12} to {new:.12}"),
+        }
+    }
+}
+
+impl Payload {
+    fn lines(body: &Option<Self>) -> Vec<String> {
+        match body {
+            None => Vec::new(),
+            Some(Self::Stream) => vec!["its content is a stream, which cannot be shown".into()],
+            Some(Self::Whole { size, beginning: None, .. }) => vec![format!("{size} bytes")],
+            Some(Self::Whole { size, beginning: Some(text), .. }) => {
+                let part = if (text.len() as u64) < *size { ", beginning" } else { ":" };
+                vec![format!("{size} bytes{part} {}", quoted(text))]
+            }
+        }
+    }
+}

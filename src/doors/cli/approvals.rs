@@ -1,0 +1,105 @@
+//! Requests for approval on the command line: listing them, answering them, and being asked on a terminal.
+
+use tokio::sync::mpsc;
+
+use super::Shell;
+use super::progress::watcher;
+use super::terminal::{self, remark};
+use crate::api::{Answer, Answered, Approval, ApprovalId, Extent, Progress, Result};
+
+const VIA: &str = "the command line";
+
+impl Shell {
+    pub(super) async fn approvals(&self) -> anyhow::Result<()> {
+        let waiting = self.client.approvals(&self.project).await?;
+        let describe = |approval: &Approval| {
+            let flags =
+                approval.choices[1..].iter().map(|extent| format!(" [--{extent}]")).collect::<String>();
+            format!(
+                "{}, until {}\n{approval}\nfumehood approve {}{flags}",
+                approval.id, approval.expires_at, approval.id
+            )
+        };
+        let text = waiting.iter().map(describe).collect::<Vec<_>>().join("\n\n");
+        self.show(&waiting, if waiting.is_empty() { "Nothing waits for approval." } else { &text }, &[])
+    }
+
+    /// The command may have come from an agent, with any story, so on a terminal the user sees what it is for.
+    pub(super) async fn approve(
+        &self,
+        id: &ApprovalId,
+        extent: Option<Extent>,
+        is_sure: bool,
+    ) -> anyhow::Result<()> {
+        if !is_sure
+            && terminal::is_attended()
+            && let Some(approval) =
+                self.client.approvals(&self.project).await?.iter().find(|one| one.id == *id)
+        {
+            let extent =
+                extent.filter(|extent| approval.choices.contains(extent)).unwrap_or(approval.choices[0]);
+            let is_confirmed =
+                terminal::confirm(format_args!("{approval}\nApprove {}?", approval.meaning(extent))).await?;
+            anyhow::ensure!(
+                is_confirmed,
+                "it was not approved, and still waits. `fumehood deny {id}` denies it"
+            );
+        }
+        self.answer(id, Answer::Approve(extent)).await
+    }
+
+    pub(super) async fn answer(&self, id: &ApprovalId, answer: Answer) -> anyhow::Result<()> {
+        let answered = self.client.answer(&self.project, id, answer, VIA).await?;
+        let Answered { approval, approved, config } = &answered;
+        let verdict = match (approved, config) {
+            (_, Some(config)) => format!("Approved always, and written to {config}."),
+            (Some(extent), _) => format!("Approved: {}.", approval.meaning(*extent)),
+            (None, _) => "Denied.".into(),
+        };
+        self.show(&answered, format_args!("{approval}\n{verdict}"), &[])
+    }
+
+    /// Shows a call's progress, and on a terminal puts its questions to the user.
+    pub(super) async fn attended<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl FnOnce(Box<dyn FnMut(Progress)>) -> F,
+    ) -> Result<T> {
+        let ((asked, mut questions), mut show) = (mpsc::unbounded_channel(), watcher());
+        let watch = move |progress| match progress {
+            Progress::Asking(approval) if terminal::is_attended() => {
+                show(Progress::Line(String::new()));
+                let _ = asked.send(*approval);
+            }
+            other => show(other),
+        };
+        let ask = async {
+            while let Some(approval) = questions.recv().await {
+                tokio::select! {
+                    () = self.client.attend(&self.project, &approval.id, true) => remark("it was settled elsewhere"),
+                    answer = prompt(&approval) => {
+                        self.client.answer(&self.project, &approval.id, answer, VIA).await.err().inspect(|error| remark(error));
+                    }
+                }
+            }
+        };
+        crate::wire::beside(call(Box::new(watch)), ask).await
+    }
+}
+
+async fn prompt(approval: &Approval) -> Answer {
+    let choices: String = approval
+        .choices
+        .iter()
+        .map(|&extent| format!("\n  {extent}: {}", approval.meaning(extent)))
+        .collect();
+    let Ok(reply) = terminal::ask(format_args!(
+        "{approval}\nType one of these to approve it. Anything else denies it.{choices}\n>"
+    ))
+    .await
+    else {
+        return Answer::Dismiss;
+    };
+    let chosen =
+        approval.choices.iter().find(|extent| !reply.is_empty() && extent.to_string().starts_with(&reply));
+    chosen.map_or(Answer::Deny, |&extent| Answer::Approve(Some(extent)))
+}

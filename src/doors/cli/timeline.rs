@@ -1,0 +1,122 @@
+//! The audit log as people read it: a line for each thing that happened.
+
+use super::report::size;
+use crate::api::audit::{Arguments, Decision, Event, Record, Reported};
+use crate::api::{Effect, quoted};
+
+pub fn of(records: &[Record]) -> String {
+    let (mut lines, mut heading) = (Vec::new(), String::new());
+    for Record { time, project, sandbox_id, event, .. } in records {
+        let Some(what) = describe(event) else { continue };
+        let (day, clock) = (time.get(..10).unwrap_or(time), time.get(11..19).unwrap_or_default());
+        let place = format!("{day} (UTC), {}", quoted(project));
+        if place != heading && !project.is_empty() {
+            lines.push(format!("{}{place}", if lines.is_empty() { "" } else { "\n" }));
+            heading = place;
+        }
+        lines.push(format!("{clock}  {:15}  {what}", sandbox_id.as_deref().unwrap_or("-")));
+    }
+    lines.join("\n")
+}
+
+/// `None` for the address guard's consent, which follows every connection.
+fn describe(event: &Event) -> Option<String> {
+    let each = |texts: &[String]| texts.iter().map(|text| quoted(text)).collect::<Vec<_>>().join(", ");
+    Some(match event {
+        Event::Call { arguments, decision: Decision::Allow, .. } if arguments.address.is_some() => {
+            return None;
+        }
+        Event::Call { tool, arguments, decision, refusal, approvals, .. } => {
+            let verdict = match decision {
+                Decision::Allow if approvals.is_empty() => String::new(),
+                Decision::Allow => format!(", approved by {}", approvals.join(" and ")),
+                Decision::Ask => ", waits for approval".into(),
+                Decision::Deny => format!(
+                    ", REFUSED: {}",
+                    quoted(refusal.as_deref().unwrap_or_default().split(". ").next()?)
+                ),
+            };
+            format!("{tool}{}{verdict}", subject(arguments))
+        }
+        Event::Failed { error, .. } => format!("  failed: {}", quoted(error)),
+        Event::Started { runtime, isolation, template, .. } => {
+            format!("started {} on {runtime}, with {isolation} isolation", quoted(template))
+        }
+        Event::Exited {
+            process,
+            timed_out,
+            duration_ms,
+            reported: Reported { exit_code, processes },
+            ..
+        } => {
+            let end = if *timed_out { "timed out".into() } else { format!("exited with {exit_code}") };
+            let seen = if processes.is_empty() {
+                String::new()
+            } else {
+                format!("; the guest saw {}", each(processes))
+            };
+            format!("  {process} {end} after {duration_ms} ms{seen}")
+        }
+        Event::Traffic { host, port, sent, received } => {
+            format!("  {host}:{port}: {} sent, {} received", size(*sent), size(*received))
+        }
+        Event::Ended { cause, .. } => format!("ended: {}", cause.replace('\n', " ")),
+        Event::ApprovalRequested { id, effects, .. } => {
+            format!(
+                "{id} ASKS to {}",
+                effects.iter().map(Effect::to_string).collect::<Vec<_>>().join(", and ")
+            )
+        }
+        Event::ApprovalGranted { id, extent, by, via } => {
+            format!("{id} APPROVED ({extent}) by {}, in {}", quoted(by), quoted(via))
+        }
+        Event::ApprovalDenied { id, by, via } => format!("{id} DENIED by {}, in {}", quoted(by), quoted(via)),
+        Event::ApprovalExpired { id } => format!("{id} DENIED: nobody answered"),
+        Event::Trusted { digest: Some(digest), by } => {
+            format!("{} trusted the project's file, {digest}", quoted(by))
+        }
+        Event::Trusted { by, .. } => format!("{} took back the trust in the project's file", quoted(by)),
+        Event::Undelivered { record, host, cause } => {
+            format!("the webhook at {host} did not get record {record}: {}", quoted(cause))
+        }
+        Event::Recovered { dropped_bytes } => {
+            format!("after a crash, {dropped_bytes} bytes of a half-written record were dropped")
+        }
+        Event::Unanchored => "the log's head was gone, so earlier records may be missing".into(),
+    })
+}
+
+fn subject(arguments: &Arguments) -> String {
+    let Arguments {
+        command,
+        path,
+        host,
+        port,
+        method,
+        url_path,
+        kind,
+        name,
+        workspace,
+        image,
+        snapshot,
+        credentials,
+        ..
+    } = arguments;
+    let place = host.as_ref().map(|host| {
+        let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+        let start = method.as_ref().or(kind.as_ref()).map(|word| format!("{word} ")).unwrap_or_default();
+        format!("{start}{host}{port}{}", url_path.as_deref().unwrap_or_default())
+    });
+    let texts = [command, path, &place, name, workspace, image, snapshot]
+        .into_iter()
+        .flatten()
+        .map(|text| quoted(text));
+    let words = [
+        arguments.action.map(|action| format!("{action:?}").to_lowercase()),
+        arguments.process.map(|process| process.to_string()),
+        port.filter(|_| host.is_none()).map(|port| format!("port {port}")),
+        arguments.bytes.map(|bytes| format!("({bytes} bytes)")),
+        credentials.as_ref().map(|names| format!("with {}", names.join(", "))),
+    ];
+    texts.chain(words.into_iter().flatten()).map(|word| format!(" {word}")).collect()
+}

@@ -1,0 +1,166 @@
+//! The start of what git sends over HTTP: which refs a push would change, or that it only fetches.
+
+use crate::api::RefUpdate;
+
+/// The most that a push may say before its pack.
+pub const MAX_COMMANDS: usize = 512 << 10;
+/// Sent before a large push, to learn whether the server wants a login.
+pub const PROBE: &[u8] = b"0000";
+
+#[derive(Debug, PartialEq)]
+pub struct Push {
+    pub refs: Vec<RefUpdate>,
+    pub options: Vec<String>,
+}
+
+/// `None` unless every line is understood: the user must be shown all that the server will do.
+pub fn push(mut bytes: &[u8]) -> Option<Push> {
+    let (mut push, mut has_options) = (Push { refs: Vec::new(), options: Vec::new() }, false);
+    let mut lines = section(&mut bytes)?.into_iter();
+    while let Some(line) = lines.next() {
+        let (line, features) = line.split_once('\0').unwrap_or((line, ""));
+        has_options |= features.split_whitespace().any(|feature| feature == "push-options");
+        if line == "push-cert" {
+            let certificate: Vec<_> = lines.by_ref().collect();
+            push.refs.extend(certified(&certificate)?);
+        } else if !line.starts_with("shallow ") {
+            push.refs.push(update(line)?);
+        }
+    }
+    if has_options {
+        push.options = section(&mut bytes)?.into_iter().map(Into::into).collect();
+    }
+    let is_plain = !push.options.iter().any(|option| option.contains(char::is_control));
+    (is_plain && !push.refs.is_empty()).then_some(push)
+}
+
+/// Its commands stand between its header and its signature. Git takes the last signature for the real one.
+fn certified(lines: &[&str]) -> Option<Vec<RefUpdate>> {
+    let (&"push-cert-end", lines) = lines.split_last()? else { return None };
+    let (start, end) = (
+        lines.iter().position(|line| line.is_empty())?,
+        lines.iter().rposition(|line| line.starts_with("-----BEGIN "))?,
+    );
+    let is_plain = !lines.iter().any(|line| line.contains(char::is_control) || *line == "push-cert-end");
+    lines.get(start + 1..end).filter(|_| is_plain)?.iter().map(|line| update(line)).collect()
+}
+
+fn update(line: &str) -> Option<RefUpdate> {
+    let id = |text: &str| {
+        let is_id = [40, 64].contains(&text.len()) && text.bytes().all(|digit| digit.is_ascii_hexdigit());
+        is_id.then(|| text.bytes().any(|digit| digit != b'0').then(|| text.to_ascii_lowercase()))
+    };
+    let [old, new, name] = Vec::from_iter(line.split(' ')).try_into().ok()?;
+    let name = Some(name).filter(|name| !name.is_empty() && !name.contains(char::is_control))?;
+    Some(RefUpdate { name: name.into(), old: id(old)?, new: id(new)? })
+}
+
+/// The lines up to a flush, without their newlines.
+fn section<'a>(bytes: &mut &'a [u8]) -> Option<Vec<&'a str>> {
+    let mut lines = Vec::new();
+    loop {
+        let digits = bytes.get(..4).filter(|digits| digits.iter().all(u8::is_ascii_hexdigit))?;
+        let length = usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
+        if length == 0 {
+            *bytes = &bytes[4..];
+            return Some(lines);
+        }
+        let line = str::from_utf8(bytes.get(4..length)?).ok()?;
+        lines.push(line.strip_suffix('\n').unwrap_or(line));
+        *bytes = &bytes[length..];
+    }
+}
+
+pub fn is_fetch(bytes: &[u8]) -> bool {
+    let Some((length, line)) = bytes.split_at_checked(4) else { return false };
+    bytes == PROBE
+        || length.iter().all(u8::is_ascii_hexdigit)
+            && ["want ", "command=fetch", "command=ls-refs"]
+                .iter()
+                .any(|start| line.starts_with(start.as_bytes()))
+}
+
+/// A batch request to Git LFS.
+pub fn is_large_file_fetch(bytes: &[u8]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Batch {
+        operation: String,
+    }
+    serde_json::from_slice(bytes).is_ok_and(|Batch { operation }| operation == "download")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn framed(lines: &[&str]) -> Vec<u8> {
+        let frame = |line: &&str| match line.replace('Z', &"0".repeat(40)).replace('A', &"a".repeat(40)) {
+            line if line.is_empty() => "0000".into(),
+            line => format!("{:04x}{line}", line.len() + 4),
+        };
+        lines.iter().map(frame).collect::<String>().into()
+    }
+
+    fn shown(lines: &[&str]) -> Option<String> {
+        let Push { refs, options } = push(&[framed(lines), b"PACK\xff".into()].concat())?;
+        Some(refs.iter().map(ToString::to_string).chain(options).collect::<Vec<_>>().join("; "))
+    }
+
+    #[test]
+    fn each_form_of_a_push_shows_all_its_refs() {
+        let both = Some("creates `a` at aaaaaaaaaaaa; deletes `b`".into());
+        assert_eq!(shown(&["shallow A", "Z A a\0 report-status", "A Z b\n", ""]), both);
+        let signed = [
+            "push-cert\0 atomic",
+            "nonce 1\n",
+            "\n",
+            "Z A a\n",
+            "A Z b\n",
+            "-----BEGIN PGP\n",
+            "\n",
+            "push-cert-end\n",
+            "",
+        ];
+        assert_eq!(shown(&signed), both);
+        assert_eq!(shown(&["A Z b\0 push-options", "", "ci.skip", ""]).unwrap(), "deletes `b`; ci.skip");
+    }
+
+    #[test]
+    fn what_could_hide_a_ref_is_not_understood() {
+        let cases: [&[&str]; 7] = [
+            &["Z A a"],
+            &["Z A a\nA Z b", ""],
+            &["Z A a", "other", ""],
+            &["Z 1 a", ""],
+            &["Z A a\0push-options", ""],
+            &["push-cert\0", "x\n\nA Z b\n", "\n", "Z A a\n", "-----BEGIN PGP\n", "push-cert-end\n", ""],
+            &[
+                "push-cert\0",
+                "\n",
+                "Z A a\n",
+                "-----BEGIN PGP\n",
+                "push-cert-end\n",
+                "A Z b",
+                "push-cert-end\n",
+                "",
+            ],
+        ];
+        cases.iter().for_each(|lines| assert_eq!(shown(lines), None, "{lines:?}"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_push_that_is_cut_or_damaged_never_shows_fewer_refs(names in prop::collection::vec("[a-z/]{1,9}", 1..4), at: prop::sample::Index, byte in 0x3au8..) {
+            let lines = Vec::from_iter(names.iter().map(|name| format!("Z A {name}")).chain([String::new()]));
+            let mut bytes = framed(&Vec::from_iter(lines.iter().map(String::as_str)));
+            let at = at.index(bytes.len());
+            prop_assert_eq!(push(&bytes[..at]), None);
+            bytes[at] = byte;
+            prop_assert!(push(&bytes).is_none_or(|push| push.refs.len() == names.len()));
+        }
+    }
+}

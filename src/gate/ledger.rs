@@ -1,0 +1,96 @@
+//! The one road to the audit log: each record is redacted, written, and then told to whoever listens.
+
+use std::path::Path;
+
+use super::Asker;
+use super::audit::{Audit, Log, Redactor, Written};
+use crate::api::audit::Event;
+use crate::api::{Effect, Error, Payload, Result, SandboxId};
+
+/// Hears of each record that has an asker. It must not block.
+pub type Listener = Box<dyn Fn(&Asker, &Written) + Send + Sync>;
+
+pub struct Ledger {
+    audit: Audit,
+    pub redactor: Redactor,
+    listener: Listener,
+}
+
+impl Ledger {
+    pub fn open(folder: &Path, listener: Listener) -> std::io::Result<Self> {
+        Ok(Self { audit: Audit::open(folder)?, redactor: Redactor::default(), listener })
+    }
+
+    /// Returns the record's number.
+    pub(super) fn write(
+        &self,
+        asker: Option<&Asker>,
+        project: &str,
+        sandbox: Option<&SandboxId>,
+        mut event: Event,
+    ) -> Result<u64> {
+        free_text(&mut event).into_iter().for_each(|text| self.redactor.redact(text));
+        let written = self.audit.write(project, sandbox, event).map_err(|error| self.unwritable(error))?;
+        asker.inspect(|asker| (self.listener)(asker, &written));
+        Ok(written.record.seq)
+    }
+
+    /// For what is about to happen, and must not if it cannot be recorded.
+    pub fn record(&self, asker: &Asker, sandbox: Option<&SandboxId>, event: Event) -> Result<u64> {
+        self.write(Some(asker), &asker.project_name(), sandbox, event)
+    }
+
+    /// For what has happened already, such as a sandbox's end on a full disk.
+    pub fn note(&self, asker: &Asker, sandbox: Option<&SandboxId>, event: Event) {
+        if let Err(error) = self.record(asker, sandbox, event) {
+            tracing::error!(%error, "an event was not recorded");
+        }
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.audit.sync().map_err(|error| self.unwritable(error))
+    }
+
+    pub fn log(&self) -> Log {
+        Log(self.audit.folder().into())
+    }
+
+    fn unwritable(&self, error: std::io::Error) -> Error {
+        Error::unavailable(format!(
+            "the audit log in {} cannot be written ({error}), so nothing was done. Free some space there",
+            self.audit.folder().display()
+        ))
+    }
+}
+
+/// All of an event that a caller or a sandbox worded. What the log must never hold is taken out on the way.
+fn free_text(event: &mut Event) -> Vec<&mut String> {
+    match event {
+        Event::Call { arguments, refusal, .. } => {
+            arguments.command.iter_mut().chain(&mut arguments.url_path).chain(refusal).collect()
+        }
+        Event::Failed { error, .. } => vec![error],
+        Event::Exited { reported, .. } => reported.processes.iter_mut().collect(),
+        Event::ApprovalRequested { effects, reason, .. } => {
+            effects.iter_mut().filter_map(stripped).chain(reason).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn stripped(effect: &mut Effect) -> Option<&mut String> {
+    match effect {
+        Effect::Request { query, body, .. } => {
+            *query = None;
+            if let Some(Payload::Whole { beginning, .. }) = body {
+                *beginning = None;
+            }
+            None
+        }
+        Effect::Call { subject, details, .. } => {
+            details.clear();
+            subject.as_mut()
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,178 @@
+//! The keys of a config file. The doc comments here are what an editor shows, through the file's schema.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::images::{ImagePattern, Mirror};
+use super::network::{CredentialSpec, Pinned};
+use super::rules::RuleSpec;
+use super::webhooks::Webhook;
+use crate::api::{
+    Allowance, CommandLine, Cpus, DiskMb, Grant, HostPattern, Isolation, MemoryMb, Pids, RuntimeChoice,
+    Seconds, Secret, Whole,
+};
+
+/// Every key is optional, and any other is an error.
+macro_rules! tables {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $key:ident: $type:ty,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Default, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$about])* pub $key: $type,)*
+        }
+    )*};
+}
+
+tables! {
+    /// Fumehood's config: the user's file, a project's .fumehood.toml, or the managed file.
+    Keys {
+        /// The format's version.
+        version: Option<Whole<1, 1>>,
+        /// `explore` only reads. `untrusted` has stronger isolation and no credentials.
+        profile: Option<Profile>,
+        /// What isolates a sandbox. Naming one also rules out weaker ones.
+        runtime: Option<RuntimeChoice>,
+        /// The weakest isolation that a sandbox may have.
+        min_isolation: Option<Isolation>,
+        /// The default template or image.
+        template: Option<String>,
+        /// Commands that prepare each new sandbox. Their result is cached.
+        setup: Option<Vec<CommandLine>>,
+        /// The only files that `setup` sees, as gitignore patterns.
+        setup_inputs: Option<Vec<Pattern>>,
+        images: Images,
+        limits: Limits,
+        workspace: Workspace,
+        host: Host,
+        network: Network,
+        approvals: Approvals,
+        audit: Audit,
+        /// Secrets that the proxy adds to requests. A sandbox never holds them.
+        #[schemars(with = "Option<Vec<CredentialSpec>>")]
+        credentials: Option<Vec<Spanned<CredentialSpec>>>,
+        /// The strictest rule that matches decides.
+        #[schemars(with = "Option<Vec<RuleSpec>>")]
+        rules: Option<Vec<Spanned<RuleSpec>>>,
+        /// What no longer asks. Answering `always` adds one.
+        grants: Option<Vec<Grant>>,
+        /// Where signed records of life-cycle and approval events are posted.
+        webhooks: Option<Vec<Webhook>>,
+    }
+    Images {
+        /// Images that a caller may name, such as registry.example.com/team/*. Any other asks.
+        allow: Option<Vec<ImagePattern>>,
+        /// Serves the images whose names have no host.
+        mirror: Option<Mirror>,
+    }
+    /// Each sandbox's default, and the most that a caller may ask for.
+    Limits {
+        cpus: Option<Cpus>,
+        memory_mb: Option<MemoryMb>,
+        disk_mb: Option<DiskMb>,
+        /// Processes and threads.
+        pids: Option<Pids>,
+        /// Idle time.
+        ttl_seconds: Option<Seconds>,
+    }
+    Workspace {
+        /// Folders that may be copied, besides the client's project. Any other asks.
+        roots: Option<Vec<HostFile>>,
+        /// Left out, besides ignored files and secrets. Gitignore patterns.
+        exclude: Option<Vec<Pattern>>,
+        /// Copied although ignored. Gitignore patterns.
+        include: Option<Vec<Pattern>>,
+    }
+    Host {
+        /// More folders for the host template, read-only.
+        show: Option<Vec<HostFile>>,
+    }
+    /// Nothing is allowed by default.
+    Network {
+        /// Hosts such as example.com, *.example.org:8443 or db.example.com:5432, and presets such as @npm.
+        allow: Option<Vec<Allowance>>,
+        /// Allowed only while `setup` runs.
+        setup_allow: Option<Vec<Allowance>>,
+        /// Beats every allow and every approval.
+        deny: Option<Vec<HostPattern>>,
+        /// Hosts whose TLS is tunnelled, for pinned or client certificates.
+        uninspected: Option<Vec<HostPattern>>,
+        /// Pins names to addresses, which may then be private.
+        #[schemars(with = "Option<BTreeMap<String, String>>")]
+        resolve: Option<BTreeMap<Pinned, IpAddr>>,
+        /// Files of certificate authorities, besides the system's.
+        extra_ca: Option<Vec<HostFile>>,
+        /// An upstream proxy's URL, in place of HTTPS_PROXY and HTTP_PROXY.
+        proxy: Option<Secret>,
+        /// Only downloads and git's fetches pass.
+        read_only: Option<bool>,
+        /// If false, the proxy adds no credential and no registry's login.
+        use_credentials: Option<bool>,
+        /// Open at once, in one sandbox.
+        max_connections: Option<Whole<1, 200>>,
+        /// In a sandbox's whole life.
+        max_sent_mb: Option<Whole<1, { 1 << 30 }>>,
+    }
+    Approvals {
+        /// How long a call or a program waits for an answer, before it is told to try again.
+        wait_seconds: Option<Whole<0, 3600>>,
+        /// A request that nobody answers in this time is denied, and an unused approval lapses.
+        expire_seconds: Option<Seconds>,
+        /// Whether a request raises a desktop notification.
+        notify: Option<bool>,
+    }
+    Audit {
+        /// How long what `replay` needs is kept. With 0 it is not recorded.
+        replay_days: Option<Whole<0, 3650>>,
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Profile {
+    Work,
+    Explore,
+    Untrusted,
+}
+
+// A file or folder on the host. Its `~` is not yet expanded.
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "PathBuf")]
+pub struct HostFile(pub PathBuf);
+
+impl TryFrom<PathBuf> for HostFile {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        if path.is_absolute() || path.starts_with("~") {
+            Ok(Self(path))
+        } else {
+            Err(format!("{path:?} must begin with `/` or `~/`"))
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub String);
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // In gitignore syntax each of these would quietly match nothing.
+        if text.trim().is_empty() || text.starts_with(['!', '#']) || text.split('/').any(|part| part == "..")
+        {
+            return Err(format!(
+                "{text:?} cannot match: a pattern has no `..`, and does not begin with `!` or `#`"
+            ));
+        }
+        globset::Glob::new(&text).map_err(|error| error.to_string())?;
+        Ok(Self(text.strip_prefix("./").map_or_else(|| text.clone(), |rest| format!("/{rest}"))))
+    }
+}

@@ -1,0 +1,372 @@
+//! One policy from several files: managed, then the user's, then the project's.
+//!
+//! The managed file and profiles only tighten. So does the project's, which an agent can edit, until the
+//! user trusts it. Even then it never beats a value that the user has set.
+
+use std::path::Path;
+
+use super::config::Layer;
+use super::images::ImagePolicy;
+use super::keys::{HostFile, Pattern, Profile};
+use super::network::{Credential, NetworkPolicy};
+use super::rules::Rules;
+use super::{ApprovalPolicy, Ceiling, Policy, WorkspacePolicy};
+use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing};
+
+struct Key<T> {
+    name: &'static str,
+    of: fn(&Layer) -> &Option<T>,
+}
+
+macro_rules! key {
+    (compiled $name:ident) => { Key { name: stringify!($name), of: |layer| &layer.$name } };
+    ($($part:ident).+) => { Key { name: stringify!($($part).+), of: |layer| &layer.keys.$($part).+ } };
+}
+
+/// Whose word counts first.
+const USER_FIRST: [Scope; 5] =
+    [Scope::Managed, Scope::Environment, Scope::User, Scope::Project, Scope::Default];
+/// For what says how a project is built.
+const PROJECT_FIRST: [Scope; 3] = [Scope::Managed, Scope::Project, Scope::User];
+
+/// `config` is the user's file, whether or not it is among the layers.
+pub fn merge(config: &Path, mut layers: Vec<Layer>) -> Result<Policy> {
+    let named: Vec<_> = layers.iter().filter_map(|layer| layer.keys.profile).collect();
+    for (profile, name, text) in [
+        (Profile::Explore, "the explore profile", include_str!("profiles/explore.toml")),
+        (Profile::Untrusted, "the untrusted profile", include_str!("profiles/untrusted.toml")),
+    ] {
+        if named.contains(&profile) {
+            layers.push(Layer::parse(Scope::Profile, name, text.as_bytes())?);
+        }
+    }
+    layers.push(Layer::parse(Scope::Default, "the defaults", include_bytes!("profiles/defaults.toml"))?);
+    if named.contains(&Profile::Untrusted) {
+        layers.iter_mut().for_each(|layer| layer.is_trusted &= layer.scope != Scope::Project);
+    }
+    Merge { layers: &layers, settings: Vec::new() }.into_policy(config)
+}
+
+struct Merge<'a> {
+    layers: &'a [Layer],
+    settings: Vec<Setting>,
+}
+
+impl<'a> Merge<'a> {
+    fn into_policy(mut self, config: &Path) -> Result<Policy> {
+        let files = |files: Vec<HostFile>| files.into_iter().map(|file| file.0).collect();
+        let patterns = |patterns: Vec<Pattern>| patterns.into_iter().map(|pattern| pattern.0).collect();
+        self.profiles();
+        let runtime = self.first(key!(runtime), &USER_FIRST).unwrap_or_default();
+        let min_isolation = self.strictest(key!(min_isolation), PartialOrd::gt);
+        let floors =
+            self.layers.iter().filter(|layer| [Scope::Managed, Scope::Project].contains(&layer.scope));
+        let floors = floors.filter_map(|layer| layer.keys.runtime).chain([runtime]);
+        let network = self.network();
+        let credentials = self.credentials(&network)?;
+        let webhooks = self.all(key!(webhooks));
+        let secret_files = credentials
+            .iter()
+            .filter_map(Credential::file)
+            .chain(webhooks.iter().map(|hook| &hook.secret_file.0));
+        Ok(Policy {
+            source: config.to_owned(),
+            floor: floors.map(|runtime| runtime.isolation()).fold(min_isolation, Ord::max),
+            runtime,
+            template: self.first(key!(template), &PROJECT_FIRST),
+            setup: self.first(key!(setup), &PROJECT_FIRST).unwrap_or_default(),
+            setup_inputs: self.first(key!(setup_inputs), &PROJECT_FIRST).map(patterns),
+            limits: Limits {
+                cpus: self.strictest(key!(limits.cpus), PartialOrd::lt),
+                memory_mb: self.strictest(key!(limits.memory_mb), PartialOrd::lt),
+                disk_mb: self.strictest(key!(limits.disk_mb), PartialOrd::lt),
+                pids: self.strictest(key!(limits.pids), PartialOrd::lt),
+                ttl_seconds: self.strictest(key!(limits.ttl_seconds), PartialOrd::lt),
+            },
+            images: ImagePolicy {
+                allow: self.opened(key!(images.allow), checked_at_each_use),
+                mirror: self.first(key!(images.mirror), &USER_FIRST),
+            },
+            workspace: WorkspacePolicy {
+                roots: files(self.opened(key!(workspace.roots), checked_at_each_use)),
+                exclude: patterns(self.all(key!(workspace.exclude))),
+                include: patterns(self.opened(key!(workspace.include), PartialEq::eq)),
+            },
+            show: files(self.opened(key!(host.show), PartialEq::eq)),
+            secret_files: secret_files.cloned().collect(),
+            credentials: if network.uses_credentials { credentials } else { Vec::new() },
+            network,
+            rules: self.rules()?,
+            grants: self.opened(key!(grants), PartialEq::eq),
+            approvals: ApprovalPolicy {
+                wait_seconds: self.strictest(key!(approvals.wait_seconds), PartialOrd::lt).get(),
+                expire_seconds: self.strictest(key!(approvals.expire_seconds), PartialOrd::lt).get(),
+                notifies: self.strictest(key!(approvals.notify), PartialOrd::gt),
+            },
+            replay_days: self.first(key!(audit.replay_days), &USER_FIRST).map_or(0, |days| days.get()),
+            webhooks,
+            ceiling: self.ceiling(),
+            settings: self.settings,
+        })
+    }
+
+    fn network(&mut self) -> NetworkPolicy {
+        let mut resolve = std::collections::BTreeMap::new();
+        for (layer, pins) in self.given(&key!(network.resolve)) {
+            let is_trusted = layer.is_trusted;
+            self.note(
+                layer,
+                "network.resolve",
+                None,
+                if is_trusted { Standing::Effective } else { Standing::Untrusted },
+            );
+            for (name, address) in pins.iter().filter(|_| is_trusted) {
+                resolve.entry(name.clone()).or_insert(*address);
+            }
+        }
+        NetworkPolicy {
+            allow: self.opened(key!(network.allow), checked_at_each_use),
+            setup_allow: self.opened(key!(network.setup_allow), Allowance::covers),
+            deny: self.all(key!(network.deny)),
+            uninspected: self.opened(key!(network.uninspected), HostPattern::concerns_all_of),
+            resolve,
+            extra_ca: self.all(key!(network.extra_ca)),
+            proxy: self.first(key!(network.proxy), &USER_FIRST),
+            is_read_only: self.strictest(key!(network.read_only), PartialOrd::gt),
+            uses_credentials: self.strictest(key!(network.use_credentials), PartialOrd::lt),
+            max_connections: self.strictest(key!(network.max_connections), PartialOrd::lt),
+            max_sent_mb: self.strictest(key!(network.max_sent_mb), PartialOrd::lt),
+        }
+    }
+
+    /// Every profile that is named holds, since each only tightens.
+    fn profiles(&mut self) {
+        let is_tightened = self.layers.iter().any(|layer| layer.scope == Scope::Profile);
+        for (layer, &profile) in self.given(&key!(profile)) {
+            let holds = profile != Profile::Work || !is_tightened;
+            self.note(layer, "profile", None, if holds { Standing::Effective } else { Standing::Overridden });
+        }
+    }
+
+    fn credentials(&mut self, network: &NetworkPolicy) -> Result<Vec<Credential>> {
+        let standing = if network.uses_credentials { Standing::Effective } else { Standing::Overridden };
+        let mut all = Vec::new();
+        for (layer, credentials) in self.given(&key!(compiled credentials)) {
+            for (index, (line, credential)) in credentials.iter().enumerate() {
+                network.check_inspected(&credential.host).map_err(|cause| layer.broken(*line, &cause))?;
+                self.note(layer, "credentials", Some(index), standing);
+                all.push(credential.clone());
+            }
+        }
+        Ok(all)
+    }
+
+    fn rules(&mut self) -> Result<Rules> {
+        let mut all = Vec::new();
+        for (layer, rules) in self.given(&key!(compiled rules)) {
+            for (index, rule) in rules.iter().enumerate() {
+                let rule = if layer.may_loosen() { Some(rule.clone()) } else { rule.only_tightening() };
+                let standing = match rule {
+                    Some(_) => Standing::Effective,
+                    None if layer.is_trusted => Standing::Overridden,
+                    None => Standing::Untrusted,
+                };
+                self.note(layer, "rules", Some(index), standing);
+                all.extend(rule);
+            }
+        }
+        Rules::new(all)
+    }
+
+    fn ceiling(&self) -> Ceiling {
+        let managed = self.layers.iter().find(|layer| layer.scope == Scope::Managed);
+        managed.map_or_else(Ceiling::default, |Layer { keys, source, .. }| Ceiling {
+            source: source.clone(),
+            hosts: keys.network.allow.clone(),
+            setup_hosts: keys.network.setup_allow.clone().unwrap_or_default(),
+            roots: keys
+                .workspace
+                .roots
+                .as_ref()
+                .map(|roots| roots.iter().map(|root| root.0.clone()).collect()),
+            images: keys.images.allow.clone(),
+            grants: keys.grants.clone(),
+        })
+    }
+
+    /// The value of the first trusted scope that has one.
+    fn first<T: Clone + 'a>(&mut self, key: Key<T>, order: &[Scope]) -> Option<T> {
+        let rank = |layer: &Layer| order.iter().position(|&scope| scope == layer.scope);
+        let winner =
+            self.given(&key).filter(|(layer, _)| layer.is_trusted).min_by_key(|(layer, _)| rank(layer));
+        self.settle(&key, winner.map(|(layer, _)| layer));
+        winner.map(|(_, value)| value.clone())
+    }
+
+    /// The default gives way to a looser value only from the user, or from a project that they trust.
+    fn strictest<T: Copy + 'a>(&mut self, key: Key<T>, is_stricter: fn(&T, &T) -> bool) -> T {
+        let is_chosen = self.given(&key).any(|(layer, _)| layer.may_loosen());
+        let candidates = self.given(&key).filter(|(layer, _)| layer.scope != Scope::Default || !is_chosen);
+        let winner = candidates.reduce(|best, other| if is_stricter(other.1, best.1) { other } else { best });
+        let (layer, value) = winner.expect("the defaults have this key");
+        self.settle(&key, Some(layer));
+        *value
+    }
+
+    /// The entries of every scope, for a list that tightens or that a project's file cannot have.
+    fn all<T: Clone + 'a>(&mut self, key: Key<Vec<T>>) -> Vec<T> {
+        let mut all = Vec::new();
+        for (layer, entries) in self.given(&key) {
+            (0..entries.len()).for_each(|index| self.note(layer, key.name, Some(index), Standing::Effective));
+            all.extend_from_slice(entries);
+        }
+        all
+    }
+
+    /// For a list that opens something. In the managed file it is a ceiling, and opens nothing.
+    fn opened<T: Clone + 'a>(&mut self, key: Key<Vec<T>>, covers: fn(&T, &T) -> bool) -> Vec<T> {
+        let (mut ceiling, mut all) = (None, Vec::new());
+        for (layer, entries) in self.given(&key) {
+            if layer.scope == Scope::Managed {
+                self.note(layer, key.name, None, Standing::Ceiling);
+                ceiling = Some(entries);
+                continue;
+            }
+            for (index, entry) in entries.iter().enumerate() {
+                let standing = match ceiling {
+                    _ if !layer.is_trusted => Standing::Untrusted,
+                    Some(ceiling) if !ceiling.iter().any(|wide| covers(wide, entry)) => Standing::Overridden,
+                    _ => Standing::Effective,
+                };
+                self.note(layer, key.name, Some(index), standing);
+                all.extend((standing == Standing::Effective).then(|| entry.clone()));
+            }
+        }
+        all
+    }
+
+    fn given<T: 'a>(&self, key: &Key<T>) -> impl Iterator<Item = (&'a Layer, &'a T)> + use<'a, T> {
+        let of = key.of;
+        self.layers.iter().filter_map(move |layer| Some((layer, of(layer).as_ref()?)))
+    }
+
+    fn settle<T: 'a>(&mut self, key: &Key<T>, winner: Option<&Layer>) {
+        for (layer, _) in self.given(key) {
+            match winner.is_some_and(|winner| std::ptr::eq(winner, layer)) {
+                true => self.note(layer, key.name, None, Standing::Effective),
+                false if layer.scope == Scope::Default => {}
+                false if layer.is_trusted => self.note(layer, key.name, None, Standing::Overridden),
+                false => self.note(layer, key.name, None, Standing::Untrusted),
+            }
+        }
+    }
+
+    fn note(&mut self, layer: &Layer, key: &str, index: Option<usize>, standing: Standing) {
+        let (scope, source) = (layer.scope, layer.source.clone());
+        let setting = |value| Setting { key: key.into(), value, scope, source, standing };
+        self.settings.extend(layer.shown(key, index).map(setting));
+    }
+}
+
+/// For a list whose [`Ceiling`] is held against each request, folder or image.
+fn checked_at_each_use<T>(_: &T, _: &T) -> bool {
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::api::{Code, Isolation};
+    use crate::policy::network::Reach;
+    use crate::policy::network::tests::attempt;
+
+    fn policy(managed: &str, user: &str, project: &str, is_trusted: bool) -> Result<Policy> {
+        let layer = |scope: Scope, text: &str| Layer::parse(scope, &scope.to_string(), text.as_bytes());
+        let project = layer(Scope::Project, project)?.trusted(is_trusted);
+        merge(Path::new("user"), vec![layer(Scope::Managed, managed)?, layer(Scope::User, user)?, project])
+    }
+
+    #[test]
+    fn a_limit_is_loosened_only_by_the_user_or_a_project_that_they_trust() {
+        let memory = |[managed, user, project]: [u64; 3], is_trusted| {
+            let [managed, user, project] = [managed, user, project]
+                .map(|mb| if mb == 0 { String::new() } else { format!("limits.memory_mb = {mb}") });
+            let policy = policy(&managed, &user, &project, is_trusted).unwrap();
+            (policy.limits.memory_mb.get(), policy.source_of("limits.memory_mb"))
+        };
+        assert_eq!(memory([9000, 0, 8000], false), (4096, "user".into()));
+        assert_eq!(memory([9000, 0, 8000], true), (8000, "project".into()));
+        assert_eq!(memory([0, 5000, 8000], true), (5000, "user".into()));
+        assert_eq!(memory([512, 5000, 0], true), (512, "managed".into()));
+        assert_eq!(memory([0, 5000, 64], false), (64, "project".into()));
+    }
+
+    #[test]
+    fn a_project_never_names_secrets_or_host_commands() {
+        for text in [
+            "[[credentials]]\nhost = 'a.test'\nfrom_command = 'id'",
+            "[[webhooks]]\nurl = 'https://a.test'\nsecret_file = '~/s'",
+            "[[grants]]\neffect = 'call'\ntool = 'exec'",
+            "network.proxy = 'http://a.test'",
+            "network = { extra_ca = ['/a'] }",
+            "audit.replay_days = 0",
+        ] {
+            let error = policy("", "", &format!("\n{text}"), true).unwrap_err();
+            assert!(
+                error.code == Code::InvalidArgument && error.message.starts_with("project, line 2: "),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_untrusted_profile_has_no_credentials_and_believes_no_project() {
+        let user = "profile = 'untrusted'\ncredentials = [{ host = 'a.test', from_file = '/token' }]";
+        let policy =
+            policy("", user, "profile = 'work'\nsetup = ['x']\nnetwork.use_credentials = true", true)
+                .unwrap();
+        assert!(policy.credentials.is_empty() && policy.setup.is_empty());
+        assert_eq!((policy.floor, policy.secret_files), (Isolation::UserKernel, vec!["/token".into()]));
+    }
+
+    fn any_file() -> impl Strategy<Value = String> {
+        let host = r"'(\*|a\.test|b\.test|\*\.test)'";
+        let lines = [
+            format!(r"(network\.allow = \[{host}\])?"),
+            format!(r"(network\.deny = \[{host}\])?"),
+            r"(network\.read_only = (true|false))?".into(),
+            "(profile = '(work|explore|untrusted)')?".into(),
+            format!(r"(rules = \[\{{ host = {host}, action = '(allow|ask|deny)' \}}\])?"),
+        ];
+        prop::string::string_regex(&lines.join("\n")).unwrap()
+    }
+
+    /// Refused, asked or allowed.
+    fn leniency(policy: Result<Policy>, request: &str) -> u8 {
+        policy
+            .unwrap()
+            .judge(&Reach::default(), &attempt(request))
+            .map_or(0, |pass| 2 - u8::from(pass.caution.is_some()))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_untrusted_project_only_tightens(user in any_file(), project in any_file(), request in r"(GET|POST) [ab]\.test:80/") {
+            prop_assert!(leniency(policy("", &user, &project, false), &request) <= leniency(policy("", &user, "", false), &request));
+        }
+
+        #[test]
+        fn nothing_passes_the_managed_ceiling(user in any_file(), project in any_file()) {
+            prop_assert_eq!(leniency(policy("network.allow = ['a.test']", &user, &project, true), "GET b.test:80/"), 0);
+        }
+
+        #[test]
+        fn the_managed_file_only_tightens(managed in any_file(), user in any_file(), request in r"(GET|POST) [ab]\.test:80/") {
+            prop_assert!(leniency(policy(&managed, &user, "", false), &request) <= leniency(policy("", &user, "", false), &request));
+        }
+    }
+}

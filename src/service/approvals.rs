@@ -1,0 +1,80 @@
+//! Bringing questions to whoever can put them to the user, and their answers back. And `request_access`.
+
+use std::future::ready;
+use std::sync::Arc;
+
+use super::{Context, Service, Session, json, settings};
+use crate::api::{Access, Approval, ApprovalTask, Door, Progress, Project, Reference, RequestAccess, Result};
+use crate::gate::{self, Admission, Asker};
+use crate::policy::EGRESS;
+
+impl Service {
+    /// Tells a caller of each request that its call waits for, and of those that the commands of the sandbox
+    /// that it `follows` wait for.
+    pub async fn with_questions<T>(
+        &self,
+        context: &Context,
+        follows: Option<&Reference>,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let followed = follows
+            .and_then(|reference| self.registry.find(context, reference).ok())
+            .map(|sandbox| sandbox.id().clone());
+        let is_meant = |asker: &Asker, approval: &Approval| {
+            asker.errand == context.errand || approval.tool == EGRESS && approval.sandbox_id == followed
+        };
+        let relay = async {
+            let (mut changes, mut told) = (self.gate.queue.changes(), Vec::new());
+            changes.mark_changed();
+            while changes.changed().await.is_ok() {
+                for approval in self.gate.queue.awaited(is_meant) {
+                    if !told.contains(&approval.id) {
+                        told.push(approval.id.clone());
+                        let _ = context.progress.send(Progress::Asking(Box::new(approval))).await;
+                    }
+                }
+            }
+        };
+        crate::wire::beside(work, relay).await
+    }
+
+    /// An agent's client can answer only for its own project.
+    pub async fn approval_task(
+        &self,
+        session: &Arc<Session>,
+        project: Project,
+        task: ApprovalTask,
+    ) -> Result<String> {
+        let (answerer, queue) = (session.answerer(project)?, &self.gate.queue);
+        let mut open = queue.open_requests();
+        open.retain(|approval| {
+            session.caller.door != Door::Mcp || approval.project == answerer.project_name()
+        });
+        match task {
+            ApprovalTask::List => json(open),
+            ApprovalTask::Answer { id, .. } | ApprovalTask::Attend { id, .. }
+                if open.iter().all(|one| one.id != id) =>
+            {
+                Err(gate::unknown(&id))
+            }
+            ApprovalTask::Answer { id, answer, via } => {
+                json(queue.answer(&answerer, &id, (answer, via), settings::write_grants)?)
+            }
+            ApprovalTask::Attend { id, holds } => {
+                queue.attend(&id, holds).await;
+                json(())
+            }
+        }
+    }
+
+    pub(super) async fn request_access(&self, context: &Context, request: RequestAccess) -> Result<Access> {
+        let reference = request.sandbox_id.clone();
+        let reach = self
+            .registry
+            .find(context, &reference)
+            .ok()
+            .and_then(|sandbox| Some(sandbox.guest.egress()?.reach()));
+        let admission = Admission { request, reach: reach.unwrap_or_default() };
+        self.in_sandbox(context, &reference, admission, |_| ready(Ok(Access { granted: true }))).await
+    }
+}

@@ -1,0 +1,55 @@
+//! What happens in one sandbox after the gate: for the audit log, and for its recording.
+
+use std::sync::Arc;
+
+use super::processes::Process;
+use super::recording::{Recorder, Step};
+use crate::api::audit::{Event, Reported};
+use crate::api::{self, SandboxId};
+use crate::gate::{Asker, Gate};
+use crate::wire::{MAX_STARTED, MAX_STARTED_LINE};
+
+pub struct Journal {
+    pub id: SandboxId,
+    /// Whoever made the sandbox.
+    pub asker: Asker,
+    pub gate: Arc<Gate>,
+    pub recorder: Option<Recorder>,
+}
+
+impl Journal {
+    pub fn note(&self, event: Event) {
+        self.gate.ledger.note(&self.asker, Some(&self.id), event);
+    }
+
+    /// The step is not even built unless it is kept.
+    pub fn record(&self, step: impl FnOnce() -> Step) {
+        self.recorder.as_ref().inspect(|recorder| recorder.add(step()));
+    }
+
+    /// `started` is the guest's word.
+    pub fn exited(&self, process: &Process, exit_code: i32, started: &[String]) {
+        let api::ProcessInfo { process_id, timed_out, duration_ms, .. } = process.describe();
+        let processes = started
+            .iter()
+            .take(MAX_STARTED)
+            .map(|line| api::abridged(line, MAX_STARTED_LINE).into())
+            .collect();
+        let reported = Reported { exit_code, processes };
+        self.note(Event::Exited {
+            call: process.call,
+            process: process_id,
+            timed_out,
+            duration_ms,
+            reported,
+        });
+        self.record(|| Step::Exit { process: process_id, exit_code });
+    }
+
+    pub fn ended(&self, cause: &str) {
+        self.gate.queue.close(&self.id);
+        let recording =
+            self.recorder.as_ref().and_then(|recorder| recorder.close(self.asker.policy.replay_days));
+        self.note(Event::Ended { cause: cause.into(), recording });
+    }
+}

@@ -1,0 +1,151 @@
+//! Running the steps. A command starts where it did and is waited for where it ended, so those that
+//! overlapped overlap again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use crate::api::{self, Code, Error, Exec, ProcessId, Progress, ReplayedStep, Result, StepOutcome};
+use crate::gate::Asker;
+use crate::service::processes::Process;
+use crate::service::recording::{Step, Timed};
+use crate::service::sandbox::{Lease, Sandbox};
+use crate::service::{Service, commands, files};
+
+/// A command that is still running, such as a server, is given up to this much of the lead that it had.
+const MAX_LEAD: Duration = Duration::from_secs(30);
+const LAST_WORDS: usize = 600;
+
+/// By the original's id.
+type Running = HashMap<ProcessId, Begun>;
+
+struct Begun {
+    /// Its place among the results.
+    index: usize,
+    /// When the original began, and when this did.
+    times: (u64, Instant),
+    process: Result<Arc<Process>>,
+}
+
+pub async fn run(
+    service: &Service,
+    asker: &Asker,
+    progress: &mpsc::Sender<Progress>,
+    sandbox: &Arc<Sandbox>,
+    steps: Vec<Timed>,
+) -> Result<Vec<ReplayedStep>> {
+    let (mut inputs, mut running, mut results) = (inputs(&steps), Running::new(), Vec::new());
+    let (gate, lease) = (&service.gate, || Lease::new(sandbox.clone()));
+    for Timed { at_ms, step } in steps {
+        if matches!(step, Step::Exec { .. } | Step::Write { .. } | Step::Signal { .. }) {
+            keep_pace(&running, at_ms).await;
+        }
+        match step {
+            Step::Exec { process, request } => {
+                let (what, input) = (String::from(&*request.command), inputs.remove(&process));
+                let _ = progress.try_send(Progress::Step {
+                    what: api::abridged(&what, 200).replace('\n', " "),
+                    done: 0,
+                    total: 0,
+                });
+                let request = Exec { sandbox_id: sandbox.id().clone().into(), ..request };
+                let start = async {
+                    commands::start((lease(), gate.admit(asker, Some(sandbox.id()), request).await?), input)
+                        .await
+                };
+                running.insert(
+                    process,
+                    Begun { index: results.len(), times: (at_ms, Instant::now()), process: start.await },
+                );
+                results.push(unjudged(what));
+            }
+            Step::Exit { process, exit_code } => {
+                if let Some(Begun { index, process, .. }) = running.remove(&process) {
+                    finish(sandbox, process, exit_code, &mut results[index]).await;
+                }
+            }
+            Step::Signal { process, signal } => {
+                if let Some(Begun { process: Ok(process), .. }) = running.get(&process) {
+                    // If it is not delivered, the command's own exit code tells.
+                    let _ = commands::signal(sandbox, process.id, signal).await;
+                }
+            }
+            Step::Write { request } => {
+                let mut result = unjudged(format!("write_file {}", request.path));
+                let write = async {
+                    files::write((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
+                };
+                write.await.err().inspect(|error| fail(&mut result, error));
+                results.push(result);
+            }
+            Step::Input { .. } | Step::Files { .. } | Step::Cut => {}
+        }
+        if let Some(cause) = sandbox.cause_of_end() {
+            return Err(Error::unavailable(format!(
+                "the replay's sandbox ended at step {}: {cause}",
+                results.len()
+            )));
+        }
+    }
+    Ok(results)
+}
+
+fn inputs(steps: &[Timed]) -> HashMap<ProcessId, Vec<u8>> {
+    let mut inputs = HashMap::<_, Vec<u8>>::new();
+    for Timed { step, .. } in steps {
+        if let Step::Input { process, base64 } = step {
+            inputs.entry(*process).or_default().extend(BASE64_STANDARD.decode(base64).unwrap_or_default());
+        }
+    }
+    inputs
+}
+
+async fn keep_pace(running: &Running, at_ms: u64) {
+    for Begun { times: (then, now), process, .. } in running.values() {
+        if let Ok(process) = process {
+            let lead = Duration::from_millis(at_ms.saturating_sub(*then)).min(MAX_LEAD);
+            let _ = tokio::time::timeout_at(*now + lead, process.ended()).await;
+        }
+    }
+}
+
+fn unjudged(what: String) -> ReplayedStep {
+    ReplayedStep { what, recorded: None, replayed: None, outcome: StepOutcome::Same, notes: Vec::new() }
+}
+
+fn fail(result: &mut ReplayedStep, error: &Error) {
+    result.outcome =
+        if error.code == Code::ApprovalPending { StepOutcome::HeldBack } else { StepOutcome::Differs };
+    result.notes.push(error.message.clone());
+}
+
+async fn finish(sandbox: &Sandbox, process: Result<Arc<Process>>, recorded: i32, result: &mut ReplayedStep) {
+    result.recorded = Some(recorded);
+    let ended = match async { commands::finish(sandbox, &*process?).await }.await {
+        Ok(ended) => ended,
+        Err(error) if recorded == commands::NEVER_STARTED && error.code == Code::NotFound => {
+            return result.replayed = Some(recorded);
+        }
+        Err(error) => return fail(result, &error),
+    };
+    result.replayed = ended.exit_code;
+    if result.replayed != result.recorded {
+        let is_held_back = ended
+            .blocked
+            .iter()
+            .any(|blocked| blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending)));
+        result.outcome = if is_held_back { StepOutcome::HeldBack } else { StepOutcome::Differs };
+        let tails = [ended.stdout, ended.stderr].map(|text| {
+            String::from_utf8_lossy(&text.as_bytes()[text.len().saturating_sub(LAST_WORDS)..])
+                .trim()
+                .to_owned()
+        });
+        let notes = ended.blocked.into_iter().map(|blocked| blocked.reason).chain(ended.notes);
+        result.notes =
+            notes.chain(tails.into_iter().filter(|tail| !tail.is_empty() && !is_held_back)).collect();
+    }
+}

@@ -1,0 +1,169 @@
+//! The files that a policy is made from, and `policy show` and `policy trust`.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Mutex;
+
+use super::{Context, Service};
+use crate::api::audit::Event;
+use crate::api::{
+    self, Caller, Digest, Error, Grant, PolicyTask, Project, ProjectFile, Result, Scope, Secret, Secrets,
+    Settings, Standing,
+};
+use crate::policy::{self, Layer, Policy};
+use crate::store::read_settings;
+use crate::threads::lock;
+
+const PROJECT_FILE: &str = ".fumehood.toml";
+/// Each overrides one key of the user's config.
+pub const VARIABLES: [(&str, &str); 2] = [("FUMEHOOD_RUNTIME", "runtime"), ("FUMEHOOD_PROFILE", "profile")];
+
+/// For each project, the content of its file that the user has trusted.
+pub type Trust = Mutex<HashMap<String, Digest>>;
+
+/// As they were at one moment.
+#[derive(PartialEq)]
+pub struct Files {
+    managed: Option<Vec<u8>>,
+    user: Option<Vec<u8>>,
+    project: Option<Vec<u8>>,
+    trusted: Option<Digest>,
+}
+
+impl Files {
+    pub fn read(caller: &Caller, project: &Project, trust: &Trust) -> Result<Self> {
+        let own = project.folder.join(PROJECT_FILE);
+        // An error would quote whatever file of the user's it led to.
+        if own.is_symlink() {
+            return Err(Error::invalid(format!(
+                "{} is a link. The user must put the file itself there",
+                own.display()
+            )));
+        }
+        Ok(Self {
+            managed: read(&caller.managed, false)?,
+            user: read(&caller.config, caller.config_required)?,
+            project: if project.folder.is_dir() { read(&own, false)? } else { None },
+            trusted: lock(trust).get(&*project.folder.to_string_lossy()).cloned(),
+        })
+    }
+
+    pub fn policy(&self, caller: &Caller, project: &Project) -> Result<Policy> {
+        let mut layers = Vec::from_iter(layer(Scope::Managed, &caller.managed, &self.managed)?);
+        for (variable, key) in VARIABLES {
+            if let Some(value) = caller.variable(variable) {
+                let text = format!("{key} = {}", toml::Value::from(value));
+                layers.push(Layer::parse(Scope::Environment, variable, text.as_bytes())?);
+            }
+        }
+        layers.extend(layer(Scope::User, &caller.config, &self.user)?);
+        let is_trusted = self.project.as_deref().map(Digest::of) == self.trusted;
+        let own = layer(Scope::Project, &project.folder.join(PROJECT_FILE), &self.project)?;
+        layers.extend(own.map(|layer| layer.trusted(is_trusted)));
+        policy::merge(&caller.config, layers)
+    }
+}
+
+fn layer(scope: Scope, path: &Path, bytes: &Option<Vec<u8>>) -> Result<Option<Layer>> {
+    bytes.as_ref().map(|bytes| Layer::parse(scope, &path.to_string_lossy(), bytes)).transpose()
+}
+
+fn read(path: &Path, is_required: bool) -> Result<Option<Vec<u8>>> {
+    // A link that leads nowhere is a config gone missing, not the lack of one.
+    let is_broken_link = || path.ancestors().any(|part| part.is_symlink() && !part.exists());
+    match read_settings(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !is_required && !is_broken_link() => {
+            Ok(None)
+        }
+        text => text.map(Some).map_err(|error| {
+            Error::invalid(format!(
+                "cannot read the config file {}: {error}. The user must correct that",
+                path.display()
+            ))
+        }),
+    }
+}
+
+/// For the client's own process: the values of the variables that its credentials name.
+pub fn secrets(caller: &Caller) -> Secrets {
+    let layers = [(Scope::Managed, &caller.managed), (Scope::User, &caller.config)]
+        .map(|(scope, path)| layer(scope, path, &read(path, false).ok()?).ok()?);
+    let names = layers.iter().flatten().flat_map(Layer::secret_variables);
+    names.filter_map(|name| Some((name.into(), Secret::new(std::env::var(name).ok()?)))).collect()
+}
+
+/// Adds to the user's config in one step. If that is a link, it stays one.
+pub fn write_grants(config: &Path, grants: &[Grant]) -> Result<()> {
+    let amended =
+        policy::with_grants(&config.to_string_lossy(), &read(config, false)?.unwrap_or_default(), grants)?;
+    let write = || {
+        let target = config.canonicalize().unwrap_or_else(|_| config.into());
+        let folder = target.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        if let Ok(old) = fs::metadata(&target) {
+            if !old.is_file() || old.permissions().readonly() {
+                return Err(io::Error::other("it is not a file that may be changed"));
+            }
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        file.write_all(amended.as_bytes())?;
+        file.as_file().sync_all()?;
+        io::Result::Ok(file.persist(target).map(drop)?)
+    };
+    write().map_err(|error| {
+        Error::unavailable(format!(
+            "cannot write to {}: {error}. Mend that, or approve it for less than always",
+            config.display()
+        ))
+    })
+}
+
+/// If the project's file asks for something that it does not get.
+pub fn distrust_warning(context: &Context) -> Option<String> {
+    let ignored = context.policy.settings.iter().filter(|setting| setting.standing == Standing::Untrusted);
+    let mut keys: Vec<_> = ignored.map(|setting| setting.key.as_str()).collect();
+    keys.dedup();
+    (!keys.is_empty()).then(|| {
+        format!(
+            "{PROJECT_FILE} is not trusted, so it loosens nothing, and this has no effect: {}. The user can run `{} policy trust --project {}`",
+            keys.join(", "),
+            context.caller().invocation,
+            api::shell_word(&context.project_name())
+        )
+    })
+}
+
+impl Service {
+    pub fn policy_task(&self, context: &Context, task: PolicyTask) -> Result<Settings> {
+        context.insist_on_user()?;
+        let (caller, project) = (context.caller(), &context.project);
+        let mut files = Files::read(caller, project, &self.trust)?;
+        let digest = files.project.as_deref().map(Digest::of);
+        if let PolicyTask::Trust(wanted) = task {
+            if wanted.is_some() && wanted != digest {
+                return Err(Error::conflict(format!(
+                    "{PROJECT_FILE} has changed since it was shown. Look at it again"
+                )));
+            }
+            self.gate.ledger.record(
+                context,
+                None,
+                Event::Trusted { digest: wanted.clone(), by: context.person() },
+            )?;
+            self.gate.ledger.sync()?;
+            self.store.trust(&context.project_name(), wanted.as_ref())?;
+            *lock(&self.trust) = self.store.trusted()?;
+            files.trusted = wanted;
+        }
+        let path = project.folder.join(PROJECT_FILE).to_string_lossy().into_owned();
+        let project_file = digest.map(|digest| ProjectFile {
+            is_trusted: files.trusted.as_ref() == Some(&digest),
+            digest,
+            path,
+        });
+        Ok(Settings { settings: files.policy(caller, project)?.settings, project_file })
+    }
+}
