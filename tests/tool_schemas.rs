@@ -1,4 +1,4 @@
-//! `tool-schemas/` is generated from the types. `UPDATE_SCHEMAS=1 cargo test --test tool_schemas` rewrites it.
+//! The published schemas are generated from the types. `UPDATE_SCHEMAS=1 cargo test --test tool_schemas` rewrites them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -25,6 +25,16 @@ fn the_published_schemas_match_the_types() {
         published == generated,
         "tool-schemas/ has drifted; run: UPDATE_SCHEMAS=1 cargo test --test tool_schemas"
     );
+}
+
+#[test]
+fn the_published_config_schema_matches_the_keys() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/config.schema.json");
+    let generated = serde_json::to_string_pretty(&fumehood::policy::schema()).unwrap() + "\n";
+    if std::env::var_os("UPDATE_SCHEMAS").is_some() {
+        fs::write(&path, &generated).unwrap();
+    }
+    assert!(fs::read_to_string(path).unwrap() == generated, "it has drifted; run with UPDATE_SCHEMAS=1");
 }
 
 #[test]

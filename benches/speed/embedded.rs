@@ -1,7 +1,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::{Client, Race, run, verdict};
+use serde_json::json;
+
+use crate::{Client, Race, WARM_UP, run, timed, verdict};
 
 const IDLE_SANDBOXES: usize = 20;
 const BWRAP: &str = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc true";
@@ -10,6 +12,8 @@ pub fn measure() {
     let mut client = Client::start("runtime = 'embedded'");
     Race::of_creates(200, &mut client, || run(BWRAP), || {}).report("create and first exec", "bwrap", 4.0);
     Race::of_execs(1000, &mut client, "bash -c true").report("a further exec", "bash -c true", 2.0);
+
+    rules();
 
     let (daemon_before, _) = memory(client.state.path());
     for count in 1..=IDLE_SANDBOXES {
@@ -21,6 +25,29 @@ pub fn measure() {
             println!("    against a target of 3 MiB: {}", verdict(each <= 3.0));
         }
     }
+}
+
+/// Both sides write the audit log, which cannot be turned off. The shell line is one that the rules must parse.
+fn rules() {
+    let rule = |number: usize| match number % 4 {
+        0 => format!("{{ command = 'tool{number} apply*', action = 'deny' }}"),
+        1 => format!("{{ command = '* --flag{number} *', action = 'ask' }}"),
+        2 => format!("{{ path = 'folder{number}/**', action = 'deny' }}"),
+        _ => format!("{{ host = 'host{number}.test', method = 'DELETE', action = 'deny' }}"),
+    };
+    let rules = Vec::from_iter((0..1000).map(rule)).join(",\n");
+    let mut sides = [format!("rules = [{rules}]"), "audit.replay_days = 0".into()].map(|config| {
+        let mut client = Client::start(&format!("runtime = 'embedded'\n{config}"));
+        (client.create_and_exec(), client)
+    });
+    let mut race = Race::default();
+    for _ in 0..WARM_UP + 1000 {
+        for ((sandbox, client), times) in sides.iter_mut().zip([&mut race.ours, &mut race.theirs]) {
+            let exec = json!({"sandbox_id": sandbox, "command": "cd /tmp && A=b true --some 'more words'"});
+            timed(times, || client.call("exec", exec));
+        }
+    }
+    race.report("an exec under 1,000 rules", "no rules", 1.2);
 }
 
 fn field(pid: &str, file: &str, name: &str) -> Option<String> {

@@ -183,6 +183,16 @@ impl<'a> Sandbox<'a> {
         self.call("exec", json!({"command": command}))
     }
 
+    /// Starts a command, to be given to [`Self::finish`].
+    pub fn begin(&self, command: &str) -> u64 {
+        self.mcp.begin_call("exec", self.with(json!({"command": command})))
+    }
+
+    #[track_caller]
+    pub fn finish(&self, call: u64) -> Value {
+        self.mcp.finish_call(call).unwrap()
+    }
+
     /// The output of a command that must succeed.
     #[track_caller]
     pub fn sh(&self, command: &str) -> String {

@@ -1,6 +1,7 @@
 //! A scratch world for each test, and a real MCP conversation with the real binary in it.
 
 mod engine;
+mod git_server;
 mod mcp;
 mod registry;
 mod site;
@@ -48,11 +49,16 @@ pub enum Need {
     Npm,
     Go,
     Java,
+    Twine,
     Ssh,
     /// A Rust toolchain that this user can read.
     Cargo,
     /// The official Python client, and an unpacked project that we did not write.
     PythonClient,
+    /// Node, and the official TypeScript clients of both revisions.
+    NodeClients,
+    /// `dbus-daemon`, `dbus-monitor` and `notify-send`.
+    Desktop,
     /// `docker-registry`, `htpasswd` and a static `busybox`, from which a test makes and serves its own images.
     Registry,
     /// The engine in `FUMEHOOD_TEST_DOCKER`.
@@ -104,7 +110,10 @@ impl Target {
             (Need::Npm, has("npm")),
             (Need::Go, has("go")),
             (Need::Java, has("javac")),
+            (Need::Twine, has("twine")),
             (Need::Ssh, has("ssh")),
+            (Need::NodeClients, setting("NODE_MODULES").is_some()),
+            (Need::Desktop, is_installed(&["dbus-daemon", "dbus-monitor", "notify-send"])),
             (Need::Cargo, rust_toolchain().is_some()),
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
             (Need::Registry, Registry::is_installed()),
@@ -113,6 +122,10 @@ impl Target {
         ];
         findings.into_iter().filter_map(|(need, is_met)| is_met.then_some(need)).collect()
     }
+}
+
+fn is_installed(programs: &[&str]) -> bool {
+    programs.iter().all(|program| Path::new("/usr/bin").join(program).exists())
 }
 
 /// A path from `FUMEHOOD_TEST_<name>`.

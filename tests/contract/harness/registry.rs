@@ -83,7 +83,7 @@ pub struct Registry {
 
 impl Registry {
     pub fn is_installed() -> bool {
-        [BUSYBOX, "/usr/bin/docker-registry", "/usr/bin/htpasswd"].iter().all(|path| Path::new(path).exists())
+        Path::new(BUSYBOX).exists() && super::is_installed(&["docker-registry", "htpasswd"])
     }
 
     /// Starts one, and has the world's config allow all its images.

@@ -36,7 +36,8 @@ pub struct Site {
 }
 
 struct State {
-    /// Served under `/files`, and under `/private` to those who send [`Site::TOKEN`].
+    /// Served under `/files`, and under `/private` to those who send [`Site::TOKEN`]. Its
+    /// repositories are under `/git`, where a push needs that token too.
     folder: PathBuf,
     https: u16,
     seen: Mutex<Vec<Value>>,
@@ -170,12 +171,13 @@ impl State {
         let seen = json!({
             "method": head.method.as_str(), "uri": head.uri.to_string(), "path": path, "version": format!("{:?}", head.version),
             "headers": headers, "size": body.len(),
+            "text": (first_part(path) == "hook").then(|| String::from_utf8_lossy(&body)),
         });
         self.seen.lock().unwrap().push(seen.clone());
         let login = seen["headers"]["authorization"].as_str().unwrap_or_default().to_owned();
         let (response, whole) = (Response::builder(), |bytes: Vec<u8>| Full::from(bytes).boxed_unsync());
-        let (first, rest) =
-            path.trim_start_matches('/').split_once('/').unwrap_or((path.trim_start_matches('/'), ""));
+        let first = first_part(path);
+        let rest = path.trim_start_matches('/')[first.len()..].trim_start_matches('/');
         let response = match first {
             _ if head.method == "CONNECT" => {
                 tokio::spawn(async move {
@@ -212,7 +214,10 @@ impl State {
                     .header(header::CONTENT_ENCODING, query)
                     .body(whole(encoder.write_all(login.as_bytes()).and(encoder.finish()).unwrap()))
             }
-            "private" if !holds_token(&login) => response
+            "git" if holds_token(&login) || !head.uri.to_string().contains("receive-pack") => {
+                return Ok(super::git_server::answer(&self.folder, rest, &head, body).await.map(whole));
+            }
+            "git" | "private" if !holds_token(&login) => response
                 .status(401)
                 .header(header::WWW_AUTHENTICATE, "Basic realm=test")
                 .body(whole(Vec::new())),
@@ -238,6 +243,10 @@ impl State {
         };
         Ok(response.unwrap())
     }
+}
+
+fn first_part(path: &str) -> &str {
+    path.trim_start_matches('/').split('/').next().unwrap_or_default()
 }
 
 fn holds_token(login: &str) -> bool {

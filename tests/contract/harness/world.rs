@@ -5,7 +5,7 @@ use std::process::{Command, Output, Stdio};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::{Mcp, Target, binary, docker, setting};
+use super::{Mcp, Target, binary, docker, eventually, setting, text};
 
 /// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
 pub struct World {
@@ -50,12 +50,19 @@ impl World {
         let mut command = Command::new(program);
         command.env_clear().env("HOME", &self.home).env("PATH", "/usr/local/bin:/usr/bin:/bin");
         command.env("FUMEHOOD_RUNTIME", self.target.runtime).current_dir(&self.project).stdin(Stdio::null());
-        // Never the engine of whoever runs the tests.
+        // Never the engine, the desktop or the managed config of whoever runs the tests.
+        command.env("DBUS_SESSION_BUS_ADDRESS", format!("unix:path={}", self.bus().display()));
+        command.env("FUMEHOOD_MANAGED", self.home.join("managed.toml"));
         let engine = setting("DOCKER").unwrap_or_else(|| self.home.join("no-engine"));
         command
             .env("DOCKER_HOST", format!("unix://{}", engine.display()))
             .env("FUMEHOOD_IMAGES", &self.library);
         command
+    }
+
+    /// Where its desktop's message bus would listen.
+    pub fn bus(&self) -> PathBuf {
+        self.home.with_file_name("bus")
     }
 
     pub fn fumehood(&self) -> Command {
@@ -91,6 +98,42 @@ impl World {
         log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
+    #[track_caller]
+    pub fn cli_json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_slice(&self.cli(&[arguments, &["--json"]].concat()).stdout).unwrap()
+    }
+
+    /// All that a Fumehood command says, which must fail.
+    #[track_caller]
+    pub fn complaint(&self, arguments: &[&str]) -> String {
+        let output = self.cli(arguments);
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    }
+
+    pub fn requests(&self) -> Vec<Value> {
+        serde_json::from_value(self.cli_json(&["approvals"])).unwrap()
+    }
+
+    /// Waits for the one request for approval.
+    #[track_caller]
+    pub fn request(&self) -> Value {
+        eventually("a request is raised", || !self.requests().is_empty());
+        let [request] = self.requests().try_into().expect("there is one request");
+        request
+    }
+
+    /// Answers it with these words of the command line, and returns what the user is shown.
+    #[track_caller]
+    pub fn answer(&self, words: &str) -> String {
+        let request = self.request();
+        self.cli_ok(&Vec::from_iter(words.split(' ').chain([text(&request["id"])])))
+    }
+
+    pub fn events(&self, kind: &str) -> Vec<Value> {
+        self.audit().into_iter().filter(|record| record["event"] == kind).collect()
+    }
+
     pub fn daemon(&self) -> Option<Pid> {
         let command_line = format!("fumehood\0daemon\0{}\0", self.state.display());
         let is_ours = |pid: &Pid| {
@@ -113,12 +156,22 @@ impl World {
     }
 
     /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups, or a container.
+    /// Its recording is meant to stay.
     pub fn traces_of(&self, id: &str) -> Vec<String> {
         let mut traces = Vec::new();
         for folder in [&self.state, Path::new("/sys/fs/cgroup")] {
             let found = Command::new("find")
                 .arg(folder)
-                .args(["-name", &format!("*{id}*"), "-prune"])
+                .args([
+                    "-name",
+                    "recordings",
+                    "-prune",
+                    "-o",
+                    "-name",
+                    &format!("*{id}*"),
+                    "-prune",
+                    "-print",
+                ])
                 .output()
                 .unwrap();
             traces.extend(String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned));

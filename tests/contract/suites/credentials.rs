@@ -21,7 +21,7 @@ fn last_login(site: &Site) -> serde_json::Value {
 }
 
 fn the_secret_arrives_and_is_nowhere_else(world: &World) {
-    let (site, mcp) = open(world, "from_env = 'API_TOKEN'");
+    let (site, mcp) = open(world, "from_env = 'API_TOKEN'\nmethods = ['GET', 'POST']");
     let sandbox = mcp.sandbox();
     let bearer = format!("Bearer {}", Site::TOKEN);
     let mut shown = String::new();
@@ -107,7 +107,7 @@ fn a_foreign_credential_is_not_let_through(world: &World) {
 fn files_and_commands_are_read_again_and_a_secret_file_is_never_copied(world: &World) {
     for source in ["from_file = '~/project/key'", "from_command = 'cat project/key'"] {
         world.write("key", "first-CANARY\n");
-        let (site, mcp) = open(world, source);
+        let (site, mcp) = open(world, &format!("{source}\nmethods = 'POST'"));
         let (sandbox, get) = (
             mcp.create(json!({"workspace": "."})),
             site.fill(&format!("curl -s {API}/back -d first-CANARY")),

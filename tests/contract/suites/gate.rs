@@ -16,7 +16,14 @@ fn a_rule_binds_the_very_next_call_and_gives_its_reason(world: &World) {
         sandbox.refusal("denied", "exec", json!({"command": "true && touch denied"})),
         "not today"
     );
-    assert_mentions!(sandbox.refusal("denied", "exec", json!({"command": "touch asked"})), "approval");
+    for dodge in [
+        "echo | /usr/bin/touch denied",
+        "env A=b sh -c 'cd . && t\"ou\"ch  denied'",
+        "x=$(nice touch denied)",
+    ] {
+        sandbox.refusal("denied", "exec", json!({"command": dodge}));
+    }
+    sandbox.refusal("approval_pending", "exec", json!({"command": "touch asked"}));
     sandbox.refusal("denied", "write_file", json!({"path": "a/../b.lock", "content": ""}));
     assert_mentions!(
         String::from_utf8_lossy(&world.cli(&["exec", &sandbox.id, "--", "touch", "denied"]).stderr),
@@ -38,6 +45,7 @@ fn every_tool_passes_the_gate(world: &World) {
         ("destroy", sandbox.with(json!({}))),
         ("list", json!({})),
         ("expose", sandbox.with(json!({"port": 80}))),
+        ("request_access", sandbox.with(json!({"host": "a.test", "reason": "none"}))),
     ];
     assert_eq!(
         mcp.request("tools/list", json!({}))["result"]["tools"].as_array().unwrap().len(),
@@ -49,25 +57,6 @@ fn every_tool_passes_the_gate(world: &World) {
         let record = world.audit().pop().unwrap();
         assert_eq!([&record["tool"], &record["decision"]], [tool, "deny"]);
     }
-}
-
-fn the_audit_log_has_each_act_and_no_content(world: &World) {
-    let mcp = world.mcp();
-    let sandbox = mcp.create(json!({"name": "n", "env": {"TOKEN": "CANARY"}}));
-    mcp.call("exec", json!({"sandbox_id": "n", "command": "cat", "stdin": "CANARY"}));
-    sandbox.call("write_file", json!({"path": "f", "content": "CANARY"}));
-    sandbox.call("destroy", json!({}));
-    let records = world.audit();
-    let events: Vec<_> =
-        records.iter().map(|record| record.get("tool").unwrap_or(&record["event"])).collect();
-    assert_eq!(events, ["create", "exec", "write_file", "destroy", "ended"]);
-    assert!(records.iter().all(|record| record["v"] == 1 && record["sandbox_id"] == sandbox.id));
-    assert_eq!(
-        [&records[1]["arguments"]["command"], &records[2]["arguments"]["path"]],
-        ["cat", "/workspace/f"]
-    );
-    assert!(!json!(records).to_string().contains("CANARY"));
-    assert_eq!(world.sh(&format!("stat -c %a {}", world.state.display())), "700\n");
 }
 
 fn a_broken_config_refuses_until_it_is_mended(world: &World) {
@@ -128,7 +117,6 @@ fn a_config_that_is_not_really_there_is_never_taken_as_empty(world: &World) {
 cases! {
     a_rule_binds_the_very_next_call_and_gives_its_reason,
     every_tool_passes_the_gate,
-    the_audit_log_has_each_act_and_no_content,
     a_broken_config_refuses_until_it_is_mended,
     isolation_is_never_weaker_than_was_asked,
     another_projects_agent_finds_nothing_and_the_user_finds_all,

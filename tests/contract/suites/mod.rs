@@ -1,7 +1,10 @@
+mod approvals;
+mod audit;
 mod cli;
 mod commands;
 mod credentials;
 mod docker;
+mod elicitation;
 mod embedded;
 mod engine;
 mod expose;
@@ -12,10 +15,14 @@ mod life_cycle;
 mod limits;
 mod linux;
 mod network;
+mod outward;
 mod protocol;
 mod pulls;
+mod pushes;
 mod real_client;
 mod registries;
+mod replay;
+mod scopes;
 mod setup;
 mod snapshots;
 mod system;
@@ -47,8 +54,9 @@ macro_rules! suites {
 
 pub const ALL: &[Suite] = suites! {
     everywhere, false: [commands, files, life_cycle, limits, linux, real_client, snapshots, walls, workspace];
-    everywhere, false: [credentials, expose, network, setup];
+    everywhere, false: [credentials, expose, network, pushes, replay, setup];
     on_host_template, false: [cli, gate, protocol, embedded, registries];
+    on_host_template, false: [approvals, audit, elicitation, outward, scopes];
     on_an_image, false: [system];
     on_an_image, true: [images];
     on_embedded_image, true: [pulls, templates];

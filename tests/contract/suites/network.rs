@@ -263,10 +263,8 @@ fn allow_hosts_narrows_and_cannot_widen(world: &World) {
     let (site, mcp) =
         open(world, "network.allow = ['*.example.test:{http}']\nnetwork.setup_allow = ['@npm']");
     for wider in ["*.test:{http}", "a.example.test", "@npm"] {
-        assert_mentions!(
-            mcp.refusal("denied", "create", json!({"allow_hosts": [site.fill(wider)]})),
-            "network.allow"
-        );
+        let wider = site.fill(wider);
+        assert_mentions!(mcp.refusal("approval_pending", "create", json!({"allow_hosts": [wider]})), &wider);
     }
     mcp.refusal("invalid_argument", "create", json!({"allow_hosts": ["http://a.example.test/"]}));
     let get = |host: &str| format!("curl -sf http://{host}.example.test:{}", site.http);

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use crate::harness::{Mcp, World, text};
 use crate::{assert_mentions, cases};
 
-fn meta_of_2026(capabilities: Value) -> Value {
+pub fn meta_of_2026(capabilities: Value) -> Value {
     json!({
         "io.modelcontextprotocol/protocolVersion": "2026-07-28",
         "io.modelcontextprotocol/clientInfo": {"name": "contract", "version": "1"},
@@ -40,7 +40,7 @@ fn the_clients_roots_are_its_project_in_both_revisions(world: &World) {
     mcp.send(json!({"jsonrpc": "2.0", "id": question["id"], "result": roots}));
     let id = &mcp.finish_call(call).unwrap()["sandbox_id"];
     assert_eq!(mcp.call("read_file", json!({"sandbox_id": id, "path": "file"}))["content"], "in the root");
-    mcp.refusal("denied", "create", json!({"workspace": world.project}));
+    mcp.refusal("approval_pending", "create", json!({"workspace": world.project}));
 
     let modern = Mcp::spawn(world.fumehood().arg("mcp"));
     let mut params = json!({"name": "list", "_meta": meta_of_2026(json!({"roots": {}}))});

@@ -17,14 +17,20 @@ fn kept_files(world: &World) -> String {
     world.sh(&format!("find {} ! -type d ! -name lock 2>/dev/null; true", world.library.display()))
 }
 
-fn a_name_that_is_not_allowed_reaches_no_registry(world: &World) {
+fn a_name_reaches_no_registry_until_it_is_allowed(world: &World) {
     let registry = Registry::start(world);
     world.configure(&format!("[images]\nallow = ['{}/team/*']", registry.host));
     let image = format!("{}/stolen-data:1", registry.host);
-    assert_mentions!(world.mcp().refusal("denied", "create", json!({"template": image})), "images.allow");
-    assert!(!world.cli(&["template", "pull", &image]).status.success());
+    assert_mentions!(world.mcp().refusal("approval_pending", "create", json!({"template": image})), &image);
+    world.answer("deny");
+    world.complaint(&["template", "pull", &image]);
     assert!(!registry.log().contains("/v2"), "{}", registry.log());
-    assert!(world.audit().iter().all(|record| record["decision"] == "deny"));
+    world.answer("deny");
+
+    let ((image, _), mcp) = (registry.add("other:1", &Image::marked("approved")), world.mcp());
+    mcp.refusal("approval_pending", "create", json!({"template": image}));
+    world.answer("approve --always");
+    assert_eq!([mark(&mcp, &image), mark(&mcp, &image)], ["approved"; 2]);
 }
 
 fn an_image_stays_pinned_until_the_user_pulls_again(world: &World) {
@@ -148,7 +154,7 @@ fn the_built_in_templates_come_through_a_mirror(world: &World) {
 }
 
 cases! {
-    a_name_that_is_not_allowed_reaches_no_registry [Registry],
+    a_name_reaches_no_registry_until_it_is_allowed [Registry],
     an_image_stays_pinned_until_the_user_pulls_again [Registry],
     an_unknown_image_is_not_found [Registry],
     content_with_a_wrong_digest_is_refused [Registry],

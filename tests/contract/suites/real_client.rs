@@ -1,7 +1,8 @@
 //! The whole story, told by the official Python client on a project that we did not write.
 
-use crate::cases;
-use crate::harness::{World, binary, eventually, setting};
+use super::pushes::{self, URL};
+use crate::harness::{Site, World, binary, eventually, setting};
+use crate::{assert_mentions, cases};
 
 fn tell(world: &World, mode: &str) {
     let story = world.write("../story.py", include_str!("../../clients/story.py"));
@@ -28,7 +29,44 @@ fn tests_pass_break_and_are_restored_in_2026(world: &World) {
     tell(world, "2026-07-28");
 }
 
+fn work(world: &World, mode: &str) {
+    let (site, task) =
+        (pushes::remote(world, ""), world.write("../task.py", include_str!("../../clients/task.py")));
+    world.sh(&format!(
+        "cp -R '{}'/. .; git add -A; git commit -qm idna",
+        setting("PROJECT").unwrap().display()
+    ));
+    let mut python = world.command(setting("PYTHON").unwrap());
+    python
+        .arg(task)
+        .arg(binary())
+        .args([mode, &site.fill(URL), "../site/r.git"])
+        .env("API_TOKEN", Site::TOKEN);
+    let output = python.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    assert_eq!(world.sh("git -C ../site/r.git log -1 --format=%s topic"), "Test case 11\n");
+    assert_mentions!(world.cli_ok(&["audit", "verify"]), "is whole");
+    world.sh("git -C ../site/r.git branch -qD topic");
+    let replayed = world.fumehood().arg("replay").env("API_TOKEN", Site::TOKEN).output().unwrap();
+    assert_mentions!(
+        String::from_utf8_lossy(&replayed.stdout),
+        "agrees: 38 steps are the same, 0 differ, 1 need"
+    );
+    assert_eq!((world.events("approval_requested").len(), pushes::refs(world)), (1, String::new()));
+}
+
+fn fifty_steps_ask_nothing_and_the_push_asks_once_in_2025(world: &World) {
+    work(world, "legacy");
+}
+
+fn fifty_steps_ask_nothing_and_the_push_asks_once_in_2026(world: &World) {
+    work(world, "2026-07-28");
+}
+
 cases! {
+    fifty_steps_ask_nothing_and_the_push_asks_once_in_2025 [PythonClient, Python, Git],
+    fifty_steps_ask_nothing_and_the_push_asks_once_in_2026 [PythonClient, Python, Git],
     tests_pass_break_and_are_restored_in_2025 [PythonClient, Python],
     tests_pass_break_and_are_restored_in_2026 [PythonClient, Python],
 }

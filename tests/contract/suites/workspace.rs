@@ -128,9 +128,10 @@ fn only_the_project_and_the_users_roots_may_be_copied(world: &World) {
     world.configure("[workspace]\nroots = ['~/code', '~/.ssh', '/']");
     let mcp = world.mcp();
     mcp.create(json!({"workspace": "~/code/app"}));
-    for folder in
-        ["../other", "link", "../missing", "/", "~", "..", "~/.ssh", "/etc", world.state.to_str().unwrap()]
-    {
+    for folder in ["../other", "link", "../missing"] {
+        mcp.refusal("approval_pending", "create", json!({"workspace": folder}));
+    }
+    for folder in ["/", "~", "..", "~/.ssh", "/etc", world.state.to_str().unwrap()] {
         mcp.refusal("denied", "create", json!({"workspace": folder}));
     }
     for folder in ["missing", "file"] {
@@ -138,7 +139,7 @@ fn only_the_project_and_the_users_roots_may_be_copied(world: &World) {
     }
     let at_home = Mcp::start(world.fumehood().arg("mcp").current_dir(&world.home));
     at_home.refusal("denied", "create", json!({"workspace": "."}));
-    assert_mentions!(at_home.refusal("denied", "create", json!({"workspace": "project"})), "workspace.roots");
+    at_home.refusal("approval_pending", "create", json!({"workspace": "project"}));
 }
 
 fn fumehoods_own_files_are_never_part_of_a_workspace(world: &World) {
