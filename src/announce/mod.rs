@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+pub use self::webhook::key;
 use crate::api::audit::Event;
 use crate::gate::{Asker, Ledger, Listener, Written};
 

@@ -42,7 +42,7 @@ pub async fn post(asker: &Asker, hook: &Webhook, body: &[u8]) -> Result<(), Stri
     Err(failure)
 }
 
-fn key(asker: &Asker, hook: &Webhook) -> Result<hmac::Key, String> {
+pub fn key(asker: &Asker, hook: &Webhook) -> Result<hmac::Key, String> {
     let path = asker.caller().expand(&hook.secret_file.0);
     let text = crate::store::read_settings(&path)
         .map_err(|error| format!("cannot read {}: {error}", path.display()))?;

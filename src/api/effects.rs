@@ -86,6 +86,7 @@ pub enum Payload {
         size: u64,
         digest: Digest,
         beginning: Option<String>,
+        is_cut: bool,
     },
     /// Too long or too slow to be read before it is sent.
     Stream,
@@ -169,7 +170,9 @@ impl Effect {
             Self::Push { refs, options, .. } => {
                 [listed(refs, RefUpdate::to_string), each("option", options)].concat()
             }
-            Self::Upload { ecosystem: Ecosystem::Oci, .. } => vec!["any layers, and then one tag".into()],
+            Self::Upload { ecosystem: Ecosystem::Oci, .. } => {
+                vec!["any layers, and then one tag of its choice".into()]
+            }
             Self::Upload { files, body, .. } => [each("file", files), Payload::lines(body)].concat(),
             Self::Request { query, credentials, body, .. } => [
                 each("query", query.as_slice()),
@@ -257,8 +260,8 @@ impl Payload {
             None => Vec::new(),
             Some(Self::Stream) => vec!["its content is a stream, which cannot be shown".into()],
             Some(Self::Whole { size, beginning: None, .. }) => vec![format!("{size} bytes")],
-            Some(Self::Whole { size, beginning: Some(text), .. }) => {
-                let part = if (text.len() as u64) < *size { ", beginning" } else { ":" };
+            Some(Self::Whole { size, beginning: Some(text), is_cut, .. }) => {
+                let part = if *is_cut { ", beginning" } else { ":" };
                 vec![format!("{size} bytes{part} {}", quoted(text))]
             }
         }

@@ -7,7 +7,7 @@ use super::SandboxId;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Replayed {
     pub sandbox_id: SandboxId,
-    /// No step and no file differs.
+    /// Some step was compared, and no step and no file differs.
     pub is_same: bool,
     pub steps: Vec<ReplayedStep>,
     /// `None` if the original's last files are not known.
@@ -33,8 +33,10 @@ pub struct ReplayedStep {
 pub enum StepOutcome {
     Same,
     Differs,
-    /// It differs, having tried something that needs approval, which a replay never has.
+    /// It differs, and then or now it tried something that needs approval, which a replay never has.
     HeldBack,
+    /// The original ended with its sandbox, so there is nothing to compare.
+    Unfinished,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

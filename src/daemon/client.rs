@@ -132,7 +132,7 @@ impl Client {
         project: &Project,
         request: Exec,
         mut input: impl AsyncFnMut() -> Option<Vec<u8>>,
-        mut output: impl FnMut(Output) -> Result<()>,
+        mut output: impl AsyncFnMut(Output) -> Result<()>,
         mut watch: impl FnMut(Progress),
     ) -> Result<CommandResult> {
         let mut channel = self.begin(project, Task::Attach(request), self.patience).await?;
@@ -145,8 +145,8 @@ impl Client {
         let relay = async {
             loop {
                 match channel.rx.receive().await.map_err(|_| self.lost())? {
-                    Event::Stdout(bytes) => output(Output::Stdout(bytes.into_vec()))?,
-                    Event::Stderr(bytes) => output(Output::Stderr(bytes.into_vec()))?,
+                    Event::Stdout(bytes) => output(Output::Stdout(bytes.into_vec())).await?,
+                    Event::Stderr(bytes) => output(Output::Stderr(bytes.into_vec())).await?,
                     Event::Progress(progress) => watch(parse(&progress)?),
                     Event::Done(result) => return parse(&result?),
                 }

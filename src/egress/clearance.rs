@@ -1,6 +1,7 @@
 //! The proxy at the gate: putting each attempt to it, and keeping its refusals for the next result.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::Request;
@@ -62,19 +63,30 @@ impl Egress {
     }
 
     pub(super) async fn admit(&self, mut act: Outbound) -> Result<Permit<Outbound>> {
-        let attempt = act.attempt.clone();
+        let (attempt, is_outward) = (act.attempt.clone(), act.is_outward);
         let admit = async {
             let asker = self.asker.afresh()?;
             act.objection = act.objection.take().or_else(|| self.check_sent(&asker.policy).err());
             self.gate.admit(&asker, Some(&self.id), act).await
         };
         let admitted = admit.await;
+        let is_referred = match &admitted {
+            Ok(permit) => permit.is_approved || self.needs_grant(permit),
+            Err(refusal) => is_outward || refusal.code == Code::ApprovalPending,
+        };
+        self.referred.fetch_add(is_referred.into(), Ordering::Relaxed);
         if let Err(refusal) = &admitted {
             self.note(&attempt, refusal);
             let _turn = self.refusals.lock().await;
             tokio::time::sleep(REFUSAL_PAUSE).await;
         }
         admitted
+    }
+
+    fn needs_grant(&self, Outbound { reach, attempt, .. }: &Outbound) -> bool {
+        let ungranted = || network::Reach { granted: Vec::new(), ..network::Reach::clone(reach) };
+        !reach.granted.is_empty()
+            && self.policy().is_ok_and(|policy| policy.judge(&ungranted(), attempt).is_err())
     }
 
     /// For a name or a connection whose use is not known yet. Nothing leaves, so only a refusal is recorded.

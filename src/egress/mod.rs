@@ -77,6 +77,8 @@ pub struct Egress {
     held: Arc<Semaphore>,
     sent: AtomicU64,
     traffic: Traffic,
+    /// Attempts whose fate was the user's to decide.
+    referred: AtomicU64,
     blocked: Mutex<Vec<Blocked>>,
     refusals: tokio::sync::Mutex<()>,
     tasks: Tasks,
@@ -97,6 +99,7 @@ impl Egress {
             held: Arc::new(Semaphore::new(outward::MAX_HELD)),
             sent: AtomicU64::new(0),
             traffic: Traffic::default(),
+            referred: AtomicU64::new(0),
             blocked: Mutex::default(),
             refusals: tokio::sync::Mutex::default(),
             id,
@@ -118,6 +121,10 @@ impl Egress {
             Arc::make_mut(&mut reach).granted.push(host);
         }
         reach
+    }
+
+    pub fn referred(&self) -> u64 {
+        self.referred.load(Ordering::Relaxed)
     }
 
     fn check_sent(&self, policy: &Policy) -> Result<()> {

@@ -57,7 +57,7 @@ impl Ledger {
 
     fn unwritable(&self, error: std::io::Error) -> Error {
         Error::unavailable(format!(
-            "the audit log in {} cannot be written ({error}), so nothing was done. Free some space there",
+            "the audit log in {} cannot be written ({error}), so nothing was done. Check the space and the rights there",
             self.audit.folder().display()
         ))
     }

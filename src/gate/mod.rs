@@ -35,6 +35,7 @@ pub struct Permit<A> {
     act: A,
     /// The number of its record.
     pub call: u64,
+    pub is_approved: bool,
     redeemed: Option<ApprovalId>,
 }
 
@@ -93,8 +94,9 @@ impl Gate {
             match self.weigh(&asker, sandbox.filter(|_| A::IS_IN_SANDBOX), &act) {
                 Err(refusal) => return record(Decision::Deny, Some(&refusal), Vec::new()).and(Err(refusal)),
                 Ok(Standing::Clear(approvals, redeemed)) => {
-                    let call = record(Decision::Allow, None, approvals)?;
-                    return Ok(Permit { act, call, redeemed });
+                    let (is_approved, call) =
+                        (!approvals.is_empty(), record(Decision::Allow, None, approvals)?);
+                    return Ok(Permit { act, call, is_approved, redeemed });
                 }
                 Ok(Standing::Doubtful(petition)) => {
                     record(Decision::Ask, None, Vec::new())?;

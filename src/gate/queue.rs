@@ -292,13 +292,14 @@ impl Queue {
         Ok(entry)
     }
 
-    /// `write_always` puts grants into a config file. Returns the request, and how far it was approved.
-    pub fn answer(
+    /// `draft` prepares a config file with the grants in it, and returns what puts that in place.
+    /// Returns the request, and how far it was approved.
+    pub fn answer<Commit: FnOnce() -> Result<()>>(
         &self,
         answerer: &Asker,
         id: &ApprovalId,
         (answer, via): (Answer, String),
-        write_always: impl FnOnce(&std::path::Path, &[Grant]) -> Result<()>,
+        draft: impl FnOnce(&std::path::Path, &[Grant]) -> Result<Commit>,
     ) -> Result<api::Answered> {
         let mut entries = self.entries();
         let entry = entries.iter_mut().find(|entry| entry.request.approval.id == *id && entry.is_open());
@@ -324,9 +325,11 @@ impl Queue {
             Answer::Approve(wanted) => {
                 let extent = offered(&answered.approval, wanted)?;
                 let grants = Vec::from_iter(answered.approval.effects.iter().flat_map(Effect::grants));
+                let commit =
+                    (extent == Extent::Always).then(|| draft(&entry.request.config, &grants)).transpose()?;
                 self.record(entry, Some(answerer), Event::ApprovalGranted { id, extent, by, via })?;
-                if extent == Extent::Always {
-                    write_always(&entry.request.config, &grants)?;
+                if let Some(commit) = commit {
+                    commit()?;
                     answered.config = Some(entry.request.config.display().to_string());
                 }
                 // The config's hosts do not reach a sandbox that has its own `allow_hosts`.

@@ -44,7 +44,7 @@ async fn exec(gate: &Gate, asker: &Asker, sandbox: &str, command: &str) -> Optio
 
 fn answer(gate: &Gate, asker: &Asker, answer: Answer) {
     let id = gate.queue.open_requests().remove(0).id;
-    gate.queue.answer(asker, &id, (answer, "test".into()), |_, _| Ok(())).unwrap();
+    gate.queue.answer(asker, &id, (answer, "test".into()), |_, _| Ok(|| Ok(()))).unwrap();
 }
 
 #[tokio::test]

@@ -12,11 +12,17 @@ pub fn with_grants(source: &str, bytes: &[u8], grants: &[Grant]) -> Result<Strin
     let text = String::from_utf8_lossy(bytes);
     let (mark, text) = text.strip_prefix(BOM).map_or(("", &*text), |rest| (BOM, rest));
     let mut document: DocumentMut = text.replace("\r\n", "\n").parse().map_err(Error::internal)?;
+    // In a file of nothing but comments, these would end up below what is added.
+    let heading = if document.is_empty() { text.replace("\r\n", "\n") } else { String::new() };
+    if document.is_empty() {
+        document.set_trailing("");
+    }
     for grant in grants.iter().filter(|grant| !known.contains(grant)) {
         add(&mut document, grant).ok_or_else(|| Error::internal(format!("{source} cannot be amended")))?;
     }
     let ending = if text.contains("\r\n") { "\r\n" } else { "\n" };
-    let amended = format!("{mark}{}", document.to_string().replace('\n', ending));
+    let gap = if heading.is_empty() || heading.ends_with('\n') { "" } else { "\n" };
+    let amended = format!("{mark}{heading}{gap}{document}").replace('\n', ending);
     Layer::parse(Scope::User, source, amended.as_bytes()).map(|_| amended)
 }
 

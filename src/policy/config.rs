@@ -174,7 +174,8 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_with_its_line() {
-        let cases: [(&[u8], &str); 11] = [
+        let cases: [(&[u8], &str); 12] = [
+            (b"\n[[grants]]\neffect = 'call'\ntool = 'exce'", "line 2: a grant names the unknown tool"),
             (b"\n[limits]\nmemory = 1", "line 3: unknown key `memory`; did you mean `memory_mb`?"),
             (b"[[rule]]\naction = 'deny'", "line 1: unknown key `rule`; did you mean `rules`?"),
             (b"\nruntime = 'embeded'", "line 2: unknown variant `embeded`"),

@@ -13,8 +13,8 @@ use super::network::{CredentialSpec, Pinned};
 use super::rules::RuleSpec;
 use super::webhooks::Webhook;
 use crate::api::{
-    Allowance, CommandLine, Cpus, DiskMb, Grant, HostPattern, Isolation, MemoryMb, Pids, RuntimeChoice,
-    Seconds, Secret, Whole,
+    Allowance, CommandLine, Cpus, DiskMb, Grant, HostPattern, Isolation, MemoryMb, OPERATIONS, Pids,
+    RuntimeChoice, Seconds, Secret, Whole,
 };
 
 /// Every key is optional, and any other is an error.
@@ -60,6 +60,7 @@ tables! {
         #[schemars(with = "Option<Vec<RuleSpec>>")]
         rules: Option<Vec<Spanned<RuleSpec>>>,
         /// What no longer asks. Answering `always` adds one.
+        #[serde(deserialize_with = "grants")]
         grants: Option<Vec<Grant>>,
         /// Where signed records of life-cycle and approval events are posted.
         webhooks: Option<Vec<Webhook>>,
@@ -130,6 +131,22 @@ tables! {
         /// How long what `replay` needs is kept. With 0 it is not recorded.
         replay_days: Option<Whole<0, 3650>>,
     }
+}
+
+/// None that could never match.
+fn grants<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Grant>>, D::Error> {
+    let check = |grant| match grant {
+        Grant::Request { method, url } => Ok(Grant::Request { method: method.to_ascii_uppercase(), url }),
+        Grant::Push { name, .. } if !name.starts_with("refs/") => {
+            Err(format!("{name:?} is not a whole ref, such as refs/heads/main"))
+        }
+        Grant::Call { tool, .. } if OPERATIONS.iter().all(|operation| operation.name != tool) => {
+            Err(format!("a grant names the unknown tool `{tool}`"))
+        }
+        grant => Ok(grant),
+    };
+    let checked: Result<_, _> = Vec::deserialize(deserializer)?.into_iter().map(check).collect();
+    checked.map(Some).map_err(serde::de::Error::custom)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]

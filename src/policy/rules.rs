@@ -144,7 +144,7 @@ impl RuleSpec {
             (None, None) if is_egress && fits(&[EGRESS]) => Subject::Egress(self.host, scope),
             _ if is_egress => return Err("`host`, `method` and `url_path` go with no `tool`, `command` or `path`".into()),
             (None, None) => Subject::Any,
-            (Some(command), None) if fits(&[Exec::NAME]) => Subject::Command(glob(&spaced(&command), false)?),
+            (Some(command), None) if fits(&[Exec::NAME]) && !command.trim().is_empty() => Subject::Command(glob(&spaced(&command), false)?),
             (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
             _ => return Err("this rule can never match: `command` goes with exec, and `path` with read_file or write_file".into()),
         };

@@ -73,7 +73,7 @@ impl Search {
     fn visit(&mut self, node: Node<'_>, script: &str) -> Option<()> {
         let text = |node: Node<'_>| script.get(node.byte_range()).unwrap_or_default();
         match node.kind() {
-            "command" => {
+            "command" | "redirected_statement" => {
                 self.spend(node.byte_range().len())?;
                 self.command(&Vec::from_iter(words(node).into_iter().map(|word| unquoted(text(word)))))?;
             }
@@ -81,7 +81,14 @@ impl Search {
                 self.spend(node.byte_range().len())?;
                 self.found.push(spaced(text(node)));
             }
-            "heredoc_body" => self.input.push(text(node).into()),
+            "heredoc_body" => {
+                // The grammar sees no backticks there.
+                let mut before = std::iter::successors(node.prev_sibling(), Node::prev_sibling);
+                if !before.any(|one| one.kind() == "heredoc_start" && text(one).contains(['\'', '"', '\\'])) {
+                    self.scripts.extend(text(node).split('`').skip(1).step_by(2).map(Into::into));
+                }
+                self.input.push(text(node).into());
+            }
             "herestring_redirect" => self.input.push(unquoted(text(node).trim_start_matches(['<', ' ']))),
             _ => {}
         }
@@ -134,13 +141,18 @@ fn nodes(tree: &Tree) -> impl Iterator<Item = Node<'_>> {
     })
 }
 
-/// In `a >file b`, the grammar gives `b` to the redirection.
-fn words(command: Node<'_>) -> Vec<Node<'_>> {
+/// Of a command. In `a && b >file c`, the grammar gives `c` to a redirection of the whole list.
+fn words<'a>(statement: Node<'a>) -> Vec<Node<'a>> {
     let children =
-        |node, field| Vec::from_iter(Node::children_by_field_name(&node, field, &mut command.walk()));
-    let redirections = std::iter::successors(command.next_sibling(), Node::next_sibling);
-    let strays = redirections
-        .take_while(|node| node.kind() == "file_redirect")
+        |node, field| Vec::from_iter(Node::children_by_field_name(&node, field, &mut statement.walk()));
+    let last_part = |node: &Node<'a>| match node.kind() {
+        "redirected_statement" => node.child_by_field_name("body"),
+        "list" | "pipeline" | "negated_command" => node.named_children(&mut node.walk()).last(),
+        _ => None,
+    };
+    let command = std::iter::successors(Some(statement), last_part).last().unwrap_or(statement);
+    let strays = children(statement, "redirect")
+        .into_iter()
         .flat_map(|node| children(node, "destination").into_iter().skip(1));
     [children(command, "name"), children(command, "argument"), strays.collect()].concat()
 }
@@ -192,6 +204,9 @@ mod tests {
             "t\\f \"ap\"ply",
             "tf \\\n apply",
             "tf >log apply",
+            "true && tf 2>&1 apply",
+            "true | tf >log apply",
+            "cat <<E\n`tf apply`\nE",
             "2>&1 tf apply",
             "env -i A=1 -u B ./tf apply",
             "sudo -u me timeout 5 nice tf apply",
@@ -220,6 +235,7 @@ mod tests {
             "echo tf apply",
             "git commit -m 'run; tf apply'",
             "# tf apply",
+            "cat > notes <<'E'\n`tf apply`\nE",
             "cat > notes <<E\ntf apply\nE",
         ] {
             assert!(!finds(line), "{line}");

@@ -58,7 +58,7 @@ impl Service {
                 Err(gate::unknown(&id))
             }
             ApprovalTask::Answer { id, answer, via } => {
-                json(queue.answer(&answerer, &id, (answer, via), settings::write_grants)?)
+                json(queue.answer(&answerer, &id, (answer, via), settings::draft_grants)?)
             }
             ApprovalTask::Attend { id, holds } => {
                 queue.attend(&id, holds).await;

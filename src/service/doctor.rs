@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::{Circumstances, Context, Service, Session, commands, create, settings};
+use crate::announce;
 use crate::api::{
     self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Reference, Result,
 };
@@ -32,6 +33,8 @@ impl Service {
             settings::distrust_warning(&context)
                 .map(|warning| Check::new("project", CheckStatus::Warning, warning)),
         );
+        let keyless = context.policy.webhooks.iter().filter_map(|hook| announce::key(&context, hook).err());
+        checks.extend(keyless.map(|cause| Check::new("webhook", CheckStatus::Failed, cause)));
         checks.extend(self.runtimes.probe(context.caller()).await);
         if let Some(name) = self.unfetched_default(&context).await {
             let detail = format!(

@@ -28,7 +28,7 @@ impl Journal {
     }
 
     /// `started` is the guest's word.
-    pub fn exited(&self, process: &Process, exit_code: i32, started: &[String]) {
+    pub fn exited(&self, process: &Process, exit_code: i32, started: &[String], met_approval: bool) {
         let api::ProcessInfo { process_id, timed_out, duration_ms, .. } = process.describe();
         let processes = started
             .iter()
@@ -43,7 +43,7 @@ impl Journal {
             duration_ms,
             reported,
         });
-        self.record(|| Step::Exit { process: process_id, exit_code });
+        self.record(|| Step::Exit { process: process_id, exit_code, met_approval });
     }
 
     pub fn ended(&self, cause: &str) {

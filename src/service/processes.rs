@@ -40,6 +40,8 @@ pub struct Process {
     /// The number of its record in the audit log.
     pub call: u64,
     command: String,
+    /// How many of its sandbox's attempts had been the user's to decide when it began.
+    referred: u64,
     started: Instant,
     pub deadline: Instant,
     exit: watch::Sender<Option<(i32, Instant)>>,
@@ -106,7 +108,7 @@ impl Process {
     pub fn note_exit(&self, sandbox: &Sandbox, code: i32, started: &[String]) {
         if !self.has_exited.swap(true, Ordering::Relaxed) {
             sandbox.guest.egress().inspect(|egress| egress.record_traffic());
-            sandbox.journal.exited(self, code, started);
+            sandbox.journal.exited(self, code, started, sandbox.referred() > self.referred);
             self.exit.send_replace(Some((code, Instant::now())));
         }
     }
@@ -154,6 +156,7 @@ impl Charge {
             id: ProcessId(table.last_id),
             call: permit.call,
             command: api::abridged(&permit.command, 200).into_owned(),
+            referred: sandbox.referred(),
             has_exited: AtomicBool::new(false),
             started: Instant::now(),
             deadline: Instant::now() + timeout,

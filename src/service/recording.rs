@@ -73,6 +73,8 @@ pub enum Step {
     Exit {
         process: ProcessId,
         exit_code: i32,
+        /// Meanwhile something that the sandbox sent was the user's to decide.
+        met_approval: bool,
     },
     Write {
         request: WriteFile,

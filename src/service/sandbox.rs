@@ -142,6 +142,10 @@ impl Sandbox {
         tokio::time::timeout(Duration::from_secs(2), self.guest.machine().ended()).await.is_ok()
     }
 
+    pub fn referred(&self) -> u64 {
+        self.guest.egress().map_or(0, |egress| egress.referred())
+    }
+
     pub fn cause_of_end(&self) -> Option<&str> {
         self.cause_of_end.get().map(String::as_str)
     }

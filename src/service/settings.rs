@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::{Context, Service};
@@ -34,7 +34,7 @@ pub struct Files {
 
 impl Files {
     pub fn read(caller: &Caller, project: &Project, trust: &Trust) -> Result<Self> {
-        let own = project.folder.join(PROJECT_FILE);
+        let own = project_file(caller, project);
         // An error would quote whatever file of the user's it led to.
         if own.is_symlink() {
             return Err(Error::invalid(format!(
@@ -55,15 +55,30 @@ impl Files {
         for (variable, key) in VARIABLES {
             if let Some(value) = caller.variable(variable) {
                 let text = format!("{key} = {}", toml::Value::from(value));
-                layers.push(Layer::parse(Scope::Environment, variable, text.as_bytes())?);
+                let unknown = |_| {
+                    Error::invalid(format!(
+                        "{variable} is {value:?}, which is no {key}. The user must correct it"
+                    ))
+                };
+                layers.push(Layer::parse(Scope::Environment, variable, text.as_bytes()).map_err(unknown)?);
             }
         }
         layers.extend(layer(Scope::User, &caller.config, &self.user)?);
         let is_trusted = self.project.as_deref().map(Digest::of) == self.trusted;
-        let own = layer(Scope::Project, &project.folder.join(PROJECT_FILE), &self.project)?;
+        let own = layer(Scope::Project, &project_file(caller, project), &self.project)?;
         layers.extend(own.map(|layer| layer.trusted(is_trusted)));
         policy::merge(&caller.config, layers)
     }
+}
+
+/// The nearest in its repository, so that working in a subfolder sheds no rule.
+fn project_file(caller: &Caller, project: &Project) -> PathBuf {
+    let has = |folder: &Path, name| folder.join(name).symlink_metadata().is_ok();
+    let mut outward = project.folder.ancestors().take_while(|above| !caller.home.starts_with(above));
+    let nearest = outward.clone().find(|above| has(above, PROJECT_FILE) || has(above, ".git"));
+    let nearest =
+        nearest.filter(|nearest| *nearest == project.folder || outward.any(|above| has(above, ".git")));
+    nearest.unwrap_or(&project.folder).join(PROJECT_FILE)
 }
 
 fn layer(scope: Scope, path: &Path, bytes: &Option<Vec<u8>>) -> Result<Option<Layer>> {
@@ -94,8 +109,8 @@ pub fn secrets(caller: &Caller) -> Secrets {
     names.filter_map(|name| Some((name.into(), Secret::new(std::env::var(name).ok()?)))).collect()
 }
 
-/// Adds to the user's config in one step. If that is a link, it stays one.
-pub fn write_grants(config: &Path, grants: &[Grant]) -> Result<()> {
+/// Returns what adds them to the user's config, in one step. If that is a link, it stays one.
+pub fn draft_grants(config: &Path, grants: &[Grant]) -> Result<impl FnOnce() -> Result<()> + use<>> {
     let amended =
         policy::with_grants(&config.to_string_lossy(), &read(config, false)?.unwrap_or_default(), grants)?;
     let write = || {
@@ -111,14 +126,16 @@ pub fn write_grants(config: &Path, grants: &[Grant]) -> Result<()> {
         }
         file.write_all(amended.as_bytes())?;
         file.as_file().sync_all()?;
-        io::Result::Ok(file.persist(target).map(drop)?)
+        io::Result::Ok((file, target))
     };
-    write().map_err(|error| {
+    let shown = config.display().to_string();
+    let failed = move |error: io::Error| {
         Error::unavailable(format!(
-            "cannot write to {}: {error}. Mend that, or approve it for less than always",
-            config.display()
+            "cannot write to {shown}: {error}. Mend that, or approve it for less than always"
         ))
-    })
+    };
+    let (file, target) = write().map_err(&failed)?;
+    Ok(move || file.persist(target).map(drop).map_err(|error| failed(error.into())))
 }
 
 /// If the project's file asks for something that it does not get.
@@ -158,7 +175,7 @@ impl Service {
             *lock(&self.trust) = self.store.trusted()?;
             files.trusted = wanted;
         }
-        let path = project.folder.join(PROJECT_FILE).to_string_lossy().into_owned();
+        let path = project_file(caller, project).to_string_lossy().into_owned();
         let project_file = digest.map(|digest| ProjectFile {
             is_trusted: files.trusted.as_ref() == Some(&digest),
             digest,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
-    Allowance, ApprovalId, CommandLine, Cpus, Create, DiskMb, Env, Error, Exec, GuestPath, HostPath,
+    Allowance, ApprovalId, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath, HostPath,
     MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask,
     shell_word,
 };
@@ -163,8 +163,8 @@ pub enum AuditCommand {
     /// Check that no record was edited, removed or cut off. Exits with 1 if one was
     Verify {
         /// A hash that an earlier check printed, which must still be in the chain
-        #[arg(long)]
-        hash: Option<String>,
+        #[arg(long, value_parser = |hex: &str| format!("sha256:{}", hex.to_lowercase()).parse::<Digest>())]
+        hash: Option<Digest>,
     },
     /// Write the records as they are stored, in JSON Lines
     Export {

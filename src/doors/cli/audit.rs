@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use super::arguments::AuditCommand;
 use super::{Shell, terminal, timeline};
 use crate::api::audit::{Event, Record, Verification};
-use crate::api::{Error, Reference};
+use crate::api::{Digest, Error, Reference};
 use crate::daemon::Log;
 
 const USUAL_LAST: usize = 200;
@@ -22,7 +22,7 @@ impl Shell {
                 self.show(&records, timeline::of(&records), &remarks)?;
             }
             AuditCommand::Verify { hash } => {
-                let found = log.verify(hash.as_deref(), |_| ())?;
+                let found = log.verify(hash.as_ref().map(Digest::hex), |_| ())?;
                 self.show(&found, verdict(&found), &[])?;
                 return Ok(u8::from(!found.faults.is_empty()).into());
             }

@@ -9,7 +9,6 @@ mod report;
 mod terminal;
 mod timeline;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -75,7 +74,7 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Run { .. } | Command::Doctor => Door::Run,
         _ => Door::Cli,
     };
-    let patience = if std::io::stderr().is_terminal() { Patience::Usual } else { Patience::OnRetry };
+    let patience = if terminal::is_attended() { Patience::Usual } else { Patience::OnRetry };
     Shell {
         client: Client::new(door, patience)?,
         project: super::project_in(cli.project.as_deref())?,
@@ -103,7 +102,14 @@ impl Shell {
                 let created = self.call(request).await?;
                 created.warnings.iter().for_each(remark);
                 // The sandbox ends when this process does, however that comes about.
-                return self.exec(command.request(created.sandbox_id.into())?).await;
+                let outcome = self.exec(command.request(created.sandbox_id.clone().into())?).await;
+                let waiting = client.approvals(project).await.unwrap_or_default();
+                if waiting.iter().any(|approval| approval.sandbox_id.as_ref() == Some(&created.sandbox_id)) {
+                    remark(
+                        "a request ends with its sandbox. Run this again on a terminal, or use `create` and `exec`",
+                    );
+                }
+                return outcome;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
             Command::Create { sandbox, env } => {
@@ -176,15 +182,16 @@ impl Shell {
 
     async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
         let (mut streams, mut gathered) = (Streams::new(), Gathered::default());
-        let output = |output| {
+        let output = async |output| {
             if !self.json {
-                return streams.write(output);
+                return streams.write(output).await;
             }
             gathered.add(output);
             Ok(())
         };
-        let result =
-            self.client.attach(&self.project, request, terminal::next_input, output, watcher()).await?;
+        let result = self
+            .attended(|watch| self.client.attach(&self.project, request, terminal::next_input, output, watch))
+            .await?;
         let result = gathered.into_result(result);
         if self.json {
             self.show(&result, "", &[])?;

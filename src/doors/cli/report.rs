@@ -100,6 +100,7 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
                 StepOutcome::Same => recorded.map_or("same".into(), |code| format!("same, exit {code}")),
                 StepOutcome::Differs => format!("DIFFERS, {} then {}", code(*recorded), code(*replayed)),
                 StepOutcome::HeldBack => "held back".into(),
+                StepOutcome::Unfinished => "never finished".into(),
             };
             let notes: String =
                 notes.iter().flat_map(|note| note.lines()).map(|line| format!("\n       | {line}")).collect();
@@ -122,11 +123,16 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
         "files were not compared".into()
     };
     lines.push(format!(
-        "\nThe replay of {sandbox_id} {}: {} steps are the same, {} differ, {} need approval and were held back; {of_files}.",
-        if *is_same { "agrees" } else { "DIFFERS" },
+        "\nThe replay of {sandbox_id} {}: {} steps are the same, {} differ, {} need approval and were held back, {} never finished; {of_files}.",
+        match count(StepOutcome::Same) + count(StepOutcome::Differs) {
+            0 => "CHECKS NOTHING",
+            _ if *is_same => "agrees",
+            _ => "DIFFERS",
+        },
         count(StepOutcome::Same),
         count(StepOutcome::Differs),
         count(StepOutcome::HeldBack),
+        count(StepOutcome::Unfinished),
     ));
     lines.join("\n")
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
@@ -31,24 +32,44 @@ pub fn remark(text: impl Display) {
 
 /// Whether a person is there to be asked.
 pub fn is_attended() -> bool {
-    io::stdin().is_terminal() && io::stderr().is_terminal()
+    io::stdin().is_terminal() && keyboard().is_ok()
 }
 
-/// A line in lower case. Nothing typed before the question counts, and dropping the future takes no later line.
-pub async fn ask(question: impl Display) -> io::Result<String> {
-    let mut terminal = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty")?;
-    let mut line = [0; 256];
-    while terminal.read(&mut line).is_ok_and(|read| read > 0) {}
-    write!(io::stderr(), "{} ", printable(&question.to_string()))?;
+/// While a question is open, it alone reads the terminal, and no sandbox writes there.
+static IS_ASKING: AtomicBool = AtomicBool::new(false);
+
+struct Asking;
+
+impl Drop for Asking {
+    fn drop(&mut self) {
+        IS_ASKING.store(false, Ordering::Relaxed);
+    }
+}
+
+fn keyboard() -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty")
+}
+
+/// It polls, since macOS cannot wait for this device. So dropping the future takes no later line.
+async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
+    let (mut keyboard, mut line) = (keyboard()?, [0; 4096]);
     loop {
-        match terminal.read(&mut line) {
-            // macOS cannot wait for this device.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                tokio::time::sleep(Duration::from_millis(30)).await
-            }
-            read => return read.map(|read| String::from_utf8_lossy(&line[..read]).trim().to_lowercase()),
+        match may_read().then(|| keyboard.read(&mut line)) {
+            Some(Ok(read)) => return Ok(line[..read].into()),
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => tokio::time::sleep(Duration::from_millis(20)).await,
         }
     }
+}
+
+/// A line in lower case. Nothing typed before the question counts.
+pub async fn ask(question: impl Display) -> io::Result<String> {
+    let (mut keyboard, _asking) = (keyboard()?, Asking);
+    IS_ASKING.store(true, Ordering::Relaxed);
+    while keyboard.read(&mut [0; 256]).is_ok_and(|read| read > 0) {}
+    let question = format!("{} ", printable(&question.to_string()));
+    File::options().write(true).open("/dev/tty")?.write_all(question.as_bytes())?;
+    Ok(String::from_utf8_lossy(&typed(|| true).await?).trim().to_lowercase())
 }
 
 pub async fn confirm(question: impl Display) -> io::Result<bool> {
@@ -56,6 +77,9 @@ pub async fn confirm(question: impl Display) -> io::Result<bool> {
 }
 
 pub async fn next_input() -> Option<Vec<u8>> {
+    if is_attended() {
+        return typed(|| !IS_ASKING.load(Ordering::Relaxed)).await.ok().filter(|line| !line.is_empty());
+    }
     let mut bytes = Vec::with_capacity(64 << 10);
     tokio::io::stdin().read_buf(&mut bytes).await.ok().filter(|&read| read > 0).map(|_| bytes)
 }
@@ -74,7 +98,11 @@ impl Streams {
         }
     }
 
-    pub fn write(&mut self, output: Output) -> api::Result<()> {
+    /// Waits while a question is open, which a command's output could otherwise push off the screen or mimic.
+    pub async fn write(&mut self, output: Output) -> api::Result<()> {
+        while IS_ASKING.load(Ordering::Relaxed) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
         let (screen, bytes, target): (_, _, &mut dyn Write) = match output {
             Output::Stdout(bytes) => (&mut self.stdout, bytes, &mut io::stdout()),
             Output::Stderr(bytes) => (&mut self.stderr, bytes, &mut io::stderr()),

@@ -33,12 +33,12 @@ fn describe(event: &Event) -> Option<String> {
                 Decision::Ask => ", waits for approval".into(),
                 Decision::Deny => format!(
                     ", REFUSED: {}",
-                    quoted(refusal.as_deref().unwrap_or_default().split(". ").next()?)
+                    quoted(&refusal.as_deref().unwrap_or_default().split(". ").next()?.replace('`', "'"))
                 ),
             };
             format!("{tool}{}{verdict}", subject(arguments))
         }
-        Event::Failed { error, .. } => format!("  failed: {}", quoted(error)),
+        Event::Failed { error, .. } => format!("  failed: {}", quoted(&error.replace('`', "'"))),
         Event::Started { runtime, isolation, template, .. } => {
             format!("started {} on {runtime}, with {isolation} isolation", quoted(template))
         }

@@ -6,12 +6,16 @@ use super::packages::parameter;
 use crate::policy::network::Request;
 
 pub const PUSH_SUFFIX: &str = "/git-receive-pack";
+const INQUIRIES: [&str; 3] =
+    ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick", "/info/lfs/locks/verify"];
 
 #[derive(Debug, PartialEq)]
 pub enum Form {
     Push,
     Fetch,
     LargeFiles,
+    /// A POST that an ordinary install or push makes, to ask about advisories or locks.
+    Inquiry,
     Cargo,
     /// A part of an image, in the repository of this name. Its tag comes last.
     Oci {
@@ -57,6 +61,8 @@ impl Form {
             Self::Fetch
         } else if is_post_to("/info/lfs/objects/batch") && is_kind("application/vnd.git-lfs+json") {
             Self::LargeFiles
+        } else if INQUIRIES.into_iter().any(is_post_to) && kind.contains("json") {
+            Self::Inquiry
         } else if has("PUT") && path.ends_with("/api/v1/crates/new") {
             Self::Cargo
         } else if let Some(form) = oci(&path, has("PUT")).filter(|_| !has("DELETE")) {
@@ -71,7 +77,7 @@ impl Form {
     }
 
     pub fn may_be_query(&self) -> bool {
-        matches!(self, Self::Fetch | Self::LargeFiles)
+        matches!(self, Self::Fetch | Self::LargeFiles | Self::Inquiry)
     }
 }
 
@@ -118,6 +124,7 @@ mod tests {
     fn only_its_plainest_form_is_a_fetch() {
         let kind = "application/x-git-upload-pack-request";
         assert_eq!(form("POST", "/a/git-upload-pack", kind), Form::Fetch);
+        assert_eq!(form("POST", INQUIRIES[0], "application/json"), Form::Inquiry);
         for (method, target) in [
             ("DELETE", "/a/git-upload-pack"),
             ("POST", "/a?/git-upload-pack"),

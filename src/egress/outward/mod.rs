@@ -88,6 +88,7 @@ impl Scene<'_> {
                     None => {}
                 }
             }
+            Form::Inquiry => is_query = true,
             Form::Other => {}
         }
         let is_write = Request { is_query, ..self.request.clone() }.is_write();
@@ -219,11 +220,12 @@ async fn payload(held: &mut Option<Held>) -> Result<Option<Payload>> {
         }
         let mut hash = Hashing(Sha256::new());
         let size = io::copy(&mut body.reader()?, &mut hash).map_err(unkept)?;
-        let mut beginning = body.beginning(SHOWN)?;
+        let mut beginning = body.beginning(SHOWN + 1)?;
+        let is_cut = beginning.len() > SHOWN;
         beginning.truncate(beginning.len() - api::unfinished(&beginning));
         let (digest, beginning) =
             (Digest::from_sha256(hash.0.finalize().into()), String::from_utf8(beginning).ok());
-        Ok(Some(Payload::Whole { size, digest, beginning }))
+        Ok(Some(Payload::Whole { size, digest, beginning, is_cut }))
     })
     .await
 }

@@ -57,7 +57,8 @@ impl Service {
                     .into(),
             );
         }
-        let is_same = steps.iter().all(|step| step.outcome != StepOutcome::Differs)
+        let is_same = steps.iter().any(|step| step.outcome == StepOutcome::Same)
+            && steps.iter().all(|step| step.outcome != StepOutcome::Differs)
             && files.as_ref().is_none_or(Vec::is_empty);
         Ok(Replayed { sandbox_id: id, is_same, steps, files, warnings })
     }
@@ -76,16 +77,19 @@ impl Service {
             self.start(folder)?.map(|record| Overlay::Stored { id: record.info.snapshot_id, withheld });
         let content = Content { snapshot: self.start(snapshot)?, overlay };
         let approved = context.policy.beyond_config(allow_hosts.as_deref().unwrap_or_default());
+        let most = context.policy.limits;
+        if context.policy.check_limits(&limits).is_err() {
+            warnings.push("the original had higher limits than today's policy allows".into());
+        }
         let request = Create {
             template: template.parse().ok(),
             runtime: Some(runtime),
             allow_hosts: allow_hosts
                 .map(|hosts| hosts.into_iter().filter(|host| !approved.contains(host)).collect()),
-            cpus: Some(limits.cpus),
-            memory_mb: Some(limits.memory_mb),
-            disk_mb: Some(limits.disk_mb),
-            pids: Some(limits.pids),
-            ttl_seconds: Some(limits.ttl_seconds),
+            cpus: Some(limits.cpus).filter(|cpus| *cpus <= most.cpus),
+            memory_mb: Some(limits.memory_mb).filter(|memory| *memory <= most.memory_mb),
+            disk_mb: Some(limits.disk_mb).filter(|disk| *disk <= most.disk_mb),
+            pids: Some(limits.pids).filter(|pids| *pids <= most.pids),
             ..Create::default()
         };
         let (id, recipe) = (SandboxId::random()?, self.recipe_as_it_was(context, &template, basis.as_ref())?);

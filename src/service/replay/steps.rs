@@ -61,11 +61,11 @@ pub async fn run(
                     process,
                     Begun { index: results.len(), times: (at_ms, Instant::now()), process: start.await },
                 );
-                results.push(unjudged(what));
+                results.push(unjudged(what, StepOutcome::Unfinished));
             }
-            Step::Exit { process, exit_code } => {
+            Step::Exit { process, exit_code, met_approval } => {
                 if let Some(Begun { index, process, .. }) = running.remove(&process) {
-                    finish(sandbox, process, exit_code, &mut results[index]).await;
+                    finish(sandbox, process, exit_code, met_approval, &mut results[index]).await;
                 }
             }
             Step::Signal { process, signal } => {
@@ -75,7 +75,7 @@ pub async fn run(
                 }
             }
             Step::Write { request } => {
-                let mut result = unjudged(format!("write_file {}", request.path));
+                let mut result = unjudged(format!("write_file {}", request.path), StepOutcome::Same);
                 let write = async {
                     files::write((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
                 };
@@ -113,8 +113,8 @@ async fn keep_pace(running: &Running, at_ms: u64) {
     }
 }
 
-fn unjudged(what: String) -> ReplayedStep {
-    ReplayedStep { what, recorded: None, replayed: None, outcome: StepOutcome::Same, notes: Vec::new() }
+fn unjudged(what: String, outcome: StepOutcome) -> ReplayedStep {
+    ReplayedStep { what, recorded: None, replayed: None, outcome, notes: Vec::new() }
 }
 
 fn fail(result: &mut ReplayedStep, error: &Error) {
@@ -123,8 +123,14 @@ fn fail(result: &mut ReplayedStep, error: &Error) {
     result.notes.push(error.message.clone());
 }
 
-async fn finish(sandbox: &Sandbox, process: Result<Arc<Process>>, recorded: i32, result: &mut ReplayedStep) {
-    result.recorded = Some(recorded);
+async fn finish(
+    sandbox: &Sandbox,
+    process: Result<Arc<Process>>,
+    recorded: i32,
+    met_approval: bool,
+    result: &mut ReplayedStep,
+) {
+    (result.recorded, result.outcome) = (Some(recorded), StepOutcome::Same);
     let ended = match async { commands::finish(sandbox, &*process?).await }.await {
         Ok(ended) => ended,
         Err(error) if recorded == commands::NEVER_STARTED && error.code == Code::NotFound => {
@@ -134,10 +140,11 @@ async fn finish(sandbox: &Sandbox, process: Result<Arc<Process>>, recorded: i32,
     };
     result.replayed = ended.exit_code;
     if result.replayed != result.recorded {
-        let is_held_back = ended
-            .blocked
-            .iter()
-            .any(|blocked| blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending)));
+        let is_held_back = met_approval
+            || ended
+                .blocked
+                .iter()
+                .any(|blocked| blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending)));
         result.outcome = if is_held_back { StepOutcome::HeldBack } else { StepOutcome::Differs };
         let tails = [ended.stdout, ended.stderr].map(|text| {
             String::from_utf8_lossy(&text.as_bytes()[text.len().saturating_sub(LAST_WORDS)..])

@@ -5,6 +5,7 @@ mod git_server;
 mod mcp;
 mod registry;
 mod site;
+mod terminal;
 mod world;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
 pub use self::site::Site;
+pub use self::terminal::Terminal;
 pub use self::world::World;
 
 /// One way of making sandboxes. A new runtime adds a line here, and no test changes.

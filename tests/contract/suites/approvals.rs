@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Site, World, binary, eventually, text};
+use crate::harness::{Site, Terminal, World, binary, eventually, text};
 use crate::{assert_mentions, cases};
 
 pub const ASKS: &str = "rules = [{ command = 'touch *', action = 'ask', reason = 'it leaves a mark' }]";
@@ -130,6 +130,16 @@ fn a_flood_is_merged_and_capped(world: &World) {
     assert_eq!(world.requests().len(), 1);
 }
 
+fn a_terminal_is_asked_while_its_command_waits(world: &World) {
+    let site = Site::start(world);
+    site.configure(world, "rules = [{ host = 'a.example.test:{http}', action = 'ask' }]");
+    let command = site.fill("curl -sfo /dev/null a.example.test:{http} && echo PASSED && head -1 | rev");
+    let mut terminal = Terminal::start(world, &format!("run '{command}'"));
+    terminal.reply("Anything else denies it", "once");
+    terminal.reply("PASSED", "typed");
+    assert_mentions!(terminal.finish(), "depyt");
+}
+
 fn the_desktop_is_told(world: &World) {
     let address = format!("--address=unix:path={}", world.bus().display());
     let start = |program: &str, flags: &[&str]| {
@@ -186,6 +196,7 @@ cases! {
     a_host_is_live_at_once_and_always_goes_into_the_config [Curl],
     a_request_outlives_the_daemon,
     a_flood_is_merged_and_capped,
+    a_terminal_is_asked_while_its_command_waits [Curl],
     the_desktop_is_told [Desktop],
     webhooks_are_signed_and_a_failure_is_on_record,
 }

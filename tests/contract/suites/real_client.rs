@@ -47,13 +47,13 @@ fn work(world: &World, mode: &str) {
 
     assert_eq!(world.sh("git -C ../site/r.git log -1 --format=%s topic"), "Test case 11\n");
     assert_mentions!(world.cli_ok(&["audit", "verify"]), "is whole");
-    world.sh("git -C ../site/r.git branch -qD topic");
+    let pushed = pushes::refs(world);
     let replayed = world.fumehood().arg("replay").env("API_TOKEN", Site::TOKEN).output().unwrap();
     assert_mentions!(
         String::from_utf8_lossy(&replayed.stdout),
         "agrees: 38 steps are the same, 0 differ, 1 need"
     );
-    assert_eq!((world.events("approval_requested").len(), pushes::refs(world)), (1, String::new()));
+    assert_eq!((world.events("approval_requested").len(), pushes::refs(world)), (1, pushed));
 }
 
 fn fifty_steps_ask_nothing_and_the_push_asks_once_in_2025(world: &World) {

@@ -51,7 +51,16 @@ fn it_outlasts_its_snapshot_and_carries_no_grant(world: &World) {
     assert_eq!([&steps[0]["outcome"], &steps[1]["outcome"]], ["same", "held_back"]);
 }
 
+fn a_command_that_never_finished_proves_nothing(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.call("exec", json!({"command": "sleep 300", "background": true}));
+    sandbox.call("destroy", json!({}));
+    assert_mentions!(world.complaint(&["replay"]), "CHECKS NOTHING", "1 never finished");
+}
+
 cases! {
+    a_command_that_never_finished_proves_nothing,
     it_starts_from_the_same_state_and_says_what_differs,
     it_outlasts_its_snapshot_and_carries_no_grant,
 }

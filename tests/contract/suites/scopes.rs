@@ -79,7 +79,14 @@ fn explore_only_reads_and_untrusted_needs_stronger_isolation(world: &World) {
     assert_mentions!(wary.refusal("denied", "create", json!({})), "user-kernel");
 }
 
+fn a_repositorys_file_binds_its_subfolders(world: &World) {
+    world.write(".fumehood.toml", "rules = [{ action = 'deny', reason = 'from the top' }]");
+    world.sh("mkdir .git sub");
+    assert_mentions!(world.complaint(&["ls", "--project", "sub"]), "from the top");
+}
+
 cases! {
+    a_repositorys_file_binds_its_subfolders,
     a_projects_file_only_tightens_until_that_content_is_trusted [Curl],
     a_broken_file_in_any_scope_allows_nothing,
     nothing_passes_the_managed_ceiling_and_policy_show_says_why [Curl],

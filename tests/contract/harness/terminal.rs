@@ -1,0 +1,44 @@
+//! The command line on a real terminal, which `script` provides.
+
+use std::io::{Read, Write};
+use std::process::{Child, Stdio};
+
+use super::{World, binary};
+
+pub struct Terminal {
+    script: Child,
+    screen: Vec<u8>,
+}
+
+impl Terminal {
+    /// `arguments` are read by a shell.
+    pub fn start(world: &World, arguments: &str) -> Self {
+        let mut command = world.command("timeout");
+        command.args(["100", "script", "-qec", &format!("{} {arguments}", binary().display()), "/dev/null"]);
+        Self {
+            script: command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(),
+            screen: Vec::new(),
+        }
+    }
+
+    /// Types a line once the prompt has appeared.
+    #[track_caller]
+    pub fn reply(&mut self, prompt: &str, line: &str) {
+        let (start, mut byte) = (self.screen.len(), [0]);
+        while !self.screen[start..].ends_with(prompt.as_bytes()) {
+            let read = self.script.stdout.as_mut().unwrap().read(&mut byte).unwrap();
+            assert!(read > 0, "no {prompt:?} in: {}", String::from_utf8_lossy(&self.screen));
+            self.screen.extend(byte);
+        }
+        writeln!(self.script.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    /// All that was shown, by a command that must succeed.
+    #[track_caller]
+    pub fn finish(mut self) -> String {
+        self.script.stdout.as_mut().unwrap().read_to_end(&mut self.screen).unwrap();
+        let screen = String::from_utf8_lossy(&self.screen).into_owned();
+        assert!(self.script.wait().unwrap().success(), "{screen}");
+        screen
+    }
+}
