@@ -49,7 +49,16 @@ pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io:
 
 /// Sets `MOUNT_ATTR_*` flags on a mount, and on all beneath it if `recursive`.
 pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -> io::Result<()> {
-    let mount_attr: [u64; 4] = [attributes.into(), 0, 0, 0];
+    set_mount(mount, [attributes.into(), 0, 0, 0], recursive)
+}
+
+/// Has a detached tree show its owners through a user namespace's map. It also becomes inert and private.
+pub fn map_mount(mount: BorrowedFd<'_>, users: BorrowedFd<'_>) -> io::Result<()> {
+    let attributes = libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    set_mount(mount, [attributes, 0, libc::MS_PRIVATE, users.as_raw_fd().cast_unsigned().into()], true)
+}
+
+fn set_mount(mount: BorrowedFd<'_>, mount_attr: [u64; 4], recursive: bool) -> io::Result<()> {
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (fd, size) = (mount.as_raw_fd(), size_of_val(&mount_attr));
     // SAFETY: the array has the layout of `struct mount_attr`, and both pointers outlive the call.

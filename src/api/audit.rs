@@ -1,6 +1,7 @@
 //! The audit log's records. This is a stored format: fields and events may be added, and none changed.
 //!
-//! A record never holds a file's content, input, output, a variable's value, a header, a query or a body.
+//! A record never holds input, output, a variable's value, a header, a query or a body, and no file's content
+//! but the diff of an apply.
 
 use std::net::IpAddr;
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::values::display_as_serialized;
 use super::{
     Allowance, ApprovalId, Digest, Door, Effect, Extent, Isolation, Limits, ProcessAction, ProcessId,
-    RuntimeChoice, SandboxId, Signal,
+    RuntimeChoice, SandboxId, Signal, SnapshotId, UndoId,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -65,6 +66,31 @@ pub enum Event {
         port: u16,
         sent: u64,
         received: u64,
+    },
+    /// The host's edits were brought into a sandbox. Up to 20 of the paths are named.
+    Synced {
+        files: usize,
+        paths: Vec<String>,
+    },
+    /// Written just before an apply or an undo, whose record `call` is. A `failed` follows if it came to nothing.
+    Applied {
+        call: u64,
+        undo_id: UndoId,
+        folder: String,
+        digest: Digest,
+        files: usize,
+        /// Without the lines of a file that is flagged as a secret.
+        diff: String,
+        is_diff_cut: bool,
+    },
+    /// In a mounted folder, these flagged paths are new or changed.
+    Flagged {
+        paths: Vec<String>,
+    },
+    /// A sandbox ended with changes that were not applied.
+    Kept {
+        snapshot: SnapshotId,
+        files: usize,
     },
     /// `recording` is the digest of what `replay` reads.
     Ended {
@@ -158,12 +184,15 @@ optional_fields! {
         action: ProcessAction,
         process: ProcessId,
         signal: Signal,
+        branch: String,
+        undo: UndoId,
         image: String,
-        /// The mirror, Dockerfile or archive that an image comes from.
+        /// The mirror, Dockerfile or archive that an image comes from, or the host's side of a `cp`.
         source: String,
         host: String,
         port: u16,
         /// What the proxy was asked for: `lookup`, `connect`, `http`, `tcp`, `uninspected` or `address`.
+        /// For a `cp`: `in` or `out`.
         kind: String,
         method: String,
         url_path: String,

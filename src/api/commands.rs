@@ -44,7 +44,7 @@ pub struct CommandResult {
     pub duration_ms: u64,
     /// What the user's network policy refused meanwhile, or holds for their approval.
     pub blocked: Vec<Blocked>,
-    /// Limits that the sandbox ran into meanwhile.
+    /// Limits that the sandbox ran into meanwhile, and files that the user has changed too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
-use super::{Allowance, Destination, Digest, Place, quoted};
+use super::{Allowance, ChangedFile, Destination, Digest, Place, quoted};
 
 /// Of a long list, this many are shown and the rest counted.
 const LISTED: usize = 40;
@@ -47,6 +47,20 @@ pub enum Effect {
     },
     Connection {
         url: Place,
+    },
+    /// The user's own folder as a sandbox's workspace.
+    Mount {
+        folder: String,
+        /// The secrets and excluded files that a copy would leave out.
+        reveals: Vec<String>,
+    },
+    Apply {
+        folder: String,
+        branch: Option<String>,
+        digest: Digest,
+        total_files: usize,
+        /// The flagged ones first, each with the lines that matter.
+        files: Vec<(ChangedFile, Vec<String>)>,
     },
     /// A tool's call that a rule stops.
     Call {
@@ -130,7 +144,7 @@ pub enum Grant {
 }
 
 impl Effect {
-    /// All of these together cover it.
+    /// All of these together cover it. If there are none, it can be approved only once.
     pub fn grants(&self) -> Vec<Grant> {
         vec![match self.clone() {
             Self::Push { url, refs, options } => {
@@ -142,6 +156,7 @@ impl Effect {
                 };
                 return refs.into_iter().map(grant).collect();
             }
+            Self::Mount { .. } | Self::Apply { .. } => return Vec::new(),
             Self::Host { host } => Grant::Host(host),
             Self::Folder { folder } => Grant::Folder(folder),
             Self::Image { image } => Grant::Image(image),
@@ -183,6 +198,20 @@ impl Effect {
             Self::Connection { .. } => vec!["Fumehood cannot see what is sent on it".into()],
             Self::Folder { .. } => vec!["without ignored files and well-known secrets".into()],
             Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
+            Self::Mount { reveals, .. } => {
+                let general = "it can change and delete your files directly, and read all that git ignores".into();
+                [vec![general], each("it reveals", reveals)].concat()
+            }
+            Self::Apply { files, total_files, .. } => {
+                let line = |(file, lines): &(ChangedFile, Vec<String>)| {
+                    let lines: String = lines.iter().map(|line| format!("\n      {}", quoted(line))).collect();
+                    format!("{} {}{}{lines}", file.status, quoted(&file.path), file.labels())
+                };
+                let rest = total_files.saturating_sub(LISTED.min(files.len()));
+                let flagged = files.iter().skip(LISTED).filter(|(file, _)| !file.flags.is_empty()).count();
+                let rest = (rest > 0).then(|| format!("and {rest} more ({flagged} flagged), which `fumehood changes` shows"));
+                files.iter().take(LISTED).map(line).chain(rest).collect()
+            }
             Self::Call { details, .. } => each("with", details),
             Self::Image { .. } => Vec::new(),
         }
@@ -197,7 +226,7 @@ impl Effect {
             Self::Connection { .. } => Some("such connection"),
             Self::Call { subject: Some(_), .. } => Some("call with this command or path"),
             Self::Call { .. } => Some("call of this tool"),
-            Self::Host { .. } | Self::Folder { .. } | Self::Image { .. } => None,
+            _ => None,
         }
     }
 }
@@ -214,6 +243,15 @@ impl fmt::Display for Effect {
         let text = match self {
             Self::Host { host } => format!("reach {}", quoted(&host.to_string())),
             Self::Folder { folder } => format!("copy the folder {} into a sandbox", quoted(folder)),
+            Self::Mount { folder, .. } => format!("work directly in the folder {}", quoted(folder)),
+            Self::Apply { folder, branch, total_files, files, .. } => {
+                let what = match &files[..] {
+                    [(file, _)] if *total_files == 1 => format!("a change to {}", quoted(&file.path)),
+                    _ => format!("changes to {total_files} files"),
+                };
+                let branch = branch.as_ref().map(|name| format!(", on the new branch {}", quoted(name)));
+                format!("apply {what} in {}{}", quoted(folder), branch.unwrap_or_default())
+            }
             Self::Image { image } => format!("fetch and run the image {}", quoted(image)),
             Self::Push { url, refs, .. } => match &refs[..] {
                 [RefUpdate { name, new: None, .. }] => {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Content, Count, GuestPath, Reference, Whole};
 
-/// Read a file in a sandbox, or list a folder. A relative path starts at /workspace, and `~` is the
+/// Read a file in a sandbox, see a picture, or list a folder. A relative path starts at /workspace, and `~` is the
 /// sandbox's home. If `truncated`, call again with `offset` set to `next_offset`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,9 @@ pub struct FileContent {
     /// Absent for a folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<String>,
+    /// Of a picture, which comes as image content.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mime_type: Option<String>,
     /// Bytes in the whole file.
     pub size: u64,
     /// More follows what was returned.
@@ -62,8 +65,7 @@ pub enum FileKind {
     Other,
 }
 
-/// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode. This never
-/// changes the user's own files.
+/// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WriteFile {
@@ -92,4 +94,25 @@ pub struct FileWritten {
     pub path: GuestPath,
     /// Bytes now in the file.
     pub size: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+/// Replace exact text in a sandbox's file. Every other byte stays as it is.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EditFile {
+    pub sandbox_id: Reference,
+    pub path: GuestPath,
+    /// Must occur exactly once, unless `replace_all`.
+    pub old_text: Content,
+    pub new_text: Content,
+    pub replace_all: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FileEdited {
+    pub replacements: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }

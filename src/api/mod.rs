@@ -6,6 +6,7 @@
 mod approvals;
 pub mod audit;
 mod caller;
+mod changes;
 mod commands;
 mod effects;
 mod error;
@@ -23,6 +24,7 @@ mod values;
 
 pub use approvals::*;
 pub use caller::{Caller, Check, CheckStatus, Door, Project, expand_home};
+pub use changes::*;
 pub use commands::*;
 pub use effects::*;
 pub use error::{Code, Error, Result};
@@ -53,6 +55,7 @@ pub trait Operation: Serialize + DeserializeOwned + JsonSchema + Into<Call> {
 pub enum Impact {
     Reads,
     Adds,
+    Alters,
     Removes,
 }
 
@@ -104,6 +107,9 @@ operations! {
     "process": Process -> ProcessResult, "Follow or signal a sandbox's command", Adds;
     "read_file": ReadFile -> FileContent, "Read a file in a sandbox", Reads;
     "write_file": WriteFile -> FileWritten, "Write a file in a sandbox", Adds;
+    "edit_file": EditFile -> FileEdited, "Edit a file in a sandbox", Adds;
+    "changes": Changes -> ChangeList, "Show a sandbox's changes", Reads;
+    "apply": Apply -> Applied, "Apply a sandbox's changes to the project", Alters;
     "snapshot": Snapshot -> SnapshotTaken, "Snapshot a sandbox", Adds;
     "destroy": Destroy -> Destroyed, "Destroy a sandbox or a snapshot", Removes;
     "list": List -> Listing, "List sandboxes, snapshots and templates", Reads;

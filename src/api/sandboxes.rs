@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::values::display_as_serialized;
 use super::{
     Allowance, CommandLine, Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds,
-    SnapshotId, TemplateInfo,
+    SnapshotId, TemplateInfo, WorkspaceMode,
 };
 
 /// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
@@ -18,6 +18,8 @@ pub struct Create {
     /// Host folder to copy into /workspace, with uncommitted work and git history, without ignored files
     /// and secrets. "." is the project.
     pub workspace: Option<HostPath>,
+    /// Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them.
+    pub workspace_mode: Option<WorkspaceMode>,
     /// Start from this snapshot's files (id or name) instead.
     pub from_snapshot: Option<Reference>,
     /// Usable wherever sandbox_id is.
@@ -156,7 +158,8 @@ pub struct SnapshotTaken {
     pub omitted: Vec<String>,
 }
 
-/// End a sandbox, with its processes and files, or delete a snapshot. Give exactly one of the two.
+/// End a sandbox, with its processes and files, or delete a snapshot. Give exactly one of the two. Changes
+/// that were not applied are kept as a snapshot for a while.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Destroy {
@@ -168,6 +171,11 @@ pub struct Destroy {
 pub struct Destroyed {
     /// The id of what was removed.
     pub removed: String,
+    /// Holds the changes that were never applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<SnapshotId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 /// List this project's sandboxes and snapshots, and the templates.
@@ -209,4 +217,7 @@ pub struct SnapshotInfo {
     /// Bytes in its files, before sharing and compression.
     pub size: u64,
     pub created_at: String,
+    /// If present, it is the unapplied work of a sandbox that ended, and is deleted then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_until: Option<String>,
 }

@@ -125,6 +125,20 @@ macro_rules! random_id {
 random_id!(SandboxId, "sb_");
 random_id!(SnapshotId, "snap_");
 random_id!(ApprovalId, "ask_");
+random_id!(UndoId, "undo_");
+
+checked_string!(Branch, |text| {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+            && !(part.contains("..") || part.ends_with('.') || part.ends_with(".lock"))
+    };
+    let is_reserved = text.ends_with("HEAD") || ["refs/", "heads/", "tags/", "remotes/"].iter().any(|start| text.starts_with(start));
+    match text.len() <= 200 && text.split('/').all(is_part) && !is_reserved {
+        true => Ok(text),
+        false => Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, such as agent/fix-login".into()),
+    }
+});
 
 checked_string!(
     /// What a caller calls a sandbox or a snapshot. It never looks like an id.
@@ -218,6 +232,13 @@ checked_string!(
         sized(if parts == [""] { "/".into() } else { parts.join("/") }, MAX_PATH, "")
     }
 );
+
+impl GuestPath {
+    /// The rest of it, if it is the workspace or lies there.
+    pub fn in_workspace(&self) -> Option<&std::path::Path> {
+        std::path::Path::new(&self.0).strip_prefix(WORKDIR).ok()
+    }
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "BTreeMap<String, String>")]

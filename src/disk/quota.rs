@@ -38,9 +38,10 @@ pub struct Quota {
 }
 
 impl Quota {
-    pub fn new(disk: OwnedFd, limit: u64) -> io::Result<Self> {
+    /// `used` is no less than the sandbox begins with.
+    pub fn new(disk: OwnedFd, limit: u64, used: u64) -> io::Result<Self> {
         let free = free_space(&disk)?;
-        Ok(Self { disk, limit, allowed: limit, estimate: 0, free, last_walk: Duration::ZERO })
+        Ok(Self { disk, limit, allowed: limit, estimate: used, free, last_walk: Duration::ZERO })
     }
 
     /// The time until the next check. Walks take at most half of a CPU.

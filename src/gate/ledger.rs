@@ -69,7 +69,7 @@ fn free_text(event: &mut Event) -> Vec<&mut String> {
         Event::Call { arguments, refusal, .. } => {
             arguments.command.iter_mut().chain(&mut arguments.url_path).chain(refusal).collect()
         }
-        Event::Failed { error, .. } => vec![error],
+        Event::Failed { error: text, .. } | Event::Applied { diff: text, .. } => vec![text],
         Event::Exited { reported, .. } => reported.processes.iter_mut().collect(),
         Event::ApprovalRequested { effects, reason, .. } => {
             effects.iter_mut().filter_map(stripped).chain(reason).collect()
@@ -85,6 +85,11 @@ fn stripped(effect: &mut Effect) -> Option<&mut String> {
             if let Some(Payload::Whole { beginning, .. }) = body {
                 *beginning = None;
             }
+            None
+        }
+        Effect::Apply { files, .. } => {
+            files.truncate(100);
+            files.iter_mut().for_each(|(_, lines)| lines.clear());
             None
         }
         Effect::Call { subject, details, .. } => {

@@ -18,9 +18,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-pub use self::acts::{Act, Admission, Build, Import, Launch, Outbound, Pull, Remove};
+pub use self::acts::{Act, Admission, Build, Delivery, Import, Launch, Outbound, Pull, Remove, Undo};
 pub use self::asker::{Asker, Patience, Patron};
-pub use self::audit::{Log, Written};
+pub use self::audit::{Log, Written, has_token};
 pub use self::ledger::{Ledger, Listener};
 use self::queue::Petition;
 pub use self::queue::{Queue, unknown};
@@ -150,12 +150,8 @@ impl Gate {
         let (standing, mut approvals) = (self.standing(asker, sandbox, is_managed), Vec::new());
         effects.retain(|effect| {
             let find = |grant| standing.iter().find(|(known, _)| *known == grant).map(|(_, by)| by.clone());
-            effect
-                .grants()
-                .into_iter()
-                .map(find)
-                .collect::<Option<Vec<_>>>()
-                .map(|by| approvals.extend(by))
+            let by = effect.grants().into_iter().map(find).collect::<Option<Vec<_>>>();
+            by.filter(|by| !by.is_empty()).map(|by| approvals.extend(by))
                 .is_none()
         });
         approvals.dedup();
@@ -206,8 +202,12 @@ fn petition<A: Act>(
     let is_host = sandbox.is_some() && effects.iter().all(|effect| matches!(effect, Effect::Host { .. }));
     let may_stay = caution.as_ref().is_none_or(|caution| !caution.is_managed)
         && effects.iter().flat_map(Effect::grants).all(|grant| asker.policy.ceiling.has_room_for(&grant));
-    let choices =
-        [(Extent::Once, !is_host), (Extent::Sandbox, sandbox.is_some()), (Extent::Always, may_stay)];
+    let can_stand = effects.iter().all(|effect| !effect.grants().is_empty());
+    let choices = [
+        (Extent::Once, !is_host),
+        (Extent::Sandbox, can_stand && sandbox.is_some()),
+        (Extent::Always, can_stand && may_stay),
+    ];
     let bound = (asker.project_name(), sandbox, A::TOOL, &effects, act.particulars());
     Ok(Petition {
         fingerprint: Digest::of(&serde_json::to_vec(&bound).map_err(Error::internal)?),

@@ -377,7 +377,7 @@ fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
     match wanted {
         Some(extent) if approval.choices.contains(&extent) => Ok(extent),
         Some(Extent::Always) => {
-            Err(Error::denied("the managed config does not let this be approved for always. Approve it once"))
+            Err(Error::denied("this cannot be approved for always, by its nature or under the managed config. Approve it once"))
         }
         _ => Ok(approval.choices[0]),
     }

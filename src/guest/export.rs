@@ -1,4 +1,4 @@
-//! Sending what the sandbox has written to the host, as a tree.
+//! Sending what the sandbox has written, or all that is at one path, to the host as a tree.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata, Permissions};
@@ -12,16 +12,19 @@ use rustix::fs::{Access, AtFlags, CWD};
 use super::furnish::HOSTS;
 use super::{Layout, change_time};
 use crate::confine::powers::Power;
-use crate::wire::{self, Area, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Timestamp};
+use crate::wire::{self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Timestamp};
 
-pub async fn send(layout: &Layout, tx: &mut Sender) -> Result<Reply, Failure> {
+pub async fn send(layout: &Layout, only: Option<PathBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
     let _power = Power::raise();
+    let resolve = |path: PathBuf| path.canonicalize().map_err(|error| Failure::io(path.display(), error));
+    let only = only.map(resolve).transpose()?;
+    let tops = if only.is_some() { only.as_slice() } else { &layout.writable };
     let mut export = Export {
         layout,
         user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
-        pending: layout.writable.iter().rev().map(|top| (top.clone(), true)).collect(),
-        tx,
-        batch: Vec::new(),
+        pending: tops.iter().rev().map(|top| (top.clone(), true)).collect(),
+        only,
+        batch: Batch::new(tx),
         linked: HashMap::new(),
         unlocked: Vec::new(),
     };
@@ -34,8 +37,9 @@ struct Export<'a> {
     user: (u32, u32),
     /// Each with whether its folder is in the tree, which must then name all that is in it.
     pending: Vec<(PathBuf, bool)>,
-    tx: &'a mut Sender,
-    batch: Vec<u8>,
+    /// If set, paths start there, and the template's files and hard links are sent as any other.
+    only: Option<PathBuf>,
+    batch: Batch<'a>,
     /// The first name of each file that has several, by its area, device and inode.
     linked: HashMap<(Area, u64, u64), Vec<u8>>,
     /// What was made readable for this export, and the mode to put back.
@@ -61,21 +65,25 @@ impl Export<'_> {
                 Err(error) => self.push(Piece::Omitted(format!("{}: {error}", path.display()))).await?,
             }
         }
-        if fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some()) {
+        if self.only.is_none() && fs::read_dir("/dev/shm").is_ok_and(|mut entries| entries.next().is_some()) {
             self.push(Piece::Omitted("/dev/shm: it is memory, not disk".into())).await?;
         }
-        Ok(self.tx.send_encoded(&self.batch).await?)
+        Ok(self.batch.flush().await?)
     }
 
     fn describe(&mut self, path: &Path) -> io::Result<Found> {
         let metadata = fs::symlink_metadata(path)?;
-        let (area, relative) = self.layout.place_of(path);
+        let (area, relative) = match &self.only {
+            Some(top) => (Area::System, path.strip_prefix(top).unwrap_or(path)),
+            None => self.layout.place_of(path),
+        };
+        let is_snapshot = self.only.is_none();
         let relative = relative.as_os_str().as_bytes().to_vec();
         let (identity, changed) = ((area, metadata.dev(), metadata.ino()), change_time(&metadata));
         let mut content = None;
-        let kind = if self.layout.is_mount(path) && path != Path::new(HOSTS) {
+        let kind = if is_snapshot && self.layout.is_mount(path) && path != Path::new(HOSTS) {
             EntryKind::Unchanged
-        } else if let Some(epoch) = self.layout.epoch.filter(|epoch| !epoch.is_new(changed)) {
+        } else if let Some(epoch) = self.layout.epoch.filter(|epoch| is_snapshot && !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {
                 self.enter(path, false)?;
             }
@@ -93,7 +101,7 @@ impl Export<'_> {
         } else {
             self.unlock(path, &metadata, Access::READ_OK)?;
             content = Some((super::files::open(path, File::options().read(true))?.0, metadata.len()));
-            if metadata.nlink() > 1 {
+            if is_snapshot && metadata.nlink() > 1 {
                 self.linked.insert(identity, relative.clone());
             }
             EntryKind::File
@@ -107,7 +115,8 @@ impl Export<'_> {
     fn enter(&mut self, folder: &Path, is_in_tree: bool) -> io::Result<()> {
         for child in fs::read_dir(folder)? {
             let child = child?.path();
-            if child != Path::new(wire::SPOOL_FOLDER) && !self.layout.writable.contains(&child) {
+            let is_apart = child == Path::new(wire::SPOOL_FOLDER) || self.layout.writable.contains(&child);
+            if self.only.is_some() || !is_apart {
                 self.pending.push((child, is_in_tree));
             }
         }
@@ -136,12 +145,7 @@ impl Export<'_> {
     }
 
     async fn push(&mut self, piece: Piece) -> Result<(), wire::Error> {
-        self.batch.extend(wire::encode(&Reply::Piece(piece))?);
-        if self.batch.len() >= CHUNK / 4 {
-            self.tx.send_encoded(&self.batch).await?;
-            self.batch.clear();
-        }
-        Ok(())
+        self.batch.push(&Reply::Piece(piece)).await
     }
 }
 

@@ -119,9 +119,10 @@ pub fn write(layout: &Layout, path: &Path, content: &[u8], append: bool) -> Resu
     }
     let start = if append { before.size() } else { 0 };
     let size = start + content.len() as u64;
-    if size > super::disk_limit() || !has_room(layout, size.saturating_sub(before.size())) {
+    if size > super::disk_limit() {
         return Err(failed(Errno::DQUOT.into()));
     }
+    make_room(layout, size.saturating_sub(before.size())).map_err(failed)?;
     reserve(&file, start, size).map_err(|error| failed(error.into()))?;
     file.write_all(content).map_err(failed)?;
     if !append {
@@ -141,13 +142,15 @@ fn reserve(file: &File, start: u64, end: u64) -> rustix::io::Result<()> {
 
 /// The disk limit is enforced by killing commands, which would not stop these writes. So they are
 /// added up, and when the sum says that the disk may be full, it is measured.
-fn has_room(layout: &Layout, growth: u64) -> bool {
+pub fn make_room(layout: &Layout, growth: u64) -> io::Result<()> {
     static USED: AtomicU64 = AtomicU64::new(0);
     let fits = || growth == 0 || USED.load(Ordering::Relaxed) + growth <= super::disk_limit();
     if !fits() {
         USED.store(layout.usage().bytes, Ordering::Relaxed);
     }
-    let has_room = fits();
-    USED.fetch_add(if has_room { growth } else { 0 }, Ordering::Relaxed);
-    has_room
+    if !fits() {
+        return Err(Errno::DQUOT.into());
+    }
+    USED.fetch_add(growth, Ordering::Relaxed);
+    Ok(())
 }

@@ -9,8 +9,9 @@ use super::Account;
 use crate::wire::{HOSTNAME, SPOOL_FOLDER, SetupError, Step, WORKDIR};
 
 /// So that `git commit` works in any repository. One copied from the host brings the user's own name.
+/// A read-only workspace may be another user's.
 const GIT_CONFIG: &str =
-    "[user]\n\tname = Agent\n\temail = agent@sandbox.invalid\n[init]\n\tdefaultBranch = main\n";
+    "[user]\n\tname = Agent\n\temail = agent@sandbox.invalid\n[init]\n\tdefaultBranch = main\n[safe]\n\tdirectory = *\n";
 /// Apt would change to a user of its own, and the embedded runtime has only one.
 const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
 
@@ -36,7 +37,10 @@ pub fn image(account: &Account, has_tun: bool) -> Result<(), SetupError> {
     for own in [WORKDIR, &account.home] {
         let is_new = make_folder(own, 0o755).step(format_args!("make {own}"))?;
         if is_new || own == WORKDIR {
-            chown(own, Some(account.uid), Some(account.gid)).step(format_args!("own {own}"))?;
+            match chown(own, Some(account.uid), Some(account.gid)) {
+                Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {}
+                owned => owned.step(format_args!("own {own}"))?,
+            }
         }
     }
     settings(account, has_tun).step("write to /etc")

@@ -19,6 +19,7 @@ mod output;
 mod process;
 mod survey;
 mod warden;
+mod workspace;
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -36,6 +37,7 @@ use self::layout::Layout;
 pub use self::layout::change_time;
 use self::network::Network;
 use self::process::Processes;
+use self::workspace::Workspace;
 use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport};
 
 struct Agent {
@@ -106,6 +108,8 @@ impl Agent {
 
     async fn carry_out(&self, request: Request, channel: &mut Channel) -> Result<Reply, Failure> {
         let Self { layout, processes, network, .. } = self;
+        let (seconds, nanos) = self.ready_at.get();
+        let workspace = Workspace { layout, ready_at: wire::Timestamp { seconds, nanos } };
         match request {
             Request::Start { mut command, stdin, wait_ms } => {
                 network.equip(&mut command);
@@ -132,7 +136,12 @@ impl Agent {
             Request::Import { exact } => {
                 import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
             }
-            Request::Export => export::send(layout, &mut channel.tx).await,
+            Request::Export { only } => {
+                export::send(layout, only.map(|path| layout.expand(&path)), &mut channel.tx).await
+            }
+            Request::List(folders) => workspace.list(folders, &mut channel.tx).await,
+            Request::Fetch(paths) => workspace.fetch(paths, &mut channel.tx).await,
+            Request::Amend => workspace.amend(&mut channel.rx).await,
             Request::Survey { whole } => {
                 survey::send((!whole).then(|| self.ready_at.get()), &mut channel.tx).await
             }

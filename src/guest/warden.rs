@@ -24,7 +24,7 @@ const DYING: Duration = Duration::from_millis(100);
 
 /// Returns only if the sandbox must end.
 pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
-    let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes)?;
+    let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes, 0)?;
     loop {
         let commands = commands();
         match quota.check(|| agent.layout.usage())? {

@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -18,15 +19,15 @@ use crate::guest::{self, Account, furnish};
 use crate::sys;
 use crate::wire::{HOSTNAME, SetupError, Step};
 
-/// Returns only if a step fails.
-pub fn become_agent(plan: &Plan, is_root: bool, mut keeper: &UnixStream) -> Result<Infallible, SetupError> {
+/// Returns only if a step fails. `lent` is the shared folder, where the keeper had to open it.
+pub fn become_agent(plan: &Plan, is_root: bool, lent: Option<OwnedFd>, mut keeper: &UnixStream) -> Result<Infallible, SetupError> {
     join_cgroups(plan).step("join the cgroups")?;
     keeper.read_exact(&mut [0]).step("wait for the keeper")?;
     network::open_loopback().step("set up the loopback network")?;
     let tun = plan.has_tun.then(network::open_tun).transpose().step("make a tun device")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     // Opened as the host's user, who can reach them; the sandbox's user may not be able to.
-    let sources = root::Sources::open(plan)?;
+    let sources = root::Sources::open(plan, lent)?;
     change_user(&plan.account, is_root).step("change user")?;
     root::build(plan, sources)?;
     let mut start = None;

@@ -7,6 +7,7 @@
 mod enter;
 pub mod network;
 mod root;
+mod shared;
 mod watchdog;
 
 use std::fs::{self, File};
@@ -20,6 +21,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 
+pub use self::shared::Shared;
 use self::watchdog::Watchdog;
 use crate::disk::quota::Verdict;
 use crate::guest::Account;
@@ -45,11 +47,14 @@ pub struct Plan {
     /// Without one, the root is empty and read-only.
     pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
+    pub shared: Option<Shared>,
     pub env: Vec<(String, String)>,
     /// Whether the host lets this user make a tun device, by which the sandbox needs no reserved port.
     pub has_tun: bool,
     pub pids: u64,
     pub disk_bytes: u64,
+    /// What is in `folder` already.
+    pub used_bytes: u64,
     pub shm_bytes: u64,
 }
 
@@ -137,11 +142,13 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let (mut link, child_link) = std::os::unix::net::UnixStream::pair().step("make a socket pair")?;
     let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
     let is_root = rustix::process::geteuid().is_root();
+    let lent = plan.shared.as_ref().filter(|_| is_root).map(|shared| shared.lend(plan.host_ids)).transpose();
+    let lent = lent.step("give the sandbox's user the folder, which needs a file system with idmapped mounts")?;
 
     let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")?
     else {
         drop(link);
-        let Err(error) = enter::become_agent(plan, is_root, &child_link);
+        let Err(error) = enter::become_agent(plan, is_root, lent, &child_link);
         let _ = wire::encode(&error).map(|frame| (&child_link).write_all(&frame));
         std::process::exit(1);
     };
@@ -177,7 +184,7 @@ fn map_ids(pid: Pid, plan: &Plan, is_root: bool) -> io::Result<()> {
 
 /// Returns when the sandbox should end: the daemon has let go, PID 1 has died, or the disk is in danger.
 fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
-    let mut watchdog = match Watchdog::new(&plan.folder, init.pid, plan.disk_bytes) {
+    let mut watchdog = match Watchdog::new(plan, init.pid) {
         // The start was called off, and PID 1 has already left.
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         watchdog => watchdog?,

@@ -14,7 +14,7 @@ use rustix::mount::{
 
 use super::{Mount, Overlay, Plan};
 use crate::sys;
-use crate::wire::{SetupError, Step};
+use crate::wire::{SetupError, Step, WORKDIR};
 
 /// Where the new root is put together. Any folder does: this mount namespace is private.
 const STAGE: &str = "/tmp";
@@ -37,12 +37,13 @@ const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub struct Sources {
     mounts: std::vec::IntoIter<OwnedFd>,
     devices: Vec<OwnedFd>,
+    shared: Option<OwnedFd>,
     /// An overlay's work folder, its upper folder, and its layers from the top down.
     overlay: Option<Vec<File>>,
 }
 
 impl Sources {
-    pub fn open(plan: &Plan) -> Result<Self, SetupError> {
+    pub fn open(plan: &Plan, lent: Option<OwnedFd>) -> Result<Self, SetupError> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make mounts private")?;
         let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
@@ -55,7 +56,9 @@ impl Sources {
         let open_overlay = |Overlay { layers, upper, work }: &Overlay| {
             [work, upper].into_iter().chain(layers.iter().rev()).map(File::open).collect::<io::Result<_>>()
         };
+        let shared = plan.shared.as_ref().map(|shared| lent.map_or_else(|| detach(&shared.folder, inert), Ok));
         Ok(Self {
+            shared: shared.transpose()?,
             overlay: plan.overlay.as_ref().map(open_overlay).transpose().step("open the image's layers")?,
             mounts: sources.collect::<Result<Vec<_>, _>>()?.into_iter(),
             // A device can be written through a read-only mount; its times and mode cannot.
@@ -89,6 +92,10 @@ pub fn build(plan: &Plan, mut sources: Sources) -> Result<(), SetupError> {
         .flat_map(|_| OWN_FOLDERS)
         .try_for_each(mount_tmpfs)
         .step("cover the image's /dev and /sys")?;
+    if let Some((shared, tree)) = plan.shared.as_ref().zip(sources.shared.take()) {
+        let at = staged(WORKDIR.as_ref());
+        attach(tree, at).and_then(|()| shared.guard(at)).step("share the folder")?;
+    }
     for mount in &plan.mounts {
         add(mount, &mut sources).step(format_args!("add {mount:?}"))?;
     }
@@ -148,7 +155,7 @@ fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
     Ok(rustix::mount::move_mount(tree, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
-fn hide(at: &Path) -> io::Result<()> {
+pub fn hide(at: &Path) -> io::Result<()> {
     match fs::metadata(at) {
         Ok(found) if found.is_dir() => {
             Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | MountFlags::RDONLY, c"mode=755")?)

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::CWD;
 use rustix::process::{Pid, Signal};
 
+use super::Plan;
 use crate::disk::quota::{self, Quota, Verdict};
 use crate::disk::{self, Usage};
 
@@ -29,12 +29,12 @@ struct Sandbox {
 }
 
 impl Watchdog {
-    pub fn new(folder: &Path, init: Pid, limit: u64) -> io::Result<Self> {
-        let folder = disk::open_folder(CWD, folder)?;
+    pub fn new(plan: &Plan, init: Pid) -> io::Result<Self> {
+        let folder = disk::open_folder(CWD, &plan.folder)?;
         let processes = disk::open_folder(CWD, format!("/proc/{init}/root/proc"))?;
         let root = rustix::fs::stat(format!("/proc/{init}/root/"))?;
         let devices = [rustix::fs::fstat(&folder)?.st_dev, root.st_dev];
-        let quota = Quota::new(folder.try_clone()?, limit)?;
+        let quota = Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes)?;
         Ok(Self { quota, sandbox: Sandbox { folder, processes, devices } })
     }
 

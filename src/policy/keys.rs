@@ -88,6 +88,10 @@ tables! {
         exclude: Option<Vec<Pattern>>,
         /// Copied although ignored. Gitignore patterns.
         include: Option<Vec<Pattern>>,
+        /// Which changes need approval before they reach your folder. `never` refuses them all.
+        apply: Option<ApplyPolicy>,
+        /// How long an ended sandbox's unapplied work is kept, and an apply can be undone.
+        keep_days: Option<Whole<1, 3650>>,
     }
     Host {
         /// More folders for the host template, read-only.
@@ -155,6 +159,15 @@ pub enum Profile {
     Work,
     Explore,
     Untrusted,
+}
+
+// Mildest first.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ApplyPolicy {
+    AskFlagged,
+    AskAlways,
+    Never,
 }
 
 // A file or folder on the host. Its `~` is not yet expanded.

@@ -21,7 +21,7 @@ pub use self::config::{Layer, parse_toml, schema};
 pub use self::folders::{Places, Workspace, is_credential_folder};
 use self::images::ImagePattern;
 pub use self::images::ImagePolicy;
-pub use self::keys::Profile;
+pub use self::keys::{ApplyPolicy, Profile};
 use self::network::{Credential, NetworkPolicy};
 pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
@@ -49,6 +49,8 @@ pub struct Policy {
     pub images: ImagePolicy,
     pub limits: Limits,
     pub workspace: WorkspacePolicy,
+    pub apply: ApplyPolicy,
+    pub keep_days: u64,
     /// Host folders that the `host` template shows besides its own.
     pub show: Vec<PathBuf>,
     pub rules: Rules,
@@ -94,7 +96,7 @@ impl Ceiling {
     }
 }
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct WorkspacePolicy {
     pub roots: Vec<PathBuf>,
     /// In gitignore syntax, as is `include`.
@@ -159,6 +161,17 @@ impl Policy {
              Choose a stronger runtime",
             runtime.isolation(),
             self.floor
+        )))
+    }
+
+    /// For whatever would let a sandbox change the user's files.
+    pub fn check_apply(&self) -> Result<()> {
+        if self.apply != ApplyPolicy::Never {
+            return Ok(());
+        }
+        Err(Error::denied(format!(
+            "no sandbox may change the user's files: workspace.apply is `never` in {}. Tell the user, who can take a patch with `fumehood changes --patch`",
+            self.source_of("workspace.apply")
         )))
     }
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::network::{Scope, Words};
 use super::shell::{self, spaced};
 use crate::api::{
-    self, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result, WriteFile,
+    self, Apply, EditFile, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result, WriteFile,
 };
 
 /// Stands for the proxy where a tool is named.
@@ -39,7 +39,7 @@ pub struct RuleSpec {
     tool: Option<String>,
     /// A glob on each command in an `exec`. A courtesy, and no wall.
     command: Option<String>,
-    /// A glob on the path of `read_file` or `write_file`.
+    /// A glob on the path of `read_file`, `write_file` or `edit_file`, or on each that `apply` would write.
     path: Option<String>,
     /// With `method` and `url_path`, for the network.
     host: Option<HostPattern>,
@@ -145,8 +145,8 @@ impl RuleSpec {
             _ if is_egress => return Err("`host`, `method` and `url_path` go with no `tool`, `command` or `path`".into()),
             (None, None) => Subject::Any,
             (Some(command), None) if fits(&[Exec::NAME]) && !command.trim().is_empty() => Subject::Command(glob(&spaced(&command), false)?),
-            (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
-            _ => return Err("this rule can never match: `command` goes with exec, and `path` with read_file or write_file".into()),
+            (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME, EditFile::NAME, Apply::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
+            _ => return Err("this rule can never match: `command` goes with exec, and `path` with read_file, write_file, edit_file or apply".into()),
         };
         let (action, is_managed) = (self.action, scope_of_file == api::Scope::Managed);
         Ok(Rule {
@@ -233,11 +233,12 @@ impl Rules {
             Some(line) => [shell::commands(line, facts.stdin)?, vec![spaced(line)]].concat(),
             None => Vec::new(),
         };
+        let is_meant = |named| named == tool || (named, tool) == (WriteFile::NAME, EditFile::NAME);
         let matching = (self.general.iter().copied())
             .chain(commands.iter().flat_map(|command| self.commands.matches(command)))
             .chain(facts.path.into_iter().flat_map(|path| self.paths.matches(path)))
             .map(|number| &self.rules[number])
-            .filter(|rule| rule.tool.as_deref().is_none_or(|named| named == tool));
+            .filter(|rule| rule.tool.as_deref().is_none_or(is_meant));
         Rule::decide(matching, format_args!("this {tool} call"))
     }
 

@@ -92,6 +92,8 @@ impl<'a> Merge<'a> {
                 exclude: patterns(self.all(key!(workspace.exclude))),
                 include: patterns(self.opened(key!(workspace.include), PartialEq::eq)),
             },
+            apply: self.strictest(key!(workspace.apply), PartialOrd::gt),
+            keep_days: self.first(key!(workspace.keep_days), &USER_FIRST).map_or(0, |days| days.get()),
             show: files(self.opened(key!(host.show), PartialEq::eq)),
             secret_files: secret_files.cloned().collect(),
             credentials: if network.uses_credentials { credentials } else { Vec::new() },

@@ -25,6 +25,8 @@ pub struct Runtimes {
 pub struct Wish {
     pub runtime: RuntimeChoice,
     pub floor: Isolation,
+    /// The user's own folder is to be its workspace, which only the embedded runtime can guard.
+    pub mounts: bool,
 }
 
 pub struct Chosen {
@@ -53,7 +55,7 @@ impl Wish {
             named => vec![named],
         };
         candidates.retain(|&runtime| runtime.isolation() >= self.floor);
-        candidates.retain(|&runtime| !is_host_template || runtime == Embedded && is_linux);
+        candidates.retain(|&runtime| !(is_host_template || self.mounts) || runtime == Embedded && is_linux);
         candidates
     }
 }
@@ -89,7 +91,9 @@ impl Runtimes {
 
     /// The strongest that is ready. If none is, the error is the last one's.
     pub async fn choose(&self, caller: &Caller, wish: Wish, is_host_template: bool) -> Result<Chosen> {
-        let mut failure = if is_host_template && wish.floor < Isolation::Vm {
+        let mut failure = if wish.mounts {
+            Error::unavailable("`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`")
+        } else if is_host_template && wish.floor < Isolation::Vm {
             Error::unavailable(format!(
                 "the `host` template is only for the embedded runtime, on Linux, with {} isolation. Use another template, such as `base`",
                 Isolation::SharedKernel
@@ -162,7 +166,7 @@ mod tests {
             (DockerRunc, SharedKernel, false, true, &[DockerRunc]),
         ];
         for (runtime, floor, is_host_template, is_linux, expected) in cases {
-            assert_eq!(Wish { runtime, floor }.candidates(is_host_template, is_linux), expected);
+            assert_eq!(Wish { runtime, floor, mounts: false }.candidates(is_host_template, is_linux), expected);
         }
     }
 }

@@ -7,7 +7,7 @@ pub mod docker;
 #[cfg(target_os = "linux")]
 mod embedded;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -28,6 +28,11 @@ pub trait Runtime: Send + Sync {
     /// Where it keeps images. Two runtimes with the same answer have the same ones.
     fn shelf(&self) -> String;
 
+    /// If it can take a [`Seat::Adopted`] folder: the host's user and group that must own all of it.
+    fn adopts_from(&self) -> Option<(u32, u32)> {
+        None
+    }
+
     async fn has(&self, image: &Image) -> Result<bool>;
 
     /// Does the slow work that comes once for each image.
@@ -46,6 +51,20 @@ pub struct Spec<'a> {
     pub id: &'a SandboxId,
     pub template: &'a Template,
     pub limits: Limits,
+    pub seat: Seat<'a>,
+}
+
+/// What /workspace is.
+#[derive(Clone, Copy)]
+pub enum Seat<'a> {
+    /// The sandbox's own folder, which is filled over the wire.
+    Empty,
+    /// A folder in the state folder, holding this many bytes. The sandbox takes it for its own.
+    Adopted(&'a Path, u64),
+    /// A folder that the sandbox can only read.
+    ReadOnly(&'a Path),
+    /// The user's own folder. Of the paths in it, `sealed` are read-only, and `hidden` are covered.
+    Shared { folder: &'a Path, sealed: &'a [PathBuf], hidden: &'a [PathBuf] },
 }
 
 pub struct Started {

@@ -24,6 +24,15 @@ impl StateFolder {
         self.0.join("recordings/v1")
     }
 
+    /// Workspaces that are made ready for sandboxes.
+    pub fn copies(&self) -> PathBuf {
+        self.0.join("copies")
+    }
+
+    pub fn applies(&self) -> PathBuf {
+        self.0.join("applies/v1")
+    }
+
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
     }

@@ -15,16 +15,16 @@ mod tests;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
-use rusqlite::{Connection, Row, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
 
 pub use self::folder::{StateFolder, read_settings};
-pub use self::save::Draft;
+pub use self::save::{Draft, Purpose};
 use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
 use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql")];
+const MIGRATIONS: [&str; 4] =
+    [include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql"), include_str!("format-4.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -90,7 +90,7 @@ impl Store {
             transaction.pragma_update(None, "user_version", next)?;
             transaction.commit()?;
         }
-        let unfinished = (connection.prepare("SELECT id FROM snapshots WHERE NOT complete")?)
+        let unfinished = (connection.prepare("SELECT id FROM snapshots WHERE NOT complete OR base_of NOT IN (SELECT id FROM snapshots WHERE complete)")?)
             .query_map([], |row| parsed(row, 0))?
             .collect::<Result<Vec<SnapshotId>, _>>()?;
         let store = Self { connection: Mutex::new(connection) };
@@ -124,9 +124,9 @@ impl Store {
     ) -> Result<Vec<SnapshotRecord>, Error> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env
+            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until
              FROM snapshots
-             WHERE complete AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) AND ?3 = (recording NOT NULL)
+             WHERE complete AND base_of IS NULL AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) AND ?3 = (recording NOT NULL)
              ORDER BY number",
         )?;
         let records = query.query_map(params![project, called, is_start], |row| {
@@ -138,6 +138,7 @@ impl Store {
                 template: row.get(3)?,
                 size: row.get::<_, i64>(4)?.cast_unsigned(),
                 created_at: row.get(5)?,
+                kept_until: row.get(11)?,
             };
             let env = |column| {
                 serde_json::from_str(&row.get::<_, String>(column)?)
@@ -152,8 +153,19 @@ impl Store {
         Ok(records.collect::<Result<_, _>>()?)
     }
 
-    /// Removes a snapshot, and the chunks that no other uses.
+    /// The tree that a snapshot's workspace is compared with.
+    pub fn base_of(&self, id: &SnapshotId) -> Result<Option<SnapshotId>, Error> {
+        let query = "SELECT id FROM snapshots WHERE base_of = ? AND complete";
+        Ok(self.connection().query_row(query, [&**id], |row| parsed(row, 0)).optional()?)
+    }
+
+    /// Removes a snapshot and its base, and the chunks that no other uses.
     pub fn remove(&self, id: &SnapshotId) -> Result<(), Error> {
+        self.remove_one(id)?;
+        self.base_of(id)?.map_or(Ok(()), |base| self.remove_one(&base))
+    }
+
+    fn remove_one(&self, id: &SnapshotId) -> Result<(), Error> {
         let mut connection = self.connection();
         let transaction = connection.transaction()?;
         transaction.execute(

@@ -10,6 +10,17 @@ use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece};
 
 const COMPRESSION_LEVEL: i32 = 1;
 const MAX_PATH: usize = 4096;
+/// Bytes that go in with one transaction.
+const BATCH: usize = 8 << 20;
+
+/// Callers see only the listed ones.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Listed,
+    /// What this sandbox's recording begins from.
+    StartOf(&'a SandboxId),
+    BaseOf(&'a SnapshotId),
+}
 
 /// A snapshot that nobody sees until it is finished. Dropped before that, it is removed.
 pub struct Draft {
@@ -25,23 +36,39 @@ pub struct Draft {
 
 impl Store {
     pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
-        self.begin_for(None, record)
+        self.begin_for(Purpose::Listed, record)
     }
 
-    /// With a recording, it is that one's start.
-    pub fn begin_for(
+    /// Saves the tree that `produce` sends, all but its final [`Piece::End`].
+    pub fn save<E: From<Error>>(
         self: &Arc<Self>,
-        recording: Option<&SandboxId>,
+        purpose: Purpose<'_>,
         record: &SnapshotRecord,
-    ) -> Result<Draft, Error> {
+        produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<(), E>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut draft, mut batch, mut weight) = (self.begin_for(purpose, record)?, Vec::new(), 0);
+        produce(&mut |piece| {
+            weight += if let Piece::Data(bytes) = &piece { bytes.len() } else { 1024 };
+            batch.push(piece);
+            if weight >= BATCH {
+                weight = 0;
+                draft.add(std::mem::take(&mut batch))?;
+            }
+            Ok(())
+        })?;
+        batch.push(Piece::End);
+        Ok(draft.add(batch)?)
+    }
+
+    fn begin_for(self: &Arc<Self>, purpose: Purpose<'_>, record: &SnapshotRecord) -> Result<Draft, Error> {
         let (info, basis) = (&record.info, record.basis.as_ref());
         let json = |env| {
             serde_json::to_string(env).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
         };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -51,7 +78,9 @@ impl Store {
                 json(&record.env)?,
                 info.created_at,
                 basis.map(|basis| &*basis.image), basis.and_then(|basis| basis.user.as_ref()), basis.map(|basis| json(&basis.env)).transpose()?,
-                recording.map(|id| &**id)
+                if let Purpose::StartOf(id) = purpose { Some(&**id) } else { None },
+                if let Purpose::BaseOf(id) = purpose { Some(&**id) } else { None },
+                info.kept_until
             ],
         )?;
         if added == 0 {

@@ -18,6 +18,7 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         template: "host".into(),
         size: 0,
         created_at: "2026-01-01T00:00:00Z".into(),
+        kept_until: None,
     };
     SnapshotRecord { basis: None, info, workspace: None, env: Env::default() }
 }

@@ -72,6 +72,27 @@ impl Sender {
     }
 }
 
+/// Gathers small frames, which go quicker together.
+pub struct Batch<'a> {
+    sender: &'a mut Sender,
+    frames: Vec<u8>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(sender: &'a mut Sender) -> Self {
+        Self { sender, frames: Vec::new() }
+    }
+
+    pub async fn push<T: Serialize>(&mut self, message: &T) -> Result<(), Error> {
+        self.frames.extend(encode(message)?);
+        if self.frames.len() >= super::CHUNK / 4 { self.flush().await } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        self.sender.send_encoded(&std::mem::take(&mut self.frames)).await
+    }
+}
+
 /// The receiving half of a channel.
 pub struct Receiver {
     stream: Box<dyn AsyncRead + Send + Sync + Unpin>,
@@ -86,6 +107,11 @@ impl Receiver {
     /// The next frame. Not cancel-safe: after a dropped call, drop the channel too.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
         receive(&mut self.stream, self.limit).await
+    }
+
+    /// For a channel of many small frames, which will not go on as plain bytes.
+    pub fn buffered(self) -> Self {
+        Self::new(tokio::io::BufReader::with_capacity(64 << 10, self.stream), self.limit)
     }
 
     /// Resolves when the peer hangs up, or speaks when it has nothing left to say.
@@ -159,7 +185,7 @@ mod tests {
         }
 
         #[test]
-        fn garbage_is_a_message_or_malformed(tag in 0u8..12, body: Vec<u8>) {
+        fn garbage_is_a_message_or_malformed(tag in 0u8..16, body: Vec<u8>) {
             let frame = [&u32::try_from(body.len() + 1).unwrap().to_le_bytes()[..], &[tag], &body].concat();
             prop_assert!(matches!(decode::<Reply>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));
             prop_assert!(matches!(decode::<Request>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));

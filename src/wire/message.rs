@@ -47,8 +47,14 @@ pub enum Request {
     /// The host sends a tree, and the guest answers `Done`. If `exact`, the tree came from this very
     /// template, and whatever it does not name in its folders was deleted.
     Import { exact: bool },
-    /// The guest sends all that the sandbox has written, in `Piece` replies.
-    Export,
+    /// The guest sends all that the sandbox has written, or else all at one path, in `Piece` replies.
+    Export { only: Option<String> },
+    /// Each folder of the workspace, and whether it was moved, is answered by `Listed` replies. Then comes `Done`.
+    List(Vec<(ByteBuf, bool)>),
+    /// Each path is answered by any `Data` and one `Fetched`. Then comes `Done`.
+    Fetch(Vec<(ByteBuf, bool)>),
+    /// The host sends [`super::Amendment`]s, and the guest answers `Refused`.
+    Amend,
     /// The guest lists the workspace's files in `Surveyed` replies, and ends with `Done`. Unless `whole`, it
     /// gives the digests only of those that have changed since `HookUp`.
     Survey { whole: bool },
@@ -111,6 +117,10 @@ pub enum Reply {
         size: u64,
     },
     Piece(super::Piece),
+    Listed(super::Listing),
+    Fetched(super::Fetched),
+    /// The numbers of the puts that found something else in their place.
+    Refused(Vec<u32>),
     /// Each path, and the SHA-256 of its content or of its link.
     Surveyed(Vec<(String, Option<[u8; 32]>)>),
 }

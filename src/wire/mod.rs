@@ -11,14 +11,16 @@ mod mux;
 mod network;
 mod splice;
 mod tree;
+mod workspace;
 
 pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
-pub use frame::{Channel, Receiver, Sender, decode, encode, receive, send};
+pub use frame::{Batch, Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve, serve_and_dial};
 pub use network::{Hookup, OUTBOUND_LIMIT, Outbound};
 pub use splice::splice;
 pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
+pub use workspace::*;
 
 /// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is
 /// such a side: its end, or its failure, must not cut off the output.

@@ -51,7 +51,7 @@ pub enum EntryKind {
     Unchanged,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Timestamp {
     pub seconds: i64,
     pub nanos: i64,

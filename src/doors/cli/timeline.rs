@@ -60,6 +60,10 @@ fn describe(event: &Event) -> Option<String> {
         Event::Traffic { host, port, sent, received } => {
             format!("  {host}:{port}: {} sent, {} received", size(*sent), size(*received))
         }
+        Event::Synced { files, paths } => format!("  {files} of the host's edits came in: {}", each(paths)),
+        Event::Applied { undo_id, folder, files, .. } => format!("  {undo_id} WRITES {files} files in {}", quoted(folder)),
+        Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", each(paths)),
+        Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
         Event::Ended { cause, .. } => format!("ended: {}", cause.replace('\n', " ")),
         Event::ApprovalRequested { id, effects, .. } => {
             format!(
@@ -107,7 +111,7 @@ fn subject(arguments: &Arguments) -> String {
         let start = method.as_ref().or(kind.as_ref()).map(|word| format!("{word} ")).unwrap_or_default();
         format!("{start}{host}{port}{}", url_path.as_deref().unwrap_or_default())
     });
-    let texts = [command, path, &place, name, workspace, image, snapshot]
+    let texts = [command, path, &place, name, workspace, image, snapshot, &arguments.branch]
         .into_iter()
         .flatten()
         .map(|text| quoted(text));

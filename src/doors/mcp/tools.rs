@@ -19,7 +19,7 @@ fn tool(operation: &Description) -> Tool {
     let description = input.shift_remove("description").and_then(|text| text.as_str().map(str::to_owned));
     let annotations = ToolAnnotations::new()
         .read_only(operation.impact == Impact::Reads)
-        .destructive(operation.impact == Impact::Removes)
+        .destructive(matches!(operation.impact, Impact::Alters | Impact::Removes))
         .idempotent(operation.impact != Impact::Adds)
         .open_world(false);
     Tool::new(operation.name, description.unwrap_or_default(), input)

@@ -15,7 +15,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 pub use self::read::Log;
-pub use self::redact::Redactor;
+pub use self::redact::{Redactor, has_token};
 pub use self::write::{Audit, Written};
 use crate::api::Digest;
 

@@ -14,7 +14,7 @@ const MARK: &str = "[redacted]";
 const SHORTEST: usize = 6;
 const REMEMBERED: usize = 256;
 
-/// Each has one group, which is the secret.
+/// Each has one group, which is the secret. The first three are a secret wherever they stand.
 const FORMS: [&str; 8] = [
     r"\b((?:gh[pousr]_|github_pat_|glpat-|npm_|pypi-|hf_|xox[abeprs]-|sk-|[sr]k_(?:live|test)_|AIza|ya29\.)[\w-]{16,})",
     r"\b((?:AKIA|ASIA)[A-Z0-9]{16})\b",
@@ -29,6 +29,13 @@ const FORMS: [&str; 8] = [
 static ANY_FORM: LazyLock<Regex> = LazyLock::new(|| {
     RegexBuilder::new(&FORMS.join("|")).unicode(false).build().expect("the forms are valid")
 });
+
+pub fn has_token(text: &[u8]) -> bool {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        RegexBuilder::new(&FORMS[..3].join("|")).unicode(false).build().expect("the forms are valid")
+    });
+    TOKEN.is_match(text)
+}
 
 #[derive(Default)]
 pub struct Redactor(Mutex<Vec<Secret>>);

@@ -1,7 +1,7 @@
 //! Sandboxes in a container engine: Docker or Podman, with gVisor or, by name only, with runc.
 //!
-//! A container gets no network, no mount and nothing of the engine. The engine may be on another machine,
-//! so nothing here assumes that it shares a file with this one.
+//! A container gets no network and nothing of the engine. The engine may be on another machine, so only a
+//! read-only workspace, which is the one mount that a container can have, needs it to share a file with this one.
 
 mod build;
 mod container;
@@ -23,7 +23,7 @@ pub use self::endpoint::VARIABLES;
 pub use self::engine::Engine;
 pub use self::fleet::Fleet;
 use self::settings::Settings;
-use super::{Runtime, Spec, Started};
+use super::{Runtime, Seat, Spec, Started};
 use crate::api::{Error, ImageRef, Result, RuntimeChoice};
 use crate::image::{Image, Meter, Template};
 
@@ -84,7 +84,12 @@ impl Runtime for Docker {
         let Template::Image(fitted) = spec.template else {
             return Err(Error::internal("a container needs an image"));
         };
-        let settings = Settings::new(self, spec.id, Some(fitted), spec.limits);
+        let mut settings = Settings::new(self, spec.id, Some(fitted), spec.limits);
+        match spec.seat {
+            Seat::Empty => {}
+            Seat::ReadOnly(folder) => settings.show_as_workspace(folder),
+            Seat::Adopted(..) | Seat::Shared { .. } => return Err(Error::internal("a container has no such workspace")),
+        }
         let (limits, warnings) = settings::enforced(self, spec.limits);
         let machine = Box::new(Container::start(&self.engine, &self.fleet, settings).await?);
         Ok(Started { machine, isolation: self.name().isolation(), limits, reserves_ports: true, warnings })

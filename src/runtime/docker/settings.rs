@@ -1,13 +1,14 @@
 //! All that a container is given.
 
+use std::path::Path;
 use std::time::Duration;
 
-use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig};
+use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType};
 
 use super::{Docker, Kernel, images};
 use crate::api::{EnforcedLimits, Limits, SandboxId};
 use crate::image::Fitted;
-use crate::wire::{Boot, CONTAINER_MODE, GUEST_PATH, HOSTNAME};
+use crate::wire::{Boot, CONTAINER_MODE, GUEST_PATH, HOSTNAME, WORKDIR};
 
 const CPU_PERIOD: Duration = Duration::from_millis(100);
 /// What package managers need of root. None reaches past the container's own files and processes.
@@ -53,6 +54,16 @@ impl Settings {
             ..ContainerCreateBody::default()
         };
         Self { name: format!("fumehood-{id}"), body, boot }
+    }
+
+    pub fn show_as_workspace(&mut self, folder: &Path) {
+        self.body.host_config.get_or_insert_default().mounts = Some(vec![Mount {
+            typ: Some(MountType::BIND),
+            source: Some(folder.to_string_lossy().into()),
+            target: Some(WORKDIR.into()),
+            read_only: Some(true),
+            ..Mount::default()
+        }]);
     }
 }
 

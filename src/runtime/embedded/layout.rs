@@ -12,11 +12,14 @@ use crate::guest::furnish;
 use crate::image::host::View;
 use crate::image::{Fitted, Template};
 use crate::jail::{Mount, Overlay};
+use crate::runtime::{Seat, Spec};
 use crate::wire::{HOSTNAME, WORKDIR};
 
 /// The user and group of the `host` template. Not root, so commands hold no capability even in their own
 /// namespaces, and servers that refuse root will start.
 const USER_ID: u32 = 1000;
+/// In a sandbox's folder.
+pub const WORKSPACE: &str = "workspace";
 
 pub struct Layout {
     pub account: Account,
@@ -31,18 +34,25 @@ pub struct Folders(Vec<(PathBuf, u32)>);
 
 impl Layout {
     /// `folder` is to hold all that the sandbox writes.
-    pub fn of(template: &Template, folder: &Path, has_tun: bool) -> Result<Self> {
-        let mut layout = match template {
+    pub fn of(spec: &Spec<'_>, folder: &Path, has_tun: bool) -> Result<Self> {
+        let mut layout = match spec.template {
             Template::Host(view) => Self::of_host(view, folder, has_tun),
             Template::Image(fitted) => Self::of_image(fitted, folder)?,
         };
         layout.env.extend(layout.account.variables());
+        let (own, at) = (folder.join(WORKSPACE), WORKDIR.into());
+        // The workspace is spared any overlay, which is slower and cannot rename every folder.
+        match spec.seat {
+            Seat::Empty | Seat::Adopted(..) => layout.mounts.insert(0, Mount::Writable { host: own.clone(), at }),
+            Seat::ReadOnly(host) => layout.mounts.insert(0, Mount::ReadOnly { host: host.into(), at }),
+            Seat::Shared { .. } => {}
+        }
+        layout.folders.0.extend(matches!(spec.seat, Seat::Empty).then_some((own, 0o755)));
         Ok(layout)
     }
 
     fn of_host(view: &View, folder: &Path, has_tun: bool) -> Self {
         let writable = [
-            ("workspace", WORKDIR, 0o755),
             ("home", HOME, 0o755),
             ("tmp", "/tmp", 0o1777),
             ("var-tmp", "/var/tmp", 0o1777),
@@ -76,17 +86,12 @@ impl Layout {
         let is_topmost = |(place, layer): &(usize, _)| !image.layers[place + 1..].contains(layer);
         let layers = image.layers.iter().cloned().enumerate().filter(is_topmost);
         let layers = layers.map(|(_, layer)| image.library.unpacked(&layer)).collect();
-        let folders = ["workspace", "work", "root", "root/dev", "root/proc", "root/sys", "root/workspace"];
+        let folders = ["work", "root", "root/dev", "root/proc", "root/sys", "root/workspace"];
         let cpus = PathBuf::from("/sys/devices/system/cpu");
-        // The workspace is spared the overlay, which is slower and cannot rename every folder.
-        let workspace = Mount::Writable { host: folder.join("workspace"), at: WORKDIR.into() };
         Ok(Self {
             account,
             overlay: Some(Overlay { layers, upper: folder.join("root"), work: folder.join("work") }),
-            mounts: [workspace]
-                .into_iter()
-                .chain(cpus.exists().then(|| Mount::ReadOnly { host: cpus.clone(), at: cpus }))
-                .collect(),
+            mounts: Vec::from_iter(cpus.exists().then(|| Mount::ReadOnly { host: cpus.clone(), at: cpus })),
             env: env.clone().into_iter().collect(),
             folders: Folders(folders.map(|name| (folder.join(name), 0o755)).into()),
         })

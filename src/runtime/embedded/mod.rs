@@ -19,10 +19,10 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use self::cgroup::Hierarchy;
 use self::keeper::Keeper;
 use self::layout::Layout;
-use super::{GUEST, Runtime, Spec, Started};
+use super::{GUEST, Runtime, Seat, Spec, Started};
 use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Image, Meter};
-use crate::jail::{self, Cgroups, Plan};
+use crate::jail::{self, Cgroups, Plan, Shared};
 use crate::threads::blocking;
 
 /// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
@@ -75,6 +75,10 @@ impl Runtime for Embedded {
         self.name().to_string()
     }
 
+    fn adopts_from(&self) -> Option<(u32, u32)> {
+        Some(self.host_ids)
+    }
+
     async fn has(&self, image: &Image) -> Result<bool> {
         Ok(unpack::is_done(image))
     }
@@ -91,8 +95,16 @@ impl Runtime for Embedded {
         let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
         let Layout { account, overlay, mounts, env, folders } =
-            Layout::of(spec.template, &folder, self.has_tun)?;
+            Layout::of(spec, &folder, self.has_tun)?;
+        let bytes = |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let plan = Plan {
+            shared: match spec.seat {
+                Seat::Shared { folder, sealed, hidden } => {
+                    Some(Shared { folder: folder.into(), sealed: bytes(sealed), hidden: bytes(hidden) })
+                }
+                _ => None,
+            },
+            used_bytes: if let Seat::Adopted(_, bytes) = spec.seat { bytes } else { 0 },
             account,
             overlay,
             mounts: [mounts, group.mounts()].concat(),
@@ -119,6 +131,9 @@ impl Runtime for Embedded {
         let prepare = || {
             fs::create_dir(&plan.folder)?;
             folders.make(plan.host_ids)?;
+            if let Seat::Adopted(ready, _) = spec.seat {
+                fs::rename(ready, plan.folder.join(layout::WORKSPACE))?;
+            }
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)
         };

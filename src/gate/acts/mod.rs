@@ -1,17 +1,23 @@
 //! Each thing that needs a permit: what policy sees of it, what the user would be shown, and what the
 //! audit log keeps.
 
-use std::path::PathBuf;
+mod images;
+mod outbound;
+mod work;
+
 use std::sync::Arc;
 
+pub use self::images::{Build, Import, Pull, Remove};
+pub use self::outbound::Outbound;
+pub use self::work::{Delivery, Undo};
 use super::Doubts;
 use crate::api::audit::Arguments;
 use crate::api::{
-    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Name, Operation,
+    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Operation,
     Process, ReadFile, Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
 };
-use crate::policy::network::{Attempt, Reach, Use};
-use crate::policy::{EGRESS, Facts, Places, Policy, Workspace};
+use crate::policy::network::Reach;
+use crate::policy::{Facts, Places, Policy, Workspace};
 
 pub trait Act: Send + Sync {
     const TOOL: &'static str;
@@ -80,6 +86,8 @@ pub struct Launch {
     /// An image that was named by its reference, and not by a template.
     pub image: Option<ImageRef>,
     pub workspace: Option<Workspace>,
+    /// If the folder itself is to be mounted: the secrets that this reveals.
+    pub reveals: Option<Vec<String>>,
     /// Those of its `allow_hosts` that the config does not allow.
     pub new_hosts: Vec<Allowance>,
     pub places: Places,
@@ -107,7 +115,14 @@ impl Act for Launch {
         policy.check_runtime(self.runtime)?;
         policy.check_limits(&self.limits)?;
         if let Some(workspace) = &self.workspace {
-            doubts.effects.extend(policy.check_workspace(workspace, &self.places)?);
+            let (copy, folder) = (policy.check_workspace(workspace, &self.places)?, workspace.folder.display());
+            match self.reveals.clone() {
+                Some(reveals) => {
+                    policy.check_apply()?;
+                    doubts.effects.push(Effect::Mount { folder: folder.to_string(), reveals });
+                }
+                None => doubts.effects.extend(copy),
+            }
         }
         if let Some(image) = &self.image {
             doubts.effects.extend(policy.check_image(image)?);
@@ -271,142 +286,5 @@ impl Act for api::Question {
 
     fn as_effect(&self) -> Option<Effect> {
         None
-    }
-}
-
-/// Something that a sandbox would send out.
-pub struct Outbound {
-    pub attempt: Attempt,
-    pub reach: Arc<Reach>,
-    /// The names of those that the proxy would add.
-    pub credentials: Vec<String>,
-    /// What the proxy has found wrong with it, apart from where it goes.
-    pub objection: Option<api::Error>,
-    /// What it would do. `None` where nobody could be asked about it: for a look-up or an address.
-    pub effect: Option<Effect>,
-    /// It needs approval even where no rule asks.
-    pub is_outward: bool,
-    pub is_last: bool,
-}
-
-impl Act for Outbound {
-    const TOOL: &'static str = EGRESS;
-
-    fn arguments(&self) -> Arguments {
-        let Attempt { host, port, kind } = &self.attempt;
-        let of = |kind: &str| Arguments {
-            host: Some(host.to_string()),
-            port: *port,
-            kind: Some(kind.into()),
-            ..Arguments::default()
-        };
-        match kind {
-            Use::Unknown => of(if port.is_some() { "connect" } else { "lookup" }),
-            Use::Uninspected => of("uninspected"),
-            Use::Tcp => of("tcp"),
-            Use::Address(address) => Arguments { address: Some(*address), ..of("address") },
-            Use::Http(request) => Arguments {
-                method: Some(api::abridged(&request.methods.join("/"), 40).into()),
-                url_path: Some(api::abridged(request.path(), 500).into()),
-                credentials: Some(self.credentials.clone()).filter(|names| !names.is_empty()),
-                ..of("http")
-            },
-        }
-    }
-
-    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
-        let caution = policy.judge(&self.reach, &self.attempt)?.caution;
-        self.objection.clone().map_or(Ok(()), Err)?;
-        doubts.caution = doubts.caution.take().max(caution);
-        let sends = !matches!(self.attempt.kind, Use::Unknown | Use::Address(_));
-        if sends && self.effect.is_none() && doubts.caution.is_some() {
-            return Err(api::Error::unavailable(
-                "the user's rules changed during this request. Send it again",
-            ));
-        }
-        doubts.effects.extend(self.effect.clone().filter(|_| self.is_outward));
-        Ok(())
-    }
-
-    fn as_effect(&self) -> Option<Effect> {
-        self.effect.clone()
-    }
-
-    fn is_last(&self) -> bool {
-        self.is_last
-    }
-}
-
-/// Asking a registry for an image, which tells it the image's name.
-pub struct Pull {
-    pub image: ImageRef,
-    /// A template names it, or it has just passed the gate in a `create`.
-    pub is_chosen: bool,
-    pub mirror: Option<String>,
-}
-
-impl Act for Pull {
-    const TOOL: &'static str = "template pull";
-
-    fn arguments(&self) -> Arguments {
-        Arguments { image: Some(self.image.to_string()), source: self.mirror.clone(), ..Arguments::default() }
-    }
-
-    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
-        if !self.is_chosen {
-            doubts.effects.extend(policy.check_image(&self.image)?);
-        }
-        Ok(())
-    }
-
-    fn as_effect(&self) -> Option<Effect> {
-        None
-    }
-}
-
-pub struct Build {
-    pub name: Name,
-    pub context: PathBuf,
-    pub dockerfile: PathBuf,
-}
-
-impl Act for Build {
-    const TOOL: &'static str = "template build";
-
-    fn arguments(&self) -> Arguments {
-        Arguments {
-            name: Some(self.name.to_string()),
-            source: Some(self.dockerfile.display().to_string()),
-            ..Arguments::default()
-        }
-    }
-}
-
-pub struct Import {
-    pub name: Name,
-    pub archive: PathBuf,
-}
-
-impl Act for Import {
-    const TOOL: &'static str = "template import";
-
-    fn arguments(&self) -> Arguments {
-        Arguments {
-            name: Some(self.name.to_string()),
-            source: Some(self.archive.display().to_string()),
-            ..Arguments::default()
-        }
-    }
-}
-
-pub struct Remove {
-    pub pin: String,
-}
-
-impl Act for Remove {
-    const TOOL: &'static str = "template rm";
-
-    fn arguments(&self) -> Arguments {
-        Arguments { image: Some(self.pin.clone()), ..Arguments::default() }
     }
 }

@@ -1,0 +1,155 @@
+//! A sandbox's work: looking at it, and taking it to the user's folder.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::display_as_serialized;
+use super::{Branch, Digest, GuestPath, Reference, UndoId, Whole};
+
+/// Show how /workspace differs from the user's folder: each file, and a unified diff. Ignored files and
+/// .git are left out. A file with `flags` needs the user's approval at `apply`.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Changes {
+    pub sandbox_id: Reference,
+    /// Only these files and folders.
+    pub paths: Option<Vec<GuestPath>>,
+    /// From `next_page`.
+    pub page: Option<Whole<1, { 1 << 20 }>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ChangeList {
+    pub files: Vec<ChangedFile>,
+    pub diff: String,
+    /// Of the changes on all pages. Give it to `apply`.
+    pub digest: Digest,
+    pub total_files: usize,
+    /// Present while `files` or `diff` goes on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_page: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ChangedFile {
+    pub path: String,
+    pub status: Status,
+    /// Its path before it was renamed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
+    /// A file that is `refused` can never be applied.
+    pub flags: Vec<Flag>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Added,
+    Modified,
+    Deleted,
+    Renamed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Flag {
+    Refused,
+    RunsOnHost,
+    Executable,
+    Symlink,
+    Secret,
+    Unignores,
+    Dependencies,
+    License,
+    InvisibleUnicode,
+}
+
+display_as_serialized!(Status, Flag);
+
+impl ChangedFile {
+    /// As in ` [runs_on_host, executable]`.
+    pub fn labels(&self) -> String {
+        let names = Vec::from_iter(self.flags.iter().map(Flag::to_string));
+        if names.is_empty() { String::new() } else { format!(" [{}]", names.join(", ")) }
+    }
+}
+
+/// Write the sandbox's changes into the user's folder, merged with their own edits, all or nothing. Call
+/// `changes` first. If there are `conflicts`, nothing was written. The user can undo it.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Apply {
+    pub sandbox_id: Reference,
+    /// Only these files and folders.
+    pub paths: Option<Vec<GuestPath>>,
+    /// From `changes`: apply exactly what it showed, or nothing.
+    pub digest: Option<Digest>,
+    /// Commit to this new branch instead, leaving the user's files alone.
+    pub branch: Option<Branch>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Applied {
+    /// The first 200 paths.
+    pub applied: Vec<String>,
+    pub conflicts: Vec<Conflict>,
+    /// For `fumehood undo`. Absent if nothing was written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undo_id: Option<UndoId>,
+    /// On the new branch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Conflict {
+    pub path: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkspaceMode {
+    #[default]
+    Copy,
+    Mount,
+    ReadOnly,
+}
+
+display_as_serialized!(WorkspaceMode);
+
+/// What only the user's command line may ask for.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum WorkTask {
+    /// Answered by a string, which `git apply` takes.
+    Patch(Changes),
+    /// Answered by [`Applied`]. Without an id, it is the project's latest apply.
+    Undo(Option<UndoId>),
+    /// Answered by [`Copied`].
+    Copy(Transfer),
+}
+
+/// `fumehood cp`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Transfer {
+    pub sandbox_id: Reference,
+    pub inside: GuestPath,
+    /// Absolute.
+    pub outside: PathBuf,
+    pub is_inward: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Copied {
+    /// Where the copy is.
+    pub path: String,
+    pub files: u64,
+    pub bytes: u64,
+    pub omitted: Vec<String>,
+}

@@ -1,0 +1,119 @@
+//! Editing a sandbox's work, looking at it, and taking it to the user's folder.
+
+use super::{Act, Doubts, about, text};
+use crate::api::audit::Arguments;
+use crate::api::{
+    self, Apply, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result, Transfer, UndoId,
+};
+use crate::policy::{ApplyPolicy, Facts, Policy};
+
+impl Act for EditFile {
+    const TOOL: &'static str = Self::NAME;
+
+    fn arguments(&self) -> Arguments {
+        Arguments { path: Some(self.path.to_string()), ..about(&self.sandbox_id) }
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        Facts { path: Some(&self.path), ..Facts::default() }
+    }
+
+    fn details(&self) -> Vec<String> {
+        let texts = [("old_text", &self.old_text), ("new_text", &self.new_text)];
+        texts.map(|(name, text)| format!("{name} {}", api::abridged(text, 1000))).into()
+    }
+
+    fn particulars(&self) -> Option<String> {
+        Some(format!("{self:?}"))
+    }
+}
+
+impl Act for Changes {
+    const TOOL: &'static str = Self::NAME;
+
+    fn arguments(&self) -> Arguments {
+        about(&self.sandbox_id)
+    }
+}
+
+/// An `apply`, before its changes are known. This is only ever refused: a [`Delivery`] is what passes.
+impl Act for Apply {
+    const TOOL: &'static str = Self::NAME;
+
+    fn arguments(&self) -> Arguments {
+        Arguments { branch: text(&self.branch), ..about(&self.sandbox_id) }
+    }
+
+    fn check(&self, policy: &Policy, _: &mut Doubts) -> Result<()> {
+        policy.check_apply()
+    }
+}
+
+/// An `apply`, and the changes that it has been found to mean.
+pub struct Delivery<T> {
+    pub request: Apply,
+    pub folder: String,
+    /// The folder is the project's or in the user's roots, and was not just approved for a copy.
+    pub is_rooted: bool,
+    pub digest: Digest,
+    /// The flagged ones first, each with the lines that matter.
+    pub files: Vec<(ChangedFile, Vec<String>)>,
+    /// What the digest stands for.
+    pub content: T,
+}
+
+impl<T: Send + Sync> Act for Delivery<T> {
+    const TOOL: &'static str = Apply::NAME;
+
+    fn arguments(&self) -> Arguments {
+        Arguments { workspace: Some(self.folder.clone()), ..self.request.arguments() }
+    }
+
+    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+        policy.check_apply()?;
+        for path in self.files.iter().flat_map(|(file, _)| file.from.iter().chain([&file.path])) {
+            let path: GuestPath = format!("./{path}").parse().map_err(api::Error::invalid)?;
+            let caution = policy.rules.check(Self::TOOL, Facts { path: Some(&path), ..Facts::default() })?;
+            doubts.caution = doubts.caution.take().max(caution);
+        }
+        let is_flagged = self.files.iter().any(|(file, _)| !file.flags.is_empty());
+        if is_flagged || !self.is_rooted || policy.apply == ApplyPolicy::AskAlways {
+            doubts.effects.extend(self.as_effect());
+        }
+        Ok(())
+    }
+
+    fn as_effect(&self) -> Option<Effect> {
+        const LISTED: usize = 1000;
+        Some(Effect::Apply {
+            folder: self.folder.clone(),
+            branch: text(&self.request.branch),
+            digest: self.digest.clone(),
+            total_files: self.files.len(),
+            files: self.files.iter().take(LISTED).cloned().collect(),
+        })
+    }
+}
+
+pub struct Undo(pub UndoId);
+
+impl Act for Undo {
+    const TOOL: &'static str = "undo";
+
+    fn arguments(&self) -> Arguments {
+        Arguments { undo: Some(self.0.clone()), ..Arguments::default() }
+    }
+}
+
+impl Act for Transfer {
+    const TOOL: &'static str = "cp";
+
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            path: Some(self.inside.to_string()),
+            source: Some(self.outside.display().to_string()),
+            kind: Some(if self.is_inward { "in" } else { "out" }.into()),
+            ..about(&self.sandbox_id)
+        }
+    }
+}

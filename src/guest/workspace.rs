@@ -1,0 +1,199 @@
+//! Listing and fetching the workspace's files, and writing the host's edits among them.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Stat};
+use rustix::io::Errno;
+use serde_bytes::ByteBuf;
+
+use super::{Layout, files};
+use crate::confine::powers::Power;
+use crate::disk;
+use crate::wire::{
+    Amendment, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender, Stamp,
+    Timestamp, WORKDIR,
+};
+
+/// Of names that may each be 255 bytes long, in one reply.
+const NAMES: usize = 2000;
+/// More would not fit in one reply.
+const MAX_REFUSED: usize = 200_000;
+
+pub struct Workspace<'a> {
+    pub layout: &'a Layout,
+    /// When the sandbox had been filled.
+    pub ready_at: Timestamp,
+}
+
+fn locate(path: &[u8]) -> PathBuf {
+    Path::new(WORKDIR).join(OsStr::from_bytes(path)).components().collect()
+}
+
+/// Whether no link and no file stands where a folder above it should.
+fn is_reached_plainly(path: &Path) -> bool {
+    let mut above = path.ancestors().skip(1).take_while(|above| above.starts_with(WORKDIR));
+    above.all(|folder| fs::symlink_metadata(folder).map_or(true, |found| found.is_dir()))
+}
+
+fn times(stat: &Stat) -> (Timestamp, Timestamp) {
+    let time = |seconds, nanos: u64| Timestamp { seconds, nanos: nanos.cast_signed() };
+    (time(stat.st_mtime, stat.st_mtime_nsec), time(stat.st_ctime, stat.st_ctime_nsec))
+}
+
+impl Workspace<'_> {
+    /// `None` for a pipe, a socket or a device.
+    fn describe(&self, stat: &Stat, is_moved: bool) -> Option<Child> {
+        let (modified, changed) = times(stat);
+        let is_touched = changed >= self.ready_at;
+        let stamp = match FileType::from_raw_mode(stat.st_mode) {
+            // A change to what it holds sets both times, and a renaming only one.
+            FileType::Directory => {
+                return Some(Child::Folder { is_moved: is_moved || is_touched && changed != modified });
+            }
+            FileType::RegularFile | FileType::Symlink => {
+                Stamp::pristine(stat.st_size.cast_unsigned(), stat.st_mode & 0o100 != 0, modified)
+            }
+            _ => return None,
+        };
+        Some(Child::Leaf(if is_touched || is_moved { stamp.touched(stat.st_ino, changed) } else { stamp }))
+    }
+
+    pub async fn list(&self, folders: Vec<(ByteBuf, bool)>, tx: &mut Sender) -> Result<Reply, Failure> {
+        let (_power, mut batch) = (Power::raise(), Batch::new(tx));
+        for (path, is_moved) in folders {
+            let (mut children, end) = match self.children(&locate(&path), is_moved) {
+                Ok(children) => (children, Listing::Complete),
+                Err(Errno::NOENT) if !path.is_empty() => (Vec::new(), Listing::Complete),
+                Err(_) => (Vec::new(), Listing::Unreadable),
+            };
+            while !children.is_empty() {
+                let some = children.split_off(children.len().saturating_sub(NAMES));
+                batch.push(&Reply::Listed(Listing::Children(some))).await?;
+            }
+            batch.push(&Reply::Listed(end)).await?;
+        }
+        Ok(batch.flush().await.map(|()| Reply::Done)?)
+    }
+
+    fn children(&self, folder: &Path, is_moved: bool) -> rustix::io::Result<Vec<(ByteBuf, Child)>> {
+        let (mut folder, mut children) = (Dir::new(disk::open_folder(CWD, folder)?)?, Vec::new());
+        while let Some(entry) = folder.read().transpose()? {
+            let name = entry.file_name();
+            if ![c".", c".."].contains(&name) {
+                let child = match rustix::fs::statat(folder.fd()?, name, AtFlags::SYMLINK_NOFOLLOW) {
+                    Err(Errno::NOENT) => None,
+                    stat => self.describe(&stat?, is_moved),
+                };
+                children.extend(child.map(|child| (name.to_bytes().to_vec().into(), child)));
+            }
+        }
+        Ok(children)
+    }
+
+    /// The stamp of the file or link at a path.
+    fn leaf(&self, path: &Path, is_moved: bool) -> io::Result<Option<(Stamp, Stat)>> {
+        match rustix::fs::lstat(path) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            stat => Ok(match self.describe(&stat?, is_moved) {
+                Some(Child::Leaf(stamp)) if is_reached_plainly(path) => Some((stamp, stat?)),
+                _ => None,
+            }),
+        }
+    }
+
+    pub async fn fetch(&self, paths: Vec<(ByteBuf, bool)>, tx: &mut Sender) -> Result<Reply, Failure> {
+        let (_power, mut batch) = (Power::raise(), Batch::new(tx));
+        for (path, is_moved) in paths {
+            let fetched = self.send(&locate(&path), is_moved, &mut batch).await.unwrap_or(Fetched::Unreadable);
+            batch.push(&Reply::Fetched(fetched)).await?;
+        }
+        Ok(batch.flush().await.map(|()| Reply::Done)?)
+    }
+
+    async fn send(&self, path: &Path, is_moved: bool, batch: &mut Batch<'_>) -> io::Result<Fetched> {
+        let Some((stamp, stat)) = self.leaf(path, is_moved)? else { return Ok(Fetched::Nothing) };
+        let (is_settled, mut target) = (Stamp::is_settled(times(&stat).1), None);
+        if FileType::from_raw_mode(stat.st_mode) == FileType::Symlink {
+            target = Some(fs::read_link(path)?.into_os_string().into_vec().into());
+        } else {
+            let (file, metadata) = files::open(path, File::options().read(true))?;
+            let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
+            while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
+                batch.push(&Reply::Data(std::mem::take(&mut chunk).into())).await.map_err(io::Error::other)?;
+            }
+        }
+        Ok(Fetched::Leaf { stamp, is_settled, mode: stat.st_mode & 0o777, target })
+    }
+
+    pub async fn amend(&self, rx: &mut Receiver) -> Result<Reply, Failure> {
+        let (_power, mut draft, mut refused) = (Power::raise(), None::<Draft>, Vec::new());
+        let mut numbers = 0..;
+        loop {
+            match rx.receive().await? {
+                Amendment::Data(bytes) => {
+                    let written = Draft::or_new(draft.take()).and_then(|mut draft| {
+                        files::make_room(self.layout, bytes.len() as u64)?;
+                        draft.file.write_all(&bytes).map(|()| draft)
+                    });
+                    draft = Some(written.map_err(|error| Failure::io(WORKDIR, error))?);
+                }
+                Amendment::Put { path, expect, what } => {
+                    let (number, was_put) = (numbers.next(), self.put(&locate(&path), expect, what, draft.take()));
+                    refused.extend(number.filter(|_| was_put.is_err() && refused.len() < MAX_REFUSED));
+                }
+                Amendment::End => return Ok(Reply::Refused(refused)),
+            }
+        }
+    }
+
+    /// A command sees the old file or the new, and never a part.
+    fn put(&self, path: &Path, expect: Expect, what: Put, draft: Option<Draft>) -> io::Result<()> {
+        let found = self.leaf(path, false)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
+        if !is_reached_plainly(path) || expect != Expect::Anything && expect != found {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        let make_parent = || path.parent().map_or(Ok(()), fs::create_dir_all);
+        match what {
+            Put::Folder => fs::create_dir_all(path),
+            Put::NoFolder => fs::remove_dir(path),
+            Put::NoLeaf if found == Expect::Nothing => Ok(()),
+            Put::NoLeaf => fs::remove_file(path),
+            Put::Link(target) => {
+                let _ = fs::remove_file(path);
+                make_parent().and_then(|()| symlink(OsStr::from_bytes(&target), path))
+            }
+            Put::File { mode } => {
+                let draft = Draft::or_new(draft)?;
+                draft.file.set_permissions(Permissions::from_mode(mode))?;
+                make_parent()?;
+                fs::rename(&draft.path, path).or_else(|error| match error.kind() {
+                    io::ErrorKind::CrossesDevices => fs::copy(&draft.path, path).map(drop),
+                    _ => Err(error),
+                })
+            }
+        }
+    }
+}
+
+struct Draft {
+    path: PathBuf,
+    file: File,
+}
+
+impl Draft {
+    fn or_new(draft: Option<Self>) -> io::Result<Self> {
+        let path = locate(b".fumehood-incoming");
+        draft.map_or_else(|| File::create(&path).map(|file| Self { path, file }), Ok)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

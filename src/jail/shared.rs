@@ -1,0 +1,67 @@
+//! The user's own folder as the workspace, with some of it read-only and some covered.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::process::WaitOptions;
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+
+const CLONE: OpenTreeFlags =
+    OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC).union(OpenTreeFlags::AT_RECURSIVE);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shared {
+    pub folder: PathBuf,
+    /// Both are relative to it, and not always UTF-8.
+    pub sealed: Vec<Vec<u8>>,
+    pub hidden: Vec<Vec<u8>>,
+}
+
+impl Shared {
+    /// Root's sandboxes run as a user that owns nothing. In this mount, that user stands for the folder's owner.
+    pub fn lend(&self, (user, group): (u32, u32)) -> io::Result<OwnedFd> {
+        let (owner, (mut held, hold)) = (fs::metadata(&self.folder)?, io::pipe()?);
+        let Some(holder) = sys::fork_into(libc::CLONE_NEWUSER, None)? else {
+            drop(hold);
+            std::process::exit(held.read(&mut [0]).is_err().into());
+        };
+        let mapping = fs::write(format!("/proc/{holder}/uid_map"), format!("{} {user} 1", owner.uid()))
+            .and_then(|()| fs::write(format!("/proc/{holder}/gid_map"), format!("{} {group} 1", owner.gid())))
+            .and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
+        drop(hold);
+        rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
+        let tree = rustix::mount::open_tree(CWD, &self.folder, CLONE)?;
+        sys::map_mount(tree.as_fd(), mapping?.as_fd()).map(|()| tree)
+    }
+
+    /// For the folder as it is mounted `at`. It may be changing, so no link in it is followed.
+    pub fn guard(&self, at: &Path) -> io::Result<()> {
+        let top = File::open(at)?;
+        let each = |paths: &[Vec<u8>], work: fn(OwnedFd) -> io::Result<()>| {
+            paths.iter().try_for_each(|path| {
+                let path = std::ffi::OsString::from_vec(path.clone());
+                let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+                match rustix::fs::openat2(&top, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), beneath) {
+                    Err(Errno::NOENT | Errno::LOOP) => Ok(()),
+                    place => work(place?),
+                }
+            })
+        };
+        each(&self.hidden, |place| super::root::hide(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref()))?;
+        each(&self.sealed, |place| {
+            let tree = rustix::mount::open_tree(&place, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
+            sys::restrict_mount(tree.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), true)?;
+            let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+            Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
+        })
+    }
+}

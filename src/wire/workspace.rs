@@ -1,0 +1,92 @@
+//! How the host looks at a sandbox's workspace, and brings its own edits there.
+//!
+//! The guest keeps no index. It gives each file a stamp, and the host fetches those whose stamp it does not know.
+//! Paths are relative to the workspace, and not always UTF-8.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::Timestamp;
+
+/// Where the host's version of a file waits, when both sides have changed it.
+pub const DISPUTED_FOLDER: &str = "/tmp/.fumehood/host";
+
+/// Differs once a file has changed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stamp(#[serde(with = "postcard::fixint::le")] u64);
+
+impl Stamp {
+    /// Of a file that nothing has touched since the sandbox was filled. The host can work this one out.
+    pub fn pristine(size: u64, is_executable: bool, modified: Timestamp) -> Self {
+        Self(size).with([is_executable.into(), modified.seconds, modified.nanos])
+    }
+
+    /// Of any other. No program can set `changed`.
+    pub fn touched(self, inode: u64, changed: Timestamp) -> Self {
+        self.with([inode.cast_signed(), changed.seconds, changed.nanos])
+    }
+
+    fn with(self, values: [i64; 3]) -> Self {
+        let stir = |state: u64| (state ^ state >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self(values.into_iter().fold(stir(self.0), |state, value| stir(state ^ value.cast_unsigned())))
+    }
+
+    /// Whether the clock has moved on since a change, so that another would get another stamp.
+    pub fn is_settled(changed: Timestamp) -> bool {
+        let (now, tick) = (Timestamp::now(), if changed.nanos == 0 { 2_000_000_000 } else { 20_000_000 });
+        let seconds = now.seconds.saturating_sub(changed.seconds);
+        seconds.saturating_mul(1_000_000_000).saturating_add(now.nanos - changed.nanos) > tick
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Listing {
+    /// Any number of these, and then one of the others.
+    Children(Vec<(ByteBuf, Child)>),
+    Complete,
+    Unreadable,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Child {
+    /// If it may have been renamed, nothing beneath it is pristine.
+    Folder { is_moved: bool },
+    /// A file or a link.
+    Leaf(Stamp),
+}
+
+/// What was at a path. A file's content has come before it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Fetched {
+    /// No file and no link.
+    Nothing,
+    Unreadable,
+    Leaf { stamp: Stamp, is_settled: bool, mode: u32, target: Option<ByteBuf> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Amendment {
+    /// The next bytes of the file that the next `Put` writes.
+    Data(ByteBuf),
+    /// An absolute path is outside the workspace.
+    Put { path: ByteBuf, expect: Expect, what: Put },
+    End,
+}
+
+/// What must be there, or the amendment is refused.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Expect {
+    Anything,
+    Nothing,
+    Leaf(Stamp),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Put {
+    File { mode: u32 },
+    Link(ByteBuf),
+    NoLeaf,
+    Folder,
+    /// It stays if it is not empty.
+    NoFolder,
+}
