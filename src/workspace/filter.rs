@@ -3,15 +3,18 @@
 //! The caller chooses the folder to copy, so no answer here may depend on where the copy begins: naming a
 //! subfolder must not get round a pattern.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::Source;
 use super::git::{self, Repository};
+use super::intake::Witness;
 use crate::api::{Error, Result};
+
+const MAX_IGNORE_FILE: usize = crate::wire::CHUNK;
 
 /// A line that is no valid pattern matches nothing, as in git.
 fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Gitignore {
@@ -72,28 +75,23 @@ impl UserFilter {
 }
 
 /// What one repository, or the lack of one, says about the files in it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scope {
     /// Outermost first. The innermost that has an opinion decides.
-    pub ignores: Vec<Gitignore>,
-    tracked: BTreeSet<PathBuf>,
-    /// Tracked files that were left out.
-    pub withheld: Vec<PathBuf>,
+    ignores: Vec<Arc<Gitignore>>,
+    pub repository: Option<Arc<Repository>>,
 }
 
 impl Scope {
-    pub fn of(repository: &Repository, top: &Path) -> Self {
-        let mut scope = Self {
-            tracked: repository.tracked.iter().map(|file| top.join(file)).collect(),
-            ..Self::default()
-        };
-        repository.ignore_files().for_each(|content| scope.add_ignore_file(top, &content));
+    pub fn of(repository: &Arc<Repository>) -> Self {
+        let mut scope = Self { repository: Some(repository.clone()), ..Self::default() };
+        repository.ignore_files.iter().for_each(|content| scope.add_ignore_file(&repository.top, content));
         scope
     }
 
     pub fn add_ignore_file(&mut self, folder: &Path, content: &[u8]) {
-        self.ignores
-            .push(patterns(folder, String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines()));
+        let text = String::from_utf8_lossy(&content[..content.len().min(MAX_IGNORE_FILE)]);
+        self.ignores.push(patterns(folder, text.trim_start_matches('\u{feff}').lines()).into());
     }
 
     pub fn ignores(&self, path: &Path, is_folder: bool) -> bool {
@@ -101,13 +99,8 @@ impl Scope {
         opinions.find(|opinion| !opinion.is_none()).is_some_and(|opinion| opinion.is_ignore())
     }
 
-    pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a PathBuf> {
-        self.tracked.range(path.to_owned()..).take_while(move |tracked| tracked.starts_with(path))
-    }
-
-    pub fn withhold(&mut self, path: &Path) {
-        let tracked: Vec<_> = self.tracked_under(path).cloned().collect();
-        self.withheld.extend(tracked);
+    pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        self.repository.iter().flat_map(|repository| repository.tracked_under(path))
     }
 }
 
@@ -117,9 +110,14 @@ pub struct Start {
     pub scope: Scope,
     pub ignored: bool,
     pub warning: Option<String>,
+    witnesses: Vec<Witness>,
 }
 
 impl Start {
+    pub fn is_current(&self) -> bool {
+        self.witnesses.iter().all(Witness::holds) && self.scope.repository.iter().all(|outer| outer.is_current())
+    }
+
     pub fn of(source: &Source, filter: &UserFilter) -> Result<Self> {
         let (folder, root) = (source.folder.as_path(), source.root());
         let refuse = |why| {
@@ -141,7 +139,7 @@ impl Start {
             // The history holds more than was asked for, so only the ignore rules carry over.
             Some(top) => {
                 start.scope =
-                    Repository::open(top, source).map(|found| Scope::of(&found, top)).unwrap_or_default();
+                    Repository::open(top, source).map(|found| Scope::of(&found.into())).unwrap_or_default();
                 start.warning = Some(format!(
                     "the copy has no git history, because its repository begins at {}",
                     top.display()
@@ -152,6 +150,7 @@ impl Start {
 
         let steps: Vec<_> =
             folder.ancestors().take_while(|above| above.starts_with(top.unwrap_or(root))).collect();
+        let witnesses = steps.iter().skip(1).map(|above| Witness::of(above.join(".gitignore"))).collect();
         for pair in steps.windows(2).rev() {
             let (child, parent) = (pair[0], pair[1]);
             start
@@ -170,6 +169,6 @@ impl Start {
         {
             return refuse("git ignores it, and workspace.include does not name it");
         }
-        Ok(start)
+        Ok(Self { witnesses, ..start })
     }
 }

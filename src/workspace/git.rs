@@ -10,12 +10,14 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use cap_fs_ext::DirExt;
-use cap_std::fs::Dir;
+use cap_std::fs::{Dir, MetadataExt};
+use rayon::prelude::*;
 
-use super::Source;
 use super::git_config::GitConfig;
-use super::sink::{self, MAX_DEPTH, Opened, Sink};
+use super::intake::{self, Intake, MAX_DEPTH, Opened, Witness};
+use super::{Blob, Leaf, Node, Source, Tree, host};
 use crate::api::{Caller, Error, Result};
+use crate::wire::Stamp;
 
 pub const FOLDER: &str = ".git";
 
@@ -32,6 +34,8 @@ const OWN: [&str; 13] = [
     "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "rebase-merge", "rebase-apply", "sequencer",
 ];
 const ALTERNATES: &str = "objects/info/alternates";
+/// An object file of this size is kept open, and not copied. Git never changes one.
+const HELD: u64 = 8 << 20;
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
@@ -45,10 +49,14 @@ pub fn is_git_folder(folder: &Path) -> bool {
 pub struct Repository {
     own: PathBuf,
     shared: PathBuf,
-    config: GitConfig,
-    global_ignores: PathBuf,
-    /// Relative to the top of the working tree.
-    pub tracked: Vec<PathBuf>,
+    /// Of its working tree.
+    pub top: PathBuf,
+    pub config: GitConfig,
+    /// Those that lie outside the working tree, weakest first.
+    pub ignore_files: Vec<Vec<u8>>,
+    /// Relative to the top, and sorted.
+    tracked: Vec<Box<[u8]>>,
+    witnesses: Vec<Witness>,
 }
 
 impl Repository {
@@ -60,7 +68,10 @@ impl Repository {
         let own = if is_folder { Some(dot_git.clone()) } else { follow(&dot_git, "gitdir: ") };
         let own = own.ok_or("it does not lead to a git folder")?;
         let shared = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
-        let git = |arguments: &[&str]| ask_git(&own, top, caller, arguments);
+        let settings = caller.settings_folder().join("git");
+        let watched = [own.join("index"), shared.join("config"), caller.home.join(".gitconfig"), settings.join("config")];
+        let mut witnesses = Vec::from(watched.map(Witness::of));
+        let git = |arguments: &[&str]| answer(command(&own, top, caller).args(arguments));
         let config = GitConfig::parse(&git(&["config", "--list", "-z"])?);
 
         // Whoever can edit the project can point these files at any repository of the user's. A real
@@ -83,72 +94,98 @@ impl Repository {
         }
 
         let listed = git(&["ls-files", "-z"])?;
-        let tracked = listed
-            .split(|&byte| byte == 0)
-            .filter(|file| !file.is_empty())
-            .map(|file| OsStr::from_bytes(file).into());
-        let settings =
-            caller.variable("XDG_CONFIG_HOME").map_or_else(|| caller.home.join(".config"), PathBuf::from);
-        let global_ignores = config
-            .get("core.excludesfile")
-            .map_or_else(|| settings.join("git/ignore"), |file| caller.expand(file));
-        Ok(Self { own, shared, config, global_ignores, tracked: tracked.collect() })
+        let mut tracked = Vec::from_iter(listed.split(|&byte| byte == 0).filter(|file| !file.is_empty()).map(Box::from));
+        tracked.sort();
+        let global_ignores = config.get("core.excludesfile").map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
+        let ignore_files = [global_ignores, shared.join("info/exclude")];
+        witnesses.extend(ignore_files.iter().map(Witness::of));
+        let ignore_files = ignore_files.iter().filter_map(|file| read_small(file).ok()).collect();
+        Ok(Self { own, shared, top: top.into(), config, ignore_files, tracked, witnesses })
     }
 
-    /// The ignore files that lie outside the working tree, weakest first.
-    pub fn ignore_files(&self) -> impl Iterator<Item = Vec<u8>> {
-        [self.global_ignores.clone(), self.shared.join("info/exclude")]
-            .into_iter()
-            .filter_map(|file| read_small(&file).ok())
+    pub fn is_current(&self) -> bool {
+        self.witnesses.iter().all(Witness::holds)
     }
 
-    /// Sends the repository to `at`, and returns a warning if its history is incomplete.
-    pub fn copy(&self, at: &Path, sink: &mut Sink<'_>) -> Result<Option<String>> {
-        let open = |folder| {
-            Dir::open_ambient_dir(folder, cap_std::ambient_authority())
-                .map_err(|error| unreadable(at, &error))
-        };
+    /// The tracked files at or beneath a host path, relative to the top.
+    pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        path.strip_prefix(&self.top).into_iter().flat_map(|path| {
+            let start = path.as_os_str().as_bytes();
+            let later = &self.tracked[self.tracked.partition_point(|file| **file < *start)..];
+            let alike = later.iter().take_while(move |file| file.starts_with(start));
+            alike.map(|file| Path::new(OsStr::from_bytes(file))).filter(move |file| file.starts_with(path))
+        })
+    }
+
+    /// The host paths that it runs as hooks.
+    pub fn hooks(&self, caller: &Caller) -> Vec<PathBuf> {
+        let folder = self.config.get("core.hookspath").map_or_else(|| self.shared.join("hooks"), |path| self.top.join(caller.expand(path)));
+        let each = fs::read_dir(&folder).into_iter().flatten().flatten().filter_map(|hook| hook.path().canonicalize().ok());
+        each.chain([folder.canonicalize().unwrap_or_else(|_| folder.components().collect())]).collect()
+    }
+
+    /// If its history is incomplete. `at` is its top in the workspace.
+    pub fn warning(&self, at: &Path) -> Option<String> {
+        self.shared.join(ALTERNATES).exists().then(|| {
+            format!("{} borrows history from another repository, which is not copied. Run `git repack -a` on the host", at.join(FOLDER).display())
+        })
+    }
+
+    pub fn git(&self, caller: &Caller) -> Command {
+        command(&self.own, &self.top, caller)
+    }
+
+    /// A sandbox's `.git`. What is the same in `old` is not read again.
+    pub fn history(&self, old: Option<&Tree>, intake: &Intake) -> Result<Tree> {
+        let open = |folder| host::open(folder).map_err(|error| unreadable(folder, &error));
         let (shared, own) = (open(&self.shared)?, open(&self.own)?);
-        sink.folder(at, &own.dir_metadata().map_err(|error| unreadable(at, &error))?)?;
-        let split_indexes = sink::children(&own).into_iter().flatten().map(|(name, _)| PathBuf::from(name));
+        let split_indexes = intake::children(&own).into_iter().flatten().map(|(name, _)| PathBuf::from(name));
         let split_indexes = split_indexes.filter(|name| name.file_stem() == Some("sharedindex".as_ref()));
         let parts = (SHARED.iter().map(|part| (&shared, PathBuf::from(part))))
             .chain(OWN.iter().map(PathBuf::from).chain(split_indexes).map(|part| (&own, part)));
+        let mut tree = Tree::default();
         for (folder, part) in parts {
-            copy_part(folder, &part, &at.join(&part), sink)?;
+            if let Ok((parent, _)) = host::parent(folder, &part) {
+                tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
+            }
         }
-        sink.text(&at.join("config"), self.config.sanitized())?;
-        Ok(shared.exists(ALTERNATES).then(|| {
-            format!("{} borrows history from another repository, which is not copied. Run `git repack -a` on the host", at.display())
-        }))
+        tree.set_leaf("config".as_ref(), Some(Leaf::file(Blob::of(self.config.sanitized()), 0o644)));
+        Ok(tree)
     }
 }
 
-/// Copies a file or a whole folder, if it is there, with the folders on the way to it. Links stay behind.
-fn copy_part(parent: &Dir, part: &Path, at: &Path, sink: &mut Sink<'_>) -> Result<()> {
-    let mut names = part.iter();
-    let (name, rest) = (names.next().unwrap_or_default(), names.as_path());
-    let here = at.ancestors().nth(rest.iter().count()).unwrap_or(at);
-    let mut copy = || -> io::Result<Result<()>> {
-        let metadata = parent.symlink_metadata(name)?;
-        if metadata.is_file() && here == at && !at.ends_with(ALTERNATES) {
-            return Ok(sink.file(at, Opened::new(parent, name)?));
-        } else if !metadata.is_dir() || at.iter().count() > 2 * MAX_DEPTH {
-            return Ok(Ok(()));
+/// A file or a whole folder of `parent`, if it is there. Links stay behind.
+fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, intake: &Intake) -> Result<Option<Node>> {
+    let (name, depth) = (path.file_name().unwrap_or_default(), path.iter().count());
+    let is_objects = path.starts_with("objects") && !path.starts_with("objects/info");
+    let read = || -> io::Result<Result<Option<Node>>> {
+        if let Some(leaf) = intake::unchanged(parent, name, old.and_then(Node::leaf)) {
+            return Ok(Ok(Some(Node::Leaf(leaf.clone()))));
         }
+        let metadata = parent.symlink_metadata(name)?;
+        if metadata.is_file() && path != Path::new(ALTERNATES) {
+            let file = Opened::new(parent, name)?;
+            let leaf = if is_objects && metadata.len() >= HELD { Ok(Ok(file.hold())) } else { intake.file(file) };
+            return leaf.map_or_else(|fatal| Ok(Err(fatal)), |leaf| Ok(Ok(Some(Node::Leaf(leaf?)))));
+        } else if !metadata.is_dir() || depth > MAX_DEPTH {
+            return Ok(Ok(None));
+        }
+        // Objects only come and go, which changes their folder's time.
+        let (modified, old) = (intake::modified(&metadata), old.and_then(Node::folder));
+        if let Some(old) = old.filter(|old| is_objects && depth == 2 && old.modified == modified) {
+            return Ok(Ok(Some(Node::Folder(old.clone()))));
+        }
+        let modified = if Stamp::is_settled(modified) { modified } else { crate::wire::Timestamp::now() };
         let folder = parent.open_dir_nofollow(name)?;
-        let wanted = if here == at {
-            sink::children(&folder)?.into_iter().map(|(name, _)| name.into()).collect()
-        } else {
-            vec![rest.to_owned()]
-        };
-        Ok(sink.folder(here, &metadata).and_then(|()| {
-            wanted.iter().try_for_each(|part| copy_part(&folder, part, &here.join(part), sink))
-        }))
+        let nodes = intake::children(&folder)?.into_par_iter().with_min_len(4).filter_map(|(name, _)| {
+            let node = read_part(&folder, &path.join(&name), old.and_then(|old| old.nodes.get(&name)), intake);
+            node.transpose().map(|node| Ok((name, node?)))
+        });
+        Ok(nodes.collect::<Result<_>>().map(|nodes| Some(Node::Folder(Tree::new(nodes, metadata.mode(), modified)))))
     };
-    match copy() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        copied => copied.map_err(|error| unreadable(here, &error))?,
+    match read() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        node => node.map_err(|error| unreadable(&Path::new(FOLDER).join(path), &error))?,
     }
 }
 
@@ -169,24 +206,20 @@ fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
     file.parent()?.join(OsStr::from_bytes(target)).canonicalize().ok()
 }
 
-/// Runs a command of git's that only reads, with the settings that could make it run something turned off.
-fn ask_git(
-    folder: &Path,
-    top: &Path,
-    caller: &Caller,
-    arguments: &[&str],
-) -> std::result::Result<Vec<u8>, String> {
-    let inherited =
-        ["PATH", "XDG_CONFIG_HOME"].into_iter().filter_map(|name| Some((name, caller.variable(name)?)));
-    let output = Command::new("git")
-        .args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"])
-        .args(arguments)
+/// The host's git, with the settings that could make it run something turned off.
+fn command(folder: &Path, top: &Path, caller: &Caller) -> Command {
+    let inherited = ["PATH", "XDG_CONFIG_HOME"].into_iter().filter_map(|name| Some((name, caller.variable(name)?)));
+    let mut git = Command::new("git");
+    git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"])
         .envs(inherited)
         .envs([("HOME", caller.home.as_path()), ("GIT_DIR", folder), ("GIT_WORK_TREE", top)])
         .envs([("GIT_OPTIONAL_LOCKS", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_ALLOW_PROTOCOL", "")])
-        .stdin(Stdio::null())
-        .output()
-        .map_err(|error| format!("git cannot be run on the host ({error}). Install it"))?;
+        .stdin(Stdio::null());
+    git
+}
+
+pub fn answer(git: &mut Command) -> std::result::Result<Vec<u8>, String> {
+    let output = git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))?;
     if output.status.success() {
         return Ok(output.stdout);
     }

@@ -1,21 +1,47 @@
-//! A host folder as a tree for a sandbox: the user's work and its git history, without their secrets.
+//! A host folder as a tree for a sandbox, and the checked way back for what the sandbox changes.
 //!
-//! The host folder is only ever read, by directory handle, and no link in it is followed. The host's git
-//! is asked two questions about the user's own repository, and never sees anything that a guest wrote.
+//! The host folder is opened by directory handle, and no link in it is followed. Only `land`, `branch` and
+//! `transfer` write there. The host's git never reads a guest's files as settings, and runs no hook or filter.
 
+mod blob;
+pub mod branch;
+mod change;
+pub mod diff;
 mod filter;
+mod flags;
 mod git;
 mod git_config;
+mod host;
+mod intake;
+pub mod land;
+mod lay;
+mod manifests;
+mod merge;
+mod mirror;
+mod names;
+mod scan;
 mod secrets;
-mod sink;
-mod walk;
+pub mod transfer;
+mod tree;
+mod view;
+mod watch;
 
 use std::path::{Path, PathBuf};
 
-use crate::api::{Caller, Result};
+pub use self::blob::{Blob, Packer};
+pub use self::change::{Change, digest};
+pub use self::flags::{Inspector, Reviewed};
+pub use self::intake::MAX_DEPTH;
+pub use self::lay::{Audience, Laid};
+pub use self::merge::merge;
+pub use self::mirror::{Mirror, Mirrors};
+pub use self::names::is_plain_name;
+pub use self::tree::{Differences, Edit, Leaf, Node, Tree, is_same};
+pub use self::view::{Copy, Sieve, View, Withheld};
+use crate::api::Caller;
 use crate::policy::WorkspacePolicy;
-use crate::wire::Piece;
 
+#[derive(Clone)]
 pub struct Source {
     /// With its links resolved.
     pub folder: PathBuf,
@@ -25,7 +51,6 @@ pub struct Source {
     /// Fumehood's own state, config, templates and images, and the credentials' files. None is ever part of a workspace.
     pub own_paths: Vec<PathBuf>,
     pub caller: Caller,
-    pub max_bytes: u64,
 }
 
 impl Source {
@@ -36,25 +61,24 @@ impl Source {
             .find(|above| self.roots.iter().any(|root| root == above))
             .unwrap_or(&self.folder)
     }
+
+    pub fn is_rooted(&self) -> bool {
+        self.roots.iter().any(|root| self.folder.starts_with(root))
+    }
+
+    /// Whether both give the same copy.
+    fn is_like(&self, other: &Self) -> bool {
+        let homes = |source: &Self| (source.caller.home.clone(), source.caller.settings_folder());
+        (&self.folder, &self.roots, &self.policy, &self.own_paths, homes(self))
+            == (&other.folder, &other.roots, &other.policy, &other.own_paths, homes(other))
+    }
 }
 
-#[derive(Debug, Default)]
-pub struct Copied {
-    pub warnings: Vec<String>,
-    /// For each repository, the tracked files that were left out, relative to it. The sandbox's git must
-    /// be told of them, or it would show them as deleted.
-    pub withheld: Vec<(PathBuf, Vec<PathBuf>)>,
-}
-
-/// Gives each piece of the copy to `send`, but for the final [`Piece::End`].
-pub fn copy(source: &Source, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
-    walk::copy(source, sink::Sink::new(send, source.max_bytes))
-}
-
-/// A warning about some paths, which names the first few. `None` if there are none.
-fn warning<P: AsRef<Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
+/// A remark about some paths, which names the first few. `None` if there are none.
+pub fn remark<P: AsRef<Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
     const NAMED: usize = 10;
-    let named: Vec<_> = paths.iter().take(NAMED).map(|path| path.as_ref().to_string_lossy()).collect();
+    let shown = |path: &P| crate::api::abridged(&path.as_ref().to_string_lossy(), 300).replace('\n', "\\n");
+    let named: Vec<_> = paths.iter().take(NAMED).map(shown).collect();
     let rest = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
     (!paths.is_empty()).then(|| format!("{before}: {}{rest}. {after}", named.join(", ")))
 }

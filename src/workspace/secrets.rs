@@ -10,7 +10,7 @@ use globset::{GlobBuilder, GlobSet};
 use crate::policy::is_credential_folder;
 
 /// How much of a file [`has_secret_content`] looks at.
-pub const SNIFFED: usize = 16 << 10;
+const SNIFFED: usize = 16 << 10;
 
 #[rustfmt::skip]
 const SECRET_NAMES: &[&str] = &[
@@ -50,6 +50,7 @@ pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
 }
 
 pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
+    let start = &start[..start.len().min(SNIFFED)];
     let extension = name.extension().and_then(|extension| extension.to_str());
     // Source code may quote a key, so only comments may come before one.
     let mut lines = start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);

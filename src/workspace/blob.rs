@@ -1,0 +1,183 @@
+//! A file's content as it was at one moment.
+//!
+//! Many share one file that has no name, so they cost one write each, and no crash leaves them behind.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crate::api::{Error, Result};
+use crate::threads::lock;
+use crate::wire::CHUNK;
+
+/// What one packer keeps in memory, so that a few small edits hold no descriptor.
+const IN_MEMORY: u64 = 256 << 10;
+/// A larger file is neither merged nor shown line by line.
+const MAX_TEXT: usize = 16 << 20;
+
+#[derive(Debug, Clone)]
+pub enum Blob {
+    Inline(Arc<[u8]>),
+    Stored { file: Arc<File>, offset: u64, size: u64 },
+}
+
+pub fn unstored(error: io::Error) -> Error {
+    Error::unavailable(format!("cannot keep the workspace's files in the state folder: {error}. Check the space there"))
+}
+
+impl Blob {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self::Inline(bytes.as_ref().into())
+    }
+
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::Stored { size, .. } => *size,
+        }
+    }
+
+    fn part(&self, from: u64, most: usize) -> io::Result<Vec<u8>> {
+        let length = usize::try_from(self.size() - from).map_or(most, |rest| rest.min(most));
+        match self {
+            Self::Inline(bytes) => Ok(bytes[usize::try_from(from).map_err(io::Error::other)?..][..length].into()),
+            Self::Stored { file, offset, .. } => {
+                let mut bytes = vec![0; length];
+                file.read_exact_at(&mut bytes, offset + from).map(|()| bytes)
+            }
+        }
+    }
+
+    fn parts(&self) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+        (0..self.size()).step_by(CHUNK).map(|from| self.part(from, CHUNK))
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+        self.parts().map(|part| part.map_err(unstored))
+    }
+
+    pub fn write_to(&self, mut target: impl Write) -> io::Result<()> {
+        self.parts().try_for_each(|part| target.write_all(&part?))
+    }
+
+    /// All of it, or as much as the largest text.
+    pub fn start(&self) -> Result<Vec<u8>> {
+        self.part(0, MAX_TEXT).map_err(unstored)
+    }
+
+    /// `None` if it is binary, or too large.
+    pub fn text(&self) -> Result<Option<Vec<u8>>> {
+        let bytes = (self.size() <= MAX_TEXT as u64).then(|| self.start()).transpose()?;
+        Ok(bytes.filter(|bytes| !bytes.contains(&0)))
+    }
+
+    /// Whether one is a clone of the other.
+    pub fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Inline(one), Self::Inline(other)) => Arc::ptr_eq(one, other),
+            (Self::Stored { file, offset, size }, Self::Stored { file: its, offset: at, size: length }) => {
+                Arc::ptr_eq(file, its) && (offset, size) == (at, length)
+            }
+            _ => false,
+        }
+    }
+
+    /// What cannot be read equals nothing else.
+    pub fn equals(&self, other: &Self) -> bool {
+        let is_equal = |pair| matches!(pair, (Ok::<Vec<u8>, io::Error>(one), Ok::<Vec<u8>, io::Error>(other)) if one == other);
+        self.is(other) || self.size() == other.size() && self.parts().zip(other.parts()).all(is_equal)
+    }
+}
+
+/// Makes blobs. Their space is free again once the last of them is dropped.
+pub struct Packer {
+    folder: PathBuf,
+    pack: Mutex<Option<Arc<File>>>,
+    end: AtomicU64,
+    offered: AtomicU64,
+}
+
+impl Packer {
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.into(), pack: Mutex::default(), end: 0.into(), offered: 0.into() }
+    }
+
+    /// A place that holds `start`, and has room for `size` bytes in all.
+    fn reserve(&self, start: &[u8], size: u64) -> Result<(Arc<File>, u64)> {
+        let file = match &mut *lock(&self.pack) {
+            Some(file) => file.clone(),
+            none => none.insert(tempfile::tempfile_in(&self.folder).map_err(unstored)?.into()).clone(),
+        };
+        let offset = self.end.fetch_add(size, Ordering::Relaxed);
+        file.write_all_at(start, offset).map(|()| (file, offset)).map_err(unstored)
+    }
+
+    pub fn add(&self, bytes: &[u8]) -> Result<Blob> {
+        let size = bytes.len() as u64;
+        if self.offered.fetch_add(size, Ordering::Relaxed) + size <= IN_MEMORY {
+            return Ok(Blob::of(bytes));
+        }
+        self.reserve(bytes, size).map(|(file, offset)| Blob::Stored { file, offset, size })
+    }
+
+    /// A file that grows meanwhile is taken no further than `most`. The inner error is the reader's.
+    pub fn add_rest(&self, start: &[u8], rest: impl Read, most: u64) -> Result<io::Result<Blob>> {
+        let mut size = start.len() as u64;
+        if start.len() < CHUNK || size >= most {
+            return self.add(start).map(Ok);
+        }
+        let ((file, offset), mut rest, mut chunk) = (self.reserve(start, most)?, rest.take(most - size), vec![0; CHUNK]);
+        loop {
+            match rest.read(&mut chunk) {
+                Ok(0) => return Ok(Ok(Blob::Stored { file, offset, size })),
+                Ok(read) => {
+                    file.write_all_at(&chunk[..read], offset + size).map_err(unstored)?;
+                    size += read as u64;
+                }
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+    }
+
+    /// For content that comes in parts. `blob` must be empty, or the latest that this made.
+    pub fn extend(&mut self, blob: &mut Blob, bytes: &[u8]) -> Result<()> {
+        match blob {
+            Blob::Inline(start) => *blob = self.add(&[start, bytes].concat())?,
+            Blob::Stored { size, .. } => {
+                self.reserve(bytes, bytes.len() as u64)?;
+                *size += bytes.len() as u64;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(proptest::test_runner::Config { cases: 32, ..crate::seeded() })]
+
+        #[test]
+        fn content_comes_back_however_it_was_cut(files in prop::collection::vec(prop::collection::vec((any::<u8>(), 0usize..200_000), 0..4), 1..5)) {
+            let mut packer = Packer::new(&std::env::temp_dir());
+            let mut packed = Vec::new();
+            for parts in files {
+                let (mut blob, parts) = (Blob::of([]), Vec::from_iter(parts.into_iter().map(|(byte, count)| vec![byte; count])));
+                parts.iter().for_each(|part| packer.extend(&mut blob, part).unwrap());
+                let whole = parts.concat();
+                let (start, rest) = whole.split_at(whole.len().min(CHUNK));
+                packed.push((blob, packer.add_rest(start, rest, whole.len() as u64).unwrap().unwrap(), whole));
+            }
+            for (one, other, whole) in packed {
+                prop_assert!(one.start().unwrap() == whole && one.equals(&other));
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Changes as git writes them.
+
+use std::fmt::Write as _;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+use similar::DiffTag;
+
+use super::blob::unstored;
+use super::merge::{compare, lines};
+use super::{Change, Leaf};
+use crate::api::Result;
+
+const CONTEXT: usize = 3;
+/// For all the files of one diff. Past it, their differences are still right, but coarse.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Differ<'a> {
+    /// For a patch: where the workspace is in its repository. Binary files are then written whole.
+    patch_at: Option<&'a Path>,
+    deadline: Instant,
+}
+
+impl<'a> Differ<'a> {
+    pub fn new(patch_at: Option<&'a Path>) -> Self {
+        Self { patch_at, deadline: Instant::now() + PATIENCE }
+    }
+
+    pub fn of(&self, change: &Change) -> Result<String> {
+        let Change { path, from, old, new } = change;
+        if old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| old.is_link != new.is_link) {
+            return Ok(self.of(&Change { new: None, ..change.clone() })? + &self.of(&Change { old: None, ..change.clone() })?);
+        }
+        let [before, after] = [from.as_ref().unwrap_or(path), path].map(|path| self.patch_at.unwrap_or("".as_ref()).join(path));
+        let mut text = format!("diff --git {} {}\n", quote("a/", &before), quote("b/", &after));
+        let _ = match (old.as_ref().map(git_mode), new.as_ref().map(git_mode)) {
+            (None, Some(mode)) => writeln!(text, "new file mode {mode}"),
+            (Some(mode), None) => writeln!(text, "deleted file mode {mode}"),
+            (Some(old), Some(new)) if old != new => writeln!(text, "old mode {old}\nnew mode {new}"),
+            _ => Ok(()),
+        };
+        if from.is_some() {
+            let _ = writeln!(text, "rename from {}\nrename to {}", quote("", &before), quote("", &after));
+        }
+        if old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| old.content.equals(&new.content)) {
+            return Ok(text);
+        }
+
+        let name = |leaf: &Option<Leaf>, side, path| leaf.as_ref().map_or("/dev/null".into(), |_| quote(side, path));
+        let (before, after) = (name(old, "a/", &before), name(new, "b/", &after));
+        let content = |leaf: &Option<Leaf>| -> Result<_> {
+            let text = leaf.as_ref().map_or(Ok(Some(Vec::new())), |leaf| leaf.content.text())?;
+            Ok(text.filter(|text| self.patch_at.is_none() || str::from_utf8(text).is_ok()))
+        };
+        // Git tells where a name with a space ends by a tab.
+        let end = |name: &str| if name.contains(' ') { "\t" } else { "" };
+        let _ = match content(old)?.zip(content(new)?) {
+            Some((old, new)) if old == new => Ok(()),
+            Some((old, new)) => write!(text, "--- {before}{}\n+++ {after}{}\n{}", end(&before), end(&after), self.hunks(&old, &new)),
+            None if self.patch_at.is_none() => writeln!(text, "Binary files {before} and {after} differ"),
+            None => write!(text, "index {}..{}\nGIT binary patch\n{}{}", object_id(old)?, object_id(new)?, literal(new)?, literal(old)?),
+        };
+        Ok(text)
+    }
+
+    fn hunks(&self, old: &[u8], new: &[u8]) -> String {
+        let (old, new, mut text) = (lines(old), lines(new), String::new());
+        // Where each operation begins is counted here, so that only their lengths are relied on.
+        let (mut rows, mut at) = (Vec::new(), (0, 0));
+        for op in compare(&old, &new, self.deadline) {
+            let is_kept = op.tag() == DiffTag::Equal;
+            for _ in op.old_range() {
+                rows.push((if is_kept { ' ' } else { '-' }, old[at.0], at));
+                at = (at.0 + 1, at.1 + usize::from(is_kept));
+            }
+            for _ in op.new_range().filter(|_| !is_kept) {
+                rows.push(('+', new[at.1], at));
+                at.1 += 1;
+            }
+        }
+        let changed = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].0 != ' '));
+        for group in changed.chunk_by(|one, next| next - one <= 2 * CONTEXT + 1) {
+            let shown = &rows[group[0].saturating_sub(CONTEXT)..rows.len().min(group[group.len() - 1] + CONTEXT + 1)];
+            let range = |start: usize, other| match shown.iter().filter(|row| row.0 != other).count() {
+                0 => format!("{start},0"),
+                1 => format!("{}", start + 1),
+                count => format!("{},{count}", start + 1),
+            };
+            let _ = writeln!(text, "@@ -{} +{} @@", range(shown[0].2.0, '+'), range(shown[0].2.1, '-'));
+            for (sign, line, _) in shown {
+                let end = if line.ends_with(b"\n") { "" } else { "\n\\ No newline at end of file\n" };
+                let _ = write!(text, "{sign}{}{end}", String::from_utf8_lossy(line));
+            }
+        }
+        text
+    }
+}
+
+pub(super) fn git_mode(leaf: &Leaf) -> &'static str {
+    match (leaf.is_link, leaf.is_executable()) {
+        (true, _) => "120000",
+        (_, true) => "100755",
+        _ => "100644",
+    }
+}
+
+/// So that no name can pass for a line of the diff.
+pub(super) fn quote(side: &str, path: &Path) -> String {
+    let escape = |byte: &u8| match byte {
+        b'"' | b'\\' => format!("\\{}", char::from(*byte)),
+        b' '..=b'~' => char::from(*byte).into(),
+        _ => format!("\\{byte:03o}"),
+    };
+    let escaped: String = path.as_os_str().as_bytes().iter().map(escape).collect();
+    if escaped.contains('\\') { format!("\"{side}{escaped}\"") } else { format!("{side}{escaped}") }
+}
+
+fn object_id(leaf: &Option<Leaf>) -> Result<String> {
+    let Some(Leaf { content, .. }) = leaf else { return Ok("0".repeat(40)) };
+    let mut hash = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    hash.update(format!("blob {}\0", content.size()).as_bytes());
+    content.chunks().try_for_each(|chunk| chunk.map(|chunk| hash.update(&chunk)))?;
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// Deflated, and in base 85. A letter gives the length of each line.
+fn literal(leaf: &Option<Leaf>) -> Result<String> {
+    const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+    let mut deflated = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+    leaf.iter().try_for_each(|leaf| leaf.content.write_to(&mut deflated)).map_err(unstored)?;
+    let mut text = format!("literal {}\n", leaf.as_ref().map_or(0, |leaf| leaf.content.size()));
+    for line in deflated.finish().map_err(unstored)?.chunks(52) {
+        text.push(DIGITS[9 + line.len()].into());
+        for group in line.chunks(4) {
+            let number = u32::from_be_bytes(std::array::from_fn(|index| group.get(index).copied().unwrap_or(0)));
+            text.extend((0..5).rev().map(|place| char::from(DIGITS[(number / 85u32.pow(place) % 85) as usize])));
+        }
+        text.push('\n');
+    }
+    Ok(text + "\n")
+}

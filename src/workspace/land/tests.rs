@@ -1,0 +1,161 @@
+//! Random edits on both sides, in real folders.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::process::Stdio;
+use std::time::SystemTime;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::policy::WorkspacePolicy;
+use crate::workspace::diff::Differ;
+use crate::workspace::{Change, Differences, Mirrors, Source, Tree, is_same};
+
+#[derive(Debug, Clone)]
+enum Act {
+    Write(Vec<u8>, u32),
+    Append,
+    Prepend,
+    Link,
+    Folder,
+    Remove,
+    Rename(String),
+}
+
+fn acts(most: usize) -> impl Strategy<Value = Vec<(String, Act)>> {
+    const PATH: &str = "([ab]/){0,2}(a|b|c|d e|é\"\n)";
+    let content = prop_oneof!["([1-5]\r?\n){0,9}6?".prop_map(String::into_bytes), prop::collection::vec(any::<u8>(), 0..90)];
+    let act = prop_oneof![
+        4 => (content, prop::sample::select(vec![0o644, 0o600, 0o744, 0o755])).prop_map(|(bytes, mode)| Act::Write(bytes, mode)),
+        2 => Just(Act::Append),
+        2 => Just(Act::Prepend),
+        1 => Just(Act::Link),
+        1 => Just(Act::Folder),
+        2 => Just(Act::Remove),
+        1 => PATH.prop_map(Act::Rename),
+    ];
+    prop::collection::vec((PATH, act), 0..most)
+}
+
+/// An act that makes no sense where it falls does nothing.
+fn perform(folder: &Path, acts: &[(String, Act)]) {
+    for (path, act) in acts {
+        let path = folder.join(path);
+        let _ = fs::create_dir_all(path.parent().unwrap());
+        let _ = match act {
+            Act::Write(..) | Act::Append | Act::Prepend if path.is_symlink() => Ok(()),
+            Act::Write(bytes, mode) => fs::write(&path, bytes).and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(*mode))),
+            Act::Append => fs::read(&path).and_then(|old| fs::write(&path, [&old[..], b"end\n"].concat())),
+            Act::Prepend => fs::read(&path).and_then(|old| fs::write(&path, [b"top\n", &old[..]].concat())),
+            Act::Link => symlink("nowhere", &path),
+            Act::Folder => fs::create_dir(&path),
+            Act::Remove => fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)),
+            Act::Rename(to) => fs::rename(&path, folder.join(to)),
+        };
+    }
+}
+
+/// Every name, mode and byte.
+fn inventory(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
+    let mut found = BTreeMap::new();
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let metadata = path.symlink_metadata().unwrap();
+        found.extend(metadata.is_dir().then(|| inventory(&path)).unwrap_or_default());
+        found.insert(path.clone(), (metadata.mode(), fs::read(&path).unwrap_or_default()));
+    }
+    found
+}
+
+struct Bench {
+    host: PathBuf,
+    sandbox: PathBuf,
+    mirrors: Mirrors,
+    applies: Applies,
+    _scratch: tempfile::TempDir,
+}
+
+impl Bench {
+    /// With the sandbox's changes, and what they ask of the host.
+    fn new(first: &[(String, Act)], in_sandbox: &[(String, Act)]) -> (Self, Vec<Change>, Differences) {
+        let scratch = tempfile::tempdir().unwrap();
+        let [host, sandbox, copies, applies] = ["host", "sandbox", "copies", "applies"].map(|name| scratch.path().canonicalize().unwrap().join(name));
+        for folder in [&host, &sandbox] {
+            fs::create_dir(folder).unwrap();
+            perform(folder, first);
+        }
+        let bench = Self { host, sandbox, mirrors: Mirrors::open(copies).unwrap(), applies: Applies::open(applies).unwrap(), _scratch: scratch };
+        let base = bench.tree(&bench.sandbox);
+        perform(&bench.sandbox, in_sandbox);
+        let Differences { mut edits, gone, .. } = base.differences(&bench.tree(&bench.sandbox));
+        edits.retain(|edit| !is_same(edit.old.as_ref(), edit.new.as_ref()));
+        let changes = Change::all(edits).unwrap();
+        let wanted = Differences { edits: changes.iter().flat_map(Change::edits).collect(), made: Vec::new(), gone };
+        (bench, changes, wanted)
+    }
+
+    /// After the first time, it is only as right as the watch is.
+    fn tree(&self, folder: &Path) -> Tree {
+        let source = Source { folder: folder.into(), roots: Vec::new(), policy: WorkspacePolicy::default(), own_paths: Vec::new(), caller: Default::default() };
+        self.mirrors.of(source).view(u64::MAX).unwrap().tree().clone()
+    }
+
+    fn has_the_sandboxs_files(&self) -> bool {
+        let edits = self.tree(&self.host).differences(&self.tree(&self.sandbox)).edits;
+        edits.iter().all(|edit| is_same(edit.old.as_ref(), edit.new.as_ref()))
+    }
+
+    fn record(&self, wanted: &Differences) -> Option<Record> {
+        let differences = plan(&self.host, wanted, &|_| false, self.mirrors.packer()).unwrap().ok()?;
+        let (id, folder, made) = (UndoId::random().unwrap(), self.host.clone(), SystemTime::now());
+        let heading = Heading { id, project: String::new(), folder, sandbox: None, made, keep_days: 1, branch: None, undoes: None };
+        Some(Record { heading, differences })
+    }
+
+    fn land(&self, record: &Record) {
+        self.applies.land_with(record, |file, _| carry_out(file)).unwrap();
+    }
+}
+
+proptest! {
+    #![proptest_config(proptest::test_runner::Config { cases: 96, ..crate::seeded() })]
+
+    #[test]
+    fn apply_then_undo_gives_the_first_tree(first in acts(16), in_sandbox in acts(8), on_host in acts(4)) {
+        let (bench, _, wanted) = Bench::new(&first, &in_sandbox);
+        perform(&bench.host, &on_host);
+        let (before, record) = (inventory(&bench.host), bench.record(&wanted));
+        prop_assert!(record.is_some() || !on_host.is_empty());
+        if let Some(record) = record {
+            bench.land(&record);
+            prop_assert!(!on_host.is_empty() || bench.has_the_sandboxs_files());
+            bench.land(&bench.record(&bench.applies.find(|_| true).unwrap().inverse()).unwrap());
+        }
+        prop_assert_eq!(inventory(&bench.host), before);
+    }
+
+    #[test]
+    fn a_crash_at_any_move_leaves_the_old_tree(first in acts(16), in_sandbox in acts(8), mut moves in 0..8) {
+        let (bench, _, wanted) = Bench::new(&first, &in_sandbox);
+        let (before, record) = (inventory(&bench.host), bench.record(&wanted).unwrap());
+        record.write(&bench.applies.path(&record.heading.id, PENDING)).unwrap();
+        let _ = moves::forward(&record, &mut || {
+            moves -= 1;
+            if moves < 0 { Err(io::Error::other("killed")) } else { Ok(()) }
+        });
+        prop_assert_eq!(Applies::open(bench.applies.0.clone()).unwrap().files().count(), 0);
+        prop_assert_eq!(inventory(&bench.host), before);
+    }
+
+    #[test]
+    fn git_applies_the_patch_to_the_same_end(first in acts(16), in_sandbox in acts(8)) {
+        let (bench, changes, wanted) = Bench::new(&first, &in_sandbox);
+        // Git cannot put a file where a folder keeps an empty one.
+        prop_assume!(!changes.is_empty() && wanted.gone.iter().all(|(folder, _)| changes.iter().all(|change| change.path != *folder)));
+        let (differ, patch) = (Differ::new(Some("".as_ref())), bench.host.with_file_name("patch"));
+        fs::write(&patch, changes.iter().map(|change| differ.of(change).unwrap()).collect::<String>()).unwrap();
+        let git = Command::new("git").arg("apply").arg(&patch).current_dir(&bench.host).stdin(Stdio::null()).output().unwrap();
+        prop_assert!(git.status.success(), "{}\n{}", String::from_utf8_lossy(&git.stderr), fs::read_to_string(patch).unwrap());
+        prop_assert!(bench.has_the_sandboxs_files());
+    }
+}

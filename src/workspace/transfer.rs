@@ -1,0 +1,172 @@
+//! `fumehood cp`: the user's own copy of a file or a folder, as a stream, with no filter and no review.
+//!
+//! What comes out of a sandbox still lands in no `.git`, passes through no link, and makes none that leads outside.
+
+use std::ffi::OsStr;
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, time};
+
+use cap_std::fs::{Dir, File};
+
+use super::{Blob, Leaf, MAX_DEPTH, host, is_plain_name, names};
+use crate::api::{self, Copied, Error, Result};
+use crate::wire::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
+
+const MAX_OMISSIONS: usize = 20;
+
+fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| {
+        let message = format!("cannot copy {}: {error}", api::quoted(&path.to_string_lossy()));
+        if error.kind() == io::ErrorKind::NotFound { Error::not_found(message) } else { Error::unavailable(message) }
+    }
+}
+
+struct Tally {
+    copied: Copied,
+    room: u64,
+}
+
+impl Tally {
+    fn charge(&mut self, bytes: u64) -> Result<()> {
+        let full = || Error::limit("it is larger than the sandbox's disk_mb, so the copy is incomplete");
+        self.room = self.room.checked_sub(bytes).ok_or_else(full)?;
+        Ok(())
+    }
+
+    fn omit(&mut self, what: impl std::fmt::Display) {
+        let omitted = &mut self.copied.omitted;
+        match omitted.len() {
+            ..MAX_OMISSIONS => omitted.push(api::abridged(&what.to_string(), 400).into()),
+            MAX_OMISSIONS => omitted.push("and more".into()),
+            _ => {}
+        }
+    }
+}
+
+/// Sends what is at `from`, to be `to` in an area. The folder `own` stays behind.
+pub fn send(from: &Path, (area, to): (Area, &Path), own: &Path, room: u64, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
+    let mut tally = Tally { copied: Copied::default(), room };
+    let mut pending = vec![(from.canonicalize().map_err(failed(from))?, to.to_owned())];
+    while let Some((from, to)) = pending.pop() {
+        let metadata = fs::symlink_metadata(&from).map_err(failed(&from))?;
+        let (kind, file) = if from.starts_with(own) || !(metadata.is_dir() || metadata.is_file() || metadata.is_symlink()) {
+            tally.omit(format_args!("{}: it is Fumehood's own, or holds no data", from.display()));
+            continue;
+        } else if metadata.is_dir() {
+            for child in fs::read_dir(&from).map_err(failed(&from))? {
+                let name = child.map_err(failed(&from))?.file_name();
+                pending.push((from.join(&name), to.join(name)));
+            }
+            (EntryKind::Folder, None)
+        } else if metadata.is_symlink() {
+            (EntryKind::Symlink(fs::read_link(&from).map_err(failed(&from))?.into_os_string().into_vec()), None)
+        } else {
+            (EntryKind::File, Some(fs::File::open(&from).map_err(failed(&from))?))
+        };
+        tally.charge(ENTRY_COST + metadata.len())?;
+        let (path, modified) = (to.into_os_string().into_vec(), Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() });
+        send(Piece::Entry(Entry { area, path, kind, mode: metadata.mode() & 0o777, owner: None, modified }))?;
+        if let Some(file) = file {
+            let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
+            while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed(&from))? > 0 {
+                tally.copied.bytes += chunk.len() as u64;
+                send(Piece::Data(std::mem::take(&mut chunk)))?;
+            }
+            tally.copied.files += 1;
+        }
+    }
+    Ok(tally.copied)
+}
+
+/// Writes a guest's tree at one host path. Each file appears whole, in place of any that has its name.
+pub struct Extraction {
+    /// The folder that holds the path.
+    parent: Dir,
+    name: PathBuf,
+    tally: Tally,
+    open: Option<Incoming>,
+}
+
+struct Incoming {
+    folder: Dir,
+    path: PathBuf,
+    file: Option<File>,
+    modified: Timestamp,
+}
+
+const INCOMING: &str = ".fumehood-incoming";
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        let _ = self.folder.remove_file(INCOMING);
+    }
+}
+
+impl Extraction {
+    pub fn new(to: &Path, room: u64) -> Result<Self> {
+        let (parent, name) = to.parent().zip(to.file_name()).ok_or_else(|| Error::invalid("give a path below / to copy to"))?;
+        let parent = Dir::open_ambient_dir(parent, cap_std::ambient_authority()).map_err(failed(parent))?;
+        if names::reaches_git(to) {
+            return Err(Error::denied("nothing from a sandbox is written in a .git folder. Copy it elsewhere"));
+        }
+        let copied = Copied { path: to.to_string_lossy().into(), ..Copied::default() };
+        Ok(Self { parent, name: name.into(), tally: Tally { copied, room }, open: None })
+    }
+
+    pub fn add(&mut self, piece: Piece) -> Result<()> {
+        self.tally.charge(if let Piece::Data(bytes) = &piece { bytes.len().max(1) as u64 } else { ENTRY_COST })?;
+        match (piece, &mut self.open) {
+            (Piece::Data(bytes), Some(Incoming { file: Some(file), path, .. })) => {
+                self.tally.copied.bytes += bytes.len() as u64;
+                file.write_all(&bytes).map_err(failed(path))
+            }
+            (Piece::Data(_), _) | (Piece::End, None) => Ok(()),
+            (Piece::Omitted(what), _) => Ok(self.tally.omit(what)),
+            (Piece::Entry(entry), _) => self.close().and_then(|()| self.begin(entry)),
+            (Piece::End, _) => self.close(),
+        }
+    }
+
+    fn begin(&mut self, Entry { path, kind, mode, modified, .. }: Entry) -> Result<()> {
+        let inner = Path::new(OsStr::from_bytes(&path));
+        if !path.is_empty() && !path.split(|&byte| byte == b'/').all(is_plain_name) || inner.iter().count() > MAX_DEPTH {
+            return Err(Error::unavailable("the sandbox sent a path that is not valid, or too deep"));
+        }
+        let path: PathBuf = self.name.iter().chain(inner).collect();
+        let leaf = match kind {
+            _ if names::reaches_git(inner.parent().unwrap_or(inner)) => return Ok(()),
+            _ if names::reaches_git(inner) => return Ok(self.tally.omit(format_args!("{}: git would obey it", path.display()))),
+            EntryKind::Folder => {
+                let made = host::parent(&self.parent, &path).and_then(|(folder, name)| host::make_folder(&folder, name, mode & 0o755 | 0o700));
+                return made.map_err(failed(&path));
+            }
+            EntryKind::File => Leaf::file(Blob::of([]), mode & 0o755 | 0o600),
+            EntryKind::Symlink(target) if names::destination(inner, OsStr::from_bytes(&target).as_ref()).is_some() => Leaf::link(target),
+            _ => return Ok(self.tally.omit(format_args!("{}: it links to something outside the copy", path.display()))),
+        };
+        let (folder, _) = host::parent(&self.parent, &path).map_err(failed(&path))?;
+        let _ = folder.remove_file(INCOMING);
+        let file = host::write_leaf(&folder, INCOMING.as_ref(), &leaf).map_err(failed(&path))?;
+        self.open = Some(Incoming { folder, path, file, modified });
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<()> {
+        let Some(mut incoming) = self.open.take() else { return Ok(()) };
+        let (file, Incoming { folder, path, modified, .. }) = (incoming.file.take(), &incoming);
+        let age = time::Duration::new(modified.seconds.try_into().unwrap_or(0), u32::try_from(modified.nanos).unwrap_or(0) % 1_000_000_000);
+        if let Some((file, time)) = file.zip(time::UNIX_EPOCH.checked_add(age)) {
+            file.into_std().set_modified(time).map_err(failed(path))?;
+            self.tally.copied.files += 1;
+        }
+        let placed = host::give_away(folder, INCOMING.as_ref(), folder).and_then(|()| folder.rename(INCOMING, folder, path.file_name().unwrap_or_default()));
+        placed.map_err(failed(path))
+    }
+
+    pub fn finish(self) -> Copied {
+        self.tally.copied
+    }
+}

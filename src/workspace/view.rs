@@ -1,0 +1,172 @@
+//! A host folder at one moment: its tree, what was left out of that, and the rules that decided.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::filter::{Scope, Start};
+use super::git::{self, Repository};
+use super::scan::{History, Scanned, Skip};
+use super::{Source, Tree, remark};
+
+/// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
+pub type Withheld = Vec<(String, Vec<String>)>;
+
+#[derive(Clone)]
+pub struct View {
+    pub source: Arc<Source>,
+    pub(super) start: Arc<Start>,
+    pub(super) top: Arc<Scanned>,
+}
+
+/// What a new sandbox gets.
+#[derive(Clone)]
+pub struct Copy {
+    pub view: View,
+    /// The view's, with each repository's `.git`.
+    pub tree: Tree,
+    pub withheld: Withheld,
+    pub warnings: Vec<String>,
+}
+
+impl View {
+    pub fn tree(&self) -> &Tree {
+        &self.top.tree
+    }
+
+    pub(super) fn each_folder<'a>(&'a self, mut visit: impl FnMut(&Path, &'a Scanned)) {
+        let mut pending = vec![(PathBuf::new(), &*self.top)];
+        while let Some((path, folder)) = pending.pop() {
+            visit(&path, folder);
+            pending.extend(folder.folders.iter().rev().map(|(name, inner)| (path.join(name), &**inner)));
+        }
+    }
+
+    /// Whether the host has something there, or above, that is kept from sandboxes.
+    pub fn leaves_out(&self, path: &Path) -> bool {
+        let step = |folder: &'_ Arc<Scanned>, name| match folder.folders.get(name) {
+            Some(inner) => Ok(inner.clone()),
+            None => Err(folder.left_out.contains_key(name)),
+        };
+        path.iter().try_fold(self.top.clone(), |folder, name| step(&folder, name)).err().unwrap_or(false)
+    }
+
+    /// Each `.git` counts as ignored.
+    pub(super) fn left_out(&self, is_wanted: impl Fn(Skip) -> bool) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        self.each_folder(|path, folder| {
+            let history = (!matches!(folder.history, History::Absent)).then_some((git::FOLDER.as_ref(), Skip::Ignored));
+            let all = folder.left_out.iter().map(|(name, skip)| (name.as_os_str(), *skip)).chain(history);
+            paths.extend(all.filter(|(_, skip)| is_wanted(*skip)).map(|(name, _)| path.join(name)));
+        });
+        paths
+    }
+
+    /// The secrets and the excluded files, which a sandbox would see in the folder itself.
+    pub fn secrets(&self) -> Vec<PathBuf> {
+        let mut paths = self.left_out(|_| true);
+        let named = self.left_out(|skip| matches!(skip, Skip::Secret | Skip::Excluded));
+        paths.retain(|path| {
+            let host = self.source.folder.join(path);
+            let is_secret = named.contains(path) || super::secrets::has_secret_name(path, host.is_dir());
+            is_secret && !self.source.own_paths.contains(&host)
+        });
+        paths
+    }
+
+    /// The one that the folder is in, or is the top of.
+    pub(super) fn repository(&self) -> Option<&Arc<Repository>> {
+        self.top.scope.repository.as_ref()
+    }
+
+    /// Its path from the top of that repository.
+    pub fn prefix(&self) -> &Path {
+        let prefix = self.repository().and_then(|repository| self.source.folder.strip_prefix(&repository.top).ok());
+        prefix.unwrap_or(Path::new(""))
+    }
+
+    /// Those within the folder, each with the path of its top.
+    pub(super) fn repositories(&self) -> Vec<(PathBuf, &Arc<Repository>)> {
+        let mut found = Vec::new();
+        self.each_folder(|path, folder| {
+            if let History::Open(repository) = &folder.history {
+                found.push((path.to_owned(), repository));
+            }
+        });
+        found
+    }
+
+    /// Whether what no watch covers is as it was.
+    pub(super) fn has_current_rules(&self) -> bool {
+        let mut holds = self.start.is_current();
+        self.each_folder(|_, folder| {
+            holds &= match &folder.history {
+                History::Absent => true,
+                History::Open(repository) => repository.is_current(),
+                History::Unopened | History::Unusable(_) => false,
+            }
+        });
+        holds
+    }
+
+    /// `tree` is its own, with the histories.
+    pub(super) fn copy(&self, tree: Tree) -> Copy {
+        let (mut warnings, mut withheld) = (Vec::from_iter(self.start.warning.clone()), Withheld::new());
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        self.each_folder(|path, folder| match &folder.history {
+            History::Unusable(cause) => warnings.push(format!(
+                "{} was left out, so only .gitignore files were obeyed: {cause}",
+                path.join(git::FOLDER).display()
+            )),
+            History::Open(repository) => warnings.extend(repository.warning(path)),
+            _ => {}
+        });
+        let left_out = Vec::from_iter(self.left_out(|skip| skip != Skip::Ignored).iter().map(|path| self.source.folder.join(path)));
+        for (top, repository) in self.repositories() {
+            let files = Vec::from_iter(left_out.iter().flat_map(|path| repository.tracked_under(path)).map(text));
+            withheld.extend((!files.is_empty()).then(|| (text(&top), files)));
+        }
+        let tracked = Vec::from_iter(withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))));
+        let skipped = |wanted| self.left_out(|skip| skip == wanted);
+        let remarks = [
+            remark(&skipped(Skip::Secret), "left out as secrets", "The user can name any of them in workspace.include"),
+            remark(&tracked, "left out, but tracked by git", "The history still holds their content"),
+            remark(&skipped(Skip::Unreadable), "left out because they cannot be read", "Check their permissions on the host"),
+        ];
+        warnings.extend(remarks.into_iter().flatten());
+        Copy { view: self.clone(), tree, withheld, warnings }
+    }
+
+    pub fn sieve(&self) -> Sieve {
+        let Scanned { scope, is_ignored, .. } = &*self.top;
+        Sieve { host: self.source.folder.clone(), scanned: Some(self.top.clone()), scope: scope.clone(), own: Scope::default(), is_ignored: *is_ignored }
+    }
+}
+
+/// Tells which new names in one folder of a sandbox are ignored. The sandbox's own rules can only add to the host's.
+#[derive(Clone)]
+pub struct Sieve {
+    host: PathBuf,
+    scanned: Option<Arc<Scanned>>,
+    scope: Scope,
+    own: Scope,
+    is_ignored: bool,
+}
+
+impl Sieve {
+    pub fn add_ignore_file(&mut self, content: &[u8]) {
+        self.own.add_ignore_file(&self.host, content);
+    }
+
+    pub fn ignores(&self, name: &OsStr, is_folder: bool) -> bool {
+        let path = self.host.join(name);
+        self.is_ignored || self.scope.ignores(&path, is_folder) || self.own.ignores(&path, is_folder)
+    }
+
+    pub fn enter(&self, name: &OsStr) -> Self {
+        let (host, scanned) = (self.host.join(name), self.scanned.as_ref().and_then(|outer| outer.folders.get(name)));
+        let is_ignored = scanned.map_or_else(|| self.ignores(name, true), |inner| inner.is_ignored || self.own.ignores(&host, true));
+        let scope = scanned.map_or(&self.scope, |inner| &inner.scope).clone();
+        Self { host, scanned: scanned.cloned(), scope, own: self.own.clone(), is_ignored }
+    }
+}

@@ -1,0 +1,106 @@
+//! Which host folders have changed, as the kernel tells it.
+//!
+//! An event is queued before the write that caused it returns, so reading the queue misses no finished edit.
+//! Where that does not hold, on macOS and on network file systems, every folder counts as changed.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+#[cfg(target_os = "linux")]
+pub use self::linux::Watcher;
+
+/// The folders to list again.
+#[derive(Default)]
+pub struct Stale {
+    pub is_all: bool,
+    pub folders: BTreeSet<PathBuf>,
+}
+
+impl Stale {
+    /// Whether this folder is, or any beneath it.
+    pub fn reaches(&self, folder: &Path) -> bool {
+        self.is_all || self.folders.range(folder.to_owned()..).next().is_some_and(|next| next.starts_with(folder))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub struct Watcher;
+
+#[cfg(not(target_os = "linux"))]
+impl Watcher {
+    pub fn new() -> Self {
+        Self
+    }
+
+    pub fn add(&self, _: &cap_std::fs::Dir, _: &Path) {}
+
+    pub fn drain(&self, stale: &mut Stale) {
+        stale.is_all = true;
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::collections::HashMap;
+    use std::ffi::OsStr;
+    use std::mem::MaybeUninit;
+    use std::os::fd::{AsRawFd, OwnedFd};
+    use std::os::unix::ffi::OsStrExt;
+    use std::path::{Path, PathBuf};
+    use std::sync::Mutex;
+
+    use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+    use super::Stale;
+    use crate::threads::lock;
+
+    /// ext4, XFS, Btrfs, tmpfs, F2FS, ZFS, bcachefs, overlay and eCryptfs, which no other machine writes.
+    #[rustfmt::skip]
+    const LOCAL: [u32; 9] =
+        [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630, 0xf15f];
+
+    /// Empty once any folder could not be watched, which gives the user's other programs the watches back.
+    pub struct Watcher(Mutex<Option<(OwnedFd, HashMap<i32, PathBuf>)>>);
+
+    impl Watcher {
+        pub fn new() -> Self {
+            let queue = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
+            Self(Mutex::new(queue.map(|queue| (queue, HashMap::new()))))
+        }
+
+        /// To be called before the folder is listed.
+        pub fn add(&self, folder: &cap_std::fs::Dir, path: &Path) {
+            let is_local = rustix::fs::fstatfs(folder).is_ok_and(|found| LOCAL.map(Into::into).contains(&found.f_type));
+            let events = WatchFlags::ALL_EVENTS - WatchFlags::ACCESS - WatchFlags::OPEN - WatchFlags::CLOSE_NOWRITE;
+            let mut watches = lock(&self.0);
+            let Some((queue, paths)) = &mut *watches else { return };
+            match inotify::add_watch(&*queue, format!("/proc/self/fd/{}", folder.as_raw_fd()), events) {
+                Ok(watch) if is_local => drop(paths.insert(watch, path.into())),
+                _ => *watches = None,
+            }
+        }
+
+        pub fn drain(&self, stale: &mut Stale) {
+            let mut watches = lock(&self.0);
+            let Some((queue, paths)) = &mut *watches else { return stale.is_all = true };
+            let mut buffer = [MaybeUninit::uninit(); 8192];
+            let mut reader = inotify::Reader::new(&*queue, &mut buffer);
+            // A program that never stops writing must not hold this up.
+            for _ in 0..1 << 16 {
+                let event = match reader.next() {
+                    Ok(event) => event,
+                    Err(error) => return stale.is_all |= error != rustix::io::Errno::AGAIN,
+                };
+                stale.is_all |= event.events().intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
+                if let Some(folder) = paths.get(&event.wd()) {
+                    let inner = event.file_name().filter(|_| event.events().contains(ReadFlags::ISDIR));
+                    stale.folders.insert(inner.map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes()))));
+                }
+                if event.events().contains(ReadFlags::IGNORED) {
+                    paths.remove(&event.wd());
+                }
+            }
+            stale.is_all = true;
+        }
+    }
+}
