@@ -1,5 +1,8 @@
-//! Sharing state between the daemon's threads, and keeping slow work off them.
+//! Sharing state between the daemon's threads, and keeping slow work off them or in another process.
 
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::api::{Error, Result};
@@ -12,4 +15,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Runs disk work off the threads that serve calls.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+/// On Linux this very program, even if an upgrade has replaced its file since it started.
+pub fn this_program() -> io::Result<Command> {
+    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut command = Command::new(program);
+    command.arg0("fumehood");
+    Ok(command)
 }

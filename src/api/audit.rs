@@ -92,6 +92,10 @@ pub enum Event {
         snapshot: SnapshotId,
         files: usize,
     },
+    /// A sandbox ended, and any such changes could not be kept.
+    Lost {
+        cause: String,
+    },
     /// `recording` is the digest of what `replay` reads.
     Ended {
         cause: String,

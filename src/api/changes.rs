@@ -80,7 +80,7 @@ impl ChangedFile {
 
 /// Write the sandbox's changes into the user's folder, merged with their own edits, all or nothing. Call
 /// `changes` first. If there are `conflicts`, nothing was written. The user can undo it.
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Apply {
     pub sandbox_id: Reference,
@@ -127,7 +127,9 @@ display_as_serialized!(WorkspaceMode);
 /// What only the user's command line may ask for.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum WorkTask {
-    /// Answered by a string, which `git apply` takes.
+    /// Answered by a [`ChangeList`] of one page.
+    Diff(Changes),
+    /// The same, with a diff that `git apply` takes.
     Patch(Changes),
     /// Answered by [`Applied`]. Without an id, it is the project's latest apply.
     Undo(Option<UndoId>),
@@ -143,6 +145,8 @@ pub struct Transfer {
     /// Absolute.
     pub outside: PathBuf,
     pub is_inward: bool,
+    /// The source ends in `.`, so what it holds is copied, and not the folder itself.
+    pub is_contents: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use super::{launch, socket};
 use crate::api::{
     self, Answered, Approval, ApprovalId, ApprovalTask, Call, Caller, Check, CommandResult, Door, Error,
     Exec, Operation, PolicyTask, Progress, Project, Question, Reference, Replayed, Result, Ruling, Secrets,
-    Settings, TemplateInfo, TemplateTask,
+    Settings, TemplateInfo, TemplateTask, WorkTask,
 };
 use crate::gate::{Log, Patience};
 use crate::service::{self, Circumstances, Output};
@@ -100,6 +100,11 @@ impl Client {
 
     pub async fn policy(&self, project: &Project, task: PolicyTask) -> Result<Settings> {
         parse(&self.finish(project, Task::Policy(task), drop).await?)
+    }
+
+    /// Each task says what `T` is.
+    pub async fn work<T: DeserializeOwned>(&self, project: &Project, task: WorkTask, watch: impl FnMut(Progress)) -> Result<T> {
+        parse(&self.finish(project, Task::Work(task), watch).await?)
     }
 
     pub async fn replay(

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -20,11 +19,9 @@ const MAX_LOG: u64 = 4 << 20;
 const MAX_DESCRIPTORS: u64 = if cfg!(target_os = "macos") { 10240 } else { 65536 };
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// On Linux this very program, even if an upgrade has replaced its file since it started.
 fn this_program(state: &Path) -> io::Result<Command> {
-    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let mut command = Command::new(program);
-    command.arg0("fumehood").arg(COMMAND).arg(state).stdin(Stdio::null());
+    let mut command = crate::threads::this_program()?;
+    command.arg(COMMAND).arg(state).stdin(Stdio::null());
     Ok(command)
 }
 

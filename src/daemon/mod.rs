@@ -1,7 +1,7 @@
 //! The daemon that owns the sandboxes, and the way that clients reach it.
 //!
 //! There is one for each state folder. The first client starts it, a file lock elects it, and it leaves
-//! when it has had nothing to do for a moment. It trusts only its own user, and nothing depends on its
+//! when it has had nothing to do for a moment, or for some minutes if it has a large project ready. It trusts only its own user, and nothing depends on its
 //! graceful exit.
 
 mod client;

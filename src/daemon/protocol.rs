@@ -6,14 +6,14 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::api::{self, ApprovalTask, Call, Exec, PolicyTask, Question, Reference, TemplateTask};
+use crate::api::{self, ApprovalTask, Call, Exec, PolicyTask, Question, Reference, TemplateTask, WorkTask};
 use crate::service::Circumstances;
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -54,6 +54,7 @@ pub enum Task {
     Approval(ApprovalTask),
     Policy(PolicyTask),
     Replay(Option<Reference>),
+    Work(WorkTask),
     SyncAudit,
 }
 

@@ -80,7 +80,7 @@ impl Daemon {
                 () = self.leaving.cancelled() => break,
                 _ = terminate.recv() => break,
             }
-            if !clients.is_empty() || self.service.is_busy() {
+            if !clients.is_empty() || self.service.is_busy() || self.service.is_warm() {
                 last_busy = Instant::now();
             }
         }
@@ -168,6 +168,7 @@ impl Daemon {
                 let context = context()?;
                 json(service.with_questions(&context, None, service.replay(&context, reference)).await?)
             }
+            Task::Work(task) => service.work_task(&context()?, task).await,
             Task::Check(question) => json(service.check(&context()?, question).await?),
             Task::Policy(task) => json(service.policy_task(&context()?, task)?),
             Task::Approval(task) => service.approval_task(session, circumstances.project, task).await,

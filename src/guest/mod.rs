@@ -134,7 +134,9 @@ impl Agent {
                 files::write(layout, &layout.expand(&path), &content, append)
             }
             Request::Import { exact } => {
-                import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
+                import::receive(layout, exact, &mut channel.rx).await?;
+                survey::next_tick().await;
+                Ok(Reply::Done)
             }
             Request::Export { only } => {
                 export::send(layout, only.map(|path| layout.expand(&path)), &mut channel.tx).await

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::content::{Content, Filled};
+use super::content::{Content, Folder};
 use super::guest::Guest;
 use super::journal::Journal;
 use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
 use super::session::SessionId;
+use super::work::{Seating, Tie, Work};
 use super::{Context, Service, network, snapshots, timestamp};
 use crate::api::audit::Event;
 use crate::api::{
@@ -43,6 +44,7 @@ pub struct Particulars {
     /// That of whatever it sends out.
     pub patience: Patience,
     pub is_recorded: bool,
+    pub tie: Option<Tie>,
 }
 
 impl Blueprint {
@@ -62,18 +64,18 @@ impl Service {
         content: &Content,
     ) -> Result<(Arc<Sandbox>, Created)> {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
-        let Particulars { id, name, owner, phase, env, patience, is_recorded } = own;
+        let Particulars { id, name, owner, phase, env, patience, is_recorded, tie } = own;
         let (asker, project) = (context.with(patience), context.project_name());
         let slot = self.registry.reserve(&project, name.as_ref())?;
 
-        let started = runtime.start(&Spec { id: &id, template, limits: *limits }).await?;
+        let seating = Seating::prepare(&**runtime, content, tie.as_ref()).await?;
+        let started = runtime.start(&Spec { id: &id, template, limits: *limits, seat: seating.seat() }).await?;
         let guest = Guest::new(started.machine);
         let egress = self
             .egress_for(&Context { asker: asker.clone(), ..context.clone() }, blueprint, &id, phase, &guest)
             .await?;
         let is_recorded = is_recorded && context.policy.replay_days > 0;
-        let spool = (is_recorded && content.overlay.is_some()).then(|| self.recordings.spool());
-        let mut filled = content.fill(&guest, basis.as_ref(), &self.store, spool).await?;
+        let of_content = content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?;
         let (reserved_ports, of_network) = network::hook_up(&guest, egress, started.reserves_ports).await?;
 
         let info = SandboxInfo {
@@ -83,13 +85,13 @@ impl Service {
             template: template_name.clone(),
             runtime: runtime.name(),
             isolation: started.isolation,
-            workspace: content.origin(),
+            workspace: content.origin().or_else(|| Some(tie.as_ref()?.view.source.folder.to_string_lossy().into())),
             created_at: timestamp(),
             expires_in_seconds: limits.ttl_seconds.get(),
         };
-        let mut warnings = [started.warnings, std::mem::take(&mut filled.warnings), of_network].concat();
+        let mut warnings = [started.warnings, of_content, of_network].concat();
         let recorder =
-            is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content, filled)).transpose();
+            is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content)).transpose();
         let recorder = recorder.unwrap_or_else(|error| {
             warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
             None
@@ -103,7 +105,11 @@ impl Service {
             image: image.as_ref().map(|image| image.id.clone()),
         });
         let origin = Origin { owner, env, basis: basis.clone(), _image: image };
-        let sandbox = Arc::new(Sandbox::new(info, origin, *limits, guest, journal));
+        if let Some((Folder { mirror, tree }, audience)) = content.folder().cloned().zip(seating.laid().map(|laid| laid.audience)).filter(|_| tie.is_some()) {
+            tokio::task::spawn_blocking(move || mirror.prepare_spare(&tree, audience));
+        }
+        let work = tie.map(|tie| Work::new(self, context, tie, seating));
+        let sandbox = Arc::new(Sandbox::new(info, origin, *limits, guest, journal, work));
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
             sandbox_id: id,
@@ -123,13 +129,9 @@ impl Service {
         blueprint: &Blueprint,
         env: &Env,
         content: &Content,
-        filled: Filled,
     ) -> Result<Recorder> {
         let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
-        let folder = filled
-            .spool
-            .map(|spool| snapshots::record_of(info, None).map(|record| (record, spool)))
-            .transpose()?;
+        let folder = content.folder().map(|folder| snapshots::record_of(info, None).map(|record| (record, folder.tree.clone()))).transpose()?;
         let beginning = Beginning {
             project: info.project.clone(),
             name: info.name.clone(),
@@ -141,7 +143,7 @@ impl Service {
             env: env.clone(),
             snapshot: original.as_ref().map(|_| SnapshotId::random()).transpose()?,
             folder: folder.as_ref().map(|(record, _)| record.info.snapshot_id.clone()),
-            withheld: filled.withheld,
+            withheld: content.withheld.clone(),
         };
         self.recordings.begin(&info.sandbox_id, &beginning, original, folder)
     }

@@ -2,23 +2,23 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::gitignore::GitignoreBuilder;
 
 use super::guest::Guest;
-use super::recording::Spool;
 use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::wire::{Area, Entry, EntryKind, Piece};
-use crate::workspace::{self, Copied};
+use crate::workspace::{Mirror, Tree, Withheld};
 
 #[derive(Clone, Default)]
 pub struct Content {
     pub snapshot: Option<SnapshotRecord>,
     pub overlay: Option<Overlay>,
+    pub withheld: Withheld,
 }
 
 /// What goes over the snapshot.
@@ -26,35 +26,17 @@ pub struct Content {
 pub enum Overlay {
     Folder(Folder),
     /// A folder's copy, as a recording keeps it.
-    Stored {
-        id: SnapshotId,
-        withheld: Withheld,
-    },
-}
-
-/// For each repository, the tracked files that were left out.
-pub type Withheld = Vec<(String, Vec<String>)>;
-
-#[derive(Default)]
-pub struct Filled {
-    pub warnings: Vec<String>,
-    pub withheld: Withheld,
-    pub spool: Option<Spool>,
+    Stored(SnapshotId),
 }
 
 /// A host folder, or a part of it.
 #[derive(Clone)]
 pub struct Folder {
-    source: Arc<workspace::Source>,
-    /// The files for which the patterns give this answer.
-    part: Option<(Gitignore, bool)>,
+    pub mirror: Arc<Mirror>,
+    pub tree: Tree,
 }
 
 impl Folder {
-    pub fn new(source: workspace::Source) -> Self {
-        Self { source: Arc::new(source), part: None }
-    }
-
     /// The files that the patterns match, and the rest.
     pub fn split(&self, patterns: &[String]) -> Result<(Self, Self)> {
         let mut builder = GitignoreBuilder::new("");
@@ -63,24 +45,11 @@ impl Folder {
             .try_for_each(|pattern| builder.add_line(None, pattern).map(drop))
             .map_err(Error::invalid)?;
         let patterns = builder.build().map_err(Error::invalid)?;
-        let part =
-            |is_matched| Self { source: self.source.clone(), part: Some((patterns.clone(), is_matched)) };
+        let part = |is_matched| Self {
+            mirror: self.mirror.clone(),
+            tree: self.tree.filter(|path, node| patterns.matched_path_or_any_parents(path, node.folder().is_some()).is_ignore() == is_matched),
+        };
         Ok((part(true), part(false)))
-    }
-
-    fn copy(&self, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
-        let Some((patterns, wanted)) = &self.part else { return workspace::copy(&self.source, send) };
-        let mut is_kept = false;
-        let copied = workspace::copy(&self.source, &mut |piece| {
-            if let Piece::Entry(Entry { path, kind, .. }) = &piece {
-                let found =
-                    patterns.matched_path_or_any_parents(OsStr::from_bytes(path), *kind == EntryKind::Folder);
-                is_kept = found.is_ignore() == *wanted;
-            }
-            if is_kept { send(piece) } else { Ok(()) }
-        })?;
-        // What there is to say is said of the rest, which has the repository.
-        Ok(if *wanted { Copied::default() } else { copied })
     }
 }
 
@@ -92,7 +61,7 @@ impl Content {
                 "the snapshot holds {needed} MB, and disk_mb is {disk_mb}. Raise that"
             )));
         }
-        Ok(Self { snapshot: Some(record), overlay: None })
+        Ok(Self { snapshot: Some(record), ..Self::default() })
     }
 
     pub fn folder(&self) -> Option<&Folder> {
@@ -101,12 +70,12 @@ impl Content {
 
     /// The host folder that the workspace began as.
     pub fn origin(&self) -> Option<String> {
-        let folder = self.folder().map(|folder| folder.source.folder.to_string_lossy().into_owned());
+        let folder = self.folder().map(|folder| folder.mirror.source.folder.to_string_lossy().into_owned());
         folder.or_else(|| self.snapshot.as_ref()?.workspace.clone())
     }
 
-    /// Changes with any name, mode or byte, but not with a time. With it come the warnings about the folder.
-    pub async fn digest(&self) -> Result<(blake3::Hash, Vec<String>)> {
+    /// Changes with any name, mode or byte, but not with a time.
+    pub async fn digest(&self) -> Result<blake3::Hash> {
         let (mut hash, folder) = (blake3::Hasher::new(), self.folder().cloned());
         hash.update(
             format!(
@@ -125,20 +94,20 @@ impl Content {
                 hash.update(&crate::wire::encode(&timeless)?);
                 Ok(())
             };
-            let copied = folder.map(|folder| folder.copy(&mut add)).transpose()?;
-            Ok((hash.finalize(), copied.unwrap_or_default().warnings))
+            folder.map(|folder| folder.tree.send(&mut add)).transpose()?;
+            Ok(hash.finalize())
         })
         .await
     }
 
-    /// Writes the files of a new sandbox on this image. The overlay is copied to any `spool` too.
+    /// Writes the files of a new sandbox on this image, and returns any warnings. If it `is_laid`, it has the overlay already.
     pub async fn fill(
         &self,
         guest: &Guest,
         basis: Option<&Basis>,
         store: &Arc<Store>,
-        mut spool: Option<Spool>,
-    ) -> Result<Filled> {
+        is_laid: bool,
+    ) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         if let Some(record) = self.snapshot.clone() {
             let (exact, store) = (record.basis.as_ref() == basis, store.clone());
@@ -148,46 +117,19 @@ impl Content {
             });
             warnings.extend(restored.await?);
         }
-        let (Some(overlay), store) = (self.overlay.clone(), store.clone()) else {
-            return Ok(Filled { warnings, ..Filled::default() });
-        };
-        let import = guest.import(false, move |send| {
-            let copied = overlay.copy(&store, &mut |piece| {
-                spool.iter_mut().for_each(|spool| spool.add(&piece));
-                send(piece)
+        if let (Some(overlay), store) = (self.overlay.clone().filter(|_| !is_laid), store.clone()) {
+            let import = guest.import(false, move |send| match overlay {
+                Overlay::Folder(folder) => folder.tree.send(send),
+                Overlay::Stored(id) => store.restore(&id, send),
             });
-            copied.map(|copied| (copied, spool))
-        });
-        let (copied, spool) = import.await?;
-        warnings.extend(copied.warnings);
-        for (repository, files) in &copied.withheld {
+            import.await?;
+        }
+        for (repository, files) in &self.withheld {
             if !mark_absent(guest, repository, files).await? {
                 warnings.push("git in the sandbox shows the tracked files that were left out as deleted; do not commit that".into());
             }
         }
-        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-        let withheld = copied
-            .withheld
-            .iter()
-            .map(|(repository, files)| (text(repository), files.iter().map(text).collect()));
-        Ok(Filled { warnings, withheld: withheld.collect(), spool })
-    }
-}
-
-impl Overlay {
-    fn copy(self, store: &Store, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
-        match self {
-            Self::Folder(folder) => folder.copy(send),
-            Self::Stored { id, withheld } => {
-                let paths = |(repository, files): (String, Vec<String>)| {
-                    (repository.into(), files.into_iter().map(Into::into).collect())
-                };
-                store.restore(&id, send).map(|()| Copied {
-                    withheld: withheld.into_iter().map(paths).collect(),
-                    warnings: Vec::new(),
-                })
-            }
-        }
+        Ok(warnings)
     }
 }
 
@@ -221,8 +163,8 @@ fn restore_portable(
 }
 
 /// Tells the sandbox's own git that these files are absent on purpose. False if it would not listen.
-async fn mark_absent(guest: &Guest, repository: &Path, files: &[PathBuf]) -> Result<bool> {
-    let stdin = files.iter().flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat()).collect();
+async fn mark_absent(guest: &Guest, repository: &str, files: &[String]) -> Result<bool> {
+    let stdin = files.iter().flat_map(|file| [file.as_bytes(), b"\0"].concat()).collect();
     let cwd = Path::new(WORKDIR).join(repository);
     Ok(guest
         .run_aside("git update-index --skip-worktree -z --stdin", &cwd.to_string_lossy(), stdin)

@@ -1,6 +1,6 @@
 //! `create`: from a request to a sandbox that is ready for its first command.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,17 +9,19 @@ use tokio::time::Instant;
 use super::boot::{Blueprint, Particulars};
 use super::content::{Content, Folder, Overlay};
 use super::setup::{self, Stage};
+use super::work::{self, Tie, resolved, secret_files, workspace_at};
 use super::{Context, Service, settings, snapshots};
 use crate::api::{
-    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId,
+    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId, WorkspaceMode,
 };
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};
 use crate::policy::network::Phase;
-use crate::policy::{Places, Workspace};
+use crate::policy::Places;
 use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
-use crate::workspace;
+use crate::threads::blocking;
+use crate::workspace::Copy;
 
 /// Some clients give up on a call after a minute, and the sandbox has yet to start.
 const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
@@ -40,12 +42,13 @@ impl Service {
     ) -> Result<Created> {
         let (id, named) = (SandboxId::random()?, self.look_up(context, &request).await);
         let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
-        let launch = self.plan(context, request, named.as_ref().ok().map(|named| &named.recipe))?;
+        let (recipe, snapshot) = named.as_ref().ok().map(|named| (&named.recipe, named.snapshot.as_ref())).unzip();
+        let launch = self.plan_launch(context, request, recipe, snapshot.flatten()).await?;
         // A request for what does not exist comes to the gate too, so that the attempt is on record.
         let named = named.map_err(|cause| self.gate.refuse(context, &launch, cause))?;
         let permit = self.gate.admit(context, Some(&id), launch).await?;
         self.launch(context, id.clone(), &permit, named, users_setup, deadline).await.inspect_err(|error| {
-            self.note_failure(context, &id, permit.call, error);
+            self.note_failure(context, Some(&id), permit.call, error);
             self.gate.refund(&permit);
         })
     }
@@ -87,7 +90,11 @@ impl Service {
         self.catalogue(context)?.find(context.policy.template.as_deref().unwrap_or(usual))
     }
 
-    pub(super) fn plan(&self, context: &Context, request: Create, recipe: Option<&Recipe>) -> Result<Launch> {
+    pub(super) async fn plan_launch(&self, context: &Context, request: Create, recipe: Option<&Recipe>, snapshot: Option<&SnapshotRecord>) -> Result<Launch> {
+        let mode = request.workspace_mode.unwrap_or_default();
+        if mode != WorkspaceMode::Copy && (request.workspace.is_none() || request.setup.iter().flatten().next().is_some()) {
+            return Err(Error::invalid(format!("the workspace_mode `{mode}` needs `workspace`, and goes with no `setup`")));
+        }
         if request.workspace.is_some() && request.from_snapshot.is_some() {
             return Err(Error::invalid(
                 "a snapshot brings its own workspace: give `workspace` or `from_snapshot`, not both",
@@ -99,19 +106,19 @@ impl Service {
                 setup::MAX_COMMANDS
             )));
         }
-        let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
-        let workspace = request.workspace.as_deref().map(|folder| {
-            let each_resolved = |roots: &Vec<PathBuf>| {
-                Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))))
-            };
-            let roots = [project.folder.clone()]
-                .into_iter()
-                .chain(project.other_roots.clone())
-                .chain(each_resolved(&policy.workspace.roots))
-                .collect();
-            let ceiling = policy.ceiling.roots.as_ref().map(each_resolved);
-            Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots, ceiling }
-        });
+        let (policy, places) = (&context.policy, self.places(context));
+        // Unapplied work goes back onto its folder, while that is there.
+        let kept = snapshot.filter(|record| record.info.kept_until.is_some());
+        let of_kept = kept.and_then(|record| Some(workspace_at(context, record.workspace.as_ref()?, Some(&record.info.project))));
+        let workspace = request.workspace.as_deref().map(|folder| workspace_at(context, folder, None)).or(of_kept.filter(|kept| kept.folder.is_dir()));
+        let reveals = match workspace.as_ref().filter(|_| mode == WorkspaceMode::Mount) {
+            // What policy refuses, the gate does, on record.
+            Some(workspace) if policy.check_workspace(workspace, &places).is_ok() => {
+                self.runtimes.choose(context.caller(), wish(context, &request), false).await?;
+                Some(self.view(context, workspace).await?.1.secrets().iter().map(|path| path.to_string_lossy().into()).collect())
+            }
+            mounted => mounted.map(|_| Vec::new()),
+        };
         let image = recipe.and_then(|recipe| match &recipe.source {
             Source::Registry { image, is_template: false } => Some(image.clone()),
             _ => None,
@@ -119,11 +126,8 @@ impl Service {
         Ok(Launch {
             runtime: wish(context, &request).runtime,
             limits: policy.limits_for(&request),
-            places: Places {
-                home: resolved(&caller.home),
-                state: self.state.0.clone(),
-                config: resolved(&caller.config),
-            },
+            places,
+            reveals,
             new_hosts: policy.beyond_config(request.allow_hosts.as_deref().unwrap_or_default()),
             image,
             workspace,
@@ -145,63 +149,86 @@ impl Service {
         drop(self.registry.reserve(&context.project.folder.to_string_lossy(), request.name.as_ref())?);
         let env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
         let env = env.with(request.env.as_ref().unwrap_or(&Default::default())).map_err(Error::invalid)?;
-        let mut content = match (&permit.workspace, snapshot.clone()) {
-            (_, Some(record)) => Content::snapshot(record, disk_mb)?,
-            (workspace, None) => {
-                let source = |workspace| self.source(context, workspace, &permit.places, disk_mb << 20);
-                Content {
-                    snapshot: None,
-                    overlay: workspace
-                        .as_ref()
-                        .map(source)
-                        .transpose()?
-                        .map(Folder::new)
-                        .map(Overlay::Folder),
-                }
-            }
-        };
         // The template's pin may have moved since the snapshot was taken.
         let preferred = basis_on(&recipe.name, snapshot.as_ref()).map(|basis| &basis.image);
         let (blueprint, warning) = self.draw(context, permit, recipe, preferred, deadline).await?;
         let mut warnings = Vec::from_iter(warning.into_iter().chain(settings::distrust_warning(context)));
-
+        let (kept, snapshot) = match snapshot {
+            Some(record) if record.info.kept_until.is_some() => (Some(work::kept_edits(self, &record).await?), None),
+            whole => (None, whole),
+        };
         // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
         let is_due = !users_setup.is_empty() && snapshot.is_none();
-        if is_due && !blueprint.is_users_choice {
-            warnings.push(
-                "the user's `setup` was not run: it runs only on a template, or on their default image"
-                    .into(),
-            );
+        let (mut content, tie) = self.content(context, permit, snapshot, &mut warnings).await?;
+
+        let is_copy = tie.as_ref().is_none_or(|tie| tie.mode == WorkspaceMode::Copy);
+        if is_due && !(blueprint.is_users_choice && is_copy) {
+            warnings.push("the user's `setup` was not run: it runs only on a template, or on their default image, and in a copy".into());
         } else if is_due {
-            let mut rest = None;
-            if let (Some(Overlay::Folder(folder)), Some(patterns)) =
-                (&mut content.overlay, &context.policy.setup_inputs)
-            {
+            let mut rest = Content::default();
+            if let (Some(Overlay::Folder(folder)), Some(patterns)) = (&mut content.overlay, &context.policy.setup_inputs) {
                 let (inputs, others) = folder.split(patterns)?;
-                (*folder, rest) = (inputs, Some(Overlay::Folder(others)));
+                *folder = inputs;
+                (rest.overlay, rest.withheld) = (Some(Overlay::Folder(others)), std::mem::take(&mut content.withheld));
             }
             let stage = Stage { commands: users_setup.to_vec(), phase: Phase::Setup, env: Env::default() };
-            let result = self.set_up(context, &blueprint, stage, content, deadline, &mut warnings).await?;
-            content = Content { overlay: rest, ..Content::snapshot(result, disk_mb)? };
+            let result = self.set_up(context, &blueprint, stage, content, deadline).await?;
+            content = Content { snapshot: Content::snapshot(result, disk_mb)?.snapshot, ..rest };
         }
         if let Some(commands) = request.setup.clone().filter(|commands| !commands.is_empty()) {
             let stage = Stage { commands, phase: Phase::Agent, env: env.clone() };
-            let result = self.set_up(context, &blueprint, stage, content, deadline, &mut warnings).await?;
-            content = Content::snapshot(result, disk_mb)?;
+            content = Content::snapshot(self.set_up(context, &blueprint, stage, content, deadline).await?, disk_mb)?;
         }
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
-        let own = Particulars {
-            id,
-            name: request.name.clone(),
-            owner,
-            phase: Phase::Agent,
-            env,
-            patience: Patience::Usual,
-            is_recorded: true,
-        };
-        let (_, created) = self.boot(context, &blueprint, own, &content).await?;
+        let (name, patience) = (request.name.clone(), Patience::Usual);
+        let own = Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded: is_copy, tie };
+        let (sandbox, created) = self.boot(context, &blueprint, own, &content).await?;
+        if let Some(edits) = kept {
+            warnings.extend(sandbox.work.is_none().then(|| "its folder is gone, so /workspace has only the files that were changed".into()));
+            warnings.extend(work::restore(&sandbox, edits).await.inspect_err(|_| sandbox.end("its files could not be restored"))?);
+        }
         Ok(Created { warnings: [warnings, created.warnings].concat(), ..created })
+    }
+
+    /// What the sandbox is filled with, and the host folder that it is tied to.
+    async fn content(
+        &self,
+        context: &Context,
+        launch: &Launch,
+        snapshot: Option<SnapshotRecord>,
+        warnings: &mut Vec<String>,
+    ) -> Result<(Content, Option<Tie>)> {
+        let (mode, disk_mb) = (launch.request.workspace_mode.unwrap_or_default(), launch.limits.disk_mb.get());
+        if let Some(record) = snapshot {
+            let tie = self.tie_again(context, &record).await.unwrap_or_else(|error| {
+                warnings.push(format!("its changes cannot be applied: {}", error.message));
+                None
+            });
+            return Ok((Content::snapshot(record, disk_mb)?, tie));
+        }
+        let Some(workspace) = &launch.workspace else { return Ok(Default::default()) };
+        if mode == WorkspaceMode::Mount {
+            let (mirror, view) = self.view(context, workspace).await?;
+            warnings.push("/workspace is the user's own folder: writes there are not reviewed, cannot be undone, and do not count against disk_mb. .git and flagged files are read-only".into());
+            return Ok((Content::default(), Some(Tie { mode, mirror, base: view.tree().clone(), view })));
+        }
+        let mirror = self.mirror(context, workspace)?;
+        let (Copy { view, tree, withheld, warnings: about }, mirror) = blocking(move || mirror.copy(disk_mb << 20).map(|copy| (copy, mirror))).await?;
+        warnings.extend(about);
+        let overlay = Some(Overlay::Folder(Folder { mirror: mirror.clone(), tree }));
+        Ok((Content { snapshot: None, overlay, withheld }, Some(Tie { mode, mirror, base: view.tree().clone(), view })))
+    }
+
+    /// An approval to copy a folder outside the roots ended with its sandbox.
+    async fn tie_again(&self, context: &Context, record: &SnapshotRecord) -> Result<Option<Tie>> {
+        let Some((base, folder)) = self.base_of(&record.info.snapshot_id).await?.zip(record.workspace.as_ref()) else { return Ok(None) };
+        let workspace = workspace_at(context, folder, Some(&record.info.project));
+        if context.policy.check_workspace(&workspace, &self.places(context))?.is_some() {
+            return Err(Error::denied(format!("{folder} is outside the project and workspace.roots")));
+        }
+        let (mirror, view) = self.view(context, &workspace).await?;
+        Ok(Some(Tie { mode: WorkspaceMode::Copy, mirror, view, base }))
     }
 
     /// Chooses the runtime, and makes the template ready on it. The choice may come with a warning.
@@ -235,33 +262,6 @@ impl Service {
         };
         Ok((Arc::new(blueprint), warning))
     }
-
-    fn source(
-        &self,
-        context: &Context,
-        workspace: &Workspace,
-        places: &Places,
-        max_bytes: u64,
-    ) -> Result<workspace::Source> {
-        let Workspace { folder, roots, .. } = workspace;
-        if !folder.is_dir() {
-            let project = context.project.folder.display();
-            return Err(Error::not_found(format!(
-                "{} is not a folder on the host. Use \".\" for the project, {project}",
-                folder.display()
-            )));
-        }
-        let catalogue = self.catalogue(context)?;
-        let own_paths = [&places.state, &places.config, catalogue.folder(), catalogue.library.folder()];
-        Ok(workspace::Source {
-            folder: folder.clone(),
-            roots: places.usable_roots(roots),
-            policy: context.policy.workspace.clone(),
-            own_paths: own_paths.map(resolved).into_iter().chain(secret_files(context)).collect(),
-            caller: context.caller().clone(),
-            max_bytes,
-        })
-    }
 }
 
 /// The image that a snapshot lies over, if it was taken on this template.
@@ -272,16 +272,7 @@ fn basis_on<'a>(template: &str, snapshot: Option<&'a SnapshotRecord>) -> Option<
 /// A caller that leaves the choice open gets the user's.
 pub(super) fn wish(context: &Context, request: &Create) -> Wish {
     let named = request.runtime.filter(|&runtime| runtime != RuntimeChoice::Auto);
-    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor }
-}
-
-/// `path` with its links resolved, as far as it exists. Policy then gives the same answer about a
-/// forbidden folder whether it exists or not.
-fn resolved(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.components().next_back()) {
-        (Some(parent), Some(last)) => resolved(parent).join(last),
-        _ => path.to_owned(),
-    })
+    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor, mounts: request.workspace_mode == Some(WorkspaceMode::Mount) }
 }
 
 fn host_view(context: &Context, places: &Places) -> Result<host::View> {
@@ -301,8 +292,4 @@ fn host_view(context: &Context, places: &Places) -> Result<host::View> {
     let secret_files: Vec<_> = secret_files(context).collect();
     let private: Vec<_> = private.into_iter().chain(secret_files.iter().map(PathBuf::as_path)).collect();
     Ok(host::View::of(&host::Machine { caller, extra: &extra, private: &private }))
-}
-
-fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
-    context.policy.secret_files.iter().map(|file| resolved(&context.caller().expand(file)))
 }

@@ -5,9 +5,9 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use super::guest::{self, PATIENCE};
 use super::recording::Step;
-use super::sandbox::Lease;
+use super::sandbox::{Lease, Sandbox};
 use crate::api::{
-    self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, ReadFile, Result, WriteFile,
+    self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, GuestPath, ReadFile, Result, WriteFile,
 };
 use crate::gate::Permit;
 use crate::wire::{self, Range, Reply, Request};
@@ -17,6 +17,8 @@ const PAGE: u64 = 48 << 10;
 /// One read of base64, unless the caller asks for more, up to the second figure.
 const BINARY_PAGE: u64 = 24 << 10;
 const MAX_BINARY_PAGE: u64 = 8 << 20;
+/// Five million characters of base64.
+const MAX_PICTURE: u64 = 3_750_000;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -31,31 +33,58 @@ pub async fn read((sandbox, permit): (Lease, Permit<ReadFile>)) -> Result<FileCo
         Encoding::Utf8 => (Range::Lines { skip, take: limit.unwrap_or(u64::MAX) }, PAGE),
         Encoding::Base64 => (Range::Bytes { skip }, limit.unwrap_or(BINARY_PAGE).min(MAX_BINARY_PAGE)),
     };
-    let mut channel =
-        sandbox.guest.open(&Request::Read { path: request.path.to_string(), range, max_bytes }).await?;
+    let (bytes, size, more) = match fetch(&sandbox, &request.path, range, max_bytes).await? {
+        Read::Folder { entries, more } => return Ok(folder(entries, skip, more)),
+        Read::File { bytes, size, more } => (bytes, size, more),
+    };
+    let picture = picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
+    let page = match (picture, range) {
+        (Some(kind), _) => return read_picture(&sandbox, &request.path, kind).await,
+        (_, Range::Lines { .. }) => text(bytes, skip, more).ok_or_else(|| {
+            Error::invalid(format!("{} is not UTF-8 text. Read it with encoding `base64`", request.path))
+        })?,
+        (_, Range::Bytes { .. }) => binary(&bytes, skip, more),
+    };
+    Ok(FileContent { size, truncated: more, ..page })
+}
+
+pub enum Read {
+    Folder { entries: Vec<wire::FolderEntry>, more: bool },
+    File { bytes: Vec<u8>, size: u64, more: bool },
+}
+
+pub async fn fetch(sandbox: &Sandbox, path: &GuestPath, range: Range, max_bytes: u64) -> Result<Read> {
+    let mut channel = sandbox.guest.open(&Request::Read { path: path.to_string(), range, max_bytes }).await?;
     let mut bytes = Vec::new();
     guest::within(PATIENCE, async {
         loop {
             match guest::receive(&mut channel.rx).await? {
                 Reply::Data(data) if (bytes.len() + data.len()) as u64 <= max_bytes => bytes.extend(data),
-                Reply::Folder { entries, more } => return Ok(folder(entries, skip, more)),
-                Reply::File { size, more } => {
-                    let page = match range {
-                        Range::Lines { .. } => text(bytes, skip, more).ok_or_else(|| {
-                            Error::invalid(format!(
-                                "{} is not UTF-8 text. Read it with encoding `base64`",
-                                request.path
-                            ))
-                        })?,
-                        Range::Bytes { .. } => binary(&bytes, skip, more),
-                    };
-                    return Ok(FileContent { size, truncated: more, ..page });
-                }
+                Reply::Folder { entries, more } => return Ok(Read::Folder { entries, more }),
+                Reply::File { size, more } => return Ok(Read::File { bytes, size, more }),
                 _ => return Err(guest::confused()),
             }
         }
     })
     .await
+}
+
+/// The kinds that models can see.
+fn picture_type(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
+        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] if start.contains(&0) => Some("image/gif"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+        _ => None,
+    }
+}
+
+async fn read_picture(sandbox: &Sandbox, path: &GuestPath, kind: &str) -> Result<FileContent> {
+    match fetch(sandbox, path, Range::Bytes { skip: 0 }, MAX_PICTURE).await? {
+        Read::File { bytes, size, more: false } => Ok(FileContent { size, mime_type: Some(kind.into()), ..binary(&bytes, 0, false) }),
+        _ => Err(Error::limit(format!("{path} is a picture of over {MAX_PICTURE} bytes, which models refuse. Make a smaller one with exec"))),
+    }
 }
 
 /// Whole lines only, so that the next page starts cleanly. `None` if the bytes are not text.
@@ -112,11 +141,12 @@ pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<File
         content: content.into(),
         append: request.append == Some(true),
     };
+    let _writing = sandbox.writing.lock().await;
     match sandbox.guest.ask(&write).await? {
         Reply::Written { size } => {
             let path = request.path.clone();
             sandbox.journal.record(|| Step::Write { request });
-            Ok(FileWritten { path, size })
+            Ok(FileWritten { path, size, notes: Vec::new() })
         }
         _ => Err(guest::confused()),
     }

@@ -9,6 +9,7 @@ mod commands;
 mod content;
 mod create;
 mod doctor;
+mod edit;
 mod expose;
 mod files;
 mod guest;
@@ -29,6 +30,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod transcript;
+mod work;
 
 use std::future::ready;
 use std::path::PathBuf;
@@ -56,9 +58,12 @@ use crate::gate::{Act, Gate, Permit};
 use crate::image::Image;
 use crate::runtime::Runtimes;
 use crate::store::{SnapshotRecord, StateFolder, Store};
+use crate::workspace::Mirrors;
+use crate::workspace::land::Applies;
 
 /// How long a daemon that is told to go waits for its chores. The next one sweeps up after the rest.
 const LAST_CHORES: Duration = Duration::from_secs(3);
+const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Service {
     state: StateFolder,
@@ -71,6 +76,8 @@ pub struct Service {
     registries: Answers,
     recordings: Arc<Recordings>,
     trust: Arc<Trust>,
+    mirrors: Arc<Mirrors>,
+    applies: Applies,
     /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, webhooks and clean-up.
     chores: TaskTracker,
 }
@@ -89,12 +96,16 @@ impl Service {
         let gate = Arc::new(Gate::open(&state.audit(), store.clone(), announcer.listener())?);
         announcer.report_to(&gate.ledger);
         runtimes.sweep();
+        let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
+        tokio::spawn(tidy(mirrors.clone()));
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),
             recordings: Recordings::open(state.recordings(), store.clone(), chores.clone())
                 .map_err(unusable)?,
             trust: Arc::new(store.trusted()?.into()),
+            applies: Applies::open(state.applies()).map_err(unusable)?,
+            mirrors,
             registry: Arc::default(),
             registries: Answers::default(),
             state,
@@ -116,6 +127,11 @@ impl Service {
                 json(self.in_sandbox(context, &$request.sandbox_id.clone(), $request, $work).await?)
             };
         }
+        macro_rules! in_workspace {
+            ($request:ident, $work:expr) => {
+                json(self.in_workspace(context, &$request.sandbox_id.clone(), $request, $work).await?)
+            };
+        }
         let followed = match &call {
             Call::Exec(Exec { sandbox_id, .. }) | Call::Process(Process { sandbox_id, .. }) => {
                 Some(sandbox_id.clone())
@@ -125,10 +141,13 @@ impl Service {
         let work = async {
             match call {
                 Call::Create(request) => json(self.create(context, request, &context.policy.setup).await?),
-                Call::Exec(request) => in_sandbox!(request, commands::exec),
+                Call::Exec(request) => in_workspace!(request, commands::exec),
                 Call::Process(request) => in_sandbox!(request, commands::follow),
-                Call::ReadFile(request) => in_sandbox!(request, files::read),
-                Call::WriteFile(request) => in_sandbox!(request, files::write),
+                Call::ReadFile(request) => in_workspace!(request, files::read),
+                Call::WriteFile(request) => in_workspace!(request, files::write),
+                Call::EditFile(request) => in_workspace!(request, edit::edit),
+                Call::Changes(request) => json(self.changes(context, request, work::Form::Paged).await?),
+                Call::Apply(request) => json(self.apply(context, request).await?),
                 Call::Snapshot(request) => {
                     in_sandbox!(request, |admitted| snapshots::take(&self.store, admitted))
                 }
@@ -152,7 +171,7 @@ impl Service {
     ) -> Result<CommandResult> {
         let reference = request.sandbox_id.clone();
         let work =
-            self.in_sandbox(context, &reference, request, |admitted| commands::attach(admitted, attachment));
+            self.in_workspace(context, &reference, request, |admitted| commands::attach(admitted, attachment));
         self.with_questions(context, Some(&reference), work).await
     }
 
@@ -171,13 +190,13 @@ impl Service {
         let call = permit.call;
         work((sandbox, permit))
             .await
-            .inspect_err(|error| self.note_failure(&context, found.id(), call, error))
+            .inspect_err(|error| self.note_failure(&context, Some(found.id()), call, error))
     }
 
-    fn note_failure(&self, context: &Context, sandbox: &SandboxId, call: u64, error: &Error) {
+    fn note_failure(&self, context: &Context, sandbox: Option<&SandboxId>, call: u64, error: &Error) {
         // A later line may be a command's output.
         let error = api::abridged(error.to_string().lines().next().unwrap_or_default(), 1000).into();
-        self.gate.ledger.note(context, Some(sandbox), Event::Failed { call, error });
+        self.gate.ledger.note(context, sandbox, Event::Failed { call, error });
     }
 
     /// So that a check of the log covers its very last record.
@@ -194,7 +213,7 @@ impl Service {
                 if record.basis.is_some() {
                     self.collect(context).await?;
                 }
-                Ok(Destroyed { removed: record.info.snapshot_id.to_string() })
+                Ok(Destroyed { removed: record.info.snapshot_id.to_string(), snapshot_id: None, notes: Vec::new() })
             }
             _ => Err(Error::invalid("give exactly one of `sandbox_id` and `snapshot_id`")),
         }
@@ -216,12 +235,28 @@ impl Service {
 
     pub async fn end_all(&self) {
         self.registry.end_all(None, "the daemon was shut down").await;
+        self.recordings.settle(None).await;
+        let mirrors = self.mirrors.clone();
+        self.chores.spawn_blocking(move || mirrors.prune(true));
         self.chores.close();
         let _ = tokio::time::timeout(LAST_CHORES, self.chores.wait()).await;
     }
 
     pub fn is_busy(&self) -> bool {
         !self.registry.is_empty() || !self.chores.is_empty()
+    }
+
+    /// Whether it is worth staying for, though it has nothing to do.
+    pub fn is_warm(&self) -> bool {
+        self.mirrors.are_worth_keeping()
+    }
+}
+
+async fn tidy(mirrors: Arc<Mirrors>) {
+    loop {
+        tokio::time::sleep(TIDY_INTERVAL).await;
+        let mirrors = mirrors.clone();
+        let _ = tokio::task::spawn_blocking(move || mirrors.prune(false)).await;
     }
 }
 

@@ -3,9 +3,9 @@
 //! Unlike the audit log it holds whole commands, variables and files, so it is kept only for a while. It is
 //! a stored format, of JSON Lines. A recording that fails never fails its sandbox: it is cut, and says so.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Seek, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
@@ -14,20 +14,18 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tokio_util::task::TaskTracker;
 
-use super::content::Withheld;
 use super::processes::millis;
+use super::work::Amended;
 use crate::api::{
-    Allowance, Digest, Env, Error, Exec, Limits, Name, ProcessId, Result, RuntimeChoice, SandboxId, Signal,
+    Allowance, Digest, EditFile, Env, Error, Exec, Limits, Name, ProcessId, Result, RuntimeChoice, SandboxId, Signal,
     SnapshotId, WriteFile,
 };
-use crate::store::{Basis, SnapshotRecord, Store};
+use crate::store::{Basis, Purpose, SnapshotRecord, Store};
 use crate::threads::{blocking, lock};
-use crate::wire::{self, Piece};
+use crate::workspace::{Tree, Withheld};
 
 const MAX_SIZE: usize = 256 << 20;
 const KEPT: usize = 200;
-/// Pieces that go into the store in one transaction. Most are far less than a whole chunk.
-const BATCH: usize = 128;
 
 /// The first line.
 #[derive(Serialize, Deserialize)]
@@ -79,6 +77,13 @@ pub enum Step {
     Write {
         request: WriteFile,
     },
+    Edit {
+        request: EditFile,
+    },
+    /// The host's edits, as they came in.
+    Amend {
+        files: Vec<Amended>,
+    },
     /// The workspace at the end, which is the last step.
     Files {
         files: Files,
@@ -95,27 +100,16 @@ pub struct Recordings {
     store: Arc<Store>,
     chores: TaskTracker,
     live: Mutex<HashSet<SandboxId>>,
+    /// Host folders that sandboxes began with. Storing one is slow, so that waits until its sandbox ends.
+    unfiled: Mutex<HashMap<SandboxId, (SnapshotRecord, Tree)>>,
     /// Held by whoever stores or removes a beginning, so that one processor at most is spent on that.
     filing: tokio::sync::Mutex<()>,
-}
-
-/// A copy of the pieces that a sandbox is filled with. It is quicker to write than the store.
-pub struct Spool(io::Result<BufWriter<File>>);
-
-impl Spool {
-    pub fn add(&mut self, piece: &Piece) {
-        let write =
-            |file: &mut BufWriter<File>| file.write_all(&wire::encode(piece).map_err(io::Error::other)?);
-        if let Ok(Err(error)) = self.0.as_mut().map(write) {
-            self.0 = Err(error);
-        }
-    }
 }
 
 impl Recordings {
     pub fn open(folder: PathBuf, store: Arc<Store>, chores: TaskTracker) -> io::Result<Arc<Self>> {
         fs::create_dir_all(&folder)?;
-        Ok(Arc::new(Self { folder, store, chores, live: Mutex::default(), filing: Default::default() }))
+        Ok(Arc::new(Self { folder, store, chores, live: Mutex::default(), unfiled: Mutex::default(), filing: Default::default() }))
     }
 
     pub fn path(&self, id: &SandboxId) -> PathBuf {
@@ -134,13 +128,11 @@ impl Recordings {
         all
     }
 
-    pub fn spool(&self) -> Spool {
-        Spool(tempfile::tempfile_in(&self.folder).map(|file| BufWriter::with_capacity(wire::CHUNK, file)))
-    }
-
-    /// Waits until all the beginnings so far are in the store.
-    pub async fn settled(&self) {
-        drop(self.filing.lock().await);
+    /// Waits until this sandbox's beginning is in the store, or else until all are.
+    pub async fn settle(self: &Arc<Self>, id: Option<SandboxId>) {
+        let (_turn, this) = (self.filing.lock().await, self.clone());
+        let ids = id.map_or_else(|| lock(&self.unfiled).keys().cloned().collect(), |id| vec![id]);
+        let _ = blocking(move || ids.iter().try_for_each(|id| this.file_folder(id))).await;
     }
 
     /// `snapshot` is the original of the beginning's own, and `folder` what its other is to be made from.
@@ -149,13 +141,11 @@ impl Recordings {
         id: &SandboxId,
         beginning: &Beginning,
         snapshot: Option<SnapshotId>,
-        folder: Option<(SnapshotRecord, Spool)>,
+        folder: Option<(SnapshotRecord, Tree)>,
     ) -> Result<Recorder> {
         let unkept = |error: io::Error| {
             Error::unavailable(format!("cannot write in {}: {error}", self.folder.display()))
         };
-        let folder =
-            folder.map(|(record, spool)| Ok((record, spool.0?.into_inner()?))).transpose().map_err(unkept)?;
         let mut tape = Tape {
             file: File::create_new(self.path(id)).map_err(unkept)?,
             hash: Sha256::new(),
@@ -165,12 +155,9 @@ impl Recordings {
         };
         tape.write(beginning).map_err(unkept)?;
         lock(&self.live).insert(id.clone());
-        let (owner, copy) = (id.clone(), snapshot.zip(beginning.snapshot.clone()));
-        if copy.is_some() || folder.is_some() {
-            self.file(move |this| {
-                copy.map(|(original, copy)| this.store.copy_for(&owner, &original, &copy)).transpose()?;
-                folder.map_or(Ok(()), |(record, spool)| this.store_folder(&owner, &record, spool))
-            });
+        lock(&self.unfiled).extend(folder.map(|folder| (id.clone(), folder)));
+        if let (owner, Some((original, copy))) = (id.clone(), snapshot.zip(beginning.snapshot.clone())) {
+            self.file(move |this| Ok(this.store.copy_for(&owner, &original, &copy)?));
         }
         Ok(Recorder {
             id: id.clone(),
@@ -189,23 +176,11 @@ impl Recordings {
         });
     }
 
-    fn store_folder(&self, id: &SandboxId, record: &SnapshotRecord, mut spool: File) -> Result<()> {
-        let end =
-            spool.stream_position().and_then(|end| spool.rewind().map(|()| end)).map_err(Error::internal)?;
-        let (mut draft, mut spool, mut batch) =
-            (self.store.begin_for(Some(id), record)?, BufReader::new(spool), Vec::new());
-        while spool.stream_position().map_err(Error::internal)? < end {
-            batch.push(wire::decode(&mut spool, wire::REQUEST_LIMIT)?);
-            if batch.len() == BATCH {
-                draft.add(std::mem::take(&mut batch))?;
-                // A sandbox that has ended with no step needs no beginning.
-                if !self.path(id).exists() {
-                    return Ok(());
-                }
-            }
-        }
-        batch.push(Piece::End);
-        Ok(draft.add(batch)?)
+    fn file_folder(&self, id: &SandboxId) -> Result<()> {
+        let unfiled = lock(&self.unfiled).remove(id);
+        // A sandbox that has ended with no step needs no beginning.
+        let needed = unfiled.filter(|_| self.path(id).exists());
+        needed.map_or(Ok(()), |(record, tree)| self.store.save(Purpose::StartOf(id), &record, |send| tree.send(send)))
     }
 
     fn prune(&self, kept_for: Duration) -> Result<()> {
@@ -271,7 +246,8 @@ impl Recorder {
         if tape.steps == 0 {
             let _ = fs::remove_file(recordings.path(id));
         }
-        recordings.file(move |this| this.prune(Duration::from_secs(days * 24 * 3600)));
+        let id = id.clone();
+        recordings.file(move |this| this.file_folder(&id).and(this.prune(Duration::from_secs(days * 24 * 3600))));
         (tape.steps > 0).then(|| Digest::from_sha256(tape.hash.clone().finalize().into()))
     }
 }

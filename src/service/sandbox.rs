@@ -13,7 +13,8 @@ use super::processes::Processes;
 use super::recording::Step;
 use super::session::SessionId;
 use super::survey;
-use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, Result, SandboxId, SandboxInfo};
+use super::work::{self, Work};
+use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, Result, SandboxId, SandboxInfo, SnapshotId};
 use crate::gate::Permit;
 use crate::image::Image;
 use crate::store::Basis;
@@ -31,6 +32,11 @@ pub struct Sandbox {
     pub journal: Journal,
     pub processes: Processes,
     pub entrances: Entrances,
+    pub work: Option<Work>,
+    /// Held by a tool that writes a file, from its look at that to its write.
+    pub writing: tokio::sync::Mutex<()>,
+    /// Once it has been retired: the snapshot of its unapplied work, and what to say of that.
+    pub legacy: OnceLock<(Option<SnapshotId>, Vec<String>)>,
     /// Set once nothing of the sandbox is left.
     pub gone: CancellationToken,
     activity: Mutex<Activity>,
@@ -55,13 +61,16 @@ struct Activity {
 }
 
 impl Sandbox {
-    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest, journal: Journal) -> Self {
+    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest, journal: Journal, work: Option<Work>) -> Self {
         Self {
             info,
             origin,
             limits,
             guest,
             journal,
+            work,
+            writing: Default::default(),
+            legacy: OnceLock::new(),
             retiring: CancellationToken::new(),
             processes: Processes::default(),
             entrances: Entrances::default(),
@@ -101,6 +110,7 @@ impl Sandbox {
             {
                 recorder.add(Step::Files { files });
             }
+            let _ = self.legacy.set(work::wind_up(self).await);
             self.guest.machine().kill();
         };
         crate::wire::beside(self.guest.machine().ended(), retire).await;
@@ -109,7 +119,7 @@ impl Sandbox {
         self.settle_cause("it ended by itself").into()
     }
 
-    /// Ends it in a moment, once its recording is complete.
+    /// Ends it in a moment, once its recording is complete and its unapplied work is kept.
     pub fn retire(&self, cause: &str) {
         self.settle_cause(cause);
         self.retiring.cancel();
@@ -205,5 +215,6 @@ impl Drop for Doomed {
 pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
     sandbox.retire("it was destroyed");
     sandbox.gone.cancelled().await;
-    Ok(Destroyed { removed: sandbox.id().to_string() })
+    let (snapshot_id, notes) = sandbox.legacy.get().cloned().unwrap_or_default();
+    Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id, notes })
 }

@@ -47,7 +47,7 @@ pub fn is_reserved(name: &str) -> bool {
 }
 
 impl Service {
-    /// The snapshot of `content` after the stage's commands. Warnings about the content are added to `warnings`.
+    /// The snapshot of `content` after the stage's commands.
     pub(super) async fn set_up(
         self: &Arc<Self>,
         context: &Context,
@@ -55,10 +55,8 @@ impl Service {
         stage: Stage,
         content: Content,
         deadline: Option<Instant>,
-        warnings: &mut Vec<String>,
     ) -> Result<SnapshotRecord> {
-        let (digest, about_content) = content.digest().await?;
-        warnings.extend(about_content);
+        let digest = content.digest().await?;
         let registries = self.find_registries(context, &blueprint.reach(stage.phase), None).await;
         let name = key(context, blueprint, &stage, &format!("{digest} {:?}", registries.urls()));
         if let Some(known) = self.cached(context, &name).await? {
@@ -71,9 +69,7 @@ impl Service {
                 let sandbox =
                     service.run_stage(&detached, &blueprint, &stage, &content, &meter, lines).await?;
                 meter.begin("saving the set-up", 0);
-                // A workspace that changed meanwhile is not the one that the key stands for.
-                let is_steady = content.digest().await?.0 == digest;
-                service.keep(&detached, &sandbox.0, is_steady.then_some(name)).await
+                service.keep(&detached, &sandbox.0, name).await
             })
         };
         self.setups.join(job, &context.progress, deadline, build).await
@@ -97,6 +93,7 @@ impl Service {
             env: stage.env.clone(),
             patience: context.patience,
             is_recorded: false,
+            tie: None,
         };
         let sandbox = Doomed(Lease::new(self.boot(context, blueprint, own, content).await?.0));
         let mut started = Vec::new();
@@ -160,9 +157,9 @@ impl Service {
         Ok((result?, last_words))
     }
 
-    /// Without a `name`, it gets one that no later `create` will look for.
-    async fn keep(&self, context: &Context, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
-        for name in name.into_iter().chain([name_for(sandbox.id())]) {
+    /// If its name is taken, it gets one that no later `create` will look for.
+    async fn keep(&self, context: &Context, sandbox: &Sandbox, name: Name) -> Result<SnapshotRecord> {
+        for name in [name, name_for(sandbox.id())] {
             match snapshots::save(&self.store, sandbox, Some(name.clone())).await {
                 // Another client has saved the very same, or has yet to finish.
                 Err(error) if error.code == Code::Conflict => {}

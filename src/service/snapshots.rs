@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use super::sandbox::{Lease, Sandbox};
-use super::{Context, guest, setup, timestamp};
+use super::{Context, Service, guest, setup, timestamp};
 use crate::api::{
     self, Destroy, Env, Error, Name, Reference, Result, SandboxInfo, Snapshot, SnapshotId, SnapshotInfo,
-    SnapshotKind, SnapshotTaken,
+    SnapshotKind, SnapshotTaken, WorkspaceMode,
 };
 use crate::gate::Permit;
-use crate::store::{SnapshotRecord, Store};
+use crate::store::{Purpose, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::wire::{Piece, Reply, Request};
+use crate::workspace::Tree;
 
 /// Bytes that go into the store in one transaction.
 const BATCH: u64 = 8 << 20;
@@ -41,22 +42,60 @@ pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRe
         template: sandbox.template.clone(),
         size: 0,
         created_at: timestamp(),
+        kept_until: None,
     };
     Ok(SnapshotRecord { info, workspace: sandbox.workspace.clone(), env: Env::default(), basis: None })
 }
 
-pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
+pub fn record_with_origin(sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
     let (env, basis) = (sandbox.origin.env.clone(), sandbox.origin.basis.clone());
-    let (record, store) = (SnapshotRecord { env, basis, ..record_of(&sandbox.info, name)? }, store.clone());
+    Ok(SnapshotRecord { env, basis, ..record_of(&sandbox.info, name)? })
+}
+
+/// It blocks. The base comes first, so that no snapshot is ever seen without it.
+pub fn save_base(store: &Arc<Store>, record: &SnapshotRecord, base: &Tree) -> Result<()> {
+    let info = SnapshotInfo { snapshot_id: SnapshotId::random()?, name: None, ..record.info.clone() };
+    let base = base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored));
+    store.save(Purpose::BaseOf(&record.info.snapshot_id), &SnapshotRecord { info, ..record.clone() }, |send| base.send(send))
+}
+
+impl Service {
+    pub(super) async fn base_of(&self, id: &SnapshotId) -> Result<Option<Tree>> {
+        let (store, id) = (self.store.clone(), id.clone());
+        match blocking(move || Ok(store.base_of(&id)?)).await? {
+            Some(base) => self.tree_of(base).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Only for what the host itself has stored from a tree, whose paths have been checked.
+    pub(super) async fn tree_of(&self, id: SnapshotId) -> Result<Tree> {
+        let (store, packer) = (self.store.clone(), self.mirrors.packer());
+        blocking(move || Tree::receive(packer, |send| store.restore(&id, send))).await
+    }
+}
+
+pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
+    let (record, store) = (record_with_origin(sandbox, name)?, store.clone());
+    let base = match &sandbox.work {
+        Some(work) if work.mode == WorkspaceMode::Copy => Some(work.base().await),
+        _ => None,
+    };
+    let lacks_workspace = sandbox.work.is_some() && base.is_none();
     let (snapshot_id, kind) = (record.info.snapshot_id.clone(), record.info.kind);
-    let mut draft = blocking(move || Ok(store.begin(&record)?)).await?;
+    let mut draft = blocking(move || {
+        let draft = store.begin(&record)?;
+        base.map_or(Ok(()), |base| save_base(&store, &record, &base)).map(|()| draft)
+    })
+    .await?;
 
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();
     let mut omitted = Vec::from_iter(
         (running > 0)
             .then(|| format!("running commands ({running}): their files are as they were at that moment")),
     );
-    let mut channel = sandbox.guest.open(&Request::Export).await?;
+    omitted.extend(lacks_workspace.then(|| "/workspace: it is not the sandbox's own".into()));
+    let mut channel = sandbox.guest.open(&Request::Export { only: None }).await?;
     let (mut batch, mut total, mut stored, mut omissions) = (Vec::new(), 0, 0, 0);
     loop {
         let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else { return Err(guest::confused()) };
@@ -113,7 +152,13 @@ pub async fn visible(
 ) -> Result<Vec<SnapshotRecord>> {
     let (store, project) =
         (store.clone(), context.confinement().map(|project| project.to_string_lossy().into_owned()));
-    blocking(move || Ok(store.snapshots(project.as_deref(), called.as_deref())?)).await
+    blocking(move || {
+        let (mut records, now) = (store.snapshots(project.as_deref(), called.as_deref())?, timestamp());
+        let is_over = |record: &mut SnapshotRecord| record.info.kept_until.as_ref().is_some_and(|until| *until < now);
+        records.extract_if(.., is_over).try_for_each(|record| store.remove(&record.info.snapshot_id))?;
+        Ok(records)
+    })
+    .await
 }
 
 pub async fn find(store: &Arc<Store>, context: &Context, reference: &Reference) -> Result<SnapshotRecord> {

@@ -81,7 +81,7 @@ fn sandbox(script: fn(usize, Request) -> Move) -> Stage {
     let (limits, gate) = (asker.policy.limits, Arc::new(gate(folder.path())));
     let journal = Journal { id: "sb_1".parse().unwrap(), asker, gate, recorder: None };
     let sandbox =
-        Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest, journal));
+        Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest, journal, None));
     (sandbox, folder)
 }
 

@@ -197,6 +197,16 @@ impl Tree {
         found
     }
 
+    pub fn with(&self, Differences { edits, made, gone }: Differences) -> Self {
+        let mut tree = self.clone();
+        gone.iter().for_each(|(path, _)| tree.set(path, None));
+        for (path, mode) in made {
+            tree.set(&path, Some(Node::Folder(Self::new(BTreeMap::new(), mode, Timestamp::now()))));
+        }
+        edits.into_iter().for_each(|edit| tree.set_leaf(&edit.path, edit.new));
+        tree
+    }
+
     /// Gives each piece to `send`, but for the final [`Piece::End`].
     pub fn send(&self, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<()> {
         let mut send_node = |path: &Path, node: &Node| {

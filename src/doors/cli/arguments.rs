@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
-    Allowance, ApprovalId, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath, HostPath,
-    MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask,
+    Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath, HostPath,
+    MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask, Transfer, UndoId, WorkspaceMode,
     shell_word,
 };
 
@@ -29,8 +29,14 @@ pub struct Cli {
 pub enum Command {
     /// Serve MCP on stdin and stdout
     Mcp,
-    /// Run one command in a fresh sandbox, on a copy of this folder
+    /// Run one command in a fresh sandbox, on a copy of this folder, and offer its changes
     Run {
+        /// Apply its changes without showing them first. Flagged ones still need approval
+        #[arg(long, conflicts_with = "discard")]
+        apply: bool,
+        /// Throw its changes away
+        #[arg(long)]
+        discard: bool,
         #[command(flatten)]
         sandbox: SandboxFlags,
         #[command(flatten)]
@@ -49,6 +55,44 @@ pub enum Command {
         sandbox: Reference,
         #[command(flatten)]
         command: CommandFlags,
+    },
+    /// Show how a sandbox's workspace differs from your folder
+    Changes {
+        /// The sandbox's id or name, or the snapshot that keeps an ended one's work
+        sandbox: Reference,
+        /// Only these files and folders
+        paths: Option<Vec<GuestPath>>,
+        /// Write only a patch, for `git apply`
+        #[arg(long, conflicts_with = "list")]
+        patch: bool,
+        /// Name the files, with no diff
+        #[arg(long, short)]
+        list: bool,
+    },
+    /// Write a sandbox's changes into your folder, all or nothing. Exits with 1 on a conflict
+    Apply {
+        /// The sandbox's id or name, or the snapshot that keeps an ended one's work
+        sandbox: Reference,
+        /// Only these files and folders
+        paths: Option<Vec<GuestPath>>,
+        /// Apply exactly what `changes` showed with this digest, or nothing
+        #[arg(long)]
+        digest: Option<Digest>,
+        /// Commit to this new branch instead, and leave your files alone
+        #[arg(long, value_name = "NAME")]
+        branch: Option<Branch>,
+    },
+    /// Take an apply back. Exits with 1 on a conflict
+    Undo {
+        /// The id that it gave [default: this project's latest]
+        id: Option<UndoId>,
+    },
+    /// Copy a file or folder into or out of a sandbox, with no filter and no review
+    Cp {
+        /// A path here, or SANDBOX:PATH. End it in `/.` to copy what a folder holds
+        from: String,
+        /// SANDBOX:PATH, or a path here
+        to: String,
     },
     /// Save a sandbox's files, and print the snapshot's id
     Snapshot {
@@ -120,6 +164,8 @@ pub enum Command {
         #[arg(long)]
         detach: bool,
     },
+    #[command(name = crate::workspace::land::COMMAND, hide = true)]
+    Land { record: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -223,11 +269,34 @@ impl TemplateCommand {
     }
 }
 
+/// A colon after a slash belongs to a host path, as in `./a:b`.
+pub fn transfer(from: &str, to: &str) -> Result<Transfer> {
+    fn inside(text: &str) -> Option<(&str, &str)> {
+        text.split_once(':').filter(|(sandbox, _)| !sandbox.contains('/'))
+    }
+    let ((sandbox, path), outside, is_inward) = match (inside(from), inside(to)) {
+        (None, Some(inside)) => (inside, from, true),
+        (Some(inside), None) => (inside, to, false),
+        _ => return Err(Error::invalid("exactly one of the two must be SANDBOX:PATH, as in `fumehood cp dev:dist .`")),
+    };
+    let source = if is_inward { outside } else { path };
+    Ok(Transfer {
+        sandbox_id: sandbox.parse().map_err(|cause| Error::invalid(format!("the sandbox: {cause}")))?,
+        inside: if path.is_empty() { "." } else { path }.parse().map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
+        outside: std::path::absolute(outside).map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
+        is_inward,
+        is_contents: ["", "."].contains(&source) || source.ends_with("/."),
+    })
+}
+
 #[derive(Args)]
 pub struct SandboxFlags {
     /// Copy this folder to /workspace
     #[arg(long, value_name = "DIR", conflicts_with = "from_snapshot")]
     workspace: Option<HostPath>,
+    /// copy, read_only, or mount, which is the folder itself [default: copy]
+    #[arg(long, value_name = "MODE")]
+    workspace_mode: Option<WorkspaceMode>,
     /// Start from this snapshot's files
     #[arg(long, value_name = "SNAPSHOT")]
     from_snapshot: Option<Reference>,
@@ -299,6 +368,7 @@ impl SandboxFlags {
     pub fn request(self, env: Option<Env>) -> Create {
         let Self {
             workspace,
+            workspace_mode,
             from_snapshot,
             name,
             template,
@@ -313,6 +383,7 @@ impl SandboxFlags {
         } = self;
         Create {
             workspace,
+            workspace_mode,
             from_snapshot,
             name,
             template,

@@ -8,6 +8,7 @@ mod progress;
 mod report;
 mod terminal;
 mod timeline;
+mod work;
 
 use std::process::ExitCode;
 
@@ -18,9 +19,10 @@ use self::arguments::{Cli, Command, TemplateCommand};
 use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
 use crate::api::{
-    self, Answer, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project, Snapshot,
+    self, Answer, Apply, Changes, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project, Snapshot,
 };
 use crate::daemon::{self, Client, Patience};
+use crate::workspace::land;
 
 /// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
 const TIMED_OUT: u8 = 124;
@@ -32,6 +34,7 @@ pub fn main() -> ExitCode {
         if matches!(cli.command, Command::Run { .. } | Command::Exec { .. }) { COULD_NOT_RUN } else { 1 };
     let outcome = match &cli.command {
         Command::Daemon { state, detach } => return run_daemon(state, *detach),
+        Command::Land { record } => return exit_with(land::carry_out(record).map_err(Into::into)),
         _ => tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(
             |runtime| {
                 let outcome = runtime.block_on(dispatch(cli));
@@ -58,8 +61,12 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
         runtime.block_on(daemon::serve(state)).map_err(|error| anyhow::anyhow!(error.message))
     };
-    // The client that started the daemon reads the cause of a failure from stdout.
-    match run() {
+    exit_with(run())
+}
+
+/// For what another Fumehood process has started, which reads the cause of a failure from stdout.
+fn exit_with(outcome: anyhow::Result<()>) -> ExitCode {
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = say(error);
@@ -94,7 +101,7 @@ impl Shell {
     async fn perform(&self, command: Command) -> anyhow::Result<ExitCode> {
         let Self { client, project, .. } = self;
         match command {
-            Command::Run { sandbox, command } => {
+            Command::Run { sandbox, command, apply, discard } => {
                 let mut request = sandbox.request(None);
                 if request.from_snapshot.is_none() && request.workspace.is_none() {
                     request.workspace = ".".parse().ok();
@@ -109,6 +116,7 @@ impl Shell {
                         "a request ends with its sandbox. Run this again on a terminal, or use `create` and `exec`",
                     );
                 }
+                self.offer(created.sandbox_id, (apply || discard).then_some(apply)).await?;
                 return outcome;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
@@ -127,8 +135,16 @@ impl Shell {
                     false => Destroy { sandbox_id: Some(target), snapshot_id: None },
                 };
                 let destroyed = self.call(request).await?;
-                self.show(&destroyed, &destroyed.removed, &[])?;
+                self.show(&destroyed, &destroyed.removed, &destroyed.notes)?;
             }
+            Command::Changes { sandbox, paths, patch, list } => {
+                self.changes(Changes { sandbox_id: sandbox, paths, page: None }, patch, list).await?;
+            }
+            Command::Apply { sandbox, paths, digest, branch } => {
+                return self.apply(Apply { sandbox_id: sandbox, paths, digest, branch }).await;
+            }
+            Command::Undo { id } => return self.undo(id).await,
+            Command::Cp { from, to } => self.copy(arguments::transfer(&from, &to)?).await?,
             Command::Expose { sandbox, port } => {
                 let exposed = self.call(Expose { sandbox_id: sandbox, port }).await?;
                 self.show(&exposed, &exposed.url, &[])?;
@@ -171,7 +187,7 @@ impl Shell {
                 let text = if stopped { "The daemon has stopped." } else { "No daemon was running." };
                 self.show(&serde_json::json!({"stopped": stopped}), text, &[])?;
             }
-            Command::Mcp | Command::Daemon { .. } => unreachable!("these need no client"),
+            Command::Mcp | Command::Daemon { .. } | Command::Land { .. } => unreachable!("these need no client"),
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -26,13 +26,14 @@ pub fn listing(listing: &Listing) -> String {
             name(&snapshot.name),
             size(snapshot.size),
             snapshot.created_at.clone(),
+            snapshot.kept_until.clone().unwrap_or("-".into()),
             snapshot.project.clone(),
         ]
     });
     let tables = [
         table(["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "EXPIRES IN", "PROJECT"], sandboxes)
             .unwrap_or("No sandboxes.".into()),
-        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
+        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
     ];
     tables.join("\n\n")
 }

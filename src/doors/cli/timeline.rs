@@ -64,6 +64,7 @@ fn describe(event: &Event) -> Option<String> {
         Event::Applied { undo_id, folder, files, .. } => format!("  {undo_id} WRITES {files} files in {}", quoted(folder)),
         Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", each(paths)),
         Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
+        Event::Lost { cause } => format!("  any unapplied files were LOST: {}", quoted(cause)),
         Event::Ended { cause, .. } => format!("ended: {}", cause.replace('\n', " ")),
         Event::ApprovalRequested { id, effects, .. } => {
             format!(

@@ -17,6 +17,7 @@ use rmcp::model::{
 };
 use rmcp::service::{NotificationContext, RequestContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use serde_json::Value;
 
 use self::asking::Questions;
 use self::roots::{Answer, Roots};
@@ -29,13 +30,15 @@ Fumehood gives you Linux sandboxes of your own. Use one to run anything: builds,
 you have not read. Nothing in a sandbox can harm the user's machine, so you need not ask first.
 
 1. `create` with workspace \".\" copies the project to /workspace. Keep using that one sandbox.
-2. `exec` runs commands; `read_file` and `write_file` work on its files. If a result says `running`, follow \
+2. `exec` runs commands; `read_file`, `edit_file` and `write_file` work on its files. If a result says `running`, follow \
 it with `process`. Start servers with `background`.
 3. `snapshot` before a risky step. To go back, `create` with `from_snapshot`.
-4. `destroy` it when you are done. It also ends when it is idle, or when this connection closes.
+4. `changes` shows your work, and `apply` with its digest hands it to the user. Until then their files are \
+untouched. Flagged files wait for their approval: apply the rest with `paths`.
+5. `destroy` it when you are done. It also ends when it is idle, or when this connection closes.
 
-The workspace is a copy, made at `create`: edits on either side do not reach the other. To hand work back, \
-run `git diff` in the sandbox and make those edits in the project. Ignored files, such as node_modules and \
+Edits in the user's project reach the sandbox before its next call, so you can edit there with other tools \
+and test here. A result's `notes` tell when both sides changed a file. Ignored files, such as node_modules and \
 virtual environments, and secrets are not copied.
 
 The network reaches only hosts that the user allows, and a result's `blocked` says what was refused; \
@@ -162,10 +165,18 @@ fn is_stateless(context: &RequestContext<RoleServer>) -> bool {
 
 /// Some clients show a model only the text, and some only the structure, so both are complete.
 fn success(json: String) -> api::Result<CallToolResponse> {
-    let structured = serde_json::from_str(&json).map_err(Error::internal)?;
-    let mut result = CallToolResult::success(vec![ContentBlock::text(json)]);
+    let mut structured: Value = serde_json::from_str(&json).map_err(Error::internal)?;
+    let picture = take_picture(&mut structured);
+    let text = ContentBlock::text(if picture.is_some() { structured.to_string() } else { json });
+    let mut result = CallToolResult::success([text].into_iter().chain(picture).collect());
     result.structured_content = Some(structured);
     Ok(result.into())
+}
+
+/// As text, a picture would cost the model its whole context, and show it nothing.
+fn take_picture(result: &mut Value) -> Option<ContentBlock> {
+    let kind = result.get("mime_type")?.as_str()?.to_owned();
+    Some(ContentBlock::image(result.as_object_mut()?.shift_remove("content")?.as_str()?, kind))
 }
 
 /// Text alone: clients check any structure against the output schema, an error's too.

@@ -47,7 +47,7 @@ impl Service {
                 Error::invalid(format!("{} is damaged ({error}), and cannot be replayed", path.display()))
             })?;
         if steps.last().is_some_and(|last| matches!(last.step, Step::Cut)) {
-            warnings.push("the recording reached its size limit, so only its first steps are here".into());
+            warnings.push("the recording reached its size limit, or a `cp` into the sandbox, so only its first steps are here".into());
         }
         Ok(Recording { id, beginning, steps, warnings })
     }

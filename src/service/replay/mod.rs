@@ -41,6 +41,7 @@ impl Service {
                 _ => None,
             };
 
+        self.recordings.settle(Some(id.clone())).await;
         let sandbox = self.begin_again(context, beginning, &mut warnings).await?;
         let first = survey_of(&sandbox.0, true, &mut warnings).await;
         let steps =
@@ -72,10 +73,9 @@ impl Service {
         let Beginning {
             template, basis, runtime, limits, allow_hosts, env, snapshot, folder, withheld, ..
         } = beginning;
-        self.recordings.settled().await;
         let overlay =
-            self.start(folder)?.map(|record| Overlay::Stored { id: record.info.snapshot_id, withheld });
-        let content = Content { snapshot: self.start(snapshot)?, overlay };
+            self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
+        let content = Content { snapshot: self.start(snapshot)?, overlay, withheld };
         let approved = context.policy.beyond_config(allow_hosts.as_deref().unwrap_or_default());
         let most = context.policy.limits;
         if context.policy.check_limits(&limits).is_err() {
@@ -93,7 +93,7 @@ impl Service {
             ..Create::default()
         };
         let (id, recipe) = (SandboxId::random()?, self.recipe_as_it_was(context, &template, basis.as_ref())?);
-        let permit = self.gate.admit(context, Some(&id), self.plan(context, request, Some(&recipe))?).await?;
+        let permit = self.gate.admit(context, Some(&id), self.plan_launch(context, request, Some(&recipe), None).await?).await?;
         let (blueprint, _) =
             self.draw(context, &permit, recipe, basis.as_ref().map(|basis| &basis.image), None).await?;
         if blueprint.basis != basis {
@@ -108,6 +108,7 @@ impl Service {
             env,
             patience: Patience::NeverAsks,
             is_recorded: false,
+            tie: None,
         };
         Ok(Doomed(Lease::new(self.boot(context, &blueprint, own, &content).await?.0)))
     }

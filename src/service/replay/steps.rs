@@ -14,7 +14,7 @@ use crate::gate::Asker;
 use crate::service::processes::Process;
 use crate::service::recording::{Step, Timed};
 use crate::service::sandbox::{Lease, Sandbox};
-use crate::service::{Service, commands, files};
+use crate::service::{Service, commands, edit, files, work};
 
 /// A command that is still running, such as a server, is given up to this much of the lead that it had.
 const MAX_LEAD: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ pub async fn run(
     let (mut inputs, mut running, mut results) = (inputs(&steps), Running::new(), Vec::new());
     let (gate, lease) = (&service.gate, || Lease::new(sandbox.clone()));
     for Timed { at_ms, step } in steps {
-        if matches!(step, Step::Exec { .. } | Step::Write { .. } | Step::Signal { .. }) {
+        if matches!(step, Step::Exec { .. } | Step::Write { .. } | Step::Edit { .. } | Step::Amend { .. } | Step::Signal { .. }) {
             keep_pace(&running, at_ms).await;
         }
         match step {
@@ -75,13 +75,18 @@ pub async fn run(
                 }
             }
             Step::Write { request } => {
-                let mut result = unjudged(format!("write_file {}", request.path), StepOutcome::Same);
+                let what = format!("write_file {}", request.path);
                 let write = async {
                     files::write((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
                 };
-                write.await.err().inspect(|error| fail(&mut result, error));
-                results.push(result);
+                results.push(judged(what, write.await));
             }
+            Step::Edit { request } => {
+                let what = format!("edit_file {}", request.path);
+                let edit = async { edit::edit((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await };
+                results.push(judged(what, edit.await));
+            }
+            Step::Amend { files } => work::replay(sandbox, files).await?,
             Step::Input { .. } | Step::Files { .. } | Step::Cut => {}
         }
         if let Some(cause) = sandbox.cause_of_end() {
@@ -115,6 +120,12 @@ async fn keep_pace(running: &Running, at_ms: u64) {
 
 fn unjudged(what: String, outcome: StepOutcome) -> ReplayedStep {
     ReplayedStep { what, recorded: None, replayed: None, outcome, notes: Vec::new() }
+}
+
+fn judged<T>(what: String, outcome: Result<T>) -> ReplayedStep {
+    let mut result = unjudged(what, StepOutcome::Same);
+    outcome.err().inspect(|error| fail(&mut result, error));
+    result
 }
 
 fn fail(result: &mut ReplayedStep, error: &Error) {

@@ -12,14 +12,17 @@ mod tests;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use self::plan::plan;
 pub use self::record::{Heading, Record};
 use crate::api::{Error, Result, UndoId};
 
+/// The hidden subcommand that calls [`carry_out`].
+pub const COMMAND: &str = "land";
 /// Begins the name of the folder, in the host's, where files wait.
 const STAGING: &str = ".fumehood-undo_";
 /// A record's extension. One that is pending is taken back, and one that has landed is tidied up.
@@ -32,13 +35,13 @@ pub fn is_staging(name: &OsStr) -> bool {
 }
 
 /// The records of applies.
-pub struct Applies(PathBuf);
+pub struct Applies(PathBuf, Mutex<()>);
 
 impl Applies {
     /// Finishes what a crash has left.
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
-        let applies = Self(folder);
+        let applies = Self(folder, Mutex::default());
         for file in applies.files().filter(|file| file.extension() != Some(DONE.as_ref())) {
             // A process that is still at work on it holds the lock.
             let settled = File::open(&file).and_then(|held| held.lock().and_then(|()| settle(&file)));
@@ -57,11 +60,15 @@ impl Applies {
         self.0.join(format!("{id}.{state}"))
     }
 
-    /// `mover` is a command that calls [`carry_out`] with its last argument.
-    pub fn land(&self, record: &Record, mut mover: Command) -> Result<()> {
+    /// To be held from a plan until it has landed.
+    pub fn turn(&self) -> MutexGuard<'_, ()> {
+        crate::threads::lock(&self.1)
+    }
+
+    pub fn land(&self, record: &Record) -> Result<()> {
         self.land_with(record, |file, held| {
             // With the descriptor it has the lock.
-            let output = mover.arg(file).stdin(held).output()?;
+            let output = crate::threads::this_program()?.arg(COMMAND).arg(file).stdin(held).process_group(0).output()?;
             Err(io::Error::other(String::from_utf8_lossy(&output.stdout).trim().to_owned()))
         })
     }

@@ -1,0 +1,180 @@
+//! A sandbox's tie to the host folder that it was made from: edits going in, and changes coming out.
+//!
+//! The guest is only asked what its files are. What differs, and what that means, is worked out here.
+
+mod apply;
+mod copy;
+mod fetch;
+mod keep;
+mod look;
+mod review;
+mod seat;
+mod source;
+mod sync;
+mod undo;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub use self::fetch::{Amended, replay};
+pub use self::keep::{kept_edits, restore, wind_up};
+pub use self::review::Form;
+pub use self::seat::Seating;
+pub use self::source::{resolved, secret_files, workspace_at};
+use super::sandbox::Lease;
+use super::{Context, Service, json};
+use crate::api::{
+    CommandResult, Digest, FileContent, FileEdited, FileWritten, Reference, Result, WorkTask, WorkspaceMode,
+};
+use crate::gate::{Act, Permit};
+use crate::policy::Policy;
+use crate::store::Store;
+use crate::threads::lock;
+use crate::wire::Stamp;
+use crate::workspace::{Laid, Leaf, Mirror, Mirrors, Tree, View};
+
+pub struct Work {
+    pub mode: WorkspaceMode,
+    state: tokio::sync::Mutex<State>,
+    /// What no caller has been told yet.
+    notes: Mutex<Vec<String>>,
+    /// Whether anything has run or been written in the sandbox.
+    is_used: AtomicBool,
+    mirrors: Arc<Mirrors>,
+    store: Arc<Store>,
+}
+
+struct State {
+    mirror: Arc<Mirror>,
+    /// The one that chose the mirror.
+    policy: Arc<Policy>,
+    view: View,
+    /// What the sandbox's files are compared with: each as it last was on both sides.
+    base: Tree,
+    /// The host's files, as far as their edits have been dealt with.
+    seen: Tree,
+    /// The sandbox's files that have been fetched.
+    known: HashMap<PathBuf, (Stamp, Leaf)>,
+    disputes: BTreeMap<PathBuf, Dispute>,
+    /// Of changes that the user has on a branch.
+    delivered: Option<Digest>,
+    /// In `read_only`: the files that the sandbox sees.
+    laid: Option<Arc<Mutex<Laid>>>,
+    guarded: Guarded,
+}
+
+/// In `mount`: the flagged paths that are read-only, and those that the user knows of.
+#[derive(Clone, Default)]
+struct Guarded {
+    sealed: BTreeSet<PathBuf>,
+    reported: BTreeSet<PathBuf>,
+}
+
+/// A file that both sides have changed, and that cannot be merged.
+struct Dispute {
+    theirs: Option<Leaf>,
+    /// Whether the sandbox was given a copy of that, which it deletes to settle the matter.
+    has_copy: bool,
+}
+
+/// The host folder, as a new sandbox begins with it.
+pub struct Tie {
+    pub mode: WorkspaceMode,
+    pub mirror: Arc<Mirror>,
+    pub view: View,
+    pub base: Tree,
+}
+
+impl Work {
+    pub fn new(service: &Service, context: &Context, tie: Tie, seating: Seating) -> Self {
+        let (laid, sealed) = match seating {
+            Seating::ReadOnly(laid) => (Some(Arc::new(laid.into())), BTreeSet::new()),
+            Seating::Shared { sealed, .. } => (None, sealed.into_iter().collect()),
+            Seating::Empty | Seating::Adopted(_) => (None, BTreeSet::new()),
+        };
+        let guarded = Guarded { reported: sealed.clone(), sealed };
+        let Tie { mode, mirror, view, base } = tie;
+        let (policy, seen) = (context.policy.clone(), view.tree().clone());
+        let state = State { mirror, policy, view, base, seen, known: HashMap::new(), disputes: BTreeMap::new(), delivered: None, laid, guarded };
+        let (mirrors, store) = (service.mirrors.clone(), service.store.clone());
+        Self { mode, state: state.into(), notes: Mutex::default(), is_used: false.into(), mirrors, store }
+    }
+
+    fn note(&self, note: Option<String>) {
+        const KEPT: usize = 20;
+        let mut notes = lock(&self.notes);
+        if let Some(note) = note.filter(|note| notes.len() < KEPT && !notes.contains(note)) {
+            notes.push(note);
+        }
+    }
+
+    pub fn take_notes(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.notes))
+    }
+
+    /// What a snapshot's files are to be compared with.
+    pub async fn base(&self) -> Tree {
+        self.state.lock().await.base.clone()
+    }
+}
+
+/// A result that can tell of the workspace.
+pub trait Noted {
+    const ALTERS: bool;
+
+    fn notes(&mut self) -> &mut Vec<String>;
+}
+
+macro_rules! noted {
+    ($($result:ty: $alters:literal),*) => {$(
+        impl Noted for $result {
+            const ALTERS: bool = $alters;
+
+            fn notes(&mut self) -> &mut Vec<String> {
+                &mut self.notes
+            }
+        }
+    )*};
+}
+
+noted!(CommandResult: true, FileWritten: true, FileEdited: true, FileContent: false);
+
+impl Service {
+    /// As [`Self::in_sandbox`], once the host's edits have come in.
+    pub(super) async fn in_workspace<A: Act, T: Noted, F: Future<Output = Result<T>>>(
+        &self,
+        context: &Context,
+        reference: &Reference,
+        act: A,
+        carry_out: impl FnOnce((Lease, Permit<A>)) -> F,
+    ) -> Result<T> {
+        let synced = async |(lease, permit): (Lease, _)| {
+            let sandbox = Arc::clone(&lease);
+            let Some(work) = &sandbox.work else { return carry_out((lease, permit)).await };
+            self.sync(context, &sandbox).await;
+            work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed);
+            let mut result = carry_out((lease, permit)).await?;
+            if work.mode == WorkspaceMode::Mount {
+                self.sync(context, &sandbox).await;
+            }
+            result.notes().extend(work.take_notes());
+            Ok(result)
+        };
+        self.in_sandbox(context, reference, act, synced).await
+    }
+
+    pub async fn work_task(self: &Arc<Self>, context: &Context, task: WorkTask) -> Result<String> {
+        context.insist_on_user()?;
+        let work = async {
+            match task {
+                WorkTask::Diff(request) => json(self.changes(context, request, Form::Whole).await?),
+                WorkTask::Patch(request) => json(self.changes(context, request, Form::Patch).await?),
+                WorkTask::Undo(id) => json(self.undo(context, id).await?),
+                WorkTask::Copy(transfer) => json(self.copy(context, transfer).await?),
+            }
+        };
+        self.with_questions(context, None, work).await
+    }
+}

@@ -1,0 +1,82 @@
+//! `fumehood undo`: an apply's inverse, by the same road. Edits made since are merged, or are a conflict.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::apply::LISTED;
+use super::workspace_at;
+use crate::api::{Applied, Error, Result, UndoId};
+use crate::gate::{Permit, Undo};
+use crate::service::{Context, Service};
+use crate::threads::blocking;
+use crate::workspace::branch::Branches;
+use crate::workspace::land::{self, Heading, Record};
+use crate::workspace::{self, Change, Edit, Inspector, View, is_same};
+
+impl Service {
+    /// Without an id, it is the project's latest that stands.
+    pub(super) async fn undo(self: &Arc<Self>, context: &Context, id: Option<UndoId>) -> Result<Applied> {
+        let (service, project) = (self.clone(), context.project_name());
+        let record = blocking(move || {
+            let is_meant = |heading: &Heading| heading.undoes.is_none() && id.as_ref().map_or(heading.project == project, |id| heading.id == *id);
+            service.applies.find(is_meant).ok_or_else(|| {
+                let which = id.as_ref().map_or("no apply in this project".into(), |id| format!("no apply {id}"));
+                Error::not_found(format!("there is {which} to undo. One can be undone once, within workspace.keep_days"))
+            })
+        })
+        .await?;
+        let (Heading { id, project, folder, sandbox, .. }, service) = (record.heading.clone(), self.clone());
+        let context = context.within(&project)?;
+        let permit = self.gate.admit(&context, sandbox.as_ref(), Undo(id)).await?;
+        let (call, context) = (permit.call, context.detached());
+        let undo = async move {
+            let live = sandbox.clone().and_then(|id| service.registry.find(&context, &id.into()).ok());
+            // The sandbox must have the user's later edits first, or its work would seem to take them out.
+            if let Some(live) = &live {
+                service.sync(&context, live).await;
+            }
+            let (worker, asker) = (service.clone(), context.clone());
+            let taken = async {
+                let (_, view) = service.view(&context, &workspace_at(&context, &folder.to_string_lossy(), None)).await?;
+                blocking(move || worker.take_back(&asker, &view, &record, &permit)).await
+            };
+            let (applied, edits) = taken.await.inspect_err(|error| service.note_failure(&context, sandbox.as_ref(), call, error))?;
+            // It keeps its work, which is a change again.
+            if let Some(work) = live.as_ref().and_then(|live| live.work.as_ref()) {
+                let mut state = work.state.lock().await;
+                state.delivered = None;
+                for Edit { path, old, new } in edits {
+                    if is_same(state.base.leaf(&path), old.as_ref()) {
+                        state.seen.set_leaf(&path, new.clone());
+                        state.base.set_leaf(&path, new);
+                    }
+                }
+            }
+            Ok(applied)
+        };
+        self.chores.spawn(undo).await.map_err(Error::internal)?
+    }
+
+    /// With the edits that it made.
+    fn take_back(&self, context: &Context, view: &View, record: &Record, permit: &Permit<Undo>) -> Result<(Applied, Vec<Edit>)> {
+        let (Undo(id), _turn) = (&**permit, self.applies.turn());
+        if let Some((branch, commit)) = &record.heading.branch {
+            Branches::of(view)?.delete(branch, commit)?;
+            self.applies.forget(id);
+            return Ok((Applied { notes: vec![format!("the branch {branch} was deleted. It was at {commit}")], ..Applied::default() }, Vec::new()));
+        }
+        let differences = match land::plan(&record.heading.folder, &record.inverse(), &|_| false, self.mirrors.packer())? {
+            Ok(differences) => differences,
+            Err(conflicts) => return Ok((Applied { conflicts, ..Applied::default() }, Vec::new())),
+        };
+        let (changes, inspector) = (Change::all(differences.edits.clone())?, Inspector::new(view));
+        let (digest, files) = (workspace::digest(&changes)?, changes.into_iter().map(|change| inspector.review(change)).collect::<Result<Vec<_>>>()?);
+        let heading = Heading { id: UndoId::random()?, made: SystemTime::now(), undoes: Some(id.clone()), ..record.heading.clone() };
+        let inverse = Record { heading, differences };
+        self.audit_apply(context, permit.call, &inverse.heading, &digest, &files)?;
+        self.land(&inverse)?;
+        [id, &inverse.heading.id].into_iter().for_each(|id| self.applies.forget(id));
+        let applied = files.into_iter().take(LISTED).map(|one| one.file.path).collect();
+        Ok((Applied { applied, ..Applied::default() }, inverse.differences.edits))
+    }
+}
