@@ -6,6 +6,7 @@ mod client;
 mod docker;
 mod embedded;
 mod network;
+mod workspace;
 
 use std::path::Path;
 use std::process::Command;
@@ -15,8 +16,8 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 3] =
-    [("embedded", embedded::measure), ("network", network::measure), ("docker", docker::measure)];
+const PARTS: [(&str, fn()); 4] =
+    [("embedded", embedded::measure), ("workspace", workspace::measure), ("network", network::measure), ("docker", docker::measure)];
 const WARM_UP: usize = 10;
 /// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
 const SETTLE: Duration = Duration::from_millis(30);
@@ -66,7 +67,8 @@ impl Race {
     /// `target` is the most that ours may take, as a multiple of the peer's time.
     fn report(mut self, what: &str, peer: &str, target: f64) {
         let summary = |times: &mut [Duration]| {
-            let times = &mut times[WARM_UP..];
+            let skipped = WARM_UP.min(times.len() / 4);
+            let times = &mut times[skipped..];
             times.sort();
             [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3)
         };

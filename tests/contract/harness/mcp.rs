@@ -142,6 +142,11 @@ impl Mcp {
     pub fn sandbox(&self) -> Sandbox<'_> {
         self.create(json!({}))
     }
+
+    #[track_caller]
+    pub fn on_project(&self) -> Sandbox<'_> {
+        self.create(json!({"workspace": "."}))
+    }
 }
 
 impl Drop for Mcp {
@@ -208,6 +213,21 @@ impl<'a> Sandbox<'a> {
             result["exit_code"].as_i64().is_some_and(|code| code != 0 && code != 127),
             "{command}: {result}"
         );
+    }
+
+    /// Each as `status path flags…`.
+    #[track_caller]
+    pub fn changed(&self) -> Vec<String> {
+        let line = |file: &Value| {
+            let flags = file["flags"].as_array().unwrap();
+            Vec::from_iter([&file["status"], &file["path"]].into_iter().chain(flags).map(text)).join(" ")
+        };
+        self.call("changes", json!({}))["files"].as_array().unwrap().iter().map(line).collect()
+    }
+
+    #[track_caller]
+    pub fn apply(&self) -> Value {
+        self.call("apply", json!({}))
     }
 
     /// How many `sleep`s of exactly this length are running.

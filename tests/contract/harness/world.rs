@@ -38,6 +38,16 @@ impl World {
         path
     }
 
+    #[track_caller]
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.project.join(path)).unwrap()
+    }
+
+    /// Every name, mode, owner, link and byte in the project.
+    pub fn inventory(&self) -> String {
+        self.sh(r"(find . -printf '%p %m %U %l\n'; find . -type f -exec cksum {} +) | LC_ALL=C sort | cat -v")
+    }
+
     pub fn configure(&self, config: &str) {
         self.write(
             self.home.join(".config/fumehood/config.toml"),

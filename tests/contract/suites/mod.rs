@@ -1,9 +1,13 @@
+mod apply;
 mod approvals;
 mod audit;
+mod branches;
+mod changes;
 mod cli;
 mod commands;
 mod credentials;
 mod docker;
+mod edits;
 mod elicitation;
 mod embedded;
 mod engine;
@@ -11,9 +15,11 @@ mod expose;
 mod files;
 mod gate;
 mod images;
+mod kept;
 mod life_cycle;
 mod limits;
 mod linux;
+mod mount;
 mod network;
 mod outward;
 mod protocol;
@@ -25,9 +31,12 @@ mod replay;
 mod scopes;
 mod setup;
 mod snapshots;
+mod sync;
 mod system;
 mod templates;
+mod transfer;
 mod walls;
+mod work_cli;
 mod workspace;
 
 use crate::Case;
@@ -55,6 +64,9 @@ macro_rules! suites {
 pub const ALL: &[Suite] = suites! {
     everywhere, false: [commands, files, life_cycle, limits, linux, real_client, snapshots, walls, workspace];
     everywhere, false: [credentials, expose, network, pushes, replay, setup];
+    everywhere, false: [changes, edits, kept, sync, transfer];
+    on_embedded, false: [mount];
+    on_host_template, false: [apply, branches, work_cli];
     on_host_template, false: [cli, gate, protocol, embedded, registries];
     on_host_template, false: [approvals, audit, elicitation, outward, scopes];
     on_an_image, false: [system];
@@ -70,6 +82,10 @@ fn everywhere(_: &Target) -> bool {
 
 fn on_host_template(target: &Target) -> bool {
     !target.has_image
+}
+
+fn on_embedded(target: &Target) -> bool {
+    target.runtime == "embedded"
 }
 
 fn on_an_image(target: &Target) -> bool {

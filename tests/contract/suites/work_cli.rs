@@ -1,0 +1,44 @@
+use crate::harness::{Terminal, World};
+use crate::{assert_mentions, cases};
+
+fn changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs(world: &World) {
+    world.write("f", "old\n");
+    world.cli_ok(&["create", "--name", "s", "--workspace", "."]);
+    world.cli_ok(&["exec", "s", "--", r"printf 'new\033]0;title\007\342\200\213\n' >f; touch $'a\nmodified b'"]);
+    let screen = Terminal::start(world, "changes s").finish();
+    assert_mentions!(screen, "\x1b[31m-old\x1b[0m", r"+new\u{1b}]0;title\u{7}\u{200b}", r"a\nmodified b", "Digest: sha256:");
+    assert!(!screen.contains("\x1b]") && !world.cli_ok(&["changes", "s"]).contains('\x1b'));
+}
+
+fn git_takes_the_patch(world: &World) {
+    world.sh(r"git init -q; printf 'a\r\nb' >crlf; seq 40 >moved; printf '\0\1' >bin; printf '\351\n' >latin; touch gone; ln -s bin link");
+    world.cli_ok(&["create", "--name", "s", "--workspace", "."]);
+    world.cli_ok(&["exec", "s", "--", r"printf '\r\nc' >>crlf; mv moved 'é x'; seq 900 >>bin; echo x >>latin; rm gone link; echo 1 >link; touch empty; chmod +x empty"]);
+    world.write("../patch", world.cli(&["changes", "s", "--patch"]).stdout);
+    world.sh("git apply ../patch 2>&1");
+    assert_eq!(world.cli_ok(&["changes", "s"]), "No changes.");
+}
+
+fn run_offers_its_changes(world: &World) {
+    let mut terminal = Terminal::start(world, "run -- 'echo 1 >asked'");
+    terminal.reply("discard them: ", "d");
+    terminal.reply("discard them: ", "y");
+    assert_mentions!(terminal.finish(), "added    asked", "+1", "fumehood undo undo_");
+    world.cli_ok(&["run", "--apply", "--", "touch applied"]);
+    world.cli_ok(&["run", "--discard", "--", "touch discarded"]);
+    assert_eq!((world.sh("ls"), world.cli_json(&["ls"])["snapshots"].to_string()), ("applied\nasked\n".into(), "[]".into()));
+
+    let unattended = world.cli(&["run", "--", "touch kept; exit 3"]);
+    assert_eq!((unattended.status.code(), &unattended.stdout[..]), (Some(3), &b""[..]));
+    let snapshot = world.cli_json(&["ls"])["snapshots"][0]["snapshot_id"].as_str().unwrap().to_owned();
+    assert_mentions!(String::from_utf8_lossy(&unattended.stderr), &snapshot);
+    assert_eq!(world.cli_ok(&["changes", &snapshot, "--list"]), "added    kept");
+    assert_eq!(world.cli(&["run", "--apply", "--", "touch Makefile"]).status.code(), Some(125));
+    assert_eq!(world.sh("ls"), "applied\nasked\n");
+}
+
+cases! {
+    changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs,
+    git_takes_the_patch [Git],
+    run_offers_its_changes,
+}
