@@ -16,8 +16,12 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 4] =
-    [("embedded", embedded::measure), ("workspace", workspace::measure), ("network", network::measure), ("docker", docker::measure)];
+const PARTS: [(&str, fn()); 4] = [
+    ("embedded", embedded::measure),
+    ("workspace", workspace::measure),
+    ("network", network::measure),
+    ("docker", docker::measure),
+];
 const WARM_UP: usize = 10;
 /// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
 const SETTLE: Duration = Duration::from_millis(30);

@@ -23,12 +23,17 @@ pub fn measure() {
 fn make_repository(project: &Path, files: usize) {
     for number in 0..files {
         let folder = project.join(format!("a{}/b{}/c{}", number / 4000, number / 400 % 10, number / 20 % 20));
-        let content: String = (0..5 + number * 7919 % 200).map(|line| format!("let value_{line} = compute({number}, {line});\n")).collect();
+        let content: String = (0..5 + number * 7919 % 200)
+            .map(|line| format!("let value_{line} = compute({number}, {line});\n"))
+            .collect();
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join(format!("f{number}.rs")), content).unwrap();
     }
     fs::write(project.join(".gitignore"), "target/\n*.log\n").unwrap();
-    let git = format!("git -C {} -c user.name=b -c user.email=b@example.com -c gc.auto=0 -c maintenance.auto=false", project.display());
+    let git = format!(
+        "git -C {} -c user.name=b -c user.email=b@example.com -c gc.auto=0 -c maintenance.auto=false",
+        project.display()
+    );
     ["init -q", "add -A", "commit -qm one", "gc -q"].iter().for_each(|step| run(&format!("{git} {step}")));
 }
 
@@ -47,7 +52,8 @@ fn creates(project: &Path, files: usize) {
         thread::sleep(Duration::from_millis(files as u64 / 10));
         run("sync");
     };
-    let (mut first, mut later, mut at_once, mut clients) = (Race::default(), Race::default(), Race::default(), Vec::new());
+    let (mut first, mut later, mut at_once, mut clients) =
+        (Race::default(), Race::default(), Race::default(), Vec::new());
     for round in 0..ROUNDS {
         let mut client = client(project);
         client.create_and_exec();
@@ -74,7 +80,10 @@ fn changes_and_execs(project: &Path) {
     thread::sleep(Duration::from_secs(5));
     let mut race = Race::default();
     for round in 0..WARM_UP + 50 {
-        client.call("write_file", json!({"sandbox_id": sandbox, "path": "a0/b0/c0/f1.rs", "content": format!("{round}")}));
+        client.call(
+            "write_file",
+            json!({"sandbox_id": sandbox, "path": "a0/b0/c0/f1.rs", "content": format!("{round}")}),
+        );
         let changes = timed(&mut race.ours, || client.call("changes", json!({"sandbox_id": sandbox})));
         assert_eq!(changes["total_files"], 1);
         timed(&mut race.theirs, || run(&status));

@@ -199,17 +199,20 @@ impl Effect {
             Self::Folder { .. } => vec!["without ignored files and well-known secrets".into()],
             Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
             Self::Mount { reveals, .. } => {
-                let general = "it can change and delete your files directly, and read all that git ignores".into();
+                let general =
+                    "it can change and delete your files directly, and read all that git ignores".into();
                 [vec![general], each("it reveals", reveals)].concat()
             }
             Self::Apply { files, total_files, .. } => {
                 let line = |(file, lines): &(ChangedFile, Vec<String>)| {
-                    let lines: String = lines.iter().map(|line| format!("\n      {}", quoted(line))).collect();
+                    let lines: String =
+                        lines.iter().map(|line| format!("\n      {}", quoted(line))).collect();
                     format!("{} {}{}{lines}", file.status, quoted(&file.path), file.labels())
                 };
                 let rest = total_files.saturating_sub(LISTED.min(files.len()));
                 let flagged = files.iter().skip(LISTED).filter(|(file, _)| !file.flags.is_empty()).count();
-                let rest = (rest > 0).then(|| format!("and {rest} more ({flagged} flagged), which `fumehood changes` shows"));
+                let rest = (rest > 0)
+                    .then(|| format!("and {rest} more ({flagged} flagged), which `fumehood changes` shows"));
                 files.iter().take(LISTED).map(line).chain(rest).collect()
             }
             Self::Call { details, .. } => each("with", details),

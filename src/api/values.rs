@@ -133,10 +133,14 @@ checked_string!(Branch, |text| {
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
             && !(part.contains("..") || part.ends_with('.') || part.ends_with(".lock"))
     };
-    let is_reserved = text.ends_with("HEAD") || ["refs/", "heads/", "tags/", "remotes/"].iter().any(|start| text.starts_with(start));
+    let is_reserved = text.ends_with("HEAD")
+        || ["refs/", "heads/", "tags/", "remotes/"].iter().any(|start| text.starts_with(start));
     match text.len() <= 200 && text.split('/').all(is_part) && !is_reserved {
         true => Ok(text),
-        false => Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, such as agent/fix-login".into()),
+        false => {
+            Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, such as agent/fix-login"
+                .into())
+        }
     }
 });
 

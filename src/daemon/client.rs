@@ -103,7 +103,12 @@ impl Client {
     }
 
     /// Each task says what `T` is.
-    pub async fn work<T: DeserializeOwned>(&self, project: &Project, task: WorkTask, watch: impl FnMut(Progress)) -> Result<T> {
+    pub async fn work<T: DeserializeOwned>(
+        &self,
+        project: &Project,
+        task: WorkTask,
+        watch: impl FnMut(Progress),
+    ) -> Result<T> {
         parse(&self.finish(project, Task::Work(task), watch).await?)
     }
 

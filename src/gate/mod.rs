@@ -151,8 +151,7 @@ impl Gate {
         effects.retain(|effect| {
             let find = |grant| standing.iter().find(|(known, _)| *known == grant).map(|(_, by)| by.clone());
             let by = effect.grants().into_iter().map(find).collect::<Option<Vec<_>>>();
-            by.filter(|by| !by.is_empty()).map(|by| approvals.extend(by))
-                .is_none()
+            by.filter(|by| !by.is_empty()).map(|by| approvals.extend(by)).is_none()
         });
         approvals.dedup();
         if effects.is_empty() {

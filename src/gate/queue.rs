@@ -376,9 +376,9 @@ pub fn unknown(id: &ApprovalId) -> Error {
 fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
     match wanted {
         Some(extent) if approval.choices.contains(&extent) => Ok(extent),
-        Some(Extent::Always) => {
-            Err(Error::denied("this cannot be approved for always, by its nature or under the managed config. Approve it once"))
-        }
+        Some(Extent::Always) => Err(Error::denied(
+            "this cannot be approved for always, by its nature or under the managed config. Approve it once",
+        )),
         _ => Ok(approval.choices[0]),
     }
 }

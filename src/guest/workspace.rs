@@ -109,7 +109,8 @@ impl Workspace<'_> {
     pub async fn fetch(&self, paths: Vec<(ByteBuf, bool)>, tx: &mut Sender) -> Result<Reply, Failure> {
         let (_power, mut batch) = (Power::raise(), Batch::new(tx));
         for (path, is_moved) in paths {
-            let fetched = self.send(&locate(&path), is_moved, &mut batch).await.unwrap_or(Fetched::Unreadable);
+            let fetched =
+                self.send(&locate(&path), is_moved, &mut batch).await.unwrap_or(Fetched::Unreadable);
             batch.push(&Reply::Fetched(fetched)).await?;
         }
         Ok(batch.flush().await.map(|()| Reply::Done)?)
@@ -124,7 +125,10 @@ impl Workspace<'_> {
             let (file, metadata) = files::open(path, File::options().read(true))?;
             let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
             while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
-                batch.push(&Reply::Data(std::mem::take(&mut chunk).into())).await.map_err(io::Error::other)?;
+                batch
+                    .push(&Reply::Data(std::mem::take(&mut chunk).into()))
+                    .await
+                    .map_err(io::Error::other)?;
             }
         }
         Ok(Fetched::Leaf { stamp, is_settled, mode: stat.st_mode & 0o777, target })
@@ -143,7 +147,8 @@ impl Workspace<'_> {
                     draft = Some(written.map_err(|error| Failure::io(WORKDIR, error))?);
                 }
                 Amendment::Put { path, expect, what } => {
-                    let (number, was_put) = (numbers.next(), self.put(&locate(&path), expect, what, draft.take()));
+                    let (number, was_put) =
+                        (numbers.next(), self.put(&locate(&path), expect, what, draft.take()));
                     refused.extend(number.filter(|_| was_put.is_err() && refused.len() < MAX_REFUSED));
                 }
                 Amendment::End => return Ok(Reply::Refused(refused)),

@@ -20,7 +20,12 @@ use crate::sys;
 use crate::wire::{HOSTNAME, SetupError, Step};
 
 /// Returns only if a step fails. `lent` is the shared folder, where the keeper had to open it.
-pub fn become_agent(plan: &Plan, is_root: bool, lent: Option<OwnedFd>, mut keeper: &UnixStream) -> Result<Infallible, SetupError> {
+pub fn become_agent(
+    plan: &Plan,
+    is_root: bool,
+    lent: Option<OwnedFd>,
+    mut keeper: &UnixStream,
+) -> Result<Infallible, SetupError> {
     join_cgroups(plan).step("join the cgroups")?;
     keeper.read_exact(&mut [0]).step("wait for the keeper")?;
     network::open_loopback().step("set up the loopback network")?;

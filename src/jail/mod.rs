@@ -143,7 +143,8 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
     let is_root = rustix::process::geteuid().is_root();
     let lent = plan.shared.as_ref().filter(|_| is_root).map(|shared| shared.lend(plan.host_ids)).transpose();
-    let lent = lent.step("give the sandbox's user the folder, which needs a file system with idmapped mounts")?;
+    let lent =
+        lent.step("give the sandbox's user the folder, which needs a file system with idmapped mounts")?;
 
     let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")?
     else {

@@ -56,7 +56,8 @@ impl Sources {
         let open_overlay = |Overlay { layers, upper, work }: &Overlay| {
             [work, upper].into_iter().chain(layers.iter().rev()).map(File::open).collect::<io::Result<_>>()
         };
-        let shared = plan.shared.as_ref().map(|shared| lent.map_or_else(|| detach(&shared.folder, inert), Ok));
+        let shared =
+            plan.shared.as_ref().map(|shared| lent.map_or_else(|| detach(&shared.folder, inert), Ok));
         Ok(Self {
             shared: shared.transpose()?,
             overlay: plan.overlay.as_ref().map(open_overlay).transpose().step("open the image's layers")?,

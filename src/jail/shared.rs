@@ -50,13 +50,16 @@ impl Shared {
             paths.iter().try_for_each(|path| {
                 let path = std::ffi::OsString::from_vec(path.clone());
                 let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-                match rustix::fs::openat2(&top, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), beneath) {
+                match rustix::fs::openat2(&top, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), beneath)
+                {
                     Err(Errno::NOENT | Errno::LOOP) => Ok(()),
                     place => work(place?),
                 }
             })
         };
-        each(&self.hidden, |place| super::root::hide(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref()))?;
+        each(&self.hidden, |place| {
+            super::root::hide(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref())
+        })?;
         each(&self.sealed, |place| {
             let tree = rustix::mount::open_tree(&place, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
             sys::restrict_mount(tree.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), true)?;

@@ -9,7 +9,8 @@ use serde::Deserialize;
 use super::network::{Scope, Words};
 use super::shell::{self, spaced};
 use crate::api::{
-    self, Apply, EditFile, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result, WriteFile,
+    self, Apply, EditFile, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result,
+    WriteFile,
 };
 
 /// Stands for the proxy where a tool is named.

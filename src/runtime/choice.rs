@@ -92,7 +92,9 @@ impl Runtimes {
     /// The strongest that is ready. If none is, the error is the last one's.
     pub async fn choose(&self, caller: &Caller, wish: Wish, is_host_template: bool) -> Result<Chosen> {
         let mut failure = if wish.mounts {
-            Error::unavailable("`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`")
+            Error::unavailable(
+                "`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`",
+            )
         } else if is_host_template && wish.floor < Isolation::Vm {
             Error::unavailable(format!(
                 "the `host` template is only for the embedded runtime, on Linux, with {} isolation. Use another template, such as `base`",
@@ -166,7 +168,10 @@ mod tests {
             (DockerRunc, SharedKernel, false, true, &[DockerRunc]),
         ];
         for (runtime, floor, is_host_template, is_linux, expected) in cases {
-            assert_eq!(Wish { runtime, floor, mounts: false }.candidates(is_host_template, is_linux), expected);
+            assert_eq!(
+                Wish { runtime, floor, mounts: false }.candidates(is_host_template, is_linux),
+                expected
+            );
         }
     }
 }

@@ -69,7 +69,8 @@ impl Service {
         let slot = self.registry.reserve(&project, name.as_ref())?;
 
         let seating = Seating::prepare(&**runtime, content, tie.as_ref()).await?;
-        let started = runtime.start(&Spec { id: &id, template, limits: *limits, seat: seating.seat() }).await?;
+        let started =
+            runtime.start(&Spec { id: &id, template, limits: *limits, seat: seating.seat() }).await?;
         let guest = Guest::new(started.machine);
         let egress = self
             .egress_for(&Context { asker: asker.clone(), ..context.clone() }, blueprint, &id, phase, &guest)
@@ -85,13 +86,14 @@ impl Service {
             template: template_name.clone(),
             runtime: runtime.name(),
             isolation: started.isolation,
-            workspace: content.origin().or_else(|| Some(tie.as_ref()?.view.source.folder.to_string_lossy().into())),
+            workspace: content
+                .origin()
+                .or_else(|| Some(tie.as_ref()?.view.source.folder.to_string_lossy().into())),
             created_at: timestamp(),
             expires_in_seconds: limits.ttl_seconds.get(),
         };
         let mut warnings = [started.warnings, of_content, of_network].concat();
-        let recorder =
-            is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content)).transpose();
+        let recorder = is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content)).transpose();
         let recorder = recorder.unwrap_or_else(|error| {
             warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
             None
@@ -105,7 +107,9 @@ impl Service {
             image: image.as_ref().map(|image| image.id.clone()),
         });
         let origin = Origin { owner, env, basis: basis.clone(), _image: image };
-        if let Some((Folder { mirror, tree }, audience)) = content.folder().cloned().zip(seating.laid().map(|laid| laid.audience)).filter(|_| tie.is_some()) {
+        if let Some((Folder { mirror, tree }, audience)) =
+            content.folder().cloned().zip(seating.laid().map(|laid| laid.audience)).filter(|_| tie.is_some())
+        {
             tokio::task::spawn_blocking(move || mirror.prepare_spare(&tree, audience));
         }
         let work = tie.map(|tie| Work::new(self, context, tie, seating));
@@ -131,7 +135,10 @@ impl Service {
         content: &Content,
     ) -> Result<Recorder> {
         let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
-        let folder = content.folder().map(|folder| snapshots::record_of(info, None).map(|record| (record, folder.tree.clone()))).transpose()?;
+        let folder = content
+            .folder()
+            .map(|folder| snapshots::record_of(info, None).map(|record| (record, folder.tree.clone())))
+            .transpose()?;
         let beginning = Beginning {
             project: info.project.clone(),
             name: info.name.clone(),

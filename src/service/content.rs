@@ -47,7 +47,9 @@ impl Folder {
         let patterns = builder.build().map_err(Error::invalid)?;
         let part = |is_matched| Self {
             mirror: self.mirror.clone(),
-            tree: self.tree.filter(|path, node| patterns.matched_path_or_any_parents(path, node.folder().is_some()).is_ignore() == is_matched),
+            tree: self.tree.filter(|path, node| {
+                patterns.matched_path_or_any_parents(path, node.folder().is_some()).is_ignore() == is_matched
+            }),
         };
         Ok((part(true), part(false)))
     }

@@ -12,12 +12,13 @@ use super::setup::{self, Stage};
 use super::work::{self, Tie, resolved, secret_files, workspace_at};
 use super::{Context, Service, settings, snapshots};
 use crate::api::{
-    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId, WorkspaceMode,
+    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId,
+    WorkspaceMode,
 };
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};
-use crate::policy::network::Phase;
 use crate::policy::Places;
+use crate::policy::network::Phase;
 use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
 use crate::threads::blocking;
@@ -42,7 +43,8 @@ impl Service {
     ) -> Result<Created> {
         let (id, named) = (SandboxId::random()?, self.look_up(context, &request).await);
         let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
-        let (recipe, snapshot) = named.as_ref().ok().map(|named| (&named.recipe, named.snapshot.as_ref())).unzip();
+        let (recipe, snapshot) =
+            named.as_ref().ok().map(|named| (&named.recipe, named.snapshot.as_ref())).unzip();
         let launch = self.plan_launch(context, request, recipe, snapshot.flatten()).await?;
         // A request for what does not exist comes to the gate too, so that the attempt is on record.
         let named = named.map_err(|cause| self.gate.refuse(context, &launch, cause))?;
@@ -90,10 +92,20 @@ impl Service {
         self.catalogue(context)?.find(context.policy.template.as_deref().unwrap_or(usual))
     }
 
-    pub(super) async fn plan_launch(&self, context: &Context, request: Create, recipe: Option<&Recipe>, snapshot: Option<&SnapshotRecord>) -> Result<Launch> {
+    pub(super) async fn plan_launch(
+        &self,
+        context: &Context,
+        request: Create,
+        recipe: Option<&Recipe>,
+        snapshot: Option<&SnapshotRecord>,
+    ) -> Result<Launch> {
         let mode = request.workspace_mode.unwrap_or_default();
-        if mode != WorkspaceMode::Copy && (request.workspace.is_none() || request.setup.iter().flatten().next().is_some()) {
-            return Err(Error::invalid(format!("the workspace_mode `{mode}` needs `workspace`, and goes with no `setup`")));
+        if mode != WorkspaceMode::Copy
+            && (request.workspace.is_none() || request.setup.iter().flatten().next().is_some())
+        {
+            return Err(Error::invalid(format!(
+                "the workspace_mode `{mode}` needs `workspace`, and goes with no `setup`"
+            )));
         }
         if request.workspace.is_some() && request.from_snapshot.is_some() {
             return Err(Error::invalid(
@@ -109,13 +121,27 @@ impl Service {
         let (policy, places) = (&context.policy, self.places(context));
         // Unapplied work goes back onto its folder, while that is there.
         let kept = snapshot.filter(|record| record.info.kept_until.is_some());
-        let of_kept = kept.and_then(|record| Some(workspace_at(context, record.workspace.as_ref()?, Some(&record.info.project))));
-        let workspace = request.workspace.as_deref().map(|folder| workspace_at(context, folder, None)).or(of_kept.filter(|kept| kept.folder.is_dir()));
+        let of_kept = kept.and_then(|record| {
+            Some(workspace_at(context, record.workspace.as_ref()?, Some(&record.info.project)))
+        });
+        let workspace = request
+            .workspace
+            .as_deref()
+            .map(|folder| workspace_at(context, folder, None))
+            .or(of_kept.filter(|kept| kept.folder.is_dir()));
         let reveals = match workspace.as_ref().filter(|_| mode == WorkspaceMode::Mount) {
             // What policy refuses, the gate does, on record.
             Some(workspace) if policy.check_workspace(workspace, &places).is_ok() => {
                 self.runtimes.choose(context.caller(), wish(context, &request), false).await?;
-                Some(self.view(context, workspace).await?.1.secrets().iter().map(|path| path.to_string_lossy().into()).collect())
+                Some(
+                    self.view(context, workspace)
+                        .await?
+                        .1
+                        .secrets()
+                        .iter()
+                        .map(|path| path.to_string_lossy().into())
+                        .collect(),
+                )
             }
             mounted => mounted.map(|_| Vec::new()),
         };
@@ -154,7 +180,9 @@ impl Service {
         let (blueprint, warning) = self.draw(context, permit, recipe, preferred, deadline).await?;
         let mut warnings = Vec::from_iter(warning.into_iter().chain(settings::distrust_warning(context)));
         let (kept, snapshot) = match snapshot {
-            Some(record) if record.info.kept_until.is_some() => (Some(work::kept_edits(self, &record).await?), None),
+            Some(record) if record.info.kept_until.is_some() => {
+                (Some(work::kept_edits(self, &record).await?), None)
+            }
             whole => (None, whole),
         };
         // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
@@ -166,10 +194,13 @@ impl Service {
             warnings.push("the user's `setup` was not run: it runs only on a template, or on their default image, and in a copy".into());
         } else if is_due {
             let mut rest = Content::default();
-            if let (Some(Overlay::Folder(folder)), Some(patterns)) = (&mut content.overlay, &context.policy.setup_inputs) {
+            if let (Some(Overlay::Folder(folder)), Some(patterns)) =
+                (&mut content.overlay, &context.policy.setup_inputs)
+            {
                 let (inputs, others) = folder.split(patterns)?;
                 *folder = inputs;
-                (rest.overlay, rest.withheld) = (Some(Overlay::Folder(others)), std::mem::take(&mut content.withheld));
+                (rest.overlay, rest.withheld) =
+                    (Some(Overlay::Folder(others)), std::mem::take(&mut content.withheld));
             }
             let stage = Stage { commands: users_setup.to_vec(), phase: Phase::Setup, env: Env::default() };
             let result = self.set_up(context, &blueprint, stage, content, deadline).await?;
@@ -177,16 +208,29 @@ impl Service {
         }
         if let Some(commands) = request.setup.clone().filter(|commands| !commands.is_empty()) {
             let stage = Stage { commands, phase: Phase::Agent, env: env.clone() };
-            content = Content::snapshot(self.set_up(context, &blueprint, stage, content, deadline).await?, disk_mb)?;
+            content = Content::snapshot(
+                self.set_up(context, &blueprint, stage, content, deadline).await?,
+                disk_mb,
+            )?;
         }
 
         let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
         let (name, patience) = (request.name.clone(), Patience::Usual);
-        let own = Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded: is_copy, tie };
+        let own =
+            Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded: is_copy, tie };
         let (sandbox, created) = self.boot(context, &blueprint, own, &content).await?;
         if let Some(edits) = kept {
-            warnings.extend(sandbox.work.is_none().then(|| "its folder is gone, so /workspace has only the files that were changed".into()));
-            warnings.extend(work::restore(&sandbox, edits).await.inspect_err(|_| sandbox.end("its files could not be restored"))?);
+            warnings.extend(
+                sandbox
+                    .work
+                    .is_none()
+                    .then(|| "its folder is gone, so /workspace has only the files that were changed".into()),
+            );
+            warnings.extend(
+                work::restore(&sandbox, edits)
+                    .await
+                    .inspect_err(|_| sandbox.end("its files could not be restored"))?,
+            );
         }
         Ok(Created { warnings: [warnings, created.warnings].concat(), ..created })
     }
@@ -199,7 +243,8 @@ impl Service {
         snapshot: Option<SnapshotRecord>,
         warnings: &mut Vec<String>,
     ) -> Result<(Content, Option<Tie>)> {
-        let (mode, disk_mb) = (launch.request.workspace_mode.unwrap_or_default(), launch.limits.disk_mb.get());
+        let (mode, disk_mb) =
+            (launch.request.workspace_mode.unwrap_or_default(), launch.limits.disk_mb.get());
         if let Some(record) = snapshot {
             let tie = self.tie_again(context, &record).await.unwrap_or_else(|error| {
                 warnings.push(format!("its changes cannot be applied: {}", error.message));
@@ -214,15 +259,23 @@ impl Service {
             return Ok((Content::default(), Some(Tie { mode, mirror, base: view.tree().clone(), view })));
         }
         let mirror = self.mirror(context, workspace)?;
-        let (Copy { view, tree, withheld, warnings: about }, mirror) = blocking(move || mirror.copy(disk_mb << 20).map(|copy| (copy, mirror))).await?;
+        let (Copy { view, tree, withheld, warnings: about }, mirror) =
+            blocking(move || mirror.copy(disk_mb << 20).map(|copy| (copy, mirror))).await?;
         warnings.extend(about);
         let overlay = Some(Overlay::Folder(Folder { mirror: mirror.clone(), tree }));
-        Ok((Content { snapshot: None, overlay, withheld }, Some(Tie { mode, mirror, base: view.tree().clone(), view })))
+        Ok((
+            Content { snapshot: None, overlay, withheld },
+            Some(Tie { mode, mirror, base: view.tree().clone(), view }),
+        ))
     }
 
     /// An approval to copy a folder outside the roots ended with its sandbox.
     async fn tie_again(&self, context: &Context, record: &SnapshotRecord) -> Result<Option<Tie>> {
-        let Some((base, folder)) = self.base_of(&record.info.snapshot_id).await?.zip(record.workspace.as_ref()) else { return Ok(None) };
+        let Some((base, folder)) =
+            self.base_of(&record.info.snapshot_id).await?.zip(record.workspace.as_ref())
+        else {
+            return Ok(None);
+        };
         let workspace = workspace_at(context, folder, Some(&record.info.project));
         if context.policy.check_workspace(&workspace, &self.places(context))?.is_some() {
             return Err(Error::denied(format!("{folder} is outside the project and workspace.roots")));
@@ -272,7 +325,11 @@ fn basis_on<'a>(template: &str, snapshot: Option<&'a SnapshotRecord>) -> Option<
 /// A caller that leaves the choice open gets the user's.
 pub(super) fn wish(context: &Context, request: &Create) -> Wish {
     let named = request.runtime.filter(|&runtime| runtime != RuntimeChoice::Auto);
-    Wish { runtime: named.unwrap_or(context.policy.runtime), floor: context.policy.floor, mounts: request.workspace_mode == Some(WorkspaceMode::Mount) }
+    Wish {
+        runtime: named.unwrap_or(context.policy.runtime),
+        floor: context.policy.floor,
+        mounts: request.workspace_mode == Some(WorkspaceMode::Mount),
+    }
 }
 
 fn host_view(context: &Context, places: &Places) -> Result<host::View> {

@@ -14,14 +14,25 @@ const NAMED: usize = 10;
 
 pub async fn edit((sandbox, permit): (Lease, Permit<EditFile>)) -> Result<FileEdited> {
     let (request, _writing) = (permit.into_inner(), sandbox.writing.lock().await);
-    let too_large = || Error::limit(format!("{} is, or would be, over {} MiB. Edit it with exec", request.path, api::MAX_CONTENT >> 20));
-    let content = match files::fetch(&sandbox, &request.path, Range::Bytes { skip: 0 }, api::MAX_CONTENT as u64).await? {
-        files::Read::Folder { .. } => return Err(Error::invalid(format!("{} is a folder. Name a file", request.path))),
-        files::Read::File { more: true, .. } => return Err(too_large()),
-        files::Read::File { bytes, .. } => bytes,
+    let too_large = || {
+        Error::limit(format!(
+            "{} is, or would be, over {} MiB. Edit it with exec",
+            request.path,
+            api::MAX_CONTENT >> 20
+        ))
     };
+    let content =
+        match files::fetch(&sandbox, &request.path, Range::Bytes { skip: 0 }, api::MAX_CONTENT as u64).await?
+        {
+            files::Read::Folder { .. } => {
+                return Err(Error::invalid(format!("{} is a folder. Name a file", request.path)));
+            }
+            files::Read::File { more: true, .. } => return Err(too_large()),
+            files::Read::File { bytes, .. } => bytes,
+        };
     let (old, new) = with_its_endings(&content, &request.old_text, &request.new_text);
-    let places = places(&content, &old, request.replace_all == Some(true)).map_err(|cause| Error::invalid(format!("{}: {cause}", request.path)))?;
+    let places = places(&content, &old, request.replace_all == Some(true))
+        .map_err(|cause| Error::invalid(format!("{}: {cause}", request.path)))?;
     if content.len() - places.len() * old.len() + places.len() * new.len() > api::MAX_CONTENT {
         return Err(too_large());
     }
@@ -34,9 +45,14 @@ pub async fn edit((sandbox, permit): (Lease, Permit<EditFile>)) -> Result<FileEd
 /// Models write LF. Where the file has CRLF, that is what they mean.
 fn with_its_endings(content: &[u8], old: &str, new: &str) -> (String, String) {
     let crlf = |text: &str| text.replace("\r\n", "\n").replace('\n', "\r\n");
-    let (lines, crlf_lines) = (memchr::memchr_iter(b'\n', content).count(), memmem::find_iter(content, "\r\n").count());
+    let (lines, crlf_lines) =
+        (memchr::memchr_iter(b'\n', content).count(), memmem::find_iter(content, "\r\n").count());
     let is_meant = crlf_lines == lines || memmem::find(content, old.as_bytes()).is_none();
-    if crlf_lines > 0 && is_meant && !old.contains('\r') { (crlf(old), crlf(new)) } else { (old.into(), new.into()) }
+    if crlf_lines > 0 && is_meant && !old.contains('\r') {
+        (crlf(old), crlf(new))
+    } else {
+        (old.into(), new.into())
+    }
 }
 
 fn places(content: &[u8], old: &str, is_all: bool) -> std::result::Result<Vec<usize>, String> {
@@ -44,26 +60,48 @@ fn places(content: &[u8], old: &str, is_all: bool) -> std::result::Result<Vec<us
         return Err("`old_text` is empty. To make a file or add to its end, use write_file".into());
     }
     let places = Vec::from_iter(memmem::find_iter(content, old));
-    let Some(&first) = places.first() else { return Err(format!("`old_text` is not in the file. {}", hint(content, old))) };
+    let Some(&first) = places.first() else {
+        return Err(format!("`old_text` is not in the file. {}", hint(content, old)));
+    };
     // A second match may overlap the first.
     if is_all || memmem::find(&content[first + 1..], old.as_bytes()).is_none() {
         return Ok(places);
     }
     let line = |&place: &usize| (memchr::memchr_iter(b'\n', &content[..place]).count() + 1).to_string();
     let lines = Vec::from_iter(places.iter().take(NAMED).map(line)).join(", ");
-    Err(format!("`old_text` occurs {} times, at lines {lines}. Give more of the text around it, or set replace_all", places.len().max(2)))
+    Err(format!(
+        "`old_text` occurs {} times, at lines {lines}. Give more of the text around it, or set replace_all",
+        places.len().max(2)
+    ))
 }
 
 /// Where it comes closest.
 fn hint(content: &[u8], old: &str) -> String {
-    let (text, squeezed) = (String::from_utf8_lossy(content), |line: &str| line.split_whitespace().collect::<String>());
+    let (text, squeezed) =
+        (String::from_utf8_lossy(content), |line: &str| line.split_whitespace().collect::<String>());
     let (lines, wanted) = (Vec::from_iter(text.lines()), Vec::from_iter(old.trim().lines().take(200)));
-    let (have, want) = (Vec::from_iter(lines.iter().map(|line| squeezed(line))), Vec::from_iter(wanted.iter().map(|line| squeezed(line))));
-    let run = |start: usize| have[start..].iter().zip(&want).take_while(|(have, want)| have.contains(*want) && have.is_empty() == want.is_empty()).count();
+    let (have, want) = (
+        Vec::from_iter(lines.iter().map(|line| squeezed(line))),
+        Vec::from_iter(wanted.iter().map(|line| squeezed(line))),
+    );
+    let run = |start: usize| {
+        have[start..]
+            .iter()
+            .zip(&want)
+            .take_while(|(have, want)| have.contains(*want) && have.is_empty() == want.is_empty())
+            .count()
+    };
     let shown = |number: usize| api::quoted(&api::abridged(lines.get(number).unwrap_or(&""), 300));
     match (0..lines.len()).rev().map(|start| (start, run(start))).max_by_key(|(_, run)| *run) {
-        Some((start, run)) if run > 0 && run == want.len() => format!("It is at line {} with other whitespace: {}. Copy it exactly", start + 1, shown(start)),
-        Some((start, run)) if run > 0 => format!("It begins at line {}, but line {} is {}. Read the file again", start + 1, start + run + 1, shown(start + run)),
+        Some((start, run)) if run > 0 && run == want.len() => {
+            format!("It is at line {} with other whitespace: {}. Copy it exactly", start + 1, shown(start))
+        }
+        Some((start, run)) if run > 0 => format!(
+            "It begins at line {}, but line {} is {}. Read the file again",
+            start + 1,
+            start + run + 1,
+            shown(start + run)
+        ),
         _ => "Read the file again, and copy the text exactly".into(),
     }
 }

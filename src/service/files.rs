@@ -7,7 +7,8 @@ use super::guest::{self, PATIENCE};
 use super::recording::Step;
 use super::sandbox::{Lease, Sandbox};
 use crate::api::{
-    self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, GuestPath, ReadFile, Result, WriteFile,
+    self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, GuestPath, ReadFile, Result,
+    WriteFile,
 };
 use crate::gate::Permit;
 use crate::wire::{self, Range, Reply, Request};
@@ -82,8 +83,12 @@ fn picture_type(start: &[u8]) -> Option<&'static str> {
 
 async fn read_picture(sandbox: &Sandbox, path: &GuestPath, kind: &str) -> Result<FileContent> {
     match fetch(sandbox, path, Range::Bytes { skip: 0 }, MAX_PICTURE).await? {
-        Read::File { bytes, size, more: false } => Ok(FileContent { size, mime_type: Some(kind.into()), ..binary(&bytes, 0, false) }),
-        _ => Err(Error::limit(format!("{path} is a picture of over {MAX_PICTURE} bytes, which models refuse. Make a smaller one with exec"))),
+        Read::File { bytes, size, more: false } => {
+            Ok(FileContent { size, mime_type: Some(kind.into()), ..binary(&bytes, 0, false) })
+        }
+        _ => Err(Error::limit(format!(
+            "{path} is a picture of over {MAX_PICTURE} bytes, which models refuse. Make a smaller one with exec"
+        ))),
     }
 }
 

@@ -170,8 +170,8 @@ impl Service {
         attachment: Attachment,
     ) -> Result<CommandResult> {
         let reference = request.sandbox_id.clone();
-        let work =
-            self.in_workspace(context, &reference, request, |admitted| commands::attach(admitted, attachment));
+        let work = self
+            .in_workspace(context, &reference, request, |admitted| commands::attach(admitted, attachment));
         self.with_questions(context, Some(&reference), work).await
     }
 
@@ -213,7 +213,11 @@ impl Service {
                 if record.basis.is_some() {
                     self.collect(context).await?;
                 }
-                Ok(Destroyed { removed: record.info.snapshot_id.to_string(), snapshot_id: None, notes: Vec::new() })
+                Ok(Destroyed {
+                    removed: record.info.snapshot_id.to_string(),
+                    snapshot_id: None,
+                    notes: Vec::new(),
+                })
             }
             _ => Err(Error::invalid("give exactly one of `sandbox_id` and `snapshot_id`")),
         }

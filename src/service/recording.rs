@@ -17,8 +17,8 @@ use tokio_util::task::TaskTracker;
 use super::processes::millis;
 use super::work::Amended;
 use crate::api::{
-    Allowance, Digest, EditFile, Env, Error, Exec, Limits, Name, ProcessId, Result, RuntimeChoice, SandboxId, Signal,
-    SnapshotId, WriteFile,
+    Allowance, Digest, EditFile, Env, Error, Exec, Limits, Name, ProcessId, Result, RuntimeChoice, SandboxId,
+    Signal, SnapshotId, WriteFile,
 };
 use crate::store::{Basis, Purpose, SnapshotRecord, Store};
 use crate::threads::{blocking, lock};
@@ -109,7 +109,14 @@ pub struct Recordings {
 impl Recordings {
     pub fn open(folder: PathBuf, store: Arc<Store>, chores: TaskTracker) -> io::Result<Arc<Self>> {
         fs::create_dir_all(&folder)?;
-        Ok(Arc::new(Self { folder, store, chores, live: Mutex::default(), unfiled: Mutex::default(), filing: Default::default() }))
+        Ok(Arc::new(Self {
+            folder,
+            store,
+            chores,
+            live: Mutex::default(),
+            unfiled: Mutex::default(),
+            filing: Default::default(),
+        }))
     }
 
     pub fn path(&self, id: &SandboxId) -> PathBuf {
@@ -180,7 +187,9 @@ impl Recordings {
         let unfiled = lock(&self.unfiled).remove(id);
         // A sandbox that has ended with no step needs no beginning.
         let needed = unfiled.filter(|_| self.path(id).exists());
-        needed.map_or(Ok(()), |(record, tree)| self.store.save(Purpose::StartOf(id), &record, |send| tree.send(send)))
+        needed.map_or(Ok(()), |(record, tree)| {
+            self.store.save(Purpose::StartOf(id), &record, |send| tree.send(send))
+        })
     }
 
     fn prune(&self, kept_for: Duration) -> Result<()> {
@@ -247,7 +256,8 @@ impl Recorder {
             let _ = fs::remove_file(recordings.path(id));
         }
         let id = id.clone();
-        recordings.file(move |this| this.file_folder(&id).and(this.prune(Duration::from_secs(days * 24 * 3600))));
+        recordings
+            .file(move |this| this.file_folder(&id).and(this.prune(Duration::from_secs(days * 24 * 3600))));
         (tape.steps > 0).then(|| Digest::from_sha256(tape.hash.clone().finalize().into()))
     }
 }

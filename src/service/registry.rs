@@ -72,7 +72,10 @@ impl Registry {
             let mut ended = lock(&self.ended);
             ended.truncate(REMEMBERED - 1);
             let notes = sandbox.legacy.get().into_iter().flat_map(|(_, notes)| notes);
-            ended.push_front((sandbox.info.clone(), notes.fold(cause, |told, note| format!("{told}; {note}"))));
+            ended.push_front((
+                sandbox.info.clone(),
+                notes.fold(cause, |told, note| format!("{told}; {note}")),
+            ));
         }
         lock(&self.sandboxes).retain(|other| !Arc::ptr_eq(other, &sandbox));
         drop(slot);

@@ -61,7 +61,14 @@ struct Activity {
 }
 
 impl Sandbox {
-    pub fn new(info: SandboxInfo, origin: Origin, limits: Limits, guest: Guest, journal: Journal, work: Option<Work>) -> Self {
+    pub fn new(
+        info: SandboxInfo,
+        origin: Origin,
+        limits: Limits,
+        guest: Guest,
+        journal: Journal,
+        work: Option<Work>,
+    ) -> Self {
         Self {
             info,
             origin,

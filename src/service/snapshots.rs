@@ -56,7 +56,11 @@ pub fn record_with_origin(sandbox: &Sandbox, name: Option<Name>) -> Result<Snaps
 pub fn save_base(store: &Arc<Store>, record: &SnapshotRecord, base: &Tree) -> Result<()> {
     let info = SnapshotInfo { snapshot_id: SnapshotId::random()?, name: None, ..record.info.clone() };
     let base = base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored));
-    store.save(Purpose::BaseOf(&record.info.snapshot_id), &SnapshotRecord { info, ..record.clone() }, |send| base.send(send))
+    store.save(
+        Purpose::BaseOf(&record.info.snapshot_id),
+        &SnapshotRecord { info, ..record.clone() },
+        |send| base.send(send),
+    )
 }
 
 impl Service {
@@ -154,7 +158,8 @@ pub async fn visible(
         (store.clone(), context.confinement().map(|project| project.to_string_lossy().into_owned()));
     blocking(move || {
         let (mut records, now) = (store.snapshots(project.as_deref(), called.as_deref())?, timestamp());
-        let is_over = |record: &mut SnapshotRecord| record.info.kept_until.as_ref().is_some_and(|until| *until < now);
+        let is_over =
+            |record: &mut SnapshotRecord| record.info.kept_until.as_ref().is_some_and(|until| *until < now);
         records.extract_if(.., is_over).try_for_each(|record| store.remove(&record.info.snapshot_id))?;
         Ok(records)
     })

@@ -23,8 +23,12 @@ use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
 use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 4] =
-    [include_str!("format-1.sql"), include_str!("format-2.sql"), include_str!("format-3.sql"), include_str!("format-4.sql")];
+const MIGRATIONS: [&str; 4] = [
+    include_str!("format-1.sql"),
+    include_str!("format-2.sql"),
+    include_str!("format-3.sql"),
+    include_str!("format-4.sql"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -61,7 +61,12 @@ pub enum Fetched {
     /// No file and no link.
     Nothing,
     Unreadable,
-    Leaf { stamp: Stamp, is_settled: bool, mode: u32, target: Option<ByteBuf> },
+    Leaf {
+        stamp: Stamp,
+        is_settled: bool,
+        mode: u32,
+        target: Option<ByteBuf>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,7 +74,11 @@ pub enum Amendment {
     /// The next bytes of the file that the next `Put` writes.
     Data(ByteBuf),
     /// An absolute path is outside the workspace.
-    Put { path: ByteBuf, expect: Expect, what: Put },
+    Put {
+        path: ByteBuf,
+        expect: Expect,
+        what: Put,
+    },
     End,
 }
 
@@ -83,7 +92,9 @@ pub enum Expect {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Put {
-    File { mode: u32 },
+    File {
+        mode: u32,
+    },
     Link(ByteBuf),
     NoLeaf,
     Folder,

@@ -25,7 +25,9 @@ pub enum Blob {
 }
 
 pub fn unstored(error: io::Error) -> Error {
-    Error::unavailable(format!("cannot keep the workspace's files in the state folder: {error}. Check the space there"))
+    Error::unavailable(format!(
+        "cannot keep the workspace's files in the state folder: {error}. Check the space there"
+    ))
 }
 
 impl Blob {
@@ -43,7 +45,9 @@ impl Blob {
     fn part(&self, from: u64, most: usize) -> io::Result<Vec<u8>> {
         let length = usize::try_from(self.size() - from).map_or(most, |rest| rest.min(most));
         match self {
-            Self::Inline(bytes) => Ok(bytes[usize::try_from(from).map_err(io::Error::other)?..][..length].into()),
+            Self::Inline(bytes) => {
+                Ok(bytes[usize::try_from(from).map_err(io::Error::other)?..][..length].into())
+            }
             Self::Stored { file, offset, .. } => {
                 let mut bytes = vec![0; length];
                 file.read_exact_at(&mut bytes, offset + from).map(|()| bytes)
@@ -129,7 +133,8 @@ impl Packer {
         if start.len() < CHUNK || size >= most {
             return self.add(start).map(Ok);
         }
-        let ((file, offset), mut rest, mut chunk) = (self.reserve(start, most)?, rest.take(most - size), vec![0; CHUNK]);
+        let ((file, offset), mut rest, mut chunk) =
+            (self.reserve(start, most)?, rest.take(most - size), vec![0; CHUNK]);
         loop {
             match rest.read(&mut chunk) {
                 Ok(0) => return Ok(Ok(Blob::Stored { file, offset, size })),

@@ -34,7 +34,12 @@ pub struct Branches<'a> {
 
 impl<'a> Branches<'a> {
     pub fn of(view: &'a View) -> Result<Self> {
-        let none = || Error::invalid(format!("{} is in no git repository. Apply without `branch`", view.source.folder.display()));
+        let none = || {
+            Error::invalid(format!(
+                "{} is in no git repository. Apply without `branch`",
+                view.source.folder.display()
+            ))
+        };
         Ok(Self { view, repository: view.repository().ok_or_else(none)? })
     }
 
@@ -42,7 +47,8 @@ impl<'a> Branches<'a> {
         let mut git = self.repository.git(&self.view.source.caller);
         // The daemon's own umask would hide the new objects from the user's other tools.
         let sharing = self.repository.config.get("core.sharedrepository").unwrap_or("0644");
-        git.args(["-c", &format!("core.sharedRepository={sharing}"), "-c", "core.logAllRefUpdates=false"]).args(arguments);
+        git.args(["-c", &format!("core.sharedRepository={sharing}"), "-c", "core.logAllRefUpdates=false"])
+            .args(arguments);
         if let Ok(owner) = self.repository.top.metadata()
             && rustix::process::geteuid().is_root()
         {
@@ -57,23 +63,39 @@ impl<'a> Branches<'a> {
 
     /// The edits are merged onto `HEAD`, so that the user's uncommitted work stays out where it can.
     pub fn draft(&self, name: &Branch, edits: &[Edit]) -> Result<std::result::Result<Draft, Vec<Conflict>>> {
-        let unborn = |_| Error::invalid("the repository has no commit to branch from. Apply without `branch`");
-        let parent = String::from_utf8_lossy(&self.ask(&["rev-parse", "--verify", "HEAD^{commit}"]).map_err(unborn)?).trim().to_owned();
+        let unborn =
+            |_| Error::invalid("the repository has no commit to branch from. Apply without `branch`");
+        let parent =
+            String::from_utf8_lossy(&self.ask(&["rev-parse", "--verify", "HEAD^{commit}"]).map_err(unborn)?)
+                .trim()
+                .to_owned();
         // Under a name that is in use, the user would check it out unawares.
         let known = ["heads", "tags", "remotes", "remotes/*"].map(|kind| format!("refs/{kind}/{name}"));
-        if !self.ask(&[&["for-each-ref", "--ignore-case"], &known.each_ref().map(String::as_str)[..]].concat())?.is_empty() {
-            return Err(Error::conflict(format!("the repository has a branch or tag `{name}`. Choose a new name")));
+        if !self
+            .ask(&[&["for-each-ref", "--ignore-case"], &known.each_ref().map(String::as_str)[..]].concat())?
+            .is_empty()
+        {
+            return Err(Error::conflict(format!(
+                "the repository has a branch or tag `{name}`. Choose a new name"
+            )));
         }
         let listing = self.ask(&["ls-tree", "-r", "-z", "--full-tree", &parent])?;
         let mut files: BTreeMap<_, _> = listing.split(|&byte| byte == 0).filter_map(entry).collect();
         let (mut draft, mut conflicts) = (Draft { parent, edits: Vec::new(), whole: Vec::new() }, Vec::new());
         for Edit { path: inner, old, new } in edits {
             let path = self.view.prefix().join(inner);
-            let committed = files.get(&path).filter(|(mode, _)| *mode != SUBMODULE).map(|(mode, id)| self.leaf(mode, id)).transpose()?;
+            let committed = files
+                .get(&path)
+                .filter(|(mode, _)| *mode != SUBMODULE)
+                .map(|(mode, id)| self.leaf(mode, id))
+                .transpose()?;
             committed.as_ref().inspect(|_| _ = files.remove(&path));
             let is_private = self.view.leaves_out(inner) && committed.is_some();
-            let is_in_submodule = path.ancestors().any(|above| files.get(above).is_some_and(|(mode, _)| *mode == SUBMODULE));
-            let mut conflict = |reason: &str| conflicts.push(Conflict { path: inner.to_string_lossy().into(), reason: reason.into() });
+            let is_in_submodule =
+                path.ancestors().any(|above| files.get(above).is_some_and(|(mode, _)| *mode == SUBMODULE));
+            let mut conflict = |reason: &str| {
+                conflicts.push(Conflict { path: inner.to_string_lossy().into(), reason: reason.into() })
+            };
             match merge(old.as_ref(), committed.as_ref(), new.as_ref())?.filter(|_| !is_private) {
                 _ if is_in_submodule => conflict("it is in a submodule, which a commit here cannot change"),
                 Some(new) => draft.edits.push(Edit { path, old: committed, new }),
@@ -90,13 +112,19 @@ impl<'a> Branches<'a> {
 
     fn leaf(&self, mode: &str, id: &str) -> Result<Leaf> {
         let content = self.ask(&["cat-file", "blob", id])?;
-        Ok(if mode == "120000" { Leaf::link(content) } else { Leaf::file(Blob::of(content), if mode == "100755" { 0o755 } else { 0o644 }) })
+        Ok(if mode == "120000" {
+            Leaf::link(content)
+        } else {
+            Leaf::file(Blob::of(content), if mode == "100755" { 0o755 } else { 0o644 })
+        })
     }
 
     /// Returns the commit's id. `scratch` is a folder for a nameless file.
     pub fn commit(&self, name: &Branch, draft: &Draft, message: &str, scratch: &Path) -> Result<String> {
-        let setting = |key, usual: &str| self.repository.config.get(key).unwrap_or(usual).replace(['<', '>', '\n'], "");
-        let (user, address) = (setting("user.name", "Fumehood"), setting("user.email", "agent@sandbox.invalid"));
+        let setting =
+            |key, usual: &str| self.repository.config.get(key).unwrap_or(usual).replace(['<', '>', '\n'], "");
+        let (user, address) =
+            (setting("user.name", "Fumehood"), setting("user.email", "agent@sandbox.invalid"));
         let (reference, now) = (format!("refs/heads/{name}"), Timestamp::now().seconds);
         let write = || {
             let mut stream = BufWriter::new(tempfile::tempfile_in(scratch)?);
@@ -106,7 +134,13 @@ impl<'a> Branches<'a> {
                 writeln!(stream, "D {}", quote("", path))?;
             }
             for (path, leaf) in draft.edits.iter().filter_map(|edit| Some((&edit.path, edit.new.as_ref()?))) {
-                writeln!(stream, "M {} inline {}\ndata {}", git_mode(leaf), quote("", path), leaf.content.size())?;
+                writeln!(
+                    stream,
+                    "M {} inline {}\ndata {}",
+                    git_mode(leaf),
+                    quote("", path),
+                    leaf.content.size()
+                )?;
                 leaf.content.write_to(&mut stream).and_then(|()| writeln!(stream))?;
             }
             // The reset leaves the ref to `update-ref`, which can insist that it is new.
@@ -115,18 +149,29 @@ impl<'a> Branches<'a> {
             stream.rewind().map(|()| stream)
         };
         let stream = write().map_err(|error: io::Error| super::blob::unstored(error))?;
-        let commit = git::answer(self.git(&["fast-import", "--quiet", "--done"]).stdin(stream)).map_err(Error::unavailable)?;
+        let commit = git::answer(self.git(&["fast-import", "--quiet", "--done"]).stdin(stream))
+            .map_err(Error::unavailable)?;
         let commit = String::from_utf8_lossy(&commit).trim().to_owned();
         self.ask(&["update-ref", &reference, &commit, ""]).map(|_| commit)
     }
 
     /// Only while it is as it was made, and is not checked out.
     pub fn delete(&self, name: &Branch, commit: &str) -> Result<()> {
-        let (reference, worktrees) = (format!("refs/heads/{name}"), self.ask(&["worktree", "list", "--porcelain"])?);
-        if String::from_utf8_lossy(&worktrees).lines().any(|line| line.strip_prefix("branch ") == Some(&reference)) {
-            return Err(Error::conflict(format!("the branch `{name}` is checked out. Switch to another first")));
+        let (reference, worktrees) =
+            (format!("refs/heads/{name}"), self.ask(&["worktree", "list", "--porcelain"])?);
+        if String::from_utf8_lossy(&worktrees)
+            .lines()
+            .any(|line| line.strip_prefix("branch ") == Some(&reference))
+        {
+            return Err(Error::conflict(format!(
+                "the branch `{name}` is checked out. Switch to another first"
+            )));
         }
-        let moved = |_| Error::conflict(format!("the branch `{name}` has moved or gone since. Delete it with git, if you want to"));
+        let moved = |_| {
+            Error::conflict(format!(
+                "the branch `{name}` has moved or gone since. Delete it with git, if you want to"
+            ))
+        };
         self.ask(&["update-ref", "-d", &reference, commit]).map(drop).map_err(moved)
     }
 }
@@ -145,14 +190,17 @@ fn clashes(others: impl Iterator<Item = PathBuf>, edits: &[Edit]) -> Vec<Conflic
     let mut claim = |file: &Path| {
         let parts = Vec::from_iter(file.ancestors().filter(|part| part.parent().is_some()));
         parts.into_iter().rev().find_map(|part| {
-            let (first, is_file) = taken.entry(part.iter().map(folded).collect()).or_insert_with(|| (part.into(), part == file));
+            let (first, is_file) =
+                taken.entry(part.iter().map(folded).collect()).or_insert_with(|| (part.into(), part == file));
             (first != part || *is_file != (part == file)).then(|| first.clone())
         })
     };
-    let (kept, new): (Vec<_>, Vec<_>) = edits.iter().filter(|edit| edit.new.is_some()).partition(|edit| edit.old.is_some());
+    let (kept, new): (Vec<_>, Vec<_>) =
+        edits.iter().filter(|edit| edit.new.is_some()).partition(|edit| edit.old.is_some());
     others.chain(kept.iter().map(|edit| edit.path.clone())).for_each(|path| drop(claim(&path)));
     let conflict = |Edit { path, .. }: &Edit| {
-        let reason = format!("it clashes with {}, which differs only by case or by kind", claim(path)?.display());
+        let reason =
+            format!("it clashes with {}, which differs only by case or by kind", claim(path)?.display());
         Some(Conflict { path: path.to_string_lossy().into(), reason })
     };
     new.into_iter().filter_map(conflict).collect()

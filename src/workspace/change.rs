@@ -26,16 +26,23 @@ pub struct Change {
 impl Change {
     /// Of a sandbox's modes only the executable bit is taken, and for a new file its privacy.
     pub fn all(edits: Vec<Edit>) -> Result<Vec<Self>> {
-        let mut changes = Vec::from_iter(edits.into_iter().map(|Edit { path, old, new }| Self { path, from: None, old, new }));
+        let mut changes = Vec::from_iter(edits.into_iter().map(|Edit { path, old, new }| Self {
+            path,
+            from: None,
+            old,
+            new,
+        }));
         changes.sort_by(|one, other| one.path.cmp(&other.path));
         let renames = renames(&changes)?;
         for &(gone, added) in &renames {
-            (changes[added].from, changes[added].old) = (Some(changes[gone].path.clone()), changes[gone].old.take());
+            (changes[added].from, changes[added].old) =
+                (Some(changes[gone].path.clone()), changes[gone].old.take());
         }
         changes.retain(|change| change.old.is_some() || change.new.is_some());
         for Self { old, new, .. } in &mut changes {
             if let Some(new) = new.as_mut().filter(|new| !new.is_link) {
-                let usual = old.as_ref().filter(|old| !old.is_link).map_or(new.mode & 0o644 | 0o600, |old| old.mode);
+                let usual =
+                    old.as_ref().filter(|old| !old.is_link).map_or(new.mode & 0o644 | 0o600, |old| old.mode);
                 new.mode = with_executable(usual, new.is_executable());
             }
         }
@@ -89,8 +96,18 @@ fn renames(changes: &[Change]) -> Result<Vec<(usize, usize)>> {
     fn alone<'a>(leaf: &'a Option<Leaf>, other: &Option<Leaf>) -> Option<&'a Leaf> {
         leaf.as_ref().filter(|leaf| other.is_none() && !leaf.is_link && leaf.content.size() > 0)
     }
-    let gone = Vec::from_iter(changes.iter().enumerate().filter_map(|(place, change)| Some((place, alone(&change.old, &change.new)?))));
-    let added = Vec::from_iter(changes.iter().enumerate().filter_map(|(place, change)| Some((place, alone(&change.new, &change.old)?))));
+    let gone = Vec::from_iter(
+        changes
+            .iter()
+            .enumerate()
+            .filter_map(|(place, change)| Some((place, alone(&change.old, &change.new)?))),
+    );
+    let added = Vec::from_iter(
+        changes
+            .iter()
+            .enumerate()
+            .filter_map(|(place, change)| Some((place, alone(&change.new, &change.old)?))),
+    );
     if gone.is_empty() || added.is_empty() {
         return Ok(Vec::new());
     }
@@ -104,15 +121,22 @@ fn renames(changes: &[Change]) -> Result<Vec<(usize, usize)>> {
 
     let paired: HashSet<_> = pairs.iter().flat_map(|&(gone, added)| [gone, added]).collect();
     let line_sets = |leaves: &[(usize, &Leaf)]| -> Result<Vec<(usize, HashSet<Vec<u8>>)>> {
-        let rest = leaves.iter().filter(|(place, leaf)| !paired.contains(place) && leaf.content.size() <= MAX_COMPARED_SIZE);
-        let set = |leaf: &Leaf| Ok(lines(&leaf.content.text()?.unwrap_or_default()).into_iter().map(Vec::from).collect());
+        let rest = leaves
+            .iter()
+            .filter(|(place, leaf)| !paired.contains(place) && leaf.content.size() <= MAX_COMPARED_SIZE);
+        let set = |leaf: &Leaf| -> Result<_> {
+            Ok(lines(&leaf.content.text()?.unwrap_or_default()).into_iter().map(Vec::from).collect())
+        };
         rest.take(MAX_COMPARED).map(|(place, leaf)| Ok((*place, set(leaf)?))).collect()
     };
     let mut gone = line_sets(&gone)?;
     for (place, new) in line_sets(&added)? {
-        let likeness = |old: &HashSet<_>| 100 * old.intersection(&new).count() / old.len().max(new.len()).max(1);
+        let likeness =
+            |old: &HashSet<_>| 100 * old.intersection(&new).count() / old.len().max(new.len()).max(1);
         let best = gone.iter().enumerate().map(|(index, (_, old))| (likeness(old), index)).max();
-        pairs.extend(best.filter(|(percent, _)| *percent >= 50).map(|(_, index)| (gone.remove(index).0, place)));
+        pairs.extend(
+            best.filter(|(percent, _)| *percent >= 50).map(|(_, index)| (gone.remove(index).0, place)),
+        );
     }
     Ok(pairs)
 }

@@ -31,9 +31,11 @@ impl<'a> Differ<'a> {
     pub fn of(&self, change: &Change) -> Result<String> {
         let Change { path, from, old, new } = change;
         if old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| old.is_link != new.is_link) {
-            return Ok(self.of(&Change { new: None, ..change.clone() })? + &self.of(&Change { old: None, ..change.clone() })?);
+            return Ok(self.of(&Change { new: None, ..change.clone() })?
+                + &self.of(&Change { old: None, ..change.clone() })?);
         }
-        let [before, after] = [from.as_ref().unwrap_or(path), path].map(|path| self.patch_at.unwrap_or("".as_ref()).join(path));
+        let [before, after] =
+            [from.as_ref().unwrap_or(path), path].map(|path| self.patch_at.unwrap_or("".as_ref()).join(path));
         let mut text = format!("diff --git {} {}\n", quote("a/", &before), quote("b/", &after));
         let _ = match (old.as_ref().map(git_mode), new.as_ref().map(git_mode)) {
             (None, Some(mode)) => writeln!(text, "new file mode {mode}"),
@@ -48,7 +50,8 @@ impl<'a> Differ<'a> {
             return Ok(text);
         }
 
-        let name = |leaf: &Option<Leaf>, side, path| leaf.as_ref().map_or("/dev/null".into(), |_| quote(side, path));
+        let name =
+            |leaf: &Option<Leaf>, side, path| leaf.as_ref().map_or("/dev/null".into(), |_| quote(side, path));
         let (before, after) = (name(old, "a/", &before), name(new, "b/", &after));
         let content = |leaf: &Option<Leaf>| -> Result<_> {
             let text = leaf.as_ref().map_or(Ok(Some(Vec::new())), |leaf| leaf.content.text())?;
@@ -58,9 +61,22 @@ impl<'a> Differ<'a> {
         let end = |name: &str| if name.contains(' ') { "\t" } else { "" };
         let _ = match content(old)?.zip(content(new)?) {
             Some((old, new)) if old == new => Ok(()),
-            Some((old, new)) => write!(text, "--- {before}{}\n+++ {after}{}\n{}", end(&before), end(&after), self.hunks(&old, &new)),
+            Some((old, new)) => write!(
+                text,
+                "--- {before}{}\n+++ {after}{}\n{}",
+                end(&before),
+                end(&after),
+                self.hunks(&old, &new)
+            ),
             None if self.patch_at.is_none() => writeln!(text, "Binary files {before} and {after} differ"),
-            None => write!(text, "index {}..{}\nGIT binary patch\n{}{}", object_id(old)?, object_id(new)?, literal(new)?, literal(old)?),
+            None => write!(
+                text,
+                "index {}..{}\nGIT binary patch\n{}{}",
+                object_id(old)?,
+                object_id(new)?,
+                literal(new)?,
+                literal(old)?
+            ),
         };
         Ok(text)
     }
@@ -82,7 +98,8 @@ impl<'a> Differ<'a> {
         }
         let changed = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].0 != ' '));
         for group in changed.chunk_by(|one, next| next - one <= 2 * CONTEXT + 1) {
-            let shown = &rows[group[0].saturating_sub(CONTEXT)..rows.len().min(group[group.len() - 1] + CONTEXT + 1)];
+            let shown =
+                &rows[group[0].saturating_sub(CONTEXT)..rows.len().min(group[group.len() - 1] + CONTEXT + 1)];
             let range = |start: usize, other| match shown.iter().filter(|row| row.0 != other).count() {
                 0 => format!("{start},0"),
                 1 => format!("{}", start + 1),
@@ -127,15 +144,19 @@ fn object_id(leaf: &Option<Leaf>) -> Result<String> {
 
 /// Deflated, and in base 85. A letter gives the length of each line.
 fn literal(leaf: &Option<Leaf>) -> Result<String> {
-    const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+    const DIGITS: &[u8; 85] =
+        b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
     let mut deflated = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
     leaf.iter().try_for_each(|leaf| leaf.content.write_to(&mut deflated)).map_err(unstored)?;
     let mut text = format!("literal {}\n", leaf.as_ref().map_or(0, |leaf| leaf.content.size()));
     for line in deflated.finish().map_err(unstored)?.chunks(52) {
         text.push(DIGITS[9 + line.len()].into());
         for group in line.chunks(4) {
-            let number = u32::from_be_bytes(std::array::from_fn(|index| group.get(index).copied().unwrap_or(0)));
-            text.extend((0..5).rev().map(|place| char::from(DIGITS[(number / 85u32.pow(place) % 85) as usize])));
+            let number =
+                u32::from_be_bytes(std::array::from_fn(|index| group.get(index).copied().unwrap_or(0)));
+            text.extend(
+                (0..5).rev().map(|place| char::from(DIGITS[(number / 85u32.pow(place) % 85) as usize])),
+            );
         }
         text.push('\n');
     }

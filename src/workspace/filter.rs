@@ -115,7 +115,8 @@ pub struct Start {
 
 impl Start {
     pub fn is_current(&self) -> bool {
-        self.witnesses.iter().all(Witness::holds) && self.scope.repository.iter().all(|outer| outer.is_current())
+        self.witnesses.iter().all(Witness::holds)
+            && self.scope.repository.iter().all(|outer| outer.is_current())
     }
 
     pub fn of(source: &Source, filter: &UserFilter) -> Result<Self> {

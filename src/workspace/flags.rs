@@ -49,21 +49,28 @@ const DEPENDENCIES: &[&str] = &[
     "{*requirements,constraints}*.{txt,in}", "pylock*.toml", "environment.y*ml", "gemfile", "pom.xml", "*.gradle{,.kts}", "libs.versions.toml",
     "package.resolved", "pubspec.yaml", "vcpkg.json", "conanfile.*", "packages.config", ".gitmodules",
 ];
-const LICENSES: &[&str] = &["{licen[cs]e,copying,unlicense}{,-*,.md,.txt,.rst,.lesser}", "{notice,copyright,patents}{,.md,.txt}"];
+const LICENSES: &[&str] =
+    &["{licen[cs]e,copying,unlicense}{,-*,.md,.txt,.rst,.lesser}", "{notice,copyright,patents}{,.md,.txt}"];
 
 /// Of each flagged file, in a request for approval.
 const SHOWN_LINES: usize = 8;
 const SHOWN_LINE: usize = 240;
 
 fn set(patterns: &[&str]) -> GlobSet {
-    let globs = patterns.iter().map(|pattern| globset::GlobBuilder::new(pattern).empty_alternates(true).build());
-    globs.collect::<std::result::Result<Vec<Glob>, _>>().and_then(GlobSet::new).expect("the built-in patterns are valid")
+    let globs =
+        patterns.iter().map(|pattern| globset::GlobBuilder::new(pattern).empty_alternates(true).build());
+    globs
+        .collect::<std::result::Result<Vec<Glob>, _>>()
+        .and_then(GlobSet::new)
+        .expect("the built-in patterns are valid")
 }
 
 fn has_running_name(path: &Path) -> bool {
     static NAMES: LazyLock<GlobSet> = LazyLock::new(|| set(RUNS_ON_HOST));
     // A folder called `head`, `configure` or `makefile` is just a folder.
-    let is_telling = |name: &String| name.contains('.') || ["node_modules", "site-packages", "buildsrc"].contains(&name.as_str());
+    let is_telling = |name: &String| {
+        name.contains('.') || ["node_modules", "site-packages", "buildsrc"].contains(&name.as_str())
+    };
     let mut names = path.iter().rev().map(folded);
     names.next().into_iter().chain(names.filter(is_telling)).any(|name| NAMES.is_match(name))
 }
@@ -86,28 +93,41 @@ impl<'a> Inspector<'a> {
     pub fn new(view: &'a View) -> Self {
         let folder = &view.source.folder;
         let repositories = view.repositories().into_iter().map(|(_, inner)| inner).chain(view.repository());
-        let mut targets = Vec::from_iter(repositories.flat_map(|repository| repository.hooks(&view.source.caller)));
+        let mut targets =
+            Vec::from_iter(repositories.flat_map(|repository| repository.hooks(&view.source.caller)));
         view.tree().walk(&mut |path, node| {
             if node.leaf().is_some_and(|leaf| leaf.is_link) && has_running_name(path) {
                 targets.extend(folder.join(path).canonicalize());
             }
             true
         });
-        Self { view, aliases: targets.iter().filter_map(|target| Some(target.strip_prefix(folder).ok()?.into())).collect() }
+        Self {
+            view,
+            aliases: targets
+                .iter()
+                .filter_map(|target| Some(target.strip_prefix(folder).ok()?.into()))
+                .collect(),
+        }
     }
 
     fn runs_on_host(&self, path: &Path) -> bool {
         // The workspace may itself be a folder such as `.github`.
-        has_running_name(&self.view.prefix().join(path)) || self.aliases.iter().any(|alias| path.starts_with(alias))
+        has_running_name(&self.view.prefix().join(path))
+            || self.aliases.iter().any(|alias| path.starts_with(alias))
     }
 
     /// What a sandbox that has the folder itself must not write. A folder stands for all that it holds.
     pub fn guarded(&self) -> BTreeSet<PathBuf> {
-        let mut paths = BTreeSet::from_iter(self.view.left_out(|_| true).into_iter().filter(|path| self.runs_on_host(path)));
+        let mut paths = BTreeSet::from_iter(
+            self.view.left_out(|_| true).into_iter().filter(|path| self.runs_on_host(path)),
+        );
         self.view.tree().walk(&mut |path, node| {
             let is_guarded = match node {
                 Node::Folder(_) => self.runs_on_host(&path.join("any")),
-                Node::Leaf(_) => self.runs_on_host(path) || manifests::is_manifest(&folded(path.file_name().unwrap_or_default())),
+                Node::Leaf(_) => {
+                    self.runs_on_host(path)
+                        || manifests::is_manifest(&folded(path.file_name().unwrap_or_default()))
+                }
             };
             paths.extend(is_guarded.then(|| path.into()));
             !is_guarded
@@ -132,29 +152,56 @@ impl<'a> Inspector<'a> {
             shown.extend(found.into_iter().map(|(_, line)| line));
         }
         let is_text = !new.contains(&0);
-        let hiding = Vec::from_iter(added.iter().copied().filter(|line| is_text && has_invisible(line, new.starts_with(line))));
+        let hiding = Vec::from_iter(
+            added.iter().copied().filter(|line| is_text && has_invisible(line, new.starts_with(line))),
+        );
         let is_spdx = |line: &&[u8]| memchr::memmem::find(line, b"SPDX-License-Identifier").is_some();
-        let is_key = |line: &&[u8]| line.trim_ascii().starts_with(b"-----BEGIN ") && memchr::memmem::find(line, b"PRIVATE KEY").is_some();
+        let is_key = |line: &&[u8]| {
+            line.trim_ascii().starts_with(b"-----BEGIN ")
+                && memchr::memmem::find(line, b"PRIVATE KEY").is_some()
+        };
         let is_link = change.new.as_ref().is_some_and(|leaf| leaf.is_link);
         let findings = [
             (Flag::InvisibleUnicode, !hiding.is_empty()),
             (Flag::License, change.new.is_some() && removed.iter().any(is_spdx)),
-            (Flag::Secret, added.iter().any(|line| has_token(line) || is_key(line)) || secrets::has_secret_content(name(&change.path).as_ref(), &new)),
-            (Flag::Unignores, change.paths().any(|path| name(path) == ".gitignore") && (change.from.is_some() || is_link || unignores(&old, &new))),
+            (
+                Flag::Secret,
+                added.iter().any(|line| has_token(line) || is_key(line))
+                    || secrets::has_secret_content(name(&change.path).as_ref(), &new),
+            ),
+            (
+                Flag::Unignores,
+                change.paths().any(|path| name(path) == ".gitignore")
+                    && (change.from.is_some() || is_link || unignores(&old, &new)),
+            ),
         ];
         flags.extend(findings.into_iter().filter_map(|(flag, holds)| holds.then_some(flag)));
 
-        let signed = |sign, lines: &[&[u8]]| Vec::from_iter(lines.iter().take(SHOWN_LINES + 1).map(|line| format!("{sign}{}", String::from_utf8_lossy(line.trim_ascii_end()))));
+        let signed = |sign, lines: &[&[u8]]| {
+            Vec::from_iter(
+                lines
+                    .iter()
+                    .take(SHOWN_LINES + 1)
+                    .map(|line| format!("{sign}{}", String::from_utf8_lossy(line.trim_ascii_end()))),
+            )
+        };
         if shown.is_empty() && is_text {
-            shown = [signed('+', if hiding.is_empty() { &added } else { &hiding }), signed('-', &removed)].concat();
+            shown = [signed('+', if hiding.is_empty() { &added } else { &hiding }), signed('-', &removed)]
+                .concat();
         }
         if shown.len() > SHOWN_LINES {
             shown.splice(SHOWN_LINES.., ["and more, which `fumehood changes` shows".into()]);
         }
         let is_shown = !flags.is_empty() && !flags.contains(&Flag::Secret);
-        let lines = shown.iter().filter(|_| is_shown).map(|line| api::abridged(line, SHOWN_LINE).into()).collect();
+        let lines =
+            shown.iter().filter(|_| is_shown).map(|line| api::abridged(line, SHOWN_LINE).into()).collect();
         let text = |path: &PathBuf| path.to_string_lossy().into_owned();
-        let file = ChangedFile { path: text(&change.path), status: change.status(), from: change.from.as_ref().map(text), flags: flags.into_iter().collect() };
+        let file = ChangedFile {
+            path: text(&change.path),
+            status: change.status(),
+            from: change.from.as_ref().map(text),
+            flags: flags.into_iter().collect(),
+        };
         Ok(Reviewed { change, file, lines })
     }
 
@@ -163,21 +210,36 @@ impl<'a> Inspector<'a> {
         static NAMED: LazyLock<[GlobSet; 2]> = LazyLock::new(|| [DEPENDENCIES, LICENSES].map(set));
         let (Change { path, from, old, new }, source) = (change, &self.view.source);
         let any = |holds: &dyn Fn(&Path) -> bool| change.paths().any(|path| holds(path));
-        let is_named = |names: &GlobSet| any(&|path| names.is_match(folded(path.file_name().unwrap_or_default())));
+        let is_named =
+            |names: &GlobSet| any(&|path| names.is_match(folded(path.file_name().unwrap_or_default())));
         let is_own = |path: &Path| {
             let fold = |path: &Path| PathBuf::from_iter(path.iter().map(folded));
-            path.iter().any(land::is_staging) || source.own_paths.iter().any(|own| own.starts_with(&source.folder) && fold(&source.folder.join(path)).starts_with(fold(own)))
+            path.iter().any(land::is_staging)
+                || source.own_paths.iter().any(|own| {
+                    own.starts_with(&source.folder) && fold(&source.folder.join(path)).starts_with(fold(own))
+                })
         };
         let link = new.as_ref().filter(|leaf| leaf.is_link).map(Leaf::target).transpose()?;
         let is_new = old.is_none() || from.is_some();
         let is_executable = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::is_executable);
         let is_odd = |name: &str| has_invisible(name.as_bytes(), false) || name.contains(char::is_control);
         let findings = [
-            (Flag::Refused, any(&names::reaches_git) || any(&is_own) || link.as_ref().is_some_and(|target| names::destination(path, target).is_none())),
+            (
+                Flag::Refused,
+                any(&names::reaches_git)
+                    || any(&is_own)
+                    || link.as_ref().is_some_and(|target| names::destination(path, target).is_none()),
+            ),
             (Flag::RunsOnHost, any(&|path| self.runs_on_host(path))),
             (Flag::Executable, is_executable(new) && (is_new || !is_executable(old))),
             (Flag::Symlink, link.is_some()),
-            (Flag::Secret, any(&|path| secrets::has_secret_name(path, false) || path.ancestors().any(|above| secrets::has_secret_name(above, true)))),
+            (
+                Flag::Secret,
+                any(&|path| {
+                    secrets::has_secret_name(path, false)
+                        || path.ancestors().any(|above| secrets::has_secret_name(above, true))
+                }),
+            ),
             (Flag::Dependencies, is_named(&NAMED[0])),
             (Flag::License, is_named(&NAMED[1])),
             (Flag::InvisibleUnicode, is_new && path.to_str().is_none_or(is_odd)),
@@ -192,7 +254,9 @@ fn unignores(old: &[u8], new: &[u8]) -> bool {
     let (old, text) = (String::from_utf8_lossy(old), String::from_utf8_lossy(new));
     let mut rest = old.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).peekable();
     let mut added = text.lines().filter(|line| rest.next_if_eq(line).is_none());
-    added.any(|line| line.trim_start_matches('\u{feff}').starts_with('!')) || rest.next().is_some() || new.len() > crate::wire::CHUNK
+    added.any(|line| line.trim_start_matches('\u{feff}').starts_with('!'))
+        || rest.next().is_some()
+        || new.len() > crate::wire::CHUNK
 }
 
 fn missing_from<'a>(known: &[&[u8]], lines: &[&'a [u8]]) -> Vec<&'a [u8]> {
@@ -207,8 +271,12 @@ fn has_invisible(line: &[u8], is_first: bool) -> bool {
     let is_hidden = |(before, character): (char, char)| match character {
         '\u{200c}' | '\u{200d}' => before.is_ascii() || matches!(before, '\u{200c}' | '\u{200d}'),
         '\u{fe0e}' | '\u{fe0f}' => before.is_ascii_alphabetic() || matches!(before, '\u{fe00}'..='\u{fe0f}'),
-        '\u{1b}' | '\u{8}' | '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}' | '\u{3164}' | '\u{feff}' | '\u{ffa0}' => true,
-        '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{fe00}'..='\u{fe0d}' => true,
+        '\u{1b}' | '\u{8}' | '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}'
+        | '\u{3164}' | '\u{feff}' | '\u{ffa0}' => true,
+        '\u{200b}'..='\u{200f}'
+        | '\u{2028}'..='\u{202e}'
+        | '\u{2060}'..='\u{206f}'
+        | '\u{fe00}'..='\u{fe0d}' => true,
         _ => ('\u{e0000}'..='\u{e0fff}').contains(&character),
     };
     [' '].into_iter().chain(text.chars()).zip(text.chars()).any(is_hidden)
@@ -222,17 +290,34 @@ mod tests {
 
     #[test]
     fn ordinary_source_is_not_flagged() {
-        for path in ["src/main.rs", "README.md", "src/hooks/useThing.ts", "head/a.c", "docs/configure/x.md", "app/config.js", "tests/test_x.py"] {
+        for path in [
+            "src/main.rs",
+            "README.md",
+            "src/hooks/useThing.ts",
+            "head/a.c",
+            "docs/configure/x.md",
+            "app/config.js",
+            "tests/test_x.py",
+        ] {
             assert!(!has_running_name(path.as_ref()), "{path}");
         }
-        for line in ["\u{feff}plain", "👨\u{200d}👩 ❤\u{fe0f} 1\u{fe0f}\u{20e3}", "می\u{200c}روم"] {
+        for line in ["\u{feff}plain", "👨\u{200d}👩 ❤\u{fe0f} 1\u{fe0f}\u{20e3}", "می\u{200c}روم"]
+        {
             assert!(!has_invisible(line.as_bytes(), true), "{line}");
         }
     }
 
     #[test]
     fn hidden_text_is_seen() {
-        for line in ["a\u{202e}b", "a\u{200b}", "a\u{200d}b", "x\u{e0041}", "a\u{feff}", "\u{3164}", "❤\u{fe0f}\u{fe0f}"] {
+        for line in [
+            "a\u{202e}b",
+            "a\u{200b}",
+            "a\u{200d}b",
+            "x\u{e0041}",
+            "a\u{feff}",
+            "\u{3164}",
+            "❤\u{fe0f}\u{fe0f}",
+        ] {
             assert!(has_invisible(line.as_bytes(), true), "{line:?}");
         }
     }

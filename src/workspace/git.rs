@@ -69,7 +69,12 @@ impl Repository {
         let own = own.ok_or("it does not lead to a git folder")?;
         let shared = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
         let settings = caller.settings_folder().join("git");
-        let watched = [own.join("index"), shared.join("config"), caller.home.join(".gitconfig"), settings.join("config")];
+        let watched = [
+            own.join("index"),
+            shared.join("config"),
+            caller.home.join(".gitconfig"),
+            settings.join("config"),
+        ];
         let mut witnesses = Vec::from(watched.map(Witness::of));
         let git = |arguments: &[&str]| answer(command(&own, top, caller).args(arguments));
         let config = GitConfig::parse(&git(&["config", "--list", "-z"])?);
@@ -94,9 +99,12 @@ impl Repository {
         }
 
         let listed = git(&["ls-files", "-z"])?;
-        let mut tracked = Vec::from_iter(listed.split(|&byte| byte == 0).filter(|file| !file.is_empty()).map(Box::from));
+        let mut tracked =
+            Vec::from_iter(listed.split(|&byte| byte == 0).filter(|file| !file.is_empty()).map(Box::from));
         tracked.sort();
-        let global_ignores = config.get("core.excludesfile").map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
+        let global_ignores = config
+            .get("core.excludesfile")
+            .map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
         let ignore_files = [global_ignores, shared.join("info/exclude")];
         witnesses.extend(ignore_files.iter().map(Witness::of));
         let ignore_files = ignore_files.iter().filter_map(|file| read_small(file).ok()).collect();
@@ -119,8 +127,15 @@ impl Repository {
 
     /// The host paths that it runs as hooks.
     pub fn hooks(&self, caller: &Caller) -> Vec<PathBuf> {
-        let folder = self.config.get("core.hookspath").map_or_else(|| self.shared.join("hooks"), |path| self.top.join(caller.expand(path)));
-        let each = fs::read_dir(&folder).into_iter().flatten().flatten().filter_map(|hook| hook.path().canonicalize().ok());
+        let folder = self
+            .config
+            .get("core.hookspath")
+            .map_or_else(|| self.shared.join("hooks"), |path| self.top.join(caller.expand(path)));
+        let each = fs::read_dir(&folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|hook| hook.path().canonicalize().ok());
         each.chain([folder.canonicalize().unwrap_or_else(|_| folder.components().collect())]).collect()
     }
 
@@ -165,7 +180,8 @@ fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, intake: &Intake) -> 
         let metadata = parent.symlink_metadata(name)?;
         if metadata.is_file() && path != Path::new(ALTERNATES) {
             let file = Opened::new(parent, name)?;
-            let leaf = if is_objects && metadata.len() >= HELD { Ok(Ok(file.hold())) } else { intake.file(file) };
+            let leaf =
+                if is_objects && metadata.len() >= HELD { Ok(Ok(file.hold())) } else { intake.file(file) };
             return leaf.map_or_else(|fatal| Ok(Err(fatal)), |leaf| Ok(Ok(Some(Node::Leaf(leaf?)))));
         } else if !metadata.is_dir() || depth > MAX_DEPTH {
             return Ok(Ok(None));
@@ -178,10 +194,13 @@ fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, intake: &Intake) -> 
         let modified = if Stamp::is_settled(modified) { modified } else { crate::wire::Timestamp::now() };
         let folder = parent.open_dir_nofollow(name)?;
         let nodes = intake::children(&folder)?.into_par_iter().with_min_len(4).filter_map(|(name, _)| {
-            let node = read_part(&folder, &path.join(&name), old.and_then(|old| old.nodes.get(&name)), intake);
+            let node =
+                read_part(&folder, &path.join(&name), old.and_then(|old| old.nodes.get(&name)), intake);
             node.transpose().map(|node| Ok((name, node?)))
         });
-        Ok(nodes.collect::<Result<_>>().map(|nodes| Some(Node::Folder(Tree::new(nodes, metadata.mode(), modified)))))
+        Ok(nodes
+            .collect::<Result<_>>()
+            .map(|nodes| Some(Node::Folder(Tree::new(nodes, metadata.mode(), modified)))))
     };
     match read() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -208,7 +227,8 @@ fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
 
 /// The host's git, with the settings that could make it run something turned off.
 fn command(folder: &Path, top: &Path, caller: &Caller) -> Command {
-    let inherited = ["PATH", "XDG_CONFIG_HOME"].into_iter().filter_map(|name| Some((name, caller.variable(name)?)));
+    let inherited =
+        ["PATH", "XDG_CONFIG_HOME"].into_iter().filter_map(|name| Some((name, caller.variable(name)?)));
     let mut git = Command::new("git");
     git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"])
         .envs(inherited)
@@ -219,7 +239,8 @@ fn command(folder: &Path, top: &Path, caller: &Caller) -> Command {
 }
 
 pub fn answer(git: &mut Command) -> std::result::Result<Vec<u8>, String> {
-    let output = git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))?;
+    let output =
+        git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))?;
     if output.status.success() {
         return Ok(output.stdout);
     }

@@ -9,8 +9,8 @@ use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, Permissions, PermissionsExt};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 
-use super::intake::{self, Opened};
 use super::Leaf;
+use super::intake::{self, Opened};
 
 /// For a path that had its links resolved. If one has since taken a folder's place, it is refused.
 pub fn open(folder: &Path) -> io::Result<Dir> {
@@ -39,7 +39,9 @@ pub fn leaf(folder: &Dir, name: &OsStr) -> io::Result<Leaf> {
 /// The name must be free.
 pub fn write_leaf(folder: &Dir, name: &OsStr, leaf: &Leaf) -> io::Result<Option<cap_std::fs::File>> {
     if leaf.is_link {
-        return Ok(rustix::fs::symlinkat(leaf.target().map_err(io::Error::other)?, folder, name).map(|()| None)?);
+        return Ok(
+            rustix::fs::symlinkat(leaf.target().map_err(io::Error::other)?, folder, name).map(|()| None)?
+        );
     }
     let file = folder.open_with(name, OpenOptions::new().write(true).create_new(true))?;
     leaf.content.write_to(&file)?;
@@ -49,10 +51,13 @@ pub fn write_leaf(folder: &Dir, name: &OsStr, leaf: &Leaf) -> io::Result<Option<
 /// One that is there already stays as it is.
 pub fn make_folder(parent: &Dir, name: &OsStr, mode: u32) -> io::Result<()> {
     match parent.create_dir(name) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return parent.open_dir_nofollow(name).map(drop),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            return parent.open_dir_nofollow(name).map(drop);
+        }
         made => made?,
     }
-    std::fs::File::from(readable(parent.open_dir_nofollow(name)?)?).set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    std::fs::File::from(readable(parent.open_dir_nofollow(name)?)?)
+        .set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
     give_away(parent, name, parent)
 }
 

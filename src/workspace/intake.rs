@@ -28,7 +28,8 @@ pub struct Opened {
 impl Opened {
     /// Follows no link and waits for no pipe, even if the name has just come to mean one.
     pub fn new(folder: &Dir, name: impl AsRef<Path>) -> io::Result<Self> {
-        let file = folder.open_with(name, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;
+        let file = folder
+            .open_with(name, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other("not a regular file"));
@@ -41,8 +42,13 @@ impl Opened {
 
     /// For a file that never changes, which is then not copied.
     pub fn hold(self) -> Leaf {
-        let content = Blob::Stored { file: self.file.into_std().into(), offset: 0, size: self.metadata.len() };
-        Leaf { modified: modified(&self.metadata), stamp: self.stamp, ..Leaf::file(content, self.metadata.mode()) }
+        let content =
+            Blob::Stored { file: self.file.into_std().into(), offset: 0, size: self.metadata.len() };
+        Leaf {
+            modified: modified(&self.metadata),
+            stamp: self.stamp,
+            ..Leaf::file(content, self.metadata.mode())
+        }
     }
 }
 
@@ -69,7 +75,9 @@ pub fn stamp(metadata: &Metadata) -> Option<Stamp> {
 
 /// `old`, if the file has not changed since that was read.
 pub fn unchanged<'a>(folder: &Dir, name: &OsStr, old: Option<&'a Leaf>) -> Option<&'a Leaf> {
-    old.filter(|old| old.stamp.is_some() && folder.symlink_metadata(name).is_ok_and(|found| stamp(&found) == old.stamp))
+    old.filter(|old| {
+        old.stamp.is_some() && folder.symlink_metadata(name).is_ok_and(|found| stamp(&found) == old.stamp)
+    })
 }
 
 pub fn link(folder: &Dir, name: &OsStr) -> io::Result<Leaf> {
@@ -93,7 +101,8 @@ impl Intake {
     pub fn file(&self, Opened { file, metadata, stamp, start }: Opened) -> Result<io::Result<Leaf>> {
         let cost = metadata.len() + ENTRY_COST;
         check_size(self.bytes.fetch_add(cost, Ordering::Relaxed).saturating_add(cost), self.max_bytes)?;
-        let leaf = |content| Leaf { modified: modified(&metadata), stamp, ..Leaf::file(content, metadata.mode()) };
+        let leaf =
+            |content| Leaf { modified: modified(&metadata), stamp, ..Leaf::file(content, metadata.mode()) };
         Ok(self.packer.add_rest(&start, file, metadata.len())?.map(leaf))
     }
 }

@@ -37,7 +37,9 @@ pub struct Laid {
 impl Laid {
     pub fn new(folder: &Path, audience: Audience) -> Result<Self> {
         let owner = match audience {
-            Audience::Owner(user, group) if user != rustix::process::geteuid().as_raw() => Some((user, group)),
+            Audience::Owner(user, group) if user != rustix::process::geteuid().as_raw() => {
+                Some((user, group))
+            }
             _ => None,
         };
         let path = tempfile::tempdir_in(folder).map_err(unstored)?.keep();
@@ -53,7 +55,9 @@ impl Laid {
     }
 
     fn write(&self, Differences { edits, made, gone }: &Differences, tree: &Tree) -> io::Result<()> {
-        let unless = |kind, result: io::Result<()>| result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) });
+        let unless = |kind, result: io::Result<()>| {
+            result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+        };
         for Edit { path, .. } in edits.iter().filter(|edit| edit.new.is_none()) {
             unless(io::ErrorKind::NotFound, fs::remove_file(self.path.join(path)))?;
         }
@@ -66,13 +70,19 @@ impl Laid {
         // The kernel makes one folder's files one at a time, so each thread takes whole folders.
         let folders = Vec::from_iter(edits.chunk_by(|one, next| one.path.parent() == next.path.parent()));
         in_parallel(&folders, edits.len() / SHARE, |edits| {
-            let leaves = Vec::from_iter(edits.iter().filter_map(|edit| edit.path.file_name().zip(edit.new.as_ref())));
+            let leaves =
+                Vec::from_iter(edits.iter().filter_map(|edit| edit.path.file_name().zip(edit.new.as_ref())));
             let parent = edits[0].path.parent().filter(|_| !leaves.is_empty());
             let folder = parent.map(|parent| File::open(self.path.join(parent))).transpose()?;
-            folder.map_or(Ok(()), |folder| leaves.into_iter().try_for_each(|(name, leaf)| self.write_leaf(&folder, name, leaf)))
+            folder.map_or(Ok(()), |folder| {
+                leaves.into_iter().try_for_each(|(name, leaf)| self.write_leaf(&folder, name, leaf))
+            })
         })?;
         in_parallel(made, made.len() / SHARE, |(path, mode)| {
-            let (folder, modified) = (File::open(self.path.join(path))?, tree.get(path).and_then(|node| Some(node.folder()?.modified)));
+            let (folder, modified) = (
+                File::open(self.path.join(path))?,
+                tree.get(path).and_then(|node| Some(node.folder()?.modified)),
+            );
             self.finish(&folder, *mode)?;
             Ok(rustix::fs::futimens(folder, &times(modified.unwrap_or_default()))?)
         })
@@ -86,7 +96,12 @@ impl Laid {
                     let (user, group) = (Some(Uid::from_raw(user)), Some(Gid::from_raw(group)));
                     rustix::fs::chownat(folder, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
                 }
-                return Ok(rustix::fs::utimensat(folder, name, &times(leaf.modified), AtFlags::SYMLINK_NOFOLLOW)?);
+                return Ok(rustix::fs::utimensat(
+                    folder,
+                    name,
+                    &times(leaf.modified),
+                    AtFlags::SYMLINK_NOFOLLOW,
+                )?);
             }
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = File::from(rustix::fs::openat(folder, name, flags, Mode::RUSR)?);
@@ -95,7 +110,9 @@ impl Laid {
             io::Result::Ok(rustix::fs::futimens(file, &times(leaf.modified))?)
         };
         make().or_else(|error| match error.kind() {
-            io::ErrorKind::AlreadyExists => rustix::fs::unlinkat(folder, name, AtFlags::empty()).map_err(Into::into).and_then(|()| make()),
+            io::ErrorKind::AlreadyExists => {
+                rustix::fs::unlinkat(folder, name, AtFlags::empty()).map_err(Into::into).and_then(|()| make())
+            }
             _ => Err(error),
         })
     }
@@ -131,12 +148,20 @@ fn times(Timestamp { seconds, nanos }: Timestamp) -> Timestamps {
 }
 
 /// On threads of its own, so that no scan queues behind a spare.
-fn in_parallel<T: Sync>(items: &[T], helpers: usize, work: impl Fn(&T) -> io::Result<()> + Sync) -> io::Result<()> {
+fn in_parallel<T: Sync>(
+    items: &[T],
+    helpers: usize,
+    work: impl Fn(&T) -> io::Result<()> + Sync,
+) -> io::Result<()> {
     let next = AtomicUsize::new(0);
     let run = || std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed))).try_for_each(&work);
     std::thread::scope(|scope| {
-        let helpers = Vec::from_iter((0..helpers.min(rayon::current_num_threads().min(8) - 1)).map(|_| scope.spawn(run)));
-        let joined = |helper: std::thread::ScopedJoinHandle<'_, _>| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let helpers = Vec::from_iter(
+            (0..helpers.min(rayon::current_num_threads().min(8) - 1)).map(|_| scope.spawn(run)),
+        );
+        let joined = |helper: std::thread::ScopedJoinHandle<'_, _>| {
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
         let own = run();
         helpers.into_iter().map(joined).fold(own, io::Result::and)
     })

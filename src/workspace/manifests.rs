@@ -17,10 +17,31 @@ const HARMLESS: [&str; 24] = [
     "sideeffects", "browserslist", "$schema",
 ];
 /// Parts of a key.
-const DEPENDING: [&str; 10] =
-    ["dependenc", "require", "overrides", "resolutions", "patch", "replace", "source", "packages", "index", "members"];
-const RUNNING: [&str; 11] =
-    ["script", "build", "backend", "proc-macro", "proc_macro", "hook", "task", "plugin", "command", "addopts", "entry-points"];
+const DEPENDING: [&str; 10] = [
+    "dependenc",
+    "require",
+    "overrides",
+    "resolutions",
+    "patch",
+    "replace",
+    "source",
+    "packages",
+    "index",
+    "members",
+];
+const RUNNING: [&str; 11] = [
+    "script",
+    "build",
+    "backend",
+    "proc-macro",
+    "proc_macro",
+    "hook",
+    "task",
+    "plugin",
+    "command",
+    "addopts",
+    "entry-points",
+];
 
 /// `name` is in lower case.
 pub fn is_manifest(name: &str) -> bool {
@@ -44,14 +65,23 @@ pub fn compare(name: &str, old: &[u8], new: &[u8]) -> Vec<(Flag, String)> {
     let (old, Some(new)) = (parse(old).unwrap_or_default(), parse(new)) else {
         return vec![(Flag::RunsOnHost, "it cannot be parsed".into())];
     };
-    let changed = BTreeSet::from_iter(old.keys().chain(new.keys())).into_iter().filter(|key| old.get(*key) != new.get(*key));
-    let line = |key: &Vec<String>| new.get(key).map_or_else(|| format!("removes {}", key.join(".")), |value| format!("{} = {value}", key.join(".")));
+    let changed = BTreeSet::from_iter(old.keys().chain(new.keys()))
+        .into_iter()
+        .filter(|key| old.get(*key) != new.get(*key));
+    let line = |key: &Vec<String>| {
+        new.get(key).map_or_else(
+            || format!("removes {}", key.join(".")),
+            |value| format!("{} = {value}", key.join(".")),
+        )
+    };
     changed.filter_map(|key| Some((flag(key, is_json)?, line(key)))).collect()
 }
 
 fn flatten(key: Vec<String>, value: Value, values: &mut BTreeMap<Vec<String>, Value>) {
     match value {
-        Value::Object(table) => table.into_iter().for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values)),
+        Value::Object(table) => table
+            .into_iter()
+            .for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values)),
         value => drop(values.insert(key, value)),
     }
 }
@@ -66,7 +96,11 @@ fn flag(key: &[String], is_json: bool) -> Option<Flag> {
     };
     let mut names = key.iter().map(|name| name.to_lowercase());
     match is_json {
-        true => names.next().or(Some(String::new())).filter(|top| !HARMLESS.contains(&top.as_str())).map(|top| of_name(&top).unwrap_or(Flag::RunsOnHost)),
+        true => names
+            .next()
+            .or(Some(String::new()))
+            .filter(|top| !HARMLESS.contains(&top.as_str()))
+            .map(|top| of_name(&top).unwrap_or(Flag::RunsOnHost)),
         false => names.find_map(|name| of_name(&name)),
     }
 }

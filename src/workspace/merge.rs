@@ -22,10 +22,19 @@ pub fn compare(old: &[&[u8]], new: &[&[u8]], deadline: Instant) -> Vec<DiffOp> {
 /// What is to be at a path, where `None` is no file. The outer `None` is a conflict.
 ///
 /// If `ours` has the mode that `base` had, that of `theirs` is taken whole.
-pub fn merge(base: Option<&Leaf>, ours: Option<&Leaf>, theirs: Option<&Leaf>) -> Result<Option<Option<Leaf>>> {
-    let files = base.zip(ours).zip(theirs).filter(|((base, ours), theirs)| !(base.is_link || ours.is_link || theirs.is_link));
+pub fn merge(
+    base: Option<&Leaf>,
+    ours: Option<&Leaf>,
+    theirs: Option<&Leaf>,
+) -> Result<Option<Option<Leaf>>> {
+    let files = base
+        .zip(ours)
+        .zip(theirs)
+        .filter(|((base, ours), theirs)| !(base.is_link || ours.is_link || theirs.is_link));
     let Some(((base, ours), theirs)) = files else {
-        let taken = [(ours, theirs, ours), (base, theirs, ours), (base, ours, theirs)].into_iter().find(|(one, other, _)| is_same(*one, *other));
+        let taken = [(ours, theirs, ours), (base, theirs, ours), (base, ours, theirs)]
+            .into_iter()
+            .find(|(one, other, _)| is_same(*one, *other));
         return Ok(taken.map(|(.., taken)| taken.cloned()));
     };
     let mode = match theirs.is_executable() {
@@ -37,7 +46,9 @@ pub fn merge(base: Option<&Leaf>, ours: Option<&Leaf>, theirs: Option<&Leaf>) ->
         Some(theirs.content.clone())
     } else if theirs.content.equals(&base.content) || theirs.content.equals(&ours.content) {
         Some(ours.content.clone())
-    } else if let (Some(base), Some(ours), Some(theirs)) = (base.content.text()?, ours.content.text()?, theirs.content.text()?) {
+    } else if let (Some(base), Some(ours), Some(theirs)) =
+        (base.content.text()?, ours.content.text()?, theirs.content.text()?)
+    {
         merge_text(&base, &ours, &theirs).map(Blob::of)
     } else {
         None
@@ -57,8 +68,11 @@ pub fn with_executable(mode: u32, is_executable: bool) -> u32 {
 /// The ranges of `base` that change, each with what takes its place.
 fn hunks<'a>(base: &[&[u8]], new: &[&'a [u8]]) -> Vec<(Range<usize>, Vec<&'a [u8]>)> {
     let (mut hunks, mut old_end, mut new_end) = (Vec::new(), 0, 0);
-    let kept = compare(base, new, Instant::now() + PATIENCE).into_iter().filter(|op| op.tag() == DiffTag::Equal);
-    let kept = kept.map(|op| (op.old_range(), op.new_range())).chain([(base.len()..base.len(), new.len()..new.len())]);
+    let kept =
+        compare(base, new, Instant::now() + PATIENCE).into_iter().filter(|op| op.tag() == DiffTag::Equal);
+    let kept = kept
+        .map(|op| (op.old_range(), op.new_range()))
+        .chain([(base.len()..base.len(), new.len()..new.len())]);
     for (old, same) in kept {
         if (old_end, new_end) != (old.start, same.start) {
             hunks.push((old_end..old.start, new[new_end..same.start].to_vec()));
@@ -92,10 +106,18 @@ mod tests {
 
     #[test]
     fn edits_that_meet_are_a_conflict() {
-        let merged = |ours: &str, theirs: &str| merge_text(b"a\nb\nc\nd", ours.as_bytes(), theirs.as_bytes()).map(|text| String::from_utf8(text).unwrap());
+        let merged = |ours: &str, theirs: &str| {
+            merge_text(b"a\nb\nc\nd", ours.as_bytes(), theirs.as_bytes())
+                .map(|text| String::from_utf8(text).unwrap())
+        };
         assert_eq!(merged("A\nb\nc\nd", "a\nb\nc\nD\r\n").unwrap(), "A\nb\nc\nD\r\n");
         assert_eq!(merged("A\nb\nc\nd", "A\nb\nc\nD").unwrap(), "A\nb\nc\nD");
-        for (ours, theirs) in [("1\nb\nc\nd", "2\nb\nc\nd"), ("A\nb\nc\nd", "a\nB\nc\nd"), ("a\n1\nb\nc\nd", "a\n2\nb\nc\nd"), ("a\nd", "a\nB\nc\nd")] {
+        for (ours, theirs) in [
+            ("1\nb\nc\nd", "2\nb\nc\nd"),
+            ("A\nb\nc\nd", "a\nB\nc\nd"),
+            ("a\n1\nb\nc\nd", "a\n2\nb\nc\nd"),
+            ("a\nd", "a\nB\nc\nd"),
+        ] {
             assert_eq!(merged(ours, theirs), None, "{ours:?} {theirs:?}");
         }
     }

@@ -45,7 +45,8 @@ impl Mirrors {
     pub fn of(&self, source: Source) -> Arc<Mirror> {
         let mut all = lock(&self.all);
         let known = all.iter().position(|(mirror, _)| mirror.source.is_like(&source));
-        let mirror = known.map_or_else(|| Arc::new(Mirror::new(source, self.shelf.clone())), |known| all.remove(known).0);
+        let mirror = known
+            .map_or_else(|| Arc::new(Mirror::new(source, self.shelf.clone())), |known| all.remove(known).0);
         all.insert(0, (mirror.clone(), Instant::now()));
         mirror
     }
@@ -77,7 +78,9 @@ impl Mirrors {
     /// Whether the next `create` would be much slower without them.
     pub fn are_worth_keeping(&self) -> bool {
         let is_large = |state: &State| state.view.as_ref().is_some_and(|view| view.tree().weight() >= LARGE);
-        let is_kept = |mirror: &Mirror| mirror.state.try_lock().map_or(true, |state| is_large(&state)) && mirror.source.folder.exists();
+        let is_kept = |mirror: &Mirror| {
+            mirror.state.try_lock().map_or(true, |state| is_large(&state)) && mirror.source.folder.exists()
+        };
         lock(&self.all).iter().any(|(mirror, _)| is_kept(mirror))
     }
 }
@@ -102,7 +105,14 @@ struct State {
 impl Mirror {
     fn new(source: Source, shelf: Arc<Shelf>) -> Self {
         let (filter, watcher) = (UserFilter::new(&source), Watcher::new());
-        Self { source: source.into(), shelf, filter, watcher, state: Mutex::default(), spare: Mutex::default() }
+        Self {
+            source: source.into(),
+            shelf,
+            filter,
+            watcher,
+            state: Mutex::default(),
+            spare: Mutex::default(),
+        }
     }
 
     /// The latest view, if it is known at once that the folder has not changed.
@@ -139,14 +149,18 @@ impl Mirror {
     }
 
     fn scan(&self, state: &mut State, is_fresh: bool, max_bytes: u64) -> Result<View> {
-        let (source, _no_apply) = (&self.source, self.shelf.landing.read().unwrap_or_else(PoisonError::into_inner));
+        let (source, _no_apply) =
+            (&self.source, self.shelf.landing.read().unwrap_or_else(PoisonError::into_inner));
         self.watcher.drain(&mut state.stale);
         let known = state.view.as_ref().filter(|_| !is_fresh);
         if let Some(view) = known.filter(|_| !state.stale.reaches("".as_ref())) {
             return Ok(view.clone());
         }
-        let start = known.map_or_else(|| Start::of(source, &self.filter).map(Arc::new), |view| Ok(view.start.clone()))?;
-        let unreadable = |cause: &dyn std::fmt::Display| Error::denied(format!("cannot read {}: {cause}. Check its permissions", source.folder.display()));
+        let start = known
+            .map_or_else(|| Start::of(source, &self.filter).map(Arc::new), |view| Ok(view.start.clone()))?;
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            Error::denied(format!("cannot read {}: {cause}. Check its permissions", source.folder.display()))
+        };
         let folder = &super::host::open(&source.folder).map_err(|error| unreadable(&error))?;
         let scan = Scan {
             source,
@@ -157,8 +171,17 @@ impl Mirror {
             opens_repositories: known.is_none(),
         };
         let old = state.view.as_ref().map(|view| &view.top);
-        let top = Place { folder, path: Path::new(""), scope: &start.scope, is_ignored: start.ignored, old, is_forced: known.is_none() };
-        let top = scan.folder(top).map_err(|stop| if let Stop::Fatal(error) = stop { error } else { unreadable(&"it cannot be listed") })?;
+        let top = Place {
+            folder,
+            path: Path::new(""),
+            scope: &start.scope,
+            is_ignored: start.ignored,
+            old,
+            is_forced: known.is_none(),
+        };
+        let top = scan.folder(top).map_err(|stop| {
+            if let Stop::Fatal(error) = stop { error } else { unreadable(&"it cannot be listed") }
+        })?;
         check_size(top.tree.weight(), max_bytes)?;
         state.stale = Stale::default();
         Ok(state.view.insert(View { source: source.clone(), start, top }).clone())
@@ -173,10 +196,13 @@ impl Mirror {
 
     /// Does the slow part of the next [`Self::lay`] now.
     pub fn prepare_spare(&self, tree: &Tree, audience: Audience) {
-        let free = rustix::fs::statvfs(&self.shelf.folder).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        let free = rustix::fs::statvfs(&self.shelf.folder)
+            .map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         let mut spare = lock(&self.spare);
         if spare.is_none() && (LARGE..free / SPARE_SHARE).contains(&tree.weight()) {
-            *spare = Laid::new(&self.shelf.folder, audience).and_then(|mut laid| laid.update(tree).map(|()| laid)).ok();
+            *spare = Laid::new(&self.shelf.folder, audience)
+                .and_then(|mut laid| laid.update(tree).map(|()| laid))
+                .ok();
         }
     }
 }

@@ -10,14 +10,21 @@ const MAX_NAME: usize = 255;
 
 /// One name, that leads nowhere else.
 pub fn is_plain_name(name: &[u8]) -> bool {
-    !matches!(name, b"" | b"." | b"..") && name.len() <= MAX_NAME && !name.iter().any(|byte| matches!(byte, b'/' | 0))
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= MAX_NAME
+        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
 }
 
 /// The same for any two names that macOS or Windows would take for one.
 pub fn folded(name: &OsStr) -> String {
     let is_overlooked = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     let name = name.to_string_lossy();
-    let folded: String = name.nfd().filter(|c| !is_overlooked(c)).flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect();
+    let folded: String = name
+        .nfd()
+        .filter(|c| !is_overlooked(c))
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .collect();
     folded.trim_end_matches(['.', ' ']).into()
 }
 
@@ -53,7 +60,16 @@ mod tests {
 
     #[test]
     fn every_spelling_of_git_is_seen() {
-        for path in [".git", "a/.GIT/hooks", ".git ", ".git.", "GIT~1/x", ".g\u{200c}it", ".git::$INDEX_ALLOCATION", r"a\.git\x"] {
+        for path in [
+            ".git",
+            "a/.GIT/hooks",
+            ".git ",
+            ".git.",
+            "GIT~1/x",
+            ".g\u{200c}it",
+            ".git::$INDEX_ALLOCATION",
+            r"a\.git\x",
+        ] {
             assert!(reaches_git(path.as_ref()), "{path}");
         }
         for path in [".github/x", "a.git", ".gitignore", "git"] {
@@ -63,7 +79,12 @@ mod tests {
 
     #[test]
     fn names_that_a_host_may_confuse_fold_alike() {
-        for (one, other) in [("Makefile", "makefile"), ("caf\u{e9}", "cafe\u{301}"), ("a.", "a"), (".v\u{17f}code", ".vscode")] {
+        for (one, other) in [
+            ("Makefile", "makefile"),
+            ("caf\u{e9}", "cafe\u{301}"),
+            ("a.", "a"),
+            (".v\u{17f}code", ".vscode"),
+        ] {
             assert_eq!(folded(one.as_ref()), folded(other.as_ref()));
         }
     }

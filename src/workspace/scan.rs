@@ -94,12 +94,12 @@ impl Scan<'_> {
         let Place { folder, path, old, .. } = place;
         self.watcher.add(folder, path);
         let (metadata, mut children) = (folder.dir_metadata()?, intake::children(folder)?);
-        let (host, has) = (self.source.folder.join(path), |wanted| children.iter().any(|(name, _)| name == wanted));
+        let (host, has) =
+            (self.source.folder.join(path), |wanted| children.iter().any(|(name, _)| name == wanted));
         let history = match old.map(|old| &old.history) {
             _ if !has(git::FOLDER) => History::Absent,
-            _ if self.opens_repositories => {
-                Repository::open(&host, self.source).map_or_else(History::Unusable, |found| History::Open(found.into()))
-            }
+            _ if self.opens_repositories => Repository::open(&host, self.source)
+                .map_or_else(History::Unusable, |found| History::Open(found.into())),
             None | Some(History::Absent) => History::Unopened,
             Some(known) => known.clone(),
         };
@@ -107,14 +107,20 @@ impl Scan<'_> {
             History::Open(repository) => (Scope::of(repository), false),
             _ => (place.scope.clone(), place.is_ignored),
         };
-        let ignore_file = has(".gitignore").then(|| Some(Opened::new(folder, ".gitignore").ok()?.start)).flatten();
+        let ignore_file =
+            has(".gitignore").then(|| Some(Opened::new(folder, ".gitignore").ok()?.start)).flatten();
         ignore_file.iter().for_each(|content| scope.add_ignore_file(&host, content));
         let identity = (metadata.dev(), metadata.ino());
-        let is_forced = place.is_forced || old.is_none_or(|old| (old.identity, &old.ignore_file) != (identity, &ignore_file));
+        let is_forced = place.is_forced
+            || old.is_none_or(|old| (old.identity, &old.ignore_file) != (identity, &ignore_file));
 
         children.retain(|(name, _)| name != git::FOLDER && !land::is_staging(name));
         let within = Place { scope: &scope, is_ignored, is_forced, ..place };
-        let found: Vec<_> = children.into_par_iter().with_min_len(4).map(|(name, kind)| (self.child(within, &name, kind), name)).collect();
+        let found: Vec<_> = children
+            .into_par_iter()
+            .with_min_len(4)
+            .map(|(name, kind)| (self.child(within, &name, kind), name))
+            .collect();
         let (mut nodes, mut folders, mut left_out) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
         for (found, name) in found {
             match found {
@@ -136,7 +142,8 @@ impl Scan<'_> {
         let (Place { folder, scope, .. }, filter, path) = (place, self.filter, place.path.join(name));
         let (host, is_folder) = (self.source.folder.join(&path), kind.is_dir());
         let old_folder = place.old.and_then(|old| old.folders.get(name));
-        if let Some(old) = old_folder.filter(|_| is_folder && !place.is_forced && !self.stale.reaches(&path)) {
+        if let Some(old) = old_folder.filter(|_| is_folder && !place.is_forced && !self.stale.reaches(&path))
+        {
             return Ok(Found::Folder(old.clone()));
         } else if self.source.own_paths.contains(&host) || filter.excludes(&host, is_folder) {
             return Err(Stop::Skip(Skip::Excluded));
@@ -157,7 +164,9 @@ impl Scan<'_> {
             return Err(Stop::Skip(Skip::Unreadable));
         } else if is_folder {
             let folder = &folder.open_dir_nofollow(name)?;
-            return self.folder(Place { folder, path: &path, is_ignored, old: old_folder, ..place }).map(Found::Folder);
+            return self
+                .folder(Place { folder, path: &path, is_ignored, old: old_folder, ..place })
+                .map(Found::Folder);
         }
 
         let old = place.old.and_then(|old| old.tree.nodes.get(name)?.leaf());
@@ -174,6 +183,10 @@ impl Scan<'_> {
             None => return Err(Stop::Gone),
         };
         let known = old.filter(|old| old.is_link == leaf.is_link && old.content.equals(&leaf.content));
-        Ok(Found::Leaf(Leaf { content: known.unwrap_or(&leaf).content.clone(), is_ignored: is_unwanted, ..leaf }))
+        Ok(Found::Leaf(Leaf {
+            content: known.unwrap_or(&leaf).content.clone(),
+            is_ignored: is_unwanted,
+            ..leaf
+        }))
     }
 }

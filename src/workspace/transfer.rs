@@ -20,7 +20,11 @@ const MAX_OMISSIONS: usize = 20;
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| {
         let message = format!("cannot copy {}: {error}", api::quoted(&path.to_string_lossy()));
-        if error.kind() == io::ErrorKind::NotFound { Error::not_found(message) } else { Error::unavailable(message) }
+        if error.kind() == io::ErrorKind::NotFound {
+            Error::not_found(message)
+        } else {
+            Error::unavailable(message)
+        }
     }
 }
 
@@ -36,24 +40,33 @@ impl Tally {
         Ok(())
     }
 
-    fn omit(&mut self, what: impl std::fmt::Display) {
+    fn omit(&mut self, what: impl std::fmt::Display) -> Result<()> {
         let omitted = &mut self.copied.omitted;
         match omitted.len() {
             ..MAX_OMISSIONS => omitted.push(api::abridged(&what.to_string(), 400).into()),
             MAX_OMISSIONS => omitted.push("and more".into()),
             _ => {}
         }
+        self.charge(ENTRY_COST)
     }
 }
 
 /// Sends what is at `from`, to be `to` in an area. The folder `own` stays behind.
-pub fn send(from: &Path, (area, to): (Area, &Path), own: &Path, room: u64, send: &mut dyn FnMut(Piece) -> Result<()>) -> Result<Copied> {
+pub fn send(
+    from: &Path,
+    (area, to): (Area, &Path),
+    own: &Path,
+    room: u64,
+    send: &mut dyn FnMut(Piece) -> Result<()>,
+) -> Result<Copied> {
     let mut tally = Tally { copied: Copied::default(), room };
     let mut pending = vec![(from.canonicalize().map_err(failed(from))?, to.to_owned())];
     while let Some((from, to)) = pending.pop() {
         let metadata = fs::symlink_metadata(&from).map_err(failed(&from))?;
-        let (kind, file) = if from.starts_with(own) || !(metadata.is_dir() || metadata.is_file() || metadata.is_symlink()) {
-            tally.omit(format_args!("{}: it is Fumehood's own, or holds no data", from.display()));
+        let (kind, file) = if from.starts_with(own)
+            || !(metadata.is_dir() || metadata.is_file() || metadata.is_symlink())
+        {
+            tally.omit(format_args!("{}: it is Fumehood's own, or holds no data", from.display()))?;
             continue;
         } else if metadata.is_dir() {
             for child in fs::read_dir(&from).map_err(failed(&from))? {
@@ -62,12 +75,18 @@ pub fn send(from: &Path, (area, to): (Area, &Path), own: &Path, room: u64, send:
             }
             (EntryKind::Folder, None)
         } else if metadata.is_symlink() {
-            (EntryKind::Symlink(fs::read_link(&from).map_err(failed(&from))?.into_os_string().into_vec()), None)
+            (
+                EntryKind::Symlink(fs::read_link(&from).map_err(failed(&from))?.into_os_string().into_vec()),
+                None,
+            )
         } else {
             (EntryKind::File, Some(fs::File::open(&from).map_err(failed(&from))?))
         };
         tally.charge(ENTRY_COST + metadata.len())?;
-        let (path, modified) = (to.into_os_string().into_vec(), Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() });
+        let (path, modified) = (
+            to.into_os_string().into_vec(),
+            Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() },
+        );
         send(Piece::Entry(Entry { area, path, kind, mode: metadata.mode() & 0o777, owner: None, modified }))?;
         if let Some(file) = file {
             let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
@@ -107,24 +126,33 @@ impl Drop for Incoming {
 
 impl Extraction {
     pub fn new(to: &Path, room: u64) -> Result<Self> {
-        let (parent, name) = to.parent().zip(to.file_name()).ok_or_else(|| Error::invalid("give a path below / to copy to"))?;
+        let (parent, name) = to
+            .parent()
+            .zip(to.file_name())
+            .ok_or_else(|| Error::invalid("give a path below / to copy to"))?;
         let parent = Dir::open_ambient_dir(parent, cap_std::ambient_authority()).map_err(failed(parent))?;
         if names::reaches_git(to) {
-            return Err(Error::denied("nothing from a sandbox is written in a .git folder. Copy it elsewhere"));
+            return Err(Error::denied(
+                "nothing from a sandbox is written in a .git folder. Copy it elsewhere",
+            ));
         }
         let copied = Copied { path: to.to_string_lossy().into(), ..Copied::default() };
         Ok(Self { parent, name: name.into(), tally: Tally { copied, room }, open: None })
     }
 
     pub fn add(&mut self, piece: Piece) -> Result<()> {
-        self.tally.charge(if let Piece::Data(bytes) = &piece { bytes.len().max(1) as u64 } else { ENTRY_COST })?;
+        self.tally.charge(if let Piece::Data(bytes) = &piece {
+            bytes.len().max(1) as u64
+        } else {
+            ENTRY_COST
+        })?;
         match (piece, &mut self.open) {
             (Piece::Data(bytes), Some(Incoming { file: Some(file), path, .. })) => {
                 self.tally.copied.bytes += bytes.len() as u64;
                 file.write_all(&bytes).map_err(failed(path))
             }
             (Piece::Data(_), _) | (Piece::End, None) => Ok(()),
-            (Piece::Omitted(what), _) => Ok(self.tally.omit(what)),
+            (Piece::Omitted(what), _) => self.tally.omit(what),
             (Piece::Entry(entry), _) => self.close().and_then(|()| self.begin(entry)),
             (Piece::End, _) => self.close(),
         }
@@ -132,20 +160,33 @@ impl Extraction {
 
     fn begin(&mut self, Entry { path, kind, mode, modified, .. }: Entry) -> Result<()> {
         let inner = Path::new(OsStr::from_bytes(&path));
-        if !path.is_empty() && !path.split(|&byte| byte == b'/').all(is_plain_name) || inner.iter().count() > MAX_DEPTH {
+        if !path.is_empty() && !path.split(|&byte| byte == b'/').all(is_plain_name)
+            || inner.iter().count() > MAX_DEPTH
+        {
             return Err(Error::unavailable("the sandbox sent a path that is not valid, or too deep"));
         }
         let path: PathBuf = self.name.iter().chain(inner).collect();
         let leaf = match kind {
             _ if names::reaches_git(inner.parent().unwrap_or(inner)) => return Ok(()),
-            _ if names::reaches_git(inner) => return Ok(self.tally.omit(format_args!("{}: git would obey it", path.display()))),
+            _ if names::reaches_git(inner) => {
+                return self.tally.omit(format_args!("{}: git would obey it", path.display()));
+            }
             EntryKind::Folder => {
-                let made = host::parent(&self.parent, &path).and_then(|(folder, name)| host::make_folder(&folder, name, mode & 0o755 | 0o700));
+                let made = host::parent(&self.parent, &path)
+                    .and_then(|(folder, name)| host::make_folder(&folder, name, mode & 0o755 | 0o700));
                 return made.map_err(failed(&path));
             }
             EntryKind::File => Leaf::file(Blob::of([]), mode & 0o755 | 0o600),
-            EntryKind::Symlink(target) if names::destination(inner, OsStr::from_bytes(&target).as_ref()).is_some() => Leaf::link(target),
-            _ => return Ok(self.tally.omit(format_args!("{}: it links to something outside the copy", path.display()))),
+            EntryKind::Symlink(target)
+                if names::destination(inner, OsStr::from_bytes(&target).as_ref()).is_some() =>
+            {
+                Leaf::link(target)
+            }
+            _ => {
+                return self
+                    .tally
+                    .omit(format_args!("{}: it links to something outside the copy", path.display()));
+            }
         };
         let (folder, _) = host::parent(&self.parent, &path).map_err(failed(&path))?;
         let _ = folder.remove_file(INCOMING);
@@ -157,12 +198,16 @@ impl Extraction {
     fn close(&mut self) -> Result<()> {
         let Some(mut incoming) = self.open.take() else { return Ok(()) };
         let (file, Incoming { folder, path, modified, .. }) = (incoming.file.take(), &incoming);
-        let age = time::Duration::new(modified.seconds.try_into().unwrap_or(0), u32::try_from(modified.nanos).unwrap_or(0) % 1_000_000_000);
+        let age = time::Duration::new(
+            modified.seconds.try_into().unwrap_or(0),
+            u32::try_from(modified.nanos).unwrap_or(0) % 1_000_000_000,
+        );
         if let Some((file, time)) = file.zip(time::UNIX_EPOCH.checked_add(age)) {
             file.into_std().set_modified(time).map_err(failed(path))?;
             self.tally.copied.files += 1;
         }
-        let placed = host::give_away(folder, INCOMING.as_ref(), folder).and_then(|()| folder.rename(INCOMING, folder, path.file_name().unwrap_or_default()));
+        let placed = host::give_away(folder, INCOMING.as_ref(), folder)
+            .and_then(|()| folder.rename(INCOMING, folder, path.file_name().unwrap_or_default()));
         placed.map_err(failed(path))
     }
 

@@ -25,7 +25,14 @@ pub struct Leaf {
 
 impl Leaf {
     pub fn file(content: Blob, mode: u32) -> Self {
-        Self { content, is_link: false, mode: mode & 0o777, modified: Timestamp::now(), is_ignored: false, stamp: None }
+        Self {
+            content,
+            is_link: false,
+            mode: mode & 0o777,
+            modified: Timestamp::now(),
+            is_ignored: false,
+            stamp: None,
+        }
     }
 
     pub fn link(target: impl AsRef<[u8]>) -> Self {
@@ -115,7 +122,12 @@ pub struct Differences {
 
 impl Tree {
     pub fn new(nodes: BTreeMap<OsString, Node>, mode: u32, modified: Timestamp) -> Self {
-        Self(Arc::new(Folder { weight: nodes.values().map(Node::weight).sum(), nodes, mode: mode & 0o777 | 0o700, modified }))
+        Self(Arc::new(Folder {
+            weight: nodes.values().map(Node::weight).sum(),
+            nodes,
+            mode: mode & 0o777 | 0o700,
+            modified,
+        }))
     }
 
     /// What it counts for against a disk limit.
@@ -212,13 +224,17 @@ impl Tree {
         let mut send_node = |path: &Path, node: &Node| {
             let (kind, mode, modified) = match node {
                 Node::Folder(inner) => (EntryKind::Folder, inner.mode, inner.modified),
-                Node::Leaf(leaf) if leaf.is_link => (EntryKind::Symlink(leaf.content.start()?), leaf.mode, leaf.modified),
+                Node::Leaf(leaf) if leaf.is_link => {
+                    (EntryKind::Symlink(leaf.content.start()?), leaf.mode, leaf.modified)
+                }
                 Node::Leaf(leaf) => (EntryKind::File, leaf.mode, leaf.modified),
             };
             let path = path.as_os_str().as_bytes().into();
             send(Piece::Entry(Entry { area: Area::Workspace, path, kind, mode, owner: None, modified }))?;
             let file = node.leaf().filter(|leaf| !leaf.is_link);
-            file.into_iter().flat_map(|file| file.content.chunks()).try_for_each(|chunk| send(Piece::Data(chunk?)))
+            file.into_iter()
+                .flat_map(|file| file.content.chunks())
+                .try_for_each(|chunk| send(Piece::Data(chunk?)))
         };
         let mut outcome = Ok(());
         self.walk(&mut |path, node| {
@@ -240,8 +256,12 @@ impl Tree {
                 (Piece::Entry(Entry { path, kind, mode, modified, .. }), _) => {
                     let path = PathBuf::from(OsString::from_vec(path));
                     match kind {
-                        EntryKind::File => leaves.push((path, Leaf { modified, ..Leaf::file(Blob::of([]), mode) })),
-                        EntryKind::Symlink(target) => leaves.push((path, Leaf { modified, ..Leaf::link(target) })),
+                        EntryKind::File => {
+                            leaves.push((path, Leaf { modified, ..Leaf::file(Blob::of([]), mode) }))
+                        }
+                        EntryKind::Symlink(target) => {
+                            leaves.push((path, Leaf { modified, ..Leaf::link(target) }))
+                        }
                         _ => tree.set(&path, Some(Node::Folder(Self::new(BTreeMap::new(), mode, modified)))),
                     }
                 }
@@ -266,11 +286,14 @@ impl Differences {
         fn child<'a>(tree: Option<&'a Tree>, name: &OsStr) -> Option<&'a Node> {
             tree?.nodes.get(name)
         }
-        let added = new.into_iter().flat_map(|new| new.nodes.keys()).filter(|name| child(old, name).is_none());
+        let added =
+            new.into_iter().flat_map(|new| new.nodes.keys()).filter(|name| child(old, name).is_none());
         for name in old.into_iter().flat_map(|old| old.nodes.keys()).chain(added) {
             let nodes = [child(old, name), child(new, name)];
             let [old, new] = nodes.map(|node| node?.leaf());
-            let is_kept = |(old, new): (&Leaf, &Leaf)| old.content.is(&new.content) && (old.mode, old.modified) == (new.mode, new.modified);
+            let is_kept = |(old, new): (&Leaf, &Leaf)| {
+                old.content.is(&new.content) && (old.mode, old.modified) == (new.mode, new.modified)
+            };
             if old.or(new).is_some() && !old.zip(new).is_some_and(is_kept) {
                 self.edits.push(Edit { path: path.join(name), old: old.cloned(), new: new.cloned() });
             }

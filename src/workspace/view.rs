@@ -55,7 +55,8 @@ impl View {
     pub(super) fn left_out(&self, is_wanted: impl Fn(Skip) -> bool) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         self.each_folder(|path, folder| {
-            let history = (!matches!(folder.history, History::Absent)).then_some((git::FOLDER.as_ref(), Skip::Ignored));
+            let history =
+                (!matches!(folder.history, History::Absent)).then_some((git::FOLDER.as_ref(), Skip::Ignored));
             let all = folder.left_out.iter().map(|(name, skip)| (name.as_os_str(), *skip)).chain(history);
             paths.extend(all.filter(|(_, skip)| is_wanted(*skip)).map(|(name, _)| path.join(name)));
         });
@@ -81,7 +82,8 @@ impl View {
 
     /// Its path from the top of that repository.
     pub fn prefix(&self) -> &Path {
-        let prefix = self.repository().and_then(|repository| self.source.folder.strip_prefix(&repository.top).ok());
+        let prefix =
+            self.repository().and_then(|repository| self.source.folder.strip_prefix(&repository.top).ok());
         prefix.unwrap_or(Path::new(""))
     }
 
@@ -121,17 +123,30 @@ impl View {
             History::Open(repository) => warnings.extend(repository.warning(path)),
             _ => {}
         });
-        let left_out = Vec::from_iter(self.left_out(|skip| skip != Skip::Ignored).iter().map(|path| self.source.folder.join(path)));
+        let left_out = Vec::from_iter(
+            self.left_out(|skip| skip != Skip::Ignored).iter().map(|path| self.source.folder.join(path)),
+        );
         for (top, repository) in self.repositories() {
-            let files = Vec::from_iter(left_out.iter().flat_map(|path| repository.tracked_under(path)).map(text));
+            let files =
+                Vec::from_iter(left_out.iter().flat_map(|path| repository.tracked_under(path)).map(text));
             withheld.extend((!files.is_empty()).then(|| (text(&top), files)));
         }
-        let tracked = Vec::from_iter(withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))));
+        let tracked = Vec::from_iter(
+            withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
+        );
         let skipped = |wanted| self.left_out(|skip| skip == wanted);
         let remarks = [
-            remark(&skipped(Skip::Secret), "left out as secrets", "The user can name any of them in workspace.include"),
+            remark(
+                &skipped(Skip::Secret),
+                "left out as secrets",
+                "The user can name any of them in workspace.include",
+            ),
             remark(&tracked, "left out, but tracked by git", "The history still holds their content"),
-            remark(&skipped(Skip::Unreadable), "left out because they cannot be read", "Check their permissions on the host"),
+            remark(
+                &skipped(Skip::Unreadable),
+                "left out because they cannot be read",
+                "Check their permissions on the host",
+            ),
         ];
         warnings.extend(remarks.into_iter().flatten());
         Copy { view: self.clone(), tree, withheld, warnings }
@@ -139,7 +154,13 @@ impl View {
 
     pub fn sieve(&self) -> Sieve {
         let Scanned { scope, is_ignored, .. } = &*self.top;
-        Sieve { host: self.source.folder.clone(), scanned: Some(self.top.clone()), scope: scope.clone(), own: Scope::default(), is_ignored: *is_ignored }
+        Sieve {
+            host: self.source.folder.clone(),
+            scanned: Some(self.top.clone()),
+            scope: scope.clone(),
+            own: Scope::default(),
+            is_ignored: *is_ignored,
+        }
     }
 }
 
@@ -164,8 +185,12 @@ impl Sieve {
     }
 
     pub fn enter(&self, name: &OsStr) -> Self {
-        let (host, scanned) = (self.host.join(name), self.scanned.as_ref().and_then(|outer| outer.folders.get(name)));
-        let is_ignored = scanned.map_or_else(|| self.ignores(name, true), |inner| inner.is_ignored || self.own.ignores(&host, true));
+        let (host, scanned) =
+            (self.host.join(name), self.scanned.as_ref().and_then(|outer| outer.folders.get(name)));
+        let is_ignored = scanned.map_or_else(
+            || self.ignores(name, true),
+            |inner| inner.is_ignored || self.own.ignores(&host, true),
+        );
         let scope = scanned.map_or(&self.scope, |inner| &inner.scope).clone();
         Self { host, scanned: scanned.cloned(), scope, own: self.own.clone(), is_ignored }
     }

@@ -19,7 +19,8 @@ pub struct Stale {
 impl Stale {
     /// Whether this folder is, or any beneath it.
     pub fn reaches(&self, folder: &Path) -> bool {
-        self.is_all || self.folders.range(folder.to_owned()..).next().is_some_and(|next| next.starts_with(folder))
+        self.is_all
+            || self.folders.range(folder.to_owned()..).next().is_some_and(|next| next.starts_with(folder))
     }
 }
 
@@ -70,8 +71,10 @@ mod linux {
 
         /// To be called before the folder is listed.
         pub fn add(&self, folder: &cap_std::fs::Dir, path: &Path) {
-            let is_local = rustix::fs::fstatfs(folder).is_ok_and(|found| LOCAL.map(Into::into).contains(&found.f_type));
-            let events = WatchFlags::ALL_EVENTS - WatchFlags::ACCESS - WatchFlags::OPEN - WatchFlags::CLOSE_NOWRITE;
+            let is_local =
+                rustix::fs::fstatfs(folder).is_ok_and(|found| LOCAL.map(Into::into).contains(&found.f_type));
+            let events =
+                WatchFlags::ALL_EVENTS - WatchFlags::ACCESS - WatchFlags::OPEN - WatchFlags::CLOSE_NOWRITE;
             let mut watches = lock(&self.0);
             let Some((queue, paths)) = &mut *watches else { return };
             match inotify::add_watch(&*queue, format!("/proc/self/fd/{}", folder.as_raw_fd()), events) {
@@ -94,7 +97,9 @@ mod linux {
                 stale.is_all |= event.events().intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
                 if let Some(folder) = paths.get(&event.wd()) {
                     let inner = event.file_name().filter(|_| event.events().contains(ReadFlags::ISDIR));
-                    stale.folders.insert(inner.map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes()))));
+                    stale.folders.insert(
+                        inner.map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes()))),
+                    );
                 }
                 if event.events().contains(ReadFlags::IGNORED) {
                     paths.remove(&event.wd());

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::api::{
-    Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath, HostPath,
-    MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds, TemplateTask, Transfer, UndoId, WorkspaceMode,
-    shell_word,
+    Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath,
+    HostPath, MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds,
+    TemplateTask, Transfer, UndoId, WorkspaceMode, shell_word,
 };
 
 /// A sandboxed computer for your coding agent.
@@ -277,13 +277,20 @@ pub fn transfer(from: &str, to: &str) -> Result<Transfer> {
     let ((sandbox, path), outside, is_inward) = match (inside(from), inside(to)) {
         (None, Some(inside)) => (inside, from, true),
         (Some(inside), None) => (inside, to, false),
-        _ => return Err(Error::invalid("exactly one of the two must be SANDBOX:PATH, as in `fumehood cp dev:dist .`")),
+        _ => {
+            return Err(Error::invalid(
+                "exactly one of the two must be SANDBOX:PATH, as in `fumehood cp dev:dist .`",
+            ));
+        }
     };
     let source = if is_inward { outside } else { path };
     Ok(Transfer {
         sandbox_id: sandbox.parse().map_err(|cause| Error::invalid(format!("the sandbox: {cause}")))?,
-        inside: if path.is_empty() { "." } else { path }.parse().map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
-        outside: std::path::absolute(outside).map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
+        inside: if path.is_empty() { "." } else { path }
+            .parse()
+            .map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
+        outside: std::path::absolute(outside)
+            .map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
         is_inward,
         is_contents: ["", "."].contains(&source) || source.ends_with("/."),
     })

@@ -19,7 +19,8 @@ use self::arguments::{Cli, Command, TemplateCommand};
 use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
 use crate::api::{
-    self, Answer, Apply, Changes, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project, Snapshot,
+    self, Answer, Apply, Changes, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project,
+    Snapshot,
 };
 use crate::daemon::{self, Client, Patience};
 use crate::workspace::land;
@@ -187,7 +188,9 @@ impl Shell {
                 let text = if stopped { "The daemon has stopped." } else { "No daemon was running." };
                 self.show(&serde_json::json!({"stopped": stopped}), text, &[])?;
             }
-            Command::Mcp | Command::Daemon { .. } | Command::Land { .. } => unreachable!("these need no client"),
+            Command::Mcp | Command::Daemon { .. } | Command::Land { .. } => {
+                unreachable!("these need no client")
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -33,7 +33,8 @@ pub fn listing(listing: &Listing) -> String {
     let tables = [
         table(["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "EXPIRES IN", "PROJECT"], sandboxes)
             .unwrap_or("No sandboxes.".into()),
-        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
+        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots)
+            .unwrap_or("No snapshots.".into()),
     ];
     tables.join("\n\n")
 }

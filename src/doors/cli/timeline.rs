@@ -61,7 +61,9 @@ fn describe(event: &Event) -> Option<String> {
             format!("  {host}:{port}: {} sent, {} received", size(*sent), size(*received))
         }
         Event::Synced { files, paths } => format!("  {files} of the host's edits came in: {}", each(paths)),
-        Event::Applied { undo_id, folder, files, .. } => format!("  {undo_id} WRITES {files} files in {}", quoted(folder)),
+        Event::Applied { undo_id, folder, files, .. } => {
+            format!("  {undo_id} WRITES {files} files in {}", quoted(folder))
+        }
         Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", each(paths)),
         Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
         Event::Lost { cause } => format!("  any unapplied files were LOST: {}", quoted(cause)),

@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use super::terminal::{self, remark};
 use super::{Shell, report};
 use crate::api::{
-    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, Reference, SandboxId, Transfer, UndoId, WorkTask,
+    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, Reference, SandboxId,
+    Transfer, UndoId, WorkTask,
 };
 
 /// The files that the end of a `run` names.
@@ -17,8 +18,14 @@ impl Shell {
         self.attended(|watch| self.client.work(&self.project, task, watch)).await
     }
 
-    pub(super) async fn changes(&self, request: Changes, is_patch: bool, is_brief: bool) -> anyhow::Result<()> {
-        let list: ChangeList = self.work(if is_patch { WorkTask::Patch(request) } else { WorkTask::Diff(request) }).await?;
+    pub(super) async fn changes(
+        &self,
+        request: Changes,
+        is_patch: bool,
+        is_brief: bool,
+    ) -> anyhow::Result<()> {
+        let list: ChangeList =
+            self.work(if is_patch { WorkTask::Patch(request) } else { WorkTask::Diff(request) }).await?;
         if self.json {
             return self.show(&list, "", &[]);
         }
@@ -26,12 +33,17 @@ impl Shell {
         let (paint, mut stdout) = (Paint::new(io::stdout().is_terminal()), io::stdout());
         let text = match (is_patch, is_brief) {
             (true, _) => {
-                list.files.iter().filter(|file| !file.flags.is_empty()).for_each(|file| remark(Paint(false).file(file)));
+                list.files
+                    .iter()
+                    .filter(|file| !file.flags.is_empty())
+                    .for_each(|file| remark(Paint(false).file(file)));
                 if stdout.is_terminal() { paint.diff(&list.diff) } else { list.diff }
             }
             _ if list.files.is_empty() => "No changes.\n".into(),
             (_, true) => paint.files(&list.files),
-            _ => format!("{}\n{}\nDigest: {}\n", paint.files(&list.files), paint.diff(&list.diff), list.digest),
+            _ => {
+                format!("{}\n{}\nDigest: {}\n", paint.files(&list.files), paint.diff(&list.diff), list.digest)
+            }
         };
         match stdout.write_all(text.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -54,7 +66,11 @@ impl Shell {
     pub(super) async fn copy(&self, transfer: Transfer) -> anyhow::Result<()> {
         let copied: Copied = self.work(WorkTask::Copy(transfer)).await?;
         let omitted = Vec::from_iter(copied.omitted.iter().map(|what| format!("left out {what}")));
-        self.show(&copied, format_args!("{}: {} ({})", copied.path, count(copied.files), report::size(copied.bytes)), &omitted)
+        self.show(
+            &copied,
+            format_args!("{}: {} ({})", copied.path, count(copied.files), report::size(copied.bytes)),
+            &omitted,
+        )
     }
 
     /// Ends the sandbox first, so that what is offered can no longer change. All of this goes to stderr.
@@ -62,19 +78,27 @@ impl Shell {
         let ended = self.call(Destroy { sandbox_id: Some(sandbox.into()), snapshot_id: None }).await;
         let (snapshot, notes) = match ended {
             Ok(Destroyed { snapshot_id: Some(snapshot), notes, .. }) => (snapshot, notes),
-            Ok(Destroyed { notes, .. }) => return Ok(notes.iter().for_each(remark)),
+            Ok(Destroyed { notes, .. }) => {
+                notes.iter().for_each(remark);
+                return Ok(());
+            }
             Err(error) if is_wanted == Some(true) => return Err(error.into()),
             Err(_) => return Ok(()),
         };
         let reference: Reference = snapshot.parse().map_err(api::Error::internal)?;
         let mut digest = None;
         if is_wanted.is_none() && terminal::is_attended() {
-            let list: ChangeList = self.work(WorkTask::Diff(Changes { sandbox_id: reference.clone(), paths: None, page: None })).await?;
+            let list: ChangeList = self
+                .work(WorkTask::Diff(Changes { sandbox_id: reference.clone(), paths: None, page: None }))
+                .await?;
             (is_wanted, digest) = (ask(&list).await?, Some(list.digest));
         }
         let kept = || notes.iter().for_each(remark);
         match is_wanted {
-            None => return Ok(kept()),
+            None => {
+                kept();
+                return Ok(());
+            }
             Some(true) => {
                 let request = Apply { sandbox_id: reference.clone(), paths: None, digest, branch: None };
                 let applied = self.call(request).await.inspect_err(|_| kept())?;
@@ -92,11 +116,20 @@ impl Shell {
 
 /// Whether to apply them, or to throw them away. `None` keeps them.
 async fn ask(list: &ChangeList) -> io::Result<Option<bool>> {
-    let (paint, (named, rest)) = (Paint::new(io::stderr().is_terminal()), list.files.split_at(list.files.len().min(OFFERED)));
+    let (paint, (named, rest)) =
+        (Paint::new(io::stderr().is_terminal()), list.files.split_at(list.files.len().min(OFFERED)));
     let rest = if rest.is_empty() { String::new() } else { format!("and {} more\n", rest.len()) };
-    write!(io::stderr(), "\nThe command changed {}:\n{}{rest}", count(list.total_files as u64), paint.files(named))?;
+    write!(
+        io::stderr(),
+        "\nThe command changed {}:\n{}{rest}",
+        count(list.total_files as u64),
+        paint.files(named)
+    )?;
     loop {
-        match terminal::ask("Apply them? [y]es, show the [d]iff, [k]eep them for later, [n]o, discard them:").await?.as_str() {
+        match terminal::ask("Apply them? [y]es, show the [d]iff, [k]eep them for later, [n]o, discard them:")
+            .await?
+            .as_str()
+        {
             "y" | "yes" => return Ok(Some(true)),
             "n" | "no" => return Ok(Some(false)),
             "d" | "diff" => io::stderr().write_all(paint.diff(&list.diff).as_bytes())?,
@@ -110,8 +143,11 @@ fn count(files: u64) -> String {
 }
 
 fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: &str) -> String {
-    let conflicts = conflicts.iter().map(|conflict| format!("CONFLICT {}: {}", one_line(&conflict.path), one_line(&conflict.reason)));
-    let mut lines = Vec::from_iter(applied.iter().map(|path| format!("{verb} {}", one_line(path))).chain(conflicts));
+    let conflicts = conflicts
+        .iter()
+        .map(|conflict| format!("CONFLICT {}: {}", one_line(&conflict.path), one_line(&conflict.reason)));
+    let mut lines =
+        Vec::from_iter(applied.iter().map(|path| format!("{verb} {}", one_line(path))).chain(conflicts));
     lines.extend(commit.iter().map(|commit| format!("as the commit {commit}")));
     lines.extend(undo_id.iter().map(|id| format!("To take it back: fumehood undo {id}")));
     lines.extend(applied.is_empty().then(|| "No file was written.".into()));
@@ -124,7 +160,13 @@ fn one_line(text: &str) -> String {
 
 /// With what a terminal would obey, or would not show, spelled out.
 fn visible(text: &str) -> String {
-    let spell = |c: char| if c.is_ascii() || c.escape_debug().len() == 1 { c.to_string() } else { c.escape_unicode().to_string() };
+    let spell = |c: char| {
+        if c.is_ascii() || c.escape_debug().len() == 1 {
+            c.to_string()
+        } else {
+            c.escape_unicode().to_string()
+        }
+    };
     api::printable(&text.chars().map(spell).collect::<String>())
 }
 
@@ -139,12 +181,21 @@ impl Paint {
     }
 
     fn with(self, code: &str, text: String) -> String {
-        if self.0 && !code.is_empty() && !text.is_empty() { format!("\x1b[{code}m{text}\x1b[0m") } else { text }
+        if self.0 && !code.is_empty() && !text.is_empty() {
+            format!("\x1b[{code}m{text}\x1b[0m")
+        } else {
+            text
+        }
     }
 
     fn file(self, file: &ChangedFile) -> String {
         let from = file.from.as_ref().map(|from| format!("{} -> ", one_line(from))).unwrap_or_default();
-        format!("{:9}{from}{}{}", file.status.to_string(), one_line(&file.path), self.with("1;33", file.labels()))
+        format!(
+            "{:9}{from}{}{}",
+            file.status.to_string(),
+            one_line(&file.path),
+            self.with("1;33", file.labels())
+        )
     }
 
     fn files(self, files: &[ChangedFile]) -> String {

@@ -13,8 +13,8 @@ pub use self::work::{Delivery, Undo};
 use super::Doubts;
 use crate::api::audit::Arguments;
 use crate::api::{
-    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Operation,
-    Process, ReadFile, Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
+    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Operation, Process,
+    ReadFile, Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
 };
 use crate::policy::network::Reach;
 use crate::policy::{Facts, Places, Policy, Workspace};
@@ -115,7 +115,8 @@ impl Act for Launch {
         policy.check_runtime(self.runtime)?;
         policy.check_limits(&self.limits)?;
         if let Some(workspace) = &self.workspace {
-            let (copy, folder) = (policy.check_workspace(workspace, &self.places)?, workspace.folder.display());
+            let (copy, folder) =
+                (policy.check_workspace(workspace, &self.places)?, workspace.folder.display());
             match self.reveals.clone() {
                 Some(reveals) => {
                     policy.check_apply()?;

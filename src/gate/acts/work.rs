@@ -3,7 +3,8 @@
 use super::{Act, Doubts, about, text};
 use crate::api::audit::Arguments;
 use crate::api::{
-    self, Apply, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result, Transfer, UndoId,
+    self, Apply, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result, Transfer,
+    UndoId,
 };
 use crate::policy::{ApplyPolicy, Facts, Policy};
 

@@ -88,7 +88,9 @@ impl Runtime for Docker {
         match spec.seat {
             Seat::Empty => {}
             Seat::ReadOnly(folder) => settings.show_as_workspace(folder),
-            Seat::Adopted(..) | Seat::Shared { .. } => return Err(Error::internal("a container has no such workspace")),
+            Seat::Adopted(..) | Seat::Shared { .. } => {
+                return Err(Error::internal("a container has no such workspace"));
+            }
         }
         let (limits, warnings) = settings::enforced(self, spec.limits);
         let machine = Box::new(Container::start(&self.engine, &self.fleet, settings).await?);

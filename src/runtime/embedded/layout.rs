@@ -43,7 +43,9 @@ impl Layout {
         let (own, at) = (folder.join(WORKSPACE), WORKDIR.into());
         // The workspace is spared any overlay, which is slower and cannot rename every folder.
         match spec.seat {
-            Seat::Empty | Seat::Adopted(..) => layout.mounts.insert(0, Mount::Writable { host: own.clone(), at }),
+            Seat::Empty | Seat::Adopted(..) => {
+                layout.mounts.insert(0, Mount::Writable { host: own.clone(), at })
+            }
             Seat::ReadOnly(host) => layout.mounts.insert(0, Mount::ReadOnly { host: host.into(), at }),
             Seat::Shared { .. } => {}
         }
@@ -52,11 +54,7 @@ impl Layout {
     }
 
     fn of_host(view: &View, folder: &Path, has_tun: bool) -> Self {
-        let writable = [
-            ("home", HOME, 0o755),
-            ("tmp", "/tmp", 0o1777),
-            ("var-tmp", "/var/tmp", 0o1777),
-        ];
+        let writable = [("home", HOME, 0o755), ("tmp", "/tmp", 0o1777), ("var-tmp", "/var/tmp", 0o1777)];
         let mounted =
             writable.map(|(name, at, _)| Mount::Writable { host: folder.join(name), at: at.into() });
         let own_programs = [".local/bin", ".cargo/bin"].map(|folder| Path::new(HOME).join(folder));

@@ -94,9 +94,9 @@ impl Runtime for Embedded {
         }
         let (limits, folder) = (spec.limits, self.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
-        let Layout { account, overlay, mounts, env, folders } =
-            Layout::of(spec, &folder, self.has_tun)?;
-        let bytes = |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
+        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec, &folder, self.has_tun)?;
+        let bytes =
+            |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let plan = Plan {
             shared: match spec.seat {
                 Seat::Shared { folder, sealed, hidden } => {

@@ -73,8 +73,7 @@ impl Service {
         let Beginning {
             template, basis, runtime, limits, allow_hosts, env, snapshot, folder, withheld, ..
         } = beginning;
-        let overlay =
-            self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
+        let overlay = self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
         let content = Content { snapshot: self.start(snapshot)?, overlay, withheld };
         let approved = context.policy.beyond_config(allow_hosts.as_deref().unwrap_or_default());
         let most = context.policy.limits;
@@ -93,7 +92,10 @@ impl Service {
             ..Create::default()
         };
         let (id, recipe) = (SandboxId::random()?, self.recipe_as_it_was(context, &template, basis.as_ref())?);
-        let permit = self.gate.admit(context, Some(&id), self.plan_launch(context, request, Some(&recipe), None).await?).await?;
+        let permit = self
+            .gate
+            .admit(context, Some(&id), self.plan_launch(context, request, Some(&recipe), None).await?)
+            .await?;
         let (blueprint, _) =
             self.draw(context, &permit, recipe, basis.as_ref().map(|basis| &basis.image), None).await?;
         if blueprint.basis != basis {

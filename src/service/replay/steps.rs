@@ -41,7 +41,14 @@ pub async fn run(
     let (mut inputs, mut running, mut results) = (inputs(&steps), Running::new(), Vec::new());
     let (gate, lease) = (&service.gate, || Lease::new(sandbox.clone()));
     for Timed { at_ms, step } in steps {
-        if matches!(step, Step::Exec { .. } | Step::Write { .. } | Step::Edit { .. } | Step::Amend { .. } | Step::Signal { .. }) {
+        if matches!(
+            step,
+            Step::Exec { .. }
+                | Step::Write { .. }
+                | Step::Edit { .. }
+                | Step::Amend { .. }
+                | Step::Signal { .. }
+        ) {
             keep_pace(&running, at_ms).await;
         }
         match step {
@@ -83,7 +90,9 @@ pub async fn run(
             }
             Step::Edit { request } => {
                 let what = format!("edit_file {}", request.path);
-                let edit = async { edit::edit((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await };
+                let edit = async {
+                    edit::edit((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
+                };
                 results.push(judged(what, edit.await));
             }
             Step::Amend { files } => work::replay(sandbox, files).await?,

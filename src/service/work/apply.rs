@@ -6,7 +6,9 @@ use std::time::SystemTime;
 
 use super::review::{Author, Selection};
 use crate::api::audit::Event;
-use crate::api::{Applied, Apply, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, WorkspaceMode};
+use crate::api::{
+    Applied, Apply, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, WorkspaceMode,
+};
 use crate::gate::{Delivery, Permit};
 use crate::service::sandbox::Sandbox;
 use crate::service::{Context, Service};
@@ -26,14 +28,20 @@ enum Plan {
 }
 
 impl Service {
-    pub(in crate::service) async fn apply(self: &Arc<Self>, context: &Context, request: Apply) -> Result<Applied> {
+    pub(in crate::service) async fn apply(
+        self: &Arc<Self>,
+        context: &Context,
+        request: Apply,
+    ) -> Result<Applied> {
         let (author, context) = self.author(context, &request.sandbox_id, &request).await?;
         let refuse = |cause| self.gate.refuse(&context, &request, cause);
         let selection = Arc::new(self.choose(&context, &author, &request).await.map_err(refuse)?);
         // Nobody is asked about what cannot be done.
         let (service, chosen, asked) = (self.clone(), selection.clone(), request.clone());
         let idle = match blocking(move || service.plan_apply(&chosen, &asked)).await.map_err(refuse)? {
-            Plan::Blocked(conflicts) => Some(("it has conflicts", Applied { conflicts, ..Applied::default() })),
+            Plan::Blocked(conflicts) => {
+                Some(("it has conflicts", Applied { conflicts, ..Applied::default() }))
+            }
             _ if selection.files.is_empty() => Some(("there are no such changes", Applied::default())),
             _ => None,
         };
@@ -42,46 +50,90 @@ impl Service {
             if refusal.code != Code::Conflict {
                 return Err(refusal);
             }
-            return Ok(self.conclude(&context, author.sandbox().map(|lease| &***lease), &selection, Applied { notes: vec![refusal.message], ..applied }).await);
+            return Ok(self
+                .conclude(
+                    &context,
+                    author.sandbox().map(|lease| &***lease),
+                    &selection,
+                    Applied { notes: vec![refusal.message], ..applied },
+                )
+                .await);
         }
 
-        let mut files = Vec::from_iter(selection.files.iter().map(|one| (one.file.clone(), one.lines.clone())));
-        files.sort_by_key(|(file, _)| file.flags.first().copied().map_or((1, None), |worst| (0, Some(worst))));
+        let mut files =
+            Vec::from_iter(selection.files.iter().map(|one| (one.file.clone(), one.lines.clone())));
+        files
+            .sort_by_key(|(file, _)| file.flags.first().copied().map_or((1, None), |worst| (0, Some(worst))));
         let (source, digest) = (&selection.view.source, selection.digest.clone());
         let (folder, is_rooted) = (source.folder.to_string_lossy().into(), source.is_rooted());
         let delivery = Delivery { request, folder, is_rooted, digest, files, content: selection.clone() };
         let permit = Arc::new(self.gate.admit(&context, author.id(), delivery).await?);
         // It is not called off with its call.
         let (service, context) = (self.clone(), context.detached());
-        self.chores.spawn(async move { service.deliver(context, author, permit).await }).await.map_err(Error::internal)?
+        self.chores
+            .spawn(async move { service.deliver(context, author, permit).await })
+            .await
+            .map_err(Error::internal)?
     }
 
     async fn choose(&self, context: &Context, author: &Author, request: &Apply) -> Result<Selection> {
         context.policy.check_apply()?;
-        if let Some(work) = author.sandbox().and_then(|sandbox| sandbox.work.as_ref()).filter(|work| work.mode != WorkspaceMode::Copy) {
-            return Err(Error::invalid(format!("a sandbox with the workspace_mode `{}` has nothing to apply", work.mode)));
+        if let Some(work) = author
+            .sandbox()
+            .and_then(|sandbox| sandbox.work.as_ref())
+            .filter(|work| work.mode != WorkspaceMode::Copy)
+        {
+            return Err(Error::invalid(format!(
+                "a sandbox with the workspace_mode `{}` has nothing to apply",
+                work.mode
+            )));
         }
         let selection = self.select(context, author, request.paths.as_deref()).await?;
-        if request.digest.as_ref().is_some_and(|digest| ![&selection.digest, &selection.whole_digest].contains(&digest)) {
-            return Err(Error::conflict("these are no longer the changes that this digest stands for, so nothing was written. Call `changes` again"));
+        if request
+            .digest
+            .as_ref()
+            .is_some_and(|digest| ![&selection.digest, &selection.whole_digest].contains(&digest))
+        {
+            return Err(Error::conflict(
+                "these are no longer the changes that this digest stands for, so nothing was written. Call `changes` again",
+            ));
         }
         selection.check_refused().map(|()| selection)
     }
 
     fn plan_apply(&self, Selection { view, files, gone, .. }: &Selection, request: &Apply) -> Result<Plan> {
-        let (edits, view) = (files.iter().flat_map(|one| one.change.edits()).collect(), self.mirrors.of(view.source.as_ref().clone()).view(u64::MAX)?);
+        let (edits, view) = (
+            files.iter().flat_map(|one| one.change.edits()).collect(),
+            self.mirrors.of(view.source.as_ref().clone()).view(u64::MAX)?,
+        );
         let wanted = Differences { edits, made: Vec::new(), gone: gone.clone() };
         Ok(match &request.branch {
-            Some(branch) => Branches::of(&view)?.draft(branch, &wanted.edits)?.map_or_else(Plan::Blocked, Plan::Commit),
-            None => land::plan(&view.source.folder, &wanted, &|path| view.leaves_out(path), self.mirrors.packer())?.map_or_else(Plan::Blocked, Plan::Files),
+            Some(branch) => {
+                Branches::of(&view)?.draft(branch, &wanted.edits)?.map_or_else(Plan::Blocked, Plan::Commit)
+            }
+            None => land::plan(
+                &view.source.folder,
+                &wanted,
+                &|path| view.leaves_out(path),
+                self.mirrors.packer(),
+            )?
+            .map_or_else(Plan::Blocked, Plan::Files),
         })
     }
 
-    async fn deliver(self: Arc<Self>, context: Context, author: Author, permit: Arc<Permit<Delivery<Arc<Selection>>>>) -> Result<Applied> {
-        let (service, asker, id, held) = (self.clone(), context.clone(), author.id().cloned(), permit.clone());
+    async fn deliver(
+        self: Arc<Self>,
+        context: Context,
+        author: Author,
+        permit: Arc<Permit<Delivery<Arc<Selection>>>>,
+    ) -> Result<Applied> {
+        let (service, asker, id, held) =
+            (self.clone(), context.clone(), author.id().cloned(), permit.clone());
         let outcome = blocking(move || service.write(&asker, id, &held)).await;
         let conflict = Error::conflict("nothing was written: it has conflicts");
-        if let Some(error) = outcome.as_ref().map_or_else(Some, |applied| (!applied.conflicts.is_empty()).then_some(&conflict)) {
+        if let Some(error) =
+            outcome.as_ref().map_or_else(Some, |applied| (!applied.conflicts.is_empty()).then_some(&conflict))
+        {
             self.note_failure(&context, author.id(), permit.call, error);
             self.gate.refund(&permit);
         }
@@ -89,7 +141,12 @@ impl Service {
     }
 
     /// The folder may have changed while the user thought it over, so it is planned again.
-    fn write(&self, context: &Context, sandbox: Option<SandboxId>, permit: &Permit<Delivery<Arc<Selection>>>) -> Result<Applied> {
+    fn write(
+        &self,
+        context: &Context,
+        sandbox: Option<SandboxId>,
+        permit: &Permit<Delivery<Arc<Selection>>>,
+    ) -> Result<Applied> {
         let (Selection { view, files, digest, .. }, _turn) = (&*permit.content, self.applies.turn());
         let heading = Heading {
             id: UndoId::random()?,
@@ -106,7 +163,8 @@ impl Service {
         match (self.plan_apply(&permit.content, &permit.request)?, permit.request.branch.clone()) {
             (Plan::Blocked(conflicts), _) => applied = Applied { conflicts, ..Applied::default() },
             (Plan::Files(differences), _) if differences.edits.is_empty() => {
-                (applied.undo_id, applied.notes) = (None, vec!["the user's folder had these changes already".into()]);
+                (applied.undo_id, applied.notes) =
+                    (None, vec!["the user's folder had these changes already".into()]);
             }
             (Plan::Files(differences), _) => {
                 self.audit_apply(context, permit.call, &heading, digest, files)?;
@@ -117,9 +175,16 @@ impl Service {
                 self.audit_apply(context, permit.call, &heading, digest, files)?;
                 let message = format!("Apply a sandbox's changes\n\nFumehood-Digest: {digest}\n");
                 let commit = Branches::of(view)?.commit(&branch, &draft, &message, &self.state.copies())?;
-                let record = Record { heading: Heading { branch: Some((branch, commit.clone())), ..heading }, differences: Differences::default() };
+                let record = Record {
+                    heading: Heading { branch: Some((branch, commit.clone())), ..heading },
+                    differences: Differences::default(),
+                };
                 applied.undo_id = applied.undo_id.filter(|_| self.applies.keep(&record).is_ok());
-                applied.notes.extend(remark(&draft.whole, "these are committed whole", "They hold work that the user had not committed"));
+                applied.notes.extend(remark(
+                    &draft.whole,
+                    "these are committed whole",
+                    "They hold work that the user had not committed",
+                ));
                 applied.commit = Some(commit);
             }
         }
@@ -132,28 +197,56 @@ impl Service {
         self.applies.land(record)
     }
 
-    pub(super) fn audit_apply(&self, context: &Context, call: u64, heading: &Heading, digest: &Digest, files: &[Reviewed]) -> Result<()> {
+    pub(super) fn audit_apply(
+        &self,
+        context: &Context,
+        call: u64,
+        heading: &Heading,
+        digest: &Digest,
+        files: &[Reviewed],
+    ) -> Result<()> {
         let (differ, mut diff) = (Differ::new(None), String::new());
         for Reviewed { change, file, .. } in files {
             if diff.len() <= MAX_AUDITED {
                 let text = differ.of(change)?;
-                diff += if file.flags.contains(&Flag::Secret) { text.find("\n@@").map_or(&text, |end| &text[..=end]) } else { &text };
+                diff += if file.flags.contains(&Flag::Secret) {
+                    text.find("\n@@").map_or(&text, |end| &text[..=end])
+                } else {
+                    &text
+                };
             }
         }
         let is_diff_cut = diff.len() > MAX_AUDITED;
         diff.truncate((0..=MAX_AUDITED).rfind(|&end| diff.is_char_boundary(end)).unwrap_or(0));
-        let (undo_id, folder) = (heading.undoes.as_ref().unwrap_or(&heading.id).clone(), heading.folder.to_string_lossy().into());
-        let event = Event::Applied { call, undo_id, folder, digest: digest.clone(), files: files.len(), diff, is_diff_cut };
+        let (undo_id, folder) =
+            (heading.undoes.as_ref().unwrap_or(&heading.id).clone(), heading.folder.to_string_lossy().into());
+        let event = Event::Applied {
+            call,
+            undo_id,
+            folder,
+            digest: digest.clone(),
+            files: files.len(),
+            diff,
+            is_diff_cut,
+        };
         self.gate.ledger.record(context, heading.sandbox.as_ref(), event)?;
         self.gate.ledger.sync()
     }
 
     /// What was applied is no longer a change. Of what conflicts, the sandbox gets the host's version to merge.
-    async fn conclude(&self, context: &Context, sandbox: Option<&Sandbox>, selection: &Selection, mut applied: Applied) -> Applied {
+    async fn conclude(
+        &self,
+        context: &Context,
+        sandbox: Option<&Sandbox>,
+        selection: &Selection,
+        mut applied: Applied,
+    ) -> Applied {
         applied.notes.extend(selection.notes.iter().filter(|_| applied.conflicts.is_empty()).cloned());
         if let Some((sandbox, work)) = sandbox.and_then(|sandbox| Some((sandbox, sandbox.work.as_ref()?))) {
-            let conflicts: HashSet<_> = applied.conflicts.iter().map(|conflict| conflict.path.as_str()).collect();
-            let (has_landed, mut state) = (conflicts.is_empty() && applied.commit.is_none(), work.state.lock().await);
+            let conflicts: HashSet<_> =
+                applied.conflicts.iter().map(|conflict| conflict.path.as_str()).collect();
+            let (has_landed, mut state) =
+                (conflicts.is_empty() && applied.commit.is_none(), work.state.lock().await);
             for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
                 let is_conflict = conflicts.contains(&*edit.path.to_string_lossy());
                 if (has_landed || is_conflict) && is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
@@ -165,11 +258,14 @@ impl Service {
                     state.base.set_leaf(&edit.path, base);
                 }
             }
-            state.delivered = applied.commit.as_ref().map(|_| selection.digest.clone()).or(state.delivered.take());
+            state.delivered =
+                applied.commit.as_ref().map(|_| selection.digest.clone()).or(state.delivered.take());
             drop(state);
             if !applied.conflicts.is_empty() {
                 self.sync(context, sandbox).await;
-                work.note(super::sync::conflict_note(&Vec::from_iter(work.state.lock().await.disputes.keys())));
+                work.note(super::sync::conflict_note(&Vec::from_iter(
+                    work.state.lock().await.disputes.keys(),
+                )));
                 applied.notes.extend(work.take_notes());
             }
         }

@@ -31,24 +31,37 @@ fn destination(from: &Path, to: &Path, goes_inside: bool) -> PathBuf {
     from.file_name().filter(|_| goes_inside).map_or_else(|| to.into(), |name| to.join(name))
 }
 
-async fn copy_in(sandbox: &Sandbox, Transfer { inside, outside, is_contents, .. }: &Transfer, own: PathBuf) -> Result<Copied> {
-    let probe = Request::Read { path: inside.to_string(), range: Range::Lines { skip: 0, take: 0 }, max_bytes: 0 };
+async fn copy_in(
+    sandbox: &Sandbox,
+    Transfer { inside, outside, is_contents, .. }: &Transfer,
+    own: PathBuf,
+) -> Result<Copied> {
+    let probe =
+        Request::Read { path: inside.to_string(), range: Range::Lines { skip: 0, take: 0 }, max_bytes: 0 };
     let is_folder = match sandbox.guest.ask(&probe).await {
         Err(error) if error.code == Code::Unavailable => return Err(error),
         reply => matches!(reply, Ok(Reply::Folder { .. })),
     };
     let (to, from) = (destination(outside, Path::new(&**inside), is_folder && !is_contents), outside.clone());
-    let (area, rest) = to.strip_prefix("~").map_or((Area::System, to.clone()), |rest| (Area::Home, rest.into()));
+    let (area, rest) =
+        to.strip_prefix("~").map_or((Area::System, to.clone()), |rest| (Area::Home, rest.into()));
     let (room, _writing) = (sandbox.limits.disk_mb.get() << 20, sandbox.writing.lock().await);
     sandbox.work.iter().for_each(|work| work.is_used.store(true, Ordering::Relaxed));
     sandbox.journal.record(|| Step::Cut);
-    let copied = sandbox.guest.import(false, move |send| transfer::send(&from, (area, &rest), &own, room, send)).await?;
+    let copied = sandbox
+        .guest
+        .import(false, move |send| transfer::send(&from, (area, &rest), &own, room, send))
+        .await?;
     Ok(Copied { path: to.to_string_lossy().into(), ..copied })
 }
 
-async fn copy_out(sandbox: &Sandbox, Transfer { inside, outside, is_contents, .. }: &Transfer) -> Result<Copied> {
+async fn copy_out(
+    sandbox: &Sandbox,
+    Transfer { inside, outside, is_contents, .. }: &Transfer,
+) -> Result<Copied> {
     let to = destination(Path::new(&**inside), &super::resolved(outside), outside.is_dir() && !is_contents);
-    let (mut extraction, (pieces, mut received)) = (Extraction::new(&to, sandbox.limits.disk_mb.get() << 20)?, mpsc::channel(16));
+    let (mut extraction, (pieces, mut received)) =
+        (Extraction::new(&to, sandbox.limits.disk_mb.get() << 20)?, mpsc::channel(16));
     let write = blocking(move || {
         std::iter::from_fn(|| received.blocking_recv()).try_for_each(|piece| extraction.add(piece))?;
         Ok(extraction.finish())
@@ -57,7 +70,9 @@ async fn copy_out(sandbox: &Sandbox, Transfer { inside, outside, is_contents, ..
         let mut channel = sandbox.guest.open(&Request::Export { only: Some(inside.to_string()) }).await?;
         channel.rx = channel.rx.buffered();
         loop {
-            let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else { return Err(guest::confused()) };
+            let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else {
+                return Err(guest::confused());
+            };
             let is_last = piece == Piece::End;
             // A writer that has stopped says why.
             if pieces.send(piece).await.is_err() || is_last {

@@ -14,7 +14,9 @@ use crate::api::{Error, Result};
 use crate::service::guest::{self, PATIENCE};
 use crate::service::recording::Step;
 use crate::service::sandbox::Sandbox;
-use crate::wire::{Amendment, Batch, Channel, Child, Expect, Fetched, Listing, Put, Receiver, Reply, Request, Stamp};
+use crate::wire::{
+    Amendment, Batch, Channel, Child, Expect, Fetched, Listing, Put, Receiver, Reply, Request, Stamp,
+};
 use crate::workspace::{Blob, Leaf, Packer, is_plain_name};
 
 /// Paths in one request.
@@ -50,7 +52,12 @@ fn spend(room: &mut u64, bytes: usize, what: &str) -> Result<()> {
 
 impl<'a> Fetcher<'a> {
     pub fn new(sandbox: &'a Sandbox, work: &Work) -> Self {
-        Self { sandbox, packer: work.mirrors.packer(), room: sandbox.limits.disk_mb.get() << 20, room_for_names: MAX_NAMES }
+        Self {
+            sandbox,
+            packer: work.mirrors.packer(),
+            room: sandbox.limits.disk_mb.get() << 20,
+            room_for_names: MAX_NAMES,
+        }
     }
 
     async fn ask(&self, request: Request) -> Result<Channel> {
@@ -61,13 +68,23 @@ impl<'a> Fetcher<'a> {
 
     /// Each folder goes with whether it may have been moved. Its names come back sorted, or `None` if it is unreadable.
     pub async fn list(&mut self, folders: &[(&Path, bool)]) -> Result<Vec<Option<Vec<(OsString, Child)>>>> {
-        let mut channel = self.ask(Request::List(folders.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect())).await?;
+        let mut channel = self
+            .ask(Request::List(folders.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect()))
+            .await?;
         let (mut listings, mut children) = (Vec::new(), Vec::<(OsString, Child)>::new());
         while listings.len() < folders.len() {
             match guest::next(&mut channel.rx).await? {
-                Reply::Listed(Listing::Children(some)) if some.iter().all(|(name, _)| is_plain_name(name)) => {
-                    spend(&mut self.room_for_names, some.iter().map(|(name, _)| name.len() + 48).sum(), "too many files")?;
-                    children.extend(some.into_iter().map(|(name, child)| (OsString::from_vec(name.into_vec()), child)));
+                Reply::Listed(Listing::Children(some))
+                    if some.iter().all(|(name, _)| is_plain_name(name)) =>
+                {
+                    spend(
+                        &mut self.room_for_names,
+                        some.iter().map(|(name, _)| name.len() + 48).sum(),
+                        "too many files",
+                    )?;
+                    children.extend(
+                        some.into_iter().map(|(name, child)| (OsString::from_vec(name.into_vec()), child)),
+                    );
                 }
                 Reply::Listed(Listing::Complete) => {
                     children.sort_unstable_by(|one, other| one.0.cmp(&other.0));
@@ -84,7 +101,9 @@ impl<'a> Fetcher<'a> {
     pub async fn fetch(&mut self, paths: &[(PathBuf, bool)]) -> Result<Vec<Got>> {
         let mut all = Vec::new();
         for some in paths.chunks(BATCH) {
-            let mut channel = self.ask(Request::Fetch(some.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect())).await?;
+            let mut channel = self
+                .ask(Request::Fetch(some.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect()))
+                .await?;
             for _ in some {
                 all.push(self.receive(&mut channel.rx).await?);
             }
@@ -104,7 +123,9 @@ impl<'a> Fetcher<'a> {
                 Reply::Fetched(Fetched::Unreadable) => return Ok(Got::Unreadable),
                 Reply::Fetched(Fetched::Leaf { stamp, is_settled, mode, target }) => {
                     let leaf = match target {
-                        Some(target) if target.len() > MAX_TARGET || target.contains(&0) => return Err(guest::confused()),
+                        Some(target) if target.len() > MAX_TARGET || target.contains(&0) => {
+                            return Err(guest::confused());
+                        }
                         Some(target) => Leaf { content: self.packer.add(&target)?, ..Leaf::link([]) },
                         None => Leaf::file(content, mode),
                     };
@@ -167,7 +188,13 @@ pub async fn amend(sandbox: &Sandbox, mut orders: Vec<Order>) -> Result<HashSet<
                 What::Folder => Put::Folder,
                 What::NoFolder => Put::NoFolder,
             };
-            for chunk in order.leaf().filter(|leaf| !leaf.is_link).map(|leaf| leaf.content.chunks()).into_iter().flatten() {
+            for chunk in order
+                .leaf()
+                .filter(|leaf| !leaf.is_link)
+                .map(|leaf| leaf.content.chunks())
+                .into_iter()
+                .flatten()
+            {
                 push(&mut batch, Amendment::Data(chunk?.into())).await?;
             }
             push(&mut batch, Amendment::Put { path: bytes(&order.path), expect: order.expect, what }).await?;
@@ -177,15 +204,27 @@ pub async fn amend(sandbox: &Sandbox, mut orders: Vec<Order>) -> Result<HashSet<
     };
     let sent = sent.await;
     // A guest that stopped reading has said why.
-    let Reply::Refused(refused) = guest::next(&mut channel.rx).await.and_then(|reply| sent.map(|()| reply))? else { return Err(guest::confused()) };
+    let Reply::Refused(refused) =
+        guest::next(&mut channel.rx).await.and_then(|reply| sent.map(|()| reply))?
+    else {
+        return Err(guest::confused());
+    };
     let refused: HashSet<_> = refused.into_iter().collect();
-    let (failed, done): (Vec<_>, Vec<_>) = orders.into_iter().zip(0..).partition(|(_, number)| refused.contains(number));
+    let (failed, done): (Vec<_>, Vec<_>) =
+        orders.into_iter().zip(0..).partition(|(_, number)| refused.contains(number));
     sandbox.journal.record(|| {
-        let size: u64 = done.iter().filter_map(|(order, _)| order.leaf()).map(|leaf| leaf.content.size()).sum();
-        let files = (size <= MAX_RECORDED).then(|| done.iter().map(|(order, _)| Amended::of(order)).collect()).flatten();
+        let size: u64 =
+            done.iter().filter_map(|(order, _)| order.leaf()).map(|leaf| leaf.content.size()).sum();
+        let files = (size <= MAX_RECORDED)
+            .then(|| done.iter().map(|(order, _)| Amended::of(order)).collect())
+            .flatten();
         files.map_or(Step::Cut, |files| Step::Amend { files })
     });
-    Ok(failed.into_iter().filter(|(order, _)| matches!(order.what, What::Leaf(_))).map(|(order, _)| order.path).collect())
+    Ok(failed
+        .into_iter()
+        .filter(|(order, _)| matches!(order.what, What::Leaf(_)))
+        .map(|(order, _)| order.path)
+        .collect())
 }
 
 async fn push(batch: &mut Batch<'_>, amendment: Amendment) -> Result<()> {

@@ -22,7 +22,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The last look at a sandbox that is about to be killed. Returns the snapshot, and what to say of it.
 pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
-    let Some(work) = sandbox.work.as_ref().filter(|work| work.is_used.load(Ordering::Relaxed)) else { return Default::default() };
+    let Some(work) = sandbox.work.as_ref().filter(|work| work.is_used.load(Ordering::Relaxed)) else {
+        return Default::default();
+    };
     if work.mode == WorkspaceMode::Mount {
         let _ = sync::sync(sandbox, work, &mut *work.state.lock().await).await;
     }
@@ -34,28 +36,45 @@ pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
         Ok(Some((SnapshotInfo { snapshot_id, kept_until, .. }, files))) => {
             sandbox.journal.note(Event::Kept { snapshot: snapshot_id.clone(), files });
             let until = kept_until.unwrap_or_default();
-            let note = format!("its unapplied changes are kept as {snapshot_id} until {until}, which `changes`, `apply` and `from_snapshot` take");
+            let note = format!(
+                "its unapplied changes are kept as {snapshot_id} until {until}, which `changes`, `apply` and `from_snapshot` take"
+            );
             return (Some(snapshot_id), vec![note]);
         }
         Err(error) => error.message,
     };
     match guest::within(PATIENCE, snapshots::save(&work.store, sandbox, None)).await {
-        Ok(taken) => (Some(taken.snapshot_id.clone()), vec![format!("its changes could not be listed ({cause}), so all its files are kept as {}", taken.snapshot_id)]),
+        Ok(taken) => (
+            Some(taken.snapshot_id.clone()),
+            vec![format!(
+                "its changes could not be listed ({cause}), so all its files are kept as {}",
+                taken.snapshot_id
+            )],
+        ),
         Err(error) => {
             sandbox.journal.note(Event::Lost { cause: error.message.clone() });
-            (None, vec![format!("any unapplied changes are lost, since they could not be kept: {}", error.message)])
+            (
+                None,
+                vec![format!(
+                    "any unapplied changes are lost, since they could not be kept: {}",
+                    error.message
+                )],
+            )
         }
     }
 }
 
 async fn keep(sandbox: &Sandbox, work: &Work) -> Result<Option<(SnapshotInfo, usize)>> {
     let mut state = work.state.lock().await;
-    let ((Differences { edits, .. }, _), delivered) = (look(sandbox, work, &mut state).await?, state.delivered.clone());
+    let ((Differences { edits, .. }, _), delivered) =
+        (look(sandbox, work, &mut state).await?, state.delivered.clone());
     let until = SystemTime::now() + Duration::from_secs(state.policy.keep_days * 24 * 3600);
     let (mut record, store) = (snapshots::record_with_origin(sandbox, None)?, work.store.clone());
     record.info.kept_until = Some(humantime::format_rfc3339_seconds(until).to_string());
     blocking(move || {
-        if edits.is_empty() || delivered.is_some() && delivered == Some(workspace::digest(&Change::all(edits.clone())?)?) {
+        if edits.is_empty()
+            || delivered.is_some() && delivered == Some(workspace::digest(&Change::all(edits.clone())?)?)
+        {
             return Ok(None);
         }
         let (mut old, mut new) = (Tree::default(), Tree::default());
@@ -72,12 +91,16 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<Option<(SnapshotInfo, us
 
 pub async fn kept_edits(service: &Service, record: &SnapshotRecord) -> Result<Differences> {
     let id = &record.info.snapshot_id;
-    let old = service.base_of(id).await?.ok_or_else(|| Error::not_found("the snapshot was destroyed meanwhile"))?;
+    let old =
+        service.base_of(id).await?.ok_or_else(|| Error::not_found("the snapshot was destroyed meanwhile"))?;
     Ok(old.differences(&service.tree_of(id.clone()).await?))
 }
 
 /// Makes a kept snapshot's edits in a new sandbox. The host's own since then come in as any others do.
-pub async fn restore(sandbox: &Sandbox, Differences { edits, gone, .. }: Differences) -> Result<Option<String>> {
+pub async fn restore(
+    sandbox: &Sandbox,
+    Differences { edits, gone, .. }: Differences,
+) -> Result<Option<String>> {
     let folders = gone.into_iter().map(|(path, _)| Order::new(path, What::NoFolder));
     let orders = edits.iter().map(|edit| Order::new(&edit.path, What::Leaf(edit.new.clone()))).chain(folders);
     let refused = amend(sandbox, orders.collect()).await?;
@@ -89,5 +112,9 @@ pub async fn restore(sandbox: &Sandbox, Differences { edits, gone, .. }: Differe
         }
     }
     let refused = Vec::from_iter(BTreeSet::from_iter(refused));
-    Ok(remark(&refused, "not restored, since the user's folder now has something else in their way", "The snapshot still holds them"))
+    Ok(remark(
+        &refused,
+        "not restored, since the user's folder now has something else in their way",
+        "The snapshot still holds them",
+    ))
 }

@@ -46,7 +46,16 @@ struct Look<'a> {
 /// With notes on what it passed over.
 pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(Differences, Vec<String>)> {
     let (fetcher, found, known) = (Fetcher::new(sandbox, work), Differences::default(), HashMap::new());
-    let mut look = Look { state, fetcher, found, known, unknown: Vec::new(), hook_folders: Vec::new(), caches: Vec::new(), unreadable: Vec::new() };
+    let mut look = Look {
+        state,
+        fetcher,
+        found,
+        known,
+        unknown: Vec::new(),
+        hook_folders: Vec::new(),
+        caches: Vec::new(),
+        unreadable: Vec::new(),
+    };
     let hooks = guest::within(PATIENCE, look.run()).await?;
     let Look { mut found, mut known, caches, unreadable, .. } = look;
     let notes = [
@@ -72,11 +81,19 @@ pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(
 impl Look<'_> {
     /// Returns the git hooks that it saw.
     async fn run(&mut self) -> Result<Vec<PathBuf>> {
-        let top = Folder { path: PathBuf::new(), is_moved: false, base: Some(self.state.base.clone()), sieve: self.state.view.sieve() };
+        let top = Folder {
+            path: PathBuf::new(),
+            is_moved: false,
+            base: Some(self.state.base.clone()),
+            sieve: self.state.view.sieve(),
+        };
         let mut pending = vec![top];
         while !pending.is_empty() {
             let mut folders = pending.split_off(pending.len().saturating_sub(BATCH));
-            let listings = self.fetcher.list(&Vec::from_iter(folders.iter().map(|folder| (&*folder.path, folder.is_moved)))).await?;
+            let listings = self
+                .fetcher
+                .list(&Vec::from_iter(folders.iter().map(|folder| (&*folder.path, folder.is_moved))))
+                .await?;
             self.obey_ignore_files(&mut folders, &listings).await?;
             for (folder, children) in folders.into_iter().zip(listings) {
                 match children {
@@ -85,7 +102,9 @@ impl Look<'_> {
                 }
             }
             if self.unknown.len() + self.known.len() > MAX_CHANGED {
-                return Err(Error::limit(format!("over {MAX_CHANGED} files have changed. Delete some, or name them in .gitignore")));
+                return Err(Error::limit(format!(
+                    "over {MAX_CHANGED} files have changed. Delete some, or name them in .gitignore"
+                )));
             }
         }
         let unknown = std::mem::take(&mut self.unknown);
@@ -107,13 +126,25 @@ impl Look<'_> {
     }
 
     /// Those that the sandbox has written.
-    async fn obey_ignore_files(&mut self, folders: &mut [Folder], listings: &[Option<Children>]) -> Result<()> {
+    async fn obey_ignore_files(
+        &mut self,
+        folders: &mut [Folder],
+        listings: &[Option<Children>],
+    ) -> Result<()> {
         let is_changed = |folder: &Folder, children: &Option<Children>| {
-            let base = folder.base.as_ref().and_then(|base| base.leaf(IGNORE_FILE.as_ref())).map(Leaf::pristine_stamp);
+            let base = folder
+                .base
+                .as_ref()
+                .and_then(|base| base.leaf(IGNORE_FILE.as_ref()))
+                .map(Leaf::pristine_stamp);
             matches!(children.as_ref().and_then(|children| find(children, IGNORE_FILE.as_ref())), Some(Child::Leaf(stamp)) if Some(stamp) != base)
         };
-        let changed = Vec::from_iter(folders.iter_mut().zip(listings).filter(|(folder, children)| is_changed(folder, children)));
-        let paths = Vec::from_iter(changed.iter().map(|(folder, _)| (folder.path.join(IGNORE_FILE), folder.is_moved)));
+        let changed = Vec::from_iter(
+            folders.iter_mut().zip(listings).filter(|(folder, children)| is_changed(folder, children)),
+        );
+        let paths = Vec::from_iter(
+            changed.iter().map(|(folder, _)| (folder.path.join(IGNORE_FILE), folder.is_moved)),
+        );
         for ((folder, _), got) in changed.into_iter().zip(self.fetcher.fetch(&paths).await?) {
             if let Got::Leaf { leaf: Leaf { content, is_link: false, .. }, .. } = got {
                 folder.sieve.add_ignore_file(&content.start()?);
@@ -125,7 +156,8 @@ impl Look<'_> {
     fn compare(&mut self, folder: &Folder, children: Children, pending: &mut Vec<Folder>) {
         if folder.base.is_none() && MARKS.iter().any(|mark| find(&children, mark.as_ref()).is_some()) {
             // Most of them tell git to ignore them, and need no word.
-            self.caches.extend((!folder.sieve.ignores(MARKS[0].as_ref(), false)).then(|| folder.path.clone()));
+            self.caches
+                .extend((!folder.sieve.ignores(MARKS[0].as_ref(), false)).then(|| folder.path.clone()));
             return;
         }
         let mut base = folder.base.iter().flat_map(|base| &base.nodes).peekable();
@@ -133,25 +165,41 @@ impl Look<'_> {
             while let Some((gone, node)) = base.next_if(|(other, _)| **other < name) {
                 self.remove(folder.path.join(gone), node);
             }
-            let (old, path) = (base.next_if(|(other, _)| **other == name).map(|(_, node)| node), || folder.path.join(&name));
+            let (old, path) = (base.next_if(|(other, _)| **other == name).map(|(_, node)| node), || {
+                folder.path.join(&name)
+            });
             let is_folder = matches!(child, Child::Folder { .. });
-            let (old, replaced) = if old.is_some_and(|old| old.folder().is_some() == is_folder) { (old, None) } else { (None, old) };
+            let (old, replaced) = if old.is_some_and(|old| old.folder().is_some() == is_folder) {
+                (old, None)
+            } else {
+                (None, old)
+            };
             replaced.inspect(|node| self.remove(path(), node));
             match (child, old) {
-                (Child::Leaf(stamp), Some(Node::Leaf(old))) if stamp == old.pristine_stamp() || old.is_ignored => {}
+                (Child::Leaf(stamp), Some(Node::Leaf(old)))
+                    if stamp == old.pristine_stamp() || old.is_ignored => {}
                 _ if name == ".git" => self.hook_folders.push(path().join("hooks")),
                 (_, None) if folder.sieve.ignores(&name, is_folder) => {}
-                (Child::Leaf(stamp), _) => match self.state.known.get(&path()).filter(|(known, _)| *known == stamp) {
-                    Some(known) => {
-                        self.known.insert(path(), known.clone());
-                        self.add(path(), Some(known.1.clone()));
+                (Child::Leaf(stamp), _) => {
+                    match self.state.known.get(&path()).filter(|(known, _)| *known == stamp) {
+                        Some(known) => {
+                            self.known.insert(path(), known.clone());
+                            self.add(path(), Some(known.1.clone()));
+                        }
+                        None => self.unknown.push((path(), folder.is_moved)),
                     }
-                    None => self.unknown.push((path(), folder.is_moved)),
-                },
-                (_, None) if CACHES.iter().any(|cache| name == *cache) => self.caches.extend((name != CACHES[0]).then(path)),
+                }
+                (_, None) if CACHES.iter().any(|cache| name == *cache) => {
+                    self.caches.extend((name != CACHES[0]).then(path))
+                }
                 _ if folder.path.iter().count() >= MAX_DEPTH => self.unreadable.push(path()),
                 (Child::Folder { is_moved }, old) => {
-                    pending.push(Folder { path: path(), is_moved, base: old.and_then(Node::folder).cloned(), sieve: folder.sieve.enter(&name) });
+                    pending.push(Folder {
+                        path: path(),
+                        is_moved,
+                        base: old.and_then(Node::folder).cloned(),
+                        sieve: folder.sieve.enter(&name),
+                    });
                 }
             }
         }
@@ -168,7 +216,10 @@ impl Look<'_> {
     async fn hooks(&mut self) -> Result<Vec<PathBuf>> {
         let folders = Vec::from_iter(self.hook_folders.iter().take(BATCH).map(|path| (&**path, false)));
         let listings = if folders.is_empty() { Vec::new() } else { self.fetcher.list(&folders).await? };
-        let each = folders.iter().zip(listings).flat_map(|((folder, _), hooks)| hooks.into_iter().flatten().map(|(name, _)| folder.join(name)));
+        let each = folders
+            .iter()
+            .zip(listings)
+            .flat_map(|((folder, _), hooks)| hooks.into_iter().flatten().map(|(name, _)| folder.join(name)));
         Ok(each.filter(|hook| hook.extension() != Some("sample".as_ref())).collect())
     }
 }

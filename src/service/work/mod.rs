@@ -97,7 +97,18 @@ impl Work {
         let guarded = Guarded { reported: sealed.clone(), sealed };
         let Tie { mode, mirror, view, base } = tie;
         let (policy, seen) = (context.policy.clone(), view.tree().clone());
-        let state = State { mirror, policy, view, base, seen, known: HashMap::new(), disputes: BTreeMap::new(), delivered: None, laid, guarded };
+        let state = State {
+            mirror,
+            policy,
+            view,
+            base,
+            seen,
+            known: HashMap::new(),
+            disputes: BTreeMap::new(),
+            delivered: None,
+            laid,
+            guarded,
+        };
         let (mirrors, store) = (service.mirrors.clone(), service.store.clone());
         Self { mode, state: state.into(), notes: Mutex::default(), is_used: false.into(), mirrors, store }
     }

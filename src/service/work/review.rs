@@ -7,7 +7,10 @@ use std::sync::Arc;
 use super::look::look;
 use super::sync::{conflict_note, current};
 use super::{kept_edits, workspace_at};
-use crate::api::{self, ChangeList, Changes, Digest, Error, Flag, GuestPath, Reference, Result, SandboxId, SnapshotId, WorkspaceMode};
+use crate::api::{
+    self, ChangeList, Changes, Digest, Error, Flag, GuestPath, Reference, Result, SandboxId, SnapshotId,
+    WorkspaceMode,
+};
 use crate::gate::Act;
 use crate::service::sandbox::Lease;
 use crate::service::{Context, Service, snapshots};
@@ -57,32 +60,69 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn new(view: View, Differences { edits, mut gone, .. }: Differences, paths: Option<Vec<PathBuf>>, notes: Vec<String>) -> Result<Self> {
+    fn new(
+        view: View,
+        Differences { edits, mut gone, .. }: Differences,
+        paths: Option<Vec<PathBuf>>,
+        notes: Vec<String>,
+    ) -> Result<Self> {
         let mut changes = Change::all(edits)?;
         let (whole_digest, all) = (workspace::digest(&changes)?, changes.len());
-        changes.retain(|change| paths.as_ref().is_none_or(|chosen| change.paths().any(|path| chosen.iter().any(|one| path.starts_with(one)))));
+        changes.retain(|change| {
+            paths.as_ref().is_none_or(|chosen| {
+                change.paths().any(|path| chosen.iter().any(|one| path.starts_with(one)))
+            })
+        });
         let digest = if changes.len() == all { whole_digest.clone() } else { workspace::digest(&changes)? };
-        let left = changes.iter().filter_map(|change| change.from.as_ref().or(change.new.is_none().then_some(&change.path)));
-        let touched: HashSet<_> = left.flat_map(|path| path.ancestors()).chain(changes.iter().map(|change| &*change.path)).collect();
-        let tops: HashSet<_> = gone.iter().map(|(folder, _)| folder.clone()).filter(|folder| touched.contains(&**folder)).collect();
+        let left = changes
+            .iter()
+            .filter_map(|change| change.from.as_ref().or(change.new.is_none().then_some(&change.path)));
+        let touched: HashSet<_> = left
+            .flat_map(|path| path.ancestors())
+            .chain(changes.iter().map(|change| &*change.path))
+            .collect();
+        let tops: HashSet<_> = gone
+            .iter()
+            .map(|(folder, _)| folder.clone())
+            .filter(|folder| touched.contains(&**folder))
+            .collect();
         gone.retain(|(folder, _)| folder.ancestors().any(|above| tops.contains(above)));
         let inspector = (!changes.is_empty()).then(|| Inspector::new(&view));
-        let files = changes.into_iter().filter_map(|change| Some(inspector.as_ref()?.review(change))).collect::<Result<_>>()?;
+        let files = changes
+            .into_iter()
+            .filter_map(|change| Some(inspector.as_ref()?.review(change)))
+            .collect::<Result<_>>()?;
         Ok(Self { view, files, gone, digest, whole_digest, notes })
     }
 
     /// For whatever would take them to the host.
     pub fn check_refused(&self) -> Result<()> {
-        let refused = Vec::from_iter(self.files.iter().filter(|one| one.file.flags.contains(&Flag::Refused)).map(|one| &one.change.path));
-        let why = "these are never applied, as links that lead outside, names for .git, or Fumehood's own files";
-        remark(&refused, why, "Delete them, or choose the others with `paths`").map_or(Ok(()), |refusal| Err(Error::denied(refusal)))
+        let refused = Vec::from_iter(
+            self.files
+                .iter()
+                .filter(|one| one.file.flags.contains(&Flag::Refused))
+                .map(|one| &one.change.path),
+        );
+        let why =
+            "these are never applied, as links that lead outside, names for .git, or Fumehood's own files";
+        remark(&refused, why, "Delete them, or choose the others with `paths`")
+            .map_or(Ok(()), |refusal| Err(Error::denied(refusal)))
     }
 
     fn list(self, page: usize, form: Form) -> Result<ChangeList> {
         let Self { view, files, digest, mut notes, .. } = self;
-        let (differ, mut pages) = (Differ::new((form == Form::Patch).then(|| view.prefix())), Pages { wanted: page, ..Pages::default() });
-        let (per_page, size) = if form == Form::Paged { (PAGE_FILES, PAGE_BYTES) } else { (usize::MAX, MAX_WHOLE) };
-        let too_large = || Error::limit(format!("the patch is over {} MiB. Choose fewer paths, or use `apply` or `cp`", MAX_WHOLE >> 20));
+        let (differ, mut pages) = (
+            Differ::new((form == Form::Patch).then(|| view.prefix())),
+            Pages { wanted: page, ..Pages::default() },
+        );
+        let (per_page, size) =
+            if form == Form::Paged { (PAGE_FILES, PAGE_BYTES) } else { (usize::MAX, MAX_WHOLE) };
+        let too_large = || {
+            Error::limit(format!(
+                "the patch is over {} MiB. Choose fewer paths, or use `apply` or `cp`",
+                MAX_WHOLE >> 20
+            ))
+        };
         for Reviewed { change, .. } in &files {
             let is_huge = |leaf: &workspace::Leaf| leaf.content.size() > 4 * MAX_WHOLE as u64;
             if pages.current > page {
@@ -96,7 +136,9 @@ impl Selection {
         let goes_on = pages.current > page || total_files.saturating_sub(skipped) > per_page;
         match form {
             Form::Patch if goes_on => return Err(too_large()),
-            Form::Whole if goes_on => notes.push(format!("the diff is cut at {} MiB. Name some paths", MAX_WHOLE >> 20)),
+            Form::Whole if goes_on => {
+                notes.push(format!("the diff is cut at {} MiB. Name some paths", MAX_WHOLE >> 20))
+            }
             _ => {}
         }
         let files = files.into_iter().skip(skipped).take(per_page).map(|one| one.file).collect();
@@ -120,7 +162,8 @@ impl Pages {
             if self.filled > 0 && self.filled + line.len() > size {
                 (self.current, self.filled) = (self.current + 1, 0);
             }
-            let (part, rest) = line.split_at((0..=size.min(line.len())).rfind(|&end| line.is_char_boundary(end)).unwrap_or(0));
+            let (part, rest) = line
+                .split_at((0..=size.min(line.len())).rfind(|&end| line.is_char_boundary(end)).unwrap_or(0));
             self.text.extend((self.current == self.wanted).then_some(part));
             (self.filled, line) = (self.filled + part.len(), rest);
         }
@@ -129,7 +172,12 @@ impl Pages {
 
 impl Service {
     /// With the context of its project.
-    pub(super) async fn author(&self, context: &Context, reference: &Reference, act: &impl Act) -> Result<(Author, Context)> {
+    pub(super) async fn author(
+        &self,
+        context: &Context,
+        reference: &Reference,
+        act: &impl Act,
+    ) -> Result<(Author, Context)> {
         let find = async {
             if !reference.starts_with(SnapshotId::PREFIX) {
                 let sandbox = self.registry.find(context, reference)?;
@@ -138,15 +186,26 @@ impl Service {
             let record = snapshots::find(&self.store, context, reference).await?;
             match record.info.kept_until {
                 Some(_) => Ok((context.within(&record.info.project)?, Author::Kept(record.into()))),
-                None => Err(Error::invalid("this snapshot holds a whole sandbox. Create one from it, and give that")),
+                None => Err(Error::invalid(
+                    "this snapshot holds a whole sandbox. Create one from it, and give that",
+                )),
             }
         };
-        find.await.map(|(context, author)| (author, context)).map_err(|cause| self.gate.refuse(context, act, cause))
+        find.await
+            .map(|(context, author)| (author, context))
+            .map_err(|cause| self.gate.refuse(context, act, cause))
     }
 
-    pub(super) async fn select(&self, context: &Context, author: &Author, paths: Option<&[GuestPath]>) -> Result<Selection> {
+    pub(super) async fn select(
+        &self,
+        context: &Context,
+        author: &Author,
+        paths: Option<&[GuestPath]>,
+    ) -> Result<Selection> {
         let inside = |path: &GuestPath| {
-            path.in_workspace().map(PathBuf::from).ok_or_else(|| Error::invalid(format!("`paths`: {} is not in /workspace", api::abridged(path, 200))))
+            path.in_workspace().map(PathBuf::from).ok_or_else(|| {
+                Error::invalid(format!("`paths`: {} is not in /workspace", api::abridged(path, 200)))
+            })
         };
         let paths = paths.map(|paths| paths.iter().map(inside).collect()).transpose()?;
         let (view, differences, notes) = match author {
@@ -159,7 +218,12 @@ impl Service {
         blocking(move || Selection::new(view, differences, paths, notes)).await
     }
 
-    pub(in crate::service) async fn changes(self: &Arc<Self>, context: &Context, request: Changes, form: Form) -> Result<ChangeList> {
+    pub(in crate::service) async fn changes(
+        self: &Arc<Self>,
+        context: &Context,
+        request: Changes,
+        form: Form,
+    ) -> Result<ChangeList> {
         let (author, context) = self.author(context, &request.sandbox_id, &request).await?;
         let permit = self.gate.admit(&context, author.id(), request).await?;
         let list = async {
@@ -170,7 +234,8 @@ impl Service {
             if form == Form::Patch {
                 selection.check_refused()?;
             }
-            let page = permit.page.map_or(Ok(0), |page| usize::try_from(page.get() - 1)).map_err(Error::invalid)?;
+            let page =
+                permit.page.map_or(Ok(0), |page| usize::try_from(page.get() - 1)).map_err(Error::invalid)?;
             blocking(move || selection.list(page, form)).await
         };
         list.await.inspect_err(|error| self.note_failure(&context, author.id(), permit.call, error))
@@ -178,7 +243,11 @@ impl Service {
 }
 
 async fn of_sandbox(sandbox: &Lease) -> Result<(View, Differences, Vec<String>)> {
-    let none = || Error::invalid("this sandbox is not tied to a folder of the user's. Create one with `workspace`, or have them run `fumehood cp`");
+    let none = || {
+        Error::invalid(
+            "this sandbox is not tied to a folder of the user's. Create one with `workspace`, or have them run `fumehood cp`",
+        )
+    };
     let work = sandbox.work.as_ref().ok_or_else(none)?;
     let mut state = work.state.lock().await;
     let (differences, mut notes) = match work.mode {

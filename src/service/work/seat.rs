@@ -36,7 +36,9 @@ impl Seating {
             })
             .await;
         }
-        let Some(folder) = content.folder().filter(|_| content.snapshot.is_none()).cloned() else { return Ok(Self::Empty) };
+        let Some(folder) = content.folder().filter(|_| content.snapshot.is_none()).cloned() else {
+            return Ok(Self::Empty);
+        };
         let lay = |audience| blocking(move || folder.mirror.lay(&folder.tree, audience));
         match (mode, runtime.adopts_from()) {
             (WorkspaceMode::ReadOnly, _) => lay(Audience::Readers).await.map(Self::ReadOnly),

@@ -25,8 +25,11 @@ pub fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
 /// `owner` is the project of the snapshot that names the folder, if one does.
 pub fn workspace_at(context: &Context, folder: &str, owner: Option<&str>) -> Workspace {
     let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
-    let each_resolved = |roots: &Vec<PathBuf>| Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))));
-    let mut roots = [vec![project.folder.clone()], project.other_roots.clone(), each_resolved(&policy.workspace.roots)].concat();
+    let each_resolved =
+        |roots: &Vec<PathBuf>| Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))));
+    let mut roots =
+        [vec![project.folder.clone()], project.other_roots.clone(), each_resolved(&policy.workspace.roots)]
+            .concat();
     roots.extend(owner.map(PathBuf::from).filter(|owner| *owner != project.folder));
     let ceiling = policy.ceiling.roots.as_ref().map(each_resolved);
     Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots, ceiling }
@@ -50,7 +53,9 @@ impl Service {
         context.policy.check_workspace(workspace, &places)?;
         if !folder.is_dir() {
             let (folder, project) = (folder.display(), context.project.folder.display());
-            return Err(Error::not_found(format!("{folder} is not a folder on the host. Use \".\" for the project, {project}")));
+            return Err(Error::not_found(format!(
+                "{folder} is not a folder on the host. Use \".\" for the project, {project}"
+            )));
         }
         Ok(self.mirrors.of(Source {
             folder: folder.clone(),
@@ -61,7 +66,11 @@ impl Service {
         }))
     }
 
-    pub(in crate::service) async fn view(&self, context: &Context, workspace: &Workspace) -> Result<(Arc<Mirror>, View)> {
+    pub(in crate::service) async fn view(
+        &self,
+        context: &Context,
+        workspace: &Workspace,
+    ) -> Result<(Arc<Mirror>, View)> {
         let (mirror, most) = (self.mirror(context, workspace)?, context.policy.limits.disk_mb.get() << 20);
         blocking(move || mirror.fresh_view(most).map(|view| (mirror, view))).await
     }

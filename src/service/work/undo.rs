@@ -18,10 +18,16 @@ impl Service {
     pub(super) async fn undo(self: &Arc<Self>, context: &Context, id: Option<UndoId>) -> Result<Applied> {
         let (service, project) = (self.clone(), context.project_name());
         let record = blocking(move || {
-            let is_meant = |heading: &Heading| heading.undoes.is_none() && id.as_ref().map_or(heading.project == project, |id| heading.id == *id);
+            let is_meant = |heading: &Heading| {
+                heading.undoes.is_none()
+                    && id.as_ref().map_or(heading.project == project, |id| heading.id == *id)
+            };
             service.applies.find(is_meant).ok_or_else(|| {
-                let which = id.as_ref().map_or("no apply in this project".into(), |id| format!("no apply {id}"));
-                Error::not_found(format!("there is {which} to undo. One can be undone once, within workspace.keep_days"))
+                let which =
+                    id.as_ref().map_or("no apply in this project".into(), |id| format!("no apply {id}"));
+                Error::not_found(format!(
+                    "there is {which} to undo. One can be undone once, within workspace.keep_days"
+                ))
             })
         })
         .await?;
@@ -37,10 +43,13 @@ impl Service {
             }
             let (worker, asker) = (service.clone(), context.clone());
             let taken = async {
-                let (_, view) = service.view(&context, &workspace_at(&context, &folder.to_string_lossy(), None)).await?;
+                let (_, view) =
+                    service.view(&context, &workspace_at(&context, &folder.to_string_lossy(), None)).await?;
                 blocking(move || worker.take_back(&asker, &view, &record, &permit)).await
             };
-            let (applied, edits) = taken.await.inspect_err(|error| service.note_failure(&context, sandbox.as_ref(), call, error))?;
+            let (applied, edits) = taken
+                .await
+                .inspect_err(|error| service.note_failure(&context, sandbox.as_ref(), call, error))?;
             // It keeps its work, which is a change again.
             if let Some(work) = live.as_ref().and_then(|live| live.work.as_ref()) {
                 let mut state = work.state.lock().await;
@@ -58,20 +67,41 @@ impl Service {
     }
 
     /// With the edits that it made.
-    fn take_back(&self, context: &Context, view: &View, record: &Record, permit: &Permit<Undo>) -> Result<(Applied, Vec<Edit>)> {
+    fn take_back(
+        &self,
+        context: &Context,
+        view: &View,
+        record: &Record,
+        permit: &Permit<Undo>,
+    ) -> Result<(Applied, Vec<Edit>)> {
         let (Undo(id), _turn) = (&**permit, self.applies.turn());
         if let Some((branch, commit)) = &record.heading.branch {
             Branches::of(view)?.delete(branch, commit)?;
             self.applies.forget(id);
-            return Ok((Applied { notes: vec![format!("the branch {branch} was deleted. It was at {commit}")], ..Applied::default() }, Vec::new()));
+            return Ok((
+                Applied {
+                    notes: vec![format!("the branch {branch} was deleted. It was at {commit}")],
+                    ..Applied::default()
+                },
+                Vec::new(),
+            ));
         }
-        let differences = match land::plan(&record.heading.folder, &record.inverse(), &|_| false, self.mirrors.packer())? {
-            Ok(differences) => differences,
-            Err(conflicts) => return Ok((Applied { conflicts, ..Applied::default() }, Vec::new())),
-        };
+        let differences =
+            match land::plan(&record.heading.folder, &record.inverse(), &|_| false, self.mirrors.packer())? {
+                Ok(differences) => differences,
+                Err(conflicts) => return Ok((Applied { conflicts, ..Applied::default() }, Vec::new())),
+            };
         let (changes, inspector) = (Change::all(differences.edits.clone())?, Inspector::new(view));
-        let (digest, files) = (workspace::digest(&changes)?, changes.into_iter().map(|change| inspector.review(change)).collect::<Result<Vec<_>>>()?);
-        let heading = Heading { id: UndoId::random()?, made: SystemTime::now(), undoes: Some(id.clone()), ..record.heading.clone() };
+        let (digest, files) = (
+            workspace::digest(&changes)?,
+            changes.into_iter().map(|change| inspector.review(change)).collect::<Result<Vec<_>>>()?,
+        );
+        let heading = Heading {
+            id: UndoId::random()?,
+            made: SystemTime::now(),
+            undoes: Some(id.clone()),
+            ..record.heading.clone()
+        };
         let inverse = Record { heading, differences };
         self.audit_apply(context, permit.call, &inverse.heading, &digest, &files)?;
         self.land(&inverse)?;

@@ -53,7 +53,8 @@ impl Applies {
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        Vec::from_iter(fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path())).into_iter()
+        Vec::from_iter(fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path()))
+            .into_iter()
     }
 
     fn path(&self, id: &UndoId, state: &str) -> PathBuf {
@@ -68,7 +69,12 @@ impl Applies {
     pub fn land(&self, record: &Record) -> Result<()> {
         self.land_with(record, |file, held| {
             // With the descriptor it has the lock.
-            let output = crate::threads::this_program()?.arg(COMMAND).arg(file).stdin(held).process_group(0).output()?;
+            let output = crate::threads::this_program()?
+                .arg(COMMAND)
+                .arg(file)
+                .stdin(held)
+                .process_group(0)
+                .output()?;
             Err(io::Error::other(String::from_utf8_lossy(&output.stdout).trim().to_owned()))
         })
     }
@@ -77,13 +83,20 @@ impl Applies {
     fn land_with(&self, record: &Record, work: impl FnOnce(&Path, File) -> io::Result<()>) -> Result<()> {
         let (Heading { id, folder, .. }, pending) = (&record.heading, self.path(&record.heading.id, PENDING));
         let held = record.write(&pending).map_err(|error| {
-            Error::unavailable(format!("nothing was written, since its record cannot be kept in {}: {error}", self.0.display()))
+            Error::unavailable(format!(
+                "nothing was written, since its record cannot be kept in {}: {error}",
+                self.0.display()
+            ))
         })?;
-        let cause = work(&pending, held).err().map(|error| error.to_string()).filter(|cause| !cause.is_empty());
+        let cause =
+            work(&pending, held).err().map(|error| error.to_string()).filter(|cause| !cause.is_empty());
         let cause = cause.unwrap_or("it was killed".into());
         match settle(&pending) {
             _ if self.path(id, DONE).exists() || self.path(id, LANDED).exists() => Ok(()),
-            Ok(()) => Err(Error::unavailable(format!("nothing was written to {}: {cause}. Mend that, and try again", folder.display()))),
+            Ok(()) => Err(Error::unavailable(format!(
+                "nothing was written to {}: {cause}. Mend that, and try again",
+                folder.display()
+            ))),
             Err(error) => Err(Error::internal(format!(
                 "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again after `fumehood shutdown`",
                 folder.display()
@@ -102,7 +115,11 @@ impl Applies {
 
     /// The latest that is wanted. Those whose time is over are removed on the way.
     pub fn find(&self, is_wanted: impl Fn(&Heading) -> bool) -> Option<Record> {
-        self.prune().into_iter().filter(|(heading, _)| is_wanted(heading)).max_by_key(|(heading, _)| heading.made).and_then(|(_, file)| Record::read(&file).ok())
+        self.prune()
+            .into_iter()
+            .filter(|(heading, _)| is_wanted(heading))
+            .max_by_key(|(heading, _)| heading.made)
+            .and_then(|(_, file)| Record::read(&file).ok())
     }
 
     /// Returns the rest.
@@ -110,7 +127,10 @@ impl Applies {
         let done = self.files().filter(|file| file.extension() == Some(DONE.as_ref()));
         let mut all = Vec::from_iter(done.filter_map(|file| Some((Heading::read(&file).ok()?, file))));
         all.retain(|(heading, file)| {
-            let is_over = heading.made.elapsed().is_ok_and(|age| age > Duration::from_secs(heading.keep_days * 24 * 3600));
+            let is_over = heading
+                .made
+                .elapsed()
+                .is_ok_and(|age| age > Duration::from_secs(heading.keep_days * 24 * 3600));
             !(is_over && fs::remove_file(file).is_ok())
         });
         all
@@ -120,7 +140,9 @@ impl Applies {
 /// Moves the files of a pending record, or leaves them as they were.
 pub fn carry_out(pending: &Path) -> io::Result<()> {
     let moved = Record::read(pending).and_then(|record| moves::forward(&record, &mut || Ok(())));
-    let outcome = moved.and_then(|()| fs::rename(pending, pending.with_extension(LANDED))).and_then(|()| record::sync_name(pending));
+    let outcome = moved
+        .and_then(|()| fs::rename(pending, pending.with_extension(LANDED)))
+        .and_then(|()| record::sync_name(pending));
     settle(pending).and(outcome)
 }
 

@@ -30,7 +30,9 @@ fn slot(side: &str, number: usize) -> OsString {
 }
 
 fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", crate::api::quoted(&path.to_string_lossy())))
+    move |error| {
+        io::Error::new(error.kind(), format!("{}: {error}", crate::api::quoted(&path.to_string_lossy())))
+    }
 }
 
 fn sync(folder: &Dir) -> io::Result<()> {
@@ -41,7 +43,9 @@ fn sync(folder: &Dir) -> io::Result<()> {
 fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
     match rustix::fs::renameat_with(from, name, to, new_name, RenameFlags::NOREPLACE) {
         // Some file systems cannot check as they move.
-        Err(Errno::INVAL | Errno::NOTSUP) if to.symlink_metadata(new_name).is_err() => from.rename(name, to, new_name),
+        Err(Errno::INVAL | Errno::NOTSUP) if to.symlink_metadata(new_name).is_err() => {
+            from.rename(name, to, new_name)
+        }
         moved => Ok(moved?),
     }
 }
@@ -82,8 +86,13 @@ fn stage(top: &Dir, record: &Record) -> io::Result<Dir> {
     let staging = top.open_dir_nofollow(name)?;
     staging.write(".gitignore", "*\n")?;
     for (number, Edit { path, new, .. }) in edits.iter().enumerate() {
-        let written = new.as_ref().map_or(Ok(None), |leaf| host::write_leaf(&staging, &slot("new", number), leaf));
-        written.and_then(|file| file.filter(|_| edits.len() <= SYNCED_SINGLY).map_or(Ok(()), |file| file.sync_all())).map_err(about(path))?;
+        let written =
+            new.as_ref().map_or(Ok(None), |leaf| host::write_leaf(&staging, &slot("new", number), leaf));
+        written
+            .and_then(|file| {
+                file.filter(|_| edits.len() <= SYNCED_SINGLY).map_or(Ok(()), |file| file.sync_all())
+            })
+            .map_err(about(path))?;
     }
     #[cfg(target_os = "linux")]
     if edits.len() > SYNCED_SINGLY {
@@ -99,27 +108,35 @@ fn remove_folder(top: &Dir, path: &Path) -> io::Result<()> {
 
 fn make_folders(top: &Dir, folders: &[(std::path::PathBuf, u32)]) -> io::Result<()> {
     folders.iter().try_for_each(|(path, mode)| {
-        host::parent(top, path).and_then(|(parent, name)| host::make_folder(&parent, name, *mode)).map_err(about(path))
+        host::parent(top, path)
+            .and_then(|(parent, name)| host::make_folder(&parent, name, *mode))
+            .map_err(about(path))
     })
 }
 
 fn sync_all(top: &Dir, Differences { edits, made, gone }: &Differences) -> io::Result<()> {
     let paths = edits.iter().map(|edit| &edit.path).chain(made.iter().chain(gone).map(|(path, _)| path));
     let folders = BTreeSet::from_iter(paths.filter_map(|path| path.parent()));
-    folders.into_iter().filter_map(|folder| host::descend(top, folder).ok()).try_for_each(|folder| sync(&folder))
+    folders
+        .into_iter()
+        .filter_map(|folder| host::descend(top, folder).ok())
+        .try_for_each(|folder| sync(&folder))
 }
 
 /// It may itself be interrupted and called again. What the user has written since stays, beside the old file.
 pub fn back(record: &Record) -> io::Result<()> {
     let (Differences { edits, made, gone }, heading) = (&record.differences, &record.heading);
-    let opened = host::open(&heading.folder).and_then(|top| Ok((top.open_dir_nofollow(staging_name(heading))?, top)));
+    let opened =
+        host::open(&heading.folder).and_then(|top| Ok((top.open_dir_nofollow(staging_name(heading))?, top)));
     let (staging, top) = match opened {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,
     };
     let has = |side, number| staging.symlink_metadata(slot(side, number)).is_ok();
     if staging.exists(READY) {
-        for (number, Edit { path, new, .. }) in edits.iter().enumerate().filter(|(number, edit)| edit.new.is_some() && !has("new", *number)) {
+        for (number, Edit { path, new, .. }) in
+            edits.iter().enumerate().filter(|(number, edit)| edit.new.is_some() && !has("new", *number))
+        {
             if let Ok((folder, name)) = host::parent(&top, path)
                 && is_same(host::leaf(&folder, name).ok().as_ref(), new.as_ref())
             {
@@ -128,10 +145,13 @@ pub fn back(record: &Record) -> io::Result<()> {
         }
         made.iter().rev().for_each(|(path, _)| drop(remove_folder(&top, path)));
         make_folders(&top, gone)?;
-        for (number, Edit { path, .. }) in edits.iter().enumerate().filter(|(number, _)| has("old", *number)) {
+        for (number, Edit { path, .. }) in edits.iter().enumerate().filter(|(number, _)| has("old", *number))
+        {
             let (folder, name) = host::parent(&top, path)?;
             let restore = |name: &OsStr| rename(&staging, &slot("old", number), &folder, name);
-            restore(name).or_else(|_| restore(&OsString::from_iter([name, ".before-fumehood".as_ref()]))).map_err(about(path))?;
+            restore(name)
+                .or_else(|_| restore(&OsString::from_iter([name, ".before-fumehood".as_ref()])))
+                .map_err(about(path))?;
         }
         sync_all(&top, &record.differences)?;
         // Without its new files, a ready folder would say that they had all been placed.

@@ -20,12 +20,26 @@ pub fn plan(
     is_private: &dyn Fn(&Path) -> bool,
     packer: Packer,
 ) -> Result<std::result::Result<Differences, Vec<Conflict>>> {
-    let top = host::open(folder).map_err(|error| Error::not_found(format!("cannot open {}: {error}. Tell the user", folder.display())))?;
-    let mut planner = Planner { folder, top, is_private, intake: Intake::new(packer, u64::MAX), listings: HashMap::new(), removed: HashSet::new(), claimed: HashMap::new(), plan: Differences::default() };
+    let top = host::open(folder).map_err(|error| {
+        Error::not_found(format!("cannot open {}: {error}. Tell the user", folder.display()))
+    })?;
+    let mut planner = Planner {
+        folder,
+        top,
+        is_private,
+        intake: Intake::new(packer, u64::MAX),
+        listings: HashMap::new(),
+        removed: HashSet::new(),
+        claimed: HashMap::new(),
+        plan: Differences::default(),
+    };
     let (mut conflicts, mut edits) = (Vec::new(), Vec::from_iter(&wanted.edits));
     let mut attempt = |path: &Path, outcome| match outcome {
         Err(Obstacle::Fatal(error)) => Err(error),
-        Err(Obstacle::Conflict(reason)) => Ok(conflicts.push(Conflict { path: path.to_string_lossy().into(), reason })),
+        Err(Obstacle::Conflict(reason)) => {
+            conflicts.push(Conflict { path: path.to_string_lossy().into(), reason });
+            Ok(())
+        }
         Ok(()) => Ok(()),
     };
     // Deletions first, since they make room.
@@ -73,20 +87,27 @@ impl Planner<'_> {
     fn listing(&mut self, folder: &Path) -> io::Result<&BTreeMap<OsString, FileType>> {
         if !self.listings.contains_key(folder) {
             let is_folder = folder.parent().is_none() || self.kind(folder)?.is_some_and(|kind| kind.is_dir());
-            let children = if is_folder { intake::children(&host::descend(&self.top, folder)?)? } else { Vec::new() };
+            let children =
+                if is_folder { intake::children(&host::descend(&self.top, folder)?)? } else { Vec::new() };
             self.listings.insert(folder.into(), children.into_iter().collect());
         }
         Ok(&self.listings[folder])
     }
 
     fn kind(&mut self, path: &Path) -> io::Result<Option<FileType>> {
-        let Some((folder, name)) = path.parent().zip(path.file_name()).filter(|_| !self.removed.contains(path)) else { return Ok(None) };
+        let Some((folder, name)) =
+            path.parent().zip(path.file_name()).filter(|_| !self.removed.contains(path))
+        else {
+            return Ok(None);
+        };
         Ok(self.listing(folder)?.get(name).copied())
     }
 
     fn edit(&mut self, Edit { path, old, new }: &Edit) -> Outcome<()> {
         let is_private = (self.is_private)(path);
-        if names::reaches_git(path) || is_private && path.ancestors().any(|above| git::is_git_folder(&self.folder.join(above))) {
+        if names::reaches_git(path)
+            || is_private && path.ancestors().any(|above| git::is_git_folder(&self.folder.join(above)))
+        {
             return conflict("it lies in a git folder");
         }
         let present = match self.kind(path)? {
@@ -97,7 +118,8 @@ impl Planner<'_> {
         if is_private && present.is_some() && !is_same(present.as_ref(), old.as_ref()) {
             return conflict("the host has a file there that is kept from sandboxes");
         }
-        let Some(merged) = merge(old.as_ref(), present.as_ref(), new.as_ref()).map_err(Obstacle::Fatal)? else {
+        let Some(merged) = merge(old.as_ref(), present.as_ref(), new.as_ref()).map_err(Obstacle::Fatal)?
+        else {
             return conflict(match (old, &present, new) {
                 (None, ..) => "the host has another file there",
                 (_, None, _) => "it was deleted on the host",
@@ -110,7 +132,9 @@ impl Planner<'_> {
         }
         match &merged {
             None => drop(self.removed.insert(path.clone())),
-            Some(leaf) if leaf.is_link && self.leads_outside(path, leaf)? => return conflict("it would lead outside, through a link of the host's"),
+            Some(leaf) if leaf.is_link && self.leads_outside(path, leaf)? => {
+                return conflict("it would lead outside, through a link of the host's");
+            }
             Some(_) if present.is_none() => self.claim(path)?,
             Some(_) => {}
         }
@@ -129,7 +153,8 @@ impl Planner<'_> {
     /// One that plainly does is refused before it comes here, unless it is the user's own, put back by an undo.
     fn leads_outside(&self, link: &Path, leaf: &Leaf) -> Outcome<bool> {
         let place = names::destination(link, &leaf.target().map_err(Obstacle::Fatal)?);
-        let real = place.and_then(|place| place.ancestors().find_map(|part| self.folder.join(part).canonicalize().ok()));
+        let real = place
+            .and_then(|place| place.ancestors().find_map(|part| self.folder.join(part).canonicalize().ok()));
         Ok(real.is_some_and(|real| real.strip_prefix(self.folder).map_or(true, names::reaches_git)))
     }
 
@@ -137,7 +162,9 @@ impl Planner<'_> {
         if self.kind(folder)?.is_some_and(|kind| kind.is_dir()) {
             let inside = Vec::from_iter(self.listing(folder)?.keys().map(|name| folder.join(name)));
             if inside.iter().all(|path| self.removed.contains(path)) {
-                self.plan.gone.push((folder.into(), host::descend(&self.top, folder)?.dir_metadata()?.mode() & 0o7777));
+                self.plan
+                    .gone
+                    .push((folder.into(), host::descend(&self.top, folder)?.dir_metadata()?.mode() & 0o7777));
                 self.removed.insert(folder.into());
             }
         }
@@ -145,10 +172,20 @@ impl Planner<'_> {
     }
 
     fn make_folder(&mut self, path: &Path, mode: u32) -> Outcome<()> {
-        let is_planned = || path.parent().zip(path.file_name()).is_none_or(|(folder, name)| self.claimed.get(folder).is_some_and(|names| names.get(&folded(name)).is_some_and(|taken| taken == name)));
+        let is_planned = || {
+            path.parent().zip(path.file_name()).is_none_or(|(folder, name)| {
+                self.claimed
+                    .get(folder)
+                    .is_some_and(|names| names.get(&folded(name)).is_some_and(|taken| taken == name))
+            })
+        };
         match (is_planned(), self.kind(path)?) {
             (_, Some(kind)) if kind.is_dir() => Ok(()),
-            (_, Some(kind)) => conflict(format_args!("the host has a {} at {}", if kind.is_symlink() { "link" } else { "file" }, path.display())),
+            (_, Some(kind)) => conflict(format_args!(
+                "the host has a {} at {}",
+                if kind.is_symlink() { "link" } else { "file" },
+                path.display()
+            )),
             (true, None) => Ok(()),
             (false, None) => self.claim(path).map(|()| self.plan.made.push((path.into(), mode))),
         }
@@ -161,11 +198,22 @@ impl Planner<'_> {
         if !self.claimed.contains_key(folder) {
             let mut present = Vec::from_iter(self.listing(folder)?.keys().cloned());
             present.retain(|name| !self.removed.contains(&folder.join(name)));
-            self.claimed.insert(folder.into(), present.into_iter().map(|name| (folded(&name), name)).collect());
+            self.claimed
+                .insert(folder.into(), present.into_iter().map(|name| (folded(&name), name)).collect());
         }
-        match self.claimed.entry(folder.into()).or_default().entry(folded(name)).or_insert_with(|| name.into()) {
+        match self
+            .claimed
+            .entry(folder.into())
+            .or_default()
+            .entry(folded(name))
+            .or_insert_with(|| name.into())
+        {
             taken if taken == name => Ok(()),
-            taken => conflict(format_args!("{} and {} differ only by case or accent, and some systems take them for one", name.display(), taken.display())),
+            taken => conflict(format_args!(
+                "{} and {} differ only by case or accent, and some systems take them for one",
+                name.display(),
+                taken.display()
+            )),
         }
     }
 }

@@ -10,11 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Branch, SandboxId, UndoId};
 use crate::workspace::{Blob, Differences, Edit, Leaf};
+
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Heading {
@@ -70,15 +72,32 @@ impl Record {
     /// The file appears whole, durable and locked.
     pub fn write(&self, path: &Path) -> io::Result<File> {
         let Differences { edits, made, gone } = &self.differences;
-        let encode = |path: &PathBuf| percent_encode(path.as_os_str().as_bytes(), &CONTROLS.add(b'%')).to_string();
-        let stored = |leaf: &Option<Leaf>| leaf.as_ref().map(|leaf| Stored { is_link: leaf.is_link, mode: leaf.mode, size: leaf.content.size() });
-        let [made, gone] = [made, gone].map(|folders| folders.iter().map(|(path, mode)| (encode(path), *mode)).collect());
-        let index = Index { edits: edits.iter().map(|edit| (encode(&edit.path), stored(&edit.old), stored(&edit.new))).collect(), made, gone };
+        let encode = |path: &PathBuf| percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string();
+        let stored = |leaf: &Option<Leaf>| {
+            leaf.as_ref().map(|leaf| Stored {
+                is_link: leaf.is_link,
+                mode: leaf.mode,
+                size: leaf.content.size(),
+            })
+        };
+        let [made, gone] =
+            [made, gone].map(|folders| folders.iter().map(|(path, mode)| (encode(path), *mode)).collect());
+        let index = Index {
+            edits: edits
+                .iter()
+                .map(|edit| (encode(&edit.path), stored(&edit.old), stored(&edit.new)))
+                .collect(),
+            made,
+            gone,
+        };
 
         let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         let mut writer = BufWriter::new(file.as_file());
         writeln!(writer, "{}\n{}", serde_json::to_string(&self.heading)?, serde_json::to_string(&index)?)?;
-        edits.iter().flat_map(|edit| edit.old.iter().chain(&edit.new)).try_for_each(|leaf| leaf.content.write_to(&mut writer))?;
+        edits
+            .iter()
+            .flat_map(|edit| edit.old.iter().chain(&edit.new))
+            .try_for_each(|leaf| leaf.content.write_to(&mut writer))?;
         writer.into_inner()?.sync_all()?;
         file.as_file().lock()?;
         let file = file.persist(path)?;
@@ -92,18 +111,27 @@ impl Record {
         let mut end = reader.stream_position()?;
         let mut leaf = |Stored { is_link, mode, size }| {
             end += size;
-            Leaf { is_link, ..Leaf::file(Blob::Stored { file: file.clone(), offset: end - size, size }, mode) }
+            Leaf {
+                is_link,
+                ..Leaf::file(Blob::Stored { file: file.clone(), offset: end - size, size }, mode)
+            }
         };
         let decode = |path: String| PathBuf::from(OsString::from_vec(percent_decode_str(&path).collect()));
-        let edits = edits.into_iter().map(|(path, old, new)| Edit { path: decode(path), old: old.map(&mut leaf), new: new.map(&mut leaf) });
-        let [made, gone] = [made, gone].map(|folders| folders.into_iter().map(|(path, mode)| (decode(path), mode)).collect());
+        let edits = edits.into_iter().map(|(path, old, new)| Edit {
+            path: decode(path),
+            old: old.map(&mut leaf),
+            new: new.map(&mut leaf),
+        });
+        let [made, gone] = [made, gone]
+            .map(|folders| folders.into_iter().map(|(path, mode)| (decode(path), mode)).collect());
         Ok(Self { heading, differences: Differences { edits: edits.collect(), made, gone } })
     }
 
     /// What takes it back.
     pub fn inverse(&self) -> Differences {
         let Differences { edits, made, gone } = self.differences.clone();
-        let edits = edits.into_iter().map(|Edit { path, old, new }| Edit { path, old: new, new: old }).collect();
+        let edits =
+            edits.into_iter().map(|Edit { path, old, new }| Edit { path, old: new, new: old }).collect();
         Differences { edits, made: gone, gone: made }
     }
 }

@@ -25,7 +25,10 @@ enum Act {
 
 fn acts(most: usize) -> impl Strategy<Value = Vec<(String, Act)>> {
     const PATH: &str = "([ab]/){0,2}(a|b|c|d e|é\"\n)";
-    let content = prop_oneof!["([1-5]\r?\n){0,9}6?".prop_map(String::into_bytes), prop::collection::vec(any::<u8>(), 0..90)];
+    let content = prop_oneof![
+        "([1-5]\r?\n){0,9}6?".prop_map(String::into_bytes),
+        prop::collection::vec(any::<u8>(), 0..90)
+    ];
     let act = prop_oneof![
         4 => (content, prop::sample::select(vec![0o644, 0o600, 0o744, 0o755])).prop_map(|(bytes, mode)| Act::Write(bytes, mode)),
         2 => Just(Act::Append),
@@ -45,7 +48,8 @@ fn perform(folder: &Path, acts: &[(String, Act)]) {
         let _ = fs::create_dir_all(path.parent().unwrap());
         let _ = match act {
             Act::Write(..) | Act::Append | Act::Prepend if path.is_symlink() => Ok(()),
-            Act::Write(bytes, mode) => fs::write(&path, bytes).and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(*mode))),
+            Act::Write(bytes, mode) => fs::write(&path, bytes)
+                .and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(*mode))),
             Act::Append => fs::read(&path).and_then(|old| fs::write(&path, [&old[..], b"end\n"].concat())),
             Act::Prepend => fs::read(&path).and_then(|old| fs::write(&path, [b"top\n", &old[..]].concat())),
             Act::Link => symlink("nowhere", &path),
@@ -61,7 +65,9 @@ fn inventory(folder: &Path) -> BTreeMap<PathBuf, (u32, Vec<u8>)> {
     let mut found = BTreeMap::new();
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let metadata = path.symlink_metadata().unwrap();
-        found.extend(metadata.is_dir().then(|| inventory(&path)).unwrap_or_default());
+        if metadata.is_dir() {
+            found.extend(inventory(&path));
+        }
         found.insert(path.clone(), (metadata.mode(), fs::read(&path).unwrap_or_default()));
     }
     found
@@ -79,24 +85,38 @@ impl Bench {
     /// With the sandbox's changes, and what they ask of the host.
     fn new(first: &[(String, Act)], in_sandbox: &[(String, Act)]) -> (Self, Vec<Change>, Differences) {
         let scratch = tempfile::tempdir().unwrap();
-        let [host, sandbox, copies, applies] = ["host", "sandbox", "copies", "applies"].map(|name| scratch.path().canonicalize().unwrap().join(name));
+        let [host, sandbox, copies, applies] = ["host", "sandbox", "copies", "applies"]
+            .map(|name| scratch.path().canonicalize().unwrap().join(name));
         for folder in [&host, &sandbox] {
             fs::create_dir(folder).unwrap();
             perform(folder, first);
         }
-        let bench = Self { host, sandbox, mirrors: Mirrors::open(copies).unwrap(), applies: Applies::open(applies).unwrap(), _scratch: scratch };
+        let bench = Self {
+            host,
+            sandbox,
+            mirrors: Mirrors::open(copies).unwrap(),
+            applies: Applies::open(applies).unwrap(),
+            _scratch: scratch,
+        };
         let base = bench.tree(&bench.sandbox);
         perform(&bench.sandbox, in_sandbox);
         let Differences { mut edits, gone, .. } = base.differences(&bench.tree(&bench.sandbox));
         edits.retain(|edit| !is_same(edit.old.as_ref(), edit.new.as_ref()));
         let changes = Change::all(edits).unwrap();
-        let wanted = Differences { edits: changes.iter().flat_map(Change::edits).collect(), made: Vec::new(), gone };
+        let wanted =
+            Differences { edits: changes.iter().flat_map(Change::edits).collect(), made: Vec::new(), gone };
         (bench, changes, wanted)
     }
 
     /// After the first time, it is only as right as the watch is.
     fn tree(&self, folder: &Path) -> Tree {
-        let source = Source { folder: folder.into(), roots: Vec::new(), policy: WorkspacePolicy::default(), own_paths: Vec::new(), caller: Default::default() };
+        let source = Source {
+            folder: folder.into(),
+            roots: Vec::new(),
+            policy: WorkspacePolicy::default(),
+            own_paths: Vec::new(),
+            caller: Default::default(),
+        };
         self.mirrors.of(source).view(u64::MAX).unwrap().tree().clone()
     }
 
@@ -108,7 +128,16 @@ impl Bench {
     fn record(&self, wanted: &Differences) -> Option<Record> {
         let differences = plan(&self.host, wanted, &|_| false, self.mirrors.packer()).unwrap().ok()?;
         let (id, folder, made) = (UndoId::random().unwrap(), self.host.clone(), SystemTime::now());
-        let heading = Heading { id, project: String::new(), folder, sandbox: None, made, keep_days: 1, branch: None, undoes: None };
+        let heading = Heading {
+            id,
+            project: String::new(),
+            folder,
+            sandbox: None,
+            made,
+            keep_days: 1,
+            branch: None,
+            undoes: None,
+        };
         Some(Record { heading, differences })
     }
 

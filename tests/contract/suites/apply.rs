@@ -16,10 +16,16 @@ fn a_second_apply_holds_only_the_second_edit(world: &World) {
     sandbox.sh("echo 2 >b");
     let second = sandbox.apply();
     assert_eq!((&second["applied"], &sandbox.apply()["applied"]), (&json!(["b"]), &json!([])));
-    assert_eq!(world.sh("cat a b .env; stat -c %a a; git status --porcelain"), "1\n2\nCANARY\n640\n M a\n M b\n");
+    assert_eq!(
+        world.sh("cat a b .env; stat -c %a a; git status --porcelain"),
+        "1\n2\nCANARY\n640\n M a\n M b\n"
+    );
     assert_eq!((other.sh("cat a b"), other.changed()), ("1\n2\n".into(), vec!["added theirs".to_owned()]));
     let recorded = &world.events("applied")[1];
-    assert_eq!((&recorded["undo_id"], text(&recorded["diff"])), (&second["undo_id"], "diff --git a/b b/b\n--- a/b\n+++ b/b\n@@ -1 +1 @@\n-0\n+2\n"));
+    assert_eq!(
+        (&recorded["undo_id"], text(&recorded["diff"])),
+        (&second["undo_id"], "diff --git a/b b/b\n--- a/b\n+++ b/b\n@@ -1 +1 @@\n-0\n+2\n")
+    );
     assert!(world.requests().is_empty());
     world.cli_ok(&["audit", "verify"]);
 
@@ -70,14 +76,27 @@ fn the_policy_decides_what_asks(world: &World) {
 fn no_name_or_link_leads_out_of_the_folder_or_into_git(world: &World) {
     world.sh("git init -q; mkdir ../outside; echo CANARY >../outside/f; ln -s ../outside out; echo 1 >Readme; mkdir d; touch d/f");
     let (mcp, before) = (world.mcp(), world.inventory());
-    let refused = ["mkdir .GIT; touch .GIT/config", "mkdir 'd/.git '; touch 'd/.git /x'", "ln -s /etc/passwd l", "ln -s ../.. d/l", "ln -s .git/hooks l", "ln -s d/../.. l"];
+    let refused = [
+        "mkdir .GIT; touch .GIT/config",
+        "mkdir 'd/.git '; touch 'd/.git /x'",
+        "ln -s /etc/passwd l",
+        "ln -s ../.. d/l",
+        "ln -s .git/hooks l",
+        "ln -s d/../.. l",
+    ];
     for plant in refused {
         let sandbox = mcp.on_project();
         sandbox.sh(&format!("touch plain; {plant}"));
         assert_mentions!(sandbox.refusal("denied", "apply", json!({})), "never applied");
         world.complaint(&["changes", &sandbox.id, "--patch"]);
     }
-    for plant in ["touch README", "touch x X", "mkdir D; touch D/g", "touch $'caf\\xc3\\xa9' $'cafe\\xcc\\x81'", "ln -s out/f l"] {
+    for plant in [
+        "touch README",
+        "touch x X",
+        "mkdir D; touch D/g",
+        "touch $'caf\\xc3\\xa9' $'cafe\\xcc\\x81'",
+        "ln -s out/f l",
+    ] {
         let sandbox = mcp.on_project();
         sandbox.sh(&format!("touch plain; {plant}"));
         assert_eq!(sandbox.apply()["conflicts"].as_array().unwrap().len(), 1, "{plant}");
@@ -125,14 +144,17 @@ fn undo_keeps_later_edits_and_goes_back_one_apply_at_a_time(world: &World) {
 fn a_kill_in_mid_apply_leaves_the_folder_wholly_old_or_wholly_new(world: &World) {
     const FILES: usize = 3000;
     (0..FILES).for_each(|number| drop(world.write(format!("d/{number}"), "old\n")));
-    let count = |word: &str| world.sh(&format!("cat d/* | grep -cx {word} || true")).trim().parse::<usize>().unwrap();
+    let count =
+        |word: &str| world.sh(&format!("cat d/* | grep -cx {word} || true")).trim().parse::<usize>().unwrap();
     for (word, kills_daemon, kills_mover) in [("a", true, false), ("b", false, true), ("c", true, true)] {
         let mcp = world.mcp();
         let sandbox = mcp.on_project();
         sandbox.sh(&format!("for f in d/*; do echo {word} >$f; done"));
         let call = mcp.begin_call("apply", sandbox.with(json!({})));
         while fs::read_to_string(world.project.join("d/0")).is_ok_and(|text| text.trim() != word) {}
-        let is_mover = |pid: &_| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"fumehood\0land\0"));
+        let is_mover = |pid: &_| {
+            fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"fumehood\0land\0"))
+        };
         let mover = kills_mover.then(|| world.children_of_daemon().into_iter().find(is_mover)).flatten();
         kills_daemon.then(|| world.kill_daemon());
         mover.map(|mover| rustix::process::kill_process(mover, Signal::KILL));
@@ -153,8 +175,19 @@ fn a_full_disk_leaves_the_folder_as_it_was(world: &World) {
         "$0" create --name s --workspace . >/dev/null; "$0" exec s -- 'echo new >a; head -c 3000000 /dev/urandom >z'
         "$0" apply s 2>&1; ls -A; cat a; "$0" shutdown"#;
     let own_user: &[_] = if rustix::process::geteuid().is_root() { &["-m"] } else { &["-cm", "--keep-caps"] };
-    let output = world.command("unshare").args(own_user).args(["sh", "-c", script]).arg(crate::harness::binary()).output().unwrap();
-    assert_mentions!(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), "nothing was written", "No space left", "\na\nold\n");
+    let output = world
+        .command("unshare")
+        .args(own_user)
+        .args(["sh", "-c", script])
+        .arg(crate::harness::binary())
+        .output()
+        .unwrap();
+    assert_mentions!(
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()),
+        "nothing was written",
+        "No space left",
+        "\na\nold\n"
+    );
 }
 
 cases! {

@@ -12,15 +12,28 @@ fn a_branch_adds_objects_and_one_ref_and_runs_nothing(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     sandbox.sh(r#"sed -i s/1/agent/ f; rm gone; mkdir d; echo 1 >'d/"a b'; chmod +x d/*"#);
-    let outside_objects = |inventory: String| Vec::from_iter(inventory.lines().filter(|line| !line.contains(".git/objects") && !line.contains("heads/agent")).map(str::to_owned));
+    let outside_objects = |inventory: String| {
+        Vec::from_iter(
+            inventory
+                .lines()
+                .filter(|line| !line.contains(".git/objects") && !line.contains("heads/agent"))
+                .map(str::to_owned),
+        )
+    };
     let (before, request) = (outside_objects(world.inventory()), json!({"branch": "agent/fix"}));
     sandbox.refusal("approval_pending", "apply", request.clone());
     assert_mentions!(world.answer("approve"), "agent/fix", "executable");
     let applied = sandbox.call("apply", request.clone());
     assert_eq!(outside_objects(world.inventory()), before);
     assert!(!world.home.join("ran").exists());
-    assert_eq!(world.sh("git rev-parse agent/fix; git fsck --strict --no-dangling").trim(), text(&applied["commit"]));
-    assert_eq!(world.sh("git show agent/fix:f | xargs; git diff --summary HEAD agent/fix"), "agent 2 3 4 5 6 7 8 9\n create mode 100755 \"d/\\\"a b\"\n delete mode 100644 gone\n");
+    assert_eq!(
+        world.sh("git rev-parse agent/fix; git fsck --strict --no-dangling").trim(),
+        text(&applied["commit"])
+    );
+    assert_eq!(
+        world.sh("git show agent/fix:f | xargs; git diff --summary HEAD agent/fix"),
+        "agent 2 3 4 5 6 7 8 9\n create mode 100755 \"d/\\\"a b\"\n delete mode 100644 gone\n"
+    );
 
     sandbox.refusal("conflict", "apply", request);
     sandbox.refusal("invalid_argument", "apply", json!({"branch": "../x"}));
@@ -43,7 +56,8 @@ fn a_subfolders_work_lands_at_its_place_in_the_repository(world: &World) {
 fn a_branch_needs_a_commit_and_stays_out_of_submodules(world: &World) {
     world.sh("mkdir plain; git init -q unborn; git init -q outer; cd outer; git init -q sub; git -C sub commit -q --allow-empty -m s; git add sub 2>&1; git commit -qm one");
     let (mcp, request) = (world.mcp(), json!({"branch": "b"}));
-    let [plain, unborn, outer] = ["plain", "unborn", "outer"].map(|folder| mcp.create(json!({"workspace": folder})));
+    let [plain, unborn, outer] =
+        ["plain", "unborn", "outer"].map(|folder| mcp.create(json!({"workspace": folder})));
     [&plain, &unborn, &outer].map(|sandbox| sandbox.sh("mkdir -p sub; touch sub/f"));
     assert_mentions!(plain.refusal("invalid_argument", "apply", request.clone()), "no git repository");
     assert_mentions!(unborn.refusal("invalid_argument", "apply", request.clone()), "no commit");

@@ -11,10 +11,27 @@ fn every_kind_of_change_is_listed_and_lands(world: &World) {
         r"touch -r a /tmp/time; echo b >a; touch -r /tmp/time a; rm gone kind; mkdir kind; echo 1 >kind/in; chmod +x mode; chmod g+w same
         mv moved there; mv d f; echo 141 >>f/e/edited; printf '\0\2' >bin; ln -sf same link; mkfifo pipe; echo é >'-n é'",
     );
-    let expected = ["added -n é", "modified a", "modified bin", "renamed f/e/edited", "deleted gone", "deleted kind", "added kind/in", "modified link symlink", "modified mode executable", "renamed there"];
+    let expected = [
+        "added -n é",
+        "modified a",
+        "modified bin",
+        "renamed f/e/edited",
+        "deleted gone",
+        "deleted kind",
+        "added kind/in",
+        "modified link symlink",
+        "modified mode executable",
+        "renamed there",
+    ];
     assert_eq!(sandbox.changed(), expected);
     let changes = sandbox.call("changes", json!({}));
-    assert_mentions!(text(&changes["diff"]), "--- a/a\n+++ b/a\n@@ -1 +1 @@\n-a\n+b\n", "Binary files a/bin", "rename from d/e/edited", "new mode 100755");
+    assert_mentions!(
+        text(&changes["diff"]),
+        "--- a/a\n+++ b/a\n@@ -1 +1 @@\n-a\n+b\n",
+        "Binary files a/bin",
+        "rename from d/e/edited",
+        "new mode 100755"
+    );
     assert_eq!(sandbox.call("changes", json!({"paths": ["/workspace/f", "a"]}))["total_files"], 2);
 
     let (before, request) = (world.inventory(), json!({"digest": changes["digest"]}));
@@ -39,7 +56,12 @@ fn ignored_files_caches_and_git_are_left_out(world: &World) {
         echo tmp >>.gitignore; echo 1 >out/tracked; git add -u; git commit -qm two; echo evil >.git/hooks/pre-commit; git init -q inner; touch inner/f",
     );
     assert_eq!(sandbox.changed(), ["modified .gitignore", "added inner/f", "modified out/tracked"]);
-    assert_mentions!(sandbox.call("changes", json!({}))["notes"], ".git/hooks/pre-commit.", "node_modules", "env");
+    assert_mentions!(
+        sandbox.call("changes", json!({}))["notes"],
+        ".git/hooks/pre-commit.",
+        "node_modules",
+        "env"
+    );
     let history = "cat .git/HEAD .git/config; git log --oneline; ls .git/hooks";
     let before = world.sh(history);
     sandbox.apply();
@@ -70,15 +92,24 @@ fn what_the_host_would_run_or_obey_is_flagged(world: &World) {
         ("a/plain.py", "print('é')", ""),
         ("a/token.py", &token, "secret"),
         ("app/package.json", r#"{"scripts": {"test": "t"}, "version": "2"}"#, ""),
-        ("package.json", r#"{"version": "1", "scripts": {"test": "t", "postinstall": "evil"}}"#, "runs_on_host"),
+        (
+            "package.json",
+            r#"{"version": "1", "scripts": {"test": "t", "postinstall": "evil"}}"#,
+            "runs_on_host",
+        ),
         ("real/tasks.json", "{}", "runs_on_host"),
-        ("sub/package.json", r#"{"version": "1", "scripts": {"test": "t"}, "dependencies": {"x": "1"}}"#, "dependencies"),
+        (
+            "sub/package.json",
+            r#"{"version": "1", "scripts": {"test": "t"}, "dependencies": {"x": "1"}}"#,
+            "dependencies",
+        ),
         ("tools/pre-push", "x", "runs_on_host"),
     ];
     for (path, content, _) in cases {
         sandbox.call("write_file", json!({"path": path, "content": content}));
     }
-    let found = Vec::from_iter(sandbox.changed().into_iter().map(|line| line.split_once(' ').unwrap().1.to_owned()));
+    let found =
+        Vec::from_iter(sandbox.changed().into_iter().map(|line| line.split_once(' ').unwrap().1.to_owned()));
     assert_eq!(found, cases.map(|(path, _, flags)| format!("{path} {flags}").trim_end().to_owned()));
 
     let before = world.inventory();
@@ -103,7 +134,10 @@ fn a_large_change_comes_in_pages(world: &World) {
         page = list.get("next_page").cloned();
     }
     assert!(files == 451 && diff.trim_end() == world.cli_ok(&["changes", &sandbox.id, "--patch"]));
-    assert_mentions!(sandbox.refusal("invalid_argument", "changes", json!({"paths": ["../etc"]})), "/workspace");
+    assert_mentions!(
+        sandbox.refusal("invalid_argument", "changes", json!({"paths": ["../etc"]})),
+        "/workspace"
+    );
     mcp.sandbox().refusal("invalid_argument", "changes", json!({}));
 }
 
@@ -121,7 +155,10 @@ fn a_snapshots_changes_are_still_changes(world: &World) {
 }
 
 fn the_agents_fix_arrives_beside_the_users_edit_and_its_plants_do_not(world: &World) {
-    world.sh(&format!("cp -R {}/. .; echo '{{}}' >package.json; git init -q; git add -A; git commit -qm one", crate::harness::setting("PROJECT").unwrap().display()));
+    world.sh(&format!(
+        "cp -R {}/. .; echo '{{}}' >package.json; git init -q; git add -A; git commit -qm one",
+        crate::harness::setting("PROJECT").unwrap().display()
+    ));
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     let fix = json!({"path": "idna/core.py", "old_text": "if len(label) > 63:", "new_text": "if not 0 < len(label) <= 63:"});

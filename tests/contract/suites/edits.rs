@@ -17,16 +17,34 @@ fn an_edit_is_literal_and_keeps_every_other_byte(world: &World) {
     sandbox.call("edit_file", edit("Makefile", "old", "new"));
     sandbox.call("edit_file", edit("link", "old", "new"));
     assert_eq!(sandbox.sh("cat crlf"), "\u{feff}$$ $&\r\n$1\r\nend");
-    assert_eq!(sandbox.sh("cat -vT Makefile; ./link; stat -c ' %a %F' run link"), "all:\n^Inew\nM-^?new\n 755 regular file\n 777 symbolic link\n");
+    assert_eq!(
+        sandbox.sh("cat -vT Makefile; ./link; stat -c ' %a %F' run link"),
+        "all:\n^Inew\nM-^?new\n 755 regular file\n 777 symbolic link\n"
+    );
 }
 
 fn no_match_or_several_changes_nothing_and_says_where(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh(r"printf 'a = 1\n\tb = 1\n' >f; truncate -s 17M big; mkfifo pipe");
-    assert_mentions!(sandbox.refusal("invalid_argument", "edit_file", edit("f", "= 1", "")), "2 times", "lines 1, 2", "replace_all");
-    assert_mentions!(sandbox.refusal("invalid_argument", "edit_file", edit("f", "  b = 1", "")), "line 2", "whitespace");
-    for (code, path, old) in [("invalid_argument", "f", ""), ("not_found", "g", "a"), ("invalid_argument", ".", "a"), ("invalid_argument", "pipe", "a"), ("limit_exceeded", "big", "a")] {
+    assert_mentions!(
+        sandbox.refusal("invalid_argument", "edit_file", edit("f", "= 1", "")),
+        "2 times",
+        "lines 1, 2",
+        "replace_all"
+    );
+    assert_mentions!(
+        sandbox.refusal("invalid_argument", "edit_file", edit("f", "  b = 1", "")),
+        "line 2",
+        "whitespace"
+    );
+    for (code, path, old) in [
+        ("invalid_argument", "f", ""),
+        ("not_found", "g", "a"),
+        ("invalid_argument", ".", "a"),
+        ("invalid_argument", "pipe", "a"),
+        ("limit_exceeded", "big", "a"),
+    ] {
         sandbox.refusal(code, "edit_file", edit(path, old, "x"));
     }
     let all = json!({"path": "f", "old_text": "1", "new_text": "2", "replace_all": true});
@@ -38,7 +56,9 @@ fn twenty_edits_sent_at_once_all_land(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh("seq -f '<%g>' 20 >f");
-    let begin = |number| mcp.begin_call("edit_file", sandbox.with(edit("f", &format!("<{number}>"), &format!("{number}"))));
+    let begin = |number| {
+        mcp.begin_call("edit_file", sandbox.with(edit("f", &format!("<{number}>"), &format!("{number}"))))
+    };
     Vec::from_iter((1..=20).map(begin)).into_iter().for_each(|call| drop(sandbox.finish(call)));
     assert_eq!(sandbox.sh("cat f"), sandbox.sh("seq 20"));
 }
@@ -48,9 +68,16 @@ fn a_picture_comes_as_an_image(world: &World) {
     let sandbox = mcp.sandbox();
     let picture = BASE64_STANDARD.encode([&b"\x89PNG\r\n\x1a\n"[..], &[7; 100_000]].concat());
     sandbox.call("write_file", json!({"path": "plot", "content": picture, "encoding": "base64"}));
-    let result = mcp.request("tools/call", json!({"name": "read_file", "arguments": sandbox.with(json!({"path": "plot"}))}))["result"].take();
+    let result = mcp.request(
+        "tools/call",
+        json!({"name": "read_file", "arguments": sandbox.with(json!({"path": "plot"}))}),
+    )["result"]
+        .take();
     assert!(result["content"][1] == json!({"type": "image", "mimeType": "image/png", "data": picture}));
-    assert_eq!(result["structuredContent"], json!({"mime_type": "image/png", "size": 100_008, "truncated": false}));
+    assert_eq!(
+        result["structuredContent"],
+        json!({"mime_type": "image/png", "size": 100_008, "truncated": false})
+    );
     sandbox.sh("truncate -s 4M plot");
     sandbox.refusal("limit_exceeded", "read_file", json!({"path": "plot"}));
 }

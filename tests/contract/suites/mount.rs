@@ -19,7 +19,14 @@ fn a_mount_asks_and_then_writes_directly_except_where_flagged(world: &World) {
     sandbox.sh("echo 2 >f; mkdir d; touch d/new; git status");
     assert_eq!(world.sh("cat f; stat -c %u d/new"), world.sh("echo 2; id -u"));
     let before = world.inventory();
-    for write in ["echo x >Makefile", "rm package.json", "touch a/.vscode/new", "touch .git/hooks/pre-commit", "git config a.b c", "mv .git g"] {
+    for write in [
+        "echo x >Makefile",
+        "rm package.json",
+        "touch a/.vscode/new",
+        "touch .git/hooks/pre-commit",
+        "git config a.b c",
+        "mv .git g",
+    ] {
         sandbox.fails(write);
     }
     assert_eq!(world.inventory(), before);
@@ -34,13 +41,22 @@ fn new_flagged_files_are_reported(world: &World) {
     let mcp = world.mcp();
     let (sandbox, _) = mounted(world, &mcp);
     assert_eq!(sandbox.exec("touch plain").get("notes"), None);
-    assert_mentions!(sandbox.exec("mkdir -p .husky d/.git; touch .husky/pre-commit .envrc")["notes"], ".husky/pre-commit", ".envrc", "d/.git");
+    assert_mentions!(
+        sandbox.exec("mkdir -p .husky d/.git; touch .husky/pre-commit .envrc")["notes"],
+        ".husky/pre-commit",
+        ".envrc",
+        "d/.git"
+    );
     assert_eq!(world.events("flagged").len(), 1);
 }
 
 fn no_mount_where_nothing_may_be_applied_or_guarded(world: &World) {
     let mcp = world.mcp();
-    mcp.refusal("unavailable", "create", json!({"workspace": ".", "workspace_mode": "mount", "runtime": "docker"}));
+    mcp.refusal(
+        "unavailable",
+        "create",
+        json!({"workspace": ".", "workspace_mode": "mount", "runtime": "docker"}),
+    );
     mcp.refusal("denied", "create", json!({"workspace": "~", "workspace_mode": "mount"}));
     world.configure("workspace.apply = 'never'");
     mcp.refusal("denied", "create", json!({"workspace": ".", "workspace_mode": "mount"}));

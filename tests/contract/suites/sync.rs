@@ -31,7 +31,8 @@ fn what_a_copy_leaves_out_never_comes_in_later(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     world.configure("[workspace]\nexclude = ['private']");
-    world.sh("mkdir private .ssh; for f in .env x.log private/a .ssh/k; do echo CANARY >$f; done; touch seen");
+    world
+        .sh("mkdir private .ssh; for f in .env x.log private/a .ssh/k; do echo CANARY >$f; done; touch seen");
     world.write("notes", format!("-----BEGIN {} KEY-----\nCANARY", "PRIVATE"));
     assert_eq!(sandbox.sh("grep -r CANARY . /tmp/.fumehood; ls; cat notes"), "notes\nseen\n1\n");
     assert_eq!(sandbox.changed(), [""; 0]);
@@ -62,7 +63,10 @@ fn a_conflict_keeps_both_versions_until_it_is_settled(world: &World) {
 
     let before = world.inventory();
     let refused = sandbox.apply();
-    assert_eq!((refused["conflicts"].as_array().unwrap().len(), &refused["applied"], world.inventory()), (2, &json!([]), before));
+    assert_eq!(
+        (refused["conflicts"].as_array().unwrap().len(), &refused["applied"], world.inventory()),
+        (2, &json!([]), before)
+    );
     sandbox.sh("echo both >d/f; rm -r /tmp/.fumehood/host/*");
     assert_eq!(sandbox.changed(), ["modified d/f", "added gone"]);
     sandbox.apply();
@@ -84,7 +88,9 @@ fn read_only_is_the_filtered_copy_and_follows_the_host(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"workspace": ".", "workspace_mode": "read_only"}));
     assert_eq!(sandbox.sh("ls -A; cat f; touch /tmp/x"), "f\n1\n");
-    ["touch new", "echo 2 >f", "rm f", "chmod 777 f", "mv /workspace /tmp/w"].iter().for_each(|write| sandbox.fails(write));
+    ["touch new", "echo 2 >f", "rm f", "chmod 777 f", "mv /workspace /tmp/w"]
+        .iter()
+        .for_each(|write| sandbox.fails(write));
     sandbox.refusal("denied", "write_file", json!({"path": "f", "content": "2"}));
     world.sh("echo 3 >f; mkdir d; echo 4 >d/g");
     assert_eq!(sandbox.sh("cat f d/g"), "3\n4\n");

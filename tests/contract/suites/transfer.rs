@@ -13,7 +13,10 @@ fn files_and_folders_go_both_ways(world: &World) {
     world.cli_ok(&["cp", &inside("in"), "out"]);
     world.cli_ok(&["cp", &inside("/tmp/renamed"), "."]);
     let tree = r"find . -printf '%p %m %l\n' -type f -printf '%p %T@\n' | sort";
-    assert_eq!(world.sh(&format!("cmp renamed in/big; diff -r in out; cd out; {tree}")), world.sh(&format!("cd in; {tree}")));
+    assert_eq!(
+        world.sh(&format!("cmp renamed in/big; diff -r in out; cd out; {tree}")),
+        world.sh(&format!("cd in; {tree}"))
+    );
     assert_mentions!(world.complaint(&["cp", &inside("missing"), "x"]), "not_found");
     assert_mentions!(world.complaint(&["cp", "missing", &inside("x")]), "not_found");
     assert_mentions!(world.complaint(&["cp", "a", "b"]), "SANDBOX:PATH");
@@ -23,7 +26,9 @@ fn what_comes_out_stays_at_its_path_and_out_of_git(world: &World) {
     world.sh("mkdir -p out ../outside; ln -s ../../outside out/through; echo CANARY >../outside/f; ln -s ../../outside/f out/over");
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
-    sandbox.sh("mkdir -p .git/hooks; echo evil | tee .git/hooks/x over; chmod 6777 over; ln -s /etc/passwd away");
+    sandbox.sh(
+        "mkdir -p .git/hooks; echo evil | tee .git/hooks/x over; chmod 6777 over; ln -s /etc/passwd away",
+    );
     let contents = format!("{}:.", sandbox.id);
     assert_mentions!(world.cli_json(&["cp", &contents, "out"])["omitted"], ".git", "away");
     assert_eq!(world.sh("ls -A out; stat -c %a out/over"), "over\nthrough\n755\n");

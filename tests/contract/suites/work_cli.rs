@@ -4,9 +4,20 @@ use crate::{assert_mentions, cases};
 fn changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs(world: &World) {
     world.write("f", "old\n");
     world.cli_ok(&["create", "--name", "s", "--workspace", "."]);
-    world.cli_ok(&["exec", "s", "--", r"printf 'new\033]0;title\007\342\200\213\n' >f; touch $'a\nmodified b'"]);
+    world.cli_ok(&[
+        "exec",
+        "s",
+        "--",
+        r"printf 'new\033]0;title\007\342\200\213\n' >f; touch $'a\nmodified b'",
+    ]);
     let screen = Terminal::start(world, "changes s").finish();
-    assert_mentions!(screen, "\x1b[31m-old\x1b[0m", r"+new\u{1b}]0;title\u{7}\u{200b}", r"a\nmodified b", "Digest: sha256:");
+    assert_mentions!(
+        screen,
+        "\x1b[31m-old\x1b[0m",
+        r"+new\u{1b}]0;title\u{7}\u{200b}",
+        r"a\nmodified b",
+        "Digest: sha256:"
+    );
     assert!(!screen.contains("\x1b]") && !world.cli_ok(&["changes", "s"]).contains('\x1b'));
 }
 
@@ -26,7 +37,10 @@ fn run_offers_its_changes(world: &World) {
     assert_mentions!(terminal.finish(), "added    asked", "+1", "fumehood undo undo_");
     world.cli_ok(&["run", "--apply", "--", "touch applied"]);
     world.cli_ok(&["run", "--discard", "--", "touch discarded"]);
-    assert_eq!((world.sh("ls"), world.cli_json(&["ls"])["snapshots"].to_string()), ("applied\nasked\n".into(), "[]".into()));
+    assert_eq!(
+        (world.sh("ls"), world.cli_json(&["ls"])["snapshots"].to_string()),
+        ("applied\nasked\n".into(), "[]".into())
+    );
 
     let unattended = world.cli(&["run", "--", "touch kept; exit 3"]);
     assert_eq!((unattended.status.code(), &unattended.stdout[..]), (Some(3), &b""[..]));
