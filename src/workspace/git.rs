@@ -76,8 +76,8 @@ impl Repository {
             settings.join("config"),
         ];
         let mut witnesses = Vec::from(watched.map(Witness::of));
-        let git = |arguments: &[&str]| answer(command(&own, top, caller).args(arguments));
-        let config = GitConfig::parse(&git(&["config", "--list", "-z"])?);
+        let config =
+            GitConfig::parse(&answer(as_configured(&own, top, caller).args(["config", "--list", "-z"]))?);
 
         // Whoever can edit the project can point these files at any repository of the user's. A real
         // worktree or submodule lies inside its repository's folder, and is pointed back at from there.
@@ -98,7 +98,7 @@ impl Repository {
             ));
         }
 
-        let listed = git(&["ls-files", "-z"])?;
+        let listed = answer(command(&own, top, caller).args(["ls-files", "-z"]))?;
         let mut tracked =
             Vec::from_iter(listed.split(|&byte| byte == 0).filter(|file| !file.is_empty()).map(Box::from));
         tracked.sort();
@@ -227,11 +227,16 @@ fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
 
 /// The host's git, with the settings that could make it run something turned off.
 fn command(folder: &Path, top: &Path, caller: &Caller) -> Command {
+    let mut git = as_configured(folder, top, caller);
+    git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
+    git
+}
+
+fn as_configured(folder: &Path, top: &Path, caller: &Caller) -> Command {
     let inherited =
         ["PATH", "XDG_CONFIG_HOME"].into_iter().filter_map(|name| Some((name, caller.variable(name)?)));
     let mut git = Command::new("git");
-    git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"])
-        .envs(inherited)
+    git.envs(inherited)
         .envs([("HOME", caller.home.as_path()), ("GIT_DIR", folder), ("GIT_WORK_TREE", top)])
         .envs([("GIT_OPTIONAL_LOCKS", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_ALLOW_PROTOCOL", "")])
         .stdin(Stdio::null());

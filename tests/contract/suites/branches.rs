@@ -58,7 +58,9 @@ fn a_branch_needs_a_commit_and_stays_out_of_submodules(world: &World) {
     let (mcp, request) = (world.mcp(), json!({"branch": "b"}));
     let [plain, unborn, outer] =
         ["plain", "unborn", "outer"].map(|folder| mcp.create(json!({"workspace": folder})));
-    [&plain, &unborn, &outer].map(|sandbox| sandbox.sh("mkdir -p sub; touch sub/f"));
+    for sandbox in [&plain, &unborn, &outer] {
+        sandbox.sh("mkdir -p sub; touch sub/f");
+    }
     assert_mentions!(plain.refusal("invalid_argument", "apply", request.clone()), "no git repository");
     assert_mentions!(unborn.refusal("invalid_argument", "apply", request.clone()), "no commit");
     assert_mentions!(outer.call("apply", request)["conflicts"], "submodule");
