@@ -66,6 +66,7 @@ pub enum Flag {
     Dependencies,
     License,
     InvisibleUnicode,
+    Reverts,
 }
 
 display_as_serialized!(Status, Flag);
@@ -147,6 +148,8 @@ pub struct Transfer {
     pub is_inward: bool,
     /// The source ends in `.`, so what it holds is copied, and not the folder itself.
     pub is_contents: bool,
+    /// The destination ends in `/`, so it is a folder.
+    pub is_into_folder: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -138,7 +138,7 @@ checked_string!(Branch, |text| {
     match text.len() <= 200 && text.split('/').all(is_part) && !is_reserved {
         true => Ok(text),
         false => {
-            Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, such as agent/fix-login"
+            Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, that git takes as a name, such as agent/fix-login"
                 .into())
         }
     }

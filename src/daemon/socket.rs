@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -60,9 +61,7 @@ pub async fn connect(state: &Path) -> io::Result<Option<UnixStream>> {
     match connected.await {
         Ok(stream) if is_same_user(&stream) => Ok(Some(stream)),
         Ok(_) => Err(io::Error::other("another user's process is listening there")),
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
-            Ok(None)
-        }
+        Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset) => Ok(None),
         Err(error) => Err(error),
     }
 }

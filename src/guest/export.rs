@@ -80,10 +80,12 @@ impl Export<'_> {
         let is_snapshot = self.only.is_none();
         let relative = relative.as_os_str().as_bytes().to_vec();
         let (identity, changed) = ((area, metadata.dev(), metadata.ino()), change_time(&metadata));
-        let mut content = None;
+        // A workspace is no part of the template, though it may have been laid before the sandbox began.
+        let (epoch, mut content) =
+            (self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace), None);
         let kind = if is_snapshot && self.layout.is_mount(path) && path != Path::new(HOSTS) {
             EntryKind::Unchanged
-        } else if let Some(epoch) = self.layout.epoch.filter(|epoch| is_snapshot && !epoch.is_new(changed)) {
+        } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {
                 self.enter(path, false)?;
             }

@@ -134,9 +134,7 @@ impl Agent {
                 files::write(layout, &layout.expand(&path), &content, append)
             }
             Request::Import { exact } => {
-                import::receive(layout, exact, &mut channel.rx).await?;
-                survey::next_tick().await;
-                Ok(Reply::Done)
+                import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
             }
             Request::Export { only } => {
                 export::send(layout, only.map(|path| layout.expand(&path)), &mut channel.tx).await

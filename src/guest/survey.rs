@@ -23,14 +23,6 @@ pub fn now() -> (i64, i64) {
     (time.tv_sec, time.tv_nsec)
 }
 
-/// Waits until all that has been written is older than [`now`].
-pub async fn next_tick() {
-    let written = rustix::time::clock_gettime(ClockId::Realtime);
-    for _ in (0..20).take_while(|_| now() <= (written.tv_sec, written.tv_nsec)) {
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-    }
-}
-
 pub async fn send(since: Option<(i64, i64)>, tx: &mut Sender) -> Result<Reply, Failure> {
     let (mut folders, mut batch) = (vec![PathBuf::from(WORKDIR)], Vec::new());
     while let Some(folder) = folders.pop() {

@@ -47,26 +47,23 @@ fn times(stat: &Stat) -> (Timestamp, Timestamp) {
 
 impl Workspace<'_> {
     /// `None` for a pipe, a socket or a device.
-    fn describe(&self, stat: &Stat, is_moved: bool) -> Option<Child> {
+    fn describe(&self, stat: &Stat) -> Option<Child> {
         let (modified, changed) = times(stat);
         let is_touched = changed >= self.ready_at;
         let stamp = match FileType::from_raw_mode(stat.st_mode) {
-            // A change to what it holds sets both times, and a renaming only one.
-            FileType::Directory => {
-                return Some(Child::Folder { is_moved: is_moved || is_touched && changed != modified });
-            }
+            FileType::Directory => return Some(Child::Folder { is_touched }),
             FileType::RegularFile | FileType::Symlink => {
                 Stamp::pristine(stat.st_size.cast_unsigned(), stat.st_mode & 0o100 != 0, modified)
             }
             _ => return None,
         };
-        Some(Child::Leaf(if is_touched || is_moved { stamp.touched(stat.st_ino, changed) } else { stamp }))
+        Some(Child::Leaf(if is_touched { stamp.touched(stat.st_ino, changed) } else { stamp }))
     }
 
-    pub async fn list(&self, folders: Vec<(ByteBuf, bool)>, tx: &mut Sender) -> Result<Reply, Failure> {
+    pub async fn list(&self, folders: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
         let (_power, mut batch) = (Power::raise(), Batch::new(tx));
-        for (path, is_moved) in folders {
-            let (mut children, end) = match self.children(&locate(&path), is_moved) {
+        for path in folders {
+            let (mut children, end) = match self.children(&locate(&path)) {
                 Ok(children) => (children, Listing::Complete),
                 Err(Errno::NOENT) if !path.is_empty() => (Vec::new(), Listing::Complete),
                 Err(_) => (Vec::new(), Listing::Unreadable),
@@ -80,14 +77,14 @@ impl Workspace<'_> {
         Ok(batch.flush().await.map(|()| Reply::Done)?)
     }
 
-    fn children(&self, folder: &Path, is_moved: bool) -> rustix::io::Result<Vec<(ByteBuf, Child)>> {
+    fn children(&self, folder: &Path) -> rustix::io::Result<Vec<(ByteBuf, Child)>> {
         let (mut folder, mut children) = (Dir::new(disk::open_folder(CWD, folder)?)?, Vec::new());
         while let Some(entry) = folder.read().transpose()? {
             let name = entry.file_name();
             if ![c".", c".."].contains(&name) {
                 let child = match rustix::fs::statat(folder.fd()?, name, AtFlags::SYMLINK_NOFOLLOW) {
                     Err(Errno::NOENT) => None,
-                    stat => self.describe(&stat?, is_moved),
+                    stat => self.describe(&stat?),
                 };
                 children.extend(child.map(|child| (name.to_bytes().to_vec().into(), child)));
             }
@@ -96,28 +93,27 @@ impl Workspace<'_> {
     }
 
     /// The stamp of the file or link at a path.
-    fn leaf(&self, path: &Path, is_moved: bool) -> io::Result<Option<(Stamp, Stat)>> {
+    fn leaf(&self, path: &Path) -> io::Result<Option<(Stamp, Stat)>> {
         match rustix::fs::lstat(path) {
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
-            stat => Ok(match self.describe(&stat?, is_moved) {
+            stat => Ok(match self.describe(&stat?) {
                 Some(Child::Leaf(stamp)) if is_reached_plainly(path) => Some((stamp, stat?)),
                 _ => None,
             }),
         }
     }
 
-    pub async fn fetch(&self, paths: Vec<(ByteBuf, bool)>, tx: &mut Sender) -> Result<Reply, Failure> {
+    pub async fn fetch(&self, paths: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
         let (_power, mut batch) = (Power::raise(), Batch::new(tx));
-        for (path, is_moved) in paths {
-            let fetched =
-                self.send(&locate(&path), is_moved, &mut batch).await.unwrap_or(Fetched::Unreadable);
+        for path in paths {
+            let fetched = self.send(&locate(&path), &mut batch).await.unwrap_or(Fetched::Unreadable);
             batch.push(&Reply::Fetched(fetched)).await?;
         }
         Ok(batch.flush().await.map(|()| Reply::Done)?)
     }
 
-    async fn send(&self, path: &Path, is_moved: bool, batch: &mut Batch<'_>) -> io::Result<Fetched> {
-        let Some((stamp, stat)) = self.leaf(path, is_moved)? else { return Ok(Fetched::Nothing) };
+    async fn send(&self, path: &Path, batch: &mut Batch<'_>) -> io::Result<Fetched> {
+        let Some((stamp, stat)) = self.leaf(path)? else { return Ok(Fetched::Nothing) };
         let (is_settled, mut target) = (Stamp::is_settled(times(&stat).1), None);
         if FileType::from_raw_mode(stat.st_mode) == FileType::Symlink {
             target = Some(fs::read_link(path)?.into_os_string().into_vec().into());
@@ -158,7 +154,7 @@ impl Workspace<'_> {
 
     /// A command sees the old file or the new, and never a part.
     fn put(&self, path: &Path, expect: Expect, what: Put, draft: Option<Draft>) -> io::Result<()> {
-        let found = self.leaf(path, false)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
+        let found = self.leaf(path)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
         if !is_reached_plainly(path) || expect != Expect::Anything && expect != found {
             return Err(io::ErrorKind::AlreadyExists.into());
         }

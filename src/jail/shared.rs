@@ -1,5 +1,6 @@
 //! The user's own folder as the workspace, with some of it read-only and some covered.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -57,14 +58,23 @@ impl Shared {
                 }
             })
         };
+        // A folder that could be renamed would take its seals along, and leave their paths free.
+        let all = self.sealed.iter().chain(&self.hidden);
+        let above = all.flat_map(|path| {
+            (0..path.len()).filter(|&end| path[end] == b'/').map(|end| path[..end].to_vec())
+        });
+        each(&Vec::from_iter(BTreeSet::from_iter(above)), |place| bind(place, MountAttrFlags::empty()))?;
         each(&self.hidden, |place| {
             super::root::hide(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref())
         })?;
-        each(&self.sealed, |place| {
-            let tree = rustix::mount::open_tree(&place, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
-            sys::restrict_mount(tree.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), true)?;
-            let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-            Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
-        })
+        each(&self.sealed, |place| bind(place, MountAttrFlags::MOUNT_ATTR_RDONLY))
     }
+}
+
+/// Onto itself.
+fn bind(place: OwnedFd, restrictions: MountAttrFlags) -> io::Result<()> {
+    let tree = rustix::mount::open_tree(&place, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
+    sys::restrict_mount(tree.as_fd(), restrictions.bits(), true)?;
+    let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
 }

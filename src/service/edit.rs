@@ -68,10 +68,12 @@ fn places(content: &[u8], old: &str, is_all: bool) -> std::result::Result<Vec<us
         return Ok(places);
     }
     let line = |&place: &usize| (memchr::memchr_iter(b'\n', &content[..place]).count() + 1).to_string();
-    let lines = Vec::from_iter(places.iter().take(NAMED).map(line)).join(", ");
+    let mut lines = Vec::from_iter(places.iter().take(NAMED).map(line));
+    lines.dedup();
+    let (times, noun) = (places.len().max(2), if lines.len() == 1 { "line" } else { "lines" });
     Err(format!(
-        "`old_text` occurs {} times, at lines {lines}. Give more of the text around it, or set replace_all",
-        places.len().max(2)
+        "`old_text` occurs {times} times, at {noun} {}. Give more of the text around it, or set replace_all",
+        lines.join(", ")
     ))
 }
 

@@ -201,9 +201,9 @@ impl From<Failure> for Error {
             FailureKind::NotFound => {
                 Self::not_found(format!("{cause}. Check the path; a relative one starts at /workspace"))
             }
-            FailureKind::NotPermitted => {
-                Self::denied(format!("{cause}. Check its mode; /workspace, ~ and /tmp are writable"))
-            }
+            FailureKind::NotPermitted => Self::denied(format!(
+                "{cause}. Check its mode; ~, /tmp and a workspace in `copy` mode are writable"
+            )),
             FailureKind::Invalid => Self::invalid(cause),
             FailureKind::Exhausted => {
                 Self::limit(format!("{cause}. The sandbox is at a limit: delete files or end processes"))

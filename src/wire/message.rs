@@ -49,10 +49,10 @@ pub enum Request {
     Import { exact: bool },
     /// The guest sends all that the sandbox has written, or else all at one path, in `Piece` replies.
     Export { only: Option<String> },
-    /// Each folder of the workspace, and whether it was moved, is answered by `Listed` replies. Then comes `Done`.
-    List(Vec<(ByteBuf, bool)>),
+    /// Each folder of the workspace is answered by `Listed` replies. Then comes `Done`.
+    List(Vec<ByteBuf>),
     /// Each path is answered by any `Data` and one `Fetched`. Then comes `Done`.
-    Fetch(Vec<(ByteBuf, bool)>),
+    Fetch(Vec<ByteBuf>),
     /// The host sends [`super::Amendment`]s, and the guest answers `Refused`.
     Amend,
     /// The guest lists the workspace's files in `Surveyed` replies, and ends with `Done`. Unless `whole`, it

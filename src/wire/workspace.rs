@@ -12,7 +12,7 @@ use super::Timestamp;
 pub const DISPUTED_FOLDER: &str = "/tmp/.fumehood/host";
 
 /// Differs once a file has changed.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Stamp(#[serde(with = "postcard::fixint::le")] u64);
 
 impl Stamp {
@@ -49,8 +49,8 @@ pub enum Listing {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Child {
-    /// If it may have been renamed, nothing beneath it is pristine.
-    Folder { is_moved: bool },
+    /// One that was touched may have been renamed, which changes no stamp beneath it.
+    Folder { is_touched: bool },
     /// A file or a link.
     Leaf(Stamp),
 }

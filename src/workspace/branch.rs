@@ -149,8 +149,21 @@ impl<'a> Branches<'a> {
             stream.rewind().map(|()| stream)
         };
         let stream = write().map_err(|error: io::Error| super::blob::unstored(error))?;
-        let commit = git::answer(self.git(&["fast-import", "--quiet", "--done"]).stdin(stream))
-            .map_err(Error::unavailable)?;
+        let (earlier, import) = (
+            self.repository.debris(),
+            ["-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--done"],
+        );
+        let commit = git::answer(self.git(&import).stdin(stream)).map_err(|cause| {
+            self.repository
+                .debris()
+                .iter()
+                .filter(|file| !earlier.contains(file))
+                .for_each(|file| drop(std::fs::remove_file(file)));
+            Error::unavailable(format!(
+                "nothing was committed, since {}. Check the space on that disk",
+                cause.lines().next().unwrap_or_default()
+            ))
+        })?;
         let commit = String::from_utf8_lossy(&commit).trim().to_owned();
         self.ask(&["update-ref", &reference, &commit, ""]).map(|_| commit)
     }

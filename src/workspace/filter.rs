@@ -16,13 +16,18 @@ use crate::api::{Error, Result};
 
 const MAX_IGNORE_FILE: usize = crate::wire::CHUNK;
 
-/// A line that is no valid pattern matches nothing, as in git.
-fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Gitignore {
-    let mut builder = GitignoreBuilder::new(base);
-    for line in lines {
-        let _ = builder.add_line(None, line.as_ref());
-    }
-    builder.build().unwrap_or_else(|_| Gitignore::empty())
+/// A line that is no valid pattern matches nothing, as in git. If the rest are too much to compile,
+/// `at_most` stands in for them, so that no more goes in than would have.
+fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>, at_most: &str) -> Gitignore {
+    let build = |lines: &mut dyn Iterator<Item = &str>| {
+        let mut builder = GitignoreBuilder::new(base);
+        lines.for_each(|line| drop(builder.add_line(None, line)));
+        builder.build()
+    };
+    let lines = Vec::from_iter(lines);
+    build(&mut lines.iter().map(AsRef::as_ref))
+        .or_else(|_| build(&mut [at_most].into_iter()))
+        .unwrap_or_else(|_| Gitignore::empty())
 }
 
 /// `workspace.exclude` and `workspace.include`.
@@ -43,8 +48,8 @@ impl UserFilter {
         let mut below_root = source.folder.ancestors().take_while(|above| above.starts_with(source.root()));
         let top = below_root.find(|above| git::has_repository(above)).unwrap_or(source.root());
         Self {
-            exclude: patterns(Path::new("/"), policy.exclude.iter().map(anywhere)),
-            include: patterns(top, &policy.include),
+            exclude: patterns(Path::new("/"), policy.exclude.iter().map(anywhere), "*"),
+            include: patterns(top, &policy.include, ""),
             included_paths: policy
                 .include
                 .iter()
@@ -91,7 +96,7 @@ impl Scope {
 
     pub fn add_ignore_file(&mut self, folder: &Path, content: &[u8]) {
         let text = String::from_utf8_lossy(&content[..content.len().min(MAX_IGNORE_FILE)]);
-        self.ignores.push(patterns(folder, text.trim_start_matches('\u{feff}').lines()).into());
+        self.ignores.push(patterns(folder, text.trim_start_matches('\u{feff}').lines(), "*").into());
     }
 
     pub fn ignores(&self, path: &Path, is_folder: bool) -> bool {

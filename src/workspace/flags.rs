@@ -2,7 +2,8 @@
 //!
 //! Any source file runs once the user runs it. These are the ones that run, or are obeyed, without that.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -35,7 +36,7 @@ const RUNS_ON_HOST: &[&str] = &[
     ".envrc*", ".direnv", ".{autoenv,bashrc,bash_profile,zshrc,zshenv,profile}", "{.,}mise{,.*}.toml", ".mise", ".tool-versions",
     "rust-toolchain{,.toml}", "{flake,shell,default,devenv}.nix",
     // Builds.
-    "{gnu,bsd,}makefile{,.am,.in,.pl}", "*.{mk,cmake,bzl,bazel,gradle,gradle.kts,sbt,gyp,gemspec,podspec}", "{.,}justfile", "taskfile*.y*ml",
+    "{gnu,bsd,}makefile{,.am,.in,.pl,.inc,.common,.local}", ".{eslint,prettier,babel}rc*", "*.{mk,make,cmake,bzl,bazel,gradle,gradle.kts,sbt,gyp,gemspec,podspec}", "{.,}justfile", "taskfile*.y*ml",
     "{rake,gem,pod,vagrant,tilt,earth,fast,brew}file", "cmake{lists.txt,presets.json}", "meson.build", "configure{,.ac}", ".bazelrc",
     "build.{rs,zig,xml,sh}", "setup.{py,cfg}", "{noxfile,hatch_build,sitecustomize,usercustomize}.py", "tox.ini", "*.pth", "mix.exs",
     "package.swift", "pom.xml", "{gradlew,mvnw}{,.bat,.cmd}", "gradle{,-wrapper}.properties", "gradle-wrapper.jar", "buildsrc", ".{cargo,mvn,yarn,bundle}",
@@ -55,6 +56,7 @@ const LICENSES: &[&str] =
 /// Of each flagged file, in a request for approval.
 const SHOWN_LINES: usize = 8;
 const SHOWN_LINE: usize = 240;
+const MAX_LINKS: u8 = 8;
 
 fn set(patterns: &[&str]) -> GlobSet {
     let globs =
@@ -75,6 +77,21 @@ fn has_running_name(path: &Path) -> bool {
     names.next().into_iter().chain(names.filter(is_telling)).any(|name| NAMES.is_match(name))
 }
 
+fn is_manifest(path: &Path) -> bool {
+    manifests::is_manifest(&folded(path.file_name().unwrap_or_default()))
+}
+
+/// With its links followed, even to where nothing is yet.
+fn followed(path: &Path, links: u8) -> PathBuf {
+    let step =
+        |place: PathBuf, name: &std::ffi::OsStr| match (place.join(name).read_link(), links.checked_sub(1)) {
+            _ if name == ".." => place.parent().unwrap_or(&place).into(),
+            (Ok(target), Some(links)) => followed(&place.join(target), links),
+            _ => place.join(name),
+        };
+    path.iter().fold(PathBuf::new(), step)
+}
+
 #[derive(Clone)]
 pub struct Reviewed {
     pub change: Change,
@@ -85,8 +102,10 @@ pub struct Reviewed {
 
 pub struct Inspector<'a> {
     view: &'a View,
-    /// What the user's own hooks, and links with telling names, lead to.
+    /// What the user's git obeys, and what links with telling names lead to.
     aliases: Vec<PathBuf>,
+    /// For each folder that has been asked about, the files that its manifests run.
+    scripts: RefCell<HashMap<PathBuf, Vec<PathBuf>>>,
 }
 
 impl<'a> Inspector<'a> {
@@ -94,26 +113,43 @@ impl<'a> Inspector<'a> {
         let folder = &view.source.folder;
         let repositories = view.repositories().into_iter().map(|(_, inner)| inner).chain(view.repository());
         let mut targets =
-            Vec::from_iter(repositories.flat_map(|repository| repository.hooks(&view.source.caller)));
+            Vec::from_iter(repositories.flat_map(|repository| repository.obeyed(&view.source.caller)));
+        let mut links = view.left_out(|_| true);
         view.tree().walk(&mut |path, node| {
-            if node.leaf().is_some_and(|leaf| leaf.is_link) && has_running_name(path) {
-                targets.extend(folder.join(path).canonicalize());
-            }
+            links.extend(node.leaf().filter(|leaf| leaf.is_link).map(|_| path.into()));
             true
         });
-        Self {
-            view,
-            aliases: targets
-                .iter()
-                .filter_map(|target| Some(target.strip_prefix(folder).ok()?.into()))
-                .collect(),
-        }
+        let telling = links
+            .iter()
+            .filter(|path| has_running_name(path) || is_manifest(path))
+            .map(|path| folder.join(path));
+        targets.extend(telling.filter(|path| path.is_symlink()));
+        let inside = |target: &PathBuf| Some(followed(target, MAX_LINKS).strip_prefix(folder).ok()?.into());
+        Self { view, aliases: targets.iter().filter_map(inside).collect(), scripts: RefCell::default() }
     }
 
     fn runs_on_host(&self, path: &Path) -> bool {
         // The workspace may itself be a folder such as `.github`.
         has_running_name(&self.view.prefix().join(path))
             || self.aliases.iter().any(|alias| path.starts_with(alias))
+            || self.is_script(path)
+    }
+
+    fn is_script(&self, path: &Path) -> bool {
+        let of = |folder: &Path| {
+            let words = |name: &str| {
+                Some(manifests::run_by(
+                    &name.to_lowercase(),
+                    &self.view.tree().leaf(&folder.join(name))?.content.start().ok()?,
+                ))
+            };
+            let words = ["package.json", "Cargo.toml"].into_iter().filter_map(words).flatten();
+            words.filter_map(|word| names::destination(&folder.join("manifest"), word.as_ref())).collect()
+        };
+        let mut scripts = self.scripts.borrow_mut();
+        path.ancestors().skip(1).any(|folder| {
+            scripts.entry(folder.into()).or_insert_with(|| of(folder)).iter().any(|script| script == path)
+        })
     }
 
     /// What a sandbox that has the folder itself must not write. A folder stands for all that it holds.
@@ -124,10 +160,7 @@ impl<'a> Inspector<'a> {
         self.view.tree().walk(&mut |path, node| {
             let is_guarded = match node {
                 Node::Folder(_) => self.runs_on_host(&path.join("any")),
-                Node::Leaf(_) => {
-                    self.runs_on_host(path)
-                        || manifests::is_manifest(&folded(path.file_name().unwrap_or_default()))
-                }
+                Node::Leaf(_) => self.runs_on_host(path) || is_manifest(path),
             };
             paths.extend(is_guarded.then(|| path.into()));
             !is_guarded

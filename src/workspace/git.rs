@@ -125,18 +125,38 @@ impl Repository {
         })
     }
 
-    /// The host paths that it runs as hooks.
-    pub fn hooks(&self, caller: &Caller) -> Vec<PathBuf> {
-        let folder = self
+    /// The host paths that it runs or obeys: its hooks, the settings that it includes, and any file that those name.
+    pub fn obeyed(&self, caller: &Caller) -> Vec<PathBuf> {
+        let hooks = self
             .config
             .get("core.hookspath")
             .map_or_else(|| self.shared.join("hooks"), |path| self.top.join(caller.expand(path)));
-        let each = fs::read_dir(&folder)
+        let mut paths =
+            Vec::from_iter(fs::read_dir(&hooks).into_iter().flatten().flatten().map(|hook| hook.path()));
+        for (key, value) in self.config.entries() {
+            let words = value.split([' ', '!', '"', '\'']).filter(|word| word.contains(['/', '.']));
+            paths.extend(words.map(|word| self.top.join(caller.expand(word))).filter(|file| file.is_file()));
+            paths.extend(
+                (key.starts_with("include") && key.ends_with(".path"))
+                    .then(|| self.shared.join(caller.expand(value))),
+            );
+        }
+        paths.into_iter().chain([hooks]).collect()
+    }
+
+    /// What a git that has failed leaves of its work.
+    pub fn debris(&self) -> Vec<PathBuf> {
+        let entries = [self.shared.join("objects/pack"), self.own.clone()]
             .into_iter()
+            .flat_map(fs::read_dir)
             .flatten()
-            .flatten()
-            .filter_map(|hook| hook.path().canonicalize().ok());
-        each.chain([folder.canonicalize().unwrap_or_else(|_| folder.components().collect())]).collect()
+            .flatten();
+        let is_debris = |entry: &fs::DirEntry| {
+            ["tmp_", "fast_import_crash_"]
+                .iter()
+                .any(|start| entry.file_name().as_bytes().starts_with(start.as_bytes()))
+        };
+        entries.filter(is_debris).map(|entry| entry.path()).collect()
     }
 
     /// If its history is incomplete. `at` is its top in the workspace.

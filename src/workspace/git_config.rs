@@ -29,6 +29,10 @@ impl GitConfig {
         Self(entries.map(|(key, value)| (key.into(), value.into())).collect())
     }
 
+    pub fn entries(&self) -> &[(String, String)] {
+        &self.0
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().rfind(|(found, _)| found == key).map(|(_, value)| value.as_str())
     }

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::api::Flag;
 
+const MAX_SIZE: usize = 2 << 20;
 const JSON: [&str; 4] = ["package.json", "composer.json", "deno.json", "deno.jsonc"];
 const TOML: [&str; 3] = ["cargo.toml", "pyproject.toml", "pipfile"];
 
@@ -52,15 +53,8 @@ pub fn is_manifest(name: &str) -> bool {
 pub fn compare(name: &str, old: &[u8], new: &[u8]) -> Vec<(Flag, String)> {
     let is_json = JSON.contains(&name);
     let parse = |text: &[u8]| {
-        let text = str::from_utf8(text).ok()?.trim_start_matches('\u{feff}');
-        let value = match (text, is_json) {
-            ("", _) => Value::Object(Default::default()),
-            (_, true) => serde_json::from_str(text).ok()?,
-            _ => serde_json::to_value(text.parse::<toml::Table>().ok()?).ok()?,
-        };
         let mut values = BTreeMap::new();
-        flatten(Vec::new(), value, &mut values);
-        Some(values)
+        flatten(Vec::new(), parse(name, text)?, &mut values, &mut { MAX_SIZE }).map(|()| values)
     };
     let (old, Some(new)) = (parse(old).unwrap_or_default(), parse(new)) else {
         return vec![(Flag::RunsOnHost, "it cannot be parsed".into())];
@@ -77,12 +71,35 @@ pub fn compare(name: &str, old: &[u8], new: &[u8]) -> Vec<(Flag, String)> {
     changed.filter_map(|key| Some((flag(key, is_json)?, line(key)))).collect()
 }
 
-fn flatten(key: Vec<String>, value: Value, values: &mut BTreeMap<Vec<String>, Value>) {
+/// `None` if the keys, each with all those above it, use up the `room`.
+fn flatten(
+    key: Vec<String>,
+    value: Value,
+    values: &mut BTreeMap<Vec<String>, Value>,
+    room: &mut usize,
+) -> Option<()> {
+    *room = room.checked_sub(key.iter().map(|name| name.len() + size_of::<String>()).sum())?;
     match value {
         Value::Object(table) => table
             .into_iter()
-            .for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values)),
-        value => drop(values.insert(key, value)),
+            .try_for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values, room)),
+        value => values.insert(key, value).is_none().then_some(()),
+    }
+}
+
+/// The words that may name a file which it runs unasked: at an install, or as a build script.
+pub fn run_by(name: &str, text: &[u8]) -> Vec<String> {
+    let whole = parse(name, text).unwrap_or_default();
+    let scripts = ["preinstall", "install", "postinstall", "prepare"].map(|event| &whole["scripts"][event]);
+    let lines = scripts.into_iter().chain([&whole["package"]["build"]]).filter_map(Value::as_str);
+    lines.flat_map(|line| line.split([' ', ';', '&', '|', '"', '\''])).map(Into::into).collect()
+}
+
+fn parse(name: &str, text: &[u8]) -> Option<Value> {
+    match str::from_utf8(text).ok().filter(|text| text.len() <= MAX_SIZE)?.trim_start_matches('\u{feff}') {
+        "" => Some(Value::Object(Default::default())),
+        text if JSON.contains(&name) => serde_json::from_str(text).ok(),
+        text => serde_json::to_value(text.parse::<toml::Table>().ok()?).ok(),
     }
 }
 

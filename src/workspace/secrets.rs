@@ -45,8 +45,17 @@ fn names(patterns: &[&str]) -> GlobSet {
 pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
     static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
     static SAMPLE: LazyLock<GlobSet> = LazyLock::new(|| names(&SAMPLE_NAMES));
-    let name = path.file_name().unwrap_or_default();
-    if is_folder { is_credential_folder(path) } else { SECRET.is_match(name) && !SAMPLE.is_match(name) }
+    // An editor's backup or swap file holds the same.
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let swapped =
+        name.strip_prefix('.').and_then(|rest| rest.strip_suffix(".swp").or(rest.strip_suffix(".swo")));
+    let bare = name
+        .trim_matches(['#', '~'])
+        .trim_end_matches(".swp")
+        .trim_end_matches(".bak")
+        .trim_end_matches(".orig");
+    let is_secret = |name: &str| SECRET.is_match(name) && !SAMPLE.is_match(name);
+    if is_folder { is_credential_folder(path) } else { is_secret(bare) || swapped.is_some_and(is_secret) }
 }
 
 pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
@@ -79,6 +88,10 @@ mod tests {
             ".ENV",
             ".env.local",
             ".env~",
+            "#.env#",
+            "..env.swp",
+            ".netrc~",
+            ".id_rsa.swp",
             ".env-prod",
             "_netrc",
             "prod.env",

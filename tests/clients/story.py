@@ -50,7 +50,9 @@ async def main(fumehood, mode):
         assert stopped["exit_code"] == 143
         assert len((await call("list"))["sandboxes"]) == 2
 
-        await call("destroy", sandbox_id=first)
+        assert [file["path"] for file in (await call("changes", sandbox_id=first))["files"]] == ["idna/core.py"]
+        kept = (await call("destroy", sandbox_id=first))["snapshot_id"]
+        await call("destroy", snapshot_id=kept)
         await call("destroy", sandbox_id=second)
         await call("destroy", snapshot_id=snapshot)
         listing = await call("list")

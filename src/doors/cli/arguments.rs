@@ -31,7 +31,7 @@ pub enum Command {
     Mcp,
     /// Run one command in a fresh sandbox, on a copy of this folder, and offer its changes
     Run {
-        /// Apply its changes without showing them first. Flagged ones still need approval
+        /// If it succeeds, apply its changes without showing them first. Flagged ones still need approval
         #[arg(long, conflicts_with = "discard")]
         apply: bool,
         /// Throw its changes away
@@ -293,6 +293,7 @@ pub fn transfer(from: &str, to: &str) -> Result<Transfer> {
             .map_err(|cause| Error::invalid(format!("the path: {cause}")))?,
         is_inward,
         is_contents: ["", "."].contains(&source) || source.ends_with("/."),
+        is_into_folder: to.ends_with('/'),
     })
 }
 

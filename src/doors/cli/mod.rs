@@ -117,7 +117,9 @@ impl Shell {
                         "a request ends with its sandbox. Run this again on a terminal, or use `create` and `exec`",
                     );
                 }
-                self.offer(created.sandbox_id, (apply || discard).then_some(apply)).await?;
+                let has_succeeded = outcome.as_ref().is_ok_and(|code| *code == ExitCode::SUCCESS);
+                let is_wanted = (apply && has_succeeded || discard).then_some(apply);
+                self.offer(created.sandbox_id, is_wanted).await?;
                 return outcome;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use super::terminal::{self, remark};
 use super::{Shell, report};
 use crate::api::{
-    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, Reference, SandboxId,
-    Transfer, UndoId, WorkTask,
+    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, List, Reference,
+    SandboxId, Transfer, UndoId, WorkTask,
 };
 
 /// The files that the end of a `run` names.
@@ -53,13 +53,13 @@ impl Shell {
 
     pub(super) async fn apply(&self, request: Apply) -> anyhow::Result<ExitCode> {
         let applied = self.call(request).await?;
-        self.show(&applied, outcome(&applied, "applied"), &applied.notes)?;
+        self.show(&applied, outcome(&applied, "Applied"), &applied.notes)?;
         Ok(u8::from(!applied.conflicts.is_empty()).into())
     }
 
     pub(super) async fn undo(&self, id: Option<UndoId>) -> anyhow::Result<ExitCode> {
         let undone: Applied = self.work(WorkTask::Undo(id)).await?;
-        self.show(&undone, outcome(&undone, "restored"), &undone.notes)?;
+        self.show(&undone, outcome(&undone, "Taken back"), &undone.notes)?;
         Ok(u8::from(!undone.conflicts.is_empty()).into())
     }
 
@@ -76,14 +76,16 @@ impl Shell {
     /// Ends the sandbox first, so that what is offered can no longer change. All of this goes to stderr.
     pub(super) async fn offer(&self, sandbox: SandboxId, mut is_wanted: Option<bool>) -> anyhow::Result<()> {
         let ended = self.call(Destroy { sandbox_id: Some(sandbox.into()), snapshot_id: None }).await;
-        let (snapshot, notes) = match ended {
-            Ok(Destroyed { snapshot_id: Some(snapshot), notes, .. }) => (snapshot, notes),
-            Ok(Destroyed { notes, .. }) => {
-                notes.iter().for_each(remark);
-                return Ok(());
-            }
-            Err(error) if is_wanted == Some(true) => return Err(error.into()),
-            Err(_) => return Ok(()),
+        let Destroyed { snapshot_id, notes, .. } = match ended {
+            Err(_) if is_wanted != Some(true) => return Ok(()),
+            ended => ended?,
+        };
+        // One that is kept for good holds a whole sandbox, and no changes to offer.
+        let listed = if snapshot_id.is_some() { self.call(List {}).await?.snapshots } else { Vec::new() };
+        let is_offered = |id: &_| listed.iter().any(|one| one.snapshot_id == *id && one.kept_until.is_some());
+        let Some(snapshot) = snapshot_id.filter(is_offered) else {
+            notes.iter().for_each(remark);
+            return Ok(());
         };
         let reference: Reference = snapshot.parse().map_err(api::Error::internal)?;
         let mut digest = None;
@@ -102,7 +104,7 @@ impl Shell {
             Some(true) => {
                 let request = Apply { sandbox_id: reference.clone(), paths: None, digest, branch: None };
                 let applied = self.call(request).await.inspect_err(|_| kept())?;
-                outcome(&applied, "applied").lines().for_each(remark);
+                outcome(&applied, "Applied").lines().for_each(remark);
                 if !applied.conflicts.is_empty() {
                     kept();
                     anyhow::bail!("the changes were not applied");
@@ -110,6 +112,7 @@ impl Shell {
             }
             Some(false) => {}
         }
+        notes.iter().filter(|note| !note.contains(&*snapshot)).for_each(remark);
         Ok(self.call(Destroy { sandbox_id: None, snapshot_id: Some(reference) }).await.map(drop)?)
     }
 }
@@ -146,11 +149,12 @@ fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: 
     let conflicts = conflicts
         .iter()
         .map(|conflict| format!("CONFLICT {}: {}", one_line(&conflict.path), one_line(&conflict.reason)));
+    let paths = applied.iter().map(|path| format!("  {}", one_line(path)));
     let mut lines =
-        Vec::from_iter(applied.iter().map(|path| format!("{verb} {}", one_line(path))).chain(conflicts));
+        Vec::from_iter(applied.first().map(|_| format!("{verb}:")).into_iter().chain(paths).chain(conflicts));
     lines.extend(commit.iter().map(|commit| format!("as the commit {commit}")));
     lines.extend(undo_id.iter().map(|id| format!("To take it back: fumehood undo {id}")));
-    lines.extend(applied.is_empty().then(|| "No file was written.".into()));
+    lines.extend(lines.is_empty().then(|| "No file was written.".into()));
     lines.join("\n")
 }
 

@@ -88,6 +88,13 @@ impl Service {
                 work.mode
             )));
         }
+        // Only a conflict that may have been settled calls for this, since it can change what a digest stands for.
+        if let Some((sandbox, work)) =
+            author.sandbox().and_then(|sandbox| Some((sandbox, sandbox.work.as_ref()?)))
+            && !work.state.lock().await.disputes.is_empty()
+        {
+            self.sync(context, sandbox).await;
+        }
         let selection = self.select(context, author, request.paths.as_deref()).await?;
         if request
             .digest
@@ -252,6 +259,7 @@ impl Service {
                 if (has_landed || is_conflict) && is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
                     let base = if has_landed { edit.new } else { edit.old };
                     if has_landed {
+                        state.synced.remove(&edit.path);
                         state.disputes.remove(&edit.path);
                     }
                     state.seen.set_leaf(&edit.path, base.clone());
@@ -263,9 +271,7 @@ impl Service {
             drop(state);
             if !applied.conflicts.is_empty() {
                 self.sync(context, sandbox).await;
-                work.note(super::sync::conflict_note(&Vec::from_iter(
-                    work.state.lock().await.disputes.keys(),
-                )));
+                work.note(work.state.lock().await.conflict_note());
                 applied.notes.extend(work.take_notes());
             }
         }

@@ -33,7 +33,7 @@ fn destination(from: &Path, to: &Path, goes_inside: bool) -> PathBuf {
 
 async fn copy_in(
     sandbox: &Sandbox,
-    Transfer { inside, outside, is_contents, .. }: &Transfer,
+    Transfer { inside, outside, is_contents, is_into_folder, .. }: &Transfer,
     own: PathBuf,
 ) -> Result<Copied> {
     let probe =
@@ -42,7 +42,10 @@ async fn copy_in(
         Err(error) if error.code == Code::Unavailable => return Err(error),
         reply => matches!(reply, Ok(Reply::Folder { .. })),
     };
-    let (to, from) = (destination(outside, Path::new(&**inside), is_folder && !is_contents), outside.clone());
+    let (to, from) = (
+        destination(outside, Path::new(&**inside), (is_folder || *is_into_folder) && !is_contents),
+        outside.clone(),
+    );
     let (area, rest) =
         to.strip_prefix("~").map_or((Area::System, to.clone()), |rest| (Area::Home, rest.into()));
     let (room, _writing) = (sandbox.limits.disk_mb.get() << 20, sandbox.writing.lock().await);
@@ -57,9 +60,13 @@ async fn copy_in(
 
 async fn copy_out(
     sandbox: &Sandbox,
-    Transfer { inside, outside, is_contents, .. }: &Transfer,
+    Transfer { inside, outside, is_contents, is_into_folder, .. }: &Transfer,
 ) -> Result<Copied> {
-    let to = destination(Path::new(&**inside), &super::resolved(outside), outside.is_dir() && !is_contents);
+    let to = destination(
+        Path::new(&**inside),
+        &super::resolved(outside),
+        (outside.is_dir() || *is_into_folder) && !is_contents,
+    );
     let (mut extraction, (pieces, mut received)) =
         (Extraction::new(&to, sandbox.limits.disk_mb.get() << 20)?, mpsc::channel(16));
     let write = blocking(move || {

@@ -66,11 +66,9 @@ impl<'a> Fetcher<'a> {
         Ok(channel)
     }
 
-    /// Each folder goes with whether it may have been moved. Its names come back sorted, or `None` if it is unreadable.
-    pub async fn list(&mut self, folders: &[(&Path, bool)]) -> Result<Vec<Option<Vec<(OsString, Child)>>>> {
-        let mut channel = self
-            .ask(Request::List(folders.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect()))
-            .await?;
+    /// Each folder's names come back sorted, or `None` if it is unreadable.
+    pub async fn list(&mut self, folders: &[&Path]) -> Result<Vec<Option<Vec<(OsString, Child)>>>> {
+        let mut channel = self.ask(Request::List(folders.iter().map(|path| bytes(path)).collect())).await?;
         let (mut listings, mut children) = (Vec::new(), Vec::<(OsString, Child)>::new());
         while listings.len() < folders.len() {
             match guest::next(&mut channel.rx).await? {
@@ -98,12 +96,10 @@ impl<'a> Fetcher<'a> {
         Ok(listings)
     }
 
-    pub async fn fetch(&mut self, paths: &[(PathBuf, bool)]) -> Result<Vec<Got>> {
+    pub async fn fetch(&mut self, paths: &[PathBuf]) -> Result<Vec<Got>> {
         let mut all = Vec::new();
         for some in paths.chunks(BATCH) {
-            let mut channel = self
-                .ask(Request::Fetch(some.iter().map(|(path, is_moved)| (bytes(path), *is_moved)).collect()))
-                .await?;
+            let mut channel = self.ask(Request::Fetch(some.iter().map(|path| bytes(path)).collect())).await?;
             for _ in some {
                 all.push(self.receive(&mut channel.rx).await?);
             }

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use super::fetch::{Order, What, amend};
-use super::look::look;
+use super::look::{Passed, look};
 use super::{Work, sync};
 use crate::api::audit::Event;
-use crate::api::{Error, Result, SnapshotId, SnapshotInfo, WorkspaceMode};
+use crate::api::{Error, Result, SnapshotId, SnapshotInfo, WORKDIR, WorkspaceMode};
 use crate::service::sandbox::Sandbox;
 use crate::service::{Service, guest, snapshots};
 use crate::store::{Purpose, SnapshotRecord};
@@ -19,6 +19,11 @@ use crate::threads::blocking;
 use crate::workspace::{self, Change, Differences, Edit, Tree, remark};
 
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Succeeds if a branch or the stash has new commits that are neither checked out nor pushed. A copy begins with no
+/// reflog but the stash's, so one that is newer than its config was written in the sandbox.
+const WORK_ASIDE: &str = r#"test -e .git/logs/HEAD && git for-each-ref --format='%(refname)' refs/heads refs/stash | while read -r ref; do
+    test -e ".git/logs/$ref" && { test "$ref" != refs/stash || test .git/logs/refs/stash -nt .git/config; } && git rev-list -1 "$ref" --not HEAD --remotes
+done | grep -q ."#;
 
 /// The last look at a sandbox that is about to be killed. Returns the snapshot, and what to say of it.
 pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
@@ -31,42 +36,48 @@ pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
     if work.mode != WorkspaceMode::Copy {
         return (None, work.take_notes());
     }
-    let cause = match guest::within(PATIENCE, keep(sandbox, work)).await {
-        Ok(None) => return Default::default(),
-        Ok(Some((SnapshotInfo { snapshot_id, kept_until, .. }, files))) => {
-            sandbox.journal.note(Event::Kept { snapshot: snapshot_id.clone(), files });
-            let until = kept_until.unwrap_or_default();
-            let note = format!(
-                "its unapplied changes are kept as {snapshot_id} until {until}, which `changes`, `apply` and `from_snapshot` take"
-            );
-            return (Some(snapshot_id), vec![note]);
+    let (mut snapshot, mut notes) = (None, Vec::new());
+    let lacking = match guest::within(PATIENCE, keep(sandbox, work)).await {
+        Ok((kept, Passed { caches, unreadable, .. })) => {
+            if let Some((SnapshotInfo { snapshot_id, kept_until, .. }, files)) = kept {
+                sandbox.journal.note(Event::Kept { snapshot: snapshot_id.clone(), files });
+                let until = kept_until.unwrap_or_default();
+                notes.push(format!("its unapplied changes are kept as {snapshot_id} until {until}, which `changes`, `apply` and `from_snapshot` take"));
+                snapshot = Some(snapshot_id);
+            }
+            notes.extend(caches);
+            let aside = sandbox.guest.run_aside(WORK_ASIDE, WORKDIR, Vec::new()).await.ok().flatten();
+            unreadable
+                .map(|_| "some of its files could not be read".into())
+                .or(aside.map(|_| "it had commits or a stash that its files did not show".into()))
         }
-        Err(error) => error.message,
+        Err(error) => Some(format!("its changes could not be listed ({})", error.message)),
     };
-    match guest::within(PATIENCE, snapshots::save(&work.store, sandbox, None)).await {
-        Ok(taken) => (
-            Some(taken.snapshot_id.clone()),
-            vec![format!(
-                "its changes could not be listed ({cause}), so all its files are kept as {}",
-                taken.snapshot_id
-            )],
-        ),
-        Err(error) => {
-            sandbox.journal.note(Event::Lost { cause: error.message.clone() });
-            (
-                None,
-                vec![format!(
-                    "any unapplied changes are lost, since they could not be kept: {}",
-                    error.message
-                )],
-            )
+    if let Some(cause) = lacking {
+        match guest::within(PATIENCE, snapshots::save(&work.store, sandbox, None)).await {
+            Ok(taken) => {
+                notes.push(format!(
+                    "{cause}, so the whole sandbox is kept as {}, until that is destroyed",
+                    taken.snapshot_id
+                ));
+                snapshot = snapshot.or(Some(taken.snapshot_id));
+            }
+            Err(error) => {
+                notes.push(format!("{cause}, and that work is lost: {}", error.message));
+                sandbox.journal.note(Event::Lost { cause: error.message });
+            }
         }
     }
+    (snapshot, notes)
 }
 
-async fn keep(sandbox: &Sandbox, work: &Work) -> Result<Option<(SnapshotInfo, usize)>> {
+/// With the number of files in the snapshot, if one was needed.
+async fn keep(sandbox: &Sandbox, work: &Work) -> Result<(Option<(SnapshotInfo, usize)>, Passed)> {
     let mut state = work.state.lock().await;
-    let ((Differences { edits, .. }, _), delivered) =
+    if !state.disputes.is_empty() {
+        let _ = sync::sync(sandbox, work, &mut state).await;
+    }
+    let ((Differences { edits, .. }, passed), delivered) =
         (look(sandbox, work, &mut state).await?, state.delivered.clone());
     let until = SystemTime::now() + Duration::from_secs(state.policy.keep_days * 24 * 3600);
     let (mut record, store) = (snapshots::record_with_origin(sandbox, None)?, work.store.clone());
@@ -75,7 +86,7 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<Option<(SnapshotInfo, us
         if edits.is_empty()
             || delivered.is_some() && delivered == Some(workspace::digest(&Change::all(edits.clone())?)?)
         {
-            return Ok(None);
+            return Ok((None, passed));
         }
         let (mut old, mut new) = (Tree::default(), Tree::default());
         for edit in &edits {
@@ -84,7 +95,7 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<Option<(SnapshotInfo, us
         }
         snapshots::save_base(&store, &record, &old)?;
         store.save(Purpose::Listed, &record, |send| new.send(send))?;
-        Ok(Some((record.info, edits.len())))
+        Ok((Some((record.info, edits.len())), passed))
     })
     .await
 }

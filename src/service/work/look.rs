@@ -2,8 +2,9 @@
 //!
 //! Ignored folders are never entered, and a file is fetched only if its stamp is not known.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,16 +19,19 @@ use crate::workspace::{Differences, Edit, Leaf, MAX_DEPTH, Node, Sieve, Tree, is
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const MAX_CHANGED: usize = 200_000;
-/// A new folder with one of these names, or that holds one of the marks, is nobody's work.
-const CACHES: [&str; 2] = ["__pycache__", "node_modules"];
+/// A new folder whose name ends in one of these, or that holds one of the marks, is nobody's work.
+const CACHES: [&str; 3] = ["__pycache__", "node_modules", ".egg-info"];
 const MARKS: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
+/// Bytes of the sandbox's own ignore files that are obeyed, since they are slow to compile.
+const MAX_RULES: usize = 256 << 10;
 const IGNORE_FILE: &str = ".gitignore";
 
 type Children = Vec<(OsString, Child)>;
 
 struct Folder {
     path: PathBuf,
-    is_moved: bool,
+    /// It, or one above it, was touched.
+    may_have_moved: bool,
     base: Option<Tree>,
     sieve: Sieve,
 }
@@ -37,14 +41,41 @@ struct Look<'a> {
     fetcher: Fetcher<'a>,
     found: Differences,
     known: HashMap<PathBuf, (Stamp, Leaf)>,
-    unknown: Vec<(PathBuf, bool)>,
+    unknown: Vec<PathBuf>,
+    room_for_rules: usize,
     hook_folders: Vec<PathBuf>,
     caches: Vec<PathBuf>,
     unreadable: Vec<PathBuf>,
 }
 
-/// With notes on what it passed over.
-pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(Differences, Vec<String>)> {
+/// What a look has left out, as notes.
+pub struct Passed {
+    pub hooks: Option<String>,
+    pub caches: Option<String>,
+    pub unreadable: Option<String>,
+}
+
+impl State {
+    /// Whether the sandbox began with another file that has this one's name and stamp, and could be in its place now.
+    fn has_twin(&self, name: &OsStr, leaf: &Leaf) -> bool {
+        let twins = self.twins.get_or_init(|| {
+            let (mut seen, mut twins) = (HashSet::new(), HashSet::new());
+            self.first.walk(&mut |path, node| {
+                let key = node.leaf().zip(path.file_name()).map(|(leaf, name)| twin_key(name, leaf));
+                twins.extend(key.filter(|key| !seen.insert(*key)));
+                true
+            });
+            twins
+        });
+        !twins.is_empty() && leaf.content.size() > 0 && twins.contains(&twin_key(name, leaf))
+    }
+}
+
+fn twin_key(name: &OsStr, leaf: &Leaf) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one((name, leaf.pristine_stamp()))
+}
+
+pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(Differences, Passed)> {
     let (fetcher, found, known) = (Fetcher::new(sandbox, work), Differences::default(), HashMap::new());
     let mut look = Look {
         state,
@@ -52,17 +83,26 @@ pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(
         found,
         known,
         unknown: Vec::new(),
+        room_for_rules: MAX_RULES,
         hook_folders: Vec::new(),
         caches: Vec::new(),
         unreadable: Vec::new(),
     };
     let hooks = guest::within(PATIENCE, look.run()).await?;
     let Look { mut found, mut known, caches, unreadable, .. } = look;
-    let notes = [
-        remark(&hooks, "these git hooks stay in the sandbox", "Nothing in a .git folder is ever applied"),
-        remark(&caches, "left out as caches", "Nothing in them is applied"),
-        remark(&unreadable, "left out because they cannot be read, or lie too deep", "Check their modes"),
-    ];
+    let passed = Passed {
+        hooks: remark(
+            &hooks,
+            "these git hooks stay in the sandbox",
+            "Nothing in a .git folder is ever applied",
+        ),
+        caches: remark(&caches, "left out as caches", "Nothing in them is applied"),
+        unreadable: remark(
+            &unreadable,
+            "left out because they cannot be read, or lie too deep",
+            "Check their modes",
+        ),
+    };
     (found, state.known) = blocking(move || {
         found.edits.retain(|Edit { path, old, new }| {
             let is_moot = is_same(old.as_ref(), new.as_ref());
@@ -75,7 +115,7 @@ pub async fn look(sandbox: &Sandbox, work: &Work, state: &mut State) -> Result<(
         Ok((found, known))
     })
     .await?;
-    Ok((found, notes.into_iter().flatten().collect()))
+    Ok((found, passed))
 }
 
 impl Look<'_> {
@@ -83,17 +123,15 @@ impl Look<'_> {
     async fn run(&mut self) -> Result<Vec<PathBuf>> {
         let top = Folder {
             path: PathBuf::new(),
-            is_moved: false,
+            may_have_moved: false,
             base: Some(self.state.base.clone()),
             sieve: self.state.view.sieve(),
         };
         let mut pending = vec![top];
         while !pending.is_empty() {
             let mut folders = pending.split_off(pending.len().saturating_sub(BATCH));
-            let listings = self
-                .fetcher
-                .list(&Vec::from_iter(folders.iter().map(|folder| (&*folder.path, folder.is_moved))))
-                .await?;
+            let listings =
+                self.fetcher.list(&Vec::from_iter(folders.iter().map(|folder| &*folder.path))).await?;
             self.obey_ignore_files(&mut folders, &listings).await?;
             for (folder, children) in folders.into_iter().zip(listings) {
                 match children {
@@ -108,7 +146,7 @@ impl Look<'_> {
             }
         }
         let unknown = std::mem::take(&mut self.unknown);
-        for (got, (path, _)) in self.fetcher.fetch(&unknown).await?.into_iter().zip(unknown) {
+        for (got, path) in self.fetcher.fetch(&unknown).await?.into_iter().zip(unknown) {
             match got {
                 Got::Unreadable => self.unreadable.push(path),
                 Got::Nothing => self.add(path, None),
@@ -142,11 +180,14 @@ impl Look<'_> {
         let changed = Vec::from_iter(
             folders.iter_mut().zip(listings).filter(|(folder, children)| is_changed(folder, children)),
         );
-        let paths = Vec::from_iter(
-            changed.iter().map(|(folder, _)| (folder.path.join(IGNORE_FILE), folder.is_moved)),
-        );
+        let paths = Vec::from_iter(changed.iter().map(|(folder, _)| folder.path.join(IGNORE_FILE)));
         for ((folder, _), got) in changed.into_iter().zip(self.fetcher.fetch(&paths).await?) {
-            if let Got::Leaf { leaf: Leaf { content, is_link: false, .. }, .. } = got {
+            if let Got::Leaf { leaf: Leaf { content, is_link: false, .. }, .. } = got
+                && let Some(room) = usize::try_from(content.size())
+                    .ok()
+                    .and_then(|size| self.room_for_rules.checked_sub(size))
+            {
+                self.room_for_rules = room;
                 folder.sieve.add_ignore_file(&content.start()?);
             }
         }
@@ -176,8 +217,11 @@ impl Look<'_> {
             };
             replaced.inspect(|node| self.remove(path(), node));
             match (child, old) {
-                (Child::Leaf(stamp), Some(Node::Leaf(old)))
-                    if stamp == old.pristine_stamp() || old.is_ignored => {}
+                (_, Some(Node::Leaf(old))) if old.is_ignored => {}
+                (Child::Leaf(stamp), Some(Node::Leaf(old))) if stamp == old.pristine_stamp() => {
+                    self.unknown
+                        .extend((folder.may_have_moved && self.state.has_twin(&name, old)).then(path));
+                }
                 _ if name == ".git" => self.hook_folders.push(path().join("hooks")),
                 (_, None) if folder.sieve.ignores(&name, is_folder) => {}
                 (Child::Leaf(stamp), _) => {
@@ -186,17 +230,19 @@ impl Look<'_> {
                             self.known.insert(path(), known.clone());
                             self.add(path(), Some(known.1.clone()));
                         }
-                        None => self.unknown.push((path(), folder.is_moved)),
+                        None => self.unknown.push(path()),
                     }
                 }
-                (_, None) if CACHES.iter().any(|cache| name == *cache) => {
+                (_, None)
+                    if CACHES.iter().any(|cache| name.as_encoded_bytes().ends_with(cache.as_bytes())) =>
+                {
                     self.caches.extend((name != CACHES[0]).then(path))
                 }
                 _ if folder.path.iter().count() >= MAX_DEPTH => self.unreadable.push(path()),
-                (Child::Folder { is_moved }, old) => {
+                (Child::Folder { is_touched }, old) => {
                     pending.push(Folder {
                         path: path(),
-                        is_moved,
+                        may_have_moved: is_touched || folder.may_have_moved,
                         base: old.and_then(Node::folder).cloned(),
                         sieve: folder.sieve.enter(&name),
                     });
@@ -214,12 +260,12 @@ impl Look<'_> {
     }
 
     async fn hooks(&mut self) -> Result<Vec<PathBuf>> {
-        let folders = Vec::from_iter(self.hook_folders.iter().take(BATCH).map(|path| (&**path, false)));
+        let folders = Vec::from_iter(self.hook_folders.iter().take(BATCH).map(PathBuf::as_path));
         let listings = if folders.is_empty() { Vec::new() } else { self.fetcher.list(&folders).await? };
         let each = folders
             .iter()
             .zip(listings)
-            .flat_map(|((folder, _), hooks)| hooks.into_iter().flatten().map(|(name, _)| folder.join(name)));
+            .flat_map(|(folder, hooks)| hooks.into_iter().flatten().map(|(name, _)| folder.join(name)));
         Ok(each.filter(|hook| hook.extension() != Some("sample".as_ref())).collect())
     }
 }

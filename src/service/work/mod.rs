@@ -4,29 +4,34 @@
 
 mod apply;
 mod copy;
+mod dispute;
 mod fetch;
 mod keep;
 mod look;
+mod mounted;
 mod review;
 mod seat;
 mod source;
 mod sync;
 mod undo;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use self::dispute::Dispute;
 pub use self::fetch::{Amended, replay};
 pub use self::keep::{kept_edits, restore, wind_up};
+use self::mounted::Seals;
 pub use self::review::Form;
 pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
 use super::sandbox::Lease;
 use super::{Context, Service, json};
 use crate::api::{
-    CommandResult, Digest, FileContent, FileEdited, FileWritten, Reference, Result, WorkTask, WorkspaceMode,
+    CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result, WorkTask,
+    WorkspaceMode,
 };
 use crate::gate::{Act, Permit};
 use crate::policy::Policy;
@@ -53,6 +58,11 @@ struct State {
     view: View,
     /// What the sandbox's files are compared with: each as it last was on both sides.
     base: Tree,
+    /// The base at the start, and the keys of its files that a stamp does not tell apart.
+    first: Tree,
+    twins: OnceLock<HashSet<u64>>,
+    /// The paths that the user's edits have come in at.
+    synced: HashSet<PathBuf>,
     /// The host's files, as far as their edits have been dealt with.
     seen: Tree,
     /// The sandbox's files that have been fetched.
@@ -62,21 +72,10 @@ struct State {
     delivered: Option<Digest>,
     /// In `read_only`: the files that the sandbox sees.
     laid: Option<Arc<Mutex<Laid>>>,
-    guarded: Guarded,
-}
-
-/// In `mount`: the flagged paths that are read-only, and those that the user knows of.
-#[derive(Clone, Default)]
-struct Guarded {
-    sealed: BTreeSet<PathBuf>,
+    /// In `mount`.
+    seals: Arc<Seals>,
+    /// The flagged paths there that the user knows of.
     reported: BTreeSet<PathBuf>,
-}
-
-/// A file that both sides have changed, and that cannot be merged.
-struct Dispute {
-    theirs: Option<Leaf>,
-    /// Whether the sandbox was given a copy of that, which it deletes to settle the matter.
-    has_copy: bool,
 }
 
 /// The host folder, as a new sandbox begins with it.
@@ -89,25 +88,28 @@ pub struct Tie {
 
 impl Work {
     pub fn new(service: &Service, context: &Context, tie: Tie, seating: Seating) -> Self {
-        let (laid, sealed) = match seating {
-            Seating::ReadOnly(laid) => (Some(Arc::new(laid.into())), BTreeSet::new()),
-            Seating::Shared { sealed, .. } => (None, sealed.into_iter().collect()),
-            Seating::Empty | Seating::Adopted(_) => (None, BTreeSet::new()),
+        let (laid, seals) = match seating {
+            Seating::ReadOnly(laid) => (Some(Arc::new(laid.into())), Seals::default()),
+            Seating::Shared(seals) => (None, seals),
+            Seating::Empty | Seating::Adopted(_) => (None, Seals::default()),
         };
-        let guarded = Guarded { reported: sealed.clone(), sealed };
         let Tie { mode, mirror, view, base } = tie;
         let (policy, seen) = (context.policy.clone(), view.tree().clone());
         let state = State {
             mirror,
             policy,
             view,
+            first: base.clone(),
+            twins: OnceLock::new(),
+            synced: HashSet::new(),
             base,
             seen,
             known: HashMap::new(),
             disputes: BTreeMap::new(),
             delivered: None,
             laid,
-            guarded,
+            reported: seals.sealed.iter().cloned().collect(),
+            seals: seals.into(),
         };
         let (mirrors, store) = (service.mirrors.clone(), service.store.clone());
         Self { mode, state: state.into(), notes: Mutex::default(), is_used: false.into(), mirrors, store }
@@ -165,6 +167,9 @@ impl Service {
             let sandbox = Arc::clone(&lease);
             let Some(work) = &sandbox.work else { return carry_out((lease, permit)).await };
             self.sync(context, &sandbox).await;
+            if let Some(cause) = sandbox.cause_of_end() {
+                return Err(Error::unavailable(format!("the sandbox has ended: {cause}. Create a new one")));
+            }
             work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed);
             let mut result = carry_out((lease, permit)).await?;
             if work.mode == WorkspaceMode::Mount {

@@ -1,11 +1,12 @@
 //! `changes`, of a sandbox or of the snapshot that keeps an ended one's work.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::look::look;
-use super::sync::{conflict_note, current};
+use super::look::{Passed, look};
+use super::sync::current;
 use super::{kept_edits, workspace_at};
 use crate::api::{
     self, ChangeList, Changes, Digest, Error, Flag, GuestPath, Reference, Result, SandboxId, SnapshotId,
@@ -17,7 +18,7 @@ use crate::service::{Context, Service, snapshots};
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
 use crate::workspace::diff::Differ;
-use crate::workspace::{self, Change, Differences, Inspector, Reviewed, View, is_same, remark};
+use crate::workspace::{self, Change, Differences, Edit, Inspector, Reviewed, View, is_same, remark};
 
 /// One page. Clients cut a longer result, and the model would never know.
 const PAGE_FILES: usize = 200;
@@ -47,6 +48,14 @@ impl Author {
     }
 }
 
+struct Found {
+    view: View,
+    differences: Differences,
+    /// Where the sandbox has gone back to before an edit of the user's, as its `git stash` does.
+    reverted: HashSet<PathBuf>,
+    notes: Vec<String>,
+}
+
 /// The changes that a caller has chosen.
 pub struct Selection {
     pub view: View,
@@ -60,12 +69,8 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn new(
-        view: View,
-        Differences { edits, mut gone, .. }: Differences,
-        paths: Option<Vec<PathBuf>>,
-        notes: Vec<String>,
-    ) -> Result<Self> {
+    fn new(Found { view, differences, reverted, notes }: Found, paths: Option<Vec<PathBuf>>) -> Result<Self> {
+        let Differences { edits, mut gone, .. } = differences;
         let mut changes = Change::all(edits)?;
         let (whole_digest, all) = (workspace::digest(&changes)?, changes.len());
         changes.retain(|change| {
@@ -87,12 +92,15 @@ impl Selection {
             .filter(|folder| touched.contains(&**folder))
             .collect();
         gone.retain(|(folder, _)| folder.ancestors().any(|above| tops.contains(above)));
-        let inspector = (!changes.is_empty()).then(|| Inspector::new(&view));
-        let files = changes
-            .into_iter()
-            .filter_map(|change| Some(inspector.as_ref()?.review(change)))
-            .collect::<Result<_>>()?;
-        Ok(Self { view, files, gone, digest, whole_digest, notes })
+        let (inspector, mut files) = (LazyCell::new(|| Inspector::new(&view)), Vec::new());
+        for change in changes {
+            let mut one = inspector.review(change)?;
+            one.file
+                .flags
+                .extend(one.change.paths().any(|path| reverted.contains(path)).then_some(Flag::Reverts));
+            files.push(one);
+        }
+        Ok(Self { view: view.clone(), files, gone, digest, whole_digest, notes })
     }
 
     /// For whatever would take them to the host.
@@ -208,14 +216,16 @@ impl Service {
             })
         };
         let paths = paths.map(|paths| paths.iter().map(inside).collect()).transpose()?;
-        let (view, differences, notes) = match author {
+        let found = match author {
             Author::Sandbox(sandbox) => of_sandbox(sandbox).await?,
             Author::Kept(record) => {
                 let workspace = workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
-                (self.view(context, &workspace).await?.1, kept_edits(self, record).await?, Vec::new())
+                let (view, differences) =
+                    (self.view(context, &workspace).await?.1, kept_edits(self, record).await?);
+                Found { view, differences, reverted: HashSet::new(), notes: Vec::new() }
             }
         };
-        blocking(move || Selection::new(view, differences, paths, notes)).await
+        blocking(move || Selection::new(found, paths)).await
     }
 
     pub(in crate::service) async fn changes(
@@ -242,7 +252,7 @@ impl Service {
     }
 }
 
-async fn of_sandbox(sandbox: &Lease) -> Result<(View, Differences, Vec<String>)> {
+async fn of_sandbox(sandbox: &Lease) -> Result<Found> {
     let none = || {
         Error::invalid(
             "this sandbox is not tied to a folder of the user's. Create one with `workspace`, or have them run `fumehood cp`",
@@ -250,18 +260,38 @@ async fn of_sandbox(sandbox: &Lease) -> Result<(View, Differences, Vec<String>)>
     };
     let work = sandbox.work.as_ref().ok_or_else(none)?;
     let mut state = work.state.lock().await;
-    let (differences, mut notes) = match work.mode {
-        WorkspaceMode::Copy => look(sandbox, work, &mut state).await?,
-        WorkspaceMode::ReadOnly => Default::default(),
-        WorkspaceMode::Mount => {
-            let mut differences = state.base.differences(current(sandbox, &state).await?.tree());
-            differences.edits.retain(|edit| !is_same(edit.old.as_ref(), edit.new.as_ref()));
-            (differences, vec!["the folder is mounted, so these are in it already, and the user's own edits are among them".into()])
-        }
+    let mut found = Found {
+        view: state.view.clone(),
+        differences: Differences::default(),
+        reverted: HashSet::new(),
+        notes: Vec::new(),
     };
-    work.note(conflict_note(&Vec::from_iter(state.disputes.keys())));
-    notes.extend(work.take_notes());
-    Ok((state.view.clone(), differences, notes))
+    if work.mode == WorkspaceMode::Mount {
+        found.differences = state.base.differences(current(sandbox, work, &state).await?.tree());
+        found.differences.edits.retain(|edit| !is_same(edit.old.as_ref(), edit.new.as_ref()));
+        found.notes.push(
+            "the folder is mounted, so these are in it already, and the user's own edits are among them"
+                .into(),
+        );
+    } else if work.mode == WorkspaceMode::Copy {
+        // Git's settings bear on what is ignored and what is flagged, and no watch covers them.
+        let (mirror, most) = (state.mirror.clone(), sandbox.limits.disk_mb.get() << 20);
+        state.view = blocking(move || mirror.fresh_view(most)).await.unwrap_or(found.view);
+        let (differences, Passed { hooks, caches, unreadable }) = look(sandbox, work, &mut state).await?;
+        let is_revert = |edit: &&Edit| {
+            state.synced.contains(&edit.path) && is_same(state.first.leaf(&edit.path), edit.new.as_ref())
+        };
+        found.reverted = differences.edits.iter().filter(is_revert).map(|edit| edit.path.clone()).collect();
+        found = Found {
+            view: state.view.clone(),
+            differences,
+            notes: [hooks, caches, unreadable].into_iter().flatten().collect(),
+            ..found
+        };
+    }
+    work.note(state.conflict_note());
+    found.notes.extend(work.take_notes());
+    Ok(found)
 }
 
 #[cfg(test)]

@@ -1,22 +1,17 @@
 //! Making ready, on the host, what is to be a new sandbox's /workspace.
 
-use std::path::PathBuf;
-
-use super::Tie;
-use crate::api::{Error, Result, WorkspaceMode};
+use super::{Seals, Tie};
+use crate::api::{Result, WorkspaceMode};
 use crate::runtime::{Runtime, Seat};
 use crate::service::content::Content;
 use crate::threads::blocking;
-use crate::workspace::{Audience, Inspector, Laid};
-
-/// Each is a mount of its own.
-const MAX_SEALED: usize = 2000;
+use crate::workspace::{Audience, Laid};
 
 pub enum Seating {
     Empty,
     Adopted(Laid),
     ReadOnly(Laid),
-    Shared { folder: PathBuf, sealed: Vec<PathBuf>, hidden: Vec<PathBuf> },
+    Shared(Seals),
 }
 
 impl Seating {
@@ -24,17 +19,7 @@ impl Seating {
         let mode = tie.map(|tie| tie.mode).unwrap_or_default();
         if let Some(Tie { view, .. }) = tie.filter(|_| mode == WorkspaceMode::Mount) {
             let view = view.clone();
-            return blocking(move || {
-                let (folder, sealed) = (view.source.folder.clone(), Vec::from_iter(Inspector::new(&view).guarded()));
-                if sealed.len() > MAX_SEALED {
-                    return Err(Error::limit(format!(
-                        "over {MAX_SEALED} paths in this folder would have to be read-only. Mount a subfolder, or use the workspace_mode `copy`"
-                    )));
-                }
-                let hidden = view.source.own_paths.iter().filter_map(|own| Some(own.strip_prefix(&folder).ok()?.into())).collect();
-                Ok(Self::Shared { folder, sealed, hidden })
-            })
-            .await;
+            return blocking(move || Seals::of(&view).map(Self::Shared)).await;
         }
         let Some(folder) = content.folder().filter(|_| content.snapshot.is_none()).cloned() else {
             return Ok(Self::Empty);
@@ -52,7 +37,7 @@ impl Seating {
             Self::Empty => Seat::Empty,
             Self::Adopted(laid) => Seat::Adopted(&laid.path, laid.tree.weight()),
             Self::ReadOnly(laid) => Seat::ReadOnly(&laid.path),
-            Self::Shared { folder, sealed, hidden } => Seat::Shared { folder, sealed, hidden },
+            Self::Shared(Seals { folder, sealed, hidden, .. }) => Seat::Shared { folder, sealed, hidden },
         }
     }
 

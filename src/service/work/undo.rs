@@ -37,9 +37,13 @@ impl Service {
         let (call, context) = (permit.call, context.detached());
         let undo = async move {
             let live = sandbox.clone().and_then(|id| service.registry.find(&context, &id.into()).ok());
-            // The sandbox must have the user's later edits first, or its work would seem to take them out.
-            if let Some(live) = &live {
-                service.sync(&context, live).await;
+            // It must have the user's later edits first, or its work would seem to take them out. And until its
+            // base has gone back, it must not take the undo for an edit of theirs.
+            let mut state = None;
+            if let Some((live, work)) = live.as_ref().and_then(|live| Some((live, live.work.as_ref()?))) {
+                let mut held = work.state.lock().await;
+                let _ = super::sync::sync(live, work, &mut held).await;
+                state = Some(held);
             }
             let (worker, asker) = (service.clone(), context.clone());
             let taken = async {
@@ -51,11 +55,11 @@ impl Service {
                 .await
                 .inspect_err(|error| service.note_failure(&context, sandbox.as_ref(), call, error))?;
             // It keeps its work, which is a change again.
-            if let Some(work) = live.as_ref().and_then(|live| live.work.as_ref()) {
-                let mut state = work.state.lock().await;
+            if let Some(mut state) = state {
                 state.delivered = None;
                 for Edit { path, old, new } in edits {
                     if is_same(state.base.leaf(&path), old.as_ref()) {
+                        state.synced.remove(&path);
                         state.seen.set_leaf(&path, new.clone());
                         state.base.set_leaf(&path, new);
                     }

@@ -14,7 +14,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::{Heading, Record};
-use crate::workspace::{Differences, Edit, host, is_same};
+use crate::workspace::{Differences, Edit, Leaf, host, is_same};
 
 /// In the staging folder, once all the new files are.
 const READY: &str = "ready";
@@ -126,11 +126,15 @@ fn sync_all(top: &Dir, Differences { edits, made, gone }: &Differences) -> io::R
 /// It may itself be interrupted and called again. What the user has written since stays, beside the old file.
 pub fn back(record: &Record) -> io::Result<()> {
     let (Differences { edits, made, gone }, heading) = (&record.differences, &record.heading);
-    let opened =
-        host::open(&heading.folder).and_then(|top| Ok((top.open_dir_nofollow(staging_name(heading))?, top)));
-    let (staging, top) = match opened {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        opened => opened?,
+    // A folder that is not there may only be unmounted, so that is an error, and the record stays.
+    let top = host::open(&heading.folder)?;
+    let staging = match top.open_dir_nofollow(staging_name(heading)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Ok(staging) => staging,
+        Err(_) if edits.iter().all(|edit| !is_same(present(&top, edit).as_ref(), edit.new.as_ref())) => {
+            return Ok(());
+        }
+        Err(_) => restage(&top, record)?,
     };
     let has = |side, number| staging.symlink_metadata(slot(side, number)).is_ok();
     if staging.exists(READY) {
@@ -158,6 +162,24 @@ pub fn back(record: &Record) -> io::Result<()> {
         staging.remove_file(READY)?;
     }
     tidy(heading)
+}
+
+fn present(top: &Dir, edit: &Edit) -> Option<Leaf> {
+    host::parent(top, &edit.path).and_then(|(folder, name)| host::leaf(&folder, name)).ok()
+}
+
+/// For when something such as `git clean` has removed the old files. The record has them too.
+fn restage(top: &Dir, record: &Record) -> io::Result<Dir> {
+    top.create_dir(staging_name(&record.heading))?;
+    let staging = top.open_dir_nofollow(staging_name(&record.heading))?;
+    for (number, edit) in record.differences.edits.iter().enumerate() {
+        let is_moved = present(top, edit).is_none_or(|now| is_same(Some(&now), edit.new.as_ref()));
+        if let Some(old) = edit.old.as_ref().filter(|_| is_moved) {
+            host::write_leaf(&staging, &slot("old", number), old)?.map_or(Ok(()), |file| file.sync_all())?;
+            host::give_away(&staging, &slot("old", number), top)?;
+        }
+    }
+    staging.write(READY, "").map(|()| staging)
 }
 
 pub fn tidy(heading: &Heading) -> io::Result<()> {

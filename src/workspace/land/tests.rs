@@ -164,7 +164,7 @@ proptest! {
     }
 
     #[test]
-    fn a_crash_at_any_move_leaves_the_old_tree(first in acts(16), in_sandbox in acts(8), mut moves in 0..8) {
+    fn a_crash_at_any_move_leaves_the_old_tree(first in acts(16), in_sandbox in acts(8), mut moves in 0..8, is_cleaned: bool) {
         let (bench, _, wanted) = Bench::new(&first, &in_sandbox);
         let (before, record) = (inventory(&bench.host), bench.record(&wanted).unwrap());
         record.write(&bench.applies.path(&record.heading.id, PENDING)).unwrap();
@@ -172,6 +172,13 @@ proptest! {
             moves -= 1;
             if moves < 0 { Err(io::Error::other("killed")) } else { Ok(()) }
         });
+        let away = bench.host.with_file_name("away");
+        fs::rename(&bench.host, &away).unwrap();
+        prop_assert_eq!(Applies::open(bench.applies.0.clone()).unwrap().files().count(), 1);
+        fs::rename(&away, &bench.host).unwrap();
+        if is_cleaned && moves >= 0 && !record.differences.edits.is_empty() {
+            moves::tidy(&record.heading).unwrap();
+        }
         prop_assert_eq!(Applies::open(bench.applies.0.clone()).unwrap().files().count(), 0);
         prop_assert_eq!(inventory(&bench.host), before);
     }

@@ -172,8 +172,9 @@ fn a_kill_in_mid_apply_leaves_the_folder_wholly_old_or_wholly_new(world: &World)
 /// The daemon runs in a mount namespace of its own, where the project is a small disk.
 fn a_full_disk_leaves_the_folder_as_it_was(world: &World) {
     let script = r#"mount -t tmpfs -o size=1m none "$PWD"; cd "$PWD"; echo old >a
+        git init -q; git add a; git -c user.name=a -c user.email=a@example.com commit -qm one
         "$0" create --name s --workspace . >/dev/null; "$0" exec s -- 'echo new >a; head -c 3000000 /dev/urandom >z'
-        "$0" apply s 2>&1; ls -A; cat a; "$0" shutdown"#;
+        "$0" apply s --branch b 2>&1; find .git -size +99k; "$0" apply s 2>&1; ls -A; cat a; "$0" shutdown"#;
     let own_user: &[_] = if rustix::process::geteuid().is_root() { &["-m"] } else { &["-cm", "--keep-caps"] };
     let output = world
         .command("unshare")
@@ -186,7 +187,9 @@ fn a_full_disk_leaves_the_folder_as_it_was(world: &World) {
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat()),
         "nothing was written",
         "No space left",
-        "\na\nold\n"
+        "\n.git\na\nold\n",
+        "nothing was committed",
+        "on that disk\nfumehood: "
     );
 }
 
@@ -198,5 +201,5 @@ cases! {
     a_file_that_was_left_out_is_never_overwritten [Git],
     undo_keeps_later_edits_and_goes_back_one_apply_at_a_time,
     a_kill_in_mid_apply_leaves_the_folder_wholly_old_or_wholly_new,
-    a_full_disk_leaves_the_folder_as_it_was,
+    a_full_disk_leaves_the_folder_as_it_was [Git],
 }

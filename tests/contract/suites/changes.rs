@@ -174,7 +174,40 @@ fn the_agents_fix_arrives_beside_the_users_edit_and_its_plants_do_not(world: &Wo
     assert_mentions!(world.sh("git diff"), "+    if not 0 < len(label) <= 63:", "+# mine");
 }
 
+fn what_a_telling_name_leads_to_is_flagged_too(world: &World) {
+    world
+        .write("app/package.json", r#"{"scripts": {"postinstall": "node ./setup.js", "test": "node t.js"}}"#);
+    world.sh("git init -q; git config include.path ../shared.cfg; ln -s shell .envrc; ln -s real.json package.json; ln -s conf/servers .mcp.json");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("mkdir conf; touch app/setup.js app/t.js conf/servers real.json shared.cfg shell");
+    let flagged =
+        Vec::from_iter(sandbox.changed().into_iter().filter(|line| !line.ends_with("runs_on_host")));
+    assert_eq!(flagged, ["added app/t.js"]);
+}
+
+fn a_folder_in_anothers_place_is_seen_though_no_stamp_differs(world: &World) {
+    world.sh("mkdir v1 v2; echo one >v1/f; echo two >v2/f; touch -r v1/f v2/f");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("rm -r v1; mv v2 v1; touch v1/new");
+    sandbox.apply();
+    assert_eq!(world.sh("ls; cat v1/*"), "v1\ntwo\n");
+}
+
+fn taking_back_the_users_later_edit_is_flagged(world: &World) {
+    world.sh("git init -q; echo 1 | tee a b; git add -A; git commit -qm one");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    world.sh("echo 2 | tee a new; git add -A; git commit -qm two");
+    sandbox.sh("git stash -uq; echo fix >b");
+    assert_eq!(sandbox.changed(), ["modified a reverts", "modified b", "deleted new reverts"]);
+}
+
 cases! {
+    taking_back_the_users_later_edit_is_flagged [Git],
+    a_folder_in_anothers_place_is_seen_though_no_stamp_differs,
+    what_a_telling_name_leads_to_is_flagged_too [Git],
     every_kind_of_change_is_listed_and_lands,
     ignored_files_caches_and_git_are_left_out [Git],
     what_the_host_would_run_or_obey_is_flagged [Git],

@@ -12,6 +12,7 @@ fn run_works_on_a_copy_and_returns_the_exit_code(world: &World) {
     world.write("f", "host\n");
     let output = world.cli(&[
         "run",
+        "--discard",
         "-e",
         "A=b",
         "--",

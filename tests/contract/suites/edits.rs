@@ -18,8 +18,8 @@ fn an_edit_is_literal_and_keeps_every_other_byte(world: &World) {
     sandbox.call("edit_file", edit("link", "old", "new"));
     assert_eq!(sandbox.sh("cat crlf"), "\u{feff}$$ $&\r\n$1\r\nend");
     assert_eq!(
-        sandbox.sh("cat -vT Makefile; ./link; stat -c ' %a %F' run link"),
-        "all:\n^Inew\nM-^?new\n 755 regular file\n 777 symbolic link\n"
+        sandbox.sh("cat -vT Makefile; ./link; stat -c ' %A' run link"),
+        "all:\n^Inew\nM-^?new\n -rwxr-xr-x\n lrwxrwxrwx\n"
     );
 }
 

@@ -42,7 +42,26 @@ fn work_outlasts_an_expiry_a_lost_client_and_a_shutdown(world: &World) {
     assert_eq!(world.events("kept").len(), 3);
 }
 
+fn commits_that_the_files_do_not_show_are_kept_too(world: &World) {
+    world.sh(
+        "git init -q; echo 1 >f; git add -A; git commit -qm one; git branch mine; echo 2 >f; git stash -q",
+    );
+    let mcp = world.mcp();
+    let idle = mcp.on_project();
+    idle.sh("git switch -q mine");
+    assert_eq!(idle.call("destroy", json!({})).get("snapshot_id"), None);
+    let sandbox = mcp.on_project();
+    sandbox.sh("git switch -qc topic; echo work >f; git commit -qam work; git switch -q -");
+    let destroyed = sandbox.call("destroy", json!({}));
+    assert_mentions!(destroyed["notes"], "commits");
+    assert_eq!(
+        mcp.create(json!({"from_snapshot": destroyed["snapshot_id"]})).sh("git show topic:f"),
+        "work\n"
+    );
+}
+
 cases! {
+    commits_that_the_files_do_not_show_are_kept_too [Git],
     a_destroyed_sandboxs_work_comes_back_onto_todays_folder,
     work_outlasts_an_expiry_a_lost_client_and_a_shutdown,
 }

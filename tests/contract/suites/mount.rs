@@ -62,7 +62,23 @@ fn no_mount_where_nothing_may_be_applied_or_guarded(world: &World) {
     mcp.refusal("denied", "create", json!({"workspace": ".", "workspace_mode": "mount"}));
 }
 
+fn a_flagged_file_is_never_left_unguarded(world: &World) {
+    world.sh("mkdir -p a/b; echo 1 >a/b/Makefile");
+    let mcp = world.mcp();
+    let (sandbox, _) = mounted(world, &mcp);
+    ["mv a old", "mv a/b a/old"].iter().for_each(|write| drop(sandbox.exec(write)));
+    sandbox.fails("mkdir -p a/b; echo evil >a/b/Makefile");
+    world.sh("sed -i s/1/2/ a/b/Makefile");
+    assert_mentions!(
+        sandbox.refusal("unavailable", "exec", json!({"command": "echo evil >a/b/Makefile"})),
+        "a/b/Makefile",
+        "replaced"
+    );
+    assert_eq!(world.read("a/b/Makefile"), "2\n");
+}
+
 cases! {
+    a_flagged_file_is_never_left_unguarded,
     a_mount_asks_and_then_writes_directly_except_where_flagged [Git],
     new_flagged_files_are_reported,
     no_mount_where_nothing_may_be_applied_or_guarded,

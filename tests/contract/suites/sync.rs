@@ -122,7 +122,36 @@ fn a_replay_repeats_the_hosts_edits_and_the_agents(world: &World) {
     assert_mentions!(world.cli_ok(&["replay"]), "agrees", "edit_file");
 }
 
+fn only_a_version_that_was_offered_can_be_settled(world: &World) {
+    world.sh("seq 30 >f");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("sed -i s/^5$/agent/ f");
+    world.sh("sed -i s/^5$/user/ f");
+    sandbox.sh("rm -r /tmp/.fumehood/host*");
+    assert_mentions!(sandbox.apply()["conflicts"], "\"f\"");
+    sandbox.sh("sed -i s/agent/both/ f");
+    world.sh("sed -i s/^28$/later/ f");
+    sandbox.sh("rm /tmp/.fumehood/host/f");
+    assert_eq!(sandbox.apply()["applied"], json!(["f"]));
+    assert_eq!(world.sh("grep [a-z] f"), "both\nlater\n");
+}
+
+fn gits_own_rules_bind_a_running_sandbox(world: &World) {
+    world.sh("git init -q; echo '*.db' >.gitignore; echo CANARY >a.db; mkdir tools; touch tools/pre-commit");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh(r"head -c 200000 /dev/zero | tr '\0' '?' >>.gitignore");
+    sandbox.apply();
+    world.sh("echo notes >>.git/info/exclude; echo CANARY >notes");
+    assert_eq!(sandbox.sh("grep -rl CANARY .; echo evil >tools/pre-commit"), "");
+    world.sh("git config core.hooksPath tools");
+    sandbox.refusal("approval_pending", "apply", json!({}));
+}
+
 cases! {
+    gits_own_rules_bind_a_running_sandbox [Git],
+    only_a_version_that_was_offered_can_be_settled,
     every_kind_of_host_edit_arrives_before_the_next_call,
     what_a_copy_leaves_out_never_comes_in_later,
     edits_on_both_sides_are_merged,
