@@ -134,7 +134,7 @@ fn only_a_version_that_was_offered_can_be_settled(world: &World) {
     world.sh("sed -i s/^28$/later/ f");
     sandbox.sh("rm /tmp/.fumehood/host/f");
     assert_eq!(sandbox.apply()["applied"], json!(["f"]));
-    assert_eq!(world.sh("grep [a-z] f"), "both\nlater\n");
+    assert_eq!(world.sh("grep '[a-z]' f"), "both\nlater\n");
 }
 
 fn gits_own_rules_bind_a_running_sandbox(world: &World) {
