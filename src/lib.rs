@@ -21,6 +21,8 @@ pub mod announce;
 #[cfg(feature = "host")]
 pub mod api;
 #[cfg(feature = "host")]
+pub mod clients;
+#[cfg(feature = "host")]
 pub mod daemon;
 #[cfg(feature = "host")]
 pub mod doors;

@@ -57,10 +57,23 @@ pub enum Door {
     /// An agent: it sees only its own project, and its sandboxes end when it goes.
     #[default]
     Mcp,
+    /// An agent, through `fumehood serve`. Its sandboxes outlast its connections.
+    Http,
     /// The user: sees every project.
     Cli,
     /// The user, through `fumehood run`: the sandbox ends with the command.
     Run,
+}
+
+impl Door {
+    pub fn is_agents(self) -> bool {
+        matches!(self, Self::Mcp | Self::Http)
+    }
+
+    /// Whether a sandbox ends when the client that made it goes.
+    pub fn owns_sandboxes(self) -> bool {
+        matches!(self, Self::Mcp | Self::Run)
+    }
 }
 
 /// The folders that a client is working in, with links resolved.

@@ -50,6 +50,14 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        ..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
+        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+    }
+}
+
 /// As one word of a shell's line. A plain word stays bare.
 pub fn shell_word(word: &str) -> String {
     let is_plain =

@@ -63,6 +63,10 @@ impl Client {
         parse(&self.finish(project, Task::Doctor, watch).await?)
     }
 
+    pub async fn trial(&self, project: &Project, request: api::Create) -> Result<api::Created> {
+        parse(&self.finish(project, Task::Trial(request), drop).await?)
+    }
+
     pub async fn check(&self, project: &Project, question: Question) -> Result<Ruling> {
         parse(&self.finish(project, Task::Check(question), drop).await?)
     }
@@ -119,6 +123,14 @@ impl Client {
         watch: impl FnMut(Progress),
     ) -> Result<Replayed> {
         parse(&self.finish(project, Task::Replay(sandbox), watch).await?)
+    }
+
+    pub async fn history(&self, project: &Project, sandbox: Reference) -> Result<Vec<api::audit::Record>> {
+        parse(&self.finish(project, Task::History(sandbox), drop).await?)
+    }
+
+    pub async fn has_daemon(&self) -> bool {
+        self.reach().await.is_ok_and(|stream| stream.is_some())
     }
 
     /// It is read here, so it needs no daemon. One that is running first anchors all that it has written.

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 pub use self::client::Client;
 pub use self::launch::{COMMAND, detach};
 pub use self::server::serve;
+pub use self::socket::secure_folder;
 use crate::api::{Caller, Door, Error, Result, expand_home, shell_word};
 pub use crate::gate::{Log, Patience};
 pub use crate::service::Output;

@@ -48,6 +48,8 @@ pub enum Task {
     Call(Call),
     /// Followed by `Option<ByteBuf>` frames of standard input, of which `None` is the end.
     Attach(Exec),
+    /// A `create` without the user's set-up.
+    Trial(api::Create),
     Check(Question),
     Doctor,
     Template(TemplateTask),
@@ -55,6 +57,7 @@ pub enum Task {
     Policy(PolicyTask),
     Replay(Option<Reference>),
     Work(WorkTask),
+    History(Reference),
     SyncAudit,
 }
 

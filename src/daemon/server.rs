@@ -169,6 +169,8 @@ impl Daemon {
                 json(service.with_questions(&context, None, service.replay(&context, reference)).await?)
             }
             Task::Work(task) => service.work_task(&context()?, task).await,
+            Task::History(reference) => json(service.history(&context()?, reference).await?),
+            Task::Trial(request) => json(service.create(&context()?, request, &[]).await?),
             Task::Check(question) => json(service.check(&context()?, question).await?),
             Task::Policy(task) => json(service.policy_task(&context()?, task)?),
             Task::Approval(task) => service.approval_task(session, circumstances.project, task).await,

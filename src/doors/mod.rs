@@ -1,21 +1,29 @@
 //! The ways in. A door translates between its protocol and the API, and decides nothing.
 
 pub mod cli;
+mod http;
 pub mod mcp;
+mod timeline;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::api::{Error, Project, Result, expand_home};
+use crate::clients::wsl;
 
-/// The project in `folder`, or else in the working folder.
-fn project_in(folder: Option<&Path>) -> Result<Project> {
-    let given = folder.unwrap_or(Path::new("."));
-    let folder = std::env::home_dir().map_or_else(|| given.to_owned(), |home| expand_home(given, &home));
-    match folder.canonicalize() {
-        Ok(folder) if folder.is_dir() => Ok(Project { folder, other_roots: Vec::new() }),
-        _ => Err(Error::not_found(format!(
-            "the project {} is not a folder. Correct --project",
-            folder.display()
-        ))),
-    }
+/// The first of the folders is the project. With none, that is the working folder.
+fn project_in(folders: &[PathBuf]) -> Result<Project> {
+    let resolve = |given: &Path| {
+        let given = wsl::linux_path(given);
+        let folder = std::env::home_dir().map_or_else(|| given.clone(), |home| expand_home(&given, &home));
+        let found = folder.canonicalize().ok().filter(|folder| folder.is_dir());
+        found.ok_or_else(|| Error::not_found(format!("the project {} is not a folder. Correct --project", folder.display())))
+    };
+    let folder = resolve(folders.first().map_or(Path::new("."), |first| first))?;
+    // One that has gone since it was set up must not take the rest with it.
+    Ok(Project { folder, other_roots: folders.iter().skip(1).flat_map(|root| resolve(root)).collect() })
+}
+
+/// Without what a client passes for its variable when it has no folder open.
+fn named_folders(given: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    given.into_iter().filter(|folder| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${")).collect()
 }

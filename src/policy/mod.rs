@@ -31,6 +31,8 @@ use crate::api::{
     Scope, Setting, Standing,
 };
 
+pub const PROJECT_FILE: &str = ".fumehood.toml";
+
 #[derive(Debug)]
 pub struct Policy {
     /// The user's config file, for messages that say where to change something.

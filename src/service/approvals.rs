@@ -4,7 +4,7 @@ use std::future::ready;
 use std::sync::Arc;
 
 use super::{Context, Service, Session, json, settings};
-use crate::api::{Access, Approval, ApprovalTask, Door, Progress, Project, Reference, RequestAccess, Result};
+use crate::api::{Access, Approval, ApprovalTask, Progress, Project, Reference, RequestAccess, Result};
 use crate::gate::{self, Admission, Asker};
 use crate::policy::EGRESS;
 
@@ -48,7 +48,7 @@ impl Service {
         let (answerer, queue) = (session.answerer(project)?, &self.gate.queue);
         let mut open = queue.open_requests();
         open.retain(|approval| {
-            session.caller.door != Door::Mcp || approval.project == answerer.project_name()
+            !session.caller.door.is_agents() || approval.project == answerer.project_name()
         });
         match task {
             ApprovalTask::List => json(open),

@@ -12,7 +12,7 @@ use super::setup::{self, Stage};
 use super::work::{self, Tie, resolved, secret_files, workspace_at};
 use super::{Context, Service, settings, snapshots};
 use crate::api::{
-    Code, CommandLine, Create, Created, Digest, Door, Env, Error, Result, RuntimeChoice, SandboxId,
+    Code, CommandLine, Create, Created, Digest, Env, Error, Result, RuntimeChoice, SandboxId,
     WorkspaceMode,
 };
 use crate::gate::{Launch, Patience, Permit};
@@ -35,14 +35,14 @@ struct Named {
 
 impl Service {
     /// `users_setup` runs before the request's own, with the rights of the set-up phase.
-    pub(super) async fn create(
+    pub async fn create(
         self: &Arc<Self>,
         context: &Context,
         request: Create,
         users_setup: &[CommandLine],
     ) -> Result<Created> {
         let (id, named) = (SandboxId::random()?, self.look_up(context, &request).await);
-        let deadline = (context.caller().door == Door::Mcp).then(|| Instant::now() + AGENTS_PATIENCE);
+        let deadline = context.caller().door.is_agents().then(|| Instant::now() + AGENTS_PATIENCE);
         let (recipe, snapshot) =
             named.as_ref().ok().map(|named| (&named.recipe, named.snapshot.as_ref())).unzip();
         let launch = self.plan_launch(context, request, recipe, snapshot.flatten()).await?;
@@ -214,7 +214,7 @@ impl Service {
             )?;
         }
 
-        let owner = (context.caller().door != Door::Cli).then_some(context.session.id);
+        let owner = context.caller().door.owns_sandboxes().then_some(context.session.id);
         let (name, patience) = (request.name.clone(), Patience::Usual);
         let own =
             Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded: is_copy, tie };

@@ -38,7 +38,7 @@ pub async fn read((sandbox, permit): (Lease, Permit<ReadFile>)) -> Result<FileCo
         Read::Folder { entries, more } => return Ok(folder(entries, skip, more)),
         Read::File { bytes, size, more } => (bytes, size, more),
     };
-    let picture = picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
+    let picture = api::picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
     let page = match (picture, range) {
         (Some(kind), _) => return read_picture(&sandbox, &request.path, kind).await,
         (_, Range::Lines { .. }) => text(bytes, skip, more).ok_or_else(|| {
@@ -68,17 +68,6 @@ pub async fn fetch(sandbox: &Sandbox, path: &GuestPath, range: Range, max_bytes:
         }
     })
     .await
-}
-
-/// The kinds that models can see.
-fn picture_type(start: &[u8]) -> Option<&'static str> {
-    match start {
-        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
-        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] if start.contains(&0) => Some("image/gif"),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
-        _ => None,
-    }
 }
 
 async fn read_picture(sandbox: &Sandbox, path: &GuestPath, kind: &str) -> Result<FileContent> {

@@ -13,6 +13,7 @@ mod edit;
 mod expose;
 mod files;
 mod guest;
+mod history;
 mod jobs;
 mod journal;
 mod network;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::mpsc;
 
 use super::settings::{self, Files, Trust};
-use crate::api::{Caller, Door, Error, Progress, Project, Result, Secrets};
+use crate::api::{Caller, Error, Progress, Project, Result, Secrets};
 use crate::gate::{Asker, Patience, Patron};
 use crate::policy::{self, Policy};
 use crate::threads::lock;
@@ -138,7 +138,7 @@ impl Context {
 
     /// The one project that this caller is confined to. The user's own command line has none.
     pub(super) fn confinement(&self) -> Option<&Path> {
-        (self.caller().door == Door::Mcp).then_some(&self.project.folder)
+        self.caller().door.is_agents().then_some(&self.project.folder)
     }
 
     /// Picks among things of one name. Names are unique only within a project, and the caller's own

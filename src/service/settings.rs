@@ -12,11 +12,10 @@ use crate::api::{
     self, Caller, Digest, Error, Grant, PolicyTask, Project, ProjectFile, Result, Scope, Secret, Secrets,
     Settings, Standing,
 };
-use crate::policy::{self, Layer, Policy};
+use crate::policy::{self, Layer, PROJECT_FILE, Policy};
 use crate::store::read_settings;
 use crate::threads::lock;
 
-const PROJECT_FILE: &str = ".fumehood.toml";
 /// Each overrides one key of the user's config.
 pub const VARIABLES: [(&str, &str); 2] = [("FUMEHOOD_RUNTIME", "runtime"), ("FUMEHOOD_PROFILE", "profile")];
 

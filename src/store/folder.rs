@@ -33,6 +33,11 @@ impl StateFolder {
         self.0.join("applies/v1")
     }
 
+    /// The bearer token of `fumehood serve`.
+    pub fn token(&self) -> PathBuf {
+        self.0.join("token")
+    }
+
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
     }

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
+use super::{init, install};
+use crate::doors::http;
 use crate::api::{
     Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath,
     HostPath, MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds,
@@ -18,7 +21,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     /// The project's folder [default: the working folder]
-    #[arg(long, global = true, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR", value_parser = any_path())]
     pub project: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long, global = true)]
@@ -28,7 +31,25 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve MCP on stdin and stdout
-    Mcp,
+    Mcp(Roots),
+    /// Serve MCP over HTTP, to whoever has the token
+    Serve {
+        #[command(flatten)]
+        options: http::Options,
+        #[command(flatten)]
+        roots: Roots,
+    },
+    /// Add Fumehood to your MCP clients, and check that it starts
+    Install {
+        #[command(flatten)]
+        targets: install::Targets,
+        #[command(flatten)]
+        extras: install::Extras,
+    },
+    /// Take Fumehood out of your MCP clients
+    Uninstall(install::Targets),
+    /// Propose this project's template, set-up and registries, as .fumehood.toml
+    Init(init::Options),
     /// Run one command in a fresh sandbox, on a copy of this folder, and offer its changes
     Run {
         /// If it succeeds, apply its changes without showing them first. Flagged ones still need approval
@@ -158,6 +179,8 @@ pub enum Command {
     Doctor,
     /// End every sandbox, and the daemon. Snapshots stay
     Shutdown,
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = crate::daemon::COMMAND, hide = true)]
     Daemon {
         state: PathBuf,
@@ -166,6 +189,18 @@ pub enum Command {
     },
     #[command(name = crate::workspace::land::COMMAND, hide = true)]
     Land { record: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Roots {
+    /// More folders that may be copied unasked. Without --project, the first is the project
+    #[arg(long, value_name = "DIR", num_args = 1.., value_parser = any_path())]
+    pub root: Vec<PathBuf>,
+}
+
+/// A client with no folder open may pass an empty one.
+fn any_path() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().map(PathBuf::from)
 }
 
 #[derive(Subcommand)]

@@ -5,10 +5,11 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use super::arguments::AuditCommand;
-use super::{Shell, terminal, timeline};
+use super::{Shell, terminal};
 use crate::api::audit::{Event, Record, Verification};
 use crate::api::{Digest, Error, Reference};
 use crate::daemon::Log;
+use crate::doors::timeline;
 
 const USUAL_LAST: usize = 200;
 

@@ -3,16 +3,17 @@
 mod approvals;
 mod arguments;
 mod audit;
+mod init;
+mod install;
 mod policy;
 mod progress;
 mod report;
 mod terminal;
-mod timeline;
 mod work;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use self::arguments::{Cli, Command, TemplateCommand};
@@ -23,6 +24,7 @@ use crate::api::{
     Snapshot,
 };
 use crate::daemon::{self, Client, Patience};
+use crate::doors::{http, mcp};
 use crate::workspace::land;
 
 /// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
@@ -77,24 +79,39 @@ fn exit_with(outcome: anyhow::Result<()>) -> ExitCode {
 }
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
-    let door = match cli.command {
-        Command::Mcp => return super::mcp::serve(cli.project.as_deref()).await.map(|()| ExitCode::SUCCESS),
-        Command::Run { .. } | Command::Doctor => Door::Run,
-        _ => Door::Cli,
+    let folders = |roots: Vec<_>| super::named_folders(cli.project.clone().into_iter().chain(roots));
+    let (door, command) = match cli.command {
+        Command::Mcp(roots) => return mcp::serve(&folders(roots.root)).await.map(|()| ExitCode::SUCCESS),
+        Command::Serve { options, roots } => {
+            return http::serve(options, &folders(roots.root), |listening| announce(&listening, cli.json)).await.map(|()| ExitCode::SUCCESS);
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "fumehood", &mut script);
+            return Ok(say(String::from_utf8_lossy(&script).trim_end()).map(|()| ExitCode::SUCCESS)?);
+        }
+        brief @ (Command::Run { .. } | Command::Doctor | Command::Init(_) | Command::Install { .. }) => (Door::Run, brief),
+        other => (Door::Cli, other),
     };
     let patience = if terminal::is_attended() { Patience::Usual } else { Patience::OnRetry };
-    Shell {
-        client: Client::new(door, patience)?,
-        project: super::project_in(cli.project.as_deref())?,
-        json: cli.json,
+    let (client, project) = (Client::new(door, patience)?, super::project_in(cli.project.as_slice())?);
+    Shell { client, project, has_project: cli.project.is_some(), json: cli.json }.perform(command).await
+}
+
+fn announce(listening: &http::Listening, as_json: bool) -> anyhow::Result<()> {
+    if as_json {
+        return Ok(terminal::say_json(&serde_json::to_string(listening)?)?);
     }
-    .perform(cli.command)
-    .await
+    let http::Listening { url, project, token_file } = listening;
+    let token = token_file.as_ref().map_or("FUMEHOOD_TOKEN".into(), |file| file.display().to_string());
+    Ok(say(format_args!("Listening on {url}/mcp, and for older clients on {url}/sse\nThe project is {}\nThe bearer token is in {token}", project.display()))?)
 }
 
 struct Shell {
     client: Client,
     project: Project,
+    /// The user named it.
+    has_project: bool,
     json: bool,
 }
 
@@ -152,6 +169,9 @@ impl Shell {
                 let exposed = self.call(Expose { sandbox_id: sandbox, port }).await?;
                 self.show(&exposed, &exposed.url, &[])?;
             }
+            Command::Install { targets, extras } => return self.install(&targets, extras).await,
+            Command::Uninstall(targets) => return self.uninstall(&targets),
+            Command::Init(options) => self.init(options).await?,
             Command::Approvals => self.approvals().await?,
             Command::Approve { id, sandbox, always, yes } => {
                 self.approve(
@@ -190,7 +210,7 @@ impl Shell {
                 let text = if stopped { "The daemon has stopped." } else { "No daemon was running." };
                 self.show(&serde_json::json!({"stopped": stopped}), text, &[])?;
             }
-            Command::Mcp | Command::Daemon { .. } | Command::Land { .. } => {
+            Command::Mcp(_) | Command::Serve { .. } | Command::Completions { .. } | Command::Daemon { .. } | Command::Land { .. } => {
                 unreachable!("these need no client")
             }
         }

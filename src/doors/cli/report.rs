@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::api::{
     self, Check, CheckStatus, Difference, Listing, Name, Replayed, ReplayedStep, Ruling, StepOutcome,
-    TemplateInfo,
+    TemplateInfo, size,
 };
 
 pub fn listing(listing: &Listing) -> String {
@@ -78,14 +78,6 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
         cells.trim_end().to_owned()
     };
     (rows.len() > 1).then(|| rows.iter().map(line).collect::<Vec<_>>().join("\n"))
-}
-
-pub fn size(bytes: u64) -> String {
-    match bytes {
-        ..0x400 => format!("{bytes} B"),
-        0x400..0x10_0000 => format!("{} KiB", bytes.div_ceil(1 << 10)),
-        _ => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
-    }
 }
 
 pub fn ruling(Ruling { action, reason, notes, .. }: &Ruling) -> String {

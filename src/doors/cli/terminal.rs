@@ -62,14 +62,19 @@ async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
     }
 }
 
-/// A line in lower case. Nothing typed before the question counts.
+/// A line in lower case.
 pub async fn ask(question: impl Display) -> io::Result<String> {
+    ask_exactly(question).await.map(|line| line.to_lowercase())
+}
+
+/// Nothing typed before the question counts.
+pub async fn ask_exactly(question: impl Display) -> io::Result<String> {
     let (mut keyboard, _asking) = (keyboard()?, Asking);
     IS_ASKING.store(true, Ordering::Relaxed);
     while keyboard.read(&mut [0; 256]).is_ok_and(|read| read > 0) {}
     let question = format!("{} ", printable(&question.to_string()));
     File::options().write(true).open("/dev/tty")?.write_all(question.as_bytes())?;
-    Ok(String::from_utf8_lossy(&typed(|| true).await?).trim().to_lowercase())
+    Ok(String::from_utf8_lossy(&typed(|| true).await?).trim().into())
 }
 
 pub async fn confirm(question: impl Display) -> io::Result<bool> {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use super::terminal::{self, remark};
-use super::{Shell, report};
+use super::Shell;
 use crate::api::{
     self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, List, Reference,
     SandboxId, Transfer, UndoId, WorkTask,
@@ -68,7 +68,7 @@ impl Shell {
         let omitted = Vec::from_iter(copied.omitted.iter().map(|what| format!("left out {what}")));
         self.show(
             &copied,
-            format_args!("{}: {} ({})", copied.path, count(copied.files), report::size(copied.bytes)),
+            format_args!("{}: {} ({})", copied.path, count(copied.files), api::size(copied.bytes)),
             &omitted,
         )
     }

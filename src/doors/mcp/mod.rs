@@ -2,27 +2,31 @@
 
 mod asking;
 mod form;
+mod resources;
 mod roots;
 mod running;
 mod stdio;
 pub mod tools;
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    ListResourceTemplatesResult, ListResourcesResult, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, SubscriptionFilter,
     PaginatedRequestParams, ProtocolVersion, ServerCapabilities, ServerConfig,
 };
-use rmcp::service::{NotificationContext, RequestContext};
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
+use tokio::sync::watch;
 
 use self::asking::Questions;
 use self::roots::{Answer, Roots};
 use self::running::{Running, Turn};
-use crate::api::{self, Door, Error};
+pub(super) use self::stdio::{MAX_MESSAGE, understand};
+use crate::api::{self, Create, Destroy, Door, Error, Operation};
 use crate::daemon::{Client, Patience};
 
 const INSTRUCTIONS: &str = "\
@@ -55,20 +59,20 @@ instructions.";
 /// How long calls in flight may take to answer once stdin has closed.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-struct Server {
+/// Its clones serve one project, through one connection to the daemon.
+#[derive(Clone)]
+pub(super) struct Server {
     client: Arc<Client>,
     questions: Arc<Questions>,
-    roots: Roots,
+    roots: Arc<Roots>,
+    instructions: Arc<str>,
+    /// Touched when a call has made or ended a sandbox.
+    sandboxes: watch::Sender<()>,
 }
 
 /// Serves MCP on stdin and stdout until stdin closes.
-pub async fn serve(project: Option<&Path>) -> anyhow::Result<()> {
-    let client = Arc::new(Client::new(Door::Mcp, Patience::Usual)?);
-    let server = Server {
-        questions: Questions::new(client.clone()),
-        client,
-        roots: Roots::new(super::project_in(project)?, project.is_some()),
-    };
+pub async fn serve(folders: &[PathBuf]) -> anyhow::Result<()> {
+    let server = Server::new(Door::Mcp, folders)?;
     let (transport, closed) = stdio::open();
     let serving = async { anyhow::Ok(server.serve(transport).await?.waiting().await?) };
     let last_words = async {
@@ -85,11 +89,11 @@ pub async fn serve(project: Option<&Path>) -> anyhow::Result<()> {
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().enable_resources_list_changed().build())
             .with_server_info(
                 Implementation::new("fumehood", env!("CARGO_PKG_VERSION")).with_title("Fumehood"),
             )
-            .with_instructions(INSTRUCTIONS)
+            .with_instructions(&*self.instructions)
     }
 
     async fn list_tools(
@@ -105,6 +109,7 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
+        let alters_list = [Create::NAME, Destroy::NAME].contains(&&*request.name);
         let mut running = match self.questions.resume(&request, &context).await {
             Ok(Some(running)) => running,
             Ok(None) => match self.begin(request, &context).await? {
@@ -116,6 +121,9 @@ impl ServerHandler for Server {
         loop {
             match running.next(&context).await {
                 Turn::Done(outcome) => {
+                    if alters_list && outcome.is_ok() {
+                        self.announce_sandboxes(&context);
+                    }
                     return Ok(outcome.and_then(success).unwrap_or_else(|error| failure(&error)));
                 }
                 Turn::Question(approval)
@@ -131,12 +139,66 @@ impl ServerHandler for Server {
         }
     }
 
+    async fn list_resources(&self, _: Option<PaginatedRequestParams>, context: RequestContext<RoleServer>) -> Result<ListResourcesResult, ErrorData> {
+        let listed = resources::list(&self.client, &self.roots.unasked(&context).await).await;
+        listed.map(ListResourcesResult::with_all_items).map_err(|error| resources::refusal(&error, None))
+    }
+
+    async fn list_resource_templates(&self, _: Option<PaginatedRequestParams>, _: RequestContext<RoleServer>) -> Result<ListResourceTemplatesResult, ErrorData> {
+        Ok(ListResourceTemplatesResult::with_all_items(resources::templates()))
+    }
+
+    async fn read_resource(&self, request: ReadResourceRequestParams, context: RequestContext<RoleServer>) -> Result<ReadResourceResponse, ErrorData> {
+        let project = match self.roots.project(request.input_responses, &context).await {
+            Answer::Project(project) => project,
+            Answer::AskClient(question) => return Ok(ReadResourceResponse::InputRequired(question)),
+        };
+        let read = context.ct.run_until_cancelled(resources::read(&self.client, &project, &request.uri)).await;
+        let contents = read.unwrap_or_else(|| Err(Error::unavailable("the call was cancelled")));
+        contents.map(|contents| ReadResourceResult::new(vec![contents]).into()).map_err(|error| resources::refusal(&error, Some(&request.uri)))
+    }
+
+    fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(SubscriptionFilter::builder().resources_list_changed().build())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let mut sandboxes = self.sandboxes.subscribe();
+        let tell = async {
+            while sandboxes.changed().await.is_ok() {
+                let _ = context.sink().notify_resource_list_changed().await;
+            }
+        };
+        crate::wire::beside(context.cancelled(), tell).await;
+        Ok(())
+    }
+
     async fn on_roots_list_changed(&self, _: NotificationContext<RoleServer>) {
         self.roots.forget().await;
     }
 }
 
 impl Server {
+    /// Over HTTP the client's roots do not count: they would let it choose any folder of this machine.
+    pub(super) fn new(door: Door, folders: &[PathBuf]) -> api::Result<Self> {
+        let (client, project) = (Arc::new(Client::new(door, Patience::Usual)?), super::project_in(folders)?);
+        let mut instructions = INSTRUCTIONS.to_owned();
+        if !project.other_roots.is_empty() {
+            let folders = Vec::from_iter([&project.folder].into_iter().chain(&project.other_roots).map(|folder| folder.to_string_lossy()));
+            instructions = format!("The user's folders, for `workspace`: {}\n\n{instructions}", folders.join(", "));
+        }
+        let roots = Arc::new(Roots::new(project, !folders.is_empty() || door == Door::Http));
+        Ok(Self { questions: Questions::new(client.clone()), client, roots, instructions: instructions.into(), sandboxes: watch::Sender::new(()) })
+    }
+
+    fn announce_sandboxes(&self, context: &RequestContext<RoleServer>) {
+        self.sandboxes.send_replace(());
+        if !is_stateless(context) {
+            let peer = context.peer.clone();
+            tokio::spawn(async move { peer.notify_resource_list_changed().await });
+        }
+    }
+
     /// The inner error is the response that takes the call's place.
     async fn begin(
         &self,

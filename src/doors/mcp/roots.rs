@@ -15,6 +15,7 @@ use rmcp::service::RequestContext;
 use tokio::sync::Mutex;
 
 use crate::api::Project;
+use crate::clients::wsl;
 
 const QUESTION: &str = "roots";
 /// Some clients declare roots and then never answer.
@@ -45,6 +46,14 @@ impl Roots {
 
     pub async fn forget(&self) {
         self.known.lock().await.is_current = false;
+    }
+
+    /// For a request that cannot be answered with a question.
+    pub async fn unasked(&self, context: &RequestContext<RoleServer>) -> Project {
+        match self.project(None, context).await {
+            Answer::Project(project) => project,
+            Answer::AskClient(_) => self.fallback.clone(),
+        }
     }
 
     pub async fn project(
@@ -84,7 +93,7 @@ impl Roots {
 /// The first root is the project. When roots change it stays so while it is among them, since the
 /// client's sandboxes belong to it.
 fn project_of(listed: &ListRootsResult, before: Option<&Project>) -> Option<Project> {
-    let folders = listed.roots.iter().filter_map(|root| path_of(&root.uri)?.canonicalize().ok());
+    let folders = listed.roots.iter().filter_map(|root| wsl::linux_path(&path_of(&root.uri)?).canonicalize().ok());
     let mut other_roots: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
     let main = other_roots
         .iter()

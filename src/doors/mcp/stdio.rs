@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-const MAX_MESSAGE: usize = 32 << 20;
+pub const MAX_MESSAGE: usize = 32 << 20;
 const MAX_OUTLINE: usize = 4096;
 
 pub struct Stdio {
@@ -99,6 +99,11 @@ async fn next_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> io:
             return Ok(Some(line));
         }
     }
+}
+
+/// As [`interpret`], for another transport's whole message.
+pub fn understand(message: Vec<u8>) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessage>> {
+    interpret(&Line::Whole(message))
 }
 
 /// A message, or the error to send back, or nothing if the line calls for no answer.

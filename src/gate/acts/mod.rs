@@ -289,3 +289,14 @@ impl Act for api::Question {
         None
     }
 }
+
+/// Reading what the audit log has of a sandbox.
+pub struct History(pub Reference);
+
+impl Act for History {
+    const TOOL: &'static str = "audit show";
+
+    fn arguments(&self) -> Arguments {
+        about(&self.0)
+    }
+}

@@ -1,8 +1,7 @@
 //! The audit log as people read it: a line for each thing that happened.
 
-use super::report::size;
 use crate::api::audit::{Arguments, Decision, Event, Record, Reported};
-use crate::api::{Effect, quoted};
+use crate::api::{Effect, quoted, size};
 
 pub fn of(records: &[Record]) -> String {
     let (mut lines, mut heading) = (Vec::new(), String::new());

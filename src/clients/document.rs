@@ -1,0 +1,211 @@
+//! A client's settings, in JSON with comments or in TOML, changed in one place and nowhere else.
+
+use std::path::{Path, PathBuf};
+
+use jsonc_parser::ParseOptions;
+use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
+use serde::Serialize;
+use serde_json::Value;
+use toml_edit::{DocumentMut, Item, Table, TableLike};
+
+use crate::api::{Error, Result};
+
+const BOM: &str = "\u{feff}";
+/// No client takes more than comments and trailing commas.
+const JSONC: ParseOptions = ParseOptions {
+    allow_comments: true,
+    allow_trailing_commas: true,
+    allow_loose_object_property_names: false,
+    allow_missing_commas: false,
+    allow_single_quoted_strings: false,
+    allow_hexadecimal_numbers: false,
+    allow_unary_plus_numbers: false,
+    allow_bare_decimal_point_numbers: false,
+    allow_non_finite_numbers: false,
+    allow_extended_string_escapes: false,
+};
+
+pub struct Document {
+    path: PathBuf,
+    original: String,
+    syntax: Syntax,
+    is_changed: bool,
+}
+
+enum Syntax {
+    Json(CstRootNode),
+    Toml(Box<DocumentMut>),
+}
+
+fn untouched(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{} was left as it is: {cause}. Correct it, and run this again", path.display()))
+}
+
+impl Document {
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let original = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(|| untouched(path, "it is not in UTF-8"))?;
+        let text = original.strip_prefix(BOM).unwrap_or(original);
+        let syntax = if path.extension() == Some("toml".as_ref()) {
+            let mut document: DocumentMut = text.replace("\r\n", "\n").parse().map_err(|error: toml_edit::TomlError| untouched(path, error.to_string().trim_end()))?;
+            // In a file of nothing but comments, these would end up below what is added.
+            if let Some(comments) = document.trailing().as_str().filter(|rest| document.is_empty() && !rest.trim().is_empty()) {
+                let heading = format!("{}\n\n", comments.trim_end());
+                document.set_trailing("");
+                document.decor_mut().set_prefix(heading);
+            }
+            Syntax::Toml(document.into())
+        } else {
+            Syntax::Json(CstRootNode::parse(text, &JSONC).map_err(|error| untouched(path, error))?)
+        };
+        Ok(Self { path: path.into(), original: original.into(), syntax, is_changed: false })
+    }
+
+    pub fn get(&self, key: &[&str]) -> Option<Value> {
+        let whole = match &self.syntax {
+            Syntax::Json(root) => root.to_serde_value()?,
+            Syntax::Toml(document) => serde_json::to_value(document.to_string().parse::<toml::Table>().ok()?).ok()?,
+        };
+        key.iter().try_fold(&whole, |value, name| value.get(name)).cloned()
+    }
+
+    pub fn set(&mut self, key: &[&str], value: &Value) -> Result<()> {
+        let Some((name, above)) = key.split_last().filter(|_| self.get(key).as_ref() != Some(value)) else { return Ok(()) };
+        let done = match &mut self.syntax {
+            Syntax::Json(root) => object(root, above).map(|object| match object.get(name) {
+                Some(known) => known.set_value(input(value)),
+                None => drop(object.append(name, input(value))),
+            }),
+            Syntax::Toml(document) => table(document, above).zip(value.serialize(toml_edit::ser::ValueSerializer::new()).ok()).map(|(table, mut value)| {
+                let entry = table.entry(name).or_insert(Item::None);
+                *value.decor_mut() = entry.as_value().map(|old| old.decor().clone()).unwrap_or_default();
+                *entry = value.into();
+            }),
+        };
+        self.is_changed = true;
+        // Of two keys with one name, a client reads the last.
+        let is_set = done.is_some() && self.get(key).as_ref() == Some(value);
+        if is_set { Ok(()) } else { Err(untouched(&self.path, format_args!("it has something else, or has it twice, on the way to `{}`", key.join(".")))) }
+    }
+
+    pub fn remove(&mut self, key: &[&str]) {
+        let Some((name, above)) = key.split_last().filter(|_| self.get(key).is_some()) else { return };
+        match &mut self.syntax {
+            Syntax::Json(root) => object(root, above).and_then(|object| object.get(name)).into_iter().for_each(|known| known.remove()),
+            Syntax::Toml(document) => drop(table(document, above).and_then(|table| table.remove(name))),
+        }
+        self.is_changed = true;
+    }
+
+    /// For JSON, as is the next.
+    pub fn add_to_list(&mut self, key: &[&str], entries: &[String]) -> Result<()> {
+        let known = self.get(key).unwrap_or_default();
+        for entry in entries.iter().filter(|entry| !known.as_array().is_some_and(|known| known.iter().any(|one| one == *entry))) {
+            let list = self.list(key).ok_or_else(|| untouched(&self.path, format_args!("its `{}` is not a list", key.join("."))))?;
+            if list.elements().is_empty() {
+                list.ensure_multiline();
+            }
+            list.append(entry.as_str().into());
+            self.is_changed = true;
+        }
+        Ok(())
+    }
+
+    pub fn remove_from_list(&mut self, key: &[&str], entries: &[String]) {
+        let Some(list) = self.get(key).and_then(|_| self.list(key)) else { return };
+        let is_ours = |value: Value| entries.iter().any(|entry| value == *entry);
+        for element in list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_ours)) {
+            element.remove();
+            self.is_changed = true;
+        }
+        // To Cursor an empty list is not the same as none.
+        if self.is_changed && list.elements().is_empty() {
+            self.remove(key);
+        }
+    }
+
+    fn list(&self, key: &[&str]) -> Option<jsonc_parser::cst::CstArray> {
+        let (Syntax::Json(root), (name, above)) = (&self.syntax, key.split_last()?) else { return None };
+        object(root, above)?.array_value_or_create(name)
+    }
+
+    /// `None` if nothing was changed.
+    pub fn into_text(self) -> Option<String> {
+        let text = match &self.syntax {
+            _ if !self.is_changed => return None,
+            Syntax::Json(root) => root.to_string(),
+            Syntax::Toml(document) if self.original.contains("\r\n") => document.to_string().replace('\n', "\r\n"),
+            Syntax::Toml(document) => document.to_string(),
+        };
+        Some(if self.original.starts_with(BOM) { format!("{BOM}{text}") } else { text })
+    }
+}
+
+/// It is made if need be, as is the next.
+fn object(root: &CstRootNode, key: &[&str]) -> Option<CstObject> {
+    key.iter().try_fold(root.object_value_or_create()?, |object, name| object.object_value_or_create(name))
+}
+
+fn table<'a>(document: &'a mut DocumentMut, key: &[&str]) -> Option<&'a mut dyn TableLike> {
+    let mut implicit = Table::new();
+    implicit.set_implicit(true);
+    let step = |(table, is_inline): (&'a mut dyn TableLike, bool), name: &&str| {
+        let inner = table.entry(name).or_insert(if is_inline { toml_edit::InlineTable::new().into() } else { implicit.clone().into() });
+        let is_inline = inner.is_inline_table();
+        Some((inner.as_table_like_mut()?, is_inline))
+    };
+    key.iter().try_fold((document.as_table_mut() as &mut dyn TableLike, false), step).map(|(table, _)| table)
+}
+
+/// Strings and lists of them are all that is ever set.
+fn input(value: &Value) -> CstInputValue {
+    match value {
+        Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
+        text => text.as_str().unwrap_or_default().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    const KEY: [&str; 3] = ["servers", "fumehood", "args"];
+
+    fn with(file: &str, text: &str, value: &Value) -> Result<String> {
+        let mut document = Document::parse(file.as_ref(), text.as_bytes())?;
+        document.set(&KEY, value).map(|()| document.into_text().unwrap_or(text.into()))
+    }
+
+    #[test]
+    fn what_no_client_could_read_is_refused() {
+        for text in ["[]", "{", "{a: 1}", r#"{"a": 1 "b": 2}"#, r#"{"servers": []}"#, r#"{"servers": {}, "servers": {}}"#, "{} {}", "{\0}\0"] {
+            assert!(with("a.json", text, &json!([])).unwrap_err().message.contains("left as it is"), "{text}");
+        }
+        assert!(with("a.toml", "servers = 1", &json!([])).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_byte_stays_and_a_second_time_changes_none(
+            (file, text) in prop_oneof![
+                (Just("a.json"), r#"(// top\n)?(\{\n(  "n": 1\.50, /\* why \*/\n)?\t"servers": \{\n(    "other": \{"url": "//é"\},? // mine\n)?  \},?\n\}\n?)?"#),
+                (Just("a.toml"), r"(# top\n)?(n = 1\.50 # why\n)?(\[servers\.other\]\nurl = '//é' # mine\n|servers = \{ other = \{\} \}\n|servers\.other\.a = 1\n)?"),
+            ],
+            mark in "\u{feff}?",
+            ending in "\r?\n",
+            word in "[a\"'\\\\é ]{0,6}",
+        ) {
+            let (text, value) = (mark + &text.replace('\n', &ending), json!([word]));
+            let changed = with(file, &text, &value).unwrap();
+            let mut rest = changed.chars();
+            prop_assert!(text.chars().all(|kept| rest.any(|found| found == kept)), "{}", changed);
+            prop_assert!(!text.contains('\r') || !changed.replace("\r\n", "").contains('\n'), "{:?}", changed);
+            prop_assert_eq!(Document::parse(file.as_ref(), changed.as_bytes()).unwrap().get(&KEY), Some(value.clone()));
+            prop_assert_eq!(with(file, &changed, &value).unwrap(), changed);
+        }
+    }
+}
