@@ -17,9 +17,9 @@ apt_install() {
 }
 
 install() {
-    local packages=(apache2-utils busybox-static curl dbus-bin dbus-daemon docker-registry docker.io git golang-go
+    local packages=(apache2-utils binutils busybox-static curl dbus-bin dbus-daemon docker-registry docker.io git golang-go
         libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip python3-venv
-        shellcheck twine util-linux)
+        openssl shellcheck twine unzip util-linux zip)
     if ! dpkg -s "${packages[@]}" runsc >/dev/null 2>&1; then
         add_backports
         apt-get update -qq || true # A third party's source may be out of reach. Installing tells.

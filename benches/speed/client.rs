@@ -1,4 +1,4 @@
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
@@ -16,23 +16,28 @@ impl Client {
     pub fn start(config: &str) -> Self {
         let state = tempfile::tempdir().unwrap();
         std::fs::write(state.path().join("config.toml"), config).unwrap();
-        let mut server =
-            fumehood(state.path()).arg("mcp").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self::of(fumehood(state.path()).arg("mcp"), state)
+    }
+
+    /// Any server.
+    pub fn of(command: &mut Command, state: tempfile::TempDir) -> Self {
+        let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut client = Self { state, replies: BufReader::new(server.stdout.take().unwrap()), server };
         let info = json!({"name": "bench", "version": "1"});
         client.request(
             "initialize",
             json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}),
         );
+        let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
+        writeln!(client.server.stdin.as_mut().unwrap(), "{ready}").unwrap();
         client
     }
 
-    fn request(&mut self, method: &str, params: Value) -> Value {
+    pub fn request(&mut self, method: &str, params: Value) -> Value {
         let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}));
         self.server.stdin.as_mut().unwrap().write_all(request.as_bytes()).unwrap();
-        let mut reply = String::new();
-        self.replies.read_line(&mut reply).unwrap();
-        serde_json::from_str(&reply).unwrap()
+        let mut messages = self.replies.by_ref().lines().map(|line| line.unwrap().parse::<Value>().unwrap());
+        messages.find(|message| message["id"] == 1).unwrap()
     }
 
     pub fn call(&mut self, tool: &str, arguments: Value) -> Value {

@@ -6,6 +6,7 @@ mod client;
 mod docker;
 mod embedded;
 mod network;
+mod start;
 mod workspace;
 
 use std::path::Path;
@@ -16,7 +17,8 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 4] = [
+const PARTS: [(&str, fn()); 5] = [
+    ("start", start::measure),
     ("embedded", embedded::measure),
     ("workspace", workspace::measure),
     ("network", network::measure),

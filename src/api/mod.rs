@@ -40,7 +40,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use settings::*;
-pub use text::{abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, size, unfinished};
+pub use text::{
+    abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, size, unfinished,
+};
 pub use values::*;
 
 /// Something that a caller can ask for.

@@ -26,8 +26,13 @@ pub fn permissions(client: Client) -> Vec<(&'static [&'static str], Vec<String>)
     match client {
         Client::ClaudeCode => {
             // The second covers a full path, a variable before it, and a flag between.
-            let denied = FOR_THE_USER.iter().flat_map(|words| [format!("Bash({NAME} {words}:*)"), format!("Bash(*{NAME}* {words}*)")]);
-            vec![(&["permissions", "allow"], tools.map(|tool| format!("mcp__{NAME}__{tool}")).collect()), (&["permissions", "deny"], denied.collect())]
+            let denied = FOR_THE_USER
+                .iter()
+                .flat_map(|words| [format!("Bash({NAME} {words}:*)"), format!("Bash(*{NAME}* {words}*)")]);
+            vec![
+                (&["permissions", "allow"], tools.map(|tool| format!("mcp__{NAME}__{tool}")).collect()),
+                (&["permissions", "deny"], denied.collect()),
+            ]
         }
         Client::Cursor => vec![(&["mcpAllowlist"], tools.map(|tool| format!("{NAME}:{tool}")).collect())],
         _ => Vec::new(),

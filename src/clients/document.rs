@@ -43,12 +43,20 @@ fn untouched(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 impl Document {
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let original = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(|| untouched(path, "it is not in UTF-8"))?;
+        let original = str::from_utf8(bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'))
+            .ok_or_else(|| untouched(path, "it is not in UTF-8"))?;
         let text = original.strip_prefix(BOM).unwrap_or(original);
         let syntax = if path.extension() == Some("toml".as_ref()) {
-            let mut document: DocumentMut = text.replace("\r\n", "\n").parse().map_err(|error: toml_edit::TomlError| untouched(path, error.to_string().trim_end()))?;
+            let mut document: DocumentMut = text
+                .replace("\r\n", "\n")
+                .parse()
+                .map_err(|error: toml_edit::TomlError| untouched(path, error.to_string().trim_end()))?;
             // In a file of nothing but comments, these would end up below what is added.
-            if let Some(comments) = document.trailing().as_str().filter(|rest| document.is_empty() && !rest.trim().is_empty()) {
+            if let Some(comments) =
+                document.trailing().as_str().filter(|rest| document.is_empty() && !rest.trim().is_empty())
+            {
                 let heading = format!("{}\n\n", comments.trim_end());
                 document.set_trailing("");
                 document.decor_mut().set_prefix(heading);
@@ -63,34 +71,50 @@ impl Document {
     pub fn get(&self, key: &[&str]) -> Option<Value> {
         let whole = match &self.syntax {
             Syntax::Json(root) => root.to_serde_value()?,
-            Syntax::Toml(document) => serde_json::to_value(document.to_string().parse::<toml::Table>().ok()?).ok()?,
+            Syntax::Toml(document) => {
+                serde_json::to_value(document.to_string().parse::<toml::Table>().ok()?).ok()?
+            }
         };
         key.iter().try_fold(&whole, |value, name| value.get(name)).cloned()
     }
 
     pub fn set(&mut self, key: &[&str], value: &Value) -> Result<()> {
-        let Some((name, above)) = key.split_last().filter(|_| self.get(key).as_ref() != Some(value)) else { return Ok(()) };
+        let Some((name, above)) = key.split_last().filter(|_| self.get(key).as_ref() != Some(value)) else {
+            return Ok(());
+        };
         let done = match &mut self.syntax {
             Syntax::Json(root) => object(root, above).map(|object| match object.get(name) {
                 Some(known) => known.set_value(input(value)),
                 None => drop(object.append(name, input(value))),
             }),
-            Syntax::Toml(document) => table(document, above).zip(value.serialize(toml_edit::ser::ValueSerializer::new()).ok()).map(|(table, mut value)| {
-                let entry = table.entry(name).or_insert(Item::None);
-                *value.decor_mut() = entry.as_value().map(|old| old.decor().clone()).unwrap_or_default();
-                *entry = value.into();
-            }),
+            Syntax::Toml(document) => table(document, above)
+                .zip(value.serialize(toml_edit::ser::ValueSerializer::new()).ok())
+                .map(|(table, mut value)| {
+                    let entry = table.entry(name).or_insert(Item::None);
+                    *value.decor_mut() = entry.as_value().map(|old| old.decor().clone()).unwrap_or_default();
+                    *entry = value.into();
+                }),
         };
         self.is_changed = true;
         // Of two keys with one name, a client reads the last.
         let is_set = done.is_some() && self.get(key).as_ref() == Some(value);
-        if is_set { Ok(()) } else { Err(untouched(&self.path, format_args!("it has something else, or has it twice, on the way to `{}`", key.join(".")))) }
+        if is_set {
+            Ok(())
+        } else {
+            Err(untouched(
+                &self.path,
+                format_args!("it has something else, or has it twice, on the way to `{}`", key.join(".")),
+            ))
+        }
     }
 
     pub fn remove(&mut self, key: &[&str]) {
         let Some((name, above)) = key.split_last().filter(|_| self.get(key).is_some()) else { return };
         match &mut self.syntax {
-            Syntax::Json(root) => object(root, above).and_then(|object| object.get(name)).into_iter().for_each(|known| known.remove()),
+            Syntax::Json(root) => object(root, above)
+                .and_then(|object| object.get(name))
+                .into_iter()
+                .for_each(|known| known.remove()),
             Syntax::Toml(document) => drop(table(document, above).and_then(|table| table.remove(name))),
         }
         self.is_changed = true;
@@ -99,8 +123,13 @@ impl Document {
     /// For JSON, as is the next.
     pub fn add_to_list(&mut self, key: &[&str], entries: &[String]) -> Result<()> {
         let known = self.get(key).unwrap_or_default();
-        for entry in entries.iter().filter(|entry| !known.as_array().is_some_and(|known| known.iter().any(|one| one == *entry))) {
-            let list = self.list(key).ok_or_else(|| untouched(&self.path, format_args!("its `{}` is not a list", key.join("."))))?;
+        for entry in entries
+            .iter()
+            .filter(|entry| !known.as_array().is_some_and(|known| known.iter().any(|one| one == *entry)))
+        {
+            let list = self.list(key).ok_or_else(|| {
+                untouched(&self.path, format_args!("its `{}` is not a list", key.join(".")))
+            })?;
             if list.elements().is_empty() {
                 list.ensure_multiline();
             }
@@ -113,7 +142,9 @@ impl Document {
     pub fn remove_from_list(&mut self, key: &[&str], entries: &[String]) {
         let Some(list) = self.get(key).and_then(|_| self.list(key)) else { return };
         let is_ours = |value: Value| entries.iter().any(|entry| value == *entry);
-        for element in list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_ours)) {
+        for element in
+            list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_ours))
+        {
             element.remove();
             self.is_changed = true;
         }
@@ -133,7 +164,9 @@ impl Document {
         let text = match &self.syntax {
             _ if !self.is_changed => return None,
             Syntax::Json(root) => root.to_string(),
-            Syntax::Toml(document) if self.original.contains("\r\n") => document.to_string().replace('\n', "\r\n"),
+            Syntax::Toml(document) if self.original.contains("\r\n") => {
+                document.to_string().replace('\n', "\r\n")
+            }
             Syntax::Toml(document) => document.to_string(),
         };
         Some(if self.original.starts_with(BOM) { format!("{BOM}{text}") } else { text })
@@ -149,7 +182,11 @@ fn table<'a>(document: &'a mut DocumentMut, key: &[&str]) -> Option<&'a mut dyn 
     let mut implicit = Table::new();
     implicit.set_implicit(true);
     let step = |(table, is_inline): (&'a mut dyn TableLike, bool), name: &&str| {
-        let inner = table.entry(name).or_insert(if is_inline { toml_edit::InlineTable::new().into() } else { implicit.clone().into() });
+        let inner = table.entry(name).or_insert(if is_inline {
+            toml_edit::InlineTable::new().into()
+        } else {
+            implicit.clone().into()
+        });
         let is_inline = inner.is_inline_table();
         Some((inner.as_table_like_mut()?, is_inline))
     };
@@ -180,8 +217,20 @@ mod tests {
 
     #[test]
     fn what_no_client_could_read_is_refused() {
-        for text in ["[]", "{", "{a: 1}", r#"{"a": 1 "b": 2}"#, r#"{"servers": []}"#, r#"{"servers": {}, "servers": {}}"#, "{} {}", "{\0}\0"] {
-            assert!(with("a.json", text, &json!([])).unwrap_err().message.contains("left as it is"), "{text}");
+        for text in [
+            "[]",
+            "{",
+            "{a: 1}",
+            r#"{"a": 1 "b": 2}"#,
+            r#"{"servers": []}"#,
+            r#"{"servers": {}, "servers": {}}"#,
+            "{} {}",
+            "{\0}\0",
+        ] {
+            assert!(
+                with("a.json", text, &json!([])).unwrap_err().message.contains("left as it is"),
+                "{text}"
+            );
         }
         assert!(with("a.toml", "servers = 1", &json!([])).is_err());
     }

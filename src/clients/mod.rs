@@ -26,7 +26,14 @@ use crate::api::{Error, Result};
 const NAME: &str = "fumehood";
 const OPEN_FOLDER: &str = "${workspaceFolder}";
 /// They choose the daemon and its config, which must be the same for the client as for the user's shell.
-const PASSED_ON: [&str; 6] = ["FUMEHOOD_HOME", "FUMEHOOD_CONFIG", "FUMEHOOD_IMAGES", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "DOCKER_HOST"];
+const PASSED_ON: [&str; 6] = [
+    "FUMEHOOD_HOME",
+    "FUMEHOOD_CONFIG",
+    "FUMEHOOD_IMAGES",
+    "XDG_STATE_HOME",
+    "XDG_CONFIG_HOME",
+    "DOCKER_HOST",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Client {
@@ -92,63 +99,97 @@ impl Setup<'_> {
         let (Launch { command, args, env }, key) = (self.launch(folders)?, self.client.servers_key());
         let add_server = |document: &mut Document| {
             // The entry's other keys are the user's, but for those of another transport.
-            ["url", "serverUrl", "httpUrl", "headers"].iter().for_each(|other| document.remove(&[key, NAME, other]));
-            if matches!(self.client, Client::ClaudeCode | Client::Cursor | Client::Vscode) || document.get(&[key, NAME, "type"]).is_some() {
+            ["url", "serverUrl", "httpUrl", "headers"]
+                .iter()
+                .for_each(|other| document.remove(&[key, NAME, other]));
+            if matches!(self.client, Client::ClaudeCode | Client::Cursor | Client::Vscode)
+                || document.get(&[key, NAME, "type"]).is_some()
+            {
                 document.set(&[key, NAME, "type"], &json!("stdio"))?;
             }
             document.set(&[key, NAME, "command"], &json!(command))?;
             document.set(&[key, NAME, "args"], &json!(args))?;
             env.iter().try_for_each(|(name, value)| document.set(&[key, NAME, "env", name], &json!(value)))
         };
-        let mut revisions = self.server_files()?.iter().map(|file| Revision::of_document(file, add_server)).collect::<Result<Vec<_>>>()?;
+        let mut revisions = self
+            .server_files()?
+            .iter()
+            .map(|file| Revision::of_document(file, add_server))
+            .collect::<Result<Vec<_>>>()?;
         if let Some((file, text)) = self.advice() {
             revisions.push(Revision::new(&file, |_| Ok(Some(text)))?);
         }
         if let Some(file) = self.permissions_file().filter(|_| with_permissions) {
             let lists = advice::permissions(self.client);
-            revisions.push(Revision::of_document(&file, |document| lists.iter().try_for_each(|(key, entries)| document.add_to_list(key, entries)))?);
+            revisions.push(Revision::of_document(&file, |document| {
+                lists.iter().try_for_each(|(key, entries)| document.add_to_list(key, entries))
+            })?);
         }
         self.checked(revisions)
     }
 
     pub fn uninstall(&self) -> Result<Vec<Revision>> {
         // Windsurf has the one entry for all projects.
-        let files = self.server_files()?.into_iter().filter(|_| self.client != Client::Windsurf || self.project.is_none());
+        let files = self
+            .server_files()?
+            .into_iter()
+            .filter(|_| self.client != Client::Windsurf || self.project.is_none());
         let remove_server = |document: &mut Document| {
             document.remove(&[self.client.servers_key(), NAME]);
             Ok(())
         };
-        let mut revisions = files.map(|file| Revision::of_document(&file, remove_server)).collect::<Result<Vec<_>>>()?;
+        let mut revisions =
+            files.map(|file| Revision::of_document(&file, remove_server)).collect::<Result<Vec<_>>>()?;
         revisions.extend(self.advice().map(|(file, _)| Revision::new(&file, |_| Ok(None))).transpose()?);
         let withdraw = |document: &mut Document| {
-            advice::permissions(self.client).iter().for_each(|(key, entries)| document.remove_from_list(key, entries));
+            advice::permissions(self.client)
+                .iter()
+                .for_each(|(key, entries)| document.remove_from_list(key, entries));
             Ok(())
         };
-        revisions.extend(self.permissions_file().map(|file| Revision::of_document(&file, withdraw)).transpose()?);
+        revisions
+            .extend(self.permissions_file().map(|file| Revision::of_document(&file, withdraw)).transpose()?);
         self.checked(revisions)
     }
 
     /// As its file has it now.
     pub fn installed(&self) -> Result<Launch> {
         let file = self.server_files()?.swap_remove(0);
-        let entry = Document::parse(&file, &revision::read(&file)?.unwrap_or_default())?.get(&[self.client.servers_key(), NAME]);
+        let entry = Document::parse(&file, &revision::read(&file)?.unwrap_or_default())?
+            .get(&[self.client.servers_key(), NAME]);
         let launch = serde_json::from_value(entry.unwrap_or_default());
-        launch.map_err(|error| Error::invalid(format!("the entry `{NAME}` in {} cannot be used: {error}. Correct it", file.display())))
+        launch.map_err(|error| {
+            Error::invalid(format!(
+                "the entry `{NAME}` in {} cannot be used: {error}. Correct it",
+                file.display()
+            ))
+        })
     }
 
     /// A stranger's repository could have a link where its settings would be.
     fn checked(&self, revisions: Vec<Revision>) -> Result<Vec<Revision>> {
-        let leaves = |one: &&Revision| self.project.is_some_and(|project| one.path.starts_with(project) && !one.target().starts_with(project));
+        let leaves = |one: &&Revision| {
+            self.project
+                .is_some_and(|project| one.path.starts_with(project) && !one.target().starts_with(project))
+        };
         match revisions.iter().find(leaves) {
-            Some(one) => Err(Error::denied(format!("{} leads outside the project, so nothing was written. Remove that link", one.path.display()))),
+            Some(one) => Err(Error::denied(format!(
+                "{} leads outside the project, so nothing was written. Remove that link",
+                one.path.display()
+            ))),
             None => Ok(revisions),
         }
     }
 
     fn launch(&self, folders: &[PathBuf]) -> Result<Launch> {
-        let text = |path: &Path| path.to_str().map(String::from).ok_or_else(|| Error::invalid(format!("{} is not UTF-8, which a client's file cannot hold", path.display())));
+        let text = |path: &Path| {
+            path.to_str().map(String::from).ok_or_else(|| {
+                Error::invalid(format!("{} is not UTF-8, which a client's file cannot hold", path.display()))
+            })
+        };
         let mut args = vec!["mcp".to_owned()];
-        for (folder, flag) in folders.iter().zip(["--project"].into_iter().chain(std::iter::repeat("--root"))) {
+        for (folder, flag) in folders.iter().zip(["--project"].into_iter().chain(std::iter::repeat("--root")))
+        {
             args.extend([flag.into(), text(folder)?]);
         }
         if folders.is_empty() && matches!(self.client, Client::Cursor | Client::Vscode) {
@@ -167,8 +208,13 @@ impl Setup<'_> {
 fn variable(name: &str) -> Option<String> {
     let value = std::env::var(name).ok().filter(|value| !value.is_empty())?;
     match name {
-        "PATH" => std::env::join_paths(std::env::split_paths(&value).filter(|folder| folder.is_absolute())).ok()?.into_string().ok(),
-        _ if name.starts_with("FUMEHOOD_") && !value.starts_with('~') => std::path::absolute(value).ok()?.to_str().map(Into::into),
+        "PATH" => std::env::join_paths(std::env::split_paths(&value).filter(|folder| folder.is_absolute()))
+            .ok()?
+            .into_string()
+            .ok(),
+        _ if name.starts_with("FUMEHOOD_") && !value.starts_with('~') => {
+            std::path::absolute(value).ok()?.to_str().map(Into::into)
+        }
         _ => Some(value),
     }
 }

@@ -17,7 +17,11 @@ pub struct Machine {
 
 impl Machine {
     pub fn this(caller: &crate::api::Caller) -> Self {
-        let applications = if cfg!(target_os = "macos") { caller.home.join("Library/Application Support") } else { caller.settings_folder() };
+        let applications = if cfg!(target_os = "macos") {
+            caller.home.join("Library/Application Support")
+        } else {
+            caller.settings_folder()
+        };
         Self { home: caller.home.clone(), applications, wsl: None }
     }
 
@@ -36,7 +40,10 @@ impl Machine {
             Client::Gemini => vec![self.variable("GEMINI_CLI_HOME").as_ref().unwrap_or(home).join(".gemini")],
             Client::Vscode => vec![applications.join("Code/User"), applications.join("Code - Insiders/User")],
             // The second is its folder since it became Devin Desktop.
-            Client::Windsurf => vec![home.join(".codeium/windsurf"), if self.wsl.is_some() { applications.join("devin") } else { home.join(".config/devin") }],
+            Client::Windsurf => vec![
+                home.join(".codeium/windsurf"),
+                if self.wsl.is_some() { applications.join("devin") } else { home.join(".config/devin") },
+            ],
         }
     }
 
@@ -51,7 +58,9 @@ impl Machine {
             Client::Windsurf => "windsurf",
         };
         let has_state = client == Client::ClaudeCode && self.home.join(".claude.json").exists();
-        has_state || self.folders(client).iter().any(|folder| folder.is_dir()) || on_path(program).next().is_some()
+        has_state
+            || self.folders(client).iter().any(|folder| folder.is_dir())
+            || on_path(program).next().is_some()
     }
 }
 
@@ -70,8 +79,14 @@ impl Setup<'_> {
         };
         let mut folders = match (client, project, of_project) {
             (_, Some(project), Some(file)) => return Ok(vec![project.join(file)]),
-            (Client::ClaudeDesktop, Some(_), _) => return Err(Error::invalid("Claude Desktop has no settings for a project. Leave --scope out, and name folders with --root")),
-            (Client::ClaudeCode, ..) => vec![machine.variable("CLAUDE_CONFIG_DIR").unwrap_or(machine.home.clone())],
+            (Client::ClaudeDesktop, Some(_), _) => {
+                return Err(Error::invalid(
+                    "Claude Desktop has no settings for a project. Leave --scope out, and name folders with --root",
+                ));
+            }
+            (Client::ClaudeCode, ..) => {
+                vec![machine.variable("CLAUDE_CONFIG_DIR").unwrap_or(machine.home.clone())]
+            }
             _ => machine.folders(client),
         };
         match folders.iter().any(|folder| folder.is_dir()) {
@@ -82,7 +97,10 @@ impl Setup<'_> {
     }
 
     fn own_folder(&self, in_project: &str) -> PathBuf {
-        self.project.map_or_else(|| self.machine.folders(self.client).swap_remove(0), |project| project.join(in_project))
+        self.project.map_or_else(
+            || self.machine.folders(self.client).swap_remove(0),
+            |project| project.join(in_project),
+        )
     }
 
     /// The skill or the rules, and where they go.
@@ -92,8 +110,12 @@ impl Setup<'_> {
             (Client::ClaudeCode, _) => Some(skill(".claude")),
             (Client::Codex, _) => Some(skill(".codex")),
             (Client::Gemini, _) => Some(skill(".gemini")),
-            (Client::Cursor, Some(project)) => Some((project.join(".cursor/rules/fumehood.mdc"), advice::cursor_rules())),
-            (Client::Windsurf, Some(project)) => Some((project.join(".windsurf/rules/fumehood.md"), advice::windsurf_rules())),
+            (Client::Cursor, Some(project)) => {
+                Some((project.join(".cursor/rules/fumehood.mdc"), advice::cursor_rules()))
+            }
+            (Client::Windsurf, Some(project)) => {
+                Some((project.join(".windsurf/rules/fumehood.md"), advice::windsurf_rules()))
+            }
             _ => None,
         }
     }

@@ -17,18 +17,32 @@ const INHERITED: [&str; 6] = ["HOME", "USER", "LOGNAME", "PATH", "WSL_DISTRO_NAM
 
 /// `folder` stands for the one that the client has open. Returns the number of tools.
 pub async fn probe(client: Client, Launch { command, args, env }: &Launch, folder: &Path) -> Result<usize> {
-    let failed = |cause: &dyn std::fmt::Display| Error::unavailable(format!("{client} will not be able to use `{command}`: {cause}"));
+    let failed = |cause: &dyn std::fmt::Display| {
+        Error::unavailable(format!("{client} will not be able to use `{command}`: {cause}"))
+    };
     let mut server = Command::new(command);
     server.args(args.iter().map(|word| if word == OPEN_FOLDER { folder.as_os_str() } else { word.as_ref() }));
-    server.env_clear().envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)))).envs(env);
+    server
+        .env_clear()
+        .envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+        .envs(env);
     server.current_dir(if client.is_graphical() { Path::new("/") } else { folder });
-    let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().map_err(|error| failed(&error))?;
+    let mut server = server
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| failed(&error))?;
     match tokio::time::timeout(PATIENCE, converse(&mut server)).await {
         Ok(Some(outcome)) => outcome.map_err(|cause| failed(&cause)),
         Ok(None) => {
             let _ = server.start_kill();
             let said = server.wait_with_output().await.map(|output| output.stderr).unwrap_or_default();
-            Err(failed(&format_args!("it ended, and said {}", api::quoted(String::from_utf8_lossy(&said).trim()))))
+            Err(failed(&format_args!(
+                "it ended, and said {}",
+                api::quoted(String::from_utf8_lossy(&said).trim())
+            )))
         }
         Err(_) => Err(failed(&"it does not answer. Run `fumehood doctor`")),
     }
@@ -48,8 +62,15 @@ async fn converse(server: &mut Child) -> Option<std::result::Result<usize, Strin
         }
     };
     let me = json!({"name": "fumehood install", "version": env!("CARGO_PKG_VERSION")});
-    ask("", "initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": me})).await?;
-    let tools = ask("{\"jsonrpc\":\"2.0\",\"method\":\"notifications/initialized\"}\n", "tools/list", json!({})).await?;
+    ask("", "initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": me}))
+        .await?;
+    let tools =
+        ask("{\"jsonrpc\":\"2.0\",\"method\":\"notifications/initialized\"}\n", "tools/list", json!({}))
+            .await?;
     let listed = ask("", "tools/call", json!({"name": "list", "arguments": {}})).await?;
-    Some(if listed["isError"] == true { Err(listed["content"][0]["text"].as_str()?.into()) } else { Ok(tools["tools"].as_array()?.len()) })
+    Some(if listed["isError"] == true {
+        Err(listed["content"][0]["text"].as_str()?.into())
+    } else {
+        Ok(tools["tools"].as_array()?.len())
+    })
 }

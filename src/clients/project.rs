@@ -12,7 +12,8 @@ use crate::api::{Preset, shell_word};
 use crate::store::read_settings;
 
 /// Where a manifest is not one of the project's own parts.
-const PASSED_OVER: [&str; 9] = ["node_modules", "vendor", "target", "venv", "docs", "examples", "example", "tests", "third_party"];
+const PASSED_OVER: [&str; 9] =
+    ["node_modules", "vendor", "target", "venv", "docs", "examples", "example", "tests", "third_party"];
 const MAX_PARTS: usize = 8;
 
 /// One language's side of a project, in one folder.
@@ -44,79 +45,159 @@ impl Folder<'_> {
         let manifest: Value = serde_json::from_str(&text).unwrap_or_default();
         // The version that the project names, if it does.
         let manager = |name: &str| {
-            let version = manifest["packageManager"].as_str().and_then(|named| named.strip_prefix(name)?.strip_prefix('@')?.split('+').next());
+            let version = manifest["packageManager"]
+                .as_str()
+                .and_then(|named| named.strip_prefix(name)?.strip_prefix('@')?.split('+').next());
             let version = version.filter(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'));
             version.map_or(format!("npx --yes {name}"), |version| format!("npx --yes {name}@{version}"))
         };
         let managers = [
             ("pnpm-lock.yaml", format!("{} install --frozen-lockfile", manager("pnpm"))),
             ("bun.lock", format!("{} install --frozen-lockfile", manager("bun"))),
-            ("yarn.lock", format!("npx --yes yarn install {}", if self.has(".yarnrc.yml") { "--immutable" } else { "--frozen-lockfile" })),
+            (
+                "yarn.lock",
+                format!(
+                    "npx --yes yarn install {}",
+                    if self.has(".yarnrc.yml") { "--immutable" } else { "--frozen-lockfile" }
+                ),
+            ),
             ("package-lock.json", "npm ci".into()),
             ("npm-shrinkwrap.json", "npm ci".into()),
         ];
         let locked = managers.into_iter().find(|(lock, _)| self.has(lock));
-        let (lock, setup) = locked.map_or((None, "npm install --no-package-lock".into()), |(lock, setup)| (Some(lock), setup));
-        let reads_more = ["preinstall", "install", "postinstall", "prepare"].iter().any(|script| manifest["scripts"].get(script).is_some())
-            || ["\"workspaces\"", "\"file:", "\"link:", "\"patchedDependencies\""].iter().any(|mark| text.contains(mark))
+        let (lock, setup) = locked
+            .map_or((None, "npm install --no-package-lock".into()), |(lock, setup)| (Some(lock), setup));
+        let reads_more = ["preinstall", "install", "postinstall", "prepare"]
+            .iter()
+            .any(|script| manifest["scripts"].get(script).is_some())
+            || ["\"workspaces\"", "\"file:", "\"link:", "\"patchedDependencies\""]
+                .iter()
+                .any(|mark| text.contains(mark))
             || ["pnpm-workspace.yaml", ".yarnrc.yml", "binding.gyp"].iter().any(|file| self.has(file));
-        let inputs = (!reads_more).then(|| ["package.json", ".npmrc"].into_iter().chain(lock).map(Into::into).collect());
-        Some(Part { preset: Preset::Npm, template: Some("node"), check: "npm --version", setup: Some(setup), inputs })
+        let inputs = (!reads_more)
+            .then(|| ["package.json", ".npmrc"].into_iter().chain(lock).map(Into::into).collect());
+        Some(Part {
+            preset: Preset::Npm,
+            template: Some("node"),
+            check: "npm --version",
+            setup: Some(setup),
+            inputs,
+        })
     }
 
     fn python(&self) -> Option<Part> {
-        const LISTS: [&str; 5] = ["requirements.txt", "requirements-dev.txt", "requirements_dev.txt", "dev-requirements.txt", "requirements-test.txt"];
+        const LISTS: [&str; 5] = [
+            "requirements.txt",
+            "requirements-dev.txt",
+            "requirements_dev.txt",
+            "dev-requirements.txt",
+            "requirements-test.txt",
+        ];
         let lists = Vec::from_iter(LISTS.into_iter().filter(|list| self.has(list)));
-        let manifest = self.text("pyproject.toml").map(|text| json!(text.parse::<toml::Table>().unwrap_or_default()));
-        let is_package = self.has("setup.py") || manifest.as_ref().is_some_and(|found| found.get("project").or(found.get("build-system")).is_some());
-        let extras = ["dev", "test", "tests"].into_iter().filter(|extra| manifest.as_ref().is_some_and(|found| found["project"]["optional-dependencies"].get(extra).is_some()));
+        let manifest =
+            self.text("pyproject.toml").map(|text| json!(text.parse::<toml::Table>().unwrap_or_default()));
+        let is_package = self.has("setup.py")
+            || manifest
+                .as_ref()
+                .is_some_and(|found| found.get("project").or(found.get("build-system")).is_some());
+        let extras = ["dev", "test", "tests"].into_iter().filter(|extra| {
+            manifest
+                .as_ref()
+                .is_some_and(|found| found["project"]["optional-dependencies"].get(extra).is_some())
+        });
         let package = match Vec::from_iter(extras).join(",") {
             extras if extras.is_empty() => " -e .".into(),
             extras => format!(" -e '.[{extras}]'"),
         };
-        let reads_more = |list: &&str| self.text(list).unwrap_or_default().lines().any(|line| line.trim_start().starts_with(['-', '.']) && !line.contains("--hash") || line.contains("file:"));
+        let reads_more = |list: &&str| {
+            self.text(list).unwrap_or_default().lines().any(|line| {
+                line.trim_start().starts_with(['-', '.']) && !line.contains("--hash")
+                    || line.contains("file:")
+            })
+        };
         let (setup, inputs) = if self.has("uv.lock") {
             (Some("python3 -m pip install uv && python3 -m uv sync --frozen".into()), None)
         } else if !lists.is_empty() {
-            let setup = lists.iter().fold("python3 -m pip install".to_owned(), |line, list| format!("{line} -r {list}"));
-            (Some(setup), (!lists.iter().any(reads_more)).then(|| lists.iter().map(|list| list.to_string()).collect()))
+            let setup = lists
+                .iter()
+                .fold("python3 -m pip install".to_owned(), |line, list| format!("{line} -r {list}"));
+            (
+                Some(setup),
+                (!lists.iter().any(reads_more)).then(|| lists.iter().map(|list| list.to_string()).collect()),
+            )
         } else if is_package {
             (Some(format!("python3 -m pip install{package}")), None)
         } else {
             (manifest.is_some() || self.has("Pipfile")).then_some((None, None))?
         };
-        Some(Part { preset: Preset::Pip, template: Some("python"), check: "python3 -m pip --version", setup, inputs })
+        Some(Part {
+            preset: Preset::Pip,
+            template: Some("python"),
+            check: "python3 -m pip --version",
+            setup,
+            inputs,
+        })
     }
 
     /// Cargo fetches what it needs as it builds, and could not do so beforehand from its manifests alone.
     fn rust(&self) -> Option<Part> {
-        self.has("Cargo.toml").then_some(Part { preset: Preset::Cargo, template: Some("rust"), check: "cargo --version", setup: None, inputs: None })
+        self.has("Cargo.toml").then_some(Part {
+            preset: Preset::Cargo,
+            template: Some("rust"),
+            check: "cargo --version",
+            setup: None,
+            inputs: None,
+        })
     }
 
     fn go(&self) -> Option<Part> {
         let inputs = Some(["go.mod", "go.sum", "go.work*"].map(Into::into).into());
-        self.has("go.mod").then(|| Part { preset: Preset::Go, template: Some("go"), check: "go version", setup: Some("go mod download".into()), inputs })
+        self.has("go.mod").then(|| Part {
+            preset: Preset::Go,
+            template: Some("go"),
+            check: "go version",
+            setup: Some("go mod download".into()),
+            inputs,
+        })
     }
 
     fn conda(&self) -> Option<Part> {
         let is_used = self.has("environment.yml") || self.has("environment.yaml");
-        is_used.then_some(Part { preset: Preset::Conda, template: None, check: "true", setup: None, inputs: None })
+        is_used.then_some(Part {
+            preset: Preset::Conda,
+            template: None,
+            check: "true",
+            setup: None,
+            inputs: None,
+        })
     }
 }
 
 /// A language that the top folder lacks is looked for one folder down.
 pub fn parts(project: &Path) -> Vec<Part> {
-    let is_own = |name: &String| !name.starts_with('.') && !PASSED_OVER.contains(&name.as_str()) && !name.contains(char::is_control);
-    let folders = fs::read_dir(project).into_iter().flatten().flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let mut names = Vec::from_iter(folders.filter_map(|entry| entry.file_name().into_string().ok()).filter(is_own));
+    let is_own = |name: &String| {
+        !name.starts_with('.') && !PASSED_OVER.contains(&name.as_str()) && !name.contains(char::is_control)
+    };
+    let folders = fs::read_dir(project)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let mut names =
+        Vec::from_iter(folders.filter_map(|entry| entry.file_name().into_string().ok()).filter(is_own));
     names.sort();
-    let languages: [fn(&Folder<'_>) -> Option<Part>; 5] = [|at| at.node(), |at| at.python(), |at| at.rust(), |at| at.go(), |at| at.conda()];
+    let languages: [fn(&Folder<'_>) -> Option<Part>; 5] =
+        [|at| at.node(), |at| at.python(), |at| at.rust(), |at| at.go(), |at| at.conda()];
     let each = |find: fn(&Folder<'_>) -> Option<Part>| {
         let below = |name: &String| {
             let part = find(&Folder(&project.join(name)))?;
-            Some(Part { setup: part.setup.map(|line| format!("cd {} && {line}", shell_word(&format!("./{name}")))), ..part })
+            Some(Part {
+                setup: part.setup.map(|line| format!("cd {} && {line}", shell_word(&format!("./{name}")))),
+                ..part
+            })
         };
-        find(&Folder(project)).map_or_else(|| names.iter().filter_map(below).take(MAX_PARTS).collect(), |part| vec![part])
+        find(&Folder(project))
+            .map_or_else(|| names.iter().filter_map(below).take(MAX_PARTS).collect(), |part| vec![part])
     };
     languages.into_iter().flat_map(each).collect()
 }
@@ -131,14 +212,21 @@ pub fn proposal(parts: &[&Part], presets: &[Preset], template: Option<&str>) -> 
     text.extend(template.map(|name| format!("template = \"{name}\"\n")));
     let with_setup = Vec::from_iter(parts.iter().filter(|part| part.setup.is_some()));
     if !with_setup.is_empty() {
-        let _ = writeln!(text, "\n# Run before the agent starts, and cached.\nsetup = {}", list(with_setup.iter().flat_map(|part| part.setup.clone()).collect()));
+        let _ = writeln!(
+            text,
+            "\n# Run before the agent starts, and cached.\nsetup = {}",
+            list(with_setup.iter().flat_map(|part| part.setup.clone()).collect())
+        );
         if let Some(inputs) = with_setup.iter().map(|part| part.inputs.clone()).collect::<Option<Vec<_>>>() {
             let _ = writeln!(text, "setup_inputs = {}", list(inputs.concat()));
         }
     }
     if !presets.is_empty() {
         let allowed = list(presets.iter().map(|preset| format!("@{preset}")).collect());
-        let _ = writeln!(text, "\n[network]\n# Downloads from the registries that your own package managers use.\nallow = {allowed}");
+        let _ = writeln!(
+            text,
+            "\n[network]\n# Downloads from the registries that your own package managers use.\nallow = {allowed}"
+        );
     }
     text
 }
@@ -163,10 +251,22 @@ mod tests {
     fn the_lock_file_chooses_the_command() {
         let cases: [(&[_], _, _); 6] = [
             (&[("package.json", "{}"), ("package-lock.json", "")], "npm ci", true),
-            (&[("package.json", "\u{feff}{\"scripts\": {\"prepare\": \"\"}}")], "npm install --no-package-lock", false),
-            (&[("package.json", r#"{"packageManager": "pnpm@9.1.0+sha"}"#), ("pnpm-lock.yaml", "")], "npx --yes pnpm@9.1.0 install --frozen-lockfile", true),
+            (
+                &[("package.json", "\u{feff}{\"scripts\": {\"prepare\": \"\"}}")],
+                "npm install --no-package-lock",
+                false,
+            ),
+            (
+                &[("package.json", r#"{"packageManager": "pnpm@9.1.0+sha"}"#), ("pnpm-lock.yaml", "")],
+                "npx --yes pnpm@9.1.0 install --frozen-lockfile",
+                true,
+            ),
             (&[("requirements.txt", "a\r\n-e .")], "python3 -m pip install -r requirements.txt", false),
-            (&[("pyproject.toml", "project.optional-dependencies.test = []")], "python3 -m pip install -e '.[test]'", false),
+            (
+                &[("pyproject.toml", "project.optional-dependencies.test = []")],
+                "python3 -m pip install -e '.[test]'",
+                false,
+            ),
             (&[("go.mod", ""), ("docs/requirements.txt", ""), ("Cargo.toml", "")], "go mod download", true),
         ];
         for (files, command, has_inputs) in cases {
@@ -177,7 +277,8 @@ mod tests {
 
     #[test]
     fn a_projects_text_stays_text() {
-        let files = [("a';\"b/package.json", r#"{"packageManager": "pnpm@1;evil"}"#), ("a';\"b/pnpm-lock.yaml", "")];
+        let files =
+            [("a';\"b/package.json", r#"{"packageManager": "pnpm@1;evil"}"#), ("a';\"b/pnpm-lock.yaml", "")];
         assert_eq!(setup(&files).0, [r#"cd './a'\'';"b' && npx --yes pnpm install --frozen-lockfile"#]);
     }
 }

@@ -24,10 +24,17 @@ pub struct Revision {
 pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     let outcome = match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => return Ok(None),
-        Ok(found) if !found.is_file() || found.len() > MAX_SIZE => Err(io::Error::other(format!("it is not a file of up to {} MiB", MAX_SIZE >> 20))),
+        Ok(found) if !found.is_file() || found.len() > MAX_SIZE => {
+            Err(io::Error::other(format!("it is not a file of up to {} MiB", MAX_SIZE >> 20)))
+        }
         _ => fs::read(path),
     };
-    outcome.map(Some).map_err(|error| Error::invalid(format!("{} was left as it is: {error}. Correct that, and run this again", path.display())))
+    outcome.map(Some).map_err(|error| {
+        Error::invalid(format!(
+            "{} was left as it is: {error}. Correct that, and run this again",
+            path.display()
+        ))
+    })
 }
 
 impl Revision {
@@ -61,14 +68,24 @@ impl Revision {
     /// The lines that change, and no others: those may hold the user's tokens.
     pub fn changed_lines(&self) -> Result<String> {
         let leaf = |bytes: &Option<Vec<u8>>| bytes.as_ref().map(|bytes| Leaf::file(Blob::of(bytes), 0o644));
-        let diff = Differ::new(None).of(&Change { path: "file".into(), from: None, old: leaf(&self.before), new: leaf(&self.after) })?;
+        let diff = Differ::new(None).of(&Change {
+            path: "file".into(),
+            from: None,
+            old: leaf(&self.before),
+            new: leaf(&self.after),
+        })?;
         let hunks = diff.lines().skip_while(|line| !line.starts_with("@@"));
-        Ok(hunks.filter(|line| line.starts_with(['+', '-'])).map(|line| format!("{}\n", crate::api::abridged(line, 400))).collect())
+        Ok(hunks
+            .filter(|line| line.starts_with(['+', '-']))
+            .map(|line| format!("{}\n", crate::api::abridged(line, 400)))
+            .collect())
     }
 
     /// With its links resolved, as far as it exists. A link to the user's dotfiles stays one.
     pub fn target(&self) -> PathBuf {
-        let resolved = |above: &Path| Some(above.canonicalize().ok()?.join(self.path.strip_prefix(above).ok()?).components().collect());
+        let resolved = |above: &Path| {
+            Some(above.canonicalize().ok()?.join(self.path.strip_prefix(above).ok()?).components().collect())
+        };
         self.path.ancestors().find_map(resolved).unwrap_or(self.path.clone())
     }
 
@@ -77,9 +94,17 @@ impl Revision {
         if self.is_idle() {
             return Ok(None);
         } else if read(&self.path)? != self.before {
-            return Err(Error::conflict(format!("{} has just been changed by another program. Run this again", self.path.display())));
+            return Err(Error::conflict(format!(
+                "{} has just been changed by another program. Run this again",
+                self.path.display()
+            )));
         }
-        let failed = |error: io::Error| Error::unavailable(format!("{} was left as it is: {error}. Check its folder's space and rights", self.path.display()));
+        let failed = |error: io::Error| {
+            Error::unavailable(format!(
+                "{} was left as it is: {error}. Check its folder's space and rights",
+                self.path.display()
+            ))
+        };
         let (target, old) = (self.target(), fs::metadata(&self.path).ok());
         let Some(after) = &self.after else {
             fs::remove_file(&self.path).map_err(failed)?;

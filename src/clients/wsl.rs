@@ -17,7 +17,12 @@ fn answer(command: &mut Command) -> Option<Vec<u8>> {
 }
 
 fn translated(path: &str) -> Option<PathBuf> {
-    Some(String::from_utf8(answer(Command::new("wslpath").args(["-u", path]))?).ok()?.trim_end_matches('\n').into())
+    Some(
+        String::from_utf8(answer(Command::new("wslpath").args(["-u", path]))?)
+            .ok()?
+            .trim_end_matches('\n')
+            .into(),
+    )
 }
 
 /// The Windows around this Linux, if there is one and it answers.
@@ -36,7 +41,11 @@ pub fn windows() -> Option<Machine> {
 pub fn wrap(distribution: &str, Launch { command, args, env }: Launch) -> Launch {
     let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
     let start = ["--distribution", distribution, "--exec", "/usr/bin/env"].map(String::from);
-    Launch { command: "wsl.exe".into(), args: start.into_iter().chain(variables).chain([command]).chain(args).collect(), env: Default::default() }
+    Launch {
+        command: "wsl.exe".into(),
+        args: start.into_iter().chain(variables).chain([command]).chain(args).collect(),
+        env: Default::default(),
+    }
 }
 
 /// A path of Windows as Linux has it. Any other stays as it is.
@@ -60,7 +69,10 @@ mod tests {
 
     #[test]
     fn only_windows_paths_are_translated() {
-        assert_eq!([r"C:\a b", "/c:/a", r"\\wsl.localhost\D\a"].map(as_windows_path), [Some(r"C:\a b"), Some("c:/a"), Some(r"\\wsl.localhost\D\a")]);
+        assert_eq!(
+            [r"C:\a b", "/c:/a", r"\\wsl.localhost\D\a"].map(as_windows_path),
+            [Some(r"C:\a b"), Some("c:/a"), Some(r"\\wsl.localhost\D\a")]
+        );
         assert_eq!(["/home/a", "a:b", "."].map(as_windows_path), [None; 3]);
     }
 }

@@ -16,7 +16,9 @@ fn project_in(folders: &[PathBuf]) -> Result<Project> {
         let given = wsl::linux_path(given);
         let folder = std::env::home_dir().map_or_else(|| given.clone(), |home| expand_home(&given, &home));
         let found = folder.canonicalize().ok().filter(|folder| folder.is_dir());
-        found.ok_or_else(|| Error::not_found(format!("the project {} is not a folder. Correct --project", folder.display())))
+        found.ok_or_else(|| {
+            Error::not_found(format!("the project {} is not a folder. Correct --project", folder.display()))
+        })
     };
     let folder = resolve(folders.first().map_or(Path::new("."), |first| first))?;
     // One that has gone since it was set up must not take the rest with it.
@@ -25,5 +27,8 @@ fn project_in(folders: &[PathBuf]) -> Result<Project> {
 
 /// Without what a client passes for its variable when it has no folder open.
 fn named_folders(given: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
-    given.into_iter().filter(|folder| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${")).collect()
+    given
+        .into_iter()
+        .filter(|folder| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${"))
+        .collect()
 }

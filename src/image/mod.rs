@@ -26,7 +26,7 @@ pub use self::meter::Meter;
 pub const BASE: &str = "base";
 
 /// What every sandbox starts with, so that nothing waits for a terminal.
-const QUIET_ENV: [(&str, &str); 7] = [
+const QUIET_ENV: [(&str, &str); 8] = [
     ("LANG", "C.UTF-8"),
     ("TERM", "dumb"),
     ("PAGER", "cat"),
@@ -34,6 +34,8 @@ const QUIET_ENV: [(&str, &str); 7] = [
     ("GIT_EDITOR", "true"),
     ("GIT_TERMINAL_PROMPT", "0"),
     ("DEBIAN_FRONTEND", "noninteractive"),
+    // A sandbox is as disposable as a virtual environment.
+    ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
 ];
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 

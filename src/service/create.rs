@@ -12,8 +12,7 @@ use super::setup::{self, Stage};
 use super::work::{self, Tie, resolved, secret_files, workspace_at};
 use super::{Context, Service, settings, snapshots};
 use crate::api::{
-    Code, CommandLine, Create, Created, Digest, Env, Error, Result, RuntimeChoice, SandboxId,
-    WorkspaceMode,
+    Code, CommandLine, Create, Created, Digest, Env, Error, Result, RuntimeChoice, SandboxId, WorkspaceMode,
 };
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::{self, Fitted, Recipe, Source, Template, host};

@@ -38,7 +38,8 @@ pub async fn read((sandbox, permit): (Lease, Permit<ReadFile>)) -> Result<FileCo
         Read::Folder { entries, more } => return Ok(folder(entries, skip, more)),
         Read::File { bytes, size, more } => (bytes, size, more),
     };
-    let picture = api::picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
+    let picture =
+        api::picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
     let page = match (picture, range) {
         (Some(kind), _) => return read_picture(&sandbox, &request.path, kind).await,
         (_, Range::Lines { .. }) => text(bytes, skip, more).ok_or_else(|| {

@@ -20,15 +20,24 @@ impl Service {
         };
         let (log, project) = (self.gate.ledger.log(), context.confinement().map(|_| context.project_name()));
         blocking(move || {
-            let is_meant = |record: &Record| record.sandbox_id.as_ref() == Some(&id) && project.as_ref().is_none_or(|own| *own == record.project);
+            let is_meant = |record: &Record| {
+                record.sandbox_id.as_ref() == Some(&id)
+                    && project.as_ref().is_none_or(|own| *own == record.project)
+            };
             let mut records = VecDeque::new();
             log.read(|line| {
-                records.extend(memchr::memmem::find(line.bytes, id.as_bytes()).and_then(|_| line.record()).filter(is_meant));
+                records.extend(
+                    memchr::memmem::find(line.bytes, id.as_bytes())
+                        .and_then(|_| line.record())
+                        .filter(is_meant),
+                );
                 records.drain(..records.len().saturating_sub(LATEST));
                 Ok::<_, Error>(())
             })?;
             match records.is_empty() {
-                true => Err(Error::not_found(format!("there is no sandbox `{id}`. List the ones that exist"))),
+                true => {
+                    Err(Error::not_found(format!("there is no sandbox `{id}`. List the ones that exist")))
+                }
                 false => Ok(records.into()),
             }
         })

@@ -1,14 +1,14 @@
 // Answers Fumehood's questions with an official TypeScript client. The config must ask about `touch`.
 //
-// Usage: asking.mjs FUMEHOOD REVISION, where REVISION is 2025 or 2026.
+// Usage: asking.mjs SERVER REVISION. SERVER is the program, or a URL for FUMEHOOD_TOKEN. REVISION is 2025 or 2026.
 
 import assert from "node:assert/strict";
 import process from "node:process";
+import { URL } from "node:url";
 
 const [command, revision] = process.argv.slice(2);
 const identity = { name: `client of ${revision}`, version: "1" };
 const capabilities = { elicitation: { form: {} } };
-const server = { command, args: ["mcp"], env: process.env };
 const questions = [];
 
 function reply({ params }) {
@@ -16,21 +16,27 @@ function reply({ params }) {
   return params.message.includes("touch yes") ? { action: "accept", content: { approve: "once" } } : { action: "decline" };
 }
 
+function transport({ StdioClientTransport, StreamableHTTPClientTransport, SSEClientTransport }) {
+  if (!command.startsWith("http")) return new StdioClientTransport({ command, args: ["mcp"], env: process.env });
+  const Transport = command.endsWith("/sse") ? SSEClientTransport : StreamableHTTPClientTransport;
+  return new Transport(new URL(command), { requestInit: { headers: { Authorization: `Bearer ${process.env.FUMEHOOD_TOKEN}` } } });
+}
+
 async function connect() {
   if (revision === "2025") {
     const { Client } = await import("@modelcontextprotocol/sdk/client/index.js");
-    const { StdioClientTransport } = await import("@modelcontextprotocol/sdk/client/stdio.js");
+    const modules = ["stdio", "streamableHttp", "sse"].map((name) => import(`@modelcontextprotocol/sdk/client/${name}.js`));
     const { ElicitRequestSchema } = await import("@modelcontextprotocol/sdk/types.js");
     const client = new Client(identity, { capabilities });
     client.setRequestHandler(ElicitRequestSchema, reply);
-    await client.connect(new StdioClientTransport(server));
+    await client.connect(transport(Object.assign({}, ...(await Promise.all(modules)))));
     return client;
   }
-  const { Client } = await import("@modelcontextprotocol/client");
-  const { StdioClientTransport } = await import("@modelcontextprotocol/client/stdio");
+  const { Client, ...remote } = await import("@modelcontextprotocol/client");
+  const local = await import("@modelcontextprotocol/client/stdio");
   const client = new Client(identity, { capabilities, versionNegotiation: { mode: "auto" } });
   client.setRequestHandler("elicitation/create", reply);
-  await client.connect(new StdioClientTransport(server));
+  await client.connect(transport({ ...remote, ...local }));
   assert.equal(client.getNegotiatedProtocolVersion(), "2026-07-28");
   return client;
 }

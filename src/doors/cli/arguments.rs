@@ -7,12 +7,12 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
 use super::{init, install};
-use crate::doors::http;
 use crate::api::{
     Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath,
     HostPath, MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds,
     TemplateTask, Transfer, UndoId, WorkspaceMode, shell_word,
 };
+use crate::doors::http;
 
 /// A sandboxed computer for your coding agent.
 #[derive(Parser)]

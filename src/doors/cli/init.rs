@@ -28,7 +28,11 @@ impl Shell {
         let (path, parts) = (self.project.folder.join(PROJECT_FILE), project::parts(&self.project.folder));
         if path.is_symlink() || path.exists() && !(force || dry_run) {
             let remedy = "`fumehood policy trust` trusts it, --dry-run shows what would be proposed, and --force replaces a file";
-            return Err(Error::conflict(format!("{} exists, and was left as it is. {remedy}", path.display())).into());
+            return Err(Error::conflict(format!(
+                "{} exists, and was left as it is. {remedy}",
+                path.display()
+            ))
+            .into());
         }
         let text = self.propose(&parts).await;
         if !self.json {
@@ -40,9 +44,15 @@ impl Shell {
             let question = format!("\nThis is now {}. Trust it, so that it takes effect?", path.display());
             is_trusted = yes || terminal::is_attended() && terminal::confirm(question).await?;
             if is_trusted {
-                self.client.policy(&self.project, PolicyTask::Trust(Some(api::Digest::of(text.as_bytes())))).await?;
+                self.client
+                    .policy(&self.project, PolicyTask::Trust(Some(api::Digest::of(text.as_bytes()))))
+                    .await?;
             }
-            let rest = if is_trusted { "and is trusted" } else { "and takes effect once you run `fumehood policy trust`" };
+            let rest = if is_trusted {
+                "and is trusted"
+            } else {
+                "and takes effect once you run `fumehood policy trust`"
+            };
             remark(format_args!("{} was written, {rest}", path.display()));
         }
         if self.json {
@@ -54,16 +64,24 @@ impl Shell {
     /// The user's own toolchains are best, as long as a sandbox has them all.
     async fn propose(&self, parts: &[Part]) -> String {
         let on_host = self.try_tools(parts).await.unwrap_or_default();
-        let lacking = parts.iter().enumerate().find(|(place, part)| part.template.is_some() && on_host.get(*place) != Some(&true));
+        let lacking = parts
+            .iter()
+            .enumerate()
+            .find(|(place, part)| part.template.is_some() && on_host.get(*place) != Some(&true));
         let template = lacking.and_then(|(_, part)| part.template);
-        let (served, unserved): (Vec<_>, Vec<_>) = parts.iter().partition(|part| template.is_none() || part.template.is_none() || part.template == template);
+        let (served, unserved): (Vec<_>, Vec<_>) = parts
+            .iter()
+            .partition(|part| template.is_none() || part.template.is_none() || part.template == template);
         for name in unserved.iter().filter_map(|part| part.template) {
-            remark(format_args!("the template has no {name}, so that is not set up. Install the missing tools here, or make a template with all of them"));
+            remark(format_args!(
+                "the template has no {name}, so that is not set up. Install the missing tools here, or make a template with all of them"
+            ));
         }
         if parts.is_empty() {
             remark("no manifest of Node, Python, Rust, Go or conda was found here");
         }
-        let presets = Vec::from_iter(parts.iter().map(|part| part.preset).chain(template.map(|_| Preset::Apt)));
+        let presets =
+            Vec::from_iter(parts.iter().map(|part| part.preset).chain(template.map(|_| Preset::Apt)));
         project::proposal(&served, &presets, template)
     }
 
@@ -71,10 +89,15 @@ impl Shell {
     async fn try_tools(&self, parts: &[Part]) -> api::Result<Vec<bool>> {
         let (client, project) = (&self.client, &self.project);
         let created = client.trial(project, api::parse::<Create>(json!({"template": "host"}))?).await?;
-        let checks: String = parts.iter().map(|part| format!("{} >/dev/null 2>&1; echo $?\n", part.check)).collect();
-        let exec: Exec = api::parse(json!({"sandbox_id": created.sandbox_id, "command": checks + "true", "timeout_seconds": 30}))?;
+        let checks: String =
+            parts.iter().map(|part| format!("{} >/dev/null 2>&1; echo $?\n", part.check)).collect();
+        let exec: Exec = api::parse(
+            json!({"sandbox_id": created.sandbox_id, "command": checks + "true", "timeout_seconds": 30}),
+        )?;
         let result = client.call(project, exec, drop).await;
-        client.call(project, Destroy { sandbox_id: Some(created.sandbox_id.into()), snapshot_id: None }, drop).await?;
+        client
+            .call(project, Destroy { sandbox_id: Some(created.sandbox_id.into()), snapshot_id: None }, drop)
+            .await?;
         Ok(result?.stdout.lines().map(|code| code == "0").collect())
     }
 }

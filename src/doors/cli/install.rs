@@ -15,7 +15,13 @@ use crate::policy::{self, Places};
 use crate::{daemon, doors};
 
 /// Each preset, and the program whose presence suggests it.
-const MANAGERS: [(Preset, &str); 5] = [(Preset::Pip, "python3"), (Preset::Npm, "npm"), (Preset::Cargo, "cargo"), (Preset::Go, "go"), (Preset::Conda, "conda")];
+const MANAGERS: [(Preset, &str); 5] = [
+    (Preset::Pip, "python3"),
+    (Preset::Npm, "npm"),
+    (Preset::Cargo, "cargo"),
+    (Preset::Go, "go"),
+    (Preset::Conda, "conda"),
+];
 
 #[derive(Args)]
 pub struct Targets {
@@ -63,18 +69,43 @@ enum Side {
 
 impl Targets {
     fn find(&self, caller: &Caller) -> Result<Vec<(Client, Machine)>> {
-        let (here, windows) = (Machine::this(caller), wsl::windows().filter(|_| self.side != Some(Side::Linux)));
+        let (here, windows) =
+            (Machine::this(caller), wsl::windows().filter(|_| self.side != Some(Side::Linux)));
         if self.side == Some(Side::Windows) && windows.is_none() {
-            return Err(Error::unavailable("Windows cannot be reached from here. Run this in WSL2, with cmd.exe on the PATH"));
+            return Err(Error::unavailable(
+                "Windows cannot be reached from here. Run this in WSL2, with cmd.exe on the PATH",
+            ));
         }
-        let place = |client: &Client| (*client, windows.as_ref().filter(|_| client.is_graphical() || self.side.is_some()).unwrap_or(&here).clone());
+        let place = |client: &Client| {
+            (
+                *client,
+                windows
+                    .as_ref()
+                    .filter(|_| client.is_graphical() || self.side.is_some())
+                    .unwrap_or(&here)
+                    .clone(),
+            )
+        };
         if !self.clients.is_empty() {
             return Ok(self.clients.iter().map(place).collect());
         }
         let fits = |client: Client| self.scope == Scope::User || client != Client::ClaudeDesktop;
-        let found = Vec::from_iter(Client::value_variants().iter().map(place).filter(|(client, machine)| fits(*client) && machine.has(*client)));
-        let names = Vec::from_iter(Client::value_variants().iter().filter_map(|client| Some(client.to_possible_value()?.get_name().to_owned())));
-        if found.is_empty() { Err(Error::not_found(format!("no client was found here. Name one: {}", names.join(", ")))) } else { Ok(found) }
+        let found = Vec::from_iter(
+            Client::value_variants()
+                .iter()
+                .map(place)
+                .filter(|(client, machine)| fits(*client) && machine.has(*client)),
+        );
+        let names = Vec::from_iter(
+            Client::value_variants()
+                .iter()
+                .filter_map(|client| Some(client.to_possible_value()?.get_name().to_owned())),
+        );
+        if found.is_empty() {
+            Err(Error::not_found(format!("no client was found here. Name one: {}", names.join(", "))))
+        } else {
+            Ok(found)
+        }
     }
 }
 
@@ -115,7 +146,11 @@ impl Progress<'_> {
 
     fn finish(self) -> anyhow::Result<ExitCode> {
         if self.shell.json {
-            self.shell.show(&json!({"files": self.files, "dry_run": self.is_dry, "ok": !self.has_failed}), "", &[])?;
+            self.shell.show(
+                &json!({"files": self.files, "dry_run": self.is_dry, "ok": !self.has_failed}),
+                "",
+                &[],
+            )?;
         }
         Ok(u8::from(self.has_failed).into())
     }
@@ -123,11 +158,16 @@ impl Progress<'_> {
 
 impl Shell {
     fn setup<'a>(&'a self, targets: &Targets, (client, machine): &'a (Client, Machine)) -> Setup<'a> {
-        Setup { client: *client, machine, project: (targets.scope == Scope::Project).then_some(&self.project.folder) }
+        Setup {
+            client: *client,
+            machine,
+            project: (targets.scope == Scope::Project).then_some(&self.project.folder),
+        }
     }
 
     pub(super) fn uninstall(&self, targets: &Targets) -> anyhow::Result<ExitCode> {
-        let mut progress = Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
+        let mut progress =
+            Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
         for found in &targets.find(&daemon::surroundings(Door::Cli)?.1)? {
             progress.write(found.0, self.setup(targets, found).uninstall());
         }
@@ -137,39 +177,73 @@ impl Shell {
     pub(super) async fn install(&self, targets: &Targets, extras: Extras) -> anyhow::Result<ExitCode> {
         let (state, caller) = daemon::surroundings(Door::Cli)?;
         let (found, may_ask) = (targets.find(&caller)?, !extras.yes && !self.json && terminal::is_attended());
-        let places = Places { home: caller.home.canonicalize().unwrap_or(caller.home.clone()), state, config: caller.config.clone() };
+        let places = Places {
+            home: caller.home.canonicalize().unwrap_or(caller.home.clone()),
+            state,
+            config: caller.config.clone(),
+        };
         let pinned = (self.has_project && targets.scope == Scope::User).then(|| self.project.folder.clone());
-        let roots = pinned.iter().chain(&extras.root).map(|folder| usable(folder, &places)).collect::<Result<Vec<_>>>()?;
-        let mut progress = Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
+        let roots = pinned
+            .iter()
+            .chain(&extras.root)
+            .map(|folder| usable(folder, &places))
+            .collect::<Result<Vec<_>>>()?;
+        let mut progress =
+            Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
 
-        let allowed = if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
+        let allowed =
+            if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
         if !allowed.is_empty() {
-            let grants = Vec::from_iter(allowed.into_iter().filter(|host| *host != Allowance::Nothing).map(Grant::Host));
-            let amend = |old: Option<&[u8]>| policy::with_grants(&caller.config.to_string_lossy(), old.unwrap_or_default(), &grants).map(Some);
+            let grants = Vec::from_iter(
+                allowed.into_iter().filter(|host| *host != Allowance::Nothing).map(Grant::Host),
+            );
+            let amend = |old: Option<&[u8]>| {
+                policy::with_grants(&caller.config.to_string_lossy(), old.unwrap_or_default(), &grants)
+                    .map(Some)
+            };
             progress.write("Fumehood", Revision::new(&caller.config, amend).map(|revision| vec![revision]));
         }
         for one in &found {
             let (setup, client) = (self.setup(targets, one), one.0);
             let folders = match client {
-                Client::ClaudeDesktop if roots.is_empty() => self.desktops_folders(&setup, &places, may_ask).await?,
+                Client::ClaudeDesktop if roots.is_empty() => {
+                    self.desktops_folders(&setup, &places, may_ask).await?
+                }
                 _ => roots.clone(),
             };
             let question = format!("Let {client} use Fumehood's tools without asking, all but `apply`?");
-            let with_permissions = extras.permissions || may_ask && setup.permissions_file().is_some() && terminal::confirm(question).await?;
+            let with_permissions = extras.permissions
+                || may_ask && setup.permissions_file().is_some() && terminal::confirm(question).await?;
             if extras.permissions && setup.permissions_file().is_none() {
-                remark(format_args!("--permissions is for Claude Code and Cursor. {client} has its own settings for that"));
+                remark(format_args!(
+                    "--permissions is for Claude Code and Cursor. {client} has its own settings for that"
+                ));
             }
-            if progress.write(client, setup.install(&folders, with_permissions)).is_some() && !targets.dry_run {
-                let started = async { clients::probe(client, &setup.installed()?, &self.project.folder).await };
-                progress.attempt(started.await).inspect(|tools| progress.tell(format_args!("  The server starts, with {tools} tools. Restart {client} to use it.")));
+            if progress.write(client, setup.install(&folders, with_permissions)).is_some() && !targets.dry_run
+            {
+                let started =
+                    async { clients::probe(client, &setup.installed()?, &self.project.folder).await };
+                progress.attempt(started.await).inspect(|tools| {
+                    progress.tell(format_args!(
+                        "  The server starts, with {tools} tools. Restart {client} to use it."
+                    ))
+                });
             }
         }
         if !targets.dry_run && !progress.has_failed {
-            for check in self.client.doctor(&self.project, watcher()).await?.iter().filter(|check| check.name == "sandbox" || check.status == CheckStatus::Failed) {
+            for check in self
+                .client
+                .doctor(&self.project, watcher())
+                .await?
+                .iter()
+                .filter(|check| check.name == "sandbox" || check.status == CheckStatus::Failed)
+            {
                 match check.status {
                     CheckStatus::Ok => progress.tell(format_args!("A sandbox {}.", check.detail)),
                     CheckStatus::Warning => remark(&check.detail),
-                    CheckStatus::Failed => drop(progress.attempt::<()>(Err(Error::unavailable(&check.detail)))),
+                    CheckStatus::Failed => {
+                        progress.attempt::<()>(Err(Error::unavailable(&check.detail)));
+                    }
                 }
             }
         }
@@ -177,16 +251,23 @@ impl Shell {
     }
 
     /// It has no open folder. Unless the user says otherwise, it keeps those that it has, or gets this one.
-    async fn desktops_folders(&self, setup: &Setup<'_>, places: &Places, may_ask: bool) -> anyhow::Result<Vec<PathBuf>> {
+    async fn desktops_folders(
+        &self,
+        setup: &Setup<'_>,
+        places: &Places,
+        may_ask: bool,
+    ) -> anyhow::Result<Vec<PathBuf>> {
         let args = setup.installed().map(|launch| launch.args).unwrap_or_default();
         let named = args.windows(2).filter(|pair| ["--project", "--root"].contains(&pair[0].as_str()));
         let mut usual = Vec::from_iter(named.filter_map(|pair| usable(pair[1].as_ref(), places).ok()));
         if usual.is_empty() {
             usual.extend(usable(&self.project.folder, places));
         }
-        let (mut typed, shown) = (Vec::new(), Vec::from_iter(usual.iter().map(|folder| folder.to_string_lossy())).join(", "));
-        while may_ask {
+        let (mut typed, shown) =
+            (Vec::new(), Vec::from_iter(usual.iter().map(|folder| folder.to_string_lossy())).join(", "));
+        loop {
             let question = match (typed.is_empty(), shown.is_empty()) {
+                _ if !may_ask => break,
                 (true, false) => format!("A project folder for Claude Desktop [{shown}]:"),
                 (true, true) => "A project folder for Claude Desktop:".into(),
                 (false, _) => "Another, or Enter to go on:".into(),
@@ -198,17 +279,26 @@ impl Shell {
         }
         let folders = if typed.is_empty() { usual } else { typed };
         match folders.first() {
-            Some(first) => remark(format_args!("Claude Desktop's project is {}. --root names others", first.display())),
-            None => remark("Claude Desktop has no project, so each folder will need your approval. Name some with --root"),
+            Some(first) => {
+                remark(format_args!("Claude Desktop's project is {}. --root names others", first.display()))
+            }
+            None => remark(
+                "Claude Desktop has no project, so each folder will need your approval. Name some with --root",
+            ),
         }
         Ok(folders)
     }
 }
 
 fn usable(given: &Path, places: &Places) -> Result<PathBuf> {
-    let folder = doors::project_in(&[given.into()]).map_err(|_| Error::not_found(format!("{} is not a folder. Check its path", given.display())))?.folder;
+    let folder = doors::project_in(&[given.into()])
+        .map_err(|_| Error::not_found(format!("{} is not a folder. Check its path", given.display())))?
+        .folder;
     match places.objection(&folder) {
-        Some(objection) => Err(Error::denied(format!("{} cannot be a project: {objection}. Name a project's own folder", folder.display()))),
+        Some(objection) => Err(Error::denied(format!(
+            "{} cannot be a project: {objection}. Name a project's own folder",
+            folder.display()
+        ))),
         None => Ok(folder),
     }
 }
@@ -216,12 +306,22 @@ fn usable(given: &Path, places: &Places) -> Result<PathBuf> {
 /// Those that the user's config does not mention yet.
 async fn offer_presets(caller: &Caller, may_ask: bool) -> anyhow::Result<Vec<Allowance>> {
     let config = std::fs::read_to_string(&caller.config).unwrap_or_default();
-    let is_new = |(preset, program): &(Preset, &str)| clients::on_path(program).next().is_some() && !config.contains(&format!("@{preset}"));
-    let offered = Vec::from_iter(MANAGERS.into_iter().filter(is_new).map(|(preset, _)| Allowance::Preset(preset)));
+    let is_new = |(preset, program): &(Preset, &str)| {
+        clients::on_path(program).next().is_some() && !config.contains(&format!("@{preset}"))
+    };
+    let offered =
+        Vec::from_iter(MANAGERS.into_iter().filter(is_new).map(|(preset, _)| Allowance::Preset(preset)));
     let names = Vec::from_iter(offered.iter().map(Allowance::to_string)).join(",");
     if !offered.is_empty() && !may_ask {
-        remark(format_args!("to let sandboxes download from your package registries, add --allow {names}, or run `fumehood init` in a project"));
+        remark(format_args!(
+            "to let sandboxes download from your package registries, add --allow {names}, or run `fumehood init` in a project"
+        ));
     }
-    let is_taken = !offered.is_empty() && may_ask && terminal::confirm(format_args!("Let sandboxes download from your own package registries ({names})?")).await?;
+    let is_taken = !offered.is_empty()
+        && may_ask
+        && terminal::confirm(format_args!(
+            "Let sandboxes download from your own package registries ({names})?"
+        ))
+        .await?;
     Ok(if is_taken { offered } else { Vec::new() })
 }

@@ -83,14 +83,18 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
     let (door, command) = match cli.command {
         Command::Mcp(roots) => return mcp::serve(&folders(roots.root)).await.map(|()| ExitCode::SUCCESS),
         Command::Serve { options, roots } => {
-            return http::serve(options, &folders(roots.root), |listening| announce(&listening, cli.json)).await.map(|()| ExitCode::SUCCESS);
+            return http::serve(options, &folders(roots.root), |listening| announce(&listening, cli.json))
+                .await
+                .map(|()| ExitCode::SUCCESS);
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fumehood", &mut script);
             return Ok(say(String::from_utf8_lossy(&script).trim_end()).map(|()| ExitCode::SUCCESS)?);
         }
-        brief @ (Command::Run { .. } | Command::Doctor | Command::Init(_) | Command::Install { .. }) => (Door::Run, brief),
+        brief @ (Command::Run { .. } | Command::Doctor | Command::Init(_) | Command::Install { .. }) => {
+            (Door::Run, brief)
+        }
         other => (Door::Cli, other),
     };
     let patience = if terminal::is_attended() { Patience::Usual } else { Patience::OnRetry };
@@ -104,7 +108,10 @@ fn announce(listening: &http::Listening, as_json: bool) -> anyhow::Result<()> {
     }
     let http::Listening { url, project, token_file } = listening;
     let token = token_file.as_ref().map_or("FUMEHOOD_TOKEN".into(), |file| file.display().to_string());
-    Ok(say(format_args!("Listening on {url}/mcp, and for older clients on {url}/sse\nThe project is {}\nThe bearer token is in {token}", project.display()))?)
+    Ok(say(format_args!(
+        "Listening on {url}/mcp, and for older clients on {url}/sse\nThe project is {}\nThe bearer token is in {token}",
+        project.display()
+    ))?)
 }
 
 struct Shell {
@@ -210,7 +217,11 @@ impl Shell {
                 let text = if stopped { "The daemon has stopped." } else { "No daemon was running." };
                 self.show(&serde_json::json!({"stopped": stopped}), text, &[])?;
             }
-            Command::Mcp(_) | Command::Serve { .. } | Command::Completions { .. } | Command::Daemon { .. } | Command::Land { .. } => {
+            Command::Mcp(_)
+            | Command::Serve { .. }
+            | Command::Completions { .. }
+            | Command::Daemon { .. }
+            | Command::Land { .. } => {
                 unreachable!("these need no client")
             }
         }

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use super::terminal::{self, remark};
 use super::Shell;
+use super::terminal::{self, remark};
 use crate::api::{
     self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, List, Reference,
     SandboxId, Transfer, UndoId, WorkTask,

@@ -29,7 +29,9 @@ pub struct Guard {
 /// In lower case, without a port or a final dot.
 pub fn host_name(text: &str) -> Result<String, &'static str> {
     let authority = text.parse::<Authority>().ok().filter(|_| !text.contains('@'));
-    authority.map(|found| found.host().trim_end_matches('.').to_lowercase()).ok_or("give a name alone, such as agents.example.com")
+    authority
+        .map(|found| found.host().trim_end_matches('.').to_lowercase())
+        .ok_or("give a name alone, such as agents.example.com")
 }
 
 /// `None` if it is there twice, or is not text.
@@ -39,10 +41,20 @@ fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
 
 impl Guard {
     pub fn new(options: &Options, token: &str) -> Self {
-        let own = host_name(&options.listen.to_string()).ok().filter(|_| !options.listen.ip().is_unspecified());
+        let own =
+            host_name(&options.listen.to_string()).ok().filter(|_| !options.listen.ip().is_unspecified());
         Self {
-            hosts: LOOPBACK.map(String::from).into_iter().chain(own).chain(options.allow_host.clone()).collect(),
-            origins: options.allow_origin.iter().map(|origin| origin.trim_end_matches('/').to_lowercase()).collect(),
+            hosts: LOOPBACK
+                .map(String::from)
+                .into_iter()
+                .chain(own)
+                .chain(options.allow_host.clone())
+                .collect(),
+            origins: options
+                .allow_origin
+                .iter()
+                .map(|origin| origin.trim_end_matches('/').to_lowercase())
+                .collect(),
             token: blake3::hash(token.as_bytes()),
         }
     }
@@ -51,18 +63,29 @@ impl Guard {
     fn check_place(&self, headers: &HeaderMap) -> api::Result<()> {
         let host = only(headers, &header::HOST).unwrap_or_default().to_lowercase();
         if !host_name(&host).is_ok_and(|name| self.hosts.contains(&name)) {
-            return Err(Error::denied("this server does not go by that Host. If it should, start it with --allow-host"));
+            return Err(Error::denied(
+                "this server does not go by that Host. If it should, start it with --allow-host",
+            ));
         }
-        let is_known = |origin: &String| self.origins.contains(origin) || ["http", "https"].iter().any(|scheme| *origin == format!("{scheme}://{host}"));
-        if headers.contains_key(header::ORIGIN) && !only(headers, &header::ORIGIN).map(str::to_lowercase).as_ref().is_some_and(is_known) {
-            return Err(Error::denied("this server takes no request from that Origin. If it should, start it with --allow-origin"));
+        let is_known = |origin: &String| {
+            self.origins.contains(origin)
+                || ["http", "https"].iter().any(|scheme| *origin == format!("{scheme}://{host}"))
+        };
+        if headers.contains_key(header::ORIGIN)
+            && !only(headers, &header::ORIGIN).map(str::to_lowercase).as_ref().is_some_and(is_known)
+        {
+            return Err(Error::denied(
+                "this server takes no request from that Origin. If it should, start it with --allow-origin",
+            ));
         }
         Ok(())
     }
 
     fn has_token(&self, headers: &HeaderMap) -> bool {
         let given = only(headers, &header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        given.is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && blake3::hash(token.trim().as_bytes()) == self.token)
+        given.is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && blake3::hash(token.trim().as_bytes()) == self.token
+        })
     }
 }
 
@@ -75,9 +98,13 @@ pub async fn screen(State(guard): State<Arc<Guard>>, request: Request, next: Nex
 
 pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     if !guard.has_token(request.headers()) {
-        let error = Error::denied("the token is missing or wrong. Send `Authorization: Bearer TOKEN`, with the one that `fumehood serve` named");
+        let error = Error::denied(
+            "the token is missing or wrong. Send `Authorization: Bearer TOKEN`, with the one that `fumehood serve` named",
+        );
         let mut response = closing(refusal(StatusCode::UNAUTHORIZED, error));
-        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"fumehood\""));
+        response
+            .headers_mut()
+            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"fumehood\""));
         return response;
     }
     let (parts, mut body) = request.into_parts();
@@ -85,12 +112,21 @@ pub async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next
         Ok(Ok(Some(bytes))) => next.run(Request::from_parts(parts, bytes.into())).await,
         Ok(Ok(None)) => {
             if !parts.headers.contains_key(header::EXPECT) {
-                let _ = tokio::time::timeout(DRAINED_FOR, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+                let _ = tokio::time::timeout(DRAINED_FOR, async {
+                    while let Some(Ok(_)) = body.frame().await {}
+                })
+                .await;
             }
-            let error = Error::limit(format!("the message is over the limit of {} MiB. Send less at once", MAX_MESSAGE >> 20));
+            let error = Error::limit(format!(
+                "the message is over the limit of {} MiB. Send less at once",
+                MAX_MESSAGE >> 20
+            ));
             closing(refusal(StatusCode::PAYLOAD_TOO_LARGE, error))
         }
-        Ok(Err(_)) | Err(_) => closing(refusal(StatusCode::REQUEST_TIMEOUT, Error::invalid("the body did not arrive whole. Send it again"))),
+        Ok(Err(_)) | Err(_) => closing(refusal(
+            StatusCode::REQUEST_TIMEOUT,
+            Error::invalid("the body did not arrive whole. Send it again"),
+        )),
     }
 }
 
@@ -119,7 +155,8 @@ mod tests {
     use super::*;
 
     fn passes(host: &str, origin: Option<&str>) -> bool {
-        let guard = Guard { hosts: LOOPBACK.map(String::from).into(), origins: Vec::new(), token: blake3::hash(b"") };
+        let guard =
+            Guard { hosts: LOOPBACK.map(String::from).into(), origins: Vec::new(), token: blake3::hash(b"") };
         let headers = [(header::HOST, host)].into_iter().chain(origin.map(|origin| (header::ORIGIN, origin)));
         guard.check_place(&headers.map(|(name, value)| (name, value.parse().unwrap())).collect()).is_ok()
     }
@@ -127,7 +164,8 @@ mod tests {
     #[test]
     fn only_its_own_origin_passes() {
         assert!(passes("LOCALHOST:80", None) && passes("[::1]:7", Some("http://[::1]:7")));
-        for origin in ["null", "", "http://localhost:8", "http://localhost", "http://localhost:7.example.com"] {
+        for origin in ["null", "", "http://localhost:8", "http://localhost", "http://localhost:7.example.com"]
+        {
             assert!(!passes("localhost:7", Some(origin)), "{origin}");
         }
     }

@@ -28,16 +28,23 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// A bare port is on loopback.
 pub fn address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
     let local = format!("127.0.0.1:{}", text.strip_prefix("localhost:").unwrap_or(text));
-    text.parse().or_else(|_| local.parse()).map_err(|_| "give an IP address and a port, such as 127.0.0.1:7411")
+    text.parse()
+        .or_else(|_| local.parse())
+        .map_err(|_| "give an IP address and a port, such as 127.0.0.1:7411")
 }
 
 pub fn tls((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
-    let unusable = |file: &Path, cause: &dyn std::fmt::Display| Error::invalid(format!("cannot use {} for TLS: {cause}. It must be in PEM", file.display()));
-    let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect).map_err(|error| unusable(chain, &error))?;
+    let unusable = |file: &Path, cause: &dyn std::fmt::Display| {
+        Error::invalid(format!("cannot use {} for TLS: {cause}. It must be in PEM", file.display()))
+    };
+    let certificates = CertificateDer::pem_file_iter(chain)
+        .and_then(Iterator::collect)
+        .map_err(|error| unusable(chain, &error))?;
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| unusable(key, &error))?;
-    let config = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, secret));
+    let config =
+        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, secret));
     Ok(Arc::new(config.map_err(|error| unusable(chain, &error))?).into())
 }
 
@@ -67,5 +74,10 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADERS);
     // A connection that breaks is its client's concern.
-    let _ = http.serve_connection(TokioIo::new(stream), hyper::service::service_fn(|request| routes.clone().call(request))).await;
+    let _ = http
+        .serve_connection(
+            TokioIo::new(stream),
+            hyper::service::service_fn(|request| routes.clone().call(request)),
+        )
+        .await;
 }

@@ -21,7 +21,7 @@ use tokio::net::TcpListener;
 
 use self::guard::Guard;
 use super::mcp::{MAX_MESSAGE, Server};
-use crate::api::{Door, Error, Result};
+use crate::api::{Door, Error};
 
 /// Of clients from before 2026, which may leave without a word.
 const MAX_SESSIONS: usize = 512;
@@ -59,18 +59,30 @@ pub struct Listening {
 }
 
 /// Serves until the process ends.
-pub async fn serve(options: Options, folders: &[PathBuf], tell: impl FnOnce(Listening) -> anyhow::Result<()>) -> anyhow::Result<()> {
+pub async fn serve(
+    options: Options,
+    folders: &[PathBuf],
+    tell: impl FnOnce(Listening) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let (address, is_local) = (options.listen, options.listen.ip().is_loopback());
     let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(listen::tls).transpose()?;
     if !is_local && tls.is_none() && !options.behind_tls_proxy {
         let remedy = "Give --tls-cert and --tls-key, or --behind-tls-proxy if a proxy ends TLS";
-        return Err(Error::invalid(format!("{address} is beyond loopback, where plain HTTP would show the token. {remedy}")).into());
+        return Err(Error::invalid(format!(
+            "{address} is beyond loopback, where plain HTTP would show the token. {remedy}"
+        ))
+        .into());
     } else if address.ip().is_unspecified() && options.allow_host.is_empty() {
-        return Err(Error::invalid("on every address, the name that clients use is unknown. Give it with --allow-host").into());
+        return Err(Error::invalid(
+            "on every address, the name that clients use is unknown. Give it with --allow-host",
+        )
+        .into());
     }
     let (token, token_file) = token::find(!is_local || options.behind_tls_proxy)?;
     let routes = routes(Server::new(Door::Http, folders)?, Guard::new(&options, &token));
-    let listener = TcpListener::bind(address).await.map_err(|error| Error::unavailable(format!("cannot listen on {address}: {error}. Choose another with --listen")))?;
+    let listener = TcpListener::bind(address).await.map_err(|error| {
+        Error::unavailable(format!("cannot listen on {address}: {error}. Choose another with --listen"))
+    })?;
     let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     tell(Listening { url, project: super::project_in(folders)?.folder, token_file })?;
     match listen::accept(listener, tls, routes).await {}
@@ -81,12 +93,19 @@ fn routes(server: Server, guard: Guard) -> Router {
     sessions.session_config.keep_alive = Some(SESSION_IDLE);
     let (sessions, handler, guard) = (Arc::new(sessions), server.clone(), Arc::new(guard));
     // The guard has checked the host already, for every route alike.
-    let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_max_request_body_bytes(MAX_MESSAGE);
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_max_request_body_bytes(MAX_MESSAGE);
     let service = StreamableHttpService::new(move || Ok(handler.clone()), sessions.clone(), config);
     Router::new()
         .route("/mcp", any(streamable).with_state((service, sessions)))
         .merge(sse::routes(server))
-        .fallback(async || refusal(StatusCode::NOT_FOUND, Error::not_found("there is nothing here. MCP is at /mcp, and its older transport at /sse")))
+        .fallback(async || {
+            refusal(
+                StatusCode::NOT_FOUND,
+                Error::not_found("there is nothing here. MCP is at /mcp, and its older transport at /sse"),
+            )
+        })
         .layer(axum::middleware::from_fn_with_state(guard.clone(), guard::admit))
         .route("/healthz", get(async || "ok\n"))
         .layer(axum::middleware::from_fn_with_state(guard, guard::screen))
@@ -95,8 +114,9 @@ fn routes(server: Server, guard: Guard) -> Router {
 type Streamable = (StreamableHttpService<Server, LocalSessionManager>, Arc<LocalSessionManager>);
 
 async fn streamable(State((service, sessions)): State<Streamable>, request: Request) -> Response {
-    let may_begin_session = ["mcp-session-id", "mcp-method"].iter().all(|name| !request.headers().contains_key(*name))
-        || request.headers().get("mcp-method").is_some_and(|method| method == "initialize");
+    let may_begin_session =
+        ["mcp-session-id", "mcp-method"].iter().all(|name| !request.headers().contains_key(*name))
+            || request.headers().get("mcp-method").is_some_and(|method| method == "initialize");
     if may_begin_session && sessions.sessions.read().await.len() >= MAX_SESSIONS {
         return too_many_sessions(MAX_SESSIONS);
     }
@@ -104,7 +124,10 @@ async fn streamable(State((service, sessions)): State<Streamable>, request: Requ
 }
 
 fn too_many_sessions(most: usize) -> Response {
-    refusal(StatusCode::TOO_MANY_REQUESTS, Error::limit(format!("{most} sessions are open, which is the most. Close some")))
+    refusal(
+        StatusCode::TOO_MANY_REQUESTS,
+        Error::limit(format!("{most} sessions are open, which is the most. Close some")),
+    )
 }
 
 fn refusal(status: StatusCode, error: Error) -> Response {

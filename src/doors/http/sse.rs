@@ -52,12 +52,17 @@ impl Drop for Session {
 pub fn routes(server: Server) -> Router {
     let sessions = Arc::new(Sessions { server, inboxes: Mutex::default() });
     // The guard has the limit.
-    Router::new().route("/sse", get(open)).route(MESSAGES, post(deliver)).layer(DefaultBodyLimit::disable()).with_state(sessions)
+    Router::new()
+        .route("/sse", get(open))
+        .route(MESSAGES, post(deliver))
+        .layer(DefaultBodyLimit::disable())
+        .with_state(sessions)
 }
 
 async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
     let id = rmcp::transport::common::server_side_http::session_id().to_string();
-    let ((inbox, incoming), (outgoing, outbox), calls) = (mpsc::channel(4), mpsc::channel(16), CancellationToken::new());
+    let ((inbox, incoming), (outgoing, outbox), calls) =
+        (mpsc::channel(4), mpsc::channel(16), CancellationToken::new());
     match &mut *lock(&sessions.inboxes) {
         inboxes if inboxes.len() >= MAX_SESSIONS => return too_many_sessions(MAX_SESSIONS),
         inboxes => inboxes.insert(id.clone(), inbox),
@@ -66,19 +71,36 @@ async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
     tokio::spawn(async move { serving.await.ok()?.waiting().await.ok() });
 
     let endpoint = Event::default().event("endpoint").data(format!("{MESSAGES}?session_id={id}"));
-    let messages = stream::unfold(Session { id, sessions, outbox, _calls: calls.drop_guard() }, async |mut session| {
-        let message = serde_json::to_string(&session.outbox.recv().await?).ok()?;
-        Some((Event::default().event("message").data(message), session))
-    });
-    Sse::new(stream::iter([endpoint]).chain(messages).map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+    let messages =
+        stream::unfold(Session { id, sessions, outbox, _calls: calls.drop_guard() }, async |mut session| {
+            let message = serde_json::to_string(&session.outbox.recv().await?).ok()?;
+            Some((Event::default().event("message").data(message), session))
+        });
+    Sse::new(stream::iter([endpoint]).chain(messages).map(Ok::<_, Infallible>))
+        .keep_alive(KeepAlive::default())
+        .into_response()
 }
 
-async fn deliver(State(sessions): State<Arc<Sessions>>, Query(query): Query<HashMap<String, String>>, body: Bytes) -> Response {
-    let unknown = || refusal(StatusCode::NOT_FOUND, Error::not_found("there is no such session. Open /sse again"));
-    let Some(inbox) = query.get("session_id").and_then(|id| lock(&sessions.inboxes).get(id).cloned()) else { return unknown() };
+async fn deliver(
+    State(sessions): State<Arc<Sessions>>,
+    Query(query): Query<HashMap<String, String>>,
+    body: Bytes,
+) -> Response {
+    let unknown =
+        || refusal(StatusCode::NOT_FOUND, Error::not_found("there is no such session. Open /sse again"));
+    let Some(inbox) = query.get("session_id").and_then(|id| lock(&sessions.inboxes).get(id).cloned()) else {
+        return unknown();
+    };
     match understand(body.into()) {
-        Some(Ok(message)) => inbox.send(message).await.map_or_else(|_| unknown(), |()| StatusCode::ACCEPTED.into_response()),
-        Some(Err(error)) => (StatusCode::BAD_REQUEST, [(header::CONTENT_TYPE, "application/json")], serde_json::json!(error).to_string()).into_response(),
+        Some(Ok(message)) => {
+            inbox.send(message).await.map_or_else(|_| unknown(), |()| StatusCode::ACCEPTED.into_response())
+        }
+        Some(Err(error)) => (
+            StatusCode::BAD_REQUEST,
+            [(header::CONTENT_TYPE, "application/json")],
+            serde_json::json!(error).to_string(),
+        )
+            .into_response(),
         None => refusal(StatusCode::BAD_REQUEST, Error::invalid("the body is not an MCP message")),
     }
 }
@@ -91,7 +113,10 @@ struct Channels {
 impl Transport<RoleServer> for Channels {
     type Error = io::Error;
 
-    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let outgoing = self.outgoing.clone();
         async move { outgoing.send(message).await.map_err(|_| io::ErrorKind::BrokenPipe.into()) }
     }

@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    ListResourceTemplatesResult, ListResourcesResult, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, SubscriptionFilter,
-    PaginatedRequestParams, ProtocolVersion, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+    ListResourceTemplatesResult, ListResourcesResult, ListToolsResult, PaginatedRequestParams,
+    ProtocolVersion, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, ServerCapabilities,
+    ServerConfig, SubscriptionFilter,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
@@ -39,7 +40,7 @@ it with `process`. Start servers with `background`.
 3. `snapshot` before a risky step. To go back, `create` with `from_snapshot`.
 4. `changes` shows your work, and `apply` with its digest hands it to the user. Until then their files are \
 untouched. Flagged files wait for their approval: apply the rest with `paths`.
-5. `destroy` it when you are done. It also ends when it is idle, or when this connection closes.
+5. `destroy` it when you are done. It also ends when it is idle.
 
 Edits in the user's project reach the sandbox before its next call, so you can edit there with other tools \
 and test here. A result's `notes` tell when both sides changed a file. Ignored files, such as node_modules and \
@@ -89,11 +90,15 @@ pub async fn serve(folders: &[PathBuf]) -> anyhow::Result<()> {
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().enable_resources_list_changed().build())
-            .with_server_info(
-                Implementation::new("fumehood", env!("CARGO_PKG_VERSION")).with_title("Fumehood"),
-            )
-            .with_instructions(&*self.instructions)
+        ServerConfig::new(
+            ServerCapabilities::builder()
+                .enable_tools()
+                .enable_resources()
+                .enable_resources_list_changed()
+                .build(),
+        )
+        .with_server_info(Implementation::new("fumehood", env!("CARGO_PKG_VERSION")).with_title("Fumehood"))
+        .with_instructions(&*self.instructions)
     }
 
     async fn list_tools(
@@ -139,23 +144,38 @@ impl ServerHandler for Server {
         }
     }
 
-    async fn list_resources(&self, _: Option<PaginatedRequestParams>, context: RequestContext<RoleServer>) -> Result<ListResourcesResult, ErrorData> {
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
         let listed = resources::list(&self.client, &self.roots.unasked(&context).await).await;
         listed.map(ListResourcesResult::with_all_items).map_err(|error| resources::refusal(&error, None))
     }
 
-    async fn list_resource_templates(&self, _: Option<PaginatedRequestParams>, _: RequestContext<RoleServer>) -> Result<ListResourceTemplatesResult, ErrorData> {
+    async fn list_resource_templates(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourceTemplatesResult, ErrorData> {
         Ok(ListResourceTemplatesResult::with_all_items(resources::templates()))
     }
 
-    async fn read_resource(&self, request: ReadResourceRequestParams, context: RequestContext<RoleServer>) -> Result<ReadResourceResponse, ErrorData> {
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
         let project = match self.roots.project(request.input_responses, &context).await {
             Answer::Project(project) => project,
             Answer::AskClient(question) => return Ok(ReadResourceResponse::InputRequired(question)),
         };
-        let read = context.ct.run_until_cancelled(resources::read(&self.client, &project, &request.uri)).await;
+        let read =
+            context.ct.run_until_cancelled(resources::read(&self.client, &project, &request.uri)).await;
         let contents = read.unwrap_or_else(|| Err(Error::unavailable("the call was cancelled")));
-        contents.map(|contents| ReadResourceResult::new(vec![contents]).into()).map_err(|error| resources::refusal(&error, Some(&request.uri)))
+        contents
+            .map(|contents| ReadResourceResult::new(vec![contents]).into())
+            .map_err(|error| resources::refusal(&error, Some(&request.uri)))
     }
 
     fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
@@ -184,11 +204,23 @@ impl Server {
         let (client, project) = (Arc::new(Client::new(door, Patience::Usual)?), super::project_in(folders)?);
         let mut instructions = INSTRUCTIONS.to_owned();
         if !project.other_roots.is_empty() {
-            let folders = Vec::from_iter([&project.folder].into_iter().chain(&project.other_roots).map(|folder| folder.to_string_lossy()));
-            instructions = format!("The user's folders, for `workspace`: {}\n\n{instructions}", folders.join(", "));
+            let folders = Vec::from_iter(
+                [&project.folder]
+                    .into_iter()
+                    .chain(&project.other_roots)
+                    .map(|folder| folder.to_string_lossy()),
+            );
+            instructions =
+                format!("The user's folders, for `workspace`: {}\n\n{instructions}", folders.join(", "));
         }
         let roots = Arc::new(Roots::new(project, !folders.is_empty() || door == Door::Http));
-        Ok(Self { questions: Questions::new(client.clone()), client, roots, instructions: instructions.into(), sandboxes: watch::Sender::new(()) })
+        Ok(Self {
+            questions: Questions::new(client.clone()),
+            client,
+            roots,
+            instructions: instructions.into(),
+            sandboxes: watch::Sender::new(()),
+        })
     }
 
     fn announce_sandboxes(&self, context: &RequestContext<RoleServer>) {

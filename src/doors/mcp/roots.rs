@@ -93,7 +93,8 @@ impl Roots {
 /// The first root is the project. When roots change it stays so while it is among them, since the
 /// client's sandboxes belong to it.
 fn project_of(listed: &ListRootsResult, before: Option<&Project>) -> Option<Project> {
-    let folders = listed.roots.iter().filter_map(|root| wsl::linux_path(&path_of(&root.uri)?).canonicalize().ok());
+    let folders =
+        listed.roots.iter().filter_map(|root| wsl::linux_path(&path_of(&root.uri)?).canonicalize().ok());
     let mut other_roots: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
     let main = other_roots
         .iter()

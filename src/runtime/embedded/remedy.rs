@@ -79,11 +79,11 @@ fn advise(errno: Option<i32>, setting: &dyn Fn(&str) -> Option<String>, program:
 /// Ubuntu 24.04 lets a program make a user namespace, and then denies it every capability there.
 fn apparmor(program: &str) -> String {
     let program = program.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "?");
+    let profile = include_str!("../../../packaging/apparmor").replace("/usr/bin/fumehood", &program);
     format!(
         "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for Fumehood alone:\n\n\
          sudo tee /etc/apparmor.d/fumehood <<'END'\n\
-         abi <abi/4.0>,\n\
-         profile fumehood \"{program}\" flags=(unconfined) {{\n  userns,\n}}\n\
+         {profile}\
          END\n\
          sudo apparmor_parser -r /etc/apparmor.d/fumehood && fumehood shutdown"
     )

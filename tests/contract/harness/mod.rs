@@ -4,6 +4,7 @@ mod engine;
 mod git_server;
 mod mcp;
 mod registry;
+mod served;
 mod site;
 mod terminal;
 mod world;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
+pub use self::served::Served;
 pub use self::site::Site;
 pub use self::terminal::Terminal;
 pub use self::world::World;
@@ -57,8 +59,12 @@ pub enum Need {
     Cargo,
     /// The official Python client, and an unpacked project that we did not write.
     PythonClient,
-    /// Node, and the official TypeScript clients of both revisions.
+    /// Node 22, and the clients and validators of `tests/clients/package.json`.
     NodeClients,
+    /// `openssl`.
+    Openssl,
+    /// What the release script calls.
+    Packers,
     /// `dbus-daemon`, `dbus-monitor` and `notify-send`.
     Desktop,
     /// `docker-registry`, `htpasswd` and a static `busybox`, from which a test makes and serves its own images.
@@ -114,7 +120,9 @@ impl Target {
             (Need::Java, has("javac")),
             (Need::Twine, has("twine")),
             (Need::Ssh, has("ssh")),
-            (Need::NodeClients, setting("NODE_MODULES").is_some()),
+            (Need::NodeClients, setting("NODE_MODULES").and(setting("NODE")).is_some()),
+            (Need::Openssl, is_installed(&["openssl"])),
+            (Need::Packers, is_installed(&["dpkg-deb", "readelf", "shasum", "unzip", "zip"])),
             (Need::Desktop, is_installed(&["dbus-daemon", "dbus-monitor", "notify-send"])),
             (Need::Cargo, rust_toolchain().is_some()),
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
@@ -133,6 +141,14 @@ fn is_installed(programs: &[&str]) -> bool {
 /// A path from `FUMEHOOD_TEST_<name>`.
 pub fn setting(name: &str) -> Option<PathBuf> {
     std::env::var_os(format!("FUMEHOOD_TEST_{name}")).map(PathBuf::from)
+}
+
+/// Writes the project's files that are embedded here, since the tests' user may be unable to read the checkout.
+#[macro_export]
+macro_rules! checkout {
+    ($world:expr, $($path:literal),+ $(,)?) => {
+        $($world.write(concat!("../checkout/", $path), include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", $path)));)+
+    };
 }
 
 pub fn rust_toolchain() -> Option<PathBuf> {

@@ -103,6 +103,12 @@ impl World {
         succeed(self.command("sh").args(["-ec", script]).envs(identity))
     }
 
+    /// A line for a script, after which `node` is the tests' own, and `$MODULES` has its packages.
+    pub fn with_node(&self) -> String {
+        let _ = std::os::unix::fs::symlink(setting("NODE_MODULES").unwrap(), self.home.join("node_modules"));
+        format!("PATH={}:$PATH MODULES=~/node_modules\n", setting("NODE").unwrap().parent().unwrap().display())
+    }
+
     pub fn audit(&self) -> Vec<Value> {
         let log = fs::read_to_string(self.state.join("audit/current.jsonl")).unwrap();
         log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

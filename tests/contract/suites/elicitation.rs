@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::approvals::ASKS;
 use super::protocol::meta_of_2026;
-use crate::harness::{Mcp, World, binary, setting, text};
-use crate::{assert_mentions, cases};
+use crate::harness::{Served, Mcp, World, binary, setting, text};
+use crate::{assert_mentions, cases, checkout};
 
 fn legacy(world: &World, config: &str) -> Mcp {
     world.configure(&format!("{ASKS}\n{config}"));
@@ -60,12 +60,22 @@ fn a_reply_counts_once_and_only_with_its_own_call(world: &World) {
 
 fn the_typescript_clients_approve_and_decline(world: &World) {
     world.configure(ASKS);
-    let script = world.write("../asking.mjs", include_str!("../../clients/asking.mjs"));
-    std::os::unix::fs::symlink(setting("NODE_MODULES").unwrap(), world.home.join("node_modules")).unwrap();
-    for revision in ["2025", "2026"] {
-        world.sh(&format!("node {} {} {revision}", script.display(), binary().display()));
+    checkout!(world, "tests/clients/asking.mjs");
+    let (served, program) = (Served::start(world, &[]), binary().display().to_string());
+    let (program, http, sse) = (program.as_str(), "$URL/mcp", "$URL/sse");
+    for (server, revision) in [(program, "2025"), (program, "2026"), (http, "2025"), (http, "2026"), (sse, "2025")] {
+        served.sh(world, &format!("{}node ~/checkout/tests/clients/asking.mjs {server} {revision}", world.with_node()));
         assert_mentions!(text(&world.events("approval_granted").pop().unwrap()["via"]), revision);
     }
+}
+
+fn the_python_client_approves_over_each_transport(world: &World) {
+    world.configure(ASKS);
+    checkout!(world, "tests/clients/transports.py");
+    let (python, program) = (setting("PYTHON").unwrap(), binary());
+    let script = format!("{} ~/checkout/tests/clients/transports.py {} $URL", python.display(), program.display());
+    Served::start(world, &[]).sh(world, &script);
+    assert_eq!(world.events("approval_granted").len(), 5);
 }
 
 cases! {
@@ -73,4 +83,5 @@ cases! {
     a_client_that_declines_by_itself_leaves_it_too,
     a_reply_counts_once_and_only_with_its_own_call,
     the_typescript_clients_approve_and_decline [NodeClients],
+    the_python_client_approves_over_each_transport [PythonClient],
 }

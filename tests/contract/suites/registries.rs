@@ -61,8 +61,8 @@ fn pip_uses_the_users_index_and_its_login_stays_outside(world: &World) {
     assert_eq!(site.count("/stolen"), 0);
 }
 
-fn npm_uses_the_users_registry_on_loopback_and_never_the_projects(world: &World) {
-    let site = open(world, "'@npm'");
+/// In a registry on loopback that wants a token. The user's npm is set to use it.
+pub fn publish_package(world: &World, site: &Site) {
     world.write("../package/package.json", r#"{"name": "greeter", "version": "1.0.0"}"#);
     world.write("../package/index.js", "console.log('hello')");
     let tarball = site.fill("http://127.0.0.1:{http}/private/greeter.tgz");
@@ -80,6 +80,11 @@ fn npm_uses_the_users_registry_on_loopback_and_never_the_projects(world: &World)
             Site::TOKEN
         )),
     );
+}
+
+fn npm_uses_the_users_registry_on_loopback_and_never_the_projects(world: &World) {
+    let site = open(world, "'@npm'");
+    publish_package(world, &site);
     world.write(".npmrc", site.fill("@own:registry=https://project.example.test:{https}/"));
     world.write("package.json", "{}");
     let mcp = world.mcp();

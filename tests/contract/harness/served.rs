@@ -1,0 +1,46 @@
+//! `fumehood serve`, on a free port of loopback.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+
+use serde_json::Value;
+
+use super::{World, text};
+
+pub struct Served {
+    pub url: String,
+    pub token: String,
+    server: Child,
+}
+
+impl Served {
+    pub fn start(world: &World, flags: &[&str]) -> Self {
+        let mut command = world.fumehood();
+        command.args(["serve", "--json", "--listen", "127.0.0.1:0"]).args(flags).stdout(Stdio::piped());
+        let (mut server, mut line) = (command.spawn().unwrap(), String::new());
+        BufReader::new(server.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let told: Value = serde_json::from_str(&line).unwrap();
+        let token = std::fs::read_to_string(text(&told["token_file"])).unwrap();
+        Self { url: text(&told["url"]).into(), token: token.trim().into(), server }
+    }
+
+    /// The output of a script that has `$URL` and `$FUMEHOOD_TOKEN`. Its `ask` is curl with what MCP wants.
+    #[track_caller]
+    pub fn sh(&self, world: &World, script: &str) -> String {
+        let headers = "-H \"Authorization: Bearer $FUMEHOOD_TOKEN\" -H 'Content-Type: application/json' -H 'Accept: application/json, text/event-stream'";
+        world.sh(&format!(
+            "export URL={} FUMEHOOD_TOKEN={}; ask() {{ curl -sN {headers} \"$@\"; }}\n{script}",
+            self.url, self.token
+        ))
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.server.id())).unwrap().count()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.server.kill().and_then(|()| self.server.wait());
+    }
+}

@@ -1,0 +1,142 @@
+//! `fumehood install` and `uninstall`, on files as people really save them.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Terminal, World, binary, text};
+use crate::{assert_mentions, cases};
+
+const DESKTOP: &str = "../.config/Claude/claude_desktop_config.json";
+
+/// The real Claude Code, with no network.
+#[track_caller]
+pub fn claude(world: &World, arguments: &str) -> String {
+    let path = format!("PATH={}:$PATH", binary().parent().unwrap().display());
+    let program = "$MODULES/@anthropic-ai/claude-code-linux-*[46]/claude";
+    world.sh(&format!("{}{path} unshare --map-current-user --net {program} {arguments} >../said 2>&1 || ! cat ../said >&2", world.with_node()));
+    world.read("../said")
+}
+
+fn settings(world: &World, file: &str) -> Value {
+    serde_json::from_str(&world.read(file)).unwrap()
+}
+
+fn claude_code_connects_to_what_was_written(world: &World) {
+    assert_mentions!(world.cli_ok(&["install", "claude-code", "--permissions"]), "The server starts", "A sandbox");
+    assert_mentions!(claude(world, "mcp list"), "fumehood: /", "Connected");
+    assert_mentions!(world.read("../.claude/skills/fumehood/SKILL.md"), "name: fumehood");
+    let permissions = settings(world, "../.claude/settings.json")["permissions"].take();
+    assert_mentions!(permissions["allow"], "mcp__fumehood__exec");
+    assert_mentions!(permissions["deny"], "fumehood approve");
+    assert!(!permissions["allow"].to_string().contains("apply"));
+
+    world.cli_ok(&["uninstall", "claude-code"]);
+    assert!(!claude(world, "mcp list").contains("fumehood"));
+    assert_eq!(world.sh("cd ../.claude; ls skills; grep fumehood settings.json || true"), "");
+}
+
+fn each_client_gets_its_own_form_at_each_scope(world: &World) {
+    let (project, open) = (world.project.to_str().unwrap(), "${workspaceFolder}");
+    let forms = [
+        ("claude-code", "user", "../.claude.json", "mcpServers", None),
+        ("claude-code", "project", ".mcp.json", "mcpServers", None),
+        ("claude-desktop", "user", DESKTOP, "mcpServers", Some(project)),
+        ("codex", "user", "../.codex/config.toml", "mcp_servers", None),
+        ("codex", "project", ".codex/config.toml", "mcp_servers", None),
+        ("cursor", "user", "../.cursor/mcp.json", "mcpServers", Some(open)),
+        ("cursor", "project", ".cursor/mcp.json", "mcpServers", Some(open)),
+        ("gemini", "user", "../.gemini/settings.json", "mcpServers", None),
+        ("gemini", "project", ".gemini/settings.json", "mcpServers", None),
+        ("vscode", "user", "../.config/Code/User/mcp.json", "servers", Some(open)),
+        ("vscode", "project", ".vscode/mcp.json", "servers", Some(open)),
+        ("windsurf", "project", "../.codeium/windsurf/mcp_config.json", "mcpServers", None),
+    ];
+    for (client, scope, file, key, folder) in forms {
+        world.cli_ok(&["install", client, "--scope", scope]);
+        let whole = world.read(file).parse::<toml::Table>().map_or_else(|_| settings(world, file), |table| json!(table));
+        let entry = &whole[key]["fumehood"];
+        assert!(Path::new(text(&entry["command"])).is_absolute());
+        assert_eq!(entry["args"], folder.map_or(json!(["mcp"]), |folder| json!(["mcp", "--project", folder])), "{file}");
+    }
+    assert_mentions!(world.sh("cat .cursor/rules/fumehood.mdc .windsurf/rules/fumehood.md"), "alwaysApply", "always_on");
+    assert_mentions!(world.complaint(&["install", "claude-desktop", "--scope", "project"]), "--root");
+}
+
+fn a_file_keeps_its_bytes_its_mode_and_its_link(world: &World) {
+    let before = "\u{feff}// mine\r\n{\r\n\t\"mcpServers\": {\r\n\t\t\"other\": {\"env\": {\"KEY\": \"CANARY\"}}, // why\r\n\t},\r\n}\r\n";
+    world.write("../dotfiles/mcp.json", before);
+    world.sh("cd; mkdir .cursor; chmod 640 dotfiles/mcp.json; ln -s ../dotfiles/mcp.json .cursor");
+    let planned = world.cli_ok(&["install", "cursor", "--dry-run"]);
+    assert!(planned.contains("would be updated") && !planned.contains("CANARY"), "{planned}");
+    assert_eq!(world.read("../.cursor/mcp.json"), before);
+
+    assert_mentions!(world.cli_ok(&["install"]), "Cursor", "backup");
+    let after = world.read("../dotfiles/mcp.json");
+    assert!(after.contains("fumehood") && !after.replace("\r\n", "").contains('\n'), "{after:?}");
+    assert_mentions!(world.cli_ok(&["install", "cursor"]), "unchanged");
+    assert_eq!([world.read("../.cursor/mcp.json"), world.read("../.cursor/mcp.json.fumehood-backup")], [&after, before]);
+    assert_eq!(world.sh("stat -Lc %a ~/.cursor/*"), "640\n640\n");
+    world.cli_ok(&["uninstall", "cursor"]);
+    assert_eq!(world.read("../dotfiles/mcp.json"), before);
+}
+
+fn a_file_that_cannot_be_read_is_left_and_stops_no_other(world: &World) {
+    world.write("../.cursor/mcp.json", "{\n\"a\": }");
+    world.write("../.gemini/settings.json", "");
+    assert_mentions!(world.complaint(&["install", "cursor", "gemini"]), "mcp.json was left as it is", "line 2");
+    assert_eq!(world.sh("cat ~/.cursor/*"), "{\n\"a\": }");
+    assert!(settings(world, "../.gemini/settings.json")["mcpServers"]["fumehood"].is_object());
+}
+
+fn a_projects_link_leads_nothing_outside(world: &World) {
+    world.sh("mkdir ../elsewhere; ln -s ../elsewhere .cursor");
+    assert_mentions!(world.complaint(&["install", "cursor", "--scope", "project"]), "outside the project");
+    assert_eq!(world.sh("ls -A ../elsewhere"), "");
+}
+
+fn a_server_that_would_not_work_is_reported(world: &World) {
+    world.configure("network = 1");
+    assert_mentions!(world.complaint(&["install", "cursor"]), "Cursor will not be able to use", "config.toml");
+}
+
+fn a_terminal_is_asked_for_presets_and_folders(world: &World) {
+    world.configure("# mine\n");
+    world.sh("mkdir ~/one ~/'t wo'");
+    let mut terminal = Terminal::start(world, "install claude-desktop");
+    terminal.reply("[y/N] ", "y");
+    for (prompt, line) in [("]: ", "~"), ("]: ", "~/one"), ("go on: ", "'../t wo'"), ("go on: ", "")] {
+        terminal.reply(prompt, line);
+    }
+    assert_mentions!(terminal.finish(), "cannot be a project", "The server starts");
+    assert_mentions!(world.read("../.config/fumehood/config.toml"), "# mine", "@pip");
+    let args = json!(["mcp", "--project", world.home.join("one"), "--root", world.home.join("t wo")]);
+    assert_eq!(settings(world, DESKTOP)["mcpServers"]["fumehood"]["args"], args);
+    world.cli_ok(&["install", "claude-desktop"]);
+    assert_eq!(settings(world, DESKTOP)["mcpServers"]["fumehood"]["args"], args);
+}
+
+/// Windows is played by three scripts, so this shows what is written, and not that Windows takes it.
+fn from_wsl_a_windows_app_gets_a_wsl_entry(world: &World) {
+    let cmd = r#"case $5 in %APPDATA%) f='\AppData';; esac; printf 'C:\\Zoë%s\r\n' "$f" | iconv -f utf8 -t utf16le"#;
+    let wslpath = r#"printf '%s/c%s\n' ~ "${2#?:}" | tr '\\' /"#;
+    for (name, script) in [("cmd.exe", cmd), ("wslpath", wslpath), ("wsl.exe", r#"shift 3; exec "$@""#)] {
+        world.write(format!("../bin/{name}"), format!("#!/bin/sh\n{script}"));
+    }
+    let install = format!("{} install claude-desktop --root 'C:\\app'", binary().display());
+    world.sh(&format!("chmod +x ~/bin/*; mkdir -p ~/c/app; PATH=~/bin:$PATH WSL_DISTRO_NAME=Debian {install}"));
+    let entry = settings(world, "../c/Zoë/AppData/Claude/claude_desktop_config.json")["mcpServers"]["fumehood"].take();
+    assert_eq!(entry["command"], "wsl.exe");
+    assert_mentions!(entry["args"], r#"["--distribution","Debian","--exec","#, "/c/app\"]");
+}
+
+cases! {
+    claude_code_connects_to_what_was_written [NodeClients],
+    each_client_gets_its_own_form_at_each_scope,
+    a_file_keeps_its_bytes_its_mode_and_its_link,
+    a_file_that_cannot_be_read_is_left_and_stops_no_other,
+    a_projects_link_leads_nothing_outside,
+    a_server_that_would_not_work_is_reported,
+    a_terminal_is_asked_for_presets_and_folders [Python],
+    from_wsl_a_windows_app_gets_a_wsl_entry,
+}

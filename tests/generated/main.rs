@@ -1,0 +1,63 @@
+//! The files that are generated from the code. `UPDATE_GENERATED=1 cargo test --test generated` rewrites them.
+
+mod reference;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use fumehood::clients::{Client, advice};
+use fumehood::doors::mcp::tools;
+use serde_json::json;
+
+fn in_checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn check(path: &str, generated: String) {
+    if std::env::var_os("UPDATE_GENERATED").is_some() {
+        fs::write(in_checkout(path), &generated).unwrap();
+    }
+    let is_current = fs::read_to_string(in_checkout(path)).is_ok_and(|published| published == generated);
+    assert!(is_current, "{path} has drifted; run: UPDATE_GENERATED=1 cargo test --test generated");
+}
+
+fn pretty(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).unwrap() + "\n"
+}
+
+#[test]
+fn the_tools_schemas_and_reference_match_the_types() {
+    let tools = tools::all();
+    tools.iter().for_each(|tool| check(&format!("tool-schemas/{}.json", tool.name), pretty(tool)));
+    assert_eq!(fs::read_dir(in_checkout("tool-schemas")).unwrap().count(), tools.len());
+    check("docs/reference.md", reference::of(&tools));
+}
+
+#[test]
+fn the_configs_schema_matches_the_keys() {
+    check("docs/config.schema.json", pretty(&fumehood::policy::schema()));
+}
+
+#[test]
+fn each_clients_advice_matches_the_skill() {
+    check("claude-skill/cursor/fumehood.mdc", advice::cursor_rules());
+    check("claude-skill/windsurf/fumehood.md", advice::windsurf_rules());
+    for (client, path) in [(Client::ClaudeCode, "claude-code/settings.json"), (Client::Cursor, "cursor/permissions.json")] {
+        let mut settings = json!({});
+        for (key, entries) in advice::permissions(client) {
+            *key.iter().fold(&mut settings, |value, name| &mut value[name]) = json!(entries);
+        }
+        check(&format!("claude-skill/{path}"), pretty(&settings));
+    }
+}
+
+#[test]
+fn the_tool_list_costs_a_model_little_context() {
+    let mut tools = tools::all();
+    for tool in &mut tools {
+        assert!((40..2048).contains(&tool.description.as_ref().unwrap().len()), "{}", tool.name);
+        tool.output_schema = None;
+    }
+    let size = serde_json::to_string(&tools).unwrap().len();
+    assert!(size <= 14_000, "{size} bytes");
+}
