@@ -18,7 +18,8 @@ server.run()
 ";
 
 pub fn measure() {
-    let python = std::env::var_os("FUMEHOOD_TEST_PYTHON").expect("FUMEHOOD_TEST_PYTHON names a Python that has `mcp`");
+    let python =
+        std::env::var_os("FUMEHOOD_TEST_PYTHON").expect("FUMEHOOD_TEST_PYTHON names a Python that has `mcp`");
     let listed = |mut client: Client| {
         assert!(client.request("tools/list", json!({}))["result"]["tools"].is_array());
         client

@@ -42,7 +42,9 @@ fn the_configs_schema_matches_the_keys() {
 fn each_clients_advice_matches_the_skill() {
     check("claude-skill/cursor/fumehood.mdc", advice::cursor_rules());
     check("claude-skill/windsurf/fumehood.md", advice::windsurf_rules());
-    for (client, path) in [(Client::ClaudeCode, "claude-code/settings.json"), (Client::Cursor, "cursor/permissions.json")] {
+    for (client, path) in
+        [(Client::ClaudeCode, "claude-code/settings.json"), (Client::Cursor, "cursor/permissions.json")]
+    {
         let mut settings = json!({});
         for (key, entries) in advice::permissions(client) {
             *key.iter().fold(&mut settings, |value, name| &mut value[name]) = json!(entries);

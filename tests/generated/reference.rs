@@ -11,11 +11,13 @@ or always returned.
 
 pub fn of(tools: &[Tool]) -> String {
     let section = |tool: &Tool| {
-        let [arguments, results] = [("argument", json!(tool.input_schema)), ("result", json!(tool.output_schema))]
-            .map(|(heading, schema)| match rows("", &schema) {
-                rows if rows.is_empty() => rows,
-                rows => format!("\n| {heading} | type | |\n| --- | --- | --- |\n{rows}"),
-            });
+        let [arguments, results] =
+            [("argument", json!(tool.input_schema)), ("result", json!(tool.output_schema))].map(
+                |(heading, schema)| match rows("", &schema) {
+                    rows if rows.is_empty() => rows,
+                    rows => format!("\n| {heading} | type | |\n| --- | --- | --- |\n{rows}"),
+                },
+            );
         format!("\n## `{}`\n\n{}\n{arguments}{results}", tool.name, tool.description.as_deref().unwrap())
     };
     HEADING.to_owned() + &String::from_iter(tools.iter().map(section))
@@ -34,7 +36,9 @@ fn rows(above: &str, schema: &Value) -> String {
 
 fn kind(field: &Value) -> String {
     match (field["enum"].as_array(), field["type"].as_str().unwrap()) {
-        (Some(words), _) => Vec::from_iter(words.iter().map(|word| format!("`{}`", word.as_str().unwrap()))).join(", "),
+        (Some(words), _) => {
+            Vec::from_iter(words.iter().map(|word| format!("`{}`", word.as_str().unwrap()))).join(", ")
+        }
         (None, "array") => format!("list of {}", kind(&field["items"])),
         (None, other) => other.into(),
     }

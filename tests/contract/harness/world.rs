@@ -106,7 +106,10 @@ impl World {
     /// A line for a script, after which `node` is the tests' own, and `$MODULES` has its packages.
     pub fn with_node(&self) -> String {
         let _ = std::os::unix::fs::symlink(setting("NODE_MODULES").unwrap(), self.home.join("node_modules"));
-        format!("PATH={}:$PATH MODULES=~/node_modules\n", setting("NODE").unwrap().parent().unwrap().display())
+        format!(
+            "PATH={}:$PATH MODULES=~/node_modules\n",
+            setting("NODE").unwrap().parent().unwrap().display()
+        )
     }
 
     pub fn audit(&self) -> Vec<Value> {

@@ -4,7 +4,10 @@ use crate::harness::{Served, World, binary};
 use crate::{assert_mentions, cases, checkout};
 
 fn the_inspector_finds_nothing_in_the_schemas(world: &World) {
-    let inspect = format!("node $MODULES/.bin/mcp-inspector --cli {} mcp --method tools/list --strict", binary().display());
+    let inspect = format!(
+        "node $MODULES/.bin/mcp-inspector --cli {} mcp --method tools/list --strict",
+        binary().display()
+    );
     assert_mentions!(world.sh(&format!("{}{inspect} 2>findings", world.with_node())), "\"edit_file\"");
     assert_eq!(world.read("findings"), "");
 }
@@ -14,13 +17,23 @@ fn pass(world: &World, package: &str, scenarios: &[&str]) {
     let (served, node) = (Served::start(world, &[]), world.with_node());
     for scenario in scenarios {
         let judge = format!("$MODULES/{package}/dist/index.js server --scenario {scenario} --url");
-        let report = served.sh(world, &format!("{node}node ~/checkout/tests/clients/bearer.mjs $URL/mcp {judge} 2>&1 || true"));
+        let report = served.sh(
+            world,
+            &format!("{node}node ~/checkout/tests/clients/bearer.mjs $URL/mcp {judge} 2>&1 || true"),
+        );
         assert!(report.contains(", 0 failed") && !report.contains("Passed: 0/"), "{report}");
     }
 }
 
 fn the_scenarios_of_2025_pass(world: &World) {
-    let scenarios = ["server-initialize", "ping", "tools-list", "resources-list", "server-sse-multiple-streams", "dns-rebinding-protection"];
+    let scenarios = [
+        "server-initialize",
+        "ping",
+        "tools-list",
+        "resources-list",
+        "server-sse-multiple-streams",
+        "dns-rebinding-protection",
+    ];
     pass(world, "@modelcontextprotocol/conformance", &scenarios);
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::approvals::ASKS;
 use super::protocol::meta_of_2026;
-use crate::harness::{Served, Mcp, World, binary, setting, text};
+use crate::harness::{Mcp, Served, World, binary, setting, text};
 use crate::{assert_mentions, cases, checkout};
 
 fn legacy(world: &World, config: &str) -> Mcp {
@@ -63,8 +63,13 @@ fn the_typescript_clients_approve_and_decline(world: &World) {
     checkout!(world, "tests/clients/asking.mjs");
     let (served, program) = (Served::start(world, &[]), binary().display().to_string());
     let (program, http, sse) = (program.as_str(), "$URL/mcp", "$URL/sse");
-    for (server, revision) in [(program, "2025"), (program, "2026"), (http, "2025"), (http, "2026"), (sse, "2025")] {
-        served.sh(world, &format!("{}node ~/checkout/tests/clients/asking.mjs {server} {revision}", world.with_node()));
+    for (server, revision) in
+        [(program, "2025"), (program, "2026"), (http, "2025"), (http, "2026"), (sse, "2025")]
+    {
+        served.sh(
+            world,
+            &format!("{}node ~/checkout/tests/clients/asking.mjs {server} {revision}", world.with_node()),
+        );
         assert_mentions!(text(&world.events("approval_granted").pop().unwrap()["via"]), revision);
     }
 }
@@ -73,7 +78,8 @@ fn the_python_client_approves_over_each_transport(world: &World) {
     world.configure(ASKS);
     checkout!(world, "tests/clients/transports.py");
     let (python, program) = (setting("PYTHON").unwrap(), binary());
-    let script = format!("{} ~/checkout/tests/clients/transports.py {} $URL", python.display(), program.display());
+    let script =
+        format!("{} ~/checkout/tests/clients/transports.py {} $URL", python.display(), program.display());
     Served::start(world, &[]).sh(world, &script);
     assert_eq!(world.events("approval_granted").len(), 5);
 }

@@ -14,7 +14,10 @@ const DESKTOP: &str = "../.config/Claude/claude_desktop_config.json";
 pub fn claude(world: &World, arguments: &str) -> String {
     let path = format!("PATH={}:$PATH", binary().parent().unwrap().display());
     let program = "$MODULES/@anthropic-ai/claude-code-linux-*[46]/claude";
-    world.sh(&format!("{}{path} unshare --map-current-user --net {program} {arguments} >../said 2>&1 || ! cat ../said >&2", world.with_node()));
+    world.sh(&format!(
+        "{}{path} unshare --map-current-user --net {program} {arguments} >../said 2>&1 || ! cat ../said >&2",
+        world.with_node()
+    ));
     world.read("../said")
 }
 
@@ -23,7 +26,11 @@ fn settings(world: &World, file: &str) -> Value {
 }
 
 fn claude_code_connects_to_what_was_written(world: &World) {
-    assert_mentions!(world.cli_ok(&["install", "claude-code", "--permissions"]), "The server starts", "A sandbox");
+    assert_mentions!(
+        world.cli_ok(&["install", "claude-code", "--permissions"]),
+        "The server starts",
+        "A sandbox"
+    );
     assert_mentions!(claude(world, "mcp list"), "fumehood: /", "Connected");
     assert_mentions!(world.read("../.claude/skills/fumehood/SKILL.md"), "name: fumehood");
     let permissions = settings(world, "../.claude/settings.json")["permissions"].take();
@@ -54,12 +61,23 @@ fn each_client_gets_its_own_form_at_each_scope(world: &World) {
     ];
     for (client, scope, file, key, folder) in forms {
         world.cli_ok(&["install", client, "--scope", scope]);
-        let whole = world.read(file).parse::<toml::Table>().map_or_else(|_| settings(world, file), |table| json!(table));
+        let whole = world
+            .read(file)
+            .parse::<toml::Table>()
+            .map_or_else(|_| settings(world, file), |table| json!(table));
         let entry = &whole[key]["fumehood"];
         assert!(Path::new(text(&entry["command"])).is_absolute());
-        assert_eq!(entry["args"], folder.map_or(json!(["mcp"]), |folder| json!(["mcp", "--project", folder])), "{file}");
+        assert_eq!(
+            entry["args"],
+            folder.map_or(json!(["mcp"]), |folder| json!(["mcp", "--project", folder])),
+            "{file}"
+        );
     }
-    assert_mentions!(world.sh("cat .cursor/rules/fumehood.mdc .windsurf/rules/fumehood.md"), "alwaysApply", "always_on");
+    assert_mentions!(
+        world.sh("cat .cursor/rules/fumehood.mdc .windsurf/rules/fumehood.md"),
+        "alwaysApply",
+        "always_on"
+    );
     assert_mentions!(world.complaint(&["install", "claude-desktop", "--scope", "project"]), "--root");
 }
 
@@ -75,7 +93,10 @@ fn a_file_keeps_its_bytes_its_mode_and_its_link(world: &World) {
     let after = world.read("../dotfiles/mcp.json");
     assert!(after.contains("fumehood") && !after.replace("\r\n", "").contains('\n'), "{after:?}");
     assert_mentions!(world.cli_ok(&["install", "cursor"]), "unchanged");
-    assert_eq!([world.read("../.cursor/mcp.json"), world.read("../.cursor/mcp.json.fumehood-backup")], [&after, before]);
+    assert_eq!(
+        [world.read("../.cursor/mcp.json"), world.read("../.cursor/mcp.json.fumehood-backup")],
+        [&after, before]
+    );
     assert_eq!(world.sh("stat -Lc %a ~/.cursor/*"), "640\n640\n");
     world.cli_ok(&["uninstall", "cursor"]);
     assert_eq!(world.read("../dotfiles/mcp.json"), before);
@@ -84,7 +105,11 @@ fn a_file_keeps_its_bytes_its_mode_and_its_link(world: &World) {
 fn a_file_that_cannot_be_read_is_left_and_stops_no_other(world: &World) {
     world.write("../.cursor/mcp.json", "{\n\"a\": }");
     world.write("../.gemini/settings.json", "");
-    assert_mentions!(world.complaint(&["install", "cursor", "gemini"]), "mcp.json was left as it is", "line 2");
+    assert_mentions!(
+        world.complaint(&["install", "cursor", "gemini"]),
+        "mcp.json was left as it is",
+        "line 2"
+    );
     assert_eq!(world.sh("cat ~/.cursor/*"), "{\n\"a\": }");
     assert!(settings(world, "../.gemini/settings.json")["mcpServers"]["fumehood"].is_object());
 }
@@ -97,7 +122,11 @@ fn a_projects_link_leads_nothing_outside(world: &World) {
 
 fn a_server_that_would_not_work_is_reported(world: &World) {
     world.configure("network = 1");
-    assert_mentions!(world.complaint(&["install", "cursor"]), "Cursor will not be able to use", "config.toml");
+    assert_mentions!(
+        world.complaint(&["install", "cursor"]),
+        "Cursor will not be able to use",
+        "config.toml"
+    );
 }
 
 fn a_terminal_is_asked_for_presets_and_folders(world: &World) {
@@ -124,8 +153,12 @@ fn from_wsl_a_windows_app_gets_a_wsl_entry(world: &World) {
         world.write(format!("../bin/{name}"), format!("#!/bin/sh\n{script}"));
     }
     let install = format!("{} install claude-desktop --root 'C:\\app'", binary().display());
-    world.sh(&format!("chmod +x ~/bin/*; mkdir -p ~/c/app; PATH=~/bin:$PATH WSL_DISTRO_NAME=Debian {install}"));
-    let entry = settings(world, "../c/Zoë/AppData/Claude/claude_desktop_config.json")["mcpServers"]["fumehood"].take();
+    world.sh(&format!(
+        "chmod +x ~/bin/*; mkdir -p ~/c/app; PATH=~/bin:$PATH WSL_DISTRO_NAME=Debian {install}"
+    ));
+    let entry =
+        settings(world, "../c/Zoë/AppData/Claude/claude_desktop_config.json")["mcpServers"]["fumehood"]
+            .take();
     assert_eq!(entry["command"], "wsl.exe");
     assert_mentions!(entry["args"], r#"["--distribution","Debian","--exec","#, "/c/app\"]");
 }

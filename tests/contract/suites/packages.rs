@@ -6,8 +6,22 @@ use crate::harness::{Mcp, World, binary, text};
 use crate::{assert_mentions, cases, checkout};
 
 fn each_package_holds_a_working_program(world: &World) {
-    checkout!(world, "Cargo.toml", "CHANGELOG.md", "LICENSE", "README.md", "docs/cli.md", "claude-skill/.mcp.json");
-    checkout!(world, "packaging/release.sh", "packaging/apparmor", "packaging/manifest.json", "packaging/server.json");
+    checkout!(
+        world,
+        "Cargo.toml",
+        "CHANGELOG.md",
+        "LICENSE",
+        "README.md",
+        "docs/cli.md",
+        "claude-skill/.mcp.json"
+    );
+    checkout!(
+        world,
+        "packaging/release.sh",
+        "packaging/apparmor",
+        "packaging/manifest.json",
+        "packaging/server.json"
+    );
     checkout!(world, "packaging/deb/control", "packaging/deb/postinst", "packaging/deb/prerm");
     world.write("greeting", "hello");
     world.sh(&format!(
@@ -25,10 +39,19 @@ fn each_package_holds_a_working_program(world: &World) {
     assert_eq!(world.sh(&format!("bash -c '{complete}; echo $COMPREPLY'")), "cursor\n");
 
     world.sh(&format!("{}node $MODULES/.bin/mcpb validate ~/extension/manifest.json", world.with_node()));
-    let manifest = world.read("../extension/manifest.json").replace("${__dirname}", &format!("{}/extension", world.home.display()));
-    let manifest: Value = serde_json::from_str(&manifest.replace("${user_config.folders}", world.project.to_str().unwrap())).unwrap();
+    let manifest = world
+        .read("../extension/manifest.json")
+        .replace("${__dirname}", &format!("{}/extension", world.home.display()));
+    let manifest: Value =
+        serde_json::from_str(&manifest.replace("${user_config.folders}", world.project.to_str().unwrap()))
+            .unwrap();
     let launch = &manifest["server"]["mcp_config"];
-    let mcp = Mcp::start(world.command(text(&launch["command"])).args(launch["args"].as_array().unwrap().iter().map(text)).current_dir("/"));
+    let mcp = Mcp::start(
+        world
+            .command(text(&launch["command"]))
+            .args(launch["args"].as_array().unwrap().iter().map(text))
+            .current_dir("/"),
+    );
     assert_eq!(mcp.on_project().sh("cat greeting"), "hello");
 
     let listing: Value = serde_json::from_str(&world.read("../dist/server.json")).unwrap();

@@ -26,19 +26,32 @@ fn call(tool: &str, arguments: Value) -> String {
 }
 
 fn every_route_wants_the_token_and_its_own_host_and_origin(world: &World) {
-    let served = Served::start(world, &["--allow-host", "agents.example.com", "--allow-origin", "https://app.example.com"]);
+    let served = Served::start(
+        world,
+        &["--allow-host", "agents.example.com", "--allow-origin", "https://app.example.com"],
+    );
     for route in ROUTES {
         let status = |start: &str| served.sh(world, &format!("{start} {STATUS} {route}"));
-        for start in ["curl -s", "curl -s -H 'Authorization: Bearer wrong'", "curl -s -H 'Authorization: Bearer'"] {
+        for start in
+            ["curl -s", "curl -s -H 'Authorization: Bearer wrong'", "curl -s -H 'Authorization: Bearer'"]
+        {
             assert_eq!(status(start), "401", "{start} {route}");
         }
-        for header in ["Host: evil.example.com", "Origin: https://evil.example.com", "Origin: null", "Origin: http://127.0.0.1:1"] {
+        for header in [
+            "Host: evil.example.com",
+            "Origin: https://evil.example.com",
+            "Origin: null",
+            "Origin: http://127.0.0.1:1",
+        ] {
             assert_eq!(status(&format!("ask -H '{header}'")), "403", "{header} {route}");
         }
     }
     let named = " -H 'Host: agents.example.com' -H 'Origin: https://app.example.com'";
     assert_mentions!(served.sh(world, &(call("list", json!({})) + named)), "\"sandboxes\":[]");
-    assert_eq!(served.sh(world, "curl -s $URL/healthz; stat -c %a ~/.local/state/fumehood/token"), "ok\n600\n");
+    assert_eq!(
+        served.sh(world, "curl -s $URL/healthz; stat -c %a ~/.local/state/fumehood/token"),
+        "ok\n600\n"
+    );
     assert_eq!(Served::start(world, &[]).token, served.token);
 }
 
@@ -48,7 +61,8 @@ fn a_body_may_reach_the_limit_and_no_more(world: &World) {
     let (request, limit) = (request.trim_matches('\''), 32 << 20);
     world.write("most", request.to_owned() + &" ".repeat(limit - request.len()));
     assert_mentions!(served.sh(world, &format!("{start} --data-binary @most; echo >>most")), "\"sandboxes\"");
-    for way in ["$URL/mcp", "$URL/mcp -H Expect:", "$URL/messages -H 'Transfer-Encoding: chunked' -H Expect:"] {
+    for way in ["$URL/mcp", "$URL/mcp -H Expect:", "$URL/messages -H 'Transfer-Encoding: chunked' -H Expect:"]
+    {
         assert_eq!(served.sh(world, &format!("ask {STATUS} {way} --data-binary @most")), "413", "{way}");
     }
 }
@@ -68,15 +82,24 @@ fn a_dropped_connection_ends_its_call_and_leaks_nothing(world: &World) {
     let sandbox = mcp.sandbox();
     served.sh(world, &call("list", json!({})));
     let before = served.descriptors();
-    served.sh(world, &(call("exec", sandbox.with(json!({"command": "echo >began; sleep 601"}))) + " -m 3 || true"));
+    served.sh(
+        world,
+        &(call("exec", sandbox.with(json!({"command": "echo >began; sleep 601"}))) + " -m 3 || true"),
+    );
 
     let client = json!({"name": "curl", "version": "1"});
     let messages = [
         ("initialize", json!({"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": client})),
-        ("tools/call", json!({"name": "exec", "arguments": sandbox.with(json!({"command": "echo >>began; sleep 601"}))})),
+        (
+            "tools/call",
+            json!({"name": "exec", "arguments": sandbox.with(json!({"command": "echo >>began; sleep 601"}))}),
+        ),
     ];
     let posts = messages.map(|(method, params)| {
-        format!("ask -f $URL$path -d '{}'", json!({"jsonrpc": "2.0", "id": method, "method": method, "params": params}))
+        format!(
+            "ask -f $URL$path -d '{}'",
+            json!({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
+        )
     });
     let open = "ask $URL/sse -m 4 >events & until path=$(grep -so '/messages.*' events); do sleep 0.05; done";
     served.sh(world, &format!("{open}; {}; wait; echo $path >path", posts.join("; ")));
@@ -101,8 +124,15 @@ fn a_connection_over_the_limit_waits_its_turn(world: &World) {
 }
 
 fn beyond_loopback_it_wants_tls(world: &World) {
-    assert_mentions!(world.complaint(&["serve", "--listen", "0.0.0.0:0"]), "--tls-cert", "--behind-tls-proxy");
-    assert_mentions!(world.complaint(&["serve", "--listen", "0.0.0.0:0", "--behind-tls-proxy"]), "--allow-host");
+    assert_mentions!(
+        world.complaint(&["serve", "--listen", "0.0.0.0:0"]),
+        "--tls-cert",
+        "--behind-tls-proxy"
+    );
+    assert_mentions!(
+        world.complaint(&["serve", "--listen", "0.0.0.0:0", "--behind-tls-proxy"]),
+        "--allow-host"
+    );
     world.sh("openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key -out chain");
     assert_mentions!(world.complaint(&["serve", "--tls-cert", "chain", "--tls-key", "chain"]), "PEM");
     let served = Served::start(world, &["--tls-cert", "chain", "--tls-key", "key"]);

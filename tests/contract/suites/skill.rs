@@ -9,13 +9,18 @@ use crate::{assert_mentions, cases, checkout};
 
 fn every_example_works_in_its_order(world: &World) {
     world.write("calc.py", "def add(a, b):\n    return a - b\n");
-    world.write("test_calc.py", "import calc, unittest\nclass T(unittest.TestCase):\n  def test(self): assert calc.add(1, 2) == 3\n");
+    world.write(
+        "test_calc.py",
+        "import calc, unittest\nclass T(unittest.TestCase):\n  def test(self): assert calc.add(1, 2) == 3\n",
+    );
     world.write(".gitignore", "__pycache__\n");
     let (mcp, mut results, mut exits) = (world.mcp(), json!({}), Vec::new());
-    for line in SKILL.split("```json\n").skip(1).flat_map(|block| block.split("```").next().unwrap().lines()) {
+    for line in SKILL.split("```json\n").skip(1).flat_map(|block| block.split("```").next().unwrap().lines())
+    {
         let mut example: Value = serde_json::from_str(line).unwrap();
         for (name, value) in example["arguments"].as_object_mut().unwrap() {
-            if let Some(tool) = value.as_str().and_then(|text| text.strip_prefix("<from ")?.strip_suffix('>')) {
+            if let Some(tool) = value.as_str().and_then(|text| text.strip_prefix("<from ")?.strip_suffix('>'))
+            {
                 *value = results[tool][name].clone();
                 assert!(!value.is_null(), "{line}");
             }
@@ -40,9 +45,15 @@ fn the_plugin_is_valid_and_claude_code_installs_it(world: &World) {
         "claude-skill/.mcp.json",
         "claude-skill/skills/fumehood/SKILL.md",
     );
-    world.sh(&format!("{}node $MODULES/.bin/skills-ref validate ~/checkout/claude-skill/skills/fumehood", world.with_node()));
+    world.sh(&format!(
+        "{}node $MODULES/.bin/skills-ref validate ~/checkout/claude-skill/skills/fumehood",
+        world.with_node()
+    ));
     for file in ["marketplace", "plugin"] {
-        claude(world, &format!("plugin validate --strict ~/checkout/claude-skill/.claude-plugin/{file}.json"));
+        claude(
+            world,
+            &format!("plugin validate --strict ~/checkout/claude-skill/.claude-plugin/{file}.json"),
+        );
     }
     claude(world, "plugin marketplace add ~/checkout/claude-skill");
     claude(world, "plugin install fumehood@fumehood");
