@@ -8,7 +8,8 @@ pub const SKILL: &str = include_str!("../../claude-skill/skills/fumehood/SKILL.m
 /// By these an agent with the host's shell would answer its own requests, or widen its own reach.
 const FOR_THE_USER: [&str; 2] = ["approve", "policy trust"];
 
-fn body() -> &'static str {
+/// The skill without its heading of fields.
+pub fn body() -> &'static str {
     SKILL.splitn(3, "---").last().unwrap_or(SKILL).trim_start()
 }
 

@@ -2,6 +2,7 @@
 
 mod asking;
 mod form;
+mod prompt;
 mod resources;
 mod roots;
 mod running;
@@ -13,10 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-    ListResourceTemplatesResult, ListResourcesResult, ListToolsResult, PaginatedRequestParams,
-    ProtocolVersion, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, ServerCapabilities,
-    ServerConfig, SubscriptionFilter,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams,
+    GetPromptResponse, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ProtocolVersion, ReadResourceRequestParams,
+    ReadResourceResponse, ReadResourceResult, ServerCapabilities, ServerConfig, SubscriptionFilter,
 };
 use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
@@ -59,6 +60,7 @@ instructions.";
 
 /// How long calls in flight may take to answer once stdin has closed.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Its clones serve one project, through one connection to the daemon.
 #[derive(Clone)]
@@ -93,6 +95,7 @@ impl ServerHandler for Server {
         ServerConfig::new(
             ServerCapabilities::builder()
                 .enable_tools()
+                .enable_prompts()
                 .enable_resources()
                 .enable_resources_list_changed()
                 .build(),
@@ -127,7 +130,7 @@ impl ServerHandler for Server {
             match running.next(&context).await {
                 Turn::Done(outcome) => {
                     if alters_list && outcome.is_ok() {
-                        self.announce_sandboxes(&context);
+                        self.announce_sandboxes(&context).await;
                     }
                     return Ok(outcome.and_then(success).unwrap_or_else(|error| failure(&error)));
                 }
@@ -178,6 +181,22 @@ impl ServerHandler for Server {
             .map_err(|error| resources::refusal(&error, Some(&request.uri)))
     }
 
+    async fn list_prompts(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListPromptsResult, ErrorData> {
+        Ok(prompt::list())
+    }
+
+    async fn get_prompt(
+        &self,
+        request: GetPromptRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<GetPromptResponse, ErrorData> {
+        prompt::get(&request.name).map(Into::into)
+    }
+
     fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
         Some(SubscriptionFilter::builder().resources_list_changed().build())
     }
@@ -223,11 +242,11 @@ impl Server {
         })
     }
 
-    fn announce_sandboxes(&self, context: &RequestContext<RoleServer>) {
+    /// Before the answer: a client may close on that, and some then fail on a late message.
+    async fn announce_sandboxes(&self, context: &RequestContext<RoleServer>) {
         self.sandboxes.send_replace(());
         if !is_stateless(context) {
-            let peer = context.peer.clone();
-            tokio::spawn(async move { peer.notify_resource_list_changed().await });
+            let _ = tokio::time::timeout(NOTICE_PATIENCE, context.peer.notify_resource_list_changed()).await;
         }
     }
 

@@ -31,6 +31,7 @@ fn the_scenarios_of_2025_pass(world: &World) {
         "ping",
         "tools-list",
         "resources-list",
+        "prompts-list",
         "server-sse-multiple-streams",
         "dns-rebinding-protection",
     ];

@@ -21,11 +21,18 @@ pub fn claude(world: &World, arguments: &str) -> String {
     world.read("../said")
 }
 
+/// As its user does the first time. Until then it starts no server.
+pub fn trust_project(world: &World) {
+    let projects = json!({world.project.to_str().unwrap(): {"hasTrustDialogAccepted": true}});
+    world.write("../.claude.json", json!({"projects": projects}).to_string());
+}
+
 fn settings(world: &World, file: &str) -> Value {
     serde_json::from_str(&world.read(file)).unwrap()
 }
 
 fn claude_code_connects_to_what_was_written(world: &World) {
+    trust_project(world);
     assert_mentions!(
         world.cli_ok(&["install", "claude-code", "--permissions"]),
         "The server starts",

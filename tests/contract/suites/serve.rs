@@ -74,7 +74,7 @@ fn the_gate_is_the_same_and_a_sandbox_outlives_its_connection(world: &World) {
     served.sh(world, &call("create", json!({"name": "a"})));
     assert_mentions!(exec("expr 6 + 7"), "13");
     assert_mentions!(exec("touch x"), "denied: ");
-    assert_mentions!(world.events("created")[0], "http");
+    assert!(world.audit().iter().any(|record| record["door"] == "http"));
 }
 
 fn a_dropped_connection_ends_its_call_and_leaks_nothing(world: &World) {

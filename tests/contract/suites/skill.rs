@@ -3,7 +3,7 @@
 use fumehood::clients::advice::SKILL;
 use serde_json::{Value, json};
 
-use super::install::claude;
+use super::install::{claude, trust_project};
 use crate::harness::{World, text};
 use crate::{assert_mentions, cases, checkout};
 
@@ -14,6 +14,8 @@ fn every_example_works_in_its_order(world: &World) {
         "import calc, unittest\nclass T(unittest.TestCase):\n  def test(self): assert calc.add(1, 2) == 3\n",
     );
     world.write(".gitignore", "__pycache__\n");
+    // Python's cache misses an edit of the same size within the same second.
+    world.sh("touch -d yesterday calc.py");
     let (mcp, mut results, mut exits) = (world.mcp(), json!({}), Vec::new());
     for line in SKILL.split("```json\n").skip(1).flat_map(|block| block.split("```").next().unwrap().lines())
     {
@@ -33,6 +35,8 @@ fn every_example_works_in_its_order(world: &World) {
         results[tool] = mcp.call(tool, arguments);
         exits.extend(results[tool]["exit_code"].as_i64());
     }
+    let prompt = mcp.request("prompts/get", json!({"name": "sandbox"}));
+    assert!(SKILL.ends_with(text(&prompt["result"]["messages"][0]["content"]["text"])));
     assert_eq!(exits, [1, 0]);
     assert_mentions!(world.read("calc.py"), "a + b");
 }
@@ -55,6 +59,7 @@ fn the_plugin_is_valid_and_claude_code_installs_it(world: &World) {
             &format!("plugin validate --strict ~/checkout/claude-skill/.claude-plugin/{file}.json"),
         );
     }
+    trust_project(world);
     claude(world, "plugin marketplace add ~/checkout/claude-skill");
     claude(world, "plugin install fumehood@fumehood");
     assert_mentions!(claude(world, "plugin list"), env!("CARGO_PKG_VERSION"));
