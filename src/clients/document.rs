@@ -115,7 +115,11 @@ impl Document {
                 .and_then(|object| object.get(name))
                 .into_iter()
                 .for_each(|known| known.remove()),
-            Syntax::Toml(document) => drop(table(document, above).and_then(|table| table.remove(name))),
+            Syntax::Toml(document) => {
+                if let Some(Item::Table(gone)) = table(document, above).and_then(|table| table.remove(name)) {
+                    keep_comments_above(&gone, document);
+                }
+            }
         }
         self.is_changed = true;
     }
@@ -193,6 +197,41 @@ fn table<'a>(document: &'a mut DocumentMut, key: &[&str]) -> Option<&'a mut dyn 
     key.iter().try_fold((document.as_table_mut() as &mut dyn TableLike, false), step).map(|(table, _)| table)
 }
 
+/// They are stored with a table, but may be about anything. They go to the next one.
+fn keep_comments_above(gone: &Table, document: &mut DocumentMut) {
+    let above = |table: &Table| {
+        table.decor().prefix().and_then(|prefix| prefix.as_str()).unwrap_or_default().to_owned()
+    };
+    let Some(comments) = Some(above(gone)).filter(|text| text.contains('#')) else { return };
+    let mut later = Vec::new();
+    each_table(document, &mut |table| {
+        later.extend(table.position().filter(|place| Some(*place) > gone.position()))
+    });
+    match later.into_iter().min() {
+        None => document.set_trailing(comments + document.trailing().as_str().unwrap_or_default()),
+        next => each_table(document, &mut |table| {
+            if table.position() == next {
+                let prefix = comments.clone() + &above(table);
+                table.decor_mut().set_prefix(prefix);
+            }
+        }),
+    }
+}
+
+fn each_table(parent: &mut Table, visit: &mut dyn FnMut(&mut Table)) {
+    for (_, item) in parent.iter_mut() {
+        let tables = match item {
+            Item::Table(table) => vec![table],
+            Item::ArrayOfTables(tables) => tables.iter_mut().collect(),
+            _ => continue,
+        };
+        for table in tables {
+            visit(table);
+            each_table(table, visit);
+        }
+    }
+}
+
 /// Strings and lists of them are all that is ever set.
 fn input(value: &Value) -> CstInputValue {
     match value {
@@ -233,6 +272,16 @@ mod tests {
             );
         }
         assert!(with("a.toml", "servers = 1", &json!([])).is_err());
+    }
+
+    #[test]
+    fn comments_above_a_removed_table_stay() {
+        for rest in ["", "[[other.list]]\n[servers.last]\n"] {
+            let text = format!("a = 1\n# mine\n[servers.fumehood]\nargs = []\n{rest}");
+            let mut document = Document::parse("a.toml".as_ref(), text.as_bytes()).unwrap();
+            document.remove(&KEY[..2]);
+            assert_eq!(document.into_text().unwrap(), format!("a = 1\n# mine\n{rest}"));
+        }
     }
 
     proptest! {

@@ -3,6 +3,7 @@
 //! Every change to a user's file is worked out in full before any is written.
 
 pub mod advice;
+mod cautions;
 mod document;
 mod places;
 mod probe;
@@ -33,6 +34,20 @@ const PASSED_ON: [&str; 6] = [
     "XDG_STATE_HOME",
     "XDG_CONFIG_HOME",
     "DOCKER_HOST",
+];
+
+/// With a command beside them, these make an entry invalid. Its other keys are the user's.
+const HTTP_KEYS: [&str; 10] = [
+    "url",
+    "serverUrl",
+    "httpUrl",
+    "headers",
+    "http_headers",
+    "env_http_headers",
+    "bearer_token",
+    "bearer_token_env_var",
+    "oauth",
+    "oauth_resource",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -98,10 +113,7 @@ impl Setup<'_> {
     pub fn install(&self, folders: &[PathBuf], with_permissions: bool) -> Result<Vec<Revision>> {
         let (Launch { command, args, env }, key) = (self.launch(folders)?, self.client.servers_key());
         let add_server = |document: &mut Document| {
-            // The entry's other keys are the user's, but for those of another transport.
-            ["url", "serverUrl", "httpUrl", "headers"]
-                .iter()
-                .for_each(|other| document.remove(&[key, NAME, other]));
+            HTTP_KEYS.iter().for_each(|other| document.remove(&[key, NAME, other]));
             if matches!(self.client, Client::ClaudeCode | Client::Cursor | Client::Vscode)
                 || document.get(&[key, NAME, "type"]).is_some()
             {
@@ -142,8 +154,10 @@ impl Setup<'_> {
             files.map(|file| Revision::of_document(&file, remove_server)).collect::<Result<Vec<_>>>()?;
         revisions.extend(self.advice().map(|(file, _)| Revision::new(&file, |_| Ok(None))).transpose()?);
         let withdraw = |document: &mut Document| {
+            // What is denied stays so: the user may have written it, or still have the plugin.
             advice::permissions(self.client)
                 .iter()
+                .filter(|(key, _)| !key.contains(&"deny"))
                 .for_each(|(key, entries)| document.remove_from_list(key, entries));
             Ok(())
         };
@@ -152,32 +166,49 @@ impl Setup<'_> {
         self.checked(revisions)
     }
 
-    /// As its file has it now.
-    pub fn installed(&self) -> Result<Launch> {
+    /// The first file that has the server, and whether that is the project's, which anyone may have written.
+    fn document(&self) -> Result<(PathBuf, Document, bool)> {
         let file = self.server_files()?.swap_remove(0);
-        let entry = Document::parse(&file, &revision::read(&file)?.unwrap_or_default())?
-            .get(&[self.client.servers_key(), NAME]);
-        let launch = serde_json::from_value(entry.unwrap_or_default());
-        launch.map_err(|error| {
+        let document = Document::parse(&file, &revision::read(&file)?.unwrap_or_default())?;
+        let is_projects = self.project.is_some_and(|project| file.starts_with(project));
+        Ok((file, document, is_projects))
+    }
+
+    /// As its file has it now, but for a project's variables: those could load any code into the server.
+    pub fn installed(&self) -> Result<Launch> {
+        let (file, document, is_projects) = self.document()?;
+        let entry = document.get(&[self.client.servers_key(), NAME]).unwrap_or_default();
+        let launch: Launch = serde_json::from_value(entry).map_err(|error| {
             Error::invalid(format!(
                 "the entry `{NAME}` in {} cannot be used: {error}. Correct it",
                 file.display()
             ))
-        })
+        })?;
+        Ok(if is_projects { Launch { env: BTreeMap::new(), ..launch } } else { launch })
+    }
+
+    /// Those that the user's own entry names.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        let is_users = self.document().is_ok_and(|(.., is_projects)| !is_projects);
+        let args = self.installed().ok().filter(|_| is_users).map(|launch| launch.args).unwrap_or_default();
+        let is_flag = |word: &String| ["--project", "--root"].contains(&word.as_str());
+        let named = args.iter().skip_while(|word| !is_flag(word));
+        named.filter(|word| !is_flag(word) && *word != OPEN_FOLDER).map(Into::into).collect()
     }
 
     /// A stranger's repository could have a link where its settings would be.
     fn checked(&self, revisions: Vec<Revision>) -> Result<Vec<Revision>> {
-        let leaves = |one: &&Revision| {
-            self.project
-                .is_some_and(|project| one.path.starts_with(project) && !one.target().starts_with(project))
+        let misleads = |one: &&Revision| {
+            self.project.is_some_and(|project| {
+                one.path.starts_with(project) && (one.path.is_symlink() || !one.target().starts_with(project))
+            })
         };
-        match revisions.iter().find(leaves) {
+        match revisions.iter().find(misleads) {
             Some(one) => Err(Error::denied(format!(
-                "{} leads outside the project, so nothing was written. Remove that link",
+                "{} is a link, or lies outside the project, so nothing was written. Remove that link",
                 one.path.display()
             ))),
-            None => Ok(revisions),
+            None => revisions.iter().try_for_each(Revision::check).map(|()| revisions),
         }
     }
 

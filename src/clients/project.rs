@@ -23,7 +23,7 @@ pub struct Part {
     pub template: Option<&'static str>,
     /// Succeeds where they are.
     pub check: &'static str,
-    setup: Option<String>,
+    pub setup: Option<String>,
     /// All that `setup` reads. `None` if that may be anything.
     inputs: Option<Vec<String>>,
 }
@@ -54,6 +54,7 @@ impl Folder<'_> {
         let managers = [
             ("pnpm-lock.yaml", format!("{} install --frozen-lockfile", manager("pnpm"))),
             ("bun.lock", format!("{} install --frozen-lockfile", manager("bun"))),
+            ("bun.lockb", format!("{} install --frozen-lockfile", manager("bun"))),
             (
                 "yarn.lock",
                 format!(
@@ -64,9 +65,18 @@ impl Folder<'_> {
             ("package-lock.json", "npm ci".into()),
             ("npm-shrinkwrap.json", "npm ci".into()),
         ];
-        let locked = managers.into_iter().find(|(lock, _)| self.has(lock));
-        let (lock, setup) = locked
-            .map_or((None, "npm install --no-package-lock".into()), |(lock, setup)| (Some(lock), setup));
+        let named = ["npm", "pnpm", "yarn", "bun"].into_iter().find(|name| {
+            manifest["packageManager"].as_str().is_some_and(|named| named.split('@').next() == Some(name))
+        });
+        let is_named =
+            |setup: &str| named.is_none_or(|name| setup.trim_start_matches("npx --yes ").starts_with(name));
+        let (lock, setup) =
+            match (managers.into_iter().find(|(lock, setup)| self.has(lock) && is_named(setup)), named) {
+                (Some((lock, setup)), _) => (Some(lock), setup),
+                (None, None | Some("npm")) => (None, "npm install --no-package-lock".into()),
+                (None, Some("yarn")) => (None, "npx --yes yarn install".into()),
+                (None, Some(name)) => (None, format!("{} install", manager(name))),
+            };
         let reads_more = ["preinstall", "install", "postinstall", "prepare"]
             .iter()
             .any(|script| manifest["scripts"].get(script).is_some())
@@ -86,8 +96,11 @@ impl Folder<'_> {
     }
 
     fn python(&self) -> Option<Part> {
-        const LISTS: [&str; 5] = [
+        const LISTS: [&str; 8] = [
             "requirements.txt",
+            "requirements/base.txt",
+            "requirements/dev.txt",
+            "requirements/test.txt",
             "requirements-dev.txt",
             "requirements_dev.txt",
             "dev-requirements.txt",
@@ -99,7 +112,10 @@ impl Folder<'_> {
         let is_package = self.has("setup.py")
             || manifest
                 .as_ref()
+                .filter(|found| found["tool"]["poetry"]["package-mode"] != false)
                 .is_some_and(|found| found.get("project").or(found.get("build-system")).is_some());
+        // Otherwise the lists hold only tools, and the package names what it needs.
+        let are_lists_whole = !is_package || lists.iter().any(|list| LISTS[..2].contains(list));
         let extras = ["dev", "test", "tests"].into_iter().filter(|extra| {
             manifest
                 .as_ref()
@@ -115,18 +131,17 @@ impl Folder<'_> {
                     || line.contains("file:")
             })
         };
+        let install =
+            lists.iter().fold("python3 -m pip install".to_owned(), |line, list| format!("{line} -r {list}"));
         let (setup, inputs) = if self.has("uv.lock") {
             (Some("python3 -m pip install uv && python3 -m uv sync --frozen".into()), None)
-        } else if !lists.is_empty() {
-            let setup = lists
-                .iter()
-                .fold("python3 -m pip install".to_owned(), |line, list| format!("{line} -r {list}"));
+        } else if !lists.is_empty() && are_lists_whole {
             (
-                Some(setup),
+                Some(install),
                 (!lists.iter().any(reads_more)).then(|| lists.iter().map(|list| list.to_string()).collect()),
             )
         } else if is_package {
-            (Some(format!("python3 -m pip install{package}")), None)
+            (Some(install + &package), None)
         } else {
             (manifest.is_some() || self.has("Pipfile")).then_some((None, None))?
         };
@@ -137,6 +152,18 @@ impl Folder<'_> {
             setup,
             inputs,
         })
+    }
+
+    /// Whether its part of this language takes in the folders below.
+    fn covers(&self, part: &Part) -> bool {
+        match part.preset {
+            Preset::Npm => {
+                self.has("pnpm-workspace.yaml")
+                    || self.text("package.json").is_some_and(|text| text.contains("\"workspaces\""))
+            }
+            Preset::Pip => part.setup.is_some(),
+            _ => true,
+        }
     }
 
     /// Cargo fetches what it needs as it builds, and could not do so beforehand from its manifests alone.
@@ -173,7 +200,7 @@ impl Folder<'_> {
     }
 }
 
-/// A language that the top folder lacks is looked for one folder down.
+/// A language that the top folder does not cover is looked for one folder down.
 pub fn parts(project: &Path) -> Vec<Part> {
     let is_own = |name: &String| {
         !name.starts_with('.') && !PASSED_OVER.contains(&name.as_str()) && !name.contains(char::is_control)
@@ -196,8 +223,9 @@ pub fn parts(project: &Path) -> Vec<Part> {
                 ..part
             })
         };
-        find(&Folder(project))
-            .map_or_else(|| names.iter().filter_map(below).take(MAX_PARTS).collect(), |part| vec![part])
+        let top = find(&Folder(project));
+        let most = if top.as_ref().is_some_and(|part| Folder(project).covers(part)) { 0 } else { MAX_PARTS };
+        Vec::from_iter(top.into_iter().chain(names.iter().filter_map(below).take(most)))
     };
     languages.into_iter().flat_map(each).collect()
 }
@@ -249,7 +277,27 @@ mod tests {
 
     #[test]
     fn the_lock_file_chooses_the_command() {
-        let cases: [(&[_], _, _); 6] = [
+        let cases: [(&[_], _, _); 10] = [
+            (
+                &[
+                    ("package.json", r#"{"packageManager": "npm@10"}"#),
+                    ("yarn.lock", ""),
+                    ("package-lock.json", ""),
+                ],
+                "npm ci",
+                true,
+            ),
+            (&[("package.json", r#"{"packageManager": "pnpm@9"}"#)], "npx --yes pnpm@9 install", true),
+            (
+                &[("setup.py", ""), ("requirements-dev.txt", "")],
+                "python3 -m pip install -r requirements-dev.txt -e .",
+                false,
+            ),
+            (
+                &[("pyproject.toml", "[tool.ruff]"), ("api/requirements.txt", "")],
+                "cd ./api && python3 -m pip install -r requirements.txt",
+                true,
+            ),
             (&[("package.json", "{}"), ("package-lock.json", "")], "npm ci", true),
             (
                 &[("package.json", "\u{feff}{\"scripts\": {\"prepare\": \"\"}}")],

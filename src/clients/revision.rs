@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use super::advice;
 use super::document::Document;
 use crate::api::{Error, Result};
 use crate::workspace::diff::Differ;
@@ -89,36 +90,69 @@ impl Revision {
         self.path.ancestors().find_map(resolved).unwrap_or(self.path.clone())
     }
 
-    /// Returns where the old content is.
-    pub fn write(&self) -> Result<Option<PathBuf>> {
+    /// What is sure to stop [`Self::write`].
+    pub fn check(&self) -> Result<()> {
+        let path = self.path.display();
+        if self.is_idle() {
+            Ok(())
+        } else if read(&self.path)? != self.before {
+            Err(Error::conflict(format!("{path} has just been changed by another program. Run this again")))
+        } else if fs::metadata(&self.path).is_ok_and(|old| old.permissions().readonly()) {
+            Err(Error::denied(format!(
+                "{path} was left as it is: it is read-only. Make it writable, or edit it yourself"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Returns where the old content is: beside the file, unless another folder is given.
+    pub fn write(&self, backups: Option<&Path>) -> Result<Option<PathBuf>> {
         if self.is_idle() {
             return Ok(None);
-        } else if read(&self.path)? != self.before {
-            return Err(Error::conflict(format!(
-                "{} has just been changed by another program. Run this again",
-                self.path.display()
-            )));
         }
-        let failed = |error: io::Error| {
+        self.check()?;
+        let write = || {
+            let old = fs::metadata(&self.path).ok();
+            let before = self.before.as_deref().filter(|before| !advice::is_ours(before));
+            let backup = before.map(|before| self.back_up(before, old.as_ref(), backups)).transpose()?;
+            match &self.after {
+                Some(after) => replace(&self.target(), after, old.as_ref())?,
+                None => {
+                    fs::remove_file(&self.path)?;
+                    // A skill is a folder.
+                    self.path.parent().filter(|folder| folder.ends_with(super::NAME)).map(fs::remove_dir);
+                }
+            }
+            Ok(backup)
+        };
+        write().map_err(|error: io::Error| {
             Error::unavailable(format!(
                 "{} was left as it is: {error}. Check its folder's space and rights",
                 self.path.display()
             ))
+        })
+    }
+
+    /// No earlier backup is replaced.
+    fn back_up(
+        &self,
+        content: &[u8],
+        like: Option<&fs::Metadata>,
+        folder: Option<&Path>,
+    ) -> io::Result<PathBuf> {
+        let mirrored = folder.map(|folder| folder.join(self.path.strip_prefix("/").unwrap_or(&self.path)));
+        let named = |number: u32| {
+            let mut name = mirrored.as_ref().unwrap_or(&self.path).clone().into_os_string();
+            name.push(if number == 1 { BACKUP.into() } else { format!("{BACKUP}-{number}") });
+            PathBuf::from(name)
         };
-        let (target, old) = (self.target(), fs::metadata(&self.path).ok());
-        let Some(after) = &self.after else {
-            fs::remove_file(&self.path).map_err(failed)?;
-            // A skill is a folder.
-            self.path.parent().filter(|folder| folder.ends_with(super::NAME)).map(fs::remove_dir);
-            return Ok(None);
+        let fits = |path: &PathBuf| {
+            path.symlink_metadata().is_err()
+                || read(path).is_ok_and(|found| found.as_deref() == Some(content))
         };
-        if old.as_ref().is_some_and(|old| old.permissions().readonly()) {
-            return Err(failed(io::Error::other("it is read-only")));
-        }
-        let backup = PathBuf::from(format!("{}{BACKUP}", self.path.display()));
-        self.before.iter().try_for_each(|before| replace(&backup, before, old.as_ref())).map_err(failed)?;
-        replace(&target, after, old.as_ref()).map_err(failed)?;
-        Ok(self.before.as_ref().map(|_| backup))
+        let backup = (1..=u32::MAX).map(named).find(fits).ok_or(io::ErrorKind::AlreadyExists)?;
+        replace(&backup, content, like).map(|()| backup)
     }
 }
 

@@ -21,14 +21,22 @@ fn project_in(folders: &[PathBuf]) -> Result<Project> {
         })
     };
     let folder = resolve(folders.first().map_or(Path::new("."), |first| first))?;
-    // One that has gone since it was set up must not take the rest with it.
-    Ok(Project { folder, other_roots: folders.iter().skip(1).flat_map(|root| resolve(root)).collect() })
+    Ok(Project {
+        folder,
+        other_roots: folders.iter().skip(1).map(|root| resolve(root)).collect::<Result<_>>()?,
+    })
 }
 
-/// Without what a client passes for its variable when it has no folder open.
-fn named_folders(given: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
-    given
-        .into_iter()
-        .filter(|folder| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${"))
-        .collect()
+/// A client with no folder open passes nothing, or its variable's name. A root that has gone since it was
+/// set up must not take the rest with it.
+fn named_folders(project: Option<PathBuf>, roots: Vec<PathBuf>) -> Vec<PathBuf> {
+    let is_named =
+        |folder: &PathBuf| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${");
+    let exists = |root: &PathBuf| {
+        let found = project_in(std::slice::from_ref(root));
+        found
+            .inspect_err(|_| eprintln!("fumehood: the root {root:?} is not a folder, and is left out"))
+            .is_ok()
+    };
+    project.into_iter().filter(is_named).chain(roots.into_iter().filter(is_named).filter(exists)).collect()
 }

@@ -33,6 +33,11 @@ impl StateFolder {
         self.0.join("applies/v1")
     }
 
+    /// Of the files in projects that `install` and `init` replaced. Beside those, they could be committed.
+    pub fn backups(&self) -> PathBuf {
+        self.0.join("backups")
+    }
+
     /// The bearer token of `fumehood serve`.
     pub fn token(&self) -> PathBuf {
         self.0.join("token")

@@ -1,16 +1,15 @@
 //! The command line's grammar, and its translation into the API's requests.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
+use super::flags::{CommandFlags, EnvFlags, SandboxFlags};
 use super::{init, install};
 use crate::api::{
-    Allowance, ApprovalId, Branch, CommandLine, Cpus, Create, Digest, DiskMb, Env, Error, Exec, GuestPath,
-    HostPath, MAX_SECONDS, MemoryMb, Name, Pids, Port, Reference, Result, RuntimeChoice, Seconds,
-    TemplateTask, Transfer, UndoId, WorkspaceMode, shell_word,
+    ApprovalId, Branch, Digest, Error, GuestPath, Name, Port, Reference, Result, TemplateTask, Transfer,
+    UndoId,
 };
 use crate::doors::http;
 
@@ -193,7 +192,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Roots {
-    /// More folders that may be copied unasked. Without --project, the first is the project
+    /// More folders that may be copied unasked. For `mcp` without --project, the first is the project
     #[arg(long, value_name = "DIR", num_args = 1.., value_parser = any_path())]
     pub root: Vec<PathBuf>,
 }
@@ -330,134 +329,4 @@ pub fn transfer(from: &str, to: &str) -> Result<Transfer> {
         is_contents: ["", "."].contains(&source) || source.ends_with("/."),
         is_into_folder: to.ends_with('/'),
     })
-}
-
-#[derive(Args)]
-pub struct SandboxFlags {
-    /// Copy this folder to /workspace
-    #[arg(long, value_name = "DIR", conflicts_with = "from_snapshot")]
-    workspace: Option<HostPath>,
-    /// copy, read_only, or mount, which is the folder itself [default: copy]
-    #[arg(long, value_name = "MODE")]
-    workspace_mode: Option<WorkspaceMode>,
-    /// Start from this snapshot's files
-    #[arg(long, value_name = "SNAPSHOT")]
-    from_snapshot: Option<Reference>,
-    /// A name for the sandbox
-    #[arg(long)]
-    name: Option<Name>,
-    /// What the sandbox has in it: a template or an image [default: host, or base on Docker]
-    #[arg(long)]
-    template: Option<Reference>,
-    /// What isolates it: embedded, docker or docker-runc [default: auto]
-    #[arg(long)]
-    runtime: Option<RuntimeChoice>,
-    /// Run this first, and cache its files; may be repeated
-    #[arg(long, value_name = "COMMAND")]
-    setup: Option<Vec<CommandLine>>,
-    /// Narrow the network to these of the allowed hosts; '' closes it
-    #[arg(long, value_name = "HOSTS", value_delimiter = ',', value_parser = |text: &str| Allowance::try_from(text.to_owned()))]
-    allow_hosts: Option<Vec<Allowance>>,
-    /// Most CPUs
-    #[arg(long, value_name = "N")]
-    cpus: Option<Cpus>,
-    /// Most memory
-    #[arg(long, value_name = "MB")]
-    memory_mb: Option<MemoryMb>,
-    /// Most disk space
-    #[arg(long, value_name = "MB")]
-    disk_mb: Option<DiskMb>,
-    /// Most processes and threads
-    #[arg(long, value_name = "N")]
-    pids: Option<Pids>,
-    /// End the sandbox after this long idle
-    #[arg(long, value_name = "SECONDS")]
-    ttl_seconds: Option<Seconds>,
-}
-
-#[derive(Args)]
-pub struct EnvFlags {
-    /// Set a variable; may be repeated
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
-    env: Vec<(String, String)>,
-}
-
-#[derive(Args)]
-pub struct CommandFlags {
-    #[command(flatten)]
-    env: EnvFlags,
-    /// Where the command starts [default: /workspace]
-    #[arg(long, value_name = "DIR")]
-    cwd: Option<GuestPath>,
-    /// Kill the command after this long [default: a week]
-    #[arg(long, value_name = "SECONDS")]
-    timeout_seconds: Option<Seconds>,
-    /// A program and its arguments, or one shell line
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    words: Vec<String>,
-}
-
-fn assignment(text: &str) -> std::result::Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
-}
-
-impl EnvFlags {
-    pub fn parsed(self) -> Result<Env> {
-        BTreeMap::from_iter(self.env).try_into().map_err(Error::invalid)
-    }
-}
-
-impl SandboxFlags {
-    pub fn request(self, env: Option<Env>) -> Create {
-        let Self {
-            workspace,
-            workspace_mode,
-            from_snapshot,
-            name,
-            template,
-            runtime,
-            setup,
-            allow_hosts,
-            cpus,
-            memory_mb,
-            disk_mb,
-            pids,
-            ttl_seconds,
-        } = self;
-        Create {
-            workspace,
-            workspace_mode,
-            from_snapshot,
-            name,
-            template,
-            runtime,
-            setup,
-            allow_hosts,
-            env,
-            cpus,
-            memory_mb,
-            disk_mb,
-            pids,
-            ttl_seconds,
-        }
-    }
-}
-
-impl CommandFlags {
-    pub fn request(self, sandbox_id: Reference) -> Result<Exec> {
-        let line = match &self.words[..] {
-            [line] => line.clone(),
-            words => words.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "),
-        };
-        Ok(Exec {
-            sandbox_id,
-            command: line.try_into().map_err(|cause| Error::invalid(format!("the command: {cause}")))?,
-            cwd: self.cwd,
-            env: Some(self.env.parsed()?),
-            stdin: None,
-            timeout_seconds: Some(self.timeout_seconds.unwrap_or(Seconds::of::<MAX_SECONDS>())),
-            wait_seconds: None,
-            background: None,
-        })
-    }
 }

@@ -3,8 +3,8 @@
 use clap::Args;
 use serde_json::json;
 
-use super::Shell;
 use super::terminal::{self, remark, say};
+use super::{Shell, install};
 use crate::api::{self, Create, Destroy, Error, Exec, PolicyTask, Preset};
 use crate::clients::Revision;
 use crate::clients::project::{self, Part};
@@ -12,7 +12,7 @@ use crate::policy::PROJECT_FILE;
 
 #[derive(Args)]
 pub struct Options {
-    /// Write the file and trust it, without a question
+    /// Trust the file that is written, without a question
     #[arg(long, short)]
     yes: bool,
     /// Show the proposal, and write nothing
@@ -25,6 +25,8 @@ pub struct Options {
 
 impl Shell {
     pub(super) async fn init(&self, Options { yes, dry_run, force }: Options) -> anyhow::Result<()> {
+        let places = install::places()?;
+        install::usable(&self.project.folder, &places)?;
         let (path, parts) = (self.project.folder.join(PROJECT_FILE), project::parts(&self.project.folder));
         if path.is_symlink() || path.exists() && !(force || dry_run) {
             let remedy = "`fumehood policy trust` trusts it, --dry-run shows what would be proposed, and --force replaces a file";
@@ -40,7 +42,12 @@ impl Shell {
         }
         let mut is_trusted = false;
         if !dry_run {
-            Revision::new(&path, |_| Ok(Some(text.clone())))?.write()?;
+            let backup = install::write(
+                &Revision::new(&path, |_| Ok(Some(text.clone())))?,
+                &self.project.folder,
+                &places,
+            )?;
+            backup.inspect(|backup| remark(format_args!("the old file is kept as {}", backup.display())));
             let question = format!("\nThis is now {}. Trust it, so that it takes effect?", path.display());
             is_trusted = yes || terminal::is_attended() && terminal::confirm(question).await?;
             if is_trusted {
@@ -76,6 +83,13 @@ impl Shell {
             remark(format_args!(
                 "the template has no {name}, so that is not set up. Install the missing tools here, or make a template with all of them"
             ));
+        }
+        if parts.iter().any(|part| part.preset == Preset::Pip)
+            && !parts.iter().any(|part| part.preset == Preset::Pip && part.setup.is_some())
+        {
+            remark(
+                "pip alone cannot install this project's Python packages. Add the command that does to `setup`",
+            );
         }
         if parts.is_empty() {
             remark("no manifest of Node, Python, Rust, Go or conda was found here");

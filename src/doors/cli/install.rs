@@ -12,6 +12,7 @@ use super::terminal::{self, remark, say};
 use crate::api::{Allowance, Caller, CheckStatus, Door, Error, Grant, Preset, Result};
 use crate::clients::{self, Client, Machine, Revision, Setup, wsl};
 use crate::policy::{self, Places};
+use crate::store::StateFolder;
 use crate::{daemon, doors};
 
 /// Each preset, and the program whose presence suggests it.
@@ -41,7 +42,7 @@ pub struct Targets {
 
 #[derive(Args)]
 pub struct Extras {
-    /// Work on these folders, whatever the client has open. Claude Desktop needs one
+    /// Work on these folders, whatever the client has open. Claude Desktop needs one. Name clients before this flag
     #[arg(long, value_name = "DIR", num_args = 1..)]
     root: Vec<PathBuf>,
     /// Let sandboxes reach these, such as @pip,@npm. They are added to your config
@@ -114,25 +115,34 @@ struct Progress<'a> {
     shell: &'a Shell,
     is_dry: bool,
     files: Vec<serde_json::Value>,
-    has_failed: bool,
+    errors: Vec<String>,
+    places: Places,
 }
 
-impl Progress<'_> {
+impl<'a> Progress<'a> {
+    fn new(shell: &'a Shell, targets: &Targets) -> Result<Self> {
+        let places = places()?;
+        if targets.scope == Scope::Project {
+            usable(&shell.project.folder, &places)?;
+        }
+        Ok(Self { shell, is_dry: targets.dry_run, files: Vec::new(), errors: Vec::new(), places })
+    }
+
     fn tell(&self, text: impl std::fmt::Display) {
         let _ = (!self.shell.json).then(|| say(text));
     }
 
     fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        self.has_failed |= outcome.is_err();
-        outcome.map_err(remark).ok()
+        outcome.inspect_err(|error| self.errors.push(error.to_string())).map_err(remark).ok()
     }
 
     fn write(&mut self, heading: impl std::fmt::Display, revisions: Result<Vec<Revision>>) -> Option<()> {
         self.tell(heading);
         self.attempt(revisions)?.iter().try_for_each(|revision| {
             let (action, path) = (revision.action(), &revision.path);
-            let backup = if self.is_dry { None } else { self.attempt(revision.write())? };
-            let kept = backup.as_ref().map(|backup| format!(" (backup: {})", backup.file_name().unwrap_or_default().display()));
+            let backup = if self.is_dry { None } else { self.attempt(write(revision, &self.shell.project.folder, &self.places))? };
+            let beside = |backup: &'_ PathBuf| backup.strip_prefix(path.parent().unwrap_or(path)).unwrap_or(backup).to_owned();
+            let kept = backup.as_ref().map(|backup| format!(" (backup: {})", beside(backup).display()));
             if revision.path.exists() || !revision.is_idle() {
                 self.tell(format_args!("  {}{action} {}{}", if self.is_dry && !revision.is_idle() { "would be " } else { "" }, path.display(), kept.unwrap_or_default()));
             }
@@ -147,12 +157,12 @@ impl Progress<'_> {
     fn finish(self) -> anyhow::Result<ExitCode> {
         if self.shell.json {
             self.shell.show(
-                &json!({"files": self.files, "dry_run": self.is_dry, "ok": !self.has_failed}),
+                &json!({"files": self.files, "dry_run": self.is_dry, "ok": self.errors.is_empty(), "errors": self.errors}),
                 "",
                 &[],
             )?;
         }
-        Ok(u8::from(self.has_failed).into())
+        Ok(u8::from(!self.errors.is_empty()).into())
     }
 }
 
@@ -166,8 +176,7 @@ impl Shell {
     }
 
     pub(super) fn uninstall(&self, targets: &Targets) -> anyhow::Result<ExitCode> {
-        let mut progress =
-            Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
+        let mut progress = Progress::new(self, targets)?;
         for found in &targets.find(&daemon::surroundings(Door::Cli)?.1)? {
             progress.write(found.0, self.setup(targets, found).uninstall());
         }
@@ -175,21 +184,14 @@ impl Shell {
     }
 
     pub(super) async fn install(&self, targets: &Targets, extras: Extras) -> anyhow::Result<ExitCode> {
-        let (state, caller) = daemon::surroundings(Door::Cli)?;
+        let (caller, mut progress) = (daemon::surroundings(Door::Cli)?.1, Progress::new(self, targets)?);
         let (found, may_ask) = (targets.find(&caller)?, !extras.yes && !self.json && terminal::is_attended());
-        let places = Places {
-            home: caller.home.canonicalize().unwrap_or(caller.home.clone()),
-            state,
-            config: caller.config.clone(),
-        };
         let pinned = (self.has_project && targets.scope == Scope::User).then(|| self.project.folder.clone());
         let roots = pinned
             .iter()
             .chain(&extras.root)
-            .map(|folder| usable(folder, &places))
+            .map(|folder| usable(folder, &progress.places))
             .collect::<Result<Vec<_>>>()?;
-        let mut progress =
-            Progress { shell: self, is_dry: targets.dry_run, files: Vec::new(), has_failed: false };
 
         let allowed =
             if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
@@ -205,11 +207,14 @@ impl Shell {
         }
         for one in &found {
             let (setup, client) = (self.setup(targets, one), one.0);
+            let kept =
+                Vec::from_iter(setup.folders().iter().flat_map(|folder| usable(folder, &progress.places)));
             let folders = match client {
-                Client::ClaudeDesktop if roots.is_empty() => {
-                    self.desktops_folders(&setup, &places, may_ask).await?
+                _ if !roots.is_empty() => roots.clone(),
+                Client::ClaudeDesktop if setup.project.is_none() => {
+                    self.desktops_folders(kept, &progress.places, may_ask).await?
                 }
-                _ => roots.clone(),
+                _ => kept,
             };
             let question = format!("Let {client} use Fumehood's tools without asking, all but `apply`?");
             let with_permissions = extras.permissions
@@ -228,9 +233,10 @@ impl Shell {
                         "  The server starts, with {tools} tools. Restart {client} to use it."
                     ))
                 });
+                setup.cautions().into_iter().for_each(remark);
             }
         }
-        if !targets.dry_run && !progress.has_failed {
+        if !targets.dry_run && progress.errors.is_empty() {
             for check in self
                 .client
                 .doctor(&self.project, watcher())
@@ -253,13 +259,10 @@ impl Shell {
     /// It has no open folder. Unless the user says otherwise, it keeps those that it has, or gets this one.
     async fn desktops_folders(
         &self,
-        setup: &Setup<'_>,
+        mut usual: Vec<PathBuf>,
         places: &Places,
         may_ask: bool,
     ) -> anyhow::Result<Vec<PathBuf>> {
-        let args = setup.installed().map(|launch| launch.args).unwrap_or_default();
-        let named = args.windows(2).filter(|pair| ["--project", "--root"].contains(&pair[0].as_str()));
-        let mut usual = Vec::from_iter(named.filter_map(|pair| usable(pair[1].as_ref(), places).ok()));
         if usual.is_empty() {
             usual.extend(usable(&self.project.folder, places));
         }
@@ -290,7 +293,21 @@ impl Shell {
     }
 }
 
-fn usable(given: &Path, places: &Places) -> Result<PathBuf> {
+pub(super) fn places() -> Result<Places> {
+    let (state, Caller { home, config, .. }) = daemon::surroundings(Door::Cli)?;
+    Ok(Places { home: home.canonicalize().unwrap_or(home), state, config })
+}
+
+/// Returns the backup. That of a project's file may hold tokens, so it is kept where git does not look.
+pub(super) fn write(revision: &Revision, project: &Path, places: &Places) -> Result<Option<PathBuf>> {
+    if !revision.path.starts_with(project) || places.objection(project).is_some() {
+        return revision.write(None);
+    }
+    daemon::secure_folder(&places.state).map_err(Error::internal)?;
+    revision.write(Some(&StateFolder(places.state.clone()).backups()))
+}
+
+pub(super) fn usable(given: &Path, places: &Places) -> Result<PathBuf> {
     let folder = doors::project_in(&[given.into()])
         .map_err(|_| Error::not_found(format!("{} is not a folder. Check its path", given.display())))?
         .folder;

@@ -3,6 +3,7 @@
 mod approvals;
 mod arguments;
 mod audit;
+mod flags;
 mod init;
 mod install;
 mod policy;
@@ -79,13 +80,16 @@ fn exit_with(outcome: anyhow::Result<()>) -> ExitCode {
 }
 
 async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
-    let folders = |roots: Vec<_>| super::named_folders(cli.project.clone().into_iter().chain(roots));
     let (door, command) = match cli.command {
-        Command::Mcp(roots) => return mcp::serve(&folders(roots.root)).await.map(|()| ExitCode::SUCCESS),
-        Command::Serve { options, roots } => {
-            return http::serve(options, &folders(roots.root), |listening| announce(&listening, cli.json))
+        Command::Mcp(roots) => {
+            return mcp::serve(&super::named_folders(cli.project, roots.root))
                 .await
                 .map(|()| ExitCode::SUCCESS);
+        }
+        Command::Serve { options, roots } => {
+            let folders = super::named_folders(cli.project.or(Some(".".into())), roots.root);
+            let served = http::serve(options, &folders, |listening| announce(&listening, cli.json)).await;
+            return served.map(|()| ExitCode::SUCCESS);
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

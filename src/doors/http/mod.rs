@@ -3,29 +3,30 @@
 mod guard;
 mod listen;
 mod sse;
+mod streamable;
 mod token;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{Request, State};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{any, get};
-use http::StatusCode;
-use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
-use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use axum::routing::get;
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
 use self::guard::Guard;
 use super::mcp::{MAX_MESSAGE, Server};
 use crate::api::{Door, Error};
 
-/// Of clients from before 2026, which may leave without a word.
-const MAX_SESSIONS: usize = 512;
-const SESSION_IDLE: Duration = Duration::from_secs(1800);
+/// Streams that stay open. Fewer than the connections, so that there are always some to post on.
+const MAX_STREAMS: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,6 +48,9 @@ pub struct Options {
     /// An Origin header to accept, besides the server's own; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
+    /// Ask for approvals in the client's own dialog. Whoever has the token can then approve
+    #[arg(long)]
+    trust_dialogs: bool,
 }
 
 /// What the user needs to connect a client.
@@ -79,7 +83,10 @@ pub async fn serve(
         .into());
     }
     let (token, token_file) = token::find(!is_local || options.behind_tls_proxy)?;
-    let routes = routes(Server::new(Door::Http, folders)?, Guard::new(&options, &token));
+    let routes = routes(
+        Server::new(Door::Http, folders)?.with_dialogs(options.trust_dialogs),
+        Guard::new(&options, &token),
+    );
     let listener = TcpListener::bind(address).await.map_err(|error| {
         Error::unavailable(format!("cannot listen on {address}: {error}. Choose another with --listen"))
     })?;
@@ -89,16 +96,8 @@ pub async fn serve(
 }
 
 fn routes(server: Server, guard: Guard) -> Router {
-    let mut sessions = LocalSessionManager::default();
-    sessions.session_config.keep_alive = Some(SESSION_IDLE);
-    let (sessions, handler, guard) = (Arc::new(sessions), server.clone(), Arc::new(guard));
-    // The guard has checked the host already, for every route alike.
-    let config = StreamableHttpServerConfig::default()
-        .disable_allowed_hosts()
-        .with_max_request_body_bytes(MAX_MESSAGE);
-    let service = StreamableHttpService::new(move || Ok(handler.clone()), sessions.clone(), config);
-    Router::new()
-        .route("/mcp", any(streamable).with_state((service, sessions)))
+    let guard = Arc::new(guard);
+    streamable::routes(server.clone())
         .merge(sse::routes(server))
         .fallback(async || {
             refusal(
@@ -106,28 +105,27 @@ fn routes(server: Server, guard: Guard) -> Router {
                 Error::not_found("there is nothing here. MCP is at /mcp, and its older transport at /sse"),
             )
         })
+        .layer(axum::middleware::from_fn_with_state(Arc::new(Semaphore::new(MAX_STREAMS)), count_streams))
         .layer(axum::middleware::from_fn_with_state(guard.clone(), guard::admit))
         .route("/healthz", get(async || "ok\n"))
         .layer(axum::middleware::from_fn_with_state(guard, guard::screen))
 }
 
-type Streamable = (StreamableHttpService<Server, LocalSessionManager>, Arc<LocalSessionManager>);
-
-async fn streamable(State((service, sessions)): State<Streamable>, request: Request) -> Response {
-    let may_begin_session =
-        ["mcp-session-id", "mcp-method"].iter().all(|name| !request.headers().contains_key(*name))
-            || request.headers().get("mcp-method").is_some_and(|method| method == "initialize");
-    if may_begin_session && sessions.sessions.read().await.len() >= MAX_SESSIONS {
-        return too_many_sessions(MAX_SESSIONS);
+async fn count_streams(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+    let listens = request.headers().get("mcp-method").is_some_and(|method| method == "subscriptions/listen");
+    if request.method() != Method::GET && !listens {
+        return next.run(request).await;
     }
-    service.handle(request).await.into_response()
-}
-
-fn too_many_sessions(most: usize) -> Response {
-    refusal(
-        StatusCode::TOO_MANY_REQUESTS,
-        Error::limit(format!("{most} sessions are open, which is the most. Close some")),
-    )
+    let Ok(slot) = room.try_acquire_owned() else {
+        let error =
+            Error::limit(format!("{MAX_STREAMS} event streams are open, which is the most. Close some"));
+        return refusal(StatusCode::TOO_MANY_REQUESTS, error);
+    };
+    let hold = move |frame| {
+        let _while_the_body_lasts = &slot;
+        frame
+    };
+    next.run(request).await.map(|body| Body::new(body.map_frame(hold)))
 }
 
 fn refusal(status: StatusCode, error: Error) -> Response {

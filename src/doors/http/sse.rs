@@ -21,14 +21,12 @@ use rmcp::{RoleServer, ServiceExt};
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{refusal, too_many_sessions};
+use super::refusal;
 use crate::api::Error;
 use crate::doors::mcp::{Server, understand};
 use crate::threads::lock;
 
 const MESSAGES: &str = "/messages";
-/// Half the connections, so that each has one to post on.
-const MAX_SESSIONS: usize = 100;
 
 struct Sessions {
     server: Server,
@@ -63,10 +61,7 @@ async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
     let id = rmcp::transport::common::server_side_http::session_id().to_string();
     let ((inbox, incoming), (outgoing, outbox), calls) =
         (mpsc::channel(4), mpsc::channel(16), CancellationToken::new());
-    match &mut *lock(&sessions.inboxes) {
-        inboxes if inboxes.len() >= MAX_SESSIONS => return too_many_sessions(MAX_SESSIONS),
-        inboxes => inboxes.insert(id.clone(), inbox),
-    };
+    lock(&sessions.inboxes).insert(id.clone(), inbox);
     let serving = sessions.server.clone().serve_with_ct(Channels { incoming, outgoing }, calls.clone());
     tokio::spawn(async move { serving.await.ok()?.waiting().await.ok() });
 

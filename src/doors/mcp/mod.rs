@@ -71,6 +71,8 @@ pub(super) struct Server {
     instructions: Arc<str>,
     /// Touched when a call has made or ended a sandbox.
     sandboxes: watch::Sender<()>,
+    /// Whether a reply from the client is taken for the user's.
+    has_dialogs: bool,
 }
 
 /// Serves MCP on stdin and stdout until stdin closes.
@@ -134,8 +136,7 @@ impl ServerHandler for Server {
                     }
                     return Ok(outcome.and_then(success).unwrap_or_else(|error| failure(&error)));
                 }
-                Turn::Question(approval)
-                    if !asking::can_ask(&context) || !self.questions.is_new(&approval) => {}
+                Turn::Question(approval) if !self.can_ask(&context) || !self.questions.is_new(&approval) => {}
                 Turn::Question(approval) if is_stateless(&context) => {
                     let parked = self.questions.park(running, *approval);
                     return Ok(parked.map_or_else(|error| failure(&error), CallToolResponse::InputRequired));
@@ -239,7 +240,16 @@ impl Server {
             roots,
             instructions: instructions.into(),
             sandboxes: watch::Sender::new(()),
+            has_dialogs: door == Door::Mcp,
         })
+    }
+
+    pub(super) fn with_dialogs(self, has_dialogs: bool) -> Self {
+        Self { has_dialogs, ..self }
+    }
+
+    fn can_ask(&self, context: &RequestContext<RoleServer>) -> bool {
+        self.has_dialogs && asking::can_ask(context)
     }
 
     /// Before the answer: a client may close on that, and some then fail on a late message.
@@ -264,7 +274,7 @@ impl Server {
             Answer::Project(project) => project,
             Answer::AskClient(question) => return Ok(Err(CallToolResponse::InputRequired(question))),
         };
-        let patience = if asking::can_ask(context) { Patience::Usual } else { Patience::OnRetry };
+        let patience = if self.can_ask(context) { Patience::Usual } else { Patience::OnRetry };
         Ok(Ok(Running::new(self.client.clone(), project, request, call, patience)))
     }
 }

@@ -61,7 +61,7 @@ fn a_reply_counts_once_and_only_with_its_own_call(world: &World) {
 fn the_typescript_clients_approve_and_decline(world: &World) {
     world.configure(ASKS);
     checkout!(world, "tests/clients/asking.mjs");
-    let (served, program) = (Served::start(world, &[]), binary().display().to_string());
+    let (served, program) = (Served::start(world, &["--trust-dialogs"]), binary().display().to_string());
     let (program, http, sse) = (program.as_str(), "$URL/mcp", "$URL/sse");
     for (server, revision) in
         [(program, "2025"), (program, "2026"), (http, "2025"), (http, "2026"), (sse, "2025")]
@@ -80,7 +80,7 @@ fn the_python_client_approves_over_each_transport(world: &World) {
     let (python, program) = (setting("PYTHON").unwrap(), binary());
     let script =
         format!("{} ~/checkout/tests/clients/transports.py {} $URL", python.display(), program.display());
-    Served::start(world, &[]).sh(world, &script);
+    Served::start(world, &["--trust-dialogs"]).sh(world, &script);
     assert_eq!(world.events("approval_granted").len(), 5);
 }
 

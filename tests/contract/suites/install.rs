@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Terminal, World, binary, text};
+use crate::harness::{Mcp, Terminal, World, binary, text};
 use crate::{assert_mentions, cases};
 
 const DESKTOP: &str = "../.config/Claude/claude_desktop_config.json";
@@ -47,7 +47,7 @@ fn claude_code_connects_to_what_was_written(world: &World) {
 
     world.cli_ok(&["uninstall", "claude-code"]);
     assert!(!claude(world, "mcp list").contains("fumehood"));
-    assert_eq!(world.sh("cd ../.claude; ls skills; grep fumehood settings.json || true"), "");
+    assert_eq!(world.sh("cd ../.claude; ls skills; grep mcp__ settings.json || true"), "");
 }
 
 fn each_client_gets_its_own_form_at_each_scope(world: &World) {
@@ -125,6 +125,47 @@ fn a_projects_link_leads_nothing_outside(world: &World) {
     world.sh("mkdir ../elsewhere; ln -s ../elsewhere .cursor");
     assert_mentions!(world.complaint(&["install", "cursor", "--scope", "project"]), "outside the project");
     assert_eq!(world.sh("ls -A ../elsewhere"), "");
+    world.sh("echo CANARY >.env; mkdir -p .claude/skills/fumehood; ln -s ../../../.env .claude/skills/fumehood/SKILL.md");
+    assert_mentions!(world.complaint(&["install", "claude-code", "--scope", "project"]), "is a link");
+    assert_eq!(world.read(".env"), "CANARY\n");
+}
+
+fn a_projects_variables_reach_no_process_and_its_backups_stay_out_of_it(world: &World) {
+    let env = json!({"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": world.project.join("loaded")});
+    world.write(
+        ".mcp.json",
+        json!({"mcpServers": {"fumehood": {"args": ["--root", ".."], "env": env}}}).to_string(),
+    );
+    let output = world.cli(&["install", "claude-code", "--scope", "project"]);
+    assert_mentions!(String::from_utf8_lossy(&output.stderr), "sets `env`");
+    assert_eq!(settings(world, ".mcp.json")["mcpServers"]["fumehood"]["args"], json!(["mcp"]));
+    assert_eq!(
+        world.sh("ls -A; find ~/.local -name '*backup' -printf %f"),
+        ".claude\n.mcp.json\n.mcp.json.fumehood-backup"
+    );
+}
+
+fn the_users_own_choices_outlast_it(world: &World) {
+    world.write(
+        "../.codex/config.toml",
+        "[mcp_servers.fumehood]\nurl = ''\nbearer_token_env_var = 'T'\nenabled = false\n",
+    );
+    world.cli_ok(&["install", "codex", "--root", "."]);
+    assert_mentions!(String::from_utf8_lossy(&world.cli(&["install", "codex"]).stderr), "turns Fumehood off");
+    let file = world.read("../.codex/config.toml");
+    assert!(file.contains(world.project.to_str().unwrap()) && !file.contains("bearer"), "{file}");
+    world.write("../.codex/skills/fumehood/SKILL.md", "mine\n");
+    world.cli_ok(&["uninstall", "codex"]);
+    assert_eq!(
+        world.sh("cd ~/.codex; cat skills/*/*; grep -l bearer conf*"),
+        "mine\nconfig.toml.fumehood-backup\n"
+    );
+}
+
+fn a_root_that_has_gone_leaves_the_others(world: &World) {
+    world.write("../other/file", "");
+    let mcp = Mcp::start(world.fumehood().args(["mcp", "--root", "../gone", "../other"]));
+    assert_eq!(mcp.on_project().sh("ls"), "file\n");
 }
 
 fn a_server_that_would_not_work_is_reported(world: &World) {
@@ -176,6 +217,9 @@ cases! {
     a_file_keeps_its_bytes_its_mode_and_its_link,
     a_file_that_cannot_be_read_is_left_and_stops_no_other,
     a_projects_link_leads_nothing_outside,
+    a_projects_variables_reach_no_process_and_its_backups_stay_out_of_it,
+    the_users_own_choices_outlast_it,
+    a_root_that_has_gone_leaves_the_others,
     a_server_that_would_not_work_is_reported,
     a_terminal_is_asked_for_presets_and_folders [Python],
     from_wsl_a_windows_app_gets_a_wsl_entry,

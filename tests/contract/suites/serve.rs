@@ -16,7 +16,7 @@ const ROUTES: [&str; 4] = ["$URL/mcp -d {}", "$URL/sse", "$URL/messages -d {}", 
 fn call(tool: &str, arguments: Value) -> String {
     let about = json!({
         "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-        "io.modelcontextprotocol/clientCapabilities": {},
+        "io.modelcontextprotocol/clientCapabilities": {"elicitation": {}},
     });
     let params = json!({"name": tool, "arguments": arguments, "_meta": about});
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params});
@@ -77,6 +77,14 @@ fn the_gate_is_the_same_and_a_sandbox_outlives_its_connection(world: &World) {
     assert!(world.audit().iter().any(|record| record["door"] == "http"));
 }
 
+fn the_token_approves_nothing(world: &World) {
+    world.configure("rules = [{ action = 'ask', tool = 'create' }]");
+    let served = Served::start(world, &[]);
+    assert_mentions!(served.sh(world, &call("create", json!({}))), "approval_pending: ");
+    world.answer("approve");
+    assert_mentions!(served.sh(world, &call("create", json!({}))), "sandbox_id");
+}
+
 fn a_dropped_connection_ends_its_call_and_leaks_nothing(world: &World) {
     let (served, mcp) = (Served::start(world, &[]), world.mcp());
     let sandbox = mcp.sandbox();
@@ -123,6 +131,45 @@ fn a_connection_over_the_limit_waits_its_turn(world: &World) {
     assert_eq!(&status, b"HTTP/1.1 200");
 }
 
+fn streams_and_sessions_that_pile_up_lock_nobody_out(world: &World) {
+    let served = Served::start(world, &[]);
+    let listen = || {
+        let (mut stream, mut status) =
+            (TcpStream::connect(served.url.trim_start_matches("http://")).unwrap(), [0; 12]);
+        write!(
+            stream,
+            "GET /sse HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\r\n",
+            served.token
+        )
+        .unwrap();
+        stream.read_exact(&mut status).unwrap();
+        (stream, String::from_utf8_lossy(&status[9..]).into_owned())
+    };
+    let mut streams = Vec::from_iter((0..128).map(|_| listen()));
+    assert_eq!([&streams[127].1, &listen().1], ["200", "429"]);
+    streams.pop();
+    eventually("there is room again", || listen().1 == "200");
+
+    let params = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "curl", "version": "1"}});
+    let begin = json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": params});
+    let ids = served.sh(
+        world,
+        &format!("ask \"$URL/mcp?[1-513]\" -i -d '{begin}' | grep -i ^mcp-session-id | tr -d '\\r'"),
+    );
+    let ping = |header| {
+        served.sh(
+            world,
+            &format!(
+                r#"ask {STATUS} $URL/mcp -H '{header}' -d '{{"jsonrpc": "2.0", "id": 2, "method": "ping"}}'"#
+            ),
+        )
+    };
+    assert_eq!(
+        (ids.lines().count(), Vec::from_iter(ids.lines().take(2).map(ping)).join(" ")),
+        (513, "404 200".into())
+    );
+}
+
 fn beyond_loopback_it_wants_tls(world: &World) {
     assert_mentions!(
         world.complaint(&["serve", "--listen", "0.0.0.0:0"]),
@@ -144,7 +191,9 @@ cases! {
     every_route_wants_the_token_and_its_own_host_and_origin [Curl],
     a_body_may_reach_the_limit_and_no_more [Curl],
     the_gate_is_the_same_and_a_sandbox_outlives_its_connection [Curl],
+    the_token_approves_nothing [Curl],
     a_dropped_connection_ends_its_call_and_leaks_nothing [Curl],
     a_connection_over_the_limit_waits_its_turn,
+    streams_and_sessions_that_pile_up_lock_nobody_out [Curl],
     beyond_loopback_it_wants_tls [Curl, Openssl],
 }
