@@ -220,6 +220,12 @@ pub fn parts(project: &Path) -> Vec<Part> {
             let part = find(&Folder(&project.join(name)))?;
             Some(Part {
                 setup: part.setup.map(|line| format!("cd {} && {line}", shell_word(&format!("./{name}")))),
+                // A pattern with a slash starts at the top.
+                inputs: part.inputs.map(|all| {
+                    all.into_iter()
+                        .map(|one| if one.contains('/') { format!("**/{one}") } else { one })
+                        .collect()
+                }),
                 ..part
             })
         };
@@ -321,6 +327,11 @@ mod tests {
             let (commands, inputs) = setup(files);
             assert_eq!((commands, inputs.is_some()), (vec![command.to_owned()], has_inputs));
         }
+    }
+
+    #[test]
+    fn inputs_are_found_one_folder_down() {
+        assert_eq!(setup(&[("api/requirements/base.txt", "")]).1.unwrap(), ["**/requirements/base.txt"]);
     }
 
     #[test]
