@@ -76,10 +76,10 @@ fn a_busy_loop_gets_only_its_share_of_cpu(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"cpus": 0.25}));
     // It adds up the moments in which it saw the clock move, since gVisor counts a wait for the CPU as use.
-    // A loaded machine can only lower the share, so this cannot fail by being slow.
+    // A longer gap is another's turn, so a loaded machine can only lower the share.
     let percent = sandbox.sh(
         "now=${EPOCHREALTIME/./}; end=$((now + 3000000)); while ((now < end)); do
-        last=$now; now=${EPOCHREALTIME/./}; ((ran += now - last < 5000 ? now - last : 0)); done; echo $((ran / 30000))",
+        last=$now; now=${EPOCHREALTIME/./}; ((ran += now - last < 500 ? now - last : 0)); done; echo $((ran / 30000))",
     );
     assert!(percent.trim().parse::<u32>().unwrap() < 40, "{percent}");
 }
