@@ -18,6 +18,7 @@ const MAX_SWEEPS: usize = 200;
 pub struct Watchdog {
     quota: Quota,
     sandbox: Sandbox,
+    agent: Pid,
 }
 
 struct Sandbox {
@@ -35,7 +36,7 @@ impl Watchdog {
         let root = rustix::fs::stat(format!("/proc/{init}/root/"))?;
         let devices = [rustix::fs::fstat(&folder)?.st_dev, root.st_dev];
         let quota = Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes)?;
-        Ok(Self { quota, sandbox: Sandbox { folder, processes, devices } })
+        Ok(Self { quota, sandbox: Sandbox { folder, processes, devices }, agent: init })
     }
 
     pub fn pause(&self) -> Duration {
@@ -48,6 +49,8 @@ impl Watchdog {
 
     /// Kills every process but the agent.
     pub fn kill_commands(&mut self) {
+        // Or it could report a death and start the next command, which a later sweep would kill.
+        let _ = rustix::process::kill_process(self.agent, Signal::STOP);
         let mut killed = HashSet::new();
         for _ in 0..MAX_SWEEPS {
             let before = killed.len();
@@ -61,6 +64,7 @@ impl Watchdog {
                 break;
             }
         }
+        let _ = rustix::process::kill_process(self.agent, Signal::CONT);
         std::thread::sleep(quota::LAST_WRITES);
         self.quota.accept(|| self.sandbox.usage());
     }
