@@ -177,10 +177,10 @@ fn the_agents_fix_arrives_beside_the_users_edit_and_its_plants_do_not(world: &Wo
 fn what_a_telling_name_leads_to_is_flagged_too(world: &World) {
     world
         .write("app/package.json", r#"{"scripts": {"postinstall": "node ./setup.js", "test": "node t.js"}}"#);
-    world.sh("git init -q; git config include.path ../shared.cfg; ln -s shell .envrc; ln -s real.json package.json; ln -s conf/servers .mcp.json");
+    world.sh("git init -q; git config include.path ../team.cfg; ln -s shell .envrc; ln -s real.json package.json; ln -s conf/servers .mcp.json");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
-    sandbox.sh("mkdir conf; touch app/setup.js app/t.js conf/servers real.json shared.cfg shell");
+    sandbox.sh("mkdir conf; touch app/setup.js app/t.js conf/servers real.json team.cfg shell");
     let flagged =
         Vec::from_iter(sandbox.changed().into_iter().filter(|line| !line.ends_with("runs_on_host")));
     assert_eq!(flagged, ["added app/t.js"]);
