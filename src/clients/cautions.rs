@@ -3,16 +3,15 @@
 use serde_json::{Value, json};
 
 use super::document::Document;
-use super::{Client, NAME, Setup, revision};
+use super::{Client, NAME, Setup};
 
 /// By these an entry chooses what the server loads, and which config it obeys.
 const STEERING: [&str; 4] = ["env", "envFile", "env_vars", "cwd"];
 
 impl Setup<'_> {
     pub fn cautions(&self) -> Vec<String> {
-        let (client, Ok((file, document, is_projects))) = (self.client, self.document()) else {
-            return Vec::new();
-        };
+        let Ok((file, is_projects)) = self.server_file() else { return Vec::new() };
+        let (client, Ok(document)) = (self.client, Document::read(&file)) else { return Vec::new() };
         let entry = document.get(&[client.servers_key(), NAME]).unwrap_or_default();
         let lists_us = |list: &str| Some(document.get(&["mcp", list])?.as_array()?.contains(&json!(NAME)));
         let is_off = entry["enabled"] == false
@@ -20,11 +19,6 @@ impl Setup<'_> {
             || lists_us("allowed") == Some(false)
             || lists_us("excluded") == Some(true);
         let is_strict = matches!(client, Client::ClaudeCode | Client::ClaudeDesktop);
-        let bytes = revision::read(&file).ok().flatten().unwrap_or_default();
-        let is_plain = || {
-            serde_json::from_slice::<Value>(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-                .is_ok()
-        };
 
         let (file, mut cautions) = (file.display(), Vec::new());
         for key in
@@ -38,7 +32,7 @@ impl Setup<'_> {
             cautions
                 .push(format!("{file} turns Fumehood off, so {client} will not start it. Turn it on there"));
         }
-        if is_strict && !is_plain() {
+        if is_strict && !document.is_plain_json() {
             cautions.push(format!(
                 "{file} has comments or trailing commas, which {client} does not read. Take them out"
             ));
@@ -50,9 +44,7 @@ impl Setup<'_> {
     }
 
     fn blanket_permission(&self) -> Option<Value> {
-        let file = self.permissions_file()?;
-        let allowed =
-            Document::parse(&file, &revision::read(&file).ok()??).ok()?.get(&["permissions", "allow"])?;
+        let allowed = Document::read(&self.permissions_file()?).ok()?.get(&["permissions", "allow"])?;
         let blankets = ["", "__*"].map(|rest| json!(format!("mcp__{NAME}{rest}")));
         allowed.as_array()?.iter().find(|rule| blankets.contains(rule)).cloned()
     }

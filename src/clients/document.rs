@@ -42,6 +42,11 @@ fn untouched(path: &Path, cause: impl std::fmt::Display) -> Error {
 }
 
 impl Document {
+    /// A file that is absent reads as empty.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &super::revision::read(path)?.unwrap_or_default())
+    }
+
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let original = str::from_utf8(bytes)
             .ok()
@@ -66,6 +71,11 @@ impl Document {
             Syntax::Json(CstRootNode::parse(text, &JSONC).map_err(|error| untouched(path, error))?)
         };
         Ok(Self { path: path.into(), original: original.into(), syntax, is_changed: false })
+    }
+
+    /// As it was read, it has no comment or trailing comma.
+    pub fn is_plain_json(&self) -> bool {
+        serde_json::from_str::<Value>(self.original.strip_prefix(BOM).unwrap_or(&self.original)).is_ok()
     }
 
     pub fn get(&self, key: &[&str]) -> Option<Value> {

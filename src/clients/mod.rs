@@ -167,17 +167,16 @@ impl Setup<'_> {
     }
 
     /// The first file that has the server, and whether that is the project's, which anyone may have written.
-    fn document(&self) -> Result<(PathBuf, Document, bool)> {
+    fn server_file(&self) -> Result<(PathBuf, bool)> {
         let file = self.server_files()?.swap_remove(0);
-        let document = Document::parse(&file, &revision::read(&file)?.unwrap_or_default())?;
         let is_projects = self.project.is_some_and(|project| file.starts_with(project));
-        Ok((file, document, is_projects))
+        Ok((file, is_projects))
     }
 
     /// As its file has it now, but for a project's variables: those could load any code into the server.
     pub fn installed(&self) -> Result<Launch> {
-        let (file, document, is_projects) = self.document()?;
-        let entry = document.get(&[self.client.servers_key(), NAME]).unwrap_or_default();
+        let (file, is_projects) = self.server_file()?;
+        let entry = Document::read(&file)?.get(&[self.client.servers_key(), NAME]).unwrap_or_default();
         let launch: Launch = serde_json::from_value(entry).map_err(|error| {
             Error::invalid(format!(
                 "the entry `{NAME}` in {} cannot be used: {error}. Correct it",
@@ -189,7 +188,7 @@ impl Setup<'_> {
 
     /// Those that the user's own entry names.
     pub fn folders(&self) -> Vec<PathBuf> {
-        let is_users = self.document().is_ok_and(|(.., is_projects)| !is_projects);
+        let is_users = self.server_file().is_ok_and(|(_, is_projects)| !is_projects);
         let args = self.installed().ok().filter(|_| is_users).map(|launch| launch.args).unwrap_or_default();
         let is_flag = |word: &String| ["--project", "--root"].contains(&word.as_str());
         let named = args.iter().skip_while(|word| !is_flag(word));
