@@ -98,6 +98,33 @@ pub fn keep_tun(device: BorrowedFd<'_>) -> io::Result<()> {
         .map(drop)
 }
 
+/// Binds a vsock socket to this port, on whatever address the machine has now or is given later.
+pub fn bind_vsock(socket: BorrowedFd<'_>, port: u32) -> io::Result<()> {
+    let address = libc::sockaddr_vm {
+        svm_family: libc::AF_VSOCK.try_into().map_err(io::Error::other)?,
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_ANY,
+        svm_zero: [0; 4],
+    };
+    // SAFETY: the kernel reads no more than the length that it is given.
+    check(unsafe {
+        libc::syscall(libc::SYS_bind, socket.as_raw_fd(), &raw const address, size_of_val(&address))
+    })
+    .map(drop)
+}
+
+/// Has the kernel draw every later random number from this seed too. `device` is /dev/urandom.
+pub fn reseed(device: BorrowedFd<'_>, seed: &[u8; 32]) -> io::Result<()> {
+    const ADD_ENTROPY: usize = 0x4008_5203;
+    const RESEED: usize = 0x5207;
+    let pool_info = [&256i32.to_ne_bytes()[..], &32i32.to_ne_bytes(), seed].concat();
+    // SAFETY: the bytes have the layout of `struct rand_pool_info`, with as much data as they announce.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), ADD_ENTROPY, pool_info.as_ptr()) })?;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), RESEED) }).map(drop)
+}
+
 /// Makes `command` start a session of its own, with one more resource limit.
 pub fn start_apart(command: &mut std::process::Command, resource: Resource, limit: u64) {
     let prepare = move || {

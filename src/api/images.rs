@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, Name, Reference, abridged};
+use super::{Digest, Name, Reference, RuntimeChoice, abridged};
 
 /// An OCI reference, in full: with its registry, and with a tag or a digest.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -85,6 +85,12 @@ pub enum TemplateTask {
         name: Name,
         context: Option<PathBuf>,
         dockerfile: Option<PathBuf>,
+    },
+    /// Does all that a runtime needs done once, and runs a command on it. With no name, for the default template.
+    Prepare {
+        template: Option<Reference>,
+        runtime: RuntimeChoice,
+        kernel: Option<PathBuf>,
     },
     Import {
         name: Name,

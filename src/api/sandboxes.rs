@@ -20,7 +20,7 @@ pub struct Create {
     pub workspace: Option<HostPath>,
     /// Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them.
     pub workspace_mode: Option<WorkspaceMode>,
-    /// Start from this snapshot's files (id or name) instead.
+    /// Start from this snapshot (id or name) instead.
     pub from_snapshot: Option<Reference>,
     /// Usable wherever sandbox_id is.
     pub name: Option<Name>,
@@ -128,7 +128,7 @@ impl EnforcedLimits {
     }
 }
 
-/// Save all the files that a sandbox has written, but not its processes. Restore them any number of
+/// Save all the files that a sandbox has written. Restore them any number of
 /// times with `create` and `from_snapshot`. Snapshots outlive their sandbox: take one before a risky
 /// step, or to keep work.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -137,7 +137,7 @@ pub struct Snapshot {
     pub sandbox_id: Reference,
     /// Usable wherever the snapshot's id is.
     pub name: Option<Name>,
-    /// Default `files`.
+    /// Default `files`. On firecracker, `machine` adds memory and running processes.
     pub kind: Option<SnapshotKind>,
 }
 

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 pub use self::acts::{
-    Act, Admission, Build, Delivery, History, Import, Launch, Outbound, Pull, Remove, Undo,
+    Act, Admission, Build, Delivery, Equip, History, Import, Launch, Outbound, Pull, Remove, Undo,
 };
 pub use self::asker::{Asker, Patience, Patron};
 pub use self::audit::{Log, Written, has_token};

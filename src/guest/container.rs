@@ -7,11 +7,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::process::{Gid, Uid};
 use tokio::net::unix::pipe;
 
-use super::{Account, Agent, Counters, Layout, change_time, furnish, gvisor, warden};
-use crate::confine::{self, powers, seccomp};
+use super::{Agent, Counters, Layout, change_time, gvisor, settle, warden};
+use crate::confine::{self, seccomp};
 use crate::wire::{self, Boot, GUEST_PATH, SetupError, Step};
 
 pub fn main() -> io::Result<()> {
@@ -52,12 +51,9 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
         gvisor::verify().step("find gVisor as the kernel")?;
         gvisor::take_mounts().step("make a mount namespace")?;
     }
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // The guest's own file is the last that the engine unpacked.
     let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH).step("date the image")?);
-    let [passwd, group] = ["passwd", "group"].map(furnish::account_file);
-    let account = Account::find(&boot.user, boot.home.as_deref(), &passwd, &group).step("find the user")?;
-    furnish::image(&account, false)?;
+    let account = settle::furnish_for_user(boot, false)?;
     let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
         .step("read the mounts")?;
     if boot.gvisor {
@@ -65,22 +61,11 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     }
     // Linux would count the processes of the host's user with this id. There the pids cgroup does the job.
     confine::set_limits(boot.gvisor.then_some(boot.pids), boot.disk_bytes).step("set resource limits")?;
-    powers::bound(powers::OF_ROOT).step("drop privileges")?;
-    change_user(&account).step("change user")?;
-    furnish::home(&account)?;
+    settle::become_user(&account)?;
     if boot.gvisor {
         seccomp::shield_init().step("shield the agent")?;
     }
     seccomp::install().step("install the system call filter")?;
     let counters = if boot.gvisor { Counters::default() } else { Counters::of_container() };
     Ok(Agent::new(layout, account.variables().into(), counters, None))
-}
-
-fn change_user(account: &Account) -> io::Result<()> {
-    let (user, group) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
-    rustix::thread::set_keep_capabilities(true)?;
-    rustix::thread::set_thread_groups(&Vec::from_iter(account.groups.iter().copied().map(Gid::from_raw)))?;
-    rustix::thread::set_thread_res_gid(group, group, group)?;
-    rustix::thread::set_thread_res_uid(user, user, user)?;
-    powers::settle()
 }

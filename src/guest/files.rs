@@ -108,6 +108,9 @@ pub fn write(layout: &Layout, path: &Path, content: &[u8], append: bool) -> Resu
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir()) {
         return Err(special(path));
     }
+    if layout.may_use_hatch(path) {
+        return Err(failed(Errno::ACCESS.into()));
+    }
     if let Some(parent) = path.parent() {
         fs::create_dir_all(parent).map_err(|error| Failure::io(parent.display(), error))?;
     }

@@ -48,7 +48,7 @@ struct Import<'a> {
 
 impl Import<'_> {
     fn locate(&self, entry: &Entry, path: &[u8]) -> PathBuf {
-        self.layout.folder_of(entry.area).join(OsStr::from_bytes(path)).components().collect()
+        self.layout.entrance_to(entry.area).join(OsStr::from_bytes(path)).components().collect()
     }
 
     /// Returns the file that the next data belongs in.

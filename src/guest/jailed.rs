@@ -1,16 +1,10 @@
 //! The agent of the embedded runtime, whose keeper has built the walls already.
 
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use tokio::io::Interest;
-use tokio::net::UnixStream;
-use tokio::task::spawn_local;
-
-use super::{Agent, Counters, Layout};
+use super::{Agent, Counters, Layout, door};
 
 /// The argument that makes the guest binary such an agent.
 pub const MODE: &str = "agent";
@@ -25,7 +19,7 @@ pub fn arguments(
     [MODE.into(), has_tun.to_string().into(), start.into()].into_iter().chain(writable).collect()
 }
 
-/// Serves each connection that is passed in over stdin, a Unix socket, until that socket closes.
+/// Its stdin is its [`door`].
 pub fn main() -> io::Result<()> {
     let mut arguments = std::env::args().skip(2);
     let tun = arguments
@@ -38,27 +32,6 @@ pub fn main() -> io::Result<()> {
     });
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
     let layout = Layout::new(arguments.map(PathBuf::from).collect(), start, &home)?;
-    Agent::new(layout, Vec::new(), Counters::default(), tun.transpose()?).run(async |agent| {
-        let door = socket(io::stdin().as_fd().try_clone_to_owned()?)?;
-        while let Some(connection) = door.async_io(Interest::READABLE, || next_connection(&door)).await? {
-            spawn_local(agent.clone().serve(socket(connection)?));
-        }
-        Ok(())
-    })
-}
-
-fn socket(descriptor: OwnedFd) -> io::Result<UnixStream> {
-    rustix::io::ioctl_fionbio(&descriptor, true)?;
-    UnixStream::from_std(descriptor.into())
-}
-
-fn next_connection(door: &UnixStream) -> io::Result<Option<OwnedFd>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-    Ok(control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    }))
+    Agent::new(layout, Vec::new(), Counters::default(), tun.transpose()?)
+        .run(async |agent| door::attend(&agent).await)
 }

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use crate::confine::powers::Power;
 use crate::disk::{self, Epoch, Usage};
@@ -23,6 +23,10 @@ pub struct Layout {
     home: PathBuf,
     /// Commands can mount nothing, so this stays true.
     mounts: HashSet<PathBuf>,
+    /// If all that is written goes to a file system of the sandbox's own: how much that used at first.
+    own_disk: Option<u64>,
+    /// Where the host's files go into the workspace. It differs from [`WORKDIR`] if that is sealed.
+    hatch: PathBuf,
 }
 
 /// When a file last changed in any way.
@@ -40,7 +44,30 @@ impl Layout {
         let places = places.map(unescape).chain([super::furnish::RESOLVER.into()]);
         let mounts = places.filter(|place| !writable.contains(place)).collect();
         let epoch = start.map(|start| Epoch { start, is_overlay });
-        Ok(Self { writable, epoch, home: home.canonicalize()?, mounts })
+        let own_disk = is_gvisors_file_system().then_some(0);
+        Ok(Self { writable, epoch, home: home.canonicalize()?, mounts, own_disk, hatch: WORKDIR.into() })
+    }
+
+    pub fn on_own_disk(self) -> Self {
+        Self { own_disk: disk_usage(), ..self }
+    }
+
+    /// `hatch` leads to the workspace by way of one of the agent's descriptors, which no command can follow.
+    pub fn with_hatch(self, hatch: PathBuf) -> Self {
+        Self { hatch, ..self }
+    }
+
+    /// Whether a path that a caller names might go through the hatch.
+    pub fn may_use_hatch(&self, path: &Path) -> bool {
+        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+        self.hatch != Path::new(WORKDIR)
+            && rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).err()
+                == Some(rustix::io::Errno::LOOP)
+    }
+
+    /// Where the host writes an area.
+    pub fn entrance_to(&self, area: Area) -> &Path {
+        if area == Area::Workspace { &self.hatch } else { self.folder_of(area) }
     }
 
     /// Whether the runtime mounted or wrote something of its own there.
@@ -53,7 +80,7 @@ impl Layout {
         self.mounts.iter().chain(&self.writable).any(|mount| mount.starts_with(path))
     }
 
-    pub fn folder_of(&self, area: Area) -> &Path {
+    fn folder_of(&self, area: Area) -> &Path {
         match area {
             Area::Workspace => Path::new(WORKDIR),
             Area::Home => &self.home,
@@ -79,8 +106,8 @@ impl Layout {
 
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::since(self.epoch);
-        if let Some(bytes) = own_file_system_usage() {
-            usage.bytes = bytes;
+        if let Some((at_first, now)) = self.own_disk.and_then(|at_first| Some((at_first, disk_usage()?))) {
+            usage.bytes = now.saturating_sub(at_first);
             return usage;
         }
         let _power = Power::raise();
@@ -96,10 +123,12 @@ impl Layout {
 
 /// gVisor keeps what is written in a file system of its own, which has an absurd size and an exact count
 /// of its use. A walk would do worse there, since it reports sparse files at their full length.
-fn own_file_system_usage() -> Option<u64> {
-    let status = rustix::fs::statvfs("/").ok()?;
-    (status.f_blocks.saturating_mul(status.f_frsize) > 1 << 62)
-        .then(|| (status.f_blocks - status.f_bfree) * status.f_frsize)
+fn is_gvisors_file_system() -> bool {
+    rustix::fs::statvfs("/").is_ok_and(|status| status.f_blocks.saturating_mul(status.f_frsize) > 1 << 62)
+}
+
+fn disk_usage() -> Option<u64> {
+    rustix::fs::statvfs("/").ok().map(|status| (status.f_blocks - status.f_bfree) * status.f_frsize)
 }
 
 /// The mount table writes a space as `\040`.

@@ -1,4 +1,4 @@
-//! The static binary that the host embeds: a sandbox's PID 1, and the embedded runtime's keeper.
+//! The static binary that the host embeds: a sandbox's PID 1, and what stands just outside of that.
 
 use std::process::ExitCode;
 
@@ -8,7 +8,10 @@ fn main() -> ExitCode {
     let result = match std::env::args().nth(1).as_deref() {
         Some(fumehood::guest::jailed::MODE) => fumehood::guest::jailed::main(),
         Some(fumehood::wire::CONTAINER_MODE) => fumehood::guest::container::main(),
+        Some(fumehood::wire::machine::MODE) => fumehood::guest::machine::main(),
+        Some(fumehood::guest::machine::agent::MODE) => fumehood::guest::machine::agent::main(),
         Some(fumehood::jail::MODE) => fumehood::jail::main(),
+        Some(fumehood::jail::monitor::MODE) => fumehood::jail::monitor::main(),
         _ => Err(std::io::Error::other("fumehood starts this program; it is not run by hand")),
     };
     result.map_or_else(

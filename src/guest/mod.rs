@@ -6,6 +6,7 @@
 pub mod account;
 pub mod container;
 mod counters;
+pub mod door;
 mod export;
 mod family;
 mod files;
@@ -14,9 +15,11 @@ mod gvisor;
 mod import;
 pub mod jailed;
 mod layout;
+pub mod machine;
 pub mod network;
 mod output;
 mod process;
+mod settle;
 mod survey;
 mod warden;
 mod workspace;
@@ -112,8 +115,11 @@ impl Agent {
         let workspace = Workspace { layout, ready_at: wire::Timestamp { seconds, nanos } };
         match request {
             Request::Start { mut command, stdin, wait_ms } => {
-                network.equip(&mut command);
-                processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
+                // A host whose connection was cut asks again.
+                if command.pid == wire::ASIDE || processes.get(command.pid).is_err() {
+                    network.equip(&mut command);
+                    processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
+                }
                 self.watch(channel, command.pid, Offsets::default(), wait_ms).await
             }
             Request::Attach(mut command) => {

@@ -1,6 +1,7 @@
-//! The limits that a container's engine cannot keep, or cannot keep gently.
+//! The limits that an engine or a virtual machine cannot keep, or cannot keep gently.
 //!
-//! Few engines can cap a container's disk. And to the host, all of gVisor is one process: at the memory
+//! Few engines can cap a container's disk, and a machine's disk is a little larger than its limit.
+//! And to the host, all of gVisor is one process: at the memory
 //! cap it would kill the whole sandbox. So the cap is set higher, and here a command dies first.
 
 use std::fs::{self, File};

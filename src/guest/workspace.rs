@@ -15,8 +15,8 @@ use super::{Layout, files};
 use crate::confine::powers::Power;
 use crate::disk;
 use crate::wire::{
-    Amendment, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender, Stamp,
-    Timestamp, WORKDIR,
+    Amendment, Area, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender,
+    Stamp, Timestamp, WORKDIR,
 };
 
 /// Of names that may each be 255 bytes long, in one reply.
@@ -30,22 +30,28 @@ pub struct Workspace<'a> {
     pub ready_at: Timestamp,
 }
 
-fn locate(path: &[u8]) -> PathBuf {
-    Path::new(WORKDIR).join(OsStr::from_bytes(path)).components().collect()
-}
-
-/// Whether no link and no file stands where a folder above it should.
-fn is_reached_plainly(path: &Path) -> bool {
-    let mut above = path.ancestors().skip(1).take_while(|above| above.starts_with(WORKDIR));
-    above.all(|folder| fs::symlink_metadata(folder).map_or(true, |found| found.is_dir()))
-}
-
 fn times(stat: &Stat) -> (Timestamp, Timestamp) {
     let time = |seconds, nanos: u64| Timestamp { seconds, nanos: nanos.cast_signed() };
     (time(stat.st_mtime, stat.st_mtime_nsec), time(stat.st_ctime, stat.st_ctime_nsec))
 }
 
 impl Workspace<'_> {
+    fn locate(&self, path: &[u8]) -> PathBuf {
+        self.layout.entrance_to(Area::Workspace).join(OsStr::from_bytes(path)).components().collect()
+    }
+
+    /// Whether no link and no file stands where a folder above it should.
+    fn is_reached_plainly(&self, path: &Path) -> bool {
+        let top = self.layout.entrance_to(Area::Workspace);
+        let mut above = path.ancestors().skip(1).take_while(|above| above.starts_with(top));
+        above.all(|folder| fs::symlink_metadata(folder).map_or(true, |found| found.is_dir()))
+    }
+
+    fn or_new(&self, draft: Option<Draft>) -> io::Result<Draft> {
+        let path = self.locate(b".fumehood-incoming");
+        draft.map_or_else(|| File::create(&path).map(|file| Draft { path, file }), Ok)
+    }
+
     /// `None` for a pipe, a socket or a device.
     fn describe(&self, stat: &Stat) -> Option<Child> {
         let (modified, changed) = times(stat);
@@ -63,7 +69,7 @@ impl Workspace<'_> {
     pub async fn list(&self, folders: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
         let (_power, mut batch) = (Power::raise(), Batch::new(tx));
         for path in folders {
-            let (mut children, end) = match self.children(&locate(&path)) {
+            let (mut children, end) = match self.children(&self.locate(&path)) {
                 Ok(children) => (children, Listing::Complete),
                 Err(Errno::NOENT) if !path.is_empty() => (Vec::new(), Listing::Complete),
                 Err(_) => (Vec::new(), Listing::Unreadable),
@@ -97,7 +103,7 @@ impl Workspace<'_> {
         match rustix::fs::lstat(path) {
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
             stat => Ok(match self.describe(&stat?) {
-                Some(Child::Leaf(stamp)) if is_reached_plainly(path) => Some((stamp, stat?)),
+                Some(Child::Leaf(stamp)) if self.is_reached_plainly(path) => Some((stamp, stat?)),
                 _ => None,
             }),
         }
@@ -106,7 +112,7 @@ impl Workspace<'_> {
     pub async fn fetch(&self, paths: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
         let (_power, mut batch) = (Power::raise(), Batch::new(tx));
         for path in paths {
-            let fetched = self.send(&locate(&path), &mut batch).await.unwrap_or(Fetched::Unreadable);
+            let fetched = self.send(&self.locate(&path), &mut batch).await.unwrap_or(Fetched::Unreadable);
             batch.push(&Reply::Fetched(fetched)).await?;
         }
         Ok(batch.flush().await.map(|()| Reply::Done)?)
@@ -136,7 +142,7 @@ impl Workspace<'_> {
         loop {
             match rx.receive().await? {
                 Amendment::Data(bytes) => {
-                    let written = Draft::or_new(draft.take()).and_then(|mut draft| {
+                    let written = self.or_new(draft.take()).and_then(|mut draft| {
                         files::make_room(self.layout, bytes.len() as u64)?;
                         draft.file.write_all(&bytes).map(|()| draft)
                     });
@@ -144,7 +150,7 @@ impl Workspace<'_> {
                 }
                 Amendment::Put { path, expect, what } => {
                     let (number, was_put) =
-                        (numbers.next(), self.put(&locate(&path), expect, what, draft.take()));
+                        (numbers.next(), self.put(&self.locate(&path), expect, what, draft.take()));
                     refused.extend(number.filter(|_| was_put.is_err() && refused.len() < MAX_REFUSED));
                 }
                 Amendment::End => return Ok(Reply::Refused(refused)),
@@ -155,7 +161,7 @@ impl Workspace<'_> {
     /// A command sees the old file or the new, and never a part.
     fn put(&self, path: &Path, expect: Expect, what: Put, draft: Option<Draft>) -> io::Result<()> {
         let found = self.leaf(path)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
-        if !is_reached_plainly(path) || expect != Expect::Anything && expect != found {
+        if !self.is_reached_plainly(path) || expect != Expect::Anything && expect != found {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
         let make_parent = || path.parent().map_or(Ok(()), fs::create_dir_all);
@@ -169,7 +175,7 @@ impl Workspace<'_> {
                 make_parent().and_then(|()| symlink(OsStr::from_bytes(&target), path))
             }
             Put::File { mode } => {
-                let draft = Draft::or_new(draft)?;
+                let draft = self.or_new(draft)?;
                 draft.file.set_permissions(Permissions::from_mode(mode))?;
                 make_parent()?;
                 fs::rename(&draft.path, path).or_else(|error| match error.kind() {
@@ -184,13 +190,6 @@ impl Workspace<'_> {
 struct Draft {
     path: PathBuf,
     file: File,
-}
-
-impl Draft {
-    fn or_new(draft: Option<Self>) -> io::Result<Self> {
-        let path = locate(b".fumehood-incoming");
-        draft.map_or_else(|| File::create(&path).map(|file| Self { path, file }), Ok)
-    }
 }
 
 impl Drop for Draft {

@@ -23,6 +23,7 @@ pub struct Entry<'a> {
     pub path: &'a Path,
     pub kind: Kind,
     pub mode: u32,
+    pub owner: (u32, u32),
     pub modified: u64,
     pub content: &'a mut dyn Read,
 }
@@ -91,7 +92,9 @@ pub fn walk(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> io::Result<()
             }
             let (mode, modified) =
                 (entry.header().mode().unwrap_or(0o644), entry.header().mtime().unwrap_or(0));
-            visit(Entry { path: &path, kind, mode, modified, content: &mut entry })?;
+            let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok()).unwrap_or(0);
+            let owner = (id(entry.header().uid()), id(entry.header().gid()));
+            visit(Entry { path: &path, kind, mode, owner, modified, content: &mut entry })?;
         }
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(MAX_HEADERS);

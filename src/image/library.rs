@@ -34,6 +34,8 @@ const RECORDS: &str = "records";
 const LAYERS: &str = "layers";
 /// The same layers as folders, for the embedded runtime.
 const UNPACKED: &str = "unpacked";
+/// For each image, what the Firecracker runtime makes of it.
+const MACHINES: &str = "machines";
 const SCRATCH: &str = "scratch";
 
 #[derive(Debug, Clone)]
@@ -120,6 +122,15 @@ impl Library {
 
     pub fn unpacked(&self, layer: &Digest) -> PathBuf {
         self.0.join(UNPACKED).join(layer.hex())
+    }
+
+    pub fn for_machines(&self, image: &Digest) -> PathBuf {
+        self.0.join(MACHINES).join(image.hex())
+    }
+
+    /// The folder of the kernel that machines boot.
+    pub fn kernel(&self) -> PathBuf {
+        self.0.join("kernel")
     }
 
     fn pin_file(&self, name: &str) -> PathBuf {
@@ -222,6 +233,7 @@ impl Library {
                 let Record { id, layers, .. } = read(&file)?;
                 if pinned.contains(&id) || needed.contains(&id) || file.try_lock().is_err() {
                     used.extend(layers.iter().flat_map(|layer| [self.layer(layer), self.unpacked(layer)]));
+                    used.insert(self.for_machines(&id));
                 } else {
                     fs::remove_file(path)?;
                     removed.push(id);
@@ -229,9 +241,8 @@ impl Library {
             }
             // Moved away first, so that a crash leaves no half of a layer under its name.
             let bin = tempfile::tempdir_in(self.0.join(SCRATCH))?.keep();
-            let unused =
-                self.entries(UNPACKED).chain(self.entries(LAYERS)).filter(|path| !used.contains(path));
-            unused
+            let all = [UNPACKED, MACHINES, LAYERS].into_iter().flat_map(|part| self.entries(part));
+            all.filter(|path| !used.contains(path))
                 .enumerate()
                 .try_for_each(|(number, path)| fs::rename(path, bin.join(number.to_string())))?;
             remove_folder(&bin).map(|()| removed)

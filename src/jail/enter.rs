@@ -32,11 +32,11 @@ pub fn become_agent(
     let tun = plan.has_tun.then(network::open_tun).transpose().step("make a tun device")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     // Opened as the host's user, who can reach them; the sandbox's user may not be able to.
-    let sources = root::Sources::open(plan, lent)?;
+    let sources = root::Sources::open(&plan.root, lent)?;
     change_user(&plan.account, is_root).step("change user")?;
-    root::build(plan, sources)?;
+    root::build(&plan.root, plan.account.uid == 0, sources)?;
     let mut start = None;
-    if plan.overlay.is_some() {
+    if plan.root.overlay.is_some() {
         start = Some(guest::change_time(&fs::metadata("/").step("date the root")?));
         furnish::image(&plan.account, plan.has_tun)?;
         seccomp::ignore_owners().step("install the filter for owners")?;
@@ -57,11 +57,11 @@ pub fn become_agent(
 }
 
 fn writable(plan: &Plan) -> impl Iterator<Item = PathBuf> {
-    let mounted = plan.mounts.iter().filter_map(|mount| match mount {
+    let mounted = plan.root.mounts.iter().filter_map(|mount| match mount {
         Mount::Writable { at, .. } => Some(at.clone()),
         _ => None,
     });
-    plan.overlay.iter().map(|_| "/".into()).chain(mounted)
+    plan.root.overlay.iter().map(|_| "/".into()).chain(mounted)
 }
 
 fn join_cgroups(plan: &Plan) -> io::Result<()> {

@@ -5,8 +5,9 @@
 //! It never falls back: a wall that cannot be built fails the start.
 
 mod enter;
+pub mod monitor;
 pub mod network;
-mod root;
+pub mod root;
 mod shared;
 mod watchdog;
 
@@ -19,6 +20,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use rustix::thread::ThreadNameSpaceType;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::shared::Shared;
@@ -44,10 +46,7 @@ pub struct Plan {
     pub account: Account,
     pub host_ids: (u32, u32),
     pub cgroups: Cgroups,
-    /// Without one, the root is empty and read-only.
-    pub overlay: Option<Overlay>,
-    pub mounts: Vec<Mount>,
-    pub shared: Option<Shared>,
+    pub root: Root,
     pub env: Vec<(String, String)>,
     /// Whether the host lets this user make a tun device, by which the sandbox needs no reserved port.
     pub has_tun: bool,
@@ -55,6 +54,15 @@ pub struct Plan {
     pub disk_bytes: u64,
     /// What is in `folder` already.
     pub used_bytes: u64,
+}
+
+/// What a sandbox's file system is made of.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Root {
+    /// Without one, the root is empty and read-only.
+    pub overlay: Option<Overlay>,
+    pub mounts: Vec<Mount>,
+    pub shared: Option<Shared>,
     pub shm_bytes: u64,
 }
 
@@ -101,13 +109,7 @@ pub enum Mount {
 }
 
 pub fn main() -> io::Result<()> {
-    sys::close_inherited_on_exec()?;
-    let mut daemon = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let plan: Plan = match wire::decode(&daemon, wire::REQUEST_LIMIT) {
-        // The start was called off. On a failure the daemon removes what it had prepared.
-        Err(wire::Error::Closed) => std::process::exit(1),
-        plan => plan.map_err(io::Error::other)?,
-    };
+    let (mut daemon, plan) = take_plan::<Plan>()?;
     let started = start(&plan);
     let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
     // A daemon that no longer listens has only changed its mind.
@@ -119,10 +121,27 @@ pub fn main() -> io::Result<()> {
     clean_up(&plan.cgroups, &plan.folder).and(kept)
 }
 
+/// The daemon's socket, and what it brought.
+fn take_plan<T: DeserializeOwned>() -> io::Result<(File, T)> {
+    sys::close_inherited_on_exec()?;
+    let daemon = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    match wire::decode(&daemon, wire::REQUEST_LIMIT) {
+        // The start was called off. On a failure the daemon removes what it had prepared.
+        Err(wire::Error::Closed) => std::process::exit(1),
+        plan => Ok((daemon, plan.map_err(io::Error::other)?)),
+    }
+}
+
 /// The sandbox's PID 1. Dropping it ends every process in the sandbox, and waits until they are gone.
 struct Init {
     pid: Pid,
     handle: OwnedFd,
+}
+
+impl Init {
+    fn watch(pid: Pid) -> Result<Self, SetupError> {
+        Ok(Self { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? })
+    }
 }
 
 impl Drop for Init {
@@ -142,7 +161,8 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let (mut link, child_link) = std::os::unix::net::UnixStream::pair().step("make a socket pair")?;
     let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
     let is_root = rustix::process::geteuid().is_root();
-    let lent = plan.shared.as_ref().filter(|_| is_root).map(|shared| shared.lend(plan.host_ids)).transpose();
+    let lent =
+        plan.root.shared.as_ref().filter(|_| is_root).map(|shared| shared.lend(plan.host_ids)).transpose();
     let lent =
         lent.step("give the sandbox's user the folder, which needs a file system with idmapped mounts")?;
 
@@ -154,8 +174,7 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
         std::process::exit(1);
     };
     drop(child_link);
-    let init =
-        Init { pid, handle: rustix::process::pidfd_open(pid, PidfdFlags::empty()).step("watch PID 1")? };
+    let init = Init::watch(pid)?;
     map_ids(pid, plan, is_root).step("map the user")?;
     if !is_root {
         // In the sandbox's user namespace, the keeper can measure what commands have made unreadable.

@@ -12,7 +12,7 @@ use rustix::mount::{
     MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use super::{Mount, Overlay, Plan};
+use super::{Mount, Overlay, Root};
 use crate::sys;
 use crate::wire::{SetupError, Step, WORKDIR};
 
@@ -26,8 +26,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("dev/stderr", "/proc/self/fd/2"),
     ("dev/ptmx", "pts/ptmx"),
 ];
-/// What a fresh /proc would still tell about the host and its user.
-const HIDDEN_IN_PROC: [&str; 3] = ["proc/cmdline", "proc/keys", "proc/key-users"];
+/// What a fresh /proc would still tell about the host and its user, or let a real root do to it.
+const HIDDEN_IN_PROC: [&str; 4] = ["proc/cmdline", "proc/keys", "proc/key-users", "proc/sysrq-trigger"];
 /// An image's root is writable, so these get a small file system of their own, which is then sealed.
 const OWN_FOLDERS: [&str; 2] = ["dev", "sys"];
 
@@ -43,7 +43,7 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn open(plan: &Plan, lent: Option<OwnedFd>) -> Result<Self, SetupError> {
+    pub fn open(plan: &Root, lent: Option<OwnedFd>) -> Result<Self, SetupError> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make mounts private")?;
         let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
@@ -71,7 +71,7 @@ impl Sources {
     }
 }
 
-fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError> {
+pub fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     let tree = rustix::mount::open_tree(CWD, host, flags).step(format_args!("open {}", host.display()))?;
@@ -80,7 +80,8 @@ fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError
     Ok(tree)
 }
 
-pub fn build(plan: &Plan, mut sources: Sources) -> Result<(), SetupError> {
+/// `for_root` says that commands may run as root.
+pub fn build(plan: &Root, for_root: bool, mut sources: Sources) -> Result<(), SetupError> {
     let overlay = sources.overlay.take();
     match &overlay {
         Some(folders) => mount_overlay(folders).step("mount the image")?,
@@ -101,7 +102,7 @@ pub fn build(plan: &Plan, mut sources: Sources) -> Result<(), SetupError> {
         add(mount, &mut sources).step(format_args!("add {mount:?}"))?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
-    add_proc(plan.account.uid == 0).step("mount /proc")?;
+    add_proc(for_root).step("mount /proc")?;
     sealed.iter().copied().try_for_each(seal).step("seal the root")?;
     pivot().step("leave the host's root")
 }
@@ -147,7 +148,7 @@ fn place(at: &Path) -> io::Result<&Path> {
     Ok(at)
 }
 
-fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
+pub(super) fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
     if FileType::from_raw_mode(rustix::fs::fstat(&tree)?.st_mode) == FileType::Directory {
         fs::create_dir_all(at)?;
     } else if !at.exists() {

@@ -7,8 +7,10 @@ use tokio_util::task::TaskTracker;
 use super::Runtime;
 use super::docker::{Docker, Engine, Fleet, Kernel};
 #[cfg(target_os = "linux")]
-use super::embedded::Embedded;
+use super::{embedded::Embedded, firecracker::Firecracker, keeper::Keepers};
 use crate::api::{Caller, Check, Error, Isolation, Result, RuntimeChoice};
+#[cfg(target_os = "linux")]
+use crate::image::Library;
 use crate::store::StateFolder;
 
 /// Off Linux an engine runs in a virtual machine, so the kernel that a container shares is not the user's.
@@ -18,6 +20,10 @@ const IS_LINUX: bool = cfg!(target_os = "linux");
 pub struct Runtimes {
     #[cfg(target_os = "linux")]
     embedded: Arc<Embedded>,
+    #[cfg(target_os = "linux")]
+    keepers: Arc<Keepers>,
+    #[cfg(target_os = "linux")]
+    state: StateFolder,
     fleet: Arc<Fleet>,
 }
 
@@ -49,9 +55,10 @@ impl Wish {
 
     /// What to try, strongest first.
     fn candidates(self, is_host_template: bool, is_linux: bool) -> Vec<RuntimeChoice> {
-        use RuntimeChoice::{Auto, Docker, DockerRunc, Embedded};
+        use RuntimeChoice::{Auto, Docker, DockerRunc, Embedded, Firecracker};
         let mut candidates = match self.runtime {
-            Auto => vec![Docker, if is_linux { Embedded } else { DockerRunc }],
+            Auto if is_linux => vec![Firecracker, Docker, Embedded],
+            Auto => vec![Docker, DockerRunc],
             named => vec![named],
         };
         candidates.retain(|&runtime| runtime.isolation() >= self.floor);
@@ -63,9 +70,15 @@ impl Wish {
 impl Runtimes {
     /// Work that must outlive its caller goes to `chores`.
     pub fn new(state: &StateFolder, chores: &TaskTracker) -> std::io::Result<Self> {
+        #[cfg(target_os = "linux")]
+        let keepers = Arc::new(Keepers::new(state.sandboxes())?);
         Ok(Self {
             #[cfg(target_os = "linux")]
-            embedded: Arc::new(Embedded::new(state.sandboxes())?),
+            embedded: Arc::new(Embedded::new(keepers.clone())),
+            #[cfg(target_os = "linux")]
+            keepers,
+            #[cfg(target_os = "linux")]
+            state: state.clone(),
             fleet: Arc::new(Fleet::new(state, chores.clone())?),
         })
     }
@@ -74,8 +87,8 @@ impl Runtimes {
     pub fn sweep(&self) {
         #[cfg(target_os = "linux")]
         {
-            let embedded = self.embedded.clone();
-            tokio::task::spawn_blocking(move || embedded.sweep());
+            let keepers = self.keepers.clone();
+            tokio::task::spawn_blocking(move || keepers.sweep());
         }
         self.fleet.sweep();
     }
@@ -86,6 +99,10 @@ impl Runtimes {
         #[cfg(target_os = "linux")]
         checks.push(Embedded::probe());
         checks.extend(super::docker::probe(caller, &self.fleet).await);
+        #[cfg(target_os = "linux")]
+        if let Ok(library) = Library::of(caller, &self.state) {
+            checks.extend(super::firecracker::probe(caller, &library).await);
+        }
         checks
     }
 
@@ -95,7 +112,7 @@ impl Runtimes {
             Error::unavailable(
                 "`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`",
             )
-        } else if is_host_template && wish.floor < Isolation::Vm {
+        } else if is_host_template {
             Error::unavailable(format!(
                 "the `host` template is only for the embedded runtime, on Linux, with {} isolation. Use another template, such as `base`",
                 Isolation::SharedKernel
@@ -104,8 +121,9 @@ impl Runtimes {
             Error::unavailable(format!("this Fumehood has no runtime with {} isolation", wish.floor))
         };
         let mut warning = None;
-        for candidate in wish.candidates(is_host_template, IS_LINUX) {
-            match self.ready(caller, candidate).await {
+        let candidates = wish.candidates(is_host_template, IS_LINUX);
+        for &candidate in &candidates {
+            match self.ready(caller, candidate, candidates.len() == 1).await {
                 Ok(runtime) => {
                     if candidate == RuntimeChoice::DockerRunc && wish.runtime != candidate {
                         warning = Some("the engine has no gVisor, so this is a plain container. It shares the kernel of the engine's virtual machine, and not this machine's".into());
@@ -114,10 +132,14 @@ impl Runtimes {
                 }
                 Err(Unready::Absent(error)) => failure = error,
                 Err(Unready::Broken(error)) => {
-                    warning = Some(format!(
-                        "this sandbox shares the host's kernel, and has no gVisor: {}",
-                        error.message
-                    ));
+                    let lack = match candidate {
+                        RuntimeChoice::Firecracker => "is no virtual machine",
+                        _ => "shares the host's kernel, and has no gVisor",
+                    };
+                    let cause = format!("this sandbox {lack}: {}", error.message);
+                    warning = Some(
+                        warning.map_or_else(|| cause.clone(), |earlier| format!("{earlier}. And {cause}")),
+                    );
                     failure = error;
                 }
             }
@@ -125,14 +147,25 @@ impl Runtimes {
         Err(failure)
     }
 
+    /// Firecracker is first set up only when it `is_alone` in meeting the wish.
     async fn ready(
         &self,
         caller: &Caller,
         runtime: RuntimeChoice,
+        #[cfg_attr(not(target_os = "linux"), expect(unused_variables))] is_alone: bool,
     ) -> std::result::Result<Arc<dyn Runtime>, Unready> {
         let kernel = match runtime {
             #[cfg(target_os = "linux")]
             RuntimeChoice::Embedded => return Ok(self.embedded.clone()),
+            #[cfg(target_os = "linux")]
+            RuntimeChoice::Firecracker => {
+                let library = Library::of(caller, &self.state).map_err(Unready::Absent)?;
+                if !is_alone && !Firecracker::is_expected(&library) {
+                    return Err(Unready::Absent(Error::unavailable("Firecracker has not been set up")));
+                }
+                let found = Firecracker::find(caller, library, self.keepers.clone()).await;
+                return Ok(Arc::new(found.map_err(Unready::Broken)?));
+            }
             RuntimeChoice::Docker => Kernel::Gvisor,
             RuntimeChoice::DockerRunc => Kernel::Shared,
             other => {
@@ -152,18 +185,20 @@ impl Runtimes {
 mod tests {
     use super::*;
     use crate::api::Isolation::{SharedKernel, UserKernel, Vm};
-    use crate::api::RuntimeChoice::{Auto, Docker, DockerRunc, Embedded};
+    use crate::api::RuntimeChoice::{Auto, Docker, DockerRunc, Embedded, Firecracker};
 
     #[test]
     fn nothing_weaker_than_was_asked_for_is_ever_tried() {
-        let cases: [(_, _, _, _, &[_]); 9] = [
-            (Auto, SharedKernel, false, true, &[Docker, Embedded]),
+        let cases: [(_, _, _, _, &[_]); 11] = [
+            (Auto, SharedKernel, false, true, &[Firecracker, Docker, Embedded]),
             (Auto, SharedKernel, true, true, &[Embedded]),
             (Auto, SharedKernel, false, false, &[Docker, DockerRunc]),
             (Auto, SharedKernel, true, false, &[]),
             (Auto, UserKernel, false, false, &[Docker]),
             (Auto, UserKernel, true, true, &[]),
-            (Auto, Vm, false, true, &[]),
+            (Auto, Vm, false, true, &[Firecracker]),
+            (Auto, Vm, false, false, &[]),
+            (Firecracker, Vm, true, true, &[]),
             (Docker, SharedKernel, false, false, &[Docker]),
             (DockerRunc, SharedKernel, false, true, &[DockerRunc]),
         ];

@@ -6,6 +6,10 @@ mod choice;
 pub mod docker;
 #[cfg(target_os = "linux")]
 mod embedded;
+#[cfg(target_os = "linux")]
+mod firecracker;
+#[cfg(target_os = "linux")]
+mod keeper;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,12 +17,21 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub use self::choice::{Chosen, Runtimes, Wish};
-use crate::api::{EnforcedLimits, ImageRef, Isolation, Limits, Result, RuntimeChoice, SandboxId};
+use crate::api::{EnforcedLimits, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice, SandboxId};
 use crate::image::{Image, Meter, Template};
 use crate::wire::{Incident, Transport};
 
 /// The static Linux binary that is PID 1 in every sandbox.
 const GUEST: &[u8] = include_bytes!(env!("FUMEHOOD_GUEST_BINARY"));
+
+/// The variables of a client's environment that lead to runtimes.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    #[cfg(target_os = "linux")]
+    let of_linux = firecracker::VARIABLES;
+    #[cfg(not(target_os = "linux"))]
+    let of_linux = [];
+    docker::VARIABLES.into_iter().chain(of_linux)
+}
 
 /// A runtime that has been found ready, for one caller.
 #[async_trait]
@@ -31,6 +44,17 @@ pub trait Runtime: Send + Sync {
     /// If it can take a [`Seat::Adopted`] folder: the host's user and group that must own all of it.
     fn adopts_from(&self) -> Option<(u32, u32)> {
         None
+    }
+
+    /// Whether it can take a [`Seat::ReadOnly`] folder. If not, it takes [`Seat::Sealed`].
+    fn shares_folders(&self) -> bool {
+        true
+    }
+
+    /// At the user's word, fetches what it needs besides images, or takes the `kernel` that they name.
+    async fn equip(&self, kernel: Option<PathBuf>, _meter: &Meter) -> Result<Option<Box<dyn Probation>>> {
+        let refusal = format!("the {} runtime boots no kernel. Add `--runtime firecracker`", self.name());
+        kernel.map_or(Ok(None), |_| Err(Error::invalid(refusal)))
     }
 
     async fn has(&self, image: &Image) -> Result<bool>;
@@ -47,11 +71,19 @@ pub trait Runtime: Send + Sync {
     async fn start(&self, spec: &Spec<'_>) -> Result<Started>;
 }
 
+/// A change to a runtime that is taken back when this is dropped.
+pub trait Probation: Send {
+    /// A sandbox has run with it, so it stays.
+    fn pass(self: Box<Self>);
+}
+
 pub struct Spec<'a> {
     pub id: &'a SandboxId,
     pub template: &'a Template,
     pub limits: Limits,
     pub seat: Seat<'a>,
+    /// A folder from [`Machine::save`], with this template and these limits, to go on from.
+    pub saved: Option<&'a Path>,
 }
 
 /// What /workspace is.
@@ -59,6 +91,8 @@ pub struct Spec<'a> {
 pub enum Seat<'a> {
     /// The sandbox's own folder, which is filled over the wire.
     Empty,
+    /// The same, but only the host can write it.
+    Sealed,
     /// A folder in the state folder, holding this many bytes. The sandbox takes it for its own.
     Adopted(&'a Path, u64),
     /// A folder that the sandbox can only read.
@@ -87,6 +121,15 @@ pub trait Machine: Send + Sync {
         Vec::new()
     }
 
+    fn can_save(&self) -> bool {
+        false
+    }
+
+    /// Writes its memory and disk into an empty folder, and goes on. That cuts every connection.
+    async fn save(&self, _folder: &Path) -> Result<()> {
+        Err(Error::internal("this machine cannot be saved"))
+    }
+
     /// Ends the machine from outside, with no help from the guest.
     fn kill(&self);
 
@@ -101,3 +144,19 @@ pub trait Machine: Send + Sync {
 
 /// The fate of a sandbox that would otherwise fill the disk.
 const RUNAWAY: &str = "it kept writing far past its disk_mb";
+
+fn is_older(version: &str, than: &[u32]) -> bool {
+    version.split(['.', '-', '+', '~']).map_while(|part| part.parse::<u32>().ok()).lt(than.iter().copied())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_compare_by_number() {
+        assert!(["1.1.5+ds1", "1.1.11", "1.0.0-rc93"].iter().all(|version| is_older(version, &[1, 1, 12])));
+        assert!(!["1.1.12", "1.1.12-0ubuntu3", "1.2.0"].iter().any(|version| is_older(version, &[1, 1, 12])));
+        assert!(is_older("1.9", &[1, 41]) && !is_older("1.41", &[1, 41]));
+    }
+}

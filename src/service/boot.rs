@@ -17,7 +17,7 @@ use crate::api::{
 use crate::gate::Patience;
 use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
-use crate::runtime::{Runtime, Spec};
+use crate::runtime::{Runtime, Seat, Spec};
 use crate::store::Basis;
 
 /// What a sandbox shares with those that run its set-up.
@@ -53,6 +53,14 @@ impl Blueprint {
         let granted = if phase == Phase::Agent { self.granted.clone() } else { Vec::new() };
         Reach { phase, only: self.allow_hosts.clone(), granted, registries: Vec::new() }
     }
+
+    /// A guest that is as the template makes it, and no sandbox. It ends when it is dropped.
+    pub async fn pristine_guest(&self) -> Result<Guest> {
+        let Self { runtime, template, limits, .. } = self;
+        let spec =
+            Spec { id: &SandboxId::random()?, template, limits: *limits, seat: Seat::Empty, saved: None };
+        Ok(Guest::new(runtime.start(&spec).await?.machine))
+    }
 }
 
 impl Service {
@@ -69,12 +77,13 @@ impl Service {
         let slot = self.registry.reserve(&project, name.as_ref())?;
 
         let seating = Seating::prepare(&**runtime, content, tie.as_ref()).await?;
-        let started =
-            runtime.start(&Spec { id: &id, template, limits: *limits, seat: seating.seat() }).await?;
+        let saved = content.resumed().map(|snapshot| self.machines.folder_of(snapshot));
+        let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
+        let spec = Spec { id: &id, template, limits: *limits, seat: seating.seat(), saved: saved.as_deref() };
+        let started = runtime.start(&spec).await?;
         let guest = Guest::new(started.machine);
-        let egress = self
-            .egress_for(&Context { asker: asker.clone(), ..context.clone() }, blueprint, &id, phase, &guest)
-            .await?;
+        let as_its_own = Context { asker: asker.clone(), ..context.clone() };
+        let egress = self.egress_for(&as_its_own, blueprint, &id, phase, &guest, saved.is_none()).await?;
         let is_recorded = is_recorded && context.policy.replay_days > 0;
         let of_content = content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?;
         let (reserved_ports, of_network) = network::hook_up(&guest, egress, started.reserves_ports).await?;
@@ -114,6 +123,7 @@ impl Service {
         }
         let work = tie.map(|tie| Work::new(self, context, tie, seating));
         let sandbox = Arc::new(Sandbox::new(info, origin, *limits, guest, journal, work));
+        processes.into_iter().for_each(|processes| processes.hand_to(&sandbox));
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
             sandbox_id: id,

@@ -60,7 +60,7 @@ async fn launch(
     let stdin = input.or_else(|| Some(permit.stdin.as_ref()?.as_bytes().to_vec())).unwrap_or_default();
     let wait = wait.min(timeout);
     let start = Request::Start { command, stdin: stdin.into(), wait_ms: millis(wait) };
-    let report = match sandbox.guest.report(&start, wait).await {
+    let report = match sandbox.guest.report(start).await {
         Ok(report) => report,
         Err(error) => return Err(failed(sandbox, charge, error).await),
     };
@@ -129,10 +129,7 @@ async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Re
     let report = match first.filter(|_| *read_to == Offsets::default()) {
         Some(report) => report,
         None => {
-            sandbox
-                .guest
-                .report(&Request::Watch { pid: process.id.0, from: *read_to, wait_ms: 0 }, Duration::ZERO)
-                .await?
+            sandbox.guest.report(Request::Watch { pid: process.id.0, from: *read_to, wait_ms: 0 }).await?
         }
     };
     process.note_report(sandbox, &report);

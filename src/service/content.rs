@@ -17,6 +17,8 @@ use crate::workspace::{Mirror, Tree, Withheld};
 #[derive(Clone, Default)]
 pub struct Content {
     pub snapshot: Option<SnapshotRecord>,
+    /// The sandbox goes on from the snapshot's machine, which has its files.
+    pub is_resumed: bool,
     pub overlay: Option<Overlay>,
     pub withheld: Withheld,
 }
@@ -66,6 +68,11 @@ impl Content {
         Ok(Self { snapshot: Some(record), ..Self::default() })
     }
 
+    /// The snapshot whose machine it goes on from.
+    pub fn resumed(&self) -> Option<&SnapshotId> {
+        self.snapshot.as_ref().filter(|_| self.is_resumed).map(|record| &record.info.snapshot_id)
+    }
+
     pub fn folder(&self) -> Option<&Folder> {
         if let Some(Overlay::Folder(folder)) = &self.overlay { Some(folder) } else { None }
     }
@@ -111,7 +118,7 @@ impl Content {
         is_laid: bool,
     ) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        if let Some(record) = self.snapshot.clone() {
+        if let Some(record) = self.snapshot.clone().filter(|_| !self.is_resumed) {
             let (exact, store) = (record.basis.as_ref() == basis, store.clone());
             let restored = guest.import(exact, move |send| match exact {
                 true => store.restore(&record.info.snapshot_id, send).map(|()| None),

@@ -10,7 +10,7 @@ use super::boot::{Blueprint, Particulars};
 use super::content::{Content, Folder, Overlay};
 use super::setup::{self, Stage};
 use super::work::{self, Tie, resolved, secret_files, workspace_at};
-use super::{Context, Service, settings, snapshots};
+use super::{Context, Service, machines, settings, snapshots};
 use crate::api::{
     Code, CommandLine, Create, Created, Digest, Env, Error, Result, RuntimeChoice, SandboxId, WorkspaceMode,
 };
@@ -29,6 +29,8 @@ const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
 /// What a request names, once it has been looked up.
 struct Named {
     snapshot: Option<SnapshotRecord>,
+    /// Its machine is restored, and not just its files.
+    is_resumed: bool,
     recipe: Recipe,
 }
 
@@ -37,10 +39,10 @@ impl Service {
     pub async fn create(
         self: &Arc<Self>,
         context: &Context,
-        request: Create,
+        mut request: Create,
         users_setup: &[CommandLine],
     ) -> Result<Created> {
-        let (id, named) = (SandboxId::random()?, self.look_up(context, &request).await);
+        let (id, named) = (SandboxId::random()?, self.look_up(context, &mut request).await);
         let deadline = context.caller().door.is_agents().then(|| Instant::now() + AGENTS_PATIENCE);
         let (recipe, snapshot) =
             named.as_ref().ok().map(|named| (&named.recipe, named.snapshot.as_ref())).unzip();
@@ -54,11 +56,12 @@ impl Service {
         })
     }
 
-    async fn look_up(&self, context: &Context, request: &Create) -> Result<Named> {
+    async fn look_up(&self, context: &Context, request: &mut Create) -> Result<Named> {
         let snapshot = match &request.from_snapshot {
             Some(reference) => Some(snapshots::find(&self.store, context, reference).await?),
             None => None,
         };
+        let is_resumed = snapshot.as_ref().map_or(Ok(false), |record| machines::fit(request, record))?;
         let wish = wish(context, request);
         let inherited = snapshot.as_ref().map(|record| record.info.template.as_str());
         // A snapshot of the host template moves to the default image on a runtime that cannot have it.
@@ -67,7 +70,7 @@ impl Service {
             Some(name) => self.recipe_as_it_was(context, name, basis_on(name, snapshot.as_ref()))?,
             None => self.default_recipe(context, wish)?,
         };
-        Ok(Named { snapshot, recipe })
+        Ok(Named { snapshot, is_resumed, recipe })
     }
 
     /// With a `basis`, the template may have changed or gone since.
@@ -165,7 +168,7 @@ impl Service {
         context: &Context,
         id: SandboxId,
         permit: &Permit<Launch>,
-        Named { snapshot, recipe }: Named,
+        Named { snapshot, is_resumed, recipe }: Named,
         users_setup: &[CommandLine],
         deadline: Option<Instant>,
     ) -> Result<Created> {
@@ -178,6 +181,13 @@ impl Service {
         let preferred = basis_on(&recipe.name, snapshot.as_ref()).map(|basis| &basis.image);
         let (blueprint, warning) = self.draw(context, permit, recipe, preferred, deadline).await?;
         let mut warnings = Vec::from_iter(warning.into_iter().chain(settings::distrust_warning(context)));
+        if is_resumed && snapshot.as_ref().is_some_and(|record| record.basis != blueprint.basis) {
+            return Err(Error::unavailable(
+                "the image that the snapshot's machine ran on has gone. To restore its files alone, give `template` too",
+            ));
+        } else if !is_resumed && snapshot.as_ref().is_some_and(|record| record.machine.is_some()) {
+            warnings.push("only the snapshot's files were restored. Its processes go with no `template`, `setup` or other `runtime`".into());
+        }
         let (kept, snapshot) = match snapshot {
             Some(record) if record.info.kept_until.is_some() => {
                 (Some(work::kept_edits(self, &record).await?), None)
@@ -187,6 +197,7 @@ impl Service {
         // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
         let is_due = !users_setup.is_empty() && snapshot.is_none();
         let (mut content, tie) = self.content(context, permit, snapshot, &mut warnings).await?;
+        content.is_resumed = is_resumed;
 
         let is_copy = tie.as_ref().is_none_or(|tie| tie.mode == WorkspaceMode::Copy);
         if is_due && !(blueprint.is_users_choice && is_copy) {
@@ -215,8 +226,9 @@ impl Service {
 
         let owner = context.caller().door.owns_sandboxes().then_some(context.session.id);
         let (name, patience) = (request.name.clone(), Patience::Usual);
-        let own =
-            Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded: is_copy, tie };
+        // A replay could not bring a machine's processes back.
+        let is_recorded = is_copy && !is_resumed;
+        let own = Particulars { id, name, owner, phase: Phase::Agent, env, patience, is_recorded, tie };
         let (sandbox, created) = self.boot(context, &blueprint, own, &content).await?;
         if let Some(edits) = kept {
             warnings.extend(
@@ -263,7 +275,7 @@ impl Service {
         warnings.extend(about);
         let overlay = Some(Overlay::Folder(Folder { mirror: mirror.clone(), tree }));
         Ok((
-            Content { snapshot: None, overlay, withheld },
+            Content { overlay, withheld, ..Content::default() },
             Some(Tie { mode, mirror, base: view.tree().clone(), view }),
         ))
     }

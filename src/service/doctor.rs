@@ -43,7 +43,7 @@ impl Service {
             checks.push(Check::new("sandbox", CheckStatus::Warning, detail));
             return checks;
         }
-        match self.trial(&context).await {
+        match self.trial(&context, Create::default()).await {
             Ok(created) => {
                 let detail = format!(
                     "ran a command on the {} runtime, with {} isolation",
@@ -80,12 +80,13 @@ impl Service {
     }
 
     /// A real sandbox and a real command, through the gate as any other.
-    async fn trial(self: &Arc<Self>, context: &Context) -> Result<Created> {
-        let created = self.create(context, Create::default(), &[]).await?;
+    pub(super) async fn trial(self: &Arc<Self>, context: &Context, request: Create) -> Result<Created> {
+        let created = self.create(context, request, &[]).await?;
         let id = Reference::from(created.sandbox_id.clone());
         let command: Exec = api::parse(serde_json::json!({"sandbox_id": id, "command": "exit 0"}))?;
-        let result = self.in_sandbox(context, &id, command, commands::exec).await?;
+        let result = self.in_sandbox(context, &id, command, commands::exec).await;
         self.destroy(context, Destroy { sandbox_id: Some(id), snapshot_id: None }).await?;
+        let result = result?;
         match result.exit_code {
             Some(0) => Ok(created),
             _ => Err(Error::unavailable(format!("the sandbox's shell does not work: {}", result.stderr))),

@@ -1,12 +1,15 @@
 //! Talking to a guest that may lie, stall or vanish. Every wait has an end, and every answer a cap.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::processes::millis;
 use crate::api::{self, Error, Result};
 use crate::egress::Egress;
 use crate::egress::relay::Tasks;
@@ -20,9 +23,16 @@ use crate::wire::{
 /// slows its agent too.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
+/// More than the channels that can be open at once.
+const TURNS: u32 = 1 << 16;
+
 pub struct Guest {
     machine: Box<dyn Machine>,
     dialer: Mutex<Option<Dialer>>,
+    /// One is held by each exchange that could not go on over a new connection.
+    turns: Arc<Semaphore>,
+    /// How often the connection has been cut on purpose.
+    cuts: AtomicU64,
     /// What the guest has reported, and no caller has been told.
     incidents: std::sync::Mutex<BTreeSet<Incident>>,
     aside: Mutex<()>,
@@ -44,6 +54,8 @@ impl Guest {
         Self {
             machine,
             dialer: Mutex::new(None),
+            turns: Arc::new(Semaphore::new(TURNS as usize)),
+            cuts: AtomicU64::new(0),
             incidents: Default::default(),
             aside: Mutex::default(),
             egress: Arc::default(),
@@ -86,6 +98,7 @@ impl Guest {
 
     /// Sends a request on a new channel, dialling again if the connection has dropped.
     pub async fn open(&self, request: &Request) -> Result<Channel> {
+        let turn = self.turns.clone().acquire_owned().await.map_err(Error::internal)?;
         within(PATIENCE, async {
             let dialer = {
                 let mut slot = self.dialer.lock().await;
@@ -96,35 +109,58 @@ impl Guest {
             };
             let mut channel = dialer.open().await?;
             channel.tx.send(request).await?;
+            if !matches!(request, Request::Start { .. } | Request::Watch { .. } | Request::Connect { .. }) {
+                channel.hold(turn);
+            }
             Ok(channel)
         })
         .await
+    }
+
+    /// Closes the connection once no call depends on it. None is dialled until the permit is dropped.
+    pub async fn cut(&self) -> Result<OwnedSemaphorePermit> {
+        let all = tokio::time::timeout(PATIENCE / 3, self.turns.clone().acquire_many_owned(TURNS)).await;
+        let busy = |_| {
+            Error::conflict(
+                "the sandbox is moving files, or has a command line attached. Try again after that",
+            )
+        };
+        let all = all.map_err(busy)?.map_err(Error::internal)?;
+        self.cuts.fetch_add(1, Ordering::Relaxed);
+        self.dialer.lock().await.take();
+        Ok(all)
     }
 
     pub async fn ask(&self, request: &Request) -> Result<Reply> {
         next(&mut self.open(request).await?.rx).await
     }
 
-    /// Asks for a report, which the guest may hold back for as long as `wait`.
-    pub async fn report(&self, request: &Request, wait: Duration) -> Result<Report> {
-        let mut channel = self.open(request).await?;
-        match within(wait + PATIENCE, receive(&mut channel.rx)).await? {
-            Reply::Report(report) => {
-                self.remember(&report.incidents);
-                Ok(report)
+    /// Sends a `Start` or a `Watch`, and again for the rest of its wait if the connection is [`Self::cut`].
+    pub async fn report(&self, mut request: Request) -> Result<Report> {
+        let asked_at = Instant::now();
+        let wait = Duration::from_millis(request.wait_ms().map_or(0, |wait| *wait));
+        loop {
+            let (cuts, left) = (self.cuts.load(Ordering::Relaxed), wait.saturating_sub(asked_at.elapsed()));
+            request.wait_ms().into_iter().for_each(|wait| *wait = millis(left + Duration::from_micros(999)));
+            let mut channel = self.open(&request).await?;
+            match within(left + PATIENCE, receive(&mut channel.rx)).await {
+                Ok(Reply::Report(report)) => {
+                    self.remember(&report.incidents);
+                    return Ok(report);
+                }
+                Ok(_) => return Err(confused()),
+                Err(_) if self.cuts.load(Ordering::Relaxed) > cuts => {}
+                Err(error) => return Err(error),
             }
-            _ => Err(confused()),
         }
     }
 
     /// Runs a command of Fumehood's own, before any of a caller's. Returns its output if it succeeds.
     pub async fn run_aside(&self, line: &str, cwd: &str, stdin: Vec<u8>) -> Result<Option<Vec<u8>>> {
         let _turn = self.aside.lock().await;
-        // Callers' commands are numbered from one.
-        let command = wire::Command { pid: 0, line: line.into(), cwd: cwd.into(), env: Vec::new() };
-        let request =
-            Request::Start { command, stdin: stdin.into(), wait_ms: super::processes::millis(PATIENCE) };
-        let Report { exit_code, stdout, .. } = self.report(&request, PATIENCE).await?;
+        let command = wire::Command { pid: wire::ASIDE, line: line.into(), cwd: cwd.into(), env: Vec::new() };
+        let request = Request::Start { command, stdin: stdin.into(), wait_ms: millis(PATIENCE) };
+        let Report { exit_code, stdout, .. } = self.report(request).await?;
         Ok((exit_code == Some(0)).then(|| [stdout.head.into_vec(), stdout.tail.into_vec()].concat()))
     }
 

@@ -16,6 +16,7 @@ mod guest;
 mod history;
 mod jobs;
 mod journal;
+mod machines;
 mod network;
 mod processes;
 mod recording;
@@ -42,6 +43,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::commands::{Attachment, Output};
 use self::jobs::Jobs;
+use self::machines::Machines;
 use self::recording::Recordings;
 use self::registry::Registry;
 use self::sandbox::Lease;
@@ -70,6 +72,7 @@ pub struct Service {
     state: StateFolder,
     gate: Arc<Gate>,
     store: Arc<Store>,
+    machines: Machines,
     runtimes: Runtimes,
     registry: Arc<Registry>,
     images: Arc<Jobs<Arc<Image>>>,
@@ -106,6 +109,7 @@ impl Service {
                 .map_err(unusable)?,
             trust: Arc::new(store.trusted()?.into()),
             applies: Applies::open(state.applies()).map_err(unusable)?,
+            machines: Machines::open(state.machines(), &store)?,
             mirrors,
             registry: Arc::default(),
             registries: Answers::default(),
@@ -150,7 +154,7 @@ impl Service {
                 Call::Changes(request) => json(self.changes(context, request, work::Form::Paged).await?),
                 Call::Apply(request) => json(self.apply(context, request).await?),
                 Call::Snapshot(request) => {
-                    in_sandbox!(request, |admitted| snapshots::take(&self.store, admitted))
+                    in_sandbox!(request, |admitted| self.snapshot(admitted))
                 }
                 Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
                 Call::RequestAccess(request) => json(self.request_access(context, request).await?),
@@ -211,6 +215,7 @@ impl Service {
             (None, Some(_)) => {
                 let permit = self.gate.admit(context, None, request).await?;
                 let record = snapshots::destroy(&self.store, context, permit).await?;
+                self.machines.remove(&record.info.snapshot_id).await;
                 if record.basis.is_some() {
                     self.collect(context).await?;
                 }

@@ -15,7 +15,7 @@ use crate::policy::network::{Phase, Reach};
 use crate::wire::Request;
 
 impl Service {
-    /// The guest must be as its template made it.
+    /// Only a guest that `is_pristine` may speak for its template.
     pub(super) async fn egress_for(
         &self,
         context: &Context,
@@ -23,10 +23,18 @@ impl Service {
         id: &SandboxId,
         phase: Phase,
         guest: &Guest,
+        is_pristine: bool,
     ) -> Result<Arc<Egress>> {
         let reach = blueprint.reach(phase);
+        let stand_in = &tokio::sync::OnceCell::new();
         let run = |script: &'static str| {
-            let output = async move { guest.run_aside(script, "/", Vec::new()).await.ok()? };
+            let output = async move {
+                let guest = match is_pristine {
+                    true => guest,
+                    false => stand_in.get_or_try_init(|| blueprint.pristine_guest()).await.ok()?,
+                };
+                guest.run_aside(script, "/", Vec::new()).await.ok()?
+            };
             output.map(|output| output.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())).boxed()
         };
         let pristine = match &blueprint.template {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -53,6 +54,42 @@ pub struct Process {
     pub read_to: tokio::sync::Mutex<Offsets>,
 }
 
+/// The commands of a saved machine.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    last_id: u32,
+    processes: Vec<SavedProcess>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedProcess {
+    info: ProcessInfo,
+    call: u64,
+    /// Until its deadline.
+    left_ms: u64,
+}
+
+impl Saved {
+    /// Makes them a restored sandbox's, each with the time that it had left and all its output unread.
+    pub fn hand_to(self, sandbox: &Arc<Sandbox>) {
+        let (mut table, now) = (lock(&sandbox.processes.0), Instant::now());
+        table.last_id = self.last_id;
+        for SavedProcess { info, call, left_ms } in self.processes {
+            let process = Arc::new(Process {
+                started: now.checked_sub(Duration::from_millis(info.duration_ms)).unwrap_or(now),
+                exit: watch::Sender::new(info.exit_code.map(|code| (code, now))),
+                has_exited: (!info.running).into(),
+                timed_out: info.timed_out.into(),
+                ..Process::new(info.process_id, call, info.command, Duration::from_millis(left_ms))
+            });
+            table.by_id.insert(process.id, process.clone());
+            if info.running {
+                tokio::spawn(Job { sandbox: sandbox.clone(), process }.supervise());
+            }
+        }
+    }
+}
+
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
@@ -69,6 +106,16 @@ impl Processes {
 
     pub fn list(&self) -> Vec<ProcessInfo> {
         lock(&self.0).by_id.values().map(|process| process.describe()).collect()
+    }
+
+    pub fn save(&self) -> Saved {
+        let save = |process: &Arc<Process>| SavedProcess {
+            info: process.describe(),
+            call: process.call,
+            left_ms: millis(process.deadline - Instant::now()),
+        };
+        let table = lock(&self.0);
+        Saved { last_id: table.last_id, processes: table.by_id.values().map(save).collect() }
     }
 }
 
@@ -92,6 +139,22 @@ impl Table {
 }
 
 impl Process {
+    fn new(id: ProcessId, call: u64, command: String, timeout: Duration) -> Self {
+        Self {
+            id,
+            call,
+            command,
+            referred: 0,
+            has_exited: AtomicBool::new(false),
+            started: Instant::now(),
+            deadline: Instant::now() + timeout,
+            exit: watch::Sender::new(None),
+            timed_out: AtomicBool::new(false),
+            reported: AtomicBool::new(false),
+            read_to: tokio::sync::Mutex::default(),
+        }
+    }
+
     pub fn is_running(&self) -> bool {
         self.exit.borrow().is_none()
     }
@@ -152,18 +215,10 @@ impl Charge {
             tokio::spawn(async move { sandbox.guest.ask(&Request::Forget(evicted)).await });
         }
         table.last_id += 1;
+        let (id, command) = (ProcessId(table.last_id), api::abridged(&permit.command, 200).into_owned());
         let process = Arc::new(Process {
-            id: ProcessId(table.last_id),
-            call: permit.call,
-            command: api::abridged(&permit.command, 200).into_owned(),
             referred: sandbox.referred(),
-            has_exited: AtomicBool::new(false),
-            started: Instant::now(),
-            deadline: Instant::now() + timeout,
-            exit: watch::Sender::new(None),
-            timed_out: AtomicBool::new(false),
-            reported: AtomicBool::new(false),
-            read_to: tokio::sync::Mutex::default(),
+            ..Process::new(id, permit.call, command, timeout)
         });
         table.by_id.insert(process.id, process.clone());
         Ok(Self { job: Job { sandbox: sandbox.clone(), process }, released: false })
@@ -204,7 +259,11 @@ impl Job {
                 return self.time_out().await;
             }
             // A dropped connection is dialled again, and an early answer is asked for again.
-            let _ = tokio::time::timeout(left, self.watch(left)).await;
+            let watched = tokio::time::timeout(left, self.watch(left)).await;
+            // It was about to start when its machine was saved.
+            if matches!(watched, Ok(Err(error)) if error.code == Code::NotFound) {
+                return self.never_started();
+            }
             if self.process.is_running() {
                 tokio::time::sleep_until(self.process.deadline.min(Instant::now() + RETRY)).await;
             }
@@ -215,7 +274,7 @@ impl Job {
 
     async fn watch(&self, wait: Duration) -> Result<()> {
         let request = Request::Watch { pid: self.process.id.0, from: Offsets::END, wait_ms: millis(wait) };
-        self.process.note_report(&self.sandbox, &self.sandbox.guest.report(&request, wait).await?);
+        self.process.note_report(&self.sandbox, &self.sandbox.guest.report(request).await?);
         Ok(())
     }
 

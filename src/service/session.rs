@@ -22,7 +22,7 @@ pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
         .chain(settings::VARIABLES.map(|(variable, _)| variable))
         .chain(crate::image::variables())
         .chain(crate::egress::variables())
-        .chain(crate::runtime::docker::VARIABLES)
+        .chain(crate::runtime::variables())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -9,7 +9,7 @@ use crate::api::{
     SnapshotKind, SnapshotTaken, WorkspaceMode,
 };
 use crate::gate::Permit;
-use crate::store::{Purpose, SnapshotRecord, Store};
+use crate::store::{Draft, Purpose, Shape, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::wire::{Piece, Reply, Request};
 use crate::workspace::Tree;
@@ -17,20 +17,6 @@ use crate::workspace::Tree;
 /// Bytes that go into the store in one transaction.
 const BATCH: u64 = 8 << 20;
 const MAX_OMISSIONS: usize = 20;
-
-pub async fn take(store: &Arc<Store>, (sandbox, permit): (Lease, Permit<Snapshot>)) -> Result<SnapshotTaken> {
-    let request = permit.into_inner();
-    if request.kind == Some(SnapshotKind::Machine) {
-        let runtime = sandbox.info.runtime;
-        return Err(Error::unavailable(format!(
-            "the {runtime} runtime cannot save memory and processes. Use kind `files`"
-        )));
-    }
-    if request.name.as_deref().is_some_and(setup::is_reserved) {
-        return Err(Error::invalid("that name is of the kind that set-ups' snapshots have. Choose another"));
-    }
-    save(store, &sandbox, request.name).await
-}
 
 /// For a new snapshot of this sandbox, with no variables and no image.
 pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRecord> {
@@ -44,7 +30,13 @@ pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRe
         created_at: timestamp(),
         kept_until: None,
     };
-    Ok(SnapshotRecord { info, workspace: sandbox.workspace.clone(), env: Env::default(), basis: None })
+    Ok(SnapshotRecord {
+        info,
+        workspace: sandbox.workspace.clone(),
+        env: Env::default(),
+        basis: None,
+        machine: None,
+    })
 }
 
 pub fn record_with_origin(sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
@@ -58,12 +50,43 @@ pub fn save_base(store: &Arc<Store>, record: &SnapshotRecord, base: &Tree) -> Re
     let base = base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored));
     store.save(
         Purpose::BaseOf(&record.info.snapshot_id),
-        &SnapshotRecord { info, ..record.clone() },
+        &SnapshotRecord { info, machine: None, ..record.clone() },
         |send| base.send(send),
     )
 }
 
 impl Service {
+    pub(super) async fn snapshot(
+        &self,
+        (sandbox, permit): (Lease, Permit<Snapshot>),
+    ) -> Result<SnapshotTaken> {
+        let (Snapshot { name, kind, .. }, runtime) = (permit.into_inner(), sandbox.info.runtime);
+        if name.as_deref().is_some_and(setup::is_reserved) {
+            return Err(Error::invalid(
+                "that name is of the kind that set-ups' snapshots have. Choose another",
+            ));
+        } else if kind != Some(SnapshotKind::Machine) {
+            return save(&self.store, &sandbox, name).await;
+        } else if !sandbox.guest.machine().can_save() {
+            return Err(Error::unavailable(format!(
+                "the {runtime} runtime cannot save memory and processes. Use kind `files`"
+            )));
+        }
+        let machine = Some(Shape { runtime, limits: sandbox.limits });
+        let record = SnapshotRecord { machine, ..record_with_origin(&sandbox, name)? };
+        let (snapshot_id, draft) =
+            (record.info.snapshot_id.clone(), begin(&self.store, &sandbox, record).await?);
+        let saved = match self.machines.save(&sandbox, &snapshot_id).await {
+            Ok(saved) => saved,
+            Err(error) => return Err(sandbox.explain(error).await),
+        };
+        // What these leave out, the machine has.
+        add_files(&sandbox, draft).await?;
+        saved.keep();
+        let omitted = vec!["connections to the outside: they were cut, in this sandbox too".into()];
+        Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Machine, omitted })
+    }
+
     pub(super) async fn base_of(&self, id: &SnapshotId) -> Result<Option<Tree>> {
         let (store, id) = (self.store.clone(), id.clone());
         match blocking(move || Ok(store.base_of(&id)?)).await? {
@@ -80,25 +103,35 @@ impl Service {
 }
 
 pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
-    let (record, store) = (record_with_origin(sandbox, name)?, store.clone());
-    let base = match &sandbox.work {
-        Some(work) if work.mode == WorkspaceMode::Copy => Some(work.base().await),
-        _ => None,
-    };
-    let lacks_workspace = sandbox.work.is_some() && base.is_none();
-    let (snapshot_id, kind) = (record.info.snapshot_id.clone(), record.info.kind);
-    let mut draft = blocking(move || {
-        let draft = store.begin(&record)?;
-        base.map_or(Ok(()), |base| save_base(&store, &record, &base)).map(|()| draft)
-    })
-    .await?;
-
+    let record = record_with_origin(sandbox, name)?;
+    let (snapshot_id, draft) = (record.info.snapshot_id.clone(), begin(store, sandbox, record).await?);
+    let lacks_workspace = sandbox.work.as_ref().is_some_and(|work| work.mode != WorkspaceMode::Copy);
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();
     let mut omitted = Vec::from_iter(
         (running > 0)
             .then(|| format!("running commands ({running}): their files are as they were at that moment")),
     );
     omitted.extend(lacks_workspace.then(|| "/workspace: it is not the sandbox's own".into()));
+    omitted.extend(add_files(sandbox, draft).await?);
+    Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Files, omitted })
+}
+
+async fn begin(store: &Arc<Store>, sandbox: &Sandbox, record: SnapshotRecord) -> Result<Draft> {
+    let base = match &sandbox.work {
+        Some(work) if work.mode == WorkspaceMode::Copy => Some(work.base().await),
+        _ => None,
+    };
+    let store = store.clone();
+    blocking(move || {
+        let draft = store.begin(&record)?;
+        base.map_or(Ok(()), |base| save_base(&store, &record, &base)).map(|()| draft)
+    })
+    .await
+}
+
+/// Finishes the snapshot, and returns what the guest left out of it.
+async fn add_files(sandbox: &Sandbox, mut draft: Draft) -> Result<Vec<String>> {
+    let mut omitted = Vec::new();
     let mut channel = sandbox.guest.open(&Request::Export { only: None }).await?;
     let (mut batch, mut total, mut stored, mut omissions) = (Vec::new(), 0, 0, 0);
     loop {
@@ -127,7 +160,7 @@ pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> 
             omitted.extend(
                 (omissions > MAX_OMISSIONS).then(|| format!("and {} more", omissions - MAX_OMISSIONS)),
             );
-            return Ok(SnapshotTaken { snapshot_id, kind, omitted });
+            return Ok(omitted);
         }
     }
 }

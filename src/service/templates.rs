@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::jobs::reporting;
-use super::{Context, Service};
-use crate::api::{Caller, Digest, Error, List, Name, Result, TemplateInfo, TemplateTask};
-use crate::gate::{Build, Import, Permit, Pull, Remove};
+use super::{Context, Service, create};
+use crate::api::{Caller, Create, Digest, Error, List, Name, Progress, Result, TemplateInfo, TemplateTask};
+use crate::gate::{Build, Equip, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
 use crate::runtime::docker::Engine;
@@ -59,7 +59,11 @@ impl Service {
         self.images.join(key, &context.progress, deadline, install).await
     }
 
-    pub async fn template_task(&self, context: &Context, task: TemplateTask) -> Result<Vec<TemplateInfo>> {
+    pub async fn template_task(
+        self: &Arc<Self>,
+        context: &Context,
+        task: TemplateTask,
+    ) -> Result<Vec<TemplateInfo>> {
         context.insist_on_user()?;
         let (catalogue, meter) = (self.catalogue(context)?, Meter::new("starting"));
         let (library, _stop_with_this_call) = (&catalogue.library, meter.stop_on_drop());
@@ -91,10 +95,41 @@ impl Service {
                 build(context, library, permit, &recipe, &meter).await?;
                 recipe
             }
+            TemplateTask::Prepare { template, runtime, kernel } => {
+                let request = Create { template, runtime: Some(runtime), ..Create::default() };
+                self.prepare(context, request, Equip { runtime, kernel }, &meter).await?
+            }
         };
         // The pin may have left an older image behind.
         self.collect(context).await?;
         Ok(vec![catalogue.describe(&recipe)])
+    }
+
+    /// A new kernel stays only if a sandbox runs on it.
+    async fn prepare(
+        self: &Arc<Self>,
+        context: &Context,
+        request: Create,
+        equip: Equip,
+        meter: &Meter,
+    ) -> Result<Recipe> {
+        let (wish, catalogue) = (create::wish(context, &request), self.catalogue(context)?);
+        let recipe = request
+            .template
+            .as_deref()
+            .map_or_else(|| self.default_recipe(context, wish), |name| catalogue.find(name))?;
+        let Equip { kernel, .. } = self.gate.admit(context, None, equip).await?.into_inner();
+        let runtime =
+            self.runtimes.choose(context.caller(), wish, recipe.source == Source::Host).await?.runtime;
+        let probation = reporting(meter, &context.progress, runtime.equip(kernel, meter)).await?;
+        let created = self.trial(context, request).await?;
+        probation.into_iter().for_each(|change| change.pass());
+        let verdict =
+            format!("ran a command on the {} runtime, with {} isolation", created.runtime, created.isolation);
+        for line in created.warnings.into_iter().chain([verdict]) {
+            let _ = context.progress.send(Progress::Line(line)).await;
+        }
+        Ok(recipe)
     }
 
     async fn remove(

@@ -163,9 +163,6 @@ async fn a_guest_that_says_too_much_is_refused() {
 async fn an_endless_snapshot_stops_at_the_disk_limit() {
     let store = Arc::new(Store::open(":memory:".as_ref()).unwrap());
     let sandbox = sandbox(|_, _| Move::Repeat(Reply::Piece(Piece::Omitted(String::new()))));
-    assert_eq!(
-        snapshots::take(&store, admitted(&sandbox, json!({}))).await.unwrap_err().code,
-        Code::LimitExceeded
-    );
+    assert_eq!(snapshots::save(&store, &sandbox.0, None).await.unwrap_err().code, Code::LimitExceeded);
     assert!(store.snapshots(None, None).unwrap().is_empty());
 }

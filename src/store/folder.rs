@@ -24,6 +24,11 @@ impl StateFolder {
         self.0.join("recordings/v1")
     }
 
+    /// The memory and processes of `machine` snapshots.
+    pub fn machines(&self) -> PathBuf {
+        self.0.join("machines/v1")
+    }
+
     /// Workspaces that are made ready for sandboxes.
     pub fn copies(&self) -> PathBuf {
         self.0.join("copies")

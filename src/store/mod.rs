@@ -19,15 +19,16 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 pub use self::folder::{StateFolder, read_settings};
 pub use self::save::{Draft, Purpose};
-use crate::api::{self, Digest, Env, SnapshotId, SnapshotInfo, SnapshotKind};
+use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind};
 use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("format-1.sql"),
     include_str!("format-2.sql"),
     include_str!("format-3.sql"),
     include_str!("format-4.sql"),
+    include_str!("format-5.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +66,15 @@ pub struct SnapshotRecord {
     pub env: Env,
     /// What its files lie over. `None` for the `host` template.
     pub basis: Option<Basis>,
+    /// If it has memory and processes too.
+    pub machine: Option<Shape>,
+}
+
+/// What a saved machine needs to run again.
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct Shape {
+    pub runtime: RuntimeChoice,
+    pub limits: Limits,
 }
 
 /// An image, and its template's settings. They decide whose home `~` is.
@@ -128,17 +138,19 @@ impl Store {
     ) -> Result<Vec<SnapshotRecord>, Error> {
         let connection = self.connection();
         let mut query = connection.prepare_cached(
-            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until
+            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until, machine
              FROM snapshots
              WHERE complete AND base_of IS NULL AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) AND ?3 = (recording NOT NULL)
              ORDER BY number",
         )?;
         let records = query.query_map(params![project, called, is_start], |row| {
+            let machine = row.get::<_, Option<String>>(12)?.map(|json| serde_json::from_str(&json));
+            let machine = machine.transpose().map_err(|error| unreadable(12, error))?;
             let info = SnapshotInfo {
                 snapshot_id: parsed(row, 0)?,
                 name: row.get::<_, Option<String>>(1)?.and_then(|name| name.parse().ok()),
                 project: row.get(2)?,
-                kind: SnapshotKind::Files,
+                kind: if machine.is_some() { SnapshotKind::Machine } else { SnapshotKind::Files },
                 template: row.get(3)?,
                 size: row.get::<_, i64>(4)?.cast_unsigned(),
                 created_at: row.get(5)?,
@@ -152,7 +164,7 @@ impl Store {
                 Some(_) => Some(Basis { image: parsed(row, 8)?, user: row.get(9)?, env: env(10)? }),
                 None => None,
             };
-            Ok(SnapshotRecord { info, workspace: row.get(6)?, env: env(7)?, basis })
+            Ok(SnapshotRecord { info, workspace: row.get(6)?, env: env(7)?, basis, machine })
         })?;
         Ok(records.collect::<Result<_, _>>()?)
     }

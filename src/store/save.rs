@@ -62,13 +62,10 @@ impl Store {
 
     fn begin_for(self: &Arc<Self>, purpose: Purpose<'_>, record: &SnapshotRecord) -> Result<Draft, Error> {
         let (info, basis) = (&record.info, record.basis.as_ref());
-        let json = |env| {
-            serde_json::to_string(env).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
-        };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until, machine)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -80,7 +77,8 @@ impl Store {
                 basis.map(|basis| &*basis.image), basis.and_then(|basis| basis.user.as_ref()), basis.map(|basis| json(&basis.env)).transpose()?,
                 if let Purpose::StartOf(id) = purpose { Some(&**id) } else { None },
                 if let Purpose::BaseOf(id) = purpose { Some(&**id) } else { None },
-                info.kept_until
+                info.kept_until,
+                record.machine.as_ref().map(json).transpose()?
             ],
         )?;
         if added == 0 {
@@ -89,6 +87,10 @@ impl Store {
         let (id, number) = (info.snapshot_id.clone(), connection.last_insert_rowid());
         Ok(Draft { store: self.clone(), id, number, position: 0, size: 0, open: None, finished: false })
     }
+}
+
+fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
+    serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
 impl Draft {

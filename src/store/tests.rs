@@ -20,7 +20,7 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         created_at: "2026-01-01T00:00:00Z".into(),
         kept_until: None,
     };
-    SnapshotRecord { basis: None, info, workspace: None, env: Env::default() }
+    SnapshotRecord { basis: None, machine: None, info, workspace: None, env: Env::default() }
 }
 
 fn entry(path: &[u8], kind: EntryKind) -> Piece {

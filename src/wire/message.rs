@@ -25,11 +25,13 @@ pub const HOSTNAME: &str = "sandbox";
 
 /// The host numbers processes, so that it can kill one whose start was never confirmed.
 pub type Pid = u32;
+/// The number that all of Fumehood's own commands have in turn. Callers' commands are numbered from one.
+pub const ASIDE: Pid = 0;
 
 /// The first frame on each channel. Paths are absolute, or begin with `~`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Starts a command whose output the guest keeps. Answered as `Watch` is.
+    /// Starts a command whose output the guest keeps, unless it has been started. Answered as `Watch` is.
     Start { command: Command, stdin: ByteBuf, wait_ms: u64 },
     /// Starts a command joined to this channel: [`Input`] frames go in, and `Stdout` and `Stderr` come
     /// back without loss, then a `Report`.
@@ -62,6 +64,17 @@ pub enum Request {
     HookUp(super::Hookup),
     /// Answered by `Done`, after which the channel is a connection to this port of the sandbox.
     Connect { port: u16 },
+}
+
+impl Request {
+    /// How long the guest may hold its answer back.
+    pub fn wait_ms(&mut self) -> Option<&mut u64> {
+        if let Self::Start { wait_ms, .. } | Self::Watch { wait_ms, .. } = self {
+            Some(wait_ms)
+        } else {
+            None
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 
 mod boot;
 mod frame;
+pub mod machine;
 mod message;
 mod mux;
 mod network;

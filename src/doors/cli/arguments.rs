@@ -8,8 +8,8 @@ use clap::{Args, Parser, Subcommand};
 use super::flags::{CommandFlags, EnvFlags, SandboxFlags};
 use super::{init, install};
 use crate::api::{
-    ApprovalId, Branch, Digest, Error, GuestPath, Name, Port, Reference, Result, TemplateTask, Transfer,
-    UndoId,
+    ApprovalId, Branch, Digest, Error, GuestPath, Name, Port, Reference, Result, RuntimeChoice, SnapshotKind,
+    TemplateTask, Transfer, UndoId,
 };
 use crate::doors::http;
 
@@ -121,6 +121,9 @@ pub enum Command {
         /// A name for the snapshot
         #[arg(long)]
         name: Option<Name>,
+        /// `machine` saves memory and running processes too, on the firecracker runtime [default: files]
+        #[arg(long)]
+        kind: Option<SnapshotKind>,
     },
     /// End a sandbox, or delete a snapshot
     Destroy {
@@ -263,16 +266,23 @@ pub enum TemplateCommand {
         /// A template's name, or an image that images.allow covers
         template: Reference,
     },
-    /// Make a template from a Dockerfile. Its steps run outside any sandbox
+    /// Make a template from a Dockerfile, whose steps run outside any sandbox, or make one ready for a runtime
     Build {
-        /// The template's name
-        name: Name,
+        /// The template's name. With --runtime it may be an image [default: the default template]
+        #[arg(required_unless_present = "runtime")]
+        name: Option<Reference>,
         /// The build's context [default: the Dockerfile's folder]
         #[arg(value_name = "DIR")]
         context: Option<PathBuf>,
         /// The Dockerfile [default: the one in DIR, or the one that the template's file names]
-        #[arg(long, short)]
+        #[arg(long, short, requires = "name")]
         file: Option<PathBuf>,
+        /// Make it ready for this runtime, and try it there. Without DIR or --file, no Dockerfile is built
+        #[arg(long)]
+        runtime: Option<RuntimeChoice>,
+        /// For firecracker: the kernel of all machines from now on, as an image or a .deb [default: the host's, or apt's]
+        #[arg(long, value_name = "FILE", requires = "runtime")]
+        kernel: Option<PathBuf>,
     },
     /// Make a template from a tar archive: a saved image, an OCI layout or a root file system
     Import {
@@ -289,16 +299,31 @@ pub enum TemplateCommand {
 }
 
 impl TemplateCommand {
-    pub fn task(self) -> std::io::Result<TemplateTask> {
+    /// To be carried out in order.
+    pub fn tasks(self) -> anyhow::Result<Vec<TemplateTask>> {
         let whole = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
         Ok(match self {
-            Self::Ls => TemplateTask::List,
-            Self::Pull { template } => TemplateTask::Pull(template),
-            Self::Build { name, context, file } => {
-                TemplateTask::Build { name, context: whole(context)?, dockerfile: whole(file)? }
+            Self::Ls => vec![TemplateTask::List],
+            Self::Pull { template } => vec![TemplateTask::Pull(template)],
+            Self::Build { name, context, file, runtime, kernel } => {
+                let (context, dockerfile, kernel) = (whole(context)?, whole(file)?, whole(kernel)?);
+                let built = name
+                    .as_deref()
+                    .filter(|_| runtime.is_none() || context.is_some() || dockerfile.is_some());
+                let built = built
+                    .map(str::parse)
+                    .transpose()
+                    .map_err(|cause| Error::invalid(format!("the name: {cause}")))?;
+                let build = built.map(|name| TemplateTask::Build { name, context, dockerfile });
+                build
+                    .into_iter()
+                    .chain(runtime.map(|runtime| TemplateTask::Prepare { template: name, runtime, kernel }))
+                    .collect()
             }
-            Self::Import { name, file } => TemplateTask::Import { name, archive: std::path::absolute(file)? },
-            Self::Rm { template } => TemplateTask::Remove(template),
+            Self::Import { name, file } => {
+                vec![TemplateTask::Import { name, archive: std::path::absolute(file)? }]
+            }
+            Self::Rm { template } => vec![TemplateTask::Remove(template)],
         })
     }
 }

@@ -23,10 +23,10 @@ pub struct SandboxFlags {
     /// A name for the sandbox
     #[arg(long)]
     name: Option<Name>,
-    /// What the sandbox has in it: a template or an image [default: host, or base on Docker]
+    /// What the sandbox has in it: a template or an image [default: host, or base where that cannot run]
     #[arg(long)]
     template: Option<Reference>,
-    /// What isolates it: embedded, docker or docker-runc [default: auto]
+    /// What isolates it: embedded, docker, docker-runc or firecracker [default: auto]
     #[arg(long)]
     runtime: Option<RuntimeChoice>,
     /// Run this first, and cache its files; may be repeated

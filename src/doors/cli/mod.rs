@@ -155,8 +155,8 @@ impl Shell {
                 let created = self.call(sandbox.request(Some(env.parsed()?))).await?;
                 self.show(&created, &created.sandbox_id, &created.warnings)?;
             }
-            Command::Snapshot { sandbox, name } => {
-                let taken = self.call(Snapshot { sandbox_id: sandbox, name, kind: None }).await?;
+            Command::Snapshot { sandbox, name, kind } => {
+                let taken = self.call(Snapshot { sandbox_id: sandbox, name, kind }).await?;
                 let omitted: Vec<_> = taken.omitted.iter().map(|what| format!("left out {what}")).collect();
                 self.show(&taken, &taken.snapshot_id, &omitted)?;
             }
@@ -206,8 +206,10 @@ impl Shell {
             }
             Command::Template(command) => {
                 let is_removal = matches!(command, TemplateCommand::Rm { .. });
-                let task = command.task()?;
-                let templates = self.attended(|watch| client.template(project, task, watch)).await?;
+                let mut templates = Vec::new();
+                for task in command.tasks()? {
+                    templates = self.attended(|watch| client.template(project, task, watch)).await?;
+                }
                 let removed = templates.first().filter(|_| is_removal).map(|template| template.name.clone());
                 self.show(&templates, removed.unwrap_or_else(|| report::templates(&templates)), &[])?;
             }

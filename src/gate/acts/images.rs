@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{Act, Doubts};
 use crate::api::audit::Arguments;
-use crate::api::{Effect, ImageRef, Name, Result};
+use crate::api::{Effect, ImageRef, Name, Result, RuntimeChoice};
 use crate::policy::Policy;
 
 /// Asking a registry for an image, which tells it the image's name.
@@ -78,5 +78,24 @@ impl Act for Remove {
 
     fn arguments(&self) -> Arguments {
         Arguments { image: Some(self.pin.clone()), ..Arguments::default() }
+    }
+}
+
+/// Giving a runtime what it needs besides images.
+pub struct Equip {
+    pub runtime: RuntimeChoice,
+    pub kernel: Option<PathBuf>,
+}
+
+impl Act for Equip {
+    const TOOL: &'static str = Build::TOOL;
+
+    fn arguments(&self) -> Arguments {
+        let source = self.kernel.as_ref().map(|kernel| kernel.display().to_string());
+        Arguments { runtime: Some(self.runtime), source, ..Arguments::default() }
+    }
+
+    fn check(&self, policy: &Policy, _: &mut Doubts) -> Result<()> {
+        policy.check_runtime(self.runtime)
     }
 }

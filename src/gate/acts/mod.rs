@@ -7,7 +7,7 @@ mod work;
 
 use std::sync::Arc;
 
-pub use self::images::{Build, Import, Pull, Remove};
+pub use self::images::{Build, Equip, Import, Pull, Remove};
 pub use self::outbound::Outbound;
 pub use self::work::{Delivery, Undo};
 use super::Doubts;

@@ -37,6 +37,8 @@ pub struct Network {
     names: RefCell<Vec<String>>,
     /// The agent's own, which nothing from outside may be let into.
     own_ports: RefCell<Vec<u16>>,
+    /// A fork is hooked up again, and its processes know this one.
+    proxy_port: Cell<Option<u16>>,
     env: RefCell<Vec<(String, String)>>,
     files: RefCell<Vec<(PathBuf, Vec<u8>)>>,
 }
@@ -60,10 +62,7 @@ impl Network {
             self.own_ports.borrow_mut().extend(listening.ok());
         }
         let failed = |error| Failure::io("cannot listen for the proxy", error);
-        let proxy =
-            self.listen((Ipv4Addr::LOCALHOST, 0).into(), |_| Some(Outbound::Proxy)).map_err(failed)?;
-        self.own_ports.borrow_mut().push(proxy);
-        self.catch_the_rest().map_err(failed)?;
+        let proxy = self.proxy_port.get().map_or_else(|| self.listen_for_proxy(), Ok).map_err(failed)?;
 
         let (proxy, local) =
             (format!("http://127.0.0.1:{proxy}"), format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"));
@@ -85,6 +84,13 @@ impl Network {
         for (path, content) in self.files.borrow().iter().filter(|(path, _)| !path.exists()) {
             let _ = write(path, content);
         }
+    }
+
+    fn listen_for_proxy(self: &Rc<Self>) -> io::Result<u16> {
+        let port = self.listen((Ipv4Addr::LOCALHOST, 0).into(), |_| Some(Outbound::Proxy))?;
+        self.own_ports.borrow_mut().push(port);
+        self.proxy_port.set(Some(port));
+        self.catch_the_rest().map(|()| port)
     }
 
     fn catch_the_rest(self: &Rc<Self>) -> io::Result<()> {

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use super::container::Container;
-use super::engine::is_older;
 use super::settings::Settings;
 use super::{Docker, Engine, Fleet, Kernel, images};
 use crate::api::{Caller, Check, CheckStatus, Error, Limits, Result, SandboxId, Whole};
 use crate::image::Meter;
-use crate::runtime::Machine;
+use crate::runtime::{Machine, is_older};
 
 /// The first runc without CVE-2024-21626.
 const SAFE_RUNC: [u32; 3] = [1, 1, 12];

@@ -12,6 +12,7 @@ use bollard::{API_DEFAULT_VERSION, Docker as Client};
 use super::endpoint::{self, Endpoint};
 use crate::api::{self, Caller, Error, Result};
 use crate::image::ARCHITECTURE;
+use crate::runtime::is_older;
 
 const OLDEST_API: [u32; 2] = [1, 41];
 /// For an engine's first answer. A frozen virtual machine accepts the connection and then says nothing.
@@ -122,10 +123,6 @@ impl Engine {
     }
 }
 
-pub fn is_older(version: &str, than: &[u32]) -> bool {
-    version.split(['.', '-', '+', '~']).map_while(|part| part.parse::<u32>().ok()).lt(than.iter().copied())
-}
-
 pub fn has_status(fault: &Fault, status: u16) -> bool {
     matches!(fault, Fault::DockerResponseServerError { status_code, .. } if *status_code == status)
 }
@@ -157,16 +154,4 @@ fn explain(endpoint: &Endpoint, act: &str, fault: &Fault) -> Error {
     };
     let cause = api::printable(&api::abridged(cause.trim(), 600));
     Error::unavailable(format!("the engine at {endpoint} did not {act}: {cause}. {remedy}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn versions_compare_by_number() {
-        assert!(["1.1.5+ds1", "1.1.11", "1.0.0-rc93"].iter().all(|version| is_older(version, &[1, 1, 12])));
-        assert!(!["1.1.12", "1.1.12-0ubuntu3", "1.2.0"].iter().any(|version| is_older(version, &[1, 1, 12])));
-        assert!(is_older("1.9", &OLDEST_API) && !is_older("1.41", &OLDEST_API));
-    }
 }

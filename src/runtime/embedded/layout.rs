@@ -48,6 +48,7 @@ impl Layout {
             }
             Seat::ReadOnly(host) => layout.mounts.insert(0, Mount::ReadOnly { host: host.into(), at }),
             Seat::Shared { .. } => {}
+            Seat::Sealed => return Err(Error::internal("a jail has no such workspace")),
         }
         layout.folders.0.extend(matches!(spec.seat, Seat::Empty).then_some((own, 0o755)));
         Ok(layout)

@@ -74,7 +74,7 @@ struct Tree {
 }
 
 impl Tree {
-    fn add(&mut self, Entry { path, kind, mode, modified, content }: Entry<'_>) -> io::Result<()> {
+    fn add(&mut self, Entry { path, kind, mode, modified, content, .. }: Entry<'_>) -> io::Result<()> {
         let (Some(above), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
         let parent = self.folder(above)?;
         let existing = parent.symlink_metadata(name).ok();

@@ -74,7 +74,7 @@ impl Service {
             template, basis, runtime, limits, allow_hosts, env, snapshot, folder, withheld, ..
         } = beginning;
         let overlay = self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
-        let content = Content { snapshot: self.start(snapshot)?, overlay, withheld };
+        let content = Content { snapshot: self.start(snapshot)?, is_resumed: false, overlay, withheld };
         let approved = context.policy.beyond_config(allow_hosts.as_deref().unwrap_or_default());
         let most = context.policy.limits;
         if context.policy.check_limits(&limits).is_err() {

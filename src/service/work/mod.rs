@@ -70,7 +70,7 @@ struct State {
     disputes: BTreeMap<PathBuf, Dispute>,
     /// Of changes that the user has on a branch.
     delivered: Option<Digest>,
-    /// In `read_only`: the files that the sandbox sees.
+    /// In `read_only`: the files that the sandbox sees, unless they are sent to it.
     laid: Option<Arc<Mutex<Laid>>>,
     /// In `mount`.
     seals: Arc<Seals>,
@@ -91,7 +91,7 @@ impl Work {
         let (laid, seals) = match seating {
             Seating::ReadOnly(laid) => (Some(Arc::new(laid.into())), Seals::default()),
             Seating::Shared(seals) => (None, seals),
-            Seating::Empty | Seating::Adopted(_) => (None, Seals::default()),
+            Seating::Empty | Seating::Sealed | Seating::Adopted(_) => (None, Seals::default()),
         };
         let Tie { mode, mirror, view, base } = tie;
         let (policy, seen) = (context.policy.clone(), view.tree().clone());

@@ -9,6 +9,7 @@ use crate::workspace::{Audience, Laid};
 
 pub enum Seating {
     Empty,
+    Sealed,
     Adopted(Laid),
     ReadOnly(Laid),
     Shared(Seals),
@@ -26,6 +27,7 @@ impl Seating {
         };
         let lay = |audience| blocking(move || folder.mirror.lay(&folder.tree, audience));
         match (mode, runtime.adopts_from()) {
+            (WorkspaceMode::ReadOnly, _) if !runtime.shares_folders() => Ok(Self::Sealed),
             (WorkspaceMode::ReadOnly, _) => lay(Audience::Readers).await.map(Self::ReadOnly),
             (_, Some((user, group))) => lay(Audience::Owner(user, group)).await.map(Self::Adopted),
             (_, None) => Ok(Self::Empty),
@@ -35,6 +37,7 @@ impl Seating {
     pub fn seat(&self) -> Seat<'_> {
         match self {
             Self::Empty => Seat::Empty,
+            Self::Sealed => Seat::Sealed,
             Self::Adopted(laid) => Seat::Adopted(&laid.path, laid.tree.weight()),
             Self::ReadOnly(laid) => Seat::ReadOnly(&laid.path),
             Self::Shared(Seals { folder, sealed, hidden, .. }) => Seat::Shared { folder, sealed, hidden },

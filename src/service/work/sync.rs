@@ -50,8 +50,10 @@ pub(super) async fn sync(sandbox: &Sandbox, work: &Work, state: &mut State) -> R
     }
     let differences = state.seen.differences(view.tree());
     match work.mode {
-        WorkspaceMode::Copy => bring_in(sandbox, work, state, &view, differences).await?,
-        WorkspaceMode::ReadOnly => show(state, differences).await?,
+        WorkspaceMode::ReadOnly if state.laid.is_some() => show(state, differences).await?,
+        WorkspaceMode::Copy | WorkspaceMode::ReadOnly => {
+            bring_in(sandbox, work, state, &view, differences).await?
+        }
         WorkspaceMode::Mount => mounted::report(sandbox, work, state, &view, differences).await?,
     }
     (state.seen, state.view) = (view.tree().clone(), view);

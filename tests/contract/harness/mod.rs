@@ -6,6 +6,7 @@ mod mcp;
 mod registry;
 mod served;
 mod site;
+pub mod stand_in;
 mod terminal;
 mod world;
 
@@ -20,6 +21,7 @@ pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
 pub use self::served::Served;
 pub use self::site::Site;
+pub use self::stand_in::StandIn;
 pub use self::terminal::Terminal;
 pub use self::world::World;
 
@@ -36,6 +38,9 @@ pub const TARGETS: &[Target] = &[
     Target { name: "embedded-image", runtime: "embedded", has_image: true },
     Target { name: "docker", runtime: "docker", has_image: true },
     Target { name: "docker-runc", runtime: "docker-runc", has_image: true },
+    // What Firecracker would boot, in QEMU.
+    Target { name: "microvm", runtime: "firecracker", has_image: true },
+    Target { name: "firecracker", runtime: "firecracker", has_image: true },
 ];
 
 /// A real component that some tests cannot do without.
@@ -76,19 +81,43 @@ pub enum Need {
 }
 
 impl Target {
+    /// It needs KVM, so no machine can be blamed for lacking it.
+    pub fn is_real_vm(&self) -> bool {
+        self.name == "firecracker"
+    }
+
+    fn is_set_up(&self) -> bool {
+        match self.name {
+            "microvm" => {
+                setting("KERNEL").and(setting("VSOCK")).is_some_and(|vsock| stand_in::can_boot(&vsock))
+            }
+            _ => !self.is_real_vm() || setting("FIRECRACKER").is_some(),
+        }
+    }
+
     pub fn template(&self) -> String {
         match self.has_image {
-            true => setting("IMAGE").unwrap_or_default().display().to_string(),
+            true => setting("IMAGE")
+                .or(self.is_real_vm().then(|| "python".into()))
+                .unwrap_or_default()
+                .display()
+                .to_string(),
             false => "host".into(),
         }
     }
 
     /// The needs that this machine meets. It leaves the target's image in `library`.
     pub fn survey(&'static self, library: &Path) -> Vec<Need> {
-        if self.template().is_empty() {
+        if self.template().is_empty() || !self.is_set_up() {
             return Vec::new();
         }
         let world = World::new(self, Some(library));
+        if self.runtime == "firecracker" {
+            let kernel = setting("KERNEL").map(|kernel| format!("--kernel={}", kernel.display()));
+            world.cli_ok(&Vec::from_iter(
+                ["template", "build", "--runtime=firecracker"].into_iter().chain(kernel.as_deref()),
+            ));
+        }
         // The command line waits for an image for as long as it takes.
         world.cli(&["run", "--", "true"]);
         let mcp = world.mcp();

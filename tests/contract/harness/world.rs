@@ -3,9 +3,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use rustix::process::{Pid, Signal};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Mcp, Target, binary, docker, eventually, setting, text};
+use super::{Mcp, StandIn, Target, binary, docker, eventually, setting, text};
 
 /// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
 pub struct World {
@@ -27,6 +27,9 @@ impl World {
         let library = library.map_or_else(|| state.join("images"), Path::to_owned);
         let world = Self { target, home, project, state, library, scratch };
         world.configure("");
+        if target.name == "microvm" {
+            world.stand_in().direct(json!({"guest": "qemu", "vsock": setting("VSOCK")}));
+        }
         world
     }
 
@@ -67,7 +70,20 @@ impl World {
         command
             .env("DOCKER_HOST", format!("unix://{}", engine.display()))
             .env("FUMEHOOD_IMAGES", &self.library);
+        let patience = setting("BOOT_SECONDS").unwrap_or_else(|| "60".into());
+        command.env("FUMEHOOD_BOOT_SECONDS", patience);
+        match setting("FIRECRACKER").filter(|_| self.target.is_real_vm()) {
+            Some(real) => command.env("FUMEHOOD_FIRECRACKER", real),
+            None => command
+                .env("FUMEHOOD_FIRECRACKER", self.stand_in().program())
+                .env("FUMEHOOD_KVM", "/dev/null"),
+        };
         command
+    }
+
+    /// What this world has for Firecracker, once it has been given a script.
+    pub fn stand_in(&self) -> StandIn {
+        StandIn(self.home.with_file_name("stand-in"))
     }
 
     /// Where its desktop's message bus would listen.
@@ -174,7 +190,7 @@ impl World {
         rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
     }
 
-    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups, or a container.
+    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups or its folder, or a container.
     /// Its recording is meant to stay.
     pub fn traces_of(&self, id: &str) -> Vec<String> {
         let mut traces = Vec::new();
@@ -198,9 +214,14 @@ impl World {
         for pid in processes() {
             let mentions =
                 |file| fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(id));
-            traces.extend((mentions("mountinfo") || mentions("cgroup")).then(|| format!("process {pid}")));
+            let works_there =
+                fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.to_string_lossy().contains(id));
+            traces.extend(
+                (mentions("mountinfo") || mentions("cgroup") || works_there)
+                    .then(|| format!("process {pid}")),
+            );
         }
-        if let Some(engine) = setting("DOCKER").filter(|_| self.target.runtime != "embedded") {
+        if let Some(engine) = setting("DOCKER").filter(|_| self.target.runtime.starts_with("docker")) {
             let containers = docker(&engine, &["ps", "--all", "--quiet", "--filter", &format!("name={id}")]);
             traces.extend(containers.lines().map(|container| format!("container {container}")));
         }
@@ -229,6 +250,7 @@ impl Drop for World {
         let log = fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default();
         if !std::thread::panicking() {
             assert_eq!(log, "", "the daemon in {} complained", self.scratch.path().display());
+            assert_eq!(self.stand_in().violations(), "");
         } else if !log.is_empty() {
             eprintln!("the daemon's log:\n{log}");
         }

@@ -22,6 +22,8 @@ mod kept;
 mod life_cycle;
 mod limits;
 mod linux;
+mod machines;
+mod monitor;
 mod mount;
 mod network;
 mod outward;
@@ -42,6 +44,7 @@ mod sync;
 mod system;
 mod templates;
 mod transfer;
+mod vm;
 mod walls;
 mod work_cli;
 mod workspace;
@@ -78,8 +81,11 @@ pub const ALL: &[Suite] = suites! {
     on_host_template, false: [approvals, audit, elicitation, outward, scopes];
     on_host_template, false: [conformance, init, install, packages, resources, serve, skill];
     on_an_image, false: [system];
-    on_an_image, true: [images];
+    outside_a_vm, true: [images];
     on_embedded_image, true: [pulls, templates];
+    in_a_vm, false: [vm];
+    on_firecracker, false: [machines];
+    on_host_template, true: [monitor];
     on_gvisor, false: [docker];
     on_gvisor, true: [engine];
 };
@@ -106,4 +112,17 @@ fn on_embedded_image(target: &Target) -> bool {
 
 fn on_gvisor(target: &Target) -> bool {
     target.runtime == "docker"
+}
+
+/// A library of its own has no kernel.
+fn outside_a_vm(target: &Target) -> bool {
+    target.has_image && !in_a_vm(target)
+}
+
+fn in_a_vm(target: &Target) -> bool {
+    target.runtime == "firecracker"
+}
+
+fn on_firecracker(target: &Target) -> bool {
+    target.is_real_vm()
 }

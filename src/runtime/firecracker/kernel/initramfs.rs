@@ -1,0 +1,37 @@
+//! A machine's first root, as a cpio archive: the guest, the kernel's modules and a console.
+
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use crate::runtime::GUEST;
+use crate::wire::machine::{INIT_PATH, MODULES_PATH};
+
+const FOLDER: usize = 0o040_755;
+const PROGRAM: usize = 0o100_755;
+const DEVICE: usize = 0o020_600;
+const CONSOLE: [usize; 2] = [5, 1];
+
+pub fn write(modules: &Path, to: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::new(to);
+    let mut add = |path: &str, mode, content: &[u8]| {
+        let (name, [major, minor]) =
+            (path.trim_start_matches('/'), if mode == DEVICE { CONSOLE } else { [0, 0] });
+        let fields = [0, mode, 0, 0, 1, 0, content.len(), 0, 0, major, minor, name.len() + 1, 0];
+        let header = format!("070701{}{name}\0", fields.map(|field| format!("{field:08x}")).concat());
+        [header.as_bytes(), content].into_iter().try_for_each(|part| {
+            out.write_all(part)?;
+            out.write_all(&[0; 3][..part.len().next_multiple_of(4) - part.len()])
+        })
+    };
+    add("/dev", FOLDER, &[])?;
+    add("/dev/console", DEVICE, &[])?;
+    add(INIT_PATH, PROGRAM, GUEST)?;
+    add(MODULES_PATH, FOLDER, &[])?;
+    for module in fs::read_dir(modules)? {
+        let module = module?;
+        add(&format!("{MODULES_PATH}/{}", module.file_name().display()), PROGRAM, &fs::read(module.path())?)?;
+    }
+    add("TRAILER!!!", 0, &[])?;
+    out.flush()
+}

@@ -1,0 +1,93 @@
+//! Picking the few modules that a machine needs out of a kernel's thousands.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::image;
+
+/// Lists the modules that are a part of the kernel's image.
+pub const BUILT_IN: &str = "modules.builtin";
+
+const NEEDED: [&str; 6] =
+    ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "ext4", "overlay"];
+/// Ext4 asks for its checksum by name, and nothing in a machine would load it. Without `tun`, ports are reserved.
+const WELCOME: [&str; 3] = ["crc32c_generic", "unix", "tun"];
+
+/// Copies them into `to`, unpacked, under names that sort in the order to load them in.
+pub fn gather(folder: &Path, to: &Path) -> io::Result<()> {
+    let files = ignore::WalkBuilder::new(folder)
+        .standard_filters(false)
+        .build()
+        .flatten()
+        .map(|entry| entry.into_path());
+    let built_in = fs::read_to_string(folder.join(BUILT_IN))?;
+    let mut gathering = Gathering {
+        files: files.filter_map(|file| Some((name_of(&file)?, file))).collect(),
+        present: built_in.lines().filter_map(|line| name_of(line.as_ref())).collect(),
+        count: 0,
+        to,
+    };
+    let welcome = Vec::from_iter(WELCOME.into_iter().filter(|name| gathering.files.contains_key(*name)));
+    welcome.into_iter().chain(NEEDED).try_for_each(|name| gathering.add(name))
+}
+
+/// As the kernel spells it.
+pub fn name_of(file: &Path) -> Option<String> {
+    let (name, ending) = file.file_name()?.to_str()?.split_once(".ko")?;
+    ["", ".gz", ".xz", ".zst"].contains(&ending).then(|| name.replace('-', "_"))
+}
+
+struct Gathering<'a> {
+    files: HashMap<String, PathBuf>,
+    present: HashSet<String>,
+    count: usize,
+    to: &'a Path,
+}
+
+impl Gathering<'_> {
+    fn add(&mut self, name: &str) -> io::Result<()> {
+        if !self.present.insert(name.into()) {
+            return Ok(());
+        }
+        let file = self
+            .files
+            .get(name)
+            .ok_or_else(|| io::Error::other(format!("it has no `{name}`, built in or as a module")))?;
+        let module = image::whole(File::open(file)?)?;
+        dependencies(&module).iter().try_for_each(|other| self.add(other))?;
+        self.count += 1;
+        fs::write(self.to.join(format!("{:02}-{name}.ko", self.count)), module)
+    }
+}
+
+/// A package has no table of these, so they are read from the module's own `.modinfo`.
+fn dependencies(module: &[u8]) -> Vec<String> {
+    let list = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+    let names = list.unwrap_or_default().split(|&byte| byte == b',').filter(|name| !name.is_empty());
+    names.map(|name| String::from_utf8_lossy(name).replace('-', "_")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_come_after_what_they_need_and_a_missing_one_is_named() {
+        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let write = |name, content: &[u8]| fs::write(from.path().join(name), content).unwrap();
+        write(BUILT_IN, b"kernel/virtio_mmio.ko\nkernel/virtio_blk.ko\nfs/squashfs.ko\nfs/ext4.ko\n");
+        write(
+            "vmw_vsock_virtio_transport.ko.zst",
+            &zstd::encode_all(&b"\0depends=v-sock,ext4\0"[..], 1).unwrap(),
+        );
+        write("v-sock.ko", b"\0depends=\0");
+        assert!(gather(from.path(), to.path()).unwrap_err().to_string().contains("no `overlay`"));
+        write("overlay.ko", b"");
+        gather(from.path(), to.path()).unwrap();
+        let mut names = Vec::from_iter(fs::read_dir(&to).unwrap().map(|entry| entry.unwrap().file_name()));
+        names.sort();
+        assert_eq!(names, ["01-v_sock.ko", "02-vmw_vsock_virtio_transport.ko", "03-overlay.ko"]);
+    }
+}

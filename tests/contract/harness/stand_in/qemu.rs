@@ -1,0 +1,60 @@
+//! Booting what Firecracker was told to boot, in QEMU's `microvm` under emulation.
+
+use std::path::Path;
+use std::process::{Child, Command};
+
+use serde_json::Value;
+
+use crate::harness::{eventually, text};
+
+const QEMU: &str = "/usr/bin/qemu-system-x86_64";
+
+/// `vsock` is `vhost-device-vsock`, which gives QEMU a vsock device with Firecracker's handshake.
+pub fn is_installed(vsock: &Path) -> bool {
+    vsock.exists() && Path::new(QEMU).exists()
+}
+
+pub fn boot(given: &Value, vsock: &str) {
+    let (size, source, socket) = (&given["/machine-config"], &given["/boot-source"], &given["/vsock"]);
+    let device =
+        format!("guest-cid={},socket=vhost,uds-path={}", socket["guest_cid"], text(&socket["uds_path"]));
+    drop(follower(vsock, ["--vm".into(), device]));
+    eventually("the vsock device listens", || Path::new("vhost").exists());
+
+    let machine = format!(
+        "-nodefaults -no-user-config -nographic -no-reboot -serial stdio -accel tcg,tb-size=256 -cpu qemu64,+cx16 \
+         -M microvm,acpi=on,rtc=off,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
+         -global virtio-mmio.force-legacy=false -chardev socket,id=vhost,path=vhost -device vhost-user-vsock-device,chardev=vhost \
+         -kernel {} -initrd {}",
+        size["mem_size_mib"],
+        size["vcpu_count"],
+        text(&source["kernel_image_path"]),
+        text(&source["initrd_path"]),
+    );
+    let drives = given.as_object().unwrap().values().filter(|body| body["drive_id"].is_string()).map(|drive| {
+        let (id, path) = (text(&drive["drive_id"]), text(&drive["path_on_host"]));
+        format!(
+            " -drive id={id},file={path},readonly={},format=raw,if=none,cache=unsafe -device virtio-blk-device,drive={id}",
+            drive["is_read_only"]
+        )
+    });
+    let line = machine + &String::from_iter(drives);
+    // An emulated timer is too unsteady to be measured against.
+    let append =
+        format!("tsc_early_khz={} tsc=reliable no_timer_check {}", tsc_khz(), text(&source["boot_args"]));
+    let mut qemu = follower(QEMU, line.split(' ').map(String::from).chain(["-append".into(), append]));
+    std::thread::spawn(move || std::process::exit(qemu.wait().unwrap().code().unwrap_or(1)));
+}
+
+/// The guest's counter is this machine's own.
+fn tsc_khz() -> String {
+    let about = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let bogomips =
+        about.lines().find_map(|line| line.strip_prefix("bogomips")?.rsplit(' ').next()?.parse::<f64>().ok());
+    format!("{:.0}", bogomips.unwrap() * 500.0)
+}
+
+/// A program that dies with this one.
+fn follower(program: &str, arguments: impl IntoIterator<Item = String>) -> Child {
+    Command::new("/usr/bin/setpriv").args(["--pdeathsig", "KILL", program]).args(arguments).spawn().unwrap()
+}
