@@ -91,8 +91,8 @@ impl Vm {
             for request in boot_requests(&setup) {
                 vm.0.monitor.ask(request).await?;
             }
-            let _ = fs::remove_file(vm.0.monitor.path(INITRAMFS));
             let (_, abilities) = vm.greet(|moment| Greeting::Boot(moment, setup)).await?;
+            let _ = fs::remove_file(vm.0.monitor.path(INITRAMFS));
             Ok(abilities)
         };
         vm.unless_failed(booting.await).await

@@ -53,7 +53,7 @@ fn set_up(world: &World) -> Mcp {
 #[track_caller]
 fn assert_nothing_is_left(world: &World) {
     assert_eq!(
-        world.sh("cd ~/.local/state/fumehood; find sandboxes machines/v1 -mindepth 1 2>/dev/null; true"),
+        world.sh("cd ~/.local/state/fumehood; find sandboxes machines/v1 -mindepth 1 2>/dev/null || true"),
         ""
     );
     assert_eq!(world.children_of_daemon(), []);
