@@ -33,17 +33,44 @@ impl Client {
         client
     }
 
-    pub fn request(&mut self, method: &str, params: Value) -> Value {
-        let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}));
+    fn send(&mut self, id: usize, method: &str, params: Value) {
+        let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
         self.server.stdin.as_mut().unwrap().write_all(request.as_bytes()).unwrap();
+    }
+
+    fn next_reply(&mut self) -> Value {
         let mut messages = self.replies.by_ref().lines().map(|line| line.unwrap().parse::<Value>().unwrap());
-        messages.find(|message| message["id"] == 1).unwrap()
+        messages.find(|message| message["id"].is_number()).unwrap()
+    }
+
+    pub fn request(&mut self, method: &str, params: Value) -> Value {
+        self.send(1, method, params);
+        self.next_reply()
     }
 
     pub fn call(&mut self, tool: &str, arguments: Value) -> Value {
-        let mut reply = self.request("tools/call", json!({"name": tool, "arguments": arguments}));
-        assert_eq!(reply["result"]["isError"], false, "{reply}");
-        reply["result"]["structuredContent"].take()
+        self.call_all(tool, [arguments]).remove(0)
+    }
+
+    /// Makes the calls at once. The results are in the order that they came.
+    pub fn call_all(&mut self, tool: &str, calls: impl IntoIterator<Item = Value>) -> Vec<Value> {
+        let send = |(id, arguments)| self.send(id, "tools/call", json!({"name": tool, "arguments": arguments}));
+        let count = calls.into_iter().enumerate().map(send).count();
+        Vec::from_iter((0..count).map(|_| {
+            let mut reply = self.next_reply();
+            assert_eq!(reply["result"]["isError"], false, "{reply}");
+            reply["result"]["structuredContent"].take()
+        }))
+    }
+
+    /// The ids of that many sandboxes from one snapshot.
+    pub fn fork(&mut self, snapshot: &str, count: usize) -> Vec<Value> {
+        let created = self.call_all("create", vec![json!({"from_snapshot": snapshot}); count]);
+        created.into_iter().map(|mut created| created["sandbox_id"].take()).collect()
+    }
+
+    pub fn destroy_all(&mut self, sandboxes: &[Value]) {
+        self.call_all("destroy", sandboxes.iter().map(|id| json!({"sandbox_id": id})));
     }
 
     pub fn exec(&mut self, sandbox: &Value) {
@@ -70,6 +97,8 @@ pub fn fumehood(state: &Path) -> Command {
     command.env("FUMEHOOD_HOME", state).env("FUMEHOOD_CONFIG", state.join("config.toml"));
     command
         .env_remove("FUMEHOOD_RUNTIME")
+        .env_remove("FUMEHOOD_IMAGES")
+        .envs(std::env::var_os("FUMEHOOD_TEST_FIRECRACKER").map(|program| ("FUMEHOOD_FIRECRACKER", program)))
         .envs(crate::docker::engine().map(|address| ("DOCKER_HOST", address)));
     command
 }

@@ -5,6 +5,7 @@
 mod client;
 mod docker;
 mod embedded;
+mod firecracker;
 mod network;
 mod start;
 mod workspace;
@@ -17,12 +18,13 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 5] = [
+const PARTS: [(&str, fn()); 6] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("workspace", workspace::measure),
     ("network", network::measure),
     ("docker", docker::measure),
+    ("firecracker", firecracker::measure),
 ];
 const WARM_UP: usize = 10;
 /// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
@@ -71,7 +73,7 @@ impl Race {
     }
 
     /// `target` is the most that ours may take, as a multiple of the peer's time.
-    fn report(mut self, what: &str, peer: &str, target: f64) {
+    fn report(mut self, what: &str, peer: &str, target: impl Into<Option<f64>>) {
         let summary = |times: &mut [Duration]| {
             let skipped = WARM_UP.min(times.len() / 4);
             let times = &mut times[skipped..];
@@ -81,7 +83,10 @@ impl Race {
         let ([median, p99], [peer_median, peer_p99]) = (summary(&mut self.ours), summary(&mut self.theirs));
         let ratio = median / peer_median;
         println!("{what}: {median:.2} ms (p99 {p99:.2}); {peer}: {peer_median:.2} ms (p99 {peer_p99:.2})");
-        println!("    {ratio:.2}×, against a target of {target:.2}×: {}", verdict(ratio <= target));
+        match target.into() {
+            Some(target) => println!("    {ratio:.2}×, against a target of {target:.2}×: {}", verdict(ratio <= target)),
+            None => println!("    {ratio:.2}×"),
+        }
     }
 }
 
