@@ -2,8 +2,9 @@
 # Usage, as root on Debian 12: components.sh install CACHE | start CACHE GROUP | stop CACHE
 #
 # The real components of the contract suite: a private Docker daemon with runsc, a registry on loopback, and
-# a Debian image in it. The daemon has no bridge and leaves the firewall alone. `start` prints the variables
-# that lead the tests to them, and lets the group use the daemon.
+# a Debian image in it; and QEMU, a vsock device for it and Debian's cloud kernel, to boot what Firecracker would.
+# The daemon has no bridge and leaves the firewall alone. `start` prints the variables that lead the tests to
+# them, and lets the group use the daemon.
 set -euo pipefail
 cache=$2
 run=$cache/run
@@ -11,20 +12,23 @@ registry=127.0.0.1:5871
 engine_cgroup=fumehood-ci-engine
 in_image=ca-certificates,curl,git,nodejs,procps,python3,python3-venv
 rootfs=$cache/debian-$(cksum <<<"$in_image" | cut -d' ' -f1).tar
+kernel=$cache/kernel.deb
+vsock=$cache/vsock/bin/vhost-device-vsock
 
 apt_install() {
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
 install() {
-    local packages=(apache2-utils binutils busybox-static curl dbus-bin dbus-daemon docker-registry docker.io git golang-go
-        libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip python3-venv
-        openssl shellcheck twine unzip util-linux zip)
-    if ! dpkg -s "${packages[@]}" runsc >/dev/null 2>&1; then
+    local packages=(apache2-utils binutils busybox-static curl dbus-bin dbus-daemon docker-registry docker.io e2fsprogs git
+        golang-go libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip
+        python3-venv openssl shellcheck twine unzip util-linux zip)
+    local backports=(qemu-system-x86 runsc)
+    if ! dpkg -s "${packages[@]}" "${backports[@]}" >/dev/null 2>&1; then
         add_backports
         apt-get update -qq || true # A third party's source may be out of reach. Installing tells.
         apt_install "${packages[@]}"
-        apt_install -t bookworm-backports runsc
+        apt_install -t bookworm-backports "${backports[@]}"
     fi
     # Other makers' Node brings its own.
     command -v npm >/dev/null || apt_install npm
@@ -33,6 +37,14 @@ install() {
         mmdebstrap --quiet --variant=minbase --include="$in_image" bookworm "$cache/partial.tar" "$(debian_mirror)"
         mv "$cache/partial.tar" "$rootfs"
     fi
+    [ -f "$kernel" ] || download_kernel
+    [ -x "$vsock" ] || cargo install --quiet --locked --root "$cache/vsock" vhost-device-vsock@0.3.0
+}
+
+download_kernel() {
+    local package
+    package=$(apt-cache depends -t bookworm-backports linux-image-cloud-amd64 | awk '/Depends: linux-image/ { print $2 }')
+    (cd "$cache" && apt-get download -qq -o APT::Sandbox::User=root "$package" && mv "$package"_*.deb "$kernel")
 }
 
 debian_mirror() {
@@ -89,6 +101,7 @@ END
     # The engine keeps no copy, so every runtime has to pull it.
     { "${docker[@]}" import "$rootfs" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
+    echo "export FUMEHOOD_TEST_KERNEL=$kernel FUMEHOOD_TEST_VSOCK=$vsock"
 }
 
 stop() {

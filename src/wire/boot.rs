@@ -10,7 +10,7 @@ pub const CONTAINER_MODE: &str = "container";
 /// Where a container's image has the guest, in a layer above all the others.
 pub const GUEST_PATH: &str = "/.fumehood/fumehood-guest";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Boot {
     /// The guest refuses to go on unless it finds that gVisor is its kernel.
     pub gvisor: bool,

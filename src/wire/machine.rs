@@ -14,9 +14,10 @@ pub const MODULES_PATH: &str = "/modules";
 /// The vsock port that the steward listens on.
 pub const PORT: u32 = 1024;
 
+/// Any of them may come again, if its connection was lost.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Greeting {
-    /// Builds the sandbox and starts its agent. It comes once, and first.
+    /// Builds the sandbox and starts its agent. It comes first.
     Boot(Moment, Setup),
     /// Stops every process of the sandbox. So a restored one runs no instruction before its `Wake`.
     Freeze,
@@ -32,7 +33,7 @@ pub struct Moment {
 }
 
 /// Nothing in it is one sandbox's own, so a machine that was booted with it can become any of them.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Setup {
     pub boot: Boot,
     pub env: Vec<(String, String)>,

@@ -88,6 +88,7 @@ impl Steward {
 
     fn obey(&mut self, greeting: &Greeting) -> Result<(), SetupError> {
         match greeting {
+            Greeting::Boot(..) if self.door.is_some() => Ok(()),
             Greeting::Boot(moment, setup) => {
                 self.catch_up(moment)?;
                 make_cgroup(setup).step("make the sandbox's cgroup")?;

@@ -91,7 +91,7 @@ impl Vm {
             for request in boot_requests(&setup) {
                 vm.0.monitor.ask(request).await?;
             }
-            let (_, abilities) = vm.greet(|moment| Greeting::Boot(moment, setup)).await?;
+            let (_, abilities) = vm.greet(|moment| Greeting::Boot(moment, setup.clone())).await?;
             let _ = fs::remove_file(vm.0.monitor.path(INITRAMFS));
             Ok(abilities)
         };
@@ -156,47 +156,40 @@ impl Vm {
     }
 
     /// Waits for the steward to listen, and has it obey.
-    async fn greet(&self, greeting: impl FnOnce(Moment) -> Greeting) -> Result<(UnixStream, Abilities)> {
+    async fn greet(&self, greeting: impl Fn(Moment) -> Greeting + Sync) -> Result<(UnixStream, Abilities)> {
         let monitor = &self.0.monitor;
+        let attempt = async |moment| -> std::result::Result<_, wire::Error> {
+            let connecting = tokio::time::timeout(monitor.patience / 10, self.connect());
+            let mut connection = connecting.await.map_err(io::Error::from)??;
+            wire::send(&mut connection, &greeting(moment)).await?;
+            let answer: std::result::Result<_, SetupError> = wire::receive(&mut connection, 16 << 10).await?;
+            Ok(answer.map(|abilities| (connection, abilities)))
+        };
         let exchange = async {
-            let mut connection = self.connect().await;
-            let greeting = greeting(now()?);
-            let answer = async {
-                wire::send(&mut connection, &greeting).await?;
-                wire::receive::<std::result::Result<Abilities, SetupError>>(&mut connection, 16 << 10).await
-            };
-            match answer.await {
-                Ok(Ok(abilities)) => Ok((connection, abilities)),
-                Ok(Err(error)) => {
-                    Err(monitor
-                        .failure(&format!("the guest {}", printable(&abridged(&error.to_string(), 600)))))
-                }
-                // It is dying, most likely, and its last words will say more.
-                Err(_) => std::future::pending().await,
+            // Until the guest has its driver, and again after a restore, connections are refused or reset.
+            loop {
+                let Ok(answer) = attempt(now()?).await else {
+                    tokio::time::sleep(Duration::from_millis(2)).await;
+                    continue;
+                };
+                return answer.map_err(|error| {
+                    monitor.failure(&format!("the guest {}", printable(&abridged(&error.to_string(), 600))))
+                });
             }
         };
         monitor.awaiting("the virtual machine did not answer", monitor.patience, exchange).await
     }
 
-    async fn connect(&self) -> UnixStream {
-        const ATTEMPT: Duration = Duration::from_secs(2);
-        let attempt = async || {
-            let mut socket = self.0.monitor.connect(VSOCK).await?;
-            socket.write_all(format!("CONNECT {}\n", machine::PORT).as_bytes()).await?;
-            // The line is `OK` and a number.
-            for _ in 0..32 {
-                if socket.read_u8().await? == b'\n' {
-                    return Ok(socket);
-                }
-            }
-            Err(io::Error::from(io::ErrorKind::InvalidData))
-        };
-        loop {
-            match tokio::time::timeout(ATTEMPT, attempt()).await {
-                Ok(Ok(socket)) => return socket,
-                _ => tokio::time::sleep(Duration::from_millis(2)).await,
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let mut socket = self.0.monitor.connect(VSOCK).await?;
+        socket.write_all(format!("CONNECT {}\n", machine::PORT).as_bytes()).await?;
+        // The line is `OK` and a number.
+        for _ in 0..32 {
+            if socket.read_u8().await? == b'\n' {
+                return Ok(socket);
             }
         }
+        Err(io::ErrorKind::InvalidData.into())
     }
 
     /// Whatever becomes of the save, the machine runs on afterwards, or is ended.
