@@ -21,9 +21,10 @@ pub fn boot(given: &Value, vsock: &str) {
     drop(follower(vsock, ["--vm".into(), device]));
     eventually("the vsock device listens", || Path::new("vhost").exists());
 
+    // With the old timer and interrupt controller, a stray interrupt panics one boot in seven.
     let machine = format!(
         "-nodefaults -no-user-config -nographic -no-reboot -serial stdio -accel tcg,tb-size=256 -cpu qemu64,+cx16 \
-         -M microvm,acpi=on,rtc=off,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
+         -M microvm,acpi=on,pic=off,pit=off,rtc=on,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
          -global virtio-mmio.force-legacy=false -chardev socket,id=vhost,path=vhost -device vhost-user-vsock-device,chardev=vhost \
          -kernel {} -initrd {}",
         size["mem_size_mib"],
@@ -39,9 +40,9 @@ pub fn boot(given: &Value, vsock: &str) {
         )
     });
     let line = machine + &String::from_iter(drives);
-    // An emulated timer is too unsteady to be measured against.
-    let append =
-        format!("tsc_early_khz={} tsc=reliable no_timer_check {}", tsc_khz(), text(&source["boot_args"]));
+    // An emulated timer is too unsteady to be measured against, and no keyboard controller resets this machine.
+    let arguments = text(&source["boot_args"]).replace("reboot=k", "reboot=t");
+    let append = format!("tsc_early_khz={} tsc=reliable no_timer_check {arguments}", tsc_khz());
     let mut qemu = follower(QEMU, line.split(' ').map(String::from).chain(["-append".into(), append]));
     std::thread::spawn(move || std::process::exit(qemu.wait().unwrap().code().unwrap_or(1)));
 }
