@@ -34,7 +34,8 @@ impl Client {
     }
 
     fn send(&mut self, id: usize, method: &str, params: Value) {
-        let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
+        let request =
+            format!("{}\n", json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
         self.server.stdin.as_mut().unwrap().write_all(request.as_bytes()).unwrap();
     }
 
@@ -54,7 +55,8 @@ impl Client {
 
     /// Makes the calls at once. The results are in the order that they came.
     pub fn call_all(&mut self, tool: &str, calls: impl IntoIterator<Item = Value>) -> Vec<Value> {
-        let send = |(id, arguments)| self.send(id, "tools/call", json!({"name": tool, "arguments": arguments}));
+        let send =
+            |(id, arguments)| self.send(id, "tools/call", json!({"name": tool, "arguments": arguments}));
         let count = calls.into_iter().enumerate().map(send).count();
         Vec::from_iter((0..count).map(|_| {
             let mut reply = self.next_reply();

@@ -17,7 +17,9 @@ pub fn measure() {
     let mut client = Client::start(&format!("runtime = 'firecracker'\ntemplate = '{image}'\n{limits}"));
     let kernel = std::env::var("FUMEHOOD_TEST_KERNEL").map(|kernel| format!("--kernel={kernel}"));
     let mut build = fumehood(client.state.path());
-    assert!(build.args(["template", "build", "--runtime=firecracker"]).args(kernel).status().unwrap().success());
+    assert!(
+        build.args(["template", "build", "--runtime=firecracker"]).args(kernel).status().unwrap().success()
+    );
     let boot = bare_boot(&program, &client);
 
     Race::of_creates(30, &mut client, &boot, || ()).report("restore and first exec", "a bare boot", 1.0);
@@ -25,7 +27,8 @@ pub fn measure() {
     let mut race = Race::default();
     // No booted template has these limits yet.
     for pids in 100..108 {
-        let sandbox = timed(&mut race.ours, || client.call("create", json!({"pids": pids}))["sandbox_id"].take());
+        let sandbox =
+            timed(&mut race.ours, || client.call("create", json!({"pids": pids}))["sandbox_id"].take());
         client.call("destroy", json!({"sandbox_id": sandbox}));
         timed(&mut race.theirs, &boot);
     }
@@ -40,7 +43,9 @@ pub fn measure() {
             forks
         });
         client.destroy_all(&forks);
-        timed(&mut race.theirs, || std::thread::scope(|scope| (0..FORKS).for_each(|_| drop(scope.spawn(&boot)))));
+        timed(&mut race.theirs, || {
+            std::thread::scope(|scope| (0..FORKS).for_each(|_| drop(scope.spawn(&boot))))
+        });
     }
     race.report("20 forks at once, and an exec in each", "20 bare boots at once", 1.0);
 }
@@ -60,7 +65,8 @@ fn bare_boot(program: &str, client: &Client) -> impl Fn() + Sync + use<> {
     let (program, config) = (program.to_owned(), state.join("bare.json"));
     std::fs::write(&config, machine.to_string()).unwrap();
     move || {
-        let output = Command::new(&program).args(["--no-api", "--config-file"]).arg(&config).output().unwrap();
+        let output =
+            Command::new(&program).args(["--no-api", "--config-file"]).arg(&config).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains("Unable to mount root fs"), "{output:?}");
     }
 }

@@ -84,7 +84,9 @@ impl Race {
         let ratio = median / peer_median;
         println!("{what}: {median:.2} ms (p99 {p99:.2}); {peer}: {peer_median:.2} ms (p99 {peer_p99:.2})");
         match target.into() {
-            Some(target) => println!("    {ratio:.2}×, against a target of {target:.2}×: {}", verdict(ratio <= target)),
+            Some(target) => {
+                println!("    {ratio:.2}×, against a target of {target:.2}×: {}", verdict(ratio <= target))
+            }
             None => println!("    {ratio:.2}×"),
         }
     }

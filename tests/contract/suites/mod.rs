@@ -50,7 +50,7 @@ mod work_cli;
 mod workspace;
 
 use crate::Case;
-use crate::harness::Target;
+use crate::harness::{Target, setting};
 
 pub struct Suite {
     pub name: &'static str,
@@ -72,9 +72,11 @@ macro_rules! suites {
 }
 
 pub const ALL: &[Suite] = suites! {
-    everywhere, false: [commands, files, life_cycle, limits, linux, real_client, snapshots, walls, workspace];
-    everywhere, false: [credentials, expose, network, pushes, replay, setup];
-    everywhere, false: [changes, edits, kept, sync, transfer];
+    everywhere, false: [commands, files, life_cycle, snapshots, walls];
+    everywhere, false: [credentials, expose, kept, transfer];
+    at_full_speed, false: [limits, linux, real_client, workspace];
+    at_full_speed, false: [network, pushes, replay, setup];
+    at_full_speed, false: [changes, edits, sync];
     on_embedded, false: [mount];
     on_host_template, false: [apply, branches, work_cli];
     on_host_template, false: [cli, gate, protocol, embedded, registries];
@@ -92,6 +94,11 @@ pub const ALL: &[Suite] = suites! {
 
 fn everywhere(_: &Target) -> bool {
     true
+}
+
+/// Emulation takes several seconds for each test, so it gets only the core unless all is asked for.
+fn at_full_speed(target: &Target) -> bool {
+    target.name != "microvm" || setting("SLOW").is_some()
 }
 
 fn on_host_template(target: &Target) -> bool {

@@ -18,7 +18,8 @@ pub fn is_installed(vsock: &Path) -> bool {
 pub fn boot(given: &Value, vsock: &str) {
     let (size, source, socket) = (&given["/machine-config"], &given["/boot-source"], &given["/vsock"]);
     // That device drops a packet that comes in parts, as Linux sends those over 32 KiB.
-    let device = format!("guest-cid={},socket=vhost,uds-path=early,tx-buffer-size=16384", socket["guest_cid"]);
+    let device =
+        format!("guest-cid={},socket=vhost,uds-path=early,tx-buffer-size=16384", socket["guest_cid"]);
     drop(follower(vsock, ["--vm".into(), device]));
     eventually("the vsock device listens", || Path::new("vhost").exists());
 
@@ -45,7 +46,8 @@ pub fn boot(given: &Value, vsock: &str) {
     let arguments = text(&source["boot_args"]).replace("reboot=k", "reboot=t");
     let append = format!("tsc_early_khz={} tsc=reliable no_timer_check {arguments}", tsc_khz());
     let mut qemu = follower(QEMU, line.split(' ').map(String::from).chain(["-append".into(), append]));
-    let (disk, socket) = (text(&given["/drives/disk"]["path_on_host"]).to_owned(), text(&socket["uds_path"]).to_owned());
+    let (disk, socket) =
+        (text(&given["/drives/disk"]["path_on_host"]).to_owned(), text(&socket["uds_path"]).to_owned());
     // A connection that comes while the driver is loading ends the device. The guest mounts its disk after that.
     std::thread::spawn(move || {
         let written = || std::fs::metadata(&disk).and_then(|disk| disk.modified()).ok();
