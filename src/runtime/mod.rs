@@ -125,7 +125,8 @@ pub trait Machine: Send + Sync {
         false
     }
 
-    /// Writes its memory and disk into an empty folder, and goes on. That cuts every connection.
+    /// Writes its memory and disk into an empty folder. That cuts every connection, and even if it fails,
+    /// the sandbox may stand still until the next dial.
     async fn save(&self, _folder: &Path) -> Result<()> {
         Err(Error::internal("this machine cannot be saved"))
     }

@@ -198,6 +198,9 @@ impl Service {
         let is_due = !users_setup.is_empty() && snapshot.is_none();
         let (mut content, tie) = self.content(context, permit, snapshot, &mut warnings).await?;
         content.is_resumed = is_resumed;
+        if is_resumed && tie.is_none() && content.origin().is_some() {
+            warnings.push("/workspace is as it was at the snapshot, and gets no more of the user's edits".into());
+        }
 
         let is_copy = tie.as_ref().is_none_or(|tie| tie.mode == WorkspaceMode::Copy);
         if is_due && !(blueprint.is_users_choice && is_copy) {

@@ -76,10 +76,15 @@ impl Guest {
         &self.tasks
     }
 
-    async fn dial(&self) -> Result<Dialer> {
+    /// The connection, which is dialled if there is none.
+    pub async fn connect(&self) -> Result<Dialer> {
+        let mut slot = self.dialer.lock().await;
+        if let Some(dialer) = slot.as_ref().filter(|dialer| !dialer.is_closed()) {
+            return Ok(dialer.clone());
+        }
         let egress = self.egress.clone();
         let accept = move |channel| egress.get().map_or((), |egress| egress.accept(channel));
-        Ok(Dialer::accepting(self.machine.dial().await?, wire::REPLY_LIMIT, accept))
+        Ok(slot.insert(Dialer::accepting(self.machine.dial().await?, wire::REPLY_LIMIT, accept)).clone())
     }
 
     pub fn machine(&self) -> &dyn Machine {
@@ -100,14 +105,7 @@ impl Guest {
     pub async fn open(&self, request: &Request) -> Result<Channel> {
         let turn = self.turns.clone().acquire_owned().await.map_err(Error::internal)?;
         within(PATIENCE, async {
-            let dialer = {
-                let mut slot = self.dialer.lock().await;
-                match slot.as_ref().filter(|dialer| !dialer.is_closed()) {
-                    Some(dialer) => dialer.clone(),
-                    None => slot.insert(self.dial().await?).clone(),
-                }
-            };
-            let mut channel = dialer.open().await?;
+            let mut channel = self.connect().await?.open().await?;
             channel.tx.send(request).await?;
             if !matches!(request, Request::Start { .. } | Request::Watch { .. } | Request::Connect { .. }) {
                 channel.hold(turn);

@@ -4,7 +4,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::processes::Saved;
 use super::sandbox::Sandbox;
@@ -34,7 +36,7 @@ impl Machines {
         self.0.join(&**id)
     }
 
-    pub async fn save(&self, sandbox: &Sandbox, id: &SnapshotId) -> Result<Unfinished> {
+    pub async fn save(&self, sandbox: &Arc<Sandbox>, id: &SnapshotId) -> Result<Unfinished> {
         let (folder, all) = (self.folder_of(id), self.0.clone());
         let failed = |error| {
             Error::unavailable(format!(
@@ -42,18 +44,29 @@ impl Machines {
             ))
         };
         fs::create_dir_all(&folder).map_err(failed)?;
-        let unfinished = Unfinished(Some(folder.clone()));
-        let processes = {
-            let _quiet = sandbox.guest.cut().await?;
+        let (unfinished, sandbox, place) = (Unfinished(Some(folder.clone())), sandbox.clone(), folder.clone());
+        // The sandbox goes on only once it is dialled again, so that must not hang on the caller's staying.
+        let saving = tokio::spawn(async move {
+            let quiet = sandbox.guest.cut().await?;
             let processes = sandbox.processes.save();
-            sandbox.guest.machine().save(&folder).await.map(|()| processes)?
-        };
+            let saved = sandbox.guest.machine().save(&place).await;
+            let dialled = sandbox.guest.connect().await;
+            drop(quiet);
+            saved.and(dialled).map(|_| (processes, unfinished))
+        });
+        let (processes, unfinished) = saving.await.map_err(Error::internal)??;
         let write = move || -> io::Result<()> {
             let mut file = File::create_new(folder.join(PROCESSES))?;
             file.write_all(&serde_json::to_vec(&processes)?)?;
             [file, File::open(folder)?, File::open(all)?].iter().try_for_each(File::sync_all)
         };
         blocking(move || write().map_err(failed)).await.map(|()| unfinished)
+    }
+
+    /// The bytes that its memory and disk take up.
+    pub fn size_of(&self, id: &SnapshotId) -> u64 {
+        let files = fs::read_dir(self.folder_of(id)).into_iter().flatten().flatten();
+        files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
     }
 
     pub fn processes_of(&self, id: &SnapshotId) -> Result<Saved> {

@@ -231,9 +231,13 @@ impl Service {
 
     async fn list(&self, context: &Context, _permit: Permit<List>) -> Result<Listing> {
         let snapshots = snapshots::visible(&self.store, context, None).await?;
+        let describe = |SnapshotRecord { info, machine, .. }| api::SnapshotInfo {
+            size: info.size + machine.map_or(0, |_| self.machines.size_of(&info.snapshot_id)),
+            ..info
+        };
         Ok(Listing {
             sandboxes: self.registry.visible(context).iter().map(|sandbox| sandbox.describe()).collect(),
-            snapshots: snapshots.into_iter().map(|record| record.info).collect(),
+            snapshots: snapshots.into_iter().map(describe).collect(),
             templates: self.catalogue(context)?.list(false),
         })
     }

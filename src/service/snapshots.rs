@@ -80,10 +80,11 @@ impl Service {
             Ok(saved) => saved,
             Err(error) => return Err(sandbox.explain(error).await),
         };
-        // What these leave out, the machine has.
-        add_files(&sandbox, draft).await?;
+        let of_files = add_files(&sandbox, draft).await?;
         saved.keep();
-        let omitted = vec!["connections to the outside: they were cut, in this sandbox too".into()];
+        let mut omitted = vec!["connections to the outside: they were cut, in this sandbox too".into()];
+        let of_files = borrowed_workspace(&sandbox).into_iter().chain(of_files);
+        omitted.extend(of_files.map(|what| format!("only if its files are restored alone: {what}")));
         Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Machine, omitted })
     }
 
@@ -105,15 +106,19 @@ impl Service {
 pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
     let record = record_with_origin(sandbox, name)?;
     let (snapshot_id, draft) = (record.info.snapshot_id.clone(), begin(store, sandbox, record).await?);
-    let lacks_workspace = sandbox.work.as_ref().is_some_and(|work| work.mode != WorkspaceMode::Copy);
     let running = sandbox.processes.list().iter().filter(|process| process.running).count();
     let mut omitted = Vec::from_iter(
         (running > 0)
             .then(|| format!("running commands ({running}): their files are as they were at that moment")),
     );
-    omitted.extend(lacks_workspace.then(|| "/workspace: it is not the sandbox's own".into()));
+    omitted.extend(borrowed_workspace(sandbox));
     omitted.extend(add_files(sandbox, draft).await?);
     Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Files, omitted })
+}
+
+fn borrowed_workspace(sandbox: &Sandbox) -> Option<String> {
+    let is_borrowed = sandbox.work.as_ref().is_some_and(|work| work.mode != WorkspaceMode::Copy);
+    is_borrowed.then(|| "/workspace: it is not the sandbox's own".into())
 }
 
 async fn begin(store: &Arc<Store>, sandbox: &Sandbox, record: SnapshotRecord) -> Result<Draft> {

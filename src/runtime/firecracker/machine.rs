@@ -192,7 +192,7 @@ impl Vm {
         Err(io::ErrorKind::InvalidData.into())
     }
 
-    /// Whatever becomes of the save, the machine runs on afterwards, or is ended.
+    /// Whatever becomes of the save, the machine is ready for a dial afterwards, or is ended.
     async fn save(self, folder: PathBuf) -> Result<()> {
         let (monitor, mut base) = (&self.0.monitor, self.0.base.lock().await);
         let (state, memory) =
@@ -209,7 +209,7 @@ impl Vm {
             let written = written.await;
             let resumed = async {
                 monitor.ask(Request::Become { state: State::Resumed }).await?;
-                self.greet(Greeting::Wake).await
+                self.greet(|_| Greeting::Freeze).await
             };
             if let Err(error) = resumed.await {
                 return Err(monitor.give_up(written.err().unwrap_or(error)).await);

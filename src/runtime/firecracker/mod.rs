@@ -49,7 +49,7 @@ impl Firecracker {
 
     /// Whether a machine has booted here, so that the user may be counting on it.
     pub fn is_expected(library: &Library) -> bool {
-        Kernel::of(library).is_some_and(|kernel| kernel.is_proven())
+        Kernel::has_any_booted(library)
     }
 
     fn maker(&self) -> Maker {
@@ -73,7 +73,7 @@ impl Firecracker {
         let all = wire::encode(&(&setup, &kernel, self.maker(), GUEST_DIGEST.as_bytes()))
             .map_err(Error::internal)?;
         let booted = Booted::of(&self.library.for_machines(&image.id), &all);
-        if booted.mark_used() {
+        if kernel.is_proven() && booted.mark_used() {
             match Vm::restore(self, spec.id, root::place(image), &booted.0, &setup).await {
                 Ok(restored) => return Ok((restored, None)),
                 // If the fault is not the saved machine's, the boot meets it too.
@@ -153,7 +153,7 @@ impl Runtime for Firecracker {
     }
 
     async fn equip(&self, kernel: Option<PathBuf>, meter: &Meter) -> Result<Option<Box<dyn Probation>>> {
-        let is_due = || !Self::is_expected(&self.library);
+        let is_due = || !Kernel::of(&self.library).is_some_and(|kernel| kernel.is_proven());
         match kernel.map(Origin::File).or_else(|| is_due().then_some(Origin::Distribution)) {
             Some(origin) => Ok(Some(Box::new(self.adopt(origin, meter).await?))),
             None => Ok(None),

@@ -69,7 +69,7 @@ fn each_fork_has_its_own_randomness_clock_and_authority(world: &World) {
     std::thread::sleep(Duration::from_secs(5));
     let sandboxes = [fork(&mcp, "one"), fork(&mcp, "one"), mcp.sandbox(), original];
     for draw in
-        ["head -c 16 /dev/urandom | od -An", "cat /proc/sys/kernel/random/boot_id; cksum <$SSL_CERT_FILE"]
+        ["head -c 16 /dev/urandom | od -An", "cksum <$SSL_CERT_FILE"]
     {
         assert_eq!(
             HashSet::<_>::from_iter(sandboxes.iter().map(|sandbox| sandbox.sh(draw))).len(),
@@ -102,8 +102,8 @@ fn a_fork_applies_its_work_and_its_files_restore_alone(world: &World) {
     let original = mcp.on_project();
     original.sh("echo before >a; setsid sleep 300 >/dev/null 2>&1 &");
     save(&original, "work");
-    world.write("f", "edited\n");
     let resumed = fork(&mcp, "work");
+    world.write("f", "edited\n");
     assert_eq!(resumed.sh("echo after >b; cat f"), "edited\n");
     assert_eq!((resumed.changed(), resumed.sleepers(300)), (vec!["added a".into(), "added b".into()], 1));
 

@@ -17,7 +17,7 @@ const BOOT: [&str; 6] = [
     "PUT /vsock",
     "PUT /actions",
 ];
-const SAVE: [&str; 5] = ["Freeze", "PATCH /vm", "PUT /snapshot/create", "PATCH /vm", "Wake"];
+const SAVE: [&str; 5] = ["Freeze", "PATCH /vm", "PUT /snapshot/create", "PATCH /vm", "Freeze"];
 const RESTORE: [&str; 3] = ["PUT /snapshot/load", "Freeze", "Wake"];
 
 /// Just enough of one to be taken for it, on either CPU.
@@ -134,6 +134,7 @@ fn a_machine_is_saved_and_forked_with_its_commands(world: &World) {
     let first = save(&original);
     assert_eq!(world.stand_in().take_log(), [&SAVE[..], &["Wake"]].concat());
     assert_eq!(original.finish(waiting)["running"], true);
+    assert_ne!(mcp.call("list", json!({}))["snapshots"][0]["size"], 0);
 
     let calls = [(); 20].map(|()| mcp.begin_call("create", json!({"from_snapshot": first})));
     let forks = calls.map(|call| Sandbox::of(&mcp, mcp.finish_call(call).unwrap()));
@@ -146,6 +147,7 @@ fn a_machine_is_saved_and_forked_with_its_commands(world: &World) {
     mcp.call("destroy", json!({"snapshot_id": first}));
     world.stand_in().direct(json!({"PUT /snapshot/create": "refuse"}));
     assert_mentions!(forks[1].refusal("unavailable", "snapshot", json!({"kind": "machine"})), "scripted");
+    assert_eq!(world.stand_in().take_log().last().unwrap(), "Wake");
     world.stand_in().direct(json!({}));
     for sandbox in [&forks[0], &forks[0], &forks[1], &original] {
         let snapshot = save(sandbox);
@@ -226,6 +228,8 @@ fn a_wrong_kernel_is_refused_and_the_old_one_stays(world: &World) {
 
 fn what_is_missing_is_named_and_auto_says_what_it_passed_over(world: &World) {
     let _mcp = set_up(world);
+    assert!(build(world, &kernel("6.12.1")).1);
+    assert_mentions!(world.cli_json(&["doctor"]), "Linux 6.12.1\"");
     let create = |variable: &str, value: &str, runtime: &str| {
         let mcp = Mcp::start(
             world

@@ -22,11 +22,13 @@ const MODULES: &str = "modules";
 const ABOUT: &str = "about.json";
 /// Present once a machine has booted it.
 const PROVEN: &str = "proven";
+/// Marks a name beside the kernel's folder, which stays whichever kernel is in that.
+const EVER_BOOTED: &str = "booted";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kernel {
     pub release: String,
-    /// Of the image, and not its modules.
+    /// Of the image and its modules.
     pub digest: Digest,
     #[serde(skip)]
     folder: PathBuf,
@@ -70,7 +72,12 @@ impl Kernel {
     }
 
     pub fn mark_proven(&self) {
-        let _ = File::create(self.folder.join(PROVEN));
+        let marks = [self.folder.join(PROVEN), self.folder.with_extension(EVER_BOOTED)];
+        marks.iter().for_each(|mark| drop(File::create(mark)));
+    }
+
+    pub fn has_any_booted(library: &Library) -> bool {
+        library.kernel().with_extension(EVER_BOOTED).exists()
     }
 
     /// Blocks.
@@ -150,7 +157,10 @@ fn prepare(file: &Path, work: &Path, draft: &Path, meter: &Meter) -> io::Result<
     if let Some(folder) = folders.find(|folder| folder.join(modules::BUILT_IN).exists()) {
         modules::gather(&folder, &draft.join(MODULES))?;
     }
-    let about = Kernel { release, digest: Digest::of(&image), folder: PathBuf::new() };
+    let modules = fs::read_dir(draft.join(MODULES))?.map(|module| Ok(Digest::of(&fs::read(module?.path())?).to_string()));
+    let mut parts = modules.chain([Ok(Digest::of(&image).to_string())]).collect::<io::Result<Vec<_>>>()?;
+    parts.sort();
+    let about = Kernel { release, digest: Digest::of(parts.concat().as_bytes()), folder: PathBuf::new() };
     fs::write(draft.join(IMAGE), image)?;
     fs::set_permissions(draft.join(IMAGE), fs::Permissions::from_mode(0o444))?;
     fs::write(draft.join(ABOUT), serde_json::to_vec(&about)?)?;
