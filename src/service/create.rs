@@ -199,7 +199,8 @@ impl Service {
         let (mut content, tie) = self.content(context, permit, snapshot, &mut warnings).await?;
         content.is_resumed = is_resumed;
         if is_resumed && tie.is_none() && content.origin().is_some() {
-            warnings.push("/workspace is as it was at the snapshot, and gets no more of the user's edits".into());
+            warnings
+                .push("/workspace is as it was at the snapshot, and gets no more of the user's edits".into());
         }
 
         let is_copy = tie.as_ref().is_none_or(|tie| tie.mode == WorkspaceMode::Copy);

@@ -44,7 +44,8 @@ impl Machines {
             ))
         };
         fs::create_dir_all(&folder).map_err(failed)?;
-        let (unfinished, sandbox, place) = (Unfinished(Some(folder.clone())), sandbox.clone(), folder.clone());
+        let (unfinished, sandbox, place) =
+            (Unfinished(Some(folder.clone())), sandbox.clone(), folder.clone());
         // The sandbox goes on only once it is dialled again, so that must not hang on the caller's staying.
         let saving = tokio::spawn(async move {
             let quiet = sandbox.guest.cut().await?;

@@ -68,9 +68,7 @@ fn each_fork_has_its_own_randomness_clock_and_authority(world: &World) {
     save(&original, "one");
     std::thread::sleep(Duration::from_secs(5));
     let sandboxes = [fork(&mcp, "one"), fork(&mcp, "one"), mcp.sandbox(), original];
-    for draw in
-        ["head -c 16 /dev/urandom | od -An", "cksum <$SSL_CERT_FILE"]
-    {
+    for draw in ["head -c 16 /dev/urandom | od -An", "cksum <$SSL_CERT_FILE"] {
         assert_eq!(
             HashSet::<_>::from_iter(sandboxes.iter().map(|sandbox| sandbox.sh(draw))).len(),
             4,

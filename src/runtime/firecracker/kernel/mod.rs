@@ -157,7 +157,8 @@ fn prepare(file: &Path, work: &Path, draft: &Path, meter: &Meter) -> io::Result<
     if let Some(folder) = folders.find(|folder| folder.join(modules::BUILT_IN).exists()) {
         modules::gather(&folder, &draft.join(MODULES))?;
     }
-    let modules = fs::read_dir(draft.join(MODULES))?.map(|module| Ok(Digest::of(&fs::read(module?.path())?).to_string()));
+    let modules = fs::read_dir(draft.join(MODULES))?
+        .map(|module| Ok(Digest::of(&fs::read(module?.path())?).to_string()));
     let mut parts = modules.chain([Ok(Digest::of(&image).to_string())]).collect::<io::Result<Vec<_>>>()?;
     parts.sort();
     let about = Kernel { release, digest: Digest::of(parts.concat().as_bytes()), folder: PathBuf::new() };
