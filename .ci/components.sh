@@ -12,6 +12,8 @@ registry=127.0.0.1:5871
 engine_cgroup=fumehood-ci-engine
 in_image=ca-certificates,curl,git,nodejs,procps,python3,python3-venv
 rootfs=$cache/debian-$(cksum <<<"$in_image" | cut -d' ' -f1).tar
+in_full_image=$in_image,postgresql,python3-pip,redis-server
+full_rootfs=$cache/full-$(cksum <<<"$in_full_image" | cut -d' ' -f1).tar
 kernel=$cache/kernel.deb
 vsock=$cache/vsock/bin/vhost-device-vsock
 
@@ -20,7 +22,7 @@ apt_install() {
 }
 
 install() {
-    local packages=(apache2-utils binutils busybox-static curl dbus-bin dbus-daemon docker-registry docker.io e2fsprogs git
+    local packages=(apache2-utils binutils busybox-static chromium curl dbus-bin dbus-daemon docker-registry docker.io e2fsprogs git
         golang-go libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip
         python3-venv openssl shellcheck twine unzip util-linux zip)
     local backports=(qemu-system-x86 runsc)
@@ -33,12 +35,20 @@ install() {
     # Other makers' Node brings its own.
     command -v npm >/dev/null || apt_install npm
     mkdir -p "$cache"
-    if [ ! -f "$rootfs" ]; then
-        mmdebstrap --quiet --variant=minbase --include="$in_image" bookworm "$cache/partial.tar" "$(debian_mirror)"
-        mv "$cache/partial.tar" "$rootfs"
-    fi
+    bootstrap "$rootfs" "$in_image"
+    # It has all that the `fullstack` template installs, so that template's set-up needs no network.
+    # shellcheck disable=SC2016
+    bootstrap "$full_rootfs" "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
+        --customize-hook='/usr/bin/pip3 install -q --target "$1/usr/local/lib/python3.11/dist-packages" matplotlib psycopg2-binary redis'
     [ -f "$kernel" ] || download_kernel
     [ -x "$vsock" ] || cargo install --quiet --locked --root "$cache/vsock" vhost-device-vsock@0.3.0
+}
+
+# Usage: bootstrap ARCHIVE PACKAGES [FLAG...]
+bootstrap() {
+    [ ! -f "$1" ] || return 0
+    mmdebstrap --quiet --variant=minbase --include="$2" "${@:3}" bookworm "$cache/partial.tar" "$(debian_mirror)"
+    mv "$cache/partial.tar" "$1"
 }
 
 download_kernel() {
@@ -101,6 +111,7 @@ END
     # The engine keeps no copy, so every runtime has to pull it.
     { "${docker[@]}" import "$rootfs" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
+    echo "export FUMEHOOD_TEST_FULL_ROOT=$full_rootfs"
     echo "export FUMEHOOD_TEST_KERNEL=$kernel FUMEHOOD_TEST_VSOCK=$vsock"
 }
 

@@ -29,6 +29,8 @@ pub mod doors;
 #[cfg(feature = "host")]
 pub mod egress;
 #[cfg(feature = "host")]
+pub mod formats;
+#[cfg(feature = "host")]
 pub mod gate;
 #[cfg(feature = "host")]
 pub mod image;
@@ -38,6 +40,8 @@ pub mod ingress;
 pub mod policy;
 #[cfg(feature = "host")]
 pub mod runtime;
+#[cfg(feature = "host")]
+pub mod screen;
 #[cfg(feature = "host")]
 pub mod service;
 #[cfg(feature = "host")]

@@ -135,6 +135,12 @@ pub fn start_apart(command: &mut std::process::Command, resource: Resource, limi
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Makes the standard input of `command` its controlling terminal. It must come after [`start_apart`].
+pub fn take_terminal(command: &mut std::process::Command) {
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
+}
+
 /// Moves this process into new namespaces.
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: only `CLONE_FILES` makes unsharing unsound.

@@ -6,6 +6,7 @@ mod client;
 mod docker;
 mod embedded;
 mod firecracker;
+mod machine;
 mod network;
 mod start;
 mod workspace;
@@ -18,11 +19,12 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 6] = [
+const PARTS: [(&str, fn()); 7] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("workspace", workspace::measure),
     ("network", network::measure),
+    ("machine", machine::measure),
     ("docker", docker::measure),
     ("firecracker", firecracker::measure),
 ];

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
 use super::{
-    Allowance, ApprovalId, Digest, Door, Effect, Extent, Isolation, Limits, ProcessAction, ProcessId,
-    RuntimeChoice, SandboxId, Signal, SnapshotId, UndoId,
+    Allowance, ApprovalId, Digest, Door, Effect, Extent, Isolation, Language, Limits, ProcessAction,
+    ProcessId, RuntimeChoice, SandboxId, Signal, SnapshotId, UndoId,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -188,6 +188,9 @@ optional_fields! {
         action: ProcessAction,
         process: ProcessId,
         signal: Signal,
+        language: Language,
+        persistent: bool,
+        volumes: Vec<String>,
         branch: String,
         undo: UndoId,
         image: String,
@@ -196,7 +199,7 @@ optional_fields! {
         host: String,
         port: u16,
         /// What the proxy was asked for: `lookup`, `connect`, `http`, `tcp`, `uninspected` or `address`.
-        /// For a `cp`: `in` or `out`.
+        /// For a `cp`: `in` or `out`. For a `pause`: that, or `resume`.
         kind: String,
         method: String,
         url_path: String,

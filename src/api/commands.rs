@@ -5,9 +5,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocked, CommandLine, Content, Env, GuestPath, Reference, Seconds, WaitSeconds};
+use super::{Blocked, CommandLine, Content, Env, GuestPath, Name, Reference, Seconds, WaitSeconds};
 
-/// Run a shell command in a sandbox. Each call is a fresh bash with no terminal: files and running
+/// Run a shell command in a sandbox. Each call is a fresh bash: files and running
 /// processes last, `cd` and `export` do not. A non-zero exit is a normal result. If `running` is true,
 /// follow the command with `process`. Long output keeps its start and end, and names a file that holds
 /// the rest.
@@ -20,7 +20,7 @@ pub struct Exec {
     pub cwd: Option<GuestPath>,
     /// Variables for this command.
     pub env: Option<Env>,
-    /// Text for standard input, which is otherwise empty.
+    /// Text for standard input.
     pub stdin: Option<Content>,
     /// Kill the command and all it started after this long. Default 600; raise it for a server.
     pub timeout_seconds: Option<Seconds>,
@@ -28,6 +28,24 @@ pub struct Exec {
     pub wait_seconds: Option<WaitSeconds>,
     /// Return at once with a process_id: for servers and watchers.
     pub background: Option<bool>,
+    /// Give it a terminal, and return at its prompt: for REPLs and debuggers.
+    pub tty: Option<bool>,
+}
+
+impl Exec {
+    pub fn new(sandbox_id: Reference, command: CommandLine) -> Self {
+        Self {
+            sandbox_id,
+            command,
+            cwd: None,
+            env: None,
+            stdin: None,
+            timeout_seconds: None,
+            wait_seconds: None,
+            background: None,
+            tty: None,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -44,24 +62,28 @@ pub struct CommandResult {
     pub duration_ms: u64,
     /// What the user's network policy refused meanwhile, or holds for their approval.
     pub blocked: Vec<Blocked>,
+    /// Ports that have begun to listen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub listening: Vec<u16>,
     /// Limits that the sandbox ran into meanwhile, and files that the user has changed too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
 
-/// Follow commands that `exec` left running. `read` returns the output that is new since the last read,
-/// and the exit code once there is one. `signal` signals a command and all it started. `list` shows
-/// running and recent commands.
+/// Follow commands that `exec` left running. `read` returns new output, and the exit code once there is
+/// one. `write` gives input to a `tty` or `background` command. `signal` signals a command and all it
+/// started. `list` shows services and recent commands.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Process {
     pub sandbox_id: Reference,
     pub action: ProcessAction,
-    /// From `exec`. Needed for read and signal.
     pub process_id: Option<ProcessId>,
+    /// End a line with \n. Without it, `write` ends the input.
+    pub input: Option<Content>,
     /// TERM (default), KILL, INT, HUP, QUIT, USR1, USR2, STOP or CONT.
     pub signal: Option<Signal>,
-    /// Wait up to this long for the command to end; keep it under 50. Default 0 for read, 2 for signal.
+    /// Wait up to this long for its end or its prompt; keep it under 50. Default 0 for read.
     pub wait_seconds: Option<WaitSeconds>,
 }
 
@@ -70,6 +92,7 @@ pub struct Process {
 pub enum ProcessAction {
     List,
     Read,
+    Write,
     Signal,
 }
 
@@ -86,6 +109,9 @@ pub struct ProcessResult {
 pub struct ProcessInfo {
     pub process_id: ProcessId,
     pub command: String,
+    /// The service that it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<Name>,
     pub running: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
@@ -125,6 +151,7 @@ impl fmt::Display for ProcessId {
 pub struct Signal(i32);
 
 impl Signal {
+    pub const INT: Self = Self(2);
     pub const KILL: Self = Self(9);
     pub const TERM: Self = Self(15);
     const NAMES: [(&str, i32); 9] = [

@@ -53,6 +53,12 @@ impl fmt::Display for ImageRef {
     }
 }
 
+impl Serialize for ImageRef {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl ImageRef {
     /// Whether it is on the registry that a name without a host stands for.
     pub fn is_on_default_registry(&self) -> bool {

@@ -7,6 +7,7 @@ mod approvals;
 pub mod audit;
 mod caller;
 mod changes;
+mod code;
 mod commands;
 mod effects;
 mod error;
@@ -19,12 +20,15 @@ mod replay;
 mod sandboxes;
 pub mod schema;
 mod settings;
+mod stack;
+mod storage;
 mod text;
 mod values;
 
 pub use approvals::*;
 pub use caller::{Caller, Check, CheckStatus, Door, Project, expand_home};
 pub use changes::*;
+pub use code::*;
 pub use commands::*;
 pub use effects::*;
 pub use error::{Code, Error, Result};
@@ -40,6 +44,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use settings::*;
+pub use stack::*;
+pub use storage::*;
 pub use text::{
     abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, size, unfinished,
 };
@@ -106,7 +112,8 @@ macro_rules! operations {
 operations! {
     "create": Create -> Created, "Create a sandbox", Adds;
     "exec": Exec -> CommandResult, "Run a command in a sandbox", Adds;
-    "process": Process -> ProcessResult, "Follow or signal a sandbox's command", Adds;
+    "process": Process -> ProcessResult, "Follow a sandbox's command", Adds;
+    "run_code": RunCode -> CodeResult, "Run code in a sandbox", Adds;
     "read_file": ReadFile -> FileContent, "Read a file in a sandbox", Reads;
     "write_file": WriteFile -> FileWritten, "Write a file in a sandbox", Adds;
     "edit_file": EditFile -> FileEdited, "Edit a file in a sandbox", Adds;

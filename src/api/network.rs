@@ -10,6 +10,12 @@ use super::{ExactHost, Reason, Reference, Whole};
 
 pub type Port = Whole<1, 65535>;
 
+impl From<Port> for u16 {
+    fn from(port: Port) -> Self {
+        port.get().try_into().unwrap_or(Self::MAX)
+    }
+}
+
 /// Get a URL on the user's machine for an HTTP server in a sandbox, to open in their browser.
 /// WebSockets work.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -1,12 +1,14 @@
 //! Making, keeping and ending sandboxes.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
 use super::{
-    Allowance, CommandLine, Cpus, DiskMb, Env, HostPath, MemoryMb, Name, Pids, Reference, SandboxId, Seconds,
-    SnapshotId, TemplateInfo, WorkspaceMode,
+    Allowance, CommandLine, Cpus, DiskMb, Env, GuestPath, HostPath, MemoryMb, Name, Pids, Reference,
+    SandboxId, Seconds, ServiceInfo, SnapshotId, TemplateInfo, VolumeInfo, Volumes, WorkspaceMode,
 };
 
 /// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
@@ -24,8 +26,8 @@ pub struct Create {
     pub from_snapshot: Option<Reference>,
     /// Usable wherever sandbox_id is.
     pub name: Option<Name>,
-    /// From `list`, or an image that the user allows. The default, `host`, has this machine's programs,
-    /// read-only. In the others you are root, and a first use may have to download them.
+    /// From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's
+    /// programs, read-only. The others may have to download.
     pub template: Option<Reference>,
     /// Default: the strongest that is ready.
     pub runtime: Option<RuntimeChoice>,
@@ -34,6 +36,12 @@ pub struct Create {
     /// Commands to run first, such as `npm ci`. Their files are cached for the next create; their
     /// processes end.
     pub setup: Option<Vec<CommandLine>>,
+    /// A compose file of the project, whose services start beside the sandbox.
+    pub compose: Option<GuestPath>,
+    /// Caches that the project's sandboxes pass on: {"npm": "~/.npm"}.
+    pub volumes: Option<Volumes>,
+    /// It lasts until `destroy`, through restarts, and pauses when idle.
+    pub persistent: Option<bool>,
     /// The only hosts to reach; [] closes the network. One that the user has not allowed asks them.
     pub allow_hosts: Option<Vec<Allowance>>,
     /// Each limit defaults to the most that the user allows.
@@ -57,6 +65,12 @@ pub struct Created {
     /// A server inside must bind these on 127.0.0.1, not on every address.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_ports: Vec<u16>,
+    /// All are healthy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<ServiceInfo>,
+    /// For each port that a devcontainer forwards, what `expose` would give.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub urls: BTreeMap<String, String>,
     pub warnings: Vec<String>,
 }
 
@@ -148,7 +162,7 @@ pub enum SnapshotKind {
     Machine,
 }
 
-display_as_serialized!(RuntimeChoice, Isolation, SnapshotKind);
+display_as_serialized!(RuntimeChoice, Isolation, SnapshotKind, State);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotTaken {
@@ -165,6 +179,8 @@ pub struct SnapshotTaken {
 pub struct Destroy {
     pub sandbox_id: Option<Reference>,
     pub snapshot_id: Option<Reference>,
+    /// Give up the work of a persistent one that cannot start.
+    pub force: Option<bool>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -188,6 +204,8 @@ pub struct Listing {
     pub sandboxes: Vec<SandboxInfo>,
     pub snapshots: Vec<SnapshotInfo>,
     pub templates: Vec<TemplateInfo>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeInfo>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -203,7 +221,38 @@ pub struct SandboxInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace: Option<String>,
     pub created_at: String,
+    /// Until it ends, or if it is persistent, pauses.
     pub expires_in_seconds: u64,
+    /// Any call wakes one that is paused, and starts one that is stopped.
+    pub state: State,
+    pub persistent: bool,
+    /// If it runs a service for another sandbox, that one's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_of: Option<SandboxId>,
+    /// Only for the command line. It is the sandbox's own word.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+}
+
+impl SandboxInfo {
+    pub fn answers_to(&self, reference: &str) -> bool {
+        &*self.sandbox_id == reference || self.name.as_deref() == Some(reference)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Running,
+    Paused,
+    Stopped,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    pub cpu_ms: u64,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

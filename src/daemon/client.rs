@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use serde_bytes::ByteBuf;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
@@ -20,7 +19,7 @@ use crate::api::{
 use crate::gate::{Log, Patience};
 use crate::service::{self, Circumstances, Output};
 use crate::store::StateFolder;
-use crate::wire::{self, Channel, Dialer};
+use crate::wire::{self, Channel, Dialer, Input, Window};
 
 /// How long a daemon may take to come up, which includes waiting for an earlier one to leave.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -30,13 +29,15 @@ pub struct Client {
     caller: Caller,
     patience: Patience,
     dialer: Mutex<Option<Dialer>>,
+    /// Read again for each new sandbox.
+    secrets: std::sync::Mutex<Option<Secrets>>,
 }
 
 impl Client {
     /// `patience` is that of a call that must wait for the user.
     pub fn new(door: Door, patience: Patience) -> Result<Self> {
         let (state, caller) = super::surroundings(door)?;
-        Ok(Self { state, caller, patience, dialer: Mutex::new(None) })
+        Ok(Self { state, caller, patience, dialer: Mutex::new(None), secrets: Default::default() })
     }
 
     /// The result as JSON. Dropping the future cancels the call.
@@ -129,6 +130,14 @@ impl Client {
         parse(&self.finish(project, Task::History(sandbox), drop).await?)
     }
 
+    pub async fn pause(&self, project: &Project, request: api::Pause) -> Result<api::SandboxInfo> {
+        parse(&self.finish(project, Task::Pause(request), drop).await?)
+    }
+
+    pub async fn collect(&self, project: &Project, request: api::Collect) -> Result<api::Collected> {
+        parse(&self.finish(project, Task::Collect(request), drop).await?)
+    }
+
     pub async fn has_daemon(&self) -> bool {
         self.reach().await.is_ok_and(|stream| stream.is_some())
     }
@@ -152,17 +161,17 @@ impl Client {
     pub async fn attach(
         &self,
         project: &Project,
-        request: Exec,
-        mut input: impl AsyncFnMut() -> Option<Vec<u8>>,
+        (request, window): (Exec, Option<Window>),
+        mut input: impl AsyncFnMut() -> Option<Input>,
         mut output: impl AsyncFnMut(Output) -> Result<()>,
         mut watch: impl FnMut(Progress),
     ) -> Result<CommandResult> {
-        let mut channel = self.begin(project, Task::Attach(request), self.patience).await?;
+        let mut channel = self.begin(project, Task::Attach(request, window), self.patience).await?;
         let feed = async {
-            while let Some(bytes) = input().await {
-                channel.tx.send(&Some(ByteBuf::from(bytes))).await?;
+            while let Some(input) = input().await {
+                channel.tx.send(&input).await?;
             }
-            channel.tx.send(&None::<ByteBuf>).await
+            channel.tx.send(&Input::End).await
         };
         let relay = async {
             loop {
@@ -200,9 +209,10 @@ impl Client {
     }
 
     async fn begin(&self, project: &Project, task: Task, patience: Patience) -> Result<Channel> {
-        let secrets = match task {
-            Task::Call(Call::Create(_)) | Task::Doctor | Task::Replay(_) => service::secrets(&self.caller),
-            _ => Secrets::new(),
+        let secrets = {
+            let mut known = crate::threads::lock(&self.secrets);
+            known.take_if(|_| matches!(task, Task::Call(Call::Create(_)) | Task::Doctor | Task::Replay(_)));
+            known.get_or_insert_with(|| service::secrets(&self.caller)).clone()
         };
         let circumstances = Circumstances { project: project.clone(), secrets, patience };
         let errand = serde_json::to_string(&Errand { circumstances, task })
@@ -264,7 +274,7 @@ impl Client {
     fn lost(&self) -> Error {
         let log = self.state.join(launch::LOG);
         Error::unavailable(format!(
-            "the daemon stopped during this call, and its sandboxes with it. Create a new one; see {}",
+            "the daemon stopped during this call, and its sandboxes with it. A persistent one starts again at its next call; for any other, create a new one. See {}",
             log.display()
         ))
     }

@@ -8,12 +8,13 @@ use serde_bytes::ByteBuf;
 
 use crate::api::{self, ApprovalTask, Call, Exec, PolicyTask, Question, Reference, TemplateTask, WorkTask};
 use crate::service::Circumstances;
+use crate::wire::Window;
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+6");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -46,9 +47,9 @@ pub struct Errand {
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     Call(Call),
-    /// Followed by `Option<ByteBuf>` frames of standard input, of which `None` is the end.
-    Attach(Exec),
-    /// A `create` without the user's set-up.
+    /// Followed by [`crate::wire::Input`] frames.
+    Attach(Exec, Option<Window>),
+    /// A `create` without the user's set-up, services and volumes.
     Trial(api::Create),
     Check(Question),
     Doctor,
@@ -58,6 +59,8 @@ pub enum Task {
     Replay(Option<Reference>),
     Work(WorkTask),
     History(Reference),
+    Pause(api::Pause),
+    Collect(api::Collect),
     SyncAudit,
 }
 

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_bytes::ByteBuf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -18,7 +17,7 @@ use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSIO
 use super::socket;
 use crate::api::{Error, Exec, Progress, Result};
 use crate::service::{Attachment, Circumstances, Context, Output, Service, Session, json};
-use crate::wire::{self, Channel};
+use crate::wire::{self, Channel, Input, Window};
 
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
@@ -135,8 +134,10 @@ impl Daemon {
         let Errand { circumstances, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
         drop(errand);
         let (progress, mut reported) = mpsc::channel(16);
-        if let Task::Attach(request) = task {
-            return self.attach(session.context(circumstances, progress)?, request, reported, channel).await;
+        if let Task::Attach(request, window) = task {
+            return self
+                .attach(session.context(circumstances, progress)?, (request, window), reported, channel)
+                .await;
         }
         let relay = async {
             while let Some(progress) = reported.recv().await {
@@ -170,27 +171,29 @@ impl Daemon {
             }
             Task::Work(task) => service.work_task(&context()?, task).await,
             Task::History(reference) => json(service.history(&context()?, reference).await?),
-            Task::Trial(request) => json(service.create(&context()?, request, &[]).await?),
+            Task::Trial(request) => json(service.create(&context()?, request, true).await?),
             Task::Check(question) => json(service.check(&context()?, question).await?),
             Task::Policy(task) => json(service.policy_task(&context()?, task)?),
             Task::Approval(task) => service.approval_task(session, circumstances.project, task).await,
             Task::Doctor => json(service.doctor(session, circumstances, progress).await),
             Task::SyncAudit => json(service.sync_audit()?),
-            Task::Attach(_) => Err(Error::internal("an attached command needs its channel")),
+            Task::Pause(request) => json(service.pause(&context()?, request).await?),
+            Task::Collect(request) => json(service.gc(&context()?, request).await?),
+            Task::Attach(..) => Err(Error::internal("an attached command needs its channel")),
         }
     }
 
     async fn attach(
         &self,
         context: Context,
-        request: Exec,
+        (request, window): (Exec, Option<Window>),
         mut reported: mpsc::Receiver<Progress>,
         channel: &mut Channel,
     ) -> Result<String> {
         let ((typed, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
         let feed = async {
-            while let Ok(Some(bytes)) = channel.rx.receive::<Option<ByteBuf>>().await {
-                let _ = typed.send(bytes.into_vec()).await;
+            while let Ok(input @ (Input::Data(_) | Input::Resize(_))) = channel.rx.receive().await {
+                let _ = typed.send(input).await;
             }
             drop(typed);
             channel.rx.hung_up().await;
@@ -209,7 +212,8 @@ impl Daemon {
             }
         };
         // The context goes with the work, so that its end ends the relay.
-        let work = async move { self.service.attach(&context, request, Attachment { input, output }).await };
+        let work =
+            async move { self.service.attach(&context, request, Attachment { input, window, output }).await };
         let run = async { tokio::join!(work, relay).0 };
         tokio::select! {
             result = run => json(result?),

@@ -50,6 +50,10 @@ impl Egress {
                 Outbound::Lookup { name } => channel.tx.send(&egress.look_up(&name).await).await.ok(),
                 Outbound::Proxy => Connection::new(egress).speak_http(channel, Front::Proxy).await,
                 Outbound::Direct { host, port } => {
+                    if let Some(neighbour) = egress.neighbours.dial(&host, port).await {
+                        relay::splice(channel, neighbour.ok()?).await;
+                        return Some(());
+                    }
                     let to = Destination { host: host.parse().ok()?, port };
                     Connection::new(egress).tunnel(Peeked::new(channel), to).await
                 }
@@ -58,6 +62,9 @@ impl Egress {
     }
 
     async fn look_up(self: &Arc<Self>, name: &str) -> Vec<u16> {
+        if let Some(ports) = self.neighbours.ports(name).await {
+            return ports;
+        }
         let Ok(host @ Host::Name(_)) = name.parse() else { return Vec::new() };
         let screened =
             self.screen(Attempt { host: host.clone(), port: None, kind: Use::Unknown }, None).await;

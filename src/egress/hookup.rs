@@ -81,9 +81,11 @@ impl Egress {
         }
         let loopback =
             reach.registries.iter().filter(|registry| registry.is_pinned && registry.at.host.is_loopback());
-        let loopback = loopback.map(|registry| (registry.at.host.to_string(), registry.at.port)).collect();
+        let loopback = loopback.map(|registry| (registry.at.host.to_string(), registry.at.port));
+        let published = self.neighbours.published().into_iter().map(|port| ("localhost".into(), port));
+        let (loopback, unproxied) = (published.chain(loopback).collect(), self.neighbours.unproxied());
         let files = files.into_iter().map(|(path, content)| (path, content.into())).collect();
-        Ok((Hookup { env, files, loopback }, warnings))
+        Ok((Hookup { env, files, loopback, unproxied }, warnings))
     }
 }
 

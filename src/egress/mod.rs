@@ -42,9 +42,25 @@ use crate::gate::{Asker, Gate};
 use crate::policy::Policy;
 use crate::policy::network::Reach;
 use crate::threads::lock;
+use crate::wire::Channel;
 
 /// Requests that are under way at once, over all connections.
 const MAX_REQUESTS: usize = 256;
+
+/// The sandboxes of a sandbox's own services. What goes to them does not leave, so no policy applies.
+#[async_trait::async_trait]
+pub trait Neighbours: Send + Sync {
+    /// Their names. `None` if they are all that it can reach, so that it needs no proxy.
+    fn unproxied(&self) -> Option<Vec<String>>;
+
+    /// The ports of its `localhost` that lead to them.
+    fn published(&self) -> Vec<u16>;
+
+    /// `None` if that is no neighbour, as for `dial`.
+    async fn ports(&self, name: &str) -> Option<Vec<u16>>;
+
+    async fn dial(&self, host: &str, port: u16) -> Option<Result<Channel>>;
+}
 
 /// Whose sandbox it is, and what it was given.
 pub struct Terms {
@@ -54,6 +70,7 @@ pub struct Terms {
     pub reach: Reach,
     /// What its presets stand for.
     pub findings: Findings,
+    pub neighbours: Box<dyn Neighbours>,
     pub secrets: Secrets,
     pub gate: Arc<Gate>,
     /// Where a body that waits for approval is kept.
@@ -67,6 +84,7 @@ pub struct Egress {
     gate: Arc<Gate>,
     reach: Mutex<Arc<Reach>>,
     survey: Survey,
+    neighbours: Box<dyn Neighbours>,
     authority: Authority,
     vault: Vault,
     upstream: Upstream,
@@ -87,7 +105,7 @@ pub struct Egress {
 impl Egress {
     /// All its work ends with `tasks`.
     pub fn new(terms: Terms, tasks: Tasks) -> Result<Arc<Self>> {
-        let Terms { id, asker, reach, findings, secrets, gate, scratch } = terms;
+        let Terms { id, asker, reach, findings, neighbours, secrets, gate, scratch } = terms;
         Ok(Arc::new(Self {
             authority: Authority::new(&id)?,
             vault: Vault::new(secrets, gate.ledger.clone()),
@@ -103,6 +121,7 @@ impl Egress {
             blocked: Mutex::default(),
             refusals: tokio::sync::Mutex::default(),
             id,
+            neighbours,
             asker,
             gate,
             scratch,

@@ -10,26 +10,47 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, CWD};
 
 use super::furnish::HOSTS;
-use super::{Layout, change_time};
+use super::{Layout, change_time, vitals};
 use crate::confine::powers::Power;
-use crate::wire::{self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Timestamp};
+use crate::wire::{
+    self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Stamp, Timestamp,
+};
 
-pub async fn send(layout: &Layout, only: Option<PathBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
+/// The files of one snapshot, so that the next need not read those that have stayed the same.
+#[derive(Default)]
+pub struct Memory {
+    name: String,
+    /// The number of each one's entry.
+    files: HashMap<Version, u32>,
+}
+
+/// A file's device, inode, change time and size.
+type Version = (u64, u64, (i64, i64), u64);
+
+impl Memory {
+    pub fn if_named(self, name: Option<String>) -> Self {
+        if name.as_ref() == Some(&self.name) { self } else { Self::default() }
+    }
+}
+
+pub async fn send(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
     let _power = Power::raise();
-    let resolve = |path: PathBuf| path.canonicalize().map_err(|error| Failure::io(path.display(), error));
-    let only = only.map(resolve).transpose()?;
-    let tops = if only.is_some() { only.as_slice() } else { &layout.writable };
-    let mut export = Export {
-        layout,
-        user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
-        pending: tops.iter().rev().map(|top| (top.clone(), true)).collect(),
-        only,
-        batch: Batch::new(tx),
-        linked: HashMap::new(),
-        unlocked: Vec::new(),
-    };
+    let top = path.canonicalize().map_err(|error| Failure::io(path.display(), error))?;
+    Export::new(layout, Some(top), tx).run().await.map(|()| Reply::Piece(Piece::End))
+}
+
+/// Sends all but the final [`Piece::End`].
+pub async fn capture(
+    layout: &Layout,
+    name: String,
+    earlier: Memory,
+    tx: &mut Sender,
+) -> Result<Memory, Failure> {
+    let (_power, mut export) = (Power::raise(), Export::new(layout, None, tx));
+    (export.earlier, export.mapped) =
+        (earlier.files, layout.dates_every_write().then(vitals::mapped_for_writing));
     export.run().await?;
-    Ok(Reply::Piece(Piece::End))
+    Ok(Memory { name, files: std::mem::take(&mut export.settled) })
 }
 
 struct Export<'a> {
@@ -44,20 +65,48 @@ struct Export<'a> {
     linked: HashMap<(Area, u64, u64), Vec<u8>>,
     /// What was made readable for this export, and the mode to put back.
     unlocked: Vec<(PathBuf, Permissions)>,
+    entries: u32,
+    earlier: HashMap<Version, u32>,
+    /// The files that cannot change without a new version.
+    settled: HashMap<Version, u32>,
+    /// The inodes that can. `None` if any can.
+    mapped: Option<Vec<u64>>,
 }
 
-/// An entry, and for a file its content and length.
-type Found = (Entry, Option<(File, u64)>);
+enum Content {
+    Bytes(io::Take<File>),
+    Again(Piece),
+}
 
-impl Export<'_> {
+impl<'a> Export<'a> {
+    fn new(layout: &'a Layout, only: Option<PathBuf>, tx: &'a mut Sender) -> Self {
+        let tops = if only.is_some() { only.as_slice() } else { &layout.writable };
+        Self {
+            layout,
+            user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
+            pending: tops.iter().rev().map(|top| (top.clone(), true)).collect(),
+            only,
+            batch: Batch::new(tx),
+            linked: HashMap::new(),
+            unlocked: Vec::new(),
+            entries: 0,
+            earlier: HashMap::new(),
+            settled: HashMap::new(),
+            mapped: None,
+        }
+    }
+
     async fn run(&mut self) -> Result<(), Failure> {
         while let Some((path, must_be_named)) = self.pending.pop() {
             match self.describe(&path) {
                 Ok((entry, _)) if entry.kind == EntryKind::Unchanged && !must_be_named => {}
-                Ok((entry, file)) => {
+                Ok((entry, content)) => {
+                    self.entries += 1;
                     self.push(Piece::Entry(entry)).await?;
-                    if let Some((file, size)) = file {
-                        self.push_content(&path, file.take(size)).await?;
+                    match content {
+                        Some(Content::Bytes(file)) => self.push_content(&path, file).await?,
+                        Some(Content::Again(piece)) => self.push(piece).await?,
+                        None => {}
                     }
                 }
                 // A running command removed it meanwhile.
@@ -71,7 +120,7 @@ impl Export<'_> {
         Ok(self.batch.flush().await?)
     }
 
-    fn describe(&mut self, path: &Path) -> io::Result<Found> {
+    fn describe(&mut self, path: &Path) -> io::Result<(Entry, Option<Content>)> {
         let metadata = fs::symlink_metadata(path)?;
         let (area, relative) = match &self.only {
             Some(top) => (Area::System, path.strip_prefix(top).unwrap_or(path)),
@@ -101,8 +150,7 @@ impl Export<'_> {
         } else if let Some(original) = self.linked.get(&identity) {
             EntryKind::HardLink(original.clone())
         } else {
-            self.unlock(path, &metadata, Access::READ_OK)?;
-            content = Some((super::files::open(path, File::options().read(true))?.0, metadata.len()));
+            content = Some(self.content(path, &metadata)?);
             if is_snapshot && metadata.nlink() > 1 {
                 self.linked.insert(identity, relative.clone());
             }
@@ -111,6 +159,24 @@ impl Export<'_> {
         let owner = Some((metadata.uid(), metadata.gid())).filter(|owner| *owner != self.user);
         let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
         Ok((Entry { area, path: relative, kind, mode: metadata.mode() & 0o7777, owner, modified }, content))
+    }
+
+    /// Of the file that is to be the next entry.
+    fn content(&mut self, path: &Path, metadata: &Metadata) -> io::Result<Content> {
+        let (changed @ (seconds, nanos), size) = (change_time(metadata), metadata.len());
+        let version = (metadata.dev(), metadata.ino(), changed, size);
+        let is_unmapped = self.mapped.as_ref().is_some_and(|mapped| !mapped.contains(&metadata.ino()));
+        let content = match self.earlier.get(&version).filter(|_| is_unmapped) {
+            Some(&entry) => Content::Again(Piece::Again { entry, size }),
+            None => {
+                self.unlock(path, metadata, Access::READ_OK)?;
+                Content::Bytes(super::files::open(path, File::options().read(true))?.0.take(size))
+            }
+        };
+        if is_unmapped && Stamp::is_settled(Timestamp { seconds, nanos }) {
+            self.settled.insert(version, self.entries + 1);
+        }
+        Ok(content)
     }
 
     /// A writable folder inside another has a walk of its own.

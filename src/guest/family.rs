@@ -78,3 +78,8 @@ pub fn everyone() -> Vec<Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)).collect()
 }
+
+/// All but the agent.
+pub fn commands() -> Vec<Pid> {
+    everyone().into_iter().filter(|pid| !pid.is_init()).collect()
+}

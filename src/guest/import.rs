@@ -1,4 +1,4 @@
-//! Writing a tree that the host sends. Each entry takes the place of whatever has its name.
+//! Writing a tree that the host sends.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -13,11 +13,11 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use super::Layout;
 use super::furnish::HOSTS;
 use crate::confine::powers::Power;
-use crate::wire::{Entry, EntryKind, Failure, Piece, Receiver};
+use crate::wire::{Entry, EntryKind, Failure, Manner, Piece, Receiver};
 
-pub async fn receive(layout: &Layout, exact: bool, rx: &mut Receiver) -> Result<(), Failure> {
+pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Result<(), Failure> {
     let _power = Power::raise();
-    let mut import = Import { layout, exact, folders: Vec::new(), unnamed: HashSet::new() };
+    let mut import = Import { layout, manner, folders: Vec::new(), unnamed: HashSet::new() };
     let mut open: Option<(File, PathBuf, Entry)> = None;
     loop {
         let piece = rx.receive().await?;
@@ -33,14 +33,14 @@ pub async fn receive(layout: &Layout, exact: bool, rx: &mut Receiver) -> Result<
                 open = file.map(|file| (file, path, entry));
             }
             Piece::End => return import.finish(),
-            Piece::Data(_) | Piece::Omitted(_) => {}
+            Piece::Data(_) | Piece::Again { .. } | Piece::Omitted(_) => {}
         }
     }
 }
 
 struct Import<'a> {
     layout: &'a Layout,
-    exact: bool,
+    manner: Manner,
     folders: Vec<(PathBuf, Entry)>,
     /// What the template has in the tree's folders, and the tree has not named so far.
     unnamed: HashSet<PathBuf>,
@@ -55,6 +55,7 @@ impl Import<'_> {
     fn add(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
         self.unnamed.remove(path);
         match &entry.kind {
+            _ if self.manner == Manner::Around && !is_free(path) => {}
             EntryKind::File if path == Path::new(HOSTS) && self.layout.is_mount(path) => {
                 return File::create(path).map(Some);
             }
@@ -77,7 +78,7 @@ impl Import<'_> {
     fn add_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
             replace(path, || fs::create_dir(path))?;
-        } else if self.exact {
+        } else if self.manner == Manner::Exact {
             fs::set_permissions(path, Permissions::from_mode(entry.mode | 0o700))?;
             self.unnamed.extend(fs::read_dir(path)?.flatten().map(|child| child.path()));
         }
@@ -97,6 +98,10 @@ impl Import<'_> {
             result.map_err(|error| Failure::io(path.display(), error))
         })
     }
+}
+
+fn is_free(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
 /// Makes something, and clears the way for it if need be.

@@ -30,6 +30,8 @@ pub fn main() -> io::Result<()> {
         let (seconds, nanos) = start.split_once('+')?;
         Some((seconds.parse().ok()?, nanos.parse().ok()?))
     });
+    // A folder that has been a sandbox's before has that one's outputs.
+    let _ = std::fs::remove_dir_all(crate::wire::SPOOL_FOLDER);
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
     let layout = Layout::new(arguments.map(PathBuf::from).collect(), start, &home)?;
     Agent::new(layout, Vec::new(), Counters::default(), tun.transpose()?)

@@ -104,6 +104,16 @@ impl Layout {
         }
     }
 
+    /// Whether a write through a new mapping moves a file's change time. Under gVisor and in memory it does not.
+    pub fn dates_every_write(&self) -> bool {
+        const TMPFS: rustix::fs::FsWord = 0x0102_1994;
+        let is_on_disk =
+            |folder: &PathBuf| rustix::fs::statfs(folder).is_ok_and(|found| found.f_type != TMPFS);
+        !is_gvisors_file_system()
+            && !Path::new("/proc/sentry-meminfo").exists()
+            && self.writable.iter().all(is_on_disk)
+    }
+
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::since(self.epoch);
         if let Some((at_first, now)) = self.own_disk.and_then(|at_first| Some((at_first, disk_usage()?))) {

@@ -18,9 +18,13 @@ mod layout;
 pub mod machine;
 pub mod network;
 mod output;
+mod plumbing;
 mod process;
 mod settle;
+mod stillness;
 mod survey;
+mod tap;
+mod vitals;
 mod warden;
 mod workspace;
 
@@ -36,12 +40,14 @@ use tokio::task::{LocalSet, spawn_local};
 
 pub use self::account::Account;
 pub use self::counters::Counters;
+use self::export::Memory;
 use self::layout::Layout;
 pub use self::layout::change_time;
 use self::network::Network;
 use self::process::Processes;
+use self::stillness::{Hold, Stillness};
 use self::workspace::Workspace;
-use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport};
+use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport, Wait};
 
 struct Agent {
     layout: Layout,
@@ -52,6 +58,10 @@ struct Agent {
     incidents: RefCell<Vec<Incident>>,
     /// When the sandbox had been filled.
     ready_at: Cell<(i64, i64)>,
+    stillness: Rc<Stillness>,
+    pause: Cell<Option<Hold>>,
+    /// Of the latest snapshot.
+    captured: Cell<Memory>,
 }
 
 impl Agent {
@@ -65,6 +75,9 @@ impl Agent {
             counters,
             incidents: RefCell::default(),
             ready_at: Cell::default(),
+            stillness: Rc::default(),
+            pause: Cell::default(),
+            captured: Cell::default(),
         }
     }
 
@@ -114,20 +127,22 @@ impl Agent {
         let (seconds, nanos) = self.ready_at.get();
         let workspace = Workspace { layout, ready_at: wire::Timestamp { seconds, nanos } };
         match request {
-            Request::Start { mut command, stdin, wait_ms } => {
+            Request::Start { mut command, stdin, wait } => {
                 // A host whose connection was cut asks again.
                 if command.pid == wire::ASIDE || processes.get(command.pid).is_err() {
                     network.equip(&mut command);
                     processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
                 }
-                self.watch(channel, command.pid, Offsets::default(), wait_ms).await
+                self.watch(channel, command.pid, Offsets::default(), wait).await
             }
             Request::Attach(mut command) => {
                 network.equip(&mut command);
                 let report = processes.attach(&command, &layout.expand(&command.cwd), channel).await?;
                 Ok(self.with_incidents(report))
             }
-            Request::Watch { pid, from, wait_ms } => self.watch(channel, pid, from, wait_ms).await,
+            Request::Watch { pid, from, wait } => self.watch(channel, pid, from, wait).await,
+            Request::Feed { pid, input } => processes.get(pid)?.feed(input).map(|()| Reply::Done),
+            Request::Converse { pid, said } => processes.get(pid)?.converse(&said, channel).await,
             Request::Signal { pid, signal } => processes.get(pid)?.signal(signal).map(|()| Reply::Done),
             Request::Forget(pids) => {
                 pids.into_iter().for_each(|pid| processes.forget(pid));
@@ -139,12 +154,21 @@ impl Agent {
             Request::Write { path, content, append } => {
                 files::write(layout, &layout.expand(&path), &content, append)
             }
-            Request::Import { exact } => {
-                import::receive(layout, exact, &mut channel.rx).await.map(|()| Reply::Done)
+            Request::Import(manner) => {
+                import::receive(layout, manner, &mut channel.rx).await.map(|()| Reply::Done)
             }
-            Request::Export { only } => {
-                export::send(layout, only.map(|path| layout.expand(&path)), &mut channel.tx).await
+            Request::Export(path) => export::send(layout, &layout.expand(&path), &mut channel.tx).await,
+            Request::Capture { name, after } => {
+                let (_still, earlier) = (self.stillness.hold().await, self.captured.take().if_named(after));
+                self.captured.set(export::capture(layout, name, earlier, &mut channel.tx).await?);
+                Ok(Reply::Piece(wire::Piece::End))
             }
+            Request::Pause(is_wanted) => {
+                self.pause.set(if is_wanted { Some(self.stillness.hold().await) } else { None });
+                Ok(Reply::Done)
+            }
+            Request::Listening => Ok(Reply::Listening(network.listening())),
+            Request::Vitals => Ok(Reply::Vitals(vitals::measure(layout))),
             Request::List(folders) => workspace.list(folders, &mut channel.tx).await,
             Request::Fetch(paths) => workspace.fetch(paths, &mut channel.tx).await,
             Request::Amend => workspace.amend(&mut channel.rx).await,
@@ -166,7 +190,7 @@ impl Agent {
         channel: &mut Channel,
         pid: wire::Pid,
         from: Offsets,
-        wait_ms: u64,
+        wait: Wait,
     ) -> Result<Reply, Failure> {
         let process = self.processes.get(pid)?;
         tokio::select! {
@@ -174,9 +198,12 @@ impl Agent {
             () = process.ended() => {}
             // No report would arrive, so its incidents wait for the next.
             () = channel.rx.hung_up() => return Ok(Reply::Done),
-            () = tokio::time::sleep(Duration::from_millis(wait_ms)) => {}
+            () = std::future::ready(()), if wait.ms == 0 => {}
+            () = tokio::time::sleep(Duration::from_millis(wait.ms)) => {}
+            () = process.prompted(from), if wait.ends_at_prompt => {}
         }
-        Ok(self.with_incidents(process.report(from)))
+        let listening = if from == Offsets::END { Vec::new() } else { self.network.listening() };
+        Ok(self.with_incidents(Report { listening, ..process.report(from) }))
     }
 
     fn with_incidents(&self, report: Report) -> Reply {

@@ -74,6 +74,14 @@ impl Output {
         Ok(())
     }
 
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+
+    pub fn ends_within_line(&self) -> bool {
+        self.recent.back().is_some_and(|last| !b"\r\n".contains(last))
+    }
+
     pub fn discard_spool(&mut self) {
         if self.spool.take().is_some() {
             let _ = fs::remove_file(&self.path);

@@ -3,24 +3,27 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::Stdio;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions};
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe;
-use tokio::sync::{Notify, watch};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio::task::spawn_local;
 
 use super::family::{self, Family};
 use super::output::{Budget, Output};
-use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report};
+use super::plumbing::{Ends, Inlet};
+use super::tap::{READ_SIZE, Tap};
+use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Plumbing, Reply, Report};
 
 const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
-const READ_SIZE: usize = 64 << 10;
+/// Inputs that may wait for a command to read them.
+const QUEUED: usize = 4;
+/// How long output must rest before the command is taken to be waiting.
+const LULL: Duration = Duration::from_millis(200);
 const FIRST_CENSUS: Duration = Duration::from_millis(10);
 const SLOWEST_CENSUS: Duration = Duration::from_secs(2);
 
@@ -37,13 +40,9 @@ pub struct Process {
     exit_code: watch::Sender<Option<i32>>,
     stdout: Rc<Tap>,
     stderr: Rc<Tap>,
+    inbox: mpsc::Sender<Input>,
+    dialogue: Option<Mutex<UnixStream>>,
     started: RefCell<Vec<String>>,
-}
-
-/// A pipe from a command, and what has been kept of it.
-struct Tap {
-    pipe: pipe::Receiver,
-    output: RefCell<Output>,
 }
 
 impl Processes {
@@ -72,12 +71,14 @@ impl Processes {
 
     /// Starts a command whose output is kept, to be read by offset.
     pub fn start(&self, command: &Command, cwd: &Path, input: Vec<u8>) -> Result<(), Failure> {
-        let (process, stdin) = self.spawn(command, cwd, !input.is_empty())?;
-        if let Some(mut stdin) = stdin {
-            spawn_local(async move { stdin.write_all(&input).await });
-        }
+        let ends_with_input = command.plumbing == Plumbing::Closed && !input.is_empty();
+        let process =
+            self.spawn(command, cwd, if ends_with_input { Plumbing::Open } else { command.plumbing })?;
         process.keep_output();
-        Ok(())
+        let data = (!input.is_empty()).then(|| Input::Data(input.into()));
+        data.into_iter()
+            .chain(ends_with_input.then_some(Input::End))
+            .try_for_each(|input| process.feed(input))
     }
 
     /// Runs a command joined to `channel`, at the pace of whoever reads the other end.
@@ -87,13 +88,10 @@ impl Processes {
         cwd: &Path,
         channel: &mut Channel,
     ) -> Result<Report, Failure> {
-        let (process, mut stdin) = self.spawn(command, cwd, true)?;
+        let process = self.spawn(command, cwd, command.plumbing)?;
         let feed = async {
             while let Ok(input) = channel.rx.receive().await {
-                match (input, &mut stdin) {
-                    (Input::Data(bytes), Some(pipe)) => drop(pipe.write_all(&bytes).await),
-                    _ => stdin = None,
-                }
+                let _ = process.inbox.send(input).await;
             }
         };
         let relayed = tokio::select! {
@@ -105,12 +103,7 @@ impl Processes {
         Ok(process.report(Offsets::END))
     }
 
-    fn spawn(
-        &self,
-        command: &Command,
-        cwd: &Path,
-        piped: bool,
-    ) -> Result<(Rc<Process>, Option<pipe::Sender>), Failure> {
+    fn spawn(&self, command: &Command, cwd: &Path, plumbing: Plumbing) -> Result<Rc<Process>, Failure> {
         self.make_room_for_output();
         let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).ok_or_else(|| {
             Failure::new(
@@ -122,39 +115,40 @@ impl Processes {
         let mut launch = std::process::Command::new(shell);
         launch.args(["-c", "--", &command.line]).current_dir(cwd);
         launch.envs(self.env.iter().chain(&command.env).cloned());
-        launch.stdin(if piped { Stdio::piped() } else { Stdio::null() });
-        launch.stdout(Stdio::piped()).stderr(Stdio::piped());
         family.found(&mut launch);
 
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
-        let mut child = launch.spawn().map_err(failed)?;
+        let Ends { stdin, stdout, stderr, dialogue } =
+            Ends::connect(&mut launch, plumbing).map_err(failed)?;
+        let child = launch.spawn().map_err(failed)?;
         self.started.notify_one();
         // When memory ends, the kernel should pick a command and not the agent. The child cannot set this
         // itself, being undumpable until its exec.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
 
-        let tap = |pipe: Option<OwnedFd>, name| -> io::Result<Rc<Tap>> {
-            let pipe = pipe::Receiver::from_owned_fd(pipe.ok_or(io::ErrorKind::BrokenPipe)?)?;
-            Ok(Rc::new(Tap {
-                pipe,
-                output: RefCell::new(Output::new(
-                    wire::spool_path(command.pid, name).into(),
-                    self.spools.clone(),
-                )),
-            }))
+        let tap = |source, name| {
+            let output = Output::new(wire::spool_path(command.pid, name).into(), self.spools.clone());
+            Rc::new(Tap {
+                source,
+                is_terminal: matches!(plumbing, Plumbing::Terminal(_)),
+                output: output.into(),
+            })
         };
+        let (inbox, inputs) = mpsc::channel(QUEUED);
         let process = Rc::new(Process {
             leader: Pid::from_child(&child),
             family,
             exit_code: watch::Sender::new(None),
-            stdout: tap(child.stdout.take().map(Into::into), "stdout").map_err(failed)?,
-            stderr: tap(child.stderr.take().map(Into::into), "stderr").map_err(failed)?,
+            stdout: tap(Some(stdout), "stdout"),
+            stderr: tap(stderr, "stderr"),
+            inbox,
+            dialogue: dialogue.map(Mutex::new),
             started: RefCell::default(),
         });
+        stdin.map(|stdin| spawn_local(process.clone().pass_input(inputs, stdin)));
         spawn_local(process.clone().take_census(format!("{shell} -c -- ")));
         self.by_id.borrow_mut().insert(command.pid, process.clone());
-        let stdin = child.stdin.take().map(|stdin| pipe::Sender::from_owned_fd(stdin.into()));
-        Ok((process, stdin.transpose().map_err(failed)?))
+        Ok(process)
     }
 
     /// Drops the oldest spool files. The latest command's stay, since this one may be about to read them.
@@ -187,6 +181,74 @@ impl Process {
         let _ = self.exit_code.subscribe().wait_for(Option::is_some).await;
     }
 
+    /// Resolves once it has written something beyond `from`, and rests. On a terminal, where what is typed is
+    /// output too, it must rest within a line.
+    pub async fn prompted(&self, from: Offsets) {
+        let written = || Offsets {
+            stdout: self.stdout.output.borrow().total(),
+            stderr: self.stderr.output.borrow().total(),
+        };
+        loop {
+            let before = written();
+            tokio::time::sleep(LULL).await;
+            let may_ask = !self.stdout.is_terminal || self.stdout.output.borrow().ends_within_line();
+            if before != from && before == written() && may_ask {
+                return;
+            }
+        }
+    }
+
+    pub fn feed(&self, input: Input) -> Result<(), Failure> {
+        self.inbox.try_send(input).map_err(|refused| {
+            let cause = match refused {
+                mpsc::error::TrySendError::Full(_) => "it has yet to read its earlier input. Wait, or signal it",
+                mpsc::error::TrySendError::Closed(_) => {
+                    "its input is closed. Only a running command with `tty`, or `background` and no `stdin`, takes more"
+                }
+            };
+            Failure::new(FailureKind::Invalid, format!("the command takes no input: {cause}"))
+        })
+    }
+
+    /// Until the input or the command ends. A child that it left still gets what has been queued for a pipe.
+    async fn pass_input(self: Rc<Self>, mut inputs: mpsc::Receiver<Input>, mut stdin: Inlet) {
+        let pass = async {
+            loop {
+                let next = tokio::select! { biased; next = inputs.recv() => next, () = self.ended() => None };
+                let Some(input) = next else { return };
+                if !stdin.take(input).await {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            () = pass => {}
+            () = self.ended(), if self.stdout.is_terminal => {}
+        }
+    }
+
+    /// Passes on what it says, until it ends or the host has heard enough.
+    pub async fn converse(&self, said: &[u8], channel: &mut Channel) -> Result<Reply, Failure> {
+        let dialogue =
+            self.dialogue.as_ref().ok_or(Failure::new(FailureKind::Invalid, "it has no dialogue"))?;
+        let talk = async {
+            let (mut socket, mut heard) = (dialogue.lock().await, Vec::with_capacity(READ_SIZE));
+            socket.write_all(said).await?;
+            while socket.read_buf(&mut heard).await? > 0 {
+                channel.tx.send(&Reply::Data(heard.clone().into())).await.map_err(io::Error::other)?;
+                heard.clear();
+            }
+            io::Result::Ok(())
+        };
+        tokio::select! {
+            biased;
+            _ = talk => {}
+            () = self.ended() => {}
+            () = channel.rx.hung_up() => {}
+        }
+        Ok(Reply::Done)
+    }
+
     pub fn signal(&self, number: i32) -> Result<(), Failure> {
         let signal =
             Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))?;
@@ -207,8 +269,8 @@ impl Process {
             exit_code: *self.exit_code.borrow(),
             stdout: excerpt(&self.stdout, from.stdout),
             stderr: excerpt(&self.stderr, from.stderr),
-            incidents: Vec::new(),
             started: if self.live_leader().is_none() { self.started.borrow().clone() } else { Vec::new() },
+            ..Report::default()
         }
     }
 
@@ -254,30 +316,5 @@ impl Process {
             }
         }
         Ok(())
-    }
-}
-
-impl Tap {
-    /// The next bytes, or `None` once nothing holds the pipe open.
-    async fn next(&self) -> Option<Vec<u8>> {
-        loop {
-            self.pipe.readable().await.ok()?;
-            let mut bytes = Vec::with_capacity(READ_SIZE);
-            match self.pipe.try_read_buf(&mut bytes) {
-                Ok(1..) => return Some(bytes),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                _ => return None,
-            }
-        }
-    }
-
-    /// What is in the pipe at this moment, and no more: a child that never stops writing cannot hold
-    /// up the report of its parent's exit.
-    fn take_waiting(&self) -> Vec<u8> {
-        let waiting = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0);
-        let mut bytes = vec![0; usize::try_from(waiting).unwrap_or(0)];
-        let read = if bytes.is_empty() { 0 } else { rustix::io::read(&self.pipe, &mut bytes).unwrap_or(0) };
-        bytes.truncate(read);
-        bytes
     }
 }

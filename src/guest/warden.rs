@@ -4,14 +4,15 @@
 //! And to the host, all of gVisor is one process: at the memory
 //! cap it would kill the whole sandbox. So the cap is set higher, and here a command dies first.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 
 use super::Agent;
-use super::family::everyone;
+use super::family::commands;
+use super::vitals::kilobytes;
 use crate::disk::quota::{self, Quota, Verdict};
 use crate::wire::{Boot, Incident};
 
@@ -49,10 +50,6 @@ pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
     }
 }
 
-fn commands() -> Vec<Pid> {
-    everyone().into_iter().filter(|pid| !pid.is_init()).collect()
-}
-
 /// Kills the largest processes until the rest fit. Returns the time until the next check.
 fn keep_memory(agent: &Agent, commands: &[Pid], limit: u64) -> Duration {
     let used = kilobytes("/proc/meminfo", "AnonPages:") + commands.len() as u64 * PROCESS_COST;
@@ -69,12 +66,4 @@ fn keep_memory(agent: &Agent, commands: &[Pid], limit: u64) -> Duration {
         excess = excess.saturating_sub(size);
     }
     DYING
-}
-
-/// A figure that /proc gives in kB, in bytes.
-fn kilobytes(file: &str, name: &str) -> u64 {
-    let text = fs::read_to_string(file).unwrap_or_default();
-    let figure =
-        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
-    figure.map_or(0, |figure: u64| figure << 10)
 }

@@ -9,15 +9,19 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::{Library, host};
-use crate::api::{self, Caller, Env, Error, ImageRef, Name, Result, TemplateInfo, Whole};
+use crate::api::{
+    self, Allowance, Caller, CommandLine, Digest, Env, Error, ImageRef, Name, Result, Services, TemplateInfo,
+    Whole,
+};
 use crate::policy::{self, ImagePolicy};
 
-const BUILT_IN: [(&str, &str); 5] = [
+const BUILT_IN: [(&str, &str); 6] = [
     ("base", include_str!("../../sandboxes/base.toml")),
     ("python", include_str!("../../sandboxes/python.toml")),
     ("node", include_str!("../../sandboxes/node.toml")),
     ("rust", include_str!("../../sandboxes/rust.toml")),
     ("go", include_str!("../../sandboxes/go.toml")),
+    ("fullstack", include_str!("../../sandboxes/fullstack.toml")),
 ];
 /// Begins the pin of an image that no registry has. No reference can begin so.
 const OWN_PIN: &str = "template ";
@@ -33,6 +37,9 @@ struct File {
     dockerfile: Option<PathBuf>,
     user: Option<String>,
     env: Env,
+    setup: Vec<CommandLine>,
+    setup_allow: Vec<Allowance>,
+    services: Services,
 }
 
 #[derive(Debug, Clone)]
@@ -43,6 +50,10 @@ pub struct Recipe {
     /// In place of the image's `USER`.
     pub user: Option<String>,
     pub env: Env,
+    /// Run once, as root and reaching only `setup_allow`. What they write becomes a layer over the source's image.
+    pub setup: Vec<CommandLine>,
+    pub setup_allow: Vec<Allowance>,
+    pub services: Services,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -65,7 +76,25 @@ impl Recipe {
             source,
             user: None,
             env: Env::default(),
+            setup: Vec::new(),
+            setup_allow: Vec::new(),
+            services: Services::new(),
         }
+    }
+
+    /// For an image that a caller has named.
+    pub fn of_image(image: ImageRef) -> Self {
+        Self::plain(image.clone(), "An image", Source::Registry { image, is_template: false })
+    }
+
+    /// The same, before its `setup`.
+    pub fn base(&self) -> Self {
+        Self { setup: Vec::new(), ..self.clone() }
+    }
+
+    /// Begins the pin of each image that a `setup` of this template has made.
+    pub fn derived_pins(&self) -> String {
+        format!("{OWN_PIN}{} with ", self.name)
     }
 
     /// For an image that the user is about to build or import.
@@ -76,6 +105,11 @@ impl Recipe {
     /// The name that its image is pinned under.
     pub fn pin(&self) -> String {
         match &self.source {
+            _ if !self.setup.is_empty() => {
+                let inputs =
+                    Vec::from_iter(self.setup.iter().map(ToString::to_string).chain([self.base().pin()]));
+                format!("{}{:.16}", self.derived_pins(), Digest::of(inputs.join("\0").as_bytes()).hex())
+            }
             Source::Registry { image, .. } => image.to_string(),
             Source::Host | Source::Own(_) => format!("{OWN_PIN}{}", self.name),
         }
@@ -102,16 +136,13 @@ impl<'a> Catalogue<'a> {
     /// A word that is no template's name is an image's only if policy allows that image: far more often
     /// it is a slip.
     pub fn find(&self, wanted: &str) -> Result<Recipe> {
-        let by_reference = |image: ImageRef| {
-            Recipe::plain(image.clone(), "An image", Source::Registry { image, is_template: false })
-        };
         if wanted.contains(['/', ':', '@']) {
             return wanted
                 .parse()
-                .map(by_reference)
+                .map(Recipe::of_image)
                 .map_err(|cause| Error::invalid(format!("`template`: {cause}")));
         }
-        let allowed = || wanted.parse().ok().filter(|image| self.policy.allows(image)).map(by_reference);
+        let allowed = || wanted.parse().ok().filter(|image| self.policy.allows(image)).map(Recipe::of_image);
         let found = wanted.parse().ok().map(|name| self.named(&name)).transpose()?.flatten();
         found.or_else(allowed).ok_or_else(|| {
             let names = self.names();
@@ -162,7 +193,8 @@ impl<'a> Catalogue<'a> {
             }
         };
         let description = api::abridged(file.description.as_deref().unwrap_or("The user's own"), 200).into();
-        Ok(Recipe { name: name.to_string(), description, source, user: file.user, env: file.env })
+        let File { user, env, setup, setup_allow, services, .. } = file;
+        Ok(Recipe { name: name.to_string(), description, source, user, env, setup, setup_allow, services })
     }
 
     /// Built-in ones first.
@@ -205,7 +237,7 @@ impl<'a> Catalogue<'a> {
         TemplateInfo {
             name: recipe.name.clone(),
             description: recipe.description.clone(),
-            image: matches!(recipe.source, Source::Registry { .. }).then(|| recipe.pin()),
+            image: matches!(recipe.source, Source::Registry { .. }).then(|| recipe.base().pin()),
             size: pin.as_ref().and_then(|pin| Some(self.library.image(&pin.image).ok()??.size())),
             digest: pin.map(|pin| pin.digest),
         }

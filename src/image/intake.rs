@@ -1,19 +1,22 @@
 //! The one way into the library. Nothing of an image is kept until all of it has passed.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::layer::{self, Compression};
 use super::library::{Pin, Record};
-use super::{Image, Library, Meter, Scratch};
+use super::{Image, Library, Meter, Scratch, Startup};
 use crate::api::{self, Digest, Env, Error, Result};
 
 /// As many as a container engine stacks, less the one that brings the guest.
 const MAX_LAYERS: usize = 120;
+const MAX_PORTS: usize = 32;
 /// For a manifest or a configuration.
 pub const MAX_JSON: u64 = 4 << 20;
 /// This CPU, as images name it.
@@ -32,6 +35,10 @@ struct Configuration {
 struct Settings {
     user: Option<String>,
     env: Option<Vec<String>>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    working_dir: Option<String>,
+    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -66,7 +73,7 @@ impl Intake {
         if error.raw_os_error().is_some() { self.library.failed(error) } else { self.refuse(error) }
     }
 
-    /// Of an image's settings, only its user and variables count: no entry point, volume or health check.
+    /// An image's volumes and health check do not count.
     pub fn record(&self, configuration: &[u8]) -> Result<Record> {
         let Configuration { architecture, os, config, rootfs } = serde_json::from_slice(configuration)
             .map_err(|error| self.refuse(format!("its configuration is not an image's ({error})")))?;
@@ -78,15 +85,23 @@ impl Intake {
             return Err(self
                 .refuse(format!("it has {} layers, and may have 1 to {MAX_LAYERS}", rootfs.diff_ids.len())));
         }
-        let Settings { user, env } = config.unwrap_or_default();
+        let Settings { user, env, entrypoint, cmd, working_dir, exposed_ports } = config.unwrap_or_default();
+        let ports =
+            exposed_ports.into_iter().flatten().flat_map(|(port, _)| port.trim_end_matches("/tcp").parse());
+        let startup = Startup {
+            entry_point: entrypoint.unwrap_or_default(),
+            arguments: cmd.unwrap_or_default(),
+            folder: working_dir.unwrap_or_default(),
+            ports: ports.take(MAX_PORTS).collect(),
+        };
         let pairs = env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        let env: std::collections::BTreeMap<_, _> =
-            pairs.map(|(name, value)| (name.into(), value.into())).collect();
+        let env: BTreeMap<_, _> = pairs.map(|(name, value)| (name.into(), value.into())).collect();
         Ok(Record {
             id: Digest::of(configuration),
             user: api::abridged(&user.unwrap_or_default(), 256).into(),
             env: Env::try_from(env).map_err(|cause| self.refuse(cause))?.iter().collect(),
             layers: rootfs.diff_ids,
+            startup,
         })
     }
 

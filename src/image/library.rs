@@ -57,6 +57,17 @@ pub struct Record {
     pub env: Vec<(String, String)>,
     /// Lowest first.
     pub layers: Vec<Digest>,
+    #[serde(default)]
+    pub startup: Startup,
+}
+
+/// How an image runs as a service.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Startup {
+    pub entry_point: Vec<String>,
+    pub arguments: Vec<String>,
+    pub folder: String,
+    pub ports: Vec<u16>,
 }
 
 /// An image that no daemon will remove while this is held.

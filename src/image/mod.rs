@@ -5,6 +5,7 @@
 
 pub mod archive;
 mod catalogue;
+pub mod derive;
 pub mod host;
 mod intake;
 pub mod layer;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 pub use self::catalogue::{Catalogue, Recipe, Source};
 pub use self::intake::ARCHITECTURE;
-pub use self::library::{Image, Library, Scratch};
+pub use self::library::{Image, Library, Scratch, Startup};
 pub use self::login::docker_folder;
 pub use self::meter::Meter;
 

@@ -7,13 +7,12 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 
 use rustix::process::{Gid, Signal, Uid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::{Mount, Plan, network, root};
+use super::{Plan, network, root};
 use crate::confine::{self, powers, seccomp};
 use crate::guest::{self, Account, furnish};
 use crate::sys;
@@ -37,7 +36,7 @@ pub fn become_agent(
     root::build(&plan.root, plan.account.uid == 0, sources)?;
     let mut start = None;
     if plan.root.overlay.is_some() {
-        start = Some(guest::change_time(&fs::metadata("/").step("date the root")?));
+        start = plan.epoch.or(Some(guest::change_time(&fs::metadata("/").step("date the root")?)));
         furnish::image(&plan.account, plan.has_tun)?;
         seccomp::ignore_owners().step("install the filter for owners")?;
     }
@@ -52,16 +51,8 @@ pub fn become_agent(
     powers::bound(kept).step("drop privileges")?;
     seccomp::install().step("install the system call filter")?;
     let mut agent = Command::new("/proc/self/exe");
-    agent.arg0("fumehood-guest").args(guest::jailed::arguments(plan.has_tun, start, writable(plan)));
+    agent.arg0("fumehood-guest").args(guest::jailed::arguments(plan.has_tun, start, plan.root.writable()));
     Err(agent.env_clear().envs(plan.env.iter().cloned()).exec()).step("start the agent")
-}
-
-fn writable(plan: &Plan) -> impl Iterator<Item = PathBuf> {
-    let mounted = plan.root.mounts.iter().filter_map(|mount| match mount {
-        Mount::Writable { at, .. } => Some(at.clone()),
-        _ => None,
-    });
-    plan.root.overlay.iter().map(|_| "/".into()).chain(mounted)
 }
 
 fn join_cgroups(plan: &Plan) -> io::Result<()> {

@@ -40,8 +40,12 @@ pub const DISK_FULL: u8 = b'D';
 /// All that makes one sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// Holds all that the sandbox writes, and is removed with it.
+    /// Is removed with the sandbox, and holds all that it writes, unless `kept` does.
     pub folder: PathBuf,
+    /// The keeper locks this, and leaves it.
+    pub kept: Option<PathBuf>,
+    /// When its files began to differ from the image, if that was before now.
+    pub epoch: Option<(i64, i64)>,
     /// The sandbox's only user, and the host's user and group behind it.
     pub account: Account,
     pub host_ids: (u32, u32),
@@ -66,14 +70,16 @@ pub struct Root {
     pub shm_bytes: u64,
 }
 
-/// An image as the root. `upper` must already hold a folder for /dev, /proc, /sys and each writable
+/// For an image as the root, `upper` must already hold a folder for /dev, /proc, /sys and each writable
 /// mount: those hide any link of the image's, which would lead out to the host while the root is built.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Overlay {
     /// Lowest first.
     pub layers: Vec<PathBuf>,
     pub upper: PathBuf,
     pub work: PathBuf,
+    /// It may be mounted again, even after a crash. That costs the host a sync of its disk when it ends.
+    pub is_durable: bool,
 }
 
 /// Ready-made cgroups to join, and to remove afterwards.
@@ -94,6 +100,11 @@ pub enum Mount {
         host: PathBuf,
         at: PathBuf,
     },
+    /// Writable, over files that other sandboxes have too.
+    Layered {
+        overlay: Overlay,
+        at: PathBuf,
+    },
     /// Covers something that an earlier mount shows.
     Hide {
         at: PathBuf,
@@ -108,8 +119,25 @@ pub enum Mount {
     },
 }
 
+impl Root {
+    /// Where each writable file system is.
+    fn writable(&self) -> impl Iterator<Item = PathBuf> {
+        let mounted = self.mounts.iter().filter_map(|mount| match mount {
+            Mount::Writable { at, .. } | Mount::Layered { at, .. } => Some(at.clone()),
+            _ => None,
+        });
+        self.overlay.iter().map(|_| "/".into()).chain(mounted)
+    }
+}
+
+/// Waits until no sandbox runs in a kept folder, and sees that none starts there.
+pub fn lock(kept: &Path) -> io::Result<File> {
+    File::open(kept).and_then(|folder| folder.lock().map(|()| folder))
+}
+
 pub fn main() -> io::Result<()> {
     let (mut daemon, plan) = take_plan::<Plan>()?;
+    let _lock = plan.kept.as_deref().map(lock).transpose()?;
     let started = start(&plan);
     let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
     // A daemon that no longer listens has only changed its mind.

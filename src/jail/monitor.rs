@@ -72,8 +72,8 @@ fn become_monitor(plan: &Plan) -> Result<Infallible, SetupError> {
     }
     furnish_jail(plan)?;
     // A change of user clears the signal set above. So this process stays, as the PID 1 that the monitor dies with.
-    let status = command.status().step(&run)?;
-    Err(io::Error::other(status.to_string())).step(run)
+    let status = command.status().step(run)?;
+    Err(io::Error::other(status.to_string())).step("keep the monitor running")
 }
 
 fn furnish_jail(plan: &Plan) -> Result<(), SetupError> {

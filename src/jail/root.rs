@@ -38,8 +38,33 @@ pub struct Sources {
     mounts: std::vec::IntoIter<OwnedFd>,
     devices: Vec<OwnedFd>,
     shared: Option<OwnedFd>,
-    /// An overlay's work folder, its upper folder, and its layers from the top down.
-    overlay: Option<Vec<File>>,
+    /// The root's comes first.
+    overlays: std::vec::IntoIter<OpenOverlay>,
+}
+
+struct OpenOverlay {
+    /// Its work folder, its upper folder, and its layers from the top down.
+    folders: Vec<File>,
+    is_durable: bool,
+}
+
+impl OpenOverlay {
+    fn of(Overlay { layers, upper, work, is_durable }: &Overlay) -> io::Result<Self> {
+        let folders = [work, upper].into_iter().chain(layers.iter().rev()).map(File::open);
+        Ok(Self { folders: folders.collect::<io::Result<_>>()?, is_durable: *is_durable })
+    }
+
+    /// Descriptors keep the options short and free of commas.
+    fn mount(&self, at: &Path) -> io::Result<()> {
+        let paths =
+            Vec::from_iter(self.folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())));
+        let [work, upper, layers @ ..] = &paths[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
+        let volatile = if self.is_durable { "" } else { "volatile," };
+        let options =
+            format!("userxattr,{volatile}workdir={work},upperdir={upper},lowerdir={}", layers.join(":"));
+        fs::create_dir_all(at)?;
+        Ok(rustix::mount::mount("overlay", at, "overlay", INERT, CString::new(options)?.as_c_str())?)
+    }
 }
 
 impl Sources {
@@ -51,16 +76,19 @@ impl Sources {
         let sources = plan.mounts.iter().filter_map(|mount| match mount {
             Mount::ReadOnly { host, .. } => Some(detach(host, inert | read_only)),
             Mount::Writable { host, .. } => Some(detach(host, inert)),
-            Mount::Hide { .. } | Mount::Link { .. } | Mount::File { .. } => None,
+            Mount::Layered { .. } | Mount::Hide { .. } | Mount::Link { .. } | Mount::File { .. } => None,
         });
-        let open_overlay = |Overlay { layers, upper, work }: &Overlay| {
-            [work, upper].into_iter().chain(layers.iter().rev()).map(File::open).collect::<io::Result<_>>()
-        };
+        let layered = plan.mounts.iter().filter_map(|mount| match mount {
+            Mount::Layered { overlay, .. } => Some(overlay),
+            _ => None,
+        });
+        let overlays =
+            plan.overlay.iter().chain(layered).map(OpenOverlay::of).collect::<io::Result<Vec<_>>>();
         let shared =
             plan.shared.as_ref().map(|shared| lent.map_or_else(|| detach(&shared.folder, inert), Ok));
         Ok(Self {
             shared: shared.transpose()?,
-            overlay: plan.overlay.as_ref().map(open_overlay).transpose().step("open the image's layers")?,
+            overlays: overlays.step("open the layers")?.into_iter(),
             mounts: sources.collect::<Result<Vec<_>, _>>()?.into_iter(),
             // A device can be written through a read-only mount; its times and mode cannot.
             devices: DEVICES
@@ -82,9 +110,9 @@ pub fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupE
 
 /// `for_root` says that commands may run as root.
 pub fn build(plan: &Root, for_root: bool, mut sources: Sources) -> Result<(), SetupError> {
-    let overlay = sources.overlay.take();
+    let overlay = plan.overlay.as_ref().and_then(|_| sources.overlays.next());
     match &overlay {
-        Some(folders) => mount_overlay(folders).step("mount the image")?,
+        Some(overlay) => overlay.mount(STAGE.as_ref()).step("mount the image")?,
         None => mount_tmpfs(STAGE).step("mount the root")?,
     }
     std::env::set_current_dir(STAGE).step("enter the root")?;
@@ -111,16 +139,6 @@ fn mount_tmpfs(at: &str) -> io::Result<()> {
     Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT, c"mode=755")?)
 }
 
-/// Descriptors keep the options short and free of commas. `volatile` spares the host a sync of its whole
-/// disk when the sandbox ends.
-fn mount_overlay(folders: &[File]) -> io::Result<()> {
-    let paths: Vec<_> =
-        folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())).collect();
-    let [work, upper, layers @ ..] = &paths[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
-    let options = format!("userxattr,volatile,workdir={work},upperdir={upper},lowerdir={}", layers.join(":"));
-    Ok(rustix::mount::mount("overlay", STAGE, "overlay", INERT, CString::new(options)?.as_c_str())?)
-}
-
 /// Makes one mount read-only, and not those beneath it.
 fn seal(at: &str) -> io::Result<()> {
     sys::restrict_mount(File::open(at)?.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
@@ -130,6 +148,9 @@ fn add(mount: &Mount, sources: &mut Sources) -> io::Result<()> {
     match mount {
         Mount::ReadOnly { at, .. } | Mount::Writable { at, .. } => {
             attach(sources.mounts.next().ok_or(io::ErrorKind::NotFound)?, place(at)?)
+        }
+        Mount::Layered { at, .. } => {
+            sources.overlays.next().ok_or(io::ErrorKind::NotFound)?.mount(staged(at))
         }
         Mount::Hide { at } => hide(staged(at)),
         Mount::Link { at, target } => symlink(target, place(at)?),

@@ -25,16 +25,20 @@ struct Sandbox {
     folder: OwnedFd,
     /// The sandbox's own /proc.
     processes: OwnedFd,
-    /// Those of the folder, and of the overlay through which an image's sandbox sees it.
-    devices: [u64; 2],
+    /// Those of the folder, and of the overlays through which the sandbox sees it.
+    devices: Vec<u64>,
 }
 
 impl Watchdog {
     pub fn new(plan: &Plan, init: Pid) -> io::Result<Self> {
-        let folder = disk::open_folder(CWD, &plan.folder)?;
+        let folder = disk::open_folder(CWD, plan.kept.as_ref().unwrap_or(&plan.folder))?;
         let processes = disk::open_folder(CWD, format!("/proc/{init}/root/proc"))?;
-        let root = rustix::fs::stat(format!("/proc/{init}/root/"))?;
-        let devices = [rustix::fs::fstat(&folder)?.st_dev, root.st_dev];
+        let seen =
+            plan.root.writable().map(|at| rustix::fs::stat(format!("/proc/{init}/root{}", at.display())));
+        let devices = seen
+            .chain([rustix::fs::fstat(&folder)])
+            .map(|stat| Ok(stat?.st_dev))
+            .collect::<io::Result<_>>()?;
         let quota = Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes)?;
         Ok(Self { quota, sandbox: Sandbox { folder, processes, devices }, agent: init })
     }

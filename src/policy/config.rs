@@ -12,12 +12,13 @@ use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
 /// Secrets, host commands, and whatever could redirect a secret or hide an act.
-const NEVER_IN_A_PROJECT: [&str; 9] = [
+const NEVER_IN_A_PROJECT: [&str; 10] = [
     "credentials",
     "webhooks",
     "grants",
     "approvals",
     "audit",
+    "storage",
     "network.proxy",
     "network.extra_ca",
     "images.mirror",

@@ -13,8 +13,8 @@ use super::network::{CredentialSpec, Pinned};
 use super::rules::RuleSpec;
 use super::webhooks::Webhook;
 use crate::api::{
-    Allowance, CommandLine, Cpus, DiskMb, Grant, HostPattern, Isolation, MemoryMb, OPERATIONS, Pids,
-    RuntimeChoice, Seconds, Secret, Whole,
+    Allowance, CommandLine, Cpus, DiskMb, Grant, GuestPath, HostPattern, Isolation, MemoryMb, Name,
+    OPERATIONS, Pids, RuntimeChoice, Seconds, Secret, Services, Volumes, Whole,
 };
 
 /// Every key is optional, and any other is an error.
@@ -46,6 +46,13 @@ tables! {
         setup: Option<Vec<CommandLine>>,
         /// The only files that `setup` sees, as gitignore patterns.
         setup_inputs: Option<Vec<Pattern>>,
+        /// What runs in or beside each sandbox from its start.
+        services: Option<Services>,
+        /// A compose file in the project, whose services start too.
+        compose: Option<GuestPath>,
+        /// Caches that a project's sandboxes pass on, each with its folder, such as npm = "~/.npm".
+        volumes: Option<Volumes>,
+        storage: Storage,
         images: Images,
         limits: Limits,
         workspace: Workspace,
@@ -92,6 +99,16 @@ tables! {
         apply: Option<ApplyPolicy>,
         /// How long an ended sandbox's unapplied work is kept, and an apply can be undone.
         keep_days: Option<Whole<1, 3650>>,
+    }
+    Storage {
+        /// The most that snapshots, volumes and persistent sandboxes may take up together.
+        max_mb: Option<DiskMb>,
+        /// How long a snapshot is kept. With 0, until it is destroyed.
+        snapshot_days: Option<Whole<0, 3650>>,
+        /// How long a volume is kept after its last use. With 0, for ever.
+        volume_days: Option<Whole<0, 3650>>,
+        /// The volumes that all projects share. Any of them can then change what the others install.
+        shared_volumes: Option<Vec<Name>>,
     }
     Host {
         /// More folders for the host template, read-only.

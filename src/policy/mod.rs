@@ -27,8 +27,8 @@ pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
 pub use self::webhooks::Webhook;
 use crate::api::{
-    Allowance, CommandLine, Create, Effect, Error, Grant, ImageRef, Isolation, Limits, Result, RuntimeChoice,
-    Scope, Setting, Standing,
+    Allowance, CommandLine, Create, Effect, Error, Grant, GuestPath, ImageRef, Isolation, Limits, Name,
+    Result, RuntimeChoice, Scope, Services, Setting, Standing, Volumes,
 };
 
 pub const PROJECT_FILE: &str = ".fumehood.toml";
@@ -44,6 +44,10 @@ pub struct Policy {
     pub setup: Vec<CommandLine>,
     /// In gitignore syntax: the only files of a workspace that `setup` sees. `None` is all.
     pub setup_inputs: Option<Vec<String>>,
+    pub services: Services,
+    pub compose: Option<GuestPath>,
+    pub volumes: Volumes,
+    pub storage: StoragePolicy,
     pub network: NetworkPolicy,
     pub credentials: Vec<Credential>,
     /// Those that secrets are read from, in use or not. No sandbox may be given one by another road.
@@ -70,6 +74,15 @@ pub struct ApprovalPolicy {
     pub wait_seconds: u64,
     pub expire_seconds: u64,
     pub notifies: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct StoragePolicy {
+    pub max_bytes: u64,
+    /// `None` is for ever.
+    pub snapshot_days: Option<u64>,
+    pub volume_days: Option<u64>,
+    pub shared_volumes: Vec<Name>,
 }
 
 /// What the managed file lets anyone open, by config or by approval. `None` sets no bound.

@@ -22,6 +22,8 @@ pub struct Facts<'a> {
     pub command: Option<&'a str>,
     pub stdin: Option<&'a str>,
     pub path: Option<&'a GuestPath>,
+    /// It can do all that an `exec` can, so the rules on that bind it too.
+    pub runs_code: bool,
 }
 
 // Mildest first.
@@ -234,7 +236,11 @@ impl Rules {
             Some(line) => [shell::commands(line, facts.stdin)?, vec![spaced(line)]].concat(),
             None => Vec::new(),
         };
-        let is_meant = |named| named == tool || (named, tool) == (WriteFile::NAME, EditFile::NAME);
+        let is_meant = |named| {
+            named == tool
+                || (named, tool) == (WriteFile::NAME, EditFile::NAME)
+                || named == Exec::NAME && facts.runs_code
+        };
         let matching = (self.general.iter().copied())
             .chain(commands.iter().flat_map(|command| self.commands.matches(command)))
             .chain(facts.path.into_iter().flat_map(|path| self.paths.matches(path)))
@@ -261,7 +267,7 @@ mod tests {
     fn check(config: &str, tool: &str, command: Option<&str>, path: Option<&str>) -> Result<Option<Caution>> {
         let policy = Policy::parse("config.toml".as_ref(), config.as_bytes()).unwrap();
         let path = path.map(|path| path.parse().unwrap());
-        policy.rules.check(tool, Facts { command, stdin: None, path: path.as_ref() })
+        policy.rules.check(tool, Facts { command, path: path.as_ref(), ..Facts::default() })
     }
 
     #[test]

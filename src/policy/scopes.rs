@@ -10,8 +10,8 @@ use super::images::ImagePolicy;
 use super::keys::{HostFile, Pattern, Profile};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
-use super::{ApprovalPolicy, Ceiling, Policy, WorkspacePolicy};
-use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing};
+use super::{ApprovalPolicy, Ceiling, Policy, StoragePolicy, WorkspacePolicy};
+use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing, Whole};
 
 struct Key<T> {
     name: &'static str,
@@ -76,6 +76,10 @@ impl<'a> Merge<'a> {
             template: self.first(key!(template), &PROJECT_FIRST),
             setup: self.first(key!(setup), &PROJECT_FIRST).unwrap_or_default(),
             setup_inputs: self.first(key!(setup_inputs), &PROJECT_FIRST).map(patterns),
+            services: self.first(key!(services), &PROJECT_FIRST).unwrap_or_default(),
+            compose: self.first(key!(compose), &PROJECT_FIRST),
+            volumes: self.first(key!(volumes), &PROJECT_FIRST).unwrap_or_default(),
+            storage: self.storage(),
             limits: Limits {
                 cpus: self.strictest(key!(limits.cpus), PartialOrd::lt),
                 memory_mb: self.strictest(key!(limits.memory_mb), PartialOrd::lt),
@@ -110,6 +114,16 @@ impl<'a> Merge<'a> {
             ceiling: self.ceiling(),
             settings: self.settings,
         })
+    }
+
+    fn storage(&mut self) -> StoragePolicy {
+        let days = |days: Option<Whole<0, 3650>>| days.map(Whole::get).filter(|&days| days > 0);
+        StoragePolicy {
+            max_bytes: self.strictest(key!(storage.max_mb), PartialOrd::lt).get() << 20,
+            snapshot_days: days(self.first(key!(storage.snapshot_days), &USER_FIRST)),
+            volume_days: days(self.first(key!(storage.volume_days), &USER_FIRST)),
+            shared_volumes: self.opened(key!(storage.shared_volumes), PartialEq::eq),
+        }
     }
 
     fn network(&mut self) -> NetworkPolicy {

@@ -51,6 +51,16 @@ pub trait Runtime: Send + Sync {
         true
     }
 
+    /// Whether it can take any [`Footing`]. If not, it takes only the usual.
+    fn keeps_folders(&self) -> bool {
+        false
+    }
+
+    /// Whether a sandbox's user can neither become another, nor be kept from a file.
+    fn has_one_user(&self) -> bool {
+        false
+    }
+
     /// At the user's word, fetches what it needs besides images, or takes the `kernel` that they name.
     async fn equip(&self, kernel: Option<PathBuf>, _meter: &Meter) -> Result<Option<Box<dyn Probation>>> {
         let refusal = format!("the {} runtime boots no kernel. Add `--runtime firecracker`", self.name());
@@ -84,6 +94,46 @@ pub struct Spec<'a> {
     pub seat: Seat<'a>,
     /// A folder from [`Machine::save`], with this template and these limits, to go on from.
     pub saved: Option<&'a Path>,
+    pub footing: Footing<'a>,
+}
+
+/// Where a sandbox's writes go.
+#[derive(Clone, Copy)]
+pub enum Footing<'a> {
+    /// Somewhere that ends with it.
+    Usual,
+    /// Into this folder, which stays, through a crash too. Another sandbox on this template may go on there.
+    Lasting(&'a Path),
+    /// Into this new folder, which stays for others to lie over.
+    Mould(&'a Path),
+    /// As usual, over the files of such a folder.
+    Over(&'a Path),
+}
+
+/// Blocks. Removes the folder of a [`Footing`], once no sandbox runs in it.
+pub fn remove_footing(folder: &Path) -> std::io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return crate::jail::lock(folder).and_then(|_lock| crate::disk::remove(folder));
+    #[cfg(not(target_os = "linux"))]
+    std::fs::remove_dir_all(folder)
+}
+
+/// Blocks. The bytes in a folder that sandboxes may have written in.
+#[cfg(target_os = "linux")]
+pub fn weigh(folder: &Path) -> u64 {
+    use std::os::fd::AsFd;
+    let mut usage = crate::disk::Usage::default();
+    crate::disk::open_folder(rustix::fs::CWD, folder).iter().for_each(|top| usage.add_folder(top.as_fd()));
+    usage.bytes
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn weigh(folder: &Path) -> u64 {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let of = |entry: std::fs::DirEntry| {
+        entry.metadata().map(|found| if found.is_dir() { weigh(&entry.path()) } else { found.len() })
+    };
+    entries.flat_map(of).sum()
 }
 
 /// What /workspace is.

@@ -67,11 +67,15 @@ impl Service {
         }
     }
 
-    pub(super) async fn request_access(&self, context: &Context, request: RequestAccess) -> Result<Access> {
+    pub(super) async fn request_access(
+        self: &Arc<Self>,
+        context: &Context,
+        request: RequestAccess,
+    ) -> Result<Access> {
         let reference = request.sandbox_id.clone();
         let reach = self
-            .registry
             .find(context, &reference)
+            .await
             .ok()
             .and_then(|sandbox| Some(sandbox.guest.egress()?.reach()));
         let admission = Admission { request, reach: reach.unwrap_or_default() };

@@ -1,23 +1,28 @@
 //! Starting one sandbox: its machine, its files and its network, in that order.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::content::{Content, Folder};
 use super::guest::Guest;
 use super::journal::Journal;
+use super::lasting::Lasting;
+use super::makeup::Makeup;
 use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
 use super::session::SessionId;
+use super::stack::{Household, Outlook};
+use super::volumes::Attached;
 use super::work::{Seating, Tie, Work};
 use super::{Context, Service, network, snapshots, timestamp};
 use crate::api::audit::Event;
 use crate::api::{
-    Allowance, Created, Env, Limits, Name, Result, SandboxId, SandboxInfo, SnapshotId, WORKDIR,
+    Allowance, Created, Env, Limits, Name, Result, SandboxId, SandboxInfo, SnapshotId, Stack, State, WORKDIR,
 };
 use crate::gate::Patience;
 use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
-use crate::runtime::{Runtime, Seat, Spec};
+use crate::runtime::{Footing, Runtime, Seat, Spec, Started};
 use crate::store::Basis;
 
 /// What a sandbox shares with those that run its set-up.
@@ -45,6 +50,36 @@ pub struct Particulars {
     pub patience: Patience,
     pub is_recorded: bool,
     pub tie: Option<Tie>,
+    pub stack: Stack,
+    pub volumes: Option<Attached>,
+    pub lasting: Option<Lasting>,
+    /// Where its files outlive it.
+    pub folder: Option<PathBuf>,
+    /// What it was in an earlier life.
+    pub earlier: Option<SandboxInfo>,
+    /// The sandbox that it runs a service for, and that service.
+    pub serves: Option<(Arc<Sandbox>, Name)>,
+}
+
+impl Particulars {
+    pub fn new(id: SandboxId, env: Env, patience: Patience) -> Self {
+        Self {
+            id,
+            env,
+            patience,
+            name: None,
+            owner: None,
+            phase: Phase::Agent,
+            is_recorded: false,
+            tie: None,
+            stack: Stack::default(),
+            volumes: None,
+            lasting: None,
+            folder: None,
+            earlier: None,
+            serves: None,
+        }
+    }
 }
 
 impl Blueprint {
@@ -56,10 +91,25 @@ impl Blueprint {
 
     /// A guest that is as the template makes it, and no sandbox. It ends when it is dropped.
     pub async fn pristine_guest(&self) -> Result<Guest> {
-        let Self { runtime, template, limits, .. } = self;
-        let spec =
-            Spec { id: &SandboxId::random()?, template, limits: *limits, seat: Seat::Empty, saved: None };
-        Ok(Guest::new(runtime.start(&spec).await?.machine))
+        Ok(Guest::new(self.runtime.start(&self.spec(&SandboxId::random()?)).await?.machine))
+    }
+
+    /// For an empty one.
+    pub fn spec<'a>(&'a self, id: &'a SandboxId) -> Spec<'a> {
+        Spec {
+            id,
+            template: &self.template,
+            limits: self.limits,
+            seat: Seat::Empty,
+            saved: None,
+            footing: Footing::Usual,
+        }
+    }
+
+    fn makeup(&self, env: Env, stack: Stack) -> Makeup {
+        let Self { template_name, basis, runtime, limits, allow_hosts, .. } = self;
+        let (template, basis, allow_hosts) = (template_name.clone(), basis.clone(), allow_hosts.clone());
+        Makeup { template, basis, runtime: runtime.name(), limits: *limits, allow_hosts, env, stack }
     }
 }
 
@@ -72,20 +122,40 @@ impl Service {
         content: &Content,
     ) -> Result<(Arc<Sandbox>, Created)> {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
-        let Particulars { id, name, owner, phase, env, patience, is_recorded, tie } = own;
-        let (asker, project) = (context.with(patience), context.project_name());
-        let slot = self.registry.reserve(&project, name.as_ref())?;
-
-        let seating = Seating::prepare(&**runtime, content, tie.as_ref()).await?;
-        let saved = content.resumed().map(|snapshot| self.machines.folder_of(snapshot));
+        let (asker, project) = (context.with(own.patience), context.project_name());
+        let slot = self.registry.reserve(&project, own.name.as_ref())?;
+        let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
         let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
-        let spec = Spec { id: &id, template, limits: *limits, seat: seating.seat(), saved: saved.as_deref() };
-        let started = runtime.start(&spec).await?;
-        let guest = Guest::new(started.machine);
-        let as_its_own = Context { asker: asker.clone(), ..context.clone() };
-        let egress = self.egress_for(&as_its_own, blueprint, &id, phase, &guest, saved.is_none()).await?;
-        let is_recorded = is_recorded && context.policy.replay_days > 0;
-        let of_content = content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?;
+        let (started, is_moulded) = self.start_machine(blueprint, &own, content, seating.seat()).await?;
+
+        let Particulars {
+            id,
+            name,
+            owner,
+            phase,
+            env,
+            is_recorded,
+            tie,
+            stack,
+            volumes,
+            lasting,
+            earlier,
+            serves,
+            ..
+        } = own;
+        let household = serves
+            .as_ref()
+            .map_or_else(|| Household::of(stack.clone()), |(head, _)| head.origin.household.clone());
+        let outlook = Outlook { household: household.clone(), is_head: serves.is_none() };
+        let (guest, as_its_own) =
+            (Guest::new(started.machine), Context { asker: asker.clone(), ..context.clone() });
+        let is_pristine = content.resumed().is_none() && earlier.is_none() && !is_moulded;
+        let egress =
+            self.egress_for(&as_its_own, blueprint, (&id, phase, outlook), &guest, is_pristine).await?;
+        let of_content = match is_moulded {
+            true => Vec::new(),
+            false => content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?,
+        };
         let (reserved_ports, of_network) = network::hook_up(&guest, egress, started.reserves_ports).await?;
 
         let info = SandboxInfo {
@@ -95,14 +165,20 @@ impl Service {
             template: template_name.clone(),
             runtime: runtime.name(),
             isolation: started.isolation,
-            workspace: content
-                .origin()
-                .or_else(|| Some(tie.as_ref()?.view.source.folder.to_string_lossy().into())),
-            created_at: timestamp(),
+            workspace: (content.origin())
+                .or_else(|| Some(tie.as_ref()?.view.source.folder.to_string_lossy().into()))
+                .or_else(|| earlier.as_ref()?.workspace.clone()),
+            created_at: earlier.map_or_else(timestamp, |earlier| earlier.created_at),
             expires_in_seconds: limits.ttl_seconds.get(),
+            state: State::Running,
+            persistent: lasting.is_some(),
+            service_of: serves.as_ref().map(|(head, _)| head.id().clone()),
+            usage: None,
         };
-        let mut warnings = [started.warnings, of_content, of_network].concat();
-        let recorder = is_recorded.then(|| self.begin_recording(&info, blueprint, &env, content)).transpose();
+        let (makeup, mut warnings) =
+            (blueprint.makeup(env, stack), [started.warnings, of_content, of_network].concat());
+        let is_recorded = is_recorded && context.policy.replay_days > 0;
+        let recorder = is_recorded.then(|| self.begin_recording(&info, &makeup, content)).transpose();
         let recorder = recorder.unwrap_or_else(|error| {
             warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
             None
@@ -115,14 +191,23 @@ impl Service {
             template: template_name.clone(),
             image: image.as_ref().map(|image| image.id.clone()),
         });
-        let origin = Origin { owner, env, basis: basis.clone(), _image: image };
+        let origin = Origin {
+            owner,
+            makeup,
+            household,
+            volumes,
+            lasting,
+            _image: image,
+            _shared: content.shared.clone(),
+        };
         if let Some((Folder { mirror, tree }, audience)) =
             content.folder().cloned().zip(seating.laid().map(|laid| laid.audience)).filter(|_| tie.is_some())
         {
             tokio::task::spawn_blocking(move || mirror.prepare_spare(&tree, audience));
         }
         let work = tie.map(|tie| Work::new(self, context, tie, seating));
-        let sandbox = Arc::new(Sandbox::new(info, origin, *limits, guest, journal, work));
+        let sandbox = Arc::new(Sandbox::new(info, origin, guest, journal, work));
+        sandbox.origin.household.admit(&sandbox, serves.map(|(_, service)| service));
         processes.into_iter().for_each(|processes| processes.hand_to(&sandbox));
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
@@ -131,19 +216,41 @@ impl Service {
             isolation: started.isolation,
             workdir: WORKDIR.into(),
             limits: started.limits,
+            services: Vec::new(),
+            urls: Default::default(),
             reserved_ports,
             warnings,
         };
         Ok((sandbox, created))
     }
 
-    fn begin_recording(
+    /// With whether it has its content already, by lying over a mould.
+    async fn start_machine(
         &self,
-        info: &SandboxInfo,
         blueprint: &Blueprint,
-        env: &Env,
+        own: &Particulars,
         content: &Content,
-    ) -> Result<Recorder> {
+        seat: Seat<'_>,
+    ) -> Result<(Started, bool)> {
+        let saved = content.resumed().map(|snapshot| self.machines.folder_of(snapshot));
+        let spec = |id, footing| Spec { seat, saved: saved.as_deref(), footing, ..blueprint.spec(id) };
+        // An earlier machine under its own id may still be being swept up.
+        let other_id = SandboxId::random()?;
+        let mut id = if own.earlier.is_some() { &other_id } else { &own.id };
+        if own.folder.is_none()
+            && let Some(mould) = self.mould_for(blueprint, content).await?
+        {
+            match blueprint.runtime.start(&spec(id, Footing::Over(mould))).await {
+                Ok(started) => return Ok((started, true)),
+                // Not every file system can be under an overlay. If the fault is another, it comes again.
+                Err(_) => id = &other_id,
+            }
+        }
+        let footing = own.folder.as_deref().map_or(Footing::Usual, Footing::Lasting);
+        Ok((blueprint.runtime.start(&spec(id, footing)).await?, false))
+    }
+
+    fn begin_recording(&self, info: &SandboxInfo, makeup: &Makeup, content: &Content) -> Result<Recorder> {
         let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
         let folder = content
             .folder()
@@ -152,12 +259,7 @@ impl Service {
         let beginning = Beginning {
             project: info.project.clone(),
             name: info.name.clone(),
-            template: info.template.clone(),
-            basis: blueprint.basis.clone(),
-            runtime: info.runtime,
-            limits: blueprint.limits,
-            allow_hosts: blueprint.allow_hosts.clone(),
-            env: env.clone(),
+            makeup: makeup.clone(),
             snapshot: original.as_ref().map(|_| SnapshotId::random()).transpose()?,
             folder: folder.as_ref().map(|(record, _)| record.info.snapshot_id.clone()),
             withheld: content.withheld.clone(),

@@ -4,19 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use tokio::sync::mpsc;
-
 use super::guest;
-use super::processes::{Charge, Process, millis};
+use super::processes::{Charge, Process, Role};
 use super::recording::Step;
 use super::sandbox::{Lease, Sandbox};
 use super::transcript::Transcript;
-use crate::api::{
-    self, Code, CommandResult, Error, Exec, ProcessAction, ProcessId, ProcessResult, Result, Signal, WORKDIR,
-};
+use crate::api::{self, Code, CommandResult, Error, Exec, ProcessAction, ProcessId, Result, Signal, WORKDIR};
 use crate::gate::Permit;
-use crate::wire::{self, Input, Offsets, Reply, Report, Request};
+use crate::screen;
+use crate::wire::{self, Input, Offsets, Plumbing, Report, Request, Wait, Window};
 
 /// Stands for the exit code of a command that the guest refused to start.
 pub const NEVER_STARTED: i32 = 127;
@@ -24,6 +20,11 @@ const DEFAULT_TIMEOUT: u64 = 600;
 /// Some clients give up on a call after a minute.
 const DEFAULT_WAIT: u64 = 45;
 const WAIT_AFTER_SIGNAL: u64 = 2;
+const WAIT_AFTER_INPUT: u64 = 5;
+/// The time that a service or an interpreter has.
+const LIFELONG: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
+/// Wide, since a model gains nothing from a wrapped line.
+pub const USUAL_WINDOW: Window = Window { rows: 50, columns: 200 };
 
 pub async fn exec((sandbox, permit): (Lease, Permit<Exec>)) -> Result<CommandResult> {
     let usual_wait = if permit.background == Some(true) { 0 } else { DEFAULT_WAIT };
@@ -56,16 +57,21 @@ async fn launch(
     input: Option<Vec<u8>>,
     wait: Duration,
 ) -> Result<(Arc<Process>, Option<Report>)> {
-    let (charge, command, timeout) = prepare(sandbox, &permit)?;
-    let stdin = input.or_else(|| Some(permit.stdin.as_ref()?.as_bytes().to_vec())).unwrap_or_default();
-    let wait = wait.min(timeout);
-    let start = Request::Start { command, stdin: stdin.into(), wait_ms: millis(wait) };
+    let stdin = input.or_else(|| Some(permit.stdin.as_ref()?.as_bytes().to_vec()));
+    let plumbing = match (permit.tty, permit.background, &stdin) {
+        (Some(true), ..) => Plumbing::Terminal(USUAL_WINDOW),
+        (_, Some(true), None) => Plumbing::Open,
+        _ => Plumbing::Closed,
+    };
+    let (charge, command, timeout) = prepare(sandbox, &permit, plumbing)?;
+    let wait = Wait { ends_at_prompt: permit.tty == Some(true), ..Wait::for_exit(wait.min(timeout)) };
+    let start = Request::Start { command, stdin: stdin.unwrap_or_default().into(), wait };
     let report = match sandbox.guest.report(start).await {
         Ok(report) => report,
         Err(error) => return Err(failed(sandbox, charge, error).await),
     };
     let process = charge.process.clone();
-    let timed_out = report.exit_code.is_none() && wait == timeout;
+    let timed_out = report.exit_code.is_none() && process.deadline <= tokio::time::Instant::now();
     if timed_out {
         charge.time_out().await;
     }
@@ -74,27 +80,64 @@ async fn launch(
     Ok((process, (!timed_out).then_some(report)))
 }
 
+/// Starts a service or an interpreter, which no deadline ends. `command` is given its number here.
+pub async fn station<A>(
+    sandbox: &Arc<Sandbox>,
+    permit: &Permit<A>,
+    (role, shown): (Role, &str),
+    mut command: wire::Command,
+) -> Result<Arc<Process>> {
+    let charge = Charge::new(sandbox, permit, role, shown, LIFELONG)?;
+    let process = charge.process.clone();
+    command.pid = process.id.0;
+    command.env.splice(..0, sandbox.origin.makeup.env.iter());
+    match sandbox
+        .guest
+        .report(Request::Start { command, stdin: Default::default(), wait: Wait::default() })
+        .await
+    {
+        Ok(report) => process.note_report(sandbox, &report),
+        Err(error) => return Err(failed(sandbox, charge, error).await),
+    }
+    charge.release();
+    Ok(process)
+}
+
+/// With no text, the input ends.
+pub async fn feed(sandbox: &Sandbox, process: ProcessId, text: Option<&str>) -> Result<()> {
+    let input = text.map_or(Input::End, |text| Input::Data(text.as_bytes().to_vec().into()));
+    sandbox.guest.ask(&Request::Feed { pid: process.0, input }).await?;
+    sandbox.journal.record(|| Step::Typed { process, text: text.map(Into::into) });
+    Ok(())
+}
+
 pub async fn signal(sandbox: &Sandbox, process: ProcessId, signal: Signal) -> Result<()> {
     sandbox.journal.record(|| Step::Signal { process, signal });
     sandbox.guest.ask(&Request::Signal { pid: process.0, signal: signal.number() }).await.map(drop)
 }
 
-fn prepare(sandbox: &Lease, request: &Permit<Exec>) -> Result<(Charge, wire::Command, Duration)> {
+pub fn prepare(
+    sandbox: &Lease,
+    request: &Permit<Exec>,
+    plumbing: Plumbing,
+) -> Result<(Charge, wire::Command, Duration)> {
     let timeout =
         Duration::from_secs(request.timeout_seconds.map_or(DEFAULT_TIMEOUT, |timeout| timeout.get()));
-    let charge = Charge::new(sandbox, request, timeout)?;
+    let role = if matches!(plumbing, Plumbing::Terminal(_)) { Role::Terminal } else { Role::Command };
+    let charge = Charge::new(sandbox, request, role, &request.command, timeout)?;
     sandbox.journal.record(|| Step::Exec { process: charge.process.id, request: Exec::clone(request) });
     let command = wire::Command {
         pid: charge.process.id.0,
         line: request.command.to_string(),
         cwd: request.cwd.as_deref().unwrap_or(WORKDIR).into(),
-        env: sandbox.origin.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
+        env: sandbox.origin.makeup.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
+        plumbing,
     };
     Ok((charge, command, timeout))
 }
 
 /// Any error but a lost or stalled connection is the guest's own word that nothing started.
-async fn failed(sandbox: &Sandbox, charge: Charge, error: Error) -> Error {
+pub async fn failed(sandbox: &Sandbox, charge: Charge, error: Error) -> Error {
     if error.code != Code::Unavailable {
         charge.never_started();
     }
@@ -102,34 +145,46 @@ async fn failed(sandbox: &Sandbox, charge: Charge, error: Error) -> Error {
     sandbox.explain(error).await
 }
 
-pub async fn follow((sandbox, permit): (Lease, Permit<api::Process>)) -> Result<ProcessResult> {
+/// Any action but `list`.
+pub async fn follow((sandbox, permit): (Lease, Permit<api::Process>)) -> Result<CommandResult> {
     let request = permit.into_inner();
-    if request.action == ProcessAction::List {
-        return Ok(ProcessResult { command: None, processes: Some(sandbox.processes.list()) });
-    }
     let id = request
         .process_id
         .ok_or_else(|| Error::invalid("this action needs `process_id`, which exec returned"))?;
+    if request.input.is_some() && request.action != ProcessAction::Write {
+        return Err(Error::invalid("`input` goes with the action `write`"));
+    }
     let process = sandbox.processes.get(id)?;
-    let mut usual_wait = 0;
-    if request.action == ProcessAction::Signal {
-        signal(&sandbox, id, request.signal.unwrap_or(Signal::TERM)).await?;
-        usual_wait = WAIT_AFTER_SIGNAL;
+    let usual_wait = match request.action {
+        ProcessAction::Signal => {
+            signal(&sandbox, id, request.signal.unwrap_or(Signal::TERM)).await.map(|()| WAIT_AFTER_SIGNAL)?
+        }
+        ProcessAction::Write => {
+            feed(&sandbox, id, request.input.as_deref()).await.map(|()| WAIT_AFTER_INPUT)?
+        }
+        ProcessAction::Read | ProcessAction::List => 0,
+    };
+    let wait = Duration::from_secs(request.wait_seconds.map_or(usual_wait, |wait| wait.get()));
+    if !wait.is_zero() && (process.role == Role::Terminal || request.input.is_some()) {
+        let (from, wait) =
+            (*process.read_to.lock().await, Wait { ends_at_prompt: true, ..Wait::for_exit(wait) });
+        sandbox.guest.report(Request::Watch { pid: id.0, from, wait }).await?;
+    } else if !wait.is_zero() {
+        let _ = tokio::time::timeout(wait, process.ended()).await;
     }
-    let wait = request.wait_seconds.map_or(usual_wait, |wait| wait.get());
-    if wait > 0 {
-        let _ = tokio::time::timeout(Duration::from_secs(wait), process.ended()).await;
-    }
-    Ok(ProcessResult { command: Some(read(&sandbox, &process, None).await?), processes: None })
+    read(&sandbox, &process, None).await
 }
 
 /// The output that no caller has had yet. `first` is a report from the start, if one is at hand.
-async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Result<CommandResult> {
+pub async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Result<CommandResult> {
     let mut read_to = process.read_to.lock().await;
     let report = match first.filter(|_| *read_to == Offsets::default()) {
         Some(report) => report,
         None => {
-            sandbox.guest.report(Request::Watch { pid: process.id.0, from: *read_to, wait_ms: 0 }).await?
+            sandbox
+                .guest
+                .report(Request::Watch { pid: process.id.0, from: *read_to, wait: Wait::default() })
+                .await?
         }
     };
     process.note_report(sandbox, &report);
@@ -141,7 +196,8 @@ async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Re
     *read_to = Offsets { stdout: stdout.read_to, stderr: stderr.read_to };
     let truncated = stdout.truncated || stderr.truncated;
     Ok(CommandResult {
-        stdout: stdout.text,
+        stdout: if process.role == Role::Terminal { screen::plain(&stdout.text) } else { stdout.text },
+        listening: sandbox.processes.newly_listening(report.listening),
         stderr: stderr.text,
         truncated,
         ..outcome(sandbox, process, report.exit_code)
@@ -149,7 +205,7 @@ async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -> Re
 }
 
 /// The exit code is the report's own: with a later one, the caller would stop reading before the end.
-fn outcome(sandbox: &Sandbox, process: &Process, exit_code: Option<i32>) -> CommandResult {
+pub fn outcome(sandbox: &Sandbox, process: &Process, exit_code: Option<i32>) -> CommandResult {
     const FILE_TOO_LARGE: i32 = 128 + 25;
     let (info, mut notes) = (process.describe(), sandbox.notes());
     if exit_code == Some(FILE_TOO_LARGE) {
@@ -166,61 +222,7 @@ fn outcome(sandbox: &Sandbox, process: &Process, exit_code: Option<i32>) -> Comm
         process_id: process.id,
         duration_ms: info.duration_ms,
         blocked: sandbox.guest.egress().map(|egress| egress.take_blocked()).unwrap_or_default(),
+        listening: Vec::new(),
         notes,
     }
-}
-
-/// The caller's end of a streamed command. Both directions move at the pace of their reader.
-pub struct Attachment {
-    /// Standard input ends when this closes.
-    pub input: mpsc::Receiver<Vec<u8>>,
-    pub output: mpsc::Sender<Output>,
-}
-
-pub enum Output {
-    Stdout(Vec<u8>),
-    Stderr(Vec<u8>),
-}
-
-pub async fn attach(
-    (sandbox, permit): (Lease, Permit<Exec>),
-    mut attachment: Attachment,
-) -> Result<CommandResult> {
-    let (charge, command, _) = prepare(&sandbox, &permit)?;
-    let mut channel = sandbox.guest.open(&Request::Attach(command)).await?;
-    let feed = async {
-        while let Some(bytes) = attachment.input.recv().await {
-            sandbox.journal.record(|| Step::Input {
-                process: charge.process.id,
-                base64: BASE64_STANDARD.encode(&bytes),
-            });
-            channel.tx.send(&Input::Data(bytes.into())).await?;
-        }
-        channel.tx.send(&Input::End).await
-    };
-    let relay = async {
-        loop {
-            let output = match guest::receive(&mut channel.rx).await? {
-                Reply::Stdout(bytes) => Output::Stdout(bytes.into_vec()),
-                Reply::Stderr(bytes) => Output::Stderr(bytes.into_vec()),
-                Reply::Report(Report { exit_code: Some(code), incidents, started, .. }) => {
-                    sandbox.guest.remember(&incidents);
-                    return Ok((code, started));
-                }
-                _ => return Err(guest::confused()),
-            };
-            attachment.output.send(output).await.map_err(|_| wire::Error::Closed)?;
-        }
-    };
-    let deadline = async {
-        tokio::time::sleep_until(charge.process.deadline).await;
-        charge.time_out().await;
-    };
-    let relayed = wire::beside(relay, async { tokio::join!(feed, deadline) }).await;
-    let (exit_code, started) = match relayed {
-        Ok(end) => end,
-        Err(error) => return Err(failed(&sandbox, charge, error).await),
-    };
-    charge.process.note_exit(&sandbox, exit_code, &started);
-    Ok(outcome(&sandbox, &charge.process, Some(exit_code)))
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use ignore::gitignore::GitignoreBuilder;
 
+use super::forks::Shared;
 use super::guest::Guest;
 use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
 use crate::threads::blocking;
-use crate::wire::{Area, Entry, EntryKind, Piece};
+use crate::wire::{Area, Entry, EntryKind, Manner, Piece};
 use crate::workspace::{Mirror, Tree, Withheld};
 
 #[derive(Clone, Default)]
@@ -19,6 +20,8 @@ pub struct Content {
     pub snapshot: Option<SnapshotRecord>,
     /// The sandbox goes on from the snapshot's machine, which has its files.
     pub is_resumed: bool,
+    /// What it has in common with other sandboxes from that snapshot.
+    pub shared: Option<Arc<Shared>>,
     pub overlay: Option<Overlay>,
     pub withheld: Withheld,
 }
@@ -119,15 +122,16 @@ impl Content {
     ) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         if let Some(record) = self.snapshot.clone().filter(|_| !self.is_resumed) {
-            let (exact, store) = (record.basis.as_ref() == basis, store.clone());
-            let restored = guest.import(exact, move |send| match exact {
-                true => store.restore(&record.info.snapshot_id, send).map(|()| None),
-                false => restore_portable(&store, &record, send),
+            let manner = if record.basis.as_ref() == basis { Manner::Exact } else { Manner::Over };
+            let store = store.clone();
+            let restored = guest.import(manner, move |send| match manner {
+                Manner::Exact => store.restore(&record.info.snapshot_id, send).map(|()| None),
+                _ => restore_portable(&store, &record, send),
             });
             warnings.extend(restored.await?);
         }
         if let (Some(overlay), store) = (self.overlay.clone().filter(|_| !is_laid), store.clone()) {
-            let import = guest.import(false, move |send| match overlay {
+            let import = guest.import(Manner::Over, move |send| match overlay {
                 Overlay::Folder(folder) => folder.tree.send(send),
                 Overlay::Stored(id) => store.restore(&id, send),
             });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::{Circumstances, Context, Service, Session, commands, create, settings};
+use super::{Circumstances, Context, Service, Session, commands, plan, settings};
 use crate::announce;
 use crate::api::{
     self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Reference, Result,
@@ -71,7 +71,7 @@ impl Service {
 
     /// The default template, if all that a trial lacks is a download that nobody asked for.
     async fn unfetched_default(&self, context: &Context) -> Option<String> {
-        let wish = create::wish(context, &Create::default());
+        let wish = plan::wish(context, &Create::default());
         let recipe = self.default_recipe(context, wish).ok()?;
         let is_unfetched = matches!(recipe.source, Source::Registry { .. })
             && self.catalogue(context).ok()?.describe(&recipe).digest.is_none();
@@ -81,11 +81,11 @@ impl Service {
 
     /// A real sandbox and a real command, through the gate as any other.
     pub(super) async fn trial(self: &Arc<Self>, context: &Context, request: Create) -> Result<Created> {
-        let created = self.create(context, request, &[]).await?;
+        let created = self.create(context, request, true).await?;
         let id = Reference::from(created.sandbox_id.clone());
         let command: Exec = api::parse(serde_json::json!({"sandbox_id": id, "command": "exit 0"}))?;
         let result = self.in_sandbox(context, &id, command, commands::exec).await;
-        self.destroy(context, Destroy { sandbox_id: Some(id), snapshot_id: None }).await?;
+        self.destroy(context, Destroy { sandbox_id: Some(id), ..Destroy::default() }).await?;
         let result = result?;
         match result.exit_code {
             Some(0) => Ok(created),

@@ -31,7 +31,7 @@ impl Default for Entrances {
 }
 
 pub fn expose((sandbox, permit): (Lease, Permit<Expose>)) -> Result<Exposed> {
-    let port = u16::try_from(permit.port.get()).map_err(Error::internal)?;
+    let port = permit.port.into();
     let mut ports = lock(&sandbox.entrances.ports);
     let on_host = match ports.iter().find(|(inside, _)| *inside == port) {
         Some(&(_, known)) => known,
@@ -42,7 +42,7 @@ pub fn expose((sandbox, permit): (Lease, Permit<Expose>)) -> Result<Exposed> {
         }
         None => {
             let opened =
-                ingress::open(Server { sandbox: Arc::downgrade(&sandbox), port }, sandbox.guest.tasks());
+                ingress::open(Server { sandbox: Arc::downgrade(&*sandbox), port }, sandbox.guest.tasks());
             let opened = opened.map_err(|error| {
                 Error::unavailable(format!("cannot listen on the host's loopback: {error}"))
             })?;
@@ -51,6 +51,18 @@ pub fn expose((sandbox, permit): (Lease, Permit<Expose>)) -> Result<Exposed> {
         }
     };
     Ok(Exposed { url: format!("http://127.0.0.1:{on_host}") })
+}
+
+/// A connection to a server in a sandbox.
+pub async fn connect(sandbox: &Sandbox, port: u16) -> Result<Channel> {
+    let turn = async { sandbox.entrances.visits.clone().acquire_owned().await.map_err(Error::internal) };
+    let turn = guest::within(guest::PATIENCE, turn).await?;
+    let mut channel = sandbox.guest.open(&Request::Connect { port }).await?;
+    channel.hold(turn);
+    guest::next(&mut channel.rx).await.map(|_| channel).map_err(|error| match error.code {
+        Code::Unavailable => error,
+        _ => Error::unavailable(format!("nothing listens on port {port} in the sandbox. Start the server")),
+    })
 }
 
 struct Server {
@@ -64,17 +76,13 @@ impl Site for Server {
         // A visit counts as use, as a call does.
         let sandbox =
             Lease::new(self.sandbox.upgrade().ok_or_else(|| Error::unavailable("the sandbox has ended"))?);
-        let turn = async { sandbox.entrances.visits.clone().acquire_owned().await.map_err(Error::internal) };
-        let turn = guest::within(guest::PATIENCE, turn).await?;
-        let mut channel = sandbox.guest.open(&Request::Connect { port: self.port }).await?;
-        channel.hold(turn);
-        guest::next(&mut channel.rx).await.map(|_| channel).map_err(|error| match error.code {
-            Code::Unavailable => error,
-            _ => Error::unavailable(format!(
-                "nothing listens on port {} in the sandbox. Start the server",
-                self.port
-            )),
-        })
+        sandbox.wake().await;
+        let published =
+            sandbox.origin.household.published(self.port).filter(|_| sandbox.info.service_of.is_none());
+        match published {
+            Some((sidecar, port)) => connect(&sidecar, port).await,
+            None => connect(&sandbox, self.port).await,
+        }
     }
 
     fn neighbours(&self) -> (Vec<HostPattern>, Vec<u16>) {

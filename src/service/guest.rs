@@ -16,7 +16,8 @@ use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
 use crate::threads::{blocking, lock};
 use crate::wire::{
-    self, Channel, Dialer, Failure, FailureKind, Incident, Piece, Receiver, Reply, Report, Request,
+    self, Channel, Dialer, Failure, FailureKind, Incident, Manner, Piece, Plumbing, Range, Receiver, Reply,
+    Report, Request, Wait,
 };
 
 /// How long a guest may take over anything, beyond what it was told to wait. A sandbox at its CPU limit
@@ -25,6 +26,8 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// More than the channels that can be open at once.
 const TURNS: u32 = 1 << 16;
+/// In a list of those that listen.
+pub const MAX_PORTS: usize = 64;
 
 pub struct Guest {
     machine: Box<dyn Machine>,
@@ -153,19 +156,55 @@ impl Guest {
         }
     }
 
-    /// Runs a command of Fumehood's own, before any of a caller's. Returns its output if it succeeds.
+    /// Runs a command of Fumehood's own. Returns its output if it succeeds.
     pub async fn run_aside(&self, line: &str, cwd: &str, stdin: Vec<u8>) -> Result<Option<Vec<u8>>> {
-        let _turn = self.aside.lock().await;
-        let command = wire::Command { pid: wire::ASIDE, line: line.into(), cwd: cwd.into(), env: Vec::new() };
-        let request = Request::Start { command, stdin: stdin.into(), wait_ms: millis(PATIENCE) };
-        let Report { exit_code, stdout, .. } = self.report(request).await?;
+        let Report { exit_code, stdout, .. } = self.try_aside(line, cwd, Vec::new(), stdin, PATIENCE).await?;
         Ok((exit_code == Some(0)).then(|| [stdout.head.into_vec(), stdout.tail.into_vec()].concat()))
+    }
+
+    /// As that, with its whole report. It is killed after `time`.
+    pub async fn try_aside(
+        &self,
+        line: &str,
+        cwd: &str,
+        env: Vec<(String, String)>,
+        stdin: Vec<u8>,
+        time: Duration,
+    ) -> Result<Report> {
+        let (_turn, pid) = (self.aside.lock().await, wire::ASIDE);
+        let command =
+            wire::Command { pid, line: line.into(), cwd: cwd.into(), env, plumbing: Plumbing::Closed };
+        let report =
+            self.report(Request::Start { command, stdin: stdin.into(), wait: Wait::for_exit(time) }).await?;
+        if report.exit_code.is_none() {
+            self.ask(&Request::Signal { pid, signal: api::Signal::KILL.number() }).await?;
+        }
+        Ok(report)
+    }
+
+    /// The ports that its commands listen on.
+    pub async fn listening(&self) -> Result<Vec<u16>> {
+        match self.ask(&Request::Listening).await? {
+            Reply::Listening(ports) if ports.len() <= MAX_PORTS => Ok(ports),
+            _ => Err(confused()),
+        }
+    }
+
+    /// Whether a path is a folder, and `None` if there is nothing.
+    pub async fn is_folder(&self, path: &str) -> Result<Option<bool>> {
+        let probe =
+            Request::Read { path: path.into(), range: Range::Lines { skip: 0, take: 0 }, max_bytes: 0 };
+        match self.ask(&probe).await {
+            Err(error) if error.code == api::Code::Unavailable => Err(error),
+            Err(error) if error.code == api::Code::NotFound => Ok(None),
+            reply => Ok(Some(matches!(reply, Ok(Reply::Folder { .. })))),
+        }
     }
 
     /// Writes the tree that `produce` makes, on a thread where it may block, into the sandbox.
     pub async fn import<T: Send + 'static>(
         &self,
-        exact: bool,
+        manner: Manner,
         produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<()>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (batches, mut ready) = mpsc::channel(2);
@@ -182,7 +221,7 @@ impl Guest {
             send(Piece::End).map(|()| produced)
         });
         let consumer = async {
-            let mut channel = self.open(&Request::Import { exact }).await?;
+            let mut channel = self.open(&Request::Import(manner)).await?;
             let mut sent = Ok(());
             while let (Ok(()), Some(batch)) = (&sent, ready.recv().await) {
                 sent = within(PATIENCE, async { Ok(channel.tx.send_encoded(&batch).await?) }).await;

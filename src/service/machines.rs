@@ -103,7 +103,11 @@ impl Drop for Unfinished {
 pub fn fit(request: &mut Create, snapshot: &SnapshotRecord) -> Result<bool> {
     let Some(Shape { runtime, limits }) = snapshot.machine else { return Ok(false) };
     let is_elsewhere = request.runtime.is_some_and(|named| ![RuntimeChoice::Auto, runtime].contains(&named));
-    if is_elsewhere || request.template.is_some() || request.setup.iter().flatten().next().is_some() {
+    if is_elsewhere
+        || request.template.is_some()
+        || request.compose.is_some()
+        || request.setup.iter().flatten().next().is_some()
+    {
         return Ok(false);
     }
     request.runtime = Some(runtime);

@@ -4,34 +4,48 @@
 //! dropped at any await, when its client cancels or dies, and must leave nothing half done.
 
 mod approvals;
+mod attachment;
 mod boot;
+mod capture;
 mod commands;
 mod content;
 mod create;
+mod derive;
 mod doctor;
 mod edit;
 mod expose;
 mod files;
+mod forks;
 mod guest;
 mod history;
+mod housekeeping;
+mod interpreters;
 mod jobs;
 mod journal;
+mod lasting;
+mod lookup;
 mod machines;
+mod makeup;
 mod network;
+mod overview;
+mod plan;
 mod processes;
 mod recording;
 mod registry;
 mod replay;
+mod revival;
 mod sandbox;
 mod session;
 mod settings;
 mod setup;
 mod snapshots;
+mod stack;
 mod survey;
 mod templates;
 #[cfg(test)]
 mod tests;
 mod transcript;
+mod volumes;
 mod work;
 
 use std::future::ready;
@@ -41,11 +55,14 @@ use std::time::Duration;
 
 use tokio_util::task::TaskTracker;
 
-pub use self::commands::{Attachment, Output};
+pub use self::attachment::{Attachment, Output};
+use self::forks::Forks;
+use self::housekeeping::Scales;
 use self::jobs::Jobs;
 use self::machines::Machines;
 use self::recording::Recordings;
 use self::registry::Registry;
+use self::revival::Revivals;
 use self::sandbox::Lease;
 pub use self::session::{Circumstances, Context, Session, wanted_variables};
 use self::settings::Trust;
@@ -53,8 +70,8 @@ pub use self::settings::secrets;
 use crate::announce::Announcer;
 use crate::api::audit::Event;
 use crate::api::{
-    self, Call, Caller, CommandResult, Destroy, Destroyed, Error, Exec, List, Listing, Process, Reference,
-    Result, SandboxId,
+    self, Call, Caller, CommandResult, Destroy, Destroyed, Error, Exec, Process, ProcessAction,
+    ProcessResult, Reference, Result, RunCode, SandboxId,
 };
 use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Permit};
@@ -82,6 +99,9 @@ pub struct Service {
     trust: Arc<Trust>,
     mirrors: Arc<Mirrors>,
     applies: Applies,
+    forks: Arc<Forks>,
+    revivals: Revivals,
+    scales: Scales,
     /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, webhooks and clean-up.
     chores: TaskTracker,
 }
@@ -101,7 +121,9 @@ impl Service {
         announcer.report_to(&gate.ledger);
         runtimes.sweep();
         let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
-        tokio::spawn(tidy(mirrors.clone()));
+        let forks = Arc::<Forks>::default();
+        tokio::spawn(tidy(mirrors.clone(), forks.clone()));
+        revival::sweep(&state, &store)?;
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),
@@ -111,6 +133,9 @@ impl Service {
             applies: Applies::open(state.applies()).map_err(unusable)?,
             machines: Machines::open(state.machines(), &store)?,
             mirrors,
+            forks,
+            revivals: Revivals::default(),
+            scales: Scales::default(),
             registry: Arc::default(),
             registries: Answers::default(),
             state,
@@ -138,23 +163,24 @@ impl Service {
             };
         }
         let followed = match &call {
-            Call::Exec(Exec { sandbox_id, .. }) | Call::Process(Process { sandbox_id, .. }) => {
-                Some(sandbox_id.clone())
-            }
+            Call::Exec(Exec { sandbox_id, .. })
+            | Call::Process(Process { sandbox_id, .. })
+            | Call::RunCode(RunCode { sandbox_id, .. }) => Some(sandbox_id.clone()),
             _ => None,
         };
         let work = async {
             match call {
-                Call::Create(request) => json(self.create(context, request, &context.policy.setup).await?),
+                Call::Create(request) => json(self.create(context, request, false).await?),
                 Call::Exec(request) => in_workspace!(request, commands::exec),
-                Call::Process(request) => in_sandbox!(request, commands::follow),
+                Call::Process(request) => json(self.process(context, request).await?),
+                Call::RunCode(request) => in_workspace!(request, interpreters::run),
                 Call::ReadFile(request) => in_workspace!(request, files::read),
                 Call::WriteFile(request) => in_workspace!(request, files::write),
                 Call::EditFile(request) => in_workspace!(request, edit::edit),
                 Call::Changes(request) => json(self.changes(context, request, work::Form::Paged).await?),
                 Call::Apply(request) => json(self.apply(context, request).await?),
                 Call::Snapshot(request) => {
-                    in_sandbox!(request, |admitted| self.snapshot(admitted))
+                    in_sandbox!(request, |admitted| self.snapshot(context, admitted))
                 }
                 Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
                 Call::RequestAccess(request) => json(self.request_access(context, request).await?),
@@ -169,30 +195,44 @@ impl Service {
 
     /// An `exec` whose input and output are streamed, whole, instead of being kept and cut.
     pub async fn attach(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         request: Exec,
         attachment: Attachment,
     ) -> Result<CommandResult> {
         let reference = request.sandbox_id.clone();
         let work = self
-            .in_workspace(context, &reference, request, |admitted| commands::attach(admitted, attachment));
+            .in_workspace(context, &reference, request, |admitted| attachment::attach(admitted, attachment));
         self.with_questions(context, Some(&reference), work).await
+    }
+
+    async fn process(self: &Arc<Self>, context: &Context, request: Process) -> Result<ProcessResult> {
+        let reference = request.sandbox_id.clone();
+        if request.action != ProcessAction::List {
+            let command = self.in_workspace(context, &reference, request, commands::follow).await?;
+            return Ok(ProcessResult { command: Some(command), processes: None });
+        }
+        let list = |(sandbox, _): (Lease, _)| ready(Ok(sandbox.processes.list()));
+        Ok(ProcessResult {
+            command: None,
+            processes: Some(self.in_sandbox(context, &reference, request, list).await?),
+        })
     }
 
     /// A call on a sandbox that does not exist comes to the gate too, so that the attempt is on record.
     async fn in_sandbox<A: Act, T, F: Future<Output = Result<T>>>(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         reference: &Reference,
         act: A,
         work: impl FnOnce((Lease, Permit<A>)) -> F,
     ) -> Result<T> {
         let found =
-            self.registry.find(context, reference).map_err(|cause| self.gate.refuse(context, &act, cause))?;
+            self.find(context, reference).await.map_err(|cause| self.gate.refuse(context, &act, cause))?;
         let (context, sandbox) = (context.within(&found.info.project)?, Lease::new(found.clone()));
         let permit = self.gate.admit(&context, Some(found.id()), act).await?;
         let call = permit.call;
+        sandbox.wake().await;
         work((sandbox, permit))
             .await
             .inspect_err(|error| self.note_failure(&context, Some(found.id()), call, error))
@@ -209,14 +249,15 @@ impl Service {
         self.gate.ledger.sync()
     }
 
-    async fn destroy(&self, context: &Context, request: Destroy) -> Result<Destroyed> {
+    async fn destroy(self: &Arc<Self>, context: &Context, request: Destroy) -> Result<Destroyed> {
         match (request.sandbox_id.clone(), &request.snapshot_id) {
-            (Some(reference), None) => self.in_sandbox(context, &reference, request, sandbox::destroy).await,
+            (Some(reference), None) => self.destroy_sandbox(context, &reference, request).await,
             (None, Some(_)) => {
                 let permit = self.gate.admit(context, None, request).await?;
                 let record = snapshots::destroy(&self.store, context, permit).await?;
                 self.machines.remove(&record.info.snapshot_id).await;
-                if record.basis.is_some() {
+                self.prune_forks().await;
+                if record.basis.is_some() || record.stack.images().next().is_some() {
                     self.collect(context).await?;
                 }
                 Ok(Destroyed {
@@ -229,19 +270,6 @@ impl Service {
         }
     }
 
-    async fn list(&self, context: &Context, _permit: Permit<List>) -> Result<Listing> {
-        let snapshots = snapshots::visible(&self.store, context, None).await?;
-        let describe = |SnapshotRecord { info, machine, .. }| api::SnapshotInfo {
-            size: info.size + machine.map_or(0, |_| self.machines.size_of(&info.snapshot_id)),
-            ..info
-        };
-        Ok(Listing {
-            sandboxes: self.registry.visible(context).iter().map(|sandbox| sandbox.describe()).collect(),
-            snapshots: snapshots.into_iter().map(describe).collect(),
-            templates: self.catalogue(context)?.list(false),
-        })
-    }
-
     /// Ends the sandboxes that live only as long as this client. None of its calls may still be running.
     pub async fn end_session(&self, session: &Session) {
         self.registry.end_all(Some(session.id), "its client went away").await;
@@ -250,8 +278,9 @@ impl Service {
     pub async fn end_all(&self) {
         self.registry.end_all(None, "the daemon was shut down").await;
         self.recordings.settle(None).await;
-        let mirrors = self.mirrors.clone();
+        let (mirrors, forks) = (self.mirrors.clone(), self.forks.clone());
         self.chores.spawn_blocking(move || mirrors.prune(true));
+        self.chores.spawn_blocking(move || forks.prune(Duration::ZERO));
         self.chores.close();
         let _ = tokio::time::timeout(LAST_CHORES, self.chores.wait()).await;
     }
@@ -266,11 +295,12 @@ impl Service {
     }
 }
 
-async fn tidy(mirrors: Arc<Mirrors>) {
+async fn tidy(mirrors: Arc<Mirrors>, forks: Arc<Forks>) {
     loop {
         tokio::time::sleep(TIDY_INTERVAL).await;
-        let mirrors = mirrors.clone();
-        let _ = tokio::task::spawn_blocking(move || mirrors.prune(false)).await;
+        let (mirrors, forks) = (mirrors.clone(), forks.clone());
+        let _ =
+            tokio::task::spawn_blocking(move || (mirrors.prune(false), forks.prune(forks::KEPT_FOR))).await;
     }
 }
 

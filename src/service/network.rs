@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 
 use super::boot::Blueprint;
 use super::guest::Guest;
+use super::stack::Outlook;
 use super::{Context, Service};
 use crate::api::{Question, Result, Ruling, SandboxId};
 use crate::egress::presets::{Findings, OnHost, Pristine};
@@ -20,8 +21,7 @@ impl Service {
         &self,
         context: &Context,
         blueprint: &Blueprint,
-        id: &SandboxId,
-        phase: Phase,
+        (id, phase, outlook): (&SandboxId, Phase, Outlook),
         guest: &Guest,
         is_pristine: bool,
     ) -> Result<Arc<Egress>> {
@@ -55,6 +55,7 @@ impl Service {
             gate: self.gate.clone(),
             reach,
             findings,
+            neighbours: Box::new(outlook),
         };
         Egress::new(terms, guest.tasks().clone())
     }

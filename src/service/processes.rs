@@ -13,13 +13,13 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::commands::NEVER_STARTED;
-use super::guest::PATIENCE;
+use super::guest::{self, PATIENCE};
 use super::recording::Step;
 use super::sandbox::Sandbox;
-use crate::api::{self, Code, Error, Exec, ProcessId, ProcessInfo, Result, Signal};
+use crate::api::{self, Code, Error, Language, Name, ProcessId, ProcessInfo, Result, Signal};
 use crate::gate::Permit;
 use crate::threads::lock;
-use crate::wire::{Offsets, Report, Request};
+use crate::wire::{Offsets, Report, Request, Wait};
 
 const MAX_RUNNING: usize = 128;
 /// Finished commands that are remembered. When there are twice as many the oldest go, in one request,
@@ -34,10 +34,22 @@ pub struct Processes(Mutex<Table>);
 struct Table {
     last_id: u32,
     by_id: BTreeMap<ProcessId, Arc<Process>>,
+    listening: Vec<u16>,
+}
+
+/// What a process is for.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    Command,
+    /// A command that has a terminal.
+    Terminal,
+    Interpreter(Language),
+    Service(Name),
 }
 
 pub struct Process {
     pub id: ProcessId,
+    pub role: Role,
     /// The number of its record in the audit log.
     pub call: u64,
     command: String,
@@ -46,7 +58,7 @@ pub struct Process {
     started: Instant,
     pub deadline: Instant,
     exit: watch::Sender<Option<(i32, Instant)>>,
-    has_exited: AtomicBool,
+    ending: Mutex<()>,
     timed_out: AtomicBool,
     /// A caller has been told of its end.
     pub reported: AtomicBool,
@@ -64,6 +76,7 @@ pub struct Saved {
 #[derive(Serialize, Deserialize)]
 struct SavedProcess {
     info: ProcessInfo,
+    role: Role,
     call: u64,
     /// Until its deadline.
     left_ms: u64,
@@ -74,13 +87,12 @@ impl Saved {
     pub fn hand_to(self, sandbox: &Arc<Sandbox>) {
         let (mut table, now) = (lock(&sandbox.processes.0), Instant::now());
         table.last_id = self.last_id;
-        for SavedProcess { info, call, left_ms } in self.processes {
+        for SavedProcess { info, role, call, left_ms } in self.processes {
             let process = Arc::new(Process {
                 started: now.checked_sub(Duration::from_millis(info.duration_ms)).unwrap_or(now),
                 exit: watch::Sender::new(info.exit_code.map(|code| (code, now))),
-                has_exited: (!info.running).into(),
                 timed_out: info.timed_out.into(),
-                ..Process::new(info.process_id, call, info.command, Duration::from_millis(left_ms))
+                ..Process::new(info.process_id, role, call, info.command, Duration::from_millis(left_ms))
             });
             table.by_id.insert(process.id, process.clone());
             if info.running {
@@ -104,6 +116,18 @@ impl Processes {
         })
     }
 
+    pub fn latest(&self, role: &Role) -> Option<Arc<Process>> {
+        lock(&self.0).by_id.values().rfind(|process| process.role == *role).cloned()
+    }
+
+    /// Those among the ports that listen now, which no caller has been told of.
+    pub fn newly_listening(&self, mut ports: Vec<u16>) -> Vec<u16> {
+        ports.truncate(guest::MAX_PORTS);
+        let known = std::mem::replace(&mut lock(&self.0).listening, ports.clone());
+        ports.retain(|port| !known.contains(port));
+        ports
+    }
+
     pub fn list(&self) -> Vec<ProcessInfo> {
         lock(&self.0).by_id.values().map(|process| process.describe()).collect()
     }
@@ -111,6 +135,7 @@ impl Processes {
     pub fn save(&self) -> Saved {
         let save = |process: &Arc<Process>| SavedProcess {
             info: process.describe(),
+            role: process.role.clone(),
             call: process.call,
             left_ms: millis(process.deadline - Instant::now()),
         };
@@ -139,13 +164,14 @@ impl Table {
 }
 
 impl Process {
-    fn new(id: ProcessId, call: u64, command: String, timeout: Duration) -> Self {
+    fn new(id: ProcessId, role: Role, call: u64, command: String, timeout: Duration) -> Self {
         Self {
             id,
+            role,
             call,
             command,
             referred: 0,
-            has_exited: AtomicBool::new(false),
+            ending: Mutex::default(),
             started: Instant::now(),
             deadline: Instant::now() + timeout,
             exit: watch::Sender::new(None),
@@ -167,9 +193,10 @@ impl Process {
         report.exit_code.inspect(|&code| self.note_exit(sandbox, code, &report.started));
     }
 
-    /// The first word of its end stands. It is on record before anyone who waits for it hears.
+    /// The first word of its end stands. It is on record before anyone hears, or a second word returns.
     pub fn note_exit(&self, sandbox: &Sandbox, code: i32, started: &[String]) {
-        if !self.has_exited.swap(true, Ordering::Relaxed) {
+        let _turn = lock(&self.ending);
+        if self.is_running() {
             sandbox.guest.egress().inspect(|egress| egress.record_traffic());
             sandbox.journal.exited(self, code, started, sandbox.referred() > self.referred);
             self.exit.send_replace(Some((code, Instant::now())));
@@ -181,6 +208,7 @@ impl Process {
         ProcessInfo {
             process_id: self.id,
             command: self.command.clone(),
+            service: if let Role::Service(name) = &self.role { Some(name.clone()) } else { None },
             running: exit.is_none(),
             exit_code: exit.map(|(code, _)| code),
             timed_out: self.timed_out.load(Ordering::Relaxed),
@@ -202,7 +230,13 @@ pub struct Job {
 }
 
 impl Charge {
-    pub fn new(sandbox: &Arc<Sandbox>, permit: &Permit<Exec>, timeout: Duration) -> Result<Self> {
+    pub fn new<A>(
+        sandbox: &Arc<Sandbox>,
+        permit: &Permit<A>,
+        role: Role,
+        command: &str,
+        timeout: Duration,
+    ) -> Result<Self> {
         let mut table = lock(&sandbox.processes.0);
         if table.by_id.values().filter(|process| process.is_running()).count() >= MAX_RUNNING {
             return Err(Error::limit(format!(
@@ -215,10 +249,10 @@ impl Charge {
             tokio::spawn(async move { sandbox.guest.ask(&Request::Forget(evicted)).await });
         }
         table.last_id += 1;
-        let (id, command) = (ProcessId(table.last_id), api::abridged(&permit.command, 200).into_owned());
+        let (id, command) = (ProcessId(table.last_id), api::abridged(command, 200).into_owned());
         let process = Arc::new(Process {
             referred: sandbox.referred(),
-            ..Process::new(id, permit.call, command, timeout)
+            ..Process::new(id, role, permit.call, command, timeout)
         });
         table.by_id.insert(process.id, process.clone());
         Ok(Self { job: Job { sandbox: sandbox.clone(), process }, released: false })
@@ -252,6 +286,10 @@ impl Drop for Charge {
 }
 
 impl Job {
+    pub fn of(sandbox: &Arc<Sandbox>, process: &Arc<Process>) -> Self {
+        Self { sandbox: sandbox.clone(), process: process.clone() }
+    }
+
     async fn supervise(self) {
         while self.process.is_running() && self.sandbox.cause_of_end().is_none() {
             let left = self.process.deadline.saturating_duration_since(Instant::now());
@@ -273,7 +311,8 @@ impl Job {
     }
 
     async fn watch(&self, wait: Duration) -> Result<()> {
-        let request = Request::Watch { pid: self.process.id.0, from: Offsets::END, wait_ms: millis(wait) };
+        let request =
+            Request::Watch { pid: self.process.id.0, from: Offsets::END, wait: Wait::for_exit(wait) };
         self.process.note_report(&self.sandbox, &self.sandbox.guest.report(request).await?);
         Ok(())
     }
@@ -283,7 +322,7 @@ impl Job {
         self.kill().await;
     }
 
-    async fn kill(&self) {
+    pub async fn kill(&self) {
         let attempt = async || {
             self.sandbox
                 .guest

@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tokio_util::task::TaskTracker;
 
+use super::makeup::Makeup;
 use super::processes::millis;
 use super::work::Amended;
 use crate::api::{
-    Allowance, Digest, EditFile, Env, Error, Exec, Limits, Name, ProcessId, Result, RuntimeChoice, SandboxId,
-    Signal, SnapshotId, WriteFile,
+    Digest, EditFile, Error, Exec, Name, ProcessId, Result, RunCode, SandboxId, Signal, SnapshotId, WriteFile,
 };
-use crate::store::{Basis, Purpose, SnapshotRecord, Store};
+use crate::store::{Purpose, SnapshotRecord, Store};
 use crate::threads::{blocking, lock};
 use crate::workspace::{Tree, Withheld};
 
@@ -32,12 +32,8 @@ const KEPT: usize = 200;
 pub struct Beginning {
     pub project: String,
     pub name: Option<Name>,
-    pub template: String,
-    pub basis: Option<Basis>,
-    pub runtime: RuntimeChoice,
-    pub limits: Limits,
-    pub allow_hosts: Option<Vec<Allowance>>,
-    pub env: Env,
+    #[serde(flatten)]
+    pub makeup: Makeup,
     /// The snapshot that it was filled from, and the host folder that went over that, as the store keeps them.
     pub snapshot: Option<SnapshotId>,
     pub folder: Option<SnapshotId>,
@@ -63,6 +59,15 @@ pub enum Step {
     Input {
         process: ProcessId,
         base64: String,
+    },
+    /// Written to a command. With no text, its input was ended.
+    Typed {
+        process: ProcessId,
+        text: Option<String>,
+    },
+    Code {
+        request: RunCode,
+        has_failed: bool,
     },
     Signal {
         process: ProcessId,
@@ -174,6 +179,12 @@ impl Recordings {
         })
     }
 
+    /// Removes those that are older than this, now.
+    pub async fn tidy(self: &Arc<Self>, days: u64) -> Result<()> {
+        let (_turn, this) = (self.filing.lock().await, self.clone());
+        blocking(move || this.prune(days)).await
+    }
+
     fn file(self: &Arc<Self>, work: impl FnOnce(&Self) -> Result<()> + Send + 'static) {
         let (this, worker) = (self.clone(), self.clone());
         self.chores.spawn(async move {
@@ -188,11 +199,12 @@ impl Recordings {
         // A sandbox that has ended with no step needs no beginning.
         let needed = unfiled.filter(|_| self.path(id).exists());
         needed.map_or(Ok(()), |(record, tree)| {
-            self.store.save(Purpose::StartOf(id), &record, |send| tree.send(send))
+            self.store.save(&Purpose::StartOf(id.clone()), &record, |send| tree.send(send))
         })
     }
 
-    fn prune(&self, kept_for: Duration) -> Result<()> {
+    fn prune(&self, days: u64) -> Result<()> {
+        let kept_for = Duration::from_secs(days * 24 * 3600);
         for (rank, (changed, id)) in self.list().into_iter().enumerate() {
             if (rank >= KEPT || changed.elapsed().is_ok_and(|age| age > kept_for))
                 && !lock(&self.live).contains(&id)
@@ -256,8 +268,7 @@ impl Recorder {
             let _ = fs::remove_file(recordings.path(id));
         }
         let id = id.clone();
-        recordings
-            .file(move |this| this.file_folder(&id).and(this.prune(Duration::from_secs(days * 24 * 3600))));
+        recordings.file(move |this| this.file_folder(&id).and(this.prune(days)));
         (tape.steps > 0).then(|| Digest::from_sha256(tape.hash.clone().finalize().into()))
     }
 }

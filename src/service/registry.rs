@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::Context;
 use super::sandbox::Sandbox;
 use super::session::SessionId;
-use crate::api::{Error, Name, Reference, Result, SandboxInfo};
+use crate::api::{Error, Name, Reference, Result, SandboxId, SandboxInfo};
 use crate::threads::lock;
 
 const MAX_SANDBOXES: usize = 256;
@@ -26,11 +26,7 @@ pub struct Registry {
 /// Room for one sandbox, held from before it starts until nothing of it is left.
 pub struct Slot(#[expect(dead_code, reason = "held to be dropped")] OwnedSemaphorePermit);
 
-fn answers_to(info: &SandboxInfo, reference: &str) -> bool {
-    &*info.sandbox_id == reference || info.name.as_deref() == Some(reference)
-}
-
-fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
+pub fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
     context.confinement().is_none_or(|project| project == Path::new(&info.project))
 }
 
@@ -93,7 +89,7 @@ impl Registry {
 
     /// Another project's sandbox gets the same answer as one that never was.
     pub fn find(&self, context: &Context, reference: &Reference) -> Result<Arc<Sandbox>> {
-        let is_meant = |info: &SandboxInfo| answers_to(info, reference) && is_visible(info, context);
+        let is_meant = |info: &SandboxInfo| info.answers_to(reference) && is_visible(info, context);
         let meant: Vec<_> =
             lock(&self.sandboxes).iter().filter(|sandbox| is_meant(&sandbox.info)).cloned().collect();
         let ending = meant.iter().find_map(|sandbox| sandbox.cause_of_end().map(str::to_owned));
@@ -108,11 +104,18 @@ impl Registry {
         })
     }
 
+    /// Even one that is ending.
+    pub fn get(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
+        lock(&self.sandboxes).iter().find(|sandbox| sandbox.id() == id).cloned()
+    }
+
     /// Ends one client's sandboxes, or else all, and waits until they are gone.
     pub async fn end_all(&self, owner: Option<SessionId>, cause: &str) {
         let doomed: Vec<_> = lock(&self.sandboxes)
             .iter()
-            .filter(|sandbox| owner.is_none() || sandbox.origin.owner == owner)
+            .filter(|sandbox| {
+                sandbox.info.service_of.is_none() && (owner.is_none() || sandbox.origin.owner == owner)
+            })
             .cloned()
             .collect();
         doomed.iter().for_each(|sandbox| sandbox.retire(cause));
@@ -129,7 +132,7 @@ impl Registry {
 fn check_name(sandboxes: &[Arc<Sandbox>], project: &str, name: Option<&Name>) -> Result<()> {
     let Some(name) = name else { return Ok(()) };
     let has_it = |other: &Arc<Sandbox>| {
-        other.info.project == project && answers_to(&other.info, name) && other.cause_of_end().is_none()
+        other.info.project == project && other.info.answers_to(name) && other.cause_of_end().is_none()
     };
     if sandboxes.iter().any(has_it) {
         return Err(Error::conflict(format!(

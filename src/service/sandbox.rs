@@ -1,25 +1,33 @@
 //! One running sandbox.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::capture::Captured;
 use super::expose::Entrances;
+use super::forks::Shared;
 use super::guest::Guest;
 use super::journal::Journal;
+use super::lasting::{self, Lasting};
+use super::makeup::Makeup;
 use super::processes::Processes;
 use super::recording::Step;
 use super::session::SessionId;
-use super::survey;
+use super::stack::Household;
+use super::volumes::{self, Attached};
 use super::work::{self, Work};
-use crate::api::{Code, Destroy, Destroyed, Env, Error, Limits, Result, SandboxId, SandboxInfo, SnapshotId};
+use super::{interpreters, survey};
+use crate::api::{
+    Code, Destroy, Destroyed, Error, Limits, Result, SandboxId, SandboxInfo, SnapshotId, State,
+};
 use crate::gate::Permit;
 use crate::image::Image;
-use crate::store::Basis;
 use crate::threads::lock;
-use crate::wire::Incident;
+use crate::wire::{Incident, Request};
 
 /// How long a sandbox that is told to end may take to list its files for its recording.
 const LAST_SURVEY: Duration = Duration::from_millis(1500);
@@ -33,6 +41,9 @@ pub struct Sandbox {
     pub processes: Processes,
     pub entrances: Entrances,
     pub work: Option<Work>,
+    pub interpreters: interpreters::Turns,
+    /// Held while a snapshot is taken.
+    pub captured: tokio::sync::Mutex<Captured>,
     /// Held by a tool that writes a file, from its look at that to its write.
     pub writing: tokio::sync::Mutex<()>,
     /// Once it has been retired: the snapshot of its unapplied work, and what to say of that.
@@ -40,19 +51,27 @@ pub struct Sandbox {
     /// Set once nothing of the sandbox is left.
     pub gone: CancellationToken,
     activity: Mutex<Activity>,
+    /// What its next result is to say.
+    remarks: Mutex<Vec<String>>,
+    is_paused: AtomicBool,
+    /// Held while that changes.
+    pausing: tokio::sync::Mutex<()>,
     cause_of_end: OnceLock<String>,
     retiring: CancellationToken,
 }
 
 /// What a sandbox was made from, and for whom.
-#[derive(Default)]
 pub struct Origin {
     /// The client that it lives no longer than.
     pub owner: Option<SessionId>,
-    pub env: Env,
-    pub basis: Option<Basis>,
-    /// Held, so that its layers stay.
+    pub makeup: Makeup,
+    pub household: Arc<Household>,
+    pub volumes: Option<Attached>,
+    /// If it is persistent.
+    pub lasting: Option<Lasting>,
+    /// Held, so that its layers stay, and the files that it has in common with other forks.
     pub _image: Option<Arc<Image>>,
+    pub _shared: Option<Arc<Shared>>,
 }
 
 struct Activity {
@@ -64,15 +83,19 @@ impl Sandbox {
     pub fn new(
         info: SandboxInfo,
         origin: Origin,
-        limits: Limits,
         guest: Guest,
         journal: Journal,
         work: Option<Work>,
     ) -> Self {
         Self {
             info,
+            limits: origin.makeup.limits,
             origin,
-            limits,
+            interpreters: Default::default(),
+            captured: Default::default(),
+            remarks: Mutex::default(),
+            is_paused: false.into(),
+            pausing: Default::default(),
             guest,
             journal,
             work,
@@ -91,8 +114,40 @@ impl Sandbox {
         &self.info.sandbox_id
     }
 
-    pub fn describe(&self) -> SandboxInfo {
-        SandboxInfo { expires_in_seconds: self.time_left().as_secs(), ..self.info.clone() }
+    pub fn describe(self: &Arc<Self>) -> SandboxInfo {
+        let head = self.head();
+        let state = if head.is_paused() { State::Paused } else { State::Running };
+        SandboxInfo { expires_in_seconds: head.time_left().as_secs(), state, ..self.info.clone() }
+    }
+
+    /// The sandbox whose service it runs, or else itself. That one's clock, pause and end hold for it too.
+    pub fn head(self: &Arc<Self>) -> Arc<Self> {
+        self.origin.household.head().unwrap_or_else(|| self.clone())
+    }
+
+    /// Those that run its services.
+    pub fn sidecars(&self) -> Vec<Arc<Self>> {
+        if self.info.service_of.is_none() { self.origin.household.sidecars() } else { Vec::new() }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.load(Ordering::Relaxed)
+    }
+
+    /// For its sidecars too. `is_wanted` is asked once no other such change is under way.
+    pub async fn pause_if(&self, is_wanted: impl FnOnce() -> bool) -> Result<()> {
+        let (_turn, is_wanted) = (self.pausing.lock().await, is_wanted());
+        if is_wanted == self.is_paused() {
+            return Ok(());
+        }
+        // Until all of them have gone on, any may be still.
+        self.is_paused.store(true, Ordering::Relaxed);
+        for sidecar in self.sidecars() {
+            let _ = sidecar.guest.ask(&Request::Pause(is_wanted)).await;
+        }
+        self.guest.ask(&Request::Pause(is_wanted)).await?;
+        self.is_paused.store(is_wanted, Ordering::Relaxed);
+        Ok(())
     }
 
     /// The clock runs only between calls. Background processes do not stop it.
@@ -104,11 +159,8 @@ impl Sandbox {
     /// Keeps the idle clock until the machine has ended, and returns why it did.
     pub async fn live(&self) -> String {
         let retire = async {
-            while tokio::time::timeout(self.time_left(), self.retiring.cancelled()).await.is_err() {
-                if self.time_left().is_zero() {
-                    self.retire(&format!("it was idle for its ttl_seconds of {}", self.limits.ttl_seconds));
-                }
-            }
+            let keep_time = async { tokio::join!(self.keep_time(), lasting::keep_current(self)) };
+            crate::wire::beside(self.retiring.cancelled(), keep_time).await;
             // Nothing more may leave, or be approved.
             self.guest.tasks().0.cancel();
             if let Some(recorder) = self.journal.recorder.as_ref().filter(|recorder| recorder.awaits_files())
@@ -117,13 +169,45 @@ impl Sandbox {
             {
                 recorder.add(Step::Files { files });
             }
-            let _ = self.legacy.set(work::wind_up(self).await);
+            let unsaved = volumes::put_away(self).await;
+            if !lasting::stop(self).await {
+                let (snapshot, notes) = work::wind_up(self).await;
+                let _ = self.legacy.set((snapshot, [notes, unsaved].concat()));
+            }
             self.guest.machine().kill();
         };
         crate::wire::beside(self.guest.machine().ended(), retire).await;
         self.guest.tasks().0.cancel();
         self.guest.egress().inspect(|egress| egress.record_traffic());
-        self.settle_cause("it ended by itself").into()
+        let cause = self.settle_cause("it ended by itself").into();
+        if self.info.service_of.is_none() {
+            self.origin.household.break_up().await;
+        }
+        if let Some(lasting) = &self.origin.lasting {
+            lasting.let_go().await;
+        }
+        cause
+    }
+
+    async fn keep_time(&self) {
+        if self.info.service_of.is_some() {
+            self.origin.household.ended().await;
+            return self.retire("the sandbox that it served has ended");
+        }
+        let ttl = self.limits.ttl_seconds;
+        loop {
+            tokio::time::sleep(self.time_left()).await;
+            if !self.time_left().is_zero() {
+                continue;
+            } else if self.origin.lasting.is_none() {
+                return self.retire(&format!("it was idle for its ttl_seconds of {ttl}"));
+            } else if !self.is_paused() {
+                let _ = self.pause_if(|| self.time_left().is_zero()).await;
+                lasting::note_change(self).await;
+                volumes::put_away(self).await.into_iter().for_each(|failure| self.remark(failure));
+            }
+            tokio::time::sleep(Duration::from_secs(ttl.get())).await;
+        }
     }
 
     /// Ends it in a moment, once its recording is complete and its unapplied work is kept.
@@ -183,15 +267,36 @@ impl Sandbox {
         };
         self.guest.incidents().into_iter().map(note).collect()
     }
+
+    pub fn take_remarks(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.remarks))
+    }
+
+    pub fn remark(&self, remark: String) {
+        const KEPT: usize = 20;
+        let mut remarks = lock(&self.remarks);
+        if remarks.len() < KEPT && !remarks.contains(&remark) {
+            remarks.push(remark);
+        }
+    }
 }
 
 /// A sandbox in use by a call. It does not expire meanwhile.
-pub struct Lease(Arc<Sandbox>);
+pub struct Lease {
+    sandbox: Arc<Sandbox>,
+    head: Arc<Sandbox>,
+}
 
 impl Lease {
     pub fn new(sandbox: Arc<Sandbox>) -> Self {
-        lock(&sandbox.activity).calls += 1;
-        Self(sandbox)
+        let head = sandbox.head();
+        lock(&head.activity).calls += 1;
+        Self { sandbox, head }
+    }
+
+    /// If it stays paused, its guest does not answer, and the call will say so.
+    pub async fn wake(&self) {
+        let _ = self.head.pause_if(|| false).await;
     }
 }
 
@@ -199,27 +304,42 @@ impl std::ops::Deref for Lease {
     type Target = Arc<Sandbox>;
 
     fn deref(&self) -> &Arc<Sandbox> {
-        &self.0
+        &self.sandbox
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut activity = lock(&self.activity);
+        let mut activity = lock(&self.head.activity);
         *activity = Activity { calls: activity.calls - 1, last_call_ended: Instant::now() };
     }
 }
 
-/// A sandbox that ends when this is dropped.
-pub struct Doomed(pub Lease);
+/// A sandbox that ends when this is dropped, unless it has been spared.
+pub struct Doomed {
+    pub sandbox: Lease,
+    cause: Option<&'static str>,
+}
+
+impl Doomed {
+    pub fn new(sandbox: Arc<Sandbox>, cause: &'static str) -> Self {
+        Self { sandbox: Lease::new(sandbox), cause: Some(cause) }
+    }
+
+    pub fn spare(mut self) -> Arc<Sandbox> {
+        self.cause = None;
+        self.sandbox.clone()
+    }
+}
 
 impl Drop for Doomed {
     fn drop(&mut self) {
-        self.0.end("its work was done");
+        self.cause.inspect(|cause| self.sandbox.end(cause));
     }
 }
 
 pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
+    sandbox.origin.lasting.iter().for_each(Lasting::give_up);
     sandbox.retire("it was destroyed");
     sandbox.gone.cancelled().await;
     let (snapshot_id, notes) = sandbox.legacy.get().cloned().unwrap_or_default();

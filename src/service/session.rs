@@ -40,7 +40,7 @@ pub struct Session {
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Circumstances {
     pub project: Project,
-    /// Sent only with what makes a sandbox.
+    /// Any call may start a persistent sandbox again, which needs them.
     pub secrets: Secrets,
     pub patience: Patience,
 }

@@ -9,14 +9,15 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::attachment::{self, Attachment, Output};
 use super::boot::{Blueprint, Particulars};
-use super::commands::{self, Attachment, Output};
 use super::content::Content;
 use super::sandbox::{Doomed, Lease, Sandbox};
+use super::volumes::Attached;
 use super::{Context, Service, snapshots};
 use crate::api::{
     self, Code, CommandLine, CommandResult, Env, Error, Exec, Name, Progress, Result, SandboxId, Seconds,
-    Signal,
+    Signal, Volumes,
 };
 use crate::image::{Meter, Template};
 use crate::policy::network::Phase;
@@ -38,6 +39,9 @@ pub struct Stage {
     pub commands: Vec<CommandLine>,
     pub phase: Phase,
     pub env: Env,
+    pub volumes: Volumes,
+    /// The code of a failure, and what to do about it.
+    pub remedy: (Code, String),
 }
 
 /// Whether only a set-up may give a snapshot this name.
@@ -69,13 +73,13 @@ impl Service {
                 let sandbox =
                     service.run_stage(&detached, &blueprint, &stage, &content, &meter, lines).await?;
                 meter.begin("saving the set-up", 0);
-                service.keep(&detached, &sandbox.0, name).await
+                service.keep(&detached, &sandbox.sandbox, name).await
             })
         };
         self.setups.join(job, &context.progress, deadline, build).await
     }
 
-    async fn run_stage(
+    pub(super) async fn run_stage(
         &self,
         context: &Context,
         blueprint: &Blueprint,
@@ -84,37 +88,28 @@ impl Service {
         meter: &Meter,
         lines: mpsc::WeakSender<Progress>,
     ) -> Result<Doomed> {
-        let owner = Some(context.session.id);
         let own = Particulars {
-            id: SandboxId::random()?,
-            name: None,
-            owner,
+            owner: Some(context.session.id),
             phase: stage.phase,
-            env: stage.env.clone(),
-            patience: context.patience,
-            is_recorded: false,
-            tie: None,
+            ..Particulars::new(SandboxId::random()?, stage.env.clone(), context.patience)
         };
-        let sandbox = Doomed(Lease::new(self.boot(context, blueprint, own, content).await?.0));
+        let doomed = Doomed::new(self.boot(context, blueprint, own, content).await?.0, "its work was done");
+        // The sandbox that comes of it tries again, and tells of any failure.
+        Attached::new(&self.store, context, stage.volumes.clone())?.bring_in(&doomed.sandbox, false).await;
         let mut started = Vec::new();
         for command in &stage.commands {
             let shown = api::abridged(command, 200);
             meter.begin(format!("running `{shown}`"), 0);
-            let (result, last_words) = self.run_command(context, &sandbox.0, command, &lines).await?;
+            let (result, last_words) = self.run_command(context, &doomed.sandbox, command, &lines).await?;
             if result.exit_code != Some(0) {
-                let code =
-                    if stage.phase == Phase::Setup { Code::Unavailable } else { Code::InvalidArgument };
-                return Err(Error {
-                    code,
-                    message: failure(context, stage.phase, &shown, &result, &last_words),
-                });
+                return Err(failure(stage, &shown, &result, &last_words));
             }
             started.push(result.process_id.0);
         }
         for pid in started {
-            sandbox.0.guest.ask(&Request::Signal { pid, signal: Signal::KILL.number() }).await?;
+            doomed.sandbox.guest.ask(&Request::Signal { pid, signal: Signal::KILL.number() }).await?;
         }
-        Ok(sandbox)
+        Ok(doomed)
     }
 
     /// Its result, and the end of its output.
@@ -126,14 +121,8 @@ impl Service {
         lines: &mpsc::WeakSender<Progress>,
     ) -> Result<(CommandResult, String)> {
         let request = Exec {
-            sandbox_id: sandbox.id().clone().into(),
-            command: command.clone(),
             timeout_seconds: Some(COMMAND_TIMEOUT),
-            cwd: None,
-            env: None,
-            stdin: None,
-            wait_seconds: None,
-            background: None,
+            ..Exec::new(sandbox.id().clone().into(), command.clone())
         };
         let permit = self.gate.admit(context, Some(sandbox.id()), request).await?;
         let ((_, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
@@ -151,7 +140,10 @@ impl Service {
             String::from_utf8_lossy(&last_words).into_owned()
         };
         let (result, last_words) = tokio::join!(
-            commands::attach((Lease::new(sandbox.clone()), permit), Attachment { input, output }),
+            attachment::attach(
+                (Lease::new(sandbox.clone()), permit),
+                Attachment { input, window: None, output }
+            ),
             gather
         );
         Ok((result?, last_words))
@@ -197,14 +189,14 @@ impl Service {
 fn key(
     context: &Context,
     blueprint: &Blueprint,
-    Stage { commands, phase, env }: &Stage,
+    Stage { commands, phase, env, volumes, .. }: &Stage,
     content: &str,
 ) -> Name {
     let path = if let Template::Host(view) = &blueprint.template { &view.path[..] } else { &[] };
     let network = context.policy.network_fingerprint(&blueprint.reach(*phase));
     // An embedded sandbox keeps no owners, so its result would not do for a container.
     let inputs = format!(
-        "{commands:?} {phase:?} {env:?} {content} {:?} {path:?} {network} {}",
+        "{commands:?} {phase:?} {env:?} {volumes:?} {content} {:?} {path:?} {network} {}",
         blueprint.basis,
         blueprint.runtime.name()
     );
@@ -217,24 +209,20 @@ fn name_for(inputs: &str) -> Name {
 }
 
 fn failure(
-    context: &Context,
-    phase: Phase,
+    Stage { remedy: (code, remedy), .. }: &Stage,
     command: &str,
     result: &CommandResult,
     last_words: &str,
-) -> String {
+) -> Error {
     let end = match result.exit_code.filter(|_| !result.timed_out) {
         Some(code) => format!("exited with {code}"),
         None => format!("ran for its {COMMAND_TIMEOUT} seconds"),
     };
-    let remedy = match phase {
-        Phase::Setup => format!("It is the user's, from `setup` in {}", context.policy.source_of("setup")),
-        Phase::Agent => "Correct `setup`, or create a sandbox without it and run the command there".into(),
-    };
     let reasons = result.blocked.iter().map(|blocked| &blocked.reason).chain(&result.notes);
     let reasons: String = reasons.map(|reason| format!("\n{reason}")).collect();
-    format!(
+    let message = format!(
         "the set-up command `{command}` {end}, so no sandbox was made. {remedy}.{reasons}\nIts output ended:\n{}",
         api::printable(last_words.trim())
-    )
+    );
+    Error { code: *code, message }
 }

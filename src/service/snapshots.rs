@@ -2,21 +2,18 @@
 
 use std::sync::Arc;
 
+use super::capture::{self, Capture, Depth};
+use super::makeup::Makeup;
 use super::sandbox::{Lease, Sandbox};
-use super::{Context, Service, guest, setup, timestamp};
+use super::{Context, Service, setup, timestamp};
 use crate::api::{
-    self, Destroy, Env, Error, Name, Reference, Result, SandboxInfo, Snapshot, SnapshotId, SnapshotInfo,
-    SnapshotKind, SnapshotTaken, WorkspaceMode,
+    Destroy, Env, Error, Name, Reference, Result, SandboxInfo, Snapshot, SnapshotId, SnapshotInfo,
+    SnapshotKind, SnapshotTaken, Stack, WorkspaceMode,
 };
 use crate::gate::Permit;
-use crate::store::{Draft, Purpose, Shape, SnapshotRecord, Store};
+use crate::store::{Purpose, Shape, SnapshotRecord, Store};
 use crate::threads::blocking;
-use crate::wire::{Piece, Reply, Request};
 use crate::workspace::Tree;
-
-/// Bytes that go into the store in one transaction.
-const BATCH: u64 = 8 << 20;
-const MAX_OMISSIONS: usize = 20;
 
 /// For a new snapshot of this sandbox, with no variables and no image.
 pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRecord> {
@@ -36,31 +33,23 @@ pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRe
         env: Env::default(),
         basis: None,
         machine: None,
+        stack: Stack::default(),
     })
 }
 
 pub fn record_with_origin(sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
-    let (env, basis) = (sandbox.origin.env.clone(), sandbox.origin.basis.clone());
-    Ok(SnapshotRecord { env, basis, ..record_of(&sandbox.info, name)? })
-}
-
-/// It blocks. The base comes first, so that no snapshot is ever seen without it.
-pub fn save_base(store: &Arc<Store>, record: &SnapshotRecord, base: &Tree) -> Result<()> {
-    let info = SnapshotInfo { snapshot_id: SnapshotId::random()?, name: None, ..record.info.clone() };
-    let base = base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored));
-    store.save(
-        Purpose::BaseOf(&record.info.snapshot_id),
-        &SnapshotRecord { info, machine: None, ..record.clone() },
-        |send| base.send(send),
-    )
+    let Makeup { env, basis, stack, .. } = sandbox.origin.makeup.clone();
+    Ok(SnapshotRecord { env, basis, stack, ..record_of(&sandbox.info, name)? })
 }
 
 impl Service {
     pub(super) async fn snapshot(
         &self,
+        context: &Context,
         (sandbox, permit): (Lease, Permit<Snapshot>),
     ) -> Result<SnapshotTaken> {
         let (Snapshot { name, kind, .. }, runtime) = (permit.into_inner(), sandbox.info.runtime);
+        self.check_room(context).await?;
         if name.as_deref().is_some_and(setup::is_reserved) {
             return Err(Error::invalid(
                 "that name is of the kind that set-ups' snapshots have. Choose another",
@@ -74,13 +63,13 @@ impl Service {
         }
         let machine = Some(Shape { runtime, limits: sandbox.limits });
         let record = SnapshotRecord { machine, ..record_with_origin(&sandbox, name)? };
-        let (snapshot_id, draft) =
-            (record.info.snapshot_id.clone(), begin(&self.store, &sandbox, record).await?);
+        let snapshot_id = record.info.snapshot_id.clone();
+        let capture = Capture::begin(&self.store, &sandbox, (record, Purpose::Listed), Depth::Whole).await?;
         let saved = match self.machines.save(&sandbox, &snapshot_id).await {
             Ok(saved) => saved,
             Err(error) => return Err(sandbox.explain(error).await),
         };
-        let of_files = add_files(&sandbox, draft).await?;
+        let of_files = capture.finish(Depth::Whole).await?;
         saved.keep();
         let mut omitted = vec!["connections to the outside: they were cut, in this sandbox too".into()];
         let of_files = borrowed_workspace(&sandbox).into_iter().chain(of_files);
@@ -105,86 +94,25 @@ impl Service {
 
 pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
     let record = record_with_origin(sandbox, name)?;
-    let (snapshot_id, draft) = (record.info.snapshot_id.clone(), begin(store, sandbox, record).await?);
-    let running = sandbox.processes.list().iter().filter(|process| process.running).count();
+    let snapshot_id = record.info.snapshot_id.clone();
+    let running = sandbox
+        .processes
+        .list()
+        .iter()
+        .filter(|process| process.running && process.service.is_none())
+        .count();
     let mut omitted = Vec::from_iter(
         (running > 0)
             .then(|| format!("running commands ({running}): their files are as they were at that moment")),
     );
     omitted.extend(borrowed_workspace(sandbox));
-    omitted.extend(add_files(sandbox, draft).await?);
+    omitted.extend(capture::save(store, sandbox, (record, Purpose::Listed), Depth::Whole).await?);
     Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Files, omitted })
 }
 
 fn borrowed_workspace(sandbox: &Sandbox) -> Option<String> {
     let is_borrowed = sandbox.work.as_ref().is_some_and(|work| work.mode != WorkspaceMode::Copy);
     is_borrowed.then(|| "/workspace: it is not the sandbox's own".into())
-}
-
-async fn begin(store: &Arc<Store>, sandbox: &Sandbox, record: SnapshotRecord) -> Result<Draft> {
-    let base = match &sandbox.work {
-        Some(work) if work.mode == WorkspaceMode::Copy => Some(work.base().await),
-        _ => None,
-    };
-    let store = store.clone();
-    blocking(move || {
-        let draft = store.begin(&record)?;
-        base.map_or(Ok(()), |base| save_base(&store, &record, &base)).map(|()| draft)
-    })
-    .await
-}
-
-/// Finishes the snapshot, and returns what the guest left out of it.
-async fn add_files(sandbox: &Sandbox, mut draft: Draft) -> Result<Vec<String>> {
-    let mut omitted = Vec::new();
-    let mut channel = sandbox.guest.open(&Request::Export { only: None }).await?;
-    let (mut batch, mut total, mut stored, mut omissions) = (Vec::new(), 0, 0, 0);
-    loop {
-        let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else { return Err(guest::confused()) };
-        total += cost(&piece);
-        if total > sandbox.limits.disk_mb.get() << 20 {
-            let limit = sandbox.limits.disk_mb;
-            return Err(Error::limit(format!(
-                "the sandbox's files add up to more than its disk_mb of {limit}. Delete some first"
-            )));
-        }
-        let is_last = piece == Piece::End;
-        match piece {
-            Piece::Omitted(what) => {
-                omissions += 1;
-                omitted.extend((omissions <= MAX_OMISSIONS).then(|| api::abridged(&what, 300).into_owned()));
-            }
-            piece => batch.push(piece),
-        }
-        if is_last || total - stored >= BATCH {
-            let pieces = std::mem::take(&mut batch);
-            draft = blocking(move || Ok(draft.add(pieces).map(|()| draft)?)).await?;
-            stored = total;
-        }
-        if is_last {
-            omitted.extend(
-                (omissions > MAX_OMISSIONS).then(|| format!("and {} more", omissions - MAX_OMISSIONS)),
-            );
-            return Ok(omitted);
-        }
-    }
-}
-
-/// What a piece counts for against the disk limit. Nothing is free, so no stream is endless.
-fn cost(piece: &Piece) -> u64 {
-    const OVERHEAD: usize = 64;
-    let size = match piece {
-        Piece::Data(bytes) => bytes.len(),
-        Piece::Omitted(what) => what.len(),
-        Piece::Entry(entry) => match &entry.kind {
-            crate::wire::EntryKind::Symlink(target) | crate::wire::EntryKind::HardLink(target) => {
-                entry.path.len() + target.len()
-            }
-            _ => entry.path.len(),
-        },
-        Piece::End => 0,
-    };
-    size.max(OVERHEAD) as u64
 }
 
 pub async fn visible(

@@ -6,8 +6,13 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::jobs::reporting;
-use super::{Context, Service, create};
-use crate::api::{Caller, Create, Digest, Error, List, Name, Progress, Result, TemplateInfo, TemplateTask};
+use super::lookup::{self, Described};
+use super::work::resolved;
+use super::{Context, Service, derive, plan};
+use crate::api::{
+    Caller, Create, Digest, Env, Error, List, Name, Progress, Result, TemplateInfo, TemplateTask,
+};
+use crate::formats::devcontainer::{self, Origin};
 use crate::gate::{Build, Equip, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
@@ -20,36 +25,62 @@ impl Service {
         Ok(Catalogue::new(caller, &context.policy.images, Library::of(caller, &self.state)?))
     }
 
-    /// A recipe's image, ready on this runtime: the `preferred` one if the library still has it, and else
-    /// the pinned one. With no pin yet it is the runtime's own image of that name, or else the registry's.
+    /// A recipe's image, ready on this runtime: the `preferred` one if the library still has it, and else the pinned one.
     pub(super) async fn provide(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         recipe: &Recipe,
         preferred: Option<&Digest>,
         runtime: &Arc<dyn Runtime>,
         deadline: Option<Instant>,
     ) -> Result<Arc<Image>> {
-        let (library, pin) = (self.catalogue(context)?.library, recipe.pin());
+        let library = self.catalogue(context)?.library;
         let known = match preferred.map(|id| library.image(id)).transpose()?.flatten() {
-            None => library.pinned(&pin)?,
+            None => library.pinned(&recipe.pin())?,
             preferred => preferred,
         };
         let image = match known {
             Some(image) => image,
+            None if recipe.setup.is_empty() => self.obtain(context, recipe, runtime, deadline).await?,
             None => {
-                let key = format!("{} {pin}", library.folder().display());
-                let fetch = |meter| {
-                    let pull = Pull { is_chosen: true, ..plan_pull(context, recipe)? };
-                    let (gate, asker, runtime) = (self.gate.clone(), context.asker.clone(), runtime.clone());
-                    Ok(async move {
-                        fetch(library, asker.caller(), gate.admit(&asker, None, pull).await?, runtime, meter)
-                            .await
-                    })
-                };
-                self.images.join(key, &context.progress, deadline, fetch).await?
+                let base = self.obtain(context, &recipe.base(), runtime, deadline).await?;
+                let base = self.install(context, base, runtime, deadline).await?;
+                self.derive(context, recipe, base, runtime, deadline).await?
             }
         };
+        self.install(context, image, runtime, deadline).await
+    }
+
+    /// With no pin yet it is the runtime's own image of that name, or else the registry's.
+    async fn obtain(
+        &self,
+        context: &Context,
+        recipe: &Recipe,
+        runtime: &Arc<dyn Runtime>,
+        deadline: Option<Instant>,
+    ) -> Result<Arc<Image>> {
+        let (library, pin) = (self.catalogue(context)?.library, recipe.pin());
+        if let Some(image) = library.pinned(&pin)? {
+            return Ok(image);
+        }
+        let key = format!("{} {pin}", library.folder().display());
+        let fetch = |meter| {
+            let pull = Pull { is_chosen: true, ..plan_pull(context, recipe)? };
+            let (gate, asker, runtime) = (self.gate.clone(), context.asker.clone(), runtime.clone());
+            Ok(async move {
+                fetch(library, asker.caller(), gate.admit(&asker, None, pull).await?, runtime, meter).await
+            })
+        };
+        self.images.join(key, &context.progress, deadline, fetch).await
+    }
+
+    async fn install(
+        &self,
+        context: &Context,
+        image: Arc<Image>,
+        runtime: &Arc<dyn Runtime>,
+        deadline: Option<Instant>,
+    ) -> Result<Arc<Image>> {
         if runtime.has(&image).await? {
             return Ok(image);
         }
@@ -76,7 +107,15 @@ impl Service {
                 let recipe = catalogue.find(&template)?;
                 let permit = self.gate.admit(context, None, plan_pull(context, &recipe)?).await?;
                 let pull = registry::pull(library, context.caller(), permit, &meter);
-                reporting(&meter, &context.progress, pull).await?;
+                let base = reporting(&meter, &context.progress, pull).await?;
+                if !recipe.setup.is_empty() {
+                    let chosen = self
+                        .runtimes
+                        .choose(context.caller(), plan::wish(context, &Create::default()), false)
+                        .await?;
+                    let base = self.install(context, base, &chosen.runtime, None).await?;
+                    self.derive(context, &recipe, base, &chosen.runtime, None).await?;
+                }
                 recipe
             }
             TemplateTask::Import { name, archive } => {
@@ -84,15 +123,26 @@ impl Service {
                 let Import { archive, .. } =
                     self.gate.admit(context, None, Import { name, archive }).await?.into_inner();
                 let origin = archive.display().to_string();
-                reporting(&meter, &context.progress, import(library, archive, origin, recipe.pin(), &meter))
-                    .await?;
+                reporting(
+                    &meter,
+                    &context.progress,
+                    import(library, archive, origin, recipe.base().pin(), &meter),
+                )
+                .await?;
+                derive::unpin(library, &recipe, None)?;
                 recipe
             }
             TemplateTask::Build { name, context: folder, dockerfile } => {
-                let recipe = own_recipe(&catalogue, &name)?;
-                let permit =
-                    self.gate.admit(context, None, plan_build(&recipe, name, folder, dockerfile)?).await?;
-                build(context, library, permit, &recipe, &meter).await?;
+                let wanted = if folder.is_none() && dockerfile.is_none() { &*name } else { "" };
+                let (recipe, plan) = match self.described(context, wanted, ".", &Env::default()).await? {
+                    Some(described) => plan_devcontainer(name, described)?,
+                    None => {
+                        let recipe = own_recipe(&catalogue, &name)?;
+                        plan_build(&recipe, name, folder, dockerfile).map(|plan| (recipe, plan))?
+                    }
+                };
+                build(context, library, self.gate.admit(context, None, plan).await?, &recipe, &meter).await?;
+                derive::unpin(library, &recipe, None)?;
                 recipe
             }
             TemplateTask::Prepare { template, runtime, kernel } => {
@@ -113,11 +163,12 @@ impl Service {
         equip: Equip,
         meter: &Meter,
     ) -> Result<Recipe> {
-        let (wish, catalogue) = (create::wish(context, &request), self.catalogue(context)?);
-        let recipe = request
-            .template
-            .as_deref()
-            .map_or_else(|| self.default_recipe(context, wish), |name| catalogue.find(name))?;
+        let wish = plan::wish(context, &request);
+        let name = request.template.as_deref().unwrap_or(lookup::default_template(context, wish));
+        let recipe = match self.described(context, name, ".", &Env::default()).await? {
+            Some(described) => described.recipe,
+            None => self.catalogue(context)?.find(name)?,
+        };
         let Equip { kernel, .. } = self.gate.admit(context, None, equip).await?.into_inner();
         let runtime =
             self.runtimes.choose(context.caller(), wish, recipe.source == Source::Host).await?.runtime;
@@ -153,12 +204,7 @@ impl Service {
     /// Frees the images that no pin, sandbox or snapshot needs, and the engine's copies of them.
     pub(super) async fn collect(&self, context: &Context) -> Result<()> {
         let (store, library) = (self.store.clone(), self.catalogue(context)?.library);
-        let removed = blocking(move || {
-            library.collect(&Vec::from_iter(
-                store.snapshots(None, None)?.into_iter().filter_map(|record| Some(record.basis?.image)),
-            ))
-        });
-        let removed = removed.await?;
+        let removed = blocking(move || library.collect(&store.images()?)).await?;
         if !removed.is_empty()
             && let Ok(engine) = Engine::find(context.caller()).await
         {
@@ -177,6 +223,7 @@ fn plan_pull(context: &Context, recipe: &Recipe) -> Result<Pull> {
         Source::Host => return Err(Error::invalid("the `host` template has no image")),
         Source::Own(dockerfile) => {
             let verb = if dockerfile.is_some() { "build" } else { "import" };
+            let name = if name.starts_with("devcontainer-") { devcontainer::NAME } else { name };
             return Err(Error::unavailable(format!(
                 "the image of the template `{name}` comes from no registry. The user must run `fumehood template {verb} {name}`"
             )));
@@ -246,7 +293,18 @@ fn plan_build(
         return Err(Error::not_found(format!("{} is not a file. Check its path", dockerfile.display())));
     }
     let context = context.or(dockerfile.parent().map(Path::to_owned)).unwrap_or_default();
-    Ok(Build { name, context, dockerfile })
+    Ok(Build { name, context, dockerfile, options: Vec::new() })
+}
+
+fn plan_devcontainer(name: Name, Described { recipe, folder, file }: Described) -> Result<(Recipe, Build)> {
+    let Origin::Dockerfile { file, context, options } = file.origin else {
+        return Err(Error::invalid("the devcontainer names an image, and needs no build"));
+    };
+    let [dockerfile, context] = [file, context].map(|path| resolved(&folder.join(path)));
+    match [&dockerfile, &context].iter().all(|path| path.starts_with(&folder)) {
+        true => Ok((recipe, Build { name, context, dockerfile, options })),
+        false => Err(Error::denied("a link leads the devcontainer's build out of the project. Correct that")),
+    }
 }
 
 async fn build(
@@ -263,7 +321,7 @@ async fn build(
         let copied = engine.save(&tag, &saved, meter).await;
         engine.untag(&tag).await;
         copied?;
-        import(library, saved, format!("the image `{}`", recipe.name), recipe.pin(), meter).await
+        import(library, saved, format!("the image `{}`", recipe.name), recipe.base().pin(), meter).await
     };
     reporting(meter, &context.progress, bring).await.map(drop)
 }

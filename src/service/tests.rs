@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::guest::Guest;
 use super::journal::Journal;
-use super::sandbox::Sandbox;
+use super::sandbox::{Origin, Sandbox};
 use super::*;
 use crate::api::{self, Code};
 use crate::gate::tests::{asker, gate};
@@ -70,7 +70,7 @@ type Stage = (Arc<Sandbox>, tempfile::TempDir);
 fn sandbox(script: fn(usize, Request) -> Move) -> Stage {
     let info = json!({
         "sandbox_id": "sb_1", "project": "/p", "template": "host", "runtime": "embedded",
-        "isolation": "shared-kernel", "created_at": "", "expires_in_seconds": 0,
+        "isolation": "shared-kernel", "created_at": "", "expires_in_seconds": 0, "state": "running", "persistent": false,
     });
     let guest = Guest::new(Box::new(Scripted {
         script,
@@ -80,8 +80,18 @@ fn sandbox(script: fn(usize, Request) -> Move) -> Stage {
     let (folder, (asker, _)) = (tempfile::tempdir().unwrap(), asker("limits.disk_mb = 1"));
     let (limits, gate) = (asker.policy.limits, Arc::new(gate(folder.path())));
     let journal = Journal { id: "sb_1".parse().unwrap(), asker, gate, recorder: None };
-    let sandbox =
-        Arc::new(Sandbox::new(api::parse(info).unwrap(), Default::default(), limits, guest, journal, None));
+    let makeup =
+        api::parse(json!({"template": "host", "runtime": "embedded", "limits": limits, "env": {}})).unwrap();
+    let origin = Origin {
+        owner: None,
+        makeup,
+        household: Arc::default(),
+        volumes: None,
+        lasting: None,
+        _image: None,
+        _shared: None,
+    };
+    let sandbox = Arc::new(Sandbox::new(api::parse(info).unwrap(), origin, guest, journal, None));
     (sandbox, folder)
 }
 
@@ -137,7 +147,7 @@ async fn a_command_is_followed_across_a_dropped_connection() {
     });
     commands::exec(admitted(&sandbox, json!({"command": "x", "background": true}))).await.unwrap();
     let read = json!({"action": "read", "process_id": "p1", "wait_seconds": 10});
-    assert_eq!(commands::follow(admitted(&sandbox, read)).await.unwrap().command.unwrap().exit_code, Some(7));
+    assert_eq!(commands::follow(admitted(&sandbox, read)).await.unwrap().exit_code, Some(7));
 }
 
 #[tokio::test]

@@ -29,6 +29,11 @@ impl StateFolder {
         self.0.join("machines/v1")
     }
 
+    /// The files of those persistent sandboxes whose runtime keeps them in a folder.
+    pub fn persistent(&self) -> PathBuf {
+        self.0.join("persistent/v1")
+    }
+
     /// Workspaces that are made ready for sandboxes.
     pub fn copies(&self) -> PathBuf {
         self.0.join("copies")

@@ -6,6 +6,7 @@
 
 mod answers;
 mod folder;
+mod hidden;
 mod restore;
 mod save;
 mod starts;
@@ -15,20 +16,22 @@ mod tests;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{Connection, OptionalExtension, Row};
 
 pub use self::folder::{StateFolder, read_settings};
+pub use self::hidden::Hidden;
 pub use self::save::{Draft, Purpose};
-use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind};
+use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
 use crate::threads::lock;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("format-1.sql"),
     include_str!("format-2.sql"),
     include_str!("format-3.sql"),
     include_str!("format-4.sql"),
     include_str!("format-5.sql"),
+    include_str!("format-6.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +71,7 @@ pub struct SnapshotRecord {
     pub basis: Option<Basis>,
     /// If it has memory and processes too.
     pub machine: Option<Shape>,
+    pub stack: Stack,
 }
 
 /// What a saved machine needs to run again.
@@ -104,7 +108,7 @@ impl Store {
             transaction.pragma_update(None, "user_version", next)?;
             transaction.commit()?;
         }
-        let unfinished = (connection.prepare("SELECT id FROM snapshots WHERE NOT complete OR base_of NOT IN (SELECT id FROM snapshots WHERE complete)")?)
+        let unfinished = (connection.prepare("SELECT id FROM snapshots WHERE NOT complete OR coalesce(base_of, part_of) NOT NULL AND coalesce(base_of, part_of) NOT IN (SELECT id FROM snapshots WHERE complete)")?)
             .query_map([], |row| parsed(row, 0))?
             .collect::<Result<Vec<SnapshotId>, _>>()?;
         let store = Self { connection: Mutex::new(connection) };
@@ -122,30 +126,25 @@ impl Store {
         project: Option<&str>,
         called: Option<&str>,
     ) -> Result<Vec<SnapshotRecord>, Error> {
-        self.select(project, called, false)
+        let listed = "base_of IS NULL AND recording IS NULL AND role IS NULL AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name))";
+        Ok(self.select(listed, [project, called])?.into_iter().map(|found| found.record).collect())
     }
 
     /// One that a recording begins from.
     pub fn start(&self, id: &SnapshotId) -> Result<Option<SnapshotRecord>, Error> {
-        Ok(self.select(None, Some(id), true)?.pop())
+        Ok(self.select("recording NOT NULL AND id = ?", [&**id])?.pop().map(|found| found.record))
     }
 
-    fn select(
-        &self,
-        project: Option<&str>,
-        called: Option<&str>,
-        is_start: bool,
-    ) -> Result<Vec<SnapshotRecord>, Error> {
+    /// The complete ones that meet a condition, oldest first.
+    fn select(&self, condition: &'static str, values: impl rusqlite::Params) -> Result<Vec<Hidden>, Error> {
         let connection = self.connection();
-        let mut query = connection.prepare_cached(
-            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until, machine
-             FROM snapshots
-             WHERE complete AND base_of IS NULL AND (?1 IS NULL OR project = ?1) AND (?2 IS NULL OR ?2 IN (id, name)) AND ?3 = (recording NOT NULL)
-             ORDER BY number",
-        )?;
-        let records = query.query_map(params![project, called, is_start], |row| {
-            let machine = row.get::<_, Option<String>>(12)?.map(|json| serde_json::from_str(&json));
-            let machine = machine.transpose().map_err(|error| unreadable(12, error))?;
+        let mut query = connection.prepare_cached(&format!(
+            "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until,
+                    machine, stack, label, resident
+             FROM snapshots WHERE complete AND {condition} ORDER BY number"
+        ))?;
+        let records = query.query_map(values, |row| {
+            let (machine, label) = (json(row, 12)?, row.get::<_, Option<String>>(14)?.unwrap_or_default());
             let info = SnapshotInfo {
                 snapshot_id: parsed(row, 0)?,
                 name: row.get::<_, Option<String>>(1)?.and_then(|name| name.parse().ok()),
@@ -156,17 +155,30 @@ impl Store {
                 created_at: row.get(5)?,
                 kept_until: row.get(11)?,
             };
-            let env = |column| {
-                serde_json::from_str(&row.get::<_, String>(column)?)
-                    .map_err(|error| unreadable(column, error))
-            };
+            let (env, image_env) = (json(row, 7)?.unwrap_or_default(), json(row, 10)?.unwrap_or_default());
             let basis = match row.get::<_, Option<String>>(8)? {
-                Some(_) => Some(Basis { image: parsed(row, 8)?, user: row.get(9)?, env: env(10)? }),
+                Some(_) => Some(Basis { image: parsed(row, 8)?, user: row.get(9)?, env: image_env }),
                 None => None,
             };
-            Ok(SnapshotRecord { info, workspace: row.get(6)?, env: env(7)?, basis, machine })
+            let stack = json(row, 13)?.unwrap_or_default();
+            let record = SnapshotRecord { info, workspace: row.get(6)?, env, basis, machine, stack };
+            Ok(Hidden { record, label, resident: row.get(15)? })
         })?;
         Ok(records.collect::<Result<_, _>>()?)
+    }
+
+    /// The images that any snapshot lies over, but for those that only recordings begin from.
+    pub fn images(&self) -> Result<Vec<Digest>, Error> {
+        let connection = self.connection();
+        let mut query = connection
+            .prepare("SELECT DISTINCT image FROM snapshots WHERE image NOT NULL AND recording IS NULL")?;
+        Ok(query.query_map([], |row| parsed(row, 0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> Result<u64, Error> {
+        let query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
+        Ok(self.connection().query_row(query, [], |row| row.get::<_, i64>(0))?.cast_unsigned())
     }
 
     /// The tree that a snapshot's workspace is compared with.
@@ -175,10 +187,11 @@ impl Store {
         Ok(self.connection().query_row(query, [&**id], |row| parsed(row, 0)).optional()?)
     }
 
-    /// Removes a snapshot and its base, and the chunks that no other uses.
+    /// Removes a snapshot with its base and its parts, and the chunks that no other uses.
     pub fn remove(&self, id: &SnapshotId) -> Result<(), Error> {
         self.remove_one(id)?;
-        self.base_of(id)?.map_or(Ok(()), |base| self.remove_one(&base))
+        let parts = self.parts_of(id)?.into_iter().map(|part| part.record.info.snapshot_id);
+        self.base_of(id)?.into_iter().chain(parts).try_for_each(|id| self.remove_one(&id))
     }
 
     fn remove_one(&self, id: &SnapshotId) -> Result<(), Error> {
@@ -197,6 +210,11 @@ impl Store {
 
 fn parsed<T: std::str::FromStr<Err = String>>(row: &Row<'_>, column: usize) -> rusqlite::Result<T> {
     row.get::<_, String>(column)?.parse().map_err(|error| unreadable(column, error))
+}
+
+fn json<T: serde::de::DeserializeOwned>(row: &Row<'_>, column: usize) -> rusqlite::Result<Option<T>> {
+    let value = row.get::<_, Option<String>>(column)?.map(|json| serde_json::from_str(&json));
+    value.transpose().map_err(|error| unreadable(column, error))
 }
 
 fn unreadable(column: usize, error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> rusqlite::Error {

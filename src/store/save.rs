@@ -2,24 +2,31 @@
 
 use std::sync::Arc;
 
-use rusqlite::{Transaction, params};
+use rusqlite::{OptionalExtension, Transaction, params};
 
 use super::{Error, SnapshotRecord, Store};
-use crate::api::{SandboxId, SnapshotId};
+use crate::api::{Name, SandboxId, SnapshotId};
 use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece};
 
 const COMPRESSION_LEVEL: i32 = 1;
 const MAX_PATH: usize = 4096;
 /// Bytes that go in with one transaction.
 const BATCH: usize = 8 << 20;
+const FINISH: &str = "UPDATE snapshots SET complete = 1, size = ? WHERE number = ?";
+const USE: &str = "INSERT OR IGNORE INTO uses VALUES (?, ?)";
 
 /// Callers see only the listed ones.
-#[derive(Clone, Copy)]
-pub enum Purpose<'a> {
+#[derive(Clone)]
+pub enum Purpose {
     Listed,
     /// What this sandbox's recording begins from.
-    StartOf(&'a SandboxId),
-    BaseOf(&'a SnapshotId),
+    StartOf(SandboxId),
+    BaseOf(SnapshotId),
+    /// The files of that snapshot's service.
+    PartOf(SnapshotId, Name),
+    /// Of a persistent sandbox, with the JSON that starts it again.
+    Checkpoint(SandboxId, String),
+    Volume(Name),
 }
 
 /// A snapshot that nobody sees until it is finished. Dropped before that, it is removed.
@@ -31,18 +38,20 @@ pub struct Draft {
     size: i64,
     /// The latest entry, and the hashes of its chunks so far.
     open: Option<(Entry, Vec<u8>)>,
+    /// The snapshot that a [`Piece::Again`] refers to.
+    earlier: Option<i64>,
     finished: bool,
 }
 
 impl Store {
     pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
-        self.begin_for(Purpose::Listed, record)
+        self.begin_for(&Purpose::Listed, record)
     }
 
     /// Saves the tree that `produce` sends, all but its final [`Piece::End`].
     pub fn save<E: From<Error>>(
         self: &Arc<Self>,
-        purpose: Purpose<'_>,
+        purpose: &Purpose,
         record: &SnapshotRecord,
         produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<(), E>) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -60,12 +69,18 @@ impl Store {
         Ok(draft.add(batch)?)
     }
 
-    fn begin_for(self: &Arc<Self>, purpose: Purpose<'_>, record: &SnapshotRecord) -> Result<Draft, Error> {
+    pub fn begin_for(self: &Arc<Self>, purpose: &Purpose, record: &SnapshotRecord) -> Result<Draft, Error> {
         let (info, basis) = (&record.info, record.basis.as_ref());
+        let (role, label) = match purpose {
+            Purpose::Listed | Purpose::StartOf(_) | Purpose::BaseOf(_) => (None, None),
+            Purpose::PartOf(_, service) => (Some("part"), Some(&**service)),
+            Purpose::Checkpoint(sandbox, _) => (Some("checkpoint"), Some(&**sandbox)),
+            Purpose::Volume(name) => (Some("volume"), Some(&**name)),
+        };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until, machine)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until, machine, stack, role, label, part_of, resident)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -78,14 +93,28 @@ impl Store {
                 if let Purpose::StartOf(id) = purpose { Some(&**id) } else { None },
                 if let Purpose::BaseOf(id) = purpose { Some(&**id) } else { None },
                 info.kept_until,
-                record.machine.as_ref().map(json).transpose()?
+                record.machine.as_ref().map(json).transpose()?,
+                json(&record.stack)?,
+                role,
+                label,
+                if let Purpose::PartOf(id, _) = purpose { Some(&**id) } else { None },
+                if let Purpose::Checkpoint(_, resident) = purpose { Some(resident) } else { None },
             ],
         )?;
         if added == 0 {
             return Err(Error::NameTaken(info.name.as_deref().unwrap_or_default().to_owned()));
         }
         let (id, number) = (info.snapshot_id.clone(), connection.last_insert_rowid());
-        Ok(Draft { store: self.clone(), id, number, position: 0, size: 0, open: None, finished: false })
+        Ok(Draft {
+            store: self.clone(),
+            id,
+            number,
+            position: 0,
+            size: 0,
+            open: None,
+            earlier: None,
+            finished: false,
+        })
     }
 }
 
@@ -93,7 +122,36 @@ fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
     serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
+/// The number and size of a complete snapshot.
+fn find(connection: &rusqlite::Connection, id: &SnapshotId) -> rusqlite::Result<Option<(i64, i64)>> {
+    let query = "SELECT number, size FROM snapshots WHERE id = ? AND complete";
+    connection.query_row(query, [&**id], |row| Ok((row.get(0)?, row.get(1)?))).optional()
+}
+
 impl Draft {
+    /// Lets its files refer to those of an earlier snapshot. False if that has gone.
+    pub fn follow(&mut self, earlier: &SnapshotId) -> Result<bool, Error> {
+        self.earlier = find(&self.store.connection(), earlier)?.map(|(number, _)| number);
+        Ok(self.earlier.is_some())
+    }
+
+    /// Finishes it with another's files. No content is copied.
+    pub fn copy(&mut self, original: &SnapshotId) -> Result<(), Error> {
+        let mut connection = self.store.connection();
+        let transaction = connection.transaction()?;
+        let (original, size) = find(&transaction, original)?.ok_or(Error::Gone)?;
+        for copying in [
+            "INSERT INTO entries SELECT ?, position, area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries",
+            "INSERT INTO uses SELECT ?, hash FROM uses",
+        ] {
+            transaction.execute(&format!("{copying} WHERE snapshot = ?"), [self.number, original])?;
+        }
+        transaction.execute(FINISH, [size, self.number])?;
+        transaction.commit()?;
+        self.finished = true;
+        Ok(())
+    }
+
     /// Adds the next pieces of the tree. [`Piece::End`] finishes the snapshot.
     pub fn add(&mut self, pieces: Vec<Piece>) -> Result<(), Error> {
         let store = self.store.clone();
@@ -107,13 +165,11 @@ impl Draft {
                     self.open = Some((entry, Vec::new()));
                 }
                 Piece::Data(bytes) => self.add_chunk(&transaction, &bytes)?,
+                Piece::Again { entry, size } => self.add_again(&transaction, entry, size)?,
                 Piece::Omitted(_) => {}
                 Piece::End => {
                     self.close_entry(&transaction)?;
-                    transaction.execute(
-                        "UPDATE snapshots SET complete = 1, size = ? WHERE number = ?",
-                        [self.size, self.number],
-                    )?;
+                    transaction.execute(FINISH, [self.size, self.number])?;
                     ended = true;
                 }
             }
@@ -133,14 +189,36 @@ impl Draft {
         let hash = *blake3::hash(bytes).as_bytes();
         hashes.extend(hash);
         self.size += (bytes.len() as u64).cast_signed();
-        transaction
-            .prepare_cached("INSERT OR IGNORE INTO uses VALUES (?, ?)")?
-            .execute(params![self.number, hash])?;
+        transaction.prepare_cached(USE)?.execute(params![self.number, hash])?;
         if !transaction.prepare_cached("SELECT 1 FROM chunks WHERE hash = ?")?.exists([hash])? {
             let data = zstd::bulk::compress(bytes, COMPRESSION_LEVEL)
                 .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
             transaction.prepare_cached("INSERT INTO chunks VALUES (?, ?)")?.execute(params![hash, data])?;
         }
+        Ok(())
+    }
+
+    fn add_again(&mut self, transaction: &Transaction<'_>, entry: u32, size: u64) -> Result<(), Error> {
+        let (Some((Entry { kind: EntryKind::File, .. }, hashes)), Some(earlier)) =
+            (&mut self.open, self.earlier)
+        else {
+            return Err(Error::Malformed("a reference to no file"));
+        };
+        let mut query = transaction.prepare_cached(
+            "SELECT body FROM entries WHERE snapshot = ? AND position = ? AND kind = 'file'",
+        )?;
+        let known: Vec<u8> =
+            query.query_row([earlier, entry.into()], |row| row.get(0)).optional()?.ok_or(Error::Gone)?;
+        // The size is what it counts for against the disk limit.
+        if (known.len() / blake3::OUT_LEN) as u64 != size.div_ceil(CHUNK as u64) {
+            return Err(Error::Malformed("a reference to a file of another size"));
+        }
+        let mut note_use = transaction.prepare_cached(USE)?;
+        known
+            .chunks(blake3::OUT_LEN)
+            .try_for_each(|hash| note_use.execute(params![self.number, hash]).map(drop))?;
+        hashes.extend(known);
+        self.size += size.cast_signed();
         Ok(())
     }
 

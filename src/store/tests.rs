@@ -20,7 +20,14 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         created_at: "2026-01-01T00:00:00Z".into(),
         kept_until: None,
     };
-    SnapshotRecord { basis: None, machine: None, info, workspace: None, env: Env::default() }
+    SnapshotRecord {
+        basis: None,
+        machine: None,
+        info,
+        workspace: None,
+        env: Env::default(),
+        stack: Stack::default(),
+    }
 }
 
 fn entry(path: &[u8], kind: EntryKind) -> Piece {
@@ -96,6 +103,24 @@ fn a_corrupt_chunk_is_found_and_its_file_named() {
         .execute("UPDATE chunks SET data = ?", [zstd::bulk::compress(b"wrong", 1).unwrap()])
         .unwrap();
     assert!(restore(&store, &id).unwrap_err().to_string().contains("a.txt"));
+}
+
+#[test]
+fn a_file_that_refers_to_an_earlier_snapshot_outlives_that() {
+    let store = open(":memory:");
+    let first = save(&store, &[file("one"), file("two")].concat(), 10);
+    let again = |entry_number, size| {
+        let record = record(None);
+        let mut draft = store.begin(&record).unwrap();
+        assert!(draft.follow(&first).unwrap());
+        let pieces =
+            vec![entry(b"a.txt", EntryKind::File), Piece::Again { entry: entry_number, size }, Piece::End];
+        draft.add(pieces).map(|()| record.info.snapshot_id)
+    };
+    assert!(matches!(again(3, 3), Err(Error::Gone)) && matches!(again(2, 0), Err(Error::Malformed(_))));
+    let second = again(2, 3).unwrap();
+    store.remove(&first).unwrap();
+    assert_eq!((chunks(&store), restore(&store, &second).unwrap()), (1, file("two")));
 }
 
 #[test]

@@ -32,12 +32,16 @@ pub const ASIDE: Pid = 0;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Starts a command whose output the guest keeps, unless it has been started. Answered as `Watch` is.
-    Start { command: Command, stdin: ByteBuf, wait_ms: u64 },
+    Start { command: Command, stdin: ByteBuf, wait: Wait },
     /// Starts a command joined to this channel: [`Input`] frames go in, and `Stdout` and `Stderr` come
     /// back without loss, then a `Report`.
     Attach(Command),
-    /// Answered by a `Report` when the process has ended, or after `wait_ms`.
-    Watch { pid: Pid, from: Offsets, wait_ms: u64 },
+    /// Answered by a `Report` when the process has ended, or the wait has.
+    Watch { pid: Pid, from: Offsets, wait: Wait },
+    /// Queues input for a process that was started to take more. Answered by `Done`.
+    Feed { pid: Pid, input: Input },
+    /// Says this on a process's [`Plumbing::Dialogue`]. What it says comes back as `Data`, and its end as `Done`.
+    Converse { pid: Pid, said: ByteBuf },
     /// Signals the process and all that it started.
     Signal { pid: Pid, signal: i32 },
     /// Drops the records of these processes, and their spool files.
@@ -46,11 +50,13 @@ pub enum Request {
     Read { path: String, range: Range, max_bytes: u64 },
     /// Answered by `Written`.
     Write { path: String, content: ByteBuf, append: bool },
-    /// The host sends a tree, and the guest answers `Done`. If `exact`, the tree came from this very
-    /// template, and whatever it does not name in its folders was deleted.
-    Import { exact: bool },
-    /// The guest sends all that the sandbox has written, or else all at one path, in `Piece` replies.
-    Export { only: Option<String> },
+    /// The host sends a tree, and the guest answers `Done`.
+    Import(super::Manner),
+    /// The guest sends all at one path, in `Piece` replies.
+    Export(String),
+    /// The same for all that the sandbox has written, while its processes stand still. If the guest's latest
+    /// such tree was named `after`, this one may refer to that.
+    Capture { name: String, after: Option<String> },
     /// Each folder of the workspace is answered by `Listed` replies. Then comes `Done`.
     List(Vec<ByteBuf>),
     /// Each path is answered by any `Data` and one `Fetched`. Then comes `Done`.
@@ -64,16 +70,31 @@ pub enum Request {
     HookUp(super::Hookup),
     /// Answered by `Done`, after which the channel is a connection to this port of the sandbox.
     Connect { port: u16 },
+    /// Stops every process, or lets them go on. Answered by `Done`.
+    Pause(bool),
+    /// Answered by `Listening`.
+    Listening,
+    /// Answered by `Vitals`.
+    Vitals,
 }
 
 impl Request {
     /// How long the guest may hold its answer back.
     pub fn wait_ms(&mut self) -> Option<&mut u64> {
-        if let Self::Start { wait_ms, .. } | Self::Watch { wait_ms, .. } = self {
-            Some(wait_ms)
-        } else {
-            None
-        }
+        if let Self::Start { wait, .. } | Self::Watch { wait, .. } = self { Some(&mut wait.ms) } else { None }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Wait {
+    pub ms: u64,
+    /// It also ends once the process has written something, and seems to wait for input.
+    pub ends_at_prompt: bool,
+}
+
+impl Wait {
+    pub fn for_exit(time: std::time::Duration) -> Self {
+        Self { ms: time.as_millis().try_into().unwrap_or(u64::MAX), ends_at_prompt: false }
     }
 }
 
@@ -84,12 +105,33 @@ pub struct Command {
     pub line: String,
     pub cwd: String,
     pub env: Vec<(String, String)>,
+    pub plumbing: Plumbing,
 }
 
-/// Standard input for an attached command.
+/// What a command's standard streams are.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Plumbing {
+    /// Pipes. Its input ends after what it was started with.
+    Closed,
+    /// Pipes. More input may come.
+    Open,
+    /// One terminal for all three.
+    Terminal(Window),
+    /// Its input is a socket, on which it answers too.
+    Dialogue,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Input {
     Data(ByteBuf),
+    Resize(Window),
+    /// On a terminal it is typed, and more may follow.
     End,
 }
 
@@ -136,6 +178,17 @@ pub enum Reply {
     Refused(Vec<u32>),
     /// Each path, and the SHA-256 of its content or of its link.
     Surveyed(Vec<(String, Option<[u8; 32]>)>),
+    /// The TCP ports that commands listen on.
+    Listening(Vec<u16>),
+    Vitals(Vitals),
+}
+
+/// What a sandbox's commands have used.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Vitals {
+    pub cpu_ms: u64,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -148,6 +201,8 @@ pub struct Report {
     pub incidents: Vec<Incident>,
     /// Once it has exited: the command lines that it was seen to start.
     pub started: Vec<String>,
+    /// As [`Reply::Listening`], unless only the exit was asked for.
+    pub listening: Vec<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -13,8 +13,10 @@ pub struct Hookup {
     pub env: Vec<(String, String)>,
     /// Paths are absolute, or begin with `~`.
     pub files: Vec<(String, ByteBuf)>,
-    /// Registries on the host's loopback, which get the same port on the sandbox's.
+    /// Registries on the host's loopback, and services' published ports, which get the same port on the sandbox's.
     pub loopback: Vec<(String, u16)>,
+    /// Names for which programs are to use no proxy. With `None`, they are told of no proxy at all.
+    pub unproxied: Option<Vec<String>>,
 }
 
 /// The first frame on a channel that the guest opens.

@@ -15,12 +15,25 @@ pub enum Area {
     System,
 }
 
+/// How a tree meets the files that are in its way.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Manner {
+    /// Each entry takes the place of whatever has its name.
+    Over,
+    /// The same, but the tree came from this very template, and whatever it does not name in its folders was deleted.
+    Exact,
+    /// It only adds.
+    Around,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Piece {
     /// A folder comes before what it holds.
     Entry(Entry),
     /// The next bytes of the latest file.
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The latest file has the bytes of an earlier tree's entry. Entries are counted from one.
+    Again { entry: u32, size: u64 },
     /// Something that a tree cannot carry, and why.
     Omitted(String),
     /// A stream that closes without this is incomplete.

@@ -155,6 +155,9 @@ impl Extraction {
             (Piece::Omitted(what), _) => self.tally.omit(what),
             (Piece::Entry(entry), _) => self.close().and_then(|()| self.begin(entry)),
             (Piece::End, _) => self.close(),
+            (Piece::Again { .. }, _) => {
+                Err(Error::unavailable("the sandbox withheld a file that was asked for"))
+            }
         }
     }
 

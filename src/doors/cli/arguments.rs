@@ -64,6 +64,9 @@ pub enum Command {
     },
     /// Start a sandbox that lasts until it is destroyed or idle, and print its id
     Create {
+        /// Keep it through restarts, and pause it when idle
+        #[arg(long)]
+        persistent: bool,
         #[command(flatten)]
         sandbox: SandboxFlags,
         #[command(flatten)]
@@ -75,6 +78,21 @@ pub enum Command {
         sandbox: Reference,
         #[command(flatten)]
         command: CommandFlags,
+    },
+    /// Open a shell in a sandbox, on this terminal
+    Shell {
+        /// The sandbox's id or name
+        sandbox: Reference,
+    },
+    /// Stop a sandbox's processes until its next call
+    Pause {
+        /// The sandbox's id or name
+        sandbox: Reference,
+    },
+    /// Let a paused sandbox go on, or start a persistent one that has stopped
+    Resume {
+        /// The sandbox's id or name
+        sandbox: Reference,
     },
     /// Show how a sandbox's workspace differs from your folder
     Changes {
@@ -132,6 +150,9 @@ pub enum Command {
         /// The target is a snapshot's name
         #[arg(long)]
         snapshot: bool,
+        /// Give up the unapplied work of a persistent sandbox that cannot start
+        #[arg(long)]
+        force: bool,
     },
     /// Print a URL on this machine for a server in a sandbox
     Expose {
@@ -172,14 +193,23 @@ pub enum Command {
     /// See what the config allows, and trust a project's
     #[command(subcommand)]
     Policy(PolicyCommand),
-    /// List the sandboxes and snapshots of every project
+    /// List the sandboxes, snapshots and volumes of every project, and what they use
     Ls,
+    /// Remove what has expired or is no longer needed, and show what the rest takes up
+    Gc {
+        /// Also remove every project's snapshots and volumes that are this many days old
+        #[arg(long, value_name = "DAYS")]
+        older_than: Option<u32>,
+        /// Also remove this volume; may be repeated
+        #[arg(long, value_name = "NAME")]
+        volume: Vec<Name>,
+    },
     /// List, fetch, build and remove the images that sandboxes start from
     #[command(subcommand)]
     Template(TemplateCommand),
     /// Show what works on this machine, and the remedy for what does not
     Doctor,
-    /// End every sandbox, and the daemon. Snapshots stay
+    /// End every sandbox, and the daemon. Snapshots and persistent sandboxes stay
     Shutdown,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },

@@ -32,6 +32,12 @@ pub struct SandboxFlags {
     /// Run this first, and cache its files; may be repeated
     #[arg(long, value_name = "COMMAND")]
     setup: Option<Vec<CommandLine>>,
+    /// Start the services of this compose file beside it
+    #[arg(long, value_name = "FILE")]
+    compose: Option<GuestPath>,
+    /// Give it a cache that the project's sandboxes pass on; may be repeated
+    #[arg(long, value_name = "NAME=DIR", value_parser = volume)]
+    volume: Vec<(Name, GuestPath)>,
     /// Narrow the network to these of the allowed hosts; '' closes it
     #[arg(long, value_name = "HOSTS", value_delimiter = ',', value_parser = |text: &str| Allowance::try_from(text.to_owned()))]
     allow_hosts: Option<Vec<Allowance>>,
@@ -69,6 +75,9 @@ pub struct CommandFlags {
     /// Kill the command after this long [default: a week]
     #[arg(long, value_name = "SECONDS")]
     timeout_seconds: Option<Seconds>,
+    /// Give the command a terminal, for a REPL or an editor
+    #[arg(long, short, conflicts_with = "json")]
+    tty: bool,
     /// A program and its arguments, or one shell line
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     words: Vec<String>,
@@ -76,6 +85,11 @@ pub struct CommandFlags {
 
 fn assignment(text: &str) -> std::result::Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+fn volume(text: &str) -> std::result::Result<(Name, GuestPath), String> {
+    let (name, folder) = text.split_once('=').ok_or("write it as NAME=DIR")?;
+    Ok((name.parse()?, folder.parse()?))
 }
 
 impl EnvFlags {
@@ -94,6 +108,8 @@ impl SandboxFlags {
             template,
             runtime,
             setup,
+            compose,
+            volume,
             allow_hosts,
             cpus,
             memory_mb,
@@ -109,6 +125,9 @@ impl SandboxFlags {
             template,
             runtime,
             setup,
+            compose,
+            volumes: (!volume.is_empty()).then(|| volume.into_iter().collect()),
+            persistent: None,
             allow_hosts,
             env,
             cpus,
@@ -126,15 +145,19 @@ impl CommandFlags {
             [line] => line.clone(),
             words => words.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "),
         };
+        let command = line.try_into().map_err(|cause| Error::invalid(format!("the command: {cause}")))?;
         Ok(Exec {
-            sandbox_id,
-            command: line.try_into().map_err(|cause| Error::invalid(format!("the command: {cause}")))?,
             cwd: self.cwd,
             env: Some(self.env.parsed()?),
-            stdin: None,
             timeout_seconds: Some(self.timeout_seconds.unwrap_or(Seconds::of::<MAX_SECONDS>())),
-            wait_seconds: None,
-            background: None,
+            tty: self.tty.then_some(true),
+            ..Exec::new(sandbox_id, command)
         })
+    }
+
+    /// For a person's own shell.
+    pub fn shell() -> Self {
+        let words = vec!["command -v bash >/dev/null && exec bash; exec sh".into()];
+        Self { env: EnvFlags { env: Vec::new() }, cwd: None, timeout_seconds: None, tty: true, words }
     }
 }

@@ -110,7 +110,11 @@ impl Shell {
         )?;
         let result = client.call(project, exec, drop).await;
         client
-            .call(project, Destroy { sandbox_id: Some(created.sandbox_id.into()), snapshot_id: None }, drop)
+            .call(
+                project,
+                Destroy { sandbox_id: Some(created.sandbox_id.into()), ..Destroy::default() },
+                drop,
+            )
             .await?;
         Ok(result?.stdout.lines().map(|code| code == "0").collect())
     }

@@ -8,6 +8,7 @@ mod init;
 mod install;
 mod policy;
 mod progress;
+mod raw;
 mod report;
 mod terminal;
 mod work;
@@ -18,14 +19,16 @@ use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use self::arguments::{Cli, Command, TemplateCommand};
+use self::flags::CommandFlags;
 use self::progress::watcher;
 use self::terminal::{Gathered, Streams, remark, say};
 use crate::api::{
-    self, Answer, Apply, Changes, CheckStatus, Destroy, Door, Exec, Expose, Extent, List, Operation, Project,
-    Snapshot,
+    self, Answer, Apply, Changes, CheckStatus, Collect, CommandResult, Create, Destroy, Door, Exec, Expose,
+    Extent, List, Operation, Pause, Project, Reference, Snapshot,
 };
 use crate::daemon::{self, Client, Patience};
 use crate::doors::{http, mcp};
+use crate::wire::Input;
 use crate::workspace::land;
 
 /// As `timeout` and `docker run` have them, so that they stand apart from a command's own exit codes.
@@ -34,8 +37,12 @@ const COULD_NOT_RUN: u8 = 125;
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let failure =
-        if matches!(cli.command, Command::Run { .. } | Command::Exec { .. }) { COULD_NOT_RUN } else { 1 };
+    let failure = if matches!(cli.command, Command::Run { .. } | Command::Exec { .. } | Command::Shell { .. })
+    {
+        COULD_NOT_RUN
+    } else {
+        1
+    };
     let outcome = match &cli.command {
         Command::Daemon { state, detach } => return run_daemon(state, *detach),
         Command::Land { record } => return exit_with(land::carry_out(record).map_err(Into::into)),
@@ -136,7 +143,7 @@ impl Shell {
                     request.workspace = ".".parse().ok();
                 }
                 let created = self.call(request).await?;
-                created.warnings.iter().for_each(remark);
+                report::creation(&created).iter().for_each(remark);
                 // The sandbox ends when this process does, however that comes about.
                 let outcome = self.exec(command.request(created.sandbox_id.clone().into())?).await;
                 let waiting = client.approvals(project).await.unwrap_or_default();
@@ -151,19 +158,29 @@ impl Shell {
                 return outcome;
             }
             Command::Exec { sandbox, command } => return self.exec(command.request(sandbox)?).await,
-            Command::Create { sandbox, env } => {
-                let created = self.call(sandbox.request(Some(env.parsed()?))).await?;
-                self.show(&created, &created.sandbox_id, &created.warnings)?;
+            Command::Shell { sandbox } => return self.exec(CommandFlags::shell().request(sandbox)?).await,
+            Command::Pause { sandbox } => self.pause(sandbox, true).await?,
+            Command::Resume { sandbox } => self.pause(sandbox, false).await?,
+            Command::Gc { older_than, volume } => {
+                let collected =
+                    client.collect(project, Collect { days: older_than, volumes: volume }).await?;
+                self.show(&collected, report::collected(&collected), &[])?;
+            }
+            Command::Create { persistent, sandbox, env } => {
+                let request =
+                    Create { persistent: persistent.then_some(true), ..sandbox.request(Some(env.parsed()?)) };
+                let created = self.call(request).await?;
+                self.show(&created, &created.sandbox_id, &report::creation(&created))?;
             }
             Command::Snapshot { sandbox, name, kind } => {
                 let taken = self.call(Snapshot { sandbox_id: sandbox, name, kind }).await?;
                 let omitted: Vec<_> = taken.omitted.iter().map(|what| format!("left out {what}")).collect();
                 self.show(&taken, &taken.snapshot_id, &omitted)?;
             }
-            Command::Destroy { target, snapshot } => {
+            Command::Destroy { target, snapshot, force } => {
                 let request = match snapshot || target.parse::<crate::api::SnapshotId>().is_ok() {
-                    true => Destroy { snapshot_id: Some(target), sandbox_id: None },
-                    false => Destroy { sandbox_id: Some(target), snapshot_id: None },
+                    true => Destroy { snapshot_id: Some(target), ..Destroy::default() },
+                    false => Destroy { sandbox_id: Some(target), snapshot_id: None, force: Some(force) },
                 };
                 let destroyed = self.call(request).await?;
                 self.show(&destroyed, &destroyed.removed, &destroyed.notes)?;
@@ -238,7 +255,12 @@ impl Shell {
         self.attended(|watch| self.client.call(&self.project, request, watch)).await
     }
 
-    async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
+    async fn pause(&self, sandbox_id: Reference, is_wanted: bool) -> anyhow::Result<()> {
+        let info = self.client.pause(&self.project, Pause { sandbox_id, is_wanted }).await?;
+        self.show(&info, format_args!("{} is {}.", info.sandbox_id, info.state), &[])
+    }
+
+    async fn stream(&self, request: Exec) -> api::Result<CommandResult> {
         let (mut streams, mut gathered) = (Streams::new(), Gathered::default());
         let output = async |output| {
             if !self.json {
@@ -247,10 +269,18 @@ impl Shell {
             gathered.add(output);
             Ok(())
         };
+        let input = async || terminal::next_input().await.map(|bytes| Input::Data(bytes.into()));
         let result = self
-            .attended(|watch| self.client.attach(&self.project, request, terminal::next_input, output, watch))
+            .attended(|watch| self.client.attach(&self.project, (request, None), input, output, watch))
             .await?;
-        let result = gathered.into_result(result);
+        Ok(gathered.into_result(result))
+    }
+
+    async fn exec(&self, request: Exec) -> anyhow::Result<ExitCode> {
+        let result = match request.tty == Some(true) && terminal::is_attended() {
+            true => raw::attach(&self.client, &self.project, request).await?,
+            false => self.stream(request).await?,
+        };
         if self.json {
             self.show(&result, "", &[])?;
         } else {

@@ -3,21 +3,38 @@
 use std::time::Duration;
 
 use crate::api::{
-    self, Check, CheckStatus, Difference, Listing, Name, Replayed, ReplayedStep, Ruling, StepOutcome,
-    TemplateInfo, size,
+    self, Check, CheckStatus, Collected, Created, Difference, Listing, Name, Replayed, ReplayedStep, Ruling,
+    StepOutcome, TemplateInfo, Usage, size,
 };
 
 pub fn listing(listing: &Listing) -> String {
     let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
     let sandboxes = listing.sandboxes.iter().map(|sandbox| {
-        let left = humantime::format_duration(Duration::from_secs(sandbox.expires_in_seconds)).to_string();
+        let left = humantime::format_duration(Duration::from_secs(sandbox.expires_in_seconds));
+        let state = match (&sandbox.service_of, sandbox.persistent) {
+            (Some(head), _) => format!("{}, for {head}", sandbox.state),
+            (None, true) => format!("{}, persistent", sandbox.state),
+            (None, false) => format!("{}, ends in {left}", sandbox.state),
+        };
+        let used = |figure: fn(Usage) -> String| sandbox.usage.map_or("-".into(), figure);
         [
             sandbox.sandbox_id.to_string(),
             name(&sandbox.name),
             sandbox.runtime.to_string(),
             sandbox.template.clone(),
-            left,
+            state,
+            used(|usage| format!("{:.1} s", usage.cpu_ms as f64 / 1000.0)),
+            used(|usage| size(usage.memory_bytes)),
+            used(|usage| size(usage.disk_bytes)),
             sandbox.project.clone(),
+        ]
+    });
+    let volumes = listing.volumes.iter().map(|volume| {
+        [
+            volume.name.to_string(),
+            size(volume.size),
+            volume.saved_at.clone(),
+            volume.project.clone().unwrap_or("all".into()),
         ]
     });
     let snapshots = listing.snapshots.iter().map(|snapshot| {
@@ -31,12 +48,42 @@ pub fn listing(listing: &Listing) -> String {
         ]
     });
     let tables = [
-        table(["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "EXPIRES IN", "PROJECT"], sandboxes)
-            .unwrap_or("No sandboxes.".into()),
+        table(
+            ["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "STATE", "CPU", "MEMORY", "DISK", "PROJECT"],
+            sandboxes,
+        )
+        .unwrap_or("No sandboxes.".into()),
         table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots)
             .unwrap_or("No snapshots.".into()),
     ];
-    tables.join("\n\n")
+    Vec::from_iter(tables.into_iter().chain(table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes)))
+        .join("\n\n")
+}
+
+/// What is to be said of a new sandbox.
+pub fn creation(Created { warnings, services, urls, .. }: &Created) -> Vec<String> {
+    let servers = services.iter().filter(|service| !service.addresses.is_empty());
+    let servers = servers
+        .map(|service| format!("inside, {} listens on {}", service.name, service.addresses.join(" and ")));
+    warnings
+        .iter()
+        .cloned()
+        .chain(servers)
+        .chain(urls.iter().map(|(port, url)| format!("port {port} is at {url}")))
+        .collect()
+}
+
+pub fn collected(Collected { removed, freed, storage }: &Collected) -> String {
+    let rows = [
+        ("snapshots and volumes", storage.snapshots),
+        ("persistent sandboxes", storage.persistent),
+        ("  their quota together", storage.quota),
+        ("images", storage.images),
+        ("the audit log, recordings and applies", storage.history),
+    ];
+    let table = table(["KEPT", "SIZE"], rows.into_iter().map(|(what, bytes)| [what.into(), size(bytes)]));
+    let named = if removed.is_empty() { String::new() } else { format!("Removed {}. ", removed.join(", ")) };
+    format!("{named}Freed {}.\n\n{}", size(*freed), table.unwrap_or_default())
 }
 
 pub fn templates(templates: &[TemplateInfo]) -> String {

@@ -75,7 +75,7 @@ impl Shell {
 
     /// Ends the sandbox first, so that what is offered can no longer change. All of this goes to stderr.
     pub(super) async fn offer(&self, sandbox: SandboxId, mut is_wanted: Option<bool>) -> anyhow::Result<()> {
-        let ended = self.call(Destroy { sandbox_id: Some(sandbox.into()), snapshot_id: None }).await;
+        let ended = self.call(Destroy { sandbox_id: Some(sandbox.into()), ..Destroy::default() }).await;
         let Destroyed { snapshot_id, notes, .. } = match ended {
             Err(_) if is_wanted != Some(true) => return Ok(()),
             ended => ended?,
@@ -113,7 +113,7 @@ impl Shell {
             Some(false) => {}
         }
         notes.iter().filter(|note| !note.contains(&*snapshot)).for_each(remark);
-        Ok(self.call(Destroy { sandbox_id: None, snapshot_id: Some(reference) }).await.map(drop)?)
+        Ok(self.call(Destroy { snapshot_id: Some(reference), ..Destroy::default() }).await.map(drop)?)
     }
 }
 

@@ -37,7 +37,7 @@ you have not read. Nothing in a sandbox can harm the user's machine, so you need
 
 1. `create` with workspace \".\" copies the project to /workspace. Keep using that one sandbox.
 2. `exec` runs commands; `read_file`, `edit_file` and `write_file` work on its files. If a result says `running`, follow \
-it with `process`. Start servers with `background`.
+it with `process`. Start servers with `background`, and REPLs with `tty`. `run_code` is a notebook.
 3. `snapshot` before a risky step. To go back, `create` with `from_snapshot`.
 4. `changes` shows your work, and `apply` with its digest hands it to the user. Until then their files are \
 untouched. Flagged files wait for their approval: apply the rest with `paths`.
@@ -289,9 +289,17 @@ fn is_stateless(context: &RequestContext<RoleServer>) -> bool {
 /// Some clients show a model only the text, and some only the structure, so both are complete.
 fn success(json: String) -> api::Result<CallToolResponse> {
     let mut structured: Value = serde_json::from_str(&json).map_err(Error::internal)?;
-    let picture = take_picture(&mut structured);
-    let text = ContentBlock::text(if picture.is_some() { structured.to_string() } else { json });
-    let mut result = CallToolResult::success([text].into_iter().chain(picture).collect());
+    let mut pictures = Vec::from_iter(take_picture(&mut structured));
+    pictures.extend(
+        structured
+            .get_mut("images")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .filter_map(take_picture),
+    );
+    let text = ContentBlock::text(if pictures.is_empty() { json } else { structured.to_string() });
+    let mut result = CallToolResult::success([text].into_iter().chain(pictures).collect());
     result.structured_content = Some(structured);
     Ok(result.into())
 }

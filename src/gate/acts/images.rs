@@ -38,6 +38,8 @@ pub struct Build {
     pub name: Name,
     pub context: PathBuf,
     pub dockerfile: PathBuf,
+    /// For `docker build`, each as `--flag=value`.
+    pub options: Vec<String>,
 }
 
 impl Act for Build {

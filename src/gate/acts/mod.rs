@@ -1,6 +1,7 @@
 //! Each thing that needs a permit: what policy sees of it, what the user would be shown, and what the
 //! audit log keeps.
 
+mod commands;
 mod images;
 mod outbound;
 mod work;
@@ -13,8 +14,8 @@ pub use self::work::{Delivery, Undo};
 use super::Doubts;
 use crate::api::audit::Arguments;
 use crate::api::{
-    self, Allowance, Create, Destroy, Effect, Env, Exec, Expose, ImageRef, Limits, List, Operation, Process,
-    ReadFile, Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
+    self, Allowance, Create, Destroy, Effect, Env, Expose, ImageRef, Limits, List, Operation, ReadFile,
+    Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
 };
 use crate::policy::network::Reach;
 use crate::policy::{Facts, Places, Policy, Workspace};
@@ -85,6 +86,8 @@ pub struct Launch {
     pub limits: Limits,
     /// An image that was named by its reference, and not by a template.
     pub image: Option<ImageRef>,
+    /// Those of its services that neither the user's config nor a template names.
+    pub service_images: Vec<ImageRef>,
     pub workspace: Option<Workspace>,
     /// If the folder itself is to be mounted: the secrets that this reveals.
     pub reveals: Option<Vec<String>>,
@@ -107,6 +110,12 @@ impl Act for Launch {
             name: text(&self.request.name),
             snapshot: text(&self.request.from_snapshot),
             env_names: names(self.request.env.as_ref()),
+            persistent: self.request.persistent,
+            volumes: self
+                .request
+                .volumes
+                .as_ref()
+                .map(|volumes| volumes.keys().map(ToString::to_string).collect()),
             ..Arguments::default()
         }
     }
@@ -125,7 +134,7 @@ impl Act for Launch {
                 None => doubts.effects.extend(copy),
             }
         }
-        if let Some(image) = &self.image {
+        for image in self.image.iter().chain(&self.service_images) {
             doubts.effects.extend(policy.check_image(image)?);
         }
         doubts.effects.extend(policy.check_new_hosts(&self.new_hosts)?);
@@ -134,47 +143,6 @@ impl Act for Launch {
 
     fn particulars(&self) -> Option<String> {
         Some(format!("{:?}", self.request))
-    }
-}
-
-impl Act for Exec {
-    const TOOL: &'static str = Self::NAME;
-
-    fn arguments(&self) -> Arguments {
-        Arguments {
-            command: Some(self.command.to_string()),
-            cwd: text(&self.cwd),
-            env_names: names(self.env.as_ref()),
-            bytes: self.stdin.as_ref().map(|stdin| stdin.len()),
-            ..about(&self.sandbox_id)
-        }
-    }
-
-    fn facts(&self) -> Facts<'_> {
-        Facts { command: Some(&self.command), stdin: self.stdin.as_deref(), path: None }
-    }
-
-    fn details(&self) -> Vec<String> {
-        let variables = self.env.iter().flat_map(Env::iter).map(|(name, value)| format!("{name}={value}"));
-        let input = self.stdin.iter().map(|stdin| format!("stdin {}", api::abridged(stdin, 1000)));
-        self.cwd.iter().map(|cwd| format!("cwd {cwd}")).chain(variables).chain(input).collect()
-    }
-
-    fn particulars(&self) -> Option<String> {
-        text(&self.stdin)
-    }
-}
-
-impl Act for Process {
-    const TOOL: &'static str = Self::NAME;
-
-    fn arguments(&self) -> Arguments {
-        Arguments {
-            action: Some(self.action),
-            process: self.process_id,
-            signal: self.signal,
-            ..about(&self.sandbox_id)
-        }
     }
 }
 
@@ -247,7 +215,7 @@ impl Act for Expose {
     const TOOL: &'static str = Self::NAME;
 
     fn arguments(&self) -> Arguments {
-        Arguments { port: self.port.get().try_into().ok(), ..about(&self.sandbox_id) }
+        Arguments { port: Some(self.port.into()), ..about(&self.sandbox_id) }
     }
 }
 
@@ -287,6 +255,26 @@ impl Act for api::Question {
 
     fn as_effect(&self) -> Option<Effect> {
         None
+    }
+}
+
+impl Act for api::Pause {
+    const TOOL: &'static str = "pause";
+
+    fn arguments(&self) -> Arguments {
+        Arguments {
+            kind: Some(if self.is_wanted { "pause" } else { "resume" }.into()),
+            ..about(&self.sandbox_id)
+        }
+    }
+}
+
+impl Act for api::Collect {
+    const TOOL: &'static str = "gc";
+
+    fn arguments(&self) -> Arguments {
+        let volumes = Vec::from_iter(self.volumes.iter().map(ToString::to_string));
+        Arguments { volumes: Some(volumes).filter(|volumes| !volumes.is_empty()), ..Arguments::default() }
     }
 }
 

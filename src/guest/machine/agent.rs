@@ -80,7 +80,12 @@ fn lay_out(setup: &Setup) -> io::Result<Root> {
     let (host, at) = (on_disk(WORKSPACE), WORKDIR.into());
     let shown = |host: &str, at: &str| Mount::ReadOnly { host: host.into(), at: at.into() };
     Ok(Root {
-        overlay: Some(Overlay { layers: vec![IMAGE.into()], upper: on_disk("root"), work: on_disk("work") }),
+        overlay: Some(Overlay {
+            layers: vec![IMAGE.into()],
+            upper: on_disk("root"),
+            work: on_disk("work"),
+            is_durable: false,
+        }),
         mounts: vec![
             if setup.is_workspace_sealed {
                 Mount::ReadOnly { host, at }

@@ -37,6 +37,7 @@ pub struct Network {
     names: RefCell<Vec<String>>,
     /// The agent's own, which nothing from outside may be let into.
     own_ports: RefCell<Vec<u16>>,
+    listeners: RefCell<Vec<SocketAddr>>,
     /// A fork is hooked up again, and its processes know this one.
     proxy_port: Cell<Option<u16>>,
     env: RefCell<Vec<(String, String)>>,
@@ -53,7 +54,7 @@ impl Network {
     }
 
     pub fn hook_up(self: &Rc<Self>, layout: &Layout, hookup: Hookup) -> Result<(), Failure> {
-        let Hookup { mut env, files, loopback } = hookup;
+        let Hookup { mut env, files, loopback, unproxied } = hookup;
         for (host, port) in loopback {
             let address = (host.parse().unwrap_or(Ipv4Addr::LOCALHOST), port).into();
             let listening =
@@ -64,10 +65,12 @@ impl Network {
         let failed = |error| Failure::io("cannot listen for the proxy", error);
         let proxy = self.proxy_port.get().map_or_else(|| self.listen_for_proxy(), Ok).map_err(failed)?;
 
-        let (proxy, local) =
-            (format!("http://127.0.0.1:{proxy}"), format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"));
-        for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &local)] {
-            env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.clone())));
+        if let Some(names) = unproxied {
+            let own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
+            let (proxy, local) = (format!("http://127.0.0.1:{proxy}"), [vec![own], names].concat().join(","));
+            for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &local)] {
+                env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.clone())));
+            }
         }
         self.env.replace(env);
         self.files.replace(
@@ -84,6 +87,11 @@ impl Network {
         for (path, content) in self.files.borrow().iter().filter(|(path, _)| !path.exists()) {
             let _ = write(path, content);
         }
+    }
+
+    /// The ports that commands listen on.
+    pub fn listening(&self) -> Vec<u16> {
+        super::vitals::listening(&self.listeners.borrow())
     }
 
     fn listen_for_proxy(self: &Rc<Self>) -> io::Result<u16> {
@@ -123,6 +131,7 @@ impl Network {
         socket.bind(at)?;
         let (listener, network): (TcpListener, _) = (socket.listen(1024)?, self.clone());
         let port = listener.local_addr()?.port();
+        self.listeners.borrow_mut().push((at.ip(), port).into());
         spawn_local(async move {
             loop {
                 let Ok((program, peer)) = listener.accept().await else {

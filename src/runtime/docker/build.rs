@@ -22,12 +22,16 @@ impl Engine {
         permit: Permit<Build>,
         output: &mpsc::Sender<Progress>,
     ) -> Result<String> {
-        let Build { context, dockerfile, .. } = permit.into_inner();
+        let Build { context, dockerfile, options, .. } = permit.into_inner();
         let tag = format!("fumehood.invalid/build:{:x}", getrandom::u64().map_err(Error::internal)?);
         let run = async {
             let (lines, both) = io::pipe()?;
             let mut command = self.command(caller);
-            command.args(["build", "--force-rm", "--tag", &tag, "--file"]).arg(&dockerfile).arg(context);
+            command
+                .args(["build", "--force-rm", "--tag", &tag, "--file"])
+                .arg(&dockerfile)
+                .args(options)
+                .arg(context);
             let mut child = command
                 .stdin(Stdio::null())
                 .stdout(both.try_clone()?)

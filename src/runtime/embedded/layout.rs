@@ -12,7 +12,7 @@ use crate::guest::furnish;
 use crate::image::host::View;
 use crate::image::{Fitted, Template};
 use crate::jail::{Mount, Overlay};
-use crate::runtime::{Seat, Spec};
+use crate::runtime::{Footing, Seat, Spec};
 use crate::wire::{HOSTNAME, WORKDIR};
 
 /// The user and group of the `host` template. Not root, so commands hold no capability even in their own
@@ -51,7 +51,25 @@ impl Layout {
             Seat::Sealed => return Err(Error::internal("a jail has no such workspace")),
         }
         layout.folders.0.extend(matches!(spec.seat, Seat::Empty).then_some((own, 0o755)));
+        match (spec.footing, &mut layout.overlay) {
+            (Footing::Over(mould), _) => layout.lay_over(mould),
+            (Footing::Lasting(_), Some(root)) => root.is_durable = true,
+            _ => {}
+        }
         Ok(layout)
+    }
+
+    /// Puts its like in the mould beneath each folder that the sandbox writes.
+    fn lay_over(&mut self, mould: &Path) {
+        let like = |own: &Path| mould.join(own.file_name().unwrap_or_default());
+        self.overlay.iter_mut().for_each(|root| root.layers.push(like(&root.upper)));
+        for mount in &mut self.mounts {
+            if let Mount::Writable { host: upper, at } = mount.clone() {
+                let (layers, work) = (vec![like(&upper)], upper.with_extension("work"));
+                self.folders.0.push((work.clone(), 0o755));
+                *mount = Mount::Layered { overlay: Overlay { layers, upper, work, is_durable: false }, at };
+            }
+        }
     }
 
     fn of_host(view: &View, folder: &Path, has_tun: bool) -> Self {
@@ -89,7 +107,12 @@ impl Layout {
         let cpus = PathBuf::from("/sys/devices/system/cpu");
         Ok(Self {
             account,
-            overlay: Some(Overlay { layers, upper: folder.join("root"), work: folder.join("work") }),
+            overlay: Some(Overlay {
+                layers,
+                upper: folder.join("root"),
+                work: folder.join("work"),
+                is_durable: false,
+            }),
             mounts: Vec::from_iter(cpus.exists().then(|| Mount::ReadOnly { host: cpus.clone(), at: cpus })),
             env: env.clone().into_iter().collect(),
             folders: Folders(folders.map(|name| (folder.join(name), 0o755)).into()),
@@ -98,9 +121,13 @@ impl Layout {
 }
 
 impl Folders {
+    /// One that an earlier sandbox has left stays as it is. A link in its place could lead out to the host.
     pub fn make(&self, (user, group): (u32, u32)) -> io::Result<()> {
         self.0.iter().try_for_each(|(path, mode)| {
-            fs::create_dir(path)?;
+            match fs::create_dir(path) {
+                Err(_) if fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) => return Ok(()),
+                made => made?,
+            }
             fs::set_permissions(path, Permissions::from_mode(*mode))?;
             chown(path, Some(user), Some(group))
         })

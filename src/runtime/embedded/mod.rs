@@ -9,7 +9,8 @@ mod remedy;
 mod unpack;
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -18,7 +19,7 @@ use self::cgroup::Hierarchy;
 use self::layout::Layout;
 use self::machine::Jailed;
 use super::keeper::{CGROUPS_FILE, Keepers};
-use super::{Runtime, Seat, Spec, Started};
+use super::{Footing, Runtime, Seat, Spec, Started};
 use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Image, Meter};
 use crate::jail::{self, Plan, Root, Shared};
@@ -43,6 +44,16 @@ impl Embedded {
     }
 }
 
+/// When a folder that outlives its sandbox was first used. It is made if need be.
+fn epoch_of(kept: &Path) -> Result<(i64, i64)> {
+    let mark = kept.join("epoch");
+    let make = |_| fs::create_dir_all(kept).and_then(|()| fs::File::create(&mark)?.metadata());
+    let found = fs::metadata(&mark).or_else(make).map(|mark| (mark.mtime(), mark.mtime_nsec()));
+    found.map_err(|error| {
+        Error::unavailable(format!("cannot write in {}: {error}. Check that", kept.display()))
+    })
+}
+
 #[async_trait]
 impl Runtime for Embedded {
     fn name(&self) -> RuntimeChoice {
@@ -55,6 +66,14 @@ impl Runtime for Embedded {
 
     fn adopts_from(&self) -> Option<(u32, u32)> {
         Some(self.keepers.host_ids)
+    }
+
+    fn keeps_folders(&self) -> bool {
+        true
+    }
+
+    fn has_one_user(&self) -> bool {
+        true
     }
 
     async fn has(&self, image: &Image) -> Result<bool> {
@@ -72,7 +91,13 @@ impl Runtime for Embedded {
         }
         let (limits, folder) = (spec.limits, self.keepers.folder.join(&**spec.id));
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
-        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec, &folder, self.has_tun)?;
+        let (kept, epoch) = match spec.footing {
+            Footing::Usual => (None, None),
+            Footing::Lasting(kept) | Footing::Mould(kept) => (Some(kept.to_owned()), Some(epoch_of(kept)?)),
+            Footing::Over(mould) => (None, Some(epoch_of(mould)?)),
+        };
+        let files = kept.clone().unwrap_or_else(|| folder.clone());
+        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec, &files, self.has_tun)?;
         let bytes =
             |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let root = Root {
@@ -88,7 +113,13 @@ impl Runtime for Embedded {
             shm_bytes: limits.memory_mb.get() << 19,
         };
         let plan = Plan {
-            used_bytes: if let Seat::Adopted(_, bytes) = spec.seat { bytes } else { 0 },
+            used_bytes: match (spec.seat, spec.footing) {
+                (Seat::Adopted(_, bytes), _) => bytes,
+                (_, Footing::Lasting(_)) => limits.disk_mb.get() << 20,
+                _ => 0,
+            },
+            kept,
+            epoch,
             account,
             root,
             env,
@@ -113,7 +144,7 @@ impl Runtime for Embedded {
             fs::create_dir(&plan.folder)?;
             folders.make(plan.host_ids)?;
             if let Seat::Adopted(ready, _) = spec.seat {
-                fs::rename(ready, plan.folder.join(layout::WORKSPACE))?;
+                fs::rename(ready, files.join(layout::WORKSPACE))?;
             }
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)

@@ -14,9 +14,8 @@ use super::content::{Content, Overlay};
 use super::recording::{Beginning, Files, Step};
 use super::sandbox::{Doomed, Lease};
 use super::{Context, Service, guest, survey};
-use crate::api::{Create, Error, Reference, Replayed, Result, SandboxId, SnapshotId, StepOutcome};
+use crate::api::{Error, Reference, Replayed, Result, SandboxId, SnapshotId, StepOutcome};
 use crate::gate::Patience;
-use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
 
@@ -42,12 +41,12 @@ impl Service {
             };
 
         self.recordings.settle(Some(id.clone())).await;
-        let sandbox = self.begin_again(context, beginning, &mut warnings).await?;
-        let first = survey_of(&sandbox.0, true, &mut warnings).await;
+        let doomed = self.begin_again(context, beginning, &mut warnings).await?;
+        let sandbox = &doomed.sandbox;
+        let first = survey_of(sandbox, true, &mut warnings).await;
         let steps =
-            steps::run(self, &context.with(Patience::NeverAsks), &context.progress, &sandbox.0, steps)
-                .await?;
-        let last = survey_of(&sandbox.0, false, &mut warnings).await;
+            steps::run(self, &context.with(Patience::NeverAsks), &context.progress, sandbox, steps).await?;
+        let last = survey_of(sandbox, false, &mut warnings).await;
         let files = first
             .zip(last)
             .zip(recorded)
@@ -65,54 +64,32 @@ impl Service {
     }
 
     async fn begin_again(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         beginning: Beginning,
         warnings: &mut Vec<String>,
     ) -> Result<Doomed> {
-        let Beginning {
-            template, basis, runtime, limits, allow_hosts, env, snapshot, folder, withheld, ..
-        } = beginning;
+        let Beginning { makeup, snapshot, folder, withheld, .. } = beginning;
         let overlay = self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
-        let content = Content { snapshot: self.start(snapshot)?, is_resumed: false, overlay, withheld };
-        let approved = context.policy.beyond_config(allow_hosts.as_deref().unwrap_or_default());
-        let most = context.policy.limits;
-        if context.policy.check_limits(&limits).is_err() {
-            warnings.push("the original had higher limits than today's policy allows".into());
+        let content = Content { snapshot: self.start(snapshot)?, overlay, withheld, ..Content::default() };
+        let id = SandboxId::random()?;
+        let blueprint = self.draw_again(context, (&id, None), &makeup, None, warnings).await?;
+        if blueprint.basis != makeup.basis {
+            warnings
+                .push(format!("the image that `{}` had then is gone, so this is today's", makeup.template));
         }
-        let request = Create {
-            template: template.parse().ok(),
-            runtime: Some(runtime),
-            allow_hosts: allow_hosts
-                .map(|hosts| hosts.into_iter().filter(|host| !approved.contains(host)).collect()),
-            cpus: Some(limits.cpus).filter(|cpus| *cpus <= most.cpus),
-            memory_mb: Some(limits.memory_mb).filter(|memory| *memory <= most.memory_mb),
-            disk_mb: Some(limits.disk_mb).filter(|disk| *disk <= most.disk_mb),
-            pids: Some(limits.pids).filter(|pids| *pids <= most.pids),
-            ..Create::default()
-        };
-        let (id, recipe) = (SandboxId::random()?, self.recipe_as_it_was(context, &template, basis.as_ref())?);
-        let permit = self
-            .gate
-            .admit(context, Some(&id), self.plan_launch(context, request, Some(&recipe), None).await?)
-            .await?;
-        let (blueprint, _) =
-            self.draw(context, &permit, recipe, basis.as_ref().map(|basis| &basis.image), None).await?;
-        if blueprint.basis != basis {
-            warnings.push(format!("the image that `{template}` had then is gone, so this is today's"));
-        }
-        let owner = Some(context.session.id);
+        let plans = self.draw_sidecars(context, &blueprint, &makeup.stack, None, None).await?;
         let own = Particulars {
-            id,
-            name: None,
-            owner,
-            phase: Phase::Agent,
-            env,
-            patience: Patience::NeverAsks,
-            is_recorded: false,
-            tie: None,
+            owner: Some(context.session.id),
+            stack: makeup.stack,
+            ..Particulars::new(id, makeup.env, Patience::NeverAsks)
         };
-        Ok(Doomed(Lease::new(self.boot(context, &blueprint, own, &content).await?.0)))
+        let doomed =
+            Doomed::new(self.boot(context, &blueprint, own, &content).await?.0, "its replay was over");
+        warnings.extend(
+            self.start_services(context, &doomed.sandbox, &plans).await.err().map(|error| error.message),
+        );
+        Ok(doomed)
     }
 
     fn start(&self, id: Option<SnapshotId>) -> Result<Option<SnapshotRecord>> {

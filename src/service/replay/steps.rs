@@ -14,7 +14,7 @@ use crate::gate::Asker;
 use crate::service::processes::Process;
 use crate::service::recording::{Step, Timed};
 use crate::service::sandbox::{Lease, Sandbox};
-use crate::service::{Service, commands, edit, files, work};
+use crate::service::{Service, commands, edit, files, interpreters, work};
 
 /// A command that is still running, such as a server, is given up to this much of the lead that it had.
 const MAX_LEAD: Duration = Duration::from_secs(30);
@@ -48,6 +48,8 @@ pub async fn run(
                 | Step::Edit { .. }
                 | Step::Amend { .. }
                 | Step::Signal { .. }
+                | Step::Typed { .. }
+                | Step::Code { .. }
         ) {
             keep_pace(&running, at_ms).await;
         }
@@ -80,6 +82,23 @@ pub async fn run(
                     // If it is not delivered, the command's own exit code tells.
                     let _ = commands::signal(sandbox, process.id, signal).await;
                 }
+            }
+            Step::Typed { process, text } => {
+                if let Some(Begun { process: Ok(process), .. }) = running.get(&process) {
+                    let _ = commands::feed(sandbox, process.id, text.as_deref()).await;
+                }
+            }
+            Step::Code { request, has_failed } => {
+                let what = format!("run_code {}", request.code);
+                let run = async {
+                    let permit = gate.admit(asker, Some(sandbox.id()), request).await?;
+                    match interpreters::run((lease(), permit)).await?.error {
+                        Some(error) if !has_failed => Err(Error::invalid(api::abridged(&error, LAST_WORDS))),
+                        None if has_failed => Err(Error::invalid("it failed in the original, and not here")),
+                        _ => Ok(()),
+                    }
+                };
+                results.push(judged(what, run.await));
             }
             Step::Write { request } => {
                 let what = format!("write_file {}", request.path);

@@ -269,6 +269,7 @@ impl Service {
             state.delivered =
                 applied.commit.as_ref().map(|_| selection.digest.clone()).or(state.delivered.take());
             drop(state);
+            crate::service::lasting::note_exchange(sandbox).await;
             if !applied.conflicts.is_empty() {
                 self.sync(context, sandbox).await;
                 work.note(work.state.lock().await.conflict_note());

@@ -1,27 +1,30 @@
 //! `fumehood cp`. As with `cp -r`, a copy to a folder that exists goes inside it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tokio::sync::mpsc;
 
-use crate::api::{Code, Copied, Error, Result, Transfer};
+use crate::api::{Copied, Error, Result, Transfer};
 use crate::gate::Permit;
 use crate::service::recording::Step;
 use crate::service::sandbox::{Lease, Sandbox};
-use crate::service::{Context, Service, guest};
+use crate::service::{Context, Service, guest, lasting};
 use crate::threads::blocking;
-use crate::wire::{Area, Piece, Range, Reply, Request};
+use crate::wire::{Area, Manner, Piece, Reply, Request};
 use crate::workspace::transfer::{self, Extraction};
 
 impl Service {
-    pub(super) async fn copy(&self, context: &Context, transfer: Transfer) -> Result<Copied> {
+    pub(super) async fn copy(self: &Arc<Self>, context: &Context, transfer: Transfer) -> Result<Copied> {
         let copy = async |(sandbox, transfer): (Lease, Permit<Transfer>)| {
             self.sync(context, &sandbox).await;
-            match transfer.is_inward {
-                true => copy_in(&sandbox, &transfer, self.state.0.clone()).await,
-                false => copy_out(&sandbox, &transfer).await,
+            if !transfer.is_inward {
+                return copy_out(&sandbox, &transfer).await;
             }
+            let copied = copy_in(&sandbox, &transfer, self.state.0.clone()).await;
+            lasting::note_change(&sandbox.head()).await;
+            copied
         };
         self.in_sandbox(context, &transfer.sandbox_id.clone(), transfer, copy).await
     }
@@ -36,12 +39,7 @@ async fn copy_in(
     Transfer { inside, outside, is_contents, is_into_folder, .. }: &Transfer,
     own: PathBuf,
 ) -> Result<Copied> {
-    let probe =
-        Request::Read { path: inside.to_string(), range: Range::Lines { skip: 0, take: 0 }, max_bytes: 0 };
-    let is_folder = match sandbox.guest.ask(&probe).await {
-        Err(error) if error.code == Code::Unavailable => return Err(error),
-        reply => matches!(reply, Ok(Reply::Folder { .. })),
-    };
+    let is_folder = sandbox.guest.is_folder(inside).await? == Some(true);
     let (to, from) = (
         destination(outside, Path::new(&**inside), (is_folder || *is_into_folder) && !is_contents),
         outside.clone(),
@@ -53,7 +51,7 @@ async fn copy_in(
     sandbox.journal.record(|| Step::Cut);
     let copied = sandbox
         .guest
-        .import(false, move |send| transfer::send(&from, (area, &rest), &own, room, send))
+        .import(Manner::Over, move |send| transfer::send(&from, (area, &rest), &own, room, send))
         .await?;
     Ok(Copied { path: to.to_string_lossy().into(), ..copied })
 }
@@ -74,7 +72,7 @@ async fn copy_out(
         Ok(extraction.finish())
     });
     let read = async move {
-        let mut channel = sandbox.guest.open(&Request::Export { only: Some(inside.to_string()) }).await?;
+        let mut channel = sandbox.guest.open(&Request::Export(inside.to_string())).await?;
         channel.rx = channel.rx.buffered();
         loop {
             let Reply::Piece(piece) = guest::next(&mut channel.rx).await? else {

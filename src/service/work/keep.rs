@@ -4,6 +4,7 @@
 //! back as changes to the host folder as that is by then.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
@@ -13,8 +14,8 @@ use super::{Work, sync};
 use crate::api::audit::Event;
 use crate::api::{Error, Result, SnapshotId, SnapshotInfo, WORKDIR, WorkspaceMode};
 use crate::service::sandbox::Sandbox;
-use crate::service::{Service, guest, snapshots};
-use crate::store::{Purpose, SnapshotRecord};
+use crate::service::{Service, capture, guest, snapshots};
+use crate::store::{Purpose, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::workspace::{self, Change, Differences, Edit, Tree, remark};
 
@@ -27,6 +28,13 @@ done | grep -q ."#;
 
 /// The last look at a sandbox that is about to be killed. Returns the snapshot, and what to say of it.
 pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
+    if let Some(lasting) = &sandbox.origin.lasting
+        && sandbox.work.is_none()
+        && sandbox.info.workspace.is_some()
+    {
+        let (snapshot, note) = keep_whole(&lasting.store, sandbox, "its folder is out of reach").await;
+        return (snapshot, vec![note]);
+    }
     let Some(work) = sandbox.work.as_ref().filter(|work| work.is_used.load(Ordering::Relaxed)) else {
         return Default::default();
     };
@@ -54,21 +62,28 @@ pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
         Err(error) => Some(format!("its changes could not be listed ({})", error.message)),
     };
     if let Some(cause) = lacking {
-        match guest::within(PATIENCE, snapshots::save(&work.store, sandbox, None)).await {
-            Ok(taken) => {
-                notes.push(format!(
-                    "{cause}, so the whole sandbox is kept as {}, until that is destroyed",
-                    taken.snapshot_id
-                ));
-                snapshot = snapshot.or(Some(taken.snapshot_id));
-            }
-            Err(error) => {
-                notes.push(format!("{cause}, and that work is lost: {}", error.message));
-                sandbox.journal.note(Event::Lost { cause: error.message });
-            }
-        }
+        let (whole, note) = keep_whole(&work.store, sandbox, &cause).await;
+        snapshot = snapshot.or(whole);
+        notes.push(note);
     }
     (snapshot, notes)
+}
+
+async fn keep_whole(store: &Arc<Store>, sandbox: &Sandbox, cause: &str) -> (Option<SnapshotId>, String) {
+    match guest::within(PATIENCE, snapshots::save(store, sandbox, None)).await {
+        Ok(taken) => {
+            let id = taken.snapshot_id;
+            (
+                Some(id.clone()),
+                format!("{cause}, so the whole sandbox is kept as {id}, until that is destroyed"),
+            )
+        }
+        Err(error) => {
+            let note = format!("{cause}, and that work is lost: {}", error.message);
+            sandbox.journal.note(Event::Lost { cause: error.message });
+            (None, note)
+        }
+    }
 }
 
 /// With the number of files in the snapshot, if one was needed.
@@ -93,8 +108,8 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<(Option<(SnapshotInfo, u
             old.set_leaf(&edit.path, edit.old.clone());
             new.set_leaf(&edit.path, edit.new.clone());
         }
-        snapshots::save_base(&store, &record, &old)?;
-        store.save(Purpose::Listed, &record, |send| new.send(send))?;
+        capture::save_base(&store, &record, &old)?;
+        store.save(&Purpose::Listed, &record, |send| new.send(send))?;
         Ok((Some((record.info, edits.len())), passed))
     })
     .await

@@ -28,10 +28,10 @@ pub use self::review::Form;
 pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
 use super::sandbox::Lease;
-use super::{Context, Service, json};
+use super::{Context, Service, json, lasting};
 use crate::api::{
-    CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result, WorkTask,
-    WorkspaceMode,
+    CodeResult, CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result,
+    WorkTask, WorkspaceMode,
 };
 use crate::gate::{Act, Permit};
 use crate::policy::Policy;
@@ -84,6 +84,8 @@ pub struct Tie {
     pub mirror: Arc<Mirror>,
     pub view: View,
     pub base: Tree,
+    /// The sandbox has had a life before, and the user's edits since its base are still to come in.
+    pub is_behind: bool,
 }
 
 impl Work {
@@ -93,8 +95,18 @@ impl Work {
             Seating::Shared(seals) => (None, seals),
             Seating::Empty | Seating::Sealed | Seating::Adopted(_) => (None, Seals::default()),
         };
-        let Tie { mode, mirror, view, base } = tie;
-        let (policy, seen) = (context.policy.clone(), view.tree().clone());
+        let Tie { mode, mirror, view, base, is_behind } = tie;
+        let (policy, mut seen) =
+            (context.policy.clone(), if is_behind { &base } else { view.tree() }.clone());
+        if is_behind {
+            // No stored base has these.
+            view.tree().walk(&mut |path, node| {
+                node.leaf()
+                    .filter(|leaf| leaf.is_ignored)
+                    .inspect(|&leaf| seen.set_leaf(path, Some(leaf.clone())));
+                true
+            });
+        }
         let state = State {
             mirror,
             policy,
@@ -112,7 +124,7 @@ impl Work {
             seals: seals.into(),
         };
         let (mirrors, store) = (service.mirrors.clone(), service.store.clone());
-        Self { mode, state: state.into(), notes: Mutex::default(), is_used: false.into(), mirrors, store }
+        Self { mode, state: state.into(), notes: Mutex::default(), is_used: is_behind.into(), mirrors, store }
     }
 
     fn note(&self, note: Option<String>) {
@@ -152,30 +164,35 @@ macro_rules! noted {
     )*};
 }
 
-noted!(CommandResult: true, FileWritten: true, FileEdited: true, FileContent: false);
+noted!(CommandResult: true, CodeResult: true, FileWritten: true, FileEdited: true, FileContent: false);
 
 impl Service {
     /// As [`Self::in_sandbox`], once the host's edits have come in.
     pub(super) async fn in_workspace<A: Act, T: Noted, F: Future<Output = Result<T>>>(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         reference: &Reference,
         act: A,
         carry_out: impl FnOnce((Lease, Permit<A>)) -> F,
     ) -> Result<T> {
         let synced = async |(lease, permit): (Lease, _)| {
-            let sandbox = Arc::clone(&lease);
-            let Some(work) = &sandbox.work else { return carry_out((lease, permit)).await };
+            let (sandbox, is_mount) =
+                (Lease::new(lease.clone()), |work: &Work| work.mode == WorkspaceMode::Mount);
             self.sync(context, &sandbox).await;
             if let Some(cause) = sandbox.cause_of_end() {
                 return Err(Error::unavailable(format!("the sandbox has ended: {cause}. Create a new one")));
             }
-            work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed);
+            sandbox.work.iter().for_each(|work| _ = work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed));
             let mut result = carry_out((lease, permit)).await?;
-            if work.mode == WorkspaceMode::Mount {
+            if sandbox.work.as_ref().is_some_and(is_mount) {
                 self.sync(context, &sandbox).await;
             }
-            result.notes().extend(work.take_notes());
+            if T::ALTERS {
+                lasting::note_change(&sandbox.head()).await;
+            }
+            result.notes().extend(
+                sandbox.take_remarks().into_iter().chain(sandbox.work.iter().flat_map(Work::take_notes)),
+            );
             Ok(result)
         };
         self.in_sandbox(context, reference, act, synced).await

@@ -181,14 +181,14 @@ impl Pages {
 impl Service {
     /// With the context of its project.
     pub(super) async fn author(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         reference: &Reference,
         act: &impl Act,
     ) -> Result<(Author, Context)> {
         let find = async {
             if !reference.starts_with(SnapshotId::PREFIX) {
-                let sandbox = self.registry.find(context, reference)?;
+                let sandbox = self.find(context, reference).await?;
                 return Ok((context.within(&sandbox.info.project)?, Author::Sandbox(Lease::new(sandbox))));
             }
             let record = snapshots::find(&self.store, context, reference).await?;

@@ -10,7 +10,7 @@ use super::{Dispute, State, Work, mounted};
 use crate::api::audit::Event;
 use crate::api::{Result, WorkspaceMode};
 use crate::service::sandbox::Sandbox;
-use crate::service::{Context, Service};
+use crate::service::{Context, Service, lasting};
 use crate::threads::{blocking, lock};
 use crate::wire::Expect;
 use crate::workspace::{Differences, Leaf, Source, Tree, View, is_same, merge, remark};
@@ -28,6 +28,8 @@ impl Service {
         };
         let cause = synced.await.err().map(|error| error.message);
         work.note(cause.map(|cause| format!("the user's latest edits were not brought in: {cause}")));
+        drop(state);
+        lasting::note_exchange(sandbox).await;
     }
 
     /// So that a new `exclude` binds the very next edit.

@@ -167,6 +167,19 @@ impl<'a> Sandbox<'a> {
         Self { mcp, id: text(&created["sandbox_id"]).into(), created }
     }
 
+    /// One that another client has made, by its id or name.
+    pub fn called(mcp: &'a Mcp, reference: &str) -> Self {
+        Self::of(mcp, json!({"sandbox_id": reference}))
+    }
+
+    /// What `list` says of it.
+    #[track_caller]
+    pub fn listed(&self) -> Value {
+        let all = self.mcp.call("list", json!({}))["sandboxes"].take();
+        let is_it = |one: &&Value| one["sandbox_id"] == self.id || one["name"] == self.id;
+        all.as_array().unwrap().iter().find(is_it).cloned().unwrap_or_default()
+    }
+
     /// The arguments, with this sandbox's id among them.
     pub fn with(&self, mut arguments: Value) -> Value {
         arguments["sandbox_id"] = self.id.clone().into();
@@ -186,6 +199,12 @@ impl<'a> Sandbox<'a> {
     #[track_caller]
     pub fn exec(&self, command: &str) -> Value {
         self.call("exec", json!({"command": command}))
+    }
+
+    /// A result of `run_code`, in Python.
+    #[track_caller]
+    pub fn python(&self, code: &str) -> Value {
+        self.call("run_code", json!({"code": code}))
     }
 
     /// Starts a command, to be given to [`Self::finish`].

@@ -76,6 +76,9 @@ pub enum Need {
     Registry,
     /// The engine in `FUMEHOOD_TEST_DOCKER`.
     Engine,
+    /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
+    FullRoot,
+    Chromium,
     /// `dockerd`, and the right to start it, which only root has.
     OwnEngine,
 }
@@ -156,6 +159,8 @@ impl Target {
             (Need::Cargo, rust_toolchain().is_some()),
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
             (Need::Registry, Registry::is_installed()),
+            (Need::FullRoot, setting("FULL_ROOT").is_some()),
+            (Need::Chromium, is_installed(&["chromium"])),
             (Need::OwnEngine, OwnEngine::is_possible()),
             (Need::Engine, setting("DOCKER").is_some()),
         ];

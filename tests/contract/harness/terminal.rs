@@ -13,8 +13,19 @@ pub struct Terminal {
 impl Terminal {
     /// `arguments` are read by a shell.
     pub fn start(world: &World, arguments: &str) -> Self {
+        Self::after(world, "", arguments)
+    }
+
+    /// That shell first runs `before`.
+    pub fn after(world: &World, before: &str, arguments: &str) -> Self {
         let mut command = world.command("timeout");
-        command.args(["100", "script", "-qec", &format!("{} {arguments}", binary().display()), "/dev/null"]);
+        command.args([
+            "100",
+            "script",
+            "-qec",
+            &format!("{before} {} {arguments}", binary().display()),
+            "/dev/null",
+        ]);
         Self {
             script: command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(),
             screen: Vec::new(),
@@ -24,13 +35,22 @@ impl Terminal {
     /// Types a line once the prompt has appeared.
     #[track_caller]
     pub fn reply(&mut self, prompt: &str, line: &str) {
+        self.expect(prompt);
+        self.press(&format!("{line}\n"));
+    }
+
+    pub fn press(&mut self, keys: &str) {
+        self.script.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, prompt: &str) {
         let (start, mut byte) = (self.screen.len(), [0]);
         while !self.screen[start..].ends_with(prompt.as_bytes()) {
             let read = self.script.stdout.as_mut().unwrap().read(&mut byte).unwrap();
             assert!(read > 0, "no {prompt:?} in: {}", String::from_utf8_lossy(&self.screen));
             self.screen.extend(byte);
         }
-        writeln!(self.script.stdin.as_mut().unwrap(), "{line}").unwrap();
     }
 
     /// All that was shown, by a command that must succeed.

@@ -216,8 +216,11 @@ impl World {
                 |file| fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(id));
             let works_there =
                 fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.to_string_lossy().contains(id));
+            // The stand-in's own children are killed a moment after it. Firecracker has none.
+            let is_emulator = fs::read_to_string(format!("/proc/{pid}/comm"))
+                .is_ok_and(|name| name.starts_with("qemu-system") || name.starts_with("vhost-device"));
             traces.extend(
-                (mentions("mountinfo") || mentions("cgroup") || works_there)
+                ((mentions("mountinfo") || mentions("cgroup") || works_there) && !is_emulator)
                     .then(|| format!("process {pid}")),
             );
         }

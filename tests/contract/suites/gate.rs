@@ -39,6 +39,7 @@ fn every_tool_passes_the_gate(world: &World) {
         ("create", json!({})),
         ("exec", sandbox.with(json!({"command": "true"}))),
         ("process", sandbox.with(json!({"action": "list"}))),
+        ("run_code", sandbox.with(json!({"code": "1"}))),
         ("read_file", sandbox.with(json!({"path": "."}))),
         ("write_file", sandbox.with(json!({"path": "f", "content": ""}))),
         ("edit_file", sandbox.with(json!({"path": "f", "old_text": "a", "new_text": "b"}))),

@@ -2,11 +2,15 @@ mod apply;
 mod approvals;
 mod audit;
 mod branches;
+mod browser;
 mod changes;
 mod cli;
+mod code;
 mod commands;
+mod compose;
 mod conformance;
 mod credentials;
+mod devcontainer;
 mod docker;
 mod edits;
 mod elicitation;
@@ -14,7 +18,10 @@ mod embedded;
 mod engine;
 mod expose;
 mod files;
+mod forks;
+mod fullstack;
 mod gate;
+mod housekeeping;
 mod images;
 mod init;
 mod install;
@@ -28,6 +35,7 @@ mod mount;
 mod network;
 mod outward;
 mod packages;
+mod persistence;
 mod protocol;
 mod pulls;
 mod pushes;
@@ -37,12 +45,14 @@ mod replay;
 mod resources;
 mod scopes;
 mod serve;
+mod services;
 mod setup;
 mod skill;
 mod snapshots;
 mod sync;
 mod system;
 mod templates;
+mod terminals;
 mod transfer;
 mod vm;
 mod walls;
@@ -72,18 +82,22 @@ macro_rules! suites {
 }
 
 pub const ALL: &[Suite] = suites! {
-    everywhere, false: [commands, files, life_cycle, snapshots, walls];
-    everywhere, false: [credentials, expose, kept, transfer];
-    at_full_speed, false: [limits, linux, real_client, workspace];
-    at_full_speed, false: [network, pushes, replay, setup];
-    at_full_speed, false: [changes, edits, sync];
+    everywhere, false: [commands, life_cycle, walls];
+    on_each_kernel, false: [files, snapshots, credentials, expose, kept, transfer];
+    unless_emulated, false: [limits, linux, network, terminals];
+    on_main_targets, false: [real_client, workspace, pushes, replay, setup];
+    on_main_targets, false: [changes, edits, sync];
+    on_main_targets, false: [code, forks, persistence, services];
     on_embedded, false: [mount];
+    on_host_template, false: [browser, housekeeping];
+    outside_a_vm, true: [compose, images];
+    on_embedded_image, true: [devcontainer];
+    on_a_main_image, false: [fullstack];
     on_host_template, false: [apply, branches, work_cli];
     on_host_template, false: [cli, gate, protocol, embedded, registries];
     on_host_template, false: [approvals, audit, elicitation, outward, scopes];
     on_host_template, false: [conformance, init, install, packages, resources, serve, skill];
     on_an_image, false: [system];
-    outside_a_vm, true: [images];
     on_embedded_image, true: [pulls, templates];
     in_a_vm, false: [vm];
     on_firecracker, false: [machines];
@@ -97,8 +111,17 @@ fn everywhere(_: &Target) -> bool {
 }
 
 /// Emulation takes several seconds for each test, so it gets only the core unless all is asked for.
-fn at_full_speed(target: &Target) -> bool {
+fn unless_emulated(target: &Target) -> bool {
     target.name != "microvm" || setting("SLOW").is_some()
+}
+
+/// `docker-runc` shares its kernel with `embedded`, and all else with `docker`.
+fn on_each_kernel(target: &Target) -> bool {
+    target.name != "docker-runc" || setting("SLOW").is_some()
+}
+
+fn on_main_targets(target: &Target) -> bool {
+    unless_emulated(target) && on_each_kernel(target)
 }
 
 fn on_host_template(target: &Target) -> bool {
@@ -113,6 +136,10 @@ fn on_an_image(target: &Target) -> bool {
     target.has_image
 }
 
+fn on_a_main_image(target: &Target) -> bool {
+    target.has_image && on_main_targets(target)
+}
+
 fn on_embedded_image(target: &Target) -> bool {
     target.has_image && target.runtime == "embedded"
 }
@@ -123,7 +150,7 @@ fn on_gvisor(target: &Target) -> bool {
 
 /// A library of its own has no kernel.
 fn outside_a_vm(target: &Target) -> bool {
-    target.has_image && !in_a_vm(target)
+    on_a_main_image(target) && !in_a_vm(target)
 }
 
 fn in_a_vm(target: &Target) -> bool {

@@ -68,7 +68,9 @@ fn tsc_khz() -> String {
     format!("{:.0}", bogomips.unwrap() * 500.0)
 }
 
-/// A program that dies with this one.
+/// A program that dies with this one, even if that happens before the signal is asked for.
 fn follower(program: &str, arguments: impl IntoIterator<Item = String>) -> Child {
-    Command::new("/usr/bin/setpriv").args(["--pdeathsig", "KILL", program]).args(arguments).spawn().unwrap()
+    let unless_orphaned = format!("[ $PPID = {} ] && exec \"$0\" \"$@\"", std::process::id());
+    let guard = ["--pdeathsig", "KILL", "/bin/sh", "-c", &unless_orphaned, program];
+    Command::new("/usr/bin/setpriv").args(guard).args(arguments).spawn().unwrap()
 }

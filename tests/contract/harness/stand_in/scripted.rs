@@ -45,7 +45,7 @@ async fn answer(mut channel: Channel) -> Result<(), wire::Error> {
             tokio::time::sleep(wait).await;
             Reply::Report(Report::default())
         }
-        Request::Export { .. } => Reply::Piece(Piece::End),
+        Request::Capture { .. } => Reply::Piece(Piece::End),
         _ => Reply::Done,
     };
     channel.tx.send(&reply).await

@@ -1,0 +1,89 @@
+//! What /proc tells of the sandbox's processes.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use rustix::process::Pid;
+
+use super::Layout;
+use super::family::{commands, everyone};
+use crate::wire::Vitals;
+
+const MS_PER_TICK: u64 = 10;
+const MAX_PORTS: usize = 64;
+
+pub struct Stat {
+    /// It is neither stopped nor dead.
+    pub is_moving: bool,
+    /// With those of the children that it has reaped.
+    ticks: u64,
+}
+
+impl Stat {
+    pub fn of(pid: Pid) -> Option<Self> {
+        let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name comes before these, and may hold anything.
+        let fields = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?.split_whitespace();
+        let is_moving = !"TtZX".contains(fields.clone().next()?);
+        Some(Self { is_moving, ticks: fields.skip(11).take(4).flat_map(str::parse::<u64>).sum() })
+    }
+}
+
+pub fn measure(layout: &Layout) -> Vitals {
+    let memory = |pid| match kilobytes(&format!("/proc/{pid}/smaps_rollup"), "Pss:") {
+        0 => kilobytes(&format!("/proc/{pid}/status"), "VmRSS:"),
+        share => share,
+    };
+    Vitals {
+        cpu_ms: everyone().into_iter().filter_map(Stat::of).map(|stat| stat.ticks * MS_PER_TICK).sum(),
+        memory_bytes: commands().into_iter().map(memory).sum(),
+        disk_bytes: layout.usage().bytes,
+    }
+}
+
+/// A figure that /proc gives in kB, in bytes.
+pub fn kilobytes(file: &str, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let figure =
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+    figure.map_or(0, |figure: u64| figure << 10)
+}
+
+/// The TCP ports that are listened on, but for the agent's `own` addresses.
+pub fn listening(own: &[SocketAddr]) -> Vec<u16> {
+    // Under gVisor the agent's own folder is covered. With no command nothing is read, which is as well:
+    // the kernel walks the whole host's table to answer.
+    let table = |pid, name| fs::read_to_string(format!("/proc/{pid}/net/{name}")).ok();
+    let tables = commands()
+        .into_iter()
+        .find_map(|pid| Some([table(pid, "tcp")?, table(pid, "tcp6").unwrap_or_default()]))
+        .unwrap_or_default();
+    let addresses = tables.iter().flat_map(|table| table.lines()).filter_map(listener);
+    let mut ports = Vec::from_iter(addresses.filter(|at| !own.contains(at)).map(|at| at.port()));
+    ports.sort_unstable();
+    ports.dedup();
+    ports.truncate(MAX_PORTS);
+    ports
+}
+
+/// Of an IPv6 address only the port is kept.
+fn listener(line: &str) -> Option<SocketAddr> {
+    const LISTEN: &str = "0A";
+    let mut fields = line.split_whitespace().skip(1);
+    let (address, port) = fields.next()?.split_once(':').filter(|_| fields.nth(1) == Some(LISTEN))?;
+    let address = u32::from_str_radix(address, 16).ok().filter(|_| address.len() == 8).unwrap_or(0);
+    Some((Ipv4Addr::from(address.to_ne_bytes()), u16::from_str_radix(port, 16).ok()?).into())
+}
+
+/// The inodes of the files that a process may write through its memory, which leaves their times as they are.
+pub fn mapped_for_writing() -> Vec<u64> {
+    let inode = |line: &str| {
+        let mut fields = line.split_whitespace().skip(1);
+        fields.next().filter(|rights| rights.ends_with('s')).and_then(|_| fields.nth(2)?.parse().ok())
+    };
+    let of = |pid| {
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        Vec::from_iter(String::from_utf8_lossy(&maps).lines().filter_map(inode))
+    };
+    commands().into_iter().flat_map(of).collect()
+}

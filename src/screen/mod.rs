@@ -1,0 +1,7 @@
+//! What a sandbox writes to its terminal, made fit for a model or for the user's own terminal.
+
+mod filter;
+mod plain;
+
+pub use self::filter::Filter;
+pub use self::plain::plain;

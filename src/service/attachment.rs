@@ -1,0 +1,73 @@
+//! A command whose input and output are streamed, whole, instead of being kept and cut.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tokio::sync::mpsc;
+
+use super::commands::{USUAL_WINDOW, failed, outcome, prepare};
+use super::guest;
+use super::recording::Step;
+use super::sandbox::Lease;
+use crate::api::{CommandResult, Exec, Result};
+use crate::gate::Permit;
+use crate::wire::{self, Input, Plumbing, Reply, Report, Request, Window};
+
+/// The caller's end of a streamed command. Both directions move at the pace of their reader.
+pub struct Attachment {
+    /// Standard input ends when this closes.
+    pub input: mpsc::Receiver<Input>,
+    /// For a command with `tty`.
+    pub window: Option<Window>,
+    pub output: mpsc::Sender<Output>,
+}
+
+pub enum Output {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+}
+
+pub async fn attach(
+    (sandbox, permit): (Lease, Permit<Exec>),
+    mut attachment: Attachment,
+) -> Result<CommandResult> {
+    let terminal = Plumbing::Terminal(attachment.window.unwrap_or(USUAL_WINDOW));
+    let (charge, command, _) =
+        prepare(&sandbox, &permit, if permit.tty == Some(true) { terminal } else { Plumbing::Open })?;
+    let mut channel = sandbox.guest.open(&Request::Attach(command)).await?;
+    let feed = async {
+        while let Some(input) = attachment.input.recv().await {
+            if let Input::Data(bytes) = &input {
+                sandbox.journal.record(|| Step::Input {
+                    process: charge.process.id,
+                    base64: BASE64_STANDARD.encode(bytes),
+                });
+            }
+            channel.tx.send(&input).await?;
+        }
+        channel.tx.send(&Input::End).await
+    };
+    let relay = async {
+        loop {
+            let output = match guest::receive(&mut channel.rx).await? {
+                Reply::Stdout(bytes) => Output::Stdout(bytes.into_vec()),
+                Reply::Stderr(bytes) => Output::Stderr(bytes.into_vec()),
+                Reply::Report(Report { exit_code: Some(code), incidents, started, .. }) => {
+                    sandbox.guest.remember(&incidents);
+                    return Ok((code, started));
+                }
+                _ => return Err(guest::confused()),
+            };
+            attachment.output.send(output).await.map_err(|_| wire::Error::Closed)?;
+        }
+    };
+    let deadline = async {
+        tokio::time::sleep_until(charge.process.deadline).await;
+        charge.time_out().await;
+    };
+    let relayed = wire::beside(relay, async { tokio::join!(feed, deadline) }).await;
+    let (exit_code, started) = match relayed {
+        Ok(end) => end,
+        Err(error) => return Err(failed(&sandbox, charge, error).await),
+    };
+    charge.process.note_exit(&sandbox, exit_code, &started);
+    Ok(outcome(&sandbox, &charge.process, Some(exit_code)))
+}

@@ -1,0 +1,95 @@
+//! What the sandboxes from one snapshot have in common, so that each need not unpack it again.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::OnceCell;
+
+use super::Service;
+use super::boot::Blueprint;
+use super::content::Content;
+use super::guest::Guest;
+use crate::api::{Result, SandboxId, SnapshotId};
+use crate::runtime::{self, Footing, Spec};
+use crate::threads::lock;
+use crate::workspace::Tree;
+
+/// From this size on, forks lie over one copy. Below it each gets its own, in which any folder can be renamed.
+const LARGE: u64 = 64 << 20;
+/// How long that copy stays with no fork.
+pub const KEPT_FOR: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Forks(Mutex<HashMap<SnapshotId, (Arc<Shared>, Instant)>>);
+
+#[derive(Default)]
+pub struct Shared {
+    /// The tree that the snapshot's workspace is compared with.
+    pub base: OnceCell<Option<Tree>>,
+    mould: OnceCell<Mould>,
+}
+
+/// A folder with the snapshot's files. Dropped, it is removed in the background.
+struct Mould(PathBuf);
+
+impl Drop for Mould {
+    fn drop(&mut self) {
+        let folder = std::mem::take(&mut self.0);
+        std::thread::spawn(move || runtime::remove_footing(&folder));
+    }
+}
+
+impl Forks {
+    pub fn of(&self, snapshot: &SnapshotId) -> Arc<Shared> {
+        lock(&self.0).entry(snapshot.clone()).or_insert_with(|| (Arc::default(), Instant::now())).0.clone()
+    }
+
+    /// Blocks. Removes what has had no fork for this long.
+    pub fn prune(&self, idle: Duration) {
+        let is_spent = |_: &SnapshotId, (shared, used): &mut (Arc<Shared>, Instant)| {
+            if Arc::strong_count(shared) > 1 {
+                *used = Instant::now();
+                return false;
+            }
+            used.elapsed() >= idle
+        };
+        let spent = Vec::from_iter(lock(&self.0).extract_if(is_spent));
+        for mould in spent.iter().filter_map(|(_, (shared, _))| shared.mould.get()) {
+            let _ = runtime::remove_footing(&mould.0);
+        }
+    }
+}
+
+impl Service {
+    /// The folder that a sandbox with this content can lie over, if that is worth it.
+    pub(super) async fn mould_for<'a>(
+        &self,
+        blueprint: &Blueprint,
+        content: &'a Content,
+    ) -> Result<Option<&'a Path>> {
+        let Blueprint { runtime, basis, .. } = blueprint;
+        let fits = content
+            .snapshot
+            .as_ref()
+            .is_some_and(|record| record.info.size >= LARGE && record.basis == *basis);
+        let Some(shared) =
+            content.shared.as_ref().filter(|_| fits && runtime.keeps_folders() && content.overlay.is_none())
+        else {
+            return Ok(None);
+        };
+        // A sandbox of its own unpacks it, since no path from a snapshot may touch the host.
+        let cast = async || -> Result<Mould> {
+            let id = SandboxId::random()?;
+            let mould = Mould(self.state.sandboxes().join(format!("{id}.mould")));
+            let spec = Spec { footing: Footing::Mould(&mould.0), ..blueprint.spec(&id) };
+            let guest = Guest::new(runtime.start(&spec).await?.machine);
+            content.fill(&guest, basis.as_ref(), &self.store, false).await?;
+            guest.machine().kill();
+            guest.machine().ended().await;
+            Ok(mould)
+        };
+        Ok(Some(&shared.mould.get_or_try_init(cast).await?.0))
+    }
+}

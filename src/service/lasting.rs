@@ -1,0 +1,227 @@
+//! Keeping a persistent sandbox, so that it can start again after any end but `destroy`.
+//!
+//! Its checkpoint in the store says that it exists. Where the runtime can keep a folder, its files are there,
+//! and nothing that was written is ever lost. Elsewhere they are in the checkpoint, which is renewed as they change.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::capture::{self, Depth};
+use super::makeup::Makeup;
+use super::processes::Role;
+use super::sandbox::Sandbox;
+use super::{guest, snapshots};
+use crate::api::audit::Event;
+use crate::api::{Error, Name, Result, SandboxId, SandboxInfo, Signal, Volumes};
+use crate::runtime;
+use crate::store::{Purpose, Store};
+use crate::threads::{blocking, lock};
+use crate::wire::Request;
+
+/// A call waits for its checkpoint if the last one took no longer.
+const QUICK: Duration = Duration::from_millis(500);
+/// Between checkpoints that no call has asked for, and at least so many times as long as one takes.
+const INTERVAL: (Duration, u32) = (Duration::from_secs(60), 20);
+/// After a slow one, this many times as long passes before the next.
+const REST: u32 = 4;
+/// How long services get to end by themselves, and the last checkpoint to be taken.
+const GRACE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// A file in a folder whose `create` succeeded. The folder then stays, even if the store has lost its record.
+const MARK: &str = "kept";
+
+/// What a checkpoint holds besides files. It is a stored format.
+#[derive(Serialize, Deserialize)]
+pub struct Resident {
+    pub info: SandboxInfo,
+    pub makeup: Makeup,
+    pub volumes: Volumes,
+    pub has_folder: bool,
+}
+
+pub struct Lasting {
+    id: SandboxId,
+    pub store: Arc<Store>,
+    /// Holds a folder for it, and one for each sidecar.
+    folder: Option<PathBuf>,
+    /// False until its `create` has succeeded, and again once it is destroyed.
+    is_kept: AtomicBool,
+    wanted: Notify,
+    /// The last checkpoint's time.
+    took: Mutex<Duration>,
+}
+
+impl Lasting {
+    pub fn new(id: SandboxId, store: Arc<Store>, folder: Option<PathBuf>, is_kept: bool) -> Self {
+        Self { id, store, folder, is_kept: is_kept.into(), wanted: Notify::new(), took: Mutex::default() }
+    }
+
+    /// Its own, or a service's.
+    pub fn folder_of(&self, service: Option<&Name>) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(service.map_or("sandbox".into(), |name| format!("service-{name}"))))
+    }
+
+    fn is_kept(&self) -> bool {
+        self.is_kept.load(Ordering::Relaxed)
+    }
+
+    /// Nothing of it is to outlive its machine.
+    pub fn give_up(&self) {
+        self.is_kept.store(false, Ordering::Relaxed);
+    }
+
+    /// For when its machines have ended.
+    pub async fn let_go(&self) {
+        if !self.is_kept() {
+            let (store, id, folder) = (self.store.clone(), self.id.clone(), self.folder.clone());
+            if let Err(error) = blocking(move || forget(&store, &id, folder.as_deref())).await {
+                tracing::warn!(sandbox = %self.id, %error, "a destroyed sandbox is still stored");
+            }
+        }
+    }
+
+    /// The first makes it persistent.
+    pub async fn checkpoint(&self, sandbox: &Sandbox, is_first: bool) -> Result<()> {
+        let depth = if self.folder.is_some() { Depth::WithoutFiles } else { Depth::Whole };
+        if !is_first && depth == Depth::WithoutFiles {
+            let base = capture::base_of(sandbox).await;
+            if sandbox.captured.lock().await.has_base(base.as_ref()) {
+                return Ok(());
+            }
+        }
+        let resident = Resident {
+            info: sandbox.info.clone(),
+            makeup: sandbox.origin.makeup.clone(),
+            volumes: sandbox
+                .origin
+                .volumes
+                .as_ref()
+                .map(|attached| attached.volumes.clone())
+                .unwrap_or_default(),
+            has_folder: self.folder.is_some(),
+        };
+        let purpose =
+            Purpose::Checkpoint(self.id.clone(), serde_json::to_string(&resident).map_err(Error::internal)?);
+        let (record, store, began) =
+            (snapshots::record_with_origin(sandbox, None)?, self.store.clone(), Instant::now());
+        let saved = capture::save(&self.store, sandbox, (record, purpose), depth).await;
+        *lock(&self.took) = began.elapsed();
+        saved?;
+        if let Some(mark) = self.folder.as_ref().filter(|_| is_first).map(|folder| folder.join(MARK)) {
+            fs::write(&mark, "")
+                .map_err(|error| Error::unavailable(format!("{}: {error}", mark.display())))?;
+        }
+        self.is_kept.fetch_or(is_first, Ordering::Relaxed);
+        blocking(move || Ok(store.remove_replaced()?)).await
+    }
+
+    async fn renew_soon(&self, sandbox: &Sandbox) {
+        let is_quick = *lock(&self.took) <= QUICK;
+        if !is_quick || tokio::time::timeout(2 * QUICK, self.renew(sandbox)).await.is_err() {
+            self.wanted.notify_one();
+        }
+    }
+
+    async fn renew(&self, sandbox: &Sandbox) {
+        if let Err(error) = self.checkpoint(sandbox, false).await {
+            sandbox.remark(format!("its latest changes would not outlive the daemon: {}", error.message));
+        }
+    }
+}
+
+impl Drop for Lasting {
+    fn drop(&mut self) {
+        // Its start has failed, or was called off.
+        if let Some(folder) = self.folder.take().filter(|folder| !self.is_kept() && folder.exists()) {
+            std::thread::spawn(move || remove_folder(&folder));
+        }
+    }
+}
+
+fn of(sandbox: &Sandbox) -> Option<&Lasting> {
+    sandbox.origin.lasting.as_ref().filter(|lasting| lasting.is_kept())
+}
+
+/// For the end of a call that may have written something.
+pub async fn note_change(sandbox: &Sandbox) {
+    if let Some(lasting) = of(sandbox).filter(|lasting| lasting.folder.is_none()) {
+        lasting.renew_soon(sandbox).await;
+    }
+}
+
+/// For when files may have passed to or from the host. A kept folder has them already, so its base must not lag.
+pub async fn note_exchange(sandbox: &Sandbox) {
+    if let Some(lasting) = of(sandbox).filter(|lasting| lasting.folder.is_some()) {
+        lasting.renew_soon(sandbox).await;
+    }
+}
+
+/// Renews the checkpoint for as long as the sandbox lives.
+pub async fn keep_current(sandbox: &Sandbox) {
+    let Some(lasting) = &sandbox.origin.lasting else { return };
+    let took = || *lock(&lasting.took);
+    loop {
+        let is_wanted = tokio::time::timeout(INTERVAL.0.max(took() * INTERVAL.1), lasting.wanted.notified())
+            .await
+            .is_ok();
+        if lasting.is_kept() && (is_wanted || lasting.folder.is_some() || !sandbox.is_paused()) {
+            lasting.renew(sandbox).await;
+            tokio::time::sleep(took() * REST).await;
+        }
+    }
+}
+
+/// Makes it ready to be killed and started again. False if it is not to be.
+pub async fn stop(sandbox: &Sandbox) -> bool {
+    let Some(lasting) = of(sandbox) else { return false };
+    let _ = tokio::time::timeout(GRACE, end_services(sandbox)).await;
+    if let Err(error) = guest::within(PATIENCE, lasting.checkpoint(sandbox, false)).await {
+        sandbox.journal.note(Event::Lost { cause: error.message });
+    }
+    true
+}
+
+/// So that those which keep their data in memory write it out.
+async fn end_services(sandbox: &Sandbox) {
+    let (_, mut ending) = (sandbox.pause_if(|| false).await, Vec::new());
+    for name in sandbox.origin.makeup.stack.services.keys() {
+        let sidecar = sandbox.origin.household.sidecar(name);
+        let home = sidecar.as_deref().unwrap_or(sandbox);
+        if let Some(process) = home.processes.latest(&Role::Service(name.clone())) {
+            let _ =
+                home.guest.ask(&Request::Signal { pid: process.id.0, signal: Signal::TERM.number() }).await;
+            ending.push(process);
+        }
+    }
+    for process in ending {
+        process.ended().await;
+    }
+}
+
+/// Blocks.
+pub fn forget(store: &Store, id: &SandboxId, folder: Option<&Path>) -> Result<()> {
+    let _ = folder.map(|folder| fs::remove_file(folder.join(MARK)));
+    store.remove_checkpoints(id)?;
+    folder.into_iter().for_each(remove_folder);
+    Ok(())
+}
+
+pub fn is_marked(folder: &Path) -> bool {
+    folder.join(MARK).exists()
+}
+
+/// Blocks. What stays is swept by the next daemon.
+pub fn remove_folder(folder: &Path) {
+    for inner in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let _ = runtime::remove_footing(&inner.path());
+    }
+    let _ = fs::remove_dir(folder);
+}

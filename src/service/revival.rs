@@ -1,0 +1,256 @@
+//! Finding the sandbox that a call names, and starting it again if it is persistent and has stopped.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::boot::Particulars;
+use super::capture::{self, Captured};
+use super::content::Content;
+use super::lasting::{self, Lasting, Resident};
+use super::registry::is_visible;
+use super::sandbox::Sandbox;
+use super::volumes::Attached;
+use super::work::Tie;
+use super::{Context, Service, create};
+use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxId, SandboxInfo, State, Usage};
+use crate::gate::Patience;
+use crate::store::{Hidden, SnapshotRecord, StateFolder, Store};
+use crate::threads::{blocking, lock};
+
+/// Each sandbox is started by one call at a time.
+#[derive(Default)]
+pub struct Revivals(Mutex<HashMap<SandboxId, Arc<tokio::sync::Mutex<()>>>>);
+
+pub struct Stored {
+    resident: Resident,
+    checkpoint: SnapshotRecord,
+}
+
+/// Removes, in the background, the folders of persistent sandboxes whose `create` or `destroy` was cut short.
+pub fn sweep(state: &StateFolder, store: &Store) -> Result<()> {
+    let known = Vec::from_iter(store.checkpoints()?.into_iter().map(|checkpoint| checkpoint.label));
+    let folders = std::fs::read_dir(state.persistent()).into_iter().flatten().flatten();
+    for folder in folders.filter(|folder| !known.iter().any(|id| folder.file_name() == **id)) {
+        let folder = folder.path();
+        if lasting::is_marked(&folder) {
+            tracing::warn!(folder = %folder.display(), "the store has no record of this persistent sandbox");
+        } else {
+            tokio::task::spawn_blocking(move || lasting::remove_folder(&folder));
+        }
+    }
+    Ok(store.remove_replaced()?)
+}
+
+impl Service {
+    pub(super) async fn find(
+        self: &Arc<Self>,
+        context: &Context,
+        reference: &Reference,
+    ) -> Result<Arc<Sandbox>> {
+        match self.look_for(context, reference).await? {
+            Ok(live) => Ok(live),
+            Err(Stored { resident: Resident { info, .. }, .. }) => self.revive(context, &info, true).await,
+        }
+    }
+
+    /// The inner error is a sandbox that has stopped, or is being started.
+    async fn look_for(
+        &self,
+        context: &Context,
+        reference: &Reference,
+    ) -> Result<std::result::Result<Arc<Sandbox>, Stored>> {
+        let is_best =
+            |info: &SandboxInfo| info.project == context.project_name() || *info.sandbox_id == **reference;
+        let is_starting = |id| lock(&self.revivals.0).get(id).is_some_and(|turn| turn.try_lock().is_err());
+        let live = match self.registry.find(context, reference) {
+            Ok(sandbox) if is_best(&sandbox.info) && !is_starting(sandbox.id()) => return Ok(Ok(sandbox)),
+            other => other,
+        };
+        let mut stored = self.stored(context).await?;
+        stored.retain(|one| one.resident.info.answers_to(reference));
+        match context.pick(reference, stored, |one| &one.resident.info.project)? {
+            Some(stored) if live.is_err() || is_best(&stored.resident.info) => Ok(Err(stored)),
+            _ => live.map(Ok),
+        }
+    }
+
+    /// The persistent sandboxes that a caller may see, whether or not they run.
+    async fn stored(&self, context: &Context) -> Result<Vec<Stored>> {
+        let store = self.store.clone();
+        let read = |Hidden { record, resident, label }| {
+            let damaged =
+                |error| Error::internal(format!("the record of the sandbox {label} is damaged: {error}"));
+            Ok(Stored {
+                resident: serde_json::from_str(&resident.unwrap_or_default()).map_err(damaged)?,
+                checkpoint: record,
+            })
+        };
+        let all: Vec<Stored> = blocking(move || store.checkpoints()?.into_iter().map(read).collect()).await?;
+        Ok(all.into_iter().rev().filter(|one| is_visible(&one.resident.info, context)).collect())
+    }
+
+    pub(super) async fn stopped(&self, context: &Context) -> Result<Vec<SandboxInfo>> {
+        let mut all = self.stored(context).await?;
+        all.retain(|one| {
+            self.registry.get(&one.resident.info.sandbox_id).is_none_or(|live| live.cause_of_end().is_some())
+        });
+        let (folders, is_measured) = (self.state.persistent(), context.confinement().is_none());
+        let describe = move |Stored { resident: Resident { info, .. }, checkpoint }| {
+            let size = || checkpoint.info.size + crate::runtime::weigh(&folders.join(&*info.sandbox_id));
+            let usage = is_measured.then(|| Usage { disk_bytes: size(), ..Usage::default() });
+            SandboxInfo { state: State::Stopped, expires_in_seconds: 0, usage, ..info }
+        };
+        blocking(move || Ok(all.into_iter().map(describe).collect())).await
+    }
+
+    /// The registry knows only the names of those that run.
+    pub(super) async fn check_stored_name(&self, context: &Context, name: &Name) -> Result<()> {
+        let has_it = |one: &Stored| {
+            one.resident.info.project == context.project_name() && one.resident.info.answers_to(name)
+        };
+        match self.stored(context).await?.iter().any(has_it) {
+            true => Err(Error::conflict(format!(
+                "a persistent sandbox named `{name}` exists. Use it, destroy it, or choose another name"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// One that has stopped is started, so that its unapplied work can be kept. If it cannot start, only `force` gives that up.
+    pub(super) async fn destroy_sandbox(
+        self: &Arc<Self>,
+        context: &Context,
+        reference: &Reference,
+        request: Destroy,
+    ) -> Result<Destroyed> {
+        if let Ok(Err(Stored { resident: Resident { info, .. }, .. })) =
+            self.look_for(context, reference).await
+        {
+            let asker = context.within(&info.project)?;
+            let permit = self.gate.admit(&asker, Some(&info.sandbox_id), request).await?;
+            let cause = match self.revive(context, &info, false).await {
+                Ok(sandbox) => {
+                    return super::sandbox::destroy((super::sandbox::Lease::new(sandbox), permit)).await;
+                }
+                Err(error) if error.code == crate::api::Code::ApprovalPending => return Err(error),
+                Err(error) if info.workspace.is_some() && permit.force != Some(true) => {
+                    let message =
+                        format!("{}. It may hold unapplied work, which `force` would give up", error.message);
+                    return Err(Error { message, ..error });
+                }
+                Err(error) => error.message,
+            };
+            let (store, id) = (self.store.clone(), info.sandbox_id.clone());
+            let folder = self.state.persistent().join(&*id);
+            blocking(move || lasting::forget(&store, &id, Some(&folder))).await?;
+            let notes =
+                Vec::from_iter(info.workspace.map(|_| format!("any unapplied work is lost: {cause}")));
+            return Ok(Destroyed { removed: info.sandbox_id.to_string(), snapshot_id: None, notes });
+        }
+        self.in_sandbox(context, reference, request, super::sandbox::destroy).await
+    }
+
+    /// The start outlives the call, so that no impatient client leaves it half done. Unless it `is_for_use`,
+    /// it starts no service and saves no volume.
+    async fn revive(
+        self: &Arc<Self>,
+        context: &Context,
+        info: &SandboxInfo,
+        is_for_use: bool,
+    ) -> Result<Arc<Sandbox>> {
+        let turn = lock(&self.revivals.0).entry(info.sandbox_id.clone()).or_default().clone();
+        let turn = turn.lock_owned().await;
+        let (service, id) = (self.clone(), info.sandbox_id.clone());
+        let context = Context { progress: tokio::sync::mpsc::channel(1).0, ..context.within(&info.project)? };
+        let start = async move {
+            let _turn = turn;
+            match service.registry.get(&id) {
+                Some(live) if live.cause_of_end().is_none() => return Ok(live),
+                Some(ending) => ending.gone.cancelled().await,
+                None => {}
+            }
+            let stored =
+                service.stored(&context).await?.into_iter().find(|one| one.resident.info.sandbox_id == id);
+            let stored = stored.ok_or_else(|| {
+                Error::not_found(format!("the sandbox `{id}` was destroyed. Create a new one"))
+            })?;
+            service.start_again(&context, stored, is_for_use).await.map_err(|error| Error {
+                message: format!(
+                    "the persistent sandbox had stopped, and cannot start again: {}",
+                    error.message
+                ),
+                ..error
+            })
+        };
+        self.chores.spawn(start).await.map_err(Error::internal)?
+    }
+
+    async fn start_again(
+        self: &Arc<Self>,
+        context: &Context,
+        stored: Stored,
+        is_for_use: bool,
+    ) -> Result<Arc<Sandbox>> {
+        let Stored { resident: Resident { info, makeup, volumes, has_folder }, checkpoint } = stored;
+        let (id, checkpoint_id) = (info.sandbox_id.clone(), checkpoint.info.snapshot_id.clone());
+        let mut remarks = vec![match has_folder {
+            true => "the sandbox had stopped, and has started again. Its files are as they were".to_owned(),
+            false => format!(
+                "the sandbox had stopped, and has started again. Its files are as they were at {}",
+                checkpoint.info.created_at
+            ),
+        }];
+        remarks[0] += ". Its commands, interpreters, exposed ports and approvals have ended";
+        let deadline = create::deadline(context);
+        let blueprint =
+            self.draw_again(context, (&id, info.name.as_ref()), &makeup, deadline, &mut remarks).await?;
+        let plans = self
+            .draw_sidecars(context, &blueprint, &makeup.stack, Some(checkpoint_id.clone()), deadline)
+            .await?;
+        let lasting = Lasting::new(
+            id.clone(),
+            self.store.clone(),
+            has_folder.then(|| self.state.persistent().join(&*id)),
+            true,
+        );
+        if blueprint.basis != makeup.basis {
+            return Err(Error::unavailable("the image that it ran on has gone. Destroy it"));
+        } else if let Some(folder) = lasting.folder_of(None).filter(|folder| !folder.exists()) {
+            return Err(Error::unavailable(format!(
+                "{} has gone. Put that back, or destroy it",
+                folder.display()
+            )));
+        }
+        let volumes = Attached::new(&self.store, context, volumes)?;
+        if !is_for_use {
+            volumes.save_none();
+        }
+        let tie = async { self.tie_again(context, &checkpoint, self.base_of(&checkpoint_id).await?).await }
+            .await
+            .unwrap_or_else(|error| {
+                remarks
+                    .push(format!("its changes cannot be applied until its next start: {}", error.message));
+                None
+            });
+        let own = Particulars {
+            name: info.name.clone(),
+            tie: tie.map(|tie| Tie { is_behind: true, ..tie }),
+            stack: makeup.stack,
+            volumes: Some(volumes),
+            folder: lasting.folder_of(None),
+            lasting: Some(lasting),
+            earlier: Some(info),
+            ..Particulars::new(id, makeup.env, Patience::Usual)
+        };
+        let content = Content { snapshot: (!has_folder).then_some(checkpoint), ..Content::default() };
+        let (sandbox, _) = self.boot(context, &blueprint, own, &content).await?;
+        *sandbox.captured.lock().await = Captured::from(checkpoint_id, capture::base_of(&sandbox).await);
+        if is_for_use {
+            remarks.extend(
+                self.start_services(context, &sandbox, &plans).await.err().map(|error| error.message),
+            );
+        }
+        remarks.into_iter().for_each(|remark| sandbox.remark(remark));
+        Ok(sandbox)
+    }
+}

@@ -1,0 +1,60 @@
+//! A real development server, opened in a real browser.
+
+use serde_json::json;
+
+use crate::harness::{World, eventually, setting, text};
+use crate::{assert_mentions, cases};
+
+/// It shows what the server says over its WebSocket, as a hot update would come.
+const SCRIPT: &str = r#"
+import { word } from "./word.js";
+const socket = await new Promise((resolve) => { import.meta.hot.on("pong", resolve); import.meta.hot.send("ping"); });
+await fetch(`/seen/${word}-${socket}`);
+"#;
+const CONFIG: &str = r#"
+export default { plugins: [{ name: "echo", configureServer({ ws, middlewares }) {
+    ws.on("ping", (_, client) => client.send("pong", "live"));
+    middlewares.use("/seen", (request, response) => response.end(console.log(`the page saw ${request.url}`)));
+} }] };
+"#;
+/// No name resolves, so the browser itself calls nobody.
+const CHROMIUM: [&str; 6] = [
+    "--headless",
+    "--no-sandbox",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--remote-debugging-port=0",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+];
+
+fn vite_serves_a_live_page_through_expose(world: &World) {
+    let [node, modules] = ["NODE", "NODE_MODULES"].map(|name| setting(name).unwrap());
+    world.configure(&format!("host.show = [{:?}, {modules:?}]", node.ancestors().nth(2).unwrap()));
+    world.write("index.html", "<script type='module' src='/main.js'></script>");
+    world.write("main.js", SCRIPT);
+    world.write("word.js", "export const word = 'compiled';");
+    world.write("vite.config.mjs", CONFIG);
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let vite = format!("{} {}/vite/bin/vite.js", node.display(), modules.display());
+    let server = sandbox.call("exec", json!({"command": vite, "background": true}));
+    let read = || sandbox.call("process", json!({"action": "read", "process_id": server["process_id"]}));
+    eventually("it listens", || read()["listening"] == json!([5173]));
+
+    let url = sandbox.call("expose", json!({"port": 5173}))["url"].take();
+    let mut browser = world.command("timeout");
+    browser.args(["60", "chromium"]).args(CHROMIUM).arg(text(&url)).stderr(std::process::Stdio::null());
+    let (mut browser, mut log) = (browser.spawn().unwrap(), String::new());
+    eventually("the page has run", || {
+        log += text(&read()["stdout"]);
+        log.contains("the page saw")
+    });
+    rustix::process::kill_process(rustix::process::Pid::from_child(&browser), rustix::process::Signal::TERM)
+        .unwrap();
+    browser.wait().unwrap();
+    assert_mentions!(log, "the page saw /compiled-live");
+}
+
+cases! {
+    vite_serves_a_live_page_through_expose [NodeClients, Chromium],
+}
