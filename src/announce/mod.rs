@@ -2,15 +2,18 @@
 //!
 //! Nothing waits for either, and neither can answer a request.
 
+pub mod browser;
 mod desktop;
 mod webhook;
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 pub use self::webhook::key;
+use crate::api::Caller;
 use crate::api::audit::Event;
 use crate::gate::{Asker, Ledger, Listener, Written};
 
@@ -18,14 +21,15 @@ use crate::gate::{Asker, Ledger, Listener, Written};
 const MAX_POSTS: usize = 128;
 
 pub struct Announcer {
+    state: PathBuf,
     chores: TaskTracker,
     room: Semaphore,
     ledger: OnceLock<Weak<Ledger>>,
 }
 
 impl Announcer {
-    pub fn new(chores: TaskTracker) -> Arc<Self> {
-        Arc::new(Self { chores, room: Semaphore::new(MAX_POSTS), ledger: OnceLock::new() })
+    pub fn new(state: PathBuf, chores: TaskTracker) -> Arc<Self> {
+        Arc::new(Self { state, chores, room: Semaphore::new(MAX_POSTS), ledger: OnceLock::new() })
     }
 
     pub fn listener(self: &Arc<Self>) -> Listener {
@@ -38,11 +42,20 @@ impl Announcer {
         self.ledger.get_or_init(|| Arc::downgrade(ledger));
     }
 
+    /// The command that opens the console on this daemon, under that caller's config.
+    fn console(&self, caller: &Caller) -> Option<std::process::Command> {
+        let mut command = crate::threads::this_program().ok()?;
+        command.arg("console").env("FUMEHOOD_HOME", &self.state).env("FUMEHOOD_MANAGED", &caller.managed);
+        command.envs(caller.config_required.then_some(("FUMEHOOD_CONFIG", &caller.config)));
+        Some(command)
+    }
+
     fn announce(self: &Arc<Self>, asker: &Asker, Written { record, line }: &Written) {
         if let (Event::ApprovalRequested { id, effects, .. }, true) =
             (&record.event, asker.policy.approvals.notifies)
         {
-            self.chores.spawn(desktop::notify(asker.clone(), desktop::message(asker, id, effects)));
+            let message = desktop::message(asker, id, effects);
+            self.chores.spawn(desktop::notify(asker.clone(), message, self.console(asker.caller())));
         }
         for hook in asker.policy.webhooks.iter().filter(|hook| hook.wants(&record.event)) {
             let (this, asker, hook, line) = (self.clone(), asker.clone(), hook.clone(), line.clone());

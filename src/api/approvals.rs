@@ -2,18 +2,21 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
 use super::{ApprovalId, Effect, Error, SandboxId, quoted};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub id: ApprovalId,
     pub project: String,
-    /// `None` for what makes a sandbox.
+    /// There is none for what makes a sandbox.
     pub sandbox_id: Option<SandboxId>,
     pub tool: String,
+    /// Each names its kind in `effect`.
+    #[schemars(with = "Vec<serde_json::Map<String, serde_json::Value>>")]
     pub effects: Vec<Effect>,
     /// The rule that asks, and its reason.
     pub rule: Option<String>,
@@ -28,7 +31,7 @@ pub struct Approval {
 }
 
 /// How far an approval goes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Extent {
     Once,

@@ -175,6 +175,8 @@ optional_fields! {
         sandbox: String,
         snapshot: String,
         name: String,
+        /// Of a new token. The `kind` of a `token` is that one's role, or `list` or `revoke`.
+        user: String,
         template: String,
         runtime: RuntimeChoice,
         workspace: String,
@@ -200,6 +202,7 @@ optional_fields! {
         port: u16,
         /// What the proxy was asked for: `lookup`, `connect`, `http`, `tcp`, `uninspected` or `address`.
         /// For a `cp`: `in` or `out`. For a `pause`: that, or `resume`.
+        /// For a streamed file: `upload`, `download`, either with `archive`, or `watch`.
         kind: String,
         method: String,
         url_path: String,

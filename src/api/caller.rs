@@ -16,6 +16,8 @@ pub struct Caller {
     pub managed: PathBuf,
     /// How the user runs this Fumehood from any shell.
     pub invocation: String,
+    /// The approver whom a server has let in. Otherwise the caller is the daemon's own user.
+    pub person: Option<String>,
     /// The few variables of the client's environment that choose a runtime or locate tools.
     pub variables: BTreeMap<String, String>,
 }
@@ -59,6 +61,12 @@ pub enum Door {
     Mcp,
     /// An agent, through `fumehood serve`. Its sandboxes outlast its connections.
     Http,
+    /// A program, through the REST API of `fumehood serve`.
+    Rest,
+    /// A program, through a server of its own. Its sandboxes end when it goes.
+    Sdk,
+    /// An approver: sees every project, and runs nothing.
+    Console,
     /// The user: sees every project.
     Cli,
     /// The user, through `fumehood run`: the sandbox ends with the command.
@@ -67,12 +75,16 @@ pub enum Door {
 
 impl Door {
     pub fn is_agents(self) -> bool {
+        matches!(self, Self::Mcp | Self::Http | Self::Rest | Self::Sdk)
+    }
+
+    pub fn is_mcp(self) -> bool {
         matches!(self, Self::Mcp | Self::Http)
     }
 
     /// Whether a sandbox ends when the client that made it goes.
     pub fn owns_sandboxes(self) -> bool {
-        matches!(self, Self::Mcp | Self::Run)
+        matches!(self, Self::Mcp | Self::Sdk | Self::Run)
     }
 }
 
@@ -82,6 +94,24 @@ pub struct Project {
     /// Owns the sandboxes and snapshots, and is where a relative `workspace` starts.
     pub folder: PathBuf,
     pub other_roots: Vec<PathBuf>,
+}
+
+impl Project {
+    /// A user of a shared server has no folder there. A name that is no path stands for it, such as `user:ada`.
+    pub fn of_user(realm: &str, name: &str) -> Self {
+        const SPELLED_OUT: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC
+            .remove(b'-')
+            .remove(b'.')
+            .remove(b'_')
+            .remove(b'@')
+            .remove(b'|');
+        let name = percent_encoding::utf8_percent_encode(name, SPELLED_OUT);
+        Self { folder: format!("{realm}:{name}").into(), other_roots: Vec::new() }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.folder.is_relative()
+    }
 }
 
 /// One line of `fumehood doctor`.
@@ -104,5 +134,23 @@ pub enum CheckStatus {
 impl Check {
     pub fn new(name: impl ToString, status: CheckStatus, detail: impl ToString) -> Self {
         Self { name: name.to_string(), status, detail: detail.to_string() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_two_users_share_a_project(one in "[a/.%2Fé]{1,4}", other in "[a/.%2Fé]{1,4}") {
+            let [first, second] = [&one, &other].map(|name| Project::of_user("oidc", name));
+            prop_assert!(first.is_remote() && first.folder.iter().count() == 1);
+            prop_assert_eq!(first.folder == second.folder, one == other);
+        }
     }
 }

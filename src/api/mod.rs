@@ -22,7 +22,9 @@ pub mod schema;
 mod settings;
 mod stack;
 mod storage;
+mod streams;
 mod text;
+mod tokens;
 mod values;
 
 pub use approvals::*;
@@ -46,9 +48,11 @@ use serde_json::{Map, Value};
 pub use settings::*;
 pub use stack::*;
 pub use storage::*;
+pub use streams::*;
 pub use text::{
     abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, size, unfinished,
 };
+pub use tokens::*;
 pub use values::*;
 
 /// Something that a caller can ask for.

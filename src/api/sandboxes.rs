@@ -229,7 +229,7 @@ pub struct SandboxInfo {
     /// If it runs a service for another sandbox, that one's id.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_of: Option<SandboxId>,
-    /// Only for the command line. It is the sandbox's own word.
+    /// Only for the user, and in an overview. It is the sandbox's own word.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
 }

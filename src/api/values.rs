@@ -127,6 +127,13 @@ random_id!(SnapshotId, "snap_");
 random_id!(ApprovalId, "ask_");
 random_id!(UndoId, "undo_");
 
+/// 256 bits, in hex.
+pub fn random_secret() -> super::Result<String> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).map_err(super::Error::internal)?;
+    Ok(Digest::from_sha256(secret).hex().into())
+}
+
 checked_string!(Branch, |text| {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
@@ -200,6 +207,7 @@ checked_string!(CommandLine, |text| line(
     "; put the script in a file with write_file, and run that"
 ));
 checked_string!(Content, |text| sized(text, MAX_CONTENT, "; send it in parts, with write_file and `append`"));
+checked_string!(NameList, |text| line(text, 4096, ""));
 checked_string!(Reason, |text| line(text, 500, "; say it in a sentence"));
 checked_string!(
     /// A URL in its normal form, with no login, query or fragment.
@@ -213,6 +221,7 @@ checked_string!(
         _ => Err("give a whole URL with no login or query, such as https://git.example.com/app.git".into()),
     }
 );
+checked_string!(IdempotencyKey, |text| line(text, 255, ""));
 checked_string!(HostPath, |text| line(text, MAX_PATH, ""));
 
 checked_string!(

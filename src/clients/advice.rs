@@ -6,7 +6,8 @@ use crate::api::{Apply, OPERATIONS, Operation};
 pub const SKILL: &str = include_str!("../../claude-skill/skills/fumehood/SKILL.md");
 
 /// By these an agent with the host's shell would answer its own requests, or widen its own reach.
-const FOR_THE_USER: [&str; 5] = ["approve", "policy trust", "init", "install", "uninstall"];
+const FOR_THE_USER: [&str; 8] =
+    ["approve", "console", "token", "serve", "policy trust", "init", "install", "uninstall"];
 
 /// The skill without its heading of fields.
 pub fn body() -> &'static str {

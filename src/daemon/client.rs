@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
-use super::{launch, socket};
+use super::{Stream, launch, socket};
 use crate::api::{
     self, Answered, Approval, ApprovalId, ApprovalTask, Call, Caller, Check, CommandResult, Door, Error,
     Exec, Operation, PolicyTask, Progress, Project, Question, Reference, Replayed, Result, Ruling, Secrets,
@@ -40,6 +40,12 @@ impl Client {
         Ok(Self { state, caller, patience, dialer: Mutex::new(None), secrets: Default::default() })
     }
 
+    /// For a server that has let an approver in.
+    pub fn on_behalf_of(mut self, person: Option<String>) -> Self {
+        self.caller.person = person;
+        self
+    }
+
     /// The result as JSON. Dropping the future cancels the call.
     pub async fn call_json(
         &self,
@@ -58,6 +64,37 @@ impl Client {
         watch: impl FnMut(Progress),
     ) -> Result<O::Output> {
         parse(&self.finish(project, Task::Call(request.into()), watch).await?)
+    }
+
+    /// The result as JSON.
+    pub async fn create_once(
+        &self,
+        project: &Project,
+        request: api::Create,
+        key: api::IdempotencyKey,
+    ) -> Result<String> {
+        self.finish(project, Task::CreateOnce(request, key), drop).await
+    }
+
+    pub async fn stream(&self, project: &Project, task: api::StreamTask) -> Result<Stream> {
+        Ok(Stream {
+            channel: self.begin(project, Task::Stream(task), self.patience).await?,
+            lost: self.lost(),
+        })
+    }
+
+    /// Each task says what `T` is.
+    pub async fn token<T: DeserializeOwned>(&self, project: &Project, task: api::TokenTask) -> Result<T> {
+        parse(&self.finish(project, Task::Token(task), drop).await?)
+    }
+
+    pub async fn metrics(&self, project: &Project) -> Result<String> {
+        self.finish(project, Task::Metrics, drop).await
+    }
+
+    /// It starts the daemon if need be.
+    pub async fn check_health(&self) -> Result<()> {
+        self.dialer().await.map(drop)
     }
 
     pub async fn doctor(&self, project: &Project, watch: impl FnMut(Progress)) -> Result<Vec<Check>> {
@@ -180,6 +217,7 @@ impl Client {
                     Event::Stderr(bytes) => output(Output::Stderr(bytes.into_vec())).await?,
                     Event::Progress(progress) => watch(parse(&progress)?),
                     Event::Done(result) => return parse(&result?),
+                    Event::Parcel(_) => return Err(self.lost()),
                 }
             }
         };
@@ -211,22 +249,28 @@ impl Client {
     async fn begin(&self, project: &Project, task: Task, patience: Patience) -> Result<Channel> {
         let secrets = {
             let mut known = crate::threads::lock(&self.secrets);
-            known.take_if(|_| matches!(task, Task::Call(Call::Create(_)) | Task::Doctor | Task::Replay(_)));
+            known.take_if(|_| {
+                matches!(
+                    task,
+                    Task::Call(Call::Create(_)) | Task::CreateOnce(..) | Task::Doctor | Task::Replay(_)
+                )
+            });
             known.get_or_insert_with(|| service::secrets(&self.caller)).clone()
         };
         let circumstances = Circumstances { project: project.clone(), secrets, patience };
         let errand = serde_json::to_string(&Errand { circumstances, task })
             .map_err(|error| Error::invalid(format!("the project's folder cannot be used: {error}")))?;
-        let dialer = {
-            let mut slot = self.dialer.lock().await;
-            match slot.as_ref().filter(|dialer| !dialer.is_closed()) {
-                Some(dialer) => dialer.clone(),
-                None => slot.insert(self.connect().await?).clone(),
-            }
-        };
-        let mut channel = dialer.open().await.map_err(|_| self.lost())?;
+        let mut channel = self.dialer().await?.open().await.map_err(|_| self.lost())?;
         channel.tx.send(&errand).await.map_err(|_| self.lost())?;
         Ok(channel)
+    }
+
+    async fn dialer(&self) -> Result<Dialer> {
+        let mut slot = self.dialer.lock().await;
+        match slot.as_ref().filter(|dialer| !dialer.is_closed()) {
+            Some(dialer) => Ok(dialer.clone()),
+            None => Ok(slot.insert(self.connect().await?).clone()),
+        }
     }
 
     async fn connect(&self) -> Result<Dialer> {
@@ -280,6 +324,6 @@ impl Client {
     }
 }
 
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     serde_json::from_str(json).map_err(Error::internal)
 }

@@ -73,7 +73,7 @@ pub fn detach(state: &Path) -> io::Result<()> {
 
 /// The first client's `ulimit` must not bind the sandboxes of all the rest. And the usual 1024
 /// descriptors would run out long before the limit on sandboxes.
-fn raise_limits() {
+pub fn raise_limits() {
     for resource in
         [Resource::Cpu, Resource::As, Resource::Data, Resource::Fsize, Resource::Nproc, Resource::Nofile]
     {

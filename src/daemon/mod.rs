@@ -9,14 +9,16 @@ mod launch;
 mod protocol;
 mod server;
 mod socket;
+mod stream;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use self::client::Client;
-pub use self::launch::{COMMAND, detach};
+pub use self::launch::{COMMAND, detach, raise_limits};
 pub use self::server::serve;
 pub use self::socket::secure_folder;
+pub use self::stream::{Next, Stream};
 use crate::api::{Caller, Door, Error, Result, expand_home, shell_word};
 pub use crate::gate::{Log, Patience};
 pub use crate::service::Output;
@@ -50,6 +52,7 @@ pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
         // It can only add a ceiling where there is none.
         managed: chosen("FUMEHOOD_MANAGED")?.filter(|_| is_absent(MANAGED)).unwrap_or(MANAGED.into()),
         invocation: invocation(own_state.then_some(&state)),
+        person: None,
         variables: variables.collect(),
         home,
     };

@@ -14,7 +14,7 @@ use crate::wire::Window;
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+6");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -49,6 +49,9 @@ pub enum Task {
     Call(Call),
     /// Followed by [`crate::wire::Input`] frames.
     Attach(Exec, Option<Window>),
+    /// An upload is followed by such frames too.
+    Stream(api::StreamTask),
+    CreateOnce(api::Create, api::IdempotencyKey),
     /// A `create` without the user's set-up, services and volumes.
     Trial(api::Create),
     Check(Question),
@@ -61,7 +64,9 @@ pub enum Task {
     History(Reference),
     Pause(api::Pause),
     Collect(api::Collect),
+    Token(api::TokenTask),
     SyncAudit,
+    Metrics,
 }
 
 /// What the daemon sends on a channel.
@@ -69,6 +74,7 @@ pub enum Task {
 pub enum Event {
     Stdout(ByteBuf),
     Stderr(ByteBuf),
+    Parcel(api::Parcel),
     /// An [`api::Progress`] as JSON.
     Progress(String),
     /// The result as JSON. Nothing follows it.

@@ -15,9 +15,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::socket;
-use crate::api::{Error, Exec, Progress, Result};
-use crate::service::{Attachment, Circumstances, Context, Output, Service, Session, json};
-use crate::wire::{self, Channel, Input, Window};
+use crate::api::{Error, Progress, Result};
+use crate::service::{Attachment, Circumstances, Flow, Output, Service, Session, json};
+use crate::wire::{self, Channel, Input};
 
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
@@ -134,11 +134,28 @@ impl Daemon {
         let Errand { circumstances, task } = serde_json::from_str(&errand).map_err(Error::internal)?;
         drop(errand);
         let (progress, mut reported) = mpsc::channel(16);
-        if let Task::Attach(request, window) = task {
-            return self
-                .attach(session.context(circumstances, progress)?, (request, window), reported, channel)
-                .await;
-        }
+        let service = &self.service;
+        let task = match task {
+            Task::Attach(request, window) => {
+                let context = session.context(circumstances, progress)?;
+                let work = |input, output| async move {
+                    json(service.attach(&context, request, Attachment { input, window, output }).await?)
+                };
+                let event = |output| match output {
+                    Output::Stdout(bytes) => Event::Stdout(bytes.into()),
+                    Output::Stderr(bytes) => Event::Stderr(bytes.into()),
+                };
+                return stream(channel, reported, work, event).await;
+            }
+            Task::Stream(task) => {
+                let context = session.context(circumstances, progress)?;
+                let work = |input, outlet| async move {
+                    service.stream(&context, task, Flow { input, outlet }).await
+                };
+                return stream(channel, reported, work, Event::Parcel).await;
+            }
+            task => task,
+        };
         let relay = async {
             while let Some(progress) = reported.recv().await {
                 let _ = channel.tx.send(&told(&progress)).await;
@@ -179,46 +196,41 @@ impl Daemon {
             Task::SyncAudit => json(service.sync_audit()?),
             Task::Pause(request) => json(service.pause(&context()?, request).await?),
             Task::Collect(request) => json(service.gc(&context()?, request).await?),
-            Task::Attach(..) => Err(Error::internal("an attached command needs its channel")),
+            Task::CreateOnce(request, key) => service.create_once(&context()?, request, key).await,
+            Task::Token(task) => service.token_task(&context()?, task).await,
+            Task::Metrics => service.metrics().await,
+            Task::Attach(..) | Task::Stream(_) => Err(Error::internal("a stream needs its channel")),
         }
     }
+}
 
-    async fn attach(
-        &self,
-        context: Context,
-        (request, window): (Exec, Option<Window>),
-        mut reported: mpsc::Receiver<Progress>,
-        channel: &mut Channel,
-    ) -> Result<String> {
-        let ((typed, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
-        let feed = async {
-            while let Ok(input @ (Input::Data(_) | Input::Resize(_))) = channel.rx.receive().await {
-                let _ = typed.send(input).await;
-            }
-            drop(typed);
-            channel.rx.hung_up().await;
-        };
-        let relay = async {
-            loop {
-                let event = tokio::select! {
-                    Some(output) = printed.recv() => match output {
-                        Output::Stdout(bytes) => Event::Stdout(bytes.into()),
-                        Output::Stderr(bytes) => Event::Stderr(bytes.into()),
-                    },
-                    Some(progress) = reported.recv() => told(&progress),
-                    else => break,
-                };
-                let _ = channel.tx.send(&event).await;
-            }
-        };
-        // The context goes with the work, so that its end ends the relay.
-        let work =
-            async move { self.service.attach(&context, request, Attachment { input, window, output }).await };
-        let run = async { tokio::join!(work, relay).0 };
-        tokio::select! {
-            result = run => json(result?),
-            () = feed => Err(cancelled()),
+/// `work` must own the call's context, so that its end ends the relay.
+async fn stream<T, F: Future<Output = Result<String>>>(
+    channel: &mut Channel,
+    mut reported: mpsc::Receiver<Progress>,
+    work: impl FnOnce(mpsc::Receiver<Input>, mpsc::Sender<T>) -> F,
+    event: impl Fn(T) -> Event,
+) -> Result<String> {
+    let ((typed, input), (output, mut printed)) = (mpsc::channel(1), mpsc::channel(1));
+    let feed = async {
+        while let Ok(input) = channel.rx.receive().await {
+            let _ = typed.send(input).await;
         }
+    };
+    let relay = async {
+        loop {
+            let event = tokio::select! {
+                Some(output) = printed.recv() => event(output),
+                Some(progress) = reported.recv() => told(&progress),
+                else => return Ok(()),
+            };
+            channel.tx.send(&event).await.map_err(|_| cancelled())?;
+        }
+    };
+    let work = async { Ok(work(input, output).await) };
+    tokio::select! {
+        outcome = async { tokio::try_join!(work, relay) } => outcome.and_then(|(result, ())| result),
+        () = feed => Err(cancelled()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The ways in. A door translates between its protocol and the API, and decides nothing.
 
 pub mod cli;
-mod http;
+pub mod http;
 pub mod mcp;
 mod timeline;
 

@@ -19,7 +19,7 @@ pub fn of(records: &[Record]) -> String {
 }
 
 /// `None` for the address guard's consent, which follows every connection.
-fn describe(event: &Event) -> Option<String> {
+pub fn describe(event: &Event) -> Option<String> {
     let each = |texts: &[String]| texts.iter().map(|text| quoted(text)).collect::<Vec<_>>().join(", ");
     Some(match event {
         Event::Call { arguments, decision: Decision::Allow, .. } if arguments.address.is_some() => {

@@ -70,8 +70,11 @@ impl Asker {
         self.project.folder.to_string_lossy().into_owned()
     }
 
-    /// Whoever answers through this connection, which only the daemon's own user can make.
+    /// Whoever answers through this connection, which only the daemon's own user can make, for themselves or an approver.
     pub fn person(&self) -> String {
+        if let Some(approver) = &self.caller().person {
+            return approver.clone();
+        }
         let uid = rustix::process::getuid().as_raw();
         self.caller().variable("USER").map_or(format!("uid {uid}"), |name| format!("{name} (uid {uid})"))
     }

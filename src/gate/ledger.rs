@@ -1,11 +1,18 @@
 //! The one road to the audit log: each record is redacted, written, and then told to whoever listens.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::broadcast;
 
 use super::Asker;
 use super::audit::{Audit, Log, Redactor, Written};
-use crate::api::audit::Event;
+use crate::api::audit::{Event, Record};
 use crate::api::{Effect, Error, Payload, Result, SandboxId};
+use crate::threads::lock;
+
+/// A subscriber that is further behind than this must read the log.
+const BACKLOG: usize = 256;
 
 /// Hears of each record that has an asker. It must not block.
 pub type Listener = Box<dyn Fn(&Asker, &Written) + Send + Sync>;
@@ -14,11 +21,18 @@ pub struct Ledger {
     audit: Audit,
     pub redactor: Redactor,
     listener: Listener,
+    /// Held during a write, so that records are told in their order.
+    subscribers: Mutex<broadcast::Sender<Arc<Record>>>,
 }
 
 impl Ledger {
     pub fn open(folder: &Path, listener: Listener) -> std::io::Result<Self> {
-        Ok(Self { audit: Audit::open(folder)?, redactor: Redactor::default(), listener })
+        let subscribers = broadcast::Sender::new(BACKLOG).into();
+        Ok(Self { audit: Audit::open(folder)?, redactor: Redactor::default(), listener, subscribers })
+    }
+
+    pub fn subscribe(&self) -> broadcast::Receiver<Arc<Record>> {
+        lock(&self.subscribers).subscribe()
     }
 
     /// Returns the record's number.
@@ -30,7 +44,12 @@ impl Ledger {
         mut event: Event,
     ) -> Result<u64> {
         free_text(&mut event).into_iter().for_each(|text| self.redactor.redact(text));
+        let subscribers = lock(&self.subscribers);
         let written = self.audit.write(project, sandbox, event).map_err(|error| self.unwritable(error))?;
+        if subscribers.receiver_count() > 0 {
+            let _ = subscribers.send(Arc::new(written.record.clone()));
+        }
+        drop(subscribers);
         asker.inspect(|asker| (self.listener)(asker, &written));
         Ok(written.record.seq)
     }

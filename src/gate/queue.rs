@@ -22,6 +22,8 @@ use crate::threads::lock;
 /// Unanswered or just denied: for one sandbox or one project's `create`s, and in all.
 const MAX_OPEN_EACH: usize = 8;
 const MAX_OPEN: usize = 64;
+/// For one user of a shared server. Theirs do not count in all, so that nobody can crowd the others out.
+const MAX_OPEN_REMOTE: usize = 16;
 
 /// What an act needs from the user.
 pub struct Petition {
@@ -384,16 +386,20 @@ fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
 }
 
 fn check_room(entries: &[Entry], asker: &Asker, petition: &Petition) -> Result<()> {
+    let (project, is_remote) = (asker.project_name(), asker.project.is_remote());
     let open = entries.iter().filter(|entry| entry.is_open() || entry.request.state == State::Denied);
-    let is_own = |entry: &&Entry| {
-        entry.request.approval.sandbox_id == petition.sandbox
-            && entry.request.approval.project == asker.project_name()
+    let open = open.map(|entry| &entry.request.approval);
+    let own = open.clone().filter(|approval| approval.project == project);
+    let (in_all, most) = match is_remote {
+        true => (own.clone().count(), MAX_OPEN_REMOTE),
+        false => (open.filter(|approval| approval.project.starts_with('/')).count(), MAX_OPEN),
     };
-    if open.clone().count() < MAX_OPEN && open.filter(is_own).count() < MAX_OPEN_EACH {
+    if in_all < most && own.filter(|approval| approval.sandbox_id == petition.sandbox).count() < MAX_OPEN_EACH
+    {
         return Ok(());
     }
     Err(Error::limit(format!(
-        "too many requests are waiting or were just denied ({MAX_OPEN_EACH} for a sandbox, {MAX_OPEN} in all), so the user was not asked. They can see them with `{} approvals`",
+        "too many requests are waiting or were just denied ({MAX_OPEN_EACH} for a sandbox, {most} in all), so the user was not asked. They can see them with `{} approvals`",
         asker.caller().invocation
     )))
 }

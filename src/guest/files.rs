@@ -23,7 +23,7 @@ pub fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<(File, Met
     Ok((file, metadata))
 }
 
-fn special(path: &Path) -> Failure {
+pub fn special(path: &Path) -> Failure {
     let message =
         format!("{} is a device, pipe or socket, not a regular file; use exec for it", path.display());
     Failure::new(FailureKind::Invalid, message)

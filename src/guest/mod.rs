@@ -17,6 +17,7 @@ pub mod jailed;
 mod layout;
 pub mod machine;
 pub mod network;
+mod observe;
 mod output;
 mod plumbing;
 mod process;
@@ -24,6 +25,7 @@ mod settle;
 mod stillness;
 mod survey;
 mod tap;
+mod transfer;
 mod vitals;
 mod warden;
 mod workspace;
@@ -127,13 +129,16 @@ impl Agent {
         let (seconds, nanos) = self.ready_at.get();
         let workspace = Workspace { layout, ready_at: wire::Timestamp { seconds, nanos } };
         match request {
-            Request::Start { mut command, stdin, wait } => {
-                // A host whose connection was cut asks again.
-                if command.pid == wire::ASIDE || processes.get(command.pid).is_err() {
-                    network.equip(&mut command);
-                    processes.start(&command, &layout.expand(&command.cwd), stdin.into_vec())?;
-                }
-                self.watch(channel, command.pid, Offsets::default(), wait).await
+            Request::Start { command, stdin, wait } => {
+                let pid = command.pid;
+                self.start(command, stdin.into_vec())?;
+                self.watch(channel, pid, Offsets::default(), wait).await
+            }
+            Request::Follow { start, pid, from } => {
+                start.map(|(command, stdin)| self.start(command, stdin.into_vec())).transpose()?;
+                let process = processes.get(pid)?;
+                process.follow(from, channel).await?;
+                Ok(self.with_incidents(process.report(Offsets::END)))
             }
             Request::Attach(mut command) => {
                 network.equip(&mut command);
@@ -154,6 +159,13 @@ impl Agent {
             Request::Write { path, content, append } => {
                 files::write(layout, &layout.expand(&path), &content, append)
             }
+            Request::Receive { path } => {
+                transfer::receive(layout, &layout.expand(&path), &mut channel.rx).await
+            }
+            Request::Send { path, skip } => {
+                transfer::send(&layout.expand(&path), skip, &mut channel.tx).await
+            }
+            Request::Observe { path, skip } => observe::observe(layout.expand(&path), skip, channel).await,
             Request::Import(manner) => {
                 import::receive(layout, manner, &mut channel.rx).await.map(|()| Reply::Done)
             }
@@ -183,6 +195,15 @@ impl Agent {
                 Err(Failure::new(wire::FailureKind::Invalid, "a connection has no reply"))
             }
         }
+    }
+
+    /// A host whose connection was cut asks again.
+    fn start(&self, mut command: wire::Command, stdin: Vec<u8>) -> Result<(), Failure> {
+        if command.pid != wire::ASIDE && self.processes.get(command.pid).is_ok() {
+            return Ok(());
+        }
+        self.network.equip(&mut command);
+        self.processes.start(&command, &self.layout.expand(&command.cwd), stdin)
     }
 
     async fn watch(

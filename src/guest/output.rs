@@ -6,12 +6,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use crate::wire::{EXCERPT_HEAD, EXCERPT_TAIL, Excerpt, SPOOL_LIMIT};
 
 /// Output up to this size is never cut, so it needs no file.
 const RECENT: usize = EXCERPT_HEAD + EXCERPT_TAIL;
+/// The most that stays in memory for a follower who has yet to read it.
+const HELD: usize = 2 << 20;
 
 /// The room that all of a sandbox's spool files share. They count against its disk limit, and must never
 /// be what fills it.
@@ -38,20 +40,63 @@ pub struct Output {
     spooled: u64,
     recent: VecDeque<u8>,
     total: u64,
+    /// How far the latest follower has read.
+    follower: Weak<Cell<u64>>,
 }
 
 impl Output {
     pub fn new(path: PathBuf, budget: Rc<Budget>) -> Self {
-        Self { budget, path, spool: None, spooled: 0, recent: VecDeque::new(), total: 0 }
+        Self {
+            budget,
+            path,
+            spool: None,
+            spooled: 0,
+            recent: VecDeque::new(),
+            total: 0,
+            follower: Weak::new(),
+        }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
         // A full disk ends the spool where it stands, and excerpts say how far it got.
         let _ = self.spool(bytes);
         self.total += bytes.len() as u64;
-        let kept = &bytes[bytes.len().saturating_sub(RECENT)..];
-        self.recent.drain(..(self.recent.len() + kept.len()).saturating_sub(RECENT));
+        let room = self.lag().clamp(RECENT, HELD);
+        let kept = &bytes[bytes.len().saturating_sub(room)..];
+        self.recent.drain(..(self.recent.len() + kept.len()).saturating_sub(room));
         self.recent.extend(kept);
+    }
+
+    /// Returns the follower's place, for it to move on.
+    pub fn follow(&mut self, from: u64) -> Rc<Cell<u64>> {
+        let place = Rc::new(Cell::new(from));
+        self.follower = Rc::downgrade(&place);
+        place
+    }
+
+    /// Frees what was held for a follower who has gone.
+    pub fn settle(&mut self) {
+        self.push(&[]);
+        self.recent.shrink_to(RECENT);
+    }
+
+    /// Bytes that the latest follower has yet to read.
+    pub fn lag(&self) -> usize {
+        self.follower.upgrade().map_or(0, |place| narrow(self.total.saturating_sub(place.get())))
+    }
+
+    /// The first bytes that are still kept at or after an offset, and their own offset.
+    pub fn read(&self, from: u64, most: usize) -> (u64, Vec<u8>) {
+        let in_memory = self.total - self.recent.len() as u64;
+        if let Some(file) = self.spool.as_ref().filter(|_| from < in_memory.min(self.spooled)) {
+            let mut bytes = vec![0; most.min(narrow(self.spooled - from))];
+            if file.read_exact_at(&mut bytes, from).is_ok() {
+                return (from, bytes);
+            }
+        }
+        let from = from.clamp(in_memory, self.total);
+        let start = narrow(from - in_memory);
+        (from, self.recent.range(start..self.recent.len().min(start + most)).copied().collect())
     }
 
     fn spool(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -136,6 +181,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_follower_needs_no_spool_to_miss_nothing(sizes in prop::collection::vec((0usize..70_000, any::<bool>()), 0..8)) {
+            let scratch = tempfile::tempdir().unwrap();
+            let mut output = Output::new(scratch.path().join("out"), Budget::new(0));
+            let all: Vec<u8> = (0..251).cycle().take(sizes.iter().map(|(size, _)| size).sum()).collect();
+            let (place, mut rest, mut got) = (output.follow(0), &all[..], Vec::new());
+            for (size, reads) in sizes.into_iter().chain([(0, true)]) {
+                output.push(rest.split_off(..size).unwrap());
+                while reads && output.lag() > 0 {
+                    got.extend(output.read(place.get(), 50_000).1);
+                    place.set(got.len() as u64);
+                }
+            }
+            prop_assert!(got == all);
+        }
 
         #[test]
         fn an_excerpt_accounts_for_every_byte(sizes in prop::collection::vec(0usize..30_000, 0..6), from in 0usize..60_000) {

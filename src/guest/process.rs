@@ -132,6 +132,7 @@ impl Processes {
                 source,
                 is_terminal: matches!(plumbing, Plumbing::Terminal(_)),
                 output: output.into(),
+                moved: Notify::new(),
             })
         };
         let (inbox, inputs) = mpsc::channel(QUEUED);
@@ -258,12 +259,11 @@ impl Process {
 
     pub fn report(&self, from: Offsets) -> Report {
         let excerpt = |tap: &Tap, from| {
-            let mut output = tap.output.borrow_mut();
             // Whoever wants no output must not take it from under an attached reader.
             if from != u64::MAX {
-                output.push(&tap.take_waiting());
+                tap.catch_up();
             }
-            output.excerpt(from)
+            tap.output.borrow().excerpt(from)
         };
         Report {
             exit_code: *self.exit_code.borrow(),
@@ -290,15 +290,38 @@ impl Process {
         }
     }
 
-    /// Keeps all further output, for as long as anything holds the pipes.
     fn keep_output(&self) {
-        for tap in [self.stdout.clone(), self.stderr.clone()] {
-            spawn_local(async move {
-                while let Some(bytes) = tap.next().await {
-                    tap.output.borrow_mut().push(&bytes);
-                    tokio::task::yield_now().await;
+        for tap in [&self.stdout, &self.stderr] {
+            spawn_local(tap.clone().keep_all());
+        }
+    }
+
+    /// Sends its output, up to where that stands when it ends.
+    pub async fn follow(&self, from: Offsets, channel: &mut Channel) -> Result<(), wire::Error> {
+        let (stdout, stderr) = (&self.stdout, &self.stderr);
+        let (cursors, mut ends) = ([stdout.follow(from.stdout), stderr.follow(from.stderr)], None);
+        channel.tx.send(&Reply::Done).await?;
+        loop {
+            if ends.is_none() && self.live_leader().is_none() {
+                ends = Some([stdout.catch_up(), stderr.catch_up()]);
+            }
+            let mut has_sent = false;
+            for (index, cursor) in cursors.iter().enumerate() {
+                if let Some((offset, bytes)) = cursor.advance(ends.map_or(u64::MAX, |ends| ends[index])) {
+                    let output = Reply::Output { is_stderr: index == 1, offset, bytes: bytes.into() };
+                    has_sent = channel.tx.send(&output).await.map(|()| true)?;
                 }
-            });
+            }
+            match (has_sent, ends) {
+                (true, _) => {}
+                (false, Some(_)) => return Ok(()),
+                (false, None) => tokio::select! {
+                    () = stdout.moved.notified() => {}
+                    () = stderr.moved.notified() => {}
+                    () = self.ended() => {}
+                    () = channel.rx.hung_up() => return Err(wire::Error::Closed),
+                },
+            }
         }
     }
 

@@ -1,22 +1,83 @@
 //! Reading one output of a command.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
+use std::rc::Rc;
 
 use tokio::net::unix::pipe;
+use tokio::sync::Notify;
 
 use super::output::Output;
 
 pub const READ_SIZE: usize = 64 << 10;
+/// How far a command may run ahead of its follower.
+const LEAD: usize = 4 * READ_SIZE;
 
 /// A pipe or a terminal, and what has been kept of it.
 pub struct Tap {
     pub source: Option<pipe::Receiver>,
     pub is_terminal: bool,
     pub output: RefCell<Output>,
+    /// The output has grown, or a follower has moved.
+    pub moved: Notify,
+}
+
+/// A follower's place in one output.
+pub struct Cursor<'a> {
+    tap: &'a Tap,
+    place: Rc<Cell<u64>>,
+}
+
+impl Cursor<'_> {
+    /// The next bytes that begin before `end`, with their offset.
+    pub fn advance(&self, end: u64) -> Option<(u64, Vec<u8>)> {
+        let (offset, bytes) = self.tap.output.borrow().read(self.place.get(), READ_SIZE);
+        if bytes.is_empty() || offset >= end {
+            return None;
+        }
+        self.place.set(offset + bytes.len() as u64);
+        self.tap.moved.notify_waiters();
+        Some((offset, bytes))
+    }
+}
+
+impl Drop for Cursor<'_> {
+    fn drop(&mut self) {
+        self.place.set(u64::MAX);
+        self.tap.output.borrow_mut().settle();
+        self.tap.moved.notify_waiters();
+    }
 }
 
 impl Tap {
+    pub fn follow(&self, from: u64) -> Cursor<'_> {
+        let place = self.output.borrow_mut().follow(from);
+        self.moved.notify_waiters();
+        Cursor { tap: self, place }
+    }
+
+    /// Keeps all further output, for as long as anything holds the other end.
+    pub async fn keep_all(self: Rc<Self>) {
+        while let Some(bytes) = self.next().await {
+            self.keep(&bytes);
+            tokio::task::yield_now().await;
+            while self.output.borrow().lag() > LEAD {
+                self.moved.notified().await;
+            }
+        }
+    }
+
+    /// Keeps what is waiting, and returns the size of all output so far.
+    pub fn catch_up(&self) -> u64 {
+        self.keep(&self.take_waiting());
+        self.output.borrow().total()
+    }
+
+    fn keep(&self, bytes: &[u8]) {
+        self.output.borrow_mut().push(bytes);
+        self.moved.notify_waiters();
+    }
+
     /// The next bytes, or `None` once nothing holds the other end open.
     pub async fn next(&self) -> Option<Vec<u8>> {
         let source = self.source.as_ref()?;

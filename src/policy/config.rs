@@ -12,13 +12,14 @@ use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
 /// Secrets, host commands, and whatever could redirect a secret or hide an act.
-const NEVER_IN_A_PROJECT: [&str; 10] = [
+const NEVER_IN_A_PROJECT: [&str; 11] = [
     "credentials",
     "webhooks",
     "grants",
     "approvals",
     "audit",
     "storage",
+    "quota",
     "network.proxy",
     "network.extra_ca",
     "images.mirror",

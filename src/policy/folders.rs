@@ -67,13 +67,19 @@ pub struct Workspace {
     pub roots: Vec<PathBuf>,
     /// The managed file's.
     pub ceiling: Option<Vec<PathBuf>>,
+    /// A user of a shared server has named it. It has not been looked at.
+    pub is_remote: bool,
 }
 
 impl Policy {
     pub fn check_workspace(&self, workspace: &Workspace, places: &Places) -> Result<Option<Effect>> {
-        let Workspace { folder, roots, ceiling } = workspace;
+        let Workspace { folder, roots, ceiling, is_remote } = workspace;
         let is_within = |roots: &[PathBuf]| roots.iter().any(|root| folder.starts_with(root));
-        if let Some(objection) = places.objection(folder) {
+        if *is_remote {
+            return Err(Error::denied(
+                "a remote caller cannot name the server's folders. Create a sandbox without `workspace`, `compose` or a devcontainer, and upload your files with PUT /v1/sandboxes/ID/archive or write_file",
+            ));
+        } else if let Some(objection) = places.objection(folder) {
             return Err(Error::denied(format!(
                 "{} is never copied: {objection}. Name a project folder",
                 folder.display()
@@ -95,7 +101,8 @@ mod tests {
     fn allowed(folder: &str, root: &str) -> bool {
         let places =
             Places { home: "/home/u".into(), state: "/home/u/code/state".into(), config: "/c".into() };
-        let workspace = Workspace { folder: folder.into(), roots: vec![root.into()], ceiling: None };
+        let workspace =
+            Workspace { folder: folder.into(), roots: vec![root.into()], ceiling: None, is_remote: false };
         Policy::parse(&places.config, b"").unwrap().check_workspace(&workspace, &places) == Ok(None)
     }
 

@@ -53,6 +53,7 @@ tables! {
         /// Caches that a project's sandboxes pass on, each with its folder, such as npm = "~/.npm".
         volumes: Option<Volumes>,
         storage: Storage,
+        quota: Quota,
         images: Images,
         limits: Limits,
         workspace: Workspace,
@@ -109,6 +110,14 @@ tables! {
         volume_days: Option<Whole<0, 3650>>,
         /// The volumes that all projects share. Any of them can then change what the others install.
         shared_volumes: Option<Vec<Name>>,
+    }
+    /// What each user of a shared server may have at once.
+    Quota {
+        /// With those that run services or a set-up, and persistent ones that have stopped.
+        sandboxes: Option<Whole<1, 256>>,
+        snapshots: Option<Whole<0, 100_000>>,
+        /// The files of snapshots, volumes and persistent sandboxes, before sharing and compression.
+        storage_mb: Option<DiskMb>,
     }
     Host {
         /// More folders for the host template, read-only.

@@ -48,6 +48,7 @@ pub struct Policy {
     pub compose: Option<GuestPath>,
     pub volumes: Volumes,
     pub storage: StoragePolicy,
+    pub quota: Quota,
     pub network: NetworkPolicy,
     pub credentials: Vec<Credential>,
     /// Those that secrets are read from, in use or not. No sandbox may be given one by another road.
@@ -83,6 +84,26 @@ pub struct StoragePolicy {
     pub snapshot_days: Option<u64>,
     pub volume_days: Option<u64>,
     pub shared_volumes: Vec<Name>,
+}
+
+/// For each user of a shared server.
+#[derive(Debug, Clone, Copy)]
+pub struct Quota {
+    pub sandboxes: u64,
+    pub snapshots: u64,
+    pub storage_mb: u64,
+}
+
+impl Quota {
+    /// For one more of something, under the key of that name.
+    pub fn check(key: &str, used: u64, most: u64) -> Result<()> {
+        if used < most {
+            return Ok(());
+        }
+        Err(Error::limit(format!(
+            "you have reached your quota.{key} of {most}. Destroy something, or ask the server's administrator to raise it"
+        )))
+    }
 }
 
 /// What the managed file lets anyone open, by config or by approval. `None` sets no bound.

@@ -10,7 +10,7 @@ use super::images::ImagePolicy;
 use super::keys::{HostFile, Pattern, Profile};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
-use super::{ApprovalPolicy, Ceiling, Policy, StoragePolicy, WorkspacePolicy};
+use super::{ApprovalPolicy, Ceiling, Policy, Quota, StoragePolicy, WorkspacePolicy};
 use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing, Whole};
 
 struct Key<T> {
@@ -80,6 +80,11 @@ impl<'a> Merge<'a> {
             compose: self.first(key!(compose), &PROJECT_FIRST),
             volumes: self.first(key!(volumes), &PROJECT_FIRST).unwrap_or_default(),
             storage: self.storage(),
+            quota: Quota {
+                sandboxes: self.strictest(key!(quota.sandboxes), PartialOrd::lt).get(),
+                snapshots: self.strictest(key!(quota.snapshots), PartialOrd::lt).get(),
+                storage_mb: self.strictest(key!(quota.storage_mb), PartialOrd::lt).get(),
+            },
             limits: Limits {
                 cpus: self.strictest(key!(limits.cpus), PartialOrd::lt),
                 memory_mb: self.strictest(key!(limits.memory_mb), PartialOrd::lt),

@@ -4,7 +4,9 @@ use std::future::ready;
 use std::sync::Arc;
 
 use super::{Context, Service, Session, json, settings};
-use crate::api::{Access, Approval, ApprovalTask, Progress, Project, Reference, RequestAccess, Result};
+use crate::api::{
+    Access, Approval, ApprovalTask, Error, Progress, Project, Reference, RequestAccess, Result,
+};
 use crate::gate::{self, Admission, Asker};
 use crate::policy::EGRESS;
 
@@ -38,7 +40,7 @@ impl Service {
         crate::wire::beside(work, relay).await
     }
 
-    /// An agent's client can answer only for its own project.
+    /// An agent's client can answer only from an MCP dialog, and only for its own project.
     pub async fn approval_task(
         &self,
         session: &Arc<Session>,
@@ -50,8 +52,14 @@ impl Service {
         open.retain(|approval| {
             !session.caller.door.is_agents() || approval.project == answerer.project_name()
         });
+        let door = session.caller.door;
         match task {
             ApprovalTask::List => json(open),
+            ApprovalTask::Answer { .. }
+                if door.is_agents() && (!door.is_mcp() || answerer.project.is_remote()) =>
+            {
+                Err(Error::denied("a token that runs agents approves nothing. Ask an approver"))
+            }
             ApprovalTask::Answer { id, .. } | ApprovalTask::Attend { id, .. }
                 if open.iter().all(|one| one.id != id) =>
             {

@@ -5,6 +5,7 @@ use tokio::sync::mpsc;
 
 use super::commands::{USUAL_WINDOW, failed, outcome, prepare};
 use super::guest;
+use super::processes::Charge;
 use super::recording::Step;
 use super::sandbox::Lease;
 use crate::api::{CommandResult, Exec, Result};
@@ -13,7 +14,7 @@ use crate::wire::{self, Input, Plumbing, Reply, Report, Request, Window};
 
 /// The caller's end of a streamed command. Both directions move at the pace of their reader.
 pub struct Attachment {
-    /// Standard input ends when this closes.
+    /// Standard input ends at an `End`, or when this closes.
     pub input: mpsc::Receiver<Input>,
     /// For a command with `tty`.
     pub window: Option<Window>,
@@ -27,19 +28,31 @@ pub enum Output {
 
 pub async fn attach(
     (sandbox, permit): (Lease, Permit<Exec>),
-    mut attachment: Attachment,
+    attachment: Attachment,
 ) -> Result<CommandResult> {
     let terminal = Plumbing::Terminal(attachment.window.unwrap_or(USUAL_WINDOW));
     let (charge, command, _) =
         prepare(&sandbox, &permit, if permit.tty == Some(true) { terminal } else { Plumbing::Open })?;
+    let process = charge.process.id;
+    let record = |bytes: &[u8]| {
+        sandbox.journal.record(|| Step::Input { process, base64: BASE64_STANDARD.encode(bytes) })
+    };
+    run(&sandbox, charge, command, attachment, record).await
+}
+
+/// `witness` sees its input.
+pub async fn run(
+    sandbox: &Lease,
+    charge: Charge,
+    command: wire::Command,
+    mut attachment: Attachment,
+    mut witness: impl FnMut(&[u8]),
+) -> Result<CommandResult> {
     let mut channel = sandbox.guest.open(&Request::Attach(command)).await?;
     let feed = async {
         while let Some(input) = attachment.input.recv().await {
             if let Input::Data(bytes) = &input {
-                sandbox.journal.record(|| Step::Input {
-                    process: charge.process.id,
-                    base64: BASE64_STANDARD.encode(bytes),
-                });
+                witness(bytes);
             }
             channel.tx.send(&input).await?;
         }
@@ -66,8 +79,8 @@ pub async fn attach(
     let relayed = wire::beside(relay, async { tokio::join!(feed, deadline) }).await;
     let (exit_code, started) = match relayed {
         Ok(end) => end,
-        Err(error) => return Err(failed(&sandbox, charge, error).await),
+        Err(error) => return Err(failed(sandbox, charge, error).await),
     };
-    charge.process.note_exit(&sandbox, exit_code, &started);
-    Ok(outcome(&sandbox, &charge.process, Some(exit_code)))
+    charge.process.note_exit(sandbox, exit_code, &started);
+    Ok(outcome(sandbox, &charge.process, Some(exit_code)))
 }

@@ -58,12 +58,7 @@ async fn launch(
     wait: Duration,
 ) -> Result<(Arc<Process>, Option<Report>)> {
     let stdin = input.or_else(|| Some(permit.stdin.as_ref()?.as_bytes().to_vec()));
-    let plumbing = match (permit.tty, permit.background, &stdin) {
-        (Some(true), ..) => Plumbing::Terminal(USUAL_WINDOW),
-        (_, Some(true), None) => Plumbing::Open,
-        _ => Plumbing::Closed,
-    };
-    let (charge, command, timeout) = prepare(sandbox, &permit, plumbing)?;
+    let (charge, command, timeout) = prepare(sandbox, &permit, plumbing(&permit, stdin.is_some()))?;
     let wait = Wait { ends_at_prompt: permit.tty == Some(true), ..Wait::for_exit(wait.min(timeout)) };
     let start = Request::Start { command, stdin: stdin.unwrap_or_default().into(), wait };
     let report = match sandbox.guest.report(start).await {
@@ -78,6 +73,14 @@ async fn launch(
     process.note_report(sandbox, &report);
     charge.release();
     Ok((process, (!timed_out).then_some(report)))
+}
+
+pub fn plumbing(request: &Exec, has_input: bool) -> Plumbing {
+    match (request.tty, request.background) {
+        (Some(true), _) => Plumbing::Terminal(USUAL_WINDOW),
+        (_, Some(true)) if !has_input => Plumbing::Open,
+        _ => Plumbing::Closed,
+    }
 }
 
 /// Starts a service or an interpreter, which no deadline ends. `command` is given its number here.

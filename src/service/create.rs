@@ -28,7 +28,7 @@ const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
 
 /// When a caller is to be told to come back, if an image or a set-up is not ready by then.
 pub fn deadline(context: &Context) -> Option<Instant> {
-    context.caller().door.is_agents().then(|| Instant::now() + AGENTS_PATIENCE)
+    context.caller().door.is_mcp().then(|| Instant::now() + AGENTS_PATIENCE)
 }
 
 impl Service {
@@ -171,7 +171,8 @@ impl Service {
 
     /// A name that is taken, or a full disk, is told before any slow work.
     async fn check_place(&self, context: &Context, request: &Create) -> Result<()> {
-        drop(self.registry.reserve(&context.project_name(), request.name.as_ref())?);
+        drop(self.registry.reserve(context, request.name.as_ref())?);
+        self.check_sandbox_quota(context).await?;
         if let Some(name) = &request.name {
             self.check_stored_name(context, name).await?;
         }

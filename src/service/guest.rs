@@ -110,7 +110,15 @@ impl Guest {
         within(PATIENCE, async {
             let mut channel = self.connect().await?.open().await?;
             channel.tx.send(request).await?;
-            if !matches!(request, Request::Start { .. } | Request::Watch { .. } | Request::Connect { .. }) {
+            let may_be_cut = matches!(
+                request,
+                Request::Start { .. }
+                    | Request::Watch { .. }
+                    | Request::Connect { .. }
+                    | Request::Follow { .. }
+                    | Request::Observe { .. }
+            );
+            if !may_be_cut {
                 channel.hold(turn);
             }
             Ok(channel)
@@ -132,6 +140,10 @@ impl Guest {
         Ok(all)
     }
 
+    pub fn cuts(&self) -> u64 {
+        self.cuts.load(Ordering::Relaxed)
+    }
+
     pub async fn ask(&self, request: &Request) -> Result<Reply> {
         next(&mut self.open(request).await?.rx).await
     }
@@ -141,7 +153,7 @@ impl Guest {
         let asked_at = Instant::now();
         let wait = Duration::from_millis(request.wait_ms().map_or(0, |wait| *wait));
         loop {
-            let (cuts, left) = (self.cuts.load(Ordering::Relaxed), wait.saturating_sub(asked_at.elapsed()));
+            let (cuts, left) = (self.cuts(), wait.saturating_sub(asked_at.elapsed()));
             request.wait_ms().into_iter().for_each(|wait| *wait = millis(left + Duration::from_micros(999)));
             let mut channel = self.open(&request).await?;
             match within(left + PATIENCE, receive(&mut channel.rx)).await {
@@ -150,7 +162,7 @@ impl Guest {
                     return Ok(report);
                 }
                 Ok(_) => return Err(confused()),
-                Err(_) if self.cuts.load(Ordering::Relaxed) > cuts => {}
+                Err(_) if self.cuts() > cuts => {}
                 Err(error) => return Err(error),
             }
         }

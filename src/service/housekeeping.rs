@@ -29,6 +29,7 @@ impl Service {
     /// For a new snapshot or persistent sandbox. What exists may go on growing, each within its `disk_mb`.
     pub(super) async fn check_room(&self, context: &Context) -> Result<()> {
         self.expire(context, None).await?;
+        self.check_storage_quota(context).await?;
         let Storage { snapshots, persistent, quota, .. } = self.weigh(context, false).await?;
         if snapshots + persistent < quota {
             return Ok(());

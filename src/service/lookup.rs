@@ -60,9 +60,8 @@ impl Service {
             (Stack { services: recipe.services.clone(), ..Stack::default() }, Vec::new());
         stack.services.extend(policy.services.clone());
         stack.add(snapshot.as_ref().map(|record| record.stack.clone()).unwrap_or_default());
-        if let Some(file) =
-            request.compose.as_ref().or(policy.compose.as_ref().filter(|_| snapshot.is_none() && !is_trial))
-        {
+        let is_projects_due = snapshot.is_none() && !is_trial && !context.project.is_remote();
+        if let Some(file) = request.compose.as_ref().or(policy.compose.as_ref().filter(|_| is_projects_due)) {
             let outside = || {
                 Error::invalid(format!(
                     "`compose`: {file} is not in /workspace. Give its path in the project"

@@ -26,10 +26,13 @@ mod lasting;
 mod lookup;
 mod machines;
 mod makeup;
+mod metrics;
 mod network;
+mod once;
 mod overview;
 mod plan;
 mod processes;
+mod quota;
 mod recording;
 mod registry;
 mod replay;
@@ -40,10 +43,12 @@ mod settings;
 mod setup;
 mod snapshots;
 mod stack;
+mod streams;
 mod survey;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod transcript;
 mod volumes;
 mod work;
@@ -60,6 +65,8 @@ use self::forks::Forks;
 use self::housekeeping::Scales;
 use self::jobs::Jobs;
 use self::machines::Machines;
+use self::metrics::Tallies;
+use self::once::Keys;
 use self::recording::Recordings;
 use self::registry::Registry;
 use self::revival::Revivals;
@@ -67,6 +74,7 @@ use self::sandbox::Lease;
 pub use self::session::{Circumstances, Context, Session, wanted_variables};
 use self::settings::Trust;
 pub use self::settings::secrets;
+pub use self::streams::Flow;
 use crate::announce::Announcer;
 use crate::api::audit::Event;
 use crate::api::{
@@ -74,7 +82,7 @@ use crate::api::{
     ProcessResult, Reference, Result, RunCode, SandboxId,
 };
 use crate::egress::presets::Answers;
-use crate::gate::{Act, Gate, Permit};
+use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
 use crate::runtime::Runtimes;
 use crate::store::{SnapshotRecord, StateFolder, Store};
@@ -102,6 +110,8 @@ pub struct Service {
     forks: Arc<Forks>,
     revivals: Revivals,
     scales: Scales,
+    keys: Keys,
+    tallies: Tallies,
     /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, webhooks and clean-up.
     chores: TaskTracker,
 }
@@ -116,8 +126,13 @@ impl Service {
         let chores = TaskTracker::new();
         let runtimes = Runtimes::new(&state, &chores).map_err(unusable)?;
         let store = Arc::new(Store::open(&state.database())?);
-        let announcer = Announcer::new(chores.clone());
-        let gate = Arc::new(Gate::open(&state.audit(), store.clone(), announcer.listener())?);
+        let (announcer, tallies) = (Announcer::new(state.0.clone(), chores.clone()), Tallies::default());
+        let (announce, counter) = (announcer.listener(), tallies.clone());
+        let listener: Listener = Box::new(move |asker, written| {
+            counter.count(&written.record.event);
+            announce(asker, written);
+        });
+        let gate = Arc::new(Gate::open(&state.audit(), store.clone(), listener)?);
         announcer.report_to(&gate.ledger);
         runtimes.sweep();
         let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
@@ -136,6 +151,8 @@ impl Service {
             forks,
             revivals: Revivals::default(),
             scales: Scales::default(),
+            keys: Keys::default(),
+            tallies,
             registry: Arc::default(),
             registries: Answers::default(),
             state,
@@ -161,6 +178,9 @@ impl Service {
             ($request:ident, $work:expr) => {
                 json(self.in_workspace(context, &$request.sandbox_id.clone(), $request, $work).await?)
             };
+        }
+        if !matches!(call, Call::List(_) | Call::Changes(_) | Call::Apply(_) | Call::Destroy(_)) {
+            context.insist_on_runner()?;
         }
         let followed = match &call {
             Call::Exec(Exec { sandbox_id, .. })

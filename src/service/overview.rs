@@ -18,11 +18,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Service {
     pub(super) async fn list(&self, context: &Context, _permit: Permit<List>) -> Result<Listing> {
         self.expire(context, None).await?;
-        let live = self.registry.visible(context);
-        let live = join_all(
-            live.iter().map(|sandbox| describe(sandbox, context.confinement().is_none())).collect::<Vec<_>>(),
-        )
-        .await;
         let snapshot = |SnapshotRecord { info, machine, .. }| SnapshotInfo {
             size: info.size + machine.map_or(0, |_| self.machines.size_of(&info.snapshot_id)),
             ..info
@@ -37,7 +32,7 @@ impl Service {
             })
         };
         Ok(Listing {
-            sandboxes: [live, self.stopped(context).await?].concat(),
+            sandboxes: self.sandboxes(context, context.confinement().is_none()).await?,
             snapshots: snapshots::visible(&self.store, context, None)
                 .await?
                 .into_iter()
@@ -48,8 +43,13 @@ impl Service {
         })
     }
 
+    pub(super) async fn sandboxes(&self, context: &Context, is_measured: bool) -> Result<Vec<SandboxInfo>> {
+        let live = self.registry.visible(context);
+        let live = join_all(Vec::from_iter(live.iter().map(|sandbox| describe(sandbox, is_measured)))).await;
+        Ok([live, self.stopped(context, is_measured).await?].concat())
+    }
+
     pub async fn pause(self: &Arc<Self>, context: &Context, request: Pause) -> Result<SandboxInfo> {
-        context.insist_on_user()?;
         let change = async |(sandbox, permit): (Lease, Permit<Pause>)| {
             sandbox.head().pause_if(|| permit.is_wanted).await?;
             lasting::note_change(&sandbox.head()).await;

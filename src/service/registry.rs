@@ -4,49 +4,62 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use super::Context;
 use super::sandbox::Sandbox;
 use super::session::SessionId;
 use crate::api::{Error, Name, Reference, Result, SandboxId, SandboxInfo};
+use crate::policy::Quota;
 use crate::threads::lock;
 
 const MAX_SANDBOXES: usize = 256;
 /// Ended sandboxes that are remembered, so that a late call can be told what became of its sandbox.
 const REMEMBERED: usize = 256;
 
+#[derive(Default)]
 pub struct Registry {
     /// Oldest first. One stays here, unseen, while it is being cleaned up.
     sandboxes: Mutex<Vec<Arc<Sandbox>>>,
     ended: Mutex<VecDeque<(SandboxInfo, String)>>,
-    room: Arc<Semaphore>,
+    /// The project of each slot.
+    slots: Arc<Mutex<Vec<String>>>,
 }
 
 /// Room for one sandbox, held from before it starts until nothing of it is left.
-pub struct Slot(#[expect(dead_code, reason = "held to be dropped")] OwnedSemaphorePermit);
+pub struct Slot {
+    project: String,
+    among: Arc<Mutex<Vec<String>>>,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut slots = lock(&self.among);
+        slots.iter().position(|project| *project == self.project).map(|own| slots.swap_remove(own));
+    }
+}
 
 pub fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
     context.confinement().is_none_or(|project| project == Path::new(&info.project))
 }
 
-impl Default for Registry {
-    fn default() -> Self {
-        Self {
-            sandboxes: Mutex::default(),
-            ended: Mutex::default(),
-            room: Arc::new(Semaphore::new(MAX_SANDBOXES)),
-        }
-    }
-}
-
 impl Registry {
-    pub fn reserve(&self, project: &str, name: Option<&Name>) -> Result<Slot> {
-        check_name(&lock(&self.sandboxes), project, name)?;
-        let full = |_| {
-            Error::limit(format!("{MAX_SANDBOXES} sandboxes are running, which is the most. Destroy one"))
-        };
-        self.room.clone().try_acquire_owned().map(Slot).map_err(full)
+    pub fn reserve(&self, context: &Context, name: Option<&Name>) -> Result<Slot> {
+        let project = context.project_name();
+        check_name(&lock(&self.sandboxes), &project, name)?;
+        let mut slots = lock(&self.slots);
+        if let Some(quota) = context.quota() {
+            Quota::check(
+                "sandboxes",
+                slots.iter().filter(|other| **other == project).count() as u64,
+                quota.sandboxes,
+            )?;
+        }
+        if slots.len() >= MAX_SANDBOXES {
+            return Err(Error::limit(format!(
+                "{MAX_SANDBOXES} sandboxes are running, which is the most. Destroy one"
+            )));
+        }
+        slots.push(project.clone());
+        Ok(Slot { project, among: self.slots.clone() })
     }
 
     pub fn insert(self: &Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) -> Result<()> {
@@ -78,13 +91,13 @@ impl Registry {
         sandbox.gone.cancel();
     }
 
+    /// But for those that are ending.
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        lock(&self.sandboxes).iter().filter(|sandbox| sandbox.cause_of_end().is_none()).cloned().collect()
+    }
+
     pub fn visible(&self, context: &Context) -> Vec<Arc<Sandbox>> {
-        let sandboxes = lock(&self.sandboxes);
-        sandboxes
-            .iter()
-            .filter(|sandbox| is_visible(&sandbox.info, context) && sandbox.cause_of_end().is_none())
-            .cloned()
-            .collect()
+        self.all().into_iter().filter(|sandbox| is_visible(&sandbox.info, context)).collect()
     }
 
     /// Another project's sandbox gets the same answer as one that never was.
@@ -125,7 +138,7 @@ impl Registry {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.room.available_permits() == MAX_SANDBOXES
+        lock(&self.slots).is_empty()
     }
 }
 

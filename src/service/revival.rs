@@ -26,6 +26,14 @@ pub struct Stored {
     checkpoint: SnapshotRecord,
 }
 
+impl Stored {
+    /// Blocks.
+    fn weigh(&self, state: &StateFolder) -> u64 {
+        self.checkpoint.info.size
+            + crate::runtime::weigh(&state.persistent().join(&*self.resident.info.sandbox_id))
+    }
+}
+
 /// Removes, in the background, the folders of persistent sandboxes whose `create` or `destroy` was cut short.
 pub fn sweep(state: &StateFolder, store: &Store) -> Result<()> {
     let known = Vec::from_iter(store.checkpoints()?.into_iter().map(|checkpoint| checkpoint.label));
@@ -89,18 +97,23 @@ impl Service {
         Ok(all.into_iter().rev().filter(|one| is_visible(&one.resident.info, context)).collect())
     }
 
-    pub(super) async fn stopped(&self, context: &Context) -> Result<Vec<SandboxInfo>> {
+    pub(super) async fn stopped(&self, context: &Context, is_measured: bool) -> Result<Vec<SandboxInfo>> {
         let mut all = self.stored(context).await?;
         all.retain(|one| {
             self.registry.get(&one.resident.info.sandbox_id).is_none_or(|live| live.cause_of_end().is_some())
         });
-        let (folders, is_measured) = (self.state.persistent(), context.confinement().is_none());
-        let describe = move |Stored { resident: Resident { info, .. }, checkpoint }| {
-            let size = || checkpoint.info.size + crate::runtime::weigh(&folders.join(&*info.sandbox_id));
-            let usage = is_measured.then(|| Usage { disk_bytes: size(), ..Usage::default() });
+        let state = self.state.clone();
+        let describe = move |stored: Stored| {
+            let usage = is_measured.then(|| Usage { disk_bytes: stored.weigh(&state), ..Usage::default() });
+            let info = stored.resident.info;
             SandboxInfo { state: State::Stopped, expires_in_seconds: 0, usage, ..info }
         };
         blocking(move || Ok(all.into_iter().map(describe).collect())).await
+    }
+
+    pub(super) async fn weigh_persistent(&self, context: &Context) -> Result<u64> {
+        let (all, state) = (self.stored(context).await?, self.state.clone());
+        blocking(move || Ok(all.iter().map(|stored| stored.weigh(&state)).sum())).await
     }
 
     /// The registry knows only the names of those that run.

@@ -40,6 +40,7 @@ pub struct Sandbox {
     pub journal: Journal,
     pub processes: Processes,
     pub entrances: Entrances,
+    pub streams: super::streams::Room,
     pub work: Option<Work>,
     pub interpreters: interpreters::Turns,
     /// Held while a snapshot is taken.
@@ -104,6 +105,7 @@ impl Sandbox {
             retiring: CancellationToken::new(),
             processes: Processes::default(),
             entrances: Entrances::default(),
+            streams: Default::default(),
             gone: CancellationToken::new(),
             activity: Mutex::new(Activity { calls: 0, last_call_ended: Instant::now() }),
             cause_of_end: OnceLock::new(),

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::mpsc;
 
 use super::settings::{self, Files, Trust};
-use crate::api::{Caller, Error, Progress, Project, Result, Secrets};
+use crate::api::{Caller, Door, Error, Progress, Project, Result, Secrets};
 use crate::gate::{Asker, Patience, Patron};
-use crate::policy::{self, Policy};
+use crate::policy::{self, Policy, Quota};
 use crate::threads::lock;
 
 /// Projects whose policies one session keeps parsed.
@@ -20,6 +20,7 @@ pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
     ["PATH", "USER", "XDG_CONFIG_HOME"]
         .into_iter()
         .chain(settings::VARIABLES.map(|(variable, _)| variable))
+        .chain(crate::announce::browser::VARIABLES)
         .chain(crate::image::variables())
         .chain(crate::egress::variables())
         .chain(crate::runtime::variables())
@@ -133,7 +134,21 @@ impl Context {
     }
 
     pub(super) fn insist_on_user(&self) -> Result<()> {
-        self.confinement().map_or(Ok(()), |_| Err(Error::denied("only the user's command line can do that")))
+        self.confinement().map_or(Ok(()), |_| Err(Error::denied("only the user can do that, and no agent")))
+    }
+
+    /// An approver's token must be of no use to an agent.
+    pub(super) fn insist_on_runner(&self) -> Result<()> {
+        match self.caller().door {
+            Door::Console => {
+                Err(Error::denied("an approver runs nothing in sandboxes. Use an agent's token for that"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn quota(&self) -> Option<Quota> {
+        self.project.is_remote().then_some(self.policy.quota)
     }
 
     /// The one project that this caller is confined to. The user's own command line has none.

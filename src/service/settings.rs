@@ -33,9 +33,10 @@ pub struct Files {
 
 impl Files {
     pub fn read(caller: &Caller, project: &Project, trust: &Trust) -> Result<Self> {
-        let own = project_file(caller, project);
+        let (own, has_folder) =
+            (project_file(caller, project), !project.is_remote() && project.folder.is_dir());
         // An error would quote whatever file of the user's it led to.
-        if own.is_symlink() {
+        if has_folder && own.is_symlink() {
             return Err(Error::invalid(format!(
                 "{} is a link. The user must put the file itself there",
                 own.display()
@@ -44,7 +45,7 @@ impl Files {
         Ok(Self {
             managed: read(&caller.managed, false)?,
             user: read(&caller.config, caller.config_required)?,
-            project: if project.folder.is_dir() { read(&own, false)? } else { None },
+            project: if has_folder { read(&own, false)? } else { None },
             trusted: lock(trust).get(&*project.folder.to_string_lossy()).cloned(),
         })
     }

@@ -53,6 +53,10 @@ impl StateFolder {
         self.0.join("token")
     }
 
+    pub fn tokens(&self) -> super::Tokens {
+        super::Tokens(self.0.join("tokens/v1"))
+    }
+
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
     }

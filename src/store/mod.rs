@@ -12,6 +12,7 @@ mod save;
 mod starts;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -21,6 +22,7 @@ use rusqlite::{Connection, OptionalExtension, Row};
 pub use self::folder::{StateFolder, read_settings};
 pub use self::hidden::Hidden;
 pub use self::save::{Draft, Purpose};
+pub use self::tokens::Tokens;
 use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
 use crate::threads::lock;
 

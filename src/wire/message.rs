@@ -76,6 +76,15 @@ pub enum Request {
     Listening,
     /// Answered by `Vitals`.
     Vitals,
+    /// Answered by `Done`, by `Output` until the process ends, and then by a `Report`. The process waits for its
+    /// latest follower, who therefore misses nothing. With `start`, it is started first, as by `Start`.
+    Follow { start: Option<(Command, ByteBuf)>, pid: Pid, from: Offsets },
+    /// [`Input`] frames follow. At their `End` the file takes its place, and the answer is `Written`.
+    Receive { path: String },
+    /// Answered by `File`, by `Data` for all of it after `skip`, and by `Done`.
+    Send { path: String, skip: u64 },
+    /// Answered by `Done`, and then by `Changed`. Folders whose names are in `skip` are not looked into.
+    Observe { path: String, skip: Vec<String> },
 }
 
 impl Request {
@@ -181,6 +190,22 @@ pub enum Reply {
     /// The TCP ports that commands listen on.
     Listening(Vec<u16>),
     Vitals(Vitals),
+    Output {
+        is_stderr: bool,
+        offset: u64,
+        bytes: ByteBuf,
+    },
+    /// Each path is relative to the observed folder.
+    Changed(Vec<(Change, String)>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Created,
+    Modified,
+    Removed,
+    /// Anything may have changed.
+    Missed,
 }
 
 /// What a sandbox's commands have used.

@@ -1,6 +1,7 @@
 //! The files that are generated from the code. `UPDATE_GENERATED=1 cargo test --test generated` rewrites them.
 
 mod reference;
+mod sdks;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,21 @@ fn the_tools_schemas_and_reference_match_the_types() {
     tools.iter().for_each(|tool| check(&format!("tool-schemas/{}.json", tool.name), pretty(tool)));
     assert_eq!(fs::read_dir(in_checkout("tool-schemas")).unwrap().count(), tools.len());
     check("docs/reference.md", reference::of(&tools));
+}
+
+#[test]
+fn the_sdks_types_match_the_rest_api() {
+    let document = fumehood::doors::http::rest::openapi();
+    check("docs/openapi.json", pretty(&document));
+    check("sdks/python/src/fumehood/types.py", sdks::python(&document));
+    check("sdks/typescript/src/types.ts", sdks::typescript(&document));
+    check("sdks/go/types.go", sdks::go(&document));
+}
+
+#[test]
+fn pythons_plain_client_matches_its_async_one() {
+    let source = fs::read_to_string(in_checkout("sdks/python/src/fumehood/aio.py")).unwrap();
+    check("sdks/python/src/fumehood/_plain.py", sdks::without_async(&source));
 }
 
 #[test]

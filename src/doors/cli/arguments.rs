@@ -6,7 +6,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
 use super::flags::{CommandFlags, EnvFlags, SandboxFlags};
-use super::{init, install};
+use super::{init, install, token};
 use crate::api::{
     ApprovalId, Branch, Digest, Error, GuestPath, Name, Port, Reference, Result, RuntimeChoice, SnapshotKind,
     TemplateTask, Transfer, UndoId,
@@ -31,13 +31,18 @@ pub struct Cli {
 pub enum Command {
     /// Serve MCP on stdin and stdout
     Mcp(Roots),
-    /// Serve MCP over HTTP, to whoever has the token
+    /// Serve MCP, the REST API and the console over HTTP, to whoever has a token
     Serve {
         #[command(flatten)]
-        options: http::Options,
-        #[command(flatten)]
         roots: Roots,
+        #[command(flatten)]
+        options: Box<http::Options>,
     },
+    /// Open the console in your browser: approvals, sandboxes, their timelines and their changes
+    Console(http::console::Options),
+    /// Make, list and revoke the tokens of a shared server's users
+    #[command(subcommand)]
+    Token(token::Command),
     /// Add Fumehood to your MCP clients, and check that it starts
     Install {
         #[command(flatten)]

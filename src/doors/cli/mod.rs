@@ -11,6 +11,7 @@ mod progress;
 mod raw;
 mod report;
 mod terminal;
+mod token;
 mod work;
 
 use std::process::ExitCode;
@@ -94,9 +95,24 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
                 .map(|()| ExitCode::SUCCESS);
         }
         Command::Serve { options, roots } => {
+            let is_named = cli.project.is_some() || !roots.root.is_empty();
             let folders = super::named_folders(cli.project.or(Some(".".into())), roots.root);
-            let served = http::serve(options, &folders, |listening| announce(&listening, cli.json)).await;
+            let served =
+                http::serve(*options, (&folders, is_named), |listening| announce(&listening, cli.json)).await;
             return served.map(|()| ExitCode::SUCCESS);
+        }
+        Command::Console(options) => {
+            let tell = |link: &str| match cli.json {
+                true => Ok(terminal::say_json(&serde_json::json!({"url": link}).to_string())?),
+                false => {
+                    remark(
+                        "this link logs in once. The console ends at Ctrl-C, or five minutes after its page has closed",
+                    );
+                    Ok(say(link)?)
+                }
+            };
+            let project = super::project_in(cli.project.as_slice())?;
+            return http::console::open(options, project, tell).await.map(|()| ExitCode::SUCCESS);
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -114,14 +130,16 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
 }
 
 fn announce(listening: &http::Listening, as_json: bool) -> anyhow::Result<()> {
-    if as_json {
+    let http::Listening { url, project, token_file, token } = listening;
+    if as_json || token.is_some() {
         return Ok(terminal::say_json(&serde_json::to_string(listening)?)?);
     }
-    let http::Listening { url, project, token_file } = listening;
     let token = token_file.as_ref().map_or("FUMEHOOD_TOKEN".into(), |file| file.display().to_string());
+    let reach = project
+        .as_ref()
+        .map_or("can name no folder".into(), |project| format!("is for the project {}", project.display()));
     Ok(say(format_args!(
-        "Listening on {url}/mcp, and for older clients on {url}/sse\nThe project is {}\nThe bearer token is in {token}",
-        project.display()
+        "Listening on {url}/mcp, and for older clients on {url}/sse\nThe REST API is at {url}/v1, and the console at {url}/\nThe server's own token is in {token}, and {reach}"
     ))?)
 }
 
@@ -200,6 +218,7 @@ impl Shell {
             Command::Install { targets, extras } => return self.install(&targets, extras).await,
             Command::Uninstall(targets) => return self.uninstall(&targets),
             Command::Init(options) => self.init(options).await?,
+            Command::Token(command) => self.token(command).await?,
             Command::Approvals => self.approvals().await?,
             Command::Approve { id, sandbox, always, yes } => {
                 self.approve(
@@ -242,6 +261,7 @@ impl Shell {
             }
             Command::Mcp(_)
             | Command::Serve { .. }
+            | Command::Console(_)
             | Command::Completions { .. }
             | Command::Daemon { .. }
             | Command::Land { .. } => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::api::{
     self, Check, CheckStatus, Collected, Created, Difference, Listing, Name, Replayed, ReplayedStep, Ruling,
-    StepOutcome, TemplateInfo, Usage, size,
+    StepOutcome, TemplateInfo, TokenInfo, Usage, size,
 };
 
 pub fn listing(listing: &Listing) -> String {
@@ -96,6 +96,21 @@ pub fn templates(templates: &[TemplateInfo]) -> String {
         ]
     });
     table(["TEMPLATE", "PINNED TO", "SIZE", "DESCRIPTION"], rows).unwrap_or_default()
+}
+
+pub fn tokens(tokens: &[TokenInfo]) -> String {
+    let rows = tokens.iter().map(|token| {
+        let end = if token.has_expired() { "expired" } else { &token.expires_at };
+        [
+            token.name.to_string(),
+            token.user.to_string(),
+            token.role.to_string(),
+            token.created_at.clone(),
+            end.into(),
+        ]
+    });
+    table(["TOKEN", "USER", "ROLE", "CREATED", "EXPIRES"], rows)
+        .unwrap_or_else(|| "There is no token.".into())
 }
 
 /// Later lines of a remedy start at the margin, so that they can be pasted into a shell.

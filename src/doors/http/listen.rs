@@ -15,12 +15,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
+use super::drain::Drain;
 use crate::api::{Error, Result};
 
-/// A further one waits until one of these has closed.
-const MAX_CONNECTIONS: usize = 200;
 const MAX_HEADERS: usize = 64 << 10;
 /// For a handshake, and for each request's headers.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -48,36 +48,75 @@ pub fn tls((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
     Ok(Arc::new(config.map_err(|error| unusable(chain, &error))?).into())
 }
 
-pub async fn accept(listener: TcpListener, tls: Option<TlsAcceptor>, routes: Router) -> Infallible {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    loop {
-        let (slot, Ok((stream, _))) = (room.clone().acquire_owned().await, listener.accept().await) else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
+/// On a request: the two ends of its connection.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    pub async fn bind(address: SocketAddr, tls: Option<TlsAcceptor>) -> Result<Self> {
+        let failed = |error| {
+            Error::unavailable(format!("cannot listen on {address}: {error}. Choose another with --listen"))
         };
-        let (tls, routes, _) = (tls.clone(), routes.clone(), stream.set_nodelay(true));
-        tokio::spawn(async move {
-            match tls {
-                None => converse(stream, routes).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
-                        converse(stream, routes).await;
+        let socket = TcpListener::bind(address).await.map_err(failed)?;
+        Ok(Self { address: socket.local_addr().map_err(failed)?, socket, tls })
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
+    }
+
+    /// A connection beyond `most` waits until another has closed.
+    pub async fn accept(&self, routes: Router, most: usize, drain: &Drain) -> Infallible {
+        let room = Arc::new(Semaphore::new(most));
+        loop {
+            let (slot, Ok((stream, client))) =
+                (room.clone().acquire_owned().await, self.socket.accept().await)
+            else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let (tls, routes, _) = (self.tls.clone(), routes.clone(), stream.set_nodelay(true));
+            let (ends, finished) = (Ends { client, server: self.address }, drain.finished.clone());
+            drain.connections.spawn(async move {
+                match tls {
+                    None => converse(stream, ends, routes, finished).await,
+                    Some(tls) => {
+                        if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                            converse(stream, ends, routes, finished).await;
+                        }
                     }
                 }
-            }
-            drop(slot);
-        });
+                drop(slot);
+            });
+        }
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    ends: Ends,
+    routes: Router,
+    finished: CancellationToken,
+) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADERS);
+    let service = hyper::service::service_fn(|mut request: http::Request<_>| {
+        request.extensions_mut().insert(ends);
+        routes.clone().call(request)
+    });
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
     // A connection that breaks is its client's concern.
-    let _ = http
-        .serve_connection(
-            TokioIo::new(stream),
-            hyper::service::service_fn(|request| routes.clone().call(request)),
-        )
-        .await;
+    if finished.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
+    }
 }

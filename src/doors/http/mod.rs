@@ -1,133 +1,135 @@
-//! `fumehood serve`: MCP over HTTP, for whoever has the token. It serves one project, as an agent's door.
+//! The doors that speak HTTP: MCP, the REST API and the console, behind one guard.
+//!
+//! A request is observed, screened for its Host and Origin, and admitted by its token, in that order.
 
+mod admit;
+mod auth;
+mod body;
+pub mod console;
+mod drain;
 mod guard;
 mod listen;
-mod sse;
-mod streamable;
-mod token;
+mod mcp;
+mod observe;
+mod reply;
+pub mod rest;
+mod serve;
+mod tenants;
+mod traces;
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::body::Body;
-use axum::extract::{Request, State};
-use axum::middleware::Next;
+use axum::extract::State;
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use http::{Method, StatusCode};
-use http_body_util::BodyExt;
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use axum::{Extension, Router};
+use http::{HeaderMap, StatusCode, Uri, header};
 
+use self::auth::Auth;
+use self::drain::Drain;
 use self::guard::Guard;
-use super::mcp::{MAX_MESSAGE, Server};
-use crate::api::{Door, Error};
+use self::observe::Observer;
+pub use self::serve::{Listening, Options, serve};
+use self::tenants::{Pace, Tenant, Tenants, Terms};
+use self::traces::Traces;
+use crate::api::{Door, Error, Result, Role};
+use crate::daemon::{self, Client, Patience};
 
-/// Streams that stay open. Fewer than the connections, so that there are always some to post on.
-const MAX_STREAMS: usize = 128;
+const METADATA: &str = "/.well-known/oauth-protected-resource";
+/// Requests a second with no valid token, from everyone together. Any more get 429 in place of 401.
+const STRANGERS: u32 = 20;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// The address and port. With port 0 a free one is taken
-    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7411", value_parser = listen::address)]
-    listen: SocketAddr,
-    /// Speak TLS, with this certificate chain in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// The certificate's key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-    /// Speak plain HTTP beyond loopback, since a proxy in front ends TLS
-    #[arg(long, conflicts_with = "tls_cert")]
-    behind_tls_proxy: bool,
-    /// A name that clients reach this server by, besides its address; may be repeated
-    #[arg(long, value_name = "NAME", value_parser = guard::host_name)]
-    allow_host: Vec<String>,
-    /// An Origin header to accept, besides the server's own; may be repeated
-    #[arg(long, value_name = "ORIGIN")]
-    allow_origin: Vec<String>,
-    /// Ask for approvals in the client's own dialog. Whoever has the token can then approve
-    #[arg(long)]
-    trust_dialogs: bool,
+struct Setup {
+    guard: Guard,
+    auth: Auth,
+    door: Door,
+    per_second: u32,
+    trusts_dialogs: bool,
+    traces: Option<Traces>,
 }
 
-/// What the user needs to connect a client.
-#[derive(serde::Serialize)]
-pub struct Listening {
-    pub url: String,
-    pub project: PathBuf,
-    /// `None` if the token is the variable's.
-    pub token_file: Option<PathBuf>,
+struct Site {
+    guard: Guard,
+    auth: Auth,
+    tenants: Tenants,
+    strangers: Pace,
+    observer: Observer,
+    drain: Drain,
+    /// For the check of its health.
+    client: Client,
 }
 
-/// Serves until the process ends.
-pub async fn serve(
-    options: Options,
-    folders: &[PathBuf],
-    tell: impl FnOnce(Listening) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let (address, is_local) = (options.listen, options.listen.ip().is_loopback());
-    let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(listen::tls).transpose()?;
-    if !is_local && tls.is_none() && !options.behind_tls_proxy {
-        let remedy = "Give --tls-cert and --tls-key, or --behind-tls-proxy if a proxy ends TLS";
-        return Err(Error::invalid(format!(
-            "{address} is beyond loopback, where plain HTTP would show the token. {remedy}"
-        ))
-        .into());
-    } else if address.ip().is_unspecified() && options.allow_host.is_empty() {
-        return Err(Error::invalid(
-            "on every address, the name that clients use is unknown. Give it with --allow-host",
-        )
-        .into());
+impl Site {
+    fn new(Setup { guard, auth, door, per_second, trusts_dialogs, traces }: Setup) -> Result<Arc<Self>> {
+        daemon::raise_limits();
+        let drain = Drain::default();
+        Ok(Arc::new(Self {
+            tenants: Tenants::new(Terms { door, per_second, trusts_dialogs, calls: drain.calls.clone() }),
+            strangers: Pace::new(STRANGERS),
+            observer: Observer::new(traces),
+            client: Client::new(Door::Rest, Patience::NeverAsks)?,
+            guard,
+            auth,
+            drain,
+        }))
     }
-    let (token, token_file) = token::find(!is_local || options.behind_tls_proxy)?;
-    let routes = routes(
-        Server::new(Door::Http, folders)?.with_dialogs(options.trust_dialogs),
-        Guard::new(&options, &token),
-    );
-    let listener = TcpListener::bind(address).await.map_err(|error| {
-        Error::unavailable(format!("cannot listen on {address}: {error}. Choose another with --listen"))
-    })?;
-    let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
-    tell(Listening { url, project: super::project_in(folders)?.folder, token_file })?;
-    match listen::accept(listener, tls, routes).await {}
-}
 
-fn routes(server: Server, guard: Guard) -> Router {
-    let guard = Arc::new(guard);
-    streamable::routes(server.clone())
-        .merge(sse::routes(server))
-        .fallback(async || {
-            refusal(
-                StatusCode::NOT_FOUND,
-                Error::not_found("there is nothing here. MCP is at /mcp, and its older transport at /sse"),
+    /// `pages` need no token.
+    fn routes(self: &Arc<Self>, pages: Router) -> Router {
+        let nothing = async || {
+            Error::not_found("there is nothing here. MCP is at /mcp, and /v1/openapi.json lists the REST API")
+        };
+        let other_method = async || {
+            reply::refusal(
+                StatusCode::METHOD_NOT_ALLOWED,
+                Error::invalid("this route takes another method. See the Allow header"),
             )
-        })
-        .layer(axum::middleware::from_fn_with_state(Arc::new(Semaphore::new(MAX_STREAMS)), count_streams))
-        .layer(axum::middleware::from_fn_with_state(guard.clone(), guard::admit))
-        .route("/healthz", get(async || "ok\n"))
-        .layer(axum::middleware::from_fn_with_state(guard, guard::screen))
-}
-
-async fn count_streams(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
-    let listens = request.headers().get("mcp-method").is_some_and(|method| method == "subscriptions/listen");
-    if request.method() != Method::GET && !listens {
-        return next.run(request).await;
+        };
+        rest::routes()
+            .merge(mcp::routes())
+            .route("/metrics", get(metrics).with_state(self.clone()))
+            .method_not_allowed_fallback(other_method)
+            .fallback(nothing)
+            .layer(from_fn_with_state(self.clone(), admit::admit))
+            .route("/v1/openapi.json", get(async || reply::json(&rest::openapi())))
+            .route(METADATA, get(metadata).with_state(self.clone()))
+            .route(&format!("{METADATA}/mcp"), get(metadata).with_state(self.clone()))
+            .merge(pages)
+            .layer(from_fn_with_state(self.clone(), guard::screen))
+            // A probe knows the server by any address.
+            .route("/healthz", get(health).with_state(self.clone()))
+            .layer(from_fn_with_state(self.clone(), observe::observe))
     }
-    let Ok(slot) = room.try_acquire_owned() else {
-        let error =
-            Error::limit(format!("{MAX_STREAMS} event streams are open, which is the most. Close some"));
-        return refusal(StatusCode::TOO_MANY_REQUESTS, error);
-    };
-    let hold = move |frame| {
-        let _while_the_body_lasts = &slot;
-        frame
-    };
-    next.run(request).await.map(|body| Body::new(body.map_frame(hold)))
 }
 
-fn refusal(status: StatusCode, error: Error) -> Response {
-    (status, [("x-content-type-options", "nosniff")], format!("{error}\n")).into_response()
+async fn health(State(site): State<Arc<Site>>) -> Response {
+    let checked = match site.drain.has_begun() {
+        true => Err("draining\n"),
+        false => site.client.check_health().await.map_err(|error| {
+            tracing::error!(%error, "the daemon is out of reach");
+            "the daemon is out of reach\n"
+        }),
+    };
+    checked.map(|()| "ok\n").map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause)).into_response()
+}
+
+async fn metrics(
+    State(site): State<Arc<Site>>,
+    Extension(tenant): Extension<Arc<Tenant>>,
+) -> Result<Response> {
+    if tenant.identity.role == Role::Agent && !tenant.identity.is_own {
+        return Err(Error::denied("the metrics cover all users. Use a token with the role `monitor`"));
+    }
+    let text = site.observer.metrics(tenant.client.metrics(tenant.project()).await?)?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+        .into_response())
+}
+
+async fn metadata(State(site): State<Arc<Site>>, uri: Uri, headers: HeaderMap) -> Result<Response> {
+    let oidc =
+        site.auth.oidc.as_ref().ok_or_else(|| {
+            Error::not_found("this server has no OIDC issuer. Use a bearer token of its own")
+        })?;
+    reply::json(&oidc.metadata(&(site.guard.origin(&headers) + uri.path().trim_start_matches(METADATA))))
 }

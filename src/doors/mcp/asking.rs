@@ -96,9 +96,7 @@ impl Questions {
     /// From 2026.
     pub fn park(self: &Arc<Self>, running: Running, approval: Approval) -> Result<InputRequiredResult> {
         let question = form::question(&approval).ok_or_else(|| Error::internal("a question has no form"))?;
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret).map_err(Error::internal)?;
-        let token = Digest::from_sha256(secret).hex().to_owned();
+        let token = crate::api::random_secret()?;
         let (this, project, id, own_token) =
             (self.clone(), running.project.clone(), approval.id.clone(), token.clone());
         let attending = tokio::spawn(async move {

@@ -4,6 +4,7 @@
 mod commands;
 mod images;
 mod outbound;
+mod streams;
 mod work;
 
 use std::sync::Arc;
@@ -275,6 +276,19 @@ impl Act for api::Collect {
     fn arguments(&self) -> Arguments {
         let volumes = Vec::from_iter(self.volumes.iter().map(ToString::to_string));
         Arguments { volumes: Some(volumes).filter(|volumes| !volumes.is_empty()), ..Arguments::default() }
+    }
+}
+
+impl Act for api::TokenTask {
+    const TOOL: &'static str = "token";
+
+    fn arguments(&self) -> Arguments {
+        let (name, user, kind) = match self {
+            Self::List => (None, None, "list".into()),
+            Self::Create { name, user, role, .. } => (Some(name), Some(user), role.to_string()),
+            Self::Revoke(name) => (Some(name), None, "revoke".into()),
+        };
+        Arguments { name: text(&name), user: text(&user), kind: Some(kind), ..Arguments::default() }
     }
 }
 

@@ -25,6 +25,12 @@ impl Line<'_> {
         serde_json::from_slice(self.bytes).ok()
     }
 
+    /// Much quicker than reading the whole record.
+    pub fn seq(&self) -> Option<u64> {
+        let field = self.bytes.split(|&byte| byte == b',').nth(1)?.strip_prefix(br#""seq":"#)?;
+        str::from_utf8(field).ok()?.parse().ok()
+    }
+
     pub fn place(&self) -> String {
         format!("{}, line {}", self.file.file_name().unwrap_or_default().display(), self.number)
     }
@@ -36,8 +42,27 @@ impl Log {
         &self,
         mut visit: impl FnMut(Line<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
+        self.read_while(0, |line| visit(line).map(|()| true))
+    }
+
+    /// The first records after a number that pass a test, up to `most` of them.
+    pub fn after(&self, seq: u64, most: usize, test: impl Fn(&Record) -> bool) -> Result<Vec<Record>> {
+        let mut records = Vec::new();
+        self.read_while(seq, |line| {
+            records.extend(line.seq().filter(|&own| own > seq).and_then(|_| line.record()).filter(&test));
+            Result::Ok(records.len() < most)
+        })?;
+        Ok(records)
+    }
+
+    /// It leaves out the files that end before the record `from`.
+    fn read_while<E: From<Error>>(
+        &self,
+        from: u64,
+        mut visit: impl FnMut(Line<'_>) -> std::result::Result<bool, E>,
+    ) -> std::result::Result<(), E> {
         let current = self.0.join(CURRENT);
-        let (older, newest) = self.files(&current).map_err(|error| self.unreadable(error))?;
+        let (older, newest) = self.files(&current, from).map_err(|error| self.unreadable(error))?;
         let older = older.into_iter().map(|path| (File::open(&path), path));
         for (file, path) in older.chain(newest.map(|file| (Ok(file), current))) {
             let (mut reader, mut bytes) =
@@ -46,15 +71,16 @@ impl Log {
                 bytes.clear();
                 if reader.read_until(b'\n', &mut bytes).map_err(|error| self.unreadable(error))? == 0 {
                     break;
+                } else if !visit(Line { bytes: &bytes, file: &path, number })? {
+                    return Ok(());
                 }
-                visit(Line { bytes: &bytes, file: &path, number })?;
             }
         }
         Ok(())
     }
 
     /// The current file is opened first, so that it is read once even if it is set aside just then.
-    fn files(&self, current: &Path) -> io::Result<(Vec<PathBuf>, Option<File>)> {
+    fn files(&self, current: &Path, from: u64) -> io::Result<(Vec<PathBuf>, Option<File>)> {
         let newest = match File::open(current) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             opened => Some(opened?),
@@ -64,7 +90,7 @@ impl Log {
         for entry in fs::read_dir(&self.0)? {
             let path = entry?.path();
             let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jsonl"));
-            if name.is_some_and(|name| name.parse::<u64>().is_ok())
+            if name.is_some_and(|name| name.parse::<u64>().is_ok_and(|last| last >= from))
                 && Some(fs::metadata(&path)?.ino()) != inode
             {
                 older.push(path);

@@ -16,7 +16,7 @@ const REMEMBERED: usize = 256;
 
 /// Each has one group, which is the secret. The first three are a secret wherever they stand.
 const FORMS: [&str; 8] = [
-    r"\b((?:gh[pousr]_|github_pat_|glpat-|npm_|pypi-|hf_|xox[abeprs]-|sk-|[sr]k_(?:live|test)_|AIza|ya29\.)[\w-]{16,})",
+    r"\b((?:fumehood_key_|gh[pousr]_|github_pat_|glpat-|npm_|pypi-|hf_|xox[abeprs]-|sk-|[sr]k_(?:live|test)_|AIza|ya29\.)[\w-]{16,})",
     r"\b((?:AKIA|ASIA)[A-Z0-9]{16})\b",
     r"\b(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)",
     r"://[\w.%+-]*:([\w.%+=~!-]+)@",

@@ -28,10 +28,11 @@ pub use self::review::Form;
 pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
 use super::sandbox::Lease;
+use super::streams::Downloaded;
 use super::{Context, Service, json, lasting};
 use crate::api::{
     CodeResult, CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result,
-    WorkTask, WorkspaceMode,
+    Uploaded, WorkTask, WorkspaceMode,
 };
 use crate::gate::{Act, Permit};
 use crate::policy::Policy;
@@ -165,6 +166,7 @@ macro_rules! noted {
 }
 
 noted!(CommandResult: true, CodeResult: true, FileWritten: true, FileEdited: true, FileContent: false);
+noted!(Uploaded: true, Downloaded: false);
 
 impl Service {
     /// As [`Self::in_sandbox`], once the host's edits have come in.

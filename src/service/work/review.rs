@@ -255,7 +255,7 @@ impl Service {
 async fn of_sandbox(sandbox: &Lease) -> Result<Found> {
     let none = || {
         Error::invalid(
-            "this sandbox is not tied to a folder of the user's. Create one with `workspace`, or have them run `fumehood cp`",
+            "this sandbox is not tied to a folder of the user's. Create one with `workspace`, or take its files out with `fumehood cp` or a download",
         )
     };
     let work = sandbox.work.as_ref().ok_or_else(none)?;

@@ -25,6 +25,9 @@ pub fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
 /// `owner` is the project of the snapshot that names the folder, if one does.
 pub fn workspace_at(context: &Context, folder: &str, owner: Option<&str>) -> Workspace {
     let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
+    if project.is_remote() {
+        return Workspace { folder: folder.into(), roots: Vec::new(), ceiling: None, is_remote: true };
+    }
     let each_resolved =
         |roots: &Vec<PathBuf>| Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))));
     let mut roots =
@@ -32,7 +35,12 @@ pub fn workspace_at(context: &Context, folder: &str, owner: Option<&str>) -> Wor
             .concat();
     roots.extend(owner.map(PathBuf::from).filter(|owner| *owner != project.folder));
     let ceiling = policy.ceiling.roots.as_ref().map(each_resolved);
-    Workspace { folder: resolved(&project.folder.join(caller.expand(folder))), roots, ceiling }
+    Workspace {
+        folder: resolved(&project.folder.join(caller.expand(folder))),
+        roots,
+        ceiling,
+        is_remote: false,
+    }
 }
 
 impl Service {

@@ -21,12 +21,12 @@ use rmcp::{RoleServer, ServiceExt};
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::refusal;
 use crate::api::Error;
+use crate::doors::http::reply::refusal;
 use crate::doors::mcp::{Server, understand};
 use crate::threads::lock;
 
-const MESSAGES: &str = "/messages";
+pub const MESSAGES: &str = "/messages";
 
 struct Sessions {
     server: Server,

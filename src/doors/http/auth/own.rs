@@ -1,9 +1,9 @@
-//! The bearer token: the user's own, or one that is made once and kept in the state folder.
+//! The server's own token: the user's own, or one that is made once and kept in the state folder.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use crate::api::{Digest, Door, Error, Result};
+use crate::api::{self, Error, Result};
 use crate::daemon;
 use crate::store::{StateFolder, read_settings};
 
@@ -12,11 +12,10 @@ const VARIABLE: &str = "FUMEHOOD_TOKEN";
 const SHORTEST_REMOTE: usize = 16;
 
 /// With its file, if it has one.
-pub fn find(is_remote: bool) -> Result<(String, Option<PathBuf>)> {
+pub fn find(state: &StateFolder, is_remote: bool) -> Result<(String, Option<PathBuf>)> {
     let (token, file) = match std::env::var_os(VARIABLE).filter(|token| !token.is_empty()) {
         Some(token) => (token.into_encoded_bytes(), None),
         None => {
-            let state = StateFolder(daemon::surroundings(Door::Http)?.0);
             let token = daemon::secure_folder(&state.0).and_then(|()| kept(&state.token()));
             (
                 token.map_err(|error| {
@@ -41,10 +40,8 @@ pub fn find(is_remote: bool) -> Result<(String, Option<PathBuf>)> {
 
 fn kept(file: &Path) -> io::Result<Vec<u8>> {
     if !file.exists() {
-        let (mut secret, mut draft) =
-            ([0; 32], tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?);
-        getrandom::fill(&mut secret).map_err(|error| io::Error::other(error.to_string()))?;
-        writeln!(draft, "{}", Digest::from_sha256(secret).hex())?;
+        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+        writeln!(draft, "{}", api::random_secret().map_err(io::Error::other)?)?;
         draft.as_file().sync_all()?;
         // Another server may have been first.
         let _ = draft.persist_noclobber(file);

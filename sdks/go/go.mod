@@ -1,0 +1,3 @@
+module example.com/fumehood
+
+go 1.19

@@ -1,0 +1,56 @@
+//! Results and errors as HTTP responses.
+
+use axum::response::{IntoResponse, Response};
+use http::{HeaderValue, StatusCode, header};
+
+use crate::api::{Code, Error, Result};
+
+pub fn status_of(code: Code) -> StatusCode {
+    match code {
+        Code::InvalidArgument => StatusCode::BAD_REQUEST,
+        Code::Denied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::Conflict | Code::ApprovalPending => StatusCode::CONFLICT,
+        Code::LimitExceeded => StatusCode::TOO_MANY_REQUESTS,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        refusal(status_of(self.code), self)
+    }
+}
+
+pub fn refusal(status: StatusCode, error: Error) -> Response {
+    let mut response = (status, json_text(serde_json::json!(error).to_string())).into_response();
+    response.extensions_mut().insert(error.code);
+    response
+}
+
+/// For a request that was not looked at, and may be sent again as it is.
+pub fn come_back(error: Error) -> Response {
+    ([(header::RETRY_AFTER, "1")], error).into_response()
+}
+
+/// So that a stranger holds no connection.
+pub fn closing(mut response: Response) -> Response {
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+}
+
+pub fn json(result: &impl serde::Serialize) -> Result<Response> {
+    serde_json::to_string(result).map(json_text).map_err(Error::internal)
+}
+
+pub fn json_text(text: String) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+}
+
+pub fn is_event_stream(response: &Response) -> bool {
+    response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}

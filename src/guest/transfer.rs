@@ -1,0 +1,70 @@
+//! Streaming one file in or out, with exactly the rights that commands have.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use super::Layout;
+use super::files::{make_room, open, special};
+use crate::wire::{CHUNK, Failure, Input, Receiver, Reply, Sender};
+
+/// How the name of a file begins while it is on its way.
+pub const INCOMING: &str = ".fumehood-incoming-";
+
+/// Removed unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// The file appears whole or not at all. One that it replaces hands down its mode, and a link to that stays.
+pub async fn receive(layout: &Layout, path: &Path, rx: &mut Receiver) -> Result<Reply, Failure> {
+    static DRAFTS: AtomicU64 = AtomicU64::new(0);
+    let failed = |error: io::Error| Failure::io(path.display(), error);
+    let (place, old) = (path.canonicalize().unwrap_or_else(|_| path.into()), fs::metadata(path).ok());
+    match &old {
+        _ if layout.may_use_hatch(path) => return Err(failed(Errno::ACCESS.into())),
+        Some(old) if old.is_dir() => return Err(failed(Errno::ISDIR.into())),
+        Some(old) if !old.is_file() => return Err(special(path)),
+        Some(_) => rustix::fs::access(path, Access::WRITE_OK).map_err(|error| failed(error.into()))?,
+        None => place.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?,
+    }
+    let draft = Draft(place.with_file_name(format!("{INCOMING}{}", DRAFTS.fetch_add(1, Ordering::Relaxed))));
+    // A snapshot may have brought one.
+    let _ = fs::remove_file(&draft.0);
+    let (mut file, mut size) = (File::create_new(&draft.0).map_err(failed)?, 0);
+    old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map_err(failed)?;
+    while let Input::Data(bytes) = rx.receive().await? {
+        make_room(layout, bytes.len() as u64).and_then(|()| file.write_all(&bytes)).map_err(failed)?;
+        size += bytes.len() as u64;
+    }
+    fs::rename(&draft.0, &place).map_err(failed)?;
+    Ok(Reply::Written { size })
+}
+
+pub async fn send(path: &Path, skip: u64, tx: &mut Sender) -> Result<Reply, Failure> {
+    let failed = |error: io::Error| Failure::io(path.display(), error);
+    match fs::metadata(path).map_err(failed)? {
+        found if found.is_dir() => return Err(failed(Errno::ISDIR.into())),
+        found if !found.is_file() => return Err(special(path)),
+        _ => {}
+    }
+    let (mut file, metadata) = open(path, File::options().read(true)).map_err(failed)?;
+    let start = file.seek(SeekFrom::Start(skip.min(metadata.len()))).map_err(failed)?;
+    tx.send(&Reply::File { size: metadata.len(), more: false }).await?;
+    let mut rest = file.take(metadata.len().saturating_sub(start));
+    loop {
+        let mut chunk = Vec::with_capacity(CHUNK);
+        if rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed)? == 0 {
+            return Ok(Reply::Done);
+        }
+        tx.send(&Reply::Data(chunk.into())).await?;
+    }
+}
