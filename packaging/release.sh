@@ -61,6 +61,7 @@ tarball() {
     local root=$stage/$name docs=$stage/$name/share/doc/fumehood
     put 755 "$root/bin/fumehood" <"$binary"
     completions "$root/share"
+    [ "$platform" != linux ] || put 644 "$root/lib/systemd/user/fumehood.service" <packaging/fumehood.service
     mkdir -p "$docs"
     cp -R README.md CHANGELOG.md LICENSE docs claude-skill "$docs"
     tar -czf "$dist/$name.tar.gz" -C "$stage" --owner=0 --group=0 --numeric-owner "$name"

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::protocol::{Answer, Errand, Event, FRAME_LIMIT, Greeting, Task, VERSION};
 use super::socket;
 use crate::api::{Error, Progress, Result};
-use crate::service::{Attachment, Circumstances, Flow, Output, Service, Session, json};
+use crate::service::{Attachment, Circumstances, Flow, Output, Service, Session, job, json};
 use crate::wire::{self, Channel, Input};
 
 /// How long the daemon stays with no client and no sandbox. Starting again takes milliseconds.
@@ -180,22 +180,22 @@ impl Daemon {
             Task::Call(call) => service.call(&context()?, call).await,
             Task::Template(task) => {
                 let context = context()?;
-                json(service.with_questions(&context, None, service.template_task(&context, task)).await?)
+                service.with_questions(&context, None, job(service.template_task(&context, task))).await
             }
             Task::Replay(reference) => {
                 let context = context()?;
-                json(service.with_questions(&context, None, service.replay(&context, reference)).await?)
+                service.with_questions(&context, None, job(service.replay(&context, reference))).await
             }
             Task::Work(task) => service.work_task(&context()?, task).await,
-            Task::History(reference) => json(service.history(&context()?, reference).await?),
-            Task::Trial(request) => json(service.create(&context()?, request, true).await?),
-            Task::Check(question) => json(service.check(&context()?, question).await?),
+            Task::History(reference) => job(service.history(&context()?, reference)).await,
+            Task::Trial(request) => job(service.create(&context()?, request, true)).await,
+            Task::Check(question) => job(service.check(&context()?, question)).await,
             Task::Policy(task) => json(service.policy_task(&context()?, task)?),
             Task::Approval(task) => service.approval_task(session, circumstances.project, task).await,
-            Task::Doctor => json(service.doctor(session, circumstances, progress).await),
+            Task::Doctor => json(Box::pin(service.doctor(session, circumstances, progress)).await),
             Task::SyncAudit => json(service.sync_audit()?),
-            Task::Pause(request) => json(service.pause(&context()?, request).await?),
-            Task::Collect(request) => json(service.gc(&context()?, request).await?),
+            Task::Pause(request) => job(service.pause(&context()?, request)).await,
+            Task::Collect(request) => job(service.gc(&context()?, request)).await,
             Task::CreateOnce(request, key) => service.create_once(&context()?, request, key).await,
             Task::Token(task) => service.token_task(&context()?, task).await,
             Task::Metrics => service.metrics().await,

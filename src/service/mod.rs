@@ -58,6 +58,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio_util::task::TaskTracker;
 
 pub use self::attachment::{Attachment, Output};
@@ -171,12 +173,12 @@ impl Service {
     pub async fn call(self: &Arc<Self>, context: &Context, call: Call) -> Result<String> {
         macro_rules! in_sandbox {
             ($request:ident, $work:expr) => {
-                json(self.in_sandbox(context, &$request.sandbox_id.clone(), $request, $work).await?)
+                job(async move { self.in_sandbox(context, &$request.sandbox_id.clone(), $request, $work).await })
             };
         }
         macro_rules! in_workspace {
             ($request:ident, $work:expr) => {
-                json(self.in_workspace(context, &$request.sandbox_id.clone(), $request, $work).await?)
+                job(async move { self.in_workspace(context, &$request.sandbox_id.clone(), $request, $work).await })
             };
         }
         if !matches!(call, Call::List(_) | Call::Changes(_) | Call::Apply(_) | Call::Destroy(_)) {
@@ -188,26 +190,22 @@ impl Service {
             | Call::RunCode(RunCode { sandbox_id, .. }) => Some(sandbox_id.clone()),
             _ => None,
         };
-        let work = async {
-            match call {
-                Call::Create(request) => json(self.create(context, request, false).await?),
-                Call::Exec(request) => in_workspace!(request, commands::exec),
-                Call::Process(request) => json(self.process(context, request).await?),
-                Call::RunCode(request) => in_workspace!(request, interpreters::run),
-                Call::ReadFile(request) => in_workspace!(request, files::read),
-                Call::WriteFile(request) => in_workspace!(request, files::write),
-                Call::EditFile(request) => in_workspace!(request, edit::edit),
-                Call::Changes(request) => json(self.changes(context, request, work::Form::Paged).await?),
-                Call::Apply(request) => json(self.apply(context, request).await?),
-                Call::Snapshot(request) => {
-                    in_sandbox!(request, |admitted| self.snapshot(context, admitted))
-                }
-                Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
-                Call::RequestAccess(request) => json(self.request_access(context, request).await?),
-                Call::Destroy(request) => json(self.destroy(context, request).await?),
-                Call::List(request) => {
-                    json(self.list(context, self.gate.admit(context, None, request).await?).await?)
-                }
+        let work = match call {
+            Call::Create(request) => job(self.create(context, request, false)),
+            Call::Exec(request) => in_workspace!(request, commands::exec),
+            Call::Process(request) => job(self.process(context, request)),
+            Call::RunCode(request) => in_workspace!(request, interpreters::run),
+            Call::ReadFile(request) => in_workspace!(request, files::read),
+            Call::WriteFile(request) => in_workspace!(request, files::write),
+            Call::EditFile(request) => in_workspace!(request, edit::edit),
+            Call::Changes(request) => job(self.changes(context, request, work::Form::Paged)),
+            Call::Apply(request) => job(self.apply(context, request)),
+            Call::Snapshot(request) => in_sandbox!(request, |admitted| self.snapshot(context, admitted)),
+            Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
+            Call::RequestAccess(request) => job(self.request_access(context, request)),
+            Call::Destroy(request) => job(self.destroy(context, request)),
+            Call::List(request) => {
+                job(async move { self.list(context, self.gate.admit(context, None, request).await?).await })
             }
         };
         self.with_questions(context, followed.as_ref(), work).await
@@ -223,7 +221,7 @@ impl Service {
         let reference = request.sandbox_id.clone();
         let work = self
             .in_workspace(context, &reference, request, |admitted| attachment::attach(admitted, attachment));
-        self.with_questions(context, Some(&reference), work).await
+        self.with_questions(context, Some(&reference), Box::pin(work)).await
     }
 
     async fn process(self: &Arc<Self>, context: &Context, request: Process) -> Result<ProcessResult> {
@@ -322,6 +320,13 @@ async fn tidy(mirrors: Arc<Mirrors>, forks: Arc<Forks>) {
         let _ =
             tokio::task::spawn_blocking(move || (mirrors.prune(false), forks.prune(forks::KEPT_FOR))).await;
     }
+}
+
+/// Work whose result is JSON. It is boxed, or every call's future would be as large as the largest.
+pub fn job<'a, T: serde::Serialize>(
+    work: impl Future<Output = Result<T>> + Send + 'a,
+) -> BoxFuture<'a, Result<String>> {
+    Box::pin(work.map(|result| json(result?)))
 }
 
 pub fn json(result: impl serde::Serialize) -> Result<String> {

@@ -47,7 +47,8 @@ impl Service {
             }
             None => {}
         }
-        let created = self.with_questions(context, None, self.create(context, request, false)).await?;
+        let created =
+            self.with_questions(context, None, Box::pin(self.create(context, request, false))).await?;
         let result = json(&created)?;
         *made = Some(Made { request: digest, id: created.sandbox_id, result: result.clone() });
         Ok(result)

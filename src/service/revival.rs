@@ -57,7 +57,9 @@ impl Service {
     ) -> Result<Arc<Sandbox>> {
         match self.look_for(context, reference).await? {
             Ok(live) => Ok(live),
-            Err(Stored { resident: Resident { info, .. }, .. }) => self.revive(context, &info, true).await,
+            Err(Stored { resident: Resident { info, .. }, .. }) => {
+                Box::pin(self.revive(context, &info, true)).await
+            }
         }
     }
 
@@ -187,7 +189,7 @@ impl Service {
             let stored = stored.ok_or_else(|| {
                 Error::not_found(format!("the sandbox `{id}` was destroyed. Create a new one"))
             })?;
-            service.start_again(&context, stored, is_for_use).await.map_err(|error| Error {
+            Box::pin(service.start_again(&context, stored, is_for_use)).await.map_err(|error| Error {
                 message: format!(
                     "the persistent sandbox had stopped, and cannot start again: {}",
                     error.message

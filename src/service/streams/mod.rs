@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
 pub use self::transfer::Downloaded;
-use super::{Context, Service, json};
+use super::{Context, Service, job};
 use crate::api::{Error, Parcel, Result, StreamTask};
 use crate::wire::Input;
 
@@ -68,7 +68,7 @@ impl Service {
                 context.insist_on_runner()?;
                 let reference = $request.sandbox_id.clone();
                 let work = self.$way(context, &reference, $request, $work);
-                json(self.with_questions(context, Some(&reference), work).await?)
+                self.with_questions(context, Some(&reference), job(work)).await
             }};
         }
         match task {
@@ -87,7 +87,7 @@ impl Service {
             StreamTask::Watch(request) => {
                 carry_out!(in_sandbox, request, |admitted| watch::watch(admitted, outlet))
             }
-            StreamTask::Events(request) => json(self.events(context, request, outlet).await?),
+            StreamTask::Events(request) => job(self.events(context, request, outlet)).await,
         }
     }
 }

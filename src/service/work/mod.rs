@@ -29,7 +29,7 @@ pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
 use super::sandbox::Lease;
 use super::streams::Downloaded;
-use super::{Context, Service, json, lasting};
+use super::{Context, Service, job, lasting};
 use crate::api::{
     CodeResult, CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result,
     Uploaded, WorkTask, WorkspaceMode,
@@ -202,13 +202,11 @@ impl Service {
 
     pub async fn work_task(self: &Arc<Self>, context: &Context, task: WorkTask) -> Result<String> {
         context.insist_on_user()?;
-        let work = async {
-            match task {
-                WorkTask::Diff(request) => json(self.changes(context, request, Form::Whole).await?),
-                WorkTask::Patch(request) => json(self.changes(context, request, Form::Patch).await?),
-                WorkTask::Undo(id) => json(self.undo(context, id).await?),
-                WorkTask::Copy(transfer) => json(self.copy(context, transfer).await?),
-            }
+        let work = match task {
+            WorkTask::Diff(request) => job(self.changes(context, request, Form::Whole)),
+            WorkTask::Patch(request) => job(self.changes(context, request, Form::Patch)),
+            WorkTask::Undo(id) => job(self.undo(context, id)),
+            WorkTask::Copy(transfer) => job(self.copy(context, transfer)),
         };
         self.with_questions(context, None, work).await
     }

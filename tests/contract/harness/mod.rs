@@ -4,6 +4,7 @@ mod engine;
 mod git_server;
 mod mcp;
 mod registry;
+mod rest;
 mod served;
 mod site;
 pub mod stand_in;
@@ -19,6 +20,7 @@ use serde_json::{Value, json};
 pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
+pub use self::rest::{Events, Rest};
 pub use self::served::Served;
 pub use self::site::Site;
 pub use self::stand_in::StandIn;
@@ -62,10 +64,12 @@ pub enum Need {
     Ssh,
     /// A Rust toolchain that this user can read.
     Cargo,
-    /// The official Python client, and an unpacked project that we did not write.
+    /// The packages of `tests/clients/requirements.txt`, and an unpacked project that we did not write.
     PythonClient,
     /// Node 22, and the clients and validators of `tests/clients/package.json`.
     NodeClients,
+    /// The SDKs, installed by `.ci/sdks.sh`.
+    Sdks,
     /// `openssl`.
     Openssl,
     /// What the release script calls.
@@ -79,6 +83,8 @@ pub enum Need {
     /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
     FullRoot,
     Chromium,
+    /// `systemd-analyze`.
+    Systemd,
     /// `dockerd`, and the right to start it, which only root has.
     OwnEngine,
 }
@@ -153,6 +159,7 @@ impl Target {
             (Need::Twine, has("twine")),
             (Need::Ssh, has("ssh")),
             (Need::NodeClients, setting("NODE_MODULES").and(setting("NODE")).is_some()),
+            (Need::Sdks, setting("SDKS").is_some()),
             (Need::Openssl, is_installed(&["openssl"])),
             (Need::Packers, is_installed(&["dpkg-deb", "readelf", "shasum", "unzip", "zip"])),
             (Need::Desktop, is_installed(&["dbus-daemon", "dbus-monitor", "notify-send"])),
@@ -161,6 +168,7 @@ impl Target {
             (Need::Registry, Registry::is_installed()),
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
+            (Need::Systemd, is_installed(&["systemd-analyze"])),
             (Need::OwnEngine, OwnEngine::is_possible()),
             (Need::Engine, setting("DOCKER").is_some()),
         ];

@@ -1,27 +1,51 @@
 //! `fumehood serve`, on a free port of loopback.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::{World, text};
+use super::{Rest, World, text};
 
 pub struct Served {
     pub url: String,
     pub token: String,
-    server: Child,
+    pub server: Child,
 }
 
 impl Served {
     pub fn start(world: &World, flags: &[&str]) -> Self {
-        let mut command = world.fumehood();
+        Self::by(world, world.fumehood(), flags)
+    }
+
+    /// Its log is `~/serve.log`.
+    pub fn by(world: &World, mut command: Command, flags: &[&str]) -> Self {
         command.args(["serve", "--json", "--listen", "127.0.0.1:0"]).args(flags).stdout(Stdio::piped());
+        command.stderr(std::fs::File::create(world.home.join("serve.log")).unwrap());
         let (mut server, mut line) = (command.spawn().unwrap(), String::new());
         BufReader::new(server.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let told: Value = serde_json::from_str(&line).unwrap();
+        let told: Value =
+            serde_json::from_str(&line).unwrap_or_else(|_| panic!("{}", world.read("../serve.log")));
         let token = std::fs::read_to_string(text(&told["token_file"])).unwrap();
         Self { url: text(&told["url"]).into(), token: token.trim().into(), server }
+    }
+
+    /// With the server's own token.
+    pub fn rest(&self) -> Rest {
+        Rest::new(&self.url, &self.token)
+    }
+
+    /// With a new token, made by these words of `token create`.
+    pub fn user(&self, world: &World, words: &str) -> Rest {
+        Rest::new(
+            &self.url,
+            &world.cli_ok(&Vec::from_iter(["token", "create"].into_iter().chain(words.split(' ')))),
+        )
+    }
+
+    pub fn terminate(&self) {
+        rustix::process::kill_process(Pid::from_child(&self.server), Signal::TERM).unwrap();
     }
 
     /// The output of a script that has `$URL` and `$FUMEHOOD_TOKEN`. Its `ask` is curl with what MCP wants.

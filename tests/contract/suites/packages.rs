@@ -19,6 +19,7 @@ fn each_package_holds_a_working_program(world: &World) {
         world,
         "packaging/release.sh",
         "packaging/apparmor",
+        "packaging/fumehood.service",
         "packaging/manifest.json",
         "packaging/server.json"
     );

@@ -10,7 +10,8 @@ use crate::harness::{Served, World, eventually};
 use crate::{assert_mentions, cases};
 
 const STATUS: &str = "-o /dev/null -w %{http_code}";
-const ROUTES: [&str; 4] = ["$URL/mcp -d {}", "$URL/sse", "$URL/messages -d {}", "$URL/other"];
+const ROUTES: [&str; 6] =
+    ["$URL/v1/sandboxes", "$URL/metrics", "$URL/mcp -d {}", "$URL/sse", "$URL/messages -d {}", "$URL/other"];
 
 /// A line that makes one call of the 2026 revision.
 fn call(tool: &str, arguments: Value) -> String {
@@ -119,7 +120,7 @@ fn a_dropped_connection_ends_its_call_and_leaks_nothing(world: &World) {
 }
 
 fn a_connection_over_the_limit_waits_its_turn(world: &World) {
-    let served = Served::start(world, &[]);
+    let served = Served::start(world, &["--max-connections=200"]);
     let connect = || TcpStream::connect(served.url.trim_start_matches("http://")).unwrap();
     let (mut held, mut late) = (Vec::from_iter((0..200).map(|_| connect())), connect());
     late.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();

@@ -6,7 +6,7 @@ import base64
 import dataclasses
 import os
 import secrets
-from collections.abc import Generator, Iterator, Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from operator import call
 from pathlib import Path
@@ -17,7 +17,16 @@ from urllib.parse import quote
 import httpx2
 
 from . import types
-from ._wire import Event, EventParser, FumehoodError, Kept, PrivateServer, decode, open_upload, refusal
+from ._wire import (
+    Event,
+    EventParser,
+    FumehoodError,
+    Kept,
+    PrivateServer,
+    decode,
+    open_upload,
+    refusal,
+)
 
 __all__ = ["Client", "FumehoodError", "Process", "Sandbox", "sandbox"]
 

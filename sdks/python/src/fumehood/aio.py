@@ -16,7 +16,16 @@ from urllib.parse import quote
 import httpx2
 
 from . import types
-from ._wire import Event, EventParser, FumehoodError, Kept, PrivateServer, decode, open_upload, refusal
+from ._wire import (
+    Event,
+    EventParser,
+    FumehoodError,
+    Kept,
+    PrivateServer,
+    decode,
+    open_upload,
+    refusal,
+)
 
 __all__ = ["Client", "FumehoodError", "Process", "Sandbox", "sandbox"]
 

@@ -1,0 +1,218 @@
+//! Several users on one server: their tokens, their roles, and what they may see and use.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Rest, Served, World, binary, eventually, text};
+use crate::{assert_mentions, cases, checkout};
+
+fn mcp(user: &Rest, session: Option<&str>, method: &str, params: Value) -> reqwest::blocking::Response {
+    let message = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+    let request = user.request("POST /mcp").header("accept", "application/json, text/event-stream");
+    let request = session.into_iter().fold(request, |request, id| request.header("mcp-session-id", id));
+    request.header("content-type", "application/json").body(message.to_string()).send().unwrap()
+}
+
+fn another_users_id_gets_the_answer_of_one_that_never_was(world: &World) {
+    let served = Served::start(world, &[]);
+    let (ada, bob) = (served.user(world, "ada"), served.user(world, "bob"));
+    let mut bobs_events = bob.events("GET /v1/events?after=0&overview=true", Value::Null);
+    let sandbox = ada.create(json!({"name": "dev", "persistent": true}));
+    ada.sh(&sandbox, "echo CANARY");
+    let snapshot = ada.call(&format!("POST {sandbox}/snapshot"), Value::Null)["snapshot_id"].take();
+    let id = sandbox.rsplit('/').next().unwrap();
+
+    let document = Rest::new(&served.url, "none").get("/v1/openapi.json");
+    let bodies = json!({
+        "exec": {"command": "true"}, "exec_stream": {"command": "true"}, "process": {"action": "list"}, "run_code": {"code": "1"},
+        "read_file": {"path": "a"}, "write_file": {"path": "a", "content": ""}, "expose": {"port": 80},
+        "edit_file": {"path": "a", "old_text": "a", "new_text": "b"}, "request_access": {"host": "example.com", "reason": "to see"},
+    });
+    for (path, methods) in
+        document["paths"].as_object().unwrap().iter().filter(|(path, _)| path.contains("{sandbox_id}"))
+    {
+        for (method, operation) in
+            methods.as_object().unwrap().iter().filter(|(_, one)| one["x-roles"][0] == "agent")
+        {
+            let line = format!(
+                "{} {}",
+                method.to_uppercase(),
+                path.replace("{process_id}", "p1").replace("/file", "/file?path=a")
+            );
+            let [real, absent] = [id, "sb_000000000000"].map(|id| {
+                let body = bodies[text(&operation["operationId"])].clone();
+                bob.refused(404, &line.replace("{sandbox_id}", id), body).to_string().replace(id, "ID")
+            });
+            assert_eq!(real, absent);
+        }
+    }
+    bob.refused(404, "POST /v1/sandboxes", json!({"from_snapshot": snapshot}));
+    bob.refused(404, &format!("DELETE /v1/snapshots/{}", text(&snapshot)), Value::Null);
+    served.rest().refused(404, &format!("GET {sandbox}"), Value::Null);
+    bob.create(json!({"name": "dev"}));
+    let listing = bob.get("/v1/sandboxes");
+    assert_eq!(
+        (&listing["sandboxes"][0]["project"], &listing["sandboxes"][1], &listing["snapshots"]),
+        (&json!("user:bob"), &Value::Null, &json!([]))
+    );
+    let end = bobs_events
+        .find(|(_, data)| data["event"] == "started" || data.to_string().contains("user:ada"))
+        .unwrap();
+    assert_eq!(end.1["project"], "user:bob");
+
+    // A user's tokens share their sandboxes, and their MCP sessions are their own.
+    let hello = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}});
+    let begun = mcp(&served.user(world, "laptop --user ada"), None, "initialize", hello);
+    let session = begun.headers()["mcp-session-id"].to_str().ok();
+    assert_mentions!(mcp(&ada, session, "tools/call", json!({"name": "list"})).text().unwrap(), id);
+    assert_eq!(mcp(&bob, session, "tools/call", json!({"name": "list"})).status(), 404);
+}
+
+fn a_remote_caller_names_no_folder_of_the_servers(world: &World) {
+    world.write("compose.yaml", "services: {}");
+    world.configure("workspace.roots = ['~/project']");
+    let (served, project) =
+        (Served::start(world, &["--behind-tls-proxy"]), world.project.display().to_string());
+    for user in [served.user(world, "ada"), served.rest()] {
+        for arguments in [
+            json!({"workspace": "."}),
+            json!({"workspace": project}),
+            json!({"workspace": project, "workspace_mode": "mount"}),
+            json!({"workspace": "/absent"}),
+            json!({"compose": "compose.yaml"}),
+            json!({"template": "devcontainer"}),
+        ] {
+            assert_mentions!(
+                user.refused(403, "POST /v1/sandboxes", arguments),
+                "cannot name the server's folders",
+                "upload"
+            );
+        }
+    }
+    assert_eq!(world.requests(), [Value::Null; 0]);
+}
+
+fn a_token_is_stored_hashed_and_ends_with_its_streams(world: &World) {
+    let served = Served::start(world, &[]);
+    let (ada, brief) = (served.user(world, "ada"), served.user(world, "brief --expires 3s"));
+    assert_eq!(brief.get("/v1/whoami")["project"], "user:brief");
+    let sandbox = ada.create(json!({}));
+    ada.sh(&sandbox, &format!("echo {}", brief.token));
+    world.sh(&format!(
+        "cd ~/.local/state/fumehood; ! grep -rqF -e {} -e {} audit tokens state.db* ~/serve.log",
+        ada.token, brief.token
+    ));
+    assert_mentions!(world.complaint(&["token", "create", "ada"]), "conflict: ");
+
+    let (events, output) = (
+        ada.events("GET /v1/events", Value::Null),
+        ada.events(&format!("POST {sandbox}/exec/stream"), json!({"command": "sleep 601"})),
+    );
+    world.cli_ok(&["token", "revoke", "ada"]);
+    ada.refused(401, "GET /v1/whoami", Value::Null);
+    assert!(events.chain(output).all(|(name, _)| name != "exit"));
+    std::thread::sleep(Duration::from_secs(2));
+    assert_mentions!(brief.refused(401, "GET /v1/whoami", Value::Null), "expired");
+    assert_mentions!(world.cli_ok(&["token", "ls"]), "brief", "expired");
+    assert_mentions!(world.cli_ok(&["audit", "show"]), "token");
+    served.user(world, "brief").get("/v1/sandboxes");
+}
+
+fn who_runs_cannot_approve_and_who_approves_cannot_run(world: &World) {
+    world.configure("rules = [{ action = 'ask', command = 'touch *' }]");
+    let served = Served::start(world, &["--trust-dialogs"]);
+    let [ada, bob, boss, monitor] =
+        ["ada", "bob", "boss --role approver", "eye --role monitor"].map(|words| served.user(world, words));
+    let sandbox = ada.create(json!({}));
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| ada.sh(&sandbox, "touch a; echo done"));
+        let answer = format!("POST /v1/approvals/{}", text(&world.request()["id"]));
+        for user in [&ada, &monitor, &served.rest()] {
+            user.refused(403, &format!("{answer}/approve"), Value::Null);
+            user.refused(403, &format!("{answer}/deny"), Value::Null);
+        }
+        assert_eq!(
+            [&ada, &bob, &boss].map(|user| user.get("/v1/approvals")["approvals"].as_array().unwrap().len()),
+            [1, 0, 1]
+        );
+        boss.call(&format!("{answer}/approve"), json!({"extent": "once"}));
+        assert_eq!(waiting.join().unwrap(), "done\n");
+    });
+    assert_eq!(world.events("approval_granted")[0]["by"], "user:boss");
+
+    boss.get(&format!("{sandbox}/timeline"));
+    for line in [
+        "POST /v1/sandboxes".into(),
+        format!("POST {sandbox}/exec"),
+        format!("GET {sandbox}/file?path=a"),
+        "POST /mcp".into(),
+    ] {
+        boss.refused(403, &line, Value::Null);
+    }
+    monitor.refused(403, "GET /v1/sandboxes", Value::Null);
+    assert_eq!([&ada, &monitor].map(|user| user.answer("GET /metrics", Value::Null).0), [403, 200]);
+}
+
+fn each_user_has_a_quota_of_their_own(world: &World) {
+    world.configure("quota = { sandboxes = 2, snapshots = 2, storage_mb = 3 }");
+    let served = Served::start(world, &[]);
+    let (ada, bob) = (served.user(world, "ada"), served.user(world, "bob"));
+    let create = || ada.answer("POST /v1/sandboxes", json!({"persistent": true})).0;
+    let mut statuses =
+        std::thread::scope(|scope| [(); 5].map(|()| scope.spawn(create)).map(|call| call.join().unwrap()));
+    statuses.sort();
+    assert_eq!(statuses, [201, 201, 429, 429, 429]);
+    world.cli_ok(&["shutdown"]);
+    assert_mentions!(ada.refused(429, "POST /v1/sandboxes", Value::Null), "quota.sandboxes of 2");
+
+    let sandbox = bob.create(json!({}));
+    let (snapshot, forget) = (format!("POST {sandbox}/snapshot"), "DELETE /v1/snapshots/second");
+    bob.call(&snapshot, Value::Null);
+    bob.call(&snapshot, json!({"name": "second"}));
+    assert_mentions!(bob.refused(429, &snapshot, Value::Null), "quota.snapshots of 2");
+    bob.call(forget, Value::Null);
+    bob.sh(&sandbox, "head -c 4000000 /dev/urandom >big");
+    bob.call(&snapshot, json!({"name": "second"}));
+    assert_mentions!(
+        bob.refused(429, "POST /v1/sandboxes", json!({"persistent": true})),
+        "quota.storage_mb of 3"
+    );
+    bob.call(forget, Value::Null);
+    bob.create(json!({"persistent": true}));
+}
+
+fn a_flood_gets_429_and_locks_nobody_else_out(world: &World) {
+    let served = Served::start(world, &["--rate-limit=2"]);
+    let (ada, bob) = (served.user(world, "ada"), served.user(world, "bob"));
+    for (flooder, usual) in [(&ada, 200), (&Rest::new(&served.url, "wrong"), 401)] {
+        let mut answers = (0..2000).map(|_| flooder.send("GET /v1/whoami", Value::Null));
+        let refusal = answers.find(|answer| answer.status() != usual).unwrap();
+        assert_eq!(
+            (refusal.status().as_u16(), refusal.headers()["retry-after"].as_bytes()),
+            (429, &b"1"[..])
+        );
+        bob.get("/v1/whoami");
+    }
+    eventually("there is room again", || ada.answer("GET /v1/whoami", Value::Null).0 == 200);
+}
+
+fn an_oidc_issuers_tokens_are_taken_and_no_others(world: &World) {
+    checkout!(world, "tests/clients/oidc.mjs");
+    world.sh(&format!("{}node ~/checkout/tests/clients/oidc.mjs {}", world.with_node(), binary().display()));
+    assert!(world.events("started").iter().any(|record| record["project"] == "oidc:ci"));
+    assert_mentions!(
+        world.complaint(&["serve", "--oidc-issuer=http://id.example.com", "--oidc-audience=a"]),
+        "no https URL"
+    );
+}
+
+cases! {
+    another_users_id_gets_the_answer_of_one_that_never_was,
+    a_remote_caller_names_no_folder_of_the_servers,
+    a_token_is_stored_hashed_and_ends_with_its_streams,
+    who_runs_cannot_approve_and_who_approves_cannot_run,
+    each_user_has_a_quota_of_their_own,
+    a_flood_gets_429_and_locks_nobody_else_out,
+    an_oidc_issuers_tokens_are_taken_and_no_others [NodeClients],
+}
