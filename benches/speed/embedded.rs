@@ -55,7 +55,7 @@ fn field(pid: &str, file: &str, name: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_whitespace().next()?.to_owned()))
 }
 
-fn mebibytes(pid: &str, file: &str, name: &str) -> f64 {
+pub fn mebibytes(pid: &str, file: &str, name: &str) -> f64 {
     field(pid, file, name).expect("the process's memory is readable").parse::<f64>().unwrap() / 1024.0
 }
 
@@ -67,7 +67,7 @@ fn processes() -> Vec<String> {
         .collect()
 }
 
-fn daemon(state: &Path) -> String {
+pub fn daemon(state: &Path) -> String {
     let command_line = format!("fumehood\0daemon\0{}\0", state.display());
     let is_it = |pid: &String| {
         fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|found| found == command_line)

@@ -8,6 +8,7 @@ mod embedded;
 mod firecracker;
 mod machine;
 mod network;
+mod rest;
 mod start;
 mod workspace;
 
@@ -19,11 +20,12 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 8] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("workspace", workspace::measure),
     ("network", network::measure),
+    ("rest", rest::measure),
     ("machine", machine::measure),
     ("docker", docker::measure),
     ("firecracker", firecracker::measure),

@@ -1,5 +1,7 @@
 //! Calls whose input or result comes bit by bit: a command's output, files, and what happens.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -122,6 +124,8 @@ pub struct Events {
 pub struct Overview {
     /// With their usage, once that has been measured.
     pub sandboxes: Vec<SandboxInfo>,
+    /// The latest of each that has run one, by its id.
+    pub commands: BTreeMap<String, String>,
     /// The unapplied work of sandboxes that have ended.
     pub kept: Vec<SnapshotInfo>,
 }

@@ -78,13 +78,13 @@ assert.match(await page.getByRole("listitem").filter({ hasText: markup }).textCo
 await checkLooks();
 
 await page.keyboard.press("c");
-await page.getByText("3 files changed, 1 flagged").waitFor();
+await page.getByText("3 files changed, 2 flagged").waitFor();
 await page.locator("summary").first().getByText("runs on host").waitFor();
 await page.locator("summary").getByText(markup).waitFor();
 await page.getByText(`+\\u{1b}[2J${markup}`).waitFor();
 await checkLooks();
 await page.getByRole("button", { name: "Apply" }).press("Enter");
-await request.getByText(".envrc").waitFor();
+await request.getByText(".envrc").first().waitFor();
 await request.locator('[aria-disabled="false"]').first().press("Enter");
 await page.getByText("Applied 3 files.").waitFor();
 await page.getByText("No changes.").waitFor();

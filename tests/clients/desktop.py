@@ -20,3 +20,4 @@ with open_dbus_connection() as bus:
             bus.send(jeepney.new_method_return(message, *ANSWERS.get(member, ())))
         if member == "Notify" and "default" in message.body[5]:
             bus.send(jeepney.new_signal(OWN, "ActionInvoked", "us", (1, "default")))
+            bus.send(jeepney.new_signal(OWN, "NotificationClosed", "uu", (1, 2)))

@@ -239,6 +239,8 @@ export interface OutputChunk {
 export interface Overview {
   /** With their usage, once that has been measured. */
   sandboxes: SandboxInfo[];
+  /** The latest of each that has run one, by its id. */
+  commands: Record<string, string>;
   /** The unapplied work of sandboxes that have ended. */
   kept: SnapshotInfo[];
 }

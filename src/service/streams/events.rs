@@ -67,6 +67,13 @@ impl Service {
         }
     }
 
+    /// As the log would have it.
+    fn latest_command(&self, info: &SandboxInfo) -> Option<(String, String)> {
+        let mut command = self.registry.get(&info.sandbox_id)?.processes.list().pop()?.command;
+        self.gate.ledger.redactor.redact(&mut command);
+        Some((info.sandbox_id.to_string(), command))
+    }
+
     async fn overviews(&self, context: &Context, outlet: &Outlet) -> Result<()> {
         let (mut live, mut due, mut is_measured) = (self.gate.ledger.subscribe(), Instant::now(), false);
         let mut earlier = Vec::<SandboxInfo>::new();
@@ -81,8 +88,9 @@ impl Service {
             }
             let stored =
                 snapshots::visible(&self.store, context, None).await?.into_iter().map(|record| record.info);
-            let overview =
-                Overview { sandboxes, kept: stored.filter(|info| info.kept_until.is_some()).collect() };
+            let kept = stored.filter(|info| info.kept_until.is_some()).collect();
+            let commands = sandboxes.iter().filter_map(|info| self.latest_command(info)).collect();
+            let overview = Overview { sandboxes, commands, kept };
             outlet.send(Parcel::Overview(json(&overview)?)).await?;
             earlier = overview.sandboxes;
 

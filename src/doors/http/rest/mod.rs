@@ -68,7 +68,7 @@ fn table() -> Vec<Route> {
             .about("Upload a file, which appears whole or not at all"),
         Route::new("download", get, of("/file"), files::download).bytes(BYTES).about("Download a file"),
         Route::new("upload_archive", put, of("/archive"), files::upload_archive)
-            .takes(TAR)
+            .takes(BYTES)
             .json::<Uploaded>()
             .about("Unpack a tar archive, plain or in gzip, in a folder"),
         Route::new("download_archive", get, of("/archive"), files::download_archive)

@@ -6,7 +6,7 @@ import { showApprovals } from "./approvals.js";
 import { fill, h, one, prose } from "./dom.js";
 import { listenForKeys } from "./keys.js";
 import { sandboxView } from "./sandbox.js";
-import { noteActivity, noteUsage, overviewView, showNav } from "./sandboxes.js";
+import { noteUsage, overviewView, showNav } from "./sandboxes.js";
 
 /** @typedef {{element: HTMLElement, update?: (overview: Overview) => void, hear?: (record: LogEntry) => void}} View */
 
@@ -65,7 +65,6 @@ function hear(name, data) {
     noteUsage((overview = data));
     draw();
   } else if (name === "record") {
-    noteActivity(data);
     view?.hear?.(data);
     if (data.event.startsWith("approval_")) readApprovals();
   }

@@ -1,12 +1,10 @@
 // All sandboxes at a glance: in the side bar, and as a table with their usage.
 
-/** @import { LogEntry, Overview, SandboxInfo } from "fumehood" */
-import { clock, duration, fill, h, prose, reconcile, size } from "./dom.js";
+/** @import { Overview, SandboxInfo } from "fumehood" */
+import { clock, duration, fill, h, reconcile, size } from "./dom.js";
 
 /** @type {Map<string, {cpu: number, at: number, percent?: number}>} */
 const samples = new Map();
-/** @type {Map<string, string>} What each has last done. */
-const latest = new Map();
 
 /** @param {Overview} overview */
 export function noteUsage({ sandboxes }) {
@@ -17,14 +15,7 @@ export function noteUsage({ sandboxes }) {
       samples.set(id, { cpu: usage.cpu_ms, at, percent: old && Math.max(0, (100 * (usage.cpu_ms - old.cpu)) / (at - old.at)) });
     }
   }
-  for (const known of [samples, latest]) {
-    for (const id of known.keys()) if (!sandboxes.some((sandbox) => sandbox.sandbox_id === id)) known.delete(id);
-  }
-}
-
-/** @param {LogEntry} record */
-export function noteActivity({ sandbox_id, event, summary }) {
-  if (sandbox_id && summary && event === "call") latest.set(sandbox_id, summary.slice(0, 300));
+  for (const id of samples.keys()) if (!sandboxes.some((sandbox) => sandbox.sandbox_id === id)) samples.delete(id);
 }
 
 /** @param {SandboxInfo} sandbox @returns {[string, string][]} */
@@ -81,13 +72,13 @@ export function showNav(nav, { sandboxes, kept }, asking, current) {
 /** @returns {import("./main.js").View} */
 export function overviewView() {
   const rows = h("tbody");
-  const headings = ["Sandbox", "Latest", "Isolation"].map((name) => h("th", {}, name));
+  const headings = ["Sandbox", "Latest command", "Isolation"].map((name) => h("th", {}, name));
   const amounts = ["CPU", "Memory", "Disk", "Idle limit"].map((name) => h("th", { class: "number" }, name));
   const table = h("div", { class: "card table" }, h("table", {}, h("thead", {}, h("tr", {}, headings, amounts)), rows));
   const empty = h("p", { class: "card empty" }, "No sandbox is running. One appears here as soon as an agent creates it.");
 
-  /** @param {SandboxInfo} sandbox @param {HTMLElement} [old] */
-  function row(sandbox, old) {
+  /** @param {SandboxInfo} sandbox @param {string | undefined} command @param {HTMLElement} [old] */
+  function row(sandbox, command, old) {
     const link = () => h("a", { href: `#/sandbox/${sandbox.sandbox_id}`, "data-item": true }, title(sandbox));
     const element = old ?? h("tr", {}, h("td", {}, h("span"), link(), h("small", {}, sandbox.project)));
     const first = /** @type {Element} */ (element.firstElementChild);
@@ -95,7 +86,7 @@ export function overviewView() {
     while (first.nextSibling) first.nextSibling.remove();
     const left = sandbox.state === "running" ? duration(1000 * sandbox.expires_in_seconds) : sandbox.state;
     element.append(
-      h("td", { class: "latest" }, prose(latest.get(sandbox.sandbox_id) ?? "")),
+      h("td", { class: "latest" }, h("code", {}, command)),
       h("td", {}, sandbox.isolation, h("small", {}, `${sandbox.runtime}, ${sandbox.template}`)),
       ...[...figures(sandbox).map(([, value]) => value), left].map((value) => h("td", { class: "number" }, value)),
     );
@@ -104,9 +95,9 @@ export function overviewView() {
 
   return {
     element: h("section", {}, h("h1", {}, "Sandboxes"), table, empty),
-    update({ sandboxes }) {
+    update({ sandboxes, commands }) {
       [table.hidden, empty.hidden] = [sandboxes.length === 0, sandboxes.length > 0];
-      reconcile(rows, sandboxes.map((sandbox) => [sandbox.sandbox_id, sandbox]), row);
+      reconcile(rows, sandboxes.map((sandbox) => [sandbox.sandbox_id, sandbox]), (sandbox, old) => row(sandbox, commands[sandbox.sandbox_id], old));
     },
   };
 }
