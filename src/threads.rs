@@ -3,7 +3,11 @@
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Weak, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::OwnedMutexGuard;
 
 use crate::api::{Error, Result};
 
@@ -23,4 +27,30 @@ pub fn this_program() -> io::Result<Command> {
     let mut command = Command::new(program);
     command.arg0("fumehood");
     Ok(command)
+}
+
+/// One lock for each key, kept only while it is held or awaited.
+pub struct Turns<K>(Mutex<HashMap<K, Weak<tokio::sync::Mutex<()>>>>);
+
+impl<K> Default for Turns<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq> Turns<K> {
+    pub async fn take(&self, key: K) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut all = lock(&self.0);
+            all.retain(|_, turn| turn.strong_count() > 0);
+            let turn = all.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+            all.insert(key, Arc::downgrade(&turn));
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    pub fn is_taken(&self, key: &K) -> bool {
+        lock(&self.0).get(key).is_some_and(|turn| turn.strong_count() > 0)
+    }
 }

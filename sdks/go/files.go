@@ -74,12 +74,14 @@ func (s *Sandbox) Watch(ctx context.Context, path string, skip ...string) (*Watc
 	return &Watcher{stream}, nil
 }
 
-// Next waits for a change.
+// Next waits for a change. It returns io.EOF once the folder has gone.
 func (w *Watcher) Next() (change FileChange, err error) {
 	for {
 		next, err := w.stream.next()
 		if err != nil {
 			return change, err
+		} else if next.name == "end" {
+			return change, io.EOF
 		} else if next.name == "change" {
 			err = json.Unmarshal(next.data, &change)
 			return change, err

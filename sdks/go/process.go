@@ -22,6 +22,8 @@ type Output struct {
 type Process struct {
 	ID      string
 	sandbox *Sandbox
+	// It is closed when the server has told the ID, without which nothing could kill the command.
+	named chan struct{}
 }
 
 type execRequest struct {
@@ -37,14 +39,40 @@ func (s *Sandbox) Exec(ctx context.Context, command string, options ExecOptions)
 
 // Stream is Exec, and passes the output on meanwhile.
 func (s *Sandbox) Stream(ctx context.Context, command string, options ExecOptions, output Output) (CommandResult, error) {
-	process := s.Process("")
-	result, err := process.gather(ctx, execRequest{command, false, options}, output)
+	if err := ctx.Err(); err != nil {
+		return CommandResult{}, err
+	}
+	process := &Process{sandbox: s, named: make(chan struct{})}
+	late, cancel := deferEnd(ctx, process.named)
+	defer cancel()
+	result, err := process.gather(late, execRequest{command, false, options}, output)
+	if errors.Is(err, context.Canceled) && ctx.Err() != nil {
+		err = ctx.Err()
+	}
 	if err != nil && process.ID != "" {
 		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 		defer cancel()
 		_ = process.Signal(ctx, "KILL")
 	}
 	return result, err
+}
+
+// deferEnd returns a context that ends after ctx does: once ready is closed, or two seconds later.
+func deferEnd(ctx context.Context, ready <-chan struct{}) (context.Context, context.CancelFunc) {
+	late, cancel := context.WithCancel(context.Background())
+	go func() {
+		defer cancel()
+		select {
+		case <-ctx.Done():
+		case <-late.Done():
+			return
+		}
+		select {
+		case <-ready:
+		case <-time.After(2 * time.Second):
+		}
+	}()
+	return late, cancel
 }
 
 // Start starts a shell line, and does not wait.
@@ -58,7 +86,7 @@ func (s *Sandbox) Start(ctx context.Context, command string, options ExecOptions
 
 // Process returns a command that was started earlier, by any client.
 func (s *Sandbox) Process(id string) *Process {
-	return &Process{id, s}
+	return &Process{ID: id, sandbox: s}
 }
 
 // Wait follows the output from its start, until the command ends.
@@ -128,8 +156,9 @@ func (p *Process) follow(ctx context.Context, r request, g *gathering) (result C
 		g.failures = 0
 		switch next.name {
 		case "started":
-			if err = json.Unmarshal(next.data, &result); p.ID == "" {
+			if err = json.Unmarshal(next.data, &result); err == nil && p.ID == "" {
 				p.ID = result.ProcessID
+				close(p.named)
 			}
 		case "stdout", "stderr":
 			err = g.add(next)

@@ -40,8 +40,8 @@ pub struct Output {
     spooled: u64,
     recent: VecDeque<u8>,
     total: u64,
-    /// How far the latest follower has read.
-    follower: Weak<Cell<u64>>,
+    /// How far each follower has read, oldest first.
+    followers: Vec<Weak<Cell<u64>>>,
 }
 
 impl Output {
@@ -53,7 +53,7 @@ impl Output {
             spooled: 0,
             recent: VecDeque::new(),
             total: 0,
-            follower: Weak::new(),
+            followers: Vec::new(),
         }
     }
 
@@ -70,19 +70,20 @@ impl Output {
     /// Returns the follower's place, for it to move on.
     pub fn follow(&mut self, from: u64) -> Rc<Cell<u64>> {
         let place = Rc::new(Cell::new(from));
-        self.follower = Rc::downgrade(&place);
+        self.followers.push(Rc::downgrade(&place));
         place
     }
 
-    /// Frees what was held for a follower who has gone.
-    pub fn settle(&mut self) {
+    /// Frees what was held for a follower who goes.
+    pub fn unfollow(&mut self, place: &Rc<Cell<u64>>) {
+        self.followers.retain(|other| other.as_ptr() != Rc::as_ptr(place));
         self.push(&[]);
         self.recent.shrink_to(RECENT);
     }
 
     /// Bytes that the latest follower has yet to read.
     pub fn lag(&self) -> usize {
-        self.follower.upgrade().map_or(0, |place| narrow(self.total.saturating_sub(place.get())))
+        self.followers.last().and_then(Weak::upgrade).map_or(0, |place| narrow(self.total.saturating_sub(place.get())))
     }
 
     /// The first bytes that are still kept at or after an offset, and their own offset.
@@ -177,6 +178,16 @@ mod tests {
         let late = output.excerpt(SPOOL_LIMIT + 5);
         assert_eq!((late.head.len(), late.tail.len()), (0, EXCERPT_TAIL));
         assert_eq!(late.skipped, 400 * 65_000 - SPOOL_LIMIT - 5 - EXCERPT_TAIL as u64);
+    }
+
+    #[test]
+    fn a_follower_is_waited_for_again_once_a_later_one_has_gone() {
+        let mut output = Output::new(PathBuf::new(), Budget::new(0));
+        let (_first, second) = (output.follow(0), output.follow(2));
+        output.push(b"abc");
+        assert_eq!(output.lag(), 1);
+        output.unfollow(&second);
+        assert_eq!(output.lag(), 3);
     }
 
     proptest! {

@@ -43,8 +43,7 @@ impl Cursor<'_> {
 
 impl Drop for Cursor<'_> {
     fn drop(&mut self) {
-        self.place.set(u64::MAX);
-        self.tap.output.borrow_mut().settle();
+        self.tap.output.borrow_mut().unfollow(&self.place);
         self.tap.moved.notify_waiters();
     }
 }

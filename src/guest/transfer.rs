@@ -15,6 +15,10 @@ use crate::wire::{CHUNK, Failure, Input, Receiver, Reply, Sender};
 /// How the name of a file begins while it is on its way.
 pub const INCOMING: &str = ".fumehood-incoming-";
 
+/// The files of /proc and /sys give their size as 0 or as a page, whatever they hold. So a small file is read first.
+const PAGE: u64 = 64 << 10;
+const MAX_UNSIZED: u64 = 16 << 20;
+
 /// Removed unless it has been renamed.
 struct Draft(PathBuf);
 
@@ -57,9 +61,20 @@ pub async fn send(path: &Path, skip: u64, tx: &mut Sender) -> Result<Reply, Fail
         _ => {}
     }
     let (mut file, metadata) = open(path, File::options().read(true)).map_err(failed)?;
-    let start = file.seek(SeekFrom::Start(skip.min(metadata.len()))).map_err(failed)?;
-    tx.send(&Reply::File { size: metadata.len(), more: false }).await?;
-    let mut rest = file.take(metadata.len().saturating_sub(start));
+    let (size, mut rest): (_, Box<dyn Read>) = if metadata.len() > PAGE {
+        let start = file.seek(SeekFrom::Start(skip.min(metadata.len()))).map_err(failed)?;
+        (metadata.len(), Box::new(file.take(metadata.len() - start)))
+    } else {
+        let mut whole = Vec::new();
+        let size = file.take(MAX_UNSIZED + 1).read_to_end(&mut whole).map_err(failed)? as u64;
+        if size > MAX_UNSIZED {
+            return Err(failed(Errno::FBIG.into()));
+        }
+        let mut whole = io::Cursor::new(whole);
+        whole.set_position(skip);
+        (size, Box::new(whole))
+    };
+    tx.send(&Reply::File { size, more: false }).await?;
     loop {
         let mut chunk = Vec::with_capacity(CHUNK);
         if rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed)? == 0 {

@@ -123,7 +123,10 @@ impl Service {
     ) -> Result<(Arc<Sandbox>, Created)> {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
         let (asker, project) = (context.with(own.patience), context.project_name());
-        let slot = self.registry.reserve(context, own.name.as_ref())?;
+        let slot = match own.earlier {
+            Some(_) => self.registry.reserve(context, own.name.as_ref(), 0)?,
+            None => self.reserve(context, own.name.as_ref()).await?,
+        };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
         let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
         let (started, is_moulded) = self.start_machine(blueprint, &own, content, seating.seat()).await?;

@@ -171,8 +171,7 @@ impl Service {
 
     /// A name that is taken, or a full disk, is told before any slow work.
     async fn check_place(&self, context: &Context, request: &Create) -> Result<()> {
-        drop(self.registry.reserve(context, request.name.as_ref())?);
-        self.check_sandbox_quota(context).await?;
+        drop(self.reserve(context, request.name.as_ref()).await?);
         if let Some(name) = &request.name {
             self.check_stored_name(context, name).await?;
         }

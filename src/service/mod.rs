@@ -71,7 +71,6 @@ use self::metrics::Tallies;
 use self::once::Keys;
 use self::recording::Recordings;
 use self::registry::Registry;
-use self::revival::Revivals;
 use self::sandbox::Lease;
 pub use self::session::{Circumstances, Context, Session, wanted_variables};
 use self::settings::Trust;
@@ -88,6 +87,7 @@ use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
 use crate::runtime::Runtimes;
 use crate::store::{SnapshotRecord, StateFolder, Store};
+use crate::threads::Turns;
 use crate::workspace::Mirrors;
 use crate::workspace::land::Applies;
 
@@ -110,7 +110,10 @@ pub struct Service {
     mirrors: Arc<Mirrors>,
     applies: Applies,
     forks: Arc<Forks>,
-    revivals: Revivals,
+    /// Each sandbox is started again by one call at a time.
+    revivals: Turns<SandboxId>,
+    /// Each user with a quota takes one snapshot at a time.
+    savings: Turns<String>,
     scales: Scales,
     keys: Keys,
     tallies: Tallies,
@@ -151,7 +154,8 @@ impl Service {
             machines: Machines::open(state.machines(), &store)?,
             mirrors,
             forks,
-            revivals: Revivals::default(),
+            revivals: Turns::default(),
+ savings: Turns::default(),
             scales: Scales::default(),
             keys: Keys::default(),
             tallies,

@@ -1,23 +1,25 @@
 //! What one user of a shared server may keep. The registry counts the sandboxes that run.
 
+use tokio::sync::OwnedMutexGuard;
+
+use super::registry::Slot;
 use super::{Context, Service, snapshots};
-use crate::api::Result;
+use crate::api::{Name, Result};
 use crate::policy::Quota;
 
 impl Service {
-    pub(super) async fn check_sandbox_quota(&self, context: &Context) -> Result<()> {
-        let Some(quota) = context.quota() else { return Ok(()) };
-        let (stopped, live) = (self.stopped(context, false).await?, self.registry.visible(context));
-        Quota::check("sandboxes", (stopped.len() + live.len()) as u64, quota.sandboxes)
+    /// For a new sandbox. One that has stopped counts against a quota too.
+    pub(super) async fn reserve(&self, context: &Context, name: Option<&Name>) -> Result<Slot> {
+        let stopped = if context.quota().is_some() { self.stopped(context, false).await?.len() } else { 0 };
+        self.registry.reserve(context, name, stopped)
     }
 
-    pub(super) async fn check_snapshot_quota(&self, context: &Context) -> Result<()> {
-        let Some(quota) = context.quota() else { return Ok(()) };
-        Quota::check(
-            "snapshots",
-            snapshots::visible(&self.store, context, None).await?.len() as u64,
-            quota.snapshots,
-        )
+    /// What it returns is to be held until the snapshot counts.
+    pub(super) async fn reserve_snapshot(&self, context: &Context) -> Result<Option<OwnedMutexGuard<()>>> {
+        let Some(quota) = context.quota() else { return Ok(None) };
+        let turn = self.savings.take(context.project_name()).await;
+        let taken = snapshots::visible(&self.store, context, None).await?;
+        Quota::check("snapshots", taken.len() as u64, quota.snapshots).map(|()| Some(turn))
     }
 
     pub(super) async fn check_storage_quota(&self, context: &Context) -> Result<()> {

@@ -42,16 +42,13 @@ pub fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
 }
 
 impl Registry {
-    pub fn reserve(&self, context: &Context, name: Option<&Name>) -> Result<Slot> {
+    pub fn reserve(&self, context: &Context, name: Option<&Name>, stopped: usize) -> Result<Slot> {
         let project = context.project_name();
         check_name(&lock(&self.sandboxes), &project, name)?;
         let mut slots = lock(&self.slots);
         if let Some(quota) = context.quota() {
-            Quota::check(
-                "sandboxes",
-                slots.iter().filter(|other| **other == project).count() as u64,
-                quota.sandboxes,
-            )?;
+            let running = slots.iter().filter(|other| **other == project).count();
+            Quota::check("sandboxes", (running + stopped) as u64, quota.sandboxes)?;
         }
         if slots.len() >= MAX_SANDBOXES {
             return Err(Error::limit(format!(

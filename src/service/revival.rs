@@ -1,7 +1,6 @@
 //! Finding the sandbox that a call names, and starting it again if it is persistent and has stopped.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::boot::Particulars;
 use super::capture::{self, Captured};
@@ -12,14 +11,10 @@ use super::sandbox::Sandbox;
 use super::volumes::Attached;
 use super::work::Tie;
 use super::{Context, Service, create};
-use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxId, SandboxInfo, State, Usage};
+use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxInfo, State, Usage};
 use crate::gate::Patience;
 use crate::store::{Hidden, SnapshotRecord, StateFolder, Store};
-use crate::threads::{blocking, lock};
-
-/// Each sandbox is started by one call at a time.
-#[derive(Default)]
-pub struct Revivals(Mutex<HashMap<SandboxId, Arc<tokio::sync::Mutex<()>>>>);
+use crate::threads::blocking;
 
 pub struct Stored {
     resident: Resident,
@@ -71,9 +66,8 @@ impl Service {
     ) -> Result<std::result::Result<Arc<Sandbox>, Stored>> {
         let is_best =
             |info: &SandboxInfo| info.project == context.project_name() || *info.sandbox_id == **reference;
-        let is_starting = |id| lock(&self.revivals.0).get(id).is_some_and(|turn| turn.try_lock().is_err());
         let live = match self.registry.find(context, reference) {
-            Ok(sandbox) if is_best(&sandbox.info) && !is_starting(sandbox.id()) => return Ok(Ok(sandbox)),
+            Ok(sandbox) if is_best(&sandbox.info) && !self.revivals.is_taken(sandbox.id()) => return Ok(Ok(sandbox)),
             other => other,
         };
         let mut stored = self.stored(context).await?;
@@ -173,8 +167,7 @@ impl Service {
         info: &SandboxInfo,
         is_for_use: bool,
     ) -> Result<Arc<Sandbox>> {
-        let turn = lock(&self.revivals.0).entry(info.sandbox_id.clone()).or_default().clone();
-        let turn = turn.lock_owned().await;
+        let turn = self.revivals.take(info.sandbox_id.clone()).await;
         let (service, id) = (self.clone(), info.sandbox_id.clone());
         let context = Context { progress: tokio::sync::mpsc::channel(1).0, ..context.within(&info.project)? };
         let start = async move {

@@ -49,8 +49,8 @@ impl Service {
         (sandbox, permit): (Lease, Permit<Snapshot>),
     ) -> Result<SnapshotTaken> {
         let (Snapshot { name, kind, .. }, runtime) = (permit.into_inner(), sandbox.info.runtime);
+        let _turn = self.reserve_snapshot(context).await?;
         self.check_room(context).await?;
-        self.check_snapshot_quota(context).await?;
         if name.as_deref().is_some_and(setup::is_reserved) {
             return Err(Error::invalid(
                 "that name is of the kind that set-ups' snapshots have. Choose another",

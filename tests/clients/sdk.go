@@ -34,7 +34,7 @@ func main() {
 	result := must(sandbox.Stream(ctx, breaks, plain, fumehood.Output{Stdout: &heard}))
 	expect(fmt.Sprint(result.ExitCode, result.Stdout, result.Stderr, heard.String()), "3SNAP\nSNAP again\n\xffSNAP\nSNAP again\n")
 
-	brief, cancel := context.WithTimeout(ctx, 2*time.Second)
+	brief, cancel := context.WithTimeout(ctx, time.Millisecond)
 	defer cancel()
 	_, err := sandbox.Exec(brief, "sleep 601", plain)
 	expect(err, context.DeadlineExceeded)

@@ -49,6 +49,16 @@ async def main():
         await asyncio.wait([call])
         assert (await sandbox.process("p3").wait()).exit_code == 137
 
+        call = asyncio.create_task(sandbox.exec("sleep 601"))
+        await asyncio.sleep(0)
+        call.cancel()
+        await asyncio.wait([call])
+        assert call.cancelled() and (await sandbox.process("p4").wait()).exit_code == 137
+
+        async with sandbox.watch("inner") as changes:
+            await sandbox.exec("rm -r inner")
+            assert [change.path async for change in changes][-1] == ""
+
 
 asyncio.run(main())
 print("ok")

@@ -15,6 +15,11 @@ await using client = await Client.connect();
   const abort = new AbortController();
   await assert.rejects(sandbox.exec("echo; sleep 601", { signal: abort.signal, onStdout: () => abort.abort() }), { name: "AbortError" });
   assert.equal((await sandbox.process("p2").wait()).exit_code, 137);
+  const atOnce = new AbortController();
+  const call = sandbox.exec("sleep 601", { signal: atOnce.signal });
+  atOnce.abort();
+  await assert.rejects(call, { name: "AbortError" });
+  assert.equal((await sandbox.process("p3").wait()).exit_code, 137);
 
   const changes = await sandbox.watch();
   await sandbox.upload("folder");

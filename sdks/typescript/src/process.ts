@@ -18,13 +18,22 @@ export class Process {
   constructor(private readonly transport: Transport, private readonly sandbox: string, public id: string) {}
 
   /** @internal */
-  static async run(transport: Transport, sandbox: string, body: object, listeners: Listeners): Promise<CommandResult> {
-    const process = new Process(transport, sandbox, "");
+  static async run(transport: Transport, sandbox: string, body: object, { signal, ...listeners }: Listeners): Promise<CommandResult> {
+    signal?.throwIfAborted();
+    const [process, late] = [new Process(transport, sandbox, ""), new AbortController()];
+    // Without the command's id nothing could kill it, so an abort waits up to two seconds for that.
+    const abort = async () => {
+      for (let waits = 0; !process.id && waits < 200; waits++) await sleep(10);
+      late.abort(signal?.reason);
+    };
+    signal?.addEventListener("abort", abort);
     try {
-      return await process.gather(listeners, { method: "POST", path: `${sandbox}/exec/stream`, body });
+      return await process.gather({ ...listeners, signal: late.signal }, { method: "POST", path: `${sandbox}/exec/stream`, body });
     } catch (error) {
       if (process.id) await process.signal("KILL").catch(() => {});
       throw error;
+    } finally {
+      signal?.removeEventListener("abort", abort);
     }
   }
 

@@ -6,7 +6,7 @@ import { basename } from "node:path";
 import type { Readable } from "node:stream";
 import { buffer } from "node:stream/consumers";
 import { type Listeners, Process } from "./process.js";
-import { FumehoodError, type Transport } from "./transport.js";
+import { Disconnected, FumehoodError, type Transport } from "./transport.js";
 import type * as types from "./types.js";
 
 /** With `await using` it is destroyed at the end of the scope, unless it is persistent. */
@@ -78,7 +78,11 @@ export class Sandbox implements AsyncDisposable {
     const events = this.transport.events({ method: "GET", path: `${this.path}/watch`, query, signal });
     await events.next();
     return (async function* () {
-      for await (const { name, data } of events) if (name === "change") yield data as types.FileChange;
+      for await (const { name, data } of events) {
+        if (name === "end") return;
+        if (name === "change") yield data as types.FileChange;
+      }
+      throw new Disconnected("the stream ended early");
     })();
   }
 

@@ -79,7 +79,7 @@ impl Service {
                 carry_out!(in_workspace, request, |admitted| output::follow(admitted, outlet))
             }
             StreamTask::Upload(request) => {
-                carry_out!(in_workspace, request, |admitted| transfer::upload(admitted, input))
+                carry_out!(in_workspace, request, |admitted| transfer::upload(admitted, input, outlet))
             }
             StreamTask::Download(request) => {
                 carry_out!(in_workspace, request, |admitted| transfer::download(admitted, outlet))

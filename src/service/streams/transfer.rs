@@ -26,8 +26,10 @@ pub struct Downloaded {
 pub async fn upload(
     (sandbox, permit): (Lease, Permit<Upload>),
     input: mpsc::Receiver<Input>,
+    outlet: &Outlet,
 ) -> Result<Uploaded> {
     let (_place, limit) = (sandbox.streams.enter()?, sandbox.limits.disk_mb);
+    outlet.send(Parcel::Ready(None)).await?;
     if permit.size.is_some_and(|size| size > limit.get() << 20) {
         return Err(Error::limit(format!("it is larger than the sandbox's disk_mb of {limit}. Send less")));
     }

@@ -86,6 +86,8 @@ fn a_file_goes_in_whole_or_not_at_all_and_comes_back(world: &World) {
     );
     assert!(get("path=link") == content && get("path=d/real&offset=3000000") == content[3_000_000..]);
 
+    assert!(get("path=/proc/meminfo").starts_with(b"MemTotal"));
+
     let mut cut = std::net::TcpStream::connect(served.url.trim_start_matches("http://")).unwrap();
     let head = format!("Host: localhost\r\nAuthorization: Bearer {}\r\nContent-Length: 100", rest.token);
     write!(cut, "PUT {sandbox}/file?path=link HTTP/1.1\r\n{head}\r\n\r\nhalf").unwrap();
@@ -141,11 +143,20 @@ fn a_watch_tells_of_each_change_beneath_its_folder(world: &World) {
             events.by_ref().map(|(_, change)| format!("{} {}", text(&change["kind"]), text(&change["path"])));
         assert_eq!(told.find(|change| change == last || change.contains("skipped/")).unwrap(), last);
     }
-    assert_eq!(events.next(), None);
+    assert_eq!(Vec::from_iter(events.map(|(name, _)| name)), ["end"]);
     rest.refused(404, &format!("GET {sandbox}/watch?path=top"), Value::Null);
 }
 
+fn too_many_streams_are_no_oversized_upload(world: &World) {
+    let served = Served::start(world, &[]);
+    let rest = served.rest();
+    let sandbox = rest.create(json!({}));
+    let _open = [(); 64].map(|()| rest.events(&format!("GET {sandbox}/watch"), Value::Null));
+    assert_mentions!(rest.refused(429, &format!("PUT {sandbox}/file?path=a"), Value::Null), "64 streams");
+}
+
 cases! {
+    too_many_streams_are_no_oversized_upload,
     output_comes_as_it_is_written_and_is_taken_up_after_a_break,
     a_follower_misses_nothing_and_a_latecomer_is_told_what_is_gone,
     a_file_goes_in_whole_or_not_at_all_and_comes_back,

@@ -158,11 +158,17 @@ fn each_user_has_a_quota_of_their_own(world: &World) {
     world.configure("quota = { sandboxes = 2, snapshots = 2, storage_mb = 3 }");
     let served = Served::start(world, &[]);
     let (ada, bob) = (served.user(world, "ada"), served.user(world, "bob"));
-    let create = || ada.answer("POST /v1/sandboxes", json!({"persistent": true})).0;
-    let mut statuses =
-        std::thread::scope(|scope| [(); 5].map(|()| scope.spawn(create)).map(|call| call.join().unwrap()));
-    statuses.sort();
-    assert_eq!(statuses, [201, 201, 429, 429, 429]);
+    let at_once = |route: &str, body: Value| {
+        let call = || ada.answer(route, body.clone()).0;
+        let mut statuses =
+            std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(call)).map(|call| call.join().unwrap()));
+        statuses.sort();
+        statuses
+    };
+    let first = ada.create(json!({"persistent": true}));
+    assert_eq!(at_once(&format!("POST {first}/snapshot"), Value::Null), [200, 200, 429, 429]);
+    world.cli_ok(&["shutdown"]);
+    assert_eq!(at_once("POST /v1/sandboxes", json!({"persistent": true})), [201, 429, 429, 429]);
     world.cli_ok(&["shutdown"]);
     assert_mentions!(ada.refused(429, "POST /v1/sandboxes", Value::Null), "quota.sandboxes of 2");
 

@@ -1,5 +1,6 @@
 """What both clients share: errors, results, events, archives, and the private server."""
 
+import asyncio
 import dataclasses
 import functools
 import json
@@ -8,6 +9,7 @@ import subprocess
 import tarfile
 import tempfile
 import typing
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -35,6 +37,22 @@ def refusal(status: int, body: bytes) -> FumehoodError:
         return FumehoodError(error["code"], error["message"])
     except (ValueError, KeyError, TypeError):
         return FumehoodError("unavailable", f"the server answered {status}")
+
+
+async def defer_cancel(work: Awaitable[T], is_ready: Callable[[], bool]) -> T:
+    """A cancellation reaches `work` once it is ready, or after two seconds."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        try:
+            for _ in range(200):
+                if task.done() or is_ready():
+                    break
+                await asyncio.sleep(0.01)
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
 
 _hints = functools.cache(typing.get_type_hints)

@@ -23,6 +23,7 @@ from ._wire import (
     Kept,
     PrivateServer,
     decode,
+    defer_cancel,
     open_upload,
     refusal,
 )
@@ -140,6 +141,15 @@ async def _chunks(file: IO[bytes]) -> AsyncIterator[bytes]:
         yield chunk
 
 
+async def _changes(events: AsyncIterator[Event]) -> AsyncIterator[types.FileChange]:
+    async for event in events:
+        if event.name == "change":
+            yield decode(types.FileChange, event.data)
+        elif event.name == "end":
+            return
+    raise _Disconnected("the stream ended early")
+
+
 class Sandbox:
     """As a context manager it is destroyed at the block's end, unless it is persistent."""
 
@@ -173,7 +183,9 @@ class Sandbox:
         """Runs a shell line to its end. If this call is interrupted, the command is killed."""
         process = Process(self, "")
         try:
-            return await process._gather({"command": command, **options}, on_stdout, on_stderr)
+            outcome = process._gather({"command": command, **options}, on_stdout, on_stderr)
+            # Without the command's id, nothing could kill it.
+            return await defer_cancel(outcome, lambda: bool(process.id))
         except BaseException:
             with suppress(FumehoodError):
                 if process.id:
@@ -225,7 +237,7 @@ class Sandbox:
         params = {"path": path} | ({"skip": ",".join(skip)} if skip else {})
         async with aclosing(self._client._events("GET", f"{self._path}/watch", params=params)) as events:
             await anext(events)
-            yield (decode(types.FileChange, event.data) async for event in events if event.name == "change")
+            yield _changes(events)
 
     async def snapshot(self, **options: Unpack[types.SnapshotOptions]) -> types.SnapshotTaken:
         return decode(types.SnapshotTaken, await self._post("snapshot", **options))

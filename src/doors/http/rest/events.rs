@@ -29,6 +29,10 @@ pub struct Started {
     process_id: ProcessId,
 }
 
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Nothing {}
+
 /// It never ends within a character that is still to be finished.
 #[derive(Debug, PartialEq, Serialize, JsonSchema)]
 pub struct OutputChunk {
@@ -137,9 +141,9 @@ async fn respond(
             Ok(Next::Progress(Progress::Asking(approval))) => vec![event("approval", &approval)],
             Ok(Next::Progress(_)) => Vec::new(),
             Ok(Next::Done(result)) => {
-                let exit = has_result.then(|| Event::default().event("exit").data(result));
+                let last = if has_result { Event::default().event("exit").data(result) } else { event("end", &Nothing {}) };
                 return Some((
-                    [0, 1].into_iter().filter_map(|index| translator.flush(index)).chain(exit).collect(),
+                    [0, 1].into_iter().filter_map(|index| translator.flush(index)).chain([last]).collect(),
                     None,
                 ));
             }
@@ -170,7 +174,7 @@ impl Translator {
                 return before_gap.into_iter().chain(chunk.map(|chunk| self.output(index, &chunk))).collect();
             }
             Parcel::Ready(last) => {
-                last.into_iter().fold(event("ready", &Map::new()), |ready, seq| ready.id(seq.to_string()))
+                last.into_iter().fold(event("ready", &Nothing {}), |ready, seq| ready.id(seq.to_string()))
             }
             Parcel::Started(process_id) => event("started", &Started { process_id }),
             Parcel::Change(change) => event("change", &change),

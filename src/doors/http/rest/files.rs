@@ -71,13 +71,17 @@ async fn receive(Visit { tenant, mut body, .. }: Visit, upload: Upload) -> Resul
             Ok(Some(Err(_))) | Err(_) => Err(body::incomplete()),
         }
     });
-    let error = match tenant.client.stream(tenant.project(), task).await?.upload(content).await {
-        Ok(result) => return Ok(json_text(result)),
-        Err(error) => error,
+    let mut stream = tenant.client.stream(tenant.project(), task).await?;
+    // Once it has been let in, the only limit left is its size.
+    let (status, error) = match stream.opening().await {
+        Err(error) => (status_of(error.code), error),
+        Ok(_) => match stream.upload(content).await {
+            Ok(result) => return Ok(json_text(result)),
+            Err(error) if error.code == Code::LimitExceeded => (StatusCode::PAYLOAD_TOO_LARGE, error),
+            Err(error) => (status_of(error.code), error),
+        },
     };
     body::discard(&mut body).await;
-    let status =
-        if error.code == Code::LimitExceeded { StatusCode::PAYLOAD_TOO_LARGE } else { status_of(error.code) };
     Ok(closing(refusal(status, error)))
 }
 

@@ -10,7 +10,7 @@ mod sandboxes;
 use axum::Router;
 use http::{Method, StatusCode};
 
-use self::events::{LogEntry, OutputChunk, Started};
+use self::events::{LogEntry, Nothing, OutputChunk, Started};
 pub use self::openapi::document as openapi;
 use self::route::{Route, Who};
 use self::sandboxes::tool;
@@ -53,7 +53,7 @@ fn table() -> Vec<Route> {
             .about("Destroy a sandbox"),
         in_sandbox::<Exec>(),
         output(Route::new("exec_stream", post, of("/exec/stream"), events::exec))
-            .about("Run a command, and stream all its output. It goes on if the connection drops"),
+            .about("Run a command, and stream all its output. It goes on if the connection drops. `background` only keeps its input open"),
         output(Route::new("follow", get, of("/processes/{process_id}/output"), events::follow))
             .header(events::LAST_ID, "Go on after this event.")
             .about("Stream a command's output, from its start or from where a stream broke off"),
@@ -75,7 +75,7 @@ fn table() -> Vec<Route> {
             .bytes(TAR)
             .about("Download a folder as a tar archive"),
         Route::new("watch", get, of("/watch"), events::watch)
-            .event::<FileChange>("change")
+            .event::<FileChange>("change").event::<Nothing>("end")
             .about("Stream what changes in a folder and beneath it"),
         in_sandbox::<Changes>().open_to(Who::Both),
         Route::new("diff", get, of("/diff"), sandboxes::diff)

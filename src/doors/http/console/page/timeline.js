@@ -71,13 +71,12 @@ export function timelineView(id) {
     }
   }
 
-  call("GET", `/sandboxes/${id}/timeline`).then(
-    (/** @type {Timeline} */ { records }) => {
-      [...records, ...(early ?? [])].forEach(add);
+  call("GET", `/sandboxes/${id}/timeline`)
+    .then((/** @type {Timeline} */ { records }) => records.forEach(add), (error) => fill(outcome, problem(error)))
+    .finally(() => {
+      early?.forEach(add);
       early = undefined;
-    },
-    (error) => fill(outcome, problem(error)),
-  );
+    });
   return {
     element: h("div", {}, filters, outcome, list),
     hear(record) {
