@@ -10,7 +10,7 @@ const GUEST_SOURCES: [&str; 9] = [
     "Cargo.toml",
     "Cargo.lock",
     "src/lib.rs",
-    "src/sys.rs",
+    "src/sys",
     "src/confine",
     "src/disk",
     "src/guest",

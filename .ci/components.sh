@@ -23,7 +23,7 @@ apt_install() {
 
 install() {
     local packages=(apache2-utils binutils busybox-static chromium curl dbus-bin dbus-daemon docker-registry docker.io e2fsprogs git
-        golang-go libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip
+        golang-go libfaketime libnotify-bin mmdebstrap nodejs openjdk-17-jdk-headless openssh-client python3 python3-pip
         python3-venv openssl shellcheck systemd twine unzip util-linux zip)
     local backports=(qemu-system-x86 runsc)
     if ! dpkg -s "${packages[@]}" "${backports[@]}" >/dev/null 2>&1; then

@@ -51,13 +51,7 @@ mod threads;
 #[cfg(feature = "host")]
 pub mod workspace;
 
-/// Property tests take the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
 #[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    let mut config = Config { failure_persistence: None, ..Config::default() };
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config
-}
+mod fuzz;
+#[cfg(test)]
+use fuzz::seeded;

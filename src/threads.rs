@@ -1,11 +1,11 @@
 //! Sharing state between the daemon's threads, and keeping slow work off them or in another process.
 
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::collections::HashMap;
-use std::hash::Hash;
-use std::sync::{Arc, Weak, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use tokio::sync::OwnedMutexGuard;
 

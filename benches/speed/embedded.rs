@@ -1,19 +1,22 @@
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use serde_json::json;
 
-use crate::{Client, Race, WARM_UP, run, timed, verdict};
+use crate::{Client, Race, SETTLE, WARM_UP, network, run, timed, verdict};
 
 const IDLE_SANDBOXES: usize = 20;
+const CROWD: usize = 200;
+/// Long enough for the pool to be refilled.
+const REFILL: Duration = Duration::from_millis(200);
 const BWRAP: &str = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc true";
+pub const COLD: &str = "runtime = 'embedded'\npool.size = 0";
 
 pub fn measure() {
-    let mut client = Client::start("runtime = 'embedded'");
-    Race::of_creates(200, &mut client, || run(BWRAP), || {}).report("create and first exec", "bwrap", 4.0);
-    Race::of_execs(1000, &mut client, "bash -c true").report("a further exec", "bash -c true", 2.0);
-
-    rules();
+    starts();
+    let mut client = Client::start(COLD);
+    Race::of_execs(1000, &mut client, "bash -c true").report("a further exec", "bash -c true", 1.5);
 
     let (daemon_before, _) = memory(client.state.path());
     for count in 1..=IDLE_SANDBOXES {
@@ -22,32 +25,48 @@ pub fn measure() {
             let (daemon, sandboxes) = memory(client.state.path());
             let each = (sandboxes + (daemon - daemon_before).max(0.0)) / count as f64;
             println!("an idle sandbox, one of {count}: {each:.2} MiB; the daemon: {daemon:.1} MiB");
-            println!("    against a target of 3 MiB: {}", verdict(each <= 3.0));
+            println!(
+                "    against targets of 2 and 25 MiB: {}, {}",
+                verdict(each <= 2.0),
+                verdict(daemon <= 25.0)
+            );
         }
+    }
+    drop(client);
+    crowd();
+}
+
+fn starts() {
+    let (mut cold, mut warm) = (Client::start(COLD), Client::start("runtime = 'embedded'"));
+    let first = "create and first exec";
+    Race::of_creates(200, SETTLE, &mut cold, || run(BWRAP), || {}).report(
+        &format!("cold {first}"),
+        "bwrap",
+        2.0,
+    );
+    Race::of_creates(100, REFILL, &mut warm, || run(BWRAP), || {}).report(
+        &format!("warm {first}"),
+        "bwrap",
+        1.0,
+    );
+    if let Some(srt) = network::srt(warm.state.path()) {
+        let race = Race::of_creates(20, SETTLE, &mut cold, || drop(srt("true")), || {});
+        race.report(&format!("cold {first}"), "srt", 1.0 / 15.0);
     }
 }
 
-/// Both sides write the audit log, which cannot be turned off. The shell line is one that the rules must parse.
-fn rules() {
-    let rule = |number: usize| match number % 4 {
-        0 => format!("{{ command = 'tool{number} apply*', action = 'deny' }}"),
-        1 => format!("{{ command = '* --flag{number} *', action = 'ask' }}"),
-        2 => format!("{{ path = 'folder{number}/**', action = 'deny' }}"),
-        _ => format!("{{ host = 'host{number}.test', method = 'DELETE', action = 'deny' }}"),
-    };
-    let rules = Vec::from_iter((0..1000).map(rule)).join(",\n");
-    let mut sides = [format!("rules = [{rules}]"), "audit.replay_days = 0".into()].map(|config| {
-        let mut client = Client::start(&format!("runtime = 'embedded'\n{config}"));
-        (client.create_and_exec(), client)
-    });
-    let mut race = Race::default();
-    for _ in 0..WARM_UP + 1000 {
-        for ((sandbox, client), times) in sides.iter_mut().zip([&mut race.ours, &mut race.theirs]) {
-            let exec = json!({"sandbox_id": sandbox, "command": "cd /tmp && A=b true --some 'more words'"});
-            timed(times, || client.call("exec", exec));
-        }
+/// Each command goes to the next sandbox. The peer is another daemon, with one.
+fn crowd() {
+    let (mut crowded, mut alone, mut times) = (Client::start(COLD), Client::start(COLD), Vec::new());
+    let crowd = timed(&mut times, || crowded.call_all("create", vec![json!({}); CROWD]));
+    println!("{CROWD} creates at once, of which none failed: {:.0?}", times[0]);
+    let (only, mut race) = (alone.create_and_exec(), Race::default());
+    crowd.iter().for_each(|created| crowded.exec(&created["sandbox_id"]));
+    for created in crowd.iter().cycle().take(WARM_UP + 1000) {
+        timed(&mut race.ours, || crowded.exec(&created["sandbox_id"]));
+        timed(&mut race.theirs, || alone.exec(&only));
     }
-    race.report("an exec under 1,000 rules", "no rules", 1.2);
+    race.report(&format!("an exec among {CROWD} sandboxes"), "with one", 2.0);
 }
 
 fn field(pid: &str, file: &str, name: &str) -> Option<String> {

@@ -14,7 +14,8 @@ pub fn measure() {
     };
     let image = std::env::var("FUMEHOOD_TEST_IMAGE").unwrap_or_else(|_| "base".into());
     let limits = format!("limits = {{ cpus = 1, memory_mb = {MEMORY_MB} }}");
-    let mut client = Client::start(&format!("runtime = 'firecracker'\ntemplate = '{image}'\n{limits}"));
+    let mut client =
+        Client::start(&format!("runtime = 'firecracker'\ntemplate = '{image}'\npool.size = 0\n{limits}"));
     let kernel = std::env::var("FUMEHOOD_TEST_KERNEL").map(|kernel| format!("--kernel={kernel}"));
     let mut build = fumehood(client.state.path());
     assert!(
@@ -22,7 +23,11 @@ pub fn measure() {
     );
     let boot = bare_boot(&program, &client);
 
-    Race::of_creates(30, &mut client, &boot, || ()).report("restore and first exec", "a bare boot", 1.0);
+    Race::of_creates(30, crate::SETTLE, &mut client, &boot, || ()).report(
+        "restore and first exec",
+        "a bare boot",
+        1.0,
+    );
 
     let mut race = Race::default();
     // No booted template has these limits yet.

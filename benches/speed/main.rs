@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod build;
 mod client;
 mod docker;
 mod embedded;
@@ -9,6 +10,7 @@ mod firecracker;
 mod machine;
 mod network;
 mod rest;
+mod scale;
 mod start;
 mod workspace;
 
@@ -20,9 +22,11 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 8] = [
+const PARTS: [(&str, fn()); 10] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
+    ("build", build::measure),
+    ("scale", scale::measure),
     ("workspace", workspace::measure),
     ("network", network::measure),
     ("rest", rest::measure),
@@ -51,16 +55,22 @@ struct Race {
 }
 
 impl Race {
-    /// Neither side's clean-up is timed.
-    fn of_creates(rounds: usize, client: &mut Client, peer: impl Fn(), clean_up: impl Fn()) -> Self {
+    /// Neither side's clean-up is timed, and each has the same `rest` before its turn.
+    fn of_creates(
+        rounds: usize,
+        rest: Duration,
+        client: &mut Client,
+        peer: impl Fn(),
+        clean_up: impl Fn(),
+    ) -> Self {
         let mut race = Self::default();
         for _ in 0..WARM_UP + rounds {
             let sandbox = timed(&mut race.ours, || client.create_and_exec());
             client.call("destroy", json!({"sandbox_id": sandbox}));
-            std::thread::sleep(SETTLE);
+            std::thread::sleep(rest);
             timed(&mut race.theirs, &peer);
             clean_up();
-            std::thread::sleep(SETTLE);
+            std::thread::sleep(rest);
         }
         race
     }
@@ -89,7 +99,7 @@ impl Race {
         println!("{what}: {median:.2} ms (p99 {p99:.2}); {peer}: {peer_median:.2} ms (p99 {peer_p99:.2})");
         match target.into() {
             Some(target) => {
-                println!("    {ratio:.2}×, against a target of {target:.2}×: {}", verdict(ratio <= target))
+                println!("    {ratio:.3}×, against a target of {target:.3}×: {}", verdict(ratio <= target))
             }
             None => println!("    {ratio:.2}×"),
         }

@@ -1,22 +1,31 @@
 use std::io::{Read, Write};
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use crate::embedded::daemon_figure;
-use crate::{Client, Race, WARM_UP, timed, verdict};
+use crate::{Client, Race, timed, verdict};
 
 const MEGABYTES: usize = 200;
 const DOWNLOADS: usize = 15;
 const EXECS: usize = 500;
 
 pub fn measure() {
-    let port = serve();
+    let certified = rcgen::generate_simple_self_signed(["big.test".into()]).unwrap();
+    let (port, secure_port, authority) =
+        (serve(None), serve(Some(tls(&certified))), tempfile::NamedTempFile::new().unwrap());
+    let base64 = BASE64_STANDARD.encode(certified.cert.der());
+    std::fs::write(&authority, format!("-----BEGIN CERTIFICATE-----\n{base64}\n-----END CERTIFICATE-----\n"))
+        .unwrap();
     let mut client = Client::start(&format!(
-        "runtime = 'embedded'\n[network]\nallow = ['big.test:{port}']\nresolve = {{ 'big.test' = '127.0.0.1' }}"
+        "runtime = 'embedded'\n[network]\nallow = ['big.test:{port}', 'big.test:{secure_port}']\nresolve = {{ 'big.test' = '127.0.0.1' }}\nextra_ca = [{:?}]",
+        authority.path()
     ));
     let sandbox = client.call("create", json!({}))["sandbox_id"].take();
     let exec = |client: &mut Client, command: &str, background: bool| {
@@ -28,16 +37,20 @@ pub fn measure() {
 
     exec(&mut client, &format!("curl -s big.test:{port} | head -c 1000"), false);
     let before = daemon_figure(client.state.path(), "VmHWM:");
-    match std::env::var_os("FUMEHOOD_BENCH_SRT") {
-        Some(srt) => {
-            let mut race = Race::default();
-            for _ in 0..WARM_UP + DOWNLOADS {
-                race.ours.push(ours(&mut client, ""));
-                race.theirs.push(through_srt(srt.clone().into(), &client, port));
-            }
-            race.report("a download of 200 MB", "srt", 1.0 / 3.0);
+    let folder = client.state.path().to_owned();
+    if let Some(srt) = srt(&folder) {
+        let (mut plain, mut secure) = (Race::default(), Race::default());
+        for _ in 0..3 + DOWNLOADS {
+            plain.ours.push(ours(&mut client, ""));
+            plain.theirs.push(duration(&srt(&curl("--noproxy ''", &format!("127.0.0.1:{port}")))));
+            let inspected = exec(&mut client, &curl("", &format!("https://big.test:{secure_port}")), false);
+            secure.ours.push(duration(inspected["stdout"].as_str().unwrap()));
+            secure
+                .theirs
+                .push(duration(&srt(&curl("-k --noproxy ''", &format!("https://127.0.0.1:{secure_port}")))));
         }
-        None => println!("srt was not run: FUMEHOOD_BENCH_SRT must name it"),
+        plain.report("a download of 200 MB", "srt", 1.0 / 4.0);
+        secure.report("the same over TLS, inspected", "srt, which only tunnels it", None);
     }
     let mut direct: Vec<_> = (0..DOWNLOADS).map(|_| ours(&mut client, "--noproxy '*'")).collect();
     direct.sort();
@@ -65,7 +78,7 @@ pub fn measure() {
 
 /// Curl times itself, so neither sandbox's start counts.
 fn curl(flags: &str, place: &str) -> String {
-    format!("curl -sSf {flags} -o /dev/null -w '%{{size_download}} %{{time_total}}' http://{place}/")
+    format!("curl -sSf {flags} -o /dev/null -w '%{{size_download}} %{{time_total}}' {place}/")
 }
 
 fn duration(report: &str) -> Duration {
@@ -74,31 +87,56 @@ fn duration(report: &str) -> Duration {
     Duration::from_secs_f64(seconds.parse().unwrap())
 }
 
-fn through_srt(srt: PathBuf, client: &Client, port: u16) -> Duration {
-    let (folder, settings) = (client.state.path(), client.state.path().join("srt.json"));
+/// What runs a shell line in `srt`, and returns its output.
+pub fn srt(home: &Path) -> Option<impl Fn(&str) -> String> {
+    let Some(program) = std::env::var_os("FUMEHOOD_BENCH_SRT") else {
+        println!("srt was not run: FUMEHOOD_BENCH_SRT must name it");
+        return None;
+    };
     let network = json!({"allowedDomains": ["127.0.0.1"], "deniedDomains": []});
-    let filesystem = json!({"denyRead": [], "allowWrite": [], "denyWrite": []});
+    let (filesystem, settings) =
+        (json!({"denyRead": [], "allowWrite": [], "denyWrite": []}), home.join("srt.json"));
     std::fs::write(&settings, json!({"network": network, "filesystem": filesystem}).to_string()).unwrap();
-    let mut command = Command::new(srt);
-    command.arg("--settings").arg(settings).args(["-c", &curl("--noproxy ''", &format!("127.0.0.1:{port}"))]);
-    let output = command.env("HOME", folder).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    duration(&String::from_utf8_lossy(&output.stdout))
+    Some(move |line: &str| {
+        let mut command = Command::new(&program);
+        let output = command
+            .arg("--settings")
+            .arg(&settings)
+            .args(["-c", line])
+            .env("HOME", home)
+            .current_dir(home)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    })
+}
+
+fn tls(certified: &rcgen::CertifiedKey<rcgen::KeyPair>) -> Arc<ServerConfig> {
+    let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let key = certified.signing_key.serialize_der().try_into().unwrap();
+    builder.with_single_cert(vec![certified.cert.der().clone()], key).unwrap().into()
 }
 
 /// Answers any request on loopback with the download.
-fn serve() -> u16 {
+fn serve(tls: Option<Arc<ServerConfig>>) -> u16 {
+    fn answer(mut stream: impl Read + Write, megabyte: &[u8]) -> std::io::Result<()> {
+        let size = MEGABYTES * megabyte.len();
+        let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {size}\r\nConnection: close\r\n\r\n");
+        stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(head.as_bytes()))?;
+        (0..MEGABYTES).try_for_each(|_| stream.write_all(megabyte))?;
+        stream.flush()
+    }
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         let megabyte = vec![b'x'; 1_000_000];
-        for mut stream in listener.incoming().flatten() {
-            let head = format!(
-                "HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                MEGABYTES * megabyte.len()
-            );
-            let asked = stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(head.as_bytes()));
-            let _ = asked.and_then(|()| (0..MEGABYTES).try_for_each(|_| stream.write_all(&megabyte)));
+        for stream in listener.incoming().flatten() {
+            let _ = match tls.clone() {
+                Some(tls) => answer(StreamOwned::new(ServerConnection::new(tls).unwrap(), stream), &megabyte),
+                None => answer(stream, &megabyte),
+            };
         }
     });
     port

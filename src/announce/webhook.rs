@@ -67,11 +67,11 @@ fn client(Asker { policy, patron, .. }: &Asker, hook: &Webhook) -> Result<Client
         .redirect(reqwest::redirect::Policy::none())
         .timeout(TIMEOUT)
         .no_proxy();
-    let either = |upper: &str| caller.variable(&upper.to_lowercase()).or(caller.variable(upper));
-    let proxy = policy.network.proxy.as_ref().map(|own| own.reveal()).or(either("HTTPS_PROXY"));
+    let proxy = policy.upstream(caller, "HTTPS_PROXY");
     if let Some(url) = proxy.filter(|_| !hook.url.at.host.is_loopback()) {
         let proxy = Proxy::https(url).map_err(|_| "the upstream proxy's URL is malformed")?;
-        client = client.proxy(proxy.no_proxy(either("NO_PROXY").and_then(NoProxy::from_string)));
+        client =
+            client.proxy(proxy.no_proxy(caller.proxy_variable("NO_PROXY").and_then(NoProxy::from_string)));
     }
     client.build().map_err(|error| causes(&error))
 }

@@ -23,6 +23,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// One such as `HTTPS_PROXY`, whose form in lower case comes first.
+    pub fn proxy_variable(&self, name: &str) -> Option<&str> {
+        self.variable(&name.to_lowercase()).or(self.variable(name))
+    }
+
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }

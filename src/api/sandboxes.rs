@@ -83,6 +83,7 @@ pub enum RuntimeChoice {
     Docker,
     DockerRunc,
     Firecracker,
+    #[schemars(skip)]
     Kubernetes,
 }
 
@@ -179,7 +180,7 @@ pub struct SnapshotTaken {
 pub struct Destroy {
     pub sandbox_id: Option<Reference>,
     pub snapshot_id: Option<Reference>,
-    /// Give up the work of a persistent one that cannot start.
+    /// Give up a persistent one's work if it cannot be kept.
     pub force: Option<bool>,
 }
 
@@ -190,6 +191,9 @@ pub struct Destroyed {
     /// Holds the changes that were never applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_id: Option<SnapshotId>,
+    /// Some of them could not be kept.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }

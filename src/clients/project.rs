@@ -49,7 +49,14 @@ impl Folder<'_> {
                 .as_str()
                 .and_then(|named| named.strip_prefix(name)?.strip_prefix('@')?.split('+').next());
             let version = version.filter(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'));
-            version.map_or(format!("npx --yes {name}"), |version| format!("npx --yes {name}@{version}"))
+            match version {
+                // The package `yarn` stops at its first version.
+                Some(version) if name == "yarn" && !version.starts_with("1.") => {
+                    format!("npx --yes @yarnpkg/cli-dist@{version}")
+                }
+                Some(version) => format!("npx --yes {name}@{version}"),
+                None => format!("npx --yes {name}"),
+            }
         };
         let managers = [
             ("pnpm-lock.yaml", format!("{} install --frozen-lockfile", manager("pnpm"))),
@@ -58,7 +65,8 @@ impl Folder<'_> {
             (
                 "yarn.lock",
                 format!(
-                    "npx --yes yarn install {}",
+                    "{} install {}",
+                    manager("yarn"),
                     if self.has(".yarnrc.yml") { "--immutable" } else { "--frozen-lockfile" }
                 ),
             ),
@@ -68,13 +76,15 @@ impl Folder<'_> {
         let named = ["npm", "pnpm", "yarn", "bun"].into_iter().find(|name| {
             manifest["packageManager"].as_str().is_some_and(|named| named.split('@').next() == Some(name))
         });
-        let is_named =
-            |setup: &str| named.is_none_or(|name| setup.trim_start_matches("npx --yes ").starts_with(name));
+        let is_named = |setup: &str| {
+            named.is_none_or(|name| {
+                setup.trim_start_matches("npx --yes ").trim_start_matches('@').starts_with(name)
+            })
+        };
         let (lock, setup) =
             match (managers.into_iter().find(|(lock, setup)| self.has(lock) && is_named(setup)), named) {
                 (Some((lock, setup)), _) => (Some(lock), setup),
                 (None, None | Some("npm")) => (None, "npm install --no-package-lock".into()),
-                (None, Some("yarn")) => (None, "npx --yes yarn install".into()),
                 (None, Some(name)) => (None, format!("{} install", manager(name))),
             };
         let reads_more = ["preinstall", "install", "postinstall", "prepare"]

@@ -47,6 +47,16 @@ impl Power {
         }
         Self(())
     }
+
+    /// Only while `work` itself runs, so that no other request has it meanwhile.
+    pub async fn for_work<T>(work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        std::future::poll_fn(|context| {
+            let _power = Self::raise();
+            work.as_mut().poll(context)
+        })
+        .await
+    }
 }
 
 impl Drop for Power {

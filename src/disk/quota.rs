@@ -44,6 +44,11 @@ impl Quota {
         Ok(Self { disk, limit, allowed: limit, estimate: used, free, last_walk: Duration::ZERO })
     }
 
+    /// For files that were moved in, which takes no free space.
+    pub fn add(&mut self, bytes: u64) {
+        self.estimate += bytes;
+    }
+
     /// The time until the next check. Walks take at most half of a CPU.
     pub fn pause(&self) -> Duration {
         INTERVAL.max(self.last_walk)

@@ -53,10 +53,8 @@ pub type Link = Box<dyn Transport>;
 
 /// The company's proxies: the config's, or else those of the client's variables.
 pub fn proxies(policy: &Policy, caller: &Caller) -> Result<Matcher> {
-    let either =
-        |upper: &str| caller.variable(&upper.to_lowercase()).or(caller.variable(upper)).unwrap_or_default();
-    let [http, https] = ["HTTP_PROXY", "HTTPS_PROXY"]
-        .map(|name| policy.network.proxy.as_ref().map_or(either(name), |own| own.reveal()));
+    let [http, https] =
+        ["HTTP_PROXY", "HTTPS_PROXY"].map(|name| policy.upstream(caller, name).unwrap_or_default());
     let is_usable = |url: &str| {
         let found =
             Matcher::builder().all(url).build().intercept(&http::Uri::from_static("http://example.com"));
@@ -69,7 +67,11 @@ pub fn proxies(policy: &Policy, caller: &Caller) -> Result<Matcher> {
             policy.source.display()
         )));
     }
-    Ok(Matcher::builder().http(http).https(https).no(either("NO_PROXY")).build())
+    Ok(Matcher::builder()
+        .http(http)
+        .https(https)
+        .no(caller.proxy_variable("NO_PROXY").unwrap_or_default())
+        .build())
 }
 
 /// No proxy knows the user's pins, or can reach their loopback.

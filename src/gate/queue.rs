@@ -286,10 +286,14 @@ impl Queue {
             Entry::new(Request { approval, fingerprint, config, state: State::Pending, until, lifetime });
         self.record(&entry, Some(asker), event)?;
         self.change(&mut entry, State::Pending, until)?;
-        let queue = Arc::downgrade(self);
+        let (queue, id) = (Arc::downgrade(self), entry.request.approval.id.clone());
+        // The wall clock may have been set back by then.
         tokio::spawn(async move {
-            tokio::time::sleep(lifetime + Duration::from_millis(10)).await;
-            queue.upgrade().inspect(|queue| drop(queue.entries()));
+            tokio::time::sleep(lifetime).await;
+            let Some(queue) = queue.upgrade() else { return };
+            let is_it =
+                |entry: &&mut Entry| entry.request.approval.id == id && entry.request.state == State::Pending;
+            queue.entries().iter_mut().filter(is_it).for_each(|entry| queue.lapse(entry));
         });
         Ok(entry)
     }

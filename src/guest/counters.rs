@@ -1,7 +1,9 @@
 //! Linux's own counts of the times that a cgroup's limits were hit.
 
-use std::fs;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::wire::Incident;
@@ -10,7 +12,9 @@ use crate::wire::Incident;
 pub struct Counters(Vec<Counter>);
 
 struct Counter {
-    file: PathBuf,
+    path: PathBuf,
+    /// It stays open, since it is read after every command.
+    file: OnceLock<Option<File>>,
     key: &'static str,
     incident: Incident,
     seen: AtomicU64,
@@ -25,7 +29,13 @@ impl Counters {
             (pids, "pids.events", "max ", Incident::TooManyProcesses),
         ];
         let counter = |(folder, file, key, incident): (Option<&Path>, &str, _, _)| {
-            Some(Counter { file: folder?.join(file), key, incident, seen: AtomicU64::new(0) })
+            Some(Counter {
+                path: folder?.join(file),
+                file: OnceLock::new(),
+                key,
+                incident,
+                seen: AtomicU64::new(0),
+            })
         };
         Self(counters.into_iter().filter_map(counter).collect())
     }
@@ -42,7 +52,9 @@ impl Counters {
     /// The limits that were hit since the last time this was asked.
     pub fn incidents(&self) -> Vec<Incident> {
         let has_risen = |counter: &&Counter| {
-            let events = fs::read_to_string(&counter.file).unwrap_or_default();
+            let (file, mut bytes) = (counter.file.get_or_init(|| File::open(&counter.path).ok()), [0; 512]);
+            let size = file.as_ref().and_then(|file| file.read_at(&mut bytes, 0).ok()).unwrap_or(0);
+            let events = String::from_utf8_lossy(&bytes[..size]);
             let count =
                 events.lines().find_map(|line| line.strip_prefix(counter.key)?.parse().ok()).unwrap_or(0);
             counter.seen.fetch_max(count, Ordering::Relaxed) < count

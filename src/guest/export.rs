@@ -11,7 +11,6 @@ use rustix::fs::{Access, AtFlags, CWD};
 
 use super::furnish::HOSTS;
 use super::{Layout, change_time, vitals};
-use crate::confine::powers::Power;
 use crate::wire::{
     self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Stamp, Timestamp,
 };
@@ -34,7 +33,6 @@ impl Memory {
 }
 
 pub async fn send(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
-    let _power = Power::raise();
     let top = path.canonicalize().map_err(|error| Failure::io(path.display(), error))?;
     Export::new(layout, Some(top), tx).run().await.map(|()| Reply::Piece(Piece::End))
 }
@@ -46,7 +44,7 @@ pub async fn capture(
     earlier: Memory,
     tx: &mut Sender,
 ) -> Result<Memory, Failure> {
-    let (_power, mut export) = (Power::raise(), Export::new(layout, None, tx));
+    let mut export = Export::new(layout, None, tx);
     (export.earlier, export.mapped) =
         (earlier.files, layout.dates_every_write().then(vitals::mapped_for_writing));
     export.run().await?;

@@ -8,9 +8,9 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 
-use rustix::process::{Pid, Resource, Signal};
+use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions};
 
-use crate::{sys, wire};
+use crate::wire;
 
 /// Sweeps of the process table before a kill gives up on a family that forks faster than it dies.
 const MAX_SWEEPS: usize = 200;
@@ -24,8 +24,8 @@ impl Family {
         Self(ceiling.saturating_sub(1 + u64::from(pid)))
     }
 
-    pub fn found(self, command: &mut std::process::Command) {
-        sys::start_apart(command, Resource::Rss, self.0);
+    pub fn surname(self) -> (Resource, u64) {
+        (Resource::Rss, self.0)
     }
 
     /// Signals every member once. While the `leader` lives, its whole session counts as family too.
@@ -81,5 +81,10 @@ pub fn everyone() -> Vec<Pid> {
 
 /// All but the agent.
 pub fn commands() -> Vec<Pid> {
+    // Each descends from it, and asking is far quicker than reading /proc.
+    let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    if matches!(rustix::process::waitid(WaitId::All, look), Err(rustix::io::Errno::CHILD)) {
+        return Vec::new();
+    }
     everyone().into_iter().filter(|pid| !pid.is_init()).collect()
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use super::Account;
+use super::{Account, change_time};
 use crate::wire::{HOSTNAME, SPOOL_FOLDER, SetupError, Step, WORKDIR};
 
 /// So that `git commit` works in any repository. One copied from the host brings the user's own name.
@@ -27,8 +27,8 @@ pub fn hosts() -> String {
     format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")
 }
 
-/// Adds what any image may lack. It needs root's powers.
-pub fn image(account: &Account, has_tun: bool) -> Result<(), SetupError> {
+/// Adds what any image may lack. It needs root's powers. What has changed since `epoch` is an earlier sandbox's work.
+pub fn image(account: &Account, has_tun: bool, epoch: Option<(i64, i64)>) -> Result<(), SetupError> {
     for shared in ["/tmp", "/var/tmp"] {
         make_folder(shared, 0o1777).step(format_args!("make {shared}"))?;
     }
@@ -42,7 +42,7 @@ pub fn image(account: &Account, has_tun: bool) -> Result<(), SetupError> {
             }
         }
     }
-    settings(account, has_tun).step("write to /etc")
+    settings(account, has_tun, epoch).step("write to /etc")
 }
 
 /// False if it was there already.
@@ -56,9 +56,15 @@ fn make_folder(path: &str, mode: u32) -> io::Result<bool> {
     fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| true)
 }
 
-fn settings(account: &Account, has_tun: bool) -> io::Result<()> {
+fn settings(account: &Account, has_tun: bool, epoch: Option<(i64, i64)>) -> io::Result<()> {
     fs::create_dir_all("/etc")?;
-    for (path, content) in [(HOSTS, hosts()), (RESOLVER, resolver(has_tun))] {
+    let has_own_hosts = fs::symlink_metadata(HOSTS)
+        .ok()
+        .zip(epoch)
+        .is_some_and(|(found, epoch)| change_time(&found) >= epoch);
+    for (path, content) in
+        (!has_own_hosts).then(|| (HOSTS, hosts())).into_iter().chain([(RESOLVER, resolver(has_tun))])
+    {
         // It may be a link to nowhere. One that an engine has mounted stays, and is overwritten.
         let _ = fs::remove_file(path);
         fs::write(path, content)?;

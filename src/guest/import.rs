@@ -12,11 +12,9 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::Layout;
 use super::furnish::HOSTS;
-use crate::confine::powers::Power;
 use crate::wire::{Entry, EntryKind, Failure, Manner, Piece, Receiver};
 
 pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Result<(), Failure> {
-    let _power = Power::raise();
     let mut import = Import { layout, manner, folders: Vec::new(), unnamed: HashSet::new() };
     let mut open: Option<(File, PathBuf, Entry)> = None;
     loop {

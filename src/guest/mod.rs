@@ -49,6 +49,7 @@ use self::network::Network;
 use self::process::Processes;
 use self::stillness::{Hold, Stillness};
 use self::workspace::Workspace;
+use crate::confine::powers::Power;
 use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport, Wait};
 
 struct Agent {
@@ -167,12 +168,15 @@ impl Agent {
             }
             Request::Observe { path, skip } => observe::observe(layout.expand(&path), skip, channel).await,
             Request::Import(manner) => {
-                import::receive(layout, manner, &mut channel.rx).await.map(|()| Reply::Done)
+                Power::for_work(import::receive(layout, manner, &mut channel.rx)).await.map(|()| Reply::Done)
             }
-            Request::Export(path) => export::send(layout, &layout.expand(&path), &mut channel.tx).await,
+            Request::Export(path) => {
+                Power::for_work(export::send(layout, &layout.expand(&path), &mut channel.tx)).await
+            }
             Request::Capture { name, after } => {
                 let (_still, earlier) = (self.stillness.hold().await, self.captured.take().if_named(after));
-                self.captured.set(export::capture(layout, name, earlier, &mut channel.tx).await?);
+                self.captured
+                    .set(Power::for_work(export::capture(layout, name, earlier, &mut channel.tx)).await?);
                 Ok(Reply::Piece(wire::Piece::End))
             }
             Request::Pause(is_wanted) => {
@@ -181,9 +185,9 @@ impl Agent {
             }
             Request::Listening => Ok(Reply::Listening(network.listening())),
             Request::Vitals => Ok(Reply::Vitals(vitals::measure(layout))),
-            Request::List(folders) => workspace.list(folders, &mut channel.tx).await,
-            Request::Fetch(paths) => workspace.fetch(paths, &mut channel.tx).await,
-            Request::Amend => workspace.amend(&mut channel.rx).await,
+            Request::List(folders) => Power::for_work(workspace.list(folders, &mut channel.tx)).await,
+            Request::Fetch(paths) => Power::for_work(workspace.fetch(paths, &mut channel.tx)).await,
+            Request::Amend => Power::for_work(workspace.amend(&mut channel.rx)).await,
             Request::Survey { whole } => {
                 survey::send((!whole).then(|| self.ready_at.get()), &mut channel.tx).await
             }

@@ -83,7 +83,10 @@ impl Output {
 
     /// Bytes that the latest follower has yet to read.
     pub fn lag(&self) -> usize {
-        self.followers.last().and_then(Weak::upgrade).map_or(0, |place| narrow(self.total.saturating_sub(place.get())))
+        self.followers
+            .last()
+            .and_then(Weak::upgrade)
+            .map_or(0, |place| narrow(self.total.saturating_sub(place.get())))
     }
 
     /// The first bytes that are still kept at or after an offset, and their own offset.

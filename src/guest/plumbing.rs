@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
@@ -30,49 +29,50 @@ pub struct Inlet {
 }
 
 impl Ends {
-    /// `launch` holds the other ends until it is dropped.
-    pub fn connect(launch: &mut Command, plumbing: Plumbing) -> io::Result<Self> {
-        let (stdin, dialogue) = match plumbing {
-            Plumbing::Terminal(window) => return Self::of_terminal(launch, window),
-            Plumbing::Closed => {
-                launch.stdin(Stdio::null());
-                (None, None)
-            }
+    /// With the command's own three.
+    pub fn connect(plumbing: Plumbing) -> io::Result<(Self, [OwnedFd; 3])> {
+        let (far_stdin, stdin, dialogue) = match plumbing {
+            Plumbing::Terminal(window) => return Self::of_terminal(window),
+            Plumbing::Closed => (File::open("/dev/null")?.into(), None, None),
             Plumbing::Open => {
                 let (far, near) = io::pipe()?;
-                launch.stdin(far);
-                (Some(Inlet { pipe: pipe::Sender::from_owned_fd(near.into())?, is_terminal: false }), None)
+                let pipe = pipe::Sender::from_owned_fd(near.into())?;
+                (far.into(), Some(Inlet { pipe, is_terminal: false }), None)
             }
             Plumbing::Dialogue => {
                 let (far, near) = std::os::unix::net::UnixStream::pair()?;
-                launch.stdin(OwnedFd::from(far));
                 near.set_nonblocking(true)?;
-                (None, Some(UnixStream::from_std(near)?))
+                (far.into(), None, Some(UnixStream::from_std(near)?))
             }
         };
         let ((stdout, far_stdout), (stderr, far_stderr)) = (io::pipe()?, io::pipe()?);
-        launch.stdout(far_stdout).stderr(far_stderr);
-        let [stdout, stderr] = [stdout, stderr].map(|pipe| pipe::Receiver::from_owned_fd(pipe.into()));
-        Ok(Self { stdin, stdout: stdout?, stderr: Some(stderr?), dialogue })
+        let [stdout, stderr] = [stdout, stderr].map(|pipe| {
+            rustix::io::ioctl_fionbio(&pipe, true)?;
+            pipe::Receiver::from_owned_fd_unchecked(pipe.into())
+        });
+        Ok((
+            Self { stdin, stdout: stdout?, stderr: Some(stderr?), dialogue },
+            [far_stdin, far_stdout.into(), far_stderr.into()],
+        ))
     }
 
-    fn of_terminal(launch: &mut Command, window: Window) -> io::Result<Self> {
+    fn of_terminal(window: Window) -> io::Result<(Self, [OwnedFd; 3])> {
         let near = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         pty::unlockpt(&near)?;
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let far = File::from(rustix::fs::open(pty::ptsname(&near, [])?, flags, Mode::empty())?);
+        let far = rustix::fs::open(pty::ptsname(&near, [])?, flags, Mode::empty())?;
         resize(&near, window)?;
         // So that a backspace takes back a whole character.
         let mut settings = termios::tcgetattr(&far)?;
         settings.input_modes |= InputModes::IUTF8;
         termios::tcsetattr(&far, OptionalActions::Now, &settings)?;
-        launch.stdin(far.try_clone()?).stdout(far.try_clone()?).stderr(far);
-        crate::sys::take_terminal(launch);
 
         rustix::io::ioctl_fionbio(&near, true)?;
         let pipe = pipe::Sender::from_owned_fd_unchecked(near.try_clone()?)?;
         let stdout = pipe::Receiver::from_owned_fd_unchecked(near)?;
-        Ok(Self { stdin: Some(Inlet { pipe, is_terminal: true }), stdout, stderr: None, dialogue: None })
+        let near =
+            Self { stdin: Some(Inlet { pipe, is_terminal: true }), stdout, stderr: None, dialogue: None };
+        Ok((near, [far.try_clone()?, far.try_clone()?, far]))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -17,6 +18,7 @@ use super::family::{self, Family};
 use super::output::{Budget, Output};
 use super::plumbing::{Ends, Inlet};
 use super::tap::{READ_SIZE, Tap};
+use crate::sys::Program;
 use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Plumbing, Reply, Report};
 
 const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
@@ -47,10 +49,12 @@ pub struct Process {
 
 impl Processes {
     pub fn new(env: Vec<(String, String)>) -> Self {
+        let text =
+            |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
         Self {
             by_id: RefCell::default(),
             spools: Budget::new(super::disk_limit()),
-            env,
+            env: std::env::vars_os().filter_map(text).chain(env).collect(),
             started: Notify::new(),
         }
     }
@@ -112,32 +116,41 @@ impl Processes {
             )
         })?;
         let family = Family::of(command.pid);
-        let mut launch = std::process::Command::new(shell);
-        launch.args(["-c", "--", &command.line]).current_dir(cwd);
-        launch.envs(self.env.iter().chain(&command.env).cloned());
-        family.found(&mut launch);
-
+        let has_terminal = matches!(plumbing, Plumbing::Terminal(_));
+        let start = || {
+            let (ends, streams) = Ends::connect(plumbing)?;
+            let variables =
+                BTreeMap::from_iter(self.env.iter().chain(&command.env).map(|(name, value)| (name, value)));
+            let program = Program {
+                arguments: [shell, "-c", "--", &command.line]
+                    .map(CString::new)
+                    .into_iter()
+                    .collect::<Result<_, _>>()?,
+                variables: variables
+                    .into_iter()
+                    .map(|(name, value)| CString::new([name, "=", value].concat()))
+                    .collect::<Result<_, _>>()?,
+                folder: CString::new(cwd.as_os_str().as_encoded_bytes())?,
+                streams,
+                has_terminal,
+                limit: family.surname(),
+            };
+            io::Result::Ok((program.start()?, ends))
+        };
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
-        let Ends { stdin, stdout, stderr, dialogue } =
-            Ends::connect(&mut launch, plumbing).map_err(failed)?;
-        let child = launch.spawn().map_err(failed)?;
+        let (leader, Ends { stdin, stdout, stderr, dialogue }) = start().map_err(failed)?;
         self.started.notify_one();
         // When memory ends, the kernel should pick a command and not the agent. The child cannot set this
         // itself, being undumpable until its exec.
-        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
+        let _ = std::fs::write(format!("/proc/{leader}/oom_score_adj"), "1000");
 
         let tap = |source, name| {
             let output = Output::new(wire::spool_path(command.pid, name).into(), self.spools.clone());
-            Rc::new(Tap {
-                source,
-                is_terminal: matches!(plumbing, Plumbing::Terminal(_)),
-                output: output.into(),
-                moved: Notify::new(),
-            })
+            Rc::new(Tap { source, is_terminal: has_terminal, output: output.into(), moved: Notify::new() })
         };
         let (inbox, inputs) = mpsc::channel(QUEUED);
         let process = Rc::new(Process {
-            leader: Pid::from_child(&child),
+            leader,
             family,
             exit_code: watch::Sender::new(None),
             stdout: tap(Some(stdout), "stdout"),
@@ -148,7 +161,12 @@ impl Processes {
         });
         stdin.map(|stdin| spawn_local(process.clone().pass_input(inputs, stdin)));
         spawn_local(process.clone().take_census(format!("{shell} -c -- ")));
-        self.by_id.borrow_mut().insert(command.pid, process.clone());
+        // Only one of Fumehood's own is ever replaced, and nobody waits for that any longer.
+        let replaced = self.by_id.borrow_mut().insert(command.pid, process.clone());
+        if let Some(abandoned) = replaced.filter(|old| old.live_leader().is_some()) {
+            let _ = rustix::process::kill_process_group(abandoned.leader, Signal::KILL);
+            abandoned.exit_code.send_replace(Some(128 + libc::SIGKILL));
+        }
         Ok(process)
     }
 

@@ -13,7 +13,7 @@ pub fn furnish_for_user(boot: &Boot, has_tun: bool) -> Result<Account, SetupErro
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let [passwd, group] = ["passwd", "group"].map(furnish::account_file);
     let account = Account::find(&boot.user, boot.home.as_deref(), &passwd, &group).step("find the user")?;
-    furnish::image(&account, has_tun).map(|()| account)
+    furnish::image(&account, has_tun, None).map(|()| account)
 }
 
 pub fn become_user(account: &Account) -> Result<(), SetupError> {

@@ -19,18 +19,34 @@ pub const INCOMING: &str = ".fumehood-incoming-";
 const PAGE: u64 = 64 << 10;
 const MAX_UNSIZED: u64 = 16 << 20;
 
-/// Removed unless it has been renamed.
-struct Draft(PathBuf);
+/// A new file, which is removed unless it has been renamed.
+pub struct Draft {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+impl Draft {
+    pub fn new(folder: &Path) -> io::Result<Self> {
+        static DRAFTS: AtomicU64 = AtomicU64::new(0);
+        let path = folder.join(format!("{INCOMING}{}", DRAFTS.fetch_add(1, Ordering::Relaxed)));
+        create_anew(&path).map(|file| Self { path, file })
+    }
+}
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        let _ = fs::remove_file(&self.path);
     }
+}
+
+/// A command or a snapshot may have put anything there, a pipe or a link too.
+pub fn create_anew(path: &Path) -> io::Result<File> {
+    let _ = fs::remove_file(path);
+    File::create_new(path)
 }
 
 /// The file appears whole or not at all. One that it replaces hands down its mode, and a link to that stays.
 pub async fn receive(layout: &Layout, path: &Path, rx: &mut Receiver) -> Result<Reply, Failure> {
-    static DRAFTS: AtomicU64 = AtomicU64::new(0);
     let failed = |error: io::Error| Failure::io(path.display(), error);
     let (place, old) = (path.canonicalize().unwrap_or_else(|_| path.into()), fs::metadata(path).ok());
     match &old {
@@ -40,16 +56,14 @@ pub async fn receive(layout: &Layout, path: &Path, rx: &mut Receiver) -> Result<
         Some(_) => rustix::fs::access(path, Access::WRITE_OK).map_err(|error| failed(error.into()))?,
         None => place.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?,
     }
-    let draft = Draft(place.with_file_name(format!("{INCOMING}{}", DRAFTS.fetch_add(1, Ordering::Relaxed))));
-    // A snapshot may have brought one.
-    let _ = fs::remove_file(&draft.0);
-    let (mut file, mut size) = (File::create_new(&draft.0).map_err(failed)?, 0);
+    let (draft, mut size) = (Draft::new(place.parent().unwrap_or(&place)).map_err(failed)?, 0);
+    let mut file = &draft.file;
     old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map_err(failed)?;
     while let Input::Data(bytes) = rx.receive().await? {
         make_room(layout, bytes.len() as u64).and_then(|()| file.write_all(&bytes)).map_err(failed)?;
         size += bytes.len() as u64;
     }
-    fs::rename(&draft.0, &place).map_err(failed)?;
+    fs::rename(&draft.path, &place).map_err(failed)?;
     Ok(Reply::Written { size })
 }
 

@@ -11,8 +11,8 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Stat};
 use rustix::io::Errno;
 use serde_bytes::ByteBuf;
 
+use super::transfer::{Draft, create_anew};
 use super::{Layout, files};
-use crate::confine::powers::Power;
 use crate::disk;
 use crate::wire::{
     Amendment, Area, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender,
@@ -48,8 +48,7 @@ impl Workspace<'_> {
     }
 
     fn or_new(&self, draft: Option<Draft>) -> io::Result<Draft> {
-        let path = self.locate(b".fumehood-incoming");
-        draft.map_or_else(|| File::create(&path).map(|file| Draft { path, file }), Ok)
+        draft.map_or_else(|| Draft::new(&self.locate(b"")), Ok)
     }
 
     /// `None` for a pipe, a socket or a device.
@@ -67,7 +66,7 @@ impl Workspace<'_> {
     }
 
     pub async fn list(&self, folders: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
-        let (_power, mut batch) = (Power::raise(), Batch::new(tx));
+        let mut batch = Batch::new(tx);
         for path in folders {
             let (mut children, end) = match self.children(&self.locate(&path)) {
                 Ok(children) => (children, Listing::Complete),
@@ -110,7 +109,7 @@ impl Workspace<'_> {
     }
 
     pub async fn fetch(&self, paths: Vec<ByteBuf>, tx: &mut Sender) -> Result<Reply, Failure> {
-        let (_power, mut batch) = (Power::raise(), Batch::new(tx));
+        let mut batch = Batch::new(tx);
         for path in paths {
             let fetched = self.send(&self.locate(&path), &mut batch).await.unwrap_or(Fetched::Unreadable);
             batch.push(&Reply::Fetched(fetched)).await?;
@@ -137,7 +136,7 @@ impl Workspace<'_> {
     }
 
     pub async fn amend(&self, rx: &mut Receiver) -> Result<Reply, Failure> {
-        let (_power, mut draft, mut refused) = (Power::raise(), None::<Draft>, Vec::new());
+        let (mut draft, mut refused) = (None::<Draft>, Vec::new());
         let mut numbers = 0..;
         loop {
             match rx.receive().await? {
@@ -179,21 +178,14 @@ impl Workspace<'_> {
                 draft.file.set_permissions(Permissions::from_mode(mode))?;
                 make_parent()?;
                 fs::rename(&draft.path, path).or_else(|error| match error.kind() {
-                    io::ErrorKind::CrossesDevices => fs::copy(&draft.path, path).map(drop),
+                    io::ErrorKind::CrossesDevices => {
+                        let mut copy = create_anew(path)?;
+                        io::copy(&mut files::open(&draft.path, File::options().read(true))?.0, &mut copy)?;
+                        copy.set_permissions(Permissions::from_mode(mode))
+                    }
                     _ => Err(error),
                 })
             }
         }
-    }
-}
-
-struct Draft {
-    path: PathBuf,
-    file: File,
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }

@@ -106,8 +106,10 @@ impl Recipe {
     pub fn pin(&self) -> String {
         match &self.source {
             _ if !self.setup.is_empty() => {
-                let inputs =
-                    Vec::from_iter(self.setup.iter().map(ToString::to_string).chain([self.base().pin()]));
+                let env = self.env.iter().map(|(name, value)| format!("{name}={value}"));
+                let inputs = Vec::from_iter(
+                    self.setup.iter().map(ToString::to_string).chain([self.base().pin()]).chain(env),
+                );
                 format!("{}{:.16}", self.derived_pins(), Digest::of(inputs.join("\0").as_bytes()).hex())
             }
             Source::Registry { image, .. } => image.to_string(),

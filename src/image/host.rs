@@ -54,7 +54,7 @@ pub struct Machine<'a> {
     pub private: &'a [&'a Path],
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct View {
     /// Each is shown at its own path, and none lies inside another.
     pub shown: Vec<PathBuf>,
@@ -88,25 +88,23 @@ impl View {
             }
         }
 
+        view.path = [toolchain_path, RECIPE.path.clone()].concat();
+        let secrets = RECIPE.hide.iter().map(PathBuf::as_path).chain(machine.private.iter().copied());
+        view.hidden =
+            secrets.filter(|path| view.surrounds(path) && path.exists()).map(Path::to_owned).collect();
+
         // The client's own order decides between versions. Toolchains that it left out come next, and
         // before the system's folders if its PATH was bare.
-        let (mut own, mut system) = (Vec::new(), RECIPE.path.clone());
-        for folder in std::env::split_paths(caller.variable("PATH").unwrap_or_default()) {
-            if view.shows(&folder) && !RECIPE.path.contains(&folder) {
-                own.push(folder);
-            }
-        }
-        own.append(&mut toolchain_path);
-        own.append(&mut system);
-        for folder in own {
+        let is_seen = |folder: &PathBuf| {
+            view.shows(folder) && !view.hidden.iter().any(|hidden| folder.starts_with(hidden))
+        };
+        let own = std::env::split_paths(caller.variable("PATH").unwrap_or_default());
+        let own = Vec::from_iter(own.filter(|folder| is_seen(folder) && !RECIPE.path.contains(folder)));
+        for folder in own.into_iter().chain(std::mem::take(&mut view.path)) {
             if !view.path.contains(&folder) {
                 view.path.push(folder);
             }
         }
-
-        let secrets = RECIPE.hide.iter().map(PathBuf::as_path).chain(machine.private.iter().copied());
-        view.hidden =
-            secrets.filter(|path| view.surrounds(path) && path.exists()).map(Path::to_owned).collect();
         view
     }
 
@@ -186,6 +184,7 @@ mod tests {
     fn a_private_folder_inside_a_shown_one_is_hidden() {
         let home = home_with(&["opt/state"]);
         let (opt, state) = (home.path().join("opt"), home.path().join("opt/state"));
-        assert!(view(home.path(), "", &[opt], &[&state]).hidden.contains(&state));
+        let view = view(home.path(), state.join(".venv/bin").to_str().unwrap(), &[opt], &[&state]);
+        assert!(view.hidden.contains(&state) && !view.path.iter().any(|folder| folder.starts_with(&state)));
     }
 }

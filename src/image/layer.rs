@@ -269,4 +269,37 @@ mod tests {
         archive.append_data(&mut tar::Header::new_gnu(), "a/".repeat(1 << 20), io::empty()).unwrap();
         assert!(listing(&archive.into_inner().unwrap()).unwrap_err().to_string().contains("limit"));
     }
+
+    /// Without their padding, so that damage meets what matters.
+    fn samples() -> Vec<Vec<u8>> {
+        let mut long = tar::Builder::new(Vec::new());
+        long.append_pax_extensions([("path", &b"a/pax"[..]), ("size", b"0")]).unwrap();
+        long.append_data(&mut tar::Header::new_gnu(), "a/".repeat(70), io::empty()).unwrap();
+        let short = forged(&[("a", Symlink, "b"), ("b/.wh.c", Regular, "x"), ("d", Link, "a")]);
+        let packed = zstd::encode_all(&short[..], 1).unwrap();
+        [long.into_inner().unwrap(), short]
+            .map(|plain| plain[..plain.len() - 1024].to_vec())
+            .into_iter()
+            .chain([packed])
+            .collect()
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_archive_is_refused_or_stays_inside(mut archive in crate::fuzz::damaged(samples())) {
+            for block in archive.chunks_exact_mut(512).filter(|block| &block[257..262] == b"ustar") {
+                let mut header = tar::Header::from_byte_slice(block).clone();
+                header.set_cksum();
+                block.copy_from_slice(header.as_bytes());
+            }
+            let is_inside = |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_)));
+            let _ = walk(&archive[..], |entry| {
+                assert!(is_inside(entry.path) && !matches!(&entry.kind, Kind::HardLink(to) if !is_inside(to)));
+                assert!(io::copy(entry.content, &mut io::sink())? <= archive.len() as u64 + (1 << 20));
+                Ok(())
+            });
+        }
+    }
 }

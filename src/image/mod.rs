@@ -15,6 +15,8 @@ mod meter;
 pub mod registry;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use self::catalogue::{Catalogue, Recipe, Source};
@@ -22,6 +24,7 @@ pub use self::intake::ARCHITECTURE;
 pub use self::library::{Image, Library, Scratch, Startup};
 pub use self::login::docker_folder;
 pub use self::meter::Meter;
+use crate::api::Digest;
 
 /// The default template of a sandbox that cannot have `host`.
 pub const BASE: &str = "base";
@@ -52,6 +55,34 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
 pub enum Template {
     Host(host::View),
     Image(Fitted),
+}
+
+/// Two machines that start on templates with the same one begin alike.
+#[derive(PartialEq)]
+pub enum Likeness {
+    /// With each path's inode and change time, since a mount goes on showing what has been replaced.
+    Host(host::View, Vec<Option<(u64, i64, i64)>>),
+    Image {
+        id: Digest,
+        user: String,
+        env: BTreeMap<String, String>,
+    },
+}
+
+impl Template {
+    pub fn likeness(&self) -> Likeness {
+        let mark = |path: &PathBuf| {
+            path.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
+        };
+        match self {
+            Self::Host(view) => {
+                Likeness::Host(view.clone(), view.shown.iter().chain(&view.hidden).map(mark).collect())
+            }
+            Self::Image(Fitted { image, user, env }) => {
+                Likeness::Image { id: image.id.clone(), user: user.clone(), env: env.clone() }
+            }
+        }
+    }
 }
 
 /// An image, with a template's settings over its own.

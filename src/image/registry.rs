@@ -17,8 +17,8 @@ use super::intake::{ARCHITECTURE, Intake, MAX_JSON};
 use super::layer::{self, refusal};
 use super::login::{self, Login};
 use super::{Image, Library, Meter};
-use crate::api::{self, Caller, Digest, Error, ImageRef, Result};
-use crate::gate::{Permit, Pull};
+use crate::api::{self, Digest, Error, ImageRef, Result};
+use crate::gate::{Asker, Permit, Pull};
 use crate::threads::blocking;
 
 pub const VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
@@ -69,7 +69,7 @@ impl Descriptor {
 /// Fetches what the library lacks of an image, and pins it under its reference.
 pub async fn pull(
     library: &Library,
-    caller: &Caller,
+    asker: &Asker,
     permit: Permit<Pull>,
     meter: &Meter,
 ) -> Result<Arc<Image>> {
@@ -77,7 +77,7 @@ pub async fn pull(
     meter.begin(format!("looking for {image}"), 0);
     let (library, origin) = (library.clone(), image.to_string());
     let mut intake = blocking(move || Intake::new(&library, origin)).await?;
-    let remote = Remote::reach(&image, mirror, caller, &intake).await?;
+    let remote = Remote::reach(&image, mirror, asker, &intake).await?;
     let (digest, config, layers) = remote.manifest().await?;
 
     let file = remote.download(&config, MAX_JSON, None).await?;
@@ -115,19 +115,18 @@ impl<'a> Remote<'a> {
     async fn reach(
         image: &ImageRef,
         mirror: Option<String>,
-        caller: &Caller,
+        asker: &Asker,
         intake: &'a Intake,
     ) -> Result<Self> {
         let mut reference = Reference::clone(image);
         mirror.into_iter().for_each(|mirror| reference.set_mirror_registry(mirror));
         let host = reference.resolve_registry();
-        let either =
-            |names: [&str; 2]| names.into_iter().find_map(|name| caller.variable(name)).map(str::to_owned);
+        let caller = asker.caller();
         let client = Client::try_from(ClientConfig {
             protocol: if is_loopback(host) { ClientProtocol::Http } else { ClientProtocol::Https },
-            extra_root_certificates: authorities(caller, host),
-            https_proxy: either(["HTTPS_PROXY", "https_proxy"]),
-            no_proxy: either(["NO_PROXY", "no_proxy"]),
+            extra_root_certificates: authorities(asker, host),
+            https_proxy: asker.policy.upstream(caller, "HTTPS_PROXY").map(Into::into),
+            no_proxy: caller.proxy_variable("NO_PROXY").map(Into::into),
             connect_timeout: Some(CONNECT_TIMEOUT),
             read_timeout: Some(STALL_TIMEOUT),
             user_agent: concat!("fumehood/", env!("CARGO_PKG_VERSION")),
@@ -242,14 +241,22 @@ fn is_loopback(registry: &str) -> bool {
 }
 
 /// The certificate authorities that the user's container tools trust for this registry.
-fn authorities(caller: &Caller, registry: &str) -> Vec<Certificate> {
+fn authorities(asker: &Asker, registry: &str) -> Vec<Certificate> {
+    let caller = asker.caller();
+    let extra = asker.policy.network.extra_ca.iter().map(|file| caller.expand(&file.0));
     let folders = [login::docker_folder(caller), "/etc/docker".into(), "/etc/containers".into()];
     let files =
         folders.into_iter().flat_map(|folder| std::fs::read_dir(folder.join("certs.d").join(registry)));
     let is_authority = |path: &PathBuf| Path::extension(path).is_some_and(|extension| extension == "crt");
-    (files.flatten().flatten().map(|file| file.path()).filter(is_authority).flat_map(std::fs::read))
-        .map(|data| Certificate { encoding: CertificateEncoding::Pem, data })
-        .collect()
+    (files
+        .flatten()
+        .flatten()
+        .map(|file| file.path())
+        .filter(is_authority)
+        .chain(extra)
+        .flat_map(std::fs::read))
+    .map(|data| Certificate { encoding: CertificateEncoding::Pem, data })
+    .collect()
 }
 
 #[cfg(test)]

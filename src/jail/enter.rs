@@ -37,7 +37,7 @@ pub fn become_agent(
     let mut start = None;
     if plan.root.overlay.is_some() {
         start = plan.epoch.or(Some(guest::change_time(&fs::metadata("/").step("date the root")?)));
-        furnish::image(&plan.account, plan.has_tun)?;
+        furnish::image(&plan.account, plan.has_tun, plan.epoch)?;
         seccomp::ignore_owners().step("install the filter for owners")?;
     }
     furnish::home(&plan.account)?;

@@ -12,7 +12,7 @@ mod shared;
 mod watchdog;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -31,7 +31,8 @@ use crate::wire::{SetupError, Step};
 use crate::{disk, sys, wire};
 
 /// The argument that makes the guest binary a keeper. Its stdin is the daemon's socket, which brings a
-/// [`Plan`] and takes back a `Result<(), SetupError>`. Its stdout becomes the agent's stdin.
+/// [`Plan`] and takes back a `Result<(), SetupError>`. Later it may bring the size of files that were
+/// moved in, as eight bytes. Its stdout becomes the agent's stdin.
 pub const MODE: &str = "keeper";
 
 /// The byte that the keeper sends the daemon just before it kills commands for passing the disk limit.
@@ -241,7 +242,11 @@ fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
         let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
         let timeout = watchdog.pause().try_into().map_err(io::Error::other)?;
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, Some(&timeout)))? > 0 {
-            return Ok(());
+            let mut moved_in = [0; 8];
+            if !events[1].revents().is_empty() || daemon.read_exact(&mut moved_in).is_err() {
+                return Ok(());
+            }
+            watchdog.add(u64::from_le_bytes(moved_in));
         }
         let verdict = watchdog.check()?;
         if verdict != Verdict::Within {
@@ -272,6 +277,7 @@ pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
         }
         Err(io::ErrorKind::ResourceBusy.into())
     };
-    let removed = cgroups.v1.iter().chain(&cgroups.v2).try_for_each(remove_cgroup);
-    disk::remove(folder).and(removed)
+    // The folder names the cgroups, so it stays for the next sweep if any of them does.
+    cgroups.v1.iter().chain(&cgroups.v2).try_for_each(remove_cgroup)?;
+    disk::remove(folder)
 }

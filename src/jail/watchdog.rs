@@ -47,6 +47,10 @@ impl Watchdog {
         self.quota.pause()
     }
 
+    pub fn add(&mut self, bytes: u64) {
+        self.quota.add(bytes);
+    }
+
     pub fn check(&mut self) -> io::Result<Verdict> {
         self.quota.check(|| self.sandbox.usage())
     }

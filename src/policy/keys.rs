@@ -54,6 +54,7 @@ tables! {
         volumes: Option<Volumes>,
         storage: Storage,
         quota: Quota,
+        pool: Pool,
         images: Images,
         limits: Limits,
         workspace: Workspace,
@@ -118,6 +119,13 @@ tables! {
         snapshots: Option<Whole<0, 100_000>>,
         /// The files of snapshots, volumes and persistent sandboxes, before sharing and compression.
         storage_mb: Option<DiskMb>,
+    }
+    /// Machines that are started ahead, for the next `create` that is like the last.
+    Pool {
+        /// For each kind of sandbox. With 0, none is kept.
+        size: Option<Whole<0, 16>>,
+        /// How long one waits before it is given up.
+        idle_seconds: Option<Seconds>,
     }
     Host {
         /// More folders for the host template, read-only.

@@ -15,6 +15,7 @@ mod shell;
 mod webhooks;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use self::amend::with_grants;
 pub use self::config::{Layer, parse_toml, schema};
@@ -27,8 +28,8 @@ pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
 pub use self::webhooks::Webhook;
 use crate::api::{
-    Allowance, CommandLine, Create, Effect, Error, Grant, GuestPath, ImageRef, Isolation, Limits, Name,
-    Result, RuntimeChoice, Scope, Services, Setting, Standing, Volumes,
+    Allowance, Caller, CommandLine, Create, Effect, Error, Grant, GuestPath, ImageRef, Isolation, Limits,
+    Name, Result, RuntimeChoice, Scope, Services, Setting, Standing, Volumes,
 };
 
 pub const PROJECT_FILE: &str = ".fumehood.toml";
@@ -49,6 +50,7 @@ pub struct Policy {
     pub volumes: Volumes,
     pub storage: StoragePolicy,
     pub quota: Quota,
+    pub pool: PoolPolicy,
     pub network: NetworkPolicy,
     pub credentials: Vec<Credential>,
     /// Those that secrets are read from, in use or not. No sandbox may be given one by another road.
@@ -84,6 +86,12 @@ pub struct StoragePolicy {
     pub snapshot_days: Option<u64>,
     pub volume_days: Option<u64>,
     pub shared_volumes: Vec<Name>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct PoolPolicy {
+    pub size: usize,
+    pub idle: Duration,
 }
 
 /// For each user of a shared server.
@@ -145,6 +153,11 @@ impl Policy {
     #[cfg(test)]
     pub fn parse(source: &std::path::Path, bytes: &[u8]) -> Result<Self> {
         merge(source, vec![Layer::parse(Scope::User, &source.to_string_lossy(), bytes)?])
+    }
+
+    /// The company's proxy: the config's, or else the one in this variable of the client's.
+    pub fn upstream<'a>(&'a self, caller: &'a Caller, variable: &str) -> Option<&'a str> {
+        self.network.proxy.as_ref().map(|own| own.reveal()).or(caller.proxy_variable(variable))
     }
 
     /// Where to change a value.

@@ -4,13 +4,14 @@
 //! user trusts it. Even then it never beats a value that the user has set.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::config::Layer;
 use super::images::ImagePolicy;
 use super::keys::{HostFile, Pattern, Profile};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
-use super::{ApprovalPolicy, Ceiling, Policy, Quota, StoragePolicy, WorkspacePolicy};
+use super::{ApprovalPolicy, Ceiling, Policy, PoolPolicy, Quota, StoragePolicy, WorkspacePolicy};
 use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing, Whole};
 
 struct Key<T> {
@@ -84,6 +85,10 @@ impl<'a> Merge<'a> {
                 sandboxes: self.strictest(key!(quota.sandboxes), PartialOrd::lt).get(),
                 snapshots: self.strictest(key!(quota.snapshots), PartialOrd::lt).get(),
                 storage_mb: self.strictest(key!(quota.storage_mb), PartialOrd::lt).get(),
+            },
+            pool: PoolPolicy {
+                size: self.strictest(key!(pool.size), PartialOrd::lt).get().try_into().unwrap_or(0),
+                idle: Duration::from_secs(self.strictest(key!(pool.idle_seconds), PartialOrd::lt).get()),
             },
             limits: Limits {
                 cpus: self.strictest(key!(limits.cpus), PartialOrd::lt),

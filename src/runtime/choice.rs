@@ -27,7 +27,7 @@ pub struct Runtimes {
     fleet: Arc<Fleet>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Wish {
     pub runtime: RuntimeChoice,
     pub floor: Isolation,
@@ -35,6 +35,7 @@ pub struct Wish {
     pub mounts: bool,
 }
 
+#[derive(Clone)]
 pub struct Chosen {
     pub runtime: Arc<dyn Runtime>,
     pub warning: Option<String>,

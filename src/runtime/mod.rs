@@ -18,8 +18,8 @@ use async_trait::async_trait;
 
 pub use self::choice::{Chosen, Runtimes, Wish};
 use crate::api::{EnforcedLimits, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice, SandboxId};
-use crate::image::{Image, Meter, Template};
-use crate::wire::{Incident, Transport};
+use crate::image::{Fitted, Image, Meter, Template};
+use crate::wire::{Boot, Incident, Transport};
 
 /// The static Linux binary that is PID 1 in every sandbox.
 const GUEST: &[u8] = include_bytes!(env!("FUMEHOOD_GUEST_BINARY"));
@@ -151,14 +151,21 @@ pub enum Seat<'a> {
     Shared { folder: &'a Path, sealed: &'a [PathBuf], hidden: &'a [PathBuf] },
 }
 
-pub struct Started {
-    pub machine: Box<dyn Machine>,
+pub struct Started<M = Box<dyn Machine>> {
+    pub machine: M,
     pub isolation: Isolation,
     pub limits: EnforcedLimits,
     /// Its guest reaches the proxy by listening on the allowed ports.
     pub reserves_ports: bool,
     /// One for each limit that is not enforced, with its remedy.
     pub warnings: Vec<String>,
+}
+
+impl Started {
+    pub fn map<M>(self, wrap: impl FnOnce(Box<dyn Machine>) -> M) -> Started<M> {
+        let Self { machine, isolation, limits, reserves_ports, warnings } = self;
+        Started { machine: wrap(machine), isolation, limits, reserves_ports, warnings }
+    }
 }
 
 #[async_trait]
@@ -169,6 +176,12 @@ pub trait Machine: Send + Sync {
     /// Limits that were hit since the last time this was asked, as seen from outside.
     fn incidents(&self) -> Vec<Incident> {
         Vec::new()
+    }
+
+    /// Takes a [`Seat::Adopted`] folder after its start, before any caller's command has run. False if it cannot,
+    /// and then the folder is as it was.
+    fn adopt(&self, _folder: &Path, _bytes: u64) -> Result<bool> {
+        Ok(false)
     }
 
     fn can_save(&self) -> bool {
@@ -195,6 +208,23 @@ pub trait Machine: Send + Sync {
 
 /// The fate of a sandbox that would otherwise fill the disk.
 const RUNAWAY: &str = "it kept writing far past its disk_mb";
+
+/// What the agent of a container or a virtual machine is told. Without an image it is root.
+fn boot_of(fitted: Option<&Fitted>, limits: Limits, gvisor: bool) -> Boot {
+    Boot {
+        gvisor,
+        user: fitted.map(|fitted| fitted.user.clone()).unwrap_or_default(),
+        home: fitted.and_then(|fitted| fitted.env.get("HOME").cloned()),
+        memory_bytes: limits.memory_mb.get() << 20,
+        disk_bytes: limits.disk_mb.get() << 20,
+        pids: limits.pids.get(),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
 
 fn is_older(version: &str, than: &[u32]) -> bool {
     version.split(['.', '-', '+', '~']).map_while(|part| part.parse::<u32>().ok()).lt(than.iter().copied())

@@ -60,7 +60,7 @@ pub async fn run(
     };
     let relay = async {
         loop {
-            let output = match guest::receive(&mut channel.rx).await? {
+            let output = match guest::until_overdue(&mut channel.rx, &charge.process).await? {
                 Reply::Stdout(bytes) => Output::Stdout(bytes.into_vec()),
                 Reply::Stderr(bytes) => Output::Stderr(bytes.into_vec()),
                 Reply::Report(Report { exit_code: Some(code), incidents, started, .. }) => {

@@ -8,6 +8,7 @@ use super::guest::Guest;
 use super::journal::Journal;
 use super::lasting::Lasting;
 use super::makeup::Makeup;
+use super::pool::Warm;
 use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
 use super::session::SessionId;
@@ -59,6 +60,10 @@ pub struct Particulars {
     pub earlier: Option<SandboxInfo>,
     /// The sandbox that it runs a service for, and that service.
     pub serves: Option<(Arc<Sandbox>, Name)>,
+    /// A machine that is running already, under its id.
+    pub warm: Option<Warm>,
+    /// Another machine has had its id, and may still be being swept up.
+    pub is_id_spent: bool,
 }
 
 impl Particulars {
@@ -78,6 +83,8 @@ impl Particulars {
             folder: None,
             earlier: None,
             serves: None,
+            warm: None,
+            is_id_spent: false,
         }
     }
 }
@@ -118,7 +125,7 @@ impl Service {
         &self,
         context: &Context,
         blueprint: &Blueprint,
-        own: Particulars,
+        mut own: Particulars,
         content: &Content,
     ) -> Result<(Arc<Sandbox>, Created)> {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
@@ -129,7 +136,11 @@ impl Service {
         };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
         let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
-        let (started, is_moulded) = self.start_machine(blueprint, &own, content, seating.seat()).await?;
+        let (started, is_moulded) =
+            match own.warm.take().map_or(Ok(None), |warm| warm.fit(template, seating.seat()))? {
+                Some(started) => (started, false),
+                None => self.start_machine(blueprint, &own, content, seating.seat()).await?,
+            };
 
         let Particulars {
             id,
@@ -150,8 +161,7 @@ impl Service {
             .as_ref()
             .map_or_else(|| Household::of(stack.clone()), |(head, _)| head.origin.household.clone());
         let outlook = Outlook { household: household.clone(), is_head: serves.is_none() };
-        let (guest, as_its_own) =
-            (Guest::new(started.machine), Context { asker: asker.clone(), ..context.clone() });
+        let (guest, as_its_own) = (started.machine, Context { asker: asker.clone(), ..context.clone() });
         let is_pristine = content.resumed().is_none() && earlier.is_none() && !is_moulded;
         let egress =
             self.egress_for(&as_its_own, blueprint, (&id, phase, outlook), &guest, is_pristine).await?;
@@ -234,23 +244,22 @@ impl Service {
         own: &Particulars,
         content: &Content,
         seat: Seat<'_>,
-    ) -> Result<(Started, bool)> {
+    ) -> Result<(Started<Guest>, bool)> {
         let saved = content.resumed().map(|snapshot| self.machines.folder_of(snapshot));
         let spec = |id, footing| Spec { seat, saved: saved.as_deref(), footing, ..blueprint.spec(id) };
-        // An earlier machine under its own id may still be being swept up.
         let other_id = SandboxId::random()?;
-        let mut id = if own.earlier.is_some() { &other_id } else { &own.id };
+        let mut id = if own.is_id_spent { &other_id } else { &own.id };
         if own.folder.is_none()
             && let Some(mould) = self.mould_for(blueprint, content).await?
         {
             match blueprint.runtime.start(&spec(id, Footing::Over(mould))).await {
-                Ok(started) => return Ok((started, true)),
+                Ok(started) => return Ok((started.map(Guest::new), true)),
                 // Not every file system can be under an overlay. If the fault is another, it comes again.
                 Err(_) => id = &other_id,
             }
         }
         let footing = own.folder.as_deref().map_or(Footing::Usual, Footing::Lasting);
-        Ok((blueprint.runtime.start(&spec(id, footing)).await?, false))
+        Ok((blueprint.runtime.start(&spec(id, footing)).await?.map(Guest::new), false))
     }
 
     fn begin_recording(&self, info: &SandboxInfo, makeup: &Makeup, content: &Content) -> Result<Recorder> {

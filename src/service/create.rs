@@ -9,13 +9,14 @@ use super::boot::{Blueprint, Particulars};
 use super::content::{Content, Folder, Overlay};
 use super::lasting::Lasting;
 use super::lookup::{Named, basis_on};
+use super::pool::Claim;
 use super::sandbox::{Doomed, Lease};
 use super::setup::Stage;
 use super::stack::Plans;
 use super::volumes::Attached;
 use super::work::{self, Tie, workspace_at};
 use super::{Context, Service, expose, settings};
-use crate::api::{Code, Create, Created, Env, Error, Expose, Result, SandboxId, WorkspaceMode};
+use crate::api::{Code, Create, Created, Env, Error, Expose, Result, WorkspaceMode};
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::Template;
 use crate::policy::network::Phase;
@@ -39,7 +40,7 @@ impl Service {
         mut request: Create,
         is_trial: bool,
     ) -> Result<Created> {
-        let (id, named) = (SandboxId::random()?, self.look_up(context, &mut request, is_trial).await);
+        let named = self.look_up(context, &mut request, is_trial).await;
         if !is_trial && !context.policy.volumes.is_empty() {
             let own = request.volumes.replace(context.policy.volumes.clone());
             request.volumes.get_or_insert_default().extend(own.into_iter().flatten());
@@ -51,8 +52,10 @@ impl Service {
             .await?;
         // A request for what does not exist comes to the gate too, so that the attempt is on record.
         let named = named.map_err(|cause| self.gate.refuse(context, &launch, cause))?;
+        let claim = self.pool.claim(context, &launch, &named)?;
+        let id = claim.id.clone();
         let permit = self.gate.admit(context, Some(&id), launch).await?;
-        self.launch(context, id.clone(), &permit, named, is_trial, deadline).await.inspect_err(|error| {
+        self.launch(context, claim, &permit, named, is_trial, deadline).await.inspect_err(|error| {
             self.note_failure(context, Some(&id), permit.call, error);
             self.gate.refund(&permit);
         })
@@ -61,7 +64,7 @@ impl Service {
     async fn launch(
         self: &Arc<Self>,
         context: &Context,
-        id: SandboxId,
+        mut claim: Claim,
         permit: &Permit<Launch>,
         Named { snapshot, is_resumed, recipe, stack, devcontainer, mut warnings }: Named,
         is_trial: bool,
@@ -82,7 +85,9 @@ impl Service {
         }
         // The template's pin may have moved since the snapshot was taken.
         let preferred = basis_on(&recipe.name, snapshot.as_ref()).map(|basis| &basis.image);
-        let (blueprint, warning) = self.draw(context, permit, recipe, preferred, deadline).await?;
+        let (id, is_id_spent, warm) = (claim.id.clone(), claim.has_spare(), claim.pick_up().await);
+        let chosen = warm.as_ref().map(|warm| warm.chosen.clone());
+        let (blueprint, warning) = self.draw(context, permit, recipe, (chosen, preferred), deadline).await?;
         warnings.extend(warning.into_iter().chain(settings::distrust_warning(context)));
         let mut env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
         if let (Some(file), Template::Image(fitted)) = (devcontainer, &blueprint.template) {
@@ -147,6 +152,8 @@ impl Service {
             stack,
             volumes,
             lasting,
+            warm,
+            is_id_spent,
             ..Particulars::new(id, env, Patience::Usual)
         };
         let (sandbox, mut created) = self.boot(context, &blueprint, own, &content).await?;
@@ -166,6 +173,7 @@ impl Service {
         }
         self.settle_in(context, &doomed.sandbox, &plans, &mut created).await?;
         doomed.spare();
+        self.refill(context, claim, &blueprint);
         Ok(created)
     }
 

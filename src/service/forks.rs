@@ -17,7 +17,7 @@ use crate::threads::lock;
 use crate::workspace::Tree;
 
 /// From this size on, forks lie over one copy. Below it each gets its own, in which any folder can be renamed.
-const LARGE: u64 = 64 << 20;
+pub const LARGE: u64 = 64 << 20;
 /// How long that copy stays with no fork.
 pub const KEPT_FOR: Duration = Duration::from_secs(600);
 

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::processes::millis;
+use super::processes::{Process, millis};
 use crate::api::{self, Error, Result};
 use crate::egress::Egress;
 use crate::egress::relay::Tasks;
@@ -261,6 +261,18 @@ pub async fn receive(rx: &mut Receiver) -> Result<Reply> {
     match rx.receive().await? {
         Reply::Failed(failure) => Err(failure.into()),
         reply => Ok(reply),
+    }
+}
+
+/// The next reply about a command. Once that has ended, it is due at once.
+pub async fn until_overdue(rx: &mut Receiver, process: &Process) -> Result<Reply> {
+    let overdue = async {
+        process.ended().await;
+        tokio::time::sleep(PATIENCE).await;
+    };
+    tokio::select! {
+        reply = receive(rx) => reply,
+        () = overdue => Err(confused()),
     }
 }
 

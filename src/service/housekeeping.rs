@@ -120,8 +120,9 @@ impl Service {
         // Looking at them removes unapplied work that is past its time.
         snapshots::visible(&self.store, context, None).await?;
         removed.extend(self.expire(context, days.map(Into::into)).await?);
-        self.recordings.tidy(context.policy.replay_days).await?;
+        self.recordings.tidy(days.map_or(u64::MAX, u64::from).min(context.policy.replay_days)).await?;
         self.prune_forks().await;
+        self.pool.empty(None).await;
         self.collect(context).await?;
         let storage = self.weigh(context, true).await?;
         let total =

@@ -54,6 +54,8 @@ pub struct Lasting {
     folder: Option<PathBuf>,
     /// False until its `create` has succeeded, and again once it is destroyed.
     is_kept: AtomicBool,
+    /// It is being destroyed, but not at the cost of its unapplied work.
+    may_stay: AtomicBool,
     wanted: Notify,
     /// The last checkpoint's time.
     took: Mutex<Duration>,
@@ -61,7 +63,15 @@ pub struct Lasting {
 
 impl Lasting {
     pub fn new(id: SandboxId, store: Arc<Store>, folder: Option<PathBuf>, is_kept: bool) -> Self {
-        Self { id, store, folder, is_kept: is_kept.into(), wanted: Notify::new(), took: Mutex::default() }
+        Self {
+            id,
+            store,
+            folder,
+            is_kept: is_kept.into(),
+            may_stay: false.into(),
+            wanted: Notify::new(),
+            took: Mutex::default(),
+        }
     }
 
     /// Its own, or a service's.
@@ -69,13 +79,20 @@ impl Lasting {
         Some(self.folder.as_ref()?.join(service.map_or("sandbox".into(), |name| format!("service-{name}"))))
     }
 
-    fn is_kept(&self) -> bool {
+    pub fn is_kept(&self) -> bool {
         self.is_kept.load(Ordering::Relaxed)
     }
 
     /// Nothing of it is to outlive its machine.
-    pub fn give_up(&self) {
+    pub fn give_up(&self, is_forced: bool) {
+        self.may_stay.store(!is_forced, Ordering::Relaxed);
         self.is_kept.store(false, Ordering::Relaxed);
+    }
+
+    /// Takes that back, unless it was forced. Returns whether it stays.
+    pub fn reprieve(&self) -> bool {
+        self.is_kept.fetch_or(self.may_stay.load(Ordering::Relaxed), Ordering::Relaxed);
+        self.is_kept()
     }
 
     /// For when its machines have ended.

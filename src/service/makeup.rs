@@ -55,8 +55,9 @@ impl Service {
         let recipe = self.recipe_as_it_was(context, template, basis.as_ref())?;
         let launch = self.plan_launch(context, request, Some((&recipe, stack)), None).await?;
         let permit = self.gate.admit(context, Some(id), launch).await?;
-        let drawn =
-            self.draw(context, &permit, recipe, basis.as_ref().map(|basis| &basis.image), deadline).await;
+        let drawn = self
+            .draw(context, &permit, recipe, (None, basis.as_ref().map(|basis| &basis.image)), deadline)
+            .await;
         drawn.map(|(blueprint, _)| blueprint).inspect_err(|_| self.gate.refund(&permit))
     }
 }

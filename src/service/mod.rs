@@ -31,6 +31,7 @@ mod network;
 mod once;
 mod overview;
 mod plan;
+mod pool;
 mod processes;
 mod quota;
 mod recording;
@@ -69,6 +70,7 @@ use self::jobs::Jobs;
 use self::machines::Machines;
 use self::metrics::Tallies;
 use self::once::Keys;
+use self::pool::Pool;
 use self::recording::Recordings;
 use self::registry::Registry;
 use self::sandbox::Lease;
@@ -102,6 +104,7 @@ pub struct Service {
     machines: Machines,
     runtimes: Runtimes,
     registry: Arc<Registry>,
+    pool: Pool,
     images: Arc<Jobs<Arc<Image>>>,
     setups: Arc<Jobs<SnapshotRecord>>,
     registries: Answers,
@@ -155,11 +158,12 @@ impl Service {
             mirrors,
             forks,
             revivals: Turns::default(),
- savings: Turns::default(),
+            savings: Turns::default(),
             scales: Scales::default(),
             keys: Keys::default(),
             tallies,
             registry: Arc::default(),
+            pool: Pool::default(),
             registries: Answers::default(),
             state,
             gate,
@@ -285,6 +289,7 @@ impl Service {
                 Ok(Destroyed {
                     removed: record.info.snapshot_id.to_string(),
                     snapshot_id: None,
+                    lost: false,
                     notes: Vec::new(),
                 })
             }
@@ -294,11 +299,15 @@ impl Service {
 
     /// Ends the sandboxes that live only as long as this client. None of its calls may still be running.
     pub async fn end_session(&self, session: &Session) {
-        self.registry.end_all(Some(session.id), "its client went away").await;
+        tokio::join!(
+            self.registry.end_all(Some(session.id), "its client went away"),
+            self.pool.empty(Some(session.id))
+        );
     }
 
     pub async fn end_all(&self) {
-        self.registry.end_all(None, "the daemon was shut down").await;
+        let spares = tokio::time::timeout(LAST_CHORES, self.pool.empty(None));
+        let _ = tokio::join!(self.registry.end_all(None, "the daemon was shut down"), spares);
         self.recordings.settle(None).await;
         let (mirrors, forks) = (self.mirrors.clone(), self.forks.clone());
         self.chores.spawn_blocking(move || mirrors.prune(true));

@@ -100,18 +100,20 @@ impl Service {
         })
     }
 
-    /// Chooses the runtime, and makes the template ready on it. The choice may come with a warning.
+    /// Chooses the runtime unless that is done, and makes the template ready on it. The choice may come with a warning.
     pub(super) async fn draw(
         self: &Arc<Self>,
         context: &Context,
         Launch { request, limits, places, image, new_hosts, .. }: &Launch,
         recipe: Recipe,
-        preferred: Option<&Digest>,
+        (chosen, preferred): (Option<Chosen>, Option<&Digest>),
         deadline: Option<Instant>,
     ) -> Result<(Arc<Blueprint>, Option<String>)> {
         let is_host = recipe.source == Source::Host;
-        let Chosen { runtime, warning } =
-            self.runtimes.choose(context.caller(), wish(context, request), is_host).await?;
+        let Chosen { runtime, warning } = match chosen {
+            Some(chosen) => chosen,
+            None => self.runtimes.choose(context.caller(), wish(context, request), is_host).await?,
+        };
         let (template, basis) = if is_host {
             (Template::Host(host_view(context, places)?), None)
         } else {

@@ -77,7 +77,7 @@ impl Registry {
         {
             let mut ended = lock(&self.ended);
             ended.truncate(REMEMBERED - 1);
-            let notes = sandbox.legacy.get().into_iter().flat_map(|(_, notes)| notes);
+            let notes = sandbox.legacy.get().into_iter().flat_map(|legacy| &legacy.notes);
             ended.push_front((
                 sandbox.info.clone(),
                 notes.fold(cause, |told, note| format!("{told}; {note}")),

@@ -41,7 +41,9 @@ pub fn sweep(state: &StateFolder, store: &Store) -> Result<()> {
             tokio::task::spawn_blocking(move || lasting::remove_folder(&folder));
         }
     }
-    Ok(store.remove_replaced()?)
+    // That fails on a full disk, and the next checkpoint tries again.
+    let _ = store.remove_replaced();
+    Ok(())
 }
 
 impl Service {
@@ -67,7 +69,9 @@ impl Service {
         let is_best =
             |info: &SandboxInfo| info.project == context.project_name() || *info.sandbox_id == **reference;
         let live = match self.registry.find(context, reference) {
-            Ok(sandbox) if is_best(&sandbox.info) && !self.revivals.is_taken(sandbox.id()) => return Ok(Ok(sandbox)),
+            Ok(sandbox) if is_best(&sandbox.info) && !self.revivals.is_taken(sandbox.id()) => {
+                return Ok(Ok(sandbox));
+            }
             other => other,
         };
         let mut stored = self.stored(context).await?;
@@ -154,7 +158,12 @@ impl Service {
             blocking(move || lasting::forget(&store, &id, Some(&folder))).await?;
             let notes =
                 Vec::from_iter(info.workspace.map(|_| format!("any unapplied work is lost: {cause}")));
-            return Ok(Destroyed { removed: info.sandbox_id.to_string(), snapshot_id: None, notes });
+            return Ok(Destroyed {
+                removed: info.sandbox_id.to_string(),
+                snapshot_id: None,
+                lost: !notes.is_empty(),
+                notes,
+            });
         }
         self.in_sandbox(context, reference, request, super::sandbox::destroy).await
     }
@@ -248,6 +257,7 @@ impl Service {
             folder: lasting.folder_of(None),
             lasting: Some(lasting),
             earlier: Some(info),
+            is_id_spent: true,
             ..Particulars::new(id, makeup.env, Patience::Usual)
         };
         let content = Content { snapshot: (!has_folder).then_some(checkpoint), ..Content::default() };

@@ -19,11 +19,9 @@ use super::recording::Step;
 use super::session::SessionId;
 use super::stack::Household;
 use super::volumes::{self, Attached};
-use super::work::{self, Work};
+use super::work::{self, Legacy, Work};
 use super::{interpreters, survey};
-use crate::api::{
-    Code, Destroy, Destroyed, Error, Limits, Result, SandboxId, SandboxInfo, SnapshotId, State,
-};
+use crate::api::{Code, Destroy, Destroyed, Error, Limits, Result, SandboxId, SandboxInfo, State};
 use crate::gate::Permit;
 use crate::image::Image;
 use crate::threads::lock;
@@ -47,8 +45,8 @@ pub struct Sandbox {
     pub captured: tokio::sync::Mutex<Captured>,
     /// Held by a tool that writes a file, from its look at that to its write.
     pub writing: tokio::sync::Mutex<()>,
-    /// Once it has been retired: the snapshot of its unapplied work, and what to say of that.
-    pub legacy: OnceLock<(Option<SnapshotId>, Vec<String>)>,
+    /// Once it has been retired: what became of its unapplied work.
+    pub legacy: OnceLock<Legacy>,
     /// Set once nothing of the sandbox is left.
     pub gone: CancellationToken,
     activity: Mutex<Activity>,
@@ -173,8 +171,9 @@ impl Sandbox {
             }
             let unsaved = volumes::put_away(self).await;
             if !lasting::stop(self).await {
-                let (snapshot, notes) = work::wind_up(self).await;
-                let _ = self.legacy.set((snapshot, [notes, unsaved].concat()));
+                let mut legacy = work::wind_up(self).await;
+                legacy.notes.extend(unsaved);
+                let _ = self.legacy.set(legacy);
             }
             self.guest.machine().kill();
         };
@@ -340,10 +339,17 @@ impl Drop for Doomed {
     }
 }
 
-pub async fn destroy((sandbox, _permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
-    sandbox.origin.lasting.iter().for_each(Lasting::give_up);
+pub async fn destroy((sandbox, permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
+    let lasting = sandbox.origin.lasting.as_ref();
+    lasting.inspect(|lasting| lasting.give_up(permit.force == Some(true)));
     sandbox.retire("it was destroyed");
     sandbox.gone.cancelled().await;
-    let (snapshot_id, notes) = sandbox.legacy.get().cloned().unwrap_or_default();
-    Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id, notes })
+    let Legacy { snapshot, notes, is_lost } = sandbox.legacy.get().cloned().unwrap_or_default();
+    if lasting.is_some_and(Lasting::is_kept) {
+        return Err(Error::unavailable(format!(
+            "the sandbox was only stopped: {}. Mend that, or give its unapplied work up with `force`",
+            notes.join("; ")
+        )));
+    }
+    Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id: snapshot, lost: is_lost, notes })
 }

@@ -9,11 +9,9 @@ use super::jobs::reporting;
 use super::lookup::{self, Described};
 use super::work::resolved;
 use super::{Context, Service, derive, plan};
-use crate::api::{
-    Caller, Create, Digest, Env, Error, List, Name, Progress, Result, TemplateInfo, TemplateTask,
-};
+use crate::api::{Create, Digest, Env, Error, List, Name, Progress, Result, TemplateInfo, TemplateTask};
 use crate::formats::devcontainer::{self, Origin};
-use crate::gate::{Build, Equip, Import, Permit, Pull, Remove};
+use crate::gate::{Asker, Build, Equip, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
 use crate::runtime::docker::Engine;
@@ -67,9 +65,9 @@ impl Service {
         let fetch = |meter| {
             let pull = Pull { is_chosen: true, ..plan_pull(context, recipe)? };
             let (gate, asker, runtime) = (self.gate.clone(), context.asker.clone(), runtime.clone());
-            Ok(async move {
-                fetch(library, asker.caller(), gate.admit(&asker, None, pull).await?, runtime, meter).await
-            })
+            Ok(
+                async move { fetch(library, &asker, gate.admit(&asker, None, pull).await?, runtime, meter).await },
+            )
         };
         self.images.join(key, &context.progress, deadline, fetch).await
     }
@@ -106,7 +104,7 @@ impl Service {
             TemplateTask::Pull(template) => {
                 let recipe = catalogue.find(&template)?;
                 let permit = self.gate.admit(context, None, plan_pull(context, &recipe)?).await?;
-                let pull = registry::pull(library, context.caller(), permit, &meter);
+                let pull = registry::pull(library, context, permit, &meter);
                 let base = reporting(&meter, &context.progress, pull).await?;
                 if !recipe.setup.is_empty() {
                     let chosen = self
@@ -150,7 +148,8 @@ impl Service {
                 self.prepare(context, request, Equip { runtime, kernel }, &meter).await?
             }
         };
-        // The pin may have left an older image behind.
+        // The pin may have left an older image behind, and a spare may run on that, or on an older kernel.
+        self.pool.empty(None).await;
         self.collect(context).await?;
         Ok(vec![catalogue.describe(&recipe)])
     }
@@ -198,6 +197,7 @@ impl Service {
         }
         let Remove { pin } = self.gate.admit(context, None, Remove { pin: recipe.pin() }).await?.into_inner();
         catalogue.library.unpin(&pin)?;
+        self.pool.empty(None).await;
         self.collect(context).await.map(|()| vec![removed])
     }
 
@@ -235,7 +235,7 @@ fn plan_pull(context: &Context, recipe: &Recipe) -> Result<Pull> {
 
 async fn fetch(
     library: Library,
-    caller: &Caller,
+    asker: &Asker,
     permit: Permit<Pull>,
     runtime: Arc<dyn Runtime>,
     meter: Meter,
@@ -246,7 +246,7 @@ async fn fetch(
     if image.digest().is_none() && runtime.export(&image, &saved, &meter).await? {
         return import(&library, saved, image.to_string(), image.to_string(), &meter).await;
     }
-    registry::pull(&library, caller, permit, &meter).await
+    registry::pull(&library, asker, permit, &meter).await
 }
 
 async fn import(

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
+use proptest::prelude::*;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -20,13 +21,15 @@ use crate::wire::{self, Excerpt, Piece, Reply, Report, Request, Transport};
 enum Move {
     Say(Reply),
     Repeat(Reply),
+    /// These frames, and then silence.
+    Babble(Vec<u8>),
     Stall,
     HangUp,
 }
 
 struct Scripted {
     /// Given the number of the connection too.
-    script: fn(usize, Request) -> Move,
+    script: Arc<dyn Fn(usize, Request) -> Move + Send + Sync>,
     dials: AtomicUsize,
     killed: CancellationToken,
 }
@@ -36,16 +39,21 @@ impl Machine for Scripted {
     async fn dial(&self) -> Result<Box<dyn Transport>> {
         let (near, far) = tokio::io::duplex(1 << 16);
         let (script, dial, hang_up) =
-            (self.script, self.dials.fetch_add(1, Ordering::Relaxed), CancellationToken::new());
+            (self.script.clone(), self.dials.fetch_add(1, Ordering::Relaxed), CancellationToken::new());
         tokio::spawn(hang_up.clone().run_until_cancelled_owned(wire::serve(
             far,
-            4096,
+            wire::REQUEST_LIMIT,
             move |mut channel| {
-                let hang_up = hang_up.clone();
+                let (script, hang_up) = (script.clone(), hang_up.clone());
                 tokio::spawn(async move {
-                    match script(dial, channel.rx.receive().await.unwrap()) {
+                    let Ok(request) = channel.rx.receive().await else { return };
+                    match script(dial, request) {
                         Move::Say(reply) => drop(channel.tx.send(&reply).await),
                         Move::Repeat(reply) => while channel.tx.send(&reply).await.is_ok() {},
+                        Move::Babble(frames) => {
+                            let _ = channel.tx.send_encoded(&frames).await;
+                            let _ = tokio::io::copy(&mut channel, &mut tokio::io::sink()).await;
+                        }
                         Move::Stall => channel.rx.hung_up().await,
                         Move::HangUp => hang_up.cancel(),
                     }
@@ -67,13 +75,13 @@ impl Machine for Scripted {
 /// With the folder of its audit log.
 type Stage = (Arc<Sandbox>, tempfile::TempDir);
 
-fn sandbox(script: fn(usize, Request) -> Move) -> Stage {
+fn sandbox(script: impl Fn(usize, Request) -> Move + Send + Sync + 'static) -> Stage {
     let info = json!({
         "sandbox_id": "sb_1", "project": "/p", "template": "host", "runtime": "embedded",
         "isolation": "shared-kernel", "created_at": "", "expires_in_seconds": 0, "state": "running", "persistent": false,
     });
     let guest = Guest::new(Box::new(Scripted {
-        script,
+        script: Arc::new(script),
         dials: AtomicUsize::new(0),
         killed: CancellationToken::new(),
     }));
@@ -175,4 +183,51 @@ async fn an_endless_snapshot_stops_at_the_disk_limit() {
     let sandbox = sandbox(|_, _| Move::Repeat(Reply::Piece(Piece::Omitted(String::new()))));
     assert_eq!(snapshots::save(&store, &sandbox.0, None).await.unwrap_err().code, Code::LimitExceeded);
     assert!(store.snapshots(None, None).unwrap().is_empty());
+}
+
+async fn attached(stage: &Stage) -> Result<CommandResult> {
+    let ((_typed, input), (output, _printed)) =
+        (tokio::sync::mpsc::channel(1), tokio::sync::mpsc::channel(64));
+    let request = admitted(stage, json!({"command": "x", "timeout_seconds": 5}));
+    attachment::attach(request, Attachment { input, window: None, output }).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_that_owns_to_an_exit_cannot_keep_an_attached_command_waiting() {
+    let sandbox = sandbox(|_, request| match request {
+        Request::Attach(_) => Move::Stall,
+        Request::Watch { .. } => report(Some(137)),
+        _ => Move::Say(Reply::Done),
+    });
+    let outcome = tokio::time::timeout(Duration::from_secs(600), attached(&sandbox)).await;
+    assert_eq!(outcome.unwrap().unwrap_err().code, Code::Unavailable);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn whatever_a_guest_says_each_call_ends_and_says_little(frames in prop::collection::vec(crate::fuzz::reply(), 1..4)) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(async {
+            let (stage, store) = (&sandbox(move |_, _| Move::Babble(frames.concat())), Store::open(":memory:".as_ref()));
+            let store = &Arc::new(store.unwrap());
+            let calls = [
+                job(commands::exec(admitted(stage, json!({"command": "x"})))),
+                job(attached(stage)),
+                job(interpreters::run(admitted(stage, json!({"code": "x"})))),
+                job(files::read(admitted(stage, json!({"path": "f"})))),
+                job(files::read(admitted(stage, json!({"path": "f", "encoding": "base64", "offset": 9})))),
+                job(files::write(admitted(stage, json!({"path": "f", "content": "x"})))),
+                job(edit::edit(admitted(stage, json!({"path": "f", "old_text": "line", "new_text": ""})))),
+                job(snapshots::save(store, &stage.0, None)),
+            ];
+            for call in calls {
+                match tokio::time::timeout(Duration::from_secs(3600), call).await.expect("it ends") {
+                    Ok(result) => assert!(result.len() < 4096, "{result}"),
+                    Err(error) => assert!(error.message.len() < 1024 && !error.message.contains('\x1b'), "{error:?}"),
+                }
+            }
+        });
+    }
 }

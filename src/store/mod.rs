@@ -114,7 +114,8 @@ impl Store {
             .query_map([], |row| parsed(row, 0))?
             .collect::<Result<Vec<SnapshotId>, _>>()?;
         let store = Self { connection: Mutex::new(connection) };
-        unfinished.iter().try_for_each(|id| store.remove(id))?;
+        // That fails on a full disk. No caller sees them, and the next start tries again.
+        let _ = unfinished.iter().try_for_each(|id| store.remove(id));
         Ok(store)
     }
 

@@ -44,10 +44,6 @@ pub struct Draft {
 }
 
 impl Store {
-    pub fn begin(self: &Arc<Self>, record: &SnapshotRecord) -> Result<Draft, Error> {
-        self.begin_for(&Purpose::Listed, record)
-    }
-
     /// Saves the tree that `produce` sends, all but its final [`Piece::End`].
     pub fn save<E: From<Error>>(
         self: &Arc<Self>,

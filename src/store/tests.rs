@@ -48,7 +48,7 @@ fn file(content: &str) -> Vec<Piece> {
 
 fn save(store: &Arc<Store>, pieces: &[Piece], batch: usize) -> SnapshotId {
     let record = record(None);
-    let mut draft = store.begin(&record).unwrap();
+    let mut draft = store.begin_for(&Purpose::Listed, &record).unwrap();
     pieces.chunks(batch).chain([&[Piece::End][..]]).for_each(|batch| draft.add(batch.to_vec()).unwrap());
     record.info.snapshot_id
 }
@@ -83,15 +83,15 @@ fn content_is_stored_once_and_goes_with_its_last_user() {
 fn a_snapshot_cut_short_by_a_crash_is_never_seen_and_is_swept() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path().join("db"));
-    let mut draft = store.begin(&record(Some("n"))).unwrap();
+    let mut draft = store.begin_for(&Purpose::Listed, &record(Some("n"))).unwrap();
     draft.add(file("half")).unwrap();
     std::mem::forget(draft);
     assert!(store.snapshots(None, None).unwrap().is_empty());
-    assert!(matches!(store.begin(&record(Some("n"))), Err(Error::NameTaken(_))));
+    assert!(matches!(store.begin_for(&Purpose::Listed, &record(Some("n"))), Err(Error::NameTaken(_))));
 
     let store = open(folder.path().join("db"));
     assert_eq!(chunks(&store), 0);
-    assert!(store.begin(&record(Some("n"))).is_ok());
+    assert!(store.begin_for(&Purpose::Listed, &record(Some("n"))).is_ok());
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn a_file_that_refers_to_an_earlier_snapshot_outlives_that() {
     let first = save(&store, &[file("one"), file("two")].concat(), 10);
     let again = |entry_number, size| {
         let record = record(None);
-        let mut draft = store.begin(&record).unwrap();
+        let mut draft = store.begin_for(&Purpose::Listed, &record).unwrap();
         assert!(draft.follow(&first).unwrap());
         let pieces =
             vec![entry(b"a.txt", EntryKind::File), Piece::Again { entry: entry_number, size }, Piece::End];
@@ -129,7 +129,10 @@ fn a_malformed_tree_is_refused() {
     let stray = vec![entry(b"d", EntryKind::Folder), Piece::Data(vec![1])];
     let long = vec![entry(&[b'x'; 5000], EntryKind::Folder), Piece::End];
     for pieces in [stray, long] {
-        assert!(matches!(store.begin(&record(None)).unwrap().add(pieces), Err(Error::Malformed(_))));
+        assert!(matches!(
+            store.begin_for(&Purpose::Listed, &record(None)).unwrap().add(pieces),
+            Err(Error::Malformed(_))
+        ));
     }
 }
 

@@ -185,6 +185,14 @@ mod tests {
         }
 
         #[test]
+        fn a_damaged_reply_is_malformed_or_no_larger_than_its_frame(frame in crate::fuzz::reply()) {
+            match decode::<Reply>(&frame[..], 4096) {
+                Ok(reply) => prop_assert!(encode(&reply).unwrap().len() <= frame.len()),
+                Err(error) => prop_assert!(matches!(error, Error::Malformed(_))),
+            }
+        }
+
+        #[test]
         fn garbage_is_a_message_or_malformed(tag in 0u8..16, body: Vec<u8>) {
             let frame = [&u32::try_from(body.len() + 1).unwrap().to_le_bytes()[..], &[tag], &body].concat();
             prop_assert!(matches!(decode::<Reply>(&frame[..], 4096), Ok(_) | Err(Error::Malformed(_))));

@@ -203,4 +203,37 @@ mod tests {
             open.push(channel);
         }
     }
+
+    /// It answers the first channel with 7, opens one of its own, and pings.
+    fn peers_frames() -> Vec<u8> {
+        let frame = |kind: u8, flags: u8, stream: u32, length: u32, body: &[u8]| {
+            [&[0, kind, 0, flags], &stream.to_be_bytes(), &length.to_be_bytes(), body].concat()
+        };
+        [
+            frame(0, 2, 1, 5, &[1, 0, 0, 0, 7]),
+            frame(1, 1, 2, 9, &[]),
+            frame(0, 4, 2, 1, &[0]),
+            frame(2, 1, 0, 1, &[]),
+        ]
+        .concat()
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn damaged_frames_end_at_most_their_connection(frames in crate::fuzz::damaged(vec![peers_frames()])) {
+            use tokio::io::AsyncWriteExt;
+            let heard = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+                let ((near, mut far), (wanted, queue)) = (tokio::io::duplex(4096), mpsc::unbounded_channel());
+                let (reply, stream) = oneshot::channel();
+                wanted.send(reply).unwrap();
+                far.write_all(&frames).await.and(far.shutdown().await).unwrap();
+                // A panic in it fails the test, and so would a connection that outlived its transport.
+                drive(connection(near, yamux::Mode::Client), queue, drop).await;
+                channel(stream.await.unwrap(), 64, None).rx.receive::<u8>().await
+            });
+            proptest::prop_assert!(frames != peers_frames() || matches!(heard, Ok(7)));
+        }
+    }
 }

@@ -21,7 +21,33 @@ const MAX_TEXT: usize = 16 << 20;
 #[derive(Debug, Clone)]
 pub enum Blob {
     Inline(Arc<[u8]>),
-    Stored { file: Arc<File>, offset: u64, size: u64 },
+    Stored(Arc<Extent>),
+}
+
+/// A part of a file.
+#[derive(Debug)]
+pub struct Extent {
+    file: Arc<File>,
+    offset: u64,
+    size: u64,
+    /// The file is a [`Packer`]'s, and nothing else needs these bytes.
+    is_packed: bool,
+}
+
+/// Or one small file that lasts would keep the space of all the large ones that were packed with it.
+#[cfg(target_os = "linux")]
+impl Drop for Extent {
+    fn drop(&mut self) {
+        use rustix::fs::FallocateFlags as Flags;
+        if self.is_packed && self.size >= CHUNK as u64 && Arc::strong_count(&self.file) > 1 {
+            let _ = rustix::fs::fallocate(
+                &self.file,
+                Flags::PUNCH_HOLE | Flags::KEEP_SIZE,
+                self.offset,
+                self.size,
+            );
+        }
+    }
 }
 
 pub fn unstored(error: io::Error) -> Error {
@@ -35,10 +61,15 @@ impl Blob {
         Self::Inline(bytes.as_ref().into())
     }
 
+    /// A part of a file that is only read.
+    pub fn within(file: Arc<File>, offset: u64, size: u64) -> Self {
+        Self::Stored(Extent { file, offset, size, is_packed: false }.into())
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Self::Inline(bytes) => bytes.len() as u64,
-            Self::Stored { size, .. } => *size,
+            Self::Stored(extent) => extent.size,
         }
     }
 
@@ -48,9 +79,9 @@ impl Blob {
             Self::Inline(bytes) => {
                 Ok(bytes[usize::try_from(from).map_err(io::Error::other)?..][..length].into())
             }
-            Self::Stored { file, offset, .. } => {
+            Self::Stored(extent) => {
                 let mut bytes = vec![0; length];
-                file.read_exact_at(&mut bytes, offset + from).map(|()| bytes)
+                extent.file.read_exact_at(&mut bytes, extent.offset + from).map(|()| bytes)
             }
         }
     }
@@ -82,9 +113,7 @@ impl Blob {
     pub fn is(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Inline(one), Self::Inline(other)) => Arc::ptr_eq(one, other),
-            (Self::Stored { file, offset, size }, Self::Stored { file: its, offset: at, size: length }) => {
-                Arc::ptr_eq(file, its) && (offset, size) == (at, length)
-            }
+            (Self::Stored(one), Self::Stored(other)) => Arc::ptr_eq(one, other),
             _ => false,
         }
     }
@@ -124,7 +153,8 @@ impl Packer {
         if self.offered.fetch_add(size, Ordering::Relaxed) + size <= IN_MEMORY {
             return Ok(Blob::of(bytes));
         }
-        self.reserve(bytes, size).map(|(file, offset)| Blob::Stored { file, offset, size })
+        self.reserve(bytes, size)
+            .map(|(file, offset)| Blob::Stored(Extent { file, offset, size, is_packed: true }.into()))
     }
 
     /// A file that grows meanwhile is taken no further than `most`. The inner error is the reader's.
@@ -137,7 +167,7 @@ impl Packer {
             (self.reserve(start, most)?, rest.take(most - size), vec![0; CHUNK]);
         loop {
             match rest.read(&mut chunk) {
-                Ok(0) => return Ok(Ok(Blob::Stored { file, offset, size })),
+                Ok(0) => return Ok(Ok(Blob::Stored(Extent { file, offset, size, is_packed: true }.into()))),
                 Ok(read) => {
                     file.write_all_at(&chunk[..read], offset + size).map_err(unstored)?;
                     size += read as u64;
@@ -151,9 +181,11 @@ impl Packer {
     pub fn extend(&mut self, blob: &mut Blob, bytes: &[u8]) -> Result<()> {
         match blob {
             Blob::Inline(start) => *blob = self.add(&[start, bytes].concat())?,
-            Blob::Stored { size, .. } => {
+            Blob::Stored(extent) => {
+                let extent =
+                    Arc::get_mut(extent).ok_or_else(|| Error::internal("a shared blob cannot grow"))?;
                 self.reserve(bytes, bytes.len() as u64)?;
-                *size += bytes.len() as u64;
+                extent.size += bytes.len() as u64;
             }
         }
         Ok(())
@@ -165,6 +197,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_large_blob_gives_its_space_back_while_a_small_one_lasts() {
+        use std::os::unix::fs::MetadataExt;
+        let packer = Packer::new(&std::env::temp_dir());
+        let (large, small) = (packer.add(&vec![1; (4 << 20) + 1]).unwrap(), packer.add(b"small").unwrap());
+        drop(large);
+        let pack = lock(&packer.pack).take().unwrap();
+        assert!(pack.metadata().unwrap().blocks() < 2048 && small.start().unwrap() == b"small");
+    }
 
     proptest! {
         #![proptest_config(proptest::test_runner::Config { cases: 32, ..crate::seeded() })]

@@ -162,3 +162,52 @@ fn literal(leaf: &Option<Leaf>) -> Result<String> {
     }
     Ok(text + "\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzz::damaged;
+    use crate::workspace::Blob;
+
+    /// As `patch` would, with no search for a hunk's place.
+    fn patched(old: &str, diff: &str) -> String {
+        let (mut old, mut new, mut at) = (old.split_inclusive('\n'), String::new(), 0);
+        let mut rows = diff.split_inclusive('\n').skip_while(|row| !row.starts_with("@@")).peekable();
+        while let Some(row) = rows.next() {
+            let is_last = rows.next_if(|next| next.starts_with('\\')).is_some();
+            let (sign, line) = row[..row.len() - usize::from(is_last)].split_at(1);
+            if let Some(range) = row.strip_prefix("@@ -").and_then(|rest| rest.split(' ').next()) {
+                let start: usize = range.split(',').next().unwrap().parse().unwrap();
+                let start = start - usize::from(!range.ends_with(",0"));
+                new.extend(old.by_ref().take(start - std::mem::replace(&mut at, start)));
+                continue;
+            } else if sign != "+" {
+                assert_eq!(old.next(), Some(line));
+                at += 1;
+            }
+            new.extend((sign != "-").then_some(line));
+        }
+        new + &String::from_iter(old)
+    }
+
+    fn text() -> impl Strategy<Value = String> {
+        let sample = "a\nb\n@@ -1 +1 @@\ndiff --git a/x b/x\n\\ No newline\n--- a\n+++ b\n\n".repeat(3);
+        damaged(vec![sample.into(), Vec::new()])
+            .prop_map(|bytes| String::from_utf8_lossy(&bytes).replace('\0', ""))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_name_or_content_forges_a_diff(name in damaged(vec![b"a b\ndiff --git c".into()]), old in text(), new in text()) {
+            let leaf = |text: &str| Some(Leaf::file(Blob::of(text.as_bytes().to_vec()), 0o644));
+            let path = std::ffi::OsStr::from_bytes(&name).into();
+            let diff = Differ::new(None).of(&Change { path, from: None, old: leaf(&old), new: leaf(&new) }).unwrap();
+            prop_assert_eq!(diff.lines().filter(|line| line.starts_with("diff --git")).count(), 1);
+            prop_assert_eq!(patched(&old, &diff), new);
+        }
+    }
+}

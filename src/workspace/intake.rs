@@ -42,8 +42,7 @@ impl Opened {
 
     /// For a file that never changes, which is then not copied.
     pub fn hold(self) -> Leaf {
-        let content =
-            Blob::Stored { file: self.file.into_std().into(), offset: 0, size: self.metadata.len() };
+        let content = Blob::within(self.file.into_std().into(), 0, self.metadata.len());
         Leaf {
             modified: modified(&self.metadata),
             stamp: self.stamp,

@@ -54,7 +54,10 @@ fn keyboard() -> io::Result<File> {
 async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
     let (mut keyboard, mut line) = (keyboard()?, [0; 4096]);
     loop {
-        match may_read().then(|| keyboard.read(&mut line)) {
+        // In the background, a read would stop this process.
+        let is_behind =
+            rustix::termios::tcgetpgrp(&keyboard).is_ok_and(|group| group != rustix::process::getpgrp());
+        match (may_read() && !is_behind).then(|| keyboard.read(&mut line)) {
             Some(Ok(read)) => return Ok(line[..read].into()),
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,

@@ -76,15 +76,19 @@ impl Shell {
     /// Ends the sandbox first, so that what is offered can no longer change. All of this goes to stderr.
     pub(super) async fn offer(&self, sandbox: SandboxId, mut is_wanted: Option<bool>) -> anyhow::Result<()> {
         let ended = self.call(Destroy { sandbox_id: Some(sandbox.into()), ..Destroy::default() }).await;
-        let Destroyed { snapshot_id, notes, .. } = match ended {
+        let Destroyed { snapshot_id, lost, notes, .. } = match ended {
             Err(_) if is_wanted != Some(true) => return Ok(()),
             ended => ended?,
         };
         // One that is kept for good holds a whole sandbox, and no changes to offer.
         let listed = if snapshot_id.is_some() { self.call(List {}).await?.snapshots } else { Vec::new() };
         let is_offered = |id: &_| listed.iter().any(|one| one.snapshot_id == *id && one.kept_until.is_some());
-        let Some(snapshot) = snapshot_id.filter(is_offered) else {
+        let Some(snapshot) = snapshot_id.clone().filter(is_offered) else {
             notes.iter().for_each(remark);
+            anyhow::ensure!(
+                is_wanted != Some(true) || snapshot_id.is_none() && !lost,
+                "the changes were not applied"
+            );
             return Ok(());
         };
         let reference: Reference = snapshot.parse().map_err(api::Error::internal)?;

@@ -123,7 +123,7 @@ impl Questions {
     ) -> Result<Option<Running>> {
         let parked = {
             let mut parked = lock(&self.parked);
-            if parked.is_empty() {
+            if parked.is_empty() && request.request_state.is_none() {
                 return Ok(None);
             }
             let identity = identity(request);
@@ -135,7 +135,10 @@ impl Questions {
             parked.retain(|_, one| found.is_some() || !is_same(one) || one.approval.tool == EGRESS);
             found
         };
-        let Some(Parked { running, approval, _attending }) = parked else { return Ok(None) };
+        let Some(Parked { running, approval, _attending }) = parked else {
+            let late = "this reply is to no open question, and its call may have run already. Check that before you call again";
+            return request.request_state.as_ref().map_or(Ok(None), |_| Err(Error::conflict(late)));
+        };
         let reply = request.input_responses.as_ref().and_then(|replies| replies.get(QUESTION));
         self.pass_on(
             &running.project,

@@ -280,6 +280,10 @@ impl Server {
             Ok(call) => call,
             Err(error) => return Ok(Err(failure(&error))),
         };
+        // That revision has no word for roots that change.
+        if is_stateless(context) && request.name == Create::NAME {
+            self.roots.forget().await;
+        }
         let project = match self.roots.project(request.input_responses.take(), context).await {
             Answer::Project(project) => project,
             Answer::AskClient(question) => return Ok(Err(CallToolResponse::InputRequired(question))),

@@ -6,8 +6,8 @@ use super::packages::parameter;
 use crate::policy::network::Request;
 
 pub const PUSH_SUFFIX: &str = "/git-receive-pack";
-const INQUIRIES: [&str; 3] =
-    ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick", "/info/lfs/locks/verify"];
+const AUDITS: [&str; 2] = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
+const LFS: &str = "application/vnd.git-lfs+json";
 
 #[derive(Debug, PartialEq)]
 pub enum Form {
@@ -59,9 +59,11 @@ impl Form {
             Self::Push
         } else if is_post_to("/git-upload-pack") && is_kind("application/x-git-upload-pack-request") {
             Self::Fetch
-        } else if is_post_to("/info/lfs/objects/batch") && is_kind("application/vnd.git-lfs+json") {
+        } else if is_post_to("/info/lfs/objects/batch") && is_kind(LFS) {
             Self::LargeFiles
-        } else if INQUIRIES.into_iter().any(is_post_to) && kind.contains("json") {
+        } else if AUDITS.into_iter().any(is_post_to) && is_kind("application/json")
+            || is_post_to("/info/lfs/locks/verify") && is_kind(LFS)
+        {
             Self::Inquiry
         } else if has("PUT") && path.ends_with("/api/v1/crates/new") {
             Self::Cargo
@@ -124,7 +126,8 @@ mod tests {
     fn only_its_plainest_form_is_a_fetch() {
         let kind = "application/x-git-upload-pack-request";
         assert_eq!(form("POST", "/a/git-upload-pack", kind), Form::Fetch);
-        assert_eq!(form("POST", INQUIRIES[0], "application/json"), Form::Inquiry);
+        assert_eq!(form("POST", AUDITS[0], "application/json"), Form::Inquiry);
+        assert_eq!(form("POST", "/a/info/lfs/locks/verify", "application/json"), Form::Other);
         for (method, target) in [
             ("DELETE", "/a/git-upload-pack"),
             ("POST", "/a?/git-upload-pack"),

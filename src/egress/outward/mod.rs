@@ -88,7 +88,10 @@ impl Scene<'_> {
                     None => {}
                 }
             }
-            Form::Inquiry => is_query = true,
+            Form::Inquiry => {
+                body.fill(MAX_QUERY).await?;
+                is_query = body.is_whole();
+            }
             Form::Other => {}
         }
         let is_write = Request { is_query, ..self.request.clone() }.is_write();

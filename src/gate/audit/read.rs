@@ -1,7 +1,7 @@
 //! Reading the log, and checking its chain. A daemon may be writing meanwhile.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -55,7 +55,7 @@ impl Log {
         Ok(records)
     }
 
-    /// It leaves out the files that end before the record `from`.
+    /// It leaves out most of what comes before the record `from`, and numbers lines from where it begins.
     fn read_while<E: From<Error>>(
         &self,
         from: u64,
@@ -67,6 +67,7 @@ impl Log {
         for (file, path) in older.chain(newest.map(|file| (Ok(file), current))) {
             let (mut reader, mut bytes) =
                 (BufReader::new(file.map_err(|error| self.unreadable(error))?), Vec::new());
+            skip_towards(&mut reader, from).map_err(|error| self.unreadable(error))?;
             for number in 1.. {
                 bytes.clear();
                 if reader.read_until(b'\n', &mut bytes).map_err(|error| self.unreadable(error))? == 0 {
@@ -128,6 +129,19 @@ impl Log {
     fn unreadable(&self, error: io::Error) -> Error {
         Error::unavailable(format!("the audit log in {} cannot be read: {error}", self.0.display()))
     }
+}
+
+/// Goes to the start of a line that is shortly before a record, by halving.
+fn skip_towards(reader: &mut BufReader<File>, seq: u64) -> io::Result<()> {
+    let (mut low, mut high) = (0, if seq == 0 { 0 } else { reader.get_ref().metadata()?.len() });
+    while high.saturating_sub(low) > 4096 {
+        let (middle, mut bytes) = (low.midpoint(high), Vec::new());
+        let start = reader.seek(SeekFrom::Start(middle))? + reader.skip_until(b'\n')? as u64;
+        reader.read_until(b'\n', &mut bytes)?;
+        let own = Line { bytes: &bytes, file: "".as_ref(), number: 0 }.seq();
+        (low, high) = if own.is_some_and(|own| own <= seq) { (start, high) } else { (low, middle) };
+    }
+    reader.seek(SeekFrom::Start(low)).map(drop)
 }
 
 #[derive(Default)]

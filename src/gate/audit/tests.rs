@@ -68,6 +68,17 @@ fn a_file_removed_under_the_daemon_loses_no_later_record() {
     assert_eq!(faults(folder.path()), "current.jsonl, line 1: record 1 is missing");
 }
 
+#[test]
+fn a_reader_takes_a_long_file_up_at_any_record() {
+    let folder = tempfile::tempdir().unwrap();
+    let (audit, log) = (Audit::open(folder.path()).unwrap(), Log(folder.path().into()));
+    (0..300).for_each(|_| drop(audit.write("", None, Event::Recovered { dropped_bytes: 0 }).unwrap()));
+    for seq in 0..299 {
+        let page = log.after(seq, 2, |_| true).unwrap();
+        assert_eq!([page[0].seq, page[1].seq], [seq + 1, seq + 2]);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 48, ..crate::seeded() })]
 

@@ -27,14 +27,7 @@ pub struct Settings {
 impl Settings {
     /// Without an image, the container holds the guest alone.
     pub fn new(docker: &Docker, id: &SandboxId, fitted: Option<&Fitted>, limits: Limits) -> Self {
-        let boot = Boot {
-            gvisor: docker.kernel == Kernel::Gvisor,
-            user: fitted.map(|fitted| fitted.user.clone()).unwrap_or_default(),
-            home: fitted.and_then(|fitted| fitted.env.get("HOME").cloned()),
-            memory_bytes: limits.memory_mb.get() << 20,
-            disk_bytes: limits.disk_mb.get() << 20,
-            pids: limits.pids.get(),
-        };
+        let boot = crate::runtime::boot_of(fitted, limits, docker.kernel == Kernel::Gvisor);
         let env = fitted.iter().flat_map(|fitted| &fitted.env).map(|(name, value)| format!("{name}={value}"));
         let body = ContainerCreateBody {
             image: Some(images::tag(fitted.map(|fitted| &fitted.image.id))),

@@ -39,7 +39,7 @@ impl Embedded {
     pub fn probe() -> Check {
         match remedy::old_kernel() {
             Some(remedy) => Check::new("kernel", CheckStatus::Failed, remedy),
-            None => Check::new("kernel", CheckStatus::Ok, remedy::kernel_release()),
+            None => Check::new("kernel", CheckStatus::Ok, super::kernel_release()),
         }
     }
 }

@@ -4,22 +4,15 @@ use std::fs;
 
 use rustix::process::Resource;
 
+use crate::runtime::{is_older, kernel_release};
 use crate::wire::SetupError;
 
 /// Linux counts processes for each user namespace from this version on.
 const OLDEST_KERNEL: [u32; 2] = [5, 14];
 
-pub fn kernel_release() -> String {
-    rustix::system::uname().release().to_string_lossy().into_owned()
-}
-
 pub fn old_kernel() -> Option<String> {
     let (release, [major, minor]) = (kernel_release(), OLDEST_KERNEL);
-    is_old(&release).then(|| format!("the embedded runtime needs Linux {major}.{minor} or later, and this is {release}. Upgrade the kernel"))
-}
-
-fn is_old(release: &str) -> bool {
-    release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).lt(OLDEST_KERNEL)
+    is_older(&release, &OLDEST_KERNEL).then(|| format!("the embedded runtime needs Linux {major}.{minor} or later, and this is {release}. Upgrade the kernel"))
 }
 
 /// What the daemon took over from the client that started it and cannot shed, so that every sandbox has it.
@@ -95,6 +88,7 @@ mod tests {
 
     #[test]
     fn kernel_versions_compare_as_numbers() {
+        let is_old = |release| is_older(release, &OLDEST_KERNEL);
         assert!(is_old("5.4.0-150-generic") && is_old("4.19.0"));
         assert!(
             !is_old("5.14.0-362.el9") && !is_old("5.15.167.4-microsoft-standard-WSL2") && !is_old("6.1.0")

@@ -31,8 +31,8 @@ use super::{GUEST, Machine, Probation, Runtime, Seat, Spec, Started};
 use crate::api::{Caller, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Fitted, Image, Library, Meter, Template};
 use crate::threads::blocking;
+use crate::wire;
 use crate::wire::machine::{Abilities, Setup};
-use crate::wire::{self, Boot};
 
 pub struct Firecracker {
     installation: Installation,
@@ -115,18 +115,11 @@ impl Firecracker {
     }
 }
 
-fn setup(spec: &Spec<'_>, Fitted { user, env, .. }: &Fitted) -> Setup {
+fn setup(spec: &Spec<'_>, fitted: &Fitted) -> Setup {
     let limits = spec.limits;
     Setup {
-        boot: Boot {
-            gvisor: false,
-            user: user.clone(),
-            home: env.get("HOME").cloned(),
-            memory_bytes: limits.memory_mb.get() << 20,
-            disk_bytes: limits.disk_mb.get() << 20,
-            pids: limits.pids.get(),
-        },
-        env: env.clone().into_iter().collect(),
+        boot: super::boot_of(Some(fitted), limits, false),
+        env: fitted.env.clone().into_iter().collect(),
         cpu_millis: limits.cpus.share_of(Duration::from_secs(1)).as_millis().try_into().unwrap_or(u64::MAX),
         is_workspace_sealed: matches!(spec.seat, Seat::Sealed),
     }

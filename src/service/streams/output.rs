@@ -61,16 +61,7 @@ async fn relay(
 ) -> Result<CommandResult> {
     outlet.send(Parcel::Started(process.id)).await?;
     loop {
-        // Once the command has ended, the rest is due at once.
-        let overdue = async {
-            process.ended().await;
-            tokio::time::sleep(guest::PATIENCE).await;
-        };
-        let reply = tokio::select! {
-            reply = guest::receive(&mut following.channel.rx) => reply,
-            () = overdue => Err(guest::confused()),
-        };
-        match reply {
+        match guest::until_overdue(&mut following.channel.rx, process).await {
             Ok(Reply::Output { is_stderr, offset, bytes }) => {
                 let place = if is_stderr { &mut following.from.stderr } else { &mut following.from.stdout };
                 let end =

@@ -21,8 +21,8 @@ use crate::workspace::{Blob, Leaf, Packer, is_plain_name};
 
 /// Paths in one request.
 pub const BATCH: usize = 1000;
-/// Bytes of names in one look at a workspace, each counted with its stamp. That is some two million files.
-const MAX_NAMES: u64 = 128 << 20;
+/// Bytes of whole paths in one look at a workspace, each counted with its stamp. That is some two million files.
+const MAX_NAMES: u64 = 256 << 20;
 const MAX_TARGET: usize = 4096;
 /// More than this at once ends a recording.
 const MAX_RECORDED: u64 = 32 << 20;
@@ -77,7 +77,9 @@ impl<'a> Fetcher<'a> {
                 {
                     spend(
                         &mut self.room_for_names,
-                        some.iter().map(|(name, _)| name.len() + 48).sum(),
+                        some.iter()
+                            .map(|(name, _)| folders[listings.len()].as_os_str().len() + name.len() + 48)
+                            .sum(),
                         "too many files",
                     )?;
                     children.extend(

@@ -12,7 +12,8 @@ use super::fetch::{Order, What, amend};
 use super::look::{Passed, look};
 use super::{Work, sync};
 use crate::api::audit::Event;
-use crate::api::{Error, Result, SnapshotId, SnapshotInfo, WORKDIR, WorkspaceMode};
+use crate::api::{Error, Result, SnapshotId, SnapshotInfo, SnapshotTaken, WORKDIR, WorkspaceMode};
+use crate::service::lasting::Lasting;
 use crate::service::sandbox::Sandbox;
 use crate::service::{Service, capture, guest, snapshots};
 use crate::store::{Purpose, SnapshotRecord, Store};
@@ -26,23 +27,30 @@ const WORK_ASIDE: &str = r#"test -e .git/logs/HEAD && git for-each-ref --format=
     test -e ".git/logs/$ref" && { test "$ref" != refs/stash || test .git/logs/refs/stash -nt .git/config; } && git rev-list -1 "$ref" --not HEAD --remotes
 done | grep -q ."#;
 
-/// The last look at a sandbox that is about to be killed. Returns the snapshot, and what to say of it.
-pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
+#[derive(Clone, Default)]
+pub struct Legacy {
+    pub snapshot: Option<SnapshotId>,
+    pub notes: Vec<String>,
+    /// Some of its work is in no snapshot.
+    pub is_lost: bool,
+}
+
+/// The last look at a sandbox that is about to be killed.
+pub async fn wind_up(sandbox: &Sandbox) -> Legacy {
     if let Some(lasting) = &sandbox.origin.lasting
         && sandbox.work.is_none()
         && sandbox.info.workspace.is_some()
     {
-        let (snapshot, note) = keep_whole(&lasting.store, sandbox, "its folder is out of reach").await;
-        return (snapshot, vec![note]);
+        return keep_whole(&lasting.store, sandbox, "its folder is out of reach").await;
     }
     let Some(work) = sandbox.work.as_ref().filter(|work| work.is_used.load(Ordering::Relaxed)) else {
-        return Default::default();
+        return Legacy::default();
     };
     if work.mode == WorkspaceMode::Mount {
         let _ = sync::sync(sandbox, work, &mut *work.state.lock().await).await;
     }
     if work.mode != WorkspaceMode::Copy {
-        return (None, work.take_notes());
+        return Legacy { notes: work.take_notes(), ..Legacy::default() };
     }
     let (mut snapshot, mut notes) = (None, Vec::new());
     let lacking = match guest::within(PATIENCE, keep(sandbox, work)).await {
@@ -61,29 +69,27 @@ pub async fn wind_up(sandbox: &Sandbox) -> (Option<SnapshotId>, Vec<String>) {
         }
         Err(error) => Some(format!("its changes could not be listed ({})", error.message)),
     };
-    if let Some(cause) = lacking {
-        let (whole, note) = keep_whole(&work.store, sandbox, &cause).await;
-        snapshot = snapshot.or(whole);
-        notes.push(note);
-    }
-    (snapshot, notes)
+    let whole = match lacking {
+        Some(cause) => keep_whole(&work.store, sandbox, &cause).await,
+        None => Legacy::default(),
+    };
+    Legacy { snapshot: snapshot.or(whole.snapshot), notes: [notes, whole.notes].concat(), ..whole }
 }
 
-async fn keep_whole(store: &Arc<Store>, sandbox: &Sandbox, cause: &str) -> (Option<SnapshotId>, String) {
-    match guest::within(PATIENCE, snapshots::save(store, sandbox, None)).await {
-        Ok(taken) => {
-            let id = taken.snapshot_id;
-            (
-                Some(id.clone()),
-                format!("{cause}, so the whole sandbox is kept as {id}, until that is destroyed"),
-            )
+async fn keep_whole(store: &Arc<Store>, sandbox: &Sandbox, cause: &str) -> Legacy {
+    let (snapshot, outcome) = match guest::within(PATIENCE, snapshots::save(store, sandbox, None)).await {
+        Ok(SnapshotTaken { snapshot_id: id, .. }) => {
+            (Some(id.clone()), format!("so the whole sandbox is kept as {id}, until that is destroyed"))
+        }
+        Err(error) if sandbox.origin.lasting.as_ref().is_some_and(Lasting::reprieve) => {
+            (None, format!("and no snapshot could be taken: {}", error.message))
         }
         Err(error) => {
-            let note = format!("{cause}, and that work is lost: {}", error.message);
-            sandbox.journal.note(Event::Lost { cause: error.message });
-            (None, note)
+            sandbox.journal.note(Event::Lost { cause: error.message.clone() });
+            (None, format!("and that work is lost: {}", error.message))
         }
-    }
+    };
+    Legacy { is_lost: snapshot.is_none(), snapshot, notes: vec![format!("{cause}, {outcome}")] }
 }
 
 /// With the number of files in the snapshot, if one was needed.

@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use self::dispute::Dispute;
 pub use self::fetch::{Amended, replay};
-pub use self::keep::{kept_edits, restore, wind_up};
+pub use self::keep::{Legacy, kept_edits, restore, wind_up};
 use self::mounted::Seals;
 pub use self::review::Form;
 pub use self::seat::Seating;

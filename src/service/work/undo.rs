@@ -7,7 +7,7 @@ use super::apply::LISTED;
 use super::workspace_at;
 use crate::api::{Applied, Error, Result, UndoId};
 use crate::gate::{Permit, Undo};
-use crate::service::{Context, Service};
+use crate::service::{Context, Service, lasting};
 use crate::threads::blocking;
 use crate::workspace::branch::Branches;
 use crate::workspace::land::{self, Heading, Record};
@@ -36,7 +36,8 @@ impl Service {
         let permit = self.gate.admit(&context, sandbox.as_ref(), Undo(id)).await?;
         let (call, context) = (permit.call, context.detached());
         let undo = async move {
-            let live = sandbox.clone().and_then(|id| service.registry.find(&context, &id.into()).ok());
+            // A persistent one that has stopped is started, since its base must go back too.
+            let live = async { service.find(&context, &sandbox.clone()?.into()).await.ok() }.await;
             // It must have the user's later edits first, or its work would seem to take them out. And until its
             // base has gone back, it must not take the undo for an edit of theirs.
             let mut state = None;
@@ -64,6 +65,10 @@ impl Service {
                         state.base.set_leaf(&path, new);
                     }
                 }
+            }
+            if let Some(live) = &live {
+                lasting::note_exchange(live).await;
+                lasting::note_change(live).await;
             }
             Ok(applied)
         };

@@ -111,10 +111,7 @@ impl Record {
         let mut end = reader.stream_position()?;
         let mut leaf = |Stored { is_link, mode, size }| {
             end += size;
-            Leaf {
-                is_link,
-                ..Leaf::file(Blob::Stored { file: file.clone(), offset: end - size, size }, mode)
-            }
+            Leaf { is_link, ..Leaf::file(Blob::within(file.clone(), end - size, size), mode) }
         };
         let decode = |path: String| PathBuf::from(OsString::from_vec(percent_decode_str(&path).collect()));
         let edits = edits.into_iter().map(|(path, old, new)| Edit {

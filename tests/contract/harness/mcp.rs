@@ -116,6 +116,13 @@ impl Mcp {
         Ok(result["structuredContent"].clone())
     }
 
+    /// Kills the server, and returns the call's result if that had left it.
+    pub fn kill_during(&self, call: u64) -> Option<Value> {
+        self.server.borrow_mut().kill().unwrap();
+        let mut replies = self.lines.iter().flat_map(|line| serde_json::from_str::<Value>(&line));
+        replies.find(|reply| reply["id"] == call)?["result"].get("structuredContent").cloned()
+    }
+
     pub fn try_call(&self, tool: &str, arguments: Value) -> Result<Value, String> {
         self.finish_call(self.begin_call(tool, arguments))
     }

@@ -1,6 +1,8 @@
 //! A scratch world for each test, and a real MCP conversation with the real binary in it.
 
+mod dice;
 mod engine;
+mod footprint;
 mod git_server;
 mod mcp;
 mod registry;
@@ -17,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+pub use self::dice::{Dice, short_or_long};
 pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
@@ -83,6 +86,8 @@ pub enum Need {
     /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
     FullRoot,
     Chromium,
+    /// Debian's `libfaketime`.
+    FakeTime,
     /// `systemd-analyze`.
     Systemd,
     /// `dockerd`, and the right to start it, which only root has.
@@ -168,6 +173,7 @@ impl Target {
             (Need::Registry, Registry::is_installed()),
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
+            (Need::FakeTime, fake_time().exists()),
             (Need::Systemd, is_installed(&["systemd-analyze"])),
             (Need::OwnEngine, OwnEngine::is_possible()),
             (Need::Engine, setting("DOCKER").is_some()),
@@ -196,6 +202,10 @@ macro_rules! checkout {
 pub fn rust_toolchain() -> Option<PathBuf> {
     let own = || Some(Path::new(env!("CARGO")).parent()?.parent()?.into());
     setting("RUST").or_else(own).filter(|folder| folder.join("bin/rustc").exists())
+}
+
+pub fn fake_time() -> PathBuf {
+    format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH).into()
 }
 
 pub fn binary() -> PathBuf {

@@ -51,10 +51,13 @@ impl World {
         self.sh(r"(find . -printf '%p %m %U %l\n'; find . -type f -exec cksum {} +) | LC_ALL=C sort | cat -v")
     }
 
+    /// Off the embedded runtime it has no pool unless it asks, since each test would pay for a spare.
     pub fn configure(&self, config: &str) {
+        let has_pool = self.target.runtime == "embedded" || config.contains("pool");
+        let pool = if has_pool { "" } else { "pool.size = 0\n" };
         self.write(
             self.home.join(".config/fumehood/config.toml"),
-            format!("template = '{}'\n{config}", self.target.template()),
+            format!("template = '{}'\n{pool}{config}", self.target.template()),
         );
     }
 
@@ -178,12 +181,7 @@ impl World {
     }
 
     pub fn children_of_daemon(&self) -> Vec<Pid> {
-        let parent = format!("PPid:\t{}\n", self.daemon().unwrap());
-        processes()
-            .filter(|pid| {
-                fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains(&parent))
-            })
-            .collect()
+        children_of(self.daemon().unwrap())
     }
 
     pub fn kill_daemon(&self) {
@@ -237,6 +235,14 @@ pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn children_of(parent: Pid) -> Vec<Pid> {
+    let line = format!("PPid:\t{parent}\n");
+    let is_child = |pid: &Pid| {
+        fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains(&line))
+    };
+    processes().filter(is_child).collect()
 }
 
 fn processes() -> impl Iterator<Item = Pid> {

@@ -50,11 +50,11 @@ fn a_reply_counts_once_and_only_with_its_own_call(world: &World) {
         params["requestState"] = state.clone();
         mcp.request("tools/call", params)["result"].take()
     };
-    let state = call("touch a", &"forged".into())["requestState"].take();
-    assert!(call("touch b", &state)["inputRequests"].is_object());
+    let state = call("touch a", &Value::Null)["requestState"].take();
+    assert_mentions!(call("touch b", &state), "conflict: ");
     assert_eq!(world.cli_ok(&["exec", &id, "ls"]), "");
     assert_eq!(call("touch a", &state)["structuredContent"]["exit_code"], 0);
-    assert!(call("touch a", &state)["inputRequests"].is_object());
+    assert_mentions!(call("touch a", &state), "conflict: ", "may have run");
     assert_eq!(world.events("approval_granted").len(), 1);
 }
 

@@ -64,7 +64,7 @@ fn a_sandbox_does_not_outlive_a_killed_keeper(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh("mkdir d; touch d/f; chmod 0 d; setsid sleep 300 &");
-    let [keeper] = world.children_of_daemon()[..] else { panic!("one sandbox has one keeper") };
+    let [keeper, _] = world.keeper_and_agent(&sandbox.id).unwrap();
     rustix::process::kill_process(keeper, rustix::process::Signal::KILL).unwrap();
     eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
     eventually("it is not listed", || mcp.call("list", json!({}))["sandboxes"] == json!([]));

@@ -86,6 +86,19 @@ fn a_kept_folder_outlasts_a_kill_and_a_lost_record(world: &World) {
     std::fs::write(log, "").unwrap();
 }
 
+fn an_undo_leaves_a_stopped_sandbox_its_work(world: &World) {
+    world.write("f", "old\n");
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"workspace": ".", "persistent": true}));
+    sandbox.sh("echo work >f");
+    sandbox.apply();
+    world.cli_ok(&["shutdown"]);
+    world.cli_ok(&["undo"]);
+    world.kill_daemon();
+    eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+    assert_eq!((world.read("f"), sandbox.sh("cat f")), ("old\n".into(), "work\n".into()));
+}
+
 fn a_missing_blob_is_named_at_restore(world: &World) {
     let mcp = world.mcp();
     for size in ["1K", "70M"] {
@@ -120,6 +133,7 @@ cases! {
     a_full_state_folder_takes_nothing_new_and_loses_no_work,
     gc_removes_what_is_old_and_nothing_that_is_needed,
     a_kept_folder_outlasts_a_kill_and_a_lost_record,
+    an_undo_leaves_a_stopped_sandbox_its_work,
     a_missing_blob_is_named_at_restore,
     ls_shows_what_each_sandbox_uses [Python],
 }

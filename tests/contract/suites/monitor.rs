@@ -40,8 +40,8 @@ fn build(world: &World, kernel: &[u8]) -> (String, bool) {
 }
 
 /// The default template is `base`, and has booted once.
-fn set_up(world: &World) -> Mcp {
-    world.write("../.config/fumehood/config.toml", "");
+pub fn set_up(world: &World) -> Mcp {
+    world.write("../.config/fumehood/config.toml", "pool.size = 0");
     world.write("base.tar", Layer::default().file("etc/passwd", "").tar());
     world.cli_ok(&["template", "import", "base", "base.tar"]);
     world.stand_in().direct(json!({}));

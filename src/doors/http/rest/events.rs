@@ -141,7 +141,11 @@ async fn respond(
             Ok(Next::Progress(Progress::Asking(approval))) => vec![event("approval", &approval)],
             Ok(Next::Progress(_)) => Vec::new(),
             Ok(Next::Done(result)) => {
-                let last = if has_result { Event::default().event("exit").data(result) } else { event("end", &Nothing {}) };
+                let last = if has_result {
+                    Event::default().event("exit").data(result)
+                } else {
+                    event("end", &Nothing {})
+                };
                 return Some((
                     [0, 1].into_iter().filter_map(|index| translator.flush(index)).chain([last]).collect(),
                     None,

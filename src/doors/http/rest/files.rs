@@ -74,7 +74,10 @@ async fn receive(Visit { tenant, mut body, .. }: Visit, upload: Upload) -> Resul
     let mut stream = tenant.client.stream(tenant.project(), task).await?;
     // Once it has been let in, the only limit left is its size.
     let (status, error) = match stream.opening().await {
-        Err(error) => (status_of(error.code), error),
+        Err(error) => {
+            drop(content);
+            (status_of(error.code), error)
+        }
         Ok(_) => match stream.upload(content).await {
             Ok(result) => return Ok(json_text(result)),
             Err(error) if error.code == Code::LimitExceeded => (StatusCode::PAYLOAD_TOO_LARGE, error),

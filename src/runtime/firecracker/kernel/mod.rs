@@ -130,12 +130,8 @@ fn swap(one: &Path, other: &Path) -> io::Result<()> {
     }
 }
 
-fn running_release() -> String {
-    rustix::system::uname().release().to_string_lossy().into()
-}
-
 fn of_host() -> Option<PathBuf> {
-    let release = running_release();
+    let release = crate::runtime::kernel_release();
     let places = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
     places.into_iter().map(PathBuf::from).find(|place| File::open(place).is_ok())
 }

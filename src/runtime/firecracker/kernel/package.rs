@@ -5,10 +5,11 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::{image, modules, running_release};
+use super::{image, modules};
 use crate::api::{Caller, Error, Result, abridged};
 use crate::image::layer::{self, Kind};
 use crate::image::{ARCHITECTURE, Meter};
+use crate::runtime::kernel_release;
 
 pub struct Package {
     pub image: PathBuf,
@@ -64,7 +65,7 @@ pub fn download(work: &Path, caller: &Caller, meter: &Meter) -> Result<PathBuf> 
         let said = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         if output.status.success() { Ok(said(&output.stdout)) } else { Err(said(&output.stderr)) }
     };
-    let fetched = apt("apt-get", ["download", &format!("linux-image-{}", running_release())]).or_else(|_| {
+    let fetched = apt("apt-get", ["download", &format!("linux-image-{}", kernel_release())]).or_else(|_| {
         let needs = apt("apt-cache", ["depends", &format!("linux-image-cloud-{ARCHITECTURE}")])?;
         let name = needs.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
         apt("apt-get", ["download", name.ok_or("apt knows no kernel package")?])

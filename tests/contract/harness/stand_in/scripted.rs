@@ -1,9 +1,14 @@
-//! A guest that only plays one. It has no files, and its commands end at once, but for `sleep`.
+//! A guest that only plays one. It has no files, and its commands end at once, but for `sleep`, and for
+//! those that name an attack on the host.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fumehood::wire::machine::{Abilities, Greeting};
-use fumehood::wire::{self, Channel, Piece, Reply, Report, Request, SetupError};
+use fumehood::wire::{self, Channel, Dialer, Excerpt, Outbound, Piece, Reply, Report, Request, SetupError};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -15,9 +20,15 @@ pub fn play(listener: std::os::unix::net::UnixListener, own: StandIn) {
         let listener = UnixListener::from_std(listener).unwrap();
         while let Ok((mut host, _)) = listener.accept().await {
             if let Some(Greeting::Wake(_)) = greet(&mut host, &own).await {
-                tokio::spawn(wire::serve(host, wire::REQUEST_LIMIT, |channel| {
-                    drop(tokio::spawn(answer(channel)))
-                }));
+                let (raw, dialer) = (
+                    Arc::new(File::from(host.as_fd().try_clone_to_owned().unwrap())),
+                    Arc::new(OnceLock::new()),
+                );
+                let own = dialer.clone();
+                let accept = move |channel| drop(tokio::spawn(answer(channel, raw.clone(), own.clone())));
+                let (host, serving) = wire::serve_and_dial(host, wire::REQUEST_LIMIT, accept);
+                dialer.get_or_init(|| host);
+                tokio::spawn(serving);
             }
         }
     };
@@ -34,10 +45,44 @@ async fn greet(host: &mut UnixStream, own: &StandIn) -> Option<Greeting> {
     wire::send(host, &Ok::<_, SetupError>(Abilities { has_tun: true })).await.ok().map(|()| greeting)
 }
 
-async fn answer(mut channel: Channel) -> Result<(), wire::Error> {
+/// On every channel that it may open: lookups without end, and bytes that no proxy would take.
+async fn flood(host: Dialer, number: usize) -> Result<(), wire::Error> {
+    loop {
+        let mut channel = host.open().await?;
+        let opening = match number % 2 {
+            0 => Outbound::Lookup { name: format!("{number}.example.test") },
+            _ => Outbound::Proxy,
+        };
+        let _ = channel.tx.send(&opening).await;
+        while channel.tx.send_encoded(&[b'A'; 16 << 10]).await.is_ok() {}
+    }
+}
+
+/// `raw` is the connection beneath the channels.
+async fn answer(
+    mut channel: Channel,
+    raw: Arc<File>,
+    host: Arc<OnceLock<Dialer>>,
+) -> Result<(), wire::Error> {
     let mut request: Request = channel.rx.receive().await?;
     let wait = Duration::from_millis(request.wait_ms().map_or(0, |wait| *wait));
     let reply = match request {
+        Request::Start { command, .. }
+            if ["noise", "oversize", "flood", "stall"].contains(&&*command.line) =>
+        {
+            match &*command.line {
+                "noise" => drop((&*raw).write(&[0xa5; 4096])),
+                "oversize" => channel.tx.send_encoded(&u32::MAX.to_le_bytes()).await?,
+                "flood" => (0..300).for_each(|number| drop(tokio::spawn(flood(host.wait().clone(), number)))),
+                _ => {}
+            }
+            std::future::pending().await
+        }
+        Request::Start { command, .. } if command.line == "miscount" => {
+            let stdout =
+                Excerpt { head: vec![b'x'; 900_000].into(), skipped: u64::MAX, ..Excerpt::default() };
+            Reply::Report(Report { exit_code: Some(0), stdout, ..Report::default() })
+        }
         Request::Start { command, .. } if !command.line.starts_with("sleep") => {
             Reply::Report(Report { exit_code: Some(0), ..Report::default() })
         }

@@ -4,12 +4,15 @@
 //! launcher. None runs in the daemon.
 #![allow(unsafe_code)]
 
+mod spawn;
+
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
 
-use rustix::process::{Pid, Resource, Rlimit};
+use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
+
+pub use self::spawn::Program;
 
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -123,22 +126,6 @@ pub fn reseed(device: BorrowedFd<'_>, seed: &[u8; 32]) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), ADD_ENTROPY, pool_info.as_ptr()) })?;
     // SAFETY: the request takes no argument.
     check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), RESEED) }).map(drop)
-}
-
-/// Makes `command` start a session of its own, with one more resource limit.
-pub fn start_apart(command: &mut std::process::Command, resource: Resource, limit: u64) {
-    let prepare = move || {
-        rustix::process::setsid()?;
-        Ok(rustix::process::setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?)
-    };
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(prepare) };
-}
-
-/// Makes the standard input of `command` its controlling terminal. It must come after [`start_apart`].
-pub fn take_terminal(command: &mut std::process::Command) {
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
 }
 
 /// Moves this process into new namespaces.

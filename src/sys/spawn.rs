@@ -1,0 +1,91 @@
+//! Starting a command without copying the agent's memory.
+//!
+//! The standard library must fork for a new session or a limit, and that costs a tenth of a short command's time.
+
+use std::convert::Infallible;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit};
+
+/// The child makes a few system calls, and may take a signal.
+const STACK: usize = 64 << 10;
+
+pub struct Program {
+    /// The first is its path.
+    pub arguments: Vec<CString>,
+    /// All of them, as `NAME=value`.
+    pub variables: Vec<CString>,
+    pub folder: CString,
+    /// Its stdin, stdout and stderr. None may be one of this process's own three.
+    pub streams: [OwnedFd; 3],
+    /// Its stdin is to be its controlling terminal.
+    pub has_terminal: bool,
+    pub limit: (Resource, u64),
+}
+
+struct Errand<'a> {
+    program: &'a Program,
+    arguments: Vec<*const c_char>,
+    variables: Vec<*const c_char>,
+    failure: io::PipeWriter,
+}
+
+impl Program {
+    /// In a session of its own. It returns once the exec is complete. The caller reaps the child, even after an error.
+    pub fn start(self) -> io::Result<Pid> {
+        let pointers =
+            |all: &[CString]| all.iter().map(|one| one.as_ptr()).chain([std::ptr::null()]).collect();
+        let (mut outcome, failure) = io::pipe()?;
+        let (arguments, variables) = (pointers(&self.arguments), pointers(&self.variables));
+        let mut errand = Errand { program: &self, arguments, variables, failure };
+        let mut stack = [MaybeUninit::<u128>::uninit(); STACK / size_of::<u128>()];
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: this thread stands still until the child has left its memory, so the stack and the errand outlive
+        // their use. The child neither allocates, locks nor unwinds.
+        let pid = unsafe {
+            libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut errand).cast())
+        };
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+        drop(errand);
+        let mut errno = [0; 4];
+        match outcome.read_exact(&mut errno) {
+            Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+            Err(_) => Ok(pid),
+        }
+    }
+}
+
+extern "C" fn child(errand: *mut c_void) -> c_int {
+    // SAFETY: `start` passes its errand, and leaves that alone meanwhile.
+    let errand = unsafe { &*errand.cast::<Errand<'_>>() };
+    let Err(errno) = errand.carry_out();
+    let _ = rustix::io::write(&errand.failure, &errno.raw_os_error().to_ne_bytes());
+    127
+}
+
+impl Errand<'_> {
+    fn carry_out(&self) -> Result<Infallible, Errno> {
+        let Program {
+            folder, streams: [stdin, stdout, stderr], has_terminal, limit: (resource, limit), ..
+        } = self.program;
+        rustix::stdio::dup2_stdin(stdin)?;
+        rustix::stdio::dup2_stdout(stdout)?;
+        rustix::stdio::dup2_stderr(stderr)?;
+        rustix::process::chdir(folder.as_c_str())?;
+        rustix::process::setsid()?;
+        rustix::process::setrlimit(*resource, Rlimit { current: Some(*limit), maximum: Some(*limit) })?;
+        if *has_terminal {
+            rustix::process::ioctl_tiocsctty(stdin)?;
+        }
+        // SAFETY: the child has its own table of handlers. Both lists end with a null, and their strings live on.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::execve(*self.arguments.as_ptr(), self.arguments.as_ptr(), self.variables.as_ptr());
+        }
+        Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOEXEC))
+    }
+}

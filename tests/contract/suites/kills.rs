@@ -1,0 +1,171 @@
+//! SIGKILL at random moments. What was acknowledged stays, and what was not is whole or absent.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::cases;
+use crate::harness::{Dice, Mcp, Sandbox, World, eventually, short_or_long, text};
+
+const FILES: usize = 60;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Work {
+    Create,
+    Write,
+    Snapshot,
+    Apply,
+    Collect,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Victim {
+    Client,
+    Daemon,
+    Keeper,
+    Agent,
+}
+
+/// All that has been acknowledged.
+#[derive(Default)]
+struct Promises {
+    /// Each with the word that its files hold.
+    snapshots: Vec<(Value, String)>,
+    sandboxes: Vec<String>,
+    /// In the persistent sandbox's home.
+    files: Vec<String>,
+}
+
+/// The word that all of the project's files hold. The folder is never half applied once a daemon has looked at it.
+fn applied_word(world: &World) -> String {
+    eventually("no apply is under way", || world.sh("ls -A") == "d\n");
+    let words = world.sh("cat d/* | uniq -c");
+    let [count, word] = words.split_whitespace().collect::<Vec<_>>()[..] else {
+        panic!("half applied: {words}")
+    };
+    assert_eq!(count, FILES.to_string());
+    word.into()
+}
+
+/// Returns how long the work took, and whether it was acknowledged.
+fn round(
+    world: &World,
+    word: &str,
+    work: Work,
+    blow: Option<(Victim, Duration)>,
+    promises: &mut Promises,
+) -> (Duration, bool) {
+    let mcp = world.mcp();
+    let sandbox = if work == Work::Write { Sandbox::called(&mcp, "lasting") } else { mcp.on_project() };
+    let before = applied_word(world);
+    sandbox.sh(&format!("for f in d/*; do echo {word} >$f; done; head -c 300K /dev/urandom >~/noise"));
+    if work == Work::Collect {
+        mcp.call("destroy", json!({"snapshot_id": sandbox.call("snapshot", json!({}))["snapshot_id"]}));
+    }
+    // A sandbox that has started again runs under another id.
+    let guest =
+        world.keeper_and_agent(if work == Work::Write { "/persistent/" } else { &sandbox.id }).unwrap();
+    let (daemon, started) = (world.daemon().unwrap(), Instant::now());
+    let collector = (work == Work::Collect)
+        .then(|| world.fumehood().arg("gc").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    let call = match work {
+        Work::Create => mcp.begin_call("create", json!({"workspace": ".", "persistent": true})),
+        Work::Write => {
+            mcp.begin_call("write_file", sandbox.with(json!({"path": format!("~/{word}"), "content": word})))
+        }
+        Work::Snapshot | Work::Collect => mcp.begin_call("snapshot", sandbox.with(json!({}))),
+        Work::Apply => mcp.begin_call("apply", sandbox.with(json!({}))),
+    };
+    let victim = blow.map(|(victim, delay)| (victim, std::thread::sleep(delay)).0);
+    let kill = |pid: Pid| kill_process(pid, Signal::KILL).unwrap();
+    match victim {
+        Some(Victim::Client) => collector.iter().for_each(|collector| kill(Pid::from_child(collector))),
+        Some(Victim::Daemon) => kill(daemon),
+        Some(Victim::Keeper) => kill(guest[0]),
+        Some(Victim::Agent) => kill(guest[1]),
+        None => {}
+    }
+    let result =
+        if victim == Some(Victim::Client) { mcp.kill_during(call) } else { mcp.finish_call(call).ok() };
+    collector.map(|mut collector| collector.wait());
+    let took = started.elapsed();
+    if victim == Some(Victim::Daemon) {
+        eventually("it has died", || world.daemon() != Some(daemon));
+    } else if matches!(victim, Some(Victim::Keeper | Victim::Agent)) {
+        eventually("its end is known", || sandbox.listed()["state"] != "running");
+    }
+    drop(mcp);
+
+    world.cli_ok(&["approvals"]);
+    let after = applied_word(world);
+    assert!(after == before || work == Work::Apply && after == word);
+    match (work, &result) {
+        (_, None) => assert!(victim.is_some()),
+        (Work::Create, Some(created)) => promises.sandboxes.push(text(&created["sandbox_id"]).into()),
+        (Work::Write, Some(_)) => promises.files.push(word.into()),
+        (Work::Snapshot | Work::Collect, Some(taken)) => {
+            promises.snapshots.push((taken["snapshot_id"].clone(), word.into()))
+        }
+        (Work::Apply, Some(_)) => assert_eq!(after, word),
+    }
+    (took, result.is_some())
+}
+
+/// Whatever is listed must be whole, acknowledged or not.
+fn check_and_destroy_all(mcp: &Mcp, promises: &Promises) {
+    let listed = mcp.call("list", json!({}));
+    let ids = |kind: &str, id: &str| {
+        Vec::from_iter(listed[kind].as_array().unwrap().iter().map(|one| one[id].clone()))
+    };
+    let (sandboxes, snapshots) = (ids("sandboxes", "sandbox_id"), ids("snapshots", "snapshot_id"));
+    assert!(promises.sandboxes.iter().all(|id| sandboxes.contains(&json!(id))));
+    let lasting = Sandbox::called(mcp, "lasting");
+    promises.files.iter().for_each(|word| assert_eq!(&lasting.sh(&format!("cat ~/{word}")), word));
+    let count = |sandbox: &Sandbox<'_>| assert_eq!(sandbox.sh("ls d | wc -l"), format!("{FILES}\n"));
+    for (id, word) in &promises.snapshots {
+        assert!(snapshots.contains(id));
+        let fork = mcp.create(json!({"from_snapshot": id}));
+        assert_eq!(fork.sh("cat d/* | uniq; wc -c <~/noise"), format!("{word}\n{}\n", 300 << 10));
+        fork.call("destroy", json!({}));
+    }
+    let forks = snapshots.iter().map(|id| mcp.create(json!({"from_snapshot": id})));
+    for sandbox in sandboxes.iter().map(|id| Sandbox::called(mcp, text(id))).chain(forks) {
+        count(&sandbox);
+        sandbox.call("destroy", json!({}));
+    }
+}
+
+fn nothing_acknowledged_is_lost_and_nothing_is_orphaned(world: &World) {
+    (0..FILES).for_each(|number| drop(world.write(format!("d/{number}"), "first\n")));
+    let (witness, mut dice, mut promises) = (world.mcp(), Dice::new(0), Promises::default());
+    witness.create(json!({"name": "lasting", "workspace": ".", "persistent": true}));
+    let works = [Work::Create, Work::Write, Work::Snapshot, Work::Apply, Work::Collect];
+    let usual = BTreeMap::from(
+        works.map(|work| (work, round(world, &format!("{work:?}"), work, None, &mut promises).0)),
+    );
+
+    let (kills, mut acknowledged) = (short_or_long(16, 200), 0);
+    for number in 0..kills {
+        let work = works[number % works.len()];
+        let victim =
+            dice.pick(&[Victim::Client, Victim::Daemon, Victim::Daemon, Victim::Keeper, Victim::Agent]);
+        let delay = usual[&work] * u32::try_from(dice.below(130)).unwrap() / 100;
+        acknowledged +=
+            usize::from(round(world, &format!("w{number}"), work, Some((victim, delay)), &mut promises).1);
+    }
+    println!("{kills} kills, of which {} cut their call off", kills - acknowledged);
+
+    world.cli_ok(&["shutdown"]);
+    check_and_destroy_all(&world.mcp(), &promises);
+    eventually("a daemon answers", || witness.try_call("list", json!({})).is_ok());
+    world.assert_no_sandbox_is_left();
+    eventually("no folder is kept", || world.sh("ls -A ~/.local/state/fumehood/persistent/v1").is_empty());
+    world.cli_ok(&["audit", "verify"]);
+}
+
+cases! {
+    nothing_acknowledged_is_lost_and_nothing_is_orphaned,
+}

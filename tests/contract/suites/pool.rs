@@ -1,0 +1,36 @@
+//! Warm machines, on every runtime.
+
+use serde_json::json;
+
+use crate::cases;
+use crate::harness::{World, eventually};
+
+fn the_next_create_gets_a_spare_that_nobody_has_used(world: &World) {
+    world.configure("pool.size = 1");
+    world.write("src/a", "old\n");
+    let mcp = world.mcp();
+    let first = mcp.create(json!({"env": {"FIRST": "1"}}));
+    first.sh("touch /tmp/mark ~/mark mark; sleep 300 &");
+    let spare = world.spare(&[&first.id]);
+    mcp.refusal("not_found", "exec", json!({"sandbox_id": spare, "command": "true"}));
+    assert_eq!(mcp.call("list", json!({}))["sandboxes"].as_array().unwrap().len(), 1);
+    first.call("destroy", json!({}));
+
+    let second = mcp.create(json!({"workspace": ".", "env": {"SECOND": "2"}}));
+    assert_eq!((&second.id, &second.created["limits"]), (&spare, &first.created["limits"]));
+    assert_eq!(
+        second.sh("ls /tmp/mark ~/mark 2>/dev/null; ls -A; cat src/a; echo $FIRST$SECOND"),
+        "src\nold\n2\n"
+    );
+    assert_eq!((second.sleepers(300), second.changed().len()), (0, 0));
+    second.sh("mv src lib; echo new >b");
+    assert_eq!(second.changed(), ["added b", "renamed lib/a"]);
+
+    let next = world.spare(&[&second.id]);
+    drop(mcp);
+    eventually("it has gone with its client", || world.traces_of(&next).is_empty());
+}
+
+cases! {
+    the_next_create_gets_a_spare_that_nobody_has_used,
+}
