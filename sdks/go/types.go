@@ -236,6 +236,9 @@ type Destroyed struct {
 	// Holds the changes that were never applied.
 	SnapshotID string `json:"snapshot_id"`
 
+	// Some of them could not be kept.
+	Lost bool `json:"lost"`
+
 	Notes []string `json:"notes"`
 }
 
@@ -353,7 +356,6 @@ const RuntimeChoiceEmbedded RuntimeChoice = "embedded"
 const RuntimeChoiceDocker RuntimeChoice = "docker"
 const RuntimeChoiceDockerRunc RuntimeChoice = "docker-runc"
 const RuntimeChoiceFirecracker RuntimeChoice = "firecracker"
-const RuntimeChoiceKubernetes RuntimeChoice = "kubernetes"
 
 type SandboxInfo struct {
 	SandboxID string `json:"sandbox_id"`

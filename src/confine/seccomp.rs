@@ -13,7 +13,7 @@ use libc::*;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
+    SeccompRule, sock_filter,
 };
 
 #[rustfmt::skip]
@@ -88,9 +88,32 @@ const ALLOWED_ON_THIS_CPU: &[c_long] = &[
 #[cfg(target_arch = "aarch64")]
 const ALLOWED_ON_THIS_CPU: &[c_long] = &[38, 71, 84, 223];
 
+const UNKNOWN: SeccompAction = SeccompAction::Errno(ENOSYS.cast_unsigned());
+
 pub fn install() -> io::Result<()> {
     apply(foreign_sockets(), SeccompAction::Errno(EAFNOSUPPORT.cast_unsigned()), SeccompAction::Allow)?;
-    apply(allowed(), SeccompAction::Allow, SeccompAction::Errno(ENOSYS.cast_unsigned()))
+    load(allow_list())
+}
+
+/// The plain calls are listed as runs of numbers. One by one, the kernel takes 3 ms to load them.
+fn allow_list() -> Built<BpfProgram> {
+    let step = |code: u32, k, jt, jf| sock_filter { code: code.try_into().unwrap_or_default(), jt, jf, k };
+    let mut program = compile(allowed_in_part(), SeccompAction::Allow, UNKNOWN)?;
+    // Any other call comes to this last step.
+    let refusal = program.pop();
+    program.push(step(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0));
+    let mut calls =
+        Vec::from_iter(ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).flat_map(|&call| u32::try_from(call)));
+    calls.sort_unstable();
+    for run in calls.chunk_by(|one, next| one + 1 == *next) {
+        program.extend([
+            step(BPF_JMP | BPF_JGT, run[run.len() - 1], 2, 0),
+            step(BPF_JMP | BPF_JGE, run[0], 0, 1),
+            step(BPF_RET, SECCOMP_RET_ALLOW, 0, 0),
+        ]);
+    }
+    program.extend(refusal);
+    Ok(program)
 }
 
 /// All but the families that a network namespace confines, which AF_VSOCK is not, and routing netlink, by
@@ -139,10 +162,15 @@ type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 type Built<T> = Result<T, BackendError>;
 
 fn apply(rules: Built<Rules>, on_match: SeccompAction, otherwise: SeccompAction) -> io::Result<()> {
-    let compile = || -> Built<BpfProgram> {
-        SeccompFilter::new(rules?, otherwise, on_match, std::env::consts::ARCH.try_into()?)?.try_into()
-    };
-    seccompiler::apply_filter(&compile().map_err(io::Error::other)?).map_err(io::Error::other)
+    load(compile(rules, on_match, otherwise))
+}
+
+fn compile(rules: Built<Rules>, on_match: SeccompAction, otherwise: SeccompAction) -> Built<BpfProgram> {
+    SeccompFilter::new(rules?, otherwise, on_match, std::env::consts::ARCH.try_into()?)?.try_into()
+}
+
+fn load(program: Built<BpfProgram>) -> io::Result<()> {
+    seccompiler::apply_filter(&program.map_err(io::Error::other)?).map_err(io::Error::other)
 }
 
 fn int(index: u8, comparison: SeccompCmpOp, value: c_int) -> Built<SeccompCondition> {
@@ -153,9 +181,10 @@ fn is(index: u8, value: c_int) -> Built<SeccompRule> {
     SeccompRule::new(vec![int(index, Eq, value)?])
 }
 
-fn allowed() -> Built<Rules> {
+/// The calls whose arguments decide.
+fn allowed_in_part() -> Built<Rules> {
     let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
-    let mut rules: Rules = ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])).collect();
+    let mut rules = Rules::new();
 
     // Threads and forks, but no namespace: a new user namespace would hand out capabilities again.
     let namespaces = CLONE_NEWUSER
@@ -190,4 +219,48 @@ fn allowed() -> Built<Rules> {
 
 fn bits(value: c_int) -> u64 {
     value.cast_unsigned().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What the kernel would decide about these words of a `struct seccomp_data`.
+    fn verdict(program: &[sock_filter], data: [u32; 16]) -> u32 {
+        let (mut at, mut word) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            let branch = |holds| usize::from(if holds { jt } else { jf });
+            at += 1;
+            match u32::from(code) {
+                BPF_RET => return k,
+                BPF_JMP => at += k as usize,
+                code if code == BPF_LD | BPF_ABS => word = data[k as usize / 4],
+                code if code == BPF_ALU | BPF_AND => word &= k,
+                code if code == BPF_JMP | BPF_JEQ => at += branch(word == k),
+                code if code == BPF_JMP | BPF_JGT => at += branch(word > k),
+                code if code == BPF_JMP | BPF_JGE => at += branch(word >= k),
+                code => panic!("the unknown step {code}"),
+            }
+        }
+    }
+
+    #[test]
+    fn the_runs_decide_as_a_plain_list_would() {
+        let mut rules = allowed_in_part().unwrap();
+        rules.extend(ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])));
+        let (plain, short) =
+            (compile(Ok(rules), SeccompAction::Allow, UNKNOWN).unwrap(), allow_list().unwrap());
+        let own_cpu = plain[1].k;
+        for call in (0..600).flat_map(|call| [call, call | 0x4000_0000]).chain([u32::MAX]) {
+            for (cpu, argument) in
+                [(own_cpu, 0), (own_cpu, 1), (own_cpu, 0x5412), (own_cpu, u32::MAX), (3, 0)]
+            {
+                let mut data = [argument; 16];
+                (data[0], data[1]) = (call, cpu);
+                assert_eq!(verdict(&short, data), verdict(&plain, data), "{data:?}");
+            }
+        }
+        assert!(short.len() * 4 < plain.len());
+    }
 }

@@ -29,7 +29,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::Semaphore;
 
-use self::authority::Authority;
+pub use self::authority::Authority;
 pub use self::hookup::variables;
 use self::presets::{Findings, Survey};
 use self::relay::Tasks;
@@ -68,6 +68,8 @@ pub struct Terms {
     /// Its policy is read again for every decision, so that a change to the config holds at once.
     pub asker: Asker,
     pub reach: Reach,
+    /// It is slow to make, so that is done while the machine starts.
+    pub authority: Authority,
     /// What its presets stand for.
     pub findings: Findings,
     pub neighbours: Box<dyn Neighbours>,
@@ -105,9 +107,9 @@ pub struct Egress {
 impl Egress {
     /// All its work ends with `tasks`.
     pub fn new(terms: Terms, tasks: Tasks) -> Result<Arc<Self>> {
-        let Terms { id, asker, reach, findings, neighbours, secrets, gate, scratch } = terms;
+        let Terms { id, asker, reach, authority, findings, neighbours, secrets, gate, scratch } = terms;
         Ok(Arc::new(Self {
-            authority: Authority::new(&id)?,
+            authority,
             vault: Vault::new(secrets, gate.ledger.clone()),
             reach: Mutex::new(Arc::new(Reach { registries: findings.registries(), ..reach })),
             survey: Survey::new(findings),

@@ -67,7 +67,8 @@ impl View {
     pub fn of(machine: &Machine<'_>) -> Self {
         let caller = machine.caller;
         let mut view = Self { env: super::quiet_env(), ..Self::default() };
-        view.show(RECIPE.show.iter().flat_map(|pattern| expand(pattern)));
+        let listings = &mut BTreeMap::new();
+        view.show(RECIPE.show.iter().flat_map(|pattern| expand(pattern, listings)));
         view.show(machine.extra.iter().cloned());
 
         let mut toolchain_path = Vec::new();
@@ -81,8 +82,9 @@ impl View {
                 continue;
             };
             view.show(toolchain.show.iter().map(|part| folder.join(part).components().collect()));
-            toolchain_path
-                .extend(toolchain.path.iter().filter_map(|pattern| expand(&folder.join(pattern)).pop()));
+            toolchain_path.extend(
+                toolchain.path.iter().filter_map(|pattern| expand(&folder.join(pattern), listings).pop()),
+            );
             if toolchain.export {
                 view.env.insert(toolchain.variable.clone(), folder.display().to_string());
             }
@@ -129,17 +131,17 @@ impl View {
     }
 }
 
-/// What a pattern with at most one `*` matches, lowest version first.
-fn expand(pattern: &Path) -> Vec<PathBuf> {
+/// What a pattern with at most one `*` matches, lowest version first. Each folder is listed once.
+fn expand(pattern: &Path, listings: &mut BTreeMap<String, Vec<String>>) -> Vec<PathBuf> {
     let Some((before, after)) = pattern.to_str().and_then(|text| text.split_once('*')) else {
         return vec![pattern.into()];
     };
     let (folder, prefix) = before.rsplit_once('/').unwrap_or_default();
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .filter(|name| name.starts_with(prefix))
-        .collect();
+    let listing = listings.entry(folder.into()).or_insert_with(|| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    });
+    let mut names = Vec::from_iter(listing.iter().filter(|name| name.starts_with(prefix)));
     names.sort_by_cached_key(|name| {
         name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u64>>()
     });

@@ -20,11 +20,13 @@ use crate::api::audit::Event;
 use crate::api::{
     Allowance, Created, Env, Limits, Name, Result, SandboxId, SandboxInfo, SnapshotId, Stack, State, WORKDIR,
 };
+use crate::egress::Authority;
 use crate::gate::Patience;
 use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
 use crate::runtime::{Footing, Runtime, Seat, Spec, Started};
 use crate::store::Basis;
+use crate::threads::blocking;
 
 /// What a sandbox shares with those that run its set-up.
 pub struct Blueprint {
@@ -136,11 +138,17 @@ impl Service {
         };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
         let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
-        let (started, is_moulded) =
-            match own.warm.take().map_or(Ok(None), |warm| warm.fit(template, seating.seat()))? {
-                Some(started) => (started, false),
-                None => self.start_machine(blueprint, &own, content, seating.seat()).await?,
-            };
+        let warm = own.warm.take().map_or(Ok(None), |warm| warm.fit(template, seating.seat()))?;
+        let (authority, (started, is_moulded)) = match warm {
+            Some((started, authority)) => (authority, (started, false)),
+            None => {
+                let id = own.id.clone();
+                tokio::try_join!(
+                    blocking(move || Authority::new(&id)),
+                    self.start_machine(blueprint, &own, content, seating.seat())
+                )?
+            }
+        };
 
         let Particulars {
             id,
@@ -163,8 +171,9 @@ impl Service {
         let outlook = Outlook { household: household.clone(), is_head: serves.is_none() };
         let (guest, as_its_own) = (started.machine, Context { asker: asker.clone(), ..context.clone() });
         let is_pristine = content.resumed().is_none() && earlier.is_none() && !is_moulded;
-        let egress =
-            self.egress_for(&as_its_own, blueprint, (&id, phase, outlook), &guest, is_pristine).await?;
+        let egress = self
+            .egress_for(&as_its_own, blueprint, (&id, phase, outlook, authority), &guest, is_pristine)
+            .await?;
         let of_content = match is_moulded {
             true => Vec::new(),
             false => content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?,

@@ -10,7 +10,7 @@ use super::stack::Outlook;
 use super::{Context, Service};
 use crate::api::{Question, Result, Ruling, SandboxId};
 use crate::egress::presets::{Findings, OnHost, Pristine};
-use crate::egress::{self, Egress, Terms};
+use crate::egress::{self, Authority, Egress, Terms};
 use crate::image::{Template, host};
 use crate::policy::network::{Phase, Reach};
 use crate::wire::Request;
@@ -21,7 +21,7 @@ impl Service {
         &self,
         context: &Context,
         blueprint: &Blueprint,
-        (id, phase, outlook): (&SandboxId, Phase, Outlook),
+        (id, phase, outlook, authority): (&SandboxId, Phase, Outlook, Authority),
         guest: &Guest,
         is_pristine: bool,
     ) -> Result<Arc<Egress>> {
@@ -54,6 +54,7 @@ impl Service {
             secrets: context.secrets.clone(),
             gate: self.gate.clone(),
             reach,
+            authority,
             findings,
             neighbours: Box::new(outlook),
         };

@@ -19,6 +19,7 @@ use super::lookup::Named;
 use super::session::SessionId;
 use super::{Context, Service, forks, plan};
 use crate::api::{Limits, Result, SandboxId, WorkspaceMode};
+use crate::egress::Authority;
 use crate::gate::Launch;
 use crate::image::{Likeness, Template};
 use crate::runtime::{Chosen, Seat, Started, Wish};
@@ -58,6 +59,7 @@ pub struct Warm {
     /// Made as the machine started, so that the `create` need not ask an engine again.
     pub chosen: Chosen,
     likeness: Likeness,
+    authority: Authority,
     started: Started<Guest>,
 }
 
@@ -128,7 +130,7 @@ impl Claim {
 
 impl Warm {
     /// None if the template has changed meanwhile, or the machine has ended or cannot take this workspace.
-    pub fn fit(self, template: &Template, seat: Seat<'_>) -> Result<Option<Started<Guest>>> {
+    pub fn fit(self, template: &Template, seat: Seat<'_>) -> Result<Option<(Started<Guest>, Authority)>> {
         let machine = self.started.machine.machine();
         let fits = self.likeness == template.likeness()
             && machine.fate().is_none()
@@ -137,7 +139,7 @@ impl Warm {
                 Seat::Adopted(folder, bytes) => machine.adopt(folder, bytes)?,
                 Seat::Sealed | Seat::ReadOnly(_) | Seat::Shared { .. } => false,
             };
-        Ok(fits.then_some(self.started))
+        Ok(fits.then_some((self.started, self.authority)))
     }
 }
 
@@ -178,7 +180,7 @@ async fn warm_up(chosen: Chosen, blueprint: &Blueprint, id: &SandboxId) -> Resul
     let started = chosen.runtime.start(&blueprint.spec(id)).await?.map(Guest::new);
     // That dials it, and has its kernel load the shell.
     started.machine.run_aside(":", "/", Vec::new()).await?;
-    Ok(Warm { chosen, likeness, started })
+    Ok(Warm { chosen, likeness, authority: Authority::new(id)?, started })
 }
 
 /// A spare's whole life. If its start fails, the next `create` meets the fault itself, and tells of it.

@@ -203,7 +203,7 @@ mod tests {
 
         #[test]
         fn no_name_or_content_forges_a_diff(name in damaged(vec![b"a b\ndiff --git c".into()]), old in text(), new in text()) {
-            let leaf = |text: &str| Some(Leaf::file(Blob::of(text.as_bytes().to_vec()), 0o644));
+            let leaf = |text: &str| Some(Leaf::file(Blob::of(text), 0o644));
             let path = std::ffi::OsStr::from_bytes(&name).into();
             let diff = Differ::new(None).of(&Change { path, from: None, old: leaf(&old), new: leaf(&new) }).unwrap();
             prop_assert_eq!(diff.lines().filter(|line| line.starts_with("diff --git")).count(), 1);

@@ -145,7 +145,7 @@ impl View {
             remark(
                 &skipped(Skip::Unreadable),
                 "left out because they cannot be read",
-                "Check their permissions on the host",
+                "Check their permissions on the host, and that they are at most 128 folders deep",
             ),
         ];
         warnings.extend(remarks.into_iter().flatten());

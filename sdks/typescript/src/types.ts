@@ -164,6 +164,8 @@ export interface Destroyed {
   removed: string;
   /** Holds the changes that were never applied. */
   snapshot_id?: string;
+  /** Some of them could not be kept. */
+  lost?: boolean;
   notes?: string[];
 }
 
@@ -289,7 +291,7 @@ export interface RunCodeOptions {
   timeout_seconds?: number;
 }
 
-export type RuntimeChoice = "auto" | "embedded" | "docker" | "docker-runc" | "firecracker" | "kubernetes";
+export type RuntimeChoice = "auto" | "embedded" | "docker" | "docker-runc" | "firecracker";
 
 export interface SandboxInfo {
   sandbox_id: string;

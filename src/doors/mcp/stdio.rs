@@ -128,7 +128,7 @@ fn interpret(line: &Line) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMe
                 Err(error) => {
                     let cause = error
                         .to_string()
-                        .replace("recursion limit exceeded", "it is nested more than 128 deep");
+                        .replace("recursion limit exceeded", "it is nested more than 127 deep");
                     ErrorData::parse_error(
                         format!("invalid_argument: the message cannot be read as JSON: {cause}"),
                         None,

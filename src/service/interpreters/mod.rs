@@ -121,6 +121,8 @@ pub async fn run((sandbox, permit): (Lease, Permit<RunCode>)) -> Result<CodeResu
         Answer { error: Some(cause), ..Answer::default() }
     });
     sandbox.journal.record(|| Step::Code { request: RunCode::clone(&permit), has_failed: error.is_some() });
+    let truncated = truncated
+        || [&result, &error].into_iter().flatten().any(|text| api::abridged(text, MAX_TEXT) != **text);
     let [result, error] = [result, error].map(|text| text.map(|text| api::abridged(&text, MAX_TEXT).into()));
     Ok(CodeResult {
         images: images.into_iter().take(MAX_IMAGES).filter_map(picture).collect(),

@@ -38,7 +38,8 @@ impl World {
             let id = line.match_indices("sb_").map(|(at, _)| line[at..].split(['/', ' ']).next().unwrap());
             id.take(1).any(|id| log.contains(id))
         };
-        let script = "find /sys/fs/cgroup -name 'fumehood-sb_*'; grep -sh sb_ /proc/[0-9]*/mountinfo; true";
+        let script =
+            "find /sys/fs/cgroup -name 'fumehood-sb_*' || true; grep -sh sb_ /proc/[0-9]*/mountinfo || true";
         eventually("no folder is left", || self.machines().is_empty());
         eventually("no cgroup or mount is left", || !self.sh(script).lines().any(|line| is_ours(&line)));
         eventually("no process is left", || self.children_of_daemon().is_empty());

@@ -70,7 +70,7 @@ fn a_read_only_state_folder_is_named_and_left_as_it_is(world: &World) {
 
 /// The daemon's wall clock is `libfaketime`'s.
 fn a_clock_that_jumps_ends_nothing_early_and_stalls_nothing(world: &World) {
-    world.configure("approvals = { wait_seconds = 30, expire_seconds = 2 }\n[[rules]]\ncommand = 'whoami'\naction = 'ask'");
+    world.configure("approvals = { expire_seconds = 2 }\n[[rules]]\ncommand = 'whoami'\naction = 'ask'");
     world.write("f", "");
     let (offset, mut daemon) = (world.write("../offset", "+0"), world.fumehood());
     let jump = |to: &str| std::fs::rename(world.write("../next", to), &offset).unwrap();
@@ -98,10 +98,9 @@ fn a_clock_that_jumps_ends_nothing_early_and_stalls_nothing(world: &World) {
         assert_eq!(sandbox.sh(&format!("cat f; echo >{number}")), to);
         assert_eq!(sandbox.changed().len(), number + 1);
     }
-    let asking = sandbox.begin("whoami");
-    world.request();
+    sandbox.refusal("approval_pending", "exec", json!({"command": "whoami"}));
     jump("-800d");
-    assert_mentions!(mcp.finish_call(asking).unwrap_err(), "denied: ");
+    eventually("it has expired", || !world.events("approval_expired").is_empty());
     mcp.create(json!({"from_snapshot": snapshot})).sh("true");
     let times = Vec::from_iter(world.audit().into_iter().map(|record| record["time"].to_string()));
     assert!(!times.is_sorted(), "the clock never jumped");

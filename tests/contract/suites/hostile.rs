@@ -10,6 +10,8 @@ fn a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything(world: &Wo
     let mcp = monitor::set_up(world);
     let neighbour_client = world.mcp();
     let neighbour = neighbour_client.create(json!({"template": "host"}));
+    neighbour.sh("true");
+    mcp.call("list", json!({}));
     let (memory, descriptors) = (world.daemon_kilobytes("VmHWM"), world.daemon_descriptors());
     for attack in ["noise", "oversize", "miscount", "flood", "stall"] {
         let hostile = mcp.sandbox();

@@ -65,9 +65,7 @@ fn round(
     if work == Work::Collect {
         mcp.call("destroy", json!({"snapshot_id": sandbox.call("snapshot", json!({}))["snapshot_id"]}));
     }
-    // A sandbox that has started again runs under another id.
-    let guest =
-        world.keeper_and_agent(if work == Work::Write { "/persistent/" } else { &sandbox.id }).unwrap();
+    let guest = world.keeper_and_agent(text(&sandbox.listed()["sandbox_id"])).unwrap();
     let (daemon, started) = (world.daemon().unwrap(), Instant::now());
     let collector = (work == Work::Collect)
         .then(|| world.fumehood().arg("gc").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());

@@ -1,6 +1,7 @@
 mod apply;
 mod approvals;
 mod audit;
+mod bounds;
 mod branches;
 mod browser;
 mod changes;
@@ -110,7 +111,7 @@ pub const ALL: &[Suite] = suites! {
     on_host_template, false: [approvals, audit, elicitation, outward, scopes];
     on_host_template, false: [conformance, init, install, packages, resources, serve, skill];
     on_host_template, false: [console, operations, rest, sdks, team];
-    on_host_template, false: [faults, kills, spares, stress];
+    on_host_template, false: [bounds, faults, kills, spares, stress];
     on_an_image, false: [system];
     on_embedded_image, true: [pulls, templates];
     in_a_vm, false: [vm];

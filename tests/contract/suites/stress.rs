@@ -54,6 +54,8 @@ impl Client<'_> {
     fn destroy(&mut self) {
         let model = self.sandboxes.remove(0);
         let sandbox = Sandbox::called(self.mcp, &model.id);
+        // A fork that was never used has nothing that its snapshot lacks.
+        sandbox.sh("true");
         let kept = sandbox.call("destroy", json!({}))["snapshot_id"].take();
         assert_eq!(kept.is_string(), model.has_project && model.files != project());
         kept.is_string().then(|| self.mcp.call("destroy", json!({"snapshot_id": kept})));

@@ -141,6 +141,15 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
         yield chunk
 
 
+def _changes(events: Iterator[Event]) -> Iterator[types.FileChange]:
+    for event in events:
+        if event.name == "change":
+            yield decode(types.FileChange, event.data)
+        elif event.name == "end":
+            return
+    raise _Disconnected("the stream ended early")
+
+
 class Sandbox:
     """As a context manager it is destroyed at the block's end, unless it is persistent."""
 
@@ -174,7 +183,8 @@ class Sandbox:
         """Runs a shell line to its end. If this call is interrupted, the command is killed."""
         process = Process(self, "")
         try:
-            return process._gather({"command": command, **options}, on_stdout, on_stderr)
+            outcome = process._gather({"command": command, **options}, on_stdout, on_stderr)
+            return outcome
         except BaseException:
             with suppress(FumehoodError):
                 if process.id:
@@ -226,7 +236,7 @@ class Sandbox:
         params = {"path": path} | ({"skip": ",".join(skip)} if skip else {})
         with closing(self._client._events("GET", f"{self._path}/watch", params=params)) as events:
             next(events)
-            yield (decode(types.FileChange, event.data) for event in events if event.name == "change")
+            yield _changes(events)
 
     def snapshot(self, **options: Unpack[types.SnapshotOptions]) -> types.SnapshotTaken:
         return decode(types.SnapshotTaken, self._post("snapshot", **options))

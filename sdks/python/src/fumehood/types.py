@@ -10,7 +10,7 @@ Code = Literal["invalid_argument", "not_found", "denied", "approval_pending", "c
 Flag = Literal["refused", "runs_on_host", "executable", "symlink", "secret", "unignores", "dependencies", "license", "invisible_unicode", "reverts"]
 Isolation = Literal["shared-kernel", "user-kernel", "vm"]
 Language = Literal["python", "javascript"]
-RuntimeChoice = Literal["auto", "embedded", "docker", "docker-runc", "firecracker", "kubernetes"]
+RuntimeChoice = Literal["auto", "embedded", "docker", "docker-runc", "firecracker"]
 SnapshotKind = Literal["files", "machine"]
 State = Literal["running", "paused", "stopped"]
 Status = Literal["added", "modified", "deleted", "renamed"]
@@ -178,6 +178,8 @@ class Destroyed:
     """The id of what was removed."""
     snapshot_id: str | None = None
     """Holds the changes that were never applied."""
+    lost: bool | None = None
+    """Some of them could not be kept."""
     notes: list[str] = field(default_factory=list)
 
 
