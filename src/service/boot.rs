@@ -138,7 +138,7 @@ impl Service {
         };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
         let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
-        let warm = own.warm.take().map_or(Ok(None), |warm| warm.fit(template, seating.seat()))?;
+        let warm = own.warm.take().map_or(Ok(None), |warm| warm.fit(blueprint, seating.seat()))?;
         let (authority, (started, is_moulded)) = match warm {
             Some((started, authority)) => (authority, (started, false)),
             None => {

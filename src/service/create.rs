@@ -9,7 +9,7 @@ use super::boot::{Blueprint, Particulars};
 use super::content::{Content, Folder, Overlay};
 use super::lasting::Lasting;
 use super::lookup::{Named, basis_on};
-use super::pool::Claim;
+use super::pool::{Claim, Warm};
 use super::sandbox::{Doomed, Lease};
 use super::setup::Stage;
 use super::stack::Plans;
@@ -86,7 +86,7 @@ impl Service {
         // The template's pin may have moved since the snapshot was taken.
         let preferred = basis_on(&recipe.name, snapshot.as_ref()).map(|basis| &basis.image);
         let (id, is_id_spent, warm) = (claim.id.clone(), claim.has_spare(), claim.pick_up().await);
-        let chosen = warm.as_ref().map(|warm| warm.chosen.clone());
+        let chosen = warm.as_ref().and_then(Warm::chosen);
         let (blueprint, warning) = self.draw(context, permit, recipe, (chosen, preferred), deadline).await?;
         warnings.extend(warning.into_iter().chain(settings::distrust_warning(context)));
         let mut env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();

@@ -18,7 +18,7 @@ use super::guest::Guest;
 use super::lookup::Named;
 use super::session::SessionId;
 use super::{Context, Service, forks, plan};
-use crate::api::{Limits, Result, SandboxId, WorkspaceMode};
+use crate::api::{Isolation, Limits, Result, SandboxId, WorkspaceMode};
 use crate::egress::Authority;
 use crate::gate::Launch;
 use crate::image::{Likeness, Template};
@@ -56,8 +56,9 @@ struct Spare {
 type Pickup = oneshot::Sender<Warm>;
 
 pub struct Warm {
-    /// Made as the machine started, so that the `create` need not ask an engine again.
-    pub chosen: Chosen,
+    chosen: Chosen,
+    /// Held, so that its image's layers stay.
+    _blueprint: Arc<Blueprint>,
     likeness: Likeness,
     authority: Authority,
     started: Started<Guest>,
@@ -129,10 +130,23 @@ impl Claim {
 }
 
 impl Warm {
-    /// None if the template has changed meanwhile, or the machine has ended or cannot take this workspace.
-    pub fn fit(self, template: &Template, seat: Seat<'_>) -> Result<Option<(Started<Guest>, Authority)>> {
-        let machine = self.started.machine.machine();
-        let fits = self.likeness == template.likeness()
+    /// The choice that was made as it started, which spares the `create` its questions to an engine. Where a stronger
+    /// runtime may have become ready since, there is none.
+    pub fn chosen(&self) -> Option<Chosen> {
+        let Chosen { runtime, warning } = &self.chosen;
+        (runtime.name().isolation() > Isolation::SharedKernel && warning.is_none())
+            .then(|| self.chosen.clone())
+    }
+
+    /// None if the runtime or the template has changed meanwhile, or the machine has ended or cannot take this workspace.
+    pub fn fit(
+        self,
+        Blueprint { runtime, template, .. }: &Blueprint,
+        seat: Seat<'_>,
+    ) -> Result<Option<(Started<Guest>, Authority)>> {
+        let (machine, own) = (self.started.machine.machine(), &self.chosen.runtime);
+        let fits = (own.name(), own.shelf()) == (runtime.name(), runtime.shelf())
+            && self.likeness == template.likeness()
             && machine.fate().is_none()
             && match seat {
                 Seat::Empty => true,
@@ -158,7 +172,7 @@ impl Service {
             let (own_id, wish, at_end) = (id.clone(), kind.wish, gone.clone().drop_guard());
             let start = async move {
                 let is_host = matches!(blueprint.template, Template::Host(_));
-                warm_up(service.runtimes.choose(&session.caller, wish, is_host).await?, &blueprint, &own_id)
+                warm_up(service.runtimes.choose(&session.caller, wish, is_host).await?, blueprint, &own_id)
                     .await
             };
             let idle = context.policy.pool.idle;
@@ -175,12 +189,12 @@ impl Service {
     }
 }
 
-async fn warm_up(chosen: Chosen, blueprint: &Blueprint, id: &SandboxId) -> Result<Warm> {
+async fn warm_up(chosen: Chosen, blueprint: Arc<Blueprint>, id: &SandboxId) -> Result<Warm> {
     let likeness = blueprint.template.likeness();
     let started = chosen.runtime.start(&blueprint.spec(id)).await?.map(Guest::new);
     // That dials it, and has its kernel load the shell.
     started.machine.run_aside(":", "/", Vec::new()).await?;
-    Ok(Warm { chosen, likeness, authority: Authority::new(id)?, started })
+    Ok(Warm { chosen, _blueprint: blueprint, likeness, authority: Authority::new(id)?, started })
 }
 
 /// A spare's whole life. If its start fails, the next `create` meets the fault itself, and tells of it.

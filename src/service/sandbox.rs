@@ -185,6 +185,10 @@ impl Sandbox {
             self.origin.household.break_up().await;
         }
         if let Some(lasting) = &self.origin.lasting {
+            // It has ended before its work could be saved.
+            if self.legacy.get().is_none() && self.info.workspace.is_some() {
+                lasting.reprieve();
+            }
             lasting.let_go().await;
         }
         cause
@@ -340,16 +344,26 @@ impl Drop for Doomed {
 }
 
 pub async fn destroy((sandbox, permit): (Lease, Permit<Destroy>)) -> Result<Destroyed> {
-    let lasting = sandbox.origin.lasting.as_ref();
-    lasting.inspect(|lasting| lasting.give_up(permit.force == Some(true)));
+    let (lasting, is_forced) = (sandbox.origin.lasting.as_ref(), permit.force == Some(true));
+    let refusal = |cause: &str| {
+        Error::unavailable(format!(
+            "the sandbox stays: {cause}. Mend that, or give its unapplied work up with `force`"
+        ))
+    };
+    if let Some(lasting) = lasting {
+        // Its machine may have the only copy of that work.
+        if !is_forced && sandbox.info.workspace.is_some() && lasting.folder_of(None).is_none() {
+            lasting.checkpoint(&sandbox, false).await.map_err(|error| refusal(&error.message))?;
+        }
+        lasting.give_up(is_forced);
+    }
     sandbox.retire("it was destroyed");
     sandbox.gone.cancelled().await;
     let Legacy { snapshot, notes, is_lost } = sandbox.legacy.get().cloned().unwrap_or_default();
     if lasting.is_some_and(Lasting::is_kept) {
-        return Err(Error::unavailable(format!(
-            "the sandbox was only stopped: {}. Mend that, or give its unapplied work up with `force`",
-            notes.join("; ")
-        )));
+        return Err(refusal(
+            &[vec!["it has stopped with its work unsaved".into()], notes].concat().join("; "),
+        ));
     }
     Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id: snapshot, lost: is_lost, notes })
 }

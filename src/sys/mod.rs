@@ -160,6 +160,14 @@ pub fn reset_signals() {
         // SAFETY: the kernel's `struct sigaction` fits in the array, and all zeros is the default action.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), unwanted, set_size) };
     }
-    // SAFETY: the array begins with an empty signal set.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, zeros.as_ptr(), unwanted, set_size) };
+    block_signals(0);
+}
+
+/// Exactly those whose bits are set.
+fn block_signals(set: u64) {
+    let unwanted = std::ptr::null_mut::<u64>();
+    // SAFETY: the kernel reads no more than the size that it is given.
+    unsafe {
+        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &raw const set, unwanted, size_of::<u64>())
+    };
 }

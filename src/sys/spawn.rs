@@ -11,6 +11,8 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit};
 
+use super::block_signals;
+
 /// The child makes a few system calls, and may take a signal.
 const STACK: usize = 64 << 10;
 
@@ -35,7 +37,7 @@ struct Errand<'a> {
 }
 
 impl Program {
-    /// In a session of its own. It returns once the exec is complete. The caller reaps the child, even after an error.
+    /// In a session of its own. It returns once the exec is complete, with no signal blocked. The caller reaps the child, even after an error.
     pub fn start(self) -> io::Result<Pid> {
         let pointers =
             |all: &[CString]| all.iter().map(|one| one.as_ptr()).chain([std::ptr::null()]).collect();
@@ -44,13 +46,17 @@ impl Program {
         let mut errand = Errand { program: &self, arguments, variables, failure };
         let mut stack = [MaybeUninit::<u128>::uninit(); STACK / size_of::<u128>()];
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        // gVisor would never deliver a signal that came while this thread stands still, nor any later one of its kind.
+        block_signals(u64::MAX);
         // SAFETY: this thread stands still until the child has left its memory, so the stack and the errand outlive
         // their use. The child neither allocates, locks nor unwinds.
         let pid = unsafe {
             libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut errand).cast())
         };
-        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
+        block_signals(0);
         drop(errand);
+        let pid = pid?;
         let mut errno = [0; 4];
         match outcome.read_exact(&mut errno) {
             Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
@@ -81,6 +87,7 @@ impl Errand<'_> {
         if *has_terminal {
             rustix::process::ioctl_tiocsctty(stdin)?;
         }
+        block_signals(0);
         // SAFETY: the child has its own table of handlers. Both lists end with a null, and their strings live on.
         unsafe {
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);

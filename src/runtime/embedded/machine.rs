@@ -78,7 +78,8 @@ impl Machine for Jailed {
             let is_movable = |entry: &fs::DirEntry| {
                 entry.metadata().is_ok_and(|found| !found.is_dir() || found.mode() & 0o200 != 0)
             };
-            if entries.len() > MAX_MOVES || !entries.iter().all(is_movable) {
+            let is_bare = fs::read_dir(&self.workspace).is_ok_and(|mut own| own.next().is_none());
+            if !is_bare || entries.len() > MAX_MOVES || !entries.iter().all(is_movable) {
                 return Ok(false);
             }
             for entry in entries {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::apply::LISTED;
 use super::workspace_at;
-use crate::api::{Applied, Error, Result, UndoId};
+use crate::api::{Applied, Code, Error, Result, UndoId};
 use crate::gate::{Permit, Undo};
 use crate::service::{Context, Service, lasting};
 use crate::threads::blocking;
@@ -34,10 +34,15 @@ impl Service {
         let (Heading { id, project, folder, sandbox, .. }, service) = (record.heading.clone(), self.clone());
         let context = context.within(&project)?;
         let permit = self.gate.admit(&context, sandbox.as_ref(), Undo(id)).await?;
+        // A persistent one that has stopped is started, since its base must go back too.
+        let live = match async { Some(self.find(&context, &sandbox.clone()?.into()).await) }.await {
+            Some(Err(error)) if error.code == Code::NotFound => None,
+            found => found
+                .transpose()
+                .inspect_err(|error| self.note_failure(&context, sandbox.as_ref(), permit.call, error))?,
+        };
         let (call, context) = (permit.call, context.detached());
         let undo = async move {
-            // A persistent one that has stopped is started, since its base must go back too.
-            let live = async { service.find(&context, &sandbox.clone()?.into()).await.ok() }.await;
             // It must have the user's later edits first, or its work would seem to take them out. And until its
             // base has gone back, it must not take the undo for an edit of theirs.
             let mut state = None;

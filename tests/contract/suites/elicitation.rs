@@ -47,7 +47,9 @@ fn a_reply_counts_once_and_only_with_its_own_call(world: &World) {
         let mut params = json!({"name": "exec", "_meta": meta_of_2026(json!({"elicitation": {}}))});
         params["arguments"] = json!({"sandbox_id": id, "command": command});
         params["inputResponses"] = json!({"approval": {"action": "accept", "content": {"approve": "once"}}});
-        params["requestState"] = state.clone();
+        if state.is_string() {
+            params["requestState"] = state.clone();
+        }
         mcp.request("tools/call", params)["result"].take()
     };
     let state = call("touch a", &Value::Null)["requestState"].take();

@@ -52,7 +52,7 @@ fn a_read_only_state_folder_is_named_and_left_as_it_is(world: &World) {
     let said = on_a_small_disk(
         world,
         r#"fumehood create --name dev --persistent >/dev/null; fumehood exec dev -- 'echo kept >f'; fumehood shutdown
-        until mount -o remount,ro,bind $STATE 2>/dev/null; do sleep 0.1; done
+        for try in $(seq 300); do mount -o remount,ro,bind $STATE 2>/dev/null && break; sleep 0.1; done
         fumehood run -- true; echo "run: $?"
         fumehood audit verify >/dev/null; echo "audit: $?"
         mount -o remount,rw,bind $STATE; fumehood exec dev -- cat f"#,
@@ -85,9 +85,10 @@ fn a_clock_that_jumps_ends_nothing_early_and_stalls_nothing(world: &World) {
     let sandbox = mcp.on_project();
     let snapshot = sandbox.call("snapshot", json!({}))["snapshot_id"].take();
     for (number, to) in ["+400d", "-400d"].into_iter().enumerate() {
-        let call = sandbox.begin("sleep 1; echo whole");
-        eventually("it runs", || sandbox.sleepers(1) == 1);
+        let call = sandbox.begin("touch ~/begun; until rm ~/go 2>/dev/null; do sleep 0.05; done; echo whole");
+        eventually("it runs", || sandbox.exec("rm ~/begun")["exit_code"] == 0);
         jump(to);
+        sandbox.sh("touch ~/go");
         let result = sandbox.finish(call);
         assert!(result["stdout"] == "whole\n" && result["duration_ms"].as_u64() < Some(60_000), "{result}");
         assert_eq!(

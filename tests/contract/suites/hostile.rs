@@ -19,8 +19,14 @@ fn a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything(world: &Wo
         for number in 0..20 {
             assert_eq!(neighbour.sh(&format!("echo {number}")), format!("{number}\n"));
         }
-        hostile.call("destroy", json!({}));
+        if attack == "flood" {
+            eventually("it has begun", || world.audit().iter().any(|record| record["tool"] == "egress"));
+        }
+        // Those two would take the host's whole patience.
+        let is_lasting = ["flood", "stall"].contains(&attack);
+        is_lasting.then(|| hostile.call("destroy", json!({})));
         assert_mentions!(mcp.finish_call(call).unwrap_err(), "unavailable: ");
+        (!is_lasting).then(|| hostile.call("destroy", json!({})));
     }
     let growth = world.daemon_kilobytes("VmHWM") - memory;
     assert!(growth < 128 << 10, "the daemon's peak grew by {growth} kB");

@@ -96,11 +96,11 @@ macro_rules! suites {
 
 pub const ALL: &[Suite] = suites! {
     everywhere, false: [commands, life_cycle, walls];
-    on_each_kernel, false: [files, snapshots, credentials, expose, kept, pool, transfer];
+    on_each_kernel, false: [files, snapshots, pool];
+    on_each_runtime, false: [credentials, expose, kept, transfer];
     unless_emulated, false: [limits, linux, network, terminals];
-    on_main_targets, false: [real_client, workspace, pushes, replay, setup];
-    on_main_targets, false: [changes, edits, sync];
-    on_main_targets, false: [code, forks, persistence, services, streams];
+    on_main_targets, false: [real_client, workspace, setup, forks, persistence, services];
+    on_main_runtimes, false: [changes, code, edits, pushes, replay, streams, sync];
     on_embedded, false: [mount];
     on_host_template, false: [browser, housekeeping];
     outside_a_vm, true: [compose, images];
@@ -137,6 +137,15 @@ fn on_each_kernel(target: &Target) -> bool {
 
 fn on_main_targets(target: &Target) -> bool {
     unless_emulated(target) && on_each_kernel(target)
+}
+
+/// What these suites test is the same with an image as without.
+fn on_each_runtime(target: &Target) -> bool {
+    on_each_kernel(target) && (!on_embedded_image(target) || setting("SLOW").is_some())
+}
+
+fn on_main_runtimes(target: &Target) -> bool {
+    unless_emulated(target) && on_each_runtime(target)
 }
 
 fn on_host_template(target: &Target) -> bool {

@@ -27,6 +27,7 @@ fn the_next_create_gets_a_spare_that_nobody_has_used(world: &World) {
     assert_eq!(second.changed(), ["added b", "renamed lib/a"]);
 
     let next = world.spare(&[&second.id]);
+    assert!(world.machines().contains(&spare), "it was thrown away for a new machine");
     drop(mcp);
     eventually("it has gone with its client", || world.traces_of(&next).is_empty());
 }

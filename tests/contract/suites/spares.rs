@@ -57,6 +57,7 @@ fn a_workspace_that_is_moved_in_counts_against_the_disk_limit(world: &World) {
     let sandbox = mcp.create(limits);
     assert_eq!(sandbox.id, spare);
     assert_mentions!(sandbox.exec("head -c 4M /dev/zero >more; sleep 20")["notes"], "disk limit of 32 MB");
+    assert!(world.machines().contains(&spare));
 }
 
 fn a_workspace_that_cannot_be_moved_in_gets_a_new_machine(world: &World) {
