@@ -97,10 +97,10 @@ macro_rules! suites {
 pub const ALL: &[Suite] = suites! {
     everywhere, false: [commands, life_cycle, walls];
     on_each_kernel, false: [files, snapshots, pool];
-    on_each_runtime, false: [credentials, expose, kept, transfer];
+    on_each_runtime, false: [expose, transfer];
     unless_emulated, false: [limits, linux, network, terminals];
     on_main_targets, false: [real_client, workspace, setup, forks, persistence, services];
-    on_main_runtimes, false: [changes, code, edits, pushes, replay, streams, sync];
+    on_main_runtimes, false: [changes, code, credentials, edits, kept, pushes, replay, streams, sync];
     on_embedded, false: [mount];
     on_host_template, false: [browser, housekeeping];
     outside_a_vm, true: [compose, images];
