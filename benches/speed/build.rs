@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{Client, Race, timed};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const SCRIPT: &str = r#"export GOCACHE=$(mktemp -d) CGO_ENABLED=0 GOPROXY=off; cd "$GOCACHE"
     /usr/bin/go test -a -vet=off container/... encoding/hex; code=$?; rm -r "$GOCACHE"; exit $code"#;
 

@@ -32,8 +32,20 @@ pub fn measure() {
             );
         }
     }
+    beside_a_server(&mut client);
     drop(client);
     crowd();
+}
+
+/// Each result tells of new ports, so the agent must look for them.
+fn beside_a_server(client: &mut Client) {
+    let (busy, idle, mut race) = (client.create_and_exec(), client.create_and_exec(), Race::default());
+    client.call("exec", json!({"sandbox_id": busy, "command": "python3 -m http.server", "wait_seconds": 2}));
+    for _ in 0..WARM_UP + 1000 {
+        timed(&mut race.ours, || client.exec(&busy));
+        timed(&mut race.theirs, || client.exec(&idle));
+    }
+    race.report("an exec beside a server", "with nothing running", None);
 }
 
 fn starts() {

@@ -126,7 +126,8 @@ fn serve(tls: Option<Arc<ServerConfig>>) -> u16 {
         let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {size}\r\nConnection: close\r\n\r\n");
         stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(head.as_bytes()))?;
         (0..MEGABYTES).try_for_each(|_| stream.write_all(megabyte))?;
-        stream.flush()
+        // `srt` loses the end of a download whose server hangs up first.
+        stream.flush().and_then(|()| stream.read(&mut [0]).map(drop))
     }
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();

@@ -183,7 +183,7 @@ impl Agent {
                 self.pause.set(if is_wanted { Some(self.stillness.hold().await) } else { None });
                 Ok(Reply::Done)
             }
-            Request::Listening => Ok(Reply::Listening(network.listening())),
+            Request::Listening => Ok(Reply::Listening(network.ports.listening(Duration::ZERO))),
             Request::Vitals => Ok(Reply::Vitals(vitals::measure(layout))),
             Request::List(folders) => Power::for_work(workspace.list(folders, &mut channel.tx)).await,
             Request::Fetch(paths) => Power::for_work(workspace.fetch(paths, &mut channel.tx)).await,
@@ -227,7 +227,11 @@ impl Agent {
             () = tokio::time::sleep(Duration::from_millis(wait.ms)) => {}
             () = process.prompted(from), if wait.ends_at_prompt => {}
         }
-        let listening = if from == Offsets::END { Vec::new() } else { self.network.listening() };
+        let listening = if from == Offsets::END {
+            Vec::new()
+        } else {
+            self.network.ports.listening(network::ports::LATELY)
+        };
         Ok(self.with_incidents(Report { listening, ..process.report(from) }))
     }
 

@@ -1,7 +1,6 @@
 //! What /proc tells of the sandbox's processes.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
 
 use rustix::process::Pid;
 
@@ -10,7 +9,6 @@ use super::family::{commands, everyone};
 use crate::wire::Vitals;
 
 const MS_PER_TICK: u64 = 10;
-const MAX_PORTS: usize = 64;
 
 pub struct Stat {
     /// It is neither stopped nor dead.
@@ -47,32 +45,6 @@ pub fn kilobytes(file: &str, name: &str) -> u64 {
     let figure =
         text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
     figure.map_or(0, |figure: u64| figure << 10)
-}
-
-/// The TCP ports that are listened on, but for the agent's `own` addresses.
-pub fn listening(own: &[SocketAddr]) -> Vec<u16> {
-    // Under gVisor the agent's own folder is covered. With no command nothing is read, which is as well:
-    // the kernel walks the whole host's table to answer.
-    let table = |pid, name| fs::read_to_string(format!("/proc/{pid}/net/{name}")).ok();
-    let tables = commands()
-        .into_iter()
-        .find_map(|pid| Some([table(pid, "tcp")?, table(pid, "tcp6").unwrap_or_default()]))
-        .unwrap_or_default();
-    let addresses = tables.iter().flat_map(|table| table.lines()).filter_map(listener);
-    let mut ports = Vec::from_iter(addresses.filter(|at| !own.contains(at)).map(|at| at.port()));
-    ports.sort_unstable();
-    ports.dedup();
-    ports.truncate(MAX_PORTS);
-    ports
-}
-
-/// Of an IPv6 address only the port is kept.
-fn listener(line: &str) -> Option<SocketAddr> {
-    const LISTEN: &str = "0A";
-    let mut fields = line.split_whitespace().skip(1);
-    let (address, port) = fields.next()?.split_once(':').filter(|_| fields.nth(1) == Some(LISTEN))?;
-    let address = u32::from_str_radix(address, 16).ok().filter(|_| address.len() == 8).unwrap_or(0);
-    Some((Ipv4Addr::from(address.to_ne_bytes()), u16::from_str_radix(port, 16).ok()?).into())
 }
 
 /// The inodes of the files that a process may write through its memory, which leaves their times as they are.

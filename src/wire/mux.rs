@@ -14,6 +14,7 @@ use super::{Channel, Error, OUTBOUND_LIMIT, Receiver, Sender};
 const OPEN_CHANNELS: usize = 256;
 /// What is accepted of a guest's at once. Its count runs a moment ahead of the host's.
 const GUESTS_CHANNELS: usize = OPEN_CHANNELS + 64;
+const FRAME: usize = 64 << 10;
 
 /// Any byte stream that a runtime can dial.
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -27,9 +28,10 @@ fn connection<T: Transport>(transport: T, mode: yamux::Mode) -> Connection<T> {
     let mut config = yamux::Config::default();
     config.set_max_num_streams(streams);
     config.set_max_connection_receive_window(Some(streams * yamux::DEFAULT_CREDIT as usize + (8 << 20)));
-    config.set_split_send_size(64 << 10);
-    // Buffered, so that a small frame's header and body cost one system call and one wake-up.
-    yamux::Connection::new(BufStream::new(transport).compat(), config, mode)
+    config.set_split_send_size(FRAME);
+    // Buffered, so that two whole frames and their headers cost one system call and one wake-up.
+    let buffered = BufStream::with_capacity(8 << 10, 2 * FRAME + 1024, transport);
+    yamux::Connection::new(buffered.compat(), config, mode)
 }
 
 fn channel(stream: yamux::Stream, frame_limit: usize, slot: Option<OwnedSemaphorePermit>) -> Channel {

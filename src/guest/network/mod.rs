@@ -4,6 +4,7 @@
 //! address, and connect to that. Nothing is decided here: the host judges every connection.
 
 mod dns;
+pub mod ports;
 pub mod tun;
 
 use std::cell::{Cell, RefCell};
@@ -18,6 +19,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::task::spawn_local;
 
+use self::ports::Ports;
 use super::Layout;
 use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, Hookup, Outbound, Reply};
 
@@ -37,7 +39,7 @@ pub struct Network {
     names: RefCell<Vec<String>>,
     /// The agent's own, which nothing from outside may be let into.
     own_ports: RefCell<Vec<u16>>,
-    listeners: RefCell<Vec<SocketAddr>>,
+    pub ports: Ports,
     /// A fork is hooked up again, and its processes know this one.
     proxy_port: Cell<Option<u16>>,
     env: RefCell<Vec<(String, String)>>,
@@ -89,11 +91,6 @@ impl Network {
         }
     }
 
-    /// The ports that commands listen on.
-    pub fn listening(&self) -> Vec<u16> {
-        super::vitals::listening(&self.listeners.borrow())
-    }
-
     fn listen_for_proxy(self: &Rc<Self>) -> io::Result<u16> {
         let port = self.listen((Ipv4Addr::LOCALHOST, 0).into(), |_| Some(Outbound::Proxy))?;
         self.own_ports.borrow_mut().push(port);
@@ -131,7 +128,7 @@ impl Network {
         socket.bind(at)?;
         let (listener, network): (TcpListener, _) = (socket.listen(1024)?, self.clone());
         let port = listener.local_addr()?.port();
-        self.listeners.borrow_mut().push((at.ip(), port).into());
+        self.ports.leave_out((at.ip(), port).into());
         spawn_local(async move {
             loop {
                 let Ok((program, peer)) = listener.accept().await else {

@@ -60,8 +60,11 @@ fn only_a_background_command_keeps_its_input_open(world: &World) {
 fn a_port_is_mentioned_once_it_listens(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
-    let server = sandbox
-        .call("exec", json!({"command": "sleep 0.5; python3 -m http.server 8123", "background": true}));
+    let script = "import socket, time
+time.sleep(0.5); server = socket.create_server(('', 8123)); input()
+time.sleep(0.5); server = socket.create_server(('', 8124)); input()";
+    let server =
+        sandbox.call("exec", json!({"command": format!("python3 -c \"{script}\""), "background": true}));
     let read = || {
         sandbox.call("process", json!({"action": "read", "process_id": server["process_id"]}))["listening"]
             .take()
@@ -72,6 +75,13 @@ fn a_port_is_mentioned_once_it_listens(world: &World) {
         !ports.is_null()
     });
     assert_eq!((ports, read()), (json!([8123]), Value::Null));
+
+    // The number of sockets ends as it began.
+    sandbox.call(
+        "process",
+        json!({"action": "write", "process_id": server["process_id"], "input": "\n", "wait_seconds": 0}),
+    );
+    eventually("its successor is mentioned", || read() == json!([8124]));
 }
 
 fn a_person_gets_a_shell_that_follows_their_window_and_cannot_drive_their_terminal(world: &World) {
