@@ -210,6 +210,7 @@ pub fn without_async(source: &str) -> String {
         ("            # Without the command's id, nothing could kill it.\n", ""),
         ("defer_cancel(outcome, lambda: bool(process.id))", "outcome"),
         ("to_thread", "call"),
+        ("AsyncGenerator, AsyncIterator, Callable", "Callable, Generator, Iterator"),
         ("async ", ""),
         ("await ", ""),
         ("Async", ""),

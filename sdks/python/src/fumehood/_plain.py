@@ -6,7 +6,7 @@ import base64
 import dataclasses
 import os
 import secrets
-from collections.abc import Generator, Iterator, Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from operator import call
 from pathlib import Path
