@@ -41,7 +41,7 @@ install() {
     bootstrap "$full_rootfs" "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
         --customize-hook='/usr/bin/pip3 install -q --target "$1/usr/local/lib/python3.11/dist-packages" matplotlib psycopg2-binary redis'
     [ -f "$kernel" ] || download_kernel
-    [ -x "$vsock" ] || cargo install --quiet --locked --debug --root "$cache/vsock" vhost-device-vsock@0.3.0
+    [ -x "$vsock" ] || cargo install --quiet --locked --root "$cache/vsock" vhost-device-vsock@0.3.0
 }
 
 # Usage: bootstrap ARCHIVE PACKAGES [FLAG...]
