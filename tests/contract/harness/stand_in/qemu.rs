@@ -23,16 +23,20 @@ pub fn boot(given: &Value, vsock: &str) {
     drop(follower(vsock, ["--vm".into(), device]));
     eventually("the vsock device listens", || Path::new("vhost").exists());
 
+    // QEMU loads its last part page over the ACPI tables, and for some sizes the kernel then never boots.
+    let mut initramfs = std::fs::read(text(&source["initrd_path"])).unwrap();
+    initramfs.resize(initramfs.len().next_multiple_of(4096), 0);
+    std::fs::write("padded", initramfs).unwrap();
+
     // With the old timer and interrupt controller, a stray interrupt panics one boot in seven.
     let machine = format!(
         "-nodefaults -no-user-config -nographic -no-reboot -serial stdio -accel tcg,tb-size=256 -cpu qemu64,+cx16 \
          -M microvm,acpi=on,pic=off,pit=off,rtc=on,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
          -global virtio-mmio.force-legacy=false -chardev socket,id=vhost,path=vhost -device vhost-user-vsock-device,chardev=vhost \
-         -kernel {} -initrd {}",
+         -kernel {} -initrd padded",
         size["mem_size_mib"],
         size["vcpu_count"],
         text(&source["kernel_image_path"]),
-        text(&source["initrd_path"]),
     );
     let drives = given.as_object().unwrap().values().filter(|body| body["drive_id"].is_string()).map(|drive| {
         let (id, path) = (text(&drive["drive_id"]), text(&drive["path_on_host"]));
