@@ -128,6 +128,13 @@ mod tests {
     }
 
     #[test]
+    fn what_follows_the_flush_is_the_pack_however_it_looks() {
+        let mut bytes = framed(&["Z A a", "Z A b", ""]);
+        bytes[..4].copy_from_slice(b"005b");
+        assert_eq!(Vec::from_iter(push(&bytes).unwrap().refs.into_iter().map(|one| one.name)), ["a0057"]);
+    }
+
+    #[test]
     fn what_could_hide_a_ref_is_not_understood() {
         let cases: [&[&str]; 7] = [
             &["Z A a"],
@@ -159,7 +166,8 @@ mod tests {
             let mut bytes = framed(&Vec::from_iter(lines.iter().map(String::as_str)));
             let at = at.index(bytes.len());
             prop_assert_eq!(push(&bytes[..at]), None);
-            bytes[at] = byte;
+            // Another length makes another push, which the server reads as this does.
+            bytes[at] = if byte.is_ascii_hexdigit() { b'g' } else { byte };
             prop_assert!(push(&bytes).is_none_or(|push| push.refs.len() == names.len()));
         }
     }
