@@ -83,7 +83,6 @@ pub enum RuntimeChoice {
     Docker,
     DockerRunc,
     Firecracker,
-    #[schemars(skip)]
     Kubernetes,
 }
 

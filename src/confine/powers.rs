@@ -34,6 +34,21 @@ pub fn settle() -> io::Result<()> {
     Ok(rustix::thread::set_capabilities(None, sets)?)
 }
 
+/// As [`bound`] and [`settle`], in a network namespace that keeps its low ports for those with a capability. Every
+/// program gets that one.
+pub fn settle_with_low_ports() -> io::Result<()> {
+    let inheritable = CapabilitySet::NET_BIND_SERVICE;
+    let permitted = OF_ROOT.union(inheritable);
+    bound(permitted)?;
+    let effective = if rustix::process::geteuid().is_root() { permitted } else { inheritable };
+    rustix::thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable })?;
+    match rustix::thread::configure_capability_in_ambient_set(inheritable, true) {
+        // gVisor has no such set, and keeps no port from anyone.
+        Err(rustix::io::Errno::INVAL) => Ok(()),
+        raised => Ok(raised?),
+    }
+}
+
 thread_local!(static HOLDERS: Cell<usize> = const { Cell::new(0) });
 
 /// While one is held, the agent uses whatever it has in reserve. So it can save, restore and measure
@@ -69,7 +84,7 @@ impl Drop for Power {
 
 fn use_reserve(wanted: bool) {
     if let (Ok(sets), false) = (rustix::thread::capabilities(None), rustix::process::geteuid().is_root()) {
-        let effective = if wanted { sets.permitted } else { CapabilitySet::empty() };
+        let effective = if wanted { sets.permitted } else { sets.inheritable };
         // Neither change can be refused: both stay within what is permitted.
         let _ = rustix::thread::set_capabilities(None, CapabilitySets { effective, ..sets });
     }

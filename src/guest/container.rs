@@ -26,7 +26,7 @@ pub fn main() -> io::Result<()> {
         );
         tokio::select! {
             () = agent.clone().serve(connection) => Ok(()),
-            ended = warden::keep(&agent, &boot) => ended,
+            ended = warden::keep(&agent, &boot, boot.gvisor.then_some(warden::memory_under_gvisor)) => ended,
         }
     })
 }
@@ -57,7 +57,7 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
         .step("read the mounts")?;
     if boot.gvisor {
-        gvisor::mend_views(boot).step("mend the mounts")?;
+        settle::own_engines_files().and_then(|()| gvisor::mend_views(boot)).step("mend the mounts")?;
     }
     // Linux would count the processes of the host's user with this id. There the pids cgroup does the job.
     confine::set_limits(boot.gvisor.then_some(boot.pids), boot.disk_bytes).step("set resource limits")?;
@@ -67,5 +67,5 @@ fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
     }
     seccomp::install().step("install the system call filter")?;
     let counters = if boot.gvisor { Counters::default() } else { Counters::of_container() };
-    Ok(Agent::new(layout, account.variables().into(), counters, None))
+    Ok(Agent::new(layout, super::inherited_with(account.variables()), counters, None))
 }

@@ -29,26 +29,30 @@ pub fn hand_in(door: impl AsFd, connection: BorrowedFd<'_>) -> io::Result<()> {
     Ok(())
 }
 
-/// Serves each connection that is handed in over stdin, until that closes.
-pub(super) async fn attend(agent: &Rc<Agent>) -> io::Result<()> {
-    let door = socket(io::stdin().as_fd().try_clone_to_owned()?)?;
-    while let Some(connection) = door.async_io(Interest::READABLE, || next_connection(&door)).await? {
+/// Serves each connection that is handed in, until the door closes.
+pub(super) async fn attend(agent: &Rc<Agent>, door: OwnedFd) -> io::Result<()> {
+    let door = socket(door)?;
+    while let Some(connection) = next(&door).await? {
         spawn_local(agent.clone().serve(socket(connection)?));
     }
     Ok(())
 }
 
 /// A stream socket of any family is read and written alike.
-fn socket(descriptor: OwnedFd) -> io::Result<UnixStream> {
+pub(super) fn socket(descriptor: OwnedFd) -> io::Result<UnixStream> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;
     UnixStream::from_std(descriptor.into())
 }
 
-fn next_connection(door: &UnixStream) -> io::Result<Option<OwnedFd>> {
+pub(super) async fn next(door: &UnixStream) -> io::Result<Option<OwnedFd>> {
+    door.async_io(Interest::READABLE, || take(door)).await
+}
+
+/// `None` once the door has closed.
+pub(super) fn take(door: impl AsFd) -> io::Result<Option<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
+    rustix::net::recvmsg(door, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     Ok(control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD};
 
-use super::furnish::HOSTS;
 use super::{Layout, change_time, vitals};
 use crate::wire::{
     self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Stamp, Timestamp,
@@ -130,7 +129,7 @@ impl<'a> Export<'a> {
         // A workspace is no part of the template, though it may have been laid before the sandbox began.
         let (epoch, mut content) =
             (self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace), None);
-        let kind = if is_snapshot && self.layout.is_mount(path) && path != Path::new(HOSTS) {
+        let kind = if is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path) {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {
@@ -154,7 +153,8 @@ impl<'a> Export<'a> {
             }
             EntryKind::File
         };
-        let owner = Some((metadata.uid(), metadata.gid())).filter(|owner| *owner != self.user);
+        let owner = Some((metadata.uid(), metadata.gid()))
+            .filter(|owner| *owner != self.user && !self.layout.is_foreign(path));
         let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
         Ok((Entry { area, path: relative, kind, mode: metadata.mode() & 0o7777, owner, modified }, content))
     }

@@ -14,7 +14,6 @@ const GIT_CONFIG: &str = "[user]\n\tname = Agent\n\temail = agent@sandbox.invali
 /// Apt would change to a user of its own, and the embedded runtime has only one.
 const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
 
-/// An engine mounts a file here, yet it is the sandbox's own to change.
 pub const HOSTS: &str = "/etc/hosts";
 /// It belongs to the runtime, so no snapshot holds it.
 pub const RESOLVER: &str = "/etc/resolv.conf";
@@ -67,13 +66,23 @@ fn settings(account: &Account, has_tun: bool, epoch: Option<(i64, i64)>) -> io::
     {
         // It may be a link to nowhere. One that an engine has mounted stays, and is overwritten.
         let _ = fs::remove_file(path);
-        fs::write(path, content)?;
+        match fs::write(path, content) {
+            // A kubelet's is root's, and says what the pod's manifest asks for.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            written => written?,
+        }
     }
     if let Some(line) = account.missing_from(&account_file("passwd")) {
         File::options().append(true).create(true).open("/etc/passwd")?.write_all(line.as_bytes())?;
     }
     let apt = Path::new("/etc/apt/apt.conf.d");
     if apt.is_dir() { fs::write(apt.join("99fumehood"), APT_CONFIG) } else { Ok(()) }
+}
+
+/// For a user who owns every file, and is not root.
+pub fn packages_without_root() -> io::Result<()> {
+    let dpkg = Path::new("/etc/dpkg/dpkg.cfg.d");
+    if dpkg.is_dir() { fs::write(dpkg.join("fumehood"), "force-not-root\n") } else { Ok(()) }
 }
 
 /// Empty if the image has none.

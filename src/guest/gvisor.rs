@@ -10,7 +10,7 @@ use rustix::process::WaitOptions;
 use rustix::thread::UnshareFlags;
 
 use crate::sys;
-use crate::wire::{Boot, GUEST_PATH};
+use crate::wire::Boot;
 
 /// An engine runs whatever its settings call `runsc`, and some ignore the choice of runtime.
 pub fn verify() -> io::Result<()> {
@@ -20,7 +20,7 @@ pub fn verify() -> io::Result<()> {
         return Ok(());
     }
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    Err(io::Error::other(format!("the engine started the container on Linux {release}")))
+    Err(io::Error::other(format!("the container was started on Linux {release}")))
 }
 
 /// Gains the right to mount, so that the container need not be given it: a user namespace with every id
@@ -61,16 +61,6 @@ pub fn mend_views(boot: &Boot) -> io::Result<()> {
         rustix::mount::mount_bind(device.path(), device.path())?;
     }
     rustix::mount::mount_remount("/dev", MountFlags::BIND | MountFlags::RDONLY, c"")?;
-    // The engine's own files are on its disk, where no limit counts them.
-    for mounted in ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
-        .into_iter()
-        .filter(|path| Path::new(path).is_file())
-    {
-        let copy = format!("{GUEST_PATH}.copy");
-        fs::copy(mounted, &copy)?;
-        rustix::mount::mount_bind(&copy, mounted)?;
-        fs::remove_file(copy)?;
-    }
     // Its cgroups are for show and name no limit. Runtimes size their heaps by this file.
     if Path::new("/sys/fs/cgroup/memory").exists() {
         cover(

@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::Layout;
-use super::furnish::HOSTS;
 use crate::wire::{Entry, EntryKind, Failure, Manner, Piece, Receiver};
 
 pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Result<(), Failure> {
@@ -54,7 +53,7 @@ impl Import<'_> {
         self.unnamed.remove(path);
         match &entry.kind {
             _ if self.manner == Manner::Around && !is_free(path) => {}
-            EntryKind::File if path == Path::new(HOSTS) && self.layout.is_mount(path) => {
+            EntryKind::File if self.layout.is_own_hosts(path) && self.layout.is_mount(path) => {
                 return File::create(path).map(Some);
             }
             _ if self.layout.is_mount(path) => {}
@@ -74,7 +73,9 @@ impl Import<'_> {
     }
 
     fn add_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
-        if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+        if self.layout.is_foreign(path) {
+            return Ok(());
+        } else if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
             replace(path, || fs::create_dir(path))?;
         } else if self.manner == Manner::Exact {
             fs::set_permissions(path, Permissions::from_mode(entry.mode | 0o700))?;

@@ -34,6 +34,6 @@ pub fn main() -> io::Result<()> {
     let _ = std::fs::remove_dir_all(crate::wire::SPOOL_FOLDER);
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
     let layout = Layout::new(arguments.map(PathBuf::from).collect(), start, &home)?;
-    Agent::new(layout, Vec::new(), Counters::default(), tun.transpose()?)
-        .run(async |agent| door::attend(&agent).await)
+    Agent::new(layout, super::inherited_with([]), Counters::default(), tun.transpose()?)
+        .run(async |agent| door::attend(&agent, io::stdin().as_fd().try_clone_to_owned()?).await)
 }

@@ -27,6 +27,8 @@ pub struct Layout {
     own_disk: Option<u64>,
     /// Where the host's files go into the workspace. It differs from [`WORKDIR`] if that is sealed.
     hatch: PathBuf,
+    /// What the agent cannot change, since a user outside the sandbox owns it.
+    foreign: Vec<PathBuf>,
 }
 
 /// When a file last changed in any way.
@@ -45,16 +47,40 @@ impl Layout {
         let mounts = places.filter(|place| !writable.contains(place)).collect();
         let epoch = start.map(|start| Epoch { start, is_overlay });
         let own_disk = is_gvisors_file_system().then_some(0);
-        Ok(Self { writable, epoch, home: home.canonicalize()?, mounts, own_disk, hatch: WORKDIR.into() })
+        Ok(Self {
+            writable,
+            epoch,
+            home: home.canonicalize()?,
+            mounts,
+            own_disk,
+            hatch: WORKDIR.into(),
+            foreign: Vec::new(),
+        })
     }
 
     pub fn on_own_disk(self) -> Self {
         Self { own_disk: disk_usage(), ..self }
     }
 
-    /// `hatch` leads to the workspace by way of one of the agent's descriptors, which no command can follow.
+    /// `hatch` leads to the workspace by way of the agent's descriptors or its working folder, which no command can follow.
     pub fn with_hatch(self, hatch: PathBuf) -> Self {
         Self { hatch, ..self }
+    }
+
+    /// Takes note of those among the paths that this user does not own.
+    pub fn with_foreign(self, paths: &[&str]) -> Self {
+        let own = rustix::process::geteuid().as_raw();
+        let is_foreign = |path: &PathBuf| path.metadata().is_ok_and(|found| found.uid() != own);
+        Self { foreign: paths.iter().map(PathBuf::from).filter(is_foreign).collect(), ..self }
+    }
+
+    pub fn is_foreign(&self, path: &Path) -> bool {
+        self.foreign.iter().any(|foreign| foreign == path)
+    }
+
+    /// An engine mounts this one file, yet it is the sandbox's own to change.
+    pub fn is_own_hosts(&self, path: &Path) -> bool {
+        path == Path::new(super::furnish::HOSTS) && !self.is_foreign(path)
     }
 
     /// Whether a path that a caller names might go through the hatch.

@@ -20,6 +20,7 @@ pub mod network;
 mod observe;
 mod output;
 mod plumbing;
+pub mod pod;
 mod process;
 mod settle;
 mod stillness;
@@ -31,8 +32,10 @@ mod warden;
 mod workspace;
 
 use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -68,7 +71,7 @@ struct Agent {
 }
 
 impl Agent {
-    /// `env` is added to the agent's own for every command.
+    /// `env` is every command's.
     fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters, tun: Option<OwnedFd>) -> Self {
         let (processes, network) = (Processes::new(env), Network::new(tun));
         Self {
@@ -143,7 +146,7 @@ impl Agent {
             }
             Request::Attach(mut command) => {
                 network.equip(&mut command);
-                let report = processes.attach(&command, &layout.expand(&command.cwd), channel).await?;
+                let report = processes.attach(&command, &self.folder_for(&command)?, channel).await?;
                 Ok(self.with_incidents(report))
             }
             Request::Watch { pid, from, wait } => self.watch(channel, pid, from, wait).await,
@@ -184,6 +187,7 @@ impl Agent {
                 Ok(Reply::Done)
             }
             Request::Listening => Ok(Reply::Listening(network.ports.listening(Duration::ZERO))),
+            Request::Roll => Ok(Reply::Roll(processes.roll())),
             Request::Vitals => Ok(Reply::Vitals(vitals::measure(layout))),
             Request::List(folders) => Power::for_work(workspace.list(folders, &mut channel.tx)).await,
             Request::Fetch(paths) => Power::for_work(workspace.fetch(paths, &mut channel.tx)).await,
@@ -207,7 +211,16 @@ impl Agent {
             return Ok(());
         }
         self.network.equip(&mut command);
-        self.processes.start(&command, &self.layout.expand(&command.cwd), stdin)
+        self.processes.start(&command, &self.folder_for(&command)?, stdin)
+    }
+
+    /// A new process enters it while it still has all that the agent has.
+    fn folder_for(&self, command: &wire::Command) -> Result<PathBuf, Failure> {
+        let folder = self.layout.expand(&command.cwd);
+        match self.layout.may_use_hatch(&folder) {
+            true => Err(Failure::io(folder.display(), rustix::io::Errno::ACCESS)),
+            false => Ok(folder),
+        }
     }
 
     async fn watch(
@@ -248,6 +261,12 @@ impl Agent {
             incidents.push(incident);
         }
     }
+}
+
+/// The agent's own variables, and then these.
+fn inherited_with(more: impl IntoIterator<Item = (String, String)>) -> Vec<(String, String)> {
+    let text = |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    std::env::vars_os().filter_map(text).chain(more).collect()
 }
 
 /// The runtime makes the sandbox's disk limit the limit on each file's size too.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::CString;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -49,14 +49,16 @@ pub struct Process {
 
 impl Processes {
     pub fn new(env: Vec<(String, String)>) -> Self {
-        let text =
-            |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
         Self {
             by_id: RefCell::default(),
             spools: Budget::new(super::disk_limit()),
-            env: std::env::vars_os().filter_map(text).chain(env).collect(),
+            env,
             started: Notify::new(),
         }
+    }
+
+    pub fn roll(&self) -> Vec<wire::Pid> {
+        self.by_id.borrow().keys().copied().collect()
     }
 
     /// Resolves at once if a command has started since the last time.

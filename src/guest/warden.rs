@@ -1,8 +1,8 @@
 //! The limits that an engine or a virtual machine cannot keep, or cannot keep gently.
 //!
 //! Few engines can cap a container's disk, and a machine's disk is a little larger than its limit.
-//! And to the host, all of gVisor is one process: at the memory
-//! cap it would kill the whole sandbox. So the cap is set higher, and here a command dies first.
+//! And at the memory cap the whole sandbox would be killed: to the host all of gVisor is one process, and a kubelet
+//! has a container's processes die together. So the cap is set higher, and here a command dies first.
 
 use std::fs::File;
 use std::io;
@@ -24,8 +24,24 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 /// How long a killed process takes to give its memory back.
 const DYING: Duration = Duration::from_millis(100);
 
-/// Returns only if the sandbox must end.
-pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
+/// The memory in use, given the number of commands.
+pub type Gauge = fn(u64) -> u64;
+
+pub fn memory_under_gvisor(commands: u64) -> u64 {
+    kilobytes("/proc/meminfo", "AnonPages:") + commands * PROCESS_COST
+}
+
+/// By cgroup v2, or else v1.
+pub fn memory_of_container(_commands: u64) -> u64 {
+    let figure = |(file, name): (&str, &str)| {
+        let text = std::fs::read_to_string(format!("/sys/fs/cgroup/{file}")).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok())
+    };
+    [("memory.stat", "anon "), ("memory/memory.stat", "total_rss ")].into_iter().find_map(figure).unwrap_or(0)
+}
+
+/// Returns only if the sandbox must end. Without a gauge, memory is the kernel's to keep.
+pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Result<()> {
     let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes, 0)?;
     loop {
         let commands = commands();
@@ -40,8 +56,8 @@ pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
             Verdict::Runaway => return Err(io::Error::other("it kept writing far past its disk_mb")),
         }
         let mut pause = quota.pause();
-        if boot.gvisor {
-            pause = pause.min(keep_memory(agent, &commands, boot.memory_bytes));
+        if let Some(used) = memory.map(|gauge| gauge(commands.len() as u64)) {
+            pause = pause.min(keep_memory(agent, &commands, used, boot.memory_bytes));
         }
         if commands.is_empty() {
             agent.processes.next_start().await;
@@ -51,8 +67,7 @@ pub async fn keep(agent: &Agent, boot: &Boot) -> io::Result<()> {
 }
 
 /// Kills the largest processes until the rest fit. Returns the time until the next check.
-fn keep_memory(agent: &Agent, commands: &[Pid], limit: u64) -> Duration {
-    let used = kilobytes("/proc/meminfo", "AnonPages:") + commands.len() as u64 * PROCESS_COST;
+fn keep_memory(agent: &Agent, commands: &[Pid], used: u64, limit: u64) -> Duration {
     if let Some(room) = limit.checked_sub(used) {
         return Duration::from_millis(room / BYTES_PER_MILLISECOND).max(SHORTEST_PAUSE);
     }

@@ -25,6 +25,7 @@ pub struct Entry<'a> {
     pub mode: u32,
     pub owner: (u32, u32),
     pub modified: u64,
+    pub size: u64,
     pub content: &'a mut dyn Read,
 }
 
@@ -94,7 +95,15 @@ pub fn walk(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> io::Result<()
                 (entry.header().mode().unwrap_or(0o644), entry.header().mtime().unwrap_or(0));
             let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok()).unwrap_or(0);
             let owner = (id(entry.header().uid()), id(entry.header().gid()));
-            visit(Entry { path: &path, kind, mode, owner, modified, content: &mut entry })?;
+            visit(Entry {
+                path: &path,
+                kind,
+                mode,
+                owner,
+                modified,
+                size: entry.size(),
+                content: &mut entry,
+            })?;
         }
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(MAX_HEADERS);

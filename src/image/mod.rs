@@ -5,6 +5,7 @@
 
 pub mod archive;
 mod catalogue;
+pub mod depot;
 pub mod derive;
 pub mod host;
 mod intake;

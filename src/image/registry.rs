@@ -24,7 +24,7 @@ use crate::threads::blocking;
 pub const VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// For a whole manifest, and for silence within a blob.
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const DOWNLOADS_AT_ONCE: usize = 3;
 const ACCEPTED: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
@@ -121,23 +121,7 @@ impl<'a> Remote<'a> {
         let mut reference = Reference::clone(image);
         mirror.into_iter().for_each(|mirror| reference.set_mirror_registry(mirror));
         let host = reference.resolve_registry();
-        let caller = asker.caller();
-        let client = Client::try_from(ClientConfig {
-            protocol: if is_loopback(host) { ClientProtocol::Http } else { ClientProtocol::Https },
-            extra_root_certificates: authorities(asker, host),
-            https_proxy: asker.policy.upstream(caller, "HTTPS_PROXY").map(Into::into),
-            no_proxy: caller.proxy_variable("NO_PROXY").map(Into::into),
-            connect_timeout: Some(CONNECT_TIMEOUT),
-            read_timeout: Some(STALL_TIMEOUT),
-            user_agent: concat!("fumehood/", env!("CARGO_PKG_VERSION")),
-            ..ClientConfig::default()
-        });
-        let client = client.map_err(|error| {
-            Error::unavailable(format!(
-                "cannot pull: {}. Check HTTPS_PROXY and the system's certificates",
-                causes(&error)
-            ))
-        })?;
+        let (caller, client) = (asker.caller(), client_for(asker, host, Some(STALL_TIMEOUT))?);
         Ok(Self { client, login: login::find(caller, host).await, reference, intake })
     }
 
@@ -193,19 +177,14 @@ impl<'a> Remote<'a> {
     }
 
     fn explain(&self, fault: &Fault) -> Error {
-        use OciErrorCode::{Denied, ManifestUnknown, NameUnknown, NotFound, Unauthorized};
-        let has = |codes: &[OciErrorCode]| matches!(fault, Fault::RegistryError { envelope, .. } if envelope.errors.iter().any(|error| codes.contains(&error.code)));
+        use OciErrorCode::{Denied, Unauthorized};
         let (image, registry) = (&self.reference, self.reference.resolve_registry());
         match fault {
             Fault::DigestError(error) => self.intake.refuse(format!("a digest is wrong ({error})")),
-            _ if has(&[ManifestUnknown, NameUnknown, NotFound])
-                || matches!(fault, Fault::ServerError { code: 404, .. }) =>
-            {
-                Error::not_found(format!(
-                    "{registry} has no image {image}. Check its name, and its tag or digest"
-                ))
-            }
-            _ if has(&[Unauthorized, Denied])
+            _ if is_absence(fault) => Error::not_found(format!(
+                "{registry} has no image {image}. Check its name, and its tag or digest"
+            )),
+            _ if has_code(fault, &[Unauthorized, Denied])
                 || matches!(fault, Fault::UnauthorizedError { .. } | Fault::AuthenticationFailure(_)) =>
             {
                 Error::not_found(format!(
@@ -226,8 +205,40 @@ impl<'a> Remote<'a> {
     }
 }
 
+fn has_code(fault: &Fault, codes: &[OciErrorCode]) -> bool {
+    matches!(fault, Fault::RegistryError { envelope, .. } if envelope.errors.iter().any(|error| codes.contains(&error.code)))
+}
+
+pub(super) fn is_absence(fault: &Fault) -> bool {
+    use OciErrorCode::{ManifestUnknown, NameUnknown, NotFound};
+    has_code(fault, &[ManifestUnknown, NameUnknown, NotFound])
+        || matches!(fault, Fault::ServerError { code: 404, .. })
+}
+
+/// `stall` bounds the wait for an answer to begin too, which for an upload is all of that.
+pub(super) fn client_for(asker: &Asker, host: &str, stall: Option<Duration>) -> Result<Client> {
+    let caller = asker.caller();
+    let client = Client::try_from(ClientConfig {
+        protocol: if is_loopback(host) { ClientProtocol::Http } else { ClientProtocol::Https },
+        extra_root_certificates: authorities(asker, host),
+        https_proxy: asker.policy.upstream(caller, "HTTPS_PROXY").map(Into::into),
+        no_proxy: caller.proxy_variable("NO_PROXY").map(Into::into),
+        connect_timeout: Some(CONNECT_TIMEOUT),
+        read_timeout: stall,
+        use_monolithic_push: true,
+        user_agent: concat!("fumehood/", env!("CARGO_PKG_VERSION")),
+        ..ClientConfig::default()
+    });
+    client.map_err(|error| {
+        Error::unavailable(format!(
+            "cannot reach {host}: {}. Check HTTPS_PROXY and the system's certificates",
+            causes(&error)
+        ))
+    })
+}
+
 /// An address with a query may hold a token, so each is cut there.
-fn causes(error: &dyn std::error::Error) -> String {
+pub fn causes(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string);
     let text = chain.collect::<Vec<_>>().join(": ");
     let words: Vec<_> = text.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect();

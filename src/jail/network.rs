@@ -12,8 +12,12 @@ use crate::sys::{self, Interface};
 const NAME: &str = "proxy0";
 const LARGEST_PACKET: i32 = 65535;
 
+pub fn raise_loopback() -> io::Result<()> {
+    sys::set_interface(UnixDatagram::unbound()?.as_fd(), "lo", Interface::Flags, &short(libc::IFF_UP)?)
+}
+
 pub fn open_loopback() -> io::Result<()> {
-    sys::set_interface(UnixDatagram::unbound()?.as_fd(), "lo", Interface::Flags, &short(libc::IFF_UP)?)?;
+    raise_loopback()?;
     // This network is the sandbox's own, so its user may serve on port 80.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 }

@@ -12,7 +12,7 @@ use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
 /// Secrets, host commands, and whatever could redirect a secret or hide an act.
-const NEVER_IN_A_PROJECT: [&str; 12] = [
+const NEVER_IN_A_PROJECT: [&str; 13] = [
     "credentials",
     "webhooks",
     "grants",
@@ -21,6 +21,7 @@ const NEVER_IN_A_PROJECT: [&str; 12] = [
     "storage",
     "quota",
     "pool",
+    "kubernetes",
     "network.proxy",
     "network.extra_ca",
     "images.mirror",

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::images::{ImagePattern, Mirror};
+use super::kubernetes::{ObjectName, Repository};
 use super::network::{CredentialSpec, Pinned};
 use super::rules::RuleSpec;
 use super::webhooks::Webhook;
@@ -55,6 +56,7 @@ tables! {
         storage: Storage,
         quota: Quota,
         pool: Pool,
+        kubernetes: Kubernetes,
         images: Images,
         limits: Limits,
         workspace: Workspace,
@@ -115,7 +117,7 @@ tables! {
     /// What each user of a shared server may have at once.
     Quota {
         /// With those that run services or a set-up, and persistent ones that have stopped.
-        sandboxes: Option<Whole<1, 256>>,
+        sandboxes: Option<Whole<1, 4096>>,
         snapshots: Option<Whole<0, 100_000>>,
         /// The files of snapshots, volumes and persistent sandboxes, before sharing and compression.
         storage_mb: Option<DiskMb>,
@@ -126,6 +128,33 @@ tables! {
         size: Option<Whole<0, 16>>,
         /// How long one waits before it is given up.
         idle_seconds: Option<Seconds>,
+    }
+    /// The cluster of the kubernetes runtime.
+    Kubernetes {
+        /// A repository that this machine can push to and the nodes can pull from, such as registry.example.com/fumehood.
+        registry: Option<Repository>,
+        /// The Secret with which nodes pull from it.
+        pull_secret: Option<ObjectName>,
+        /// In place of KUBECONFIG, ~/.kube/config and a pod's service account.
+        kubeconfig: Option<HostFile>,
+        /// In place of the kubeconfig's current one.
+        context: Option<String>,
+        /// In place of the context's.
+        namespace: Option<ObjectName>,
+        /// The pods' RuntimeClass.
+        runtime_class: Option<ObjectName>,
+        /// What that class gives, if its name has neither gvisor, runsc nor kata in it.
+        isolation: Option<Isolation>,
+        /// For persistent sandboxes' claims, in place of the cluster's default.
+        storage_class: Option<ObjectName>,
+        /// The share of its limits that a pod reserves on its node.
+        reserve_percent: Option<Whole<1, 100>>,
+        /// How long a pod may wait for a node. Raise it where an autoscaler adds them.
+        schedule_seconds: Option<Seconds>,
+        /// How long it may then take to pull its image and start.
+        start_seconds: Option<Seconds>,
+        /// How long a pod lasts at most.
+        max_seconds: Option<Seconds>,
     }
     Host {
         /// More folders for the host template, read-only.

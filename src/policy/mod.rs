@@ -8,6 +8,7 @@ mod config;
 mod folders;
 mod images;
 mod keys;
+mod kubernetes;
 pub mod network;
 mod rules;
 mod scopes;
@@ -23,6 +24,7 @@ pub use self::folders::{Places, Workspace, is_credential_folder};
 use self::images::ImagePattern;
 pub use self::images::ImagePolicy;
 pub use self::keys::{ApplyPolicy, Profile};
+pub use self::kubernetes::KubernetesPolicy;
 use self::network::{Credential, NetworkPolicy};
 pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
@@ -51,6 +53,7 @@ pub struct Policy {
     pub storage: StoragePolicy,
     pub quota: Quota,
     pub pool: PoolPolicy,
+    pub kubernetes: KubernetesPolicy,
     pub network: NetworkPolicy,
     pub credentials: Vec<Credential>,
     /// Those that secrets are read from, in use or not. No sandbox may be given one by another road.
@@ -202,13 +205,13 @@ impl Policy {
     }
 
     pub fn check_runtime(&self, runtime: RuntimeChoice) -> Result<()> {
-        if runtime == RuntimeChoice::Auto || runtime.isolation() >= self.floor {
+        let isolation = self.kubernetes.isolation_of(runtime);
+        if runtime == RuntimeChoice::Auto || isolation >= self.floor {
             return Ok(());
         }
         Err(Error::denied(format!(
-            "the {runtime} runtime gives {} isolation, and the user requires {} (see `fumehood policy show`). \
+            "the {runtime} runtime gives {isolation} isolation, and the user requires {} (see `fumehood policy show`). \
              Choose a stronger runtime",
-            runtime.isolation(),
             self.floor
         )))
     }

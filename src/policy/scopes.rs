@@ -9,10 +9,11 @@ use std::time::Duration;
 use super::config::Layer;
 use super::images::ImagePolicy;
 use super::keys::{HostFile, Pattern, Profile};
+use super::kubernetes::{KubernetesPolicy, ObjectName, isolation_of_class};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
 use super::{ApprovalPolicy, Ceiling, Policy, PoolPolicy, Quota, StoragePolicy, WorkspacePolicy};
-use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Setting, Standing, Whole};
+use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Seconds, Setting, Standing, Whole};
 
 struct Key<T> {
     name: &'static str,
@@ -63,16 +64,17 @@ impl<'a> Merge<'a> {
         let floors =
             self.layers.iter().filter(|layer| [Scope::Managed, Scope::Project].contains(&layer.scope));
         let floors = floors.filter_map(|layer| layer.keys.runtime).chain([runtime]);
-        let network = self.network();
+        let (network, kubernetes) = (self.network(), self.kubernetes());
         let credentials = self.credentials(&network)?;
         let webhooks = self.all(key!(webhooks));
         let secret_files = credentials
             .iter()
             .filter_map(Credential::file)
-            .chain(webhooks.iter().map(|hook| &hook.secret_file.0));
+            .chain(webhooks.iter().map(|hook| &hook.secret_file.0))
+            .chain(&kubernetes.kubeconfig);
         Ok(Policy {
             source: config.to_owned(),
-            floor: floors.map(|runtime| runtime.isolation()).fold(min_isolation, Ord::max),
+            floor: floors.map(|runtime| kubernetes.isolation_of(runtime)).fold(min_isolation, Ord::max),
             runtime,
             template: self.first(key!(template), &PROJECT_FIRST),
             setup: self.first(key!(setup), &PROJECT_FIRST).unwrap_or_default(),
@@ -112,6 +114,7 @@ impl<'a> Merge<'a> {
             secret_files: secret_files.cloned().collect(),
             credentials: if network.uses_credentials { credentials } else { Vec::new() },
             network,
+            kubernetes,
             rules: self.rules()?,
             grants: self.opened(key!(grants), PartialEq::eq),
             approvals: ApprovalPolicy {
@@ -133,6 +136,29 @@ impl<'a> Merge<'a> {
             snapshot_days: days(self.first(key!(storage.snapshot_days), &USER_FIRST)),
             volume_days: days(self.first(key!(storage.volume_days), &USER_FIRST)),
             shared_volumes: self.opened(key!(storage.shared_volumes), PartialEq::eq),
+        }
+    }
+
+    fn kubernetes(&mut self) -> KubernetesPolicy {
+        let name = |name: Option<ObjectName>| name.map(|name| name.0);
+        let time = |seconds: Option<Seconds>| Duration::from_secs(seconds.map_or(0, Whole::get));
+        let runtime_class = name(self.first(key!(kubernetes.runtime_class), &USER_FIRST));
+        let isolation = self.first(key!(kubernetes.isolation), &USER_FIRST);
+        KubernetesPolicy {
+            registry: self.first(key!(kubernetes.registry), &USER_FIRST),
+            pull_secret: name(self.first(key!(kubernetes.pull_secret), &USER_FIRST)),
+            kubeconfig: self.first(key!(kubernetes.kubeconfig), &USER_FIRST).map(|file| file.0),
+            context: self.first(key!(kubernetes.context), &USER_FIRST),
+            namespace: name(self.first(key!(kubernetes.namespace), &USER_FIRST)),
+            isolation: isolation.unwrap_or_else(|| isolation_of_class(runtime_class.as_deref())),
+            runtime_class,
+            storage_class: name(self.first(key!(kubernetes.storage_class), &USER_FIRST)),
+            reserve_percent: self
+                .first(key!(kubernetes.reserve_percent), &USER_FIRST)
+                .map_or(100, Whole::get),
+            time_to_schedule: time(self.first(key!(kubernetes.schedule_seconds), &USER_FIRST)),
+            time_to_start: time(self.first(key!(kubernetes.start_seconds), &USER_FIRST)),
+            lifetime: time(self.first(key!(kubernetes.max_seconds), &USER_FIRST)),
         }
     }
 

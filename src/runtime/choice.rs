@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use super::Runtime;
 use super::docker::{Docker, Engine, Fleet, Kernel};
+use super::{Berth, Machine, Runtime, Wanted, kubernetes};
 #[cfg(target_os = "linux")]
 use super::{embedded::Embedded, firecracker::Firecracker, keeper::Keepers};
-use crate::api::{Caller, Check, Error, Isolation, Result, RuntimeChoice};
+use crate::api::{Check, Error, Isolation, Result, RuntimeChoice};
+use crate::gate::Asker;
 #[cfg(target_os = "linux")]
 use crate::image::Library;
 use crate::store::StateFolder;
@@ -25,6 +26,7 @@ pub struct Runtimes {
     #[cfg(target_os = "linux")]
     state: StateFolder,
     fleet: Arc<Fleet>,
+    clusters: Arc<kubernetes::Fleet>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,13 +58,14 @@ impl Wish {
 
     /// What to try, strongest first.
     fn candidates(self, is_host_template: bool, is_linux: bool) -> Vec<RuntimeChoice> {
-        use RuntimeChoice::{Auto, Docker, DockerRunc, Embedded, Firecracker};
+        use RuntimeChoice::{Auto, Docker, DockerRunc, Embedded, Firecracker, Kubernetes};
         let mut candidates = match self.runtime {
             Auto if is_linux => vec![Firecracker, Docker, Embedded],
             Auto => vec![Docker, DockerRunc],
             named => vec![named],
         };
-        candidates.retain(|&runtime| runtime.isolation() >= self.floor);
+        // A cluster's isolation is its RuntimeClass's, and is checked with that.
+        candidates.retain(|&runtime| runtime.isolation() >= self.floor || runtime == Kubernetes);
         candidates.retain(|&runtime| !(is_host_template || self.mounts) || runtime == Embedded && is_linux);
         candidates
     }
@@ -81,22 +84,39 @@ impl Runtimes {
             #[cfg(target_os = "linux")]
             state: state.clone(),
             fleet: Arc::new(Fleet::new(state, chores.clone())?),
+            clusters: Arc::new(kubernetes::Fleet::new(state, chores.clone())),
         })
     }
 
-    /// Removes what an earlier daemon left, in the background.
-    pub fn sweep(&self) {
+    /// Removes what an earlier daemon left and is not wanted, in the background.
+    pub fn sweep(&self, wanted: Wanted) {
         #[cfg(target_os = "linux")]
         {
             let keepers = self.keepers.clone();
             tokio::task::spawn_blocking(move || keepers.sweep());
         }
         self.fleet.sweep();
+        self.clusters.sweep(wanted);
+    }
+
+    /// False once a machine that an earlier daemon left is known to have ended.
+    pub fn may_have(&self, berth: &Berth) -> bool {
+        self.clusters.may_have(berth)
+    }
+
+    /// Ends a machine that an earlier daemon left.
+    pub fn abandon(&self, berth: &Berth) {
+        self.clusters.abandon(berth);
+    }
+
+    /// Takes over a machine that an earlier daemon left. `None` if it has ended.
+    pub async fn adopt(&self, berth: &Berth) -> Result<Option<Box<dyn Machine>>> {
+        self.clusters.adopt(berth).await
     }
 
     /// Findings that `doctor` cannot learn by starting a sandbox.
-    pub async fn probe(&self, caller: &Caller) -> Vec<Check> {
-        let mut checks = Vec::new();
+    pub async fn probe(&self, asker: &Asker) -> Vec<Check> {
+        let (caller, mut checks) = (asker.caller(), Vec::new());
         #[cfg(target_os = "linux")]
         checks.push(Embedded::probe());
         checks.extend(super::docker::probe(caller, &self.fleet).await);
@@ -104,11 +124,12 @@ impl Runtimes {
         if let Ok(library) = Library::of(caller, &self.state) {
             checks.extend(super::firecracker::probe(caller, &library).await);
         }
+        checks.extend(kubernetes::probe(asker, &self.clusters).await);
         checks
     }
 
     /// The strongest that is ready. If none is, the error is the last one's.
-    pub async fn choose(&self, caller: &Caller, wish: Wish, is_host_template: bool) -> Result<Chosen> {
+    pub async fn choose(&self, asker: &Asker, wish: Wish, is_host_template: bool) -> Result<Chosen> {
         let mut failure = if wish.mounts {
             Error::unavailable(
                 "`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`",
@@ -124,7 +145,7 @@ impl Runtimes {
         let mut warning = None;
         let candidates = wish.candidates(is_host_template, IS_LINUX);
         for &candidate in &candidates {
-            match self.ready(caller, candidate, candidates.len() == 1).await {
+            match self.ready(asker, candidate, candidates.len() == 1).await {
                 Ok(runtime) => {
                     if candidate == RuntimeChoice::DockerRunc && wish.runtime != candidate {
                         warning = Some("the engine has no gVisor, so this is a plain container. It shares the kernel of the engine's virtual machine, and not this machine's".into());
@@ -151,10 +172,11 @@ impl Runtimes {
     /// Firecracker is first set up only when it `is_alone` in meeting the wish.
     async fn ready(
         &self,
-        caller: &Caller,
+        asker: &Asker,
         runtime: RuntimeChoice,
         #[cfg_attr(not(target_os = "linux"), expect(unused_variables))] is_alone: bool,
     ) -> std::result::Result<Arc<dyn Runtime>, Unready> {
+        let caller = asker.caller();
         let kernel = match runtime {
             #[cfg(target_os = "linux")]
             RuntimeChoice::Embedded => return Ok(self.embedded.clone()),
@@ -166,6 +188,10 @@ impl Runtimes {
                 }
                 let found = Firecracker::find(caller, library, self.keepers.clone()).await;
                 return Ok(Arc::new(found.map_err(Unready::Broken)?));
+            }
+            RuntimeChoice::Kubernetes => {
+                let found = kubernetes::Kubernetes::find(asker, &self.clusters).await;
+                return Ok(Arc::new(found.map_err(Unready::Absent)?));
             }
             RuntimeChoice::Docker => Kernel::Gvisor,
             RuntimeChoice::DockerRunc => Kernel::Shared,

@@ -10,11 +10,15 @@ mod embedded;
 mod firecracker;
 #[cfg(target_os = "linux")]
 mod keeper;
+mod kubernetes;
+mod top_layer;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 pub use self::choice::{Chosen, Runtimes, Wish};
 use crate::api::{EnforcedLimits, Error, ImageRef, Isolation, Limits, Result, RuntimeChoice, SandboxId};
@@ -30,13 +34,18 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
     let of_linux = firecracker::VARIABLES;
     #[cfg(not(target_os = "linux"))]
     let of_linux = [];
-    docker::VARIABLES.into_iter().chain(of_linux)
+    docker::VARIABLES.into_iter().chain(kubernetes::VARIABLES).chain(of_linux)
 }
 
 /// A runtime that has been found ready, for one caller.
 #[async_trait]
 pub trait Runtime: Send + Sync {
     fn name(&self) -> RuntimeChoice;
+
+    /// Two runtimes with the same answer start the same machines.
+    fn likeness(&self) -> String {
+        format!("{} {}", self.name(), self.shelf())
+    }
 
     /// Where it keeps images. Two runtimes with the same answer have the same ones.
     fn shelf(&self) -> String;
@@ -54,6 +63,11 @@ pub trait Runtime: Send + Sync {
     /// Whether it can take any [`Footing`]. If not, it takes only the usual.
     fn keeps_folders(&self) -> bool {
         false
+    }
+
+    /// If it can take a [`Footing::Claimed`].
+    fn claims(&self) -> Option<Arc<dyn Claims>> {
+        None
     }
 
     /// Whether a sandbox's user can neither become another, nor be kept from a file.
@@ -79,6 +93,29 @@ pub trait Runtime: Send + Sync {
 
     /// The template's image must be installed. Dropping the future, or the machine, leaves nothing behind.
     async fn start(&self, spec: &Spec<'_>) -> Result<Started>;
+}
+
+/// Volumes that outlive machines, each of which holds one sandbox's workspace.
+#[async_trait]
+pub trait Claims: Send + Sync {
+    async fn has(&self, sandbox: &SandboxId) -> Result<bool>;
+
+    /// If that fails, the next daemon does it.
+    async fn release(&self, sandbox: &SandboxId);
+}
+
+/// Where a machine that outlives its daemon is to be found again. It is stored.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Berth {
+    cluster: String,
+    pod: String,
+}
+
+/// What an earlier daemon left that is still wanted.
+#[derive(Default)]
+pub struct Wanted {
+    pub machines: HashSet<Berth>,
+    pub claims: HashSet<SandboxId>,
 }
 
 /// A change to a runtime that is taken back when this is dropped.
@@ -108,6 +145,8 @@ pub enum Footing<'a> {
     Mould(&'a Path),
     /// As usual, over the files of such a folder.
     Over(&'a Path),
+    /// As usual, but the workspace's go to this sandbox's claim, which is made if there is none.
+    Claimed(&'a SandboxId),
 }
 
 /// Blocks. Removes the folder of a [`Footing`], once no sandbox runs in it.
@@ -172,6 +211,16 @@ impl Started {
 pub trait Machine: Send + Sync {
     /// A new connection to the guest. A machine that ends with its first connection gives no second.
     async fn dial(&self) -> Result<Box<dyn Transport>>;
+
+    /// If it outlives its daemon. Its connection may then drop at any time, and is to be dialled again.
+    fn berth(&self) -> Option<Berth> {
+        None
+    }
+
+    /// Resolves, with the cause, if it is about to be ended from outside, while it can still be spoken to.
+    async fn given_notice(&self) -> String {
+        std::future::pending().await
+    }
 
     /// Limits that were hit since the last time this was asked, as seen from outside.
     fn incidents(&self) -> Vec<Incident> {

@@ -13,6 +13,7 @@ use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
 use super::session::SessionId;
 use super::stack::{Household, Outlook};
+use super::tether::{self, Adopted};
 use super::volumes::Attached;
 use super::work::{Seating, Tie, Work};
 use super::{Context, Service, network, snapshots, timestamp};
@@ -64,6 +65,10 @@ pub struct Particulars {
     pub serves: Option<(Arc<Sandbox>, Name)>,
     /// A machine that is running already, under its id.
     pub warm: Option<Warm>,
+    /// Its own machine, which an earlier daemon left.
+    pub adopted: Option<Adopted>,
+    /// A later daemon is to take it over, if its machine is still there.
+    pub is_tethered: bool,
     /// Another machine has had its id, and may still be being swept up.
     pub is_id_spent: bool,
 }
@@ -86,6 +91,8 @@ impl Particulars {
             earlier: None,
             serves: None,
             warm: None,
+            adopted: None,
+            is_tethered: false,
             is_id_spent: false,
         }
     }
@@ -132,16 +139,21 @@ impl Service {
     ) -> Result<(Arc<Sandbox>, Created)> {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
         let (asker, project) = (context.with(own.patience), context.project_name());
-        let slot = match own.earlier {
-            Some(_) => self.registry.reserve(context, own.name.as_ref(), 0)?,
-            None => self.reserve(context, own.name.as_ref()).await?,
+        let slot = match own.earlier.is_some() || own.adopted.is_some() {
+            true => self.registry.reserve(context, own.name.as_ref(), runtime.name(), 0)?,
+            false => self.reserve(context, own.name.as_ref(), runtime.name()).await?,
         };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
-        let processes = content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
+        let mut processes =
+            content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
         let warm = own.warm.take().map_or(Ok(None), |warm| warm.fit(blueprint, seating.seat()))?;
-        let (authority, (started, is_moulded)) = match warm {
-            Some((started, authority)) => (authority, (started, false)),
-            None => {
+        let (authority, (started, is_moulded)) = match (own.adopted.take(), warm) {
+            (Some(adopted), _) => {
+                processes = Some(adopted.processes);
+                (Authority::new(&own.id)?, (adopted.started, false))
+            }
+            (_, Some((started, authority))) => (authority, (started, false)),
+            _ => {
                 let id = own.id.clone();
                 tokio::try_join!(
                     blocking(move || Authority::new(&id)),
@@ -163,6 +175,7 @@ impl Service {
             lasting,
             earlier,
             serves,
+            is_tethered,
             ..
         } = own;
         let household = serves
@@ -170,7 +183,7 @@ impl Service {
             .map_or_else(|| Household::of(stack.clone()), |(head, _)| head.origin.household.clone());
         let outlook = Outlook { household: household.clone(), is_head: serves.is_none() };
         let (guest, as_its_own) = (started.machine, Context { asker: asker.clone(), ..context.clone() });
-        let is_pristine = content.resumed().is_none() && earlier.is_none() && !is_moulded;
+        let is_pristine = processes.is_none() && earlier.is_none() && !is_moulded;
         let egress = self
             .egress_for(&as_its_own, blueprint, (&id, phase, outlook, authority), &guest, is_pristine)
             .await?;
@@ -213,7 +226,11 @@ impl Service {
             template: template_name.clone(),
             image: image.as_ref().map(|image| image.id.clone()),
         });
+        let service = serves.map(|(_, service)| service);
+        let tether =
+            (is_tethered && guest.machine().berth().is_some()).then(|| self.tethers.tie(service.clone()));
         let origin = Origin {
+            tether,
             owner,
             makeup,
             household,
@@ -229,8 +246,9 @@ impl Service {
         }
         let work = tie.map(|tie| Work::new(self, context, tie, seating));
         let sandbox = Arc::new(Sandbox::new(info, origin, guest, journal, work));
-        sandbox.origin.household.admit(&sandbox, serves.map(|(_, service)| service));
+        sandbox.origin.household.admit(&sandbox, service);
         processes.into_iter().for_each(|processes| processes.hand_to(&sandbox));
+        tether::note_processes(&sandbox);
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
             sandbox_id: id,
@@ -267,7 +285,11 @@ impl Service {
                 Err(_) => id = &other_id,
             }
         }
-        let footing = own.folder.as_deref().map_or(Footing::Usual, Footing::Lasting);
+        let footing = match &own.folder {
+            Some(folder) => Footing::Lasting(folder),
+            None if own.lasting.as_ref().is_some_and(Lasting::has_claim) => Footing::Claimed(&own.id),
+            None => Footing::Usual,
+        };
         Ok((blueprint.runtime.start(&spec(id, footing)).await?.map(Guest::new), false))
     }
 

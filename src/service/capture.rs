@@ -49,7 +49,7 @@ impl Captured {
         Self { id: Some(id), base }
     }
 
-    pub fn has_base(&self, base: Option<&Tree>) -> bool {
+    fn has_base(&self, base: Option<&Tree>) -> bool {
         self.base.as_ref().zip(base).map_or(base.is_none(), |(known, base)| known.is(base))
     }
 }
@@ -69,6 +69,12 @@ pub fn save<'a>(
 /// What a snapshot's workspace is to be compared with.
 pub async fn base_of(sandbox: &Sandbox) -> Option<Tree> {
     Some(sandbox.work.as_ref().filter(|work| work.mode == WorkspaceMode::Copy)?.base().await)
+}
+
+/// Whether that has changed since its latest snapshot.
+pub async fn lags(sandbox: &Sandbox) -> bool {
+    let base = base_of(sandbox).await;
+    !sandbox.captured.lock().await.has_base(base.as_ref())
 }
 
 fn record_of_base(record: &SnapshotRecord) -> Result<(Purpose, SnapshotRecord)> {

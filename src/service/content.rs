@@ -20,6 +20,8 @@ pub struct Content {
     pub snapshot: Option<SnapshotRecord>,
     /// The sandbox goes on from the snapshot's machine, which has its files.
     pub is_resumed: bool,
+    /// Its workspace is there already, and is newer than the snapshot's.
+    pub has_workspace: bool,
     /// What it has in common with other sandboxes from that snapshot.
     pub shared: Option<Arc<Shared>>,
     pub overlay: Option<Overlay>,
@@ -123,8 +125,9 @@ impl Content {
         let mut warnings = Vec::new();
         if let Some(record) = self.snapshot.clone().filter(|_| !self.is_resumed) {
             let manner = if record.basis.as_ref() == basis { Manner::Exact } else { Manner::Over };
-            let store = store.clone();
+            let (store, has_workspace) = (store.clone(), self.has_workspace);
             let restored = guest.import(manner, move |send| match manner {
+                _ if has_workspace => restore_around_workspace(&store, &record, send).map(|()| None),
                 Manner::Exact => store.restore(&record.info.snapshot_id, send).map(|()| None),
                 _ => restore_portable(&store, &record, send),
             });
@@ -144,6 +147,20 @@ impl Content {
         }
         Ok(warnings)
     }
+}
+
+fn restore_around_workspace(
+    store: &Store,
+    record: &SnapshotRecord,
+    send: &mut dyn FnMut(Piece) -> Result<()>,
+) -> Result<()> {
+    let mut is_kept = false;
+    store.restore(&record.info.snapshot_id, |piece| {
+        if let Piece::Entry(entry) = &piece {
+            is_kept = entry.area != Area::Workspace;
+        }
+        if is_kept { send(piece) } else { Ok(()) }
+    })
 }
 
 /// Restores what makes sense on another template: one system's files would break another's.

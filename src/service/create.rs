@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::boot::{Blueprint, Particulars};
 use super::content::{Content, Folder, Overlay};
-use super::lasting::Lasting;
+use super::lasting::{Keeper, Lasting};
 use super::lookup::{Named, basis_on};
 use super::pool::{Claim, Warm};
 use super::sandbox::{Doomed, Lease};
@@ -15,7 +15,7 @@ use super::setup::Stage;
 use super::stack::Plans;
 use super::volumes::Attached;
 use super::work::{self, Tie, workspace_at};
-use super::{Context, Service, expose, settings};
+use super::{Context, Service, expose, settings, tether};
 use crate::api::{Code, Create, Created, Env, Error, Expose, Result, WorkspaceMode};
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::Template;
@@ -71,7 +71,7 @@ impl Service {
         deadline: Option<Instant>,
     ) -> Result<Created> {
         let request = &permit.request;
-        self.check_place(context, request).await?;
+        self.check_place(context, permit).await?;
         let volumes = request
             .volumes
             .clone()
@@ -138,13 +138,19 @@ impl Service {
         }
 
         let lasting = (request.persistent == Some(true)).then(|| {
-            let folder = blueprint.runtime.keeps_folders().then(|| self.state.persistent().join(&*id));
-            Lasting::new(id.clone(), self.store.clone(), folder, false)
+            let keeper = match blueprint.runtime.claims() {
+                Some(claims) => Keeper::Claim(claims),
+                None if blueprint.runtime.keeps_folders() => Keeper::Folder,
+                None => Keeper::Nothing,
+            };
+            Lasting::new(id.clone(), self.store.clone(), &self.state, keeper, false)
         });
+        let owner =
+            (context.caller().door.owns_sandboxes() && lasting.is_none()).then_some(context.session.id);
         let own = Particulars {
             name: request.name.clone(),
-            owner: (context.caller().door.owns_sandboxes() && lasting.is_none())
-                .then_some(context.session.id),
+            owner,
+            is_tethered: owner.is_none() && is_copy,
             // A replay could not bring a machine's processes back.
             is_recorded: is_copy && !is_resumed,
             folder: lasting.as_ref().and_then(|lasting| lasting.folder_of(None)),
@@ -178,8 +184,8 @@ impl Service {
     }
 
     /// A name that is taken, or a full disk, is told before any slow work.
-    async fn check_place(&self, context: &Context, request: &Create) -> Result<()> {
-        drop(self.reserve(context, request.name.as_ref()).await?);
+    async fn check_place(&self, context: &Context, Launch { request, runtime, .. }: &Launch) -> Result<()> {
+        drop(self.reserve(context, request.name.as_ref(), *runtime).await?);
         if let Some(name) = &request.name {
             self.check_stored_name(context, name).await?;
         }
@@ -240,7 +246,7 @@ impl Service {
         created.warnings.extend(sandbox.take_remarks());
         match &sandbox.origin.lasting {
             Some(lasting) => lasting.checkpoint(sandbox, true).await,
-            None => Ok(()),
+            None => tether::record(sandbox, true).await,
         }
     }
 

@@ -35,7 +35,7 @@ impl Service {
         );
         let keyless = context.policy.webhooks.iter().filter_map(|hook| announce::key(&context, hook).err());
         checks.extend(keyless.map(|cause| Check::new("webhook", CheckStatus::Failed, cause)));
-        checks.extend(self.runtimes.probe(context.caller()).await);
+        checks.extend(self.runtimes.probe(&context).await);
         if let Some(name) = self.unfetched_default(&context).await {
             let detail = format!(
                 "not tried, since the image of `{name}` is not here yet. Run `fumehood template pull {name}`"
@@ -75,8 +75,7 @@ impl Service {
         let recipe = self.default_recipe(context, wish).ok()?;
         let is_unfetched = matches!(recipe.source, Source::Registry { .. })
             && self.catalogue(context).ok()?.describe(&recipe).digest.is_none();
-        (is_unfetched && self.runtimes.choose(context.caller(), wish, false).await.is_ok())
-            .then_some(recipe.name)
+        (is_unfetched && self.runtimes.choose(context, wish, false).await.is_ok()).then_some(recipe.name)
     }
 
     /// A real sandbox and a real command, through the gate as any other.

@@ -90,6 +90,17 @@ impl Guest {
         Ok(slot.insert(Dialer::accepting(self.machine.dial().await?, wire::REPLY_LIMIT, accept)).clone())
     }
 
+    /// For a machine whose connection may drop, since without one its commands have no network. Never returns.
+    pub async fn stay_connected(&self) {
+        while self.machine.berth().is_some() {
+            match self.connect().await {
+                Ok(dialer) => dialer.closed().await,
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+        std::future::pending().await
+    }
+
     pub fn machine(&self) -> &dyn Machine {
         &*self.machine
     }
@@ -108,8 +119,18 @@ impl Guest {
     pub async fn open(&self, request: &Request) -> Result<Channel> {
         let turn = self.turns.clone().acquire_owned().await.map_err(Error::internal)?;
         within(PATIENCE, async {
-            let mut channel = self.connect().await?.open().await?;
-            channel.tx.send(request).await?;
+            let mut channel = loop {
+                let dialer = self.connect().await?;
+                let sent = async {
+                    let mut channel = dialer.open().await?;
+                    channel.tx.send(request).await?;
+                    Ok(channel)
+                };
+                match sent.await {
+                    Err(error) if self.has_dropped(&error) && dialer.is_closed() => {}
+                    sent => break sent?,
+                }
+            };
             let may_be_cut = matches!(
                 request,
                 Request::Start { .. }
@@ -144,11 +165,20 @@ impl Guest {
         self.cuts.load(Ordering::Relaxed)
     }
 
+    /// Whether the error is only that of a connection which is to be replaced. `cuts` is from when it was open.
+    pub fn was_cut(&self, cuts: u64, error: &Error) -> bool {
+        error.code == api::Code::Unavailable && self.cuts() > cuts || self.has_dropped(error)
+    }
+
+    fn has_dropped(&self, error: &Error) -> bool {
+        self.machine.berth().is_some() && *error == wire::Error::Closed.into()
+    }
+
     pub async fn ask(&self, request: &Request) -> Result<Reply> {
         next(&mut self.open(request).await?.rx).await
     }
 
-    /// Sends a `Start` or a `Watch`, and again for the rest of its wait if the connection is [`Self::cut`].
+    /// Sends a `Start` or a `Watch`, and again for the rest of its wait if the connection [`Self::was_cut`].
     pub async fn report(&self, mut request: Request) -> Result<Report> {
         let asked_at = Instant::now();
         let wait = Duration::from_millis(request.wait_ms().map_or(0, |wait| *wait));
@@ -162,7 +192,7 @@ impl Guest {
                     return Ok(report);
                 }
                 Ok(_) => return Err(confused()),
-                Err(_) if self.cuts() > cuts => {}
+                Err(error) if self.was_cut(cuts, &error) && asked_at.elapsed() < wait + 2 * PATIENCE => {}
                 Err(error) => return Err(error),
             }
         }

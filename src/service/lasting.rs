@@ -2,6 +2,7 @@
 //!
 //! Its checkpoint in the store says that it exists. Where the runtime can keep a folder, its files are there,
 //! and nothing that was written is ever lost. Elsewhere they are in the checkpoint, which is renewed as they change.
+//! In a cluster its workspace is on a volume claim as well, which is never behind.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,12 +17,12 @@ use tokio::time::Instant;
 use super::capture::{self, Depth};
 use super::makeup::Makeup;
 use super::processes::Role;
-use super::sandbox::Sandbox;
-use super::{guest, snapshots};
+use super::sandbox::{Origin, Sandbox};
+use super::{guest, snapshots, tether};
 use crate::api::audit::Event;
 use crate::api::{Error, Name, Result, SandboxId, SandboxInfo, Signal, Volumes};
-use crate::runtime;
-use crate::store::{Purpose, Store};
+use crate::runtime::{self, Claims};
+use crate::store::{Purpose, StateFolder, Store};
 use crate::threads::{blocking, lock};
 use crate::wire::Request;
 
@@ -45,13 +46,23 @@ pub struct Resident {
     pub makeup: Makeup,
     pub volumes: Volumes,
     pub has_folder: bool,
+    #[serde(default)]
+    pub has_claim: bool,
+}
+
+/// What has a persistent sandbox's files, besides its checkpoint.
+pub enum Keeper {
+    Nothing,
+    Folder,
+    Claim(Arc<dyn Claims>),
 }
 
 pub struct Lasting {
     id: SandboxId,
     pub store: Arc<Store>,
-    /// Holds a folder for it, and one for each sidecar.
-    folder: Option<PathBuf>,
+    keeper: Keeper,
+    /// Holds its [`MARK`]. For a [`Keeper::Folder`], also a folder for it, and one for each sidecar.
+    home: PathBuf,
     /// False until its `create` has succeeded, and again once it is destroyed.
     is_kept: AtomicBool,
     /// It is being destroyed, but not at the cost of its unapplied work.
@@ -62,11 +73,12 @@ pub struct Lasting {
 }
 
 impl Lasting {
-    pub fn new(id: SandboxId, store: Arc<Store>, folder: Option<PathBuf>, is_kept: bool) -> Self {
+    pub fn new(id: SandboxId, store: Arc<Store>, state: &StateFolder, keeper: Keeper, is_kept: bool) -> Self {
         Self {
+            home: state.persistent().join(&*id),
             id,
             store,
-            folder,
+            keeper,
             is_kept: is_kept.into(),
             may_stay: false.into(),
             wanted: Notify::new(),
@@ -76,7 +88,16 @@ impl Lasting {
 
     /// Its own, or a service's.
     pub fn folder_of(&self, service: Option<&Name>) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join(service.map_or("sandbox".into(), |name| format!("service-{name}"))))
+        self.has_folder()
+            .then(|| self.home.join(service.map_or("sandbox".into(), |name| format!("service-{name}"))))
+    }
+
+    fn has_folder(&self) -> bool {
+        matches!(self.keeper, Keeper::Folder)
+    }
+
+    pub fn has_claim(&self) -> bool {
+        matches!(self.keeper, Keeper::Claim(_))
     }
 
     pub fn is_kept(&self) -> bool {
@@ -98,43 +119,31 @@ impl Lasting {
     /// For when its machines have ended.
     pub async fn let_go(&self) {
         if !self.is_kept() {
-            let (store, id, folder) = (self.store.clone(), self.id.clone(), self.folder.clone());
-            if let Err(error) = blocking(move || forget(&store, &id, folder.as_deref())).await {
-                tracing::warn!(sandbox = %self.id, %error, "a destroyed sandbox is still stored");
+            let (store, id, home) = (self.store.clone(), self.id.clone(), self.home.clone());
+            match (blocking(move || forget(&store, &id, Some(&home))).await, &self.keeper) {
+                (Err(error), _) => {
+                    tracing::warn!(sandbox = %self.id, %error, "a destroyed sandbox is still stored")
+                }
+                (_, Keeper::Claim(claims)) => claims.release(&self.id).await,
+                _ => {}
             }
         }
     }
 
     /// The first makes it persistent.
     pub async fn checkpoint(&self, sandbox: &Sandbox, is_first: bool) -> Result<()> {
-        let depth = if self.folder.is_some() { Depth::WithoutFiles } else { Depth::Whole };
-        if !is_first && depth == Depth::WithoutFiles {
-            let base = capture::base_of(sandbox).await;
-            if sandbox.captured.lock().await.has_base(base.as_ref()) {
-                return Ok(());
-            }
+        let depth = if self.has_folder() { Depth::WithoutFiles } else { Depth::Whole };
+        if !is_first && depth == Depth::WithoutFiles && !capture::lags(sandbox).await {
+            return Ok(());
         }
-        let resident = Resident {
-            info: sandbox.info.clone(),
-            makeup: sandbox.origin.makeup.clone(),
-            volumes: sandbox
-                .origin
-                .volumes
-                .as_ref()
-                .map(|attached| attached.volumes.clone())
-                .unwrap_or_default(),
-            has_folder: self.folder.is_some(),
-        };
-        let purpose =
-            Purpose::Checkpoint(self.id.clone(), serde_json::to_string(&resident).map_err(Error::internal)?);
-        let (record, store, began) =
-            (snapshots::record_with_origin(sandbox, None)?, self.store.clone(), Instant::now());
-        let saved = capture::save(&self.store, sandbox, (record, purpose), depth).await;
+        let (store, began) = (self.store.clone(), Instant::now());
+        let saved = save(&self.store, sandbox, depth).await;
         *lock(&self.took) = began.elapsed();
         saved?;
-        if let Some(mark) = self.folder.as_ref().filter(|_| is_first).map(|folder| folder.join(MARK)) {
-            fs::write(&mark, "")
-                .map_err(|error| Error::unavailable(format!("{}: {error}", mark.display())))?;
+        if is_first && !matches!(self.keeper, Keeper::Nothing) {
+            fs::create_dir_all(&self.home)
+                .and_then(|()| fs::write(self.home.join(MARK), ""))
+                .map_err(|error| Error::unavailable(format!("{}: {error}", self.home.display())))?;
         }
         self.is_kept.fetch_or(is_first, Ordering::Relaxed);
         blocking(move || Ok(store.remove_replaced()?)).await
@@ -157,10 +166,31 @@ impl Lasting {
 impl Drop for Lasting {
     fn drop(&mut self) {
         // Its start has failed, or was called off.
-        if let Some(folder) = self.folder.take().filter(|folder| !self.is_kept() && folder.exists()) {
-            std::thread::spawn(move || remove_folder(&folder));
+        let (id, home) = (self.id.clone(), self.home.clone());
+        match (std::mem::replace(&mut self.keeper, Keeper::Nothing), tokio::runtime::Handle::try_current()) {
+            _ if self.is_kept() => {}
+            (Keeper::Folder, _) if home.exists() => drop(std::thread::spawn(move || remove_folder(&home))),
+            (Keeper::Claim(claims), Ok(tasks)) => drop(tasks.spawn(async move { claims.release(&id).await })),
+            _ => {}
         }
     }
+}
+
+/// Puts a new checkpoint in the store.
+pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, depth: Depth) -> Result<()> {
+    let Origin { makeup, volumes, lasting, .. } = &sandbox.origin;
+    let resident = Resident {
+        info: sandbox.info.clone(),
+        makeup: makeup.clone(),
+        volumes: volumes.as_ref().map(|attached| attached.volumes.clone()).unwrap_or_default(),
+        has_folder: lasting.as_ref().is_some_and(Lasting::has_folder),
+        has_claim: lasting.as_ref().is_some_and(Lasting::has_claim),
+    };
+    let purpose =
+        Purpose::Checkpoint(sandbox.id().clone(), serde_json::to_string(&resident).map_err(Error::internal)?);
+    capture::save(store, sandbox, (snapshots::record_with_origin(sandbox, None)?, purpose), depth)
+        .await
+        .map(drop)
 }
 
 fn of(sandbox: &Sandbox) -> Option<&Lasting> {
@@ -169,15 +199,26 @@ fn of(sandbox: &Sandbox) -> Option<&Lasting> {
 
 /// For the end of a call that may have written something.
 pub async fn note_change(sandbox: &Sandbox) {
-    if let Some(lasting) = of(sandbox).filter(|lasting| lasting.folder.is_none()) {
+    if let Some(lasting) = of(sandbox).filter(|lasting| !lasting.has_folder()) {
         lasting.renew_soon(sandbox).await;
     }
 }
 
-/// For when files may have passed to or from the host. A kept folder has them already, so its base must not lag.
+/// For when files may have passed to or from the host. A kept folder, or a machine that outlives the daemon, has
+/// them already, so its base must not lag.
 pub async fn note_exchange(sandbox: &Sandbox) {
-    if let Some(lasting) = of(sandbox).filter(|lasting| lasting.folder.is_some()) {
-        lasting.renew_soon(sandbox).await;
+    if let Err(error) = tether::record(sandbox, false).await {
+        sandbox.remark(format!(
+            "after a restart of the daemon its changes would be misjudged: {}",
+            error.message
+        ));
+    }
+    match of(sandbox) {
+        Some(lasting) if lasting.has_folder() => lasting.renew_soon(sandbox).await,
+        Some(lasting) if sandbox.origin.tether.is_some() && capture::lags(sandbox).await => {
+            lasting.renew(sandbox).await
+        }
+        _ => {}
     }
 }
 
@@ -189,7 +230,7 @@ pub async fn keep_current(sandbox: &Sandbox) {
         let is_wanted = tokio::time::timeout(INTERVAL.0.max(took() * INTERVAL.1), lasting.wanted.notified())
             .await
             .is_ok();
-        if lasting.is_kept() && (is_wanted || lasting.folder.is_some() || !sandbox.is_paused()) {
+        if lasting.is_kept() && (is_wanted || lasting.has_folder() || !sandbox.is_paused()) {
             lasting.renew(sandbox).await;
             tokio::time::sleep(took() * REST).await;
         }

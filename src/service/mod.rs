@@ -49,6 +49,7 @@ mod survey;
 mod templates;
 #[cfg(test)]
 mod tests;
+mod tether;
 mod tokens;
 mod transcript;
 mod volumes;
@@ -78,6 +79,7 @@ pub use self::session::{Circumstances, Context, Session, wanted_variables};
 use self::settings::Trust;
 pub use self::settings::secrets;
 pub use self::streams::Flow;
+use self::tether::Tethers;
 use crate::announce::Announcer;
 use crate::api::audit::Event;
 use crate::api::{
@@ -87,7 +89,7 @@ use crate::api::{
 use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
-use crate::runtime::Runtimes;
+use crate::runtime::{Runtimes, Wanted};
 use crate::store::{SnapshotRecord, StateFolder, Store};
 use crate::threads::Turns;
 use crate::workspace::Mirrors;
@@ -103,6 +105,7 @@ pub struct Service {
     store: Arc<Store>,
     machines: Machines,
     runtimes: Runtimes,
+    tethers: Arc<Tethers>,
     registry: Arc<Registry>,
     pool: Pool,
     images: Arc<Jobs<Arc<Image>>>,
@@ -142,11 +145,15 @@ impl Service {
         });
         let gate = Arc::new(Gate::open(&state.audit(), store.clone(), listener)?);
         announcer.report_to(&gate.ledger);
-        runtimes.sweep();
+        let kept = revival::sweep(&state, &store)?;
+        let tethers = Arc::new(Tethers::open(state.tethers(), store.clone(), &kept));
+        runtimes.sweep(Wanted {
+            machines: tethers.berths().into_iter().collect(),
+            claims: kept.into_iter().collect(),
+        });
         let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
         let forks = Arc::<Forks>::default();
         tokio::spawn(tidy(mirrors.clone(), forks.clone()));
-        revival::sweep(&state, &store)?;
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),
@@ -155,6 +162,7 @@ impl Service {
             trust: Arc::new(store.trusted()?.into()),
             applies: Applies::open(state.applies()).map_err(unusable)?,
             machines: Machines::open(state.machines(), &store)?,
+            tethers,
             mirrors,
             forks,
             revivals: Turns::default(),

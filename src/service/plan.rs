@@ -59,7 +59,7 @@ impl Service {
         let reveals = match workspace.as_ref().filter(|_| mode == WorkspaceMode::Mount) {
             // What policy refuses, the gate does, on record.
             Some(workspace) if policy.check_workspace(workspace, &places).is_ok() => {
-                self.runtimes.choose(context.caller(), wish(context, &request), false).await?;
+                self.runtimes.choose(context, wish(context, &request), false).await?;
                 Some(
                     self.view(context, workspace)
                         .await?
@@ -112,7 +112,7 @@ impl Service {
         let is_host = recipe.source == Source::Host;
         let Chosen { runtime, warning } = match chosen {
             Some(chosen) => chosen,
-            None => self.runtimes.choose(context.caller(), wish(context, request), is_host).await?,
+            None => self.runtimes.choose(context, wish(context, request), is_host).await?,
         };
         let (template, basis) = if is_host {
             (Template::Host(host_view(context, places)?), None)

@@ -131,7 +131,7 @@ impl Claim {
 
 impl Warm {
     /// The choice that was made as it started, which spares the `create` its questions to an engine. Where a stronger
-    /// runtime may have become ready since, there is none.
+    /// runtime may have become ready since, or the config may name another cluster, there is none.
     pub fn chosen(&self) -> Option<Chosen> {
         let Chosen { runtime, warning } = &self.chosen;
         (runtime.name().isolation() > Isolation::SharedKernel && warning.is_none())
@@ -145,7 +145,7 @@ impl Warm {
         seat: Seat<'_>,
     ) -> Result<Option<(Started<Guest>, Authority)>> {
         let (machine, own) = (self.started.machine.machine(), &self.chosen.runtime);
-        let fits = (own.name(), own.shelf()) == (runtime.name(), runtime.shelf())
+        let fits = own.likeness() == runtime.likeness()
             && self.likeness == template.likeness()
             && machine.fate().is_none()
             && match seat {
@@ -168,12 +168,11 @@ impl Service {
         while spares.len() < context.policy.pool.size {
             let Ok(id) = SandboxId::random() else { break };
             let ((call, called), gone) = (oneshot::channel(), CancellationToken::new());
-            let (service, session, blueprint) = (self.clone(), context.session.clone(), blueprint.clone());
+            let (service, asker, blueprint) = (self.clone(), context.asker.clone(), blueprint.clone());
             let (own_id, wish, at_end) = (id.clone(), kind.wish, gone.clone().drop_guard());
             let start = async move {
                 let is_host = matches!(blueprint.template, Template::Host(_));
-                warm_up(service.runtimes.choose(&session.caller, wish, is_host).await?, blueprint, &own_id)
-                    .await
+                warm_up(service.runtimes.choose(&asker, wish, is_host).await?, blueprint, &own_id).await
             };
             let idle = context.policy.pool.idle;
             self.chores.spawn(async move {

@@ -16,6 +16,7 @@ use super::commands::NEVER_STARTED;
 use super::guest::{self, PATIENCE};
 use super::recording::Step;
 use super::sandbox::Sandbox;
+use super::tether;
 use crate::api::{self, Code, Error, Language, Name, ProcessId, ProcessInfo, Result, Signal};
 use crate::gate::Permit;
 use crate::threads::lock;
@@ -83,6 +84,21 @@ struct SavedProcess {
 }
 
 impl Saved {
+    /// Makes them those of a machine that has run on for a time, and now has the processes `found`. Returns the
+    /// ones among those that it knows nothing of.
+    pub fn catch_up(&mut self, time: Duration, mut found: Vec<u32>) -> Vec<u32> {
+        self.last_id = found.iter().fold(self.last_id, |last, &id| last.max(id.min(u32::MAX / 2)));
+        self.processes.retain(|process| found.contains(&process.info.process_id.0));
+        for SavedProcess { info, left_ms, .. } in
+            self.processes.iter_mut().filter(|process| process.info.running)
+        {
+            (info.duration_ms, *left_ms) =
+                (info.duration_ms + millis(time), left_ms.saturating_sub(millis(time)));
+        }
+        found.retain(|&id| self.processes.iter().all(|process| process.info.process_id.0 != id));
+        found
+    }
+
     /// Makes them a restored sandbox's, each with the time that it had left and all its output unread.
     pub fn hand_to(self, sandbox: &Arc<Sandbox>) {
         let (mut table, now) = (lock(&sandbox.processes.0), Instant::now());
@@ -262,6 +278,7 @@ impl Charge {
     pub fn release(mut self) {
         self.released = true;
         if self.process.is_running() {
+            tether::note_processes(&self.sandbox);
             tokio::spawn(self.job.clone().supervise());
         }
     }
@@ -291,6 +308,11 @@ impl Job {
     }
 
     async fn supervise(self) {
+        self.see_through().await;
+        tether::note_processes(&self.sandbox);
+    }
+
+    async fn see_through(&self) {
         while self.process.is_running() && self.sandbox.cause_of_end().is_none() {
             let left = self.process.deadline.saturating_duration_since(Instant::now());
             if left.is_zero() {

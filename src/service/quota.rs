@@ -4,14 +4,19 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::registry::Slot;
 use super::{Context, Service, snapshots};
-use crate::api::{Name, Result};
+use crate::api::{Name, Result, RuntimeChoice};
 use crate::policy::Quota;
 
 impl Service {
     /// For a new sandbox. One that has stopped counts against a quota too.
-    pub(super) async fn reserve(&self, context: &Context, name: Option<&Name>) -> Result<Slot> {
+    pub(super) async fn reserve(
+        &self,
+        context: &Context,
+        name: Option<&Name>,
+        runtime: RuntimeChoice,
+    ) -> Result<Slot> {
         let stopped = if context.quota().is_some() { self.stopped(context, false).await?.len() } else { 0 };
-        self.registry.reserve(context, name, stopped)
+        self.registry.reserve(context, name, runtime, stopped)
     }
 
     /// What it returns is to be held until the snapshot counts.

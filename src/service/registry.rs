@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex};
 use super::Context;
 use super::sandbox::Sandbox;
 use super::session::SessionId;
-use crate::api::{Error, Name, Reference, Result, SandboxId, SandboxInfo};
+use crate::api::{Error, Name, Reference, Result, RuntimeChoice, SandboxId, SandboxInfo};
 use crate::policy::Quota;
 use crate::threads::lock;
 
-const MAX_SANDBOXES: usize = 256;
+/// On this machine, and in clusters.
+const MAX_SANDBOXES: [usize; 2] = [256, 4096];
 /// Ended sandboxes that are remembered, so that a late call can be told what became of its sandbox.
 const REMEMBERED: usize = 256;
 
@@ -20,20 +21,25 @@ pub struct Registry {
     /// Oldest first. One stays here, unseen, while it is being cleaned up.
     sandboxes: Mutex<Vec<Arc<Sandbox>>>,
     ended: Mutex<VecDeque<(SandboxInfo, String)>>,
-    /// The project of each slot.
-    slots: Arc<Mutex<Vec<String>>>,
+    slots: Arc<Mutex<Vec<Place>>>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Place {
+    project: String,
+    is_pod: bool,
 }
 
 /// Room for one sandbox, held from before it starts until nothing of it is left.
 pub struct Slot {
-    project: String,
-    among: Arc<Mutex<Vec<String>>>,
+    place: Place,
+    among: Arc<Mutex<Vec<Place>>>,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         let mut slots = lock(&self.among);
-        slots.iter().position(|project| *project == self.project).map(|own| slots.swap_remove(own));
+        slots.iter().position(|place| *place == self.place).map(|own| slots.swap_remove(own));
     }
 }
 
@@ -42,21 +48,29 @@ pub fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
 }
 
 impl Registry {
-    pub fn reserve(&self, context: &Context, name: Option<&Name>, stopped: usize) -> Result<Slot> {
+    pub fn reserve(
+        &self,
+        context: &Context,
+        name: Option<&Name>,
+        runtime: RuntimeChoice,
+        stopped: usize,
+    ) -> Result<Slot> {
         let project = context.project_name();
         check_name(&lock(&self.sandboxes), &project, name)?;
         let mut slots = lock(&self.slots);
         if let Some(quota) = context.quota() {
-            let running = slots.iter().filter(|other| **other == project).count();
+            let running = slots.iter().filter(|other| other.project == project).count();
             Quota::check("sandboxes", (running + stopped) as u64, quota.sandboxes)?;
         }
-        if slots.len() >= MAX_SANDBOXES {
+        let place = Place { project, is_pod: runtime == RuntimeChoice::Kubernetes };
+        let most = MAX_SANDBOXES[usize::from(place.is_pod)];
+        if slots.iter().filter(|other| other.is_pod == place.is_pod).count() >= most {
             return Err(Error::limit(format!(
-                "{MAX_SANDBOXES} sandboxes are running, which is the most. Destroy one"
+                "{most} sandboxes are running, which is the most. Destroy one"
             )));
         }
-        slots.push(project.clone());
-        Ok(Slot { project, among: self.slots.clone() })
+        slots.push(place.clone());
+        Ok(Slot { place, among: self.slots.clone() })
     }
 
     pub fn insert(self: &Arc<Self>, sandbox: Arc<Sandbox>, slot: Slot) -> Result<()> {

@@ -1,18 +1,20 @@
-//! Finding the sandbox that a call names, and starting it again if it is persistent and has stopped.
+//! Finding the sandbox that a call names, and starting it again if it is persistent and has stopped, or
+//! taking it over if an earlier daemon has left it running.
 
 use std::sync::Arc;
 
 use super::boot::Particulars;
 use super::capture::{self, Captured};
 use super::content::Content;
-use super::lasting::{self, Lasting, Resident};
+use super::lasting::{self, Keeper, Lasting, Resident};
 use super::registry::is_visible;
 use super::sandbox::Sandbox;
 use super::volumes::Attached;
 use super::work::Tie;
 use super::{Context, Service, create};
-use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxInfo, State, Usage};
+use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxId, SandboxInfo, State, Usage};
 use crate::gate::Patience;
+use crate::runtime::Wish;
 use crate::store::{Hidden, SnapshotRecord, StateFolder, Store};
 use crate::threads::blocking;
 
@@ -30,12 +32,15 @@ impl Stored {
 }
 
 /// Removes, in the background, the folders of persistent sandboxes whose `create` or `destroy` was cut short.
-pub fn sweep(state: &StateFolder, store: &Store) -> Result<()> {
-    let known = Vec::from_iter(store.checkpoints()?.into_iter().map(|checkpoint| checkpoint.label));
+/// Returns the sandboxes that stay.
+pub fn sweep(state: &StateFolder, store: &Store) -> Result<Vec<SandboxId>> {
+    let mut known = Vec::from_iter(store.checkpoints()?.into_iter().map(|checkpoint| checkpoint.label));
     let folders = std::fs::read_dir(state.persistent()).into_iter().flatten().flatten();
-    for folder in folders.filter(|folder| !known.iter().any(|id| folder.file_name() == **id)) {
-        let folder = folder.path();
+    for folder in Vec::from_iter(folders.filter(|folder| !known.iter().any(|id| folder.file_name() == **id)))
+    {
+        let (name, folder) = (folder.file_name(), folder.path());
         if lasting::is_marked(&folder) {
+            known.push(name.to_string_lossy().into());
             tracing::warn!(folder = %folder.display(), "the store has no record of this persistent sandbox");
         } else {
             tokio::task::spawn_blocking(move || lasting::remove_folder(&folder));
@@ -43,7 +48,7 @@ pub fn sweep(state: &StateFolder, store: &Store) -> Result<()> {
     }
     // That fails on a full disk, and the next checkpoint tries again.
     let _ = store.remove_replaced();
-    Ok(())
+    Ok(known.iter().flat_map(|id| id.parse()).collect())
 }
 
 impl Service {
@@ -82,7 +87,8 @@ impl Service {
         }
     }
 
-    /// The persistent sandboxes that a caller may see, whether or not they run.
+    /// The sandboxes in the store that a caller may see: the persistent ones, whether or not they run, and any that
+    /// await adoption.
     async fn stored(&self, context: &Context) -> Result<Vec<Stored>> {
         let store = self.store.clone();
         let read = |Hidden { record, resident, label }| {
@@ -94,7 +100,27 @@ impl Service {
             })
         };
         let all: Vec<Stored> = blocking(move || store.checkpoints()?.into_iter().map(read).collect()).await?;
+        let (all, rest): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|Stored { resident: Resident { info, .. }, .. }| {
+                info.persistent
+                    || self.awaits_adoption(&info.sandbox_id)
+                    || self.revivals.is_taken(&info.sandbox_id)
+            });
+        for id in rest
+            .into_iter()
+            .map(|one| one.resident.info.sandbox_id)
+            .filter(|id| self.registry.get(id).is_none())
+        {
+            self.forget(id).await?;
+        }
         Ok(all.into_iter().rev().filter(|one| is_visible(&one.resident.info, context)).collect())
+    }
+
+    /// For one that does not run here.
+    async fn forget(&self, id: SandboxId) -> Result<()> {
+        let (store, folder) = (self.store.clone(), self.state.persistent().join(&*id));
+        self.abandon(&id);
+        blocking(move || lasting::forget(&store, &id, Some(&folder))).await
     }
 
     pub(super) async fn stopped(&self, context: &Context, is_measured: bool) -> Result<Vec<SandboxInfo>> {
@@ -102,13 +128,18 @@ impl Service {
         all.retain(|one| {
             self.registry.get(&one.resident.info.sandbox_id).is_none_or(|live| live.cause_of_end().is_some())
         });
-        let state = self.state.clone();
-        let describe = move |stored: Stored| {
+        let (state, runs) = (
+            self.state.clone(),
+            Vec::from_iter(all.iter().map(|one| self.awaits_adoption(&one.resident.info.sandbox_id))),
+        );
+        let describe = move |(stored, runs): (Stored, bool)| {
             let usage = is_measured.then(|| Usage { disk_bytes: stored.weigh(&state), ..Usage::default() });
-            let info = stored.resident.info;
-            SandboxInfo { state: State::Stopped, expires_in_seconds: 0, usage, ..info }
+            match stored.resident.info {
+                info if runs => SandboxInfo { state: State::Running, ..info },
+                info => SandboxInfo { state: State::Stopped, expires_in_seconds: 0, usage, ..info },
+            }
         };
-        blocking(move || Ok(all.into_iter().map(describe).collect())).await
+        blocking(move || Ok(all.into_iter().zip(runs).map(describe).collect())).await
     }
 
     pub(super) async fn weigh_persistent(&self, context: &Context) -> Result<u64> {
@@ -121,11 +152,12 @@ impl Service {
         let has_it = |one: &Stored| {
             one.resident.info.project == context.project_name() && one.resident.info.answers_to(name)
         };
-        match self.stored(context).await?.iter().any(has_it) {
-            true => Err(Error::conflict(format!(
-                "a persistent sandbox named `{name}` exists. Use it, destroy it, or choose another name"
+        match self.stored(context).await?.into_iter().find(has_it) {
+            Some(one) => Err(Error::conflict(format!(
+                "a {}sandbox named `{name}` exists. Use it, destroy it, or choose another name",
+                if one.resident.info.persistent { "persistent " } else { "" }
             ))),
-            false => Ok(()),
+            None => Ok(()),
         }
     }
 
@@ -136,7 +168,7 @@ impl Service {
         reference: &Reference,
         request: Destroy,
     ) -> Result<Destroyed> {
-        if let Ok(Err(Stored { resident: Resident { info, .. }, .. })) =
+        if let Ok(Err(Stored { resident: Resident { info, has_claim, .. }, .. })) =
             self.look_for(context, reference).await
         {
             let asker = context.within(&info.project)?;
@@ -153,9 +185,14 @@ impl Service {
                 }
                 Err(error) => error.message,
             };
-            let (store, id) = (self.store.clone(), info.sandbox_id.clone());
-            let folder = self.state.persistent().join(&*id);
-            blocking(move || lasting::forget(&store, &id, Some(&folder))).await?;
+            self.forget(info.sandbox_id.clone()).await?;
+            let wish = Wish { runtime: info.runtime, floor: Default::default(), mounts: false };
+            if has_claim
+                && let Some(claims) =
+                    self.runtimes.choose(&asker, wish, false).await.ok().and_then(|one| one.runtime.claims())
+            {
+                claims.release(&info.sandbox_id).await;
+            }
             let notes =
                 Vec::from_iter(info.workspace.map(|_| format!("any unapplied work is lost: {cause}")));
             return Ok(Destroyed {
@@ -191,13 +228,12 @@ impl Service {
             let stored = stored.ok_or_else(|| {
                 Error::not_found(format!("the sandbox `{id}` was destroyed. Create a new one"))
             })?;
-            Box::pin(service.start_again(&context, stored, is_for_use)).await.map_err(|error| Error {
-                message: format!(
-                    "the persistent sandbox had stopped, and cannot start again: {}",
-                    error.message
-                ),
-                ..error
-            })
+            let trouble = match stored.resident.info.persistent {
+                true => "the persistent sandbox had stopped, and cannot start again",
+                false => "the server has restarted, and cannot take the sandbox over",
+            };
+            let started = Box::pin(service.start_again(&context, stored, is_for_use)).await;
+            started.map_err(|error| Error { message: format!("{trouble}: {}", error.message), ..error })
         };
         self.chores.spawn(start).await.map_err(Error::internal)?
     }
@@ -208,28 +244,25 @@ impl Service {
         stored: Stored,
         is_for_use: bool,
     ) -> Result<Arc<Sandbox>> {
-        let Stored { resident: Resident { info, makeup, volumes, has_folder }, checkpoint } = stored;
-        let (id, checkpoint_id) = (info.sandbox_id.clone(), checkpoint.info.snapshot_id.clone());
-        let mut remarks = vec![match has_folder {
-            true => "the sandbox had stopped, and has started again. Its files are as they were".to_owned(),
-            false => format!(
-                "the sandbox had stopped, and has started again. Its files are as they were at {}",
-                checkpoint.info.created_at
-            ),
-        }];
-        remarks[0] += ". Its commands, interpreters, exposed ports and approvals have ended";
+        let Stored { resident: Resident { info, makeup, volumes, has_folder, has_claim }, checkpoint } =
+            stored;
+        let (id, checkpoint_id, mut remarks) =
+            (info.sandbox_id.clone(), checkpoint.info.snapshot_id.clone(), Vec::new());
         let deadline = create::deadline(context);
         let blueprint =
             self.draw_again(context, (&id, info.name.as_ref()), &makeup, deadline, &mut remarks).await?;
         let plans = self
             .draw_sidecars(context, &blueprint, &makeup.stack, Some(checkpoint_id.clone()), deadline)
             .await?;
-        let lasting = Lasting::new(
-            id.clone(),
-            self.store.clone(),
-            has_folder.then(|| self.state.persistent().join(&*id)),
-            true,
-        );
+        let keeper = match blueprint.runtime.claims() {
+            Some(claims) if has_claim && claims.has(&id).await? => Keeper::Claim(claims),
+            _ if has_folder => Keeper::Folder,
+            _ => Keeper::Nothing,
+        };
+        let lasting = Lasting::new(id.clone(), self.store.clone(), &self.state, keeper, true);
+        if has_claim && !lasting.has_claim() {
+            remarks.push("its volume claim has gone, so the server alone keeps its files from now on".into());
+        }
         if blueprint.basis != makeup.basis {
             return Err(Error::unavailable("the image that it ran on has gone. Destroy it"));
         } else if let Some(folder) = lasting.folder_of(None).filter(|folder| !folder.exists()) {
@@ -249,18 +282,30 @@ impl Service {
                     .push(format!("its changes cannot be applied until its next start: {}", error.message));
                 None
             });
+        let adopted = self.adopt(context, (&id, None), blueprint.limits).await?;
+        if adopted.is_none() && !info.persistent {
+            self.forget(id).await?;
+            return Err(Error::not_found("it has ended meanwhile. Create a new one"));
+        }
+        remarks.insert(0, account_of_return(adopted.is_some(), &lasting, &checkpoint.info.created_at));
+        let content = Content {
+            snapshot: (!has_folder && adopted.is_none()).then_some(checkpoint),
+            has_workspace: lasting.has_claim(),
+            ..Content::default()
+        };
         let own = Particulars {
             name: info.name.clone(),
             tie: tie.map(|tie| Tie { is_behind: true, ..tie }),
             stack: makeup.stack,
             volumes: Some(volumes),
             folder: lasting.folder_of(None),
-            lasting: Some(lasting),
+            lasting: info.persistent.then_some(lasting),
             earlier: Some(info),
+            adopted,
+            is_tethered: true,
             is_id_spent: true,
             ..Particulars::new(id, makeup.env, Patience::Usual)
         };
-        let content = Content { snapshot: (!has_folder).then_some(checkpoint), ..Content::default() };
         let (sandbox, _) = self.boot(context, &blueprint, own, &content).await?;
         *sandbox.captured.lock().await = Captured::from(checkpoint_id, capture::base_of(&sandbox).await);
         if is_for_use {
@@ -268,7 +313,26 @@ impl Service {
                 self.start_services(context, &sandbox, &plans).await.err().map(|error| error.message),
             );
         }
+        self.abandon(sandbox.id());
         remarks.into_iter().for_each(|remark| sandbox.remark(remark));
         Ok(sandbox)
     }
+}
+
+fn account_of_return(is_adopted: bool, lasting: &Lasting, saved_at: &str) -> String {
+    if is_adopted {
+        return "the server has restarted, and the sandbox ran on. Its exposed ports and approvals have ended. A command \
+                from before that uses HTTPS must be started again, since the proxy has a new certificate"
+            .into();
+    }
+    let files = match lasting.folder_of(None) {
+        Some(_) => "Its files are as they were".into(),
+        None if lasting.has_claim() => {
+            format!("/workspace is as it was, and its other files as at {saved_at}")
+        }
+        None => format!("Its files are as they were at {saved_at}"),
+    };
+    format!(
+        "the sandbox had stopped, and has started again. {files}. Its commands, interpreters, exposed ports and approvals have ended"
+    )
 }

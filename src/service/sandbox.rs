@@ -18,6 +18,7 @@ use super::processes::Processes;
 use super::recording::Step;
 use super::session::SessionId;
 use super::stack::Household;
+use super::tether::Tether;
 use super::volumes::{self, Attached};
 use super::work::{self, Legacy, Work};
 use super::{interpreters, survey};
@@ -68,6 +69,8 @@ pub struct Origin {
     pub volumes: Option<Attached>,
     /// If it is persistent.
     pub lasting: Option<Lasting>,
+    /// If a later daemon could take it over.
+    pub tether: Option<Tether>,
     /// Held, so that its layers stay, and the files that it has in common with other forks.
     pub _image: Option<Arc<Image>>,
     pub _shared: Option<Arc<Shared>>,
@@ -159,7 +162,15 @@ impl Sandbox {
     /// Keeps the idle clock until the machine has ended, and returns why it did.
     pub async fn live(&self) -> String {
         let retire = async {
-            let keep_time = async { tokio::join!(self.keep_time(), lasting::keep_current(self)) };
+            let heed_notice = async { self.retire(&self.guest.machine().given_notice().await) };
+            let keep_time = async {
+                tokio::join!(
+                    self.keep_time(),
+                    lasting::keep_current(self),
+                    self.guest.stay_connected(),
+                    heed_notice
+                )
+            };
             crate::wire::beside(self.retiring.cancelled(), keep_time).await;
             // Nothing more may leave, or be approved.
             self.guest.tasks().0.cancel();
@@ -183,6 +194,9 @@ impl Sandbox {
         let cause = self.settle_cause("it ended by itself").into();
         if self.info.service_of.is_none() {
             self.origin.household.break_up().await;
+        }
+        if let Some(tether) = &self.origin.tether {
+            tether.let_go(self).await;
         }
         if let Some(lasting) = &self.origin.lasting {
             // It has ended before its work could be saved.

@@ -107,10 +107,8 @@ impl Service {
                 let pull = registry::pull(library, context, permit, &meter);
                 let base = reporting(&meter, &context.progress, pull).await?;
                 if !recipe.setup.is_empty() {
-                    let chosen = self
-                        .runtimes
-                        .choose(context.caller(), plan::wish(context, &Create::default()), false)
-                        .await?;
+                    let chosen =
+                        self.runtimes.choose(context, plan::wish(context, &Create::default()), false).await?;
                     let base = self.install(context, base, &chosen.runtime, None).await?;
                     self.derive(context, &recipe, base, &chosen.runtime, None).await?;
                 }
@@ -169,8 +167,7 @@ impl Service {
             None => self.catalogue(context)?.find(name)?,
         };
         let Equip { kernel, .. } = self.gate.admit(context, None, equip).await?.into_inner();
-        let runtime =
-            self.runtimes.choose(context.caller(), wish, recipe.source == Source::Host).await?.runtime;
+        let runtime = self.runtimes.choose(context, wish, recipe.source == Source::Host).await?.runtime;
         let probation = reporting(meter, &context.progress, runtime.equip(kernel, meter)).await?;
         let created = self.trial(context, request).await?;
         probation.into_iter().for_each(|change| change.pass());

@@ -96,6 +96,7 @@ fn sandbox(script: impl Fn(usize, Request) -> Move + Send + Sync + 'static) -> S
         household: Arc::default(),
         volumes: None,
         lasting: None,
+        tether: None,
         _image: None,
         _shared: None,
     };

@@ -61,6 +61,16 @@ impl StateFolder {
         self.0.join("images")
     }
 
+    /// The way to each cluster that may have something of this state folder's, and the label that it bears there.
+    pub fn clusters(&self) -> PathBuf {
+        self.0.join("clusters/v1")
+    }
+
+    /// What a later daemon needs to take over each machine that would outlive this one.
+    pub fn tethers(&self) -> PathBuf {
+        self.0.join("tethers/v1")
+    }
+
     pub fn engines(&self) -> PathBuf {
         self.0.join("engines")
     }

@@ -85,6 +85,8 @@ pub enum Request {
     Send { path: String, skip: u64 },
     /// Answered by `Done`, and then by `Changed`. Folders whose names are in `skip` are not looked into.
     Observe { path: String, skip: Vec<String> },
+    /// For a host that takes over from another. Answered by `Roll`.
+    Roll,
 }
 
 impl Request {
@@ -197,6 +199,8 @@ pub enum Reply {
     },
     /// Each path is relative to the observed folder.
     Changed(Vec<(Change, String)>),
+    /// The processes that it has records of.
+    Roll(Vec<Pid>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

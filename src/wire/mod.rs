@@ -10,6 +10,7 @@ pub mod machine;
 mod message;
 mod mux;
 mod network;
+pub mod pod;
 mod splice;
 mod tree;
 mod workspace;

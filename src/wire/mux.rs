@@ -103,6 +103,10 @@ impl Dialer {
     pub fn is_closed(&self) -> bool {
         self.wanted.is_closed()
     }
+
+    pub async fn closed(&self) {
+        self.wanted.closed().await;
+    }
 }
 
 async fn drive<T: Transport>(

@@ -35,8 +35,8 @@ pub fn main() -> io::Result<()> {
     let Ok((agent, _hatch)) = ready else { return Ok(()) };
     agent.run(async |agent| {
         tokio::select! {
-            ended = door::attend(&agent) => ended,
-            ended = warden::keep(&agent, &setup.boot) => ended,
+            ended = door::attend(&agent, steward.into()) => ended,
+            ended = warden::keep(&agent, &setup.boot, None) => ended,
         }
     })
 }
@@ -69,7 +69,7 @@ fn set_up(setup: &Setup) -> Result<(Agent, Option<OwnedFd>), SetupError> {
     rustix::process::setrlimit(Resource::Nofile, OPEN_FILES).step("allow more open files")?;
     settle::become_user(&account)?;
     seccomp::install().step("install the system call filter")?;
-    let env = setup.env.iter().cloned().chain(account.variables()).collect();
+    let env = crate::guest::inherited_with(setup.env.iter().cloned().chain(account.variables()));
     Ok((Agent::new(layout, env, Counters::of_container(), tun.map(Into::into)), hatch))
 }
 

@@ -19,46 +19,17 @@ use super::Engine;
 use super::engine::has_status;
 use crate::api::{Digest, Error, Result};
 use crate::image::{ARCHITECTURE, Image, Meter};
-use crate::runtime::GUEST;
-use crate::wire::{GUEST_PATH, SPOOL_FOLDER, WORKDIR};
+use crate::runtime::top_layer::{self, header};
 
 /// No registry can have this name, so no engine will look for it in one.
 const REPOSITORY: &str = "fumehood.invalid/sandbox";
 const IMAGE_LABEL: &str = "fumehood.image";
 const BUFFER: usize = 256 << 10;
 
-static GUEST_LAYER: LazyLock<(Vec<u8>, Digest)> = LazyLock::new(|| {
-    let layer = guest_layer().expect("writing to memory cannot fail");
-    let digest = Digest::of(&layer);
-    (layer, digest)
-});
-
-fn guest_layer() -> io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    let guest_folder = GUEST_PATH.rsplit_once('/').unwrap_or_default().0;
-    // gVisor would put an empty /tmp in memory, so something is in it.
-    for (folder, mode) in [(guest_folder, 0o755), (WORKDIR, 0o755), ("/tmp", 0o1777), (SPOOL_FOLDER, 0o755)] {
-        let mut header = header(0, mode);
-        header.set_entry_type(tar::EntryType::Directory);
-        archive.append_data(&mut header, &folder[1..], io::empty())?;
-    }
-    // The workspace starts empty, whatever the image has there.
-    add(&mut archive, &format!("{}/.wh..wh..opq", &WORKDIR[1..]), &[])?;
-    add(&mut archive, &GUEST_PATH[1..], GUEST)?;
-    archive.into_inner()
-}
-
-fn header(size: u64, mode: u32) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_size(size);
-    header.set_mode(mode);
-    header.set_uid(0);
-    header.set_gid(0);
-    header
-}
+static GUEST_LAYER: LazyLock<(Vec<u8>, Digest)> = LazyLock::new(|| top_layer::of(0, &[]));
 
 fn add(archive: &mut tar::Builder<impl Write>, name: &str, content: &[u8]) -> io::Result<()> {
-    archive.append_data(&mut header(content.len() as u64, 0o755), name, content)
+    archive.append_data(&mut header(content.len() as u64, 0o755, 0), name, content)
 }
 
 /// The engine's name for an image with this build's guest, or for the guest alone.
@@ -75,7 +46,7 @@ fn write_archive(image: Option<&Image>, to: impl Write, meter: &Meter) -> io::Re
         if !layers.contains(&layer) {
             let file = File::open(image.library.layer(layer))?;
             let size = file.metadata()?.len();
-            archive.append_data(&mut header(size, 0o644), layer.hex(), meter.over(file).take(size))?;
+            archive.append_data(&mut header(size, 0o644, 0), layer.hex(), meter.over(file).take(size))?;
         }
         layers.push(layer);
     }

@@ -95,6 +95,7 @@ impl Runtime for Embedded {
             Footing::Usual => (None, None),
             Footing::Lasting(kept) | Footing::Mould(kept) => (Some(kept.to_owned()), Some(epoch_of(kept)?)),
             Footing::Over(mould) => (None, Some(epoch_of(mould)?)),
+            Footing::Claimed(_) => return Err(Error::internal("the embedded runtime has no claims")),
         };
         let files = kept.clone().unwrap_or_else(|| folder.clone());
         let Layout { account, overlay, mounts, env, folders } = Layout::of(spec, &files, self.has_tun)?;

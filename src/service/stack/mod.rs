@@ -132,12 +132,16 @@ impl Service {
         Plan { blueprint, part, .. }: &Plan,
     ) -> Result<Arc<Sandbox>> {
         let folder = head.origin.lasting.as_ref().and_then(|lasting| lasting.folder_of(Some(name)));
-        let is_kept = folder.as_ref().is_some_and(|folder| folder.exists());
+        let adopted = self.adopt(context, (head.id(), Some(name)), blueprint.limits).await?;
+        let is_kept = adopted.is_some() || folder.as_ref().is_some_and(|folder| folder.exists());
+        let id = adopted.as_ref().map_or_else(SandboxId::random, |adopted| Ok(adopted.id.clone()))?;
         let content = Content { snapshot: part.clone().filter(|_| !is_kept), ..Content::default() };
         let own = Particulars {
             serves: Some((head.clone(), name.clone())),
             folder,
-            ..Particulars::new(SandboxId::random()?, spec.env.clone(), head.journal.asker.patience)
+            adopted,
+            is_tethered: head.origin.tether.is_some(),
+            ..Particulars::new(id, spec.env.clone(), head.journal.asker.patience)
         };
         let (sidecar, _) = self.boot(context, blueprint, own, &content).await?;
         for [from, to] in spec.files.iter().filter(|_| part.is_none()) {

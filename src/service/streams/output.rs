@@ -47,7 +47,7 @@ async fn open(sandbox: &Sandbox, request: &Request, from: Offsets) -> Result<Fol
         match guest::next(&mut channel.rx).await {
             Ok(Reply::Done) => return Ok(Following { channel, from, cuts }),
             Ok(_) => return Err(guest::confused()),
-            Err(_) if sandbox.guest.cuts() > cuts => {}
+            Err(error) if sandbox.guest.was_cut(cuts, &error) => {}
             Err(error) => return Err(error),
         }
     }
@@ -75,7 +75,7 @@ async fn relay(
                 return Ok(outcome(sandbox, process, report.exit_code));
             }
             Ok(_) => return Err(guest::confused()),
-            Err(_) if sandbox.guest.cuts() > following.cuts => {
+            Err(error) if sandbox.guest.was_cut(following.cuts, &error) => {
                 following = resume(sandbox, process, following.from).await?
             }
             Err(error) => return Err(sandbox.explain(error).await),

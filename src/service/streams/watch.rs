@@ -1,7 +1,7 @@
 //! What changes in a sandbox's folder.
 
 use super::Outlet;
-use crate::api::{ChangeKind, Code, FileChange, Parcel, Result, WORKDIR, Watch};
+use crate::api::{ChangeKind, FileChange, Parcel, Result, WORKDIR, Watch};
 use crate::gate::Permit;
 use crate::service::guest;
 use crate::service::sandbox::Lease;
@@ -26,7 +26,7 @@ pub async fn watch((sandbox, permit): (Lease, Permit<Watch>), outlet: &Outlet) -
                 }
                 Ok(Reply::Done) => return Ok(()),
                 Ok(_) => return Err(guest::confused()),
-                Err(error) if error.code == Code::Unavailable && sandbox.guest.cuts() > cuts => break,
+                Err(error) if sandbox.guest.was_cut(cuts, &error) => break,
                 Err(error) => return Err(sandbox.explain(error).await),
             }
         }

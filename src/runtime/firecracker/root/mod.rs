@@ -72,7 +72,7 @@ impl<W: io::Write + io::Seek> Stack<W> {
         })
     }
 
-    fn add(&mut self, Entry { path, kind, mode, owner, modified, content }: Entry<'_>) -> io::Result<()> {
+    fn add(&mut self, Entry { path, kind, mode, owner, modified, content, .. }: Entry<'_>) -> io::Result<()> {
         let modified = modified.try_into().unwrap_or(u32::MAX);
         let node = |body| Node { body, mode: mode & 0o7777, owner, modified };
         self.make_folders(path.parent().unwrap_or(path));

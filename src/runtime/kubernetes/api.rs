@@ -1,0 +1,155 @@
+//! Calls to one namespace of an API server, and what to tell whoever it refuses.
+
+use std::fmt::{self, Debug};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind};
+use kube::{Client, Resource};
+use serde::de::DeserializeOwned;
+
+use super::route::Destination;
+use crate::api::{Error, Result};
+use crate::image::registry::causes;
+use crate::threads::{blocking, lock};
+
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Api {
+    /// With the fingerprint of the kubeconfig that it is from.
+    client: Mutex<(Client, blake3::Hash)>,
+    name: String,
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.name)
+    }
+}
+
+pub fn name_of(Destination { config, .. }: &Destination) -> String {
+    let url = &config.cluster_url;
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let (host, path) = (url.host().unwrap_or_default(), url.path().trim_end_matches('/'));
+    format!("the namespace {} at {host}{port}{path}", config.default_namespace)
+}
+
+impl Api {
+    pub async fn new(destination: &Destination) -> Result<Self> {
+        Ok(Self {
+            client: Mutex::new((log_in(destination).await?, destination.fingerprint)),
+            name: name_of(destination),
+        })
+    }
+
+    /// Takes up a new login, if the kubeconfig has changed or a plugin's certificate has run out.
+    pub async fn renew(&self, destination: &Destination) -> Result<()> {
+        let is_over = self.client().valid_until().is_some_and(|end| end < Timestamp::now());
+        if is_over || lock(&self.client).1 != destination.fingerprint {
+            let client = log_in(destination).await?;
+            *lock(&self.client) = (client, destination.fingerprint);
+        }
+        Ok(())
+    }
+
+    pub fn client(&self) -> Client {
+        lock(&self.client).0.clone()
+    }
+
+    pub fn of<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> kube::Api<K> {
+        kube::Api::default_namespaced(self.client())
+    }
+
+    /// Those of the agent-sandbox project.
+    pub fn sandboxes(&self) -> kube::Api<DynamicObject> {
+        let kind = GroupVersionKind::gvk("agents.x-k8s.io", "v1beta1", "Sandbox");
+        kube::Api::default_namespaced_with(
+            self.client(),
+            &ApiResource::from_gvk_with_plural(&kind, "sandboxes"),
+        )
+    }
+
+    /// `None` if the answer has one of the `expected` status codes.
+    pub async fn try_to<T>(
+        &self,
+        doing: &str,
+        expected: &[u16],
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<Option<T>> {
+        match tokio::time::timeout(TIMEOUT, call).await {
+            Ok(Ok(answer)) => Ok(Some(answer)),
+            Ok(Err(kube::Error::Api(status))) if expected.contains(&status.code) => Ok(None),
+            Ok(Err(kube::Error::Api(status))) => Err(self.refusal(doing, status.code, &status.message)),
+            // Its own words would quote what the plugin printed.
+            Ok(Err(kube::Error::Auth(_))) => Err(no_login()),
+            Ok(Err(fault)) => {
+                Err(self.unreachable(doing, &causes(std::error::Error::source(&fault).unwrap_or(&fault))))
+            }
+            Err(_) => Err(self.unreachable(doing, "the API server does not answer")),
+        }
+    }
+
+    pub async fn call<T>(&self, doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        self.try_to(doing, &[], call).await?.ok_or_else(|| Error::internal("no answer"))
+    }
+
+    /// False if it was not there.
+    pub async fn delete<K: Clone + Debug + DeserializeOwned>(
+        &self,
+        among: kube::Api<K>,
+        name: &str,
+    ) -> Result<bool> {
+        let deleted = self.try_to("delete", &[404], among.delete(name, &DeleteParams::background())).await;
+        deleted.map(|answer| answer.is_some())
+    }
+
+    fn unreachable(&self, doing: &str, cause: &str) -> Error {
+        Error::unavailable(format!(
+            "cannot {doing} in {self}: {cause}. Check that the cluster is up, and try again"
+        ))
+    }
+
+    fn refusal(&self, doing: &str, code: u16, reason: &str) -> Error {
+        let told = |remedy| format!("cannot {doing} in {self}: {}. {remedy}", super::status::quoted(reason));
+        if reason.contains("exceeded quota") {
+            return Error::limit(told(
+                "Destroy a sandbox, ask for lower limits, or have the user raise that quota",
+            ));
+        }
+        Error::unavailable(told(match code {
+            401 => "The user must renew the kubeconfig's login",
+            403 if reason.contains("RuntimeClass") => {
+                "The user must add that class, or correct kubernetes.runtime_class"
+            }
+            403 if reason.contains("cannot ") => {
+                "The user must bind the `fumehood` role of the manifests to that account"
+            }
+            404 => "The user must check kubernetes.namespace",
+            400..500 => "The user must take that up with the cluster's administrator",
+            _ => "Try again",
+        }))
+    }
+}
+
+/// It may run a credential plugin.
+async fn log_in(destination: &Destination) -> Result<Client> {
+    let config = destination.config.clone();
+    let client = blocking(|| {
+        Client::try_from(config).map_err(|fault| match fault {
+            kube::Error::Auth(_) => no_login(),
+            fault => Error::unavailable(format!(
+                "the kubeconfig is unusable: {}. The user must mend it",
+                causes(&fault)
+            )),
+        })
+    });
+    tokio::time::timeout(TIMEOUT, client).await.map_err(|_| no_login())?
+}
+
+fn no_login() -> Error {
+    Error::unavailable(
+        "the kubeconfig's login does not work. The user must run `kubectl get pods`, which tells why",
+    )
+}

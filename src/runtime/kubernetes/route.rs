@@ -1,0 +1,138 @@
+//! From the user's kubeconfig, or from a pod's service account, to a client.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use kube::config::{Config, ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::api::{Error, Result};
+use crate::gate::Asker;
+use crate::image::registry::causes;
+use crate::store::read_settings;
+
+pub const VARIABLES: [&str; 3] = ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"];
+/// What the usual credential plugins need to find their logins, besides `HOME` and `PATH`.
+const FOR_PLUGINS: [&str; 4] =
+    ["AWS_PROFILE", "CLOUDSDK_CONFIG", "XDG_CONFIG_HOME", "DBUS_SESSION_BUS_ADDRESS"];
+const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+/// It is stored, so that a later daemon can find the same cluster. It holds no secret.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Route {
+    source: Source,
+    context: Option<String>,
+    namespace: Option<String>,
+    plugin_env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Source {
+    Files(Vec<PathBuf>),
+    /// From a pod, at this URL.
+    Inside(String),
+}
+
+/// Where a route leads today.
+pub struct Destination {
+    /// With its context and its namespace named, since the user may switch to others.
+    pub route: Route,
+    pub config: Config,
+    /// Changes when a login may have.
+    pub fingerprint: blake3::Hash,
+}
+
+impl Route {
+    pub fn of(asker: &Asker) -> Result<Self> {
+        let (caller, settings) = (asker.caller(), &asker.policy.kubernetes);
+        let usual = caller.home.join(".kube/config");
+        let [listed, host, port] = VARIABLES.map(|name| caller.variable(name));
+        let source = match (&settings.kubeconfig, listed, host.zip(port)) {
+            (Some(file), ..) => Source::Files(vec![caller.expand(file)]),
+            (_, Some(listed), _) => {
+                Source::Files(std::env::split_paths(listed).map(|file| caller.expand(file)).collect())
+            }
+            _ if usual.exists() => Source::Files(vec![usual]),
+            (.., Some((host, port))) if host.contains(':') => {
+                Source::Inside(format!("https://[{host}]:{port}"))
+            }
+            (.., Some((host, port))) => Source::Inside(format!("https://{host}:{port}")),
+            _ => return Err(unusable(format!("{} does not exist, and this is no pod", usual.display()))),
+        };
+        let path = std::env::join_paths(caller.path_outside(&asker.project)).unwrap_or_default();
+        let own = [("HOME", caller.home.to_string_lossy()), ("PATH", path.to_string_lossy())];
+        let passed = FOR_PLUGINS.into_iter().filter_map(|name| Some((name, caller.variable(name)?.into())));
+        let plugin_env =
+            own.into_iter().chain(passed).map(|(name, value)| (name.into(), value.into())).collect();
+        Ok(Self {
+            source,
+            context: settings.context.clone(),
+            namespace: settings.namespace.clone(),
+            plugin_env,
+        })
+    }
+
+    pub async fn follow(mut self) -> Result<Destination> {
+        let (kubeconfig, fingerprint) = match &self.source {
+            Source::Files(files) => read(files)?,
+            Source::Inside(server) => (of_account(server)?, blake3::hash(server.as_bytes())),
+        };
+        self.context = self.context.or(kubeconfig.current_context.clone());
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &options)
+            .await
+            .map_err(|error| unusable(causes(&error)))?;
+        config.default_namespace = self.namespace.get_or_insert(config.default_namespace.clone()).clone();
+        if let Some(plugin) = &mut config.auth_info.exec {
+            let variable = |(name, value): &(String, String)| {
+                HashMap::from([("name".into(), name.clone()), ("value".into(), value.clone())])
+            };
+            plugin.env.get_or_insert_default().splice(..0, self.plugin_env.iter().map(variable));
+            plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+        }
+        Ok(Destination { route: self, config, fingerprint })
+    }
+}
+
+/// As for kubectl, the first to set a value wins, and a file that is absent is passed over.
+fn read(files: &[PathBuf]) -> Result<(Kubeconfig, blake3::Hash)> {
+    let (mut merged, mut hash) = (None::<Kubeconfig>, blake3::Hasher::new());
+    for file in files.iter().filter(|file| !file.as_os_str().is_empty()) {
+        let broken = |cause: &str| unusable(format!("{}: {cause}", file.display()));
+        if file.is_relative() {
+            return Err(broken("it must begin with `/` or `~/`"));
+        }
+        match read_settings(file) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+            text => hash.update(&text.map_err(|error| broken(&error.to_string()))?),
+        };
+        // A parser's complaint would quote the file, which holds secrets.
+        let one = Kubeconfig::read_from(file)
+            .map_err(|_| broken("it is no kubeconfig. `kubectl config view` tells why"))?;
+        merged = Some(merged.unwrap_or_default().merge(one).map_err(|error| broken(&error.to_string()))?);
+    }
+    let absent =
+        || unusable(format!("{} does not exist", std::env::join_paths(files).unwrap_or_default().display()));
+    Ok((merged.ok_or_else(absent)?, hash.finalize()))
+}
+
+fn of_account(server: &str) -> Result<Kubeconfig> {
+    let file = |name| Path::new(ACCOUNT).join(name);
+    let namespace = std::fs::read_to_string(file("namespace"))
+        .map_err(|error| unusable(format!("this pod has no service account in {ACCOUNT}: {error}")))?;
+    let kubeconfig = json!({
+        "current-context": "pod",
+        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod", "namespace": namespace.trim()}}],
+        "clusters": [{"name": "pod", "cluster": {"server": server, "certificate-authority": file("ca.crt")}}],
+        "users": [{"name": "pod", "user": {"tokenFile": file("token")}}],
+    });
+    serde_json::from_value(kubeconfig).map_err(Error::internal)
+}
+
+fn unusable(cause: String) -> Error {
+    Error::unavailable(format!(
+        "there is no usable kubeconfig: {cause}. The user must set KUBECONFIG, or kubernetes.kubeconfig and kubernetes.context"
+    ))
+}

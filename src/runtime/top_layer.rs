@@ -1,0 +1,40 @@
+//! The layer that goes over an image for a container: the guest, and the folders that it needs.
+
+use std::io;
+
+use super::GUEST;
+use crate::api::Digest;
+use crate::wire::{GUEST_PATH, SPOOL_FOLDER, WORKDIR};
+
+/// A tar archive and its digest. Each of `more` is a further folder, with its mode.
+pub fn of(owner: u32, more: &[(&str, u32)]) -> (Vec<u8>, Digest) {
+    let layer = write(owner, more).expect("writing to memory cannot fail");
+    let digest = Digest::of(&layer);
+    (layer, digest)
+}
+
+fn write(owner: u32, more: &[(&str, u32)]) -> io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let guest_folder = GUEST_PATH.rsplit_once('/').unwrap_or_default().0;
+    // gVisor would put an empty /tmp in memory, so something is in it.
+    let usual = [(guest_folder, 0o755), (WORKDIR, 0o755), ("/tmp", 0o1777), (SPOOL_FOLDER, 0o755)];
+    for (folder, mode) in usual.iter().chain(more) {
+        let mut header = header(0, *mode, owner);
+        header.set_entry_type(tar::EntryType::Directory);
+        archive.append_data(&mut header, &folder[1..], io::empty())?;
+    }
+    // The workspace starts empty, whatever the image has there.
+    for (path, content) in [(&*format!("{WORKDIR}/.wh..wh..opq"), &[][..]), (GUEST_PATH, GUEST)] {
+        archive.append_data(&mut header(content.len() as u64, 0o755, owner), &path[1..], content)?;
+    }
+    archive.into_inner()
+}
+
+pub fn header(size: u64, mode: u32, owner: u32) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(mode);
+    header.set_uid(owner.into());
+    header.set_gid(owner.into());
+    header
+}
