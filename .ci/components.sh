@@ -2,7 +2,8 @@
 # Usage, as root on Debian 12: components.sh install CACHE | start CACHE GROUP | stop CACHE
 #
 # The real components of the contract suite: a private Docker daemon with runsc, a registry on loopback, and
-# a Debian image in it; and QEMU, a vsock device for it and Debian's cloud kernel, to boot what Firecracker would.
+# a Debian image in it; and QEMU, a vsock device for it and Debian's cloud kernel, to boot what Firecracker would;
+# and the programs of a Kubernetes control plane, which the tests start themselves.
 # The daemon has no bridge and leaves the firewall alone. `start` prints the variables that lead the tests to
 # them, and lets the group use the daemon.
 set -euo pipefail
@@ -16,6 +17,7 @@ in_full_image=$in_image,postgresql,python3-pip,redis-server
 full_rootfs=$cache/full-$(cksum <<<"$in_full_image" | cut -d' ' -f1).tar
 kernel=$cache/kernel.deb
 vsock=$cache/vsock/bin/vhost-device-vsock
+kubernetes=$cache/kubernetes/bin
 
 apt_install() {
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
@@ -41,6 +43,8 @@ install() {
     bootstrap "$full_rootfs" "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
         --customize-hook='/usr/bin/pip3 install -q --target "$1/usr/local/lib/python3.11/dist-packages" matplotlib psycopg2-binary redis'
     [ -f "$kernel" ] || download_kernel
+    [ -x "$kubernetes/kube-apiserver" ] ||
+        micromamba create -qy -r "$cache/mamba" -p "$cache/kubernetes" -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34 etcd
     [ -x "$vsock" ] || cargo install --quiet --locked --root "$cache/vsock" vhost-device-vsock@0.3.0
 }
 
@@ -113,6 +117,7 @@ END
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
     echo "export FUMEHOOD_TEST_FULL_ROOT=$full_rootfs"
     echo "export FUMEHOOD_TEST_KERNEL=$kernel FUMEHOOD_TEST_VSOCK=$vsock"
+    echo "export FUMEHOOD_TEST_KUBERNETES=$kubernetes FUMEHOOD_TEST_REGISTRY=$registry/pods"
 }
 
 stop() {

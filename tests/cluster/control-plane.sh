@@ -2,14 +2,15 @@
 # Usage: control-plane.sh PROGRAMS FOLDER ADDRESS PORT ETCD_PORT PEER_PORT
 #
 # A real etcd, API server, scheduler and controller manager, with no node. It prints a line once
-# FOLDER/admin.yaml works, and ends them all when its stdin closes. A line on stdin kills the API server, and
-# the next starts it again; each is answered by a line. FOLDER/audit.log has every call of a service account's.
+# FOLDER/admin.yaml works, and ends them all and removes FOLDER when its stdin closes. A line on stdin kills the API
+# server, and the next starts it again; each is answered by a line. FOLDER/audit.log has every call of a service
+# account's. API_FLAGS may hold one more flag for the API server.
 set -euo pipefail
 PATH=$1:$PATH
 folder=$2 address=$3 port=$4 etcd=http://127.0.0.1:$5 peer=http://127.0.0.1:$6
-mkdir -p "$folder" && cd "$folder"
+mkdir "$folder" && cd "$folder"
 export KUBECONFIG=$folder/admin.yaml HOME=$folder
-trap 'jobs -p | xargs -r kill -KILL; wait' EXIT
+trap '{ jobs -p | xargs -r kill -KILL; wait; } 2>/dev/null; rm -rf "$folder"' EXIT
 
 token=$(openssl rand -hex 16)
 echo "$token,admin,admin,system:masters" >tokens.csv

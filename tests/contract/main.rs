@@ -1,7 +1,7 @@
 //! The contract: what every runtime must do, tested from outside through the real binary.
 //!
 //! A test whose real component is absent is listed as ignored. With `FUMEHOOD_TEST_STRICT=1`, as in CI,
-//! it fails instead, unless all that it lacks is root or KVM.
+//! it fails instead, unless all that it lacks is root, KVM or a real node.
 
 mod harness;
 mod suites;
@@ -50,7 +50,7 @@ fn main() -> std::process::ExitCode {
                     let missing = [Need::Runtime].iter().chain(case.needs).find(|need| !met.contains(need));
                     let trial = trial(name, target, case, library.clone(), missing.copied());
                     let is_excused =
-                        !strict || target.is_real_vm() || missing == Some(&Need::OwnEngine) && !is_root;
+                        !strict || target.is_optional() || missing == Some(&Need::OwnEngine) && !is_root;
                     trials.push(trial.with_ignored_flag(missing.is_some() && is_excused));
                 }
             }

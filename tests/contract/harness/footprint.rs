@@ -19,6 +19,8 @@ impl World {
             );
             ids.extend(listing.lines().map(str::to_owned));
         }
+        let pods = self.namespace.iter().flat_map(|own| own.names("pods"));
+        ids.extend(pods.map(|name| name.replace("fumehood-sb-", "sb_")));
         ids
     }
 

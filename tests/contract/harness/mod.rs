@@ -1,5 +1,6 @@
 //! A scratch world for each test, and a real MCP conversation with the real binary in it.
 
+pub mod cluster;
 mod dice;
 mod engine;
 mod footprint;
@@ -15,10 +16,12 @@ mod world;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use self::cluster::Cluster;
 pub use self::dice::{Dice, short_or_long};
 pub use self::engine::{OwnEngine, docker};
 pub use self::mcp::{Mcp, Sandbox};
@@ -46,6 +49,10 @@ pub const TARGETS: &[Target] = &[
     // What Firecracker would boot, in QEMU.
     Target { name: "microvm", runtime: "firecracker", has_image: true },
     Target { name: "firecracker", runtime: "firecracker", has_image: true },
+    // A real control plane, whose node is a stand-in.
+    Target { name: "kubernetes", runtime: "kubernetes", has_image: true },
+    // The one in `FUMEHOOD_TEST_KUBECONFIG`.
+    Target { name: "cluster", runtime: "kubernetes", has_image: true },
 ];
 
 /// A real component that some tests cannot do without.
@@ -54,6 +61,9 @@ pub enum Need {
     Runtime,
     MemoryLimit,
     CpuLimit,
+    ProcessLimit,
+    /// Namespaces of the sandbox's own, which a plain pod lacks: for a root, and for a read-only workspace.
+    Namespaces,
     /// In the sandbox, as are those up to `Ssh`.
     Git,
     Python,
@@ -100,8 +110,28 @@ impl Target {
         self.name == "firecracker"
     }
 
+    /// Nor for lacking a real node.
+    pub fn is_optional(&self) -> bool {
+        self.is_real_vm() || self.name == "cluster"
+    }
+
+    /// The one that all its tests share.
+    pub fn cluster(&self) -> Option<Arc<Cluster>> {
+        static OWN: LazyLock<Arc<Cluster>> = LazyLock::new(own_cluster);
+        static NAMED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
+            Cluster::at(&setting("KUBERNETES").unwrap(), &setting("KUBECONFIG").unwrap()).into()
+        });
+        match self.name {
+            "kubernetes" => Some(OWN.clone()),
+            "cluster" => Some(NAMED.clone()),
+            _ => None,
+        }
+    }
+
     fn is_set_up(&self) -> bool {
         match self.name {
+            "kubernetes" => ["KUBERNETES", "REGISTRY", "DOCKER"].iter().all(|name| setting(name).is_some()),
+            "cluster" => ["KUBERNETES", "REGISTRY", "KUBECONFIG"].iter().all(|name| setting(name).is_some()),
             "microvm" => {
                 setting("KERNEL").and(setting("VSOCK")).is_some_and(|vsock| stand_in::can_boot(&vsock))
             }
@@ -112,7 +142,7 @@ impl Target {
     pub fn template(&self) -> String {
         match self.has_image {
             true => setting("IMAGE")
-                .or(self.is_real_vm().then(|| "python".into()))
+                .or(self.is_optional().then(|| "python".into()))
                 .unwrap_or_default()
                 .display()
                 .to_string(),
@@ -149,6 +179,8 @@ impl Target {
             (Need::Runtime, true),
             (Need::MemoryLimit, limits.get("memory_mb").is_some()),
             (Need::CpuLimit, limits.get("cpus").is_some()),
+            (Need::ProcessLimit, limits.get("pids").is_some()),
+            (Need::Namespaces, self.runtime != "kubernetes" || limits.get("pids").is_some()),
             (Need::Git, has("git") && Command::new("git").arg("--version").output().is_ok()),
             (Need::Python, has("python3")),
             (
@@ -180,6 +212,10 @@ impl Target {
         ];
         findings.into_iter().filter_map(|(need, is_met)| is_met.then_some(need)).collect()
     }
+}
+
+pub fn own_cluster() -> Arc<Cluster> {
+    Cluster::start(&setting("KUBERNETES").unwrap(), &setting("DOCKER").unwrap()).into()
 }
 
 fn is_installed(programs: &[&str]) -> bool {

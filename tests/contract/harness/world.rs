@@ -1,10 +1,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::sync::Arc;
 
 use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
+use super::cluster::{Cluster, Namespace};
 use super::{Mcp, StandIn, Target, binary, docker, eventually, setting, text};
 
 /// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
@@ -14,18 +16,32 @@ pub struct World {
     pub project: PathBuf,
     pub state: PathBuf,
     pub library: PathBuf,
+    /// Its own, if its target is a cluster.
+    pub namespace: Option<Namespace>,
     scratch: tempfile::TempDir,
 }
 
 impl World {
     /// Without a `library` of images to share, it has an empty one of its own.
     pub fn new(target: &'static Target, library: Option<&Path>) -> Self {
+        Self::in_cluster(target, library, target.cluster())
+    }
+
+    pub fn in_cluster(
+        target: &'static Target,
+        library: Option<&Path>,
+        cluster: Option<Arc<Cluster>>,
+    ) -> Self {
         let scratch = tempfile::Builder::new().prefix("fumehood-test-").tempdir().unwrap();
         let home = scratch.path().canonicalize().unwrap().join("home");
         let (project, state) = (home.join("project"), home.join(".local/state/fumehood"));
         fs::create_dir_all(&project).unwrap();
         let library = library.map_or_else(|| state.join("images"), Path::to_owned);
-        let world = Self { target, home, project, state, library, scratch };
+        let world =
+            Self { target, home, project, state, library, namespace: cluster.map(Namespace::new), scratch };
+        if let Some(namespace) = &world.namespace {
+            world.write("../.kube/config", namespace.kubeconfig.to_string());
+        }
         world.configure("");
         if target.name == "microvm" {
             world.stand_in().direct(json!({"guest": "qemu", "vsock": setting("VSOCK")}));
@@ -57,8 +73,24 @@ impl World {
         let pool = if has_pool { "" } else { "pool.size = 0\n" };
         self.write(
             self.home.join(".config/fumehood/config.toml"),
-            format!("template = '{}'\n{pool}{config}", self.target.template()),
+            format!(
+                "template = '{}'\n{pool}{}{config}",
+                self.target.template(),
+                self.cluster_settings(config)
+            ),
         );
+    }
+
+    /// Those that the config leaves out.
+    fn cluster_settings(&self, config: &str) -> String {
+        let usual_class = (self.target.name == "kubernetes").then(|| "unfiltered".into());
+        let settings =
+            [("registry", setting("REGISTRY")), ("runtime_class", setting("RUNTIME_CLASS").or(usual_class))];
+        let line = |(key, value): (&str, Option<PathBuf>)| {
+            let value = value.filter(|value| !value.as_os_str().is_empty() && !config.contains(key))?;
+            Some(format!("kubernetes.{key} = {value:?}\n"))
+        };
+        settings.into_iter().filter(|_| self.namespace.is_some()).filter_map(line).collect()
     }
 
     /// A program with this world's home, in its project.
@@ -82,6 +114,10 @@ impl World {
                 .env("FUMEHOOD_KVM", "/dev/null"),
         };
         command
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        self.namespace.as_ref().unwrap()
     }
 
     /// What this world has for Firecracker, once it has been given a script.
@@ -188,7 +224,7 @@ impl World {
         rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
     }
 
-    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups or its folder, or a container.
+    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups or its folder, a container, or a pod.
     /// Its recording is meant to stay.
     pub fn traces_of(&self, id: &str) -> Vec<String> {
         let mut traces = Vec::new();
@@ -226,6 +262,11 @@ impl World {
             let containers = docker(&engine, &["ps", "--all", "--quiet", "--filter", &format!("name={id}")]);
             traces.extend(containers.lines().map(|container| format!("container {container}")));
         }
+        let objects = self
+            .namespace
+            .iter()
+            .flat_map(|own| ["pods", "persistentvolumeclaims"].map(|kind| own.names(kind)));
+        traces.extend(objects.flatten().filter(|name| name.ends_with(&id.replace('_', "-"))));
         traces
     }
 }

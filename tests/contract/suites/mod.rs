@@ -11,6 +11,7 @@ mod commands;
 mod compose;
 mod conformance;
 mod console;
+mod control_plane;
 mod credentials;
 mod devcontainer;
 mod docker;
@@ -42,6 +43,7 @@ mod operations;
 mod outward;
 mod packages;
 mod persistence;
+mod pods;
 mod pool;
 mod protocol;
 mod pulls;
@@ -119,6 +121,8 @@ pub const ALL: &[Suite] = suites! {
     on_host_template, true: [hostile, monitor];
     on_gvisor, false: [docker];
     on_gvisor, true: [engine];
+    in_a_pod, false: [pods];
+    on_a_stand_in_node, false: [control_plane];
 };
 
 fn everywhere(_: &Target) -> bool {
@@ -183,4 +187,12 @@ fn in_a_vm(target: &Target) -> bool {
 
 fn on_firecracker(target: &Target) -> bool {
     target.is_real_vm()
+}
+
+fn in_a_pod(target: &Target) -> bool {
+    target.runtime == "kubernetes"
+}
+
+fn on_a_stand_in_node(target: &Target) -> bool {
+    target.name == "kubernetes"
 }

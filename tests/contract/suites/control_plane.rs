@@ -1,0 +1,200 @@
+//! The kubernetes runtime against an API server that the test may stop, and a node that misbehaves on request.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use super::pods::{pod_of, refused};
+use crate::harness::{Mcp, Site, World, binary, eventually, own_cluster, text};
+use crate::{assert_mentions, cases, checkout};
+
+fn class(name: &str) -> String {
+    format!("kubernetes.runtime_class = '{name}'")
+}
+
+fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world: &World) {
+    let (namespace, create) =
+        (world.namespace(), |name| refused(world, "unavailable", &class(name), json!({})));
+    assert_mentions!(create("leaky"), "network is not closed", "reached the API server at 198.51.100.1:443");
+
+    let (mcp, ()) = (world.mcp(), world.configure(&class("wired")));
+    let sandbox = mcp.sandbox();
+    assert_mentions!(sandbox.created["warnings"], "pids", "podPidsLimit");
+    assert_eq!(sandbox.sh("whoami; touch /usr/bin/mine ~/mine"), "agent\n");
+    let snapshot = sandbox.call("snapshot", json!({}))["snapshot_id"].take();
+    sandbox.call("destroy", json!({}));
+    let restored = mcp.create(json!({"from_snapshot": snapshot}));
+    restored.sh("ls /usr/bin/mine ~/mine");
+    restored.call("destroy", json!({}));
+
+    let open = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53}]}]});
+    let metadata = json!({"name": "dns", "namespace": namespace.name});
+    namespace.cluster.add(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": open}));
+    assert_mentions!(create("wired"), "the NetworkPolicy dns lets traffic through");
+    namespace.kubectl("delete networkpolicies --all");
+    assert_mentions!(create("wired"), "no NetworkPolicy denies its egress");
+    let sealed = json!({"workspace": ".", "workspace_mode": "read_only"});
+    assert_mentions!(refused(world, "unavailable", &class("wired"), sealed), "read-only", "runtime_class");
+}
+
+fn a_class_that_is_not_what_it_claims_is_refused(world: &World) {
+    let create = |config| refused(world, "unavailable", config, json!({}));
+    assert_mentions!(create("kubernetes.isolation = 'user-kernel'"), "cannot find gVisor as the kernel");
+    assert_mentions!(create("kubernetes.isolation = 'vm'"), "no virtual machine");
+    assert_mentions!(refused(world, "denied", "min_isolation = 'vm'", json!({})), "gives shared-kernel");
+}
+
+fn a_pod_that_does_not_start_is_explained_and_removed(world: &World) {
+    let unpulled = refused(world, "unavailable", &class("offline"), json!({}));
+    assert_mentions!(unpulled, "ErrImagePull", "manifest unknown", "pull_secret");
+    let stuck = refused(
+        world,
+        "unavailable",
+        &format!("{}\nkubernetes.start_seconds = 2", class("stuck")),
+        json!({}),
+    );
+    assert_mentions!(stuck, "FailedCreatePodSandBox: no runtime", "start_seconds");
+}
+
+fn each_create_makes_the_same_calls_under_one_watch(world: &World) {
+    let (mcp, ()) = (world.mcp(), world.configure(&class("scripted")));
+    let sandboxes = [(); 5].map(|()| mcp.sandbox());
+    sandboxes[0].call("destroy", json!({}));
+    let once = ["list sandboxes", "list persistentvolumeclaims", "list pods", "watch pods"];
+    let each = ["create pods", "get pods/exec"].repeat(5);
+    assert_eq!(world.namespace().calls(), [&once[..], &each, &["delete pods"]].concat());
+}
+
+fn sandboxes_and_their_calls_outlast_the_api_server(world: &World) {
+    let world = &World::in_cluster(world.target, Some(&world.library), Some(own_cluster()));
+    let (site, namespace) = (Site::start(world), world.namespace());
+    site.configure(world, "network.allow = ['a.example.test:{http}']");
+    let mcp = world.mcp();
+    let (sandbox, doomed) = (mcp.sandbox(), mcp.sandbox());
+    let waiting = sandbox.begin("echo before; until test -e go; do sleep 0.1; done; echo after");
+    let visits = site.fill("while :; do curl -s http://a.example.test:{http}/visit; sleep 0.2; done");
+    sandbox.call("exec", json!({"command": visits, "background": true}));
+    let goes_on = || {
+        let before = site.count("/visit");
+        eventually("it has its network again, with no call", || site.count("/visit") > before + 1);
+    };
+    namespace.cluster.node.as_ref().unwrap().hang_up.notify_waiters();
+    goes_on();
+
+    namespace.cluster.without_api_server(|| {
+        assert_mentions!(mcp.refusal("unavailable", "create", json!({})), "Check that the cluster is up");
+        doomed.call("destroy", json!({}));
+    });
+    goes_on();
+    sandbox.sh("touch go");
+    assert_eq!(sandbox.finish(waiting)["stdout"], "before\nafter\n");
+    eventually("the deletion is made up for", || world.machines() == [sandbox.id.clone()]);
+    assert_eq!(mcp.sandbox().sh("echo new"), "new\n");
+    namespace.send("DELETE", &format!("pods/{}", pod_of(&sandbox.id)), Value::Null);
+    eventually("the watch is back", || sandbox.listed().is_null());
+}
+
+/// The test plays the controller, under a definition that takes any fields.
+fn sandbox_resources_are_used_where_the_cluster_has_them(world: &World) {
+    let world = &World::in_cluster(world.target, Some(&world.library), Some(own_cluster()));
+    let (namespace, mcp) = (world.namespace(), world.mcp());
+    let any = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    namespace.cluster.add(json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": "sandboxes.agents.x-k8s.io"},
+        "spec": {
+            "group": "agents.x-k8s.io", "scope": "Namespaced", "names": {"kind": "Sandbox", "plural": "sandboxes"},
+            "versions": [{"name": "v1beta1", "served": true, "storage": true, "schema": any}],
+        },
+    }));
+    let all = || {
+        namespace
+            .cluster
+            .get(&format!("/apis/agents.x-k8s.io/v1beta1/namespaces/{}/sandboxes", namespace.name))
+    };
+    eventually("it is served", || all().is_array());
+
+    let creating = mcp.begin_call("create", json!({}));
+    eventually("there is a Sandbox", || all() != json!([]));
+    let (mut resource, pods) = (all()[0].take(), world.machines());
+    assert_eq!(json!([pods, resource["spec"]["shutdownPolicy"]]), json!([[], "Delete"]));
+    let mut pod = resource["spec"]["podTemplate"].take();
+    pod["metadata"]["name"] = resource["metadata"]["name"].take();
+    namespace.send("POST", "pods", pod);
+    let id = mcp.finish_call(creating).unwrap()["sandbox_id"].take();
+    assert_eq!(mcp.call("exec", json!({"sandbox_id": id, "command": "echo hello"}))["stdout"], "hello\n");
+    mcp.call("destroy", json!({"sandbox_id": id}));
+    assert_eq!(json!([all(), world.machines()]), json!([[], []]));
+
+    assert_mentions!(
+        refused(world, "unavailable", "kubernetes.schedule_seconds = 1", json!({})),
+        "controller"
+    );
+    namespace.set_quota("pods", "0");
+    assert_mentions!(refused(world, "limit_exceeded", "", json!({})), "exceeded quota");
+    assert_eq!(all(), json!([]));
+}
+
+fn the_login_may_be_a_plugins_or_a_service_accounts(world: &World) {
+    let (mut kubeconfig, ()) = (world.namespace().kubeconfig.clone(), world.configure(&class("scripted")));
+    let (token, cluster) =
+        (kubeconfig["users"][0]["user"]["token"].take(), kubeconfig["clusters"][0]["cluster"].clone());
+    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": token}});
+    let plugin = world.write("../bin/log-in", "#!/bin/sh\necho CANARY >&2; cat ~/credential");
+    std::fs::set_permissions(plugin, PermissionsExt::from_mode(0o755)).unwrap();
+    kubeconfig["users"][0]["user"] =
+        json!({"exec": {"apiVersion": credential["apiVersion"], "command": "log-in"}});
+    world.write("../.kube/config", kubeconfig.to_string());
+    let mcp =
+        Mcp::start(world.fumehood().arg("mcp").env("PATH", format!("{}/bin:/usr/bin", world.home.display())));
+    let complaint = mcp.refusal("unavailable", "create", json!({}));
+    assert!(complaint.contains("login does not work") && !complaint.contains("CANARY"), "{complaint}");
+    world.write("../credential", credential.to_string());
+    mcp.sandbox();
+    world.cli_ok(&["shutdown"]);
+
+    let (host, port) = text(&cluster["server"]).trim_start_matches("https://").split_once(':').unwrap();
+    let script = format!(
+        "rm ~/.kube/config; mount -t tmpfs run /run; mkdir -p /run/secrets/kubernetes.io/serviceaccount; cd $_
+        printf %s {token} >token; echo {} >namespace; echo {} | base64 -d >ca.crt; cd ~/project
+        KUBERNETES_SERVICE_HOST={host} KUBERNETES_SERVICE_PORT={port} exec {} mcp",
+        world.namespace().name, cluster["certificate-authority-data"], binary().display()
+    );
+    Mcp::start(world.command("unshare").args(["--mount", "bash", "-ec", &script])).sandbox();
+}
+
+fn the_servers_manifests_are_admitted(world: &World) {
+    checkout!(
+        world,
+        "packaging/kubernetes/kustomization.yaml",
+        "packaging/kubernetes/config.toml",
+        "packaging/kubernetes/sandboxes.yaml",
+        "packaging/kubernetes/server.yaml",
+    );
+    let (cluster, folder) = (&world.namespace().cluster, world.home.join("checkout/packaging/kubernetes"));
+    cluster.kubectl(&["apply", "--validate=strict", "--kustomize", folder.to_str().unwrap()], "");
+    let may = |words: &str| {
+        let question =
+            format!("auth can-i --list --as=system:serviceaccount:fumehood-server:fumehood {words}");
+        cluster.kubectl(&Vec::from_iter(question.split(' ')), "").contains("pods")
+    };
+    assert_eq!(
+        [may("-n fumehood-sandboxes"), may("-n fumehood-server"), may("-n default")],
+        [true, false, false]
+    );
+    let mut show = world.fumehood();
+    let shown =
+        show.args(["policy", "show"]).env("FUMEHOOD_CONFIG", folder.join("config.toml")).output().unwrap();
+    assert_mentions!(String::from_utf8_lossy(&shown.stdout), "fumehood-sandboxes");
+}
+
+cases! {
+    a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing [Registry],
+    a_class_that_is_not_what_it_claims_is_refused,
+    a_pod_that_does_not_start_is_explained_and_removed,
+    each_create_makes_the_same_calls_under_one_watch,
+    sandboxes_and_their_calls_outlast_the_api_server [Curl],
+    sandbox_resources_are_used_where_the_cluster_has_them,
+    the_login_may_be_a_plugins_or_a_service_accounts [OwnEngine],
+    the_servers_manifests_are_admitted,
+}
