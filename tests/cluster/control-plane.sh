@@ -16,14 +16,18 @@ token=$(openssl rand -hex 16)
 echo "$token,admin,admin,system:masters" >tokens.csv
 openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
 cat >admin.yaml <<END
-{ apiVersion: v1, kind: Config, current-context: test,
-  clusters: [{ name: test, cluster: { server: "https://$address:$port", certificate-authority: $folder/apiserver.crt } }],
-  users: [{ name: test, user: { token: "$token" } }],
-  contexts: [{ name: test, context: { cluster: test, user: test } }] }
+apiVersion: v1
+kind: Config
+current-context: test
+clusters: [{ name: test, cluster: { server: "https://$address:$port", certificate-authority: "$folder/apiserver.crt" } }]
+users: [{ name: test, user: { token: "$token" } }]
+contexts: [{ name: test, context: { cluster: test, user: test } }]
 END
 cat >audit.yaml <<END
-{ apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [ResponseStarted, ResponseComplete],
-  rules: [{ level: Metadata, userGroups: ["system:serviceaccounts"] }] }
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{ level: Metadata, userGroups: ["system:serviceaccounts"] }]
 END
 
 start_api_server() {

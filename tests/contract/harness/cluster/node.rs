@@ -80,8 +80,12 @@ impl Node {
             + serde::Serialize,
     {
         loop {
-            if let Ok(events) = kube::Api::<K>::all(self.client.clone()).watch(&Default::default(), "0").await
+            let all = kube::Api::<K>::all(self.client.clone());
+            if let Ok(now) = all.list(&Default::default()).await
+                && let Ok(events) =
+                    all.watch(&Default::default(), now.metadata.resource_version.as_ref().unwrap()).await
             {
+                now.items.into_iter().for_each(|one| see(&self, json!(one), false));
                 let mut events = std::pin::pin!(events);
                 while let Some(Ok(event)) = events.next().await {
                     match event {
@@ -97,10 +101,15 @@ impl Node {
 
     /// It waits for an API server that is away.
     async fn send(&self, method: &str, path: &str, body: Value) {
-        while let Err(fault) = call(&self.client, method, path, body.clone()).await
-            && !matches!(fault, kube::Error::Api(status) if [404, 409].contains(&status.code))
-        {
-            tokio::time::sleep(Duration::from_millis(200)).await;
+        loop {
+            match call(&self.client, method, path, body.clone()).await {
+                Err(kube::Error::Api(status)) if [400, 422].contains(&status.code) => {
+                    panic!("{}", status.message)
+                }
+                Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => return,
+                Err(_) => tokio::time::sleep(Duration::from_millis(200)).await,
+                Ok(_) => return,
+            }
         }
     }
 
