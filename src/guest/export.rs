@@ -129,7 +129,9 @@ impl<'a> Export<'a> {
         // A workspace is no part of the template, though it may have been laid before the sandbox began.
         let (epoch, mut content) =
             (self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace), None);
-        let kind = if is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path) {
+        let is_foreign = is_snapshot && self.layout.is_foreign(path);
+        let is_mount = is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path);
+        let kind = if is_mount || is_foreign && !metadata.is_dir() {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {
@@ -153,8 +155,7 @@ impl<'a> Export<'a> {
             }
             EntryKind::File
         };
-        let owner = Some((metadata.uid(), metadata.gid()))
-            .filter(|owner| *owner != self.user && !self.layout.is_foreign(path));
+        let owner = Some((metadata.uid(), metadata.gid())).filter(|owner| *owner != self.user && !is_foreign);
         let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
         Ok((Entry { area, path: relative, kind, mode: metadata.mode() & 0o7777, owner, modified }, content))
     }

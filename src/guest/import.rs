@@ -56,7 +56,9 @@ impl Import<'_> {
             EntryKind::File if self.layout.is_own_hosts(path) && self.layout.is_mount(path) => {
                 return File::create(path).map(Some);
             }
-            _ if self.layout.is_mount(path) => {}
+            _ if self.layout.is_mount(path) || self.layout.is_foreign(path) => {}
+            // An engine's mark, in a snapshot from there.
+            _ if path == Path::new("/.dockerenv") && self.layout.is_foreign("/".as_ref()) => {}
             EntryKind::Unchanged => {}
             EntryKind::File => return replace(path, || File::create_new(path)).map(Some),
             EntryKind::Folder => self.add_folder(path, entry)?,
@@ -73,9 +75,7 @@ impl Import<'_> {
     }
 
     fn add_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
-        if self.layout.is_foreign(path) {
-            return Ok(());
-        } else if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+        if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
             replace(path, || fs::create_dir(path))?;
         } else if self.manner == Manner::Exact {
             fs::set_permissions(path, Permissions::from_mode(entry.mode | 0o700))?;
@@ -86,7 +86,9 @@ impl Import<'_> {
     }
 
     fn finish(self) -> Result<(), Failure> {
-        for path in self.unnamed.iter().filter(|path| !self.layout.holds_mount(path)) {
+        for path in
+            self.unnamed.iter().filter(|path| !self.layout.holds_mount(path) && !self.layout.is_foreign(path))
+        {
             remove(path).map_err(|error| Failure::io(path.display(), error))?;
         }
         // Last, and children first: filling a folder changes its time, and its mode may forbid that.

@@ -27,8 +27,8 @@ pub struct Layout {
     own_disk: Option<u64>,
     /// Where the host's files go into the workspace. It differs from [`WORKDIR`] if that is sealed.
     hatch: PathBuf,
-    /// What the agent cannot change, since a user outside the sandbox owns it.
-    foreign: Vec<PathBuf>,
+    /// Set if one user owns the image and all that the sandbox writes.
+    sole_owner: Option<u32>,
 }
 
 /// When a file last changed in any way.
@@ -54,7 +54,7 @@ impl Layout {
             mounts,
             own_disk,
             hatch: WORKDIR.into(),
-            foreign: Vec::new(),
+            sole_owner: None,
         })
     }
 
@@ -67,15 +67,14 @@ impl Layout {
         Self { hatch, ..self }
     }
 
-    /// Takes note of those among the paths that this user does not own.
-    pub fn with_foreign(self, paths: &[&str]) -> Self {
-        let own = rustix::process::geteuid().as_raw();
-        let is_foreign = |path: &PathBuf| path.metadata().is_ok_and(|found| found.uid() != own);
-        Self { foreign: paths.iter().map(PathBuf::from).filter(is_foreign).collect(), ..self }
+    pub fn with_one_owner(self) -> Self {
+        Self { sole_owner: Some(rustix::process::geteuid().as_raw()), ..self }
     }
 
+    /// Whether it is another's than that owner's, and so was put there by the runtime, and cannot be changed.
     pub fn is_foreign(&self, path: &Path) -> bool {
-        self.foreign.iter().any(|foreign| foreign == path)
+        let is_anothers = |owner| fs::symlink_metadata(path).is_ok_and(|found| found.uid() != owner);
+        self.sole_owner.is_some_and(|owner| !path.starts_with(WORKDIR) && is_anothers(owner))
     }
 
     /// An engine mounts this one file, yet it is the sandbox's own to change.

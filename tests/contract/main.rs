@@ -57,6 +57,7 @@ fn main() -> std::process::ExitCode {
         }
     }
     let conclusion = libtest_mimic::run(&arguments, trials);
+    harness::CLUSTERS.lock().unwrap().clear();
     harness::unlock(scratch.path());
     conclusion.exit_code()
 }

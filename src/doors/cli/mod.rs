@@ -67,7 +67,12 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
         if detach {
             return Ok(daemon::detach(state)?);
         }
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        use tracing_subscriber::filter::{LevelFilter, Targets};
+        use tracing_subscriber::prelude::*;
+        // That crate logs each failure that it also returns, and each retry would add a line.
+        let wanted =
+            Targets::new().with_default(LevelFilter::INFO).with_target("kube_client", LevelFilter::OFF);
+        tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(wanted).init();
         let workers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;

@@ -96,7 +96,7 @@ fn lay_out(account: &Account, hatch: Option<PathBuf>) -> io::Result<Layout> {
     let layout = |writable: &[&str]| {
         let writable = writable.iter().map(PathBuf::from).collect();
         let layout = Layout::new(writable, Some((seconds, nanos + 1)), account.home.as_ref())?;
-        io::Result::Ok(layout.with_foreign(&["/", furnish::HOSTS]))
+        io::Result::Ok(layout.with_one_owner())
     };
     let plain = layout(&["/"])?;
     match hatch {

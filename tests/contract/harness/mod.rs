@@ -14,9 +14,10 @@ pub mod stand_in;
 mod terminal;
 mod world;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -54,6 +55,9 @@ pub const TARGETS: &[Target] = &[
     // The one in `FUMEHOOD_TEST_KUBECONFIG`.
     Target { name: "cluster", runtime: "kubernetes", has_image: true },
 ];
+
+/// By target. They end when this is cleared.
+pub static CLUSTERS: Mutex<BTreeMap<&str, Arc<Cluster>>> = Mutex::new(BTreeMap::new());
 
 /// A real component that some tests cannot do without.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -117,15 +121,14 @@ impl Target {
 
     /// The one that all its tests share.
     pub fn cluster(&self) -> Option<Arc<Cluster>> {
-        static OWN: LazyLock<Arc<Cluster>> = LazyLock::new(own_cluster);
-        static NAMED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
-            Cluster::at(&setting("KUBERNETES").unwrap(), &setting("KUBECONFIG").unwrap()).into()
-        });
-        match self.name {
-            "kubernetes" => Some(OWN.clone()),
-            "cluster" => Some(NAMED.clone()),
-            _ => None,
-        }
+        let make = match self.name {
+            "kubernetes" => own_cluster,
+            "cluster" => {
+                || Cluster::at(&setting("KUBERNETES").unwrap(), &setting("KUBECONFIG").unwrap()).into()
+            }
+            _ => return None,
+        };
+        Some(CLUSTERS.lock().unwrap().entry(self.name).or_insert_with(make).clone())
     }
 
     fn is_set_up(&self) -> bool {

@@ -83,12 +83,16 @@ impl World {
 
     /// Those that the config leaves out.
     fn cluster_settings(&self, config: &str) -> String {
-        let usual_class = (self.target.name == "kubernetes").then(|| "unfiltered".into());
-        let settings =
-            [("registry", setting("REGISTRY")), ("runtime_class", setting("RUNTIME_CLASS").or(usual_class))];
-        let line = |(key, value): (&str, Option<PathBuf>)| {
-            let value = value.filter(|value| !value.as_os_str().is_empty() && !config.contains(key))?;
-            Some(format!("kubernetes.{key} = {value:?}\n"))
+        let class =
+            setting("RUNTIME_CLASS").or((self.target.name == "kubernetes").then(|| "unfiltered".into()));
+        let quoted = |value: PathBuf| (!value.as_os_str().is_empty()).then(|| format!("{value:?}"));
+        let settings = [
+            ("registry", setting("REGISTRY").and_then(quoted)),
+            ("runtime_class", class.and_then(quoted)),
+            ("reserve_percent", Some("1".into())),
+        ];
+        let line = |(key, value): (&str, Option<String>)| {
+            Some(format!("kubernetes.{key} = {}\n", value.filter(|_| !config.contains(key))?))
         };
         settings.into_iter().filter(|_| self.namespace.is_some()).filter_map(line).collect()
     }

@@ -28,7 +28,7 @@ fn a_pod_is_restricted_and_has_limits_a_deadline_and_no_token(world: &World) {
     assert_eq!(json!([spec["automountServiceAccountToken"], spec["volumes"]]), json!([false, null]));
     assert_eq!(json!([spec["activeDeadlineSeconds"], spec["restartPolicy"]]), json!([86_520, "Never"]));
     let resources = &spec["containers"][1]["resources"];
-    assert_eq!([&resources["limits"]["cpu"], &resources["requests"]["memory"]], ["500m", "100Mi"]);
+    assert_eq!([&resources["limits"]["cpu"], &resources["requests"]["memory"]], ["500m", "4Mi"]);
     assert_mentions!(spec["containers"][1]["image"], "@sha256:");
     assert_eq!(sandbox.sh("ls /var/run/secrets 2>/dev/null; env | grep -i kube; true"), "");
     assert_mentions!(world.cli_ok(&["doctor"]), &namespace.name, "on the kubernetes runtime");
@@ -51,7 +51,7 @@ fn what_the_user_has_not_set_up_is_named(world: &World) {
     assert_mentions!(create("kubernetes.context = 'other'"), "other", "kubernetes.context");
     assert_mentions!(
         create("kubernetes.runtime_class = 'absent'"),
-        "RuntimeClass \\\"absent\\\" not found",
+        r#"RuntimeClass "absent" not found"#,
         "runtime_class"
     );
     assert_mentions!(create("kubernetes.namespace = 'default'"), "cannot list resource", "role");
@@ -73,8 +73,7 @@ fn what_the_user_has_not_set_up_is_named(world: &World) {
 
 fn what_the_cluster_refuses_is_told_in_its_own_words(world: &World) {
     let namespace = world.namespace();
-    let hasty =
-        "kubernetes.schedule_seconds = 3\nkubernetes.storage_class = 'absent'\nlimits.disk_mb = 1000000000";
+    let hasty = "kubernetes.schedule_seconds = 3\nkubernetes.storage_class = 'absent'\nkubernetes.reserve_percent = 100\nlimits = { disk_mb = 1000000000, cpus = 0.1, memory_mb = 64 }";
     assert_mentions!(
         refused(world, "unavailable", hasty, json!({})),
         "Unschedulable",
