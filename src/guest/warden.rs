@@ -18,6 +18,7 @@ use crate::wire::{Boot, Incident};
 
 /// What gVisor itself spends on each process, which its /proc/meminfo leaves out.
 const PROCESS_COST: u64 = 512 << 10;
+const PROCESS_COST_ON_LINUX: u64 = 128 << 10;
 /// Memory is checked again before commands could have taken the rest at this pace.
 const BYTES_PER_MILLISECOND: u64 = 2 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
@@ -32,12 +33,16 @@ pub fn memory_under_gvisor(commands: u64) -> u64 {
 }
 
 /// By cgroup v2, or else v1.
-pub fn memory_of_container(_commands: u64) -> u64 {
+pub fn memory_of_container(commands: u64) -> u64 {
     let figure = |(file, name): (&str, &str)| {
         let text = std::fs::read_to_string(format!("/sys/fs/cgroup/{file}")).ok()?;
         text.lines().find_map(|line| line.strip_prefix(name)?.parse().ok())
     };
-    [("memory.stat", "anon "), ("memory/memory.stat", "total_rss ")].into_iter().find_map(figure).unwrap_or(0)
+    commands * PROCESS_COST_ON_LINUX
+        + [("memory.stat", "anon "), ("memory/memory.stat", "total_rss ")]
+            .into_iter()
+            .find_map(figure)
+            .unwrap_or(0)
 }
 
 /// Returns only if the sandbox must end. Without a gauge, memory is the kernel's to keep.

@@ -82,7 +82,7 @@ impl World {
     }
 
     /// Those that the config leaves out.
-    fn cluster_settings(&self, config: &str) -> String {
+    pub fn cluster_settings(&self, config: &str) -> String {
         let class =
             setting("RUNTIME_CLASS").or((self.target.name == "kubernetes").then(|| "unfiltered".into()));
         let quoted = |value: PathBuf| (!value.as_os_str().is_empty()).then(|| format!("{value:?}"));

@@ -10,18 +10,18 @@ services:
   web:
     image: {web}
     environment: ["GREETING=${WORD:-hello}"]
-    volumes: [./site:/www/site, data:/data]
+    volumes: [./site:/var/www/site, data:/data]
     ports: ["9000:8080"]
     restart: always
   checker:
     image: {plain}
-    command: sh -c 'wget -qO /seen http://web:8080/greeting && exec sleep 300'
-    healthcheck: {test: [CMD, grep, -q, ., /seen]}
+    command: sh -c 'wget -qO /tmp/seen http://web:8080/greeting && exec sleep 300'
+    healthcheck: {test: [CMD, grep, -q, ., /tmp/seen]}
     depends_on: [web]
 volumes: {data: }
 "#;
 /// As databases' images do, it prepares its files at the first start and then runs its arguments.
-const ENTRY_POINT: &str = "mkdir -p /tmp/www; cd /tmp/www; test -e greeting || echo $GREETING >greeting; ln -sf /www/site .; exec \"$@\"";
+const ENTRY_POINT: &str = "mkdir -p /tmp/www; cd /tmp/www; test -e greeting || echo $GREETING >greeting; ln -sf /var/www/site .; exec \"$@\"";
 
 /// The arguments of a `create` that takes the project's compose file.
 fn set_up(world: &World, registry: &Registry) -> Value {

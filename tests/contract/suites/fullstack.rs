@@ -37,7 +37,10 @@ fn set_up(world: &World) {
     // Targets share a library, and run side by side.
     let name = world.target.name;
     world.write(format!("../.config/fumehood/templates/{name}.toml"), own);
-    world.write("../.config/fumehood/config.toml", format!("template = '{name}'\nnetwork.deny = ['*']"));
+    world.write(
+        "../.config/fumehood/config.toml",
+        format!("template = '{name}'\nnetwork.deny = ['*']\n{}", world.cluster_settings("")),
+    );
     world.cli_ok(&["template", "import", name, setting("FULL_ROOT").unwrap().to_str().unwrap()]);
     world.cli_ok(&["template", "build", "--runtime", world.target.runtime]);
 }

@@ -53,6 +53,10 @@ fn killing_the_daemon_ends_every_sandbox_and_the_server_carries_on(world: &World
     });
     world.kill_daemon();
     assert_mentions!(mcp.finish_call(waiting).unwrap_err(), "unavailable: ");
+    // A pod waits for the next daemon, or else for its own time.
+    if world.target.runtime == "kubernetes" {
+        mcp.call("list", json!({}));
+    }
     eventually("the sandbox is gone", || world.traces_of(&id).is_empty());
     mcp.refusal("not_found", "exec", json!({"sandbox_id": id, "command": "true"}));
     assert_eq!(mcp.sandbox().sh("echo again"), "again\n");

@@ -51,14 +51,14 @@ fn apt_takes_the_hosts_mirror(world: &World) {
 }
 
 fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
-    let inventory = r"find /etc /opt /srv /usr/share/{base-files,misc,perl*} /var/{cache,lib} -xdev \
+    let inventory = r"find /etc /opt /usr/share/{base-files,misc,perl*} /var/{cache,lib,opt} -xdev \
         \( -type d -printf '%p %m %U\n' -o -printf '%p %y %m %U %s %T@ %l\n' \) | grep -Ev '^/etc/(host|resolv)' | sort";
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh(
         "set -e; echo more >>/etc/profile; echo 127.0.0.1 db >>/etc/hosts; chmod 600 /etc/issue; rm /etc/debian_version; rm -r /usr/share/perl5
         rm -r /var/cache/apt; mkdir /var/cache/apt; touch /var/cache/apt/only; mv /usr/share/base-files /opt/moved
-        mkdir /usr/share/base-files; rmdir /srv; ln -s /opt /srv; rm /etc/motd; mkdir /etc/motd
+        mkdir /usr/share/base-files; rmdir /var/opt; ln -s /opt /var/opt; rm /etc/motd; mkdir /etc/motd
         touch -d 2001-01-01 /etc/shells /var/lib/dpkg/info/backdated",
     );
     let same = |sandbox: &Sandbox<'_>| {
@@ -84,7 +84,13 @@ fn the_image_costs_a_sandbox_no_disk(world: &World) {
 fn root_inside_has_no_power_over_the_walls(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
-    assert_mentions!(sandbox.sh("id -u; cat /proc/self/status"), "0\nName:", "CapEff:\t00000000000000fb");
+    // In a pod, low ports take a capability too.
+    let powers = if world.target.runtime == "kubernetes" {
+        "CapEff:\t00000000000004fb"
+    } else {
+        "CapEff:\t00000000000000fb"
+    };
+    assert_mentions!(sandbox.sh("id -u; cat /proc/self/status"), "0\nName:", powers);
     for attempt in ["chroot / true", "hostname other; test $(uname -n) = other", "mount -o remount,rw /proc"]
     {
         sandbox.fails(attempt);

@@ -143,7 +143,7 @@ fn only_the_project_and_the_users_roots_may_be_copied(world: &World) {
 }
 
 fn fumehoods_own_files_are_never_part_of_a_workspace(world: &World) {
-    let config = world.write("fumehood.toml", format!("template = '{}'", world.target.template()));
+    let config = world.write("fumehood.toml", world.read("../.config/fumehood/config.toml"));
     let fumehood = || {
         let mut command = world.fumehood();
         command.env("FUMEHOOD_HOME", "state").env("FUMEHOOD_CONFIG", &config);
