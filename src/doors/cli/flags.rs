@@ -26,7 +26,7 @@ pub struct SandboxFlags {
     /// What the sandbox has in it: a template or an image [default: host, or base where that cannot run]
     #[arg(long)]
     template: Option<Reference>,
-    /// What isolates it: embedded, docker, docker-runc or firecracker [default: auto]
+    /// What isolates it: embedded, docker, docker-runc, firecracker or kubernetes [default: auto]
     #[arg(long)]
     runtime: Option<RuntimeChoice>,
     /// Run this first, and cache its files; may be repeated

@@ -90,6 +90,7 @@ impl World {
             ("registry", setting("REGISTRY").and_then(quoted)),
             ("runtime_class", class.and_then(quoted)),
             ("reserve_percent", Some("1".into())),
+            ("start_seconds", Some("600".into())),
         ];
         let line = |(key, value): (&str, Option<String>)| {
             Some(format!("kubernetes.{key} = {}\n", value.filter(|_| !config.contains(key))?))
