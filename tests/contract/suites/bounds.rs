@@ -217,7 +217,11 @@ fn a_setting_may_reach_each_end_of_its_range(world: &World) {
         ("audit.replay_days", "7", "0 to 3,650"),
         ("pool.size", "1", "at most 16"),
         ("pool.idle_seconds", "300", "1 to 604,800"),
-        ("quota.sandboxes", "16", "1 to 256"),
+        ("kubernetes.reserve_percent", "25", "1 to 100"),
+        ("kubernetes.schedule_seconds", "20", "1 to 604,800"),
+        ("kubernetes.start_seconds", "120", "1 to 604,800"),
+        ("kubernetes.max_seconds", "86,400", "1 to 604,800"),
+        ("quota.sandboxes", "16", "1 to 4,096"),
         ("quota.snapshots", "100", "0 to 100,000"),
         ("quota.storage_mb", "10,240", "at least 1"),
     ] {
