@@ -356,6 +356,7 @@ const RuntimeChoiceEmbedded RuntimeChoice = "embedded"
 const RuntimeChoiceDocker RuntimeChoice = "docker"
 const RuntimeChoiceDockerRunc RuntimeChoice = "docker-runc"
 const RuntimeChoiceFirecracker RuntimeChoice = "firecracker"
+const RuntimeChoiceKubernetes RuntimeChoice = "kubernetes"
 
 type SandboxInfo struct {
 	SandboxID string `json:"sandbox_id"`

@@ -291,7 +291,7 @@ export interface RunCodeOptions {
   timeout_seconds?: number;
 }
 
-export type RuntimeChoice = "auto" | "embedded" | "docker" | "docker-runc" | "firecracker";
+export type RuntimeChoice = "auto" | "embedded" | "docker" | "docker-runc" | "firecracker" | "kubernetes";
 
 export interface SandboxInfo {
   sandbox_id: string;
