@@ -49,7 +49,12 @@ fn visit(world: &World, sandbox: &Sandbox<'_>) -> String {
     let app = sandbox.call("exec", json!({"command": "python3 app.py", "background": true}));
     let read = || sandbox.call("process", json!({"action": "read", "process_id": app["process_id"]}));
     eventually("the app listens", || read()["listening"] == json!([8000]));
-    world.sh(&format!("curl -sf {}", text(&sandbox.call("expose", json!({"port": 8000}))["url"])))
+    let page = world.sh(&format!("curl -sf {}", text(&sandbox.call("expose", json!({"port": 8000}))["url"])));
+    sandbox.call(
+        "process",
+        json!({"action": "signal", "process_id": app["process_id"], "signal": "SIGKILL", "wait_seconds": 60}),
+    );
+    page
 }
 
 fn an_app_is_brought_up_forked_plotted_and_found_again(world: &World) {

@@ -149,7 +149,12 @@ fn on_each_runtime(target: &Target) -> bool {
 }
 
 fn on_main_runtimes(target: &Target) -> bool {
-    unless_emulated(target) && on_each_runtime(target)
+    unless_emulated(target) && on_each_runtime(target) && on_each_engine(target)
+}
+
+/// The stand-in node runs its pods in the same engine as `docker-runc`.
+fn on_each_engine(target: &Target) -> bool {
+    !on_a_stand_in_node(target) || setting("SLOW").is_some()
 }
 
 fn on_host_template(target: &Target) -> bool {
@@ -165,7 +170,7 @@ fn on_an_image(target: &Target) -> bool {
 }
 
 fn on_a_main_image(target: &Target) -> bool {
-    target.has_image && on_main_targets(target)
+    target.has_image && on_main_targets(target) && on_each_engine(target)
 }
 
 fn on_embedded_image(target: &Target) -> bool {

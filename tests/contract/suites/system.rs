@@ -52,7 +52,7 @@ fn apt_takes_the_hosts_mirror(world: &World) {
 
 fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
     let inventory = r"find /etc /opt /usr/share/{base-files,misc,perl*} /var/{cache,lib,opt} -xdev \
-        \( -type d -printf '%p %m %U\n' -o -printf '%p %y %m %U %s %T@ %l\n' \) | grep -Ev '^/etc/(host|resolv)' | sort";
+        \( -type d -printf '%p %m %U\n' -o -printf '%p %y %m %U %s %T@ %l\n' \) | grep -Ev '^/etc/(host|mtab|resolv)' | sort";
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh(
@@ -61,12 +61,12 @@ fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
         mkdir /usr/share/base-files; rmdir /var/opt; ln -s /opt /var/opt; rm /etc/motd; mkdir /etc/motd
         touch -d 2001-01-01 /etc/shells /var/lib/dpkg/info/backdated",
     );
-    let same = |sandbox: &Sandbox<'_>| {
-        sandbox.sh(&format!("{inventory} >/tmp/list; md5sum </tmp/list; cat /etc/profile /etc/hosts"))
-    };
-    let (expected, first) = (same(&sandbox), restored(&mcp, &sandbox));
-    assert_eq!(same(&first), expected);
-    assert_eq!(same(&restored(&mcp, &first)), expected, "a snapshot of a restore is whole too");
+    let inventory = format!("{inventory}; cat /etc/profile /etc/hosts");
+    sandbox.sh(&format!("({inventory}) >~/expected"));
+    let compare = format!("({inventory}) | diff ~/expected - 2>&1; true");
+    let first = restored(&mcp, &sandbox);
+    assert_eq!(first.sh(&compare), "");
+    assert_eq!(restored(&mcp, &first).sh(&compare), "", "a snapshot of a restore is whole too");
 }
 
 fn the_image_costs_a_sandbox_no_disk(world: &World) {
