@@ -7,6 +7,7 @@ mod client;
 mod docker;
 mod embedded;
 mod firecracker;
+mod kubernetes;
 mod machine;
 mod network;
 mod rest;
@@ -22,7 +23,7 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("build", build::measure),
@@ -33,6 +34,7 @@ const PARTS: [(&str, fn()); 10] = [
     ("machine", machine::measure),
     ("docker", docker::measure),
     ("firecracker", firecracker::measure),
+    ("kubernetes", kubernetes::measure),
 ];
 const WARM_UP: usize = 10;
 /// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.

@@ -24,7 +24,11 @@ pub fn raise(account: &Account) -> Result<Wall, SetupError> {
     // The usual system call filter forbids this. gVisor and Kata do not apply it.
     if sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET).is_ok() {
         map(account).step("map the user")?;
-        network::raise_loopback().step("set up the loopback network")?;
+        match network::raise_loopback() {
+            // gVisor's is up from the start, and takes no flags.
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {}
+            raised => raised.step("set up the loopback network")?,
+        }
         return if has_only_loopback()? {
             Ok(Wall::Namespace)
         } else {
