@@ -105,7 +105,7 @@ pub struct ProcessResult {
     pub processes: Option<Vec<ProcessInfo>>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessInfo {
     pub process_id: ProcessId,
     pub command: String,

@@ -26,22 +26,26 @@ pub enum Verdict {
 }
 
 pub struct Quota {
-    /// Anything on the file system that the sandbox writes to.
-    disk: OwnedFd,
+    /// Anything on each file system that the sandbox writes to, with its free space at the last check.
+    disks: Vec<(OwnedFd, (u64, u64))>,
     limit: u64,
     /// The limit, or a little more than is in use while that is over the limit.
     allowed: u64,
-    /// No less than is in use: the last measurement, and all that anyone has used on this disk since.
+    /// No less than is in use: the last measurement, and all that anyone has used on those disks since.
     estimate: u64,
-    free: (u64, u64),
     last_walk: Duration,
 }
 
 impl Quota {
     /// `used` is no less than the sandbox begins with.
     pub fn new(disk: OwnedFd, limit: u64, used: u64) -> io::Result<Self> {
-        let free = free_space(&disk)?;
-        Ok(Self { disk, limit, allowed: limit, estimate: used, free, last_walk: Duration::ZERO })
+        let mut quota =
+            Self { disks: Vec::new(), limit, allowed: limit, estimate: used, last_walk: Duration::ZERO };
+        quota.watch(disk).map(|()| quota)
+    }
+
+    pub fn watch(&mut self, disk: OwnedFd) -> io::Result<()> {
+        free_space(&disk).map(|free| self.disks.push((disk, free)))
     }
 
     /// For files that were moved in, which takes no free space.
@@ -55,9 +59,12 @@ impl Quota {
     }
 
     pub fn check(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<Verdict> {
-        let (bytes, inodes) = free_space(&self.disk)?;
-        self.estimate += self.free.0.saturating_sub(bytes) + self.free.1.saturating_sub(inodes) * ENTRY_COST;
-        (self.free, self.last_walk) = ((bytes, inodes), Duration::ZERO);
+        for (disk, free) in &mut self.disks {
+            let (bytes, inodes) = free_space(disk)?;
+            self.estimate += free.0.saturating_sub(bytes) + free.1.saturating_sub(inodes) * ENTRY_COST;
+            *free = (bytes, inodes);
+        }
+        self.last_walk = Duration::ZERO;
         if self.estimate <= self.allowed {
             return Ok(Verdict::Within);
         }

@@ -61,9 +61,12 @@ impl Ledger {
 
     /// For what has happened already, such as a sandbox's end on a full disk.
     pub fn note(&self, asker: &Asker, sandbox: Option<&SandboxId>, event: Event) {
-        if let Err(error) = self.record(asker, sandbox, event) {
-            tracing::error!(%error, "an event was not recorded");
-        }
+        warn_unless_written(self.record(asker, sandbox, event));
+    }
+
+    /// The same, for what no caller had a part in.
+    pub fn note_unasked(&self, project: &str, sandbox: &SandboxId, event: Event) {
+        warn_unless_written(self.write(None, project, Some(sandbox), event));
     }
 
     pub fn sync(&self) -> Result<()> {
@@ -79,6 +82,12 @@ impl Ledger {
             "the audit log in {} cannot be written ({error}), so nothing was done. Check the space and the rights there",
             self.audit.folder().display()
         ))
+    }
+}
+
+fn warn_unless_written(outcome: Result<u64>) {
+    if let Err(error) = outcome {
+        tracing::error!(%error, "an event was not recorded");
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Layout {
     pub writable: Vec<PathBuf>,
     /// `None` if those folders began empty.
     pub epoch: Option<Epoch>,
+    /// The workspace is on another file system, and may be older than the image.
+    pub has_volume: bool,
     home: PathBuf,
     /// Commands can mount nothing, so this stays true.
     mounts: HashSet<PathBuf>,
@@ -50,6 +52,7 @@ impl Layout {
         Ok(Self {
             writable,
             epoch,
+            has_volume: false,
             home: home.canonicalize()?,
             mounts,
             own_disk,
@@ -65,6 +68,12 @@ impl Layout {
     /// `hatch` leads to the workspace by way of the agent's descriptors or its working folder, which no command can follow.
     pub fn with_hatch(self, hatch: PathBuf) -> Self {
         Self { hatch, ..self }
+    }
+
+    /// For when the runtime has mounted the workspace.
+    pub fn with_volume(mut self) -> Self {
+        self.writable.extend(self.mounts.take(Path::new(WORKDIR)));
+        Self { has_volume: true, ..self }
     }
 
     pub fn with_one_owner(self) -> Self {
@@ -140,20 +149,30 @@ impl Layout {
     }
 
     pub fn usage(&self) -> Usage {
-        let mut usage = Usage::since(self.epoch);
+        let (own, volume) = self.writable.split_at(self.writable.len() - usize::from(self.has_volume));
+        let mut usage = measure(volume, None);
         if let Some((at_first, now)) = self.own_disk.and_then(|at_first| Some((at_first, disk_usage()?))) {
-            usage.bytes = now.saturating_sub(at_first);
-            return usage;
-        }
-        let _power = Power::raise();
-        let folders: Vec<_> = self.writable.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
-        folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
-        let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
-        if let Ok(proc) = File::open("/proc") {
-            usage.add_deleted_files(&proc.into(), &devices);
+            usage.bytes += now.saturating_sub(at_first);
+        } else {
+            let Usage { bytes, too_deep, .. } = measure(own, self.epoch);
+            usage.bytes += bytes;
+            usage.too_deep |= too_deep;
         }
         usage
     }
+}
+
+fn measure(paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
+    let (mut usage, _power) = (Usage::since(epoch), Power::raise());
+    let folders: Vec<_> = paths.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
+    folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
+    let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
+    if !devices.is_empty()
+        && let Ok(proc) = File::open("/proc")
+    {
+        usage.add_deleted_files(&proc.into(), &devices);
+    }
+    usage
 }
 
 /// gVisor keeps what is written in a file system of its own, which has an absurd size and an exact count

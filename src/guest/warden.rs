@@ -14,7 +14,7 @@ use super::Agent;
 use super::family::commands;
 use super::vitals::kilobytes;
 use crate::disk::quota::{self, Quota, Verdict};
-use crate::wire::{Boot, Incident};
+use crate::wire::{Boot, Incident, WORKDIR};
 
 /// What gVisor itself spends on each process, which its /proc/meminfo leaves out.
 const PROCESS_COST: u64 = 512 << 10;
@@ -48,6 +48,10 @@ pub fn memory_of_container(commands: u64) -> u64 {
 /// Returns only if the sandbox must end. Without a gauge, memory is the kernel's to keep.
 pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Result<()> {
     let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes, 0)?;
+    if agent.layout.has_volume {
+        quota.watch(File::open(WORKDIR)?.into())?;
+        quota.accept(|| agent.layout.usage());
+    }
     loop {
         let commands = commands();
         match quota.check(|| agent.layout.usage())? {

@@ -104,12 +104,13 @@ impl Runtimes {
         self.clusters.may_have(berth)
     }
 
-    /// Ends a machine that an earlier daemon left.
-    pub fn abandon(&self, berth: &Berth) {
-        self.clusters.abandon(berth);
+    /// Lets go of a machine that an earlier daemon left. That ends it, unless it has been adopted.
+    pub fn release(&self, berth: &Berth) {
+        self.clusters.release(berth);
     }
 
-    /// Takes over a machine that an earlier daemon left. `None` if it has ended.
+    /// A hold on a machine that an earlier daemon left. Until its release, dropping that does not end it. `None` if
+    /// it has ended.
     pub async fn adopt(&self, berth: &Berth) -> Result<Option<Box<dyn Machine>>> {
         self.clusters.adopt(berth).await
     }

@@ -13,7 +13,6 @@ mod keeper;
 mod kubernetes;
 mod top_layer;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -98,24 +97,28 @@ pub trait Runtime: Send + Sync {
 /// Volumes that outlive machines, each of which holds one sandbox's workspace.
 #[async_trait]
 pub trait Claims: Send + Sync {
-    async fn has(&self, sandbox: &SandboxId) -> Result<bool>;
+    /// Where these are. It is stored.
+    fn place(&self) -> String;
+
+    /// It is an error if the claim is not here, and may still be at the `place` where it was made.
+    async fn has(&self, sandbox: &SandboxId, place: &str) -> Result<bool>;
 
     /// If that fails, the next daemon does it.
     async fn release(&self, sandbox: &SandboxId);
 }
 
 /// Where a machine that outlives its daemon is to be found again. It is stored.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Berth {
     cluster: String,
     pod: String,
+    uid: Option<String>,
 }
 
 /// What an earlier daemon left that is still wanted.
-#[derive(Default)]
 pub struct Wanted {
-    pub machines: HashSet<Berth>,
-    pub claims: HashSet<SandboxId>,
+    pub machines: Vec<Berth>,
+    pub claims: Vec<SandboxId>,
 }
 
 /// A change to a runtime that is taken back when this is dropped.

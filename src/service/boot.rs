@@ -249,6 +249,7 @@ impl Service {
         sandbox.origin.household.admit(&sandbox, service);
         processes.into_iter().for_each(|processes| processes.hand_to(&sandbox));
         tether::note_processes(&sandbox);
+        self.complete_adoption(&id);
         self.registry.insert(sandbox.clone(), slot)?;
         let created = Created {
             sandbox_id: id,

@@ -46,8 +46,8 @@ pub struct Resident {
     pub makeup: Makeup,
     pub volumes: Volumes,
     pub has_folder: bool,
-    #[serde(default)]
-    pub has_claim: bool,
+    /// Where its volume claim is, if it has one.
+    pub claim_at: Option<String>,
 }
 
 /// What has a persistent sandbox's files, besides its checkpoint.
@@ -184,7 +184,10 @@ pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, depth: Depth) -> Result
         makeup: makeup.clone(),
         volumes: volumes.as_ref().map(|attached| attached.volumes.clone()).unwrap_or_default(),
         has_folder: lasting.as_ref().is_some_and(Lasting::has_folder),
-        has_claim: lasting.as_ref().is_some_and(Lasting::has_claim),
+        claim_at: lasting.as_ref().and_then(|lasting| match &lasting.keeper {
+            Keeper::Claim(claims) => Some(claims.place()),
+            _ => None,
+        }),
     };
     let purpose =
         Purpose::Checkpoint(sandbox.id().clone(), serde_json::to_string(&resident).map_err(Error::internal)?);

@@ -147,10 +147,7 @@ impl Service {
         announcer.report_to(&gate.ledger);
         let kept = revival::sweep(&state, &store)?;
         let tethers = Arc::new(Tethers::open(state.tethers(), store.clone(), &kept));
-        runtimes.sweep(Wanted {
-            machines: tethers.berths().into_iter().collect(),
-            claims: kept.into_iter().collect(),
-        });
+        runtimes.sweep(Wanted { machines: tethers.berths(), claims: kept });
         let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
         let forks = Arc::<Forks>::default();
         tokio::spawn(tidy(mirrors.clone(), forks.clone()));

@@ -68,13 +68,13 @@ pub struct Process {
 }
 
 /// The commands of a saved machine.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Saved {
     last_id: u32,
     processes: Vec<SavedProcess>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct SavedProcess {
     info: ProcessInfo,
     role: Role,

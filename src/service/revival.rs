@@ -106,12 +106,11 @@ impl Service {
                     || self.awaits_adoption(&info.sandbox_id)
                     || self.revivals.is_taken(&info.sandbox_id)
             });
-        for id in rest
-            .into_iter()
-            .map(|one| one.resident.info.sandbox_id)
-            .filter(|id| self.registry.get(id).is_none())
-        {
-            self.forget(id).await?;
+        for Stored { resident: Resident { info, .. }, .. } in rest {
+            if self.registry.get(&info.sandbox_id).is_none() {
+                self.mourn(&info);
+                self.forget(info.sandbox_id).await?;
+            }
         }
         Ok(all.into_iter().rev().filter(|one| is_visible(&one.resident.info, context)).collect())
     }
@@ -168,7 +167,7 @@ impl Service {
         reference: &Reference,
         request: Destroy,
     ) -> Result<Destroyed> {
-        if let Ok(Err(Stored { resident: Resident { info, has_claim, .. }, .. })) =
+        if let Ok(Err(Stored { resident: Resident { info, claim_at, .. }, .. })) =
             self.look_for(context, reference).await
         {
             let asker = context.within(&info.project)?;
@@ -187,7 +186,7 @@ impl Service {
             };
             self.forget(info.sandbox_id.clone()).await?;
             let wish = Wish { runtime: info.runtime, floor: Default::default(), mounts: false };
-            if has_claim
+            if claim_at.is_some()
                 && let Some(claims) =
                     self.runtimes.choose(&asker, wish, false).await.ok().and_then(|one| one.runtime.claims())
             {
@@ -244,7 +243,7 @@ impl Service {
         stored: Stored,
         is_for_use: bool,
     ) -> Result<Arc<Sandbox>> {
-        let Stored { resident: Resident { info, makeup, volumes, has_folder, has_claim }, checkpoint } =
+        let Stored { resident: Resident { info, makeup, volumes, has_folder, claim_at }, checkpoint } =
             stored;
         let (id, checkpoint_id, mut remarks) =
             (info.sandbox_id.clone(), checkpoint.info.snapshot_id.clone(), Vec::new());
@@ -254,13 +253,13 @@ impl Service {
         let plans = self
             .draw_sidecars(context, &blueprint, &makeup.stack, Some(checkpoint_id.clone()), deadline)
             .await?;
-        let keeper = match blueprint.runtime.claims() {
-            Some(claims) if has_claim && claims.has(&id).await? => Keeper::Claim(claims),
+        let keeper = match blueprint.runtime.claims().zip(claim_at.as_ref()) {
+            Some((claims, place)) if claims.has(&id, place).await? => Keeper::Claim(claims),
             _ if has_folder => Keeper::Folder,
             _ => Keeper::Nothing,
         };
         let lasting = Lasting::new(id.clone(), self.store.clone(), &self.state, keeper, true);
-        if has_claim && !lasting.has_claim() {
+        if claim_at.is_some() && !lasting.has_claim() {
             remarks.push("its volume claim has gone, so the server alone keeps its files from now on".into());
         }
         if blueprint.basis != makeup.basis {
@@ -284,6 +283,7 @@ impl Service {
             });
         let adopted = self.adopt(context, (&id, None), blueprint.limits).await?;
         if adopted.is_none() && !info.persistent {
+            self.mourn(&info);
             self.forget(id).await?;
             return Err(Error::not_found("it has ended meanwhile. Create a new one"));
         }

@@ -17,7 +17,8 @@ use super::lasting;
 use super::processes::Saved;
 use super::sandbox::Sandbox;
 use super::{Context, Service};
-use crate::api::{EnforcedLimits, Error, Isolation, Limits, Name, Result, SandboxId, Signal};
+use crate::api::audit::Event;
+use crate::api::{EnforcedLimits, Error, Isolation, Limits, Name, Result, SandboxId, SandboxInfo, Signal};
 use crate::runtime::{Berth, Started};
 use crate::store::Store;
 use crate::threads::{blocking, lock};
@@ -27,7 +28,7 @@ use crate::wire::{Reply, Request};
 const MAX_ROLL: usize = 4096;
 
 /// What a machine's file holds. It is a stored format.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Knot {
     id: SandboxId,
     /// The sandbox itself, or else the one that it runs this service for.
@@ -85,10 +86,8 @@ impl Tethers {
         self.folder.join(format!("{id}.json"))
     }
 
-    fn find(&self, head: &SandboxId, service: Option<&Name>) -> Option<(Berth, Isolation)> {
-        let left = lock(&self.left);
-        let knot = left.iter().find(|knot| knot.head == *head && knot.service.as_ref() == service)?;
-        Some((knot.berth.clone(), knot.isolation))
+    fn find(&self, head: &SandboxId, service: Option<&Name>) -> Option<Knot> {
+        lock(&self.left).iter().find(|knot| knot.head == *head && knot.service.as_ref() == service).cloned()
     }
 
     fn take(&self, is_meant: impl Fn(&Knot) -> bool) -> Vec<Knot> {
@@ -155,33 +154,29 @@ pub async fn record(sandbox: &Sandbox, is_first: bool) -> Result<()> {
 impl Service {
     /// Whether an earlier daemon has left a machine for this sandbox that may still run.
     pub(super) fn awaits_adoption(&self, id: &SandboxId) -> bool {
-        self.tethers.find(id, None).is_some_and(|(berth, _)| self.runtimes.may_have(&berth))
+        self.tethers.find(id, None).is_some_and(|knot| self.runtimes.may_have(&knot.berth))
     }
 
-    /// The machine of a sandbox, or of one of its services. `None` if there is none to be had.
+    /// The machine of a sandbox, or of one of its services. `None` if there is none to be had. Until
+    /// [`Self::complete_adoption`], any failure leaves it running for another try.
     pub(super) async fn adopt(
         &self,
         context: &Context,
         (head, service): (&SandboxId, Option<&Name>),
         limits: Limits,
     ) -> Result<Option<Adopted>> {
-        let Some((berth, isolation)) = self.tethers.find(head, service) else { return Ok(None) };
+        let Some(Knot { id, berth, isolation, mut processes, written_at, .. }) =
+            self.tethers.find(head, service)
+        else {
+            return Ok(None);
+        };
         if isolation < context.policy.floor && self.runtimes.may_have(&berth) {
             let floor = context.policy.floor;
             return Err(Error::denied(format!(
                 "it has {isolation} isolation, and the user now requires {floor}. Destroy it"
             )));
         }
-        let machine = self.runtimes.adopt(&berth).await?;
-        let Some(Knot { id, mut processes, written_at, .. }) =
-            self.tethers.take(|knot| knot.berth == berth).pop()
-        else {
-            return Ok(None);
-        };
-        let Some(guest) = machine.map(Guest::new) else {
-            let _ = fs::remove_file(self.tethers.file_of(&id));
-            return Ok(None);
-        };
+        let Some(guest) = self.runtimes.adopt(&berth).await?.map(Guest::new) else { return Ok(None) };
         guest.ask(&Request::Pause(false)).await?;
         let found = match guest.ask(&Request::Roll).await? {
             Reply::Roll(found) if found.len() <= MAX_ROLL => found,
@@ -213,11 +208,28 @@ impl Service {
         Ok(Some(Adopted { id, started, processes }))
     }
 
+    /// From here on the machine ends with its sandbox.
+    pub(super) fn complete_adoption(&self, id: &SandboxId) {
+        self.tethers.take(|knot| knot.id == *id).iter().for_each(|knot| self.runtimes.release(&knot.berth));
+    }
+
     /// Ends whatever machines of this sandbox and its services have not been taken over.
     pub(super) fn abandon(&self, head: &SandboxId) {
         for Knot { id, berth, .. } in self.tethers.take(|knot| knot.head == *head) {
-            self.runtimes.abandon(&berth);
+            self.runtimes.release(&berth);
             let _ = fs::remove_file(self.tethers.file_of(&id));
+        }
+    }
+
+    /// For one that is not persistent, and no longer runs. If no daemon saw it end, that is put on record.
+    pub(super) fn mourn(&self, SandboxInfo { sandbox_id, project, workspace, .. }: &SandboxInfo) {
+        if self.tethers.find(sandbox_id, None).is_none() {
+            return;
+        }
+        let cause = "its pod ended after a restart of the daemon, before any call had named it";
+        let lost = workspace.as_ref().map(|_| Event::Lost { cause: cause.into() });
+        for event in lost.into_iter().chain([Event::Ended { cause: cause.into(), recording: None }]) {
+            self.gate.ledger.note_unasked(project, sandbox_id, event);
         }
     }
 }

@@ -15,6 +15,8 @@ pub const RELAY_MODE: &str = "pod-relay";
 pub const VOLUME_MODE: &str = "pod-volume";
 
 pub const OPEN: u8 = b'>';
+/// What the relay writes to its stderr once the kubelet has told the pod to stop.
+pub const NOTICE: u8 = 0;
 /// Where [`VOLUME_MODE`] has the volume, and the folder that it makes there.
 pub const VOLUME: (&str, &str) = ("/.fumehood/volume", "workspace");
 /// The variable that has the node's address.

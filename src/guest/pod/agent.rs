@@ -9,6 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_local;
 
 use super::{AGENTS_SOCKET, knock, wall};
@@ -34,6 +35,8 @@ pub fn main() -> io::Result<()> {
     };
     let memory = if setup.boot.gvisor { warden::memory_under_gvisor } else { warden::memory_of_container };
     agent.run(async |agent| {
+        // The kubelet tells both containers, and the door alone is to heed it. gVisor would let this kill PID 1.
+        let _ignored = signal(SignalKind::terminate())?;
         spawn_local(agent.clone().serve(door::socket(first.into())?));
         tokio::select! {
             ended = door::attend(&agent, doorman.into()) => ended,
@@ -93,17 +96,13 @@ fn seal_workspace(has_namespaces: bool) -> io::Result<PathBuf> {
 fn lay_out(account: &Account, hatch: Option<PathBuf>) -> io::Result<Layout> {
     // The guest's own file is the last that the node unpacked.
     let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH)?);
-    let layout = |writable: &[&str]| {
-        let writable = writable.iter().map(PathBuf::from).collect();
-        let layout = Layout::new(writable, Some((seconds, nanos + 1)), account.home.as_ref())?;
-        io::Result::Ok(layout.with_one_owner())
-    };
-    let plain = layout(&["/"])?;
-    match hatch {
-        Some(hatch) => Ok(plain.with_hatch(hatch)),
-        None if plain.is_mount(WORKDIR.as_ref()) => layout(&["/", WORKDIR]),
-        None => Ok(plain),
-    }
+    let layout =
+        Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())?.with_one_owner();
+    Ok(match hatch {
+        Some(hatch) => layout.with_hatch(hatch),
+        None if layout.is_mount(WORKDIR.as_ref()) => layout.with_volume(),
+        None => layout,
+    })
 }
 
 fn confine(boot: &Boot, has_namespaces: bool) -> Result<(), SetupError> {

@@ -1,7 +1,7 @@
 //! The first process of the door's container. When it exits, so does the agent.
 //!
 //! It does once no host has been connected for its patience, or at once if the kubelet has asked it to. While a host
-//! is connected it stays, so that the host can save the sandbox's work from a pod that is being evicted.
+//! is connected it stays, and passes that on, so that the host can save the sandbox's work from a pod that is being evicted.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{AGENTS_SOCKET, RELAYS_SOCKET};
 use crate::guest::door;
+use crate::wire::pod::NOTICE;
 
 /// The least that the first host gets, for the agent's container to start in.
 const FIRST_PATIENCE: Duration = Duration::from_secs(120);
@@ -60,6 +61,9 @@ async fn attend(
             _ = told.recv() => is_told = true,
             () = sleep_until(give_up), if is_alone => break,
             _ = agent.read_u8() => break,
+        }
+        if let Some(relay) = relay.as_mut().filter(|_| is_told) {
+            let _ = relay.write_u8(NOTICE).await;
         }
     }
     Ok(())

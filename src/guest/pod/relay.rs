@@ -18,7 +18,7 @@ pub fn main() -> io::Result<()> {
     output.write_all(&[OPEN])?;
     let inward = own.try_clone()?;
     std::thread::spawn(move || carry(io::stdin(), inward));
-    std::thread::spawn(move || carry(doorman, io::sink()));
+    std::thread::spawn(move || carry(doorman, io::stderr()));
     carry(own, output)
 }
 

@@ -29,25 +29,21 @@ impl fmt::Display for Api {
     }
 }
 
-pub fn name_of(Destination { config, .. }: &Destination) -> String {
-    let url = &config.cluster_url;
-    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    let (host, path) = (url.host().unwrap_or_default(), url.path().trim_end_matches('/'));
-    format!("the namespace {} at {host}{port}{path}", config.default_namespace)
-}
-
 impl Api {
     pub async fn new(destination: &Destination) -> Result<Self> {
         Ok(Self {
             client: Mutex::new((log_in(destination).await?, destination.fingerprint)),
-            name: name_of(destination),
+            name: destination.to_string(),
         })
     }
 
-    /// Takes up a new login, if the kubeconfig has changed or a plugin's certificate has run out.
+    /// Takes up a new login, if the kubeconfig has changed or a plugin's certificate has run out. One for another
+    /// address is passed over, since the pods are still at this one.
     pub async fn renew(&self, destination: &Destination) -> Result<()> {
         let is_over = self.client().valid_until().is_some_and(|end| end < Timestamp::now());
-        if is_over || lock(&self.client).1 != destination.fingerprint {
+        if destination.to_string() == self.name
+            && (is_over || lock(&self.client).1 != destination.fingerprint)
+        {
             let client = log_in(destination).await?;
             *lock(&self.client) = (client, destination.fingerprint);
         }

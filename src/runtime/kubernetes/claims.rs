@@ -2,18 +2,21 @@
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim as Claim;
+use kube::ResourceExt;
 use serde_json::Value;
 
 use super::cluster::Cluster;
 use super::manifest::name_of;
 use crate::api::{Error, Result, SandboxId};
 use crate::runtime::Claims;
+use crate::threads::lock;
 
 impl Cluster {
     pub(super) async fn make_claim(&self, manifest: &Value) -> Result<()> {
         let claim: Claim = serde_json::from_value(manifest.clone()).map_err(Error::internal)?;
+        lock(&self.home.held).claims.insert(claim.name_any());
         // A full quota would refuse it before anyone saw that it exists.
-        if !self.has_claim(claim.metadata.name.as_deref().unwrap_or_default()).await? {
+        if !self.has_claim(&claim.name_any()).await? {
             self.create("make a volume claim", self.api.of(), &claim, false).await?;
         }
         Ok(())
@@ -28,12 +31,28 @@ impl Cluster {
 
 #[async_trait]
 impl Claims for Cluster {
-    async fn has(&self, sandbox: &SandboxId) -> Result<bool> {
-        self.has_claim(&name_of(sandbox)).await
+    fn place(&self) -> String {
+        self.id.clone()
+    }
+
+    async fn has(&self, sandbox: &SandboxId, place: &str) -> Result<bool> {
+        if self.has_claim(&name_of(sandbox)).await? {
+            return Ok(true);
+        } else if let Some(route) = self.home.route_to(place).filter(|_| place != self.id)
+            && let Some(other) = route.follow().await.ok().filter(|other| other.id() == place)
+        {
+            return Err(Error::unavailable(format!(
+                "its workspace is on a volume claim in {other}, and the kubeconfig now leads to {}. The user must \
+                 switch back or set kubernetes.context, or remove that context if its cluster has gone",
+                self.api
+            )));
+        }
+        Ok(false)
     }
 
     async fn release(&self, sandbox: &SandboxId) {
         let _chore = self.home.chores.token();
+        lock(&self.home.held).claims.remove(&name_of(sandbox));
         let _ = self.api.delete(self.api.of::<Claim>(), &name_of(sandbox)).await;
     }
 }

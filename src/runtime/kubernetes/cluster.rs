@@ -17,8 +17,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::api::Api;
-use super::fleet::Home;
-use super::route::Route;
+use super::home::Home;
+use super::route::{Destination, Route};
 use super::status::{Phase, Sight};
 use crate::api::{Error, Result, SandboxId};
 use crate::threads::lock;
@@ -48,19 +48,18 @@ pub fn selecting(mark: &str) -> ListParams {
 
 impl Cluster {
     pub fn new(
-        id: String,
+        destination: &Destination,
         api: Api,
         has_sandboxes: bool,
         home: Arc<Home>,
-        route: Route,
         mark: String,
     ) -> Self {
         Self {
-            id,
+            id: destination.id(),
             api,
             has_sandboxes,
             home,
-            route,
+            route: destination.route.clone(),
             mark,
             followed: Mutex::default(),
             is_needed: Notify::new(),
@@ -83,6 +82,7 @@ impl Cluster {
 
     pub fn follow(&self, pod: &str) -> watch::Receiver<Sight> {
         self.is_needed.notify_waiters();
+        lock(&self.home.held).pods.insert(pod.into());
         lock(&self.followed)
             .entry(pod.into())
             .or_insert_with(|| watch::Sender::new(Sight::UNSEEN))
@@ -91,6 +91,7 @@ impl Cluster {
 
     pub fn forget(&self, pod: &str) {
         lock(&self.followed).remove(pod);
+        lock(&self.home.held).pods.remove(pod);
     }
 
     pub async fn create<K>(&self, doing: &str, among: kube::Api<K>, object: &K, is_trial: bool) -> Result<()>
@@ -121,10 +122,9 @@ impl Cluster {
     }
 
     /// Takes the pods as they are, and follows them from there for as long as the daemon lives.
-    pub async fn watch(self: &Arc<Self>, pods: ObjectList<Pod>) -> Result<()> {
+    pub fn watch(self: &Arc<Self>, pods: ObjectList<Pod>, mut events: Events) {
         let (cluster, mut version) =
             (self.clone(), pods.metadata.resource_version.clone().unwrap_or_default());
-        let mut events = self.open_watch(&version).await?;
         self.take_stock(&pods);
         tokio::spawn(async move {
             loop {
@@ -135,10 +135,9 @@ impl Cluster {
                 events = cluster.watch_again(&mut version, is_whole).await;
             }
         });
-        Ok(())
     }
 
-    async fn open_watch(&self, version: &str) -> Result<Events> {
+    pub async fn open_watch(&self, version: &str) -> Result<Events> {
         let ours =
             WatchParams { label_selector: selecting(&self.mark).label_selector, ..WatchParams::default() };
         Ok(self.api.call("watch pods", self.api.of::<Pod>().watch(&ours, version)).await?.boxed())
@@ -198,18 +197,22 @@ impl Cluster {
 
     fn see(self: &Arc<Self>, pod: &Pod, is_gone: bool) {
         let name = pod.name_any();
-        if let Some(sight) = lock(&self.followed).get(&name) {
+        let sight = lock(&self.followed).get(&name).cloned();
+        if let Some(sight) = sight {
             // A controller may make another of the same name, which is not the same machine.
             if !matches!(sight.borrow().phase, Phase::Gone(_)) {
                 let mut seen = Sight::of(pod);
                 is_gone.then(|| seen.note_gone());
                 sight.send_replace(seen);
             }
-        } else if !is_gone && pod.metadata.deletion_timestamp.is_none() {
+        } else if !is_gone
+            && pod.metadata.deletion_timestamp.is_none()
+            && !lock(&self.home.held).has_pod(&name)
+        {
             let cluster = self.clone();
             self.home.chores.spawn(async move { cluster.delete(&name).await });
         }
     }
 }
 
-type Events = futures_util::stream::BoxStream<'static, kube::Result<WatchEvent<Pod>>>;
+pub type Events = futures_util::stream::BoxStream<'static, kube::Result<WatchEvent<Pod>>>;

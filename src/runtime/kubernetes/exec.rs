@@ -18,11 +18,12 @@ use super::manifest::DOOR;
 use super::status::quoted;
 use crate::api::{Error, Result};
 use crate::wire::GUEST_PATH;
-use crate::wire::pod::{OPEN, RELAY_MODE};
+use crate::wire::pod::{NOTICE, OPEN, RELAY_MODE};
 
 /// The first byte of each message.
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
 const STATUS: u8 = 3;
 const BUFFER: usize = 128 << 10;
 /// That also keeps a load balancer from taking the connection for idle.
@@ -30,9 +31,14 @@ const PING: Duration = Duration::from_secs(20);
 const SILENCE: Duration = Duration::from_secs(65);
 const OPENING: Duration = Duration::from_secs(20);
 
-/// The connection ends with `stop`, if not before.
-pub async fn dial(api: &Api, pod: &str, stop: CancellationToken) -> Result<DuplexStream> {
-    let streams = AttachParams::default().container(DOOR).stdin(true).stderr(false);
+/// The connection ends with `stop`, if not before. The door's [`NOTICE`] sets `told`.
+pub async fn dial(
+    api: &Api,
+    pod: &str,
+    told: CancellationToken,
+    stop: CancellationToken,
+) -> Result<DuplexStream> {
+    let streams = AttachParams::default().container(DOOR).stdin(true).stderr(true);
     let request = Request::new(api.of::<Pod>().resource_url()).exec(pod, [GUEST_PATH, RELAY_MODE], &streams);
     let socket = api.call("exec in a pod", api.client().connect(request.map_err(Error::internal)?)).await?;
     let (sink, stream) = socket.into_stream().split();
@@ -42,7 +48,7 @@ pub async fn dial(api: &Api, pod: &str, stop: CancellationToken) -> Result<Duple
         tokio::select! {
             () = stop.cancelled() => None,
             _ = send(outgoing, sink) => None,
-            last_words = receive(stream, incoming) => last_words,
+            last_words = receive(stream, incoming, told) => last_words,
         }
     });
     let cause = match timeout(OPENING, near.read_u8()).await {
@@ -71,11 +77,13 @@ async fn send(mut from: impl AsyncRead + Unpin, mut sink: impl Sink<Message> + U
 async fn receive(
     mut stream: impl Stream<Item = std::result::Result<Message, Fault>> + Unpin,
     mut to: impl AsyncWrite + Unpin,
+    told: CancellationToken,
 ) -> Option<String> {
     loop {
         let Message::Binary(message) = timeout(SILENCE, stream.next()).await.ok()??.ok()? else { continue };
         match &*message {
             [STDOUT, bytes @ ..] => to.write_all(bytes).await.ok()?,
+            [STDERR, NOTICE, ..] => told.cancel(),
             [STATUS, status @ ..] if !status.is_empty() => {
                 let status: kube::core::Status = serde_json::from_slice(status).ok()?;
                 return Some(quoted(&status.message)).filter(|words| !words.is_empty());

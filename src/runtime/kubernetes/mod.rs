@@ -8,6 +8,7 @@ mod claims;
 mod cluster;
 mod exec;
 mod fleet;
+mod home;
 mod images;
 mod manifest;
 mod pod;

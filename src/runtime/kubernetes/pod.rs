@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use k8s_openapi::api::core::v1::{self as core, Event};
 use kube::api::ListParams;
 use serde_json::Value;
@@ -29,19 +30,23 @@ const REMOVAL: Duration = Duration::from_secs(30);
 const DIALLING: Duration = Duration::from_secs(25);
 /// The least time between two execs, however quickly a pod hangs up.
 const REDIAL: Duration = Duration::from_millis(500);
+/// How long the watch gets to bring the reason why a pod was told to stop.
+const WATCH_LAG: Duration = Duration::from_secs(1);
 
 pub struct Pod {
     life: Arc<Life>,
     /// A connection that is open, and not yet in use.
     wire: Mutex<Option<DuplexStream>>,
     next_dial: Mutex<Instant>,
-    _stop_on_drop: DropGuard,
+    stop_on_drop: Arc<DropGuard>,
 }
 
 struct Life {
     cluster: Arc<Cluster>,
     name: String,
     sight: watch::Receiver<Sight>,
+    /// Its door has been told to stop, which the API server may learn only when it is too late.
+    told: CancellationToken,
     stop: CancellationToken,
     ended: CancellationToken,
     fate: OnceLock<String>,
@@ -50,8 +55,7 @@ struct Life {
 impl Pod {
     /// Returns once its containers run. If they do not, nothing of it is left.
     pub async fn start(cluster: &Arc<Cluster>, manifest: &Manifest<'_>) -> Result<Self> {
-        let name = name_of(manifest.id);
-        let pod = Self::new(cluster, name.clone(), cluster.follow(&name));
+        let pod = Self::new(cluster, name_of(manifest.id));
         let (life, objects, (tell, answer)) =
             (pod.life.clone(), (manifest.pod(), manifest.sandbox()), oneshot::channel());
         // A request that has begun is never dropped: it would go on unseen, and outrun the removal.
@@ -70,28 +74,27 @@ impl Pod {
     }
 
     /// An earlier daemon's. It does not keep this one from leaving, and then goes on without it.
-    pub fn found(cluster: &Arc<Cluster>, name: String, sight: watch::Receiver<Sight>) -> Self {
-        let pod = Self::new(cluster, name, sight);
+    pub fn found(cluster: &Arc<Cluster>, name: String) -> Self {
+        let pod = Self::new(cluster, name);
         let life = pod.life.clone();
         tokio::spawn(async move { life.see_out().await });
         pod
     }
 
-    fn new(cluster: &Arc<Cluster>, name: String, sight: watch::Receiver<Sight>) -> Self {
-        let (stop, ended) = (CancellationToken::new(), CancellationToken::new());
-        Self {
-            _stop_on_drop: stop.clone().drop_guard(),
-            life: Arc::new(Life {
-                cluster: cluster.clone(),
-                name,
-                sight,
-                stop,
-                ended,
-                fate: OnceLock::new(),
-            }),
-            wire: Mutex::default(),
-            next_dial: Mutex::new(Instant::now()),
-        }
+    fn new(cluster: &Arc<Cluster>, name: String) -> Self {
+        let [told, stop, ended] = [(); 3].map(|()| CancellationToken::new());
+        let (stop_on_drop, sight) = (stop.clone().drop_guard(), cluster.follow(&name));
+        let life = Life { cluster: cluster.clone(), name, sight, told, stop, ended, fate: OnceLock::new() };
+        Self::of(life.into(), stop_on_drop.into())
+    }
+
+    /// The pod ends when the last of its holders is dropped.
+    pub fn share(&self) -> Self {
+        Self::of(self.life.clone(), self.stop_on_drop.clone())
+    }
+
+    fn of(life: Arc<Life>, stop_on_drop: Arc<DropGuard>) -> Self {
+        Self { life, stop_on_drop, wire: Mutex::default(), next_dial: Mutex::new(Instant::now()) }
     }
 
     async fn await_start(&self, Manifest { settings, .. }: &Manifest<'_>) -> Result<()> {
@@ -171,7 +174,8 @@ impl Pod {
         let turn = *lock(&self.next_dial);
         sleep_until(turn).await;
         *lock(&self.next_dial) = Instant::now() + REDIAL;
-        exec::dial(&self.life.cluster.api, &self.life.name, self.life.stop.clone()).await
+        let Life { cluster, name, told, stop, .. } = &*self.life;
+        exec::dial(&cluster.api, name, told.clone(), stop.clone()).await
     }
 
     async fn redial(&self) -> Result<DuplexStream> {
@@ -213,7 +217,6 @@ impl Life {
             let _ = timeout(REMOVAL, self.until(|phase| matches!(phase, Phase::Gone(_)))).await;
         }
         self.cluster.forget(&self.name);
-        lock(&self.cluster.home.wanted).machines.remove(&self.berth());
     }
 
     /// What follows from our own deletion is no fate.
@@ -221,10 +224,6 @@ impl Life {
         if let Some(cause) = self.phase().cause().filter(|_| !self.stop.is_cancelled()) {
             self.fate.get_or_init(|| cause.into());
         }
-    }
-
-    fn berth(&self) -> Berth {
-        Berth { cluster: self.cluster.id.clone(), pod: self.name.clone() }
     }
 
     fn phase(&self) -> Phase {
@@ -256,7 +255,8 @@ impl Machine for Pod {
     }
 
     fn berth(&self) -> Option<Berth> {
-        Some(self.life.berth())
+        let Life { cluster, name, sight, .. } = &*self.life;
+        Some(Berth { cluster: cluster.id.clone(), pod: name.clone(), uid: sight.borrow().uid.clone() })
     }
 
     async fn given_notice(&self) -> String {
@@ -264,6 +264,7 @@ impl Machine for Pod {
         let left = end.map_or(Duration::MAX, |end| end.duration_since(SystemTime::now()).unwrap_or_default());
         tokio::select! {
             () = self.life.until(|phase| phase.cause().is_some()) => self.fate().unwrap_or("its pod stopped".into()),
+            () = self.life.told.cancelled().then(|()| sleep(WATCH_LAG)) => "its node told its pod to stop".into(),
             () = sleep(left) => "its pod had lasted for kubernetes.max_seconds".into(),
         }
     }

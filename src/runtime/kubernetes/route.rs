@@ -1,6 +1,7 @@
 //! From the user's kubeconfig, or from a pod's service account, to a client.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use kube::config::{Config, ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
@@ -44,6 +45,22 @@ pub struct Destination {
     pub fingerprint: blake3::Hash,
 }
 
+impl Destination {
+    /// It is stored.
+    pub fn id(&self) -> String {
+        format!("{:.16}", blake3::hash(self.to_string().as_bytes()).to_hex())
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let url = &self.config.cluster_url;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let (host, path) = (url.host().unwrap_or_default(), url.path().trim_end_matches('/'));
+        write!(formatter, "the namespace {} at {host}{port}{path}", self.config.default_namespace)
+    }
+}
+
 impl Route {
     pub fn of(asker: &Asker) -> Result<Self> {
         let (caller, settings) = (asker.caller(), &asker.policy.kubernetes);
@@ -75,9 +92,9 @@ impl Route {
     }
 
     pub async fn follow(mut self) -> Result<Destination> {
-        let (kubeconfig, fingerprint) = match &self.source {
+        let (kubeconfig, mut login) = match &self.source {
             Source::Files(files) => read(files)?,
-            Source::Inside(server) => (of_account(server)?, blake3::hash(server.as_bytes())),
+            Source::Inside(server) => (of_account(server)?, blake3::Hasher::new()),
         };
         self.context = self.context.or(kubeconfig.current_context.clone());
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
@@ -91,13 +108,15 @@ impl Route {
             };
             plugin.env.get_or_insert_default().splice(..0, self.plugin_env.iter().map(variable));
             plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+            login.update(json!(self.plugin_env).to_string().as_bytes());
         }
+        let fingerprint = login.update(json!(self.context).to_string().as_bytes()).finalize();
         Ok(Destination { route: self, config, fingerprint })
     }
 }
 
 /// As for kubectl, the first to set a value wins, and a file that is absent is passed over.
-fn read(files: &[PathBuf]) -> Result<(Kubeconfig, blake3::Hash)> {
+fn read(files: &[PathBuf]) -> Result<(Kubeconfig, blake3::Hasher)> {
     let (mut merged, mut hash) = (None::<Kubeconfig>, blake3::Hasher::new());
     for file in files.iter().filter(|file| !file.as_os_str().is_empty()) {
         let broken = |cause: &str| unusable(format!("{}: {cause}", file.display()));
@@ -115,7 +134,7 @@ fn read(files: &[PathBuf]) -> Result<(Kubeconfig, blake3::Hash)> {
     }
     let absent =
         || unusable(format!("{} does not exist", std::env::join_paths(files).unwrap_or_default().display()));
-    Ok((merged.ok_or_else(absent)?, hash.finalize()))
+    Ok((merged.ok_or_else(absent)?, hash))
 }
 
 fn of_account(server: &str) -> Result<Kubeconfig> {

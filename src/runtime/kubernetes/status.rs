@@ -38,6 +38,7 @@ pub enum Phase {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sight {
     pub phase: Phase,
+    pub uid: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub time_ends: Option<SystemTime>,
 }
@@ -57,7 +58,8 @@ impl Phase {
 }
 
 impl Sight {
-    pub const UNSEEN: Self = Self { phase: Phase::Unseen, labels: BTreeMap::new(), time_ends: None };
+    pub const UNSEEN: Self =
+        Self { phase: Phase::Unseen, uid: None, labels: BTreeMap::new(), time_ends: None };
 
     pub fn of(pod: &Pod) -> Self {
         let deadline = pod.spec.as_ref().and_then(|spec| spec.active_deadline_seconds?.try_into().ok());
@@ -65,6 +67,7 @@ impl Sight {
         let birth = pod.metadata.creation_timestamp.as_ref().map(|time| SystemTime::from(time.0));
         Self {
             phase: phase_of(pod, pod.status.as_ref().unwrap_or(&PodStatus::default())),
+            uid: pod.metadata.uid.clone(),
             labels: pod.metadata.labels.clone().unwrap_or_default(),
             time_ends: birth.zip(lifetime).and_then(|(birth, lifetime)| birth.checked_add(lifetime)),
         }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
 
 use self::health::Patient;
 pub use self::household::{Household, Outlook};
@@ -102,26 +103,37 @@ impl Service {
         sandbox: &Arc<Sandbox>,
         plans: &Plans,
     ) -> Result<Vec<ServiceInfo>> {
-        let healthy = &watch::Sender::new(Vec::new());
-        let each = sandbox.origin.makeup.stack.services.iter().map(|(name, spec)| async move {
-            // Its sandbox comes first, so that a service that fails costs no later one its files.
-            let plan = plans.get(name);
-            let home = match plan {
-                Some(plan) => self.start_sidecar(context, sandbox, (name, spec), plan).await?,
-                None => sandbox.clone(),
+        let (healthy, booting) = (&watch::Sender::new(Vec::new()), &TaskTracker::new());
+        let each = sandbox.origin.makeup.stack.services.iter().map(|(name, spec)| {
+            let boot = booting.token();
+            let start = async move {
+                let plan = plans.get(name);
+                let home = match plan {
+                    Some(plan) => self.start_sidecar(context, sandbox, (name, spec), plan).await?,
+                    None => sandbox.clone(),
+                };
+                drop(boot);
+                let _ = healthy
+                    .subscribe()
+                    .wait_for(|healthy| spec.after.iter().all(|other| healthy.contains(&other)))
+                    .await;
+                let what = format!("starting the service `{name}`");
+                let _ = context.progress.try_send(Progress::Step { what, done: 0, total: 0 });
+                let info =
+                    self.start_service(context, &home, (name, spec), plan.map(|plan| &plan.startup)).await?;
+                healthy.send_modify(|healthy| healthy.push(name));
+                Ok(info)
             };
-            let _ = healthy
-                .subscribe()
-                .wait_for(|healthy| spec.after.iter().all(|other| healthy.contains(&other)))
-                .await;
-            let what = format!("starting the service `{name}`");
-            let _ = context.progress.try_send(Progress::Step { what, done: 0, total: 0 });
-            let info =
-                self.start_service(context, &home, (name, spec), plan.map(|plan| &plan.startup)).await?;
-            healthy.send_modify(|healthy| healthy.push(name));
-            Ok(info)
+            async move {
+                let started = start.await;
+                // A service that fails must cost no other its sandbox, which has its files.
+                booting.wait().await;
+                started
+            }
         });
-        try_join_all(Vec::from_iter(each)).await
+        let each = Vec::from_iter(each);
+        booting.close();
+        try_join_all(each).await
     }
 
     async fn start_sidecar(

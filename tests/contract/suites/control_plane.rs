@@ -4,7 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
-use super::pods::{pod_of, refused};
+use super::pods::{pod_of, refused, restart, unowned};
+use crate::harness::cluster::Namespace;
 use crate::harness::{Mcp, Site, World, binary, eventually, own_cluster, text};
 use crate::{assert_mentions, cases, checkout};
 
@@ -42,6 +43,75 @@ fn a_class_that_is_not_what_it_claims_is_refused(world: &World) {
     assert_mentions!(create("kubernetes.isolation = 'user-kernel'"), "cannot find gVisor as the kernel");
     assert_mentions!(create("kubernetes.isolation = 'vm'"), "no virtual machine");
     assert_mentions!(refused(world, "denied", "min_isolation = 'vm'", json!({})), "gives shared-kernel");
+}
+
+fn under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice(world: &World) {
+    let site = Site::start(world);
+    site.configure(world, &format!("{}\nnetwork.allow = ['a.example.test:{{http}}']", class("gvisor")));
+    world.write("f", "old\n");
+    let mcp = world.mcp();
+    let sealed = mcp.create(json!({"workspace": ".", "workspace_mode": "read_only"}));
+    assert_mentions!(sealed.exec("cat f; echo new >f"), "old", "Read-only file system");
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.created["isolation"], "user-kernel");
+    assert_eq!(
+        sandbox.sh("whoami; touch /usr/bin/mine; grep -c : /proc/net/dev; kill 1 || echo safe"),
+        "root\n1\nsafe\n"
+    );
+    sandbox.sh(&site.fill("curl -sf http://a.example.test:{http}/visit; curl -sf --noproxy '*' http://a.example.test:{http}/visit"));
+    assert_eq!(site.count("/visit"), 2);
+
+    let waiting = sandbox.begin("echo work >f; sleep 300");
+    eventually("the command runs", || sandbox.sleepers(300) == 1);
+    world.namespace().tell_to_stop(&pod_of(&sandbox.id));
+    assert_mentions!(mcp.finish_call(waiting).unwrap_err(), "its node told its pod to stop");
+    let kept = mcp.call("list", json!({}))["snapshots"][0]["snapshot_id"].take();
+    assert_mentions!(mcp.call("changes", json!({"sandbox_id": kept})), "+work");
+}
+
+fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
+    let (mcp, namespace) = (world.mcp(), world.namespace());
+    let (kept, plain) = (mcp.create(json!({"persistent": true})), unowned(world, &mcp, &[]));
+    kept.sh("echo work >f");
+    let mut config = namespace.kubeconfig.clone();
+    let server = &mut config["clusters"][0]["cluster"];
+    server["server"] = text(&server["server"]).replace("127.0.0.1", "localhost").into();
+    server["tls-server-name"] = "127.0.0.1".into();
+    world.write("../.kube/config", config.to_string());
+    let other = mcp.sandbox();
+    assert_eq!([&kept, &plain, &other].map(|one| one.sh("cat f || true")), ["work\n", "", ""]);
+    restart(world, &mcp);
+    for one in [&kept, &plain] {
+        assert_mentions!(one.exec("true"), "the sandbox ran on");
+    }
+    world.cli_ok(&["shutdown"]);
+
+    let elsewhere = Namespace::new(namespace.cluster.clone());
+    let context =
+        json!({"cluster": config["clusters"][0]["name"], "user": "other", "namespace": elsewhere.name});
+    let user = json!({"name": "other", "user": elsewhere.kubeconfig["users"][0]["user"]});
+    let mut switched = config.clone();
+    switched["users"].as_array_mut().unwrap().push(user);
+    switched["contexts"].as_array_mut().unwrap().push(json!({"name": "other", "context": context}));
+    switched["current-context"] = "other".into();
+    world.write("../.kube/config", switched.to_string());
+    let refusal = kept.refusal("unavailable", "exec", json!({"command": "true"}));
+    assert_mentions!(refusal, &namespace.name, &elsewhere.name, "switch back");
+    world.write("../.kube/config", config.to_string());
+    assert_mentions!(kept.exec("cat f"), "work", "/workspace is as it was");
+}
+
+fn a_pod_that_is_made_again_is_not_adopted(world: &World) {
+    let (mcp, namespace) = (world.mcp(), world.namespace());
+    let sandbox = unowned(world, &mcp, &[]);
+    let (name, mut pod) = (pod_of(&sandbox.id), namespace.get("pods")[0].take());
+    world.kill_daemon();
+    namespace.send("DELETE", "pods", Value::Null);
+    eventually("it has gone", || world.machines().is_empty());
+    pod["metadata"] = json!({"name": name, "labels": pod["metadata"]["labels"]});
+    namespace.send("POST", "pods", pod);
+    eventually("it is deleted", || mcp.try_call("list", json!({})).is_ok() && world.machines().is_empty());
+    sandbox.refusal("not_found", "exec", json!({"command": "true"}));
 }
 
 fn a_pod_that_does_not_start_is_explained_and_removed(world: &World) {
@@ -191,6 +261,9 @@ fn the_servers_manifests_are_admitted(world: &World) {
 cases! {
     a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing [Registry],
     a_class_that_is_not_what_it_claims_is_refused,
+    under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice [Curl],
+    a_change_of_the_kubeconfig_costs_no_pod_and_no_claim,
+    a_pod_that_is_made_again_is_not_adopted,
     a_pod_that_does_not_start_is_explained_and_removed,
     each_create_makes_the_same_calls_under_one_watch,
     sandboxes_and_their_calls_outlast_the_api_server [Curl],

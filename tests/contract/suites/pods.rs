@@ -111,11 +111,11 @@ fn an_evicted_sandbox_says_so_and_its_work_is_kept(world: &World) {
 }
 
 /// As a client that does not own it.
-fn unowned<'a>(world: &World, mcp: &'a Mcp, flags: &[&str]) -> Sandbox<'a> {
+pub fn unowned<'a>(world: &World, mcp: &'a Mcp, flags: &[&str]) -> Sandbox<'a> {
     Sandbox::of(mcp, world.cli_json(&[&["create"], flags].concat()))
 }
 
-fn restart(world: &World, mcp: &Mcp) {
+pub fn restart(world: &World, mcp: &Mcp) {
     world.kill_daemon();
     eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
 }
@@ -159,9 +159,38 @@ fn a_new_daemon_adopts_what_no_client_owned_and_deletes_the_rest(world: &World) 
     assert_eq!(world.traces_of(&sandbox.id), [""; 0]);
 }
 
+fn an_adoption_that_fails_costs_nothing(world: &World) {
+    let service = |name| {
+        let image = world.target.template();
+        format!(
+            "services.{name} = {{ image = '{image}', command = 'sleep 300', health = '! test -e ~/ill', wait_seconds = 1 }}\n"
+        )
+    };
+    world.configure(&(service("a") + &service("b")));
+    let mcp = world.mcp();
+    let sandbox = unowned(world, &mcp, &[]);
+    let in_service = |number: usize, command| {
+        let id = &sandbox.created["services"][number]["sandbox_id"];
+        mcp.call("exec", json!({"sandbox_id": id, "command": command}))["stdout"].take()
+    };
+    sandbox.sh("echo work >f");
+    in_service(0, "touch ~/ill");
+    in_service(1, "echo data >~/f");
+
+    world.configure("network.extra_ca = '~/absent.pem'");
+    restart(world, &mcp);
+    assert_mentions!(
+        sandbox.refusal("invalid_argument", "exec", json!({"command": "true"})),
+        "cannot take the sandbox over"
+    );
+    world.configure("");
+    assert_mentions!(sandbox.exec("cat f"), "work", "`a` was not healthy");
+    assert_eq!(in_service(1, "cat ~/f"), "data\n");
+}
+
 fn a_pod_ends_without_its_server(world: &World) {
     let (mcp, namespace) = (world.mcp(), world.namespace());
-    let sandbox = unowned(world, &mcp, &["--ttl-seconds=3"]);
+    let sandbox = unowned(world, &mcp, &["--ttl-seconds=3", "--workspace=."]);
     world.kill_daemon();
     let phase = || namespace.get(&format!("pods/{}", pod_of(&sandbox.id)))["status"]["phase"].take();
     std::thread::sleep(Duration::from_secs(10));
@@ -170,6 +199,7 @@ fn a_pod_ends_without_its_server(world: &World) {
     eventually("the next daemon knows", || {
         mcp.try_call("list", json!({})).is_ok_and(|all| all["sandboxes"] == json!([]))
     });
+    assert_mentions!(world.cli_ok(&["audit", "--json"]), r#""lost""#, "before any call had named it");
     eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
 
     world.configure("kubernetes.max_seconds = 1");
@@ -199,7 +229,8 @@ fn a_persistent_workspace_is_on_a_claim(world: &World) {
     world.cli_ok(&["shutdown"]);
     namespace.send("DELETE", &claim, Value::Null);
     assert_mentions!(sandbox.exec("cat late"), "late\\n", "claim has gone");
-    let other = mcp.create(json!({"persistent": true, "disk_mb": 100}));
+    let other = mcp.create(json!({"persistent": true, "disk_mb": 10}));
+    assert_mentions!(other.exec("for n in 1 2 3; do head -c 5M /dev/zero >$n; done; sleep 20"), "disk limit");
     for one in [other, sandbox] {
         one.call("destroy", json!({}));
     }
@@ -212,6 +243,7 @@ cases! {
     what_the_cluster_refuses_is_told_in_its_own_words,
     an_evicted_sandbox_says_so_and_its_work_is_kept,
     a_new_daemon_adopts_what_no_client_owned_and_deletes_the_rest [Python, Curl],
+    an_adoption_that_fails_costs_nothing,
     a_pod_ends_without_its_server,
     a_persistent_workspace_is_on_a_claim,
 }

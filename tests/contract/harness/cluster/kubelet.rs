@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fumehood::wire::pod::{Findings, OPEN, Setup, Wall};
 use fumehood::wire::{self, Channel, Piece, Reply, Report, Request, SetupError};
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::tungstenite::Message;
@@ -50,6 +50,7 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
     let (path, query) = target.split_once('?')?;
     let ["", "exec", namespace, name, within] = Vec::from_iter(path.split('/'))[..] else { return None };
     let (pod, (near, far)) = (node.pod(namespace, name)?, tokio::io::duplex(128 << 10));
+    let mut complaints: Box<dyn AsyncRead + Send + Unpin> = Box::new(tokio::io::empty());
     if class_of(&pod) == SCRIPTED {
         tokio::spawn(play(far));
     } else {
@@ -59,9 +60,10 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
             .args(["exec", "--interactive", &container(&pod, within)])
             .args(words.map(|(_, word)| word.into_owned()));
         let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().ok()?;
         let ((mut from, mut to), mut input, mut output) =
             (tokio::io::split(far), child.stdin.take()?, child.stdout.take()?);
+        complaints = Box::new(child.stderr.take()?);
         tokio::spawn(async move {
             tokio::select! {
                 _ = tokio::io::copy(&mut from, &mut input) => {}
@@ -82,7 +84,10 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
         loop {
             let mut bytes = Vec::with_capacity(32 << 10);
             bytes.push(1);
-            from.read_buf(&mut bytes).await.ok().filter(|&size| size > 0)?;
+            tokio::select! {
+                read = from.read_buf(&mut bytes) => read.ok().filter(|&size| size > 0).map(drop)?,
+                Ok(byte) = complaints.read_u8() => bytes = vec![2, byte],
+            }
             sink.send(Message::binary(bytes)).await.ok()?;
         }
     };

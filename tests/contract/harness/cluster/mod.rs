@@ -106,6 +106,7 @@ impl Drop for Cluster {
         if let Some(child) = &mut self.control_plane {
             let _ = child.get_mut().unwrap().wait();
         }
+        let _ = self.node.as_ref().map(|node| std::fs::remove_dir_all(&node.volumes));
     }
 }
 
@@ -163,6 +164,12 @@ impl Namespace {
     pub fn kubectl(&self, words: &str) -> String {
         self.cluster
             .kubectl(&Vec::from_iter(["--namespace", &self.name].into_iter().chain(words.split(' '))), "")
+    }
+
+    /// As a node that shuts down does. The API server learns nothing of it until the pod has ended.
+    pub fn tell_to_stop(&self, pod: &str) {
+        let node = self.cluster.node.as_ref().unwrap();
+        self.cluster.runtime.block_on(node.tell_to_stop(&node.pod(&self.name, pod).unwrap()));
     }
 
     pub fn set_quota(&self, resource: &str, most: &str) {

@@ -6,6 +6,7 @@
 //! | class | the pod |
 //! | --- | --- |
 //! | `unfiltered` | has no system call filter, as under gVisor or Kata |
+//! | `gvisor` | runs under real gVisor, with its door in the sandbox's container, since an engine cannot join two |
 //! | `wired` | has an interface, where nothing answers |
 //! | `leaky` | has an interface, and something answers at the API server's address |
 //! | `offline` | is asked for by a digest that the registry lacks |
@@ -29,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use super::{call, kubelet};
 
 pub const SCRIPTED: &str = "scripted";
+const GVISOR: &str = "gvisor";
 const NAME: &str = "stand-in";
 /// Both are only ever on a pod's own loopback.
 const API_SERVER: &str = "198.51.100.1";
@@ -37,7 +39,7 @@ const OWN_ADDRESS: &str = "127.0.0.1";
 pub struct Node {
     client: kube::Client,
     engine: PathBuf,
-    volumes: PathBuf,
+    pub(super) volumes: PathBuf,
     /// By namespace and name.
     pods: Mutex<HashMap<String, (Value, CancellationToken)>>,
     /// Drops every exec.
@@ -46,7 +48,8 @@ pub struct Node {
 
 impl Node {
     pub async fn join(client: kube::Client, engine: &Path, folder: &Path) -> Arc<Self> {
-        let (engine, volumes) = (engine.into(), folder.join("volumes"));
+        // As in a cluster, they are on another file system than the containers.
+        let (engine, volumes) = (engine.into(), Path::new("/dev/shm").join(folder.file_name().unwrap()));
         let node = Arc::new(Self { client, engine, volumes, pods: Mutex::default(), hang_up: Notify::new() });
         let room = json!({"cpu": "1000", "memory": "8Ti", "ephemeral-storage": "100Ti", "pods": "5000"});
         let labels =
@@ -62,7 +65,7 @@ impl Node {
         )
         .await;
         node.send("PATCH", &format!("/api/v1/nodes/{NAME}"), json!({"spec": {"taints": null}})).await;
-        for class in ["unfiltered", "wired", "leaky", "offline", "stuck", SCRIPTED] {
+        for class in ["unfiltered", GVISOR, "wired", "leaky", "offline", "stuck", SCRIPTED] {
             let class = json!({"metadata": {"name": class}, "handler": class});
             node.send("POST", "/apis/node.k8s.io/v1/runtimeclasses", class).await;
         }
@@ -173,7 +176,7 @@ impl Node {
                     tell("Running", both(running)).await;
                     let pass_on = async {
                         deleted.cancelled().await;
-                        self.docker(&["kill", "--signal=TERM", &names[0]]).await
+                        self.tell_to_stop(&pod).await
                     };
                     let codes =
                         fumehood::wire::beside(self.docker(&["wait", &names[0], &names[1]]), pass_on).await;
@@ -197,6 +200,14 @@ impl Node {
             json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}),
         )
         .await;
+    }
+
+    pub(super) async fn tell_to_stop(&self, pod: &Value) {
+        let [door, sandbox] = ["door", "sandbox"].map(|name| container(pod, name));
+        let _ = self.docker(&["kill", "--signal=TERM", &sandbox, &door]).await;
+        if class_of(pod) == GVISOR {
+            let _ = self.docker(&["exec", &door, "pkill", "--full", "[p]od-door"]).await;
+        }
     }
 
     async fn complain(&self, pod: &Value) {
@@ -230,6 +241,12 @@ impl Node {
         );
         if spec["initContainers"].is_array() {
             self.run(pod, &spec["initContainers"][0], "--rm --network=none").await?;
+        }
+        if class == GVISOR {
+            self.run(pod, &spec["containers"][1], &format!("--detach --runtime=runsc {own_network}")).await?;
+            let (name, door) = (container(pod, "door"), command_of(&spec["containers"][0]));
+            self.docker(&Vec::from_iter(["exec", "--detach", &name].into_iter().chain(door))).await.unwrap();
+            return Ok(());
         }
         self.run(pod, &spec["containers"][0], &format!("--detach {own_network}")).await?;
         if ["wired", "leaky"].contains(&class) {
@@ -284,8 +301,7 @@ impl Node {
                 text(&mount["mountPath"])
             );
         }
-        let command = [&own["command"], &own["args"]].into_iter().flat_map(|words| words.as_array().unwrap());
-        let words = Vec::from_iter(line.split(' ').chain([text(&own["image"])]).chain(command.map(text)));
+        let words = Vec::from_iter(line.split(' ').chain([text(&own["image"])]).chain(command_of(own)));
         self.docker(&words)
             .await
             .map(drop)
@@ -310,7 +326,15 @@ pub(super) fn class_of(pod: &Value) -> &str {
 }
 
 pub(super) fn container(pod: &Value, name: &str) -> String {
+    let name = if class_of(pod) == GVISOR && name == "door" { "sandbox" } else { name };
     format!("pod-{}-{name}", text(&pod["metadata"]["uid"]))
+}
+
+fn command_of(container: &Value) -> impl Iterator<Item = &str> {
+    [&container["command"], &container["args"]]
+        .into_iter()
+        .flat_map(|words| words.as_array().unwrap())
+        .map(text)
 }
 
 fn key_of(pod: &Value) -> String {
