@@ -177,7 +177,7 @@ fn an_adoption_that_fails_costs_nothing(world: &World) {
     in_service(0, "touch ~/ill");
     in_service(1, "echo data >~/f");
 
-    world.configure("network.extra_ca = '~/absent.pem'");
+    world.configure("network.extra_ca = ['~/absent.pem']");
     restart(world, &mcp);
     assert_mentions!(
         sandbox.refusal("invalid_argument", "exec", json!({"command": "true"})),
@@ -199,7 +199,7 @@ fn a_pod_ends_without_its_server(world: &World) {
     eventually("the next daemon knows", || {
         mcp.try_call("list", json!({})).is_ok_and(|all| all["sandboxes"] == json!([]))
     });
-    assert_mentions!(world.cli_ok(&["audit", "--json"]), r#""lost""#, "before any call had named it");
+    assert_mentions!(world.events("lost")[0], "before any call had named it");
     eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
 
     world.configure("kubernetes.max_seconds = 1");
