@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, FileType, Stat};
+use rustix::fs::{Access, AtFlags, FileType, Mode, Stat};
 
 use super::{MAX_DEPTH, names, open_folder};
 use crate::wire::ENTRY_COST;
@@ -35,6 +35,7 @@ pub struct Usage {
     /// Something could not be measured, so `bytes` is too low.
     pub too_deep: bool,
     epoch: Option<Epoch>,
+    unlocks: bool,
     counted: HashSet<u64>,
 }
 
@@ -42,6 +43,11 @@ impl Usage {
     /// With an epoch, it leaves out what is older, and what is mounted on the way.
     pub fn since(epoch: Option<Epoch>) -> Self {
         Self { epoch, ..Self::default() }
+    }
+
+    /// For an agent that has no more rights than its commands. A folder that they have closed is opened for a moment.
+    pub fn unlocking(self, unlocks: bool) -> Self {
+        Self { unlocks, ..self }
     }
 
     pub fn add_folder(&mut self, folder: BorrowedFd<'_>) {
@@ -81,8 +87,20 @@ impl Usage {
             }
             if depth == MAX_DEPTH {
                 self.too_deep = true;
-            } else if let Ok(child) = open_folder(folder, &name) {
+                continue;
+            }
+            let set_mode =
+                |mode| rustix::fs::chmodat(folder, &name, Mode::from_raw_mode(mode), AtFlags::empty());
+            let is_unlocked = self.unlocks
+                && stat.st_mode & 0o500 != 0o500
+                && rustix::fs::accessat(folder, &name, Access::READ_OK | Access::EXEC_OK, AtFlags::EACCESS)
+                    .is_err()
+                && set_mode(stat.st_mode | 0o500).is_ok();
+            if let Ok(child) = open_folder(folder, &name) {
                 self.descend(child.as_fd(), device, depth + 1);
+            }
+            if is_unlocked {
+                let _ = set_mode(stat.st_mode);
             }
         }
     }

@@ -150,29 +150,29 @@ impl Layout {
 
     pub fn usage(&self) -> Usage {
         let (own, volume) = self.writable.split_at(self.writable.len() - usize::from(self.has_volume));
-        let mut usage = measure(volume, None);
+        let mut usage = self.measure(volume, None);
         if let Some((at_first, now)) = self.own_disk.and_then(|at_first| Some((at_first, disk_usage()?))) {
             usage.bytes += now.saturating_sub(at_first);
         } else {
-            let Usage { bytes, too_deep, .. } = measure(own, self.epoch);
+            let Usage { bytes, too_deep, .. } = self.measure(own, self.epoch);
             usage.bytes += bytes;
             usage.too_deep |= too_deep;
         }
         usage
     }
-}
 
-fn measure(paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
-    let (mut usage, _power) = (Usage::since(epoch), Power::raise());
-    let folders: Vec<_> = paths.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
-    folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
-    let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
-    if !devices.is_empty()
-        && let Ok(proc) = File::open("/proc")
-    {
-        usage.add_deleted_files(&proc.into(), &devices);
+    fn measure(&self, paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
+        let (mut usage, _power) = (Usage::since(epoch).unlocking(self.sole_owner.is_some()), Power::raise());
+        let folders: Vec<_> = paths.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
+        folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
+        let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
+        if !devices.is_empty()
+            && let Ok(proc) = File::open("/proc")
+        {
+            usage.add_deleted_files(&proc.into(), &devices);
+        }
+        usage
     }
-    usage
 }
 
 /// gVisor keeps what is written in a file system of its own, which has an absurd size and an exact count

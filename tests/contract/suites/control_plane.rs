@@ -28,6 +28,13 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
     restored.sh("ls /usr/bin/mine ~/mine");
     restored.call("destroy", json!({}));
 
+    // Its agent has no more rights than a command.
+    let sandbox = mcp.create(json!({"disk_mb": 10}));
+    let hidden = "mkdir -m 300 ~/e; for n in 1 2 3; do head -c 5M /dev/zero >~/e/$n; done; sleep 20";
+    assert_mentions!(sandbox.exec(hidden), "disk limit");
+    assert_eq!(sandbox.sh("stat -c %a ~/e"), "300\n");
+    sandbox.call("destroy", json!({}));
+
     let open = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53}]}]});
     let metadata = json!({"name": "dns", "namespace": namespace.name});
     namespace.cluster.add(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": open}));

@@ -90,7 +90,7 @@ fn an_unknown_user_is_refused_and_leaves_nothing(world: &World) {
 
 cases! {
     links_that_an_init_system_would_mend_do_no_harm [Registry],
-    an_image_with_no_bash_and_an_ordinary_user_works [Registry],
+    an_image_with_no_bash_and_an_ordinary_user_works [Registry, Namespaces],
     an_image_with_no_shell_says_so [Registry],
     layers_add_replace_and_delete [Registry],
     an_images_links_lead_nowhere_on_the_host [Registry],

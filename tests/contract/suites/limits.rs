@@ -158,9 +158,9 @@ fn many_small_processes_are_killed_before_the_agent(world: &World) {
 cases! {
     many_small_processes_are_killed_before_the_agent [MemoryLimit],
     create_reports_each_limit_or_warns_of_it,
-    a_caller_cannot_ask_for_more_than_the_user_allows,
+    a_caller_cannot_ask_for_more_than_the_user_allows [ProcessLimit],
     passing_the_memory_limit_is_reported_and_survived [MemoryLimit],
-    a_bounded_fork_bomb_stops_at_the_limit [Python],
+    a_bounded_fork_bomb_stops_at_the_limit [Python, ProcessLimit],
     a_busy_loop_gets_only_its_share_of_cpu [CpuLimit],
     filling_the_disk_is_stopped_and_can_be_undone,
     one_file_cannot_pass_the_disk_limit,

@@ -157,7 +157,7 @@ cases! {
     edits_on_both_sides_are_merged,
     a_conflict_keeps_both_versions_until_it_is_settled,
     a_folder_that_has_gone_deletes_nothing,
-    read_only_is_the_filtered_copy_and_follows_the_host,
+    read_only_is_the_filtered_copy_and_follows_the_host [Namespaces],
     a_large_project_is_as_fresh_the_second_time [Git],
     a_replay_repeats_the_hosts_edits_and_the_agents,
 }

@@ -109,9 +109,9 @@ fn no_file_of_the_runtimes_is_free_of_the_limits(world: &World) {
 
 cases! {
     apt_takes_the_hosts_mirror,
-    no_file_of_the_runtimes_is_free_of_the_limits,
+    no_file_of_the_runtimes_is_free_of_the_limits [Namespaces],
     apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone,
-    a_snapshot_holds_each_kind_of_change_to_the_image,
+    a_snapshot_holds_each_kind_of_change_to_the_image [Namespaces],
     the_image_costs_a_sandbox_no_disk,
-    root_inside_has_no_power_over_the_walls,
+    root_inside_has_no_power_over_the_walls [Namespaces],
 }

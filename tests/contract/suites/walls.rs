@@ -128,7 +128,7 @@ cases! {
     the_hosts_files_cannot_be_read,
     the_hosts_environment_and_descriptors_stay_outside,
     the_hosts_processes_are_out_of_sight,
-    the_hosts_sockets_are_out_of_reach [Python],
+    the_hosts_sockets_are_out_of_reach [Python, Namespaces],
     sandboxes_do_not_see_each_other,
     the_agent_cannot_be_killed_or_read,
     commands_cannot_gain_privileges [Python],
