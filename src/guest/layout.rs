@@ -42,10 +42,7 @@ impl Layout {
     pub fn new(writable: Vec<PathBuf>, start: Option<(i64, i64)>, home: &Path) -> io::Result<Self> {
         const OVERLAY: rustix::fs::FsWord = 0x794c_7630;
         let is_overlay = rustix::fs::statfs("/")?.f_type == OVERLAY;
-        let table = fs::read("/proc/self/mountinfo")?;
-        let places =
-            table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
-        let places = places.map(unescape).chain([super::furnish::RESOLVER.into()]);
+        let places = mount_points()?.into_iter().chain([super::furnish::RESOLVER.into()]);
         let mounts = places.filter(|place| !writable.contains(place)).collect();
         let epoch = start.map(|start| Epoch { start, is_overlay });
         let own_disk = is_gvisors_file_system().then_some(0);
@@ -68,6 +65,13 @@ impl Layout {
     /// `hatch` leads to the workspace by way of the agent's descriptors or its working folder, which no command can follow.
     pub fn with_hatch(self, hatch: PathBuf) -> Self {
         Self { hatch, ..self }
+    }
+
+    /// The mounts at `bound` only join up the image's own folders, and `links` are the runtime's work.
+    pub fn with_grafts(mut self, bound: &[PathBuf], links: Vec<PathBuf>) -> Self {
+        self.mounts.retain(|mount| !bound.contains(mount));
+        self.mounts.extend(links);
+        self
     }
 
     /// For when the runtime has mounted the workspace.
@@ -183,6 +187,12 @@ fn is_gvisors_file_system() -> bool {
 
 fn disk_usage() -> Option<u64> {
     rustix::fs::statvfs("/").ok().map(|status| (status.f_blocks - status.f_bfree) * status.f_frsize)
+}
+
+pub fn mount_points() -> io::Result<Vec<PathBuf>> {
+    let table = fs::read("/proc/self/mountinfo")?;
+    let lines = table.split(|&byte| byte == b'\n');
+    Ok(lines.filter_map(|line| line.split(|&byte| byte == b' ').nth(4)).map(unescape).collect())
 }
 
 /// The mount table writes a space as `\040`.

@@ -12,6 +12,7 @@ use rustix::mount::MountFlags;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_local;
 
+use super::top::{self, Grafts};
 use super::{AGENTS_SOCKET, knock, wall};
 use crate::confine::{self, powers, seccomp};
 use crate::guest::{
@@ -59,6 +60,7 @@ fn set_up(Setup { boot, env, is_workspace_sealed }: &Setup) -> Result<(Agent, Fi
         false => Account { name: account::NAME.into(), uid: USER, gid: USER, ..wanted },
     };
     seccomp::ignore_owners().step("install the filter on owners")?;
+    let grafts = if has_namespaces { top::take().step("make the top folder")? } else { Grafts::default() };
     if has_namespaces {
         settle::own_engines_files().step("mend the mounts")?;
     }
@@ -67,7 +69,8 @@ fn set_up(Setup { boot, env, is_workspace_sealed }: &Setup) -> Result<(Agent, Fi
         furnish::packages_without_root().step("write to /etc")?;
     }
     let hatch = is_workspace_sealed.then(|| seal_workspace(has_namespaces)).transpose();
-    let layout = lay_out(&account, hatch.step("make the workspace read-only")?).step("read the mounts")?;
+    let layout =
+        lay_out(&account, grafts, hatch.step("make the workspace read-only")?).step("read the mounts")?;
     confine(boot, has_namespaces)?;
     furnish::home(&account)?;
 
@@ -93,11 +96,13 @@ fn seal_workspace(has_namespaces: bool) -> io::Result<PathBuf> {
     Ok(HATCH.1.into())
 }
 
-fn lay_out(account: &Account, hatch: Option<PathBuf>) -> io::Result<Layout> {
+fn lay_out(account: &Account, mut grafts: Grafts, hatch: Option<PathBuf>) -> io::Result<Layout> {
     // The guest's own file is the last that the node unpacked.
     let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH)?);
     let layout =
         Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())?.with_one_owner();
+    grafts.bound.retain(|path| hatch.is_none() || path != Path::new(WORKDIR));
+    let layout = layout.with_grafts(&grafts.bound, grafts.links);
     Ok(match hatch {
         Some(hatch) => layout.with_hatch(hatch),
         None if layout.is_mount(WORKDIR.as_ref()) => layout.with_volume(),

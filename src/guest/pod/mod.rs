@@ -7,6 +7,7 @@
 pub mod agent;
 pub mod doorman;
 pub mod relay;
+mod top;
 mod wall;
 
 use std::fs::{self, Permissions};

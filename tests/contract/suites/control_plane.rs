@@ -62,11 +62,14 @@ fn under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice(world: &World) {
     let sandbox = mcp.on_project();
     assert_eq!(sandbox.created["isolation"], "user-kernel");
     assert_eq!(
-        sandbox.sh("whoami; touch /usr/bin/mine; grep -c : /proc/net/dev; kill 1 || echo safe"),
+        sandbox.sh("whoami; touch /usr/bin/mine /mine; grep -c : /proc/net/dev; kill 1 || echo safe"),
         "root\n1\nsafe\n"
     );
     sandbox.sh(&site.fill("curl -sf http://a.example.test:{http}/visit; curl -sf --noproxy '*' http://a.example.test:{http}/visit"));
     assert_eq!(site.count("/visit"), 2);
+
+    // dpkg gives up at any other answer.
+    assert_mentions!(sandbox.exec("rmdir /usr.dpkg-tmp"), "No such file");
 
     let waiting = sandbox.begin("echo work >f; sleep 300");
     eventually("the command runs", || sandbox.sleepers(300) == 1);

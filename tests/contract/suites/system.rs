@@ -51,14 +51,14 @@ fn apt_takes_the_hosts_mirror(world: &World) {
 }
 
 fn a_snapshot_holds_each_kind_of_change_to_the_image(world: &World) {
-    let inventory = r"find /etc /opt /usr/share/{base-files,misc,perl*} /var/{cache,lib,opt} -xdev \
+    let inventory = r"find /etc /new /opt /usr/share/{base-files,misc,perl*} /var/{cache,lib,opt} -xdev \
         \( -type d -printf '%p %m %U\n' -o -printf '%p %y %m %U %s %T@ %l\n' \) | grep -Ev '^/etc/(host|mtab|resolv)' | sort";
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh(
         "set -e; echo more >>/etc/profile; echo 127.0.0.1 db >>/etc/hosts; chmod 600 /etc/issue; rm /etc/debian_version; rm -r /usr/share/perl5
         rm -r /var/cache/apt; mkdir /var/cache/apt; touch /var/cache/apt/only; mv /usr/share/base-files /opt/moved
-        mkdir /usr/share/base-files; rmdir /var/opt; ln -s /opt /var/opt; rm /etc/motd; mkdir /etc/motd
+        mkdir /usr/share/base-files; rmdir /var/opt; ln -s /opt /var/opt; rm /etc/motd; mkdir /etc/motd /new; touch /new/f
         touch -d 2001-01-01 /etc/shells /var/lib/dpkg/info/backdated",
     );
     let inventory = format!("{inventory}; cat /etc/profile /etc/hosts");
