@@ -1,10 +1,12 @@
 //! The space that a sandbox has used.
 
 use std::collections::HashSet;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use rustix::fs::{Access, AtFlags, FileType, Mode, Stat};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, Stat};
+use rustix::path::Arg;
 
 use super::{MAX_DEPTH, names, open_folder};
 use crate::wire::ENTRY_COST;
@@ -56,6 +58,13 @@ impl Usage {
         }
     }
 
+    /// The same by its path. Returns its device.
+    pub fn add_path(&mut self, folder: &Path) -> Option<u64> {
+        let (stat, name) = (rustix::fs::lstat(folder).ok()?, folder.as_cow_c_str().ok()?);
+        self.enter(CWD, &name, &stat, 0);
+        Some(stat.st_dev)
+    }
+
     /// Files on these devices that have no name any more, but that a command holds open.
     pub fn add_deleted_files(&mut self, proc: &OwnedFd, devices: &[u64]) {
         for descriptors in commands(proc).filter_map(|(_, process)| open_folder(process, "fd").ok()) {
@@ -87,21 +96,28 @@ impl Usage {
             }
             if depth == MAX_DEPTH {
                 self.too_deep = true;
-                continue;
+            } else {
+                self.enter(folder, name.as_c_str(), &stat, depth + 1);
             }
-            let set_mode =
-                |mode| rustix::fs::chmodat(folder, &name, Mode::from_raw_mode(mode), AtFlags::empty());
-            let is_unlocked = self.unlocks
-                && stat.st_mode & 0o500 != 0o500
-                && rustix::fs::accessat(folder, &name, Access::READ_OK | Access::EXEC_OK, AtFlags::EACCESS)
-                    .is_err()
-                && set_mode(stat.st_mode | 0o500).is_ok();
-            if let Ok(child) = open_folder(folder, &name) {
-                self.descend(child.as_fd(), device, depth + 1);
-            }
-            if is_unlocked {
-                let _ = set_mode(stat.st_mode);
-            }
+        }
+    }
+
+    fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr, stat: &Stat, depth: usize) {
+        let (unlocked, needed) = (stat.st_mode | 0o500, Access::READ_OK | Access::EXEC_OK);
+        let set_mode = |mode| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(mode), AtFlags::empty());
+        let is_unlocked = self.unlocks
+            && stat.st_mode != unlocked
+            && rustix::fs::accessat(parent, name, needed, AtFlags::EACCESS).is_err()
+            && set_mode(unlocked).is_ok();
+        if let Ok(folder) = open_folder(parent, name) {
+            self.descend(folder.as_fd(), stat.st_dev, depth);
+        }
+        // A command may have set another mode meanwhile.
+        if is_unlocked
+            && rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)
+                .is_ok_and(|now| now.st_mode == unlocked)
+        {
+            let _ = set_mode(stat.st_mode);
         }
     }
 }

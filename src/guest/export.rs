@@ -131,7 +131,8 @@ impl<'a> Export<'a> {
             (self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace), None);
         let is_foreign = is_snapshot && self.layout.is_foreign(path);
         let is_mount = is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path);
-        let kind = if is_mount || is_foreign && !metadata.is_dir() {
+        let is_graft = is_snapshot && self.layout.grafts.is_untouched_link(path);
+        let kind = if is_mount || is_graft || is_foreign && !metadata.is_dir() {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {

@@ -53,7 +53,10 @@ impl Import<'_> {
         self.unnamed.remove(path);
         match &entry.kind {
             _ if self.manner == Manner::Around && !is_free(path) => {}
-            EntryKind::File if self.layout.is_own_hosts(path) && self.layout.is_mount(path) => {
+            EntryKind::File
+                if self.layout.is_own_hosts(path) && self.layout.is_mount(path)
+                    || self.layout.grafts.is_bound(path) && !self.layout.is_foreign(path) =>
+            {
                 return File::create(path).map(Some);
             }
             _ if self.layout.is_mount(path) || self.layout.is_foreign(path) => {}
@@ -63,7 +66,7 @@ impl Import<'_> {
             EntryKind::File => return replace(path, || File::create_new(path)).map(Some),
             EntryKind::Folder => self.add_folder(path, entry)?,
             EntryKind::HardLink(original) => {
-                replace(path, || fs::hard_link(self.locate(entry, original), path))?
+                replace(path, || link_or_copy(&self.locate(entry, original), path, entry))?
             }
             EntryKind::Symlink(target) => {
                 replace(path, || symlink(OsStr::from_bytes(target), path))?;
@@ -89,7 +92,12 @@ impl Import<'_> {
         for path in
             self.unnamed.iter().filter(|path| !self.layout.holds_mount(path) && !self.layout.is_foreign(path))
         {
-            remove(path).map_err(|error| Failure::io(path.display(), error))?;
+            match remove(path) {
+                // It has been emptied.
+                Err(error)
+                    if error.kind() == io::ErrorKind::ResourceBusy && self.layout.grafts.is_bound(path) => {}
+                removed => removed.map_err(|error| Failure::io(path.display(), error))?,
+            }
         }
         // Last, and children first: filling a folder changes its time, and its mode may forbid that.
         self.folders.iter().rev().try_for_each(|(path, entry)| {
@@ -115,6 +123,16 @@ fn replace<T>(path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> {
         made => return made,
     }
     make()
+}
+
+fn link_or_copy(original: &Path, path: &Path, entry: &Entry) -> io::Result<()> {
+    match fs::hard_link(original, path) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            let mut copy = File::create_new(path)?;
+            io::copy(&mut File::open(original)?, &mut copy).and_then(|_| close(copy, path, entry))
+        }
+        linked => linked,
+    }
 }
 
 fn remove(path: &Path) -> io::Result<()> {

@@ -1,10 +1,9 @@
 //! Where this sandbox writes, and how to tell that from its template.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use crate::confine::powers::Power;
-use crate::disk::{self, Epoch, Usage};
+use crate::disk::{Epoch, Usage};
 use crate::wire::{Area, WORKDIR};
 
 pub struct Layout {
@@ -31,6 +30,27 @@ pub struct Layout {
     hatch: PathBuf,
     /// Set if one user owns the image and all that the sandbox writes.
     sole_owner: Option<u32>,
+    pub grafts: Grafts,
+}
+
+/// What a `/` that the agent has made has in place of the image's entries.
+#[derive(Default)]
+pub struct Grafts {
+    /// They hold the image's own files, but are mount points, and so cannot be removed.
+    pub bound: Vec<PathBuf>,
+    /// With their targets.
+    pub links: HashMap<PathBuf, PathBuf>,
+}
+
+impl Grafts {
+    /// Such a link is new, yet no work of the sandbox's.
+    pub fn is_untouched_link(&self, path: &Path) -> bool {
+        self.links.get(path).is_some_and(|target| fs::read_link(path).is_ok_and(|found| found == *target))
+    }
+
+    pub fn is_bound(&self, path: &Path) -> bool {
+        self.bound.iter().any(|bound| bound == path)
+    }
 }
 
 /// When a file last changed in any way.
@@ -55,6 +75,7 @@ impl Layout {
             own_disk,
             hatch: WORKDIR.into(),
             sole_owner: None,
+            grafts: Grafts::default(),
         })
     }
 
@@ -67,11 +88,9 @@ impl Layout {
         Self { hatch, ..self }
     }
 
-    /// The mounts at `bound` only join up the image's own folders, and `links` are the runtime's work.
-    pub fn with_grafts(mut self, bound: &[PathBuf], links: Vec<PathBuf>) -> Self {
-        self.mounts.retain(|mount| !bound.contains(mount));
-        self.mounts.extend(links);
-        self
+    pub fn with_grafts(mut self, grafts: Grafts) -> Self {
+        self.mounts.retain(|mount| !grafts.bound.contains(mount));
+        Self { grafts, ..self }
     }
 
     /// For when the runtime has mounted the workspace.
@@ -167,9 +186,7 @@ impl Layout {
 
     fn measure(&self, paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
         let (mut usage, _power) = (Usage::since(epoch).unlocking(self.sole_owner.is_some()), Power::raise());
-        let folders: Vec<_> = paths.iter().flat_map(|path| disk::open_folder(CWD, path)).collect();
-        folders.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
-        let devices: Vec<_> = folders.iter().flat_map(rustix::fs::fstat).map(|stat| stat.st_dev).collect();
+        let devices: Vec<_> = paths.iter().filter_map(|path| usage.add_path(path)).collect();
         if !devices.is_empty()
             && let Ok(proc) = File::open("/proc")
         {

@@ -49,8 +49,9 @@ pub fn memory_of_container(commands: u64) -> u64 {
 pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Result<()> {
     let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes, 0)?;
     if agent.layout.has_volume {
-        quota.watch(File::open(WORKDIR)?.into())?;
-        quota.accept(|| agent.layout.usage());
+        let (volume, status) = (File::open(WORKDIR)?, rustix::fs::statvfs(WORKDIR)?);
+        quota.watch(volume.into())?;
+        quota.add(status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize));
     }
     loop {
         let commands = commands();

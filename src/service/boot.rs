@@ -140,7 +140,12 @@ impl Service {
         let Blueprint { runtime, template, template_name, limits, basis, .. } = blueprint;
         let (asker, project) = (context.with(own.patience), context.project_name());
         let slot = match own.earlier.is_some() || own.adopted.is_some() {
-            true => self.registry.reserve(context, own.name.as_ref(), runtime.name(), 0)?,
+            true => self.registry.reserve(
+                context,
+                own.name.as_ref(),
+                runtime.name(),
+                own.adopted.is_none().then_some(0),
+            )?,
             false => self.reserve(context, own.name.as_ref(), runtime.name()).await?,
         };
         let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;

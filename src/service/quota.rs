@@ -16,7 +16,7 @@ impl Service {
         runtime: RuntimeChoice,
     ) -> Result<Slot> {
         let stopped = if context.quota().is_some() { self.stopped(context, false).await?.len() } else { 0 };
-        self.registry.reserve(context, name, runtime, stopped)
+        self.registry.reserve(context, name, runtime, Some(stopped))
     }
 
     /// What it returns is to be held until the snapshot counts.

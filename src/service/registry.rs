@@ -48,17 +48,18 @@ pub fn is_visible(info: &SandboxInfo, context: &Context) -> bool {
 }
 
 impl Registry {
+    /// The user's `stopped` sandboxes count against their quota. With `None` this one runs already, and is let in.
     pub fn reserve(
         &self,
         context: &Context,
         name: Option<&Name>,
         runtime: RuntimeChoice,
-        stopped: usize,
+        stopped: Option<usize>,
     ) -> Result<Slot> {
         let project = context.project_name();
         check_name(&lock(&self.sandboxes), &project, name)?;
         let mut slots = lock(&self.slots);
-        if let Some(quota) = context.quota() {
+        if let Some((quota, stopped)) = context.quota().zip(stopped) {
             let running = slots.iter().filter(|other| other.project == project).count();
             Quota::check("sandboxes", (running + stopped) as u64, quota.sandboxes)?;
         }

@@ -287,6 +287,9 @@ impl Service {
             self.forget(id).await?;
             return Err(Error::not_found("it has ended meanwhile. Create a new one"));
         }
+        if is_for_use {
+            self.try_services(context, &id, &plans, blueprint.limits).await?;
+        }
         remarks.insert(0, account_of_return(adopted.is_some(), &lasting, &checkpoint.info.created_at));
         let content = Content {
             snapshot: (!has_folder && adopted.is_none()).then_some(checkpoint),

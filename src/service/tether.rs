@@ -16,6 +16,7 @@ use super::guest::{self, Guest};
 use super::lasting;
 use super::processes::Saved;
 use super::sandbox::Sandbox;
+use super::stack::Plans;
 use super::{Context, Service};
 use crate::api::audit::Event;
 use crate::api::{EnforcedLimits, Error, Isolation, Limits, Name, Result, SandboxId, SandboxInfo, Signal};
@@ -206,6 +207,20 @@ impl Service {
         let started =
             Started { machine: guest, isolation, limits, reserves_ports: true, warnings: Vec::new() };
         Ok(Some(Adopted { id, started, processes }))
+    }
+
+    /// Whether those of its services that still run can be adopted. Once the sandbox itself is, one that fails is lost.
+    pub(super) async fn try_services(
+        &self,
+        context: &Context,
+        head: &SandboxId,
+        plans: &Plans,
+        limits: Limits,
+    ) -> Result<()> {
+        for service in plans.keys() {
+            self.adopt(context, (head, Some(service)), limits).await?;
+        }
+        Ok(())
     }
 
     /// From here on the machine ends with its sandbox.

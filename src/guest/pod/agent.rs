@@ -12,9 +12,9 @@ use rustix::mount::MountFlags;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_local;
 
-use super::top::{self, Grafts};
-use super::{AGENTS_SOCKET, knock, wall};
+use super::{AGENTS_SOCKET, knock, top, wall};
 use crate::confine::{self, powers, seccomp};
+use crate::guest::layout::Grafts;
 use crate::guest::{
     Account, Agent, Counters, Layout, account, change_time, door, furnish, gvisor, settle, warden,
 };
@@ -102,7 +102,7 @@ fn lay_out(account: &Account, mut grafts: Grafts, hatch: Option<PathBuf>) -> io:
     let layout =
         Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())?.with_one_owner();
     grafts.bound.retain(|path| hatch.is_none() || path != Path::new(WORKDIR));
-    let layout = layout.with_grafts(&grafts.bound, grafts.links);
+    let layout = layout.with_grafts(grafts);
     Ok(match hatch {
         Some(hatch) => layout.with_hatch(hatch),
         None if layout.is_mount(WORKDIR.as_ref()) => layout.with_volume(),

@@ -27,10 +27,14 @@ const RELAYS_SOCKET: &str = "/.fumehood/door";
 /// A volume's top is root's, and may hold a `lost+found`. A folder that the kubelet made would be root's too.
 pub fn make_workspace() -> io::Result<()> {
     let folder = Path::new(VOLUME.0).join(VOLUME.1);
-    match fs::create_dir(&folder) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        made => made.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755))),
-    }
+    // A command may have closed it in an earlier life.
+    let mode = match fs::create_dir(&folder) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            fs::metadata(&folder)?.permissions().mode()
+        }
+        made => made.map(|()| 0o755)?,
+    };
+    fs::set_permissions(folder, Permissions::from_mode(mode | 0o700))
 }
 
 /// The doorman may not be listening yet.

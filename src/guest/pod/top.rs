@@ -6,23 +6,14 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use crate::guest::layout::mount_points;
+use crate::guest::layout::{Grafts, mount_points};
 
 /// It is among the container's files, so what is written there counts as any other write does.
 const TOP: &str = "/.fumehood/top";
-
-/// What the new top has in place of the old one's entries.
-#[derive(Default)]
-pub struct Grafts {
-    /// They are mount points now, yet hold the image's own files.
-    pub bound: Vec<PathBuf>,
-    /// They are new, yet no work of the sandbox's.
-    pub links: Vec<PathBuf>,
-}
 
 /// It needs a mount namespace of its own.
 pub fn take() -> io::Result<Grafts> {
@@ -33,8 +24,9 @@ pub fn take() -> io::Result<Grafts> {
         let entry = entry?;
         let (kind, old, new) = (entry.file_type()?, entry.path(), top.join(entry.file_name()));
         if kind.is_symlink() {
-            symlink(fs::read_link(&old)?, new)?;
-            grafts.links.push(old);
+            let target = fs::read_link(&old)?;
+            symlink(&target, new)?;
+            grafts.links.insert(old, target);
             continue;
         }
         if kind.is_dir() { fs::create_dir(&new) } else { File::create(&new).map(drop) }?;

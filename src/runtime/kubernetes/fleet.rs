@@ -31,6 +31,13 @@ pub struct Fleet {
     orphans: Mutex<HashMap<String, Pod>>,
 }
 
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        // They are for a later daemon, and to drop them would delete them.
+        std::mem::forget(std::mem::take(&mut *lock(&self.orphans)));
+    }
+}
+
 impl Fleet {
     pub fn new(state: &StateFolder, chores: TaskTracker) -> Self {
         Self {

@@ -29,10 +29,12 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
     restored.call("destroy", json!({}));
 
     // Its agent has no more rights than a command.
-    let sandbox = mcp.create(json!({"disk_mb": 10}));
-    let hidden = "mkdir -m 300 ~/e; for n in 1 2 3; do head -c 5M /dev/zero >~/e/$n; done; sleep 20";
+    let sandbox = mcp.create(json!({"disk_mb": 10, "persistent": true}));
+    let hidden = "mkdir -m 300 e; chmod 300 .; for n in 1 2 3; do head -c 5M /dev/zero >e/$n; done; sleep 20";
     assert_mentions!(sandbox.exec(hidden), "disk limit");
-    assert_eq!(sandbox.sh("stat -c %a ~/e"), "300\n");
+    assert_eq!(sandbox.sh("rm e/[123]; stat -c %a . e"), "300\n300\n");
+    world.cli_ok(&["shutdown"]);
+    assert_eq!(sandbox.sh("ls"), "e\n");
     sandbox.call("destroy", json!({}));
 
     let open = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53}]}]});

@@ -177,8 +177,11 @@ fn an_adoption_that_fails_costs_nothing(world: &World) {
     in_service(0, "touch ~/ill");
     in_service(1, "echo data >~/f");
 
-    world.configure("network.extra_ca = ['~/absent.pem']");
+    // A daemon that leaves without having adopted it.
     restart(world, &mcp);
+    world.cli_ok(&["shutdown"]);
+
+    world.configure("network.extra_ca = ['~/absent.pem']");
     assert_mentions!(
         sandbox.refusal("invalid_argument", "exec", json!({"command": "true"})),
         "cannot take the sandbox over"
@@ -186,6 +189,21 @@ fn an_adoption_that_fails_costs_nothing(world: &World) {
     world.configure("");
     assert_mentions!(sandbox.exec("cat f"), "work", "`a` was not healthy");
     assert_eq!(in_service(1, "cat ~/f"), "data\n");
+}
+
+fn the_top_folder_is_the_sandboxs_own_and_in_its_snapshots(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.sh("mkdir /app; echo new >/app/f; ln -sfn /app /sbin");
+    let restored = mcp.create(json!({"from_snapshot": sandbox.call("snapshot", json!({}))["snapshot_id"]}));
+    assert_eq!(restored.sh("cat /sbin/f; readlink /bin"), "new\nusr/bin\n");
+
+    // What a pod cannot do itself.
+    let elsewhere = mcp.create(json!({"runtime": "embedded"}));
+    elsewhere.sh("rm -r /srv; echo linked >/opt/a; ln /opt/a /var/b");
+    let snapshot = elsewhere.call("snapshot", json!({}))["snapshot_id"].take();
+    let restored = mcp.create(json!({"from_snapshot": snapshot, "runtime": "kubernetes"}));
+    assert_eq!(restored.sh("cat /opt/a /var/b"), "linked\nlinked\n");
 }
 
 fn a_pod_ends_without_its_server(world: &World) {
@@ -244,6 +262,7 @@ cases! {
     an_evicted_sandbox_says_so_and_its_work_is_kept,
     a_new_daemon_adopts_what_no_client_owned_and_deletes_the_rest [Python, Curl],
     an_adoption_that_fails_costs_nothing,
+    the_top_folder_is_the_sandboxs_own_and_in_its_snapshots [Namespaces],
     a_pod_ends_without_its_server,
     a_persistent_workspace_is_on_a_claim,
 }
