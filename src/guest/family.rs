@@ -88,3 +88,37 @@ pub fn commands() -> Vec<Pid> {
     }
     everyone().into_iter().filter(|pid| !pid.is_init()).collect()
 }
+
+/// When memory ends, the kernel is to pick the largest command, and never the agent. A new one cannot ask for that
+/// itself, being undumpable until its exec. So on a busy machine it may have children by now, who have not inherited it.
+pub fn offer_up(leader: Pid) {
+    const MOST: usize = 256;
+    let mut pending = vec![leader.to_string()];
+    for _ in 0..MOST {
+        let Some(pid) = pending.pop() else { return };
+        let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
+        let children =
+            std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+        pending.extend(children.split_whitespace().map(String::from));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_child_that_came_first_is_offered_up_too() {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "exec 3<&0; cat <&3 & echo $!; wait"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut shell = shell.spawn().unwrap();
+        let child = BufReader::new(shell.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        offer_up(Pid::from_child(&shell));
+        let score = std::fs::read_to_string(format!("/proc/{child}/oom_score_adj"));
+        shell.wait().unwrap();
+        assert_eq!(score.unwrap(), "1000\n");
+    }
+}

@@ -142,9 +142,7 @@ impl Processes {
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
         let (leader, Ends { stdin, stdout, stderr, dialogue }) = start().map_err(failed)?;
         self.started.notify_one();
-        // When memory ends, the kernel should pick a command and not the agent. The child cannot set this
-        // itself, being undumpable until its exec.
-        let _ = std::fs::write(format!("/proc/{leader}/oom_score_adj"), "1000");
+        super::family::offer_up(leader);
 
         let tap = |source, name| {
             let output = Output::new(wire::spool_path(command.pid, name).into(), self.spools.clone());
