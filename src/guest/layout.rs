@@ -80,7 +80,7 @@ impl Layout {
     }
 
     pub fn on_own_disk(self) -> Self {
-        Self { own_disk: disk_usage(), ..self }
+        Self { own_disk: disk_usage("/").ok(), ..self }
     }
 
     /// `hatch` leads to the workspace by way of the agent's descriptors or its working folder, which no command can follow.
@@ -174,7 +174,9 @@ impl Layout {
     pub fn usage(&self) -> Usage {
         let (own, volume) = self.writable.split_at(self.writable.len() - usize::from(self.has_volume));
         let mut usage = self.measure(volume, None);
-        if let Some((at_first, now)) = self.own_disk.and_then(|at_first| Some((at_first, disk_usage()?))) {
+        if let Some((at_first, now)) =
+            self.own_disk.and_then(|at_first| Some((at_first, disk_usage("/").ok()?)))
+        {
             usage.bytes += now.saturating_sub(at_first);
         } else {
             let Usage { bytes, too_deep, .. } = self.measure(own, self.epoch);
@@ -202,8 +204,10 @@ fn is_gvisors_file_system() -> bool {
     rustix::fs::statvfs("/").is_ok_and(|status| status.f_blocks.saturating_mul(status.f_frsize) > 1 << 62)
 }
 
-fn disk_usage() -> Option<u64> {
-    rustix::fs::statvfs("/").ok().map(|status| (status.f_blocks - status.f_bfree) * status.f_frsize)
+/// Of the whole file system that has this path.
+pub fn disk_usage(path: &str) -> io::Result<u64> {
+    let status = rustix::fs::statvfs(path)?;
+    Ok(status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize))
 }
 
 pub fn mount_points() -> io::Result<Vec<PathBuf>> {

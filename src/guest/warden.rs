@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal};
 
 use super::Agent;
 use super::family::commands;
+use super::layout::disk_usage;
 use super::vitals::kilobytes;
 use crate::disk::quota::{self, Quota, Verdict};
 use crate::wire::{Boot, Incident, WORKDIR};
@@ -49,9 +50,8 @@ pub fn memory_of_container(commands: u64) -> u64 {
 pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Result<()> {
     let mut quota = Quota::new(File::open("/")?.into(), boot.disk_bytes, 0)?;
     if agent.layout.has_volume {
-        let (volume, status) = (File::open(WORKDIR)?, rustix::fs::statvfs(WORKDIR)?);
-        quota.watch(volume.into())?;
-        quota.add(status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize));
+        quota.watch(File::open(WORKDIR)?.into())?;
+        quota.add(disk_usage(WORKDIR)?);
     }
     loop {
         let commands = commands();

@@ -108,7 +108,7 @@ pub trait Claims: Send + Sync {
 }
 
 /// Where a machine that outlives its daemon is to be found again. It is stored.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Berth {
     cluster: String,
     pod: String,
@@ -163,9 +163,8 @@ pub fn remove_footing(folder: &Path) -> std::io::Result<()> {
 /// Blocks. The bytes in a folder that sandboxes may have written in.
 #[cfg(target_os = "linux")]
 pub fn weigh(folder: &Path) -> u64 {
-    use std::os::fd::AsFd;
     let mut usage = crate::disk::Usage::default();
-    crate::disk::open_folder(rustix::fs::CWD, folder).iter().for_each(|top| usage.add_folder(top.as_fd()));
+    usage.add_path(folder);
     usage.bytes
 }
 

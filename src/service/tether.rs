@@ -87,8 +87,12 @@ impl Tethers {
         self.folder.join(format!("{id}.json"))
     }
 
-    fn find(&self, head: &SandboxId, service: Option<&Name>) -> Option<Knot> {
-        lock(&self.left).iter().find(|knot| knot.head == *head && knot.service.as_ref() == service).cloned()
+    fn find<T>(&self, head: &SandboxId, service: Option<&Name>, read: impl FnOnce(&Knot) -> T) -> Option<T> {
+        lock(&self.left).iter().find(|knot| knot.head == *head && knot.service.as_ref() == service).map(read)
+    }
+
+    fn berth_of(&self, head: &SandboxId) -> Option<Berth> {
+        self.find(head, None, |knot| knot.berth.clone())
     }
 
     fn take(&self, is_meant: impl Fn(&Knot) -> bool) -> Vec<Knot> {
@@ -155,7 +159,7 @@ pub async fn record(sandbox: &Sandbox, is_first: bool) -> Result<()> {
 impl Service {
     /// Whether an earlier daemon has left a machine for this sandbox that may still run.
     pub(super) fn awaits_adoption(&self, id: &SandboxId) -> bool {
-        self.tethers.find(id, None).is_some_and(|knot| self.runtimes.may_have(&knot.berth))
+        self.tethers.berth_of(id).is_some_and(|berth| self.runtimes.may_have(&berth))
     }
 
     /// The machine of a sandbox, or of one of its services. `None` if there is none to be had. Until
@@ -167,7 +171,7 @@ impl Service {
         limits: Limits,
     ) -> Result<Option<Adopted>> {
         let Some(Knot { id, berth, isolation, mut processes, written_at, .. }) =
-            self.tethers.find(head, service)
+            self.tethers.find(head, service, Knot::clone)
         else {
             return Ok(None);
         };
@@ -238,7 +242,7 @@ impl Service {
 
     /// For one that is not persistent, and no longer runs. If no daemon saw it end, that is put on record.
     pub(super) fn mourn(&self, SandboxInfo { sandbox_id, project, workspace, .. }: &SandboxInfo) {
-        if self.tethers.find(sandbox_id, None).is_none() {
+        if self.tethers.berth_of(sandbox_id).is_none() {
             return;
         }
         let cause = "its pod ended after a restart of the daemon, before any call had named it";

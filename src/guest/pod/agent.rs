@@ -60,8 +60,9 @@ fn set_up(Setup { boot, env, is_workspace_sealed }: &Setup) -> Result<(Agent, Fi
         false => Account { name: account::NAME.into(), uid: USER, gid: USER, ..wanted },
     };
     seccomp::ignore_owners().step("install the filter on owners")?;
-    let grafts = if has_namespaces { top::take().step("make the top folder")? } else { Grafts::default() };
+    let mut grafts = Grafts::default();
     if has_namespaces {
+        grafts = top::take().step("make the top folder")?;
         settle::own_engines_files().step("mend the mounts")?;
     }
     furnish::image(&account, false, None)?;
