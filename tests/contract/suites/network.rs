@@ -297,8 +297,17 @@ fn connections_and_bytes_sent_have_caps(world: &World) {
     let (site, mcp) = open(world, &format!("{ALLOW}\nnetwork.max_connections = 3\nnetwork.max_sent_mb = 1"));
     let (sandbox, neighbour, get) =
         (mcp.sandbox(), mcp.sandbox(), site.fill("curl -sf http://api.example.test:{http}/"));
-    let hold = "for n in 1 2 3; do exec {fd}<>/dev/tcp/127.0.0.1/${http_proxy##*:}; done";
-    assert_mentions!(sandbox.exec(&format!("{hold}; {get}"))["blocked"], "network.max_connections");
+    // Each waits for its answer, since connections that arrive together are counted in any order.
+    let hold = site.fill(
+        r"for n in 1 2 3; do
+            exec {fd}<>/dev/tcp/127.0.0.1/${http_proxy##*:}
+            printf 'GET http://api.example.test:{http}/ HTTP/1.1\r\n\r\n' >&$fd
+            read -r _ status _ <&$fd && echo $status
+        done",
+    );
+    let fourth = sandbox.exec(&format!("{hold}; {get}"));
+    assert_eq!(fourth["stdout"], "200\n200\n200\n");
+    assert_mentions!(fourth["blocked"], "network.max_connections");
     eventually("the connections have closed", || sandbox.exec(&get)["exit_code"] == 0);
     assert_mentions!(
         sandbox.exec(&format!("head -c 9000000 /dev/zero | {get}big -T -"))["blocked"],
