@@ -140,9 +140,16 @@ impl Mcp {
         error
     }
 
+    /// As an agent would, it asks again if a busy machine makes an image or a set-up outlast one call.
     #[track_caller]
     pub fn create(&self, arguments: Value) -> Sandbox<'_> {
-        Sandbox::of(self, self.call("create", arguments))
+        let mut outcome = self.try_call("create", arguments.clone());
+        for _ in 0..3 {
+            if outcome.as_ref().is_err_and(|error| error.contains("make the same call again")) {
+                outcome = self.try_call("create", arguments.clone());
+            }
+        }
+        Sandbox::of(self, outcome.unwrap())
     }
 
     #[track_caller]

@@ -250,24 +250,25 @@ impl Node {
         }
         self.run(pod, &spec["containers"][0], &format!("--detach {own_network}")).await?;
         if ["wired", "leaky"].contains(&class) {
-            let serve =
-                if class == "leaky" { "exec /busybox httpd -f -p 443" } else { "exec /busybox sleep 600" };
-            let script = format!(
-                "/busybox ip link add eth0 type veth && /busybox ip address add {API_SERVER}/32 dev lo && {serve}"
-            );
-            let name = format!("--name={}", container(pod, "wire"));
-            let flags = [
-                "run",
-                "--detach",
-                &name,
-                &in_pod,
-                "--cap-add=NET_ADMIN",
-                "--volume=/bin/busybox:/busybox:ro",
-            ];
-            self.docker(&[&flags[..], &[&image, "/busybox", "sh", "-c", &script]].concat()).await.unwrap();
+            self.wire_up(pod, &image, &in_pod).await;
         }
         let service = format!("--env=KUBERNETES_SERVICE_HOST={API_SERVER} --env=KUBERNETES_SERVICE_PORT=443");
         self.run(pod, &spec["containers"][1], &format!("--detach {in_pod} {service}")).await
+    }
+
+    /// Returns once the interface is there, and any server listens.
+    async fn wire_up(&self, pod: &Value, image: &str, in_pod: &str) {
+        let name = container(pod, "wire");
+        let flags = format!(
+            "run --detach --name={name} {in_pod} --cap-add=NET_ADMIN --volume=/bin/busybox:/busybox:ro"
+        );
+        self.docker(&Vec::from_iter(format!("{flags} {image} /busybox sleep 600").split(' '))).await.unwrap();
+        let mut script =
+            format!("/busybox ip link add eth0 type veth && /busybox ip address add {API_SERVER}/32 dev lo");
+        if class_of(pod) == "leaky" {
+            script += " && /busybox httpd -p 443";
+        }
+        self.docker(&["exec", &name, "/busybox", "sh", "-c", &script]).await.unwrap();
     }
 
     async fn run(&self, pod: &Value, own: &Value, flags: &str) -> Result<(), Value> {
