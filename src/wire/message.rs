@@ -1,4 +1,7 @@
 //! What the host may ask of the guest, and what the guest may answer.
+//!
+//! An agent in a pod or in a saved machine may meet a later host, and postcard goes by position. So these types, and
+//! all that they hold, change only by new variants at the end. A test holds them to `shape.txt`.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;

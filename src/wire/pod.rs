@@ -1,6 +1,6 @@
 //! What passes between the host and a pod before the first request.
 //!
-//! A pod outlives its server, and so may meet a later one. Nothing here may change but by addition.
+//! A pod outlives its server, and so may meet a later one. So the relay's name and bytes must never change.
 
 use serde::{Deserialize, Serialize};
 

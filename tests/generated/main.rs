@@ -2,6 +2,7 @@
 
 mod reference;
 mod sdks;
+mod wire;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -52,6 +53,15 @@ fn pythons_plain_client_matches_its_async_one() {
 #[test]
 fn the_configs_schema_matches_the_keys() {
     check("docs/config.schema.json", pretty(&fumehood::policy::schema()));
+}
+
+#[test]
+fn the_wire_only_grows() {
+    let (path, today) = ("src/wire/shape.txt", wire::shape());
+    for line in fs::read_to_string(in_checkout(path)).unwrap().lines() {
+        assert!(today.lines().any(|own| own == line), "an agent that still runs speaks this: {line}");
+    }
+    check(path, today);
 }
 
 #[test]
