@@ -55,3 +55,11 @@ pub mod workspace;
 mod fuzz;
 #[cfg(test)]
 use fuzz::seeded;
+
+/// Asserts that what a release has stored is read whole.
+#[cfg(test)]
+#[track_caller]
+fn assert_opens<T: serde::Serialize + serde::de::DeserializeOwned>(stored: &str) {
+    let read = serde_json::to_value(serde_json::from_str::<T>(stored).unwrap()).unwrap();
+    assert_eq!(read, serde_json::from_str::<serde_json::Value>(stored).unwrap());
+}

@@ -286,3 +286,23 @@ pub fn remove_folder(folder: &Path) {
     }
     let _ = fs::remove_dir(folder);
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_resident_of_the_first_version_opens() {
+        crate::assert_opens::<super::Resident>(
+            r#"{"volumes": {}, "has_folder": false, "claim_at": "2e7834a7241052a9",
+            "info": {"sandbox_id": "sb_c70eb740b971", "name": "dev", "project": "/project", "workspace": "/project",
+                "template": "example.com/debian:12", "runtime": "kubernetes", "isolation": "shared-kernel",
+                "created_at": "2026-12-29T20:32:44Z", "expires_in_seconds": 3600, "state": "running", "persistent": true},
+            "makeup": {"template": "example.com/debian:12", "runtime": "kubernetes", "allow_hosts": null, "env": {},
+                "basis": {"user": null, "env": {},
+                    "image": "sha256:b64bfb032d1765cb9d6d7948cb4bdf8c38ade66ce7cde954990971640bcdef9f"},
+                "limits": {"cpus": 2.0, "memory_mb": 4096, "disk_mb": 10240, "pids": 1024, "ttl_seconds": 3600},
+                "stack": {"forwarded": [], "services": {"web": {"command": "serve", "port": 80, "health": null,
+                    "once": false, "after": [], "wait_seconds": null, "env": {}, "cwd": null, "arguments": null,
+                    "image": "example.com/web:1", "user": null, "publish": [], "files": []}}}}}"#,
+        );
+    }
+}

@@ -39,7 +39,7 @@ impl Claims for Cluster {
         if self.has_claim(&name_of(sandbox)).await? {
             return Ok(true);
         } else if let Some(route) = self.home.route_to(place).filter(|_| place != self.id)
-            && let Some(other) = route.follow().await.ok().filter(|other| other.id() == place)
+            && let Some(other) = route.follow().await.ok().filter(|other| other.id() != self.id)
         {
             return Err(Error::unavailable(format!(
                 "its workspace is on a volume claim in {other}, and the kubeconfig now leads to {}. The user must \

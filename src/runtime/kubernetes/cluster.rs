@@ -34,7 +34,8 @@ pub struct Cluster {
     pub api: Api,
     pub has_sandboxes: bool,
     pub(super) home: Arc<Home>,
-    route: Route,
+    /// The latest that led here.
+    route: Mutex<Route>,
     /// What this state folder's objects are labelled with.
     mark: String,
     followed: Mutex<HashMap<String, watch::Sender<Sight>>>,
@@ -59,7 +60,7 @@ impl Cluster {
             api,
             has_sandboxes,
             home,
-            route: destination.route.clone(),
+            route: destination.route.clone().into(),
             mark,
             followed: Mutex::default(),
             is_needed: Notify::new(),
@@ -75,9 +76,14 @@ impl Cluster {
         labels.map(|(name, value)| (name.into(), value.into())).into()
     }
 
+    /// Takes up the route and the login of a caller who has come here.
+    pub async fn renew(&self, destination: &Destination) -> Result<()> {
+        self.api.renew(destination).await.map(|()| *lock(&self.route) = destination.route.clone())
+    }
+
     /// Before anything is made here.
     pub fn enlist(&self) -> Result<()> {
-        self.home.enlist(&self.id, &self.route)
+        self.home.enlist(&self.id, &lock(&self.route))
     }
 
     pub fn follow(&self, pod: &str) -> watch::Receiver<Sight> {
@@ -149,7 +155,11 @@ impl Cluster {
         loop {
             let attempt = async {
                 if !std::mem::take(&mut is_whole) {
-                    self.api.renew(&self.route.clone().follow().await?).await?;
+                    let route = lock(&self.route).clone();
+                    // The login that it has may still hold, though its kubeconfig has gone.
+                    if let Ok(destination) = route.follow().await {
+                        let _ = self.api.renew(&destination).await;
+                    }
                     let pods = self.list().await?;
                     self.take_stock(&pods);
                     *version = pods.metadata.resource_version.ok_or_else(|| Error::internal("no version"))?;

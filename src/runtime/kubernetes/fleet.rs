@@ -69,7 +69,8 @@ impl Fleet {
     }
 
     pub async fn adopt(&self, berth: &Berth) -> Result<Option<Box<dyn Machine>>> {
-        if self.may_have(berth) {
+        // One that has been found needs its old route no more.
+        if lock(&self.home.held).awaited.contains_key(&berth.pod) {
             self.revisit(&berth.cluster).await?;
         }
         let Some(pod) = lock(&self.orphans).get(&berth.pod).map(Pod::share) else { return Ok(None) };
@@ -85,10 +86,11 @@ impl Fleet {
         }
     }
 
-    /// The route may lead to another address by now. Whichever pods are not there have ended.
+    /// The route may lead to another address by now. Whichever pods are not there have ended. Its note stays while
+    /// anything of ours is there, since checkpoints name their claims' places by it.
     async fn revisit(&self, cluster: &str) -> Result<()> {
         if let Some(route) = self.home.route_to(cluster)
-            && self.reach(route).await?.id != cluster
+            && self.home.route_to(&self.reach(route).await?.id).is_none()
         {
             self.home.strike_off(cluster);
         }
@@ -100,7 +102,7 @@ impl Fleet {
         let destination = route.follow().await?;
         let cell = lock(&self.clusters).entry(destination.id()).or_default().clone();
         let cluster = cell.get_or_try_init(|| self.join(&destination)).await?;
-        cluster.api.renew(&destination).await.map(|()| cluster.clone())
+        cluster.renew(&destination).await.map(|()| cluster.clone())
     }
 
     async fn join(&self, destination: &Destination) -> Result<Arc<Cluster>> {

@@ -46,18 +46,22 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// It is stored.
+    /// It is stored, so what it is made from must never change.
     pub fn id(&self) -> String {
-        format!("{:.16}", blake3::hash(self.to_string().as_bytes()).to_hex())
+        let place = format!("{} {}", self.address(), self.config.default_namespace);
+        format!("{:.16}", blake3::hash(place.as_bytes()).to_hex())
+    }
+
+    fn address(&self) -> String {
+        let url = &self.config.cluster_url;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}{port}{}", url.host().unwrap_or_default(), url.path().trim_end_matches('/'))
     }
 }
 
 impl fmt::Display for Destination {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let url = &self.config.cluster_url;
-        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        let (host, path) = (url.host().unwrap_or_default(), url.path().trim_end_matches('/'));
-        write!(formatter, "the namespace {} at {host}{port}{path}", self.config.default_namespace)
+        write!(formatter, "the namespace {} at {}", self.config.default_namespace, self.address())
     }
 }
 
@@ -154,4 +158,26 @@ fn unusable(cause: String) -> Error {
     Error::unavailable(format!(
         "there is no usable kubeconfig: {cause}. The user must set KUBECONFIG, or kubernetes.kubeconfig and kubernetes.context"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_of_the_first_version_open_and_keep_their_names() {
+        let inside = r#"{"source": {"inside": "https://example.com:6443"}, "context": null, "namespace": null,
+            "plugin_env": []}"#;
+        crate::assert_opens::<Route>(inside);
+        crate::assert_opens::<Route>(
+            r#"{"source": {"files": ["/kubeconfig"]}, "context": "work", "namespace": "sandboxes",
+            "plugin_env": [["PATH", "/usr/bin"]]}"#,
+        );
+        let destination = Destination {
+            route: serde_json::from_str(inside).unwrap(),
+            config: Config::new("https://example.com:6443/prefix/".parse().unwrap()),
+            fingerprint: blake3::hash(b""),
+        };
+        assert_eq!(destination.id(), "a4399707b49a4f6e");
+    }
 }
