@@ -52,6 +52,8 @@ pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Resu
     if agent.layout.has_volume {
         quota.watch(File::open(WORKDIR)?.into())?;
         quota.add(disk_usage(WORKDIR)?);
+        // What it had when it stopped is no new offence.
+        quota.check(|| agent.layout.usage())?;
     }
     loop {
         let commands = commands();

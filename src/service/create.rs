@@ -229,7 +229,7 @@ impl Service {
         plans: &Plans,
         created: &mut Created,
     ) -> Result<()> {
-        created.services = self.start_services(context, sandbox, plans).await?;
+        created.services = self.start_services(context, sandbox, plans, Default::default()).await?;
         for &port in &sandbox.origin.makeup.stack.forwarded {
             let permit = self.gate.admit(
                 context,

@@ -61,6 +61,8 @@ pub struct Process {
     exit: watch::Sender<Option<(i32, Instant)>>,
     ending: Mutex<()>,
     timed_out: AtomicBool,
+    /// A [`Charge`] has it.
+    is_in_care: AtomicBool,
     /// A caller has been told of its end.
     pub reported: AtomicBool,
     /// How far callers have read. Held during a read, so that no output is given out twice.
@@ -149,6 +151,15 @@ impl Processes {
     }
 
     pub fn save(&self) -> Saved {
+        self.save_those(|_| true)
+    }
+
+    /// Without the commands that are to die with their calls.
+    pub fn save_released(&self) -> Saved {
+        self.save_those(|process| !process.is_in_care.load(Ordering::Relaxed))
+    }
+
+    fn save_those(&self, is_meant: fn(&Process) -> bool) -> Saved {
         let save = |process: &Arc<Process>| SavedProcess {
             info: process.describe(),
             role: process.role.clone(),
@@ -156,7 +167,8 @@ impl Processes {
             left_ms: millis(process.deadline - Instant::now()),
         };
         let table = lock(&self.0);
-        Saved { last_id: table.last_id, processes: table.by_id.values().map(save).collect() }
+        let processes = table.by_id.values().filter(|process| is_meant(process)).map(save).collect();
+        Saved { last_id: table.last_id, processes }
     }
 }
 
@@ -192,6 +204,7 @@ impl Process {
             deadline: Instant::now() + timeout,
             exit: watch::Sender::new(None),
             timed_out: AtomicBool::new(false),
+            is_in_care: AtomicBool::new(false),
             reported: AtomicBool::new(false),
             read_to: tokio::sync::Mutex::default(),
         }
@@ -236,7 +249,6 @@ impl Process {
 /// A command in the care of the call that started it. If that call is cancelled, the command is killed.
 pub struct Charge {
     job: Job,
-    released: bool,
 }
 
 #[derive(Clone)]
@@ -268,15 +280,16 @@ impl Charge {
         let (id, command) = (ProcessId(table.last_id), api::abridged(command, 200).into_owned());
         let process = Arc::new(Process {
             referred: sandbox.referred(),
+            is_in_care: true.into(),
             ..Process::new(id, role, permit.call, command, timeout)
         });
         table.by_id.insert(process.id, process.clone());
-        Ok(Self { job: Job { sandbox: sandbox.clone(), process }, released: false })
+        Ok(Self { job: Job { sandbox: sandbox.clone(), process } })
     }
 
     /// Lets the command outlive this call, up to its deadline.
-    pub fn release(mut self) {
-        self.released = true;
+    pub fn release(self) {
+        self.process.is_in_care.store(false, Ordering::Relaxed);
         if self.process.is_running() {
             tether::note_processes(&self.sandbox);
             tokio::spawn(self.job.clone().supervise());
@@ -294,7 +307,7 @@ impl std::ops::Deref for Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if !self.released && self.process.is_running() {
+        if self.process.is_in_care.load(Ordering::Relaxed) && self.process.is_running() {
             self.sandbox.journal.record(|| Step::Signal { process: self.process.id, signal: Signal::KILL });
             let job = self.job.clone();
             tokio::spawn(async move { job.kill().await });

@@ -250,7 +250,7 @@ impl Service {
         let deadline = create::deadline(context);
         let blueprint =
             self.draw_again(context, (&id, info.name.as_ref()), &makeup, deadline, &mut remarks).await?;
-        let plans = self
+        let mut plans = self
             .draw_sidecars(context, &blueprint, &makeup.stack, Some(checkpoint_id.clone()), deadline)
             .await?;
         let keeper = match blueprint.runtime.claims().zip(claim_at.as_ref()) {
@@ -287,8 +287,16 @@ impl Service {
             self.forget(id).await?;
             return Err(Error::not_found("it has ended meanwhile. Create a new one"));
         }
-        if is_for_use {
-            self.try_services(context, &id, &plans, blueprint.limits).await?;
+        if !is_for_use {
+            plans.clear();
+        }
+        let sidecars = self.adopt_services(context, &id, &plans, blueprint.limits).await?;
+        // Its checkpoint has none of their files.
+        for (name, plan) in
+            plans.iter_mut().filter(|(name, _)| !info.persistent && !sidecars.contains_key(name))
+        {
+            plan.start_afresh();
+            remarks.push(format!("the service `{name}` had ended, and has started again without its data"));
         }
         remarks.insert(0, account_of_return(adopted.is_some(), &lasting, &checkpoint.info.created_at));
         let content = Content {
@@ -313,7 +321,10 @@ impl Service {
         *sandbox.captured.lock().await = Captured::from(checkpoint_id, capture::base_of(&sandbox).await);
         if is_for_use {
             remarks.extend(
-                self.start_services(context, &sandbox, &plans).await.err().map(|error| error.message),
+                self.start_services(context, &sandbox, &plans, sidecars)
+                    .await
+                    .err()
+                    .map(|error| error.message),
             );
         }
         self.abandon(sandbox.id());

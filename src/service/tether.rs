@@ -4,11 +4,14 @@
 //! machine. A file for each machine says where that is, and which commands it runs. The later daemon takes over at
 //! the first call that names the sandbox, since only a caller brings a policy and secrets.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::capture::{self, Depth};
@@ -23,10 +26,11 @@ use crate::api::{EnforcedLimits, Error, Isolation, Limits, Name, Result, Sandbox
 use crate::runtime::{Berth, Started};
 use crate::store::Store;
 use crate::threads::{blocking, lock};
-use crate::wire::{Reply, Request};
+use crate::wire::{Offsets, Pid, Reply, Request, Wait};
 
 /// Far more than a guest is ever left with.
 const MAX_ROLL: usize = 4096;
+const ASKED_AT_ONCE: usize = 32;
 
 /// What a machine's file holds. It is a stored format.
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,6 +50,8 @@ pub struct Tethers {
     store: Arc<Store>,
     /// An earlier daemon's, which this one has not taken over.
     left: Mutex<Vec<Knot>>,
+    /// Those whose files could not be read, and whose machines are therefore deleted as leftovers.
+    damaged: Vec<SandboxId>,
 }
 
 /// One sandbox's.
@@ -66,13 +72,19 @@ pub struct Adopted {
 impl Tethers {
     /// Removes the files of all but these sandboxes and their services.
     pub fn open(folder: PathBuf, store: Arc<Store>, known: &[SandboxId]) -> Self {
-        let read = |file: fs::DirEntry| {
-            let knot = fs::read(file.path()).ok().and_then(|json| serde_json::from_slice::<Knot>(&json).ok());
-            knot.filter(|knot| known.contains(&knot.head))
-                .or_else(|| fs::remove_file(file.path()).ok().and(None))
-        };
-        let left = fs::read_dir(&folder).into_iter().flatten().flatten().filter_map(read).collect();
-        Self { folder, store, left: Mutex::new(left) }
+        let (mut left, mut damaged) = (Vec::new(), Vec::new());
+        for file in fs::read_dir(&folder).into_iter().flatten().flatten().map(|file| file.path()) {
+            match fs::read(&file).ok().and_then(|json| serde_json::from_slice::<Knot>(&json).ok()) {
+                Some(knot) if known.contains(&knot.head) && file.ends_with(file_name(&knot.id)) => {
+                    left.push(knot)
+                }
+                _ => {
+                    damaged.extend(known.iter().find(|id| file.ends_with(file_name(id))).cloned());
+                    let _ = fs::remove_file(file);
+                }
+            }
+        }
+        Self { folder, store, left: Mutex::new(left), damaged }
     }
 
     pub fn berths(&self) -> Vec<Berth> {
@@ -84,7 +96,7 @@ impl Tethers {
     }
 
     fn file_of(&self, id: &SandboxId) -> PathBuf {
-        self.folder.join(format!("{id}.json"))
+        self.folder.join(file_name(id))
     }
 
     fn find<T>(&self, head: &SandboxId, service: Option<&Name>, read: impl FnOnce(&Knot) -> T) -> Option<T> {
@@ -100,6 +112,10 @@ impl Tethers {
     }
 }
 
+fn file_name(id: &SandboxId) -> String {
+    format!("{id}.json")
+}
+
 impl Tether {
     fn write(&self, sandbox: &Sandbox) -> std::io::Result<()> {
         let (holds, info) = (lock(&self.holds), &sandbox.info);
@@ -110,13 +126,16 @@ impl Tether {
             service: self.service.clone(),
             berth,
             isolation: info.isolation,
-            processes: sandbox.processes.save(),
+            processes: sandbox.processes.save_released(),
             written_at: SystemTime::now(),
         };
-        let file = self.all.file_of(&knot.id);
-        let draft = file.with_extension("new");
         fs::create_dir_all(&self.all.folder)?;
-        fs::write(&draft, serde_json::to_vec(&knot)?).and_then(|()| fs::rename(draft, file))
+        let mut draft = tempfile::NamedTempFile::new_in(&self.all.folder)?;
+        draft.write_all(&serde_json::to_vec(&knot)?)?;
+        // The machine outlives a power cut here, so its file must too.
+        draft.as_file().sync_all()?;
+        draft.persist(self.all.file_of(&knot.id))?;
+        Ok(())
     }
 
     /// For when its machine has ended.
@@ -156,6 +175,19 @@ pub async fn record(sandbox: &Sandbox, is_first: bool) -> Result<()> {
     Ok(())
 }
 
+/// Any of these that runs was in the care of a call, and a call that is cut off kills its command.
+async fn dismiss(guest: &Guest, strangers: Vec<Pid>) -> Result<()> {
+    let kill = |pid| async move {
+        let watched = guest.report(Request::Watch { pid, from: Offsets::END, wait: Wait::default() }).await;
+        if watched.is_ok_and(|report| report.exit_code.is_none()) {
+            guest.ask(&Request::Signal { pid, signal: Signal::KILL.number() }).await?;
+        }
+        Result::Ok(())
+    };
+    stream::iter(strangers.clone()).map(Ok).try_for_each_concurrent(ASKED_AT_ONCE, kill).await?;
+    guest.ask(&Request::Forget(strangers)).await.map(drop)
+}
+
 impl Service {
     /// Whether an earlier daemon has left a machine for this sandbox that may still run.
     pub(super) fn awaits_adoption(&self, id: &SandboxId) -> bool {
@@ -187,19 +219,8 @@ impl Service {
             Reply::Roll(found) if found.len() <= MAX_ROLL => found,
             _ => return Err(guest::confused()),
         };
-        // Any of these that runs was in the care of a call, and a call that is cut off kills its command.
         let strangers = processes.catch_up(written_at.elapsed().unwrap_or_default(), found);
-        for &pid in &strangers {
-            let watched = guest.report(Request::Watch {
-                pid,
-                from: crate::wire::Offsets::END,
-                wait: Default::default(),
-            });
-            if watched.await.is_ok_and(|report| report.exit_code.is_none()) {
-                guest.ask(&Request::Signal { pid, signal: Signal::KILL.number() }).await?;
-            }
-        }
-        guest.ask(&Request::Forget(strangers)).await?;
+        guest::within(guest::PATIENCE, dismiss(&guest, strangers)).await?;
         // Only `create` tells of limits and ports.
         let limits = EnforcedLimits {
             cpus: None,
@@ -213,18 +234,21 @@ impl Service {
         Ok(Some(Adopted { id, started, processes }))
     }
 
-    /// Whether those of its services that still run can be adopted. Once the sandbox itself is, one that fails is lost.
-    pub(super) async fn try_services(
+    /// Those of its services that still run. It comes before the sandbox's own adoption is complete, because after
+    /// that a service that fails is lost.
+    pub(super) async fn adopt_services(
         &self,
         context: &Context,
         head: &SandboxId,
         plans: &Plans,
         limits: Limits,
-    ) -> Result<()> {
+    ) -> Result<BTreeMap<Name, Adopted>> {
+        let mut all = BTreeMap::new();
         for service in plans.keys() {
-            self.adopt(context, (head, Some(service)), limits).await?;
+            let adopted = self.adopt(context, (head, Some(service)), limits).await?;
+            all.extend(adopted.map(|adopted| (service.clone(), adopted)));
         }
-        Ok(())
+        Ok(all)
     }
 
     /// From here on the machine ends with its sandbox.
@@ -242,13 +266,36 @@ impl Service {
 
     /// For one that is not persistent, and no longer runs. If no daemon saw it end, that is put on record.
     pub(super) fn mourn(&self, SandboxInfo { sandbox_id, project, workspace, .. }: &SandboxInfo) {
-        if self.tethers.berth_of(sandbox_id).is_none() {
-            return;
-        }
-        let cause = "its pod ended after a restart of the daemon, before any call had named it";
+        let cause = match self.tethers.berth_of(sandbox_id) {
+            Some(_) => "its pod ended after a restart of the daemon, before any call had named it",
+            None if self.tethers.damaged.contains(sandbox_id) => "the daemon's note of its pod was damaged",
+            None => return,
+        };
         let lost = workspace.as_ref().map(|_| Event::Lost { cause: cause.into() });
         for event in lost.into_iter().chain([Event::Ended { cause: cause.into(), recording: None }]) {
             self.gate.ledger.note_unasked(project, sandbox_id, event);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_file_of_the_first_version_opens() {
+        crate::assert_opens::<super::Knot>(
+            r#"{"id": "sb_954048a7cdb3", "head": "sb_c70eb740b971", "service": "web", "isolation": "shared-kernel",
+            "berth": {"cluster": "68cbd66568784d27", "pod": "fumehood-sb-954048a7cdb3", "uid": "71234bc2"},
+            "written_at": {"secs_since_epoch": 1798576364, "nanos_since_epoch": 968518853},
+            "processes": {"last_id": 4, "processes": [
+                {"role": {"Service": "web"}, "call": 4, "left_ms": 630719999996, "info": {"process_id": "p1",
+                    "command": "serve", "service": "web", "running": true, "timed_out": false, "duration_ms": 3}},
+                {"role": "Command", "call": 7, "left_ms": 599739, "info": {"process_id": "p2",
+                    "command": "true", "running": false, "exit_code": 0, "timed_out": false, "duration_ms": 4}},
+                {"role": {"Interpreter": "python"}, "call": 13, "left_ms": 630719999800, "info": {"process_id": "p3",
+                    "command": "run_code's python", "running": true, "timed_out": false, "duration_ms": 199}},
+                {"role": "Terminal", "call": 17, "left_ms": 599948, "info": {"process_id": "p4",
+                    "command": "top", "running": true, "timed_out": false, "duration_ms": 51}}
+            ]}}"#,
+        );
     }
 }

@@ -87,7 +87,10 @@ impl Service {
         let doomed =
             Doomed::new(self.boot(context, &blueprint, own, &content).await?.0, "its replay was over");
         warnings.extend(
-            self.start_services(context, &doomed.sandbox, &plans).await.err().map(|error| error.message),
+            self.start_services(context, &doomed.sandbox, &plans, Default::default())
+                .await
+                .err()
+                .map(|error| error.message),
         );
         Ok(doomed)
     }

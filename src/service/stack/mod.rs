@@ -20,6 +20,7 @@ use super::boot::{Blueprint, Particulars};
 use super::content::Content;
 use super::processes::Role;
 use super::sandbox::Sandbox;
+use super::tether::Adopted;
 use super::{Context, Service, commands, volumes};
 use crate::api::{
     self, CommandLine, Error, Exec, Name, Progress, Result, SandboxId, ServiceInfo, ServiceSpec, SnapshotId,
@@ -41,6 +42,13 @@ pub struct Plan {
     startup: Startup,
     /// Its files, if it has had a life before.
     part: Option<SnapshotRecord>,
+}
+
+impl Plan {
+    /// As for its first start.
+    pub fn start_afresh(&mut self) {
+        self.part = None;
+    }
 }
 
 fn declared_ports(spec: &ServiceSpec) -> Vec<u16> {
@@ -102,14 +110,15 @@ impl Service {
         context: &Context,
         sandbox: &Arc<Sandbox>,
         plans: &Plans,
+        mut adopted: BTreeMap<Name, Adopted>,
     ) -> Result<Vec<ServiceInfo>> {
         let (healthy, booting) = (&watch::Sender::new(Vec::new()), &TaskTracker::new());
         let each = sandbox.origin.makeup.stack.services.iter().map(|(name, spec)| {
-            let boot = booting.token();
+            let (boot, adopted) = (booting.token(), adopted.remove(name));
             let start = async move {
                 let plan = plans.get(name);
                 let home = match plan {
-                    Some(plan) => self.start_sidecar(context, sandbox, (name, spec), plan).await?,
+                    Some(plan) => self.start_sidecar(context, sandbox, (name, spec), plan, adopted).await?,
                     None => sandbox.clone(),
                 };
                 drop(boot);
@@ -142,9 +151,9 @@ impl Service {
         head: &Arc<Sandbox>,
         (name, spec): (&Name, &ServiceSpec),
         Plan { blueprint, part, .. }: &Plan,
+        adopted: Option<Adopted>,
     ) -> Result<Arc<Sandbox>> {
         let folder = head.origin.lasting.as_ref().and_then(|lasting| lasting.folder_of(Some(name)));
-        let adopted = self.adopt(context, (head.id(), Some(name)), blueprint.limits).await?;
         let is_kept = adopted.is_some() || folder.as_ref().is_some_and(|folder| folder.exists());
         let id = adopted.as_ref().map_or_else(SandboxId::random, |adopted| Ok(adopted.id.clone()))?;
         let content = Content { snapshot: part.clone().filter(|_| !is_kept), ..Content::default() };

@@ -32,9 +32,10 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
     let sandbox = mcp.create(json!({"disk_mb": 10, "persistent": true}));
     let hidden = "mkdir -m 300 e; chmod 300 .; for n in 1 2 3; do head -c 5M /dev/zero >e/$n; done; sleep 20";
     assert_mentions!(sandbox.exec(hidden), "disk limit");
-    assert_eq!(sandbox.sh("rm e/[123]; stat -c %a . e"), "300\n300\n");
+    eventually("the modes are as they were", || sandbox.sh("stat -c %a . e") == "300\n300\n");
     world.cli_ok(&["shutdown"]);
-    assert_eq!(sandbox.sh("ls"), "e\n");
+    let again = sandbox.exec("rm e/1 && echo tidied");
+    assert!(again["stdout"] == "tidied\n" && !again.to_string().contains("disk limit"), "{again}");
     sandbox.call("destroy", json!({}));
 
     let open = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53}]}]});
@@ -81,14 +82,34 @@ fn under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice(world: &World) {
     assert_mentions!(mcp.call("changes", json!({"sandbox_id": kept})), "+work");
 }
 
-fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
-    let (mcp, namespace) = (world.mcp(), world.namespace());
-    let (kept, plain) = (mcp.create(json!({"persistent": true})), unowned(world, &mcp, &[]));
-    kept.sh("echo work >f");
-    let mut config = namespace.kubeconfig.clone();
+fn by_another_address(mut config: Value) -> Value {
     let server = &mut config["clusters"][0]["cluster"];
     server["server"] = text(&server["server"]).replace("127.0.0.1", "localhost").into();
     server["tls-server-name"] = "127.0.0.1".into();
+    config
+}
+
+fn rename_context(world: &World, mut config: Value) {
+    [config["contexts"][0]["name"], config["current-context"]] = ["renamed".into(), "renamed".into()];
+    world.write("../.kube/config", config.to_string());
+}
+
+fn a_pod_is_adopted_by_a_new_route_when_its_own_has_gone(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = unowned(world, &mcp, &[]);
+    rename_context(world, by_another_address(world.namespace().kubeconfig.clone()));
+    restart(world, &mcp);
+    assert_mentions!(sandbox.exec("true"), "the sandbox ran on");
+}
+
+fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
+    let (mcp, namespace) = (world.mcp(), world.namespace());
+    let stopped = mcp.create(json!({"persistent": true}));
+    world.cli_ok(&["shutdown"]);
+    eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+    let (kept, plain) = (mcp.create(json!({"persistent": true})), unowned(world, &mcp, &[]));
+    kept.sh("echo work >f");
+    let config = by_another_address(namespace.kubeconfig.clone());
     world.write("../.kube/config", config.to_string());
     let other = mcp.sandbox();
     assert_eq!([&kept, &plain, &other].map(|one| one.sh("cat f || true")), ["work\n", "", ""]);
@@ -107,10 +128,13 @@ fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
     switched["contexts"].as_array_mut().unwrap().push(json!({"name": "other", "context": context}));
     switched["current-context"] = "other".into();
     world.write("../.kube/config", switched.to_string());
-    let refusal = kept.refusal("unavailable", "exec", json!({"command": "true"}));
-    assert_mentions!(refusal, &namespace.name, &elsewhere.name, "switch back");
+    for one in [&kept, &stopped] {
+        let refusal = one.refusal("unavailable", "exec", json!({"command": "true"}));
+        assert_mentions!(refusal, &namespace.name, &elsewhere.name, "switch back");
+    }
     world.write("../.kube/config", config.to_string());
     assert_mentions!(kept.exec("cat f"), "work", "/workspace is as it was");
+    assert_mentions!(stopped.exec("true"), "/workspace is as it was");
 }
 
 fn a_pod_that_is_made_again_is_not_adopted(world: &World) {
@@ -132,7 +156,7 @@ fn a_pod_that_does_not_start_is_explained_and_removed(world: &World) {
     let stuck = refused(
         world,
         "unavailable",
-        &format!("{}\nkubernetes.start_seconds = 2", class("stuck")),
+        &format!("{}\nkubernetes.start_seconds = 6", class("stuck")),
         json!({}),
     );
     assert_mentions!(stuck, "FailedCreatePodSandBox: no runtime", "start_seconds");
@@ -153,7 +177,9 @@ fn sandboxes_and_their_calls_outlast_the_api_server(world: &World) {
     site.configure(world, "network.allow = ['a.example.test:{http}']");
     let mcp = world.mcp();
     let (sandbox, doomed) = (mcp.sandbox(), mcp.sandbox());
-    let waiting = sandbox.begin("echo before; until test -e go; do sleep 0.1; done; echo after");
+    let command = "echo before; until test -e go; do sleep 0.1; done; echo after";
+    let waiting =
+        mcp.begin_call("exec", json!({"sandbox_id": sandbox.id, "command": command, "wait_seconds": 110}));
     let visits = site.fill("while :; do curl -s http://a.example.test:{http}/visit; sleep 0.2; done");
     sandbox.call("exec", json!({"command": visits, "background": true}));
     let goes_on = || {
@@ -165,6 +191,8 @@ fn sandboxes_and_their_calls_outlast_the_api_server(world: &World) {
 
     namespace.cluster.without_api_server(|| {
         assert_mentions!(mcp.refusal("unavailable", "create", json!({})), "Check that the cluster is up");
+        // The watch must come back even so.
+        rename_context(world, namespace.kubeconfig.clone());
         doomed.call("destroy", json!({}));
     });
     goes_on();
@@ -275,6 +303,7 @@ cases! {
     a_class_that_is_not_what_it_claims_is_refused,
     under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice [Curl],
     a_change_of_the_kubeconfig_costs_no_pod_and_no_claim,
+    a_pod_is_adopted_by_a_new_route_when_its_own_has_gone,
     a_pod_that_is_made_again_is_not_adopted,
     a_pod_that_does_not_start_is_explained_and_removed,
     each_create_makes_the_same_calls_under_one_watch,

@@ -73,7 +73,7 @@ fn what_the_user_has_not_set_up_is_named(world: &World) {
 
 fn what_the_cluster_refuses_is_told_in_its_own_words(world: &World) {
     let namespace = world.namespace();
-    let hasty = "kubernetes.schedule_seconds = 3\nkubernetes.storage_class = 'absent'\nkubernetes.reserve_percent = 100\nlimits = { disk_mb = 1000000000, cpus = 0.1, memory_mb = 64 }";
+    let hasty = "kubernetes.schedule_seconds = 6\nkubernetes.storage_class = 'absent'\nkubernetes.reserve_percent = 100\nlimits = { disk_mb = 1000000000, cpus = 0.1, memory_mb = 64 }";
     assert_mentions!(
         refused(world, "unavailable", hasty, json!({})),
         "Unschedulable",
@@ -136,9 +136,9 @@ fn a_new_daemon_adopts_what_no_client_owned_and_deletes_the_rest(world: &World) 
     let background = |command, seconds| {
         sandbox.call("exec", json!({"command": command, "background": true, "timeout_seconds": seconds}))["process_id"].take()
     };
-    let (server, hasty) = (background("echo begun; sleep 301", 600), background("sleep 302", 6));
     sandbox.begin("sleep 303");
     eventually("the call's command runs", || sandbox.sleepers(303) == 1);
+    let (server, hasty) = (background("echo begun; sleep 301", 600), background("sleep 302", 6));
 
     restart(world, &mcp);
     assert_eq!(sandbox.listed()["state"], "running");
@@ -191,6 +191,28 @@ fn an_adoption_that_fails_costs_nothing(world: &World) {
     assert_eq!(in_service(1, "cat ~/f"), "data\n");
 }
 
+fn what_an_adoption_cannot_save_is_told(world: &World) {
+    world.write("seed", "first\n");
+    let image = world.target.template();
+    let service = json!({"image": image, "command": "sleep 300", "volumes": ["./seed:/tmp/seed"]});
+    world.write("compose.yaml", json!({"services": {"db": service}}).to_string());
+    let mcp = world.mcp();
+    let bereft = unowned(world, &mcp, &["--workspace=.", "--compose=compose.yaml"]);
+    let unnoted = unowned(world, &mcp, &["--workspace=."]);
+    let sidecar = text(&bereft.created["services"][0]["sandbox_id"]);
+    world.kill_daemon();
+    world.namespace().send("DELETE", &format!("pods/{}", pod_of(sidecar)), json!({"gracePeriodSeconds": 0}));
+    std::fs::write(world.state.join(format!("tethers/v1/{}.json", unnoted.id)), "").unwrap();
+
+    eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+    assert_mentions!(world.events("lost")[0], &unnoted.id, "note of its pod was damaged");
+    assert_mentions!(bereft.exec("true"), "`db` had ended, and has started again without its data");
+    let all = mcp.call("list", json!({}))["sandboxes"].take();
+    let new = all.as_array().unwrap().iter().find(|one| one["service_of"] == *bereft.id).unwrap();
+    let seeded = mcp.call("exec", json!({"sandbox_id": new["sandbox_id"], "command": "cat /tmp/seed"}));
+    assert_eq!(seeded["stdout"], "first\n");
+}
+
 fn the_top_folder_is_the_sandboxs_own_and_in_its_snapshots(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
@@ -239,7 +261,7 @@ fn a_persistent_workspace_is_on_a_claim(world: &World) {
     // What no checkpoint has seen, since the server dies first.
     sandbox.call("exec", json!({"command": "sleep 3; rm removed; echo late >late", "background": true}));
     world.kill_daemon();
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(Duration::from_secs(7));
     namespace.send("DELETE", "pods", Value::Null);
     eventually("its pod has gone", || world.machines().is_empty() && mcp.try_call("list", json!({})).is_ok());
     assert_eq!(sandbox.sh("ls -A; stat -c %a count; cat late ~/h"), "count\nlate\n600\nlate\nhome\n");
@@ -262,6 +284,7 @@ cases! {
     an_evicted_sandbox_says_so_and_its_work_is_kept,
     a_new_daemon_adopts_what_no_client_owned_and_deletes_the_rest [Python, Curl],
     an_adoption_that_fails_costs_nothing,
+    what_an_adoption_cannot_save_is_told,
     the_top_folder_is_the_sandboxs_own_and_in_its_snapshots [Namespaces],
     a_pod_ends_without_its_server,
     a_persistent_workspace_is_on_a_claim,
