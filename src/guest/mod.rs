@@ -59,6 +59,8 @@ struct Agent {
     layout: Layout,
     processes: Processes,
     network: Rc<Network>,
+    /// The host has brought its files, and has started no command yet.
+    filled: tokio::sync::Notify,
     /// Limits that the host cannot see being hit: the kernel's counts, and the warden's.
     counters: Counters,
     incidents: RefCell<Vec<Incident>>,
@@ -78,6 +80,7 @@ impl Agent {
             layout,
             processes,
             network,
+            filled: Default::default(),
             counters,
             incidents: RefCell::default(),
             ready_at: Cell::default(),
@@ -197,6 +200,7 @@ impl Agent {
             }
             Request::HookUp(hookup) => {
                 self.ready_at.set(survey::now());
+                self.filled.notify_one();
                 network.hook_up(layout, hookup).map(|()| Reply::Done)
             }
             Request::Connect { .. } => {

@@ -53,6 +53,7 @@ pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Resu
         quota.watch(File::open(WORKDIR)?.into())?;
         quota.add(disk_usage(WORKDIR)?);
         // What it had when it stopped is no new offence.
+        agent.filled.notified().await;
         quota.check(|| agent.layout.usage())?;
     }
     loop {
