@@ -132,9 +132,11 @@ impl Tether {
         fs::create_dir_all(&self.all.folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&self.all.folder)?;
         draft.write_all(&serde_json::to_vec(&knot)?)?;
-        // The machine outlives a power cut here, so its file must too.
-        draft.as_file().sync_all()?;
-        draft.persist(self.all.file_of(&knot.id))?;
+        let (file, folder) = (draft.persist(self.all.file_of(&knot.id))?, self.all.folder.clone());
+        // The machine outlives a power cut here, so its file must too. No call waits for that.
+        tokio::task::spawn_blocking(move || {
+            file.sync_all().and_then(|()| fs::File::open(folder)?.sync_all())
+        });
         Ok(())
     }
 

@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 
@@ -45,6 +46,9 @@ impl Api {
             && (is_over || lock(&self.client).1 != destination.fingerprint)
         {
             let client = log_in(destination).await?;
+            // One that the server refuses must not take the place of one that running sandboxes depend on.
+            let pods = kube::Api::<Pod>::default_namespaced(client.clone());
+            self.call("list pods", pods.list_metadata(&ListParams::default().limit(1))).await?;
             *lock(&self.client) = (client, destination.fingerprint);
         }
         Ok(())

@@ -37,6 +37,8 @@ impl Claims for Cluster {
 
     async fn has(&self, sandbox: &SandboxId, place: &str) -> Result<bool> {
         if self.has_claim(&name_of(sandbox)).await? {
+            // So this is that place, whatever its address was.
+            lock(&self.home.held).stop_awaiting(place);
             return Ok(true);
         } else if let Some(route) = self.home.route_to(place).filter(|_| place != self.id)
             && let Some(other) = route.follow().await.ok().filter(|other| other.id() != self.id)

@@ -94,7 +94,7 @@ impl Fleet {
         {
             self.home.strike_off(cluster);
         }
-        lock(&self.home.held).awaited.retain(|_, berth| berth.cluster != cluster);
+        lock(&self.home.held).stop_awaiting(cluster);
         Ok(())
     }
 
@@ -123,10 +123,10 @@ impl Fleet {
         } else {
             let _ = cluster.enlist();
         }
-        pods.iter().for_each(|pod| self.take_in(&cluster, pod));
+        let known_as = Vec::from_iter(pods.iter().filter_map(|pod| self.take_in(&cluster, pod)));
         cluster.watch(pods, events);
         let mut held = lock(&self.home.held);
-        held.awaited.retain(|_, berth| berth.cluster != cluster.id);
+        known_as.iter().chain([&cluster.id]).for_each(|id| held.stop_awaiting(id));
         for name in sandboxes.into_iter().filter(|name| !held.has_pod(name)) {
             let cluster = cluster.clone();
             self.home.chores.spawn(async move { cluster.delete(&name).await });
@@ -138,13 +138,14 @@ impl Fleet {
         Ok(cluster)
     }
 
-    /// If it is awaited. A controller may have made another of the same name, which is not the same machine.
-    fn take_in(&self, cluster: &Arc<Cluster>, pod: &core::Pod) {
+    /// If it is awaited. Returns the id that its cluster had then.
+    fn take_in(&self, cluster: &Arc<Cluster>, pod: &core::Pod) -> Option<String> {
         let (name, mut orphans, mut held) = (pod.name_any(), lock(&self.orphans), lock(&self.home.held));
-        if held.awaited.remove(&name).is_some_and(|berth| berth.uid == pod.metadata.uid) {
-            held.pods.insert(name.clone());
-            drop(held);
-            orphans.insert(name.clone(), Pod::found(cluster, name));
-        }
+        // A controller may have made another of the same name, which is not the same machine.
+        let berth = held.awaited.remove(&name).filter(|berth| berth.uid == pod.metadata.uid)?;
+        held.pods.insert(name.clone());
+        drop(held);
+        orphans.insert(name.clone(), Pod::found(cluster, name));
+        Some(berth.cluster)
     }
 }

@@ -36,6 +36,11 @@ impl Holdings {
     pub fn has_pod(&self, name: &str) -> bool {
         self.pods.contains(name) || self.awaited.contains_key(name)
     }
+
+    /// For when that cluster's pods have been listed, by whatever address. The rest have ended.
+    pub fn stop_awaiting(&mut self, cluster: &str) {
+        self.awaited.retain(|_, berth| berth.cluster != cluster);
+    }
 }
 
 impl Home {

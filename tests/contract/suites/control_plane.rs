@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::pods::{pod_of, refused, restart, unowned};
 use crate::harness::cluster::Namespace;
-use crate::harness::{Mcp, Site, World, binary, eventually, own_cluster, text};
+use crate::harness::{Mcp, Sandbox, Site, World, binary, eventually, own_cluster, text};
 use crate::{assert_mentions, cases, checkout};
 
 fn class(name: &str) -> String {
@@ -30,6 +30,7 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
 
     // Its agent has no more rights than a command.
     let sandbox = mcp.create(json!({"disk_mb": 10, "persistent": true}));
+    sandbox.sh("head -c 3M /dev/zero >~/restored");
     let hidden = "mkdir -m 300 e; chmod 300 .; for n in 1 2 3; do head -c 5M /dev/zero >e/$n; done; sleep 20";
     assert_mentions!(sandbox.exec(hidden), "disk limit");
     eventually("the modes are as they were", || sandbox.sh("stat -c %a . e") == "300\n300\n");
@@ -94,12 +95,42 @@ fn rename_context(world: &World, mut config: Value) {
     world.write("../.kube/config", config.to_string());
 }
 
-fn a_pod_is_adopted_by_a_new_route_when_its_own_has_gone(world: &World) {
-    let mcp = world.mcp();
-    let sandbox = unowned(world, &mcp, &[]);
-    rename_context(world, by_another_address(world.namespace().kubeconfig.clone()));
-    restart(world, &mcp);
-    assert_mentions!(sandbox.exec("true"), "the sandbox ran on");
+fn a_new_route_serves_when_a_sandboxs_own_has_gone(world: &World) {
+    let (mcp, namespace) = (world.mcp(), world.namespace());
+    // One of its pods ends, and the context is replaced, while no daemon runs.
+    let return_of = |sandbox: Sandbox, ending: &str| {
+        world.kill_daemon();
+        namespace.send("DELETE", &format!("pods/{}", pod_of(ending)), Value::Null);
+        eventually("that pod has gone", || !world.machines().contains(&ending.into()));
+        rename_context(world, by_another_address(namespace.kubeconfig.clone()));
+        eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+        let result = sandbox.exec("true");
+        sandbox.call("destroy", json!({}));
+        world.write("../.kube/config", namespace.kubeconfig.to_string());
+        result
+    };
+    let kept = unowned(world, &mcp, &["--persistent"]);
+    let own = kept.id.clone();
+    assert_mentions!(return_of(kept, &own), "/workspace is as it was");
+
+    world.configure(&format!(
+        "services.db = {{ image = '{}', command = 'sleep 300' }}",
+        world.target.template()
+    ));
+    let served = unowned(world, &mcp, &[]);
+    let sidecar = text(&served.created["services"][0]["sandbox_id"]).to_owned();
+    assert_mentions!(return_of(served, &sidecar), "the sandbox ran on", "`db` had ended");
+}
+
+fn a_login_that_is_refused_costs_no_other_its_sandboxes(world: &World) {
+    let (mcp, mut config) = (world.mcp(), world.namespace().kubeconfig.clone());
+    let sandbox = mcp.sandbox();
+    config["users"][0]["user"]["token"] = "expired".into();
+    world.write("../expired", config.to_string());
+    let other = Mcp::start(world.fumehood().arg("mcp").env("KUBECONFIG", world.home.join("expired")));
+    assert_mentions!(other.refusal("unavailable", "create", json!({})), "renew the kubeconfig's login");
+    sandbox.call("destroy", json!({}));
+    assert_eq!(world.machines(), [""; 0]);
 }
 
 fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
@@ -303,7 +334,8 @@ cases! {
     a_class_that_is_not_what_it_claims_is_refused,
     under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice [Curl],
     a_change_of_the_kubeconfig_costs_no_pod_and_no_claim,
-    a_pod_is_adopted_by_a_new_route_when_its_own_has_gone,
+    a_new_route_serves_when_a_sandboxs_own_has_gone,
+    a_login_that_is_refused_costs_no_other_its_sandboxes,
     a_pod_that_is_made_again_is_not_adopted,
     a_pod_that_does_not_start_is_explained_and_removed,
     each_create_makes_the_same_calls_under_one_watch,
