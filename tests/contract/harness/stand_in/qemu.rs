@@ -28,10 +28,11 @@ pub fn boot(given: &Value, vsock: &str) {
     initramfs.resize(initramfs.len().next_multiple_of(4096), 0);
     std::fs::write("padded", initramfs).unwrap();
 
-    // With the old timer and interrupt controller, a stray interrupt panics one boot in seven.
+    // With the old timer and interrupt controller, a stray interrupt panics one boot in seven. With a thread for
+    // each CPU, one now and then runs a stale translation of code that the kernel has patched, which panics too.
     let machine = format!(
-        "-nodefaults -no-user-config -nographic -no-reboot -serial stdio -accel tcg,tb-size=256 -cpu qemu64,+cx16 \
-         -M microvm,acpi=on,pic=off,pit=off,rtc=on,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
+        "-nodefaults -no-user-config -nographic -no-reboot -serial stdio -accel tcg,thread=single,tb-size=256 \
+         -cpu qemu64,+cx16 -M microvm,acpi=on,pic=off,pit=off,rtc=on,memory-backend=ram -object memory-backend-memfd,id=ram,share=on,size={}M -smp {} \
          -global virtio-mmio.force-legacy=false -chardev socket,id=vhost,path=vhost -device vhost-user-vsock-device,chardev=vhost \
          -kernel {} -initrd padded",
         size["mem_size_mib"],
