@@ -84,6 +84,8 @@ impl Audit {
 impl Drop for Audit {
     fn drop(&mut self) {
         let _ = self.shared.sync();
+        // A sync that its thread has begun must not write the head once the log may be another's.
+        *lock(&self.shared.anchored) = u64::MAX;
     }
 }
 
