@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
-use super::pods::{pod_of, refused, restart, unowned};
+use super::pods::{await_daemon, pod_of, refused, restart, unowned};
 use crate::harness::cluster::Namespace;
 use crate::harness::{Mcp, Sandbox, Site, World, binary, eventually, own_cluster, text};
 use crate::{assert_mentions, cases, checkout};
@@ -37,6 +37,7 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
     world.cli_ok(&["shutdown"]);
     let again = sandbox.exec("rm e/1 && echo tidied");
     assert!(again["stdout"] == "tidied\n" && !again.to_string().contains("disk limit"), "{again}");
+    assert_eq!(sandbox.sh("ls"), "e\n");
     sandbox.call("destroy", json!({}));
 
     let open = json!({"podSelector": {}, "policyTypes": ["Egress"], "egress": [{"ports": [{"port": 53}]}]});
@@ -103,7 +104,7 @@ fn a_new_route_serves_when_a_sandboxs_own_has_gone(world: &World) {
         namespace.send("DELETE", &format!("pods/{}", pod_of(ending)), Value::Null);
         eventually("that pod has gone", || !world.machines().contains(&ending.into()));
         rename_context(world, by_another_address(namespace.kubeconfig.clone()));
-        eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+        await_daemon(&mcp);
         let result = sandbox.exec("true");
         sandbox.call("destroy", json!({}));
         world.write("../.kube/config", namespace.kubeconfig.to_string());
@@ -137,7 +138,7 @@ fn a_change_of_the_kubeconfig_costs_no_pod_and_no_claim(world: &World) {
     let (mcp, namespace) = (world.mcp(), world.namespace());
     let stopped = mcp.create(json!({"persistent": true}));
     world.cli_ok(&["shutdown"]);
-    eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+    await_daemon(&mcp);
     let (kept, plain) = (mcp.create(json!({"persistent": true})), unowned(world, &mcp, &[]));
     kept.sh("echo work >f");
     let config = by_another_address(namespace.kubeconfig.clone());

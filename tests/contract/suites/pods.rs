@@ -117,6 +117,10 @@ pub fn unowned<'a>(world: &World, mcp: &'a Mcp, flags: &[&str]) -> Sandbox<'a> {
 
 pub fn restart(world: &World, mcp: &Mcp) {
     world.kill_daemon();
+    await_daemon(mcp);
+}
+
+pub fn await_daemon(mcp: &Mcp) {
     eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
 }
 
@@ -204,7 +208,7 @@ fn what_an_adoption_cannot_save_is_told(world: &World) {
     world.namespace().send("DELETE", &format!("pods/{}", pod_of(sidecar)), json!({"gracePeriodSeconds": 0}));
     std::fs::write(world.state.join(format!("tethers/v1/{}.json", unnoted.id)), "").unwrap();
 
-    eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
+    await_daemon(&mcp);
     assert_mentions!(world.events("lost")[0], &unnoted.id, "note of its pod was damaged");
     assert_mentions!(bereft.exec("true"), "`db` had ended, and has started again without its data");
     let all = mcp.call("list", json!({}))["sandboxes"].take();
