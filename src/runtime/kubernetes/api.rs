@@ -46,12 +46,18 @@ impl Api {
             && (is_over || lock(&self.client).1 != destination.fingerprint)
         {
             let client = log_in(destination).await?;
-            // One that the server refuses must not take the place of one that running sandboxes depend on.
-            let pods = kube::Api::<Pod>::default_namespaced(client.clone());
-            self.call("list pods", pods.list_metadata(&ListParams::default().limit(1))).await?;
+            self.prove(kube::Api::default_namespaced(client.clone())).await?;
             *lock(&self.client) = (client, destination.fingerprint);
         }
         Ok(())
+    }
+
+    /// That a login can do what running sandboxes depend on. Rights are checked before a pod is looked for.
+    async fn prove(&self, pods: kube::Api<Pod>) -> Result<()> {
+        const ABSENT: &str = "fumehood-absent";
+        self.call("list pods", pods.list_metadata(&ListParams::default().limit(1))).await?;
+        self.try_to("exec in a pod", &[404], pods.get_subresource("exec", ABSENT)).await?;
+        self.try_to("delete", &[404], pods.delete(ABSENT, &DeleteParams::default().dry_run())).await.map(drop)
     }
 
     pub fn client(&self) -> Client {
