@@ -132,12 +132,10 @@ impl Tether {
         fs::create_dir_all(&self.all.folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&self.all.folder)?;
         draft.write_all(&serde_json::to_vec(&knot)?)?;
-        let (file, folder) = (draft.persist(self.all.file_of(&knot.id))?, self.all.folder.clone());
-        // The machine outlives a power cut here, so its file must too. No call waits for that.
-        tokio::task::spawn_blocking(move || {
-            file.sync_all().and_then(|()| fs::File::open(folder)?.sync_all())
-        });
-        Ok(())
+        // The machine outlives a power cut here, so its file must too.
+        draft.as_file().sync_all()?;
+        draft.persist(self.all.file_of(&knot.id))?;
+        fs::File::open(&self.all.folder)?.sync_all()
     }
 
     /// For when its machine has ended.
@@ -155,9 +153,12 @@ fn is_transient_head(sandbox: &Sandbox) -> bool {
     sandbox.origin.lasting.is_none() && sandbox.info.service_of.is_none()
 }
 
-/// For a new sandbox, and for when a command outlives its call or then ends.
+/// For a new sandbox, and for when a command outlives its call or then ends. It blocks, so that no call can be
+/// cancelled or answered before the file is whole.
 pub fn note_processes(sandbox: &Sandbox) {
-    if let Some(Err(error)) = sandbox.origin.tether.as_ref().map(|tether| tether.write(sandbox)) {
+    if let Some(tether) = &sandbox.origin.tether
+        && let Err(error) = tokio::task::block_in_place(|| tether.write(sandbox))
+    {
         sandbox.remark(format!("its commands would not outlive the daemon: {error}"));
     }
 }
