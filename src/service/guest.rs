@@ -178,14 +178,26 @@ impl Guest {
         next(&mut self.open(request).await?.rx).await
     }
 
+    /// Whether a long try at dialling has failed, though the machine is not known to have ended.
+    fn is_out_of_reach(&self, error: &Error) -> bool {
+        self.machine.berth().is_some() && error.code == api::Code::Unavailable && !self.has_dropped(error)
+    }
+
     /// Sends a `Start` or a `Watch`, and again for the rest of its wait if the connection [`Self::was_cut`].
     pub async fn report(&self, mut request: Request) -> Result<Report> {
-        let asked_at = Instant::now();
+        let (asked_at, mut was_sent) = (Instant::now(), false);
         let wait = Duration::from_millis(request.wait_ms().map_or(0, |wait| *wait));
         loop {
             let (cuts, left) = (self.cuts(), wait.saturating_sub(asked_at.elapsed()));
             request.wait_ms().into_iter().for_each(|wait| *wait = millis(left + Duration::from_micros(999)));
-            let mut channel = self.open(&request).await?;
+            let mut channel = match self.open(&request).await {
+                // Its command runs on, and a call that failed would have to kill that.
+                Err(error) if was_sent && self.is_out_of_reach(&error) && asked_at.elapsed() < wait => {
+                    continue;
+                }
+                opened => opened?,
+            };
+            was_sent = true;
             match within(left + PATIENCE, receive(&mut channel.rx)).await {
                 Ok(Reply::Report(report)) => {
                     self.remember(&report.incidents);

@@ -124,12 +124,32 @@ fn a_new_route_serves_when_a_sandboxs_own_has_gone(world: &World) {
 }
 
 fn a_login_that_is_refused_costs_no_other_its_sandboxes(world: &World) {
-    let (mcp, mut config) = (world.mcp(), world.namespace().kubeconfig.clone());
-    let sandbox = mcp.sandbox();
-    config["users"][0]["user"]["token"] = "expired".into();
-    world.write("../expired", config.to_string());
-    let other = Mcp::start(world.fumehood().arg("mcp").env("KUBECONFIG", world.home.join("expired")));
-    assert_mentions!(other.refusal("unavailable", "create", json!({})), "renew the kubeconfig's login");
+    let (mcp, namespace) = (world.mcp(), world.namespace());
+    let (sandbox, mut config) = (mcp.sandbox(), namespace.kubeconfig.clone());
+    let mut refusal_of = |token: &str| {
+        config["users"][0]["user"]["token"] = token.into();
+        let file = world.write("../other", config.to_string());
+        Mcp::start(world.fumehood().arg("mcp").env("KUBECONFIG", file)).refusal(
+            "unavailable",
+            "create",
+            json!({}),
+        )
+    };
+    assert_mentions!(refusal_of("expired"), "renew the kubeconfig's login");
+    for (account, rights, lack) in [
+        ("viewer", "--verb=list,delete --resource=pods", "cannot exec"),
+        ("visitor", "--verb=list,get --resource=pods,pods/exec", "cannot delete"),
+    ] {
+        let whom = format!("{}:{account}", namespace.name);
+        namespace.kubectl(&format!("create serviceaccount {account}"));
+        namespace.kubectl(&format!("create role {account} {rights}"));
+        namespace.kubectl(&format!("create rolebinding {account} --role={account} --serviceaccount={whom}"));
+        assert_mentions!(
+            refusal_of(namespace.kubectl(&format!("create token {account}")).trim()),
+            lack,
+            &whom
+        );
+    }
     sandbox.call("destroy", json!({}));
     assert_eq!(world.machines(), [""; 0]);
 }
@@ -218,7 +238,16 @@ fn sandboxes_and_their_calls_outlast_the_api_server(world: &World) {
         let before = site.count("/visit");
         eventually("it has its network again, with no call", || site.count("/visit") > before + 1);
     };
+    let bind = |account| {
+        let subjects = json!({"subjects": [{"kind": "ServiceAccount", "name": account}]});
+        namespace.kubectl(&format!("patch rolebinding fumehood --patch={subjects}"));
+    };
+    goes_on();
+    // For longer than a pod is dialled.
+    bind("another");
     namespace.cluster.node.as_ref().unwrap().hang_up.notify_waiters();
+    std::thread::sleep(std::time::Duration::from_secs(32));
+    bind("fumehood");
     goes_on();
 
     namespace.cluster.without_api_server(|| {

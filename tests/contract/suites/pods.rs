@@ -234,7 +234,7 @@ fn the_top_folder_is_the_sandboxs_own_and_in_its_snapshots(world: &World) {
 
 fn a_pod_ends_without_its_server(world: &World) {
     let (mcp, namespace) = (world.mcp(), world.namespace());
-    let sandbox = unowned(world, &mcp, &["--ttl-seconds=3", "--workspace=."]);
+    let sandbox = unowned(world, &mcp, &["--ttl-seconds=7", "--workspace=."]);
     world.kill_daemon();
     let phase = || namespace.get(&format!("pods/{}", pod_of(&sandbox.id)))["status"]["phase"].take();
     std::thread::sleep(Duration::from_secs(10));
