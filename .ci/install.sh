@@ -13,7 +13,8 @@ source=$target/package/unpacked
 rm -rf "$source"
 mkdir "$source" "$scratch/project"
 tar -xzmf "$target"/package/fumehood-*.crate -C "$source" --strip-components 1
-CARGO_TARGET_DIR=$target cargo install --locked --quiet --debug --root "$scratch/.cargo" --path "$source"
+# With the one feature that the tests add, so that it shares their builds of its dependencies.
+CARGO_TARGET_DIR=$target cargo install --locked --quiet --debug --features tokio/test-util --root "$scratch/.cargo" --path "$source"
 rm -rf "$source"
 
 cd "$scratch/project"
