@@ -42,7 +42,7 @@ fn main() -> std::process::ExitCode {
         let library = libraries.join(if target.runtime == "firecracker" { target.name } else { "shared" });
         // A survey pulls an image, so a target that the filter leaves out gets none.
         let met = LazyCell::new(|| target.survey(&library));
-        for suite in suites::ALL.iter().filter(|suite| (suite.is_for)(target)) {
+        for suite in suites::ALL.iter().filter(|suite| suite.is_for(target)) {
             let library = (!suite.has_own_images).then(|| library.clone());
             for case in suite.cases {
                 let name = format!("{}::{}::{}", target.name, suite.name, case.name);

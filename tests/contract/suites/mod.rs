@@ -80,81 +80,78 @@ use crate::harness::{Target, setting};
 pub struct Suite {
     pub name: &'static str,
     pub cases: &'static [Case],
-    pub is_for: fn(&Target) -> bool,
+    applies_to: fn(&Target) -> bool,
     /// Each test starts with no image, rather than with the target's.
     pub has_own_images: bool,
+    /// The targets on which it would show little that another does not. `FUMEHOOD_TEST_SLOW` runs it there too.
+    spared: &'static [&'static str],
+}
+
+impl Suite {
+    pub fn is_for(&self, target: &Target) -> bool {
+        (self.applies_to)(target) && (!self.spared.contains(&target.name) || setting("SLOW").is_some())
+    }
 }
 
 macro_rules! suites {
-    ($($is_for:ident, $has_own_images:literal: [$($name:ident),*];)*) => {
+    ($($applies_to:ident, $has_own_images:literal, $spared:tt: [$($name:ident),*];)*) => {
         &[$($(Suite {
             name: stringify!($name),
             cases: $name::CASES,
-            is_for: $is_for,
+            applies_to: $applies_to,
             has_own_images: $has_own_images,
+            spared: &$spared,
         },)*)*]
     };
 }
 
+/// Differs from `embedded` only in its files and users.
+const IMAGE: &str = "embedded-image";
+/// Takes two seconds for each test, and is spared those of what the daemon does by itself.
+const GVISOR: &str = "docker";
+/// Shares its kernel with `embedded`, its engine with `kubernetes`, and all else with `docker`.
+const RUNC: &str = "docker-runc";
+/// Is emulated, at several seconds for each test, so it gets only the core.
+const VM: &str = "microvm";
+/// Its stand-in node runs each pod in Docker.
+const POD: &str = "kubernetes";
+
 pub const ALL: &[Suite] = suites! {
-    everywhere, false: [commands, life_cycle, walls];
-    on_each_kernel, false: [files, snapshots, pool];
-    on_each_runtime, false: [expose, transfer];
-    unless_emulated, false: [limits, linux, network, terminals];
-    on_main_targets, false: [real_client, workspace, setup, forks, persistence, services];
-    on_main_runtimes, false: [changes, code, credentials, edits, kept, pushes, replay, streams, sync];
-    on_embedded, false: [mount];
-    on_host_template, false: [browser, housekeeping];
-    outside_a_vm, true: [compose, images];
-    on_embedded_image, true: [devcontainer];
-    on_a_main_image, false: [fullstack];
-    on_host_template, false: [apply, branches, work_cli];
-    on_host_template, false: [cli, gate, protocol, embedded, registries];
-    on_host_template, false: [approvals, audit, elicitation, outward, scopes];
-    on_host_template, false: [conformance, init, install, packages, resources, serve, skill];
-    on_host_template, false: [console, operations, rest, sdks, team];
-    on_host_template, false: [bounds, faults, kills, spares, stress];
-    on_an_image, false: [system];
-    on_embedded_image, true: [pulls, templates];
-    in_a_vm, false: [vm];
-    on_firecracker, false: [machines];
-    on_host_template, true: [hostile, monitor];
-    on_gvisor, false: [docker];
-    on_gvisor, true: [engine];
-    in_a_pod, false: [pods];
-    on_a_stand_in_node, false: [control_plane];
+    everywhere, false, []: [life_cycle, walls];
+    everywhere, false, [RUNC]: [commands, files, snapshots, pool];
+    everywhere, false, [IMAGE, RUNC]: [expose];
+    everywhere, false, [IMAGE, RUNC, VM]: [transfer, terminals];
+    everywhere, false, [IMAGE, VM]: [network];
+    everywhere, false, [VM]: [limits];
+    everywhere, false, [RUNC, VM]: [linux, workspace, forks, persistence, services];
+    everywhere, false, [RUNC, VM, POD]: [real_client];
+    everywhere, false, [GVISOR, RUNC, VM]: [setup];
+    everywhere, false, [IMAGE, RUNC, VM, POD]: [changes, code, streams];
+    everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, kept, pushes, replay, sync];
+    on_embedded, false, []: [mount];
+    on_host_template, false, []: [browser, housekeeping];
+    on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
+    on_embedded_image, true, []: [devcontainer];
+    on_an_image, false, [RUNC, VM, POD]: [fullstack];
+    on_host_template, false, []: [apply, branches, work_cli];
+    on_host_template, false, []: [cli, gate, protocol, embedded, registries];
+    on_host_template, false, []: [approvals, audit, elicitation, outward, scopes];
+    on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];
+    on_host_template, false, []: [console, operations, rest, sdks, team];
+    on_host_template, false, []: [bounds, faults, kills, spares, stress];
+    on_an_image, false, [VM]: [system];
+    on_embedded_image, true, []: [pulls, templates];
+    in_a_vm, false, []: [vm];
+    on_firecracker, false, []: [machines];
+    on_host_template, true, []: [hostile, monitor];
+    on_gvisor, false, []: [docker];
+    on_gvisor, true, []: [engine];
+    in_a_pod, false, []: [pods];
+    on_a_stand_in_node, false, []: [control_plane];
 };
 
 fn everywhere(_: &Target) -> bool {
     true
-}
-
-/// Emulation takes several seconds for each test, so it gets only the core unless all is asked for.
-fn unless_emulated(target: &Target) -> bool {
-    target.name != "microvm" || setting("SLOW").is_some()
-}
-
-/// `docker-runc` shares its kernel with `embedded`, and all else with `docker`.
-fn on_each_kernel(target: &Target) -> bool {
-    target.name != "docker-runc" || setting("SLOW").is_some()
-}
-
-fn on_main_targets(target: &Target) -> bool {
-    unless_emulated(target) && on_each_kernel(target)
-}
-
-/// What these suites test is the same with an image as without.
-fn on_each_runtime(target: &Target) -> bool {
-    on_each_kernel(target) && (!on_embedded_image(target) || setting("SLOW").is_some())
-}
-
-fn on_main_runtimes(target: &Target) -> bool {
-    unless_emulated(target) && on_each_runtime(target) && on_each_engine(target)
-}
-
-/// The stand-in node runs its pods in the same engine as `docker-runc`.
-fn on_each_engine(target: &Target) -> bool {
-    !on_a_stand_in_node(target) || setting("SLOW").is_some()
 }
 
 fn on_host_template(target: &Target) -> bool {
@@ -169,10 +166,6 @@ fn on_an_image(target: &Target) -> bool {
     target.has_image
 }
 
-fn on_a_main_image(target: &Target) -> bool {
-    target.has_image && on_main_targets(target) && on_each_engine(target)
-}
-
 fn on_embedded_image(target: &Target) -> bool {
     target.has_image && target.runtime == "embedded"
 }
@@ -182,8 +175,8 @@ fn on_gvisor(target: &Target) -> bool {
 }
 
 /// A library of its own has no kernel.
-fn outside_a_vm(target: &Target) -> bool {
-    on_a_main_image(target) && !in_a_vm(target)
+fn on_an_image_outside_a_vm(target: &Target) -> bool {
+    target.has_image && !in_a_vm(target)
 }
 
 fn in_a_vm(target: &Target) -> bool {
