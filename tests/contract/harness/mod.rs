@@ -259,10 +259,12 @@ pub fn unlock(folder: &Path) {
 /// Waits for something that must come about. The bound is against hangs, and measures no speed.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
+    let start = Instant::now();
     while !holds() {
-        assert!(Instant::now() < deadline, "never happened: {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        let waited = start.elapsed();
+        assert!(waited < Duration::from_secs(50), "never happened: {what}");
+        // Ever more rarely, since on a busy machine the asking starves what is waited for.
+        std::thread::sleep((waited / 8).clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
 }
 
