@@ -71,10 +71,13 @@ impl World {
     pub fn configure(&self, config: &str) {
         let has_pool = self.target.runtime == "embedded" || config.contains("pool");
         let pool = if has_pool { "" } else { "pool.size = 0\n" };
+        // Emulated CPUs share one thread, so a second only gets in the way.
+        let has_one_cpu = self.target.name == "microvm" && !config.contains("limits");
+        let cpus = if has_one_cpu { "limits.cpus = 1\n" } else { "" };
         self.write(
             self.home.join(".config/fumehood/config.toml"),
             format!(
-                "template = '{}'\n{pool}{}{config}",
+                "template = '{}'\n{pool}{cpus}{}{config}",
                 self.target.template(),
                 self.cluster_settings(config)
             ),

@@ -9,7 +9,9 @@ use crate::harness::{World, eventually};
 use crate::{assert_mentions, cases};
 
 fn it_has_a_kernel_of_its_own_and_no_network_device(world: &World) {
+    world.configure("limits.cpus = 2");
     let mcp = world.mcp();
+    assert_eq!(mcp.sandbox().sh("nproc"), "2\n");
     let sandbox = mcp.create(json!({"cpus": 1, "memory_mb": 200}));
     assert_eq!([&sandbox.created["runtime"], &sandbox.created["isolation"]], ["firecracker", "vm"]);
     let boot_id = "/proc/sys/kernel/random/boot_id";
