@@ -91,6 +91,11 @@ async fn answer(
             Reply::Report(Report::default())
         }
         Request::Capture { .. } => Reply::Piece(Piece::End),
+        Request::Import(_) => {
+            // An earlier answer would close the channel while the host still sends.
+            while channel.rx.receive::<Piece>().await? != Piece::End {}
+            Reply::Done
+        }
         _ => Reply::Done,
     };
     channel.tx.send(&reply).await
