@@ -59,11 +59,7 @@ impl Quota {
     }
 
     pub fn check(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<Verdict> {
-        for (disk, free) in &mut self.disks {
-            let (bytes, inodes) = free_space(disk)?;
-            self.estimate += free.0.saturating_sub(bytes) + free.1.saturating_sub(inodes) * ENTRY_COST;
-            *free = (bytes, inodes);
-        }
+        self.count_growth()?;
         self.last_walk = Duration::ZERO;
         if self.estimate <= self.allowed {
             return Ok(Verdict::Within);
@@ -80,6 +76,12 @@ impl Quota {
         })
     }
 
+    /// Accepts all that was written since the last check. It always measures, since free space hides what was
+    /// written while somebody else freed as much.
+    pub fn catch_up(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<()> {
+        self.count_growth().map(|()| self.accept(measure))
+    }
+
     /// Takes what is in use now as no offence.
     pub fn accept(&mut self, measure: impl FnOnce() -> Usage) {
         let started = Instant::now();
@@ -91,10 +93,41 @@ impl Quota {
         }
         self.allowed = if self.estimate > self.limit { self.estimate + SLACK } else { self.limit };
     }
+
+    fn count_growth(&mut self) -> io::Result<()> {
+        for (disk, free) in &mut self.disks {
+            let (bytes, inodes) = free_space(disk)?;
+            self.estimate += free.0.saturating_sub(bytes) + free.1.saturating_sub(inodes) * ENTRY_COST;
+            *free = (bytes, inodes);
+        }
+        Ok(())
+    }
 }
 
 /// Free bytes and free inodes.
 fn free_space(disk: &OwnedFd) -> io::Result<(u64, u64)> {
     let status = rustix::fs::fstatvfs(disk)?;
     Ok((status.f_bfree.saturating_mul(status.f_frsize), status.f_ffree))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn megabytes(count: u64) -> Usage {
+        let mut usage = Usage::default();
+        usage.bytes = count << 20;
+        usage
+    }
+
+    #[test]
+    fn restored_files_are_no_offence_though_free_space_did_not_show_them() {
+        let unchanging = std::fs::File::open("/proc").unwrap();
+        let mut quota = Quota::new(unchanging.into(), 10 << 20, 0).unwrap();
+        quota.catch_up(|| megabytes(15)).unwrap();
+        for (used, verdict) in [(15, Verdict::Within), (17, Verdict::Over)] {
+            quota.add(20 << 20);
+            assert_eq!(quota.check(|| megabytes(used)).unwrap(), verdict);
+        }
+    }
 }

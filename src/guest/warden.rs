@@ -54,7 +54,7 @@ pub async fn keep(agent: &Agent, boot: &Boot, memory: Option<Gauge>) -> io::Resu
         quota.add(disk_usage(WORKDIR)?);
         // What it had when it stopped is no new offence.
         agent.filled.notified().await;
-        quota.check(|| agent.layout.usage())?;
+        quota.catch_up(|| agent.layout.usage())?;
     }
     loop {
         let commands = commands();
