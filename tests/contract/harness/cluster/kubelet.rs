@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use fumehood::wire::pod::{Findings, OPEN, Setup, Wall};
-use fumehood::wire::{self, Channel, Piece, Reply, Report, Request, SetupError};
+use fumehood::wire::{self, Channel, SetupError};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
@@ -12,6 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::server;
 
+use super::blank;
 use super::node::{Node, SCRIPTED, class_of, container};
 
 /// Returns the port.
@@ -98,18 +99,14 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
     }
 }
 
-/// A guest with no files, whose commands end at once.
+/// Plays a [`blank`] guest.
 async fn play(mut host: DuplexStream) -> Result<(), wire::Error> {
     host.write_u8(OPEN).await?;
     wire::receive::<Setup>(&mut host, wire::REQUEST_LIMIT).await?;
     wire::send(&mut host, &Ok::<_, SetupError>(Findings { wall: Wall::Namespace, kernel_age_seconds: 0 }))
         .await?;
     let answer = async |mut channel: Channel| {
-        let reply = match channel.rx.receive().await? {
-            Request::Start { .. } => Reply::Report(Report { exit_code: Some(0), ..Report::default() }),
-            Request::Capture { .. } => Reply::Piece(Piece::End),
-            _ => Reply::Done,
-        };
+        let reply = blank::reply(channel.rx.receive().await?, &mut channel).await?;
         channel.tx.send(&reply).await
     };
     wire::serve(host, wire::REQUEST_LIMIT, |channel| drop(tokio::spawn(answer(channel)))).await;

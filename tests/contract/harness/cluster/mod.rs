@@ -1,5 +1,6 @@
 //! A Kubernetes cluster, and a namespace in it as the manifests make it. The benchmark uses this too.
 
+pub mod blank;
 mod kubelet;
 mod node;
 

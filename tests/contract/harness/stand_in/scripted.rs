@@ -8,11 +8,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fumehood::wire::machine::{Abilities, Greeting};
-use fumehood::wire::{self, Channel, Dialer, Excerpt, Outbound, Piece, Reply, Report, Request, SetupError};
+use fumehood::wire::{self, Channel, Dialer, Excerpt, Outbound, Reply, Report, Request, SetupError};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::StandIn;
+use crate::harness::cluster::blank;
 
 pub fn play(listener: std::os::unix::net::UnixListener, own: StandIn) {
     listener.set_nonblocking(true).unwrap();
@@ -83,20 +84,14 @@ async fn answer(
                 Excerpt { head: vec![b'x'; 900_000].into(), skipped: u64::MAX, ..Excerpt::default() };
             Reply::Report(Report { exit_code: Some(0), stdout, ..Report::default() })
         }
-        Request::Start { command, .. } if !command.line.starts_with("sleep") => {
-            Reply::Report(Report { exit_code: Some(0), ..Report::default() })
+        Request::Start { ref command, .. } if !command.line.starts_with("sleep") => {
+            blank::reply(request, &mut channel).await?
         }
         Request::Start { .. } | Request::Watch { .. } => {
             tokio::time::sleep(wait).await;
             Reply::Report(Report::default())
         }
-        Request::Capture { .. } => Reply::Piece(Piece::End),
-        Request::Import(_) => {
-            // An earlier answer would close the channel while the host still sends.
-            while channel.rx.receive::<Piece>().await? != Piece::End {}
-            Reply::Done
-        }
-        _ => Reply::Done,
+        _ => blank::reply(request, &mut channel).await?,
     };
     channel.tx.send(&reply).await
 }
