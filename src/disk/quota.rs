@@ -1,7 +1,8 @@
 //! A disk limit where no quota can be set.
 //!
 //! Measuring a folder is slow, but asking for the file system's free space is not. So the folder is
-//! measured only when so much has been used since the last time that the sandbox could be over its limit.
+//! measured when so much has been used since the last time that the sandbox could be over its limit. Free space
+//! hides what was written while somebody else freed as much, so it is measured now and then in any case.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,6 +12,9 @@ use super::Usage;
 use crate::wire::ENTRY_COST;
 
 const INTERVAL: Duration = Duration::from_millis(200);
+/// The time from one walk to the next that nothing calls for: at least this, and so many times as long as it took.
+const REST: Duration = Duration::from_secs(30);
+const REST_PER_WALK: u32 = 1000;
 /// How long killed commands may go on writing.
 pub const LAST_WRITES: Duration = Duration::from_millis(50);
 /// Room to work in while over the limit, so that the command that tidies up is not killed too.
@@ -31,16 +35,18 @@ pub struct Quota {
     limit: u64,
     /// The limit, or a little more than is in use while that is over the limit.
     allowed: u64,
-    /// No less than is in use: the last measurement, and all that anyone has used on those disks since.
+    /// The last measurement, and all that free space has fallen by on those disks since.
     estimate: u64,
     last_walk: Duration,
+    next_walk: Instant,
 }
 
 impl Quota {
     /// `used` is no less than the sandbox begins with.
     pub fn new(disk: OwnedFd, limit: u64, used: u64) -> io::Result<Self> {
+        let (last_walk, next_walk) = (Duration::ZERO, Instant::now() + REST);
         let mut quota =
-            Self { disks: Vec::new(), limit, allowed: limit, estimate: used, last_walk: Duration::ZERO };
+            Self { disks: Vec::new(), limit, allowed: limit, estimate: used, last_walk, next_walk };
         quota.watch(disk).map(|()| quota)
     }
 
@@ -61,7 +67,7 @@ impl Quota {
     pub fn check(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<Verdict> {
         self.count_growth()?;
         self.last_walk = Duration::ZERO;
-        if self.estimate <= self.allowed {
+        if self.estimate <= self.allowed && Instant::now() < self.next_walk {
             return Ok(Verdict::Within);
         }
         let was_allowed = self.allowed;
@@ -76,8 +82,7 @@ impl Quota {
         })
     }
 
-    /// Accepts all that was written since the last check. It always measures, since free space hides what was
-    /// written while somebody else freed as much.
+    /// Accepts all that was written since the last check, whether or not free space shows it.
     pub fn catch_up(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<()> {
         self.count_growth().map(|()| self.accept(measure))
     }
@@ -87,6 +92,7 @@ impl Quota {
         let started = Instant::now();
         let usage = measure();
         self.last_walk = started.elapsed();
+        self.next_walk = Instant::now() + REST.max(self.last_walk * REST_PER_WALK);
         // What is nested too deep to measure may be all that the estimate has room for.
         if !usage.too_deep {
             self.estimate = usage.bytes;
@@ -120,10 +126,24 @@ mod tests {
         usage
     }
 
+    /// On a disk whose free space never changes.
+    fn ten_megabytes() -> Quota {
+        Quota::new(std::fs::File::open("/proc").unwrap().into(), 10 << 20, 0).unwrap()
+    }
+
+    #[test]
+    fn what_free_space_hides_is_found_after_a_rest() {
+        let mut quota = ten_megabytes();
+        for (used, verdict) in [(9, Verdict::Within), (15, Verdict::Over), (15, Verdict::Within)] {
+            assert_eq!(quota.check(|| panic!("no walk is due")).unwrap(), Verdict::Within);
+            quota.next_walk = Instant::now();
+            assert_eq!(quota.check(|| megabytes(used)).unwrap(), verdict);
+        }
+    }
+
     #[test]
     fn restored_files_are_no_offence_though_free_space_did_not_show_them() {
-        let unchanging = std::fs::File::open("/proc").unwrap();
-        let mut quota = Quota::new(unchanging.into(), 10 << 20, 0).unwrap();
+        let mut quota = ten_megabytes();
         quota.catch_up(|| megabytes(15)).unwrap();
         for (used, verdict) in [(15, Verdict::Within), (17, Verdict::Over)] {
             quota.add(20 << 20);
