@@ -1,16 +1,16 @@
 //! The daemon's own copy of a host folder, which all the sandboxes on that folder share.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::filter::{Start, UserFilter};
+use super::history::Histories;
 use super::intake::{Intake, check_size};
 use super::scan::{Place, Scan, Stop};
 use super::watch::{Stale, Watcher};
-use super::{Audience, Copy, Laid, Node, Packer, Source, Tree, View, git};
+use super::{Audience, Copy, Laid, Packer, Source, Tree, View};
 use crate::api::{Error, Result};
 use crate::threads::lock;
 
@@ -99,7 +99,7 @@ pub struct Mirror {
 struct State {
     view: Option<View>,
     stale: Stale,
-    histories: HashMap<PathBuf, Tree>,
+    histories: Histories,
 }
 
 impl Mirror {
@@ -137,15 +137,9 @@ impl Mirror {
 
     pub fn copy(&self, max_bytes: u64) -> Result<Copy> {
         let (view, mut state) = (self.fresh_view(max_bytes)?, lock(&self.state));
-        let (mut tree, mut histories) = (view.tree().clone(), HashMap::new());
         let intake = Intake::new(Packer::new(&self.shelf.folder), max_bytes);
-        for (top, repository) in view.repositories() {
-            let history = repository.history(state.histories.get(&top), &intake)?;
-            tree.set(&top.join(git::FOLDER), Some(Node::Folder(history.clone())));
-            histories.insert(top, history);
-        }
-        state.histories = histories;
-        check_size(tree.weight(), max_bytes).map(|()| view.copy(tree))
+        let copied = state.histories.add_to(&view, &intake, &self.shelf.folder)?;
+        check_size(copied.tree.weight(), max_bytes).map(|()| view.copy(copied))
     }
 
     fn scan(&self, state: &mut State, is_fresh: bool, max_bytes: u64) -> Result<View> {

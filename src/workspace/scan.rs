@@ -50,6 +50,13 @@ pub enum Skip {
     Unreadable,
 }
 
+impl Skip {
+    /// Whether the entry stays out even if git tracks it.
+    pub fn is_kept_out(self) -> bool {
+        matches!(self, Self::Excluded | Self::Secret | Self::Unreadable)
+    }
+}
+
 pub enum Stop {
     Skip(Skip),
     Gone,

@@ -6,11 +6,9 @@ use std::sync::Arc;
 
 use super::filter::{Scope, Start};
 use super::git::{self, Repository};
+use super::history::{WithHistory, Withheld};
 use super::scan::{History, Scanned, Skip};
 use super::{Source, Tree, remark};
-
-/// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
-pub type Withheld = Vec<(String, Vec<String>)>;
 
 #[derive(Clone)]
 pub struct View {
@@ -111,26 +109,7 @@ impl View {
         holds
     }
 
-    /// `tree` is its own, with the histories.
-    pub(super) fn copy(&self, tree: Tree) -> Copy {
-        let (mut warnings, mut withheld) = (Vec::from_iter(self.start.warning.clone()), Withheld::new());
-        let text = |path: &Path| path.to_string_lossy().into_owned();
-        self.each_folder(|path, folder| match &folder.history {
-            History::Unusable(cause) => warnings.push(format!(
-                "{} was left out, so only .gitignore files were obeyed: {cause}",
-                path.join(git::FOLDER).display()
-            )),
-            History::Open(repository) => warnings.extend(repository.warning(path)),
-            _ => {}
-        });
-        let left_out = Vec::from_iter(
-            self.left_out(|skip| skip != Skip::Ignored).iter().map(|path| self.source.folder.join(path)),
-        );
-        for (top, repository) in self.repositories() {
-            let files =
-                Vec::from_iter(left_out.iter().flat_map(|path| repository.tracked_under(path)).map(text));
-            withheld.extend((!files.is_empty()).then(|| (text(&top), files)));
-        }
+    pub(super) fn copy(&self, WithHistory { tree, withheld, mut warnings }: WithHistory) -> Copy {
         let tracked = Vec::from_iter(
             withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
         );
