@@ -50,7 +50,7 @@ pub use stack::*;
 pub use storage::*;
 pub use streams::*;
 pub use text::{
-    abridged, explain_unknown, is_printable, nearest, printable, quoted, shell_word, size, unfinished,
+    abridged, explain_unknown, is_printable, nearest, printable, quoted, remark, shell_word, size, unfinished,
 };
 pub use tokens::*;
 pub use values::*;

@@ -94,6 +94,15 @@ pub fn explain_unknown(message: &str, noun: &str) -> String {
     format!("unknown {noun} `{}`; did you mean `{guess}`? Known: {}", abridged(unknown, 64), known.join(", "))
 }
 
+/// A remark about some paths, which names the first few. `None` if there are none.
+pub fn remark<P: AsRef<std::path::Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
+    const NAMED: usize = 10;
+    let shown = |path: &P| abridged(&path.as_ref().to_string_lossy(), 300).replace('\n', "\\n");
+    let named: Vec<_> = paths.iter().take(NAMED).map(shown).collect();
+    let rest = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
+    (!paths.is_empty()).then(|| format!("{before}: {}{rest}. {after}", named.join(", ")))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

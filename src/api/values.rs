@@ -8,6 +8,31 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 pub const WORKDIR: &str = "/workspace";
+/// The home of a sandbox that cannot have the user's home path. In any other `host` sandbox it is a link to that.
+pub const SANDBOX_HOME: &str = "/home/agent";
+
+/// Whether a sandbox can have a folder of its own at this host path, and still has all that it needs.
+pub fn may_be_mounted_at(path: &std::path::Path) -> bool {
+    const NEEDED: [&str; 6] =
+        ["/tmp", "/var/tmp", "/usr/local/bin", "/usr/local/lib", "/usr/share", "/usr/include"];
+    const NEEDED_WHOLE: [&str; 12] = [
+        WORKDIR,
+        "/dev",
+        "/proc",
+        "/sys",
+        "/etc",
+        "/bin",
+        "/sbin",
+        "/lib",
+        "/lib64",
+        "/usr/bin",
+        "/usr/sbin",
+        "/usr/lib",
+    ];
+    path.is_absolute()
+        && !NEEDED.iter().any(|needed| std::path::Path::new(needed).starts_with(path))
+        && !NEEDED_WHOLE.iter().any(|needed| path.starts_with(needed))
+}
 
 /// Linux takes 128 KiB in one argument or variable.
 const MAX_COMMAND: usize = 120 << 10;
@@ -250,6 +275,12 @@ impl GuestPath {
     /// The rest of it, if it is the workspace or lies there.
     pub fn in_workspace(&self) -> Option<&std::path::Path> {
         std::path::Path::new(&self.0).strip_prefix(WORKDIR).ok()
+    }
+
+    /// The same file by way of `to`, if the path leads through `from`. They are two names for one folder.
+    pub fn respelled(&self, from: &str, to: &str) -> Option<Self> {
+        let rest = self.0.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+        Some(Self(format!("{to}{rest}")))
     }
 }
 

@@ -8,6 +8,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::OwnedFd;
 
 use libc::*;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
@@ -15,6 +16,8 @@ use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, sock_filter,
 };
+
+use crate::sys::notify;
 
 #[rustfmt::skip]
 const ALLOWED: &[c_long] = &[
@@ -134,6 +137,33 @@ pub fn ignore_owners() -> io::Result<()> {
     let older = [];
     let calls = [SYS_fchown, SYS_fchownat, SYS_setgroups].into_iter().chain(older);
     apply(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
+}
+
+/// Holds every rename until the guest's supervisor has seen it, and returns the descriptor on which they arrive.
+pub fn hold_renames() -> io::Result<OwnedFd> {
+    /// The supervisor is the guest's second thread, and so shares the guest's limits under another id.
+    const SUPERVISOR: c_int = 2;
+    #[cfg(target_arch = "x86_64")]
+    let older = [notify::RENAMEAT, SYS_rename];
+    #[cfg(not(target_arch = "x86_64"))]
+    let older = [notify::RENAMEAT];
+    let rules = || {
+        let mut rules = Rules::from_iter(older.map(|call| (call, vec![])));
+        rules.insert(
+            SYS_renameat2,
+            vec![SeccompRule::new(vec![int(5, Ne, notify::UNSUPERVISED.cast_signed())?])?],
+        );
+        Ok(rules)
+    };
+    let limits = is(0, SUPERVISOR).map(|rule| [(SYS_prlimit64, vec![rule])].into());
+    apply(limits, SeccompAction::Errno(EPERM.cast_unsigned()), SeccompAction::Allow)?;
+    // The compiler has no action for this, so `Log` stands in.
+    let mut program = compile(rules(), SeccompAction::Log, SeccompAction::Allow).map_err(io::Error::other)?;
+    for step in program.iter_mut().filter(|step| u32::from(step.code) == BPF_RET && step.k == SECCOMP_RET_LOG)
+    {
+        step.k = SECCOMP_RET_USER_NOTIF;
+    }
+    notify::listen(&program)
 }
 
 /// Refuses every way of signalling PID 1. Linux protects it by itself, and gVisor does not.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, Stat};
 use rustix::path::Arg;
@@ -36,15 +36,18 @@ pub struct Usage {
     pub bytes: u64,
     /// Something could not be measured, so `bytes` is too low.
     pub too_deep: bool,
-    epoch: Option<Epoch>,
+    /// With an epoch, the total leaves out what is older, and what is mounted on the way.
+    pub epoch: Option<Epoch>,
     unlocks: bool,
+    /// The device and inode of each folder that no walk enters from above.
+    stops: HashSet<(u64, u64)>,
     counted: HashSet<u64>,
 }
 
 impl Usage {
-    /// With an epoch, it leaves out what is older, and what is mounted on the way.
-    pub fn since(epoch: Option<Epoch>) -> Self {
-        Self { epoch, ..Self::default() }
+    /// Keeps every walk from entering these folders from above.
+    pub fn stop_at<'a>(&mut self, folders: impl Iterator<Item = &'a PathBuf>) {
+        self.stops.extend(folders.flat_map(rustix::fs::lstat).map(|stat| (stat.st_dev, stat.st_ino)));
     }
 
     /// For an agent that has no more rights than its commands. A folder that they have closed is opened for a moment.
@@ -91,6 +94,7 @@ impl Usage {
             let is_passed_over = |epoch: Epoch| stat.st_dev != device || !epoch.may_hold_new(changed);
             if FileType::from_raw_mode(stat.st_mode) != FileType::Directory
                 || self.epoch.is_some_and(is_passed_over)
+                || self.stops.contains(&(stat.st_dev, stat.st_ino))
             {
                 continue;
             }

@@ -20,6 +20,8 @@ pub struct Asker {
     pub project: Arc<Project>,
     pub policy: Arc<Policy>,
     pub patience: Patience,
+    /// The other name that the call's sandbox has for /workspace. A rule on a path holds under both.
+    pub workdir: Option<Arc<str>>,
     /// Tells one call from another.
     pub errand: u64,
 }
@@ -49,6 +51,7 @@ impl Asker {
             project: Arc::new(project),
             policy,
             patience,
+            workdir: None,
             errand: ERRANDS.fetch_add(1, Ordering::Relaxed),
         }
     }

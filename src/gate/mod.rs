@@ -186,7 +186,12 @@ impl Gate {
 }
 
 fn doubts<A: Act>(asker: &Asker, act: &A) -> Result<Doubts> {
-    let mut doubts = Doubts { caution: asker.policy.rules.check(A::TOOL, act.facts())?, effects: Vec::new() };
+    let facts = act.facts();
+    let respelled = facts.path.zip(asker.workdir.as_deref()).and_then(|(path, workdir)| {
+        path.respelled(workdir, crate::api::WORKDIR).or_else(|| path.respelled(crate::api::WORKDIR, workdir))
+    });
+    let facts = crate::policy::Facts { same_path: respelled.as_ref(), ..facts };
+    let mut doubts = Doubts { caution: asker.policy.rules.check(A::TOOL, facts)?, effects: Vec::new() };
     act.check(&asker.policy, &mut doubts)?;
     if doubts.caution.is_some() {
         doubts.effects.extend(act.as_effect().filter(|effect| !doubts.effects.contains(effect)));

@@ -32,8 +32,18 @@ impl Memory {
 }
 
 pub async fn send(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
-    let top = path.canonicalize().map_err(|error| Failure::io(path.display(), error))?;
-    Export::new(layout, Some(top), tx).run().await.map(|()| Reply::Piece(Piece::End))
+    Export::new(layout, Some(resolved(path)?), tx).run().await.map(|()| Reply::Piece(Piece::End))
+}
+
+/// As [`send`], without what is the host's.
+pub async fn send_written(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
+    let mut export = Export::new(layout, Some(resolved(path)?), tx);
+    export.sends_hosts_files = false;
+    export.run().await.map(|()| Reply::Piece(Piece::End))
+}
+
+fn resolved(path: &Path) -> Result<PathBuf, Failure> {
+    path.canonicalize().map_err(|error| Failure::io(path.display(), error))
 }
 
 /// Sends all but the final [`Piece::End`].
@@ -57,6 +67,8 @@ struct Export<'a> {
     pending: Vec<(PathBuf, bool)>,
     /// If set, paths start there, and the template's files and hard links are sent as any other.
     only: Option<PathBuf>,
+    /// Whether the user's caches and dependencies are sent even where the sandbox has not changed them.
+    sends_hosts_files: bool,
     batch: Batch<'a>,
     /// The first name of each file that has several, by its area, device and inode.
     linked: HashMap<(Area, u64, u64), Vec<u8>>,
@@ -82,6 +94,7 @@ impl<'a> Export<'a> {
             layout,
             user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             pending: tops.iter().rev().map(|top| (top.clone(), true)).collect(),
+            sends_hosts_files: only.is_some(),
             only,
             batch: Batch::new(tx),
             linked: HashMap::new(),
@@ -132,7 +145,9 @@ impl<'a> Export<'a> {
         let is_foreign = is_snapshot && self.layout.is_foreign(path);
         let is_mount = is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path);
         let is_graft = is_snapshot && self.layout.grafts.is_untouched_link(path);
-        let kind = if is_mount || is_graft || is_foreign && !metadata.is_dir() {
+        let is_hosts = !self.sends_hosts_files
+            && (self.layout.shared.is_hosts(path, &metadata) || !is_snapshot && self.layout.is_mount(path));
+        let kind = if is_mount || is_hosts || is_graft || is_foreign && !metadata.is_dir() {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {

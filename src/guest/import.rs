@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::Layout;
-use crate::wire::{Entry, EntryKind, Failure, Manner, Piece, Receiver};
+use crate::wire::{Area, Entry, EntryKind, Failure, Manner, Piece, Receiver};
 
 pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Result<(), Failure> {
     let mut import = Import { layout, manner, folders: Vec::new(), unnamed: HashSet::new() };
@@ -60,6 +60,10 @@ impl Import<'_> {
                 return File::create(path).map(Some);
             }
             _ if self.layout.is_mount(path) || self.layout.is_foreign(path) => {}
+            // The snapshot was taken with other folders of the host's in view.
+            _ if self.manner == Manner::Exact
+                && entry.area != Area::Workspace
+                && self.layout.is_in_mount(path) => {}
             // An engine's mark, in a snapshot from there.
             _ if path == Path::new("/.dockerenv") && self.layout.is_foreign("/".as_ref()) => {}
             EntryKind::Unchanged => {}

@@ -1,39 +1,56 @@
 //! The agent of the embedded runtime, whose keeper has built the walls already.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 use std::path::PathBuf;
 
-use super::{Agent, Counters, Layout, door};
+use rustix::io::FdFlags;
+use serde::{Deserialize, Serialize};
 
-/// The argument that makes the guest binary such an agent.
+use super::shared::SharedFiles;
+use super::{Agent, Counters, Layout, door, renames};
+use crate::{sys, wire};
+
+/// The argument that makes the guest binary such an agent. Its stdin is its [`door`], and its stderr brings a [`Setup`].
 pub const MODE: &str = "agent";
 
-/// The arguments that tell an agent whether its stdout is a tun device, and its [`Layout`].
-pub fn arguments(
-    has_tun: bool,
-    start: Option<(i64, i64)>,
-    writable: impl Iterator<Item = PathBuf>,
-) -> Vec<PathBuf> {
-    let start = start.map_or("-".into(), |(seconds, nanos)| format!("{seconds}+{nanos}"));
-    [MODE.into(), has_tun.to_string().into(), start.into()].into_iter().chain(writable).collect()
+/// What the agent needs to know of the walls that were built before its exec.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    /// Whether its stdout is a tun device.
+    pub has_tun: bool,
+    /// The descriptor on which held renames arrive.
+    pub rename_listener: Option<RawFd>,
+    /// The workspace's other name.
+    pub workdir: Option<PathBuf>,
+    /// When the sandbox's files began to differ from those beneath its overlays.
+    pub start: (i64, i64),
+    pub has_image: bool,
+    pub has_layered_workspace: bool,
+    pub writable: Vec<PathBuf>,
+    pub caches: Vec<PathBuf>,
 }
 
-/// Its stdin is its [`door`].
 pub fn main() -> io::Result<()> {
-    let mut arguments = std::env::args().skip(2);
-    let tun = arguments
-        .next()
-        .filter(|has_tun| has_tun == "true")
-        .map(|_| io::stdout().as_fd().try_clone_to_owned());
-    let start = arguments.next().and_then(|start| {
-        let (seconds, nanos) = start.split_once('+')?;
-        Some((seconds.parse().ok()?, nanos.parse().ok()?))
-    });
+    let from_keeper = std::fs::File::from(io::stderr().as_fd().try_clone_to_owned()?);
+    let setup: Setup = wire::decode(&from_keeper, wire::REQUEST_LIMIT).map_err(io::Error::other)?;
+    drop(from_keeper);
+    rustix::stdio::dup2_stderr(std::fs::File::options().write(true).open("/dev/null")?)?;
+    let tun = setup.has_tun.then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
+    if let Some(listener) = setup.rename_listener.map(sys::notify::inherited) {
+        rustix::io::fcntl_setfd(&listener, FdFlags::CLOEXEC)?;
+        renames::supervise(listener, setup.workdir)?;
+    }
     // A folder that has been a sandbox's before has that one's outputs.
-    let _ = std::fs::remove_dir_all(crate::wire::SPOOL_FOLDER);
+    let _ = std::fs::remove_dir_all(wire::SPOOL_FOLDER);
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
-    let layout = Layout::new(arguments.map(PathBuf::from).collect(), start, &home)?;
-    Agent::new(layout, super::inherited_with([]), Counters::default(), tun.transpose()?)
+    let mut layout = Layout::new(setup.writable, setup.has_image.then_some(setup.start), &home)?;
+    layout.shared = SharedFiles {
+        since: setup.start,
+        caches: setup.caches,
+        has_layered_workspace: setup.has_layered_workspace,
+        ..SharedFiles::default()
+    };
+    Agent::new(layout, super::inherited_with([]), Counters::default(), tun)
         .run(async |agent| door::attend(&agent, io::stdin().as_fd().try_clone_to_owned()?).await)
 }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
+use super::shared::SharedFiles;
 use crate::confine::powers::Power;
 use crate::disk::{Epoch, Usage};
 use crate::wire::{Area, WORKDIR};
@@ -31,6 +32,7 @@ pub struct Layout {
     /// Set if one user owns the image and all that the sandbox writes.
     sole_owner: Option<u32>,
     pub grafts: Grafts,
+    pub shared: SharedFiles,
 }
 
 /// What a `/` that the agent has made has in place of the image's entries.
@@ -76,6 +78,7 @@ impl Layout {
             hatch: WORKDIR.into(),
             sole_owner: None,
             grafts: Grafts::default(),
+            shared: SharedFiles::default(),
         })
     }
 
@@ -130,6 +133,12 @@ impl Layout {
     /// Whether the runtime mounted or wrote something of its own there.
     pub fn is_mount(&self, path: &Path) -> bool {
         self.mounts.contains(path)
+    }
+
+    /// Whether the path lies in such a mount, and not in a writable folder that is mounted within that.
+    pub fn is_in_mount(&self, path: &Path) -> bool {
+        let is_writable = |above: &Path| self.writable.iter().any(|top| top == above);
+        path.ancestors().take_while(|above| !is_writable(above)).any(|above| self.is_mount(above))
     }
 
     /// Whether any mount is there or beneath.
@@ -187,8 +196,17 @@ impl Layout {
     }
 
     fn measure(&self, paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
-        let (mut usage, _power) = (Usage::since(epoch).unlocking(self.sole_owner.is_some()), Power::raise());
-        let devices: Vec<_> = paths.iter().filter_map(|path| usage.add_path(path)).collect();
+        let _power = Power::raise();
+        let mut usage = Usage::default().unlocking(self.sole_owner.is_some());
+        // A cache, or the workspace under its other name, may be mounted in a folder that is measured.
+        let inner = self.mounts.iter().chain(&self.writable).filter(|_| epoch.is_none());
+        usage.stop_at(inner.filter(|mount| paths.iter().any(|top| mount.starts_with(top))));
+        let mut devices = Vec::new();
+        for path in paths {
+            let over_hosts = Epoch { start: self.shared.since, is_overlay: true };
+            usage.epoch = if self.shared.is_overlay(path) { Some(over_hosts) } else { epoch };
+            devices.extend(usage.add_path(path));
+        }
         if !devices.is_empty()
             && let Ok(proc) = File::open("/proc")
         {

@@ -1,7 +1,7 @@
 //! PID 1 of every sandbox: runs commands and moves files for the host.
 //!
-//! It decides nothing, and holds no secret and no privilege that reaches outside the sandbox. It has one
-//! thread, so it keeps answering when commands have used up the process limit.
+//! It decides nothing, and holds no secret and no privilege that reaches outside the sandbox. It starts no
+//! thread once commands run, so it keeps answering when commands have used up the process limit.
 
 pub mod account;
 pub mod container;
@@ -22,7 +22,9 @@ mod output;
 mod plumbing;
 pub mod pod;
 mod process;
+mod renames;
 mod settle;
+mod shared;
 mod stillness;
 mod survey;
 mod tap;
@@ -35,6 +37,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -51,6 +54,7 @@ pub use self::layout::change_time;
 use self::network::Network;
 use self::process::Processes;
 use self::stillness::{Hold, Stillness};
+pub use self::survey::now as coarse_now;
 use self::workspace::Workspace;
 use crate::confine::powers::Power;
 use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport, Wait};
@@ -179,6 +183,14 @@ impl Agent {
             Request::Export(path) => {
                 Power::for_work(export::send(layout, &layout.expand(&path), &mut channel.tx)).await
             }
+            Request::ExportWritten(path) => {
+                Power::for_work(export::send_written(layout, &layout.expand(&path), &mut channel.tx)).await
+            }
+            Request::Dependencies(paths) => {
+                let paths = paths.into_iter().map(|path| OsString::from_vec(path.into_vec()).into());
+                layout.shared.dependencies.replace(paths.collect());
+                Ok(Reply::Done)
+            }
             Request::Capture { name, after } => {
                 let (_still, earlier) = (self.stillness.hold().await, self.captured.take().if_named(after));
                 self.captured
@@ -196,7 +208,7 @@ impl Agent {
             Request::Fetch(paths) => Power::for_work(workspace.fetch(paths, &mut channel.tx)).await,
             Request::Amend => Power::for_work(workspace.amend(&mut channel.rx)).await,
             Request::Survey { whole } => {
-                survey::send((!whole).then(|| self.ready_at.get()), &mut channel.tx).await
+                survey::send(&layout.shared, (!whole).then(|| self.ready_at.get()), &mut channel.tx).await
             }
             Request::HookUp(hookup) => {
                 self.ready_at.set(survey::now());

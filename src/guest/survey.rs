@@ -9,6 +9,7 @@ use rustix::time::ClockId;
 use sha2::{Digest, Sha256};
 
 use super::change_time;
+use super::shared::SharedFiles;
 use crate::wire::{CHUNK, Failure, Reply, Sender, WORKDIR};
 
 /// These differ from run to run whatever the steps are, as does any folder that holds one of the marks.
@@ -23,7 +24,12 @@ pub fn now() -> (i64, i64) {
     (time.tv_sec, time.tv_nsec)
 }
 
-pub async fn send(since: Option<(i64, i64)>, tx: &mut Sender) -> Result<Reply, Failure> {
+/// With `since`, an older file gets no digest, and a folder in which nothing was written is one path that ends in `/`.
+pub async fn send(
+    shared: &SharedFiles,
+    since: Option<(i64, i64)>,
+    tx: &mut Sender,
+) -> Result<Reply, Failure> {
     let (mut folders, mut batch) = (vec![PathBuf::from(WORKDIR)], Vec::new());
     while let Some(folder) = folders.pop() {
         let entries: Vec<_> = fs::read_dir(&folder).into_iter().flatten().flatten().collect();
@@ -33,14 +39,22 @@ pub async fn send(since: Option<(i64, i64)>, tx: &mut Sender) -> Result<Reply, F
         }
         for entry in entries.iter().filter(|entry| !is_among(&PASSED_OVER, entry)) {
             let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else { continue };
-            if metadata.is_dir() {
+            let name = || path.strip_prefix(WORKDIR).unwrap_or(&path).to_string_lossy().into_owned();
+            if shared.is_dependency(&path) {
+                continue;
+            } else if metadata.is_dir()
+                && since.is_some()
+                && shared.is_unwritten_folder(change_time(&metadata))
+            {
+                batch.push((name() + "/", None));
+            } else if metadata.is_dir() {
                 folders.push(path);
             } else if metadata.is_file() || metadata.is_symlink() {
                 let digest = match since.is_none_or(|since| change_time(&metadata) >= since) {
                     true => Some(digest(&path).await.unwrap_or_default()),
                     false => None,
                 };
-                batch.push((path.strip_prefix(WORKDIR).unwrap_or(&path).to_string_lossy().into(), digest));
+                batch.push((name(), digest));
             }
             if batch.len() == BATCH {
                 tx.send(&Reply::Surveyed(std::mem::take(&mut batch))).await?;

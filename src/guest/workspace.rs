@@ -56,6 +56,11 @@ impl Workspace<'_> {
         let (modified, changed) = times(stat);
         let is_touched = changed >= self.ready_at;
         let stamp = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Directory
+                if self.layout.shared.is_unwritten_folder((changed.seconds, changed.nanos)) =>
+            {
+                return Some(Child::UnwrittenFolder);
+            }
             FileType::Directory => return Some(Child::Folder { is_touched }),
             FileType::RegularFile | FileType::Symlink => {
                 Stamp::pristine(stat.st_size.cast_unsigned(), stat.st_mode & 0o100 != 0, modified)

@@ -77,7 +77,8 @@ impl Template {
         };
         match self {
             Self::Host(view) => {
-                Likeness::Host(view.clone(), view.shown.iter().chain(&view.hidden).map(mark).collect())
+                let mounted = view.parts.iter().filter(|(_, part)| **part != host::Part::Own);
+                Likeness::Host(view.clone(), mounted.map(|(path, _)| mark(path)).collect())
             }
             Self::Image(Fitted { image, user, env }) => {
                 Likeness::Image { id: image.id.clone(), user: user.clone(), env: env.clone() }

@@ -5,8 +5,11 @@
 //! It never falls back: a wall that cannot be built fails the start.
 
 mod enter;
+mod idmap;
 pub mod monitor;
+mod mount_point;
 pub mod network;
+mod overlay;
 pub mod root;
 mod shared;
 mod watchdog;
@@ -23,6 +26,7 @@ use rustix::thread::ThreadNameSpaceType;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::idmap::MappedFolders;
 pub use self::shared::Shared;
 use self::watchdog::Watchdog;
 use crate::disk::quota::Verdict;
@@ -31,18 +35,22 @@ use crate::wire::{SetupError, Step};
 use crate::{disk, sys, wire};
 
 /// The argument that makes the guest binary a keeper. Its stdin is the daemon's socket, which brings a
-/// [`Plan`] and takes back a `Result<(), SetupError>`. Later it may bring the size of files that were
-/// moved in, as eight bytes. Its stdout becomes the agent's stdin.
+/// [`Plan`] and takes back an [`Outcome`]. Its stdout becomes the agent's stdin.
 pub const MODE: &str = "keeper";
 
 /// The byte that the keeper sends the daemon just before it kills commands for passing the disk limit.
 pub const DISK_FULL: u8 = b'D';
+
+/// The caches that could only be mounted read-only, or the step at which the start failed.
+pub type Outcome = Result<Vec<PathBuf>, SetupError>;
 
 /// All that makes one sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// Is removed with the sandbox, and holds all that it writes, unless `kept` does.
     pub folder: PathBuf,
+    /// Where that folder is moved to be removed, so that nobody waits for the removal.
+    pub trash: PathBuf,
     /// The keeper locks this, and leaves it.
     pub kept: Option<PathBuf>,
     /// When its files began to differ from the image, if that was before now.
@@ -68,6 +76,10 @@ pub struct Root {
     pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
     pub shared: Option<Shared>,
+    /// Where the workspace is mounted a second time.
+    pub workdir: Option<PathBuf>,
+    /// The workspace is an overlay over a copy that other sandboxes have too.
+    pub has_layered_workspace: bool,
     pub shm_bytes: u64,
 }
 
@@ -78,9 +90,18 @@ pub struct Overlay {
     /// Lowest first.
     pub layers: Vec<PathBuf>,
     pub upper: PathBuf,
+    /// The upper layer is this folder beneath `upper`, and is made if need be. A sandbox may have written on the way.
+    pub within_upper: PathBuf,
     pub work: PathBuf,
     /// It may be mounted again, even after a crash. That costs the host a sync of its disk when it ends.
     pub is_durable: bool,
+}
+
+impl Overlay {
+    /// An overlay that is mounted once.
+    pub fn new(layers: Vec<PathBuf>, upper: PathBuf, work: PathBuf) -> Self {
+        Self { layers, upper, within_upper: PathBuf::new(), work, is_durable: false }
+    }
 }
 
 /// Ready-made cgroups to join, and to remove afterwards.
@@ -106,25 +127,52 @@ pub enum Mount {
         overlay: Overlay,
         at: PathBuf,
     },
+    /// The same over a folder of the user's, which is the lowest layer. If that cannot be, it is shown read-only.
+    Cache {
+        overlay: Overlay,
+        at: PathBuf,
+    },
     /// Covers something that an earlier mount shows.
     Hide {
         at: PathBuf,
     },
+    /// Takes the place of an earlier link, and of nothing else.
     Link {
         at: PathBuf,
         target: PathBuf,
     },
+    /// Is written only if the path is free.
     File {
         at: PathBuf,
         content: String,
     },
 }
 
+impl Mount {
+    pub fn at(&self) -> &Path {
+        match self {
+            Self::ReadOnly { at, .. }
+            | Self::Writable { at, .. }
+            | Self::Layered { at, .. }
+            | Self::Cache { at, .. }
+            | Self::Hide { at }
+            | Self::Link { at, .. }
+            | Self::File { at, .. } => at,
+        }
+    }
+}
+
 impl Root {
+    fn caches(&self) -> impl Iterator<Item = PathBuf> {
+        self.mounts.iter().filter(|mount| matches!(mount, Mount::Cache { .. })).map(|mount| mount.at().into())
+    }
+
     /// Where each writable file system is.
     fn writable(&self) -> impl Iterator<Item = PathBuf> {
         let mounted = self.mounts.iter().filter_map(|mount| match mount {
-            Mount::Writable { at, .. } | Mount::Layered { at, .. } => Some(at.clone()),
+            Mount::Writable { at, .. } | Mount::Layered { at, .. } | Mount::Cache { at, .. } => {
+                Some(at.clone())
+            }
             _ => None,
         });
         self.overlay.iter().map(|_| "/".into()).chain(mounted)
@@ -138,16 +186,48 @@ pub fn lock(kept: &Path) -> io::Result<File> {
 
 pub fn main() -> io::Result<()> {
     let (mut daemon, plan) = take_plan::<Plan>()?;
-    let _lock = plan.kept.as_deref().map(lock).transpose()?;
+    let lock = plan.kept.as_deref().map(lock).transpose()?;
     let started = start(&plan);
-    let outcome = wire::encode(&started.as_ref().map(drop)).map_err(io::Error::other)?;
+    let outcome = started.as_ref().map(|(_, read_only_caches)| read_only_caches);
+    let outcome = wire::encode(&outcome).map_err(io::Error::other)?;
+    // While this is open the mounts stay, and with them the kernel's slow work of taking them down.
+    let mounts =
+        started.as_ref().ok().and_then(|(init, _)| File::open(format!("/proc/{}/ns/mnt", init.pid)).ok());
     // A daemon that no longer listens has only changed its mind.
     let kept = match (daemon.write_all(&outcome), &started) {
-        (Ok(()), Ok(init)) => keep(&plan, init, &daemon),
+        (Ok(()), Ok((init, _))) => keep(&plan, init, &daemon),
         _ => Ok(()),
     };
     drop(started);
-    clean_up(&plan.cgroups, &plan.folder).and(kept)
+    drop(daemon);
+    // A kept folder may be mounted again as soon as its lock is free.
+    let mounts = mounts.filter(|_| plan.kept.is_none());
+    drop(lock);
+    remove_cgroups(&plan.cgroups)?;
+    remove_in_background(&plan, mounts).and(kept)
+}
+
+/// Moves the sandbox's folder to the trash, and leaves the rest to a child, so that the keeper can report the end.
+fn remove_in_background(plan: &Plan, mounts: Option<File>) -> io::Result<()> {
+    if fs::rename(&plan.folder, &plan.trash).is_err() {
+        drop(mounts);
+        return disk::remove(&plan.folder);
+    }
+    let (mut keeper_exit, keeper_alive) = io::pipe()?;
+    match sys::fork_into(0, None) {
+        Ok(Some(_)) => {
+            std::mem::forget((mounts, keeper_alive));
+            return Ok(());
+        }
+        // Whoever lets go of the mounts last waits for the kernel.
+        Ok(None) => {
+            drop(keeper_alive);
+            keeper_exit.read_to_end(&mut Vec::new())?;
+        }
+        Err(_) => {}
+    }
+    drop(mounts);
+    disk::remove(&plan.trash)
 }
 
 /// The daemon's socket, and what it brought.
@@ -180,7 +260,8 @@ impl Drop for Init {
     }
 }
 
-fn start(plan: &Plan) -> Result<Init, SetupError> {
+/// Returns PID 1, and the caches that are read-only.
+fn start(plan: &Plan) -> Result<(Init, Vec<PathBuf>), SetupError> {
     const NAMESPACES: libc::c_int = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
@@ -190,19 +271,17 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let (mut link, child_link) = std::os::unix::net::UnixStream::pair().step("make a socket pair")?;
     let cgroup = plan.cgroups.v2.as_ref().map(File::open).transpose().step("open the cgroup")?;
     let is_root = rustix::process::geteuid().is_root();
-    let lent =
-        plan.root.shared.as_ref().filter(|_| is_root).map(|shared| shared.lend(plan.host_ids)).transpose();
-    let lent =
-        lent.step("give the sandbox's user the folder, which needs a file system with idmapped mounts")?;
+    let mapped =
+        if is_root { MappedFolders::of(&plan.root, plan.host_ids) } else { MappedFolders::default() };
 
     let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")?
     else {
         drop(link);
-        let Err(error) = enter::become_agent(plan, is_root, lent, &child_link);
-        let _ = wire::encode(&error).map(|frame| (&child_link).write_all(&frame));
+        let Err(error) = enter::become_agent(plan, is_root, mapped, &child_link);
+        let _ = wire::encode(&Outcome::Err(error)).map(|frame| (&child_link).write_all(&frame));
         std::process::exit(1);
     };
-    drop(child_link);
+    drop((child_link, mapped));
     let init = Init::watch(pid)?;
     map_ids(pid, plan, is_root).step("map the user")?;
     if !is_root {
@@ -214,10 +293,13 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     let _ = link.write_all(&[0]);
     // From here on only the agent holds the daemon's door, so the daemon sees when it dies.
     rustix::stdio::dup2_stdout(io::stderr()).step("close the door")?;
-    match wire::decode(&link, wire::REPLY_LIMIT) {
-        Err(wire::Error::Closed) => Ok(init),
-        Err(error) => Err(io::Error::other(error)).step("hear from PID 1"),
-        Ok(failure) => Err(failure),
+    let mut read_only_caches = Vec::new();
+    loop {
+        match wire::decode::<Outcome>(&link, wire::REPLY_LIMIT) {
+            Err(wire::Error::Closed) => return Ok((init, read_only_caches)),
+            Err(error) => return Err(io::Error::other(error)).step("hear from PID 1"),
+            Ok(outcome) => read_only_caches = outcome?,
+        }
     }
 }
 
@@ -242,11 +324,7 @@ fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
         let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
         let timeout = watchdog.pause().try_into().map_err(io::Error::other)?;
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, Some(&timeout)))? > 0 {
-            let mut moved_in = [0; 8];
-            if !events[1].revents().is_empty() || daemon.read_exact(&mut moved_in).is_err() {
-                return Ok(());
-            }
-            watchdog.add(u64::from_le_bytes(moved_in));
+            return Ok(());
         }
         let verdict = watchdog.check()?;
         if verdict != Verdict::Within {
@@ -263,6 +341,12 @@ fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
 /// Removes what a sandbox leaves once its processes are gone. The daemon calls this too, for a keeper
 /// that was killed.
 pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
+    // The folder names the cgroups, so it stays for the next sweep if any of them does.
+    remove_cgroups(cgroups)?;
+    disk::remove(folder)
+}
+
+fn remove_cgroups(cgroups: &Cgroups) -> io::Result<()> {
     const ATTEMPTS: usize = 200;
     let remove_cgroup = |cgroup: &PathBuf| {
         for _ in 0..ATTEMPTS {
@@ -277,7 +361,5 @@ pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
         }
         Err(io::ErrorKind::ResourceBusy.into())
     };
-    // The folder names the cgroups, so it stays for the next sweep if any of them does.
-    cgroups.v1.iter().chain(&cgroups.v2).try_for_each(remove_cgroup)?;
-    disk::remove(folder)
+    cgroups.v1.iter().chain(&cgroups.v2).try_for_each(remove_cgroup)
 }

@@ -2,17 +2,19 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType};
+use rustix::fs::{CWD, FileType, ResolveFlags};
 use rustix::mount::{
     MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use super::{Mount, Overlay, Root};
+use super::mount_point::{self, path_of};
+use super::overlay::OpenOverlay;
+use super::{MappedFolders, Mount, Root};
 use crate::sys;
 use crate::wire::{SetupError, Step, WORKDIR};
 
@@ -33,67 +35,59 @@ const OWN_FOLDERS: [&str; 2] = ["dev", "sys"];
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
-/// Detached copies of all that comes from the host, already restricted, in the plan's order.
+const INERT_TREE: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const READ_ONLY_TREE: MountAttrFlags = INERT_TREE.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+
+/// All that comes from the host, opened as the host's user. The trees are detached, and already restricted.
 pub struct Sources {
-    mounts: std::vec::IntoIter<OwnedFd>,
+    /// One for each mount of the plan, in its order.
+    mounts: Vec<Source>,
     devices: Vec<OwnedFd>,
     shared: Option<OwnedFd>,
-    /// The root's comes first.
-    overlays: std::vec::IntoIter<OpenOverlay>,
+    image: Option<OpenOverlay>,
 }
 
-struct OpenOverlay {
-    /// Its work folder, its upper folder, and its layers from the top down.
-    folders: Vec<File>,
-    is_durable: bool,
-}
-
-impl OpenOverlay {
-    fn of(Overlay { layers, upper, work, is_durable }: &Overlay) -> io::Result<Self> {
-        let folders = [work, upper].into_iter().chain(layers.iter().rev()).map(File::open);
-        Ok(Self { folders: folders.collect::<io::Result<_>>()?, is_durable: *is_durable })
-    }
-
-    /// Descriptors keep the options short and free of commas.
-    fn mount(&self, at: &Path) -> io::Result<()> {
-        let paths =
-            Vec::from_iter(self.folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())));
-        let [work, upper, layers @ ..] = &paths[..] else { return Err(io::ErrorKind::InvalidInput.into()) };
-        let volatile = if self.is_durable { "" } else { "volatile," };
-        let options =
-            format!("userxattr,{volatile}workdir={work},upperdir={upper},lowerdir={}", layers.join(":"));
-        fs::create_dir_all(at)?;
-        Ok(rustix::mount::mount("overlay", at, "overlay", INERT, CString::new(options)?.as_c_str())?)
-    }
+enum Source {
+    Nothing,
+    Tree(OwnedFd),
+    Overlay(OpenOverlay),
+    Cache { overlay: io::Result<OpenOverlay>, read_only: OwnedFd },
 }
 
 impl Sources {
-    pub fn open(plan: &Root, lent: Option<OwnedFd>) -> Result<Self, SetupError> {
+    pub fn open(plan: &Root, mut mapped: MappedFolders) -> Result<Self, SetupError> {
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
             .step("make mounts private")?;
-        let inert = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-        let read_only = MountAttrFlags::MOUNT_ATTR_RDONLY;
-        let sources = plan.mounts.iter().filter_map(|mount| match mount {
-            Mount::ReadOnly { host, .. } => Some(detach(host, inert | read_only)),
-            Mount::Writable { host, .. } => Some(detach(host, inert)),
-            Mount::Layered { .. } | Mount::Hide { .. } | Mount::Link { .. } | Mount::File { .. } => None,
+        let shared = plan.shared.as_ref().map(|shared| match mapped.take(&shared.folder) {
+            Some(tree) => tree
+                .step("give the sandbox's user the folder, which needs a file system with idmapped mounts"),
+            None => detach(&shared.folder, INERT_TREE),
         });
-        let layered = plan.mounts.iter().filter_map(|mount| match mount {
-            Mount::Layered { overlay, .. } => Some(overlay),
-            _ => None,
+        let mut open_layers = |overlay, resolve| OpenOverlay::of(overlay, resolve, &mut mapped);
+        let image = plan.overlay.as_ref().map(|overlay| open_layers(overlay, ResolveFlags::empty()));
+        let mounts = plan.mounts.iter().map(|mount| {
+            Ok(match mount {
+                Mount::ReadOnly { host, .. } => Source::Tree(detach(host, READ_ONLY_TREE)?),
+                Mount::Writable { host, .. } => Source::Tree(detach(host, INERT_TREE)?),
+                Mount::Layered { overlay, .. } => {
+                    Source::Overlay(open_layers(overlay, ResolveFlags::empty()).step("open the layers")?)
+                }
+                Mount::Cache { overlay, .. } => Source::Cache {
+                    read_only: detach(&overlay.layers[0], READ_ONLY_TREE)?,
+                    // A higher layer lies in a folder that a sandbox has written.
+                    overlay: open_layers(overlay, ResolveFlags::NO_SYMLINKS),
+                },
+                Mount::Hide { .. } | Mount::Link { .. } | Mount::File { .. } => Source::Nothing,
+            })
         });
-        let overlays =
-            plan.overlay.iter().chain(layered).map(OpenOverlay::of).collect::<io::Result<Vec<_>>>();
-        let shared =
-            plan.shared.as_ref().map(|shared| lent.map_or_else(|| detach(&shared.folder, inert), Ok));
         Ok(Self {
             shared: shared.transpose()?,
-            overlays: overlays.step("open the layers")?.into_iter(),
-            mounts: sources.collect::<Result<Vec<_>, _>>()?.into_iter(),
+            image: image.transpose().step("open the layers")?,
+            mounts: mounts.collect::<Result<_, _>>()?,
             // A device can be written through a read-only mount; its times and mode cannot.
             devices: DEVICES
                 .iter()
-                .map(|device| detach(device.as_ref(), read_only))
+                .map(|device| detach(device.as_ref(), MountAttrFlags::MOUNT_ATTR_RDONLY))
                 .collect::<Result<_, _>>()?,
         })
     }
@@ -108,31 +102,35 @@ pub fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupE
     Ok(tree)
 }
 
-/// `for_root` says that commands may run as root.
-pub fn build(plan: &Root, for_root: bool, mut sources: Sources) -> Result<(), SetupError> {
-    let overlay = plan.overlay.as_ref().and_then(|_| sources.overlays.next());
-    match &overlay {
-        Some(overlay) => overlay.mount(STAGE.as_ref()).step("mount the image")?,
+/// Returns the caches that are read-only. `for_root` says that commands may run as root.
+pub fn build(plan: &Root, for_root: bool, sources: Sources) -> Result<Vec<PathBuf>, SetupError> {
+    match &sources.image {
+        Some(image) => image.mount(STAGE.as_ref()).step("mount the image")?,
         None => mount_tmpfs(STAGE).step("mount the root")?,
     }
     std::env::set_current_dir(STAGE).step("enter the root")?;
-    let sealed = if overlay.is_some() { &OWN_FOLDERS[..] } else { &["."] };
-    overlay
-        .iter()
-        .flat_map(|_| OWN_FOLDERS)
-        .try_for_each(mount_tmpfs)
-        .step("cover the image's /dev and /sys")?;
-    if let Some((shared, tree)) = plan.shared.as_ref().zip(sources.shared.take()) {
-        let at = staged(WORKDIR.as_ref());
-        attach(tree, at).and_then(|()| shared.guard(at)).step("share the folder")?;
+    let sealed = if sources.image.is_some() { &OWN_FOLDERS[..] } else { &["."] };
+    if sources.image.is_some() {
+        OWN_FOLDERS.into_iter().try_for_each(mount_tmpfs).step("cover the image's /dev and /sys")?;
     }
-    for mount in &plan.mounts {
-        add(mount, &mut sources).step(format_args!("add {mount:?}"))?;
+    if let Some((shared, tree)) = plan.shared.as_ref().zip(sources.shared) {
+        let guard = || shared.guard(&path_of(&mount_point::existing(WORKDIR.as_ref())?));
+        attach(tree, WORKDIR.as_ref()).and_then(|()| guard()).step("share the folder")?;
+    }
+    let mut added = Added::default();
+    for (mount, source) in plan.mounts.iter().zip(sources.mounts) {
+        added.add(mount, source).step(format_args!("mount {}", mount.at().display()))?;
+    }
+    if let Some(workdir) = &plan.workdir {
+        let workspace = detach(WORKDIR.trim_start_matches('/').as_ref(), INERT_TREE)?;
+        attach(workspace, workdir).step(format_args!("mount the workspace at {}", workdir.display()))?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
     add_proc(for_root).step("mount /proc")?;
+    added.covers.iter().try_for_each(seal_mount).step("seal the hidden folders")?;
     sealed.iter().copied().try_for_each(seal).step("seal the root")?;
-    pivot().step("leave the host's root")
+    pivot().step("leave the host's root")?;
+    Ok(added.read_only_caches)
 }
 
 fn mount_tmpfs(at: &str) -> io::Result<()> {
@@ -141,60 +139,96 @@ fn mount_tmpfs(at: &str) -> io::Result<()> {
 
 /// Makes one mount read-only, and not those beneath it.
 fn seal(at: &str) -> io::Result<()> {
-    sys::restrict_mount(File::open(at)?.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
+    seal_mount(&File::open(at)?.into())
 }
 
-fn add(mount: &Mount, sources: &mut Sources) -> io::Result<()> {
-    match mount {
-        Mount::ReadOnly { at, .. } | Mount::Writable { at, .. } => {
-            attach(sources.mounts.next().ok_or(io::ErrorKind::NotFound)?, place(at)?)
+fn seal_mount(mount: &OwnedFd) -> io::Result<()> {
+    sys::restrict_mount(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
+}
+
+/// What the plan's mounts have come to so far.
+#[derive(Default)]
+struct Added {
+    /// The empty folders over hidden ones. They stay writable until they have the mount points that they need.
+    covers: Vec<OwnedFd>,
+    read_only_caches: Vec<PathBuf>,
+}
+
+impl Added {
+    fn add(&mut self, mount: &Mount, source: Source) -> io::Result<()> {
+        let at = mount.at();
+        match (mount, source) {
+            (_, Source::Tree(tree)) => attach(tree, at),
+            (_, Source::Overlay(overlay)) => overlay.mount(&path_of(&mount_point::folder(at)?)),
+            (_, Source::Cache { overlay, read_only }) => {
+                let place = mount_point::folder(at)?;
+                overlay.and_then(|overlay| overlay.mount(&path_of(&place))).or_else(|_| {
+                    self.read_only_caches.push(at.into());
+                    attach(read_only, at)
+                })
+            }
+            (Mount::Link { target, .. }, _) => {
+                let (parent, name) = mount_point::parent(at)?;
+                let link = path_of(&parent).join(name);
+                if link.is_symlink() {
+                    fs::remove_file(&link)?;
+                }
+                unless_taken(symlink(target, link))
+            }
+            (Mount::File { content, .. }, _) => {
+                let (parent, name) = mount_point::parent(at)?;
+                let file = File::create_new(path_of(&parent).join(name));
+                unless_taken(file.and_then(|mut file| file.write_all(content.as_bytes())))
+            }
+            _ => self.cover(at),
         }
-        Mount::Layered { at, .. } => {
-            sources.overlays.next().ok_or(io::ErrorKind::NotFound)?.mount(staged(at))
-        }
-        Mount::Hide { at } => hide(staged(at)),
-        Mount::Link { at, target } => symlink(target, place(at)?),
-        Mount::File { at, content } => fs::write(place(at)?, content),
+    }
+
+    fn cover(&mut self, at: &Path) -> io::Result<()> {
+        let place = match mount_point::existing(at) {
+            Err(error) if is_out_of_reach(&error) => return Ok(()),
+            place => place?,
+        };
+        hide(&path_of(&place), MountFlags::empty())?;
+        self.covers.push(mount_point::existing(at)?);
+        Ok(())
     }
 }
 
-fn staged(at: &Path) -> &Path {
-    at.strip_prefix("/").unwrap_or(at)
+fn unless_taken(made: io::Result<()>) -> io::Result<()> {
+    made.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }
 
-/// The staged path, with its parents made.
-fn place(at: &Path) -> io::Result<&Path> {
-    let at = staged(at);
-    at.parent().map_or(Ok(()), fs::create_dir_all)?;
-    Ok(at)
+/// What this user cannot find now, with every capability, it never will.
+fn is_out_of_reach(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
 }
 
+/// `at` is a path in the working folder, as if that were `/`.
 pub(super) fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
-    if FileType::from_raw_mode(rustix::fs::fstat(&tree)?.st_mode) == FileType::Directory {
-        fs::create_dir_all(at)?;
-    } else if !at.exists() {
-        File::create(at)?;
-    }
-    Ok(rustix::mount::move_mount(tree, "", CWD, at, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    let place = match FileType::from_raw_mode(rustix::fs::fstat(&tree)?.st_mode) {
+        FileType::Directory => mount_point::folder(at)?,
+        _ => mount_point::file(at)?,
+    };
+    let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
 }
 
-pub fn hide(at: &Path) -> io::Result<()> {
+/// Covers a folder with an empty one that has these flags, and anything else with /dev/null.
+pub fn hide(at: &Path, flags: MountFlags) -> io::Result<()> {
     match fs::metadata(at) {
         Ok(found) if found.is_dir() => {
-            Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | MountFlags::RDONLY, c"mode=755")?)
+            Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | flags, c"mode=755")?)
         }
         Ok(_) => Ok(rustix::mount::mount_bind("/dev/null", at)?),
-        // What this user cannot find now, with every capability, it never will.
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
-            Ok(())
-        }
+        Err(error) if is_out_of_reach(&error) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
 fn add_devices(devices: Vec<OwnedFd>, shm_bytes: u64) -> io::Result<()> {
     for (tree, at) in devices.into_iter().zip(DEVICES) {
-        attach(tree, place(at.as_ref())?)?;
+        attach(tree, at.as_ref())?;
     }
     DEVICE_LINKS.iter().try_for_each(|(at, target)| symlink(target, at))?;
     fs::create_dir("dev/pts")?;
@@ -213,7 +247,7 @@ fn add_proc(for_root: bool) -> io::Result<()> {
         rustix::mount::mount_bind("proc/sys", "proc/sys")?;
         seal("proc/sys")?;
     }
-    HIDDEN_IN_PROC.iter().try_for_each(|at| hide(at.as_ref()))
+    HIDDEN_IN_PROC.iter().try_for_each(|at| hide(at.as_ref(), MountFlags::RDONLY))
 }
 
 fn pivot() -> io::Result<()> {

@@ -1,19 +1,18 @@
 //! The user's own folder as the workspace, with some of it read-only and some covered.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags};
-use rustix::process::WaitOptions;
+use rustix::mount::{MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags};
 use serde::{Deserialize, Serialize};
 
+use super::mount_point::path_of;
 use crate::sys;
 
 const CLONE: OpenTreeFlags =
@@ -28,22 +27,6 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Root's sandboxes run as a user that owns nothing. In this mount, that user stands for the folder's owner.
-    pub fn lend(&self, (user, group): (u32, u32)) -> io::Result<OwnedFd> {
-        let (owner, (mut held, hold)) = (fs::metadata(&self.folder)?, io::pipe()?);
-        let Some(holder) = sys::fork_into(libc::CLONE_NEWUSER, None)? else {
-            drop(hold);
-            std::process::exit(held.read(&mut [0]).is_err().into());
-        };
-        let mapping = fs::write(format!("/proc/{holder}/uid_map"), format!("{} {user} 1", owner.uid()))
-            .and_then(|()| fs::write(format!("/proc/{holder}/gid_map"), format!("{} {group} 1", owner.gid())))
-            .and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
-        drop(hold);
-        rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
-        let tree = rustix::mount::open_tree(CWD, &self.folder, CLONE)?;
-        sys::map_mount(tree.as_fd(), mapping?.as_fd()).map(|()| tree)
-    }
-
     /// For the folder as it is mounted `at`. It may be changing, so no link in it is followed.
     pub fn guard(&self, at: &Path) -> io::Result<()> {
         let top = File::open(at)?;
@@ -64,9 +47,7 @@ impl Shared {
             (0..path.len()).filter(|&end| path[end] == b'/').map(|end| path[..end].to_vec())
         });
         each(&Vec::from_iter(BTreeSet::from_iter(above)), |place| bind(place, MountAttrFlags::empty()))?;
-        each(&self.hidden, |place| {
-            super::root::hide(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref())
-        })?;
+        each(&self.hidden, |place| super::root::hide(&path_of(&place), MountFlags::RDONLY))?;
         each(&self.sealed, |place| bind(place, MountAttrFlags::MOUNT_ATTR_RDONLY))
     }
 }

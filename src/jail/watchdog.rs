@@ -35,20 +35,13 @@ impl Watchdog {
         let processes = disk::open_folder(CWD, format!("/proc/{init}/root/proc"))?;
         let seen =
             plan.root.writable().map(|at| rustix::fs::stat(format!("/proc/{init}/root{}", at.display())));
-        let devices = seen
-            .chain([rustix::fs::fstat(&folder)])
-            .map(|stat| Ok(stat?.st_dev))
-            .collect::<io::Result<_>>()?;
+        let devices = seen.flatten().chain([rustix::fs::fstat(&folder)?]).map(|stat| stat.st_dev).collect();
         let quota = Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes)?;
         Ok(Self { quota, sandbox: Sandbox { folder, processes, devices }, agent: init })
     }
 
     pub fn pause(&self) -> Duration {
         self.quota.pause()
-    }
-
-    pub fn add(&mut self, bytes: u64) {
-        self.quota.add(bytes);
     }
 
     pub fn check(&mut self) -> io::Result<Verdict> {

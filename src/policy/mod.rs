@@ -12,6 +12,7 @@ mod kubernetes;
 pub mod network;
 mod rules;
 mod scopes;
+pub mod secrets;
 mod shell;
 mod webhooks;
 

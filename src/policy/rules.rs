@@ -22,6 +22,8 @@ pub struct Facts<'a> {
     pub command: Option<&'a str>,
     pub stdin: Option<&'a str>,
     pub path: Option<&'a GuestPath>,
+    /// The same file by the workspace's other name.
+    pub same_path: Option<&'a GuestPath>,
     /// It can do all that an `exec` can, so the rules on that bind it too.
     pub runs_code: bool,
 }
@@ -243,7 +245,7 @@ impl Rules {
         };
         let matching = (self.general.iter().copied())
             .chain(commands.iter().flat_map(|command| self.commands.matches(command)))
-            .chain(facts.path.into_iter().flat_map(|path| self.paths.matches(path)))
+            .chain(facts.path.into_iter().chain(facts.same_path).flat_map(|path| self.paths.matches(path)))
             .map(|number| &self.rules[number])
             .filter(|rule| rule.tool.as_deref().is_none_or(is_meant));
         Rule::decide(matching, format_args!("this {tool} call"))

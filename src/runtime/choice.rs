@@ -75,7 +75,7 @@ impl Runtimes {
     /// Work that must outlive its caller goes to `chores`.
     pub fn new(state: &StateFolder, chores: &TaskTracker) -> std::io::Result<Self> {
         #[cfg(target_os = "linux")]
-        let keepers = Arc::new(Keepers::new(state.sandboxes())?);
+        let keepers = Arc::new(Keepers::new(state.sandboxes(), state.trash())?);
         Ok(Self {
             #[cfg(target_os = "linux")]
             embedded: Arc::new(Embedded::new(keepers.clone())),

@@ -10,6 +10,7 @@ use std::process::Stdio;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::Shutdown;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
@@ -23,10 +24,12 @@ pub const CGROUPS_FILE: &str = "cgroups.json";
 pub struct Keepers {
     /// Holds a folder for each sandbox.
     pub folder: PathBuf,
+    /// Holds the folders of ended sandboxes while they are being removed.
+    pub trash: PathBuf,
     /// The user and group that sandboxes are, to the host.
     pub host_ids: (u32, u32),
     guest: File,
-    /// What was in `folder` before this daemon made anything.
+    /// What was in those two folders before this daemon made anything.
     leftovers: Vec<PathBuf>,
 }
 
@@ -38,10 +41,15 @@ pub struct Keeper {
 }
 
 impl Keepers {
-    pub fn new(folder: PathBuf) -> io::Result<Self> {
-        fs::create_dir_all(&folder)?;
-        let leftovers = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-        Ok(Self { folder, host_ids: host_ids(), guest: sealed_guest()?, leftovers })
+    pub fn new(folder: PathBuf, trash: PathBuf) -> io::Result<Self> {
+        let mut leftovers = Vec::new();
+        for place in [&folder, &trash] {
+            fs::create_dir_all(place)?;
+            for entry in fs::read_dir(place)? {
+                leftovers.push(entry?.path());
+            }
+        }
+        Ok(Self { folder, trash, host_ids: host_ids(), guest: sealed_guest()?, leftovers })
     }
 
     /// Blocks.
@@ -67,7 +75,10 @@ impl Keepers {
 }
 
 impl Keeper {
-    pub async fn hand_over(&self, plan: &impl Serialize) -> Result<Result<(), SetupError>, wire::Error> {
+    pub async fn hand_over<T: DeserializeOwned>(
+        &self,
+        plan: &impl Serialize,
+    ) -> Result<Result<T, SetupError>, wire::Error> {
         let mut lifeline = asynchronous(self.lifeline.try_clone()?)?;
         wire::send(&mut lifeline, plan).await?;
         wire::receive(&mut lifeline, wire::REPLY_LIMIT).await

@@ -54,6 +54,16 @@ pub trait Runtime: Send + Sync {
         None
     }
 
+    /// Whether it can take [`Seat::Layered`]. A start that fails for lack of overlays makes this false.
+    fn has_overlays(&self) -> bool {
+        false
+    }
+
+    /// Whether it mounts the workspace at [`Spec::workdir`]. If not, the guest is given a link there.
+    fn mounts_workdir(&self) -> bool {
+        false
+    }
+
     /// Whether it can take a [`Seat::ReadOnly`] folder. If not, it takes [`Seat::Sealed`].
     fn shares_folders(&self) -> bool {
         true
@@ -132,6 +142,8 @@ pub struct Spec<'a> {
     pub template: &'a Template,
     pub limits: Limits,
     pub seat: Seat<'a>,
+    /// The host path of the workspace, which is its second name inside.
+    pub workdir: Option<&'a Path>,
     /// A folder from [`Machine::save`], with this template and these limits, to go on from.
     pub saved: Option<&'a Path>,
     pub footing: Footing<'a>,
@@ -186,6 +198,8 @@ pub enum Seat<'a> {
     Sealed,
     /// A folder in the state folder, holding this many bytes. The sandbox takes it for its own.
     Adopted(&'a Path, u64),
+    /// The sandbox's own folder, over these layers that others have too. The lowest is first.
+    Layered(&'a [PathBuf]),
     /// A folder that the sandbox can only read.
     ReadOnly(&'a Path),
     /// The user's own folder. Of the paths in it, `sealed` are read-only, and `hidden` are covered.
@@ -227,12 +241,6 @@ pub trait Machine: Send + Sync {
     /// Limits that were hit since the last time this was asked, as seen from outside.
     fn incidents(&self) -> Vec<Incident> {
         Vec::new()
-    }
-
-    /// Takes a [`Seat::Adopted`] folder after its start, before any caller's command has run. False if it cannot,
-    /// and then the folder is as it was.
-    fn adopt(&self, _folder: &Path, _bytes: u64) -> Result<bool> {
-        Ok(false)
     }
 
     fn can_save(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::content::{Content, Folder};
+use super::content::Content;
 use super::guest::Guest;
 use super::journal::Journal;
 use super::lasting::Lasting;
@@ -16,6 +16,7 @@ use super::stack::{Household, Outlook};
 use super::tether::{self, Adopted};
 use super::volumes::Attached;
 use super::work::{Seating, Tie, Work};
+use super::workdir::Workdir;
 use super::{Context, Service, network, snapshots, timestamp};
 use crate::api::audit::Event;
 use crate::api::{
@@ -26,7 +27,7 @@ use crate::gate::Patience;
 use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
 use crate::runtime::{Footing, Runtime, Seat, Spec, Started};
-use crate::store::Basis;
+use crate::store::{Basis, SnapshotRecord};
 use crate::threads::blocking;
 
 /// What a sandbox shares with those that run its set-up.
@@ -41,6 +42,8 @@ pub struct Blueprint {
     pub allow_hosts: Option<Vec<Allowance>>,
     /// Those of them that the user has just approved.
     pub granted: Vec<Allowance>,
+    /// The host path of its workspace, if a sandbox can have a folder there.
+    pub workdir: Option<PathBuf>,
 }
 
 /// What is one sandbox's own.
@@ -117,6 +120,7 @@ impl Blueprint {
             template: &self.template,
             limits: self.limits,
             seat: Seat::Empty,
+            workdir: self.workdir.as_deref(),
             saved: None,
             footing: Footing::Usual,
         }
@@ -148,10 +152,13 @@ impl Service {
             )?,
             false => self.reserve(context, own.name.as_ref(), runtime.name()).await?,
         };
-        let seating = Seating::prepare(&**runtime, content, own.tie.as_ref()).await?;
+        let mut warnings = Vec::new();
+        let is_persistent = own.folder.is_some();
+        let mut seating =
+            Seating::prepare(blueprint, content, own.tie.as_ref(), is_persistent, &mut warnings).await?;
         let mut processes =
             content.resumed().map(|snapshot| self.machines.processes_of(snapshot)).transpose()?;
-        let warm = own.warm.take().map_or(Ok(None), |warm| warm.fit(blueprint, seating.seat()))?;
+        let warm = own.warm.take().and_then(|warm| warm.fit(blueprint, seating.seat()));
         let (authority, (started, is_moulded)) = match (own.adopted.take(), warm) {
             (Some(adopted), _) => {
                 processes = Some(adopted.processes);
@@ -162,7 +169,7 @@ impl Service {
                 let id = own.id.clone();
                 tokio::try_join!(
                     blocking(move || Authority::new(&id)),
-                    self.start_machine(blueprint, &own, content, seating.seat())
+                    self.start_machine(blueprint, &mut own, content, &mut seating, &mut warnings)
                 )?
             }
         };
@@ -194,7 +201,15 @@ impl Service {
             .await?;
         let of_content = match is_moulded {
             true => Vec::new(),
-            false => content.fill(&guest, basis.as_ref(), &self.store, seating.laid().is_some()).await?,
+            false => {
+                content.fill(&guest, basis.as_ref(), &self.store, seating.has_folder_of(content)).await?
+            }
+        };
+        content.name_dependencies(&guest).await?;
+        let workdir = match &blueprint.workdir {
+            Some(path) if runtime.mounts_workdir() => Workdir::Mounted(path.to_string_lossy().into()),
+            Some(path) => Workdir::link(&guest, path).await?,
+            None => Workdir::Plain,
         };
         let (reserved_ports, of_network) = network::hook_up(&guest, egress, started.reserves_ports).await?;
 
@@ -215,8 +230,16 @@ impl Service {
             service_of: serves.as_ref().map(|(head, _)| head.id().clone()),
             usage: None,
         };
-        let (makeup, mut warnings) =
-            (blueprint.makeup(env, stack), [started.warnings, of_content, of_network].concat());
+        let makeup = blueprint.makeup(env, stack);
+        warnings.extend([started.warnings, of_content, of_network].concat());
+        if let Template::Host(view) = template {
+            warnings.extend(view.warnings.iter().cloned());
+        }
+        if let Some(folder) = info.workspace.as_ref().filter(|folder| *folder != workdir.path()) {
+            warnings.push(format!(
+                "the project is only at {WORKDIR}, because the sandbox has another use for {folder}"
+            ));
+        }
         let is_recorded = is_recorded && context.policy.replay_days > 0;
         let recorder = is_recorded.then(|| self.begin_recording(&info, &makeup, content)).transpose();
         let recorder = recorder.unwrap_or_else(|error| {
@@ -241,14 +264,16 @@ impl Service {
             household,
             volumes,
             lasting,
+            workdir: workdir.clone(),
+            dependencies_at: content
+                .dependencies
+                .as_ref()
+                .filter(|_| seating.layers().is_some())
+                .map(|found| found.at),
+            _layers: seating.layers().cloned(),
             _image: image,
             _shared: content.shared.clone(),
         };
-        if let Some((Folder { mirror, tree }, audience)) =
-            content.folder().cloned().zip(seating.laid().map(|laid| laid.audience)).filter(|_| tie.is_some())
-        {
-            tokio::task::spawn_blocking(move || mirror.prepare_spare(&tree, audience));
-        }
         let work = tie.map(|tie| Work::new(self, context, tie, seating));
         let sandbox = Arc::new(Sandbox::new(info, origin, guest, journal, work));
         sandbox.origin.household.admit(&sandbox, service);
@@ -260,7 +285,7 @@ impl Service {
             sandbox_id: id,
             runtime: runtime.name(),
             isolation: started.isolation,
-            workdir: WORKDIR.into(),
+            workdir: workdir.path().into(),
             limits: started.limits,
             services: Vec::new(),
             urls: Default::default(),
@@ -270,22 +295,46 @@ impl Service {
         Ok((sandbox, created))
     }
 
-    /// With whether it has its content already, by lying over a mould.
+    /// Starts the machine, on a plain copy of the workspace if its overlay cannot be mounted.
     async fn start_machine(
+        &self,
+        blueprint: &Blueprint,
+        own: &mut Particulars,
+        content: &Content,
+        seating: &mut Seating,
+        warnings: &mut Vec<String>,
+    ) -> Result<(Started<Guest>, bool)> {
+        match self.start_on(blueprint, own, content, seating).await {
+            Err(_) if seating.layers().is_some() && !blueprint.runtime.has_overlays() => {
+                *seating = Seating::prepare(blueprint, content, own.tie.as_ref(), false, warnings).await?;
+                own.is_id_spent = true;
+                self.start_on(blueprint, own, content, seating).await
+            }
+            started => started,
+        }
+    }
+
+    /// Returns the machine, and whether it has its content already because it lies over a snapshot's unpacked files.
+    async fn start_on(
         &self,
         blueprint: &Blueprint,
         own: &Particulars,
         content: &Content,
-        seat: Seat<'_>,
+        seating: &Seating,
     ) -> Result<(Started<Guest>, bool)> {
+        let seat = seating.seat();
         let saved = content.resumed().map(|snapshot| self.machines.folder_of(snapshot));
         let spec = |id, footing| Spec { seat, saved: saved.as_deref(), footing, ..blueprint.spec(id) };
         let other_id = SandboxId::random()?;
         let mut id = if own.is_id_spent { &other_id } else { &own.id };
         if own.folder.is_none()
-            && let Some(mould) = self.mould_for(blueprint, content).await?
+            && let Some(mould) = self.mould_for(blueprint, content, seating).await?
         {
-            match blueprint.runtime.start(&spec(id, Footing::Over(mould))).await {
+            match blueprint
+                .runtime
+                .start(&Spec { seat: mould.seat(), ..spec(id, Footing::Over(&mould.folder)) })
+                .await
+            {
                 Ok(started) => return Ok((started.map(Guest::new), true)),
                 // Not every file system can be under an overlay. If the fault is another, it comes again.
                 Err(_) => id = &other_id,
@@ -301,10 +350,9 @@ impl Service {
 
     fn begin_recording(&self, info: &SandboxInfo, makeup: &Makeup, content: &Content) -> Result<Recorder> {
         let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
-        let folder = content
-            .folder()
-            .map(|folder| snapshots::record_of(info, None).map(|record| (record, folder.tree.clone())))
-            .transpose()?;
+        let dependencies_at = content.dependencies.as_ref().map(|found| found.at);
+        let record = SnapshotRecord { dependencies_at, ..snapshots::record_of(info, None)? };
+        let folder = content.folder().map(|folder| self.recordings.start_for(record, &folder.tree));
         let beginning = Beginning {
             project: info.project.clone(),
             name: info.name.clone(),

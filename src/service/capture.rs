@@ -178,7 +178,12 @@ pub async fn save_path(
     let (mut record, store) = (record_of(&sandbox.info, None)?, store.clone());
     (record.info.project, record.workspace) = (project, None);
     let draft = blocking(move || Ok(store.begin_for(&purpose, &record)?)).await?;
-    receive(sandbox, &Request::Export(path.into()), draft).await.map(drop)
+    // Only a `host` sandbox has files of the host's, and a guest elsewhere may be too old to know that request.
+    let request = match sandbox.origin.makeup.basis {
+        None => Request::ExportWritten(path.into()),
+        Some(_) => Request::Export(path.into()),
+    };
+    receive(sandbox, &request, draft).await.map(drop)
 }
 
 /// Finishes a draft with the tree that the guest sends, and returns what the guest left out of that.

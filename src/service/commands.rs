@@ -94,6 +94,7 @@ pub async fn station<A>(
     let process = charge.process.clone();
     command.pid = process.id.0;
     command.env.splice(..0, sandbox.origin.makeup.env.iter());
+    sandbox.origin.workdir.enter(&mut command);
     match sandbox
         .guest
         .report(Request::Start { command, stdin: Default::default(), wait: Wait::default() })
@@ -129,13 +130,14 @@ pub fn prepare(
     let role = if matches!(plumbing, Plumbing::Terminal(_)) { Role::Terminal } else { Role::Command };
     let charge = Charge::new(sandbox, request, role, &request.command, timeout)?;
     sandbox.journal.record(|| Step::Exec { process: charge.process.id, request: Exec::clone(request) });
-    let command = wire::Command {
+    let mut command = wire::Command {
         pid: charge.process.id.0,
         line: request.command.to_string(),
         cwd: request.cwd.as_deref().unwrap_or(WORKDIR).into(),
         env: sandbox.origin.makeup.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
         plumbing,
     };
+    sandbox.origin.workdir.enter(&mut command);
     Ok((charge, command, timeout))
 }
 

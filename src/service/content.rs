@@ -5,15 +5,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ignore::gitignore::GitignoreBuilder;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde_bytes::ByteBuf;
 
 use super::forks::Shared;
 use super::guest::Guest;
 use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
 use crate::threads::blocking;
-use crate::wire::{Area, Entry, EntryKind, Manner, Piece};
-use crate::workspace::{Mirror, Tree, Withheld};
+use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Request, Timestamp};
+use crate::workspace::{Dependencies, Mirror, Tree, View, Withheld};
 
 #[derive(Clone, Default)]
 pub struct Content {
@@ -25,7 +26,39 @@ pub struct Content {
     /// What it has in common with other sandboxes from that snapshot.
     pub shared: Option<Arc<Shared>>,
     pub overlay: Option<Overlay>,
+    pub dependencies: Option<HostDependencies>,
     pub withheld: Withheld,
+}
+
+/// What a `host` sandbox has of its project's dependencies, beneath all its other files.
+#[derive(Clone)]
+pub struct HostDependencies {
+    pub mirror: Arc<Mirror>,
+    /// The paths of all that the host folder has.
+    pub paths: Vec<ByteBuf>,
+    /// Those of them that had been built by `at`, and the packages.
+    pub usable: Dependencies,
+    /// When the sandbox, or the first one that its snapshot descends from, got its source.
+    pub at: Timestamp,
+}
+
+impl HostDependencies {
+    /// Blocks. With no `earlier` time, the sandbox's source is the view's own.
+    pub fn of(mirror: Arc<Mirror>, view: &View, earlier: Option<Timestamp>) -> Self {
+        let found = mirror.dependencies(view);
+        let paths = found.paths().map(|path| path.as_os_str().as_bytes().to_vec().into()).collect();
+        match earlier {
+            Some(at) => Self { mirror, paths, usable: found.built_by(at), at },
+            None => Self { mirror, paths, usable: found, at: Timestamp::now() },
+        }
+    }
+}
+
+/// Whether gitignore patterns match a path or any folder above it.
+pub fn matches(patterns: &Gitignore, path: &Path, is_folder: bool) -> bool {
+    let mut above = path.ancestors().skip(1).filter(|above| *above != Path::new(""));
+    patterns.matched(path, is_folder).is_ignore()
+        || above.any(|above| patterns.matched(above, true).is_ignore())
 }
 
 /// What goes over the snapshot.
@@ -45,7 +78,7 @@ pub struct Folder {
 
 impl Folder {
     /// The files that the patterns match, and the rest.
-    pub fn split(&self, patterns: &[String]) -> Result<(Self, Self)> {
+    fn split(&self, patterns: &[String]) -> Result<(Self, Self)> {
         let mut builder = GitignoreBuilder::new("");
         patterns
             .iter()
@@ -54,9 +87,9 @@ impl Folder {
         let patterns = builder.build().map_err(Error::invalid)?;
         let part = |is_matched| Self {
             mirror: self.mirror.clone(),
-            tree: self.tree.filter(|path, node| {
-                patterns.matched_path_or_any_parents(path, node.folder().is_some()).is_ignore() == is_matched
-            }),
+            tree: self
+                .tree
+                .filter(|path, node| matches(&patterns, path, node.folder().is_some()) == is_matched),
         };
         Ok((part(true), part(false)))
     }
@@ -80,6 +113,16 @@ impl Content {
 
     pub fn folder(&self) -> Option<&Folder> {
         if let Some(Overlay::Folder(folder)) = &self.overlay { Some(folder) } else { None }
+    }
+
+    /// Returns the content with only those files of its host folder that the patterns match, and the other files.
+    pub fn split(&self, patterns: &[String]) -> Result<(Self, Option<Folder>)> {
+        let Some(folder) = self.folder() else { return Ok((self.clone(), None)) };
+        let (matched, rest) = folder.split(patterns)?;
+        Ok((
+            Self { overlay: Some(Overlay::Folder(matched)), withheld: Vec::new(), ..self.clone() },
+            Some(rest),
+        ))
     }
 
     /// The host folder that the workspace began as.
@@ -112,6 +155,14 @@ impl Content {
             Ok(hash.finalize())
         })
         .await
+    }
+
+    /// Tells the guest which of its files are dependencies.
+    pub async fn name_dependencies(&self, guest: &Guest) -> Result<()> {
+        match self.dependencies.as_ref().filter(|found| !found.paths.is_empty()) {
+            Some(found) => guest.ask(&Request::Dependencies(found.paths.clone())).await.map(drop),
+            None => Ok(()),
+        }
     }
 
     /// Writes the files of a new sandbox on this image, and returns any warnings. If it `is_laid`, it has the overlay already.

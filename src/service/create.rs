@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::boot::{Blueprint, Particulars};
-use super::content::{Content, Folder, Overlay};
+use super::content::{Content, Folder, HostDependencies, Overlay};
 use super::lasting::{Keeper, Lasting};
 use super::lookup::{Named, basis_on};
 use super::pool::{Claim, Warm};
@@ -22,7 +22,7 @@ use crate::image::Template;
 use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
-use crate::workspace::{Copy, Tree};
+use crate::workspace::{Copy, Mirror, Tree, View};
 
 /// Some clients give up on a call after a minute, and the sandbox has yet to start.
 const AGENTS_PATIENCE: Duration = Duration::from_secs(40);
@@ -112,7 +112,7 @@ impl Service {
 
         // A caller's snapshot, image or variables could each put the caller's own code into the user's set-up.
         let is_due = !is_trial && !context.policy.setup.is_empty() && snapshot.is_none();
-        let (mut content, tie) = self.content(context, permit, snapshot, &mut warnings).await?;
+        let (mut content, tie) = self.content(context, permit, &blueprint, snapshot, &mut warnings).await?;
         content.is_resumed = is_resumed;
         if is_resumed && tie.is_none() && content.origin().is_some() {
             warnings
@@ -133,8 +133,7 @@ impl Service {
                 volumes: request.volumes.clone().unwrap_or_default(),
                 remedy: (Code::InvalidArgument, remedy),
             };
-            let result = self.set_up(context, &blueprint, stage, content, deadline).await?;
-            content = Content::snapshot(result, permit.limits.disk_mb.get())?;
+            content = self.set_up(context, &blueprint, stage, content, None, deadline).await?;
         }
 
         let lasting = (request.persistent == Some(true)).then(|| {
@@ -197,17 +196,10 @@ impl Service {
         self: &Arc<Self>,
         context: &Context,
         blueprint: &Arc<Blueprint>,
-        mut content: Content,
+        content: Content,
         deadline: Option<Instant>,
     ) -> Result<Content> {
-        let (mut rest, policy) = (Content::default(), &context.policy);
-        if let (Some(Overlay::Folder(folder)), Some(patterns)) = (&mut content.overlay, &policy.setup_inputs)
-        {
-            let (inputs, others) = folder.split(patterns)?;
-            *folder = inputs;
-            (rest.overlay, rest.withheld) =
-                (Some(Overlay::Folder(others)), std::mem::take(&mut content.withheld));
-        }
+        let policy = &context.policy;
         let remedy =
             (Code::Unavailable, format!("It is the user's, from `setup` in {}", policy.source_of("setup")));
         let stage = Stage {
@@ -217,8 +209,7 @@ impl Service {
             volumes: Default::default(),
             remedy,
         };
-        let result = self.set_up(context, blueprint, stage, content, deadline).await?;
-        Ok(Content { snapshot: Content::snapshot(result, blueprint.limits.disk_mb.get())?.snapshot, ..rest })
+        self.set_up(context, blueprint, stage, content, policy.setup_inputs.as_deref(), deadline).await
     }
 
     /// Gives a new sandbox its services and forwarded ports, and only then makes it last.
@@ -255,6 +246,7 @@ impl Service {
         &self,
         context: &Context,
         launch: &Launch,
+        blueprint: &Blueprint,
         snapshot: Option<SnapshotRecord>,
         warnings: &mut Vec<String>,
     ) -> Result<(Content, Option<Tie>)> {
@@ -274,7 +266,11 @@ impl Service {
                 warnings.push(format!("its changes cannot be applied: {}", error.message));
                 None
             });
-            return Ok((Content { shared: Some(shared), ..Content::snapshot(record, disk_mb)? }, tie));
+            let dependencies = self.dependencies_beneath(context, blueprint, Some(&record), warnings).await;
+            return Ok((
+                Content { shared: Some(shared), dependencies, ..Content::snapshot(record, disk_mb)? },
+                tie,
+            ));
         }
         let Some(workspace) = &launch.workspace else { return Ok(Default::default()) };
         if mode == WorkspaceMode::Mount {
@@ -286,17 +282,60 @@ impl Service {
             ));
         }
         let mirror = self.mirror(context, workspace)?;
-        let (Copy { view, tree, withheld, warnings: about }, mirror) =
-            blocking(move || mirror.copy(disk_mb << 20).map(|copy| (copy, mirror))).await?;
-        warnings.extend(about);
+        let is_host = matches!(blueprint.template, Template::Host(_));
+        let read = move || {
+            let copy = mirror.copy(disk_mb << 20)?;
+            let dependencies = is_host.then(|| HostDependencies::of(mirror.clone(), &copy.view, None));
+            Ok((copy, dependencies, mirror))
+        };
+        let (Copy { view, tree, withheld, warnings: about }, dependencies, mirror) = blocking(read).await?;
+        warnings.extend(
+            about.into_iter().chain(dependencies.iter().flat_map(|found| found.usable.warnings.clone())),
+        );
+        let dependencies = dependencies.filter(|found| !found.usable.is_empty());
         let overlay = Some(Overlay::Folder(Folder { mirror: mirror.clone(), tree }));
         Ok((
-            Content { overlay, withheld, ..Content::default() },
+            Content { overlay, dependencies, withheld, ..Content::default() },
             Some(Tie { mode, mirror, base: view.tree().clone(), view, is_behind: false }),
         ))
     }
 
+    /// The dependencies that a snapshot's files lie over, as its host folder has them today.
+    pub(super) async fn dependencies_beneath(
+        &self,
+        context: &Context,
+        blueprint: &Blueprint,
+        record: Option<&SnapshotRecord>,
+        warnings: &mut Vec<String>,
+    ) -> Option<HostDependencies> {
+        let record = record?;
+        let (at, folder) = record.dependencies_at.zip(record.workspace.as_ref())?;
+        let find = async {
+            if !matches!(blueprint.template, Template::Host(_)) {
+                return Err(Error::invalid("only the `host` template has them"));
+            }
+            let (mirror, view) = self.view_again(context, record, folder).await?;
+            blocking(move || Ok(HostDependencies::of(mirror, &view, Some(at)))).await
+        };
+        let lacks =
+            |error: Error| format!("the project's dependencies are missing: {}. Install them", error.message);
+        find.await.map_err(|error| warnings.push(lacks(error))).ok()
+    }
+
     /// An approval to copy a folder outside the roots ended with its sandbox.
+    async fn view_again(
+        &self,
+        context: &Context,
+        record: &SnapshotRecord,
+        folder: &str,
+    ) -> Result<(Arc<Mirror>, View)> {
+        let workspace = workspace_at(context, folder, Some(&record.info.project));
+        if context.policy.check_workspace(&workspace, &self.places(context))?.is_some() {
+            return Err(Error::denied(format!("{folder} is outside the project and workspace.roots")));
+        }
+        self.view(context, &workspace).await
+    }
+
     pub(super) async fn tie_again(
         &self,
         context: &Context,
@@ -306,11 +345,7 @@ impl Service {
         let Some((base, folder)) = base.zip(record.workspace.as_ref()) else {
             return Ok(None);
         };
-        let workspace = workspace_at(context, folder, Some(&record.info.project));
-        if context.policy.check_workspace(&workspace, &self.places(context))?.is_some() {
-            return Err(Error::denied(format!("{folder} is outside the project and workspace.roots")));
-        }
-        let (mirror, view) = self.view(context, &workspace).await?;
+        let (mirror, view) = self.view_again(context, record, folder).await?;
         Ok(Some(Tie { mode: WorkspaceMode::Copy, mirror, view, base, is_behind: false }))
     }
 }

@@ -46,6 +46,7 @@ impl Service {
             limits: policy.limits,
             allow_hosts: Some(recipe.setup_allow.clone()),
             granted,
+            workdir: None,
         };
         let remedy = (Code::Unavailable, format!("It belongs to the template `{}`", recipe.name));
         let stage = Stage {

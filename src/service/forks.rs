@@ -1,7 +1,7 @@
 //! What the sandboxes from one snapshot have in common, so that each need not unpack it again.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,12 +11,13 @@ use super::Service;
 use super::boot::Blueprint;
 use super::content::Content;
 use super::guest::Guest;
+use super::work::Seating;
 use crate::api::{Result, SandboxId, SnapshotId};
-use crate::runtime::{self, Footing, Spec};
+use crate::runtime::{self, Footing, Seat, Spec};
 use crate::threads::lock;
-use crate::workspace::Tree;
+use crate::workspace::{Layers, Tree};
 
-/// From this size on, forks lie over one copy. Below it each gets its own, in which any folder can be renamed.
+/// From this size on, forks lie over one copy. Below it, a copy for each is quicker.
 pub const LARGE: u64 = 64 << 20;
 /// How long that copy stays with no fork.
 pub const KEPT_FOR: Duration = Duration::from_secs(600);
@@ -32,11 +33,21 @@ pub struct Shared {
 }
 
 /// A folder with the snapshot's files. Dropped, it is removed in the background.
-struct Mould(PathBuf);
+pub struct Mould {
+    pub folder: PathBuf,
+    /// The dependencies that its workspace was written over.
+    layers: Option<Layers>,
+}
+
+impl Mould {
+    pub fn seat(&self) -> Seat<'_> {
+        self.layers.as_ref().map_or(Seat::Empty, |layers| Seat::Layered(layers.paths()))
+    }
+}
 
 impl Drop for Mould {
     fn drop(&mut self) {
-        let folder = std::mem::take(&mut self.0);
+        let folder = std::mem::take(&mut self.folder);
         std::thread::spawn(move || runtime::remove_footing(&folder));
     }
 }
@@ -57,7 +68,7 @@ impl Forks {
         };
         let spent = Vec::from_iter(lock(&self.0).extract_if(is_spent));
         for mould in spent.iter().filter_map(|(_, (shared, _))| shared.mould.get()) {
-            let _ = runtime::remove_footing(&mould.0);
+            let _ = runtime::remove_footing(&mould.folder);
         }
     }
 }
@@ -68,12 +79,14 @@ impl Service {
         &self,
         blueprint: &Blueprint,
         content: &'a Content,
-    ) -> Result<Option<&'a Path>> {
+        seating: &Seating,
+    ) -> Result<Option<&'a Mould>> {
         let Blueprint { runtime, basis, .. } = blueprint;
-        let fits = content
-            .snapshot
-            .as_ref()
-            .is_some_and(|record| record.info.size >= LARGE && record.basis == *basis);
+        let fits = matches!(seating, Seating::Empty | Seating::Layered(_))
+            && content
+                .snapshot
+                .as_ref()
+                .is_some_and(|record| record.info.size >= LARGE && record.basis == *basis);
         let Some(shared) =
             content.shared.as_ref().filter(|_| fits && runtime.keeps_folders() && content.overlay.is_none())
         else {
@@ -82,14 +95,18 @@ impl Service {
         // A sandbox of its own unpacks it, since no path from a snapshot may touch the host.
         let cast = async || -> Result<Mould> {
             let id = SandboxId::random()?;
-            let mould = Mould(self.state.sandboxes().join(format!("{id}.mould")));
-            let spec = Spec { footing: Footing::Mould(&mould.0), ..blueprint.spec(&id) };
+            let mould = Mould {
+                folder: self.state.sandboxes().join(format!("{id}.mould")),
+                layers: seating.layers().cloned(),
+            };
+            let spec =
+                Spec { footing: Footing::Mould(&mould.folder), seat: mould.seat(), ..blueprint.spec(&id) };
             let guest = Guest::new(runtime.start(&spec).await?.machine);
             content.fill(&guest, basis.as_ref(), &self.store, false).await?;
             guest.machine().kill();
             guest.machine().ended().await;
             Ok(mould)
         };
-        Ok(Some(&shared.mould.get_or_try_init(cast).await?.0))
+        shared.mould.get_or_try_init(cast).await.map(Some)
     }
 }

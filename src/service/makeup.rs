@@ -30,6 +30,7 @@ impl Service {
         context: &Context,
         (id, name): (&SandboxId, Option<&Name>),
         Makeup { template, basis, runtime, limits, allow_hosts, stack, .. }: &Makeup,
+        folder: Option<&str>,
         deadline: Option<Instant>,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<Blueprint>> {
@@ -53,7 +54,8 @@ impl Service {
             ..Create::default()
         };
         let recipe = self.recipe_as_it_was(context, template, basis.as_ref())?;
-        let launch = self.plan_launch(context, request, Some((&recipe, stack)), None).await?;
+        let mut launch = self.plan_launch(context, request, Some((&recipe, stack)), None).await?;
+        launch.folder = folder.map(Into::into);
         let permit = self.gate.admit(context, Some(id), launch).await?;
         let drawn = self
             .draw(context, &permit, recipe, (None, basis.as_ref().map(|basis| &basis.image)), deadline)

@@ -42,6 +42,7 @@ mod sandbox;
 mod session;
 mod settings;
 mod setup;
+mod setup_inputs;
 mod snapshots;
 mod stack;
 mod streams;
@@ -54,6 +55,7 @@ mod tokens;
 mod transcript;
 mod volumes;
 mod work;
+mod workdir;
 
 use std::future::ready;
 use std::path::PathBuf;
@@ -90,7 +92,7 @@ use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
 use crate::runtime::{Runtimes, Wanted};
-use crate::store::{SnapshotRecord, StateFolder, Store};
+use crate::store::{StateFolder, Store};
 use crate::threads::Turns;
 use crate::workspace::Mirrors;
 use crate::workspace::land::Applies;
@@ -109,7 +111,7 @@ pub struct Service {
     registry: Arc<Registry>,
     pool: Pool,
     images: Arc<Jobs<Arc<Image>>>,
-    setups: Arc<Jobs<SnapshotRecord>>,
+    setups: Arc<Jobs<setup::Outcome>>,
     registries: Answers,
     recordings: Arc<Recordings>,
     trust: Arc<Trust>,
@@ -150,12 +152,13 @@ impl Service {
         runtimes.sweep(Wanted { machines: tethers.berths(), claims: kept });
         let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
         let forks = Arc::<Forks>::default();
-        tokio::spawn(tidy(mirrors.clone(), forks.clone()));
+        let recordings =
+            Recordings::open(state.recordings(), store.clone(), chores.clone()).map_err(unusable)?;
+        tokio::spawn(tidy(mirrors.clone(), forks.clone(), recordings.clone()));
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),
-            recordings: Recordings::open(state.recordings(), store.clone(), chores.clone())
-                .map_err(unusable)?,
+            recordings,
             trust: Arc::new(store.trusted()?.into()),
             applies: Applies::open(state.applies()).map_err(unusable)?,
             machines: Machines::open(state.machines(), &store)?,
@@ -260,7 +263,8 @@ impl Service {
     ) -> Result<T> {
         let found =
             self.find(context, reference).await.map_err(|cause| self.gate.refuse(context, &act, cause))?;
-        let (context, sandbox) = (context.within(&found.info.project)?, Lease::new(found.clone()));
+        let (mut context, sandbox) = (context.within(&found.info.project)?, Lease::new(found.clone()));
+        context.asker.workdir = Some(found.origin.workdir.path().into());
         let permit = self.gate.admit(&context, Some(found.id()), act).await?;
         let call = permit.call;
         sandbox.wake().await;
@@ -331,9 +335,12 @@ impl Service {
     }
 }
 
-async fn tidy(mirrors: Arc<Mirrors>, forks: Arc<Forks>) {
+async fn tidy(mirrors: Arc<Mirrors>, forks: Arc<Forks>, recordings: Arc<Recordings>) {
     loop {
         tokio::time::sleep(TIDY_INTERVAL).await;
+        if !mirrors.are_worth_keeping() {
+            recordings.forget_start_if_idle();
+        }
         let (mirrors, forks) = (mirrors.clone(), forks.clone());
         let _ =
             tokio::task::spawn_blocking(move || (mirrors.prune(false), forks.prune(forks::KEPT_FOR))).await;

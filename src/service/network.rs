@@ -71,7 +71,7 @@ impl Service {
         if presets.is_empty() {
             return Findings::default();
         }
-        let toolchains = host::View::of(&host::Machine { caller, extra: &[], private: &[] }).path;
+        let toolchains = host::usual_path(caller);
         // A project's own virtual environment would bring the project's own settings.
         let folders = caller.path_outside(&context.project).into_iter().chain(toolchains);
         let host = OnHost { caller, path: std::env::join_paths(folders).unwrap_or_default() };

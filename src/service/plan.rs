@@ -1,6 +1,6 @@
 //! From a `create` to what the gate is asked about, and from its permit to a blueprint.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -8,12 +8,13 @@ use tokio::time::Instant;
 use super::boot::Blueprint;
 use super::work::{resolved, secret_files, workspace_at};
 use super::{Context, Service, setup};
-use crate::api::{Create, Digest, Error, Result, RuntimeChoice, Stack, WorkspaceMode};
+use crate::api::{self, Create, Digest, Error, Result, RuntimeChoice, Stack, WorkspaceMode};
 use crate::gate::Launch;
 use crate::image::{Fitted, Recipe, Source, Template, host};
 use crate::policy::Places;
 use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
+use crate::threads::blocking;
 
 impl Service {
     pub(super) async fn plan_launch(
@@ -95,6 +96,10 @@ impl Service {
             reveals,
             new_hosts: policy.beyond_config(request.allow_hosts.as_deref().unwrap_or_default()),
             image,
+            folder: workspace
+                .as_ref()
+                .map(|workspace| workspace.folder.clone())
+                .or_else(|| snapshot?.workspace.as_ref().map(PathBuf::from)),
             workspace,
             request,
         })
@@ -104,7 +109,7 @@ impl Service {
     pub(super) async fn draw(
         self: &Arc<Self>,
         context: &Context,
-        Launch { request, limits, places, image, new_hosts, .. }: &Launch,
+        Launch { request, limits, places, image, new_hosts, folder, .. }: &Launch,
         recipe: Recipe,
         (chosen, preferred): (Option<Chosen>, Option<&Digest>),
         deadline: Option<Instant>,
@@ -114,8 +119,13 @@ impl Service {
             Some(chosen) => chosen,
             None => self.runtimes.choose(context, wish(context, request), is_host).await?,
         };
+        let workdir = folder.clone().filter(|folder| {
+            folder.to_str().is_some()
+                && api::may_be_mounted_at(folder)
+                && !Path::new(api::SANDBOX_HOME).starts_with(folder)
+        });
         let (template, basis) = if is_host {
-            (Template::Host(host_view(context, places)?), None)
+            (Template::Host(host_view(context, places, workdir.clone()).await?), None)
         } else {
             let image = self.provide(context, &recipe, preferred, &runtime, deadline).await?;
             let basis = Basis { image: image.id.clone(), user: recipe.user.clone(), env: recipe.env.clone() };
@@ -130,6 +140,7 @@ impl Service {
             runtime,
             template,
             basis,
+            workdir,
         };
         Ok((Arc::new(blueprint), warning))
     }
@@ -145,7 +156,7 @@ pub(super) fn wish(context: &Context, request: &Create) -> Wish {
     }
 }
 
-fn host_view(context: &Context, places: &Places) -> Result<host::View> {
+async fn host_view(context: &Context, places: &Places, workdir: Option<PathBuf>) -> Result<host::View> {
     let caller = context.caller();
     let extra: Vec<_> = context.policy.show.iter().map(|folder| caller.expand(folder)).collect();
     if let Some((folder, objection)) =
@@ -157,9 +168,19 @@ fn host_view(context: &Context, places: &Places) -> Result<host::View> {
             folder.display()
         )));
     }
-    let private =
-        [&places.home, &places.state, &places.config, &context.project.folder].map(PathBuf::as_path);
-    let secret_files: Vec<_> = secret_files(context).collect();
-    let private: Vec<_> = private.into_iter().chain(secret_files.iter().map(PathBuf::as_path)).collect();
-    Ok(host::View::of(&host::Machine { caller, extra: &extra, private: &private }))
+    let secret_files = Vec::from_iter(secret_files(context));
+    let asker = context.asker.clone();
+    let places = places.clone();
+    blocking(move || {
+        Ok(host::View::of(&host::Machine {
+            caller: asker.caller(),
+            places: &places,
+            is_local: !asker.project.is_remote(),
+            project: &asker.project.folder,
+            workdir: workdir.as_deref(),
+            extra: &extra,
+            secret_files: &secret_files,
+        }))
+    })
+    .await
 }

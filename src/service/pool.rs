@@ -18,10 +18,10 @@ use super::guest::Guest;
 use super::lookup::Named;
 use super::session::SessionId;
 use super::{Context, Service, forks, plan};
-use crate::api::{Isolation, Limits, Result, SandboxId, WorkspaceMode};
+use crate::api::{Isolation, Limits, Result, RuntimeChoice, SandboxId, WorkspaceMode};
 use crate::egress::Authority;
 use crate::gate::Launch;
-use crate::image::{Likeness, Template};
+use crate::image::{Likeness, Source, Template};
 use crate::runtime::{Chosen, Seat, Started, Wish};
 use crate::threads::lock;
 
@@ -73,8 +73,11 @@ pub struct Claim {
 
 impl Kind {
     /// None for a caller that will not be back, or a machine that is made around its files.
-    fn of(context: &Context, Launch { request, limits, .. }: &Launch, named: &Named) -> Option<Self> {
+    fn of(context: &Context, Launch { request, limits, folder, .. }: &Launch, named: &Named) -> Option<Self> {
+        let wish = plan::wish(context, request);
+        let is_embedded = named.recipe.source == Source::Host || wish.runtime == RuntimeChoice::Embedded;
         let is_usual = request.persistent != Some(true)
+            && !(is_embedded && folder.is_some())
             && request.workspace_mode.unwrap_or_default() == WorkspaceMode::Copy
             && !named.is_resumed
             && named.snapshot.as_ref().is_none_or(|record| record.info.size < forks::LARGE);
@@ -83,7 +86,7 @@ impl Kind {
             home: caller.home.clone(),
             variables: caller.variables.clone(),
             template: named.recipe.name.clone(),
-            wish: plan::wish(context, request),
+            wish,
             limits: *limits,
         })
     }
@@ -141,26 +144,24 @@ impl Warm {
     /// None if the runtime or the template has changed meanwhile, or the machine has ended or cannot take this workspace.
     pub fn fit(
         self,
-        Blueprint { runtime, template, .. }: &Blueprint,
+        Blueprint { runtime, template, workdir, .. }: &Blueprint,
         seat: Seat<'_>,
-    ) -> Result<Option<(Started<Guest>, Authority)>> {
-        let (machine, own) = (self.started.machine.machine(), &self.chosen.runtime);
-        let fits = own.likeness() == runtime.likeness()
+    ) -> Option<(Started<Guest>, Authority)> {
+        let fits = self.chosen.runtime.likeness() == runtime.likeness()
             && self.likeness == template.likeness()
-            && machine.fate().is_none()
-            && match seat {
-                Seat::Empty => true,
-                Seat::Adopted(folder, bytes) => machine.adopt(folder, bytes)?,
-                Seat::Sealed | Seat::ReadOnly(_) | Seat::Shared { .. } => false,
-            };
-        Ok(fits.then_some((self.started, self.authority)))
+            && self.started.machine.machine().fate().is_none()
+            && matches!(seat, Seat::Empty)
+            && !(workdir.is_some() && runtime.mounts_workdir());
+        fits.then_some((self.started, self.authority))
     }
 }
 
 impl Service {
     /// After a `create` that has succeeded with this claim.
     pub(super) fn refill(self: &Arc<Self>, context: &Context, claim: Claim, blueprint: &Arc<Blueprint>) {
-        let (Some(kind), mut kinds) = (claim.kind, lock(&self.pool.0)) else { return };
+        let is_made_around_project = blueprint.workdir.is_some() && blueprint.runtime.mounts_workdir();
+        let Some(kind) = claim.kind.filter(|_| !is_made_around_project) else { return };
+        let mut kinds = lock(&self.pool.0);
         kinds.iter_mut().for_each(|(_, spares)| spares.retain(|spare| !spare.call.is_closed()));
         let mut spares =
             Vec::from_iter(kinds.extract_if(.., |(known, _)| *known == kind).flat_map(|(_, spares)| spares));

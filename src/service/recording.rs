@@ -97,7 +97,7 @@ pub enum Step {
     Cut,
 }
 
-/// A file with no digest is as it was at the beginning.
+/// A file with no digest is as it was at the beginning, as is all of a folder whose path ends in `/`.
 pub type Files = BTreeMap<String, Option<Digest>>;
 
 pub struct Recordings {
@@ -107,6 +107,8 @@ pub struct Recordings {
     live: Mutex<HashSet<SandboxId>>,
     /// Host folders that sandboxes began with. Storing one is slow, so that waits until its sandbox ends.
     unfiled: Mutex<HashMap<SandboxId, (SnapshotRecord, Tree)>>,
+    /// The host folder that the latest sandbox began with. Those that begin with the same files share its snapshot.
+    latest: Mutex<Option<(SnapshotRecord, Tree)>>,
     /// Held by whoever stores or removes a beginning, so that one processor at most is spent on that.
     filing: tokio::sync::Mutex<()>,
 }
@@ -120,6 +122,7 @@ impl Recordings {
             chores,
             live: Mutex::default(),
             unfiled: Mutex::default(),
+            latest: Mutex::default(),
             filing: Default::default(),
         }))
     }
@@ -145,6 +148,21 @@ impl Recordings {
         let (_turn, this) = (self.filing.lock().await, self.clone());
         let ids = id.map_or_else(|| lock(&self.unfiled).keys().cloned().collect(), |id| vec![id]);
         let _ = blocking(move || ids.iter().try_for_each(|id| this.file_folder(id))).await;
+    }
+
+    /// Returns the snapshot that a recording of these files is to begin from. It is `record` unless there is one already.
+    pub fn start_for(&self, record: SnapshotRecord, files: &Tree) -> (SnapshotRecord, Tree) {
+        let mut latest = lock(&self.latest);
+        latest.take_if(|(known, tree)| {
+            let likeness = |one: &SnapshotRecord| (one.workspace.clone(), one.dependencies_at.is_some());
+            likeness(known) != likeness(&record) || !tree.differences(files).is_empty()
+        });
+        latest.get_or_insert_with(|| (record, files.clone())).clone()
+    }
+
+    /// Lets go of the latest sandbox's files, once no sandbox is being recorded.
+    pub fn forget_start_if_idle(&self) {
+        lock(&self.latest).take_if(|_| lock(&self.live).is_empty());
     }
 
     /// `snapshot` is the original of the beginning's own, and `folder` what its other is to be made from.
@@ -198,9 +216,12 @@ impl Recordings {
         let unfiled = lock(&self.unfiled).remove(id);
         // A sandbox that has ended with no step needs no beginning.
         let needed = unfiled.filter(|_| self.path(id).exists());
-        needed.map_or(Ok(()), |(record, tree)| {
-            self.store.save(&Purpose::StartOf(id.clone()), &record, |send| tree.send(send))
-        })
+        match needed {
+            Some((record, tree)) if !self.store.pass_start_on(&record.info.snapshot_id, id)? => {
+                self.store.save(&Purpose::StartOf(id.clone()), &record, |send| tree.send(send))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn prune(&self, days: u64) -> Result<()> {

@@ -248,8 +248,16 @@ impl Service {
         let (id, checkpoint_id, mut remarks) =
             (info.sandbox_id.clone(), checkpoint.info.snapshot_id.clone(), Vec::new());
         let deadline = create::deadline(context);
-        let blueprint =
-            self.draw_again(context, (&id, info.name.as_ref()), &makeup, deadline, &mut remarks).await?;
+        let blueprint = self
+            .draw_again(
+                context,
+                (&id, info.name.as_ref()),
+                &makeup,
+                info.workspace.as_deref(),
+                deadline,
+                &mut remarks,
+            )
+            .await?;
         let mut plans = self
             .draw_sidecars(context, &blueprint, &makeup.stack, Some(checkpoint_id.clone()), deadline)
             .await?;

@@ -21,12 +21,14 @@ use super::stack::Household;
 use super::tether::Tether;
 use super::volumes::{self, Attached};
 use super::work::{self, Legacy, Work};
+use super::workdir::Workdir;
 use super::{interpreters, survey};
 use crate::api::{Code, Destroy, Destroyed, Error, Limits, Result, SandboxId, SandboxInfo, State};
 use crate::gate::Permit;
 use crate::image::Image;
 use crate::threads::lock;
-use crate::wire::{Incident, Request};
+use crate::wire::{Incident, Request, Timestamp};
+use crate::workspace::Layers;
 
 /// How long a sandbox that is told to end may take to list its files for its recording.
 const LAST_SURVEY: Duration = Duration::from_millis(1500);
@@ -71,6 +73,10 @@ pub struct Origin {
     pub lasting: Option<Lasting>,
     /// If a later daemon could take it over.
     pub tether: Option<Tether>,
+    pub workdir: Workdir,
+    /// If its snapshots can do without the dependencies that it has not changed: when it got those.
+    pub dependencies_at: Option<Timestamp>,
+    pub _layers: Option<Layers>,
     /// Held, so that its layers stay, and the files that it has in common with other forks.
     pub _image: Option<Arc<Image>>,
     pub _shared: Option<Arc<Shared>>,

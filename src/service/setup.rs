@@ -11,10 +11,10 @@ use tokio::time::Instant;
 
 use super::attachment::{self, Attachment, Output};
 use super::boot::{Blueprint, Particulars};
-use super::content::Content;
+use super::content::{Content, HostDependencies, Overlay};
 use super::sandbox::{Doomed, Lease, Sandbox};
 use super::volumes::Attached;
-use super::{Context, Service, snapshots};
+use super::{Context, Service, setup_inputs, snapshots, work};
 use crate::api::{
     self, Code, CommandLine, CommandResult, Env, Error, Exec, Name, Progress, Result, SandboxId, Seconds,
     Signal, Volumes,
@@ -23,7 +23,8 @@ use crate::image::{Meter, Template};
 use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
-use crate::wire::Request;
+use crate::wire::{Manner, Request};
+use crate::workspace::Tree;
 
 const PREFIX: &str = "setup-";
 const KEY_DIGITS: usize = 24;
@@ -44,6 +45,24 @@ pub struct Stage {
     pub remedy: (Code, String),
 }
 
+/// A set-up that is not cached.
+struct Run {
+    stage: Stage,
+    content: Content,
+    /// The name of its result.
+    by_inputs: Name,
+    /// The files that it sees though they are no inputs, and the name of its result if it changes any of them.
+    rest: Option<(Tree, Name)>,
+}
+
+/// The snapshot that a set-up has left.
+#[derive(Clone)]
+pub enum Outcome {
+    /// It lacks the project's files that are no inputs.
+    WithoutRest(SnapshotRecord),
+    Whole(SnapshotRecord),
+}
+
 /// Whether only a set-up may give a snapshot this name.
 pub fn is_reserved(name: &str) -> bool {
     name.strip_prefix(PREFIX)
@@ -51,29 +70,81 @@ pub fn is_reserved(name: &str) -> bool {
 }
 
 impl Service {
-    /// The snapshot of `content` after the stage's commands.
+    /// Returns `content` as it is after the stage's commands.
+    ///
+    /// The result is cached by its inputs, and the project's other files are put beside it as they are now. With
+    /// `listed_inputs` the commands see only those files. Without, they see all, and the inputs are inferred.
     pub(super) async fn set_up(
         self: &Arc<Self>,
         context: &Context,
         blueprint: &Arc<Blueprint>,
         stage: Stage,
         content: Content,
+        listed_inputs: Option<&[String]>,
         deadline: Option<Instant>,
-    ) -> Result<SnapshotRecord> {
-        let digest = content.digest().await?;
+    ) -> Result<Content> {
+        let patterns = listed_inputs.map_or_else(|| setup_inputs::infer(&stage.commands), <[_]>::to_vec);
+        let (inputs, rest) = content.split(&patterns)?;
         let registries = self.find_registries(context, &blueprint.reach(stage.phase), None).await;
-        let name = key(context, blueprint, &stage, &format!("{digest} {:?}", registries.urls()));
-        if let Some(known) = self.cached(context, &name).await? {
-            return Ok(known);
+        let name_of =
+            |digest: String| key(context, blueprint, &stage, &format!("{digest} {:?}", registries.urls()));
+        let by_inputs = name_of(format!("{} {}", inputs.digest().await?, listed_inputs.is_some()));
+        let mut outcome = self.cached(context, &by_inputs).await?.map(Outcome::WithoutRest);
+        let mut by_all = None;
+        if outcome.is_none() && listed_inputs.is_none() && rest.is_some() {
+            let name = by_all.insert(name_of(content.digest().await?.to_string()));
+            outcome = self.cached(context, name).await?.map(Outcome::Whole);
         }
+        let outcome = match outcome {
+            Some(known) => known,
+            None => {
+                let seen = if listed_inputs.is_some() { inputs } else { content.clone() };
+                let rest = rest.as_ref().map(|rest| rest.tree.clone()).zip(by_all);
+                self.run_once(context, blueprint, Run { stage, content: seen, by_inputs, rest }, deadline)
+                    .await?
+            }
+        };
+        let (record, rest) = match outcome {
+            Outcome::WithoutRest(record) => (record, rest),
+            Outcome::Whole(record) => (record, None),
+        };
+        // The project may have been built again on the host since the set-up ran.
+        let dependencies = content
+            .dependencies
+            .zip(record.dependencies_at)
+            .map(|(found, at)| HostDependencies { usable: found.usable.built_by(at), at, ..found });
+        let overlay = rest.map(Overlay::Folder);
+        let snapshot = Content::snapshot(record, blueprint.limits.disk_mb.get())?;
+        Ok(Content { overlay, dependencies, withheld: content.withheld, ..snapshot })
+    }
+
+    /// Calls that want the same run meanwhile share it.
+    async fn run_once(
+        self: &Arc<Self>,
+        context: &Context,
+        blueprint: &Arc<Blueprint>,
+        Run { stage, content, by_inputs, rest }: Run,
+        deadline: Option<Instant>,
+    ) -> Result<Outcome> {
         let (service, detached, blueprint) = (self.clone(), context.detached(), blueprint.clone());
+        let name = rest.as_ref().map_or(&by_inputs, |(_, by_all)| by_all);
         let (job, lines) = (format!("{:?} {name}", context.session.id), context.progress.downgrade());
         let build = |meter| {
             Ok(async move {
-                let sandbox =
+                let doomed =
                     service.run_stage(&detached, &blueprint, &stage, &content, &meter, lines).await?;
+                let sandbox = &doomed.sandbox;
                 meter.begin("saving the set-up", 0);
-                service.keep(&detached, &sandbox.sandbox, name).await
+                if let Some((rest, by_all)) = rest {
+                    let changed = work::remove_untouched(sandbox, &rest).await?;
+                    // What the commands made of a file depends on that file. Git's own folder is always the user's.
+                    if changed.iter().any(|path| !path.iter().any(|name| name == ".git")) {
+                        let untouched = rest.filter(|path, _| !changed.contains(path));
+                        sandbox.guest.import(Manner::Around, move |send| untouched.send(send)).await?;
+                        return service.keep(&detached, sandbox, by_all).await.map(Outcome::Whole);
+                    }
+                }
+                service.keep(&detached, sandbox, by_inputs).await.map(Outcome::WithoutRest)
             })
         };
         self.setups.join(job, &context.progress, deadline, build).await

@@ -34,12 +34,14 @@ pub fn record_of(sandbox: &SandboxInfo, name: Option<Name>) -> Result<SnapshotRe
         basis: None,
         machine: None,
         stack: Stack::default(),
+        dependencies_at: None,
     })
 }
 
 pub fn record_with_origin(sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotRecord> {
     let Makeup { env, basis, stack, .. } = sandbox.origin.makeup.clone();
-    Ok(SnapshotRecord { env, basis, stack, ..record_of(&sandbox.info, name)? })
+    let dependencies_at = sandbox.origin.dependencies_at;
+    Ok(SnapshotRecord { env, basis, stack, dependencies_at, ..record_of(&sandbox.info, name)? })
 }
 
 impl Service {

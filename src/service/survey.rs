@@ -28,6 +28,8 @@ pub async fn take(guest: &Guest, whole: bool) -> Result<Files> {
 
 /// `first` has the digests of both at their beginning.
 pub fn differences(first: &Files, recorded: &Files, replayed: &Files) -> Vec<FileDifference> {
+    let recorded = &with_folders_listed(recorded, first);
+    let replayed = &with_folders_listed(replayed, first);
     let compare = |path: &String| {
         let digest =
             |files: &Files| files.get(path).map(|digest| digest.clone().or_else(|| first.get(path)?.clone()));
@@ -39,4 +41,15 @@ pub fn differences(first: &Files, recorded: &Files, replayed: &Files) -> Vec<Fil
         Some(FileDifference { path: path.clone(), difference })
     };
     BTreeSet::from_iter(recorded.keys().chain(replayed.keys())).into_iter().filter_map(compare).collect()
+}
+
+/// Replaces each path that stands for a whole folder with the files that the folder had at the beginning.
+fn with_folders_listed(files: &Files, first: &Files) -> Files {
+    let mut listed = files.clone();
+    for folder in files.keys().filter(|path| path.ends_with('/')) {
+        listed.remove(folder);
+        let beneath = first.range(folder.clone()..).take_while(|(path, _)| path.starts_with(folder));
+        listed.extend(beneath.map(|(path, _)| (path.clone(), None)));
+    }
+    listed
 }

@@ -91,6 +91,9 @@ fn sandbox(script: impl Fn(usize, Request) -> Move + Send + Sync + 'static) -> S
     let makeup =
         api::parse(json!({"template": "host", "runtime": "embedded", "limits": limits, "env": {}})).unwrap();
     let origin = Origin {
+        workdir: super::workdir::Workdir::Plain,
+        dependencies_at: None,
+        _layers: None,
         owner: None,
         makeup,
         household: Arc::default(),

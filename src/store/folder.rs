@@ -39,6 +39,16 @@ impl StateFolder {
         self.0.join("copies")
     }
 
+    /// Where a sandbox's folder lies while it is being removed.
+    pub fn trash(&self) -> PathBuf {
+        self.0.join("trash")
+    }
+
+    /// Copies of the files in /etc that are as their packages shipped them.
+    pub fn packaged_settings(&self) -> PathBuf {
+        self.0.join("etc")
+    }
+
     pub fn applies(&self) -> PathBuf {
         self.0.join("applies/v1")
     }

@@ -25,15 +25,17 @@ pub use self::save::{Draft, Purpose};
 pub use self::tokens::Tokens;
 use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
 use crate::threads::lock;
+use crate::wire::Timestamp;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("format-1.sql"),
     include_str!("format-2.sql"),
     include_str!("format-3.sql"),
     include_str!("format-4.sql"),
     include_str!("format-5.sql"),
     include_str!("format-6.sql"),
+    include_str!("format-7.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +76,8 @@ pub struct SnapshotRecord {
     /// If it has memory and processes too.
     pub machine: Option<Shape>,
     pub stack: Stack,
+    /// If its files lie over the dependencies of its host folder: when its sandbox got those.
+    pub dependencies_at: Option<Timestamp>,
 }
 
 /// What a saved machine needs to run again.
@@ -143,7 +147,7 @@ impl Store {
         let connection = self.connection();
         let mut query = connection.prepare_cached(&format!(
             "SELECT id, name, project, template, size, created_at, workspace, env, image, image_user, image_env, kept_until,
-                    machine, stack, label, resident
+                    machine, stack, label, resident, dependencies_at
              FROM snapshots WHERE complete AND {condition} ORDER BY number"
         ))?;
         let records = query.query_map(values, |row| {
@@ -164,7 +168,9 @@ impl Store {
                 None => None,
             };
             let stack = json(row, 13)?.unwrap_or_default();
-            let record = SnapshotRecord { info, workspace: row.get(6)?, env, basis, machine, stack };
+            let dependencies_at = json(row, 16)?;
+            let record =
+                SnapshotRecord { info, workspace: row.get(6)?, env, basis, machine, stack, dependencies_at };
             Ok(Hidden { record, label, resident: row.get(15)? })
         })?;
         Ok(records.collect::<Result<_, _>>()?)

@@ -75,8 +75,8 @@ impl Store {
         };
         let connection = self.connection();
         let added = connection.execute(
-            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until, machine, stack, role, label, part_of, resident)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
+            "INSERT INTO snapshots (id, project, name, template, workspace, env, created_at, image, image_user, image_env, recording, base_of, kept_until, machine, stack, role, label, part_of, resident, dependencies_at)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (project, name) DO NOTHING",
             params![
                 &*info.snapshot_id,
                 info.project,
@@ -95,6 +95,7 @@ impl Store {
                 label,
                 if let Purpose::PartOf(id, _) = purpose { Some(&**id) } else { None },
                 if let Purpose::Checkpoint(_, resident) = purpose { Some(resident) } else { None },
+                record.dependencies_at.as_ref().map(json).transpose()?,
             ],
         )?;
         if added == 0 {

@@ -18,6 +18,12 @@ impl Store {
         self.begin_for(&Purpose::StartOf(recording.clone()), &record)?.copy(original)
     }
 
+    /// Makes a beginning a later recording's too, so that it stays for as long as that does. False if it is not stored.
+    pub fn pass_start_on(&self, start: &SnapshotId, recording: &SandboxId) -> Result<bool, Error> {
+        let update = "UPDATE snapshots SET recording = ? WHERE id = ? AND recording NOT NULL AND complete";
+        Ok(self.connection().execute(update, [&**recording, &**start])? > 0)
+    }
+
     pub fn starts(&self) -> Result<Vec<(SandboxId, SnapshotId)>, Error> {
         let connection = self.connection();
         let mut query = connection

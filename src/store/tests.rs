@@ -23,6 +23,7 @@ fn record(name: Option<&str>) -> SnapshotRecord {
     SnapshotRecord {
         basis: None,
         machine: None,
+        dependencies_at: None,
         info,
         workspace: None,
         env: Env::default(),

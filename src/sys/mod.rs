@@ -1,9 +1,10 @@
 //! The only `unsafe` code: system calls that have no safe wrapper.
 //!
-//! All of it runs in a single-threaded process of its own: the keeper, the guest, or the daemon's
-//! launcher. None runs in the daemon.
+//! All of it runs in a small process of its own: the keeper, the guest, or the daemon's launcher. None runs in
+//! the daemon.
 #![allow(unsafe_code)]
 
+pub mod notify;
 mod spawn;
 
 use std::io;

@@ -90,6 +90,10 @@ pub enum Request {
     Observe { path: String, skip: Vec<String> },
     /// For a host that takes over from another. Answered by `Roll`.
     Roll,
+    /// Names the workspace's dependency folders and build output. Answered by `Done`.
+    Dependencies(Vec<ByteBuf>),
+    /// As `Export`, without what the sandbox shares with the host and has not changed.
+    ExportWritten(String),
 }
 
 impl Request {

@@ -53,6 +53,8 @@ pub enum Child {
     Folder { is_touched: bool },
     /// A file or a link.
     Leaf(Stamp),
+    /// A folder that is as the sandbox began with it, at every depth.
+    UnwrittenFolder,
 }
 
 /// What was at a path. A file's content has come before it.

@@ -2,6 +2,7 @@
 //!
 //! Many share one file that has no name, so they cost one write each, and no crash leaves them behind.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -9,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::host;
+use super::intake::open_regular;
 use crate::api::{Error, Result};
 use crate::threads::lock;
 use crate::wire::CHUNK;
@@ -22,6 +25,19 @@ const MAX_TEXT: usize = 16 << 20;
 pub enum Blob {
     Inline(Arc<[u8]>),
     Stored(Arc<Extent>),
+    Host(Arc<HostFile>),
+}
+
+/// A dependency's file. It stays on the host, and is read as it is by then.
+#[derive(Debug)]
+pub struct HostFile {
+    /// With its links resolved.
+    pub folder: Arc<Path>,
+    pub name: Box<OsStr>,
+    pub size: u64,
+    pub owner: (u32, u32),
+    /// A sandbox may see the host's later writes to it, and so may share it by a hard link.
+    pub may_be_linked: bool,
 }
 
 /// A part of a file.
@@ -66,10 +82,19 @@ impl Blob {
         Self::Stored(Extent { file, offset, size, is_packed: false }.into())
     }
 
+    /// The host's file, if the blob is all of one that is held open.
+    pub fn held_file(&self) -> Option<&File> {
+        let Self::Stored(extent) = self else { return None };
+        let is_whole =
+            !extent.is_packed && extent.file.metadata().is_ok_and(|found| found.len() == extent.size);
+        is_whole.then_some(&extent.file)
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Self::Inline(bytes) => bytes.len() as u64,
             Self::Stored(extent) => extent.size,
+            Self::Host(file) => file.size,
         }
     }
 
@@ -82,6 +107,11 @@ impl Blob {
             Self::Stored(extent) => {
                 let mut bytes = vec![0; length];
                 extent.file.read_exact_at(&mut bytes, extent.offset + from).map(|()| bytes)
+            }
+            Self::Host(file) => {
+                let mut bytes = vec![0; length];
+                let (opened, _) = open_regular(&host::open(&file.folder)?, &*file.name)?;
+                opened.into_std().read_exact_at(&mut bytes, from).map(|()| bytes)
             }
         }
     }
@@ -114,6 +144,7 @@ impl Blob {
         match (self, other) {
             (Self::Inline(one), Self::Inline(other)) => Arc::ptr_eq(one, other),
             (Self::Stored(one), Self::Stored(other)) => Arc::ptr_eq(one, other),
+            (Self::Host(one), Self::Host(other)) => Arc::ptr_eq(one, other),
             _ => false,
         }
     }
@@ -181,6 +212,7 @@ impl Packer {
     pub fn extend(&mut self, blob: &mut Blob, bytes: &[u8]) -> Result<()> {
         match blob {
             Blob::Inline(start) => *blob = self.add(&[start, bytes].concat())?,
+            Blob::Host(_) => return Err(Error::internal("a host's file cannot grow")),
             Blob::Stored(extent) => {
                 let extent =
                     Arc::get_mut(extent).ok_or_else(|| Error::internal("a shared blob cannot grow"))?;

@@ -11,9 +11,10 @@ use globset::{Glob, GlobSet};
 
 use super::merge::lines;
 use super::names::{self, folded};
-use super::{Change, Leaf, Node, View, land, manifests, secrets};
+use super::{Change, Leaf, Node, View, land, manifests};
 use crate::api::{self, ChangedFile, Flag, Result};
 use crate::gate::has_token;
+use crate::policy::secrets;
 
 /// Names in lower case, of a file or of any folder above it.
 #[rustfmt::skip]

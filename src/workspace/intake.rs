@@ -26,14 +26,8 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// Follows no link and waits for no pipe, even if the name has just come to mean one.
     pub fn new(folder: &Dir, name: impl AsRef<Path>) -> io::Result<Self> {
-        let file = folder
-            .open_with(name, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;
-        let metadata = file.metadata()?;
-        if !metadata.is_file() {
-            return Err(io::Error::other("not a regular file"));
-        }
+        let (file, metadata) = open_regular(folder, name)?;
         let (stamp, length) = (stamp(&metadata), metadata.len().min(CHUNK as u64));
         let mut start = Vec::with_capacity(length.try_into().unwrap_or(CHUNK));
         (&file).take(length).read_to_end(&mut start)?;
@@ -49,6 +43,14 @@ impl Opened {
             ..Leaf::file(content, self.metadata.mode())
         }
     }
+}
+
+/// Follows no link and waits for no pipe, even if the name has just come to mean one.
+pub fn open_regular(folder: &Dir, name: impl AsRef<Path>) -> io::Result<(File, Metadata)> {
+    let file =
+        folder.open_with(name, OpenOptions::new().read(true).follow(FollowSymlinks::No).nonblock(true))?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() { Ok((file, metadata)) } else { Err(io::Error::other("not a regular file")) }
 }
 
 /// What a folder holds.

@@ -1,16 +1,21 @@
 //! A tree as real files in the state folder, for a sandbox to take or to read. No sandbox has written there.
 
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, fchown};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use cap_std::fs::Dir;
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 
 use super::blob::unstored;
-use super::{Differences, Edit, Leaf, Tree};
+use super::intake::open_regular;
+use super::{Blob, Differences, Edit, Leaf, Tree, host};
 use crate::api::Result;
 use crate::wire::Timestamp;
 
@@ -23,6 +28,19 @@ pub enum Audience {
     Owner(u32, u32),
     /// Whatever user a sandbox has. The state folder keeps the host's other users out.
     Readers,
+    /// An overlay, which never writes to its lower layers. All in the layer is this user's and group's.
+    Overlay(u32, u32),
+}
+
+impl Audience {
+    /// Whether a host file with this owner and mode can be shared by a hard link, with no write ever reaching it.
+    fn can_share(self, owner: (u32, u32), mode: u32) -> bool {
+        match self {
+            Self::Owner(..) => false,
+            Self::Readers => mode & 0o004 != 0,
+            Self::Overlay(user, group) => owner == (user, group),
+        }
+    }
 }
 
 /// Dropped, it is removed, unless a sandbox has taken it away.
@@ -37,7 +55,9 @@ pub struct Laid {
 impl Laid {
     pub fn new(folder: &Path, audience: Audience) -> Result<Self> {
         let owner = match audience {
-            Audience::Owner(user, group) if user != rustix::process::geteuid().as_raw() => {
+            Audience::Owner(user, group) | Audience::Overlay(user, group)
+                if user != rustix::process::geteuid().as_raw() =>
+            {
                 Some((user, group))
             }
             _ => None,
@@ -52,6 +72,30 @@ impl Laid {
         self.write(&self.tree.differences(tree), tree).map_err(unstored)?;
         self.tree = tree.clone();
         Ok(())
+    }
+
+    /// Makes an empty folder the overlay layer that turns the layers beneath it into `tree`.
+    pub fn write_changes(&mut self, differences: &Differences, tree: &Tree) -> Result<()> {
+        let gone = HashSet::<&Path>::from_iter(differences.gone.iter().map(|(path, _)| path.as_path()));
+        let (edits, removed): (Vec<_>, Vec<_>) =
+            differences.edits.iter().partition(|edit| edit.new.is_some());
+        let whiteouts = Vec::from_iter(
+            (removed.iter().map(|edit| edit.path.as_path()).chain(gone.iter().copied())).filter(|path| {
+                tree.get(path).is_none() && path.parent().is_some_and(|parent| !gone.contains(parent))
+            }),
+        );
+        let changed = edits.iter().map(|edit| edit.path.as_path()).chain(whiteouts.iter().copied());
+        let deepest =
+            changed.filter_map(Path::parent).chain(differences.made.iter().map(|(path, _)| path.as_path()));
+        let mode_of = |path: &Path| Some((path.to_owned(), tree.get(path)?.folder()?.mode));
+        let made = BTreeMap::from_iter(deepest.flat_map(Path::ancestors).filter_map(mode_of));
+        let added = Differences {
+            edits: edits.into_iter().cloned().collect(),
+            made: made.into_iter().collect(),
+            gone: Vec::new(),
+        };
+        self.write(&added, tree).map_err(unstored)?;
+        whiteouts.into_iter().try_for_each(|path| whiteout(&self.path.join(path))).map_err(unstored)
     }
 
     fn write(&self, Differences { edits, made, gone }: &Differences, tree: &Tree) -> io::Result<()> {
@@ -72,11 +116,10 @@ impl Laid {
         in_parallel(&folders, edits.len() / SHARE, |edits| {
             let leaves =
                 Vec::from_iter(edits.iter().filter_map(|edit| edit.path.file_name().zip(edit.new.as_ref())));
-            let parent = edits[0].path.parent().filter(|_| !leaves.is_empty());
-            let folder = parent.map(|parent| File::open(self.path.join(parent))).transpose()?;
-            folder.map_or(Ok(()), |folder| {
-                leaves.into_iter().try_for_each(|(name, leaf)| self.write_leaf(&folder, name, leaf))
-            })
+            let Some(parent) = edits[0].path.parent().filter(|_| !leaves.is_empty()) else { return Ok(()) };
+            let folder = File::open(self.path.join(parent))?;
+            let on_host = OnceCell::new();
+            leaves.into_iter().try_for_each(|(name, leaf)| self.write_leaf(&folder, name, leaf, &on_host))
         })?;
         in_parallel(made, made.len() / SHARE, |(path, mode)| {
             let (folder, modified) = (
@@ -88,7 +131,14 @@ impl Laid {
         })
     }
 
-    fn write_leaf(&self, folder: &File, name: &OsStr, leaf: &Leaf) -> io::Result<()> {
+    /// `on_host` keeps the host's folder open from one dependency's file to the next.
+    fn write_leaf(
+        &self,
+        folder: &File,
+        name: &OsStr,
+        leaf: &Leaf,
+        on_host: &OnceCell<Option<Dir>>,
+    ) -> io::Result<()> {
         let make = || {
             if leaf.is_link {
                 rustix::fs::symlinkat(leaf.target().map_err(io::Error::other)?, folder, name)?;
@@ -103,9 +153,31 @@ impl Laid {
                     AtFlags::SYMLINK_NOFOLLOW,
                 )?);
             }
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let file = File::from(rustix::fs::openat(folder, name, flags, Mode::RUSR)?);
-            leaf.content.write_to(&file)?;
+            let create = || {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                rustix::fs::openat(folder, name, flags, Mode::RUSR).map(File::from)
+            };
+            let file = if let Blob::Host(original) = &leaf.content {
+                // A dependency that the user is removing meanwhile is as incomplete in the copy.
+                let Some(on_host) = on_host.get_or_init(|| host::open(&original.folder).ok()) else {
+                    return Ok(());
+                };
+                let can_share = original.may_be_linked && self.audience.can_share(original.owner, leaf.mode);
+                if can_share && rustix::fs::linkat(on_host, name, folder, name, AtFlags::empty()).is_ok() {
+                    return Ok(());
+                }
+                let Ok((original, _)) = open_regular(on_host, name) else { return Ok(()) };
+                let mut file = create()?;
+                // The file system shares the blocks if it can.
+                io::copy(&mut original.into_std(), &mut file)?;
+                file
+            } else if leaf.content.held_file().is_some_and(|original| self.link(original, folder, name)) {
+                return Ok(());
+            } else {
+                let file = create()?;
+                leaf.content.write_to(&file)?;
+                file
+            };
             self.finish(&file, leaf.mode)?;
             io::Result::Ok(rustix::fs::futimens(file, &times(leaf.modified))?)
         };
@@ -115,6 +187,15 @@ impl Laid {
             }
             _ => Err(error),
         })
+    }
+
+    /// Shares a file that never changes, such as a pack of git's. Returns false if it must be copied.
+    fn link(&self, original: &File, folder: &File, name: &OsStr) -> bool {
+        let path = format!("/proc/self/fd/{}", original.as_raw_fd());
+        original
+            .metadata()
+            .is_ok_and(|found| self.audience.can_share((found.uid(), found.gid()), found.mode()))
+            && rustix::fs::linkat(CWD, path, folder, name, AtFlags::SYMLINK_FOLLOW).is_ok()
     }
 
     fn finish(&self, file: &File, mode: u32) -> io::Result<()> {
@@ -142,12 +223,20 @@ pub fn discard(folder: PathBuf) {
     }
 }
 
+/// Marks a path of the layers beneath as deleted.
+fn whiteout(path: &Path) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return Ok(rustix::fs::mknodat(CWD, path, rustix::fs::FileType::CharacterDevice, Mode::empty(), 0)?);
+    #[cfg(not(target_os = "linux"))]
+    Err(io::Error::other(format!("only Linux can delete {} in a layer", path.display())))
+}
+
 fn times(Timestamp { seconds, nanos }: Timestamp) -> Timestamps {
     let time = Timespec { tv_sec: seconds, tv_nsec: nanos };
     Timestamps { last_access: time, last_modification: time }
 }
 
-/// On threads of its own, so that no scan queues behind a spare.
+/// On threads of its own, so that no scan queues behind a copy.
 fn in_parallel<T: Sync>(
     items: &[T],
     helpers: usize,

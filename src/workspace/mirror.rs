@@ -1,26 +1,35 @@
 //! The daemon's own copy of a host folder, which all the sandboxes on that folder share.
 
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use super::dependencies::Listings;
 use super::filter::{Start, UserFilter};
 use super::history::Histories;
 use super::intake::{Intake, check_size};
 use super::scan::{Place, Scan, Stop};
 use super::watch::{Stale, Watcher};
-use super::{Audience, Copy, Laid, Packer, Source, Tree, View};
+use super::{Audience, Copy, Dependencies, Laid, Layers, Packer, Source, Tree, View};
 use crate::api::{Error, Result};
 use crate::threads::lock;
 
 /// How long, and how many, stay with no sandbox.
 const KEPT_FOR: Duration = Duration::from_secs(600);
 const KEPT: usize = 4;
-/// From this weight on, a copy is slow enough for a spare to be made ahead, and for the daemon to stay.
+/// From this weight on, a copy is slow enough for the daemon to stay.
 const LARGE: u64 = 4 << 20;
-/// A spare takes no more than this share of the free space.
-const SPARE_SHARE: u64 = 20;
+
+/// What a set of layers holds. Each has its own, so that sandboxes of several kinds can take turns.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Layered {
+    Files,
+    FilesAndDependencies,
+    Dependencies,
+}
 
 pub struct Mirrors {
     shelf: Arc<Shelf>,
@@ -72,14 +81,19 @@ impl Mirrors {
             is_last || idle > KEPT || used.elapsed() > KEPT_FOR
         };
         let spent = Vec::from_iter(lock(&self.all).extract_if(.., is_spent));
-        spent.iter().filter_map(|(mirror, _)| lock(&mirror.spare).take()).for_each(Laid::remove);
+        for (mirror, _) in spent {
+            std::mem::take(&mut *lock(&mirror.layers)).into_values().for_each(Layers::remove);
+        }
     }
 
     /// Whether the next `create` would be much slower without them.
     pub fn are_worth_keeping(&self) -> bool {
         let is_large = |state: &State| state.view.as_ref().is_some_and(|view| view.tree().weight() >= LARGE);
         let is_kept = |mirror: &Mirror| {
-            mirror.state.try_lock().map_or(true, |state| is_large(&state)) && mirror.source.folder.exists()
+            let has_many_dependencies =
+                mirror.dependencies.try_lock().map_or(true, |listings| listings.are_many());
+            (mirror.state.try_lock().map_or(true, |state| is_large(&state)) || has_many_dependencies)
+                && mirror.source.folder.exists()
         };
         lock(&self.all).iter().any(|(mirror, _)| is_kept(mirror))
     }
@@ -91,8 +105,8 @@ pub struct Mirror {
     filter: UserFilter,
     watcher: Watcher,
     state: Mutex<State>,
-    /// Locked while it is being made.
-    spare: Mutex<Option<Laid>>,
+    dependencies: Mutex<Listings>,
+    layers: Mutex<HashMap<Layered, Layers>>,
 }
 
 #[derive(Default)]
@@ -111,7 +125,8 @@ impl Mirror {
             filter,
             watcher,
             state: Mutex::default(),
-            spare: Mutex::default(),
+            dependencies: Mutex::new(Listings::new()),
+            layers: Mutex::default(),
         }
     }
 
@@ -181,22 +196,28 @@ impl Mirror {
         Ok(state.view.insert(View { source: source.clone(), start, top }).clone())
     }
 
-    /// The tree as real files.
+    /// The dependencies among what a view of this folder ignores.
+    pub fn dependencies(&self, view: &View) -> Dependencies {
+        lock(&self.dependencies).refresh(view, &self.filter)
+    }
+
+    /// The tree as real files, for one sandbox.
     pub fn lay(&self, tree: &Tree, audience: Audience) -> Result<Laid> {
-        let spare = lock(&self.spare).take_if(|spare| spare.audience == audience);
-        let mut laid = spare.map_or_else(|| Laid::new(&self.shelf.folder, audience), Ok)?;
+        let mut laid = Laid::new(&self.shelf.folder, audience)?;
         laid.update(tree).map(|()| laid)
     }
 
-    /// Does the slow part of the next [`Self::lay`] now.
-    pub fn prepare_spare(&self, tree: &Tree, audience: Audience) {
-        let free = rustix::fs::statvfs(&self.shelf.folder)
-            .map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-        let mut spare = lock(&self.spare);
-        if spare.is_none() && (LARGE..free / SPARE_SHARE).contains(&tree.weight()) {
-            *spare = Laid::new(&self.shelf.folder, audience)
-                .and_then(|mut laid| laid.update(tree).map(|()| laid))
-                .ok();
-        }
+    /// The tree as the lower layers of an overlay.
+    pub fn layers(&self, tree: &Tree, holding: Layered) -> Result<Layers> {
+        // Root shares the files of the project's owner. Any other user can mount only their own.
+        let user = rustix::process::geteuid();
+        let owner = self.source.folder.metadata().ok().filter(|_| user.is_root());
+        let audience = match owner {
+            Some(owner) => Audience::Overlay(owner.uid(), owner.gid()),
+            None => Audience::Overlay(user.as_raw(), rustix::process::getegid().as_raw()),
+        };
+        let mut all = lock(&self.layers);
+        let layers = all.entry(holding).or_default();
+        layers.update(tree, &self.shelf.folder, audience).map(|()| layers.clone())
     }
 }

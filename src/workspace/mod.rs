@@ -6,6 +6,7 @@
 mod blob;
 pub mod branch;
 mod change;
+mod dependencies;
 pub mod diff;
 mod filter;
 mod flags;
@@ -16,12 +17,12 @@ mod host;
 mod intake;
 pub mod land;
 mod lay;
+mod layers;
 mod manifests;
 mod merge;
 mod mirror;
 mod names;
 mod scan;
-mod secrets;
 pub mod transfer;
 mod tree;
 mod view;
@@ -31,16 +32,19 @@ use std::path::{Path, PathBuf};
 
 pub use self::blob::{Blob, Packer};
 pub use self::change::{Change, digest};
+pub use self::dependencies::Dependencies;
 pub use self::flags::{Inspector, Reviewed};
 pub use self::history::Withheld;
 pub use self::intake::MAX_DEPTH;
 pub use self::lay::{Audience, Laid};
+pub use self::layers::Layers;
 pub use self::merge::merge;
-pub use self::mirror::{Mirror, Mirrors};
+pub use self::mirror::{Layered, Mirror, Mirrors};
 pub use self::names::is_plain_name;
 pub use self::tree::{Differences, Edit, Leaf, Node, Tree, is_same};
 pub use self::view::{Copy, Sieve, View};
 use crate::api::Caller;
+pub use crate::api::remark;
 use crate::policy::WorkspacePolicy;
 
 #[derive(Clone)]
@@ -74,13 +78,4 @@ impl Source {
         (&self.folder, &self.roots, &self.policy, &self.own_paths, homes(self))
             == (&other.folder, &other.roots, &other.policy, &other.own_paths, homes(other))
     }
-}
-
-/// A remark about some paths, which names the first few. `None` if there are none.
-pub fn remark<P: AsRef<Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
-    const NAMED: usize = 10;
-    let shown = |path: &P| crate::api::abridged(&path.as_ref().to_string_lossy(), 300).replace('\n', "\\n");
-    let named: Vec<_> = paths.iter().take(NAMED).map(shown).collect();
-    let rest = if paths.len() > NAMED { format!(" and {} more", paths.len() - NAMED) } else { String::new() };
-    (!paths.is_empty()).then(|| format!("{before}: {}{rest}. {after}", named.join(", ")))
 }

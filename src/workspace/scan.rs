@@ -14,8 +14,11 @@ use super::filter::{Scope, UserFilter};
 use super::git::{self, Repository};
 use super::intake::{self, Intake, MAX_DEPTH, Opened};
 use super::watch::{Stale, Watcher};
-use super::{Leaf, Node, Source, Tree, land, secrets};
+use super::{Leaf, Node, Source, Tree, dependencies, land};
 use crate::api::Error;
+use crate::policy::secrets;
+
+const IGNORE_FILE: &str = ".gitignore";
 
 /// One host folder, and why it was copied as it was.
 pub struct Scanned {
@@ -115,8 +118,20 @@ impl Scan<'_> {
             _ => (place.scope.clone(), place.is_ignored),
         };
         let ignore_file =
-            has(".gitignore").then(|| Some(Opened::new(folder, ".gitignore").ok()?.start)).flatten();
+            has(IGNORE_FILE).then(|| Some(Opened::new(folder, IGNORE_FILE).ok()?.start)).flatten();
         ignore_file.iter().for_each(|content| scope.add_ignore_file(&host, content));
+        // A virtual environment or a cache may be ignored by nothing but its own ignore file.
+        let ignores_itself =
+            ignore_file.is_some() && !is_ignored && scope.ignores(&host.join(IGNORE_FILE), false);
+        if ignores_itself
+            && path != Path::new("")
+            && scope.tracked_under(&host).next().is_none()
+            && !self.filter.includes(&host, true)
+            && !self.filter.includes_under(&host)
+            && dependencies::of_folder(&host).is_some()
+        {
+            return Err(Stop::Skip(Skip::Ignored));
+        }
         let identity = (metadata.dev(), metadata.ino());
         let is_forced = place.is_forced
             || old.is_none_or(|old| (old.identity, &old.ignore_file) != (identity, &ignore_file));
@@ -145,6 +160,19 @@ impl Scan<'_> {
         Ok(Arc::new(Scanned { tree, scope, is_ignored, history, left_out, folders, identity, ignore_file }))
     }
 
+    /// Whether a file that looks like a secret is test data or harmless defaults, exactly as everyone's checkout has it.
+    fn is_committed_for_all(&self, scope: &Scope, host: &Path, file: &Opened) -> bool {
+        let Some(repository) = &scope.repository else { return false };
+        let without_returns =
+            |bytes: &[u8]| Vec::from_iter(bytes.iter().copied().filter(|&byte| byte != b'\r'));
+        file.metadata.len() == file.start.len() as u64
+            && host
+                .strip_prefix(&repository.top)
+                .is_ok_and(|path| secrets::is_meant_for_all(path, &file.start))
+            && (repository.committed(host, &self.source.caller))
+                .is_some_and(|committed| without_returns(&committed) == without_returns(&file.start))
+    }
+
     fn child(&self, place: Place<'_>, name: &OsStr, kind: FileType) -> Result<Found, Stop> {
         let (Place { folder, scope, .. }, filter, path) = (place, self.filter, place.path.join(name));
         let (host, is_folder) = (self.source.folder.join(&path), kind.is_dir());
@@ -158,14 +186,21 @@ impl Scan<'_> {
         let is_ignored = place.is_ignored || scope.ignores(&host, is_folder);
         let is_tracked = || scope.tracked_under(&host).next().is_some();
         let is_unwanted = is_ignored && !is_tracked();
-        if is_unwanted && !filter.includes(&host, is_folder) && !(is_folder && filter.includes_under(&host)) {
+        // Without it, the sandbox's git would take the folder's new files for work.
+        let is_in_force = name == IGNORE_FILE && !place.is_ignored && !is_folder;
+        if is_unwanted
+            && !is_in_force
+            && !filter.includes(&host, is_folder)
+            && !(is_folder && filter.includes_under(&host))
+        {
             return Err(Stop::Skip(Skip::Ignored));
         }
         // Including a folder does not bring the secrets in it: each must be named itself.
         let is_named = filter.names(&host, is_folder);
         // A git folder under another name has its logins and hooks all the same. A tracked one is test data.
         let is_stray_repository = is_folder && git::is_git_folder(&host) && !is_tracked();
-        if !is_named && (is_stray_repository || secrets::has_secret_name(&path, is_folder)) {
+        let has_secret_name = !is_named && secrets::has_secret_name(&path, is_folder);
+        if !is_named && is_stray_repository || has_secret_name && !(kind.is_file() && is_tracked()) {
             return Err(Stop::Skip(Skip::Secret));
         } else if is_folder && path.components().count() > MAX_DEPTH {
             return Err(Stop::Skip(Skip::Unreadable));
@@ -182,7 +217,9 @@ impl Scan<'_> {
             None if kind.is_symlink() => intake::link(folder, name)?,
             None if kind.is_file() => {
                 let file = Opened::new(folder, name)?;
-                if !is_named && secrets::has_secret_content(name.as_ref(), &file.start) {
+                let looks_secret =
+                    has_secret_name || !is_named && secrets::has_secret_content(name.as_ref(), &file.start);
+                if looks_secret && !(is_tracked() && self.is_committed_for_all(scope, &host, &file)) {
                     return Err(Stop::Skip(Skip::Secret));
                 }
                 self.intake.file(file).map_err(Stop::Fatal)??

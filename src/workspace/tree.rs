@@ -74,7 +74,7 @@ impl Node {
         if let Self::Folder(tree) = self { Some(tree) } else { None }
     }
 
-    fn weight(&self) -> u64 {
+    pub fn weight(&self) -> u64 {
         ENTRY_COST + self.leaf().map_or(0, |leaf| leaf.content.size()) + self.folder().map_or(0, Tree::weight)
     }
 }
@@ -275,6 +275,10 @@ impl Tree {
 }
 
 impl Differences {
+    pub fn is_empty(&self) -> bool {
+        self.edits.is_empty() && self.made.is_empty() && self.gone.is_empty()
+    }
+
     /// `None` stands for no folder.
     pub fn add(&mut self, path: &Path, old: Option<&Tree>, new: Option<&Tree>) {
         match (old, new) {

@@ -9,6 +9,7 @@ use super::git::{self, Repository};
 use super::history::{WithHistory, Withheld};
 use super::scan::{History, Scanned, Skip};
 use super::{Source, Tree, remark};
+use crate::policy::secrets;
 
 #[derive(Clone)]
 pub struct View {
@@ -63,12 +64,23 @@ impl View {
 
     /// The secrets and the excluded files, which a sandbox would see in the folder itself.
     pub fn secrets(&self) -> Vec<PathBuf> {
-        let mut paths = self.left_out(|_| true);
-        let named = self.left_out(|skip| matches!(skip, Skip::Secret | Skip::Excluded));
+        let mut paths = self.left_out(|skip| matches!(skip, Skip::Secret | Skip::Excluded));
+        paths.extend(self.ignored_secrets());
+        paths.retain(|path| !self.source.own_paths.contains(&self.source.folder.join(path)));
+        paths.sort();
+        paths
+    }
+
+    fn ignored_secrets(&self) -> Vec<PathBuf> {
+        let mut paths = self.left_out(|skip| skip == Skip::Ignored);
         paths.retain(|path| {
             let host = self.source.folder.join(path);
-            let is_secret = named.contains(path) || super::secrets::has_secret_name(path, host.is_dir());
-            is_secret && !self.source.own_paths.contains(&host)
+            let name = Path::new(path.file_name().unwrap_or_default());
+            let is_json = path.extension().is_some_and(|extension| extension == "json");
+            let holds_secret =
+                || git::read_small(&host).is_ok_and(|start| secrets::has_secret_content(name, &start));
+            secrets::has_secret_name(path, host.is_dir())
+                || (is_json || secrets::is_worth_reading(name)) && holds_secret()
         });
         paths
     }
@@ -116,7 +128,7 @@ impl View {
         let skipped = |wanted| self.left_out(|skip| skip == wanted);
         let remarks = [
             remark(
-                &skipped(Skip::Secret),
+                &[skipped(Skip::Secret), self.ignored_secrets()].concat(),
                 "left out as secrets",
                 "The user can name any of them in workspace.include",
             ),
@@ -160,7 +172,13 @@ impl Sieve {
 
     pub fn ignores(&self, name: &OsStr, is_folder: bool) -> bool {
         let path = self.host.join(name);
-        self.is_ignored || self.scope.ignores(&path, is_folder) || self.own.ignores(&path, is_folder)
+        // The host's folder may be ignored by an ignore file within it.
+        let is_left_out =
+            self.scanned.as_ref().is_some_and(|folder| folder.left_out.get(name) == Some(&Skip::Ignored));
+        is_left_out && is_folder
+            || self.is_ignored
+            || self.scope.ignores(&path, is_folder)
+            || self.own.ignores(&path, is_folder)
     }
 
     pub fn enter(&self, name: &OsStr) -> Self {

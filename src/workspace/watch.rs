@@ -33,6 +33,10 @@ impl Watcher {
         Self
     }
 
+    pub fn sparing() -> Self {
+        Self
+    }
+
     pub fn add(&self, _: &cap_std::fs::Dir, _: &Path) {}
 
     pub fn drain(&self, stale: &mut Stale) {
@@ -61,12 +65,22 @@ mod linux {
         [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630, 0xf15f];
 
     /// Empty once any folder could not be watched, which gives the user's other programs the watches back.
-    pub struct Watcher(Mutex<Option<(OwnedFd, HashMap<i32, PathBuf>)>>);
+    pub struct Watcher {
+        watches: Mutex<Option<(OwnedFd, HashMap<i32, PathBuf>)>>,
+        most: usize,
+    }
 
     impl Watcher {
         pub fn new() -> Self {
             let queue = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
-            Self(Mutex::new(queue.map(|queue| (queue, HashMap::new()))))
+            Self { watches: Mutex::new(queue.map(|queue| (queue, HashMap::new()))), most: usize::MAX }
+        }
+
+        /// A watcher that takes at most a quarter of the watches that the user may have.
+        pub fn sparing() -> Self {
+            let allowed =
+                std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
+            Self { most: allowed.trim().parse().unwrap_or(0) / 4, ..Self::new() }
         }
 
         /// To be called before the folder is listed.
@@ -75,16 +89,16 @@ mod linux {
                 rustix::fs::fstatfs(folder).is_ok_and(|found| LOCAL.map(Into::into).contains(&found.f_type));
             let events =
                 WatchFlags::ALL_EVENTS - WatchFlags::ACCESS - WatchFlags::OPEN - WatchFlags::CLOSE_NOWRITE;
-            let mut watches = lock(&self.0);
+            let mut watches = lock(&self.watches);
             let Some((queue, paths)) = &mut *watches else { return };
             match inotify::add_watch(&*queue, format!("/proc/self/fd/{}", folder.as_raw_fd()), events) {
-                Ok(watch) if is_local => drop(paths.insert(watch, path.into())),
+                Ok(watch) if is_local && paths.len() < self.most => drop(paths.insert(watch, path.into())),
                 _ => *watches = None,
             }
         }
 
         pub fn drain(&self, stale: &mut Stale) {
-            let mut watches = lock(&self.0);
+            let mut watches = lock(&self.watches);
             let Some((queue, paths)) = &mut *watches else { return stale.is_all = true };
             let mut buffer = [MaybeUninit::uninit(); 8192];
             let mut reader = inotify::Reader::new(&*queue, &mut buffer);

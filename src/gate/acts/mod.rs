@@ -90,6 +90,8 @@ pub struct Launch {
     /// Those of its services that neither the user's config nor a template names.
     pub service_images: Vec<ImageRef>,
     pub workspace: Option<Workspace>,
+    /// The host folder that the workspace is, or that its snapshot was made from.
+    pub folder: Option<std::path::PathBuf>,
     /// If the folder itself is to be mounted: the secrets that this reveals.
     pub reveals: Option<Vec<String>>,
     /// Those of its `allow_hosts` that the config does not allow.

@@ -13,7 +13,7 @@ use super::hardware::{DISK, IMAGE};
 use super::{CGROUP, set};
 use crate::confine::{self, seccomp};
 use crate::guest::{Agent, Counters, Layout, change_time, door, settle, warden};
-use crate::jail::{Mount, Overlay, Root, network, root};
+use crate::jail::{MappedFolders, Mount, Overlay, Root, network, root};
 use crate::sys;
 use crate::wire::machine::Setup;
 use crate::wire::{self, HOSTNAME, SetupError, Step, WORKDIR};
@@ -54,7 +54,7 @@ fn set_up(setup: &Setup) -> Result<(Agent, Option<OwnedFd>), SetupError> {
     let plan = lay_out(setup).step("make folders on the disk")?;
     let hatch =
         is_workspace_sealed.then(|| root::detach(DISK.as_ref(), MountAttrFlags::empty())).transpose()?;
-    root::build(&plan, true, root::Sources::open(&plan, None)?)?;
+    root::build(&plan, true, root::Sources::open(&plan, MappedFolders::default())?)?;
     let start = change_time(&fs::metadata("/").step("date the root")?);
     let account = settle::furnish_for_user(boot, tun.is_some())?;
     let writable = ["/"].into_iter().chain((!is_workspace_sealed).then_some(WORKDIR)).map(PathBuf::from);
@@ -80,12 +80,7 @@ fn lay_out(setup: &Setup) -> io::Result<Root> {
     let (host, at) = (on_disk(WORKSPACE), WORKDIR.into());
     let shown = |host: &str, at: &str| Mount::ReadOnly { host: host.into(), at: at.into() };
     Ok(Root {
-        overlay: Some(Overlay {
-            layers: vec![IMAGE.into()],
-            upper: on_disk("root"),
-            work: on_disk("work"),
-            is_durable: false,
-        }),
+        overlay: Some(Overlay::new(vec![IMAGE.into()], on_disk("root"), on_disk("work"))),
         mounts: vec![
             if setup.is_workspace_sealed {
                 Mount::ReadOnly { host, at }
@@ -96,6 +91,8 @@ fn lay_out(setup: &Setup) -> io::Result<Root> {
             shown(CGROUP, "/sys/fs/cgroup"),
         ],
         shared: None,
+        workdir: None,
+        has_layered_workspace: false,
         shm_bytes: setup.boot.memory_bytes / 2,
     })
 }

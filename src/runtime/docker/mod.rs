@@ -88,7 +88,7 @@ impl Runtime for Docker {
         match spec.seat {
             Seat::Empty => {}
             Seat::ReadOnly(folder) => settings.show_as_workspace(folder),
-            Seat::Sealed | Seat::Adopted(..) | Seat::Shared { .. } => {
+            Seat::Sealed | Seat::Adopted(..) | Seat::Layered(_) | Seat::Shared { .. } => {
                 return Err(Error::internal("a container has no such workspace"));
             }
         }

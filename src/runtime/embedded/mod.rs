@@ -5,6 +5,7 @@
 mod cgroup;
 mod layout;
 mod machine;
+mod overlays;
 mod remedy;
 mod unpack;
 
@@ -16,11 +17,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::cgroup::Hierarchy;
-use self::layout::Layout;
+use self::layout::{Layout, Places};
 use self::machine::Jailed;
+use self::overlays::Overlays;
 use super::keeper::{CGROUPS_FILE, Keepers};
 use super::{Footing, Runtime, Seat, Spec, Started};
-use crate::api::{Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
+use crate::api::{
+    Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, remark,
+};
 use crate::image::{Image, Meter};
 use crate::jail::{self, Plan, Root, Shared};
 use crate::threads::blocking;
@@ -29,11 +33,17 @@ pub struct Embedded {
     keepers: Arc<Keepers>,
     hierarchy: Hierarchy,
     has_tun: bool,
+    overlays: Overlays,
 }
 
 impl Embedded {
     pub fn new(keepers: Arc<Keepers>) -> Self {
-        Self { keepers, hierarchy: Hierarchy::find(), has_tun: jail::network::can_make_tun() }
+        Self {
+            overlays: Overlays::probe(&keepers.folder),
+            keepers,
+            hierarchy: Hierarchy::find(),
+            has_tun: jail::network::can_make_tun(),
+        }
     }
 
     pub fn probe() -> Check {
@@ -68,6 +78,14 @@ impl Runtime for Embedded {
         Some(self.keepers.host_ids)
     }
 
+    fn has_overlays(&self) -> bool {
+        self.overlays.work()
+    }
+
+    fn mounts_workdir(&self) -> bool {
+        true
+    }
+
     fn keeps_folders(&self) -> bool {
         true
     }
@@ -98,7 +116,8 @@ impl Runtime for Embedded {
             Footing::Claimed(_) => return Err(Error::internal("the embedded runtime has no claims")),
         };
         let files = kept.clone().unwrap_or_else(|| folder.clone());
-        let Layout { account, overlay, mounts, env, folders } = Layout::of(spec, &files, self.has_tun)?;
+        let Layout { account, overlay, mounts, env, folders } =
+            Layout::of(spec, Places { files: &files, scratch: &folder }, self.has_tun)?;
         let bytes =
             |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let root = Root {
@@ -109,6 +128,8 @@ impl Runtime for Embedded {
                 _ => None,
             },
             overlay,
+            workdir: spec.workdir.map(Into::into),
+            has_layered_workspace: matches!(spec.seat, Seat::Layered(_)),
             mounts: [mounts, group.mounts()].concat(),
             // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
             shm_bytes: limits.memory_mb.get() << 19,
@@ -125,6 +146,7 @@ impl Runtime for Embedded {
             root,
             env,
             folder,
+            trash: self.keepers.trash.join(SandboxId::random()?.replace('_', "-")),
             host_ids: self.keepers.host_ids,
             cgroups: group.cgroups(),
             has_tun: self.has_tun,
@@ -150,7 +172,18 @@ impl Runtime for Embedded {
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)
         };
-        let machine = Jailed::start(&self.keepers, &plan, prepare, group.counters()).await?;
+        let started = Jailed::start(&self.keepers, &plan, prepare, group.counters()).await?;
+        let (machine, read_only_caches) = started.map_err(|failure| {
+            if plan.root.has_layered_workspace {
+                self.overlays.note(&failure);
+            }
+            Error::unavailable(remedy::for_setup(&failure))
+        })?;
+        warnings.extend(remark(
+            &read_only_caches,
+            "these folders are read-only, because this machine cannot mount an overlay on them",
+            "Install elsewhere",
+        ));
         Ok(Started {
             machine: Box::new(machine),
             isolation: Isolation::SharedKernel,

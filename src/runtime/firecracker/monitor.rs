@@ -52,7 +52,7 @@ impl Monitor {
         let plan = plan(keepers, installation, id, shown).map_err(failed)?;
         let monitor = Self::spawn(keepers, &plan, installation.patience).map_err(failed)?;
         let ready = async {
-            monitor.keeper.hand_over(&plan).await.map_err(failed)?.map_err(failed)?;
+            monitor.keeper.hand_over::<()>(&plan).await.map_err(failed)?.map_err(failed)?;
             while monitor.connect(API_SOCKET).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }

@@ -70,10 +70,15 @@ impl Service {
         warnings: &mut Vec<String>,
     ) -> Result<Doomed> {
         let Beginning { makeup, snapshot, folder, withheld, .. } = beginning;
-        let overlay = self.start(folder)?.map(|record| Overlay::Stored(record.info.snapshot_id));
-        let content = Content { snapshot: self.start(snapshot)?, overlay, withheld, ..Content::default() };
+        let folder = self.start(folder)?;
+        let snapshot = self.start(snapshot)?;
+        let first = snapshot.clone().or(folder.clone());
+        let overlay = folder.map(|record| Overlay::Stored(record.info.snapshot_id));
         let id = SandboxId::random()?;
-        let blueprint = self.draw_again(context, (&id, None), &makeup, None, warnings).await?;
+        let workspace = first.as_ref().and_then(|record| record.workspace.as_deref());
+        let blueprint = self.draw_again(context, (&id, None), &makeup, workspace, None, warnings).await?;
+        let dependencies = self.dependencies_beneath(context, &blueprint, first.as_ref(), warnings).await;
+        let content = Content { snapshot, overlay, dependencies, withheld, ..Content::default() };
         if blueprint.basis != makeup.basis {
             warnings
                 .push(format!("the image that `{}` had then is gone, so this is today's", makeup.template));

@@ -98,6 +98,7 @@ impl Service {
                 limits: *limits,
                 allow_hosts: Some(Vec::new()),
                 granted: Vec::new(),
+                workdir: None,
             };
             plans.insert(name.clone(), Plan { blueprint, startup, part });
         }

@@ -17,7 +17,7 @@ use crate::service::sandbox::Sandbox;
 use crate::wire::{
     Amendment, Batch, Channel, Child, Expect, Fetched, Listing, Put, Receiver, Reply, Request, Stamp,
 };
-use crate::workspace::{Blob, Leaf, Packer, is_plain_name};
+use crate::workspace::{Blob, Leaf, Packer, Tree, is_plain_name};
 
 /// Paths in one request.
 pub const BATCH: usize = 1000;
@@ -223,6 +223,23 @@ pub async fn amend(sandbox: &Sandbox, mut orders: Vec<Order>) -> Result<HashSet<
         .filter(|(order, _)| matches!(order.what, What::Leaf(_)))
         .map(|(order, _)| order.path)
         .collect())
+}
+
+/// Removes the files of a tree that the sandbox began with, and has not touched. Returns the paths of the others.
+pub async fn remove_untouched(sandbox: &Sandbox, tree: &Tree) -> Result<HashSet<PathBuf>> {
+    let mut orders = Vec::new();
+    tree.walk(&mut |path, node| {
+        orders.push(match node.leaf() {
+            Some(leaf) => Order {
+                path: path.into(),
+                expect: Expect::Leaf(leaf.pristine_stamp()),
+                what: What::Leaf(None),
+            },
+            None => Order::new(path, What::NoFolder),
+        });
+        true
+    });
+    amend(sandbox, orders).await
 }
 
 async fn push(batch: &mut Batch<'_>, amendment: Amendment) -> Result<()> {

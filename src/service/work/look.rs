@@ -56,6 +56,10 @@ pub struct Passed {
 }
 
 impl State {
+    fn began_with(&self, path: &Path, folder: &Tree) -> bool {
+        self.first.get(path).and_then(Node::folder).is_some_and(|first| first.is(folder))
+    }
+
     /// Whether the sandbox began with another file that has this one's name and stamp, and could be in its place now.
     fn has_twin(&self, name: &OsStr, leaf: &Leaf) -> bool {
         let twins = self.twins.get_or_init(|| {
@@ -209,7 +213,7 @@ impl Look<'_> {
             let (old, path) = (base.next_if(|(other, _)| **other == name).map(|(_, node)| node), || {
                 folder.path.join(&name)
             });
-            let is_folder = matches!(child, Child::Folder { .. });
+            let is_folder = !matches!(child, Child::Leaf(_));
             let (old, replaced) = if old.is_some_and(|old| old.folder().is_some() == is_folder) {
                 (old, None)
             } else {
@@ -222,6 +226,7 @@ impl Look<'_> {
                     self.unknown
                         .extend((folder.may_have_moved && self.state.has_twin(&name, old)).then(path));
                 }
+                (Child::UnwrittenFolder, Some(Node::Folder(old))) if self.state.began_with(&path(), old) => {}
                 _ if name == ".git" => self.hook_folders.push(path().join("hooks")),
                 (_, None) if folder.sieve.ignores(&name, is_folder) => {}
                 (Child::Leaf(stamp), _) => {
@@ -239,7 +244,8 @@ impl Look<'_> {
                     self.caches.extend((name != CACHES[0]).then(path))
                 }
                 _ if folder.path.iter().count() >= MAX_DEPTH => self.unreadable.push(path()),
-                (Child::Folder { is_touched }, old) => {
+                (_, old) => {
+                    let is_touched = matches!(child, Child::Folder { is_touched: true });
                     pending.push(Folder {
                         path: path(),
                         may_have_moved: is_touched || folder.may_have_moved,

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use self::dispute::Dispute;
-pub use self::fetch::{Amended, replay};
+pub use self::fetch::{Amended, remove_untouched, replay};
 pub use self::keep::{Legacy, kept_edits, restore, wind_up};
 use self::mounted::Seals;
 pub use self::review::Form;
@@ -94,7 +94,9 @@ impl Work {
         let (laid, seals) = match seating {
             Seating::ReadOnly(laid) => (Some(Arc::new(laid.into())), Seals::default()),
             Seating::Shared(seals) => (None, seals),
-            Seating::Empty | Seating::Sealed | Seating::Adopted(_) => (None, Seals::default()),
+            Seating::Empty | Seating::Sealed | Seating::Adopted(_) | Seating::Layered(_) => {
+                (None, Seals::default())
+            }
         };
         let Tie { mode, mirror, view, base, is_behind } = tie;
         let (policy, mut seen) =

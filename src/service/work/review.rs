@@ -210,8 +210,14 @@ impl Service {
         author: &Author,
         paths: Option<&[GuestPath]>,
     ) -> Result<Selection> {
+        let folder = match author {
+            Author::Sandbox(sandbox) => sandbox.info.workspace.as_deref(),
+            Author::Kept(record) => record.workspace.as_deref(),
+        };
         let inside = |path: &GuestPath| {
-            path.in_workspace().map(PathBuf::from).ok_or_else(|| {
+            let respelled = folder.and_then(|folder| path.respelled(folder, api::WORKDIR));
+            let relative = path.in_workspace().or_else(|| respelled.as_ref()?.in_workspace());
+            relative.map(PathBuf::from).ok_or_else(|| {
                 Error::invalid(format!("`paths`: {} is not in /workspace", api::abridged(path, 200)))
             })
         };

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use globset::{GlobBuilder, GlobSet};
+use regex::Regex;
 
-use crate::policy::is_credential_folder;
+use super::is_credential_folder;
 
 /// How much of a file [`has_secret_content`] looks at.
 const SNIFFED: usize = 16 << 10;
@@ -77,6 +78,76 @@ pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
     has_key || login.is_some_and(|(_, marks)| lines.any(|line| marks.iter().any(|mark| line.contains(mark))))
 }
 
+/// Whether a file's name alone gives cause to look for a key or a login in it.
+pub fn is_worth_reading(name: &Path) -> bool {
+    name.extension().is_some_and(|extension| extension == "pem" || extension == "key")
+        || LOGINS.iter().any(|(file, _)| name == Path::new(file))
+}
+
+/// Whether the name of a variable or a setting says that its value is a secret.
+pub fn is_secret_variable(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["token", "secret", "pass", "pwd", "credential", "key", "auth", "private", "dsn", "salt"]
+        .iter()
+        .any(|word| name.contains(word))
+}
+
+/// Whether the text has a URL with a password or a token before its host.
+pub fn has_login(text: &str) -> bool {
+    static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
+        let part = r#"[[:graph:]&&[^/@"'$]]"#;
+        Regex::new(&format!("(?-u)://(?:{part}*:{part}+|{part}{{16,}})@|https?://{part}+@"))
+            .expect("the pattern is valid")
+    });
+    LOGIN.is_match(text)
+}
+
+/// A URL without its user, password and query. A token often stands where the user's name would.
+pub fn without_login(value: &str) -> String {
+    let Some((scheme, rest)) = value.split_once("://") else { return value.to_owned() };
+    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let user = if scheme == "ssh" && !login.is_empty() && !login.contains(':') {
+        format!("{login}@")
+    } else {
+        String::new()
+    };
+    format!("{scheme}://{user}{}", place.split(['?', '#']).next().unwrap_or_default())
+}
+
+/// Whether `NAME=value` gives a secret a value, or has a value that looks like one.
+fn assigns_secret(assignment: &str) -> bool {
+    const TOKEN_LENGTH: usize = 20;
+    let Some((name, value)) = assignment.split_once('=') else { return true };
+    let value = value.trim().trim_matches(['"', '\'']);
+    let is_random = |word: &str| word.len() >= TOKEN_LENGTH && word.contains(|c: char| c.is_ascii_digit());
+    is_secret_variable(name) && !value.is_empty() && !value.starts_with('$')
+        || has_login(value)
+        || value.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+}
+
+/// Whether a shell script exports a secret, as people have a virtual environment's `activate` do.
+pub fn exports_secret(script: &[u8]) -> bool {
+    let script = String::from_utf8_lossy(script);
+    let exports = script.lines().filter_map(|line| line.trim().strip_prefix("export "));
+    exports.filter(|export| export.contains('=') && !export.starts_with("VIRTUAL_ENV")).any(assigns_secret)
+}
+
+/// Whether a committed file that looks like a secret is test data, or an environment file of harmless defaults.
+pub fn is_meant_for_all(path: &Path, content: &[u8]) -> bool {
+    #[rustfmt::skip]
+    const TEST_FOLDERS: [&str; 10] =
+        ["test", "tests", "__tests__", "spec", "fixtures", "__fixtures__", "testdata", "test-data", "example", "examples"];
+    let is_test_folder = |folder: &Path| TEST_FOLDERS.iter().any(|name| folder.ends_with(name));
+    let is_harmless = || {
+        let text = String::from_utf8_lossy(content);
+        let mut lines = text.lines().map(|line| line.trim().trim_start_matches(['#', ' ', '\u{feff}']));
+        let is_prose = |line: &str| line.is_empty() || !line.contains('=') && line.contains(' ');
+        lines.all(|line| is_prose(line) || !assigns_secret(line))
+    };
+    let is_environment = path.file_name().is_some_and(|name| name.to_string_lossy().contains(".env"));
+    path.ancestors().skip(1).any(is_test_folder) || is_environment && is_harmless()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,6 +176,38 @@ mod tests {
             assert!(!has_secret_name(name.as_ref(), false), "{name}");
         }
         assert!(has_secret_name(".ssh".as_ref(), true) && !has_secret_name(".env".as_ref(), true));
+    }
+
+    #[test]
+    fn test_data_and_harmless_defaults_are_told_from_secrets() {
+        let cases = [
+            ("tests/apps/.env", "TOKEN=abc", true),
+            (".env", "# The port to listen on\r\nPORT=3000\r\nAPI_KEY=\r\nPASSWORD=${OTHER}\r\n", true),
+            (".env", "PORT=3000\nAPI_KEY=abc", false),
+            (".env", "# API_KEY=abc", false),
+            (".env", "DATABASE_URL=postgres://me:abc@example.com/app", false),
+            (".env", "SERVICE=a1b2c3d4e5f6a7b8c9d0e1f2", false),
+            ("contest/id_rsa", "", false),
+        ];
+        for (path, content, expected) in cases {
+            assert_eq!(is_meant_for_all(path.as_ref(), content.as_bytes()), expected, "{path} {content}");
+        }
+    }
+
+    #[test]
+    fn a_login_is_told_from_an_address() {
+        for text in
+            ["url = https://me:abc@example.com/", "https://abc@example.com", "redis://:abc@example.com"]
+        {
+            assert!(has_login(text), "{text}");
+        }
+        for text in [
+            "https://example.com/@scope/name",
+            "git+ssh://git@example.com/a",
+            "https://${A}:${B}@example.com",
+        ] {
+            assert!(!has_login(text), "{text}");
+        }
     }
 
     #[test]

@@ -1,0 +1,53 @@
+//! Telling the files that an embedded sandbox shares with the host from those that it has written.
+//!
+//! An overlay makes a file anew before the first write to it, and each folder above it too. So whatever was born
+//! before the sandbox began is as the lower layer has it.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+
+use super::change_time;
+use crate::wire::WORKDIR;
+
+#[derive(Default)]
+pub struct SharedFiles {
+    /// When the sandbox began, in seconds and nanoseconds.
+    pub since: (i64, i64),
+    /// The overlays over the user's caches and toolchains.
+    pub caches: Vec<PathBuf>,
+    /// Whether the workspace is an overlay over a copy that other sandboxes have too.
+    pub has_layered_workspace: bool,
+    /// The dependency folders and build output in the workspace, as the host has named them.
+    pub dependencies: RefCell<HashSet<PathBuf>>,
+}
+
+impl SharedFiles {
+    pub fn is_dependency(&self, path: &Path) -> bool {
+        let dependencies = self.dependencies.borrow();
+        path.strip_prefix(WORKDIR)
+            .is_ok_and(|rest| rest.ancestors().any(|above| dependencies.contains(above)))
+    }
+
+    /// Whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
+    pub fn is_hosts(&self, path: &Path, metadata: &Metadata) -> bool {
+        // A hard link that is made on the host moves the change time, and leaves the birth time.
+        let born = metadata.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+        let born = born
+            .map_or(change_time(metadata), |age| (age.as_secs().cast_signed(), age.subsec_nanos().into()));
+        let is_in_cache = || self.caches.iter().any(|cache| path.starts_with(cache) && path != cache);
+        born < self.since && (is_in_cache() || self.has_layered_workspace && self.is_dependency(path))
+    }
+
+    /// Whether nothing has been written in a folder of the workspace that has this change time, at any depth.
+    pub fn is_unwritten_folder(&self, changed: (i64, i64)) -> bool {
+        self.has_layered_workspace && changed < self.since
+    }
+
+    /// Whether a writable file system has files of the host's beneath it.
+    pub fn is_overlay(&self, top: &Path) -> bool {
+        self.caches.iter().any(|cache| cache == top)
+            || self.has_layered_workspace && top == Path::new(WORKDIR)
+    }
+}

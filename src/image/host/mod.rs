@@ -1,0 +1,294 @@
+//! The `host` template: which of this machine's folders a sandbox has. `sandboxes/host.toml` is the list.
+//!
+//! Nothing here may bring a credential into view, or let a sandbox's write reach the host.
+
+mod packaged;
+mod programs;
+mod recipe;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use self::recipe::{Listings, Location, RECIPE, Toolchain, expand};
+use self::view::Builder;
+pub use self::view::{Part, View};
+use crate::api::{Caller, remark};
+use crate::policy::Places;
+use crate::store::StateFolder;
+
+pub const NAME: &str = "host";
+/// Where a sandbox has the copy of the packaged files of /etc.
+const PACKAGED: &str = "/etc/.packaged";
+
+pub fn description() -> &'static str {
+    &RECIPE.description
+}
+
+/// The variables of a client's environment that the template depends on.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    let passed_on = RECIPE.variables.iter().chain(&RECIPE.folder_variables).map(String::as_str);
+    RECIPE.toolchains.iter().flat_map(Toolchain::variables).chain(passed_on)
+}
+
+/// The folders in which the user's toolchains and the system have their programs.
+pub fn usual_path(caller: &Caller) -> Vec<PathBuf> {
+    toolchain_path(caller).chain(RECIPE.path.iter().cloned()).collect()
+}
+
+fn toolchain_path(caller: &Caller) -> impl Iterator<Item = PathBuf> {
+    RECIPE.toolchains.iter().filter_map(|toolchain| toolchain.programs(&toolchain.locate(caller)?.folder))
+}
+
+/// The host, as one caller has it.
+pub struct Machine<'a> {
+    pub caller: &'a Caller,
+    pub places: &'a Places,
+    /// The caller is this machine's user, and not a user of a shared server.
+    pub is_local: bool,
+    /// The caller's project, which is hidden even where it lies under `/usr`.
+    pub project: &'a Path,
+    /// The host folder that the sandbox has at its own path.
+    pub workdir: Option<&'a Path>,
+    /// Further folders that the user wants shown.
+    pub extra: &'a [PathBuf],
+    pub secret_files: &'a [PathBuf],
+}
+
+impl View {
+    /// Blocks.
+    pub fn of(machine: &Machine<'_>) -> Self {
+        let view = Self { env: super::quiet_env(), ..Self::default() };
+        let mut builder = Builder { machine, view, unshown: Vec::new(), partly_shown: Vec::new() };
+        builder.add_system();
+        builder.add_home();
+        machine.extra.iter().for_each(|folder| builder.show(folder));
+        RECIPE.toolchains.iter().for_each(|toolchain| builder.add_toolchain(toolchain));
+        builder.add_path();
+        if machine.is_local {
+            builder.add_version_files();
+            builder.add_variables();
+            builder.activate_virtual_environment();
+        }
+        builder.hide_private_paths();
+        builder.choose_npm_prefix();
+        builder.finish()
+    }
+}
+
+impl Builder<'_> {
+    fn add_system(&mut self) {
+        let listings = &mut Listings::new();
+        for path in RECIPE.show.iter().flat_map(|pattern| expand(pattern, listings)) {
+            self.show(&path);
+        }
+        let Some(copy) =
+            packaged::copy_in(&StateFolder(self.machine.places.state.clone()).packaged_settings())
+        else {
+            return;
+        };
+        for entry in fs::read_dir(&copy).into_iter().flatten().flatten() {
+            let at = Path::new("/etc").join(entry.file_name());
+            if self.view.parts.range(at.clone()..).next().is_none_or(|(next, _)| !next.starts_with(&at)) {
+                self.view.add(&at, Part::Link(Path::new(PACKAGED).join(entry.file_name())));
+            }
+        }
+        self.view.add(PACKAGED.as_ref(), Part::ReadOnly(copy));
+    }
+
+    /// The sandbox's home has the path of the user's, because builds and scripts hold that path.
+    fn add_home(&mut self) {
+        let Machine { caller, places, is_local, .. } = self.machine;
+        let fits_passwd = places.home.to_str().is_some_and(|home| !home.contains([':', '\n']));
+        if *is_local && fits_passwd && places.home.is_dir() && crate::api::may_be_mounted_at(&places.home) {
+            self.view.add(&places.home, Part::Own);
+            self.view.home = Some(places.home.clone());
+            self.add_links_to(&caller.home);
+        }
+    }
+
+    fn add_toolchain(&mut self, toolchain: &Toolchain) {
+        let Machine { caller, is_local, .. } = *self.machine;
+        let Some(Location { folder, is_default }) = toolchain.locate(caller) else { return };
+        let parts = |parts: &[PathBuf]| {
+            Vec::from_iter(parts.iter().map(|part| PathBuf::from_iter(folder.join(part).components())))
+        };
+        let writable =
+            [parts(&toolchain.tools), if is_local { parts(&toolchain.caches) } else { Vec::new() }].concat();
+        // The toolchain writes locks and logs beside its parts.
+        if !writable.is_empty()
+            && !writable.contains(&folder)
+            && let Some(real) = self.add_links_to(&folder)
+            && !matches!(self.view.part_over(&real), Some((_, Part::Own | Part::Overlay)))
+            && !self.is_in_project(&real)
+            && crate::api::may_be_mounted_at(&real)
+        {
+            self.view.add(&real, Part::Own);
+        }
+        parts(&toolchain.show).iter().for_each(|part| self.show(part));
+        writable.iter().for_each(|part| self.add_overlay(part));
+        let listings = &mut Listings::new();
+        for secret in parts(&toolchain.hide).iter().flat_map(|pattern| expand(pattern, listings)) {
+            self.hide(&secret);
+        }
+        for file in parts(&toolchain.copy) {
+            self.add_file(&file, settings::read_text(&file));
+        }
+        for settings in toolchain.settings.iter().filter(|_| is_local) {
+            let file = folder.join(&settings.file);
+            self.add_file(&file, settings::read_text(&file).and_then(|text| settings.filter(&text)));
+        }
+        if let Some(variable) = &toolchain.variable
+            && (toolchain.export || is_local && !(is_default && self.view.home.is_some()))
+        {
+            self.view.env.insert(variable.clone(), folder.display().to_string());
+        }
+        self.view.env.extend(toolchain.env.clone());
+    }
+
+    /// The client's own order decides between versions. A client that has a bare `PATH` gets the toolchains first.
+    fn add_path(&mut self) {
+        let Machine { caller, places, is_local, .. } = *self.machine;
+        let clients = Vec::from_iter(std::env::split_paths(caller.variable("PATH").unwrap_or_default()));
+        let is_bare = clients.iter().all(|folder| {
+            !folder.starts_with(&caller.home) && RECIPE.path.contains(folder)
+                || folder.ends_with("games")
+                || folder.starts_with("/snap")
+        });
+        let home = self.view.home.clone().unwrap_or_else(|| crate::api::SANDBOX_HOME.into());
+        let installs = Vec::from_iter(RECIPE.install_path.iter().map(|folder| home.join(folder)));
+        let toolchains = Vec::from_iter(toolchain_path(caller));
+        let in_order = match is_bare {
+            true => [&installs[..], &toolchains, &clients, &RECIPE.path].concat(),
+            false => {
+                // What the sandbox installs comes first, unless the host's programs would come first with it.
+                let is_new = |folder: &&PathBuf| !clients.contains(folder) && !self.view.shows(folder);
+                let first = Vec::from_iter(installs.iter().filter(is_new).cloned());
+                [&first[..], &clients, &installs, &toolchains, &RECIPE.path].concat()
+            }
+        };
+        for folder in in_order {
+            if self.view.path.contains(&folder) || folder.as_os_str().is_empty() {
+                continue;
+            }
+            let is_projects = folder.is_relative() || self.is_in_project(&folder);
+            // An agent may have had a hand in the links of its own project.
+            let is_callers = folder.starts_with(self.machine.project)
+                && places.objection(self.machine.project).is_none()
+                && !RECIPE.path.contains(&folder);
+            let is_wanted = is_bare || clients.contains(&folder) || RECIPE.path.contains(&folder);
+            if is_local && is_wanted && !is_projects && !is_callers {
+                self.add_programs(&folder);
+            }
+            let is_shown = folder.canonicalize().is_ok_and(|real| self.view.shows(&real)) && !is_callers;
+            let has_programs =
+                is_local && is_wanted && !is_callers && folder.is_dir() && !self.unshown.contains(&folder);
+            if is_projects
+                || is_shown
+                || has_programs
+                || installs.contains(&folder)
+                || RECIPE.path.contains(&folder)
+            {
+                self.view.path.push(folder);
+            }
+        }
+    }
+
+    fn add_version_files(&mut self) {
+        let above_project = self.machine.workdir.into_iter().flat_map(|workdir| workdir.ancestors().skip(1));
+        for folder in above_project.chain([self.machine.places.home.as_path()]) {
+            for file in RECIPE.version_files.iter().map(|name| folder.join(name)) {
+                self.add_file(&file, settings::read_text(&file));
+            }
+        }
+    }
+
+    fn add_variables(&mut self) {
+        let caller = self.machine.caller;
+        for name in &RECIPE.variables {
+            let value = caller.variable(name).filter(|value| !crate::policy::secrets::has_login(value));
+            self.view.env.extend(value.map(|value| (name.clone(), value.into())));
+        }
+        for name in &RECIPE.folder_variables {
+            let Some(value) = caller.variable(name) else { continue };
+            let folder = Path::new(value);
+            if folder.is_absolute()
+                && !self.is_in_project(folder)
+                && !folder.starts_with(self.machine.project)
+            {
+                self.add_named_installation(folder);
+            }
+            let has_part = |real: PathBuf| {
+                self.view.shows(&real) || self.view.parts.keys().any(|part| part.starts_with(&real))
+            };
+            if folder.is_relative() || self.is_in_project(folder) || folder.canonicalize().is_ok_and(has_part)
+            {
+                self.view.env.insert(name.clone(), value.into());
+            }
+        }
+    }
+
+    /// Takes the client's virtual environment if that is the project's, or else the one at the project's top.
+    fn activate_virtual_environment(&mut self) {
+        let Some(workdir) = self.machine.workdir else { return };
+        let clients = self.machine.caller.variable("VIRTUAL_ENV").map(PathBuf::from);
+        let usual = [".venv", "venv", "env", ".env"].map(|name| workdir.join(name));
+        let is_environment = |folder: &PathBuf| folder.join("pyvenv.cfg").is_file();
+        let only_other = || {
+            let entries = fs::read_dir(workdir).into_iter().flatten().flatten();
+            let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_file()));
+            let found = Vec::from_iter(folders.map(|entry| entry.path()).filter(is_environment));
+            <[PathBuf; 1]>::try_from(found).ok().map(|[only]| only)
+        };
+        let mut candidates = clients.into_iter().filter(|folder| folder.starts_with(workdir)).chain(usual);
+        let Some(environment) = candidates.find(is_environment).or_else(only_other) else { return };
+        if environment.is_symlink() {
+            self.add_named_installation(&environment);
+        }
+        if !self.add_python_of(&environment) {
+            self.unshown.push(environment.join("bin/python"));
+        }
+        let programs = environment.join("bin");
+        self.view.path.retain(|folder| *folder != programs);
+        self.view.path.insert(0, programs);
+        self.view.env.insert("VIRTUAL_ENV".into(), environment.display().to_string());
+    }
+
+    fn hide_private_paths(&mut self) {
+        let Machine { places, project, secret_files, .. } = *self.machine;
+        let own = [&places.home, &places.state, &places.config].into_iter().chain(secret_files);
+        for path in RECIPE.hide.iter().chain(own) {
+            self.hide(path);
+        }
+        // A client may call `/usr/bin` its project, and that must not take the programs away.
+        if !self.is_in_project(project) && !self.view.path.iter().any(|folder| folder.starts_with(project)) {
+            self.hide(project);
+        }
+    }
+
+    /// `npm install --global` writes beside Node. Where that is read-only, it writes in the sandbox's home.
+    fn choose_npm_prefix(&mut self) {
+        let node = self.view.path.iter().find_map(|folder| folder.join("node").canonicalize().ok());
+        if !node.is_some_and(|node| matches!(self.view.part_over(&node), Some((_, Part::Overlay)))) {
+            let home = self.view.home.as_deref().unwrap_or(crate::api::SANDBOX_HOME.as_ref());
+            self.view.env.insert("NPM_CONFIG_PREFIX".into(), home.join(".local").display().to_string());
+        }
+    }
+
+    fn finish(self) -> View {
+        let unshown = remark(
+            &self.unshown,
+            "these are on the user's PATH, and cannot be shown safely",
+            "A program of the same name inside is another one",
+        );
+        let partly_shown = remark(
+            &self.partly_shown,
+            "the programs in these folders are without the rest of their repository",
+            "The user can name that in host.show",
+        );
+        View { warnings: unshown.into_iter().chain(partly_shown).collect(), ..self.view }
+    }
+}

@@ -1,0 +1,275 @@
+//! Listing what dependency folders hold. Only the folders that have changed are listed again.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cap_fs_ext::DirExt;
+use cap_std::fs::{Dir, Metadata, MetadataExt};
+use rayon::prelude::*;
+
+use super::{Dependencies, Kind, kinds};
+use crate::api::remark;
+use crate::policy::secrets;
+use crate::wire::Stamp;
+use crate::workspace::blob::HostFile;
+use crate::workspace::filter::UserFilter;
+use crate::workspace::intake::{self, MAX_DEPTH, Opened};
+use crate::workspace::watch::{Stale, Watcher};
+use crate::workspace::{Blob, Leaf, Node, Source, Tree, View, git, host};
+
+/// The most files and folders in all of a project's dependencies. The daemon holds some 300 bytes for each.
+const MAX_ENTRIES: usize = 2_000_000;
+/// From this many on, listing them anew is slow enough for the daemon to stay.
+const MANY_ENTRIES: usize = 2000;
+/// In the `.git` of a dependency, these may hold a URL with a login.
+const PRIVATE_IN_GIT: [&str; 3] = ["config", "FETCH_HEAD", "logs"];
+
+/// The latest listing of each dependency of one host folder.
+pub struct Listings {
+    /// It is apart from the source's, so that a build on the host costs a running sandbox nothing.
+    watcher: Watcher,
+    roots: HashMap<PathBuf, Listed>,
+}
+
+#[derive(Clone)]
+enum Listed {
+    Leaf(Leaf),
+    Folder(Arc<Folder>),
+    Secret,
+}
+
+#[derive(Default)]
+struct Folder {
+    tree: Tree,
+    identity: (u64, u64),
+    folders: BTreeMap<OsString, Arc<Folder>>,
+    /// These two cover every depth.
+    secrets: Vec<PathBuf>,
+    entries: usize,
+}
+
+impl Listings {
+    pub fn new() -> Self {
+        Self { watcher: Watcher::sparing(), roots: HashMap::new() }
+    }
+
+    pub fn are_many(&self) -> bool {
+        self.roots.values().map(Listed::entries).sum::<usize>() >= MANY_ENTRIES
+    }
+
+    /// Blocks.
+    pub fn refresh(&mut self, view: &View, filter: &UserFilter) -> Dependencies {
+        let mut stale = Stale::default();
+        self.watcher.drain(&mut stale);
+        let source = &*view.source;
+        let scan =
+            Scan { source, filter, watcher: &self.watcher, stale: &stale, listed: AtomicUsize::new(0) };
+        let found = super::find(view);
+        let by_folder = found.par_chunk_by(|(one, _), (next, _)| one.parent() == next.parent());
+        let listed = by_folder.flat_map_iter(|roots| {
+            let host: Arc<Path> = source.folder.join(roots[0].0.parent().unwrap_or(Path::new(""))).into();
+            let parent = host::open(&host).ok();
+            Vec::from_iter(roots.iter().filter_map(|(path, kind)| {
+                let place =
+                    Place { folder: parent.as_ref()?, host: &host, kind: *kind, depth: 0, is_moved: false };
+                Some((path, *kind, scan.entry(place, path, self.roots.get(path).cloned())?))
+            }))
+        });
+        let listed: Vec<_> = listed.collect();
+        // A listing that was cut short may lack anything.
+        let mut room = if scan.listed.into_inner() > MAX_ENTRIES { 0 } else { MAX_ENTRIES };
+
+        let mut roots = Vec::new();
+        let mut secrets = Vec::new();
+        let mut too_many = Vec::new();
+        self.roots.clear();
+        for (path, kind, listed) in listed {
+            let Some(left) = room.checked_sub(listed.entries()) else {
+                too_many.push(path);
+                continue;
+            };
+            room = left;
+            secrets.extend(listed.secrets(path));
+            roots.extend(listed.node().map(|node| (path.clone(), kind, node)));
+            self.roots.insert(path.clone(), listed);
+        }
+        let warnings = [
+            remark(
+                &secrets,
+                "left out of the dependencies as secrets",
+                "The user can name any of them in workspace.include",
+            ),
+            remark(
+                &too_many,
+                &format!("left out, because the dependencies have over {MAX_ENTRIES} files"),
+                "The user can name the largest in workspace.exclude",
+            ),
+        ];
+        Dependencies { roots, warnings: warnings.into_iter().flatten().collect() }
+    }
+}
+
+impl Listed {
+    fn entries(&self) -> usize {
+        1 + if let Self::Folder(folder) = self { folder.entries } else { 0 }
+    }
+
+    fn node(&self) -> Option<Node> {
+        match self {
+            Self::Leaf(leaf) => Some(Node::Leaf(leaf.clone())),
+            Self::Folder(folder) => Some(Node::Folder(folder.tree.clone())),
+            Self::Secret => None,
+        }
+    }
+
+    fn secrets(&self, path: &Path) -> Vec<PathBuf> {
+        match self {
+            Self::Leaf(_) => Vec::new(),
+            Self::Folder(folder) => folder.secrets.clone(),
+            Self::Secret => vec![path.into()],
+        }
+    }
+}
+
+struct Scan<'a> {
+    source: &'a Source,
+    filter: &'a UserFilter,
+    watcher: &'a Watcher,
+    stale: &'a Stale,
+    listed: AtomicUsize,
+}
+
+/// The folder whose entries are being listed.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    folder: &'a Dir,
+    host: &'a Arc<Path>,
+    kind: Kind,
+    /// It is 0 for the dependency itself.
+    depth: usize,
+    /// A folder above has been replaced, which no watch beneath it tells.
+    is_moved: bool,
+}
+
+impl Place<'_> {
+    /// Whether its files came with a package, where samples and test keys are common and none is the user's.
+    fn is_inside_package(&self) -> bool {
+        self.kind == Kind::Packages && self.depth > 1
+    }
+}
+
+impl Scan<'_> {
+    /// Returns `None` for what is gone, unreadable, excluded, or neither file, link nor folder.
+    fn entry(&self, place: Place<'_>, path: &Path, old: Option<Listed>) -> Option<Listed> {
+        let is_current = || place.depth > 0 && !place.is_moved && !self.stale.reaches(path);
+        if matches!(old, Some(Listed::Folder(_))) && is_current() {
+            return old;
+        }
+        let name = path.file_name()?;
+        let host = place.host.join(name);
+        let metadata = place.folder.symlink_metadata(name).ok()?;
+        let is_private = PRIVATE_IN_GIT.map(OsStr::new).contains(&name) && place.host.ends_with(git::FOLDER);
+        if is_private
+            || self.source.own_paths.contains(&host)
+            || self.filter.excludes(&host, metadata.is_dir())
+        {
+            return None;
+        } else if metadata.is_dir() {
+            return self.folder(place, path, &metadata, old);
+        }
+        // The change time is no part of it, because each hard link moves that.
+        let modified = intake::modified(&metadata);
+        let stamp = Stamp::pristine(metadata.len(), false, modified).touched(metadata.ino(), modified);
+        if matches!(&old, Some(Listed::Leaf(old)) if old.stamp == Some(stamp) && old.mode == metadata.mode() & 0o777)
+        {
+            return old;
+        }
+        let leaf = if metadata.is_symlink() {
+            intake::link(place.folder, name).ok()?
+        } else if !metadata.is_file() {
+            return None;
+        } else if is_secret(place, name) && !self.filter.names(&host, false) {
+            return (!place.is_inside_package() || place.host.ends_with("bin")).then_some(Listed::Secret);
+        } else {
+            let file = HostFile {
+                folder: place.host.clone(),
+                name: name.into(),
+                size: metadata.len(),
+                owner: (metadata.uid(), metadata.gid()),
+                may_be_linked: place.is_inside_package() && !place.host.ends_with("bin")
+                    || kinds::is_replaced_whole(path, metadata.mode(), metadata.len()),
+            };
+            Leaf::file(Blob::Host(file.into()), metadata.mode())
+        };
+        let stamp = Stamp::is_settled(modified).then_some(stamp);
+        Some(Listed::Leaf(Leaf { modified, is_ignored: true, stamp, ..leaf }))
+    }
+
+    fn folder(
+        &self,
+        place: Place<'_>,
+        path: &Path,
+        metadata: &Metadata,
+        old: Option<Listed>,
+    ) -> Option<Listed> {
+        let name = path.file_name()?;
+        let identity = (metadata.dev(), metadata.ino());
+        let old = if let Some(Listed::Folder(old)) = old { Some(old) } else { None };
+        let is_moved = place.is_moved || old.as_ref().is_none_or(|old| old.identity != identity);
+        if !is_moved && !self.stale.reaches(path) {
+            return old.map(Listed::Folder);
+        } else if name.as_encoded_bytes().starts_with(b".") && secrets::has_secret_name(path, true) {
+            return (!place.is_inside_package()).then_some(Listed::Secret);
+        } else if path.iter().count() > MAX_DEPTH || self.listed.load(Ordering::Relaxed) > MAX_ENTRIES {
+            return None;
+        }
+        let folder = &place.folder.open_dir_nofollow(name).ok()?;
+        self.watcher.add(folder, path);
+        let children = intake::children(folder).ok()?;
+        self.listed.fetch_add(children.len(), Ordering::Relaxed);
+        let host = &place.host.join(name).into();
+        let within = Place { folder, host, depth: place.depth + 1, is_moved, ..place };
+        let earlier = |name: &OsStr| {
+            let old = old.as_ref()?;
+            let folder = old.folders.get(name).cloned().map(Listed::Folder);
+            folder.or_else(|| old.tree.nodes.get(name)?.leaf().cloned().map(Listed::Leaf))
+        };
+        let found = children.into_par_iter().with_min_len(8).filter_map(|(name, _)| {
+            self.entry(within, &path.join(&name), earlier(&name)).map(|listed| (name, listed))
+        });
+        let mut nodes = Vec::new();
+        let mut made = Folder { identity, ..Folder::default() };
+        for (name, listed) in found.collect::<Vec<_>>() {
+            made.entries += listed.entries();
+            made.secrets.extend(listed.secrets(&path.join(&name)));
+            nodes.extend(listed.node().map(|node| (name.clone(), node)));
+            if let Listed::Folder(inner) = listed {
+                made.folders.insert(name, inner);
+            }
+        }
+        made.tree = Tree::new(nodes.into_iter().collect(), metadata.mode(), intake::modified(metadata));
+        Some(Listed::Folder(made.into()))
+    }
+}
+
+/// A build copies the project's secrets to any depth. Among packages, only what the user may have put there counts.
+fn is_secret(place: Place<'_>, name: &OsStr) -> bool {
+    let file = Path::new(name);
+    let content = || Opened::new(place.folder, name).map(|file| file.start).unwrap_or_default();
+    let by_name = || {
+        secrets::has_secret_name(file, false)
+            || secrets::is_worth_reading(file) && secrets::has_secret_content(file, &content())
+    };
+    if (name == "activate" || name == "postactivate") && place.host.ends_with("bin") {
+        secrets::exports_secret(&content())
+    } else if place.is_inside_package() {
+        [&b"."[..], b"id_"].iter().any(|start| name.as_encoded_bytes().starts_with(start)) && by_name()
+    } else if place.kind == Kind::Packages {
+        by_name() || secrets::has_login(&String::from_utf8_lossy(&content()))
+    } else {
+        by_name()
+    }
+}

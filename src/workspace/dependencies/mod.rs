@@ -1,0 +1,87 @@
+//! The dependency folders and build output that git ignores, and that a `host` sandbox needs.
+//!
+//! They are listed and not read, since they may be ten times the size of the source. They are no part of a
+//! sandbox's base, so they never come back as changes.
+
+mod kinds;
+mod listing;
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use self::kinds::Kind;
+pub use self::kinds::of_folder;
+pub use self::listing::Listings;
+use super::scan::Skip;
+use super::{Node, Tree, View};
+use crate::wire::Timestamp;
+
+/// The dependencies of a host folder at one moment.
+#[derive(Clone, Default)]
+pub struct Dependencies {
+    /// Each dependency folder or file, by its path in the project.
+    roots: Vec<(PathBuf, Kind, Node)>,
+    pub warnings: Vec<String>,
+}
+
+impl Dependencies {
+    pub fn is_empty(&self) -> bool {
+        self.roots.is_empty()
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.roots.iter().map(|(path, ..)| path.as_path())
+    }
+
+    /// Returns `files` with the dependencies among them.
+    pub fn added_to(&self, files: &Tree) -> Tree {
+        let mut tree = files.clone();
+        self.roots.iter().for_each(|(path, _, node)| tree.set(path, Some(node.clone())));
+        tree
+    }
+
+    /// Leaves out what was built after this time. Beside older source, a build tool would take that for fresh.
+    pub fn built_by(mut self, time: Timestamp) -> Self {
+        let is_later = |node: &Node| node.leaf().is_some_and(|leaf| leaf.modified > time);
+        for (.., node) in self.roots.iter_mut().filter(|(_, kind, _)| *kind == Kind::Build) {
+            let Node::Folder(tree) = node else { continue };
+            tree.clone().walk(&mut |path, inner| {
+                if is_later(inner) {
+                    tree.set(path, None);
+                }
+                true
+            });
+        }
+        self.roots.retain(|(_, kind, node)| *kind == Kind::Packages || !is_later(node));
+        self
+    }
+
+    /// Keeps as many as fit in this many bytes, packages first. Returns the paths of the rest.
+    pub fn fit_in(&mut self, mut room: u64) -> Vec<PathBuf> {
+        self.roots.sort_by_key(|(_, kind, node)| (*kind == Kind::Build, node.weight()));
+        let too_large = self.roots.extract_if(.., |(.., node)| {
+            room.checked_sub(node.weight()).inspect(|left| room = *left).is_none()
+        });
+        too_large.map(|(path, ..)| path).collect()
+    }
+}
+
+/// Finds the dependencies among all that a view ignores. The paths are from the view's top.
+fn find(view: &View) -> Vec<(PathBuf, Kind)> {
+    let top = &view.source.folder;
+    let mut ignored = Vec::new();
+    view.each_folder(|path, folder| {
+        // A pattern such as `vendor/*` leaves the folder itself unignored, with at most a placeholder in it.
+        let has_source = folder.tree.nodes.keys().any(|name| !name.as_encoded_bytes().starts_with(b".git"));
+        let is_wholly_ignored = !has_source && !folder.left_out.is_empty() && path != Path::new("");
+        let kind = is_wholly_ignored.then(|| of_folder(&top.join(path))).flatten();
+        let names = folder.left_out.iter().filter(|(_, skip)| **skip == Skip::Ignored);
+        ignored.extend(names.map(|(name, _)| (top.join(path).join(name), kind)));
+    });
+    let found = ignored.into_par_iter().with_min_len(16).flat_map_iter(|(path, kind)| match kind {
+        Some(kind) => vec![(path, kind)],
+        None => kinds::within_ignored(&path, top),
+    });
+    found.filter_map(|(path, kind)| Some((path.strip_prefix(top).ok()?.to_owned(), kind))).collect()
+}

@@ -1,0 +1,72 @@
+//! A project's files as read-only overlay layers, which all of its sandboxes share.
+//!
+//! A layer never changes while a sandbox has it. The lowest is a whole copy, and each one above holds what
+//! had changed on the host by the time of a later `create`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Audience, Laid, Tree};
+use crate::api::Result;
+
+/// Each layer slows the lookup of a name a little.
+const MAX_LAYERS: usize = 4;
+/// A top layer with fewer changes is written anew, and not built upon.
+const FEW_CHANGES: usize = 500;
+
+#[derive(Clone, Default)]
+pub struct Layers {
+    /// Lowest first, as are their paths.
+    all: Vec<Arc<Layer>>,
+    paths: Vec<PathBuf>,
+}
+
+struct Layer {
+    folder: Laid,
+    /// What an overlay shows of this layer and those beneath it.
+    shows: Tree,
+    changes: usize,
+}
+
+impl Layers {
+    /// Lowest first.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// Makes the layers show `tree`. New ones go in `shelf`. Blocks.
+    pub fn update(&mut self, tree: &Tree, shelf: &Path, audience: Audience) -> Result<()> {
+        self.write(tree, shelf, audience)?;
+        self.paths = self.all.iter().map(|layer| layer.folder.path.clone()).collect();
+        Ok(())
+    }
+
+    fn write(&mut self, tree: &Tree, shelf: &Path, audience: Audience) -> Result<()> {
+        if self.all.last().is_some_and(|top| top.shows.differences(tree).is_empty()) {
+            return Ok(());
+        }
+        let is_in_use = self.all.first().is_some_and(|lowest| Arc::strong_count(lowest) > 1);
+        if !is_in_use {
+            // After an error there is no layer, and the next call begins afresh.
+            let lowest = std::mem::take(&mut self.all).into_iter().next().and_then(Arc::into_inner);
+            let mut folder = lowest.map_or_else(|| Laid::new(shelf, audience), |lowest| Ok(lowest.folder))?;
+            folder.update(tree)?;
+            self.all.push(Arc::new(Layer { folder, shows: tree.clone(), changes: usize::MAX }));
+            return Ok(());
+        }
+        if self.all.len() == MAX_LAYERS || self.all.last().is_some_and(|top| top.changes < FEW_CHANGES) {
+            self.all.pop();
+        }
+        let beneath = self.all.last().map(|top| top.shows.clone()).unwrap_or_default();
+        let differences = beneath.differences(tree);
+        let mut folder = Laid::new(shelf, audience)?;
+        folder.write_changes(&differences, tree)?;
+        self.all.push(Arc::new(Layer { folder, shows: tree.clone(), changes: differences.edits.len() }));
+        Ok(())
+    }
+
+    /// Removes those that no sandbox has. It blocks, where a drop does not.
+    pub fn remove(self) {
+        self.all.into_iter().filter_map(Arc::into_inner).for_each(|layer| layer.folder.remove());
+    }
+}
