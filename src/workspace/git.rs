@@ -3,7 +3,8 @@
 //! Hooks stay behind, and so do the reflogs and `FETCH_HEAD`, where a URL with a token may stand. A linked
 //! worktree or a submodule becomes a repository of its own, since the folder that it shares is not there.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -36,6 +37,7 @@ const OWN: [&str; 13] = [
 const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
 const HELD: u64 = 8 << 20;
+const MAX_COMMITTED: u64 = 256 << 10;
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
@@ -123,6 +125,21 @@ impl Repository {
             let alike = later.iter().take_while(move |file| file.starts_with(start));
             alike.map(|file| Path::new(OsStr::from_bytes(file))).filter(move |file| file.starts_with(path))
         })
+    }
+
+    /// The content of a host path's blob in `HEAD`, with no filter applied. There is none if `HEAD` has no
+    /// such file, or if the file is larger than 256 KiB.
+    pub fn committed(&self, path: &Path, caller: &Caller) -> Option<Vec<u8>> {
+        let mut name = OsString::from("HEAD:");
+        name.push(path.strip_prefix(&self.top).ok()?);
+        let mut git = self.git(caller);
+        git.args(["cat-file", "blob"]).arg(name).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut child = git.spawn().ok()?;
+        let mut content = Vec::new();
+        // The pipe closes after the read, which ends a git that has more to write.
+        let read = child.stdout.take().map(|output| output.take(MAX_COMMITTED + 1).read_to_end(&mut content));
+        let has_succeeded = child.wait().ok()?.success();
+        (has_succeeded && read?.ok()? as u64 <= MAX_COMMITTED).then_some(content)
     }
 
     /// The host paths that it runs or obeys: its hooks, the settings that it includes, and any file that those name.
