@@ -114,6 +114,8 @@ impl Scope {
 pub struct Start {
     pub scope: Scope,
     pub ignored: bool,
+    /// Unlike `ignored`, it holds even if `workspace.include` names the folder.
+    pub is_ignored_by_git: bool,
     pub warning: Option<String>,
     witnesses: Vec<Witness>,
 }
@@ -142,15 +144,15 @@ impl Start {
         match top {
             Some(top) if !git::has_repository(top) => return refuse("it is part of git's own folder"),
             Some(top) if top == folder => return Ok(start),
-            // The history holds more than was asked for, so only the ignore rules carry over.
-            Some(top) => {
-                start.scope =
-                    Repository::open(top, source).map(|found| Scope::of(&found.into())).unwrap_or_default();
-                start.warning = Some(format!(
-                    "the copy has no git history, because its repository begins at {}",
-                    top.display()
-                ));
-            }
+            Some(top) => match Repository::open(top, source) {
+                Ok(repository) => start.scope = Scope::of(&repository.into()),
+                Err(cause) => {
+                    start.warning = Some(format!(
+                        "the copy has no git history, because {} cannot be used: {cause}",
+                        top.join(git::FOLDER).display()
+                    ));
+                }
+            },
             None => {}
         }
 
@@ -168,6 +170,7 @@ impl Start {
                 start = Self::default();
             }
         }
+        start.is_ignored_by_git = start.ignored;
         start.ignored = start.ignored && !filter.includes(folder, true);
         if start.ignored
             && start.scope.tracked_under(folder).next().is_none()

@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::{fs, io};
 
 use cap_fs_ext::DirExt;
@@ -16,16 +16,18 @@ use rayon::prelude::*;
 
 use super::git_config::GitConfig;
 use super::intake::{self, Intake, MAX_DEPTH, Opened, Witness};
+use super::worktree::GitFolders;
 use super::{Blob, Leaf, Node, Source, Tree, host};
 use crate::api::{Caller, Error, Result};
 use crate::wire::Stamp;
 
 pub const FOLDER: &str = ".git";
+pub const OBJECTS: &str = "objects";
 
-/// What all worktrees of a repository share.
+/// What all worktrees of a repository share, besides the objects.
 #[rustfmt::skip]
-const SHARED: [&str; 10] = [
-    "objects", "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "info/exclude", "info/attributes",
+const SHARED: [&str; 9] = [
+    "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "info/exclude", "info/attributes",
     "logs/refs/stash", "rr-cache",
 ];
 /// What each worktree has for itself, an operation in progress included.
@@ -34,10 +36,12 @@ const OWN: [&str; 13] = [
     "HEAD", "index", "ORIG_HEAD", "info/sparse-checkout", "MERGE_HEAD", "MERGE_MODE", "MERGE_MSG",
     "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "rebase-merge", "rebase-apply", "sequencer",
 ];
-const ALTERNATES: &str = "objects/info/alternates";
+pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
-const HELD: u64 = 8 << 20;
+pub const HELD: u64 = 8 << 20;
 const MAX_COMMITTED: u64 = 256 << 10;
+/// The most that is read of a list of commits, such as `shallow`.
+const MAX_LIST: u64 = 16 << 20;
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
@@ -49,8 +53,8 @@ pub fn is_git_folder(folder: &Path) -> bool {
 }
 
 pub struct Repository {
-    own: PathBuf,
-    shared: PathBuf,
+    pub own: PathBuf,
+    pub shared: PathBuf,
     /// Of its working tree.
     pub top: PathBuf,
     pub config: GitConfig,
@@ -58,18 +62,17 @@ pub struct Repository {
     pub ignore_files: Vec<Vec<u8>>,
     /// Relative to the top, and sorted.
     tracked: Vec<Box<[u8]>>,
-    witnesses: Vec<Witness>,
+    pub witnesses: Vec<Witness>,
 }
 
 impl Repository {
     /// The repository whose working tree begins at `top`, or why it cannot be used.
     pub fn open(top: &Path, source: &Source) -> std::result::Result<Self, String> {
         let caller = &source.caller;
-        let dot_git = top.join(FOLDER);
-        let is_folder = fs::symlink_metadata(&dot_git).is_ok_and(|found| found.is_dir());
-        let own = if is_folder { Some(dot_git.clone()) } else { follow(&dot_git, "gitdir: ") };
-        let own = own.ok_or("it does not lead to a git folder")?;
-        let shared = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
+        let folders = GitFolders::of(top).ok_or("it does not lead to a git folder")?;
+        let is_worktree = folders.is_linked_worktree_at(top);
+        let GitFolders { own, shared } = folders;
+        let is_folder = own == top.join(FOLDER);
         let settings = caller.settings_folder().join("git");
         let watched = [
             own.join("index"),
@@ -83,16 +86,12 @@ impl Repository {
 
         // Whoever can edit the project can point these files at any repository of the user's. A real
         // worktree or submodule lies inside its repository's folder, and is pointed back at from there.
-        let is_worktree = || {
-            own.parent() == Some(&shared.join("worktrees"))
-                && follow(&own.join("gitdir"), "").as_ref() == Some(&dot_git)
-        };
         let is_submodule = || {
             config.get("core.worktree").and_then(|tree| own.join(tree).canonicalize().ok()).as_deref()
                 == Some(top)
         };
         let is_allowed = |folder: &Path| source.roots.iter().any(|root| folder.starts_with(root));
-        let belongs_here = if shared == own { is_folder || is_submodule() } else { is_worktree() };
+        let belongs_here = if shared == own { is_folder || is_submodule() } else { is_worktree };
         if !(belongs_here || is_allowed(&own) && is_allowed(&shared)) {
             return Err(format!(
                 "it leads to {}, which does not point back. The user can add that folder to workspace.roots",
@@ -176,19 +175,23 @@ impl Repository {
         entries.filter(is_debris).map(|entry| entry.path()).collect()
     }
 
-    /// If its history is incomplete. `at` is its top in the workspace.
-    pub fn warning(&self, at: &Path) -> Option<String> {
-        self.shared.join(ALTERNATES).exists().then(|| {
-            format!("{} borrows history from another repository, which is not copied. Run `git repack -a` on the host", at.join(FOLDER).display())
-        })
+    /// Whether it borrows objects from another repository.
+    pub fn has_alternates(&self) -> bool {
+        self.shared.join(ALTERNATES).exists()
     }
 
     pub fn git(&self, caller: &Caller) -> Command {
         command(&self.own, &self.top, caller)
     }
 
-    /// A sandbox's `.git`. What is the same in `old` is not read again.
-    pub fn history(&self, old: Option<&Tree>, intake: &Intake) -> Result<Tree> {
+    /// Its own `objects` folder. What is the same in `old`, an earlier copy's `.git`, is not read again.
+    pub fn objects(&self, old: Option<&Tree>, intake: &Intake) -> Result<Option<Node>> {
+        let shared = host::open(&self.shared).map_err(|error| unreadable(&self.shared, &error))?;
+        read_part(&shared, OBJECTS.as_ref(), old.and_then(|old| old.get(OBJECTS.as_ref())), intake)
+    }
+
+    /// The rest of a sandbox's `.git`. What is the same in `old` is not read again.
+    pub fn history_without_objects(&self, old: Option<&Tree>, intake: &Intake) -> Result<Tree> {
         let open = |folder| host::open(folder).map_err(|error| unreadable(folder, &error));
         let (shared, own) = (open(&self.shared)?, open(&self.own)?);
         let split_indexes = intake::children(&own).into_iter().flatten().map(|(name, _)| PathBuf::from(name));
@@ -201,7 +204,12 @@ impl Repository {
                 tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
             }
         }
-        tree.set_leaf("config".as_ref(), Some(Leaf::file(Blob::of(self.config.sanitized()), 0o644)));
+        let config = Leaf::file(Blob::of(self.config.sanitized()), 0o644);
+        // A stash that is newer than the config is taken for the sandbox's own work.
+        let stashed = tree.leaf("logs/refs/stash".as_ref()).map(|log| log.modified);
+        let is_current = |old: &&Leaf| old.content.equals(&config.content) && stashed < Some(old.modified);
+        let known = old.and_then(|old| old.leaf("config".as_ref())).filter(is_current);
+        tree.set_leaf("config".as_ref(), Some(known.cloned().unwrap_or(config)));
         Ok(tree)
     }
 }
@@ -255,11 +263,21 @@ pub fn read_small(file: &Path) -> io::Result<Vec<u8>> {
     Ok(Opened::new(&folder, file.file_name().unwrap_or_default())?.start)
 }
 
-/// The path that a one-line file of git's holds, resolved.
-fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
-    let content = read_small(file).ok()?;
-    let target = content.strip_prefix(prefix.as_bytes())?.trim_ascii_end();
-    file.parent()?.join(OsStr::from_bytes(target)).canonicalize().ok()
+/// The first 256 KiB of a file at or beneath a folder, through no link.
+pub fn read_start(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
+    Ok(open_beneath(folder, path)?.start)
+}
+
+/// As [`read_start`], up to 16 MiB.
+pub fn read_list(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
+    let Opened { file, mut start, .. } = open_beneath(folder, path)?;
+    file.take(MAX_LIST - start.len() as u64).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+fn open_beneath(folder: &Path, path: &str) -> io::Result<Opened> {
+    let (parent, name) = host::parent(&host::open(folder)?, path.as_ref())?;
+    Opened::new(&parent, name)
 }
 
 /// The host's git, with the settings that could make it run something turned off.
@@ -281,8 +299,21 @@ fn as_configured(folder: &Path, top: &Path, caller: &Caller) -> Command {
 }
 
 pub fn answer(git: &mut Command) -> std::result::Result<Vec<u8>, String> {
-    let output =
-        git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))?;
+    stdout_of(run(git)?)
+}
+
+/// For a command that exits with 1, and says nothing, if what it is asked for does not exist.
+pub fn optional_answer(git: &mut Command) -> std::result::Result<Option<Vec<u8>>, String> {
+    let output = run(git)?;
+    let is_absent = output.status.code() == Some(1) && output.stderr.is_empty();
+    (!is_absent).then(|| stdout_of(output)).transpose()
+}
+
+fn run(git: &mut Command) -> std::result::Result<Output, String> {
+    git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))
+}
+
+fn stdout_of(output: Output) -> std::result::Result<Vec<u8>, String> {
     if output.status.success() {
         return Ok(output.stdout);
     }

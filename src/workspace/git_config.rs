@@ -17,6 +17,13 @@ const KEPT: [&str; 31] = [
     "submodule.active", "filter.lfs.clean", "filter.lfs.smudge", "filter.lfs.process", "filter.lfs.required",
 ];
 
+/// The beginnings of those keys that are about the whole repository, and would be wrong for one folder of it.
+#[rustfmt::skip]
+const OF_WHOLE_REPOSITORY: [&str; 7] = [
+    "remote.", "branch.", "submodule.", "core.sparsecheckout", "index.sparse", "extensions.refstorage",
+    "extensions.partialclone",
+];
+
 /// Keys and values, from every scope, in the order that git applies them.
 pub struct GitConfig(Vec<(String, String)>);
 
@@ -37,9 +44,49 @@ impl GitConfig {
         self.0.iter().rfind(|(found, _)| found == key).map(|(_, value)| value.as_str())
     }
 
+    pub fn is_sha256(&self) -> bool {
+        self.get("extensions.objectformat") == Some("sha256")
+    }
+
+    pub fn is_partial_clone(&self) -> bool {
+        self.get("extensions.partialclone").is_some()
+            || self.of_remotes(".promisor").any(|value| value != "false")
+    }
+
+    /// Whether it is a partial clone that is not known to leave out only blobs.
+    pub fn may_lack_trees(&self) -> bool {
+        let filters = Vec::from_iter(self.of_remotes(".partialclonefilter"));
+        self.is_partial_clone()
+            && (filters.is_empty() || filters.iter().any(|filter| !filter.starts_with("blob:")))
+    }
+
+    fn of_remotes<'a>(&'a self, ending: &'a str) -> impl Iterator<Item = &'a str> {
+        let entries =
+            self.0.iter().filter(move |(key, _)| key.starts_with("remote.") && key.ends_with(ending));
+        entries.map(|(_, value)| value.as_str())
+    }
+
+    /// The settings without which git cannot read the repository's objects.
+    pub fn object_format(&self) -> String {
+        self.sanitized_where(|key| ["core.repositoryformatversion", "extensions.objectformat"].contains(&key))
+    }
+
+    /// The settings without which git cannot read the repository's objects and refs.
+    pub fn storage_formats(&self) -> String {
+        self.object_format() + &self.sanitized_where(|key| key == "extensions.refstorage")
+    }
+
+    pub fn sanitized_for_subfolder(&self) -> String {
+        self.sanitized_where(|key| !OF_WHOLE_REPOSITORY.iter().any(|start| key.starts_with(start)))
+    }
+
     pub fn sanitized(&self) -> String {
+        self.sanitized_where(|_| true)
+    }
+
+    fn sanitized_where(&self, is_wanted: impl Fn(&str) -> bool) -> String {
         let mut text = "[core]\n\tbare = false\n".to_owned();
-        for (key, value) in &self.0 {
+        for (key, value) in self.0.iter().filter(|(key, _)| is_wanted(key)) {
             let Some((section, rest)) = key.split_once('.') else { continue };
             let (header, pattern, name) = match rest.rsplit_once('.') {
                 Some((subsection, name)) => {

@@ -118,6 +118,7 @@ pub fn check_size(bytes: u64, max_bytes: u64) -> Result<()> {
 }
 
 /// A file that bears on what is copied, and that no watch covers.
+#[derive(Clone)]
 pub struct Witness(std::path::PathBuf, Option<Option<Stamp>>);
 
 impl Witness {

@@ -3,6 +3,7 @@
 //! The host folder is opened by directory handle, and no link in it is followed. Only `land`, `branch` and
 //! `transfer` write there. The host's git never reads a guest's files as settings, and runs no hook or filter.
 
+mod alternates;
 mod blob;
 pub mod branch;
 mod change;
@@ -21,11 +22,14 @@ mod merge;
 mod mirror;
 mod names;
 mod scan;
+mod scratch_repository;
 mod secrets;
+mod subfolder;
 pub mod transfer;
 mod tree;
 mod view;
 mod watch;
+pub mod worktree;
 
 use std::path::{Path, PathBuf};
 
