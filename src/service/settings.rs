@@ -15,6 +15,7 @@ use crate::api::{
 use crate::policy::{self, Layer, PROJECT_FILE, Policy};
 use crate::store::read_settings;
 use crate::threads::lock;
+use crate::workspace::worktree::WorktreeFolder;
 
 /// Each overrides one key of the user's config.
 pub const VARIABLES: [(&str, &str); 2] = [("FUMEHOOD_RUNTIME", "runtime"), ("FUMEHOOD_PROFILE", "profile")];
@@ -28,7 +29,8 @@ pub struct Files {
     managed: Option<Vec<u8>>,
     user: Option<Vec<u8>>,
     project: Option<Vec<u8>>,
-    trusted: Option<Digest>,
+    /// The user has trusted this content of the project's file.
+    is_trusted: bool,
 }
 
 impl Files {
@@ -42,12 +44,12 @@ impl Files {
                 own.display()
             )));
         }
-        Ok(Self {
-            managed: read(&caller.managed, false)?,
-            user: read(&caller.config, caller.config_required)?,
-            project: if has_folder { read(&own, false)? } else { None },
-            trusted: lock(trust).get(&*project.folder.to_string_lossy()).cloned(),
-        })
+        let managed = read(&caller.managed, false)?;
+        let user = read(&caller.config, caller.config_required)?;
+        let content = if has_folder { read(&own, false)? } else { None };
+        let is_trusted =
+            content.as_ref().is_some_and(|content| is_trusted(&project.folder, &Digest::of(content), trust));
+        Ok(Self { managed, user, project: content, is_trusted })
     }
 
     pub fn policy(&self, caller: &Caller, project: &Project) -> Result<Policy> {
@@ -64,11 +66,32 @@ impl Files {
             }
         }
         layers.extend(layer(Scope::User, &caller.config, &self.user)?);
-        let is_trusted = self.project.as_deref().map(Digest::of) == self.trusted;
         let own = layer(Scope::Project, &project_file(caller, project), &self.project)?;
-        layers.extend(own.map(|layer| layer.trusted(is_trusted)));
+        layers.extend(own.map(|layer| layer.trusted(self.is_trusted)));
         policy::merge(&caller.config, layers)
     }
+}
+
+/// A folder of a linked worktree shares the trust in the same folder of its repository's other working trees.
+fn is_trusted(folder: &Path, content: &Digest, trust: &Trust) -> bool {
+    let with_content = Vec::from_iter(
+        lock(trust)
+            .iter()
+            .filter(|(_, trusted)| *trusted == content)
+            .map(|(project, _)| PathBuf::from(project)),
+    );
+    let is_shared = || {
+        let own = WorktreeFolder::of(folder).filter(|own| own.is_in_linked_worktree);
+        own.is_some_and(|own| with_content.iter().any(|project| own.corresponds_to(project)))
+    };
+    with_content.iter().any(|project| project == folder) || !with_content.is_empty() && is_shared()
+}
+
+/// The trusted projects that are this same folder, in any working tree of its repository.
+fn trusted_counterparts(folder: &Path, trust: &Trust) -> Vec<String> {
+    let Some(own) = WorktreeFolder::of(folder) else { return Vec::new() };
+    let trusted = Vec::from_iter(lock(trust).keys().cloned());
+    trusted.into_iter().filter(|project| own.corresponds_to(project.as_ref())).collect()
 }
 
 /// The nearest in its repository, so that working in a subfolder sheds no rule.
@@ -172,15 +195,17 @@ impl Service {
             )?;
             self.gate.ledger.sync()?;
             self.store.trust(&context.project_name(), wanted.as_ref())?;
+            if wanted.is_none() {
+                // Otherwise a linked worktree would go on sharing the trust in another working tree.
+                for counterpart in trusted_counterparts(&project.folder, &self.trust) {
+                    self.store.trust(&counterpart, None)?;
+                }
+            }
             *lock(&self.trust) = self.store.trusted()?;
-            files.trusted = wanted;
+            files.is_trusted = wanted.is_some();
         }
         let path = project_file(caller, project).to_string_lossy().into_owned();
-        let project_file = digest.map(|digest| ProjectFile {
-            is_trusted: files.trusted.as_ref() == Some(&digest),
-            digest,
-            path,
-        });
+        let project_file = digest.map(|digest| ProjectFile { is_trusted: files.is_trusted, digest, path });
         Ok(Settings { settings: files.policy(caller, project)?.settings, project_file })
     }
 }
