@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::display_as_serialized;
-use super::{ApprovalId, Effect, Error, SandboxId, quoted};
+use super::{ApprovalId, Effect, Error, Grant, SandboxId, quoted};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
@@ -22,7 +22,7 @@ pub struct Approval {
     pub rule: Option<String>,
     /// The agent's own word.
     pub reason: Option<String>,
-    /// The ways to approve it, narrowest first.
+    /// The ways to approve it. A plain approval is the first.
     pub choices: Vec<Extent>,
     pub requested_at: String,
     pub expires_at: String,
@@ -43,7 +43,7 @@ display_as_serialized!(Extent);
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    /// `None` is the narrowest way that the request offers.
+    /// `None` is the first way that the request offers.
     Approve(Option<Extent>),
     Deny,
     /// A client's own refusal, which some give without asking anyone. So the command line can still approve.
@@ -74,7 +74,7 @@ pub struct Answered {
     pub approval: Approval,
     /// `None` unless it was approved.
     pub approved: Option<Extent>,
-    /// The file that `always` was written to.
+    /// The file that the approval was written to.
     pub config: Option<String>,
 }
 
@@ -102,6 +102,22 @@ impl Approval {
         ))
     }
 
+    /// The way that was wanted, or the narrowest if that is not offered. `None` wants a plain approval.
+    pub fn nearest_choice(&self, wanted: Option<Extent>) -> Extent {
+        match wanted {
+            None => self.choices[0],
+            Some(extent) if self.choices.contains(&extent) => extent,
+            Some(_) => self.choices.iter().copied().min().unwrap_or(Extent::Once),
+        }
+    }
+
+    /// What this way of approving it writes to the user's config.
+    pub fn remembered(&self, extent: Extent) -> Vec<Grant> {
+        let is_plain = self.choices.first() == Some(&extent);
+        let is_written = |effect: &&Effect| extent == Extent::Always || is_plain && effect.is_remembered();
+        self.effects.iter().filter(is_written).flat_map(Effect::grants).collect()
+    }
+
     /// What each way of approving it means.
     pub fn meaning(&self, extent: Extent) -> String {
         let any = self
@@ -111,6 +127,9 @@ impl Approval {
             .map(|kind| format!("any {kind}, "))
             .unwrap_or_default();
         match extent {
+            Extent::Once if !self.remembered(extent).is_empty() => {
+                "the repository from now on, and the rest one time".into()
+            }
             Extent::Once => "exactly this, one time".into(),
             Extent::Sandbox => format!("{any}for as long as this sandbox lives"),
             Extent::Always => format!("{any}in every sandbox and project; it is written to your config"),

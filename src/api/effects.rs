@@ -21,6 +21,9 @@ pub enum Effect {
     },
     Folder {
         folder: String,
+        /// It is the repository that the caller's project is in.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        holds_project: bool,
     },
     Image {
         image: String,
@@ -158,13 +161,18 @@ impl Effect {
             }
             Self::Mount { .. } | Self::Apply { .. } => return Vec::new(),
             Self::Host { host } => Grant::Host(host),
-            Self::Folder { folder } => Grant::Folder(folder),
+            Self::Folder { folder, .. } => Grant::Folder(folder),
             Self::Image { image } => Grant::Image(image),
             Self::Upload { url, package, .. } => Grant::Upload { url, package },
             Self::Request { method, url, .. } => Grant::Request { method, url },
             Self::Connection { url } => Grant::Connection { url },
             Self::Call { tool, subject, .. } => Grant::Call { tool, subject },
         }]
+    }
+
+    /// Whether a plain approval of it is written to the user's config.
+    pub fn is_remembered(&self) -> bool {
+        matches!(self, Self::Folder { holds_project: true, .. })
     }
 
     /// Where it would send something.
@@ -196,7 +204,11 @@ impl Effect {
             ]
             .concat(),
             Self::Connection { .. } => vec!["Fumehood cannot see what is sent on it".into()],
-            Self::Folder { .. } => vec!["without ignored files and well-known secrets".into()],
+            Self::Folder { holds_project, .. } => {
+                let remembered = "it is this project's repository, so your approval will be remembered: the folder is added to workspace.roots in your config, for every project";
+                let lines = ["without ignored files and well-known secrets"].into_iter();
+                lines.chain(holds_project.then_some(remembered)).map(String::from).collect()
+            }
             Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
             Self::Mount { reveals, .. } => {
                 let general =
@@ -245,7 +257,7 @@ impl fmt::Display for Effect {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {
             Self::Host { host } => format!("reach {}", quoted(&host.to_string())),
-            Self::Folder { folder } => format!("copy the folder {} into a sandbox", quoted(folder)),
+            Self::Folder { folder, .. } => format!("copy the folder {} into a sandbox", quoted(folder)),
             Self::Mount { folder, .. } => format!("work directly in the folder {}", quoted(folder)),
             Self::Apply { folder, branch, total_files, files, .. } => {
                 let what = match &files[..] {

@@ -209,13 +209,20 @@ fn petition<A: Act>(
         (Extent::Sandbox, can_stand && sandbox.is_some()),
         (Extent::Always, can_stand && may_stay),
     ];
-    let bound = (asker.project_name(), sandbox, A::TOOL, &effects, act.particulars());
+    let mut choices =
+        Vec::from_iter(choices.into_iter().filter_map(|(extent, is_offered)| is_offered.then_some(extent)));
+    let rest = Vec::from_iter(effects.iter().filter(|effect| !effect.is_remembered()).cloned());
+    if rest.is_empty() {
+        choices.sort_by_key(|extent| *extent != Extent::Always);
+    }
+    let fingerprint = |effects: &[Effect]| {
+        let bound = (asker.project_name(), sandbox, A::TOOL, effects, act.particulars());
+        serde_json::to_vec(&bound).map(|bound| Digest::of(&bound)).map_err(Error::internal)
+    };
     Ok(Petition {
-        fingerprint: Digest::of(&serde_json::to_vec(&bound).map_err(Error::internal)?),
-        choices: choices
-            .into_iter()
-            .filter_map(|(extent, is_offered)| is_offered.then_some(extent))
-            .collect(),
+        fingerprint: fingerprint(&effects)?,
+        fingerprint_of_rest: (rest.len() < effects.len()).then(|| fingerprint(&rest)).transpose()?,
+        choices,
         sandbox: sandbox.cloned(),
         tool: A::TOOL,
         rule: caution.map(|caution| caution.rule),

@@ -35,6 +35,8 @@ pub struct Petition {
     pub choices: Vec<Extent>,
     /// Equal for two acts only if one approval of "exactly this" should do for either.
     pub fingerprint: Digest,
+    /// The fingerprint that the same act has once its remembered effects are in the config.
+    pub fingerprint_of_rest: Option<Digest>,
     /// It is the whole of what was approved, or its last part.
     pub is_last: bool,
 }
@@ -170,8 +172,13 @@ impl Queue {
     pub(super) fn redeem(&self, petition: &Petition) -> Result<Option<ApprovalId>> {
         let mut entries = self.entries();
         let is_answered = |entry: &&mut Entry| {
-            entry.request.fingerprint == petition.fingerprint
-                && matches!(entry.request.state, State::Granted(_) | State::Denied | State::Declined)
+            let Request { fingerprint, fingerprint_of_rest, state, .. } = &entry.request;
+            let is_same = *fingerprint == petition.fingerprint;
+            match state {
+                State::Granted(_) => is_same || fingerprint_of_rest.as_ref() == Some(&petition.fingerprint),
+                State::Denied | State::Declined => is_same,
+                _ => false,
+            }
         };
         let Some(entry) = entries.iter_mut().find(is_answered) else { return Ok(None) };
         match entry.request.state {
@@ -263,7 +270,9 @@ impl Queue {
     }
 
     fn raise(self: &Arc<Self>, asker: &Asker, petition: Petition) -> Result<Entry> {
-        let Petition { sandbox, tool, effects, rule, reason, choices, fingerprint, .. } = petition;
+        let Petition {
+            sandbox, tool, effects, rule, reason, choices, fingerprint, fingerprint_of_rest, ..
+        } = petition;
         let (id, now) = (ApprovalId::random()?, SystemTime::now());
         let lifetime = Duration::from_secs(asker.policy.approvals.expire_seconds);
         let event =
@@ -282,8 +291,15 @@ impl Queue {
             choices,
         };
         let (config, until) = (asker.caller().config.clone(), now + lifetime);
-        let mut entry =
-            Entry::new(Request { approval, fingerprint, config, state: State::Pending, until, lifetime });
+        let mut entry = Entry::new(Request {
+            approval,
+            fingerprint,
+            fingerprint_of_rest,
+            config,
+            state: State::Pending,
+            until,
+            lifetime,
+        });
         self.record(&entry, Some(asker), event)?;
         self.change(&mut entry, State::Pending, until)?;
         let (queue, id) = (Arc::downgrade(self), entry.request.approval.id.clone());
@@ -330,9 +346,12 @@ impl Queue {
             }
             Answer::Approve(wanted) => {
                 let extent = offered(&answered.approval, wanted)?;
-                let grants = Vec::from_iter(answered.approval.effects.iter().flat_map(Effect::grants));
-                let commit =
-                    (extent == Extent::Always).then(|| draft(&entry.request.config, &grants)).transpose()?;
+                let grants = answered.approval.remembered(extent);
+                let commit = match (!grants.is_empty()).then(|| draft(&entry.request.config, &grants)) {
+                    // Where the config cannot be written, the act can still be approved one time.
+                    Some(Err(_)) if extent != Extent::Always => None,
+                    commit => commit.transpose()?,
+                };
                 self.record(entry, Some(answerer), Event::ApprovalGranted { id, extent, by, via })?;
                 if let Some(commit) = commit {
                     commit()?;
@@ -381,11 +400,10 @@ pub fn unknown(id: &ApprovalId) -> Error {
 /// A host cannot be had once, and what makes a sandbox has none yet, so those two stand for each other.
 fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
     match wanted {
-        Some(extent) if approval.choices.contains(&extent) => Ok(extent),
-        Some(Extent::Always) => Err(Error::denied(
+        Some(Extent::Always) if !approval.choices.contains(&Extent::Always) => Err(Error::denied(
             "this cannot be approved for always, by its nature or under the managed config. Approve it once",
         )),
-        _ => Ok(approval.choices[0]),
+        _ => Ok(approval.nearest_choice(wanted)),
     }
 }
 

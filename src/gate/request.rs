@@ -17,6 +17,9 @@ const DENIAL_STANDS: Duration = Duration::from_secs(60);
 pub struct Request {
     pub approval: Approval,
     pub fingerprint: Digest,
+    /// The fingerprint that the same act has once its remembered effects are in the config.
+    #[serde(default)]
+    pub fingerprint_of_rest: Option<Digest>,
     /// The asker's config file, where `always` is written.
     pub config: PathBuf,
     pub state: State,

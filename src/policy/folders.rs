@@ -69,11 +69,13 @@ pub struct Workspace {
     pub ceiling: Option<Vec<PathBuf>>,
     /// A user of a shared server has named it. It has not been looked at.
     pub is_remote: bool,
+    /// It is the top of the repository that the caller's project is in.
+    pub holds_project: bool,
 }
 
 impl Policy {
     pub fn check_workspace(&self, workspace: &Workspace, places: &Places) -> Result<Option<Effect>> {
-        let Workspace { folder, roots, ceiling, is_remote } = workspace;
+        let Workspace { folder, roots, ceiling, is_remote, holds_project } = workspace;
         let is_within = |roots: &[PathBuf]| roots.iter().any(|root| folder.starts_with(root));
         if *is_remote {
             return Err(Error::denied(
@@ -88,7 +90,7 @@ impl Policy {
             return Err(self.ceiling.refusal(folder.display(), "workspace.roots"));
         }
         Ok((!is_within(&places.usable_roots(roots)))
-            .then(|| Effect::Folder { folder: folder.display().to_string() }))
+            .then(|| Effect::Folder { folder: folder.display().to_string(), holds_project: *holds_project }))
     }
 }
 
@@ -101,8 +103,13 @@ mod tests {
     fn allowed(folder: &str, root: &str) -> bool {
         let places =
             Places { home: "/home/u".into(), state: "/home/u/code/state".into(), config: "/c".into() };
-        let workspace =
-            Workspace { folder: folder.into(), roots: vec![root.into()], ceiling: None, is_remote: false };
+        let workspace = Workspace {
+            folder: folder.into(),
+            roots: vec![root.into()],
+            ceiling: None,
+            is_remote: false,
+            holds_project: false,
+        };
         Policy::parse(&places.config, b"").unwrap().check_workspace(&workspace, &places) == Ok(None)
     }
 

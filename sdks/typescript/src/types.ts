@@ -259,7 +259,7 @@ export interface PendingApproval {
   rule: string | null;
   /** The agent's own word. */
   reason: string | null;
-  /** The ways to approve it, narrowest first. */
+  /** The ways to approve it. A plain approval is the first. */
   choices: Extent[];
   requested_at: string;
   expires_at: string;

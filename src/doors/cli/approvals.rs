@@ -36,8 +36,7 @@ impl Shell {
             && let Some(approval) =
                 self.client.approvals(&self.project).await?.iter().find(|one| one.id == *id)
         {
-            let extent =
-                extent.filter(|extent| approval.choices.contains(extent)).unwrap_or(approval.choices[0]);
+            let extent = approval.nearest_choice(extent);
             let is_confirmed =
                 terminal::confirm(format_args!("{approval}\nApprove {}?", approval.meaning(extent))).await?;
             anyhow::ensure!(
@@ -52,7 +51,10 @@ impl Shell {
         let answered = self.client.answer(&self.project, id, answer, VIA).await?;
         let Answered { approval, approved, config } = &answered;
         let verdict = match (approved, config) {
-            (_, Some(config)) => format!("Approved always, and written to {config}."),
+            (Some(Extent::Always), Some(config)) => format!("Approved always, and written to {config}."),
+            (Some(extent), None) if !approval.remembered(*extent).is_empty() => {
+                "Approved one time, since your config cannot be written.".into()
+            }
             (Some(extent), _) => format!("Approved: {}.", approval.meaning(*extent)),
             (None, _) => "Denied.".into(),
         };

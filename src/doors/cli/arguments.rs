@@ -168,10 +168,13 @@ pub enum Command {
     },
     /// List what waits for your approval
     Approvals,
-    /// Approve a request: one time, unless a flag says more
+    /// Approve a request: one time, unless it or a flag says more
     Approve {
         /// The request's id
         id: ApprovalId,
+        /// One time, even if it says that it will be remembered
+        #[arg(long, conflicts_with_all = ["sandbox", "always"])]
+        once: bool,
         /// For as long as its sandbox lives
         #[arg(long, conflicts_with = "always")]
         sandbox: bool,

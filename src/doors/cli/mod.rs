@@ -225,13 +225,10 @@ impl Shell {
             Command::Init(options) => self.init(options).await?,
             Command::Token(command) => self.token(command).await?,
             Command::Approvals => self.approvals().await?,
-            Command::Approve { id, sandbox, always, yes } => {
-                self.approve(
-                    &id,
-                    always.then_some(Extent::Always).or(sandbox.then_some(Extent::Sandbox)),
-                    yes,
-                )
-                .await?;
+            Command::Approve { id, once, sandbox, always, yes } => {
+                let flags = [(once, Extent::Once), (sandbox, Extent::Sandbox), (always, Extent::Always)];
+                let extent = flags.into_iter().find_map(|(is_given, extent)| is_given.then_some(extent));
+                self.approve(&id, extent, yes).await?;
             }
             Command::Deny { id } => self.answer(&id, Answer::Deny).await?,
             Command::Audit(command) => return self.audit(command).await,

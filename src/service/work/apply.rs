@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::review::{Author, Selection};
+use super::workspace_at;
 use crate::api::audit::Event;
 use crate::api::{
     Applied, Apply, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, WorkspaceMode,
@@ -65,7 +66,11 @@ impl Service {
         files
             .sort_by_key(|(file, _)| file.flags.first().copied().map_or((1, None), |worst| (0, Some(worst))));
         let (source, digest) = (&selection.view.source, selection.digest.clone());
-        let (folder, is_rooted) = (source.folder.to_string_lossy().into(), source.is_rooted());
+        let folder = source.folder.to_string_lossy().into_owned();
+        // The approval that a `create` waited for may have made its folder a root since.
+        let workspace = workspace_at(&context, &folder, None);
+        let is_rooted = source.is_rooted()
+            || context.policy.check_workspace(&workspace, &self.places(&context)) == Ok(None);
         let delivery = Delivery { request, folder, is_rooted, digest, files, content: selection.clone() };
         let permit = Arc::new(self.gate.admit(&context, author.id(), delivery).await?);
         // It is not called off with its call.

@@ -26,7 +26,13 @@ pub fn secret_files(context: &Context) -> impl Iterator<Item = PathBuf> {
 pub fn workspace_at(context: &Context, folder: &str, owner: Option<&str>) -> Workspace {
     let (caller, policy, project) = (context.caller(), &context.policy, &context.project);
     if project.is_remote() {
-        return Workspace { folder: folder.into(), roots: Vec::new(), ceiling: None, is_remote: true };
+        return Workspace {
+            folder: folder.into(),
+            roots: Vec::new(),
+            ceiling: None,
+            is_remote: true,
+            holds_project: false,
+        };
     }
     let each_resolved =
         |roots: &Vec<PathBuf>| Vec::from_iter(roots.iter().map(|root| resolved(&caller.expand(root))));
@@ -35,12 +41,9 @@ pub fn workspace_at(context: &Context, folder: &str, owner: Option<&str>) -> Wor
             .concat();
     roots.extend(owner.map(PathBuf::from).filter(|owner| *owner != project.folder));
     let ceiling = policy.ceiling.roots.as_ref().map(each_resolved);
-    Workspace {
-        folder: resolved(&project.folder.join(caller.expand(folder))),
-        roots,
-        ceiling,
-        is_remote: false,
-    }
+    let folder = resolved(&project.folder.join(caller.expand(folder)));
+    let holds_project = crate::workspace::worktree::is_top_above(&folder, &project.folder);
+    Workspace { folder, roots, ceiling, is_remote: false, holds_project }
 }
 
 impl Service {
