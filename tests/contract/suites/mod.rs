@@ -25,6 +25,7 @@ mod files;
 mod forks;
 mod fullstack;
 mod gate;
+mod history;
 mod hostile;
 mod housekeeping;
 mod images;
@@ -133,7 +134,7 @@ pub const ALL: &[Suite] = suites! {
     on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
     on_embedded_image, true, []: [devcontainer];
     on_an_image, false, [RUNC, VM, POD]: [fullstack];
-    on_host_template, false, []: [apply, branches, work_cli];
+    on_host_template, false, []: [apply, branches, history, work_cli];
     on_host_template, false, []: [cli, gate, protocol, embedded, registries];
     on_host_template, false, []: [approvals, audit, elicitation, outward, scopes];
     on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];

@@ -67,12 +67,12 @@ fn a_folder_without_git_obeys_its_ignore_files(world: &World) {
     assert_eq!(mcp.create(json!({"workspace": "."})).sh("LC_ALL=C ls -A | xargs"), ".gitignore empty kept\n");
 }
 
-fn a_subfolder_gets_none_of_its_repositorys_history(world: &World) {
+fn a_subfolder_is_a_repository_of_its_own(world: &World) {
     world.sh("git init -q; echo '*.log' >.gitignore; mkdir app; touch app/a app/x.log; git add -A; git commit -qm one");
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"workspace": "app"}));
-    assert_eq!(sandbox.sh("ls -A"), "a\n");
-    assert_mentions!(sandbox.created["warnings"], "no git history");
+    assert_eq!(sandbox.sh("ls; git ls-tree --name-only HEAD; git status --porcelain"), "a\na\n");
+    assert_mentions!(sandbox.created["warnings"], "part of a larger repository");
 }
 
 fn secrets_hooks_and_git_credentials_stay_outside(world: &World) {
@@ -193,7 +193,7 @@ cases! {
     git_works_inside_and_the_host_folder_never_changes [Git],
     every_shape_of_repository_has_the_hosts_status [Git],
     a_folder_without_git_obeys_its_ignore_files,
-    a_subfolder_gets_none_of_its_repositorys_history [Git],
+    a_subfolder_is_a_repository_of_its_own [Git],
     secrets_hooks_and_git_credentials_stay_outside [Git],
     a_tracked_secret_never_shows_as_deleted [Git],
     a_git_file_cannot_fetch_another_repository [Git],
