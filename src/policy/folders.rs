@@ -89,7 +89,9 @@ impl Policy {
         } else if ceiling.as_deref().is_some_and(|roots| !is_within(roots)) {
             return Err(self.ceiling.refusal(folder.display(), "workspace.roots"));
         }
-        Ok((!is_within(&places.usable_roots(roots)))
+        // An approval may have added this very folder to the config since `roots` were resolved.
+        let is_allowed = is_within(&places.usable_roots(roots)) || self.workspace.roots.contains(folder);
+        Ok((!is_allowed)
             .then(|| Effect::Folder { folder: folder.display().to_string(), holds_project: *holds_project }))
     }
 }
