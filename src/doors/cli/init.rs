@@ -85,13 +85,17 @@ impl Shell {
             ));
         }
         if parts.iter().any(|part| part.preset == Preset::Pip)
-            && !parts.iter().any(|part| part.preset == Preset::Pip && part.setup.is_some())
+            && !parts.iter().any(|part| part.preset == Preset::Pip && !part.setup.is_empty())
         {
             remark(
-                "pip alone cannot install this project's Python packages. Add the command that does to `setup`",
+                "no list of this project's Python packages was found. If it has any, add the command that installs them to `setup`",
             );
         }
-        if parts.is_empty() {
+        if let Some(wrapper) = project::jvm_wrapper(&self.project.folder) {
+            remark(format_args!(
+                "./{wrapper} gets no set-up, since no preset stands for its repositories. For downloads, add their hosts to network.allow"
+            ));
+        } else if parts.is_empty() {
             remark("no manifest of Node, Python, Rust, Go or conda was found here");
         }
         let presets =
@@ -104,7 +108,7 @@ impl Shell {
         let (client, project) = (&self.client, &self.project);
         let created = client.trial(project, api::parse::<Create>(json!({"template": "host"}))?).await?;
         let checks: String =
-            parts.iter().map(|part| format!("{} >/dev/null 2>&1; echo $?\n", part.check)).collect();
+            parts.iter().map(|part| format!("({}) >/dev/null 2>&1; echo $?\n", part.check)).collect();
         let exec: Exec = api::parse(
             json!({"sandbox_id": created.sandbox_id, "command": checks + "true", "timeout_seconds": 30}),
         )?;
