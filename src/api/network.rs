@@ -29,6 +29,8 @@ pub struct Expose {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Exposed {
     pub url: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 /// Ask the user to let a sandbox reach one more host, when `blocked` names one that the task needs. Once

@@ -15,7 +15,7 @@ use super::setup::Stage;
 use super::stack::Plans;
 use super::volumes::Attached;
 use super::work::{self, Tie, workspace_at};
-use super::{Context, Service, expose, settings, tether};
+use super::{Context, Service, settings, tether};
 use crate::api::{Code, Create, Created, Env, Error, Expose, Result, WorkspaceMode};
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::Template;
@@ -223,7 +223,7 @@ impl Service {
 
     /// Gives a new sandbox its services and forwarded ports, and only then makes it last.
     async fn settle_in(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         sandbox: &Lease,
         plans: &Plans,
@@ -236,7 +236,8 @@ impl Service {
                 Some(sandbox.id()),
                 Expose { sandbox_id: sandbox.id().clone().into(), port },
             );
-            match permit.await.and_then(|permit| expose::expose((Lease::new(Arc::clone(sandbox)), permit))) {
+            match async { self.expose(context, (Lease::new(Arc::clone(sandbox)), permit.await?)).await }.await
+            {
                 Ok(exposed) => drop(created.urls.insert(port.to_string(), exposed.url)),
                 Err(error) => {
                     created.warnings.push(format!("port {port} is not forwarded: {}", error.message))

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
-use super::guest;
 use super::sandbox::{Lease, Sandbox};
+use super::{Context, Service, guest};
 use crate::api::{Code, Error, Expose, Exposed, HostPattern, Result};
 use crate::gate::Permit;
 use crate::ingress::{self, Site};
@@ -30,27 +30,55 @@ impl Default for Entrances {
     }
 }
 
-pub fn expose((sandbox, permit): (Lease, Permit<Expose>)) -> Result<Exposed> {
-    let port = permit.port.into();
-    let mut ports = lock(&sandbox.entrances.ports);
-    let on_host = match ports.iter().find(|(inside, _)| *inside == port) {
-        Some(&(_, known)) => known,
-        None if ports.len() == MAX_PORTS => {
+impl Service {
+    pub(super) async fn expose(
+        self: &Arc<Self>,
+        context: &Context,
+        (sandbox, permit): (Lease, Permit<Expose>),
+    ) -> Result<Exposed> {
+        let port = permit.port.into();
+        let on_host = self.open_port(context, &sandbox, port)?;
+        let notes = Vec::from_iter(note_if_silent(&sandbox, port).await);
+        Ok(Exposed { url: format!("http://127.0.0.1:{on_host}"), notes })
+    }
+
+    /// Returns the port on the host. From a sandbox's first exposed port on, it follows the user's edits.
+    fn open_port(self: &Arc<Self>, context: &Context, sandbox: &Arc<Sandbox>, port: u16) -> Result<u16> {
+        let mut ports = lock(&sandbox.entrances.ports);
+        if let Some(&(_, known)) = ports.iter().find(|(inside, _)| *inside == port) {
+            return Ok(known);
+        } else if ports.len() == MAX_PORTS {
             return Err(Error::limit(format!(
                 "{MAX_PORTS} ports of this sandbox are exposed, which is the most. Use one of those"
             )));
         }
-        None => {
-            let opened =
-                ingress::open(Server { sandbox: Arc::downgrade(&*sandbox), port }, sandbox.guest.tasks());
-            let opened = opened.map_err(|error| {
-                Error::unavailable(format!("cannot listen on the host's loopback: {error}"))
-            })?;
-            ports.push((port, opened));
-            opened
+        let opened = ingress::open(Server { sandbox: Arc::downgrade(sandbox), port }, sandbox.guest.tasks())
+            .map_err(|error| Error::unavailable(format!("cannot listen on the host's loopback: {error}")))?;
+        if ports.is_empty() {
+            self.follow_edits(context, sandbox);
         }
+        ports.push((port, opened));
+        Ok(opened)
+    }
+}
+
+/// The guest is asked for its listeners, since a trial connection would use up a server that accepts only one.
+async fn note_if_silent(sandbox: &Sandbox, port: u16) -> Option<String> {
+    if sandbox.info.service_of.is_none() && sandbox.origin.household.published(port).is_some() {
+        return None;
+    }
+    let listening = sandbox.guest.listening().await.ok()?;
+    // A full list may have been cut short.
+    if listening.contains(&port) || listening.len() == guest::MAX_PORTS {
+        return None;
+    }
+    let others = match Vec::from_iter(listening.iter().map(u16::to_string)).join(", ") {
+        others if others.is_empty() => others,
+        others => format!(", or expose a port that has one: {others}"),
     };
-    Ok(Exposed { url: format!("http://127.0.0.1:{on_host}") })
+    Some(format!(
+        "nothing listens on port {port} in the sandbox yet. The URL works once a server does: start one{others}"
+    ))
 }
 
 /// A connection to a server in a sandbox.

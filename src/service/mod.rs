@@ -214,7 +214,7 @@ impl Service {
             Call::Changes(request) => job(self.changes(context, request, work::Form::Paged)),
             Call::Apply(request) => job(self.apply(context, request)),
             Call::Snapshot(request) => in_sandbox!(request, |admitted| self.snapshot(context, admitted)),
-            Call::Expose(request) => in_sandbox!(request, |admitted| ready(expose::expose(admitted))),
+            Call::Expose(request) => in_sandbox!(request, |admitted| self.expose(context, admitted)),
             Call::RequestAccess(request) => job(self.request_access(context, request)),
             Call::Destroy(request) => job(self.destroy(context, request)),
             Call::List(request) => {

@@ -218,7 +218,7 @@ impl Shell {
             Command::Cp { from, to } => self.copy(arguments::transfer(&from, &to)?).await?,
             Command::Expose { sandbox, port } => {
                 let exposed = self.call(Expose { sandbox_id: sandbox, port }).await?;
-                self.show(&exposed, &exposed.url, &[])?;
+                self.show(&exposed, &exposed.url, &exposed.notes)?;
             }
             Command::Install { targets, extras } => return self.install(&targets, extras).await,
             Command::Uninstall(targets) => return self.uninstall(&targets),

@@ -6,6 +6,7 @@ mod apply;
 mod copy;
 mod dispute;
 mod fetch;
+mod follow;
 mod keep;
 mod look;
 mod mounted;

@@ -33,7 +33,7 @@ impl Service {
     }
 
     /// So that a new `exclude` binds the very next edit.
-    fn rebind(&self, context: &Context, state: &mut State) -> Result<()> {
+    pub(super) fn rebind(&self, context: &Context, state: &mut State) -> Result<()> {
         if !Arc::ptr_eq(&state.policy, &context.policy) {
             let (policy, own_paths) = (context.policy.workspace.clone(), self.own_paths(context)?);
             state.mirror =
@@ -50,7 +50,14 @@ pub(super) async fn sync(sandbox: &Sandbox, work: &Work, state: &mut State) -> R
     if view.tree().is(&state.seen) && state.disputes.is_empty() {
         return Ok(());
     }
+    to_view(sandbox, work, state, view).await.map(drop)
+}
+
+/// Brings the sandbox up to this view of the host folder. Returns whether any file or folder differed.
+pub(super) async fn to_view(sandbox: &Sandbox, work: &Work, state: &mut State, view: View) -> Result<bool> {
     let differences = state.seen.differences(view.tree());
+    let has_edits =
+        !(differences.edits.is_empty() && differences.made.is_empty() && differences.gone.is_empty());
     match work.mode {
         WorkspaceMode::ReadOnly if state.laid.is_some() => show(state, differences).await?,
         WorkspaceMode::Copy | WorkspaceMode::ReadOnly => {
@@ -59,7 +66,7 @@ pub(super) async fn sync(sandbox: &Sandbox, work: &Work, state: &mut State) -> R
         WorkspaceMode::Mount => mounted::report(sandbox, work, state, &view, differences).await?,
     }
     (state.seen, state.view) = (view.tree().clone(), view);
-    Ok(())
+    Ok(has_edits)
 }
 
 pub(super) async fn current(sandbox: &Sandbox, work: &Work, state: &State) -> Result<View> {

@@ -55,7 +55,9 @@ fn each_is_reached_by_name_from_its_own_sandbox_alone(world: &World) {
         "hello\nfrom the project\n"
     );
     assert_mentions!(sandbox.sh("echo $no_proxy"), ",web");
-    let url = sandbox.call("expose", json!({"port": 9000}))["url"].take();
+    let exposed = sandbox.call("expose", json!({"port": 9000}));
+    assert!(exposed["notes"].is_null(), "{exposed}");
+    let url = exposed["url"].clone();
     assert_eq!(world.sh(&format!("curl -sf {}/greeting", text(&url))), "hello\n");
 
     let stranger = mcp.create(json!({"template": request["template"]}));

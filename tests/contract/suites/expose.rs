@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -97,12 +98,76 @@ fn visits_keep_a_sandbox_alive(world: &World) {
     let url = expose(&sandbox, 8000);
     for _ in 0..20 {
         assert_mentions!(get(world, "", &url), "nothing listens");
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        std::thread::sleep(Duration::from_millis(200));
     }
     eventually("it expires", || mcp.call("list", json!({}))["sandboxes"] == json!([]));
 }
 
+fn it_says_when_nothing_listens(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    let notes = |port: u16| sandbox.call("expose", json!({"port": port}))["notes"].take();
+    assert_mentions!(notes(8000), "nothing listens on port 8000");
+    serving(world, &sandbox);
+    assert!(notes(8000).is_null());
+    assert_mentions!(notes(3000), "nothing listens on port 3000", "8000");
+    assert_mentions!(
+        String::from_utf8_lossy(&world.cli(&["expose", &sandbox.id, "3000"]).stderr),
+        "nothing listens"
+    );
+}
+
+/// Serves the workspace, and returns a function that fetches one of its files.
+fn serving_files<'a>(world: &'a World, sandbox: &Sandbox<'_>) -> impl Fn(&str) -> String + use<'a> {
+    sandbox.call("exec", json!({"command": "python3 -m http.server 8000", "background": true}));
+    let url = expose(sandbox, 8000);
+    eventually("the server answers", || get(world, "", &url).contains(" 200 "));
+    move |path| get(world, "", &format!("{url}/{path}"))
+}
+
+fn a_page_follows_the_users_edits_under_the_current_policy(world: &World) {
+    world.write("both", "1\n2\n3\n4\n5\n");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let page = serving_files(world, &sandbox);
+    sandbox.sh("sed -i s/1/agent/ both");
+    world.sh("sed -i s/5/user/ both");
+    eventually("the edit is served", || page("both").ends_with("agent\n2\n3\n4\nuser\n"));
+
+    world.configure("workspace.exclude = ['private']");
+    world.write("private", "kept out");
+    world.write("new/file", "later");
+    eventually("the new file is served", || page("new/file").ends_with("later"));
+    assert_mentions!(page("private"), " 404 ");
+    assert_mentions!(sandbox.exec("true")["notes"], "merged", "both");
+    assert_eq!(sandbox.changed().len(), 1);
+}
+
+fn edits_neither_reach_a_paused_sandbox_nor_keep_one_alive(world: &World) {
+    world.write("file", "first");
+    let mcp = world.mcp();
+    let paused = mcp.on_project();
+    expose(&paused, 8000);
+    world.cli_ok(&["pause", &paused.id]);
+    let idle = mcp.create(json!({"workspace": ".", "ttl_seconds": 3}));
+    expose(&idle, 8000);
+    let mut saves = 0;
+    eventually("it expires", || {
+        saves += 1;
+        world.write("file", saves.to_string());
+        !mcp.call("list", json!({}))["sandboxes"].to_string().contains(&idle.id)
+    });
+    let was_synced = |id: &str| world.events("synced").iter().any(|record| record.to_string().contains(id));
+    assert!(was_synced(&idle.id) && !was_synced(&paused.id));
+    assert_eq!(paused.listed()["state"], "paused");
+    world.cli_ok(&["resume", &paused.id]);
+    eventually("the edits come in", || was_synced(&paused.id));
+}
+
 cases! {
+    it_says_when_nothing_listens [Curl, Python],
+    a_page_follows_the_users_edits_under_the_current_policy [Curl, Python],
+    edits_neither_reach_a_paused_sandbox_nor_keep_one_alive,
     a_url_leads_to_one_port_until_the_sandbox_ends [Curl, Python],
     a_page_is_kept_to_allowed_hosts_and_apart_from_other_sites [Curl, Python],
     visits_keep_a_sandbox_alive [Curl],
