@@ -14,7 +14,7 @@ use super::network::{CredentialSpec, Pinned};
 use super::rules::RuleSpec;
 use super::webhooks::Webhook;
 use crate::api::{
-    Allowance, CommandLine, Cpus, DiskMb, Grant, GuestPath, HostPattern, Isolation, MemoryMb, Name,
+    Allowance, CommandLine, Cpus, DiskMb, Env, Grant, GuestPath, HostPattern, Isolation, MemoryMb, Name,
     OPERATIONS, Pids, RuntimeChoice, Seconds, Secret, Services, Volumes, Whole,
 };
 
@@ -47,6 +47,8 @@ tables! {
         setup: Option<Vec<CommandLine>>,
         /// The only files that `setup` sees, as gitignore patterns.
         setup_inputs: Option<Vec<Pattern>>,
+        /// Variables for every command, beneath those of `create` and `exec`. A sandbox can read them: no secrets.
+        env: Option<Env>,
         /// What runs in or beside each sandbox from its start.
         services: Option<Services>,
         /// A compose file in the project, whose services start too.

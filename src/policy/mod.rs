@@ -30,8 +30,8 @@ pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
 pub use self::webhooks::Webhook;
 use crate::api::{
-    Allowance, Caller, CommandLine, Create, Effect, Error, Grant, GuestPath, ImageRef, Isolation, Limits,
-    Name, Result, RuntimeChoice, Scope, Services, Setting, Standing, Volumes,
+    Allowance, Caller, CommandLine, Create, Effect, Env, Error, Grant, GuestPath, ImageRef, Isolation,
+    Limits, Name, Result, RuntimeChoice, Scope, Services, Setting, Standing, Volumes,
 };
 
 pub const PROJECT_FILE: &str = ".fumehood.toml";
@@ -47,6 +47,8 @@ pub struct Policy {
     pub setup: Vec<CommandLine>,
     /// In gitignore syntax: the only files of a workspace that `setup` sees. `None` is all.
     pub setup_inputs: Option<Vec<String>>,
+    /// Every command gets these variables, beneath the caller's own.
+    pub env: Env,
     pub services: Services,
     pub compose: Option<GuestPath>,
     pub volumes: Volumes,

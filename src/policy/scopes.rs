@@ -3,6 +3,7 @@
 //! The managed file and profiles only tighten. So does the project's, which an agent can edit, until the
 //! user trusts it. Even then it never beats a value that the user has set.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,7 +14,9 @@ use super::kubernetes::{KubernetesPolicy, ObjectName, isolation_of_class};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
 use super::{ApprovalPolicy, Ceiling, Policy, PoolPolicy, Quota, StoragePolicy, WorkspacePolicy};
-use crate::api::{Allowance, HostPattern, Limits, Result, Scope, Seconds, Setting, Standing, Whole};
+use crate::api::{
+    Allowance, Env, Error, HostPattern, Limits, Result, Scope, Seconds, Setting, Standing, Whole,
+};
 
 struct Key<T> {
     name: &'static str,
@@ -79,6 +82,7 @@ impl<'a> Merge<'a> {
             template: self.first(key!(template), &PROJECT_FIRST),
             setup: self.first(key!(setup), &PROJECT_FIRST).unwrap_or_default(),
             setup_inputs: self.first(key!(setup_inputs), &PROJECT_FIRST).map(patterns),
+            env: self.env()?,
             services: self.first(key!(services), &PROJECT_FIRST).unwrap_or_default(),
             compose: self.first(key!(compose), &PROJECT_FIRST),
             volumes: self.first(key!(volumes), &PROJECT_FIRST).unwrap_or_default(),
@@ -129,6 +133,37 @@ impl<'a> Merge<'a> {
         })
     }
 
+    /// Each variable comes from the first trusted scope that sets it. Only its name is noted.
+    fn env(&mut self) -> Result<Env> {
+        let mut given = Vec::from_iter(self.given(&key!(env)));
+        given.sort_by_key(|(layer, _)| PROJECT_FIRST.iter().position(|&scope| scope == layer.scope));
+        let mut merged = BTreeMap::new();
+        for (layer, variables) in &given {
+            for (name, value) in variables.iter() {
+                let standing = if !layer.is_trusted {
+                    Standing::Untrusted
+                } else if merged.contains_key(&name) {
+                    Standing::Overridden
+                } else {
+                    merged.insert(name.clone(), value);
+                    Standing::Effective
+                };
+                let source = layer.source.clone();
+                self.settings.push(Setting {
+                    key: "env".into(),
+                    value: name.into(),
+                    scope: layer.scope,
+                    source,
+                    standing,
+                });
+            }
+        }
+        merged.try_into().map_err(|cause| {
+            let sources = Vec::from_iter(given.iter().map(|(layer, _)| layer.source.as_str())).join(" and ");
+            Error::invalid(format!("[env] in {sources} together: {cause}. The user must remove some"))
+        })
+    }
+
     fn storage(&mut self) -> StoragePolicy {
         let days = |days: Option<Whole<0, 3650>>| days.map(Whole::get).filter(|&days| days > 0);
         StoragePolicy {
@@ -163,7 +198,7 @@ impl<'a> Merge<'a> {
     }
 
     fn network(&mut self) -> NetworkPolicy {
-        let mut resolve = std::collections::BTreeMap::new();
+        let mut resolve = BTreeMap::new();
         for (layer, pins) in self.given(&key!(network.resolve)) {
             let is_trusted = layer.is_trusted;
             self.note(
@@ -353,6 +388,18 @@ mod tests {
         assert_eq!(memory([0, 5000, 8000], true), (5000, "user".into()));
         assert_eq!(memory([512, 5000, 0], true), (512, "managed".into()));
         assert_eq!(memory([0, 5000, 64], false), (64, "project".into()));
+    }
+
+    #[test]
+    fn each_variable_comes_from_the_first_trusted_scope() {
+        let env = |is_trusted| {
+            let user = "env = { A = 'user', B = 'user', C = 'user' }";
+            let project = "env = { A = 'project', B = 'project', D = 'project' }";
+            let policy = policy("env.A = 'managed'", user, project, is_trusted).unwrap();
+            Vec::from_iter(policy.env.iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
+        };
+        assert_eq!(env(true), "A=managed B=project C=user D=project");
+        assert_eq!(env(false), "A=managed B=user C=user");
     }
 
     #[test]

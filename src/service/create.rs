@@ -89,7 +89,8 @@ impl Service {
         let chosen = warm.as_ref().and_then(Warm::chosen);
         let (blueprint, warning) = self.draw(context, permit, recipe, (chosen, preferred), deadline).await?;
         warnings.extend(warning.into_iter().chain(settings::distrust_warning(context)));
-        let mut env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
+        let saved_env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
+        let mut env = context.policy.env.with(&saved_env).map_err(Error::invalid)?;
         if let (Some(file), Template::Image(fitted)) = (devcontainer, &blueprint.template) {
             env = env.with(&file.env(&fitted.env)?).map_err(Error::invalid)?;
         }
@@ -213,7 +214,7 @@ impl Service {
         let stage = Stage {
             commands: policy.setup.clone(),
             phase: Phase::Setup,
-            env: Env::default(),
+            env: policy.env.clone(),
             volumes: Default::default(),
             remedy,
         };

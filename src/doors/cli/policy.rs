@@ -44,8 +44,11 @@ impl Shell {
             let lines: String = of_project(&settings)
                 .map(|Setting { key, value, .. }| format!("\n  {key} = {}", one_line(value)))
                 .collect();
+            let has_env = of_project(&settings).any(|setting| setting.key == "env");
+            let caution =
+                if has_env { "\nThe values of `env` are not shown: read them in the file." } else { "" };
             let is_confirmed =
-                terminal::confirm(format_args!("{} sets:{lines}\nTrust it?", file.path)).await?;
+                terminal::confirm(format_args!("{} sets:{lines}{caution}\nTrust it?", file.path)).await?;
             anyhow::ensure!(is_confirmed, "it was not trusted");
         }
         let settings = self.client.policy(&self.project, PolicyTask::Trust(Some(file.digest))).await?;

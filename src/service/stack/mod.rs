@@ -157,12 +157,13 @@ impl Service {
         let is_kept = adopted.is_some() || folder.as_ref().is_some_and(|folder| folder.exists());
         let id = adopted.as_ref().map_or_else(SandboxId::random, |adopted| Ok(adopted.id.clone()))?;
         let content = Content { snapshot: part.clone().filter(|_| !is_kept), ..Content::default() };
+        let env = context.policy.env.with(&spec.env).map_err(Error::invalid)?;
         let own = Particulars {
             serves: Some((head.clone(), name.clone())),
             folder,
             adopted,
             is_tethered: head.origin.tether.is_some(),
-            ..Particulars::new(id, spec.env.clone(), head.journal.asker.patience)
+            ..Particulars::new(id, env, head.journal.asker.patience)
         };
         let (sidecar, _) = self.boot(context, blueprint, own, &content).await?;
         for [from, to] in spec.files.iter().filter(|_| part.is_none()) {
