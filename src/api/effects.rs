@@ -197,6 +197,12 @@ impl Effect {
             .concat(),
             Self::Connection { .. } => vec!["Fumehood cannot see what is sent on it".into()],
             Self::Folder { .. } => vec!["without ignored files and well-known secrets".into()],
+            Self::Host { host: Allowance::Preset(_) } => {
+                vec![
+                    "downloads from the registries that your package manager uses, with your logins for them"
+                        .into(),
+                ]
+            }
             Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
             Self::Mount { reveals, .. } => {
                 let general =

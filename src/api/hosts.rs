@@ -216,21 +216,25 @@ impl HostPattern {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
-pub struct ExactHost(pub HostPattern);
+pub struct HostOrPreset(pub Allowance);
 
-impl TryFrom<String> for ExactHost {
+impl TryFrom<String> for HostOrPreset {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let pattern = HostPattern::try_from(text)?;
-        pattern.exact().ok_or("name one host, and no wildcard")?;
-        Ok(Self(pattern))
+        match text.try_into()? {
+            Allowance::Nothing => Err("name one host, or a preset such as @pip".into()),
+            Allowance::Hosts(pattern) if pattern.exact().is_none() => {
+                Err("name one host, and no wildcard".into())
+            }
+            entry => Ok(Self(entry)),
+        }
     }
 }
 
-impl From<ExactHost> for String {
-    fn from(host: ExactHost) -> Self {
-        host.0.to_string()
+impl From<HostOrPreset> for String {
+    fn from(entry: HostOrPreset) -> Self {
+        entry.0.to_string()
     }
 }
 
@@ -247,6 +251,10 @@ pub enum Preset {
 }
 
 display_as_serialized!(Preset);
+
+impl Preset {
+    pub const ALL: [Self; 6] = [Self::Pip, Self::Npm, Self::Cargo, Self::Apt, Self::Conda, Self::Go];
+}
 
 /// An entry of a list of what is allowed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

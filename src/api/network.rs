@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ExactHost, Reason, Reference, Whole};
+use super::{HostOrPreset, Reason, Reference, Whole};
 
 pub type Port = Whole<1, 65535>;
 
@@ -39,8 +39,8 @@ pub struct Exposed {
 #[serde(deny_unknown_fields)]
 pub struct RequestAccess {
     pub sandbox_id: Reference,
-    /// One exact host, with `:port` unless that is 80 or 443.
-    pub host: ExactHost,
+    /// One exact host, with `:port` unless that is 80 or 443. Or a preset, such as `@pip`, for a whole install.
+    pub host: HostOrPreset,
     /// Why the task needs it. The user reads this.
     pub reason: Reason,
 }

@@ -19,7 +19,7 @@ use crate::policy::network::{self, Attempt, Use};
 use crate::threads::lock;
 
 /// Refusals that one result tells of.
-const MAX_BLOCKED: usize = 12;
+pub(super) const MAX_BLOCKED: usize = 12;
 /// Each refusal is a line in the audit log, so a loop of them is slowed to this pace.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
 
@@ -49,6 +49,11 @@ impl Egress {
         self.policy().is_ok_and(|policy| policy.judge(&self.reach(), attempt).is_ok())
     }
 
+    /// Whether policy would refuse it only because nothing allows it.
+    pub(super) fn is_unlisted(&self, attempt: &Attempt) -> bool {
+        self.policy().is_ok_and(|policy| policy.is_unlisted(&self.reach(), attempt))
+    }
+
     /// An attempt that nobody can be asked about, until it is given an effect.
     pub(super) fn outbound(&self, attempt: Attempt, objection: Option<Error>) -> Outbound {
         Outbound {
@@ -62,8 +67,19 @@ impl Egress {
         }
     }
 
-    pub(super) async fn admit(&self, mut act: Outbound) -> Result<Permit<Outbound>> {
-        let (attempt, is_outward) = (act.attempt.clone(), act.is_outward);
+    pub(super) async fn admit(&self, act: Outbound) -> Result<Permit<Outbound>> {
+        let attempt = act.attempt.clone();
+        let admitted = self.pass_gate(act).await.inspect_err(|refusal| self.note(&attempt, refusal));
+        self.pace(admitted).await
+    }
+
+    /// As [`Self::admit`], but a refusal is not kept for `blocked`.
+    pub(super) async fn admit_untold(&self, act: Outbound) -> Result<Permit<Outbound>> {
+        self.pace(self.pass_gate(act).await).await
+    }
+
+    async fn pass_gate(&self, mut act: Outbound) -> Result<Permit<Outbound>> {
+        let is_outward = act.is_outward;
         let admit = async {
             let asker = self.asker.afresh()?;
             act.objection = act.objection.take().or_else(|| self.check_sent(&asker.policy).err());
@@ -75,8 +91,11 @@ impl Egress {
             Err(refusal) => is_outward || refusal.code == Code::ApprovalPending,
         };
         self.referred.fetch_add(is_referred.into(), Ordering::Relaxed);
-        if let Err(refusal) = &admitted {
-            self.note(&attempt, refusal);
+        admitted
+    }
+
+    async fn pace(&self, admitted: Result<Permit<Outbound>>) -> Result<Permit<Outbound>> {
+        if admitted.is_err() {
             let _turn = self.refusals.lock().await;
             tokio::time::sleep(REFUSAL_PAUSE).await;
         }
@@ -112,7 +131,8 @@ impl Egress {
         let mut act = self.outbound(Attempt::new(&target.to, Use::Http(seen.clone())), objection);
         let asker = self.asker.afresh().inspect_err(|error| self.note(&act.attempt, error))?;
         let (policy, reach) = (&asker.policy, act.reach.clone());
-        let credentials = credentials::of_host(policy, self.survey.logins(), &target.to);
+        let logins = self.survey.findings().logins();
+        let credentials = credentials::of_host(policy, &logins, &target.to);
         let is_safe_way = credentials::is_safe_way(policy, &reach, target);
         let plan = Plan::new(&credentials, reach.phase, is_safe_way, &seen, request.headers());
         match (&plan, policy.judge_whole(&reach, &act.attempt)) {

@@ -30,6 +30,8 @@ pub struct Connection {
     pub egress: Arc<Egress>,
     /// Set if it is one too many.
     pub excess: Option<Error>,
+    /// Its destination is not screened. Each request on it still passes the gate, and is refused there.
+    pub defers_refusal: bool,
     _counted: Option<Arc<Counted>>,
 }
 
@@ -86,13 +88,16 @@ impl Connection {
                 policy.source_of("network.max_connections")
             ))
         });
-        Self { _counted: excess.is_none().then(|| Arc::new(counted)), egress, excess }
+        Self { _counted: excess.is_none().then(|| Arc::new(counted)), egress, excess, defers_refusal: false }
     }
 
     /// A connection that the program takes to be with `to`. Boxed, because CONNECT leads back here.
     pub fn tunnel(self, mut program: Peeked, to: Destination) -> BoxFuture<'static, Option<()>> {
         Box::pin(async move {
-            let screened = self.egress.screen(Attempt::new(&to, Use::Unknown), self.excess.clone()).await;
+            let screened = match self.defers_refusal {
+                true => Ok(()),
+                false => self.egress.screen(Attempt::new(&to, Use::Unknown), self.excess.clone()).await,
+            };
             let mut server = None;
             let opening = self.await_opening(&mut program, &to, screened.is_ok(), false, &mut server).await?;
             match opening {

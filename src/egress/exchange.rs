@@ -81,8 +81,14 @@ impl Connection {
     }
 
     async fn connect(&self, to: Destination, request: Request<Incoming>) -> Result<Response<Body>> {
-        self.egress.screen(Attempt::new(&to, Use::Unknown), self.excess.clone()).await?;
-        let connection = self.clone();
+        let attempt = Attempt::new(&to, Use::Unknown);
+        self.egress.guess_preset(&to, request.headers());
+        let mut connection = self.clone();
+        connection.defers_refusal =
+            self.excess.is_none() && self.egress.is_left_to_cache(&attempt, request.headers());
+        if !connection.defers_refusal {
+            self.egress.screen(attempt, self.excess.clone()).await?;
+        }
         self.egress.tasks.spawn(async move {
             let program = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
             connection.tunnel(Peeked::new(program), to).await
@@ -106,8 +112,13 @@ impl Connection {
             Version::HTTP_2 if !target.is_tls => Dialect::Http2,
             _ => Dialect::Any,
         };
-        egress.ask_registries_about(&Attempt::new(&target.to, Use::Http(seen.clone()))).await;
+        let attempt = Attempt::new(&target.to, Use::Http(seen.clone()));
+        egress.guess_preset(&target.to, &head.headers);
+        egress.ask_registries_about(&attempt).await;
         let objection = objection.or(turn.as_ref().err().cloned());
+        if objection.is_none() && egress.is_left_to_cache(&attempt, &head.headers) {
+            return Ok(egress.leave_to_cache(attempt, &head.headers).await);
+        }
         let mut request = Request::from_parts(head, relay::boxed(body));
         let (permit, mask) = match egress.clear(&target, seen, &mut request, objection).await {
             Ok(Some(cleared)) => cleared,

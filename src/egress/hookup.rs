@@ -34,10 +34,25 @@ pub fn place(name: &str) -> String {
     format!("{SPOOL_FOLDER}/{name}")
 }
 
+/// All that the guest is to be told about its network.
+pub struct GuestSettings {
+    pub hookup: Hookup,
+    /// There is one for each credential or preset that will not work.
+    pub warnings: Vec<String>,
+    /// The value of [`Egress::settings_count`] that it was made for.
+    pub count: usize,
+}
+
 impl Egress {
-    /// With a warning for each credential or preset that will not work.
-    pub fn hookup(&self) -> Result<(Hookup, Vec<String>)> {
-        let (policy, reach, survey) = (self.policy()?, self.reach(), &self.survey);
+    /// Counts the package managers' settings. The count grows when a preset is opened.
+    pub fn settings_count(&self) -> usize {
+        self.survey.findings().settings.len()
+    }
+
+    pub fn guest_settings(&self) -> Result<GuestSettings> {
+        let findings = self.survey.findings();
+        let policy = self.policy()?;
+        let reach = self.reach();
         // Mistakes in these are told now, and not by some later request.
         route::proxies(&policy, self.asker.caller())?;
         roots::extra(&policy, self.asker.caller())?;
@@ -61,8 +76,8 @@ impl Egress {
             (store, java_store(&trusted)),
         ];
 
-        let mut warnings = survey.findings.warnings.clone();
-        for settings in &survey.findings.settings {
+        let mut warnings = findings.warnings.clone();
+        for settings in &findings.settings {
             env.extend(settings.env.iter().cloned());
             for (path, content) in &settings.files {
                 match files.iter_mut().find(|(known, _)| known == path) {
@@ -85,7 +100,11 @@ impl Egress {
         let published = self.neighbours.published().into_iter().map(|port| ("localhost".into(), port));
         let (loopback, unproxied) = (published.chain(loopback).collect(), self.neighbours.unproxied());
         let files = files.into_iter().map(|(path, content)| (path, content.into())).collect();
-        Ok((Hookup { env, files, loopback, unproxied }, warnings))
+        Ok(GuestSettings {
+            hookup: Hookup { env, files, loopback, unproxied },
+            warnings,
+            count: findings.settings.len(),
+        })
     }
 }
 

@@ -15,6 +15,7 @@ mod opening;
 mod outward;
 pub mod presets;
 pub mod relay;
+mod revalidation;
 pub mod roots;
 mod route;
 mod ruling;
@@ -30,8 +31,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 
 pub use self::authority::Authority;
-pub use self::hookup::variables;
-use self::presets::{Findings, Survey};
+pub use self::hookup::{GuestSettings, variables};
+use self::presets::{Findings, Hints, RegistryFinder, Survey};
 use self::relay::Tasks;
 pub use self::ruling::rule;
 use self::traffic::Traffic;
@@ -72,6 +73,9 @@ pub struct Terms {
     pub authority: Authority,
     /// What its presets stand for.
     pub findings: Findings,
+    pub finder: Box<dyn RegistryFinder>,
+    /// Its home may hold a copy of the user's own settings for cargo, which a preset must not replace.
+    pub has_users_home: bool,
     pub neighbours: Box<dyn Neighbours>,
     pub secrets: Secrets,
     pub gate: Arc<Gate>,
@@ -86,6 +90,11 @@ pub struct Egress {
     gate: Arc<Gate>,
     reach: Mutex<Arc<Reach>>,
     survey: Survey,
+    finder: Box<dyn RegistryFinder>,
+    hints: Hints,
+    pub has_users_home: bool,
+    /// The count of package managers' settings that the guest has. It is held while the guest is given more.
+    pub settings_in_guest: tokio::sync::Mutex<usize>,
     neighbours: Box<dyn Neighbours>,
     authority: Authority,
     vault: Vault,
@@ -100,6 +109,8 @@ pub struct Egress {
     /// Attempts whose fate was the user's to decide.
     referred: AtomicU64,
     blocked: Mutex<Vec<Blocked>>,
+    /// Hosts for which uv was told that its cached pages still hold.
+    revalidated: Mutex<Vec<Blocked>>,
     refusals: tokio::sync::Mutex<()>,
     tasks: Tasks,
 }
@@ -107,12 +118,29 @@ pub struct Egress {
 impl Egress {
     /// All its work ends with `tasks`.
     pub fn new(terms: Terms, tasks: Tasks) -> Result<Arc<Self>> {
-        let Terms { id, asker, reach, authority, findings, neighbours, secrets, gate, scratch } = terms;
+        let Terms {
+            id,
+            asker,
+            reach,
+            authority,
+            findings,
+            finder,
+            has_users_home,
+            neighbours,
+            secrets,
+            gate,
+            scratch,
+        } = terms;
         Ok(Arc::new(Self {
             authority,
             vault: Vault::new(secrets, gate.ledger.clone()),
             reach: Mutex::new(Arc::new(Reach { registries: findings.registries(), ..reach })),
             survey: Survey::new(findings),
+            finder,
+            hints: Hints::default(),
+            has_users_home,
+            settings_in_guest: tokio::sync::Mutex::default(),
+            revalidated: Mutex::default(),
             upstream: Upstream::default(),
             connections: AtomicU64::new(0),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),

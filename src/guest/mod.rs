@@ -203,6 +203,7 @@ impl Agent {
                 self.filled.notify_one();
                 network.hook_up(layout, hookup).map(|()| Reply::Done)
             }
+            Request::UpdateNetwork(hookup) => network.hook_up(layout, hookup).map(|()| Reply::Done),
             Request::Connect { .. } => {
                 Err(Failure::new(wire::FailureKind::Invalid, "a connection has no reply"))
             }

@@ -53,6 +53,7 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
     host::variables().chain(login::VARIABLES).chain(registry::VARIABLES).chain([library::VARIABLE])
 }
 
+#[derive(Clone)]
 pub enum Template {
     Host(host::View),
     Image(Fitted),
@@ -87,6 +88,7 @@ impl Template {
 }
 
 /// An image, with a template's settings over its own.
+#[derive(Clone)]
 pub struct Fitted {
     pub image: Arc<Image>,
     pub user: String,

@@ -1,14 +1,15 @@
 //! Bringing questions to whoever can put them to the user, and their answers back. And `request_access`.
 
-use std::future::ready;
 use std::sync::Arc;
 
-use super::{Context, Service, Session, json, settings};
+use super::sandbox::Lease;
+use super::{Context, Service, Session, json, network, settings};
 use crate::api::{
-    Access, Approval, ApprovalTask, Error, Progress, Project, Reference, RequestAccess, Result,
+    Access, Allowance, Approval, ApprovalTask, Error, Operation, Progress, Project, Reference, RequestAccess,
+    Result,
 };
 use crate::gate::{self, Admission, Asker};
-use crate::policy::EGRESS;
+use crate::policy::{EGRESS, Facts};
 
 impl Service {
     /// Tells a caller of each request that its call waits for, and of those that the commands of the sandbox
@@ -81,12 +82,24 @@ impl Service {
         request: RequestAccess,
     ) -> Result<Access> {
         let reference = request.sandbox_id.clone();
-        let reach = self
-            .find(context, &reference)
-            .await
-            .ok()
-            .and_then(|sandbox| Some(sandbox.guest.egress()?.reach()));
-        let admission = Admission { request, reach: reach.unwrap_or_default() };
-        self.in_sandbox(context, &reference, admission, |_| ready(Ok(Access { granted: true }))).await
+        let sandbox = self.find(context, &reference).await.ok();
+        let egress = sandbox.as_ref().and_then(|sandbox| sandbox.guest.egress());
+        let registries = match (&request.host.0, egress) {
+            // A call that a rule denies must not start the user's package managers.
+            (Allowance::Preset(preset), Some(egress))
+                if egress
+                    .policy()
+                    .and_then(|policy| policy.rules.check(RequestAccess::NAME, Facts::default()))
+                    .is_ok() =>
+            {
+                Some(egress.registries_of(*preset).await)
+            }
+            _ => None,
+        };
+        let reach = egress.map(|egress| egress.reach()).unwrap_or_default();
+        let open = |(sandbox, _): (Lease, _)| async move {
+            network::update_presets(&sandbox).await.map(|()| Access { granted: true })
+        };
+        self.in_sandbox(context, &reference, Admission { request, reach, registries }, open).await
     }
 }

@@ -30,6 +30,7 @@ use crate::store::Basis;
 use crate::threads::blocking;
 
 /// What a sandbox shares with those that run its set-up.
+#[derive(Clone)]
 pub struct Blueprint {
     pub runtime: Arc<dyn Runtime>,
     pub template: Template,
@@ -102,7 +103,7 @@ impl Blueprint {
     pub fn reach(&self, phase: Phase) -> Reach {
         // What the user's own set-up may reach is not for a caller to ask about.
         let granted = if phase == Phase::Agent { self.granted.clone() } else { Vec::new() };
-        Reach { phase, only: self.allow_hosts.clone(), granted, registries: Vec::new() }
+        Reach { phase, only: self.allow_hosts.clone(), granted, ..Reach::default() }
     }
 
     /// A guest that is as the template makes it, and no sandbox. It ends when it is dropped.

@@ -224,7 +224,7 @@ pub fn outcome(sandbox: &Sandbox, process: &Process, exit_code: Option<i32>) -> 
         running: exit_code.is_none(),
         process_id: process.id,
         duration_ms: info.duration_ms,
-        blocked: sandbox.guest.egress().map(|egress| egress.take_blocked()).unwrap_or_default(),
+        blocked: sandbox.guest.egress().map(|egress| egress.take_blocked_for(exit_code)).unwrap_or_default(),
         listening: Vec::new(),
         notes,
     }

@@ -36,6 +36,7 @@ mod processes;
 mod quota;
 mod recording;
 mod registry;
+mod registry_finder;
 mod replay;
 mod revival;
 mod sandbox;

@@ -90,6 +90,8 @@ pub enum Request {
     Observe { path: String, skip: Vec<String> },
     /// For a host that takes over from another. Answered by `Roll`.
     Roll,
+    /// Replaces what `HookUp` gave, for the commands that start from now on. Answered by `Done`.
+    UpdateNetwork(super::Hookup),
 }
 
 impl Request {

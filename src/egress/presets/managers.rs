@@ -72,6 +72,31 @@ pub fn script(preset: Preset) -> &'static str {
     }
 }
 
+/// Returns a line that makes [`script`] tell the manager's built-in registry. That is the one which the manager
+/// tries in a sandbox that has not been given the user's settings.
+pub fn without_settings(preset: Preset) -> Option<&'static str> {
+    match preset {
+        Preset::Pip => Some("unset PIP_INDEX_URL PIP_EXTRA_INDEX_URL; export PIP_CONFIG_FILE=/dev/null"),
+        Preset::Npm => Some(
+            "unset NPM_CONFIG_REGISTRY npm_config_registry; export NPM_CONFIG_USERCONFIG=/dev/null NPM_CONFIG_GLOBALCONFIG=/dev/null/none",
+        ),
+        Preset::Cargo => Some("export CARGO_HOME=/dev/null"),
+        Preset::Go => Some("unset GOPROXY GOSUMDB; export GOENV=off"),
+        Preset::Apt | Preset::Conda => None,
+    }
+}
+
+/// Returns the preset of the package manager that sends this `User-Agent`.
+pub fn of_user_agent(user_agent: &str) -> Option<Preset> {
+    match user_agent.split(['/', ' ']).next()?.to_ascii_lowercase().as_str() {
+        "pip" | "uv" | "poetry" | "pdm" | "pipenv" => Some(Preset::Pip),
+        "npm" | "pnpm" | "yarn" | "bun" => Some(Preset::Npm),
+        "cargo" => Some(Preset::Cargo),
+        "conda" | "mamba" | "micromamba" | "libmamba" => Some(Preset::Conda),
+        _ => user_agent.contains("APT-HTTP/").then_some(Preset::Apt),
+    }
+}
+
 /// `on_host` is the host's own output, if it gave one.
 pub fn read(
     preset: Preset,
@@ -375,6 +400,21 @@ mod tests {
             assert_eq!(Vec::from_iter(settings.registries.iter().map(Url::as_str)), expected);
             assert!(!format!("{:?} {:?}", settings.env, settings.files).contains("SECRET"), "{settings:?}");
             assert_eq!(settings.logins.is_empty(), !output.contains("SECRET"), "{output}");
+        }
+    }
+
+    #[test]
+    fn a_package_manager_is_known_by_its_user_agent() {
+        let cases = [
+            ("uv/0.9.0 {}", Some(Preset::Pip)),
+            ("Bun/1.2", Some(Preset::Npm)),
+            ("cargo 1.80.0", Some(Preset::Cargo)),
+            ("Debian APT-HTTP/1.3 (2.6.1)", Some(Preset::Apt)),
+            ("pipx/1", None),
+            ("", None),
+        ];
+        for (user_agent, expected) in cases {
+            assert_eq!(of_user_agent(user_agent), expected, "{user_agent}");
         }
     }
 

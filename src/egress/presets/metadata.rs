@@ -17,7 +17,7 @@ use crate::egress::exchange::Target;
 use crate::egress::mask::Mask;
 use crate::egress::upstream::Dialect;
 use crate::egress::{Egress, relay};
-use crate::policy::network::{self, Attempt, Credential, Registry};
+use crate::policy::network::{self, Attempt, Registry};
 use crate::threads::lock;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,35 +28,37 @@ const MAX_FILE_HOSTS: usize = 8;
 /// A sandbox's registries, and the pages that may name more.
 #[derive(Default)]
 pub struct Survey {
-    pub(in crate::egress) findings: Findings,
-    logins: Vec<Credential>,
+    pub(super) findings: Mutex<Arc<Findings>>,
+    /// It is held while the package managers are asked about newly allowed presets.
+    pub(super) loading: tokio::sync::Mutex<()>,
     /// Pages that most registries have. Each is read once, when some host is first refused.
-    unread: tokio::sync::Mutex<Vec<(Preset, Url)>>,
+    pub(super) unread: tokio::sync::Mutex<Vec<(Preset, Url)>>,
     /// The package that the sandbox last looked at, for a private registry that lacks those.
     latest: Mutex<Option<(Preset, Url)>>,
 }
 
 impl Survey {
     pub fn new(findings: Findings) -> Self {
-        let page = |(preset, registry): (Preset, &Url)| {
-            let name = match preset {
-                Preset::Pip => "pip/",
-                Preset::Npm => "npm/latest",
-                Preset::Cargo => "config.json",
-                _ => return None,
-            };
-            Some((preset, Url::parse(&format!("{}/{name}", registry.as_str().trim_end_matches('/'))).ok()?))
-        };
-        let unread: Vec<_> = indexes(&findings).filter_map(page).collect();
-        let mut logins: Vec<_> = findings.settings.iter().flat_map(|settings| &settings.logins).collect();
-        logins.sort_by_key(|(length, _)| std::cmp::Reverse(*length));
-        let logins = logins.into_iter().map(|(_, login)| login.clone()).collect();
-        Self { unread: unread.into(), latest: Mutex::default(), logins, findings }
+        Self { unread: usual_pages(&findings).into(), findings: Arc::new(findings).into(), ..Self::default() }
     }
 
-    pub fn logins(&self) -> &[Credential] {
-        &self.logins
+    pub fn findings(&self) -> Arc<Findings> {
+        lock(&self.findings).clone()
     }
+}
+
+/// Returns a page of each registry that is likely to name the hosts of its files.
+pub(super) fn usual_pages(findings: &Findings) -> Vec<(Preset, Url)> {
+    let page = |(preset, registry): (Preset, &Url)| {
+        let name = match preset {
+            Preset::Pip => "pip/",
+            Preset::Npm => "npm/latest",
+            Preset::Cargo => "config.json",
+            _ => return None,
+        };
+        Some((preset, Url::parse(&format!("{}/{name}", registry.as_str().trim_end_matches('/'))).ok()?))
+    };
+    indexes(findings).filter_map(page).collect()
 }
 
 fn indexes(findings: &Findings) -> impl Iterator<Item = (Preset, &Url)> {
@@ -66,6 +68,12 @@ fn indexes(findings: &Findings) -> impl Iterator<Item = (Preset, &Url)> {
 impl Egress {
     /// Before a host is refused, the registries get to say that it is theirs.
     pub(in crate::egress) async fn ask_registries_about(self: &Arc<Self>, attempt: &Attempt) {
+        self.load_new_presets().await;
+        self.read_registry_pages(attempt).await;
+        self.learn_hints_for(attempt).await;
+    }
+
+    async fn read_registry_pages(self: &Arc<Self>, attempt: &Attempt) {
         let survey = &self.survey;
         let is_settled = || {
             self.reach().registries.iter().any(|known| {
@@ -74,7 +82,7 @@ impl Egress {
                     && attempt.port.is_none_or(|port| port == known.at.port)
             }) || self.would_allow(attempt)
         };
-        if survey.findings.settings.is_empty() || is_settled() {
+        if survey.findings().settings.is_empty() || is_settled() {
             return;
         }
         let mut unread = survey.unread.lock().await;
@@ -140,7 +148,7 @@ impl Egress {
                 matches!(preset, Preset::Pip | Preset::Npm)
                     && name.is_some_and(|name| is_plain(name.trim_end_matches('/')))
             };
-            let (preset, _) = indexes(&survey.findings).find(is_package)?;
+            let (preset, _) = indexes(&survey.findings()).find(is_package)?;
             *lock(&survey.latest) = Some((preset, url));
             return Some(());
         }

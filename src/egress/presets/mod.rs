@@ -3,22 +3,25 @@
 //! No registry's host is written here. Each manager is asked by a short script, on the host and away from
 //! any project, or else in a template that nothing has touched yet.
 
+mod hints;
+mod late;
 mod managers;
 mod metadata;
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::process::Stdio;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, join_all};
 use url::Url;
 
+pub(super) use self::hints::Hints;
 pub use self::managers::VARIABLES;
 pub use self::metadata::Survey;
 use crate::api::{Caller, Destination, Digest, Preset};
-use crate::policy::network::{Credential, Registry};
+use crate::policy::network::{Credential, PresetHint, Registry};
 use crate::threads::lock;
 
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -41,8 +44,20 @@ pub struct Settings {
     pub(super) files: Vec<(String, String)>,
 }
 
-#[derive(Default)]
+/// Asks the package managers on behalf of one running sandbox.
+#[async_trait::async_trait]
+pub trait RegistryFinder: Send + Sync {
+    /// Finds what these presets stand for, as for a new sandbox.
+    async fn find(&self, presets: BTreeSet<Preset>) -> Findings;
+
+    /// Finds the registries of every preset. Only the host's package managers are asked.
+    async fn hints(&self) -> Vec<PresetHint>;
+}
+
+#[derive(Default, Clone)]
 pub struct Findings {
+    /// The presets that were asked about, whatever the answer was.
+    presets: BTreeSet<Preset>,
     pub(super) settings: Vec<Settings>,
     pub(super) warnings: Vec<String>,
 }
@@ -63,8 +78,8 @@ pub struct Pristine<'a> {
 }
 
 /// Scripts' outputs, which may hold logins, and so stay in memory.
-#[derive(Default)]
-pub struct Answers(Mutex<HashMap<String, (Instant, String)>>);
+#[derive(Default, Clone)]
+pub struct Answers(Arc<Mutex<HashMap<String, (Instant, String)>>>);
 
 impl Answers {
     pub async fn find(
@@ -73,7 +88,7 @@ impl Answers {
         host: &OnHost<'_>,
         template: Option<&Pristine<'_>>,
     ) -> Findings {
-        let mut findings = Findings::default();
+        let mut findings = Findings { presets: presets.clone(), ..Findings::default() };
         for (preset, found) in
             presets.iter().zip(join_all(presets.iter().map(|&preset| self.of(preset, host, template))).await)
         {
@@ -86,12 +101,36 @@ impl Answers {
         findings
     }
 
-    async fn of(&self, preset: Preset, host: &OnHost<'_>, template: Option<&Pristine<'_>>) -> Vec<Settings> {
-        let (script, caller) = (managers::script(preset), host.caller);
+    /// Returns each manager's registries, both with the user's settings and without them.
+    pub async fn hints(&self, host: &OnHost<'_>) -> Vec<PresetHint> {
+        let scripts = Preset::ALL.into_iter().flat_map(|preset| {
+            let script = managers::script(preset);
+            let plain = managers::without_settings(preset).map(|line| format!("{line}\n{script}"));
+            [script.to_owned()].into_iter().chain(plain).map(move |script| (preset, script))
+        });
+        let ask = |(preset, script): (Preset, String)| async move {
+            let output = self.on_host(&script, host).await?;
+            Some(managers::read(preset, &output, false, None, None))
+        };
+        let settings = join_all(Vec::from_iter(scripts.map(ask))).await.into_iter().flatten().collect();
+        let registries = Findings { settings, ..Findings::default() }.registries();
+        registries
+            .into_iter()
+            .map(|Registry { preset, at, .. }| PresetHint { preset, at, is_certain: true })
+            .collect()
+    }
+
+    async fn on_host(&self, script: &str, host: &OnHost<'_>) -> Option<String> {
+        let caller = host.caller;
         let changed =
             managers::FILES.map(|file| caller.expand(file).metadata().and_then(|file| file.modified()).ok());
-        let key = format!("{preset} {:?} {:?} {:?} {changed:?}", caller.home, caller.variables, host.path);
-        let on_host = self.remembered(key, run_on_host(script, host)).await;
+        let key = format!("{script} {:?} {:?} {:?} {changed:?}", caller.home, caller.variables, host.path);
+        self.remembered(key, run_on_host(script, host)).await
+    }
+
+    async fn of(&self, preset: Preset, host: &OnHost<'_>, template: Option<&Pristine<'_>>) -> Vec<Settings> {
+        let script = managers::script(preset);
+        let on_host = self.on_host(script, host).await;
         // An image's system packages are its own, whatever the host has.
         let in_template = match template.filter(|_| on_host.is_none() || preset == Preset::Apt) {
             Some(template) => {
@@ -149,6 +188,13 @@ impl Findings {
             }
         }
         registries
+    }
+
+    /// Returns the logins in the order in which they are tried: the one for the longest path comes first.
+    pub(super) fn logins(&self) -> Vec<Credential> {
+        let mut logins: Vec<_> = self.settings.iter().flat_map(|settings| &settings.logins).collect();
+        logins.sort_by_key(|(length, _)| std::cmp::Reverse(*length));
+        logins.into_iter().map(|(_, login)| login.clone()).collect()
     }
 
     pub fn urls(&self) -> Vec<&str> {

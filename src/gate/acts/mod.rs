@@ -18,7 +18,7 @@ use crate::api::{
     self, Allowance, Create, Destroy, Effect, Env, Expose, ImageRef, Limits, List, Operation, ReadFile,
     Reference, RequestAccess, Result, RuntimeChoice, Snapshot, WriteFile,
 };
-use crate::policy::network::Reach;
+use crate::policy::network::{Reach, Registry};
 use crate::policy::{Facts, Places, Policy, Workspace};
 
 pub trait Act: Send + Sync {
@@ -224,6 +224,8 @@ impl Act for Expose {
 pub struct Admission {
     pub request: RequestAccess,
     pub reach: Arc<Reach>,
+    /// What the requested preset stands for. It is `None` for a host, and if the package manager was not asked.
+    pub registries: Option<Vec<Registry>>,
 }
 
 impl Act for Admission {
@@ -234,12 +236,16 @@ impl Act for Admission {
     }
 
     fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
-        doubts.effects.extend(policy.check_access(&self.reach, &self.request.host.0)?);
+        doubts.effects.extend(policy.check_access(
+            &self.reach,
+            &self.request.host.0,
+            self.registries.as_deref(),
+        )?);
         Ok(())
     }
 
     fn as_effect(&self) -> Option<Effect> {
-        Some(Effect::Host { host: Allowance::Hosts(self.request.host.0.clone()) })
+        Some(Effect::Host { host: self.request.host.0.clone() })
     }
 
     fn reason(&self) -> Option<String> {

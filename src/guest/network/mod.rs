@@ -75,10 +75,16 @@ impl Network {
             }
         }
         self.env.replace(env);
-        self.files.replace(
+        let earlier = self.files.replace(
             files.into_iter().map(|(path, content)| (layout.expand(&path), content.into_vec())).collect(),
         );
-        self.files.borrow().iter().try_for_each(|(path, content)| {
+        // A running program may be reading a file that has not changed.
+        let is_current = |file: &(PathBuf, Vec<u8>)| {
+            earlier.contains(file)
+                && fs::symlink_metadata(&file.0)
+                    .is_ok_and(|found| found.is_file() && found.len() == file.1.len() as u64)
+        };
+        self.files.borrow().iter().filter(|file| !is_current(file)).try_for_each(|(path, content)| {
             write(path, content).map_err(|error| Failure::io(path.display(), error))
         })
     }

@@ -1,7 +1,7 @@
 //! Whether a caller may have a host that it names, with approval or without.
 
-use super::{Attempt, Reach, Use};
-use crate::api::{Allowance, Effect, Error, HostPattern, Result};
+use super::{Attempt, Reach, Registry, Use};
+use crate::api::{Allowance, Effect, Error, HostPattern, Preset, Result};
 use crate::policy::Policy;
 
 /// Entries of `allow_hosts` that one question can hold.
@@ -30,11 +30,38 @@ impl Policy {
         entries.iter().map(check).collect()
     }
 
-    /// For `request_access`.
-    pub fn check_access(&self, reach: &Reach, host: &HostPattern) -> Result<Option<Effect>> {
-        let entry = Allowance::Hosts(host.clone());
-        self.check_approvable(&entry)?;
-        Ok((!self.is_open(reach, host)).then_some(Effect::Host { host: entry }))
+    /// Decides a `request_access`. For a preset, `registries` is what it stands for, if that is known.
+    pub fn check_access(
+        &self,
+        reach: &Reach,
+        entry: &Allowance,
+        registries: Option<&[Registry]>,
+    ) -> Result<Option<Effect>> {
+        match (entry, registries) {
+            (Allowance::Preset(preset), Some(registries)) => self.check_preset(*preset, registries)?,
+            _ => self.check_approvable(entry)?,
+        }
+        let is_open = match entry {
+            Allowance::Hosts(pattern) => self.is_open(reach, pattern),
+            Allowance::Preset(preset) => self.presets(reach).contains(preset),
+            Allowance::Nothing => true,
+        };
+        Ok((!is_open).then(|| Effect::Host { host: entry.clone() }))
+    }
+
+    /// A preset is worth a question only if an approval would open at least one of its registries.
+    fn check_preset(&self, preset: Preset, registries: &[Registry]) -> Result<()> {
+        let entry = Allowance::Preset(preset);
+        let approved =
+            Reach { granted: vec![entry.clone()], registries: registries.into(), ..Reach::default() };
+        let check =
+            |registry: &Registry| self.judge(&approved, &Attempt::new(&registry.at, Use::Unknown)).map(drop);
+        registries.iter().map(check).reduce(Result::or).unwrap_or_else(|| {
+            self.check_approvable(&entry)?;
+            Err(Error::not_found(format!(
+                "{entry} would allow nothing: no such package manager, on the host or in the template, named a registry. Ask for the host that `blocked` names"
+            )))
+        })
     }
 
     /// Nobody is asked about what no approval could open.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
 use super::address::inner_kind;
-use super::{Phase, Reach, Request};
+use super::{Phase, PresetHint, Reach, Request};
 use crate::api::{Allowance, Destination, Error, Host, HostPattern, Result, WEB_PORTS, abridged};
 use crate::policy::rules::{Caution, EgressRule, Rule};
 use crate::policy::{EGRESS, Facts, Policy};
@@ -129,7 +129,14 @@ impl Policy {
         let is_in = |list: &[Allowance]| list.iter().any(|entry| attempt.is_allowed_by(entry, reach));
         let is_for_setup = reach.phase == Phase::Setup && is_in(&self.ceiling.setup_hosts);
         if !is_for_setup && self.ceiling.hosts.as_deref().is_some_and(|hosts| !is_in(hosts)) {
-            return Err(self.ceiling.refusal(attempt, "network.allow"));
+            // The ceiling may name a preset whose registries this sandbox has not been given yet.
+            let hint = self
+                .hint(reach, attempt)
+                .filter(|hint| self.is_under_ceiling(&Allowance::Preset(hint.preset)));
+            return Err(match hint {
+                Some(hint) => self.closed_preset(reach, attempt, hint),
+                None => self.ceiling.refusal(attempt, "network.allow"),
+            });
         }
         Ok(Pass { by: self.allow(reach, attempt)?, caution })
     }
@@ -138,6 +145,11 @@ impl Policy {
     pub fn judge_whole(&self, reach: &Reach, attempt: &Attempt) -> Result<Pass> {
         let general = self.rules.check(EGRESS, Facts::default())?;
         self.judge(reach, attempt).map(|pass| Pass { caution: pass.caution.max(general), ..pass })
+    }
+
+    /// Whether the attempt is refused only because nothing allows it, and not because something forbids it.
+    pub fn is_unlisted(&self, reach: &Reach, attempt: &Attempt) -> bool {
+        self.judge(reach, attempt).is_err() && self.forbid(reach, attempt).is_ok()
     }
 
     /// All that beats every allow and every approval. Short of that, a rule may ask.
@@ -185,16 +197,57 @@ impl Policy {
         }
         let by_rule =
             || Some(self.rules.egress().find(|rule| attempt.is_opened_by(rule))?.rule.origin.clone());
+        let by_hint = || Some(self.closed_preset(reach, attempt, self.hint(reach, attempt)?));
         let entry = first(&self.network.allow, "network.allow")
             .or_else(by_rule)
-            .ok_or_else(|| self.unlisted(reach, attempt))?;
+            .ok_or_else(|| by_hint().unwrap_or_else(|| self.unlisted(reach, attempt)))?;
         match &reach.only {
-            Some(only) if first(only, "").is_none() => Err(Error::denied(format!(
-                "{attempt} is not in this sandbox's allow_hosts. Call request_access for \"{}\"",
-                attempt.entry()
-            ))),
+            Some(only) if first(only, "").is_none() => Err(by_hint().unwrap_or_else(|| {
+                Error::denied(format!(
+                    "{attempt} is not in this sandbox's allow_hosts. Call request_access for \"{}\"",
+                    attempt.entry()
+                ))
+            })),
             _ => Ok(entry),
         }
+    }
+
+    /// Finds the surest sign that a preset which is not open would allow the attempt.
+    fn hint<'a>(&self, reach: &'a Reach, attempt: &Attempt) -> Option<&'a PresetHint> {
+        let may_be_download = match &attempt.kind {
+            Use::Unknown => true,
+            Use::Http(request) => request.is_download(),
+            _ => false,
+        };
+        let open = self.presets(reach);
+        let fits = |hint: &&PresetHint| {
+            may_be_download
+                && hint.at.host == attempt.host
+                && attempt.port.is_none_or(|port| port == hint.at.port)
+                && !open.contains(&hint.preset)
+        };
+        reach.hints.iter().filter(fits).min_by_key(|hint| !hint.is_certain)
+    }
+
+    fn closed_preset(&self, reach: &Reach, attempt: &Attempt, hint: &PresetHint) -> Error {
+        // One host may serve several package managers, and only the caller knows which one it ran.
+        let is_alike = |other: &&PresetHint| other.at == hint.at && other.is_certain == hint.is_certain;
+        let presets = reach.hints.iter().filter(is_alike).map(|other| format!("`@{}`", other.preset));
+        let presets = Vec::from_iter(presets).join(" or ");
+        let config = self.source.display();
+        let remedy = match reach.phase {
+            Phase::Setup => format!("the user can add {presets} to network.setup_allow in {config}"),
+            Phase::Agent => {
+                format!("call request_access with host {presets}, which covers the whole install")
+            }
+        };
+        let entry = attempt.entry();
+        Error::denied(match hint.is_certain {
+            true => format!("{attempt} is not allowed. It is a package registry: {remedy}"),
+            false => format!(
+                "{attempt} is not allowed. If it holds a registry's packages, {remedy}. Otherwise the host to name is \"{entry}\""
+            ),
+        })
     }
 
     fn unlisted(&self, reach: &Reach, attempt: &Attempt) -> Error {

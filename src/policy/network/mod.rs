@@ -99,6 +99,17 @@ pub struct Reach {
     /// What the user has approved for it alone.
     pub granted: Vec<Allowance>,
     pub registries: Vec<Registry>,
+    /// They allow nothing, and only let a refusal name the preset to ask for.
+    pub hints: Vec<PresetHint>,
+}
+
+/// A sign that a refused destination belongs to a preset.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PresetHint {
+    pub preset: Preset,
+    pub at: Destination,
+    /// The user's package manager named the destination. Otherwise only the client's `User-Agent` suggests it.
+    pub is_certain: bool,
 }
 
 /// A place that a preset stands for.

@@ -30,7 +30,7 @@ pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
 use super::sandbox::Lease;
 use super::streams::Downloaded;
-use super::{Context, Service, job, lasting};
+use super::{Context, Service, job, lasting, network};
 use crate::api::{
     CodeResult, CommandResult, Digest, Error, FileContent, FileEdited, FileWritten, Reference, Result,
     Uploaded, WorkTask, WorkspaceMode,
@@ -185,6 +185,7 @@ impl Service {
             if let Some(cause) = sandbox.cause_of_end() {
                 return Err(Error::unavailable(format!("the sandbox has ended: {cause}. Create a new one")));
             }
+            network::update_presets_or_remark(&sandbox).await;
             sandbox.work.iter().for_each(|work| _ = work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed));
             let mut result = carry_out((lease, permit)).await?;
             if sandbox.work.as_ref().is_some_and(is_mount) {
