@@ -209,6 +209,12 @@ impl Effect {
                 let lines = ["without ignored files and well-known secrets"].into_iter();
                 lines.chain(holds_project.then_some(remembered)).map(String::from).collect()
             }
+            Self::Host { host: Allowance::Preset(_) } => {
+                vec![
+                    "downloads from the registries that your package manager uses, with your logins for them"
+                        .into(),
+                ]
+            }
             Self::Host { .. } => vec!["it can be sent anything that the sandbox holds".into()],
             Self::Mount { reveals, .. } => {
                 let general =

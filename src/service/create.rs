@@ -15,7 +15,7 @@ use super::setup::Stage;
 use super::stack::Plans;
 use super::volumes::Attached;
 use super::work::{self, Tie, workspace_at};
-use super::{Context, Service, expose, settings, tether};
+use super::{Context, Service, settings, tether};
 use crate::api::{Code, Create, Created, Env, Error, Expose, Result, WorkspaceMode};
 use crate::gate::{Launch, Patience, Permit};
 use crate::image::Template;
@@ -89,7 +89,8 @@ impl Service {
         let chosen = warm.as_ref().and_then(Warm::chosen);
         let (blueprint, warning) = self.draw(context, permit, recipe, (chosen, preferred), deadline).await?;
         warnings.extend(warning.into_iter().chain(settings::distrust_warning(context)));
-        let mut env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
+        let saved_env = snapshot.as_ref().map(|record| record.env.clone()).unwrap_or_default();
+        let mut env = context.policy.env.with(&saved_env).map_err(Error::invalid)?;
         if let (Some(file), Template::Image(fitted)) = (devcontainer, &blueprint.template) {
             env = env.with(&file.env(&fitted.env)?).map_err(Error::invalid)?;
         }
@@ -205,7 +206,7 @@ impl Service {
         let stage = Stage {
             commands: policy.setup.clone(),
             phase: Phase::Setup,
-            env: Env::default(),
+            env: policy.env.clone(),
             volumes: Default::default(),
             remedy,
         };
@@ -214,7 +215,7 @@ impl Service {
 
     /// Gives a new sandbox its services and forwarded ports, and only then makes it last.
     async fn settle_in(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         sandbox: &Lease,
         plans: &Plans,
@@ -227,7 +228,8 @@ impl Service {
                 Some(sandbox.id()),
                 Expose { sandbox_id: sandbox.id().clone().into(), port },
             );
-            match permit.await.and_then(|permit| expose::expose((Lease::new(Arc::clone(sandbox)), permit))) {
+            match async { self.expose(context, (Lease::new(Arc::clone(sandbox)), permit.await?)).await }.await
+            {
                 Ok(exposed) => drop(created.urls.insert(port.to_string(), exposed.url)),
                 Err(error) => {
                     created.warnings.push(format!("port {port} is not forwarded: {}", error.message))

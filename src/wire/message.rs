@@ -90,6 +90,8 @@ pub enum Request {
     Observe { path: String, skip: Vec<String> },
     /// For a host that takes over from another. Answered by `Roll`.
     Roll,
+    /// Replaces what `HookUp` gave, for the commands that start from now on. Answered by `Done`.
+    UpdateNetwork(super::Hookup),
     /// Names the workspace's dependency folders and build output. Answered by `Done`.
     Dependencies(Vec<ByteBuf>),
     /// As `Export`, without what the sandbox shares with the host and has not changed.
