@@ -26,8 +26,8 @@ pub const OBJECTS: &str = "objects";
 
 /// What all worktrees of a repository share, besides the objects.
 #[rustfmt::skip]
-const SHARED: [&str; 9] = [
-    "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "info/exclude", "info/attributes",
+const SHARED: [&str; 8] = [
+    "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "info/attributes",
     "logs/refs/stash", "rr-cache",
 ];
 /// What each worktree has for itself, an operation in progress included.
@@ -36,6 +36,7 @@ const OWN: [&str; 13] = [
     "HEAD", "index", "ORIG_HEAD", "info/sparse-checkout", "MERGE_HEAD", "MERGE_MODE", "MERGE_MSG",
     "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "rebase-merge", "rebase-apply", "sequencer",
 ];
+const EXCLUDE: &str = "info/exclude";
 pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
 pub const HELD: u64 = 8 << 20;
@@ -106,7 +107,7 @@ impl Repository {
         let global_ignores = config
             .get("core.excludesfile")
             .map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
-        let ignore_files = [global_ignores, shared.join("info/exclude")];
+        let ignore_files = [global_ignores, shared.join(EXCLUDE)];
         witnesses.extend(ignore_files.iter().map(Witness::of));
         let ignore_files = ignore_files.iter().filter_map(|file| read_small(file).ok()).collect();
         Ok(Self { own, shared, top: top.into(), config, ignore_files, tracked, witnesses })
@@ -204,6 +205,12 @@ impl Repository {
                 tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
             }
         }
+        // The sandbox lacks the user's global ignore file, and its git would take what that ignores for work.
+        let excluded = Leaf::file(Blob::of(self.ignore_files.join(&b'\n')), 0o644);
+        let known = old
+            .and_then(|old| old.leaf(EXCLUDE.as_ref()))
+            .filter(|old| old.content.equals(&excluded.content));
+        tree.set_leaf(EXCLUDE.as_ref(), Some(known.cloned().unwrap_or(excluded)));
         let config = Leaf::file(Blob::of(self.config.sanitized()), 0o644);
         // A stash that is newer than the config is taken for the sandbox's own work.
         let stashed = tree.leaf("logs/refs/stash".as_ref()).map(|log| log.modified);

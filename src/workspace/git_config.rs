@@ -5,6 +5,8 @@
 
 use std::fmt::Write;
 
+use crate::policy::secrets::without_login;
+
 /// `*` stands for a subsection.
 #[rustfmt::skip]
 const KEPT: [&str; 31] = [
@@ -105,18 +107,6 @@ impl GitConfig {
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
-}
-
-/// A URL without its user, password and query. A token often stands where the user's name would.
-fn without_login(value: &str) -> String {
-    let Some((scheme, rest)) = value.split_once("://") else { return value.to_owned() };
-    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
-    let user = if scheme == "ssh" && !login.is_empty() && !login.contains(':') {
-        format!("{login}@")
-    } else {
-        String::new()
-    };
-    format!("{scheme}://{user}{}", place.split(['?', '#']).next().unwrap_or_default())
 }
 
 #[cfg(test)]
