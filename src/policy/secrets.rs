@@ -96,7 +96,7 @@ pub fn is_secret_variable(name: &str) -> bool {
 pub fn has_login(text: &str) -> bool {
     static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
         let part = r#"[[:graph:]&&[^/@"'$]]"#;
-        Regex::new(&format!("(?-u)://(?:{part}*:{part}+|{part}{{16,}})@|https?://{part}+@"))
+        Regex::new(&format!("://(?:{part}*:{part}+|{part}{{16,}})@|https?://{part}+@"))
             .expect("the pattern is valid")
     });
     LOGIN.is_match(text)

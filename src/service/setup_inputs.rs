@@ -47,7 +47,7 @@ pub fn infer(commands: &[CommandLine]) -> Vec<String> {
 /// Whether a simple command only installs what manifests name. `pip install .` copies the project's source too.
 fn is_install(step: &str) -> bool {
     static INSTALL: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r"(?x-u) ^ (?:[A-Z_]+=[[:graph:]]*\ +)* (?:
+        let pattern = r"(?x) ^ (?:[A-Z_]+=[[:graph:]]*\ +)* (?:
               (?:corepack\ +)? (?:npm|pnpm|yarn|bun) (?:\ +(?:ci|i|install|fetch) (?:\ +-[[:graph:]]+)*)?
             | corepack\ [[:print:]]* | cd\ +[[:graph:]]+ | (?:\.|source)\ +[[:graph:]]*activate
             | [[:graph:]]*python[0-9.]*\ +-m\ +venv\ [[:print:]]* | uv\ +venv[[:print:]]*
