@@ -118,7 +118,8 @@ fn is_binary(file: &Path) -> bool {
 /// The interpreter of a script, and the programs that it hands over to by their full paths.
 fn programs_run_by(script: &str, home: &Path) -> Vec<PathBuf> {
     static RUN: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r#"(?m)^(?:#!|[ \t]*exec[ \t]|'''exec')[ \t]*["']?(/|~/|\$HOME/|\$\{HOME\}/)([^ \t\r\n"'$]+)"#;
+        let pattern =
+            r#"(?m)^(?:#!|[ \t]*exec[ \t]|'''exec')[ \t]*["']?(/|~/|\$HOME/|\$\{HOME\}/)([^ \t\r\n"'$]+)"#;
         Regex::new(pattern).expect("the pattern is valid")
     });
     if !script.starts_with("#!") {

@@ -77,6 +77,10 @@ pub enum Need {
     Npm,
     Go,
     Java,
+    /// With Debian's plugins for it, and JUnit.
+    Maven,
+    /// With make and a C compiler.
+    Cmake,
     Twine,
     Ssh,
     /// A Rust toolchain that this user can read.
@@ -196,6 +200,11 @@ impl Target {
             (Need::Npm, has("npm")),
             (Need::Go, has("go")),
             (Need::Java, has("javac")),
+            (
+                Need::Maven,
+                has("mvn") && Path::new("/usr/share/maven-repo/org/apache/maven/surefire").exists(),
+            ),
+            (Need::Cmake, has("cmake") && has("make") && has("cc")),
             (Need::Twine, has("twine")),
             (Need::Ssh, has("ssh")),
             (Need::NodeClients, setting("NODE_MODULES").and(setting("NODE")).is_some()),

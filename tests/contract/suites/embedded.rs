@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::harness::{Mcp, World, binary, eventually};
 use crate::{assert_mentions, cases};
 
-fn a_toolchain_runs_read_only_and_without_its_credentials(world: &World) {
+fn a_toolchain_runs_without_its_credentials_and_no_write_reaches_it(world: &World) {
     let tool =
         world.write("../.cargo/bin/tool", "#!/bin/sh\necho from the toolchain").canonicalize().unwrap();
     let credentials = world.write("../.cargo/credentials.toml", "CANARY").canonicalize().unwrap();
@@ -13,14 +13,15 @@ fn a_toolchain_runs_read_only_and_without_its_credentials(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     assert_eq!(sandbox.sh("tool"), "from the toolchain\n");
-    assert_mentions!(sandbox.exec(&format!("echo >>{}", tool.display()))["stderr"], "Read-only");
-    sandbox.refusal("denied", "write_file", json!({"path": tool, "content": ""}));
+    sandbox.sh(&format!("printf '\\necho and more' >>{}", tool.display()));
+    assert_eq!(world.sh("../.cargo/bin/tool"), "from the toolchain\n");
+    sandbox.refusal("denied", "write_file", json!({"path": "/usr/bin/env", "content": ""}));
     sandbox.fails(&format!("cat {}", credentials.display()));
 
     let snapshot = sandbox.call("snapshot", json!({}));
     assert_eq!(
         mcp.create(json!({"from_snapshot": snapshot["snapshot_id"]})).sh("tool"),
-        "from the toolchain\n"
+        "from the toolchain\nand more\n"
     );
 }
 
@@ -84,7 +85,7 @@ fn the_first_clients_signals_and_limits_do_not_reach_commands(world: &World) {
 
 cases! {
     a_sandbox_does_not_outlive_a_killed_keeper,
-    a_toolchain_runs_read_only_and_without_its_credentials,
+    a_toolchain_runs_without_its_credentials_and_no_write_reaches_it,
     the_user_can_show_a_folder_but_never_their_home,
     the_user_inside_has_no_power_and_is_not_the_hosts_root,
     the_first_clients_signals_and_limits_do_not_reach_commands,

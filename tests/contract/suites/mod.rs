@@ -13,6 +13,7 @@ mod conformance;
 mod console;
 mod control_plane;
 mod credentials;
+mod dependencies;
 mod devcontainer;
 mod docker;
 mod edits;
@@ -48,6 +49,7 @@ mod persistence;
 mod pods;
 mod pool;
 mod presets;
+mod projects;
 mod protocol;
 mod pulls;
 mod pushes;
@@ -62,6 +64,7 @@ mod serve;
 mod services;
 mod setup;
 mod skill;
+mod smoke;
 mod snapshots;
 mod spares;
 mod streams;
@@ -71,6 +74,7 @@ mod system;
 mod team;
 mod templates;
 mod terminals;
+mod tools;
 mod transfer;
 mod vm;
 mod walls;
@@ -78,7 +82,7 @@ mod work_cli;
 mod workspace;
 
 use crate::Case;
-use crate::harness::{Target, setting};
+use crate::harness::{TARGETS, Target, setting};
 
 pub struct Suite {
     pub name: &'static str,
@@ -92,7 +96,16 @@ pub struct Suite {
 
 impl Suite {
     pub fn is_for(&self, target: &Target) -> bool {
-        (self.applies_to)(target) && (!self.spared.contains(&target.name) || setting("SLOW").is_some())
+        let is_wanted = setting("QUICK").is_none() || self.name == "smoke" || self.is_first_embedded(target);
+        is_wanted
+            && (self.applies_to)(target)
+            && (!self.spared.contains(&target.name) || setting("SLOW").is_some())
+    }
+
+    /// Whether the target is the first of the embedded runtime's that the suite applies to.
+    fn is_first_embedded(&self, target: &Target) -> bool {
+        let first = TARGETS.iter().find(|one| on_embedded(one) && (self.applies_to)(one));
+        first.is_some_and(|first| first.name == target.name)
     }
 }
 
@@ -120,7 +133,7 @@ const VM: &str = "microvm";
 const POD: &str = "kubernetes";
 
 pub const ALL: &[Suite] = suites! {
-    everywhere, false, []: [life_cycle, walls];
+    everywhere, false, []: [life_cycle, smoke, walls];
     everywhere, false, [RUNC]: [commands, files, snapshots, pool];
     everywhere, false, [IMAGE, RUNC]: [expose];
     everywhere, false, [IMAGE, RUNC, VM]: [transfer, terminals];
@@ -132,7 +145,7 @@ pub const ALL: &[Suite] = suites! {
     everywhere, false, [IMAGE, RUNC, VM, POD]: [changes, code, streams];
     everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, kept, pushes, replay, sync];
     on_embedded, false, []: [mount];
-    on_host_template, false, []: [browser, housekeeping];
+    on_host_template, false, []: [browser, dependencies, housekeeping, projects, tools];
     on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
     on_embedded_image, true, []: [devcontainer];
     on_an_image, false, [RUNC, VM, POD]: [fullstack];

@@ -16,15 +16,17 @@ fn the_next_create_gets_a_spare_that_nobody_has_used(world: &World) {
     assert_eq!(mcp.call("list", json!({}))["sandboxes"].as_array().unwrap().len(), 1);
     first.call("destroy", json!({}));
 
-    let second = mcp.create(json!({"workspace": ".", "env": {"SECOND": "2"}}));
+    // The embedded runtime mounts a project as it starts, so a sandbox on a project takes no spare there.
+    let workspace = (world.target.runtime != "embedded").then_some(".");
+    let second = mcp.create(json!({"workspace": workspace, "env": {"SECOND": "2"}}));
     assert_eq!((&second.id, &second.created["limits"]), (&spare, &first.created["limits"]));
-    assert_eq!(
-        second.sh("ls /tmp/mark ~/mark 2>/dev/null; ls -A; cat src/a; echo $FIRST$SECOND"),
-        "src\nold\n2\n"
-    );
-    assert_eq!((second.sleepers(300), second.changed().len()), (0, 0));
-    second.sh("mv src lib; echo new >b");
-    assert_eq!(second.changed(), ["added b", "renamed lib/a"]);
+    assert_eq!(second.sh("ls /tmp/mark ~/mark mark 2>/dev/null; echo $FIRST$SECOND"), "2\n");
+    assert_eq!(second.sleepers(300), 0);
+    if workspace.is_some() {
+        assert_eq!((second.sh("ls -A; cat src/a"), second.changed().len()), ("src\nold\n".into(), 0));
+        second.sh("mv src lib; echo new >b");
+        assert_eq!(second.changed(), ["added b", "renamed lib/a"]);
+    }
 
     let next = world.spare(&[&second.id]);
     assert!(world.machines().contains(&spare), "it was thrown away for a new machine");

@@ -122,6 +122,35 @@ fn named_inputs_keep_the_cache_through_other_edits(world: &World) {
     assert_eq!(site.count("/fetch"), 1);
 }
 
+fn an_edit_of_what_is_no_input_keeps_the_cache(world: &World) {
+    let (site, mcp) =
+        open(world, &format!("setup = ['{FETCH} && find . -maxdepth 1 -type f | sort | xargs cat >~/saw']"));
+    world.sh("git init -q; echo 1 >input; echo old >README.md; echo gone >NOTES.md; git add -A; git commit -qm one");
+    assert_eq!(mcp.on_project().sh("cat ~/saw README.md; git status --porcelain"), "gone\nold\n1\nold\n");
+    world.sh("echo new >README.md; rm NOTES.md; git commit -qam two");
+    let sandbox = mcp.on_project();
+    assert_eq!(
+        sandbox.sh("cat README.md; ls; git status --porcelain; git log --format=%s"),
+        "new\nREADME.md\ninput\ntwo\none\n"
+    );
+    assert_eq!((sandbox.changed().len(), site.count("/fetch")), (0, 1));
+    world.write("input", "2");
+    mcp.on_project();
+    assert_eq!(site.count("/fetch"), 2);
+}
+
+fn a_file_that_the_set_up_changes_is_an_input(world: &World) {
+    let (site, mcp) = open(world, &format!("setup = ['{FETCH} && sed -i s/^/made-/ $(ls | tail -n 1)']"));
+    world.write("NOTES.md", "notes\n");
+    for (text, runs) in [("old", 1), ("old", 1), ("new", 2)] {
+        world.write("README.md", text);
+        assert_eq!(
+            (mcp.on_project().sh("cat *.md"), site.count("/fetch")),
+            (format!("notes\nmade-{text}"), runs)
+        );
+    }
+}
+
 fn a_failure_makes_no_sandbox_and_is_not_cached(world: &World) {
     let (site, mcp) = open(world, &format!("setup = ['{FETCH} >/dev/null; echo last words >&2; exit 3']"));
     for _ in 0..2 {
@@ -145,5 +174,7 @@ cases! {
     a_caller_cannot_get_the_rights_of_the_set_up [Curl],
     the_result_is_cached_until_an_input_changes [Curl],
     named_inputs_keep_the_cache_through_other_edits [Curl],
+    an_edit_of_what_is_no_input_keeps_the_cache [Curl, Git],
+    a_file_that_the_set_up_changes_is_an_input [Curl],
     a_failure_makes_no_sandbox_and_is_not_cached [Curl],
 }

@@ -3,8 +3,8 @@
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
+use crate::cases;
 use crate::harness::{World, eventually};
-use crate::{assert_mentions, cases};
 
 fn spares_are_few_and_are_given_up_when_idle(world: &World) {
     world.configure("pool.size = 2");
@@ -50,26 +50,16 @@ fn a_spare_never_shows_what_a_new_machine_would_not(world: &World) {
     mcp.refusal("denied", "create", json!({}));
 }
 
-fn a_workspace_that_is_moved_in_counts_against_the_disk_limit(world: &World) {
-    world.write("big", vec![1; 30 << 20]);
-    let (mcp, limits) = (world.mcp(), json!({"disk_mb": 32, "workspace": "."}));
-    let spare = world.spare(&[&mcp.create(limits.clone()).id]);
-    let sandbox = mcp.create(limits);
-    assert_eq!(sandbox.id, spare);
-    assert_mentions!(sandbox.exec("head -c 4M /dev/zero >more; sleep 20")["notes"], "disk limit of 32 MB");
-    assert!(world.machines().contains(&spare));
-}
-
-fn a_workspace_that_cannot_be_moved_in_gets_a_new_machine(world: &World) {
-    (0..300).for_each(|number| drop(world.write(number.to_string(), "")));
+fn a_sandbox_on_a_project_leaves_the_spare_alone(world: &World) {
+    world.write("a", "");
     let mcp = world.mcp();
-    world.spare(&[&mcp.sandbox().id]);
-    assert_eq!(mcp.on_project().sh("ls | wc -l"), "300\n");
+    let spare = world.spare(&[&mcp.sandbox().id]);
+    assert_eq!(mcp.on_project().sh("ls"), "a\n");
+    assert_eq!(mcp.sandbox().id, spare);
 }
 
 cases! {
     spares_are_few_and_are_given_up_when_idle,
     a_spare_never_shows_what_a_new_machine_would_not,
-    a_workspace_that_is_moved_in_counts_against_the_disk_limit,
-    a_workspace_that_cannot_be_moved_in_gets_a_new_machine,
+    a_sandbox_on_a_project_leaves_the_spare_alone,
 }

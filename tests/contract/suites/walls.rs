@@ -36,7 +36,7 @@ fn the_hosts_files_cannot_be_read(world: &World) {
         assert!(read.is_err(), "{path}: {read:?}");
     }
     sandbox.fails(&format!("ls {}", world.state.display()));
-    sandbox.fails(&format!("ls {}", world.home.display()));
+    assert_eq!(sandbox.sh(&format!("ls {}", world.home.display())), "project\n");
 }
 
 fn the_hosts_environment_and_descriptors_stay_outside(world: &World) {

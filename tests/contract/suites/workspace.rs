@@ -188,7 +188,29 @@ fn a_git_folder_under_another_name_keeps_its_logins(world: &World) {
     mcp.refusal("denied", "create", json!({"workspace": ".bare"}));
 }
 
+fn the_project_is_at_its_host_path_and_at_workspace(world: &World) {
+    let file = world.write("src/a", "1\n");
+    world.write("private/a", "");
+    world.configure("rules = [{ tool = 'read_file', path = 'private/*', action = 'deny' }]");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.created["workdir"], json!(world.project));
+    assert_eq!(sandbox.call("read_file", json!({"path": file}))["content"], "1\n");
+    sandbox.refusal("denied", "read_file", json!({"path": world.project.join("private/a")}));
+    for cwd in [world.project.join("src"), "src".into(), "/workspace/src".into()] {
+        assert_eq!(sandbox.call("exec", json!({"command": "echo 2 >>a", "cwd": cwd}))["exit_code"], 0);
+    }
+    assert_eq!(
+        sandbox.sh("pwd; find /workspace -size +0 -type f | xargs cat"),
+        world.sh("pwd") + "1\n2\n2\n2\n"
+    );
+    assert_eq!(sandbox.call("changes", json!({"paths": [file]}))["total_files"], 1);
+    let restored = mcp.create(json!({"from_snapshot": sandbox.call("snapshot", json!({}))["snapshot_id"]}));
+    assert_eq!(restored.call("read_file", json!({"path": file}))["content"], "1\n2\n2\n2\n");
+}
+
 cases! {
+    the_project_is_at_its_host_path_and_at_workspace,
     uncommitted_work_comes_in_and_ignored_files_do_not [Git],
     git_works_inside_and_the_host_folder_never_changes [Git],
     every_shape_of_repository_has_the_hosts_status [Git],
