@@ -10,6 +10,7 @@ mod firecracker;
 mod kubernetes;
 mod machine;
 mod network;
+mod project;
 mod rest;
 mod scale;
 mod start;
@@ -23,12 +24,13 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 12] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("build", build::measure),
     ("scale", scale::measure),
     ("workspace", workspace::measure),
+    ("project", project::measure),
     ("network", network::measure),
     ("rest", rest::measure),
     ("machine", machine::measure),

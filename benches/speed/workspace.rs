@@ -20,7 +20,7 @@ pub fn measure() {
 }
 
 /// Twenty files of 0.2 to 8 KB in each folder, three deep, committed and packed.
-fn make_repository(project: &Path, files: usize) {
+pub fn make_repository(project: &Path, files: usize) {
     for number in 0..files {
         let folder = project.join(format!("a{}/b{}/c{}", number / 4000, number / 400 % 10, number / 20 % 20));
         let content: String = (0..5 + number * 7919 % 200)
@@ -29,7 +29,7 @@ fn make_repository(project: &Path, files: usize) {
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join(format!("f{number}.rs")), content).unwrap();
     }
-    fs::write(project.join(".gitignore"), "target/\n*.log\n").unwrap();
+    fs::write(project.join(".gitignore"), "node_modules/\ntarget/\n*.log\n").unwrap();
     let git = format!(
         "git -C {} -c user.name=b -c user.email=b@example.com -c gc.auto=0 -c maintenance.auto=false",
         project.display()
@@ -37,7 +37,7 @@ fn make_repository(project: &Path, files: usize) {
     ["init -q", "add -A", "commit -qm one", "gc -q"].iter().for_each(|step| run(&format!("{git} {step}")));
 }
 
-fn client(project: &Path) -> Client {
+pub fn client(project: &Path) -> Client {
     Client::start(&format!("runtime = 'embedded'\nworkspace.roots = ['{}']", project.display()))
 }
 
@@ -47,7 +47,7 @@ fn create(client: &mut Client, project: &Path) -> Value {
 
 /// Nothing is deleted until the end, since a file system is slow to reuse what was freed a moment ago.
 fn creates(project: &Path, files: usize) {
-    // For a spare copy to be made, and for all that was written to reach the disk.
+    // For all that was written to reach the disk.
     let rest = || {
         thread::sleep(Duration::from_millis(files as u64 / 10));
         run("sync");
@@ -70,7 +70,7 @@ fn creates(project: &Path, files: usize) {
     (later.theirs, at_once.theirs) = (first.ours.clone(), first.ours.clone());
     first.report("the first create", "cp -a", 1.0);
     later.report("a later create", "the first", 0.2);
-    at_once.report("another at once, with no spare ready", "the first", 0.2);
+    at_once.report("another at once", "the first", 0.2);
 }
 
 fn changes_and_execs(project: &Path) {

@@ -155,7 +155,7 @@ type Conflict struct {
 }
 
 type CreateOptions struct {
-	// Host folder to copy into /workspace, with uncommitted work and git history, without ignored files and secrets. "." is the project.
+	// Host folder to copy, with uncommitted work, git history and dependencies, without other ignored files and secrets. "." is the project. It keeps its path, and is also /workspace.
 	Workspace string `json:"workspace,omitempty"`
 
 	// Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them.
@@ -167,7 +167,7 @@ type CreateOptions struct {
 	// Usable wherever sandbox_id is.
 	Name string `json:"name,omitempty"`
 
-	// From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs, read-only. The others may have to download.
+	// From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs and package caches. The others may have to download.
 	Template string `json:"template,omitempty"`
 
 	// Default: the strongest that is ready.
@@ -212,6 +212,7 @@ type Created struct {
 
 	Isolation Isolation `json:"isolation"`
 
+	// Where commands start: the host path of the workspace. /workspace is the same folder.
 	Workdir string `json:"workdir"`
 
 	// Only those really enforced.

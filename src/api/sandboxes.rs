@@ -17,8 +17,8 @@ use super::{
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Create {
-    /// Host folder to copy into /workspace, with uncommitted work and git history, without ignored files
-    /// and secrets. "." is the project.
+    /// Host folder to copy, with uncommitted work, git history and dependencies, without other ignored files
+    /// and secrets. "." is the project. It keeps its path, and is also /workspace.
     pub workspace: Option<HostPath>,
     /// Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them.
     pub workspace_mode: Option<WorkspaceMode>,
@@ -27,7 +27,7 @@ pub struct Create {
     /// Usable wherever sandbox_id is.
     pub name: Option<Name>,
     /// From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's
-    /// programs, read-only. The others may have to download.
+    /// programs and package caches. The others may have to download.
     pub template: Option<Reference>,
     /// Default: the strongest that is ready.
     pub runtime: Option<RuntimeChoice>,
@@ -59,6 +59,7 @@ pub struct Created {
     pub sandbox_id: SandboxId,
     pub runtime: RuntimeChoice,
     pub isolation: Isolation,
+    /// Where commands start: the host path of the workspace. /workspace is the same folder.
     pub workdir: String,
     /// Only those really enforced.
     pub limits: EnforcedLimits,

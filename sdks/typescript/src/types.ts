@@ -109,7 +109,7 @@ export interface Conflict {
 }
 
 export interface CreateOptions {
-  /** Host folder to copy into /workspace, with uncommitted work and git history, without ignored files and secrets. "." is the project. */
+  /** Host folder to copy, with uncommitted work, git history and dependencies, without other ignored files and secrets. "." is the project. It keeps its path, and is also /workspace. */
   workspace?: string;
   /** Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them. */
   workspace_mode?: WorkspaceMode;
@@ -117,7 +117,7 @@ export interface CreateOptions {
   from_snapshot?: string;
   /** Usable wherever sandbox_id is. */
   name?: string;
-  /** From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs, read-only. The others may have to download. */
+  /** From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs and package caches. The others may have to download. */
   template?: string;
   /** Default: the strongest that is ready. */
   runtime?: RuntimeChoice;
@@ -147,6 +147,7 @@ export interface Created {
   sandbox_id: string;
   runtime: RuntimeChoice;
   isolation: Isolation;
+  /** Where commands start: the host path of the workspace. /workspace is the same folder. */
   workdir: string;
   /** Only those really enforced. */
   limits: EnforcedLimits;

@@ -72,7 +72,13 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
         // That crate logs each failure that it also returns, and each retry would add a line.
         let wanted =
             Targets::new().with_default(LevelFilter::INFO).with_target("kube_client", LevelFilter::OFF);
-        tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(wanted).init();
+        // A complaint about a log on a full disk would go to that same log, and panic.
+        tracing_subscriber::fmt()
+            .log_internal_errors(false)
+            .with_writer(std::io::stderr)
+            .finish()
+            .with(wanted)
+            .init();
         let workers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;

@@ -36,7 +36,8 @@ const INSTRUCTIONS: &str = "\
 Fumehood gives you Linux sandboxes of your own. Use one to run anything: builds, tests, scripts, and code \
 you have not read. Nothing in a sandbox can harm the user's machine, so you need not ask first.
 
-1. `create` with workspace \".\" copies the project to /workspace. Keep using that one sandbox.
+1. `create` with workspace \".\" copies the project, with its installed dependencies, to the same path that it has \
+on the host. Keep using that one sandbox.
 2. `exec` runs commands; `read_file`, `edit_file` and `write_file` work on its files. If a result says `running`, follow \
 it with `process`. Start servers with `background`, and REPLs with `tty`. `run_code` is a notebook.
 3. `snapshot` before a risky step. To go back, `create` with `from_snapshot`.
@@ -45,11 +46,11 @@ untouched. Flagged files wait for their approval: apply the rest with `paths`.
 5. `destroy` it when you are done. It also ends when it is idle.
 
 Edits in the user's project reach the sandbox before its next call, so you can edit there with other tools \
-and test here. A result's `notes` tell when both sides changed a file. Ignored files, such as node_modules and \
-virtual environments, and secrets are not copied.
+and test here. A result's `notes` tell when both sides changed a file. Secrets and other ignored files \
+are not copied.
 
 The network reaches only hosts that the user allows, and a result's `blocked` says what was refused; \
-`request_access` asks them for one more. A push, an upload or a write with their credential waits for their \
+`request_access` asks them for one more, or for a preset such as @pip. A push, an upload or a write with their credential waits for their \
 approval, so just run it. A variable \
 that holds a placeholder stands for a secret that is added outside the sandbox: use it as you would the secret. \
 `expose` gives the user a URL for a server.

@@ -34,7 +34,7 @@ fn a_full_disk_refuses_work_and_loses_none(world: &World) {
         r#"fumehood create --name dev --workspace . --persistent >/dev/null
         fumehood exec dev -- 'echo saved >f'; fumehood snapshot dev --name early >/dev/null
         fumehood exec dev -- 'echo precious >f; head -c 6M /dev/urandom >big'
-        head -c 14M /dev/zero >$STATE/filler
+        head -c $(($(df --output=avail -B1 $STATE | tail -n 1) - 3000000)) /dev/zero >$STATE/filler
         fumehood snapshot dev --name late; echo "snapshot: $?"
         fumehood destroy dev; echo "destroy: $?"
         cat /dev/zero >$STATE/more 2>/dev/null

@@ -210,7 +210,7 @@ fn go(world: &World) {
     );
     user.sh(
         r#"at=~/registry/example.com/one/@v; mkdir -p $at; (cd; zip -qrD $at/v1.0.0.zip example.com; cp example.com/*/go.mod $at/v1.0.0.mod)
-        echo '{"Version": "v1.0.0"}' >$at/v1.0.0.info; GOPROXY=file://$HOME/registry GONOSUMDB=example.com go mod tidy 2>&1"#,
+        echo '{"Version": "v1.0.0"}' >$at/v1.0.0.info; go env -w GOPROXY=file://$HOME/registry GOSUMDB=off; go mod tidy 2>&1"#,
     );
     let (sandbox, said) = user.test_on_both_sides("", "go test ./...");
     assert_mentions!(said, "(cached)");

@@ -86,7 +86,7 @@ fn chromium_starts(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     let command = "chromium --headless --no-sandbox --disable-background-networking --dump-dom 'data:text/html,<script>document.write(6 * 7)</script>'";
-    assert_mentions!(sandbox.sh(command), "</script>42");
+    assert_mentions!(sandbox.sh(command), "<body>42");
 }
 
 fn the_old_home_path_is_a_second_name(world: &World) {

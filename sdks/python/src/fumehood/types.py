@@ -122,7 +122,7 @@ class Conflict:
 
 class CreateOptions(TypedDict, total=False):
     workspace: str
-    """Host folder to copy into /workspace, with uncommitted work and git history, without ignored files and secrets. "." is the project."""
+    """Host folder to copy, with uncommitted work, git history and dependencies, without other ignored files and secrets. "." is the project. It keeps its path, and is also /workspace."""
     workspace_mode: WorkspaceMode
     """Default `copy`. `read_only` is an unwritable copy. `mount` is the user's folder itself, and asks them."""
     from_snapshot: str
@@ -130,7 +130,7 @@ class CreateOptions(TypedDict, total=False):
     name: str
     """Usable wherever sandbox_id is."""
     template: str
-    """From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs, read-only. The others may have to download."""
+    """From `list`, an image, or `devcontainer` for the project's own. The default, `host`, has this machine's programs and package caches. The others may have to download."""
     runtime: RuntimeChoice
     """Default: the strongest that is ready."""
     env: dict[str, str]
@@ -161,6 +161,7 @@ class Created:
     runtime: RuntimeChoice
     isolation: Isolation
     workdir: str
+    """Where commands start: the host path of the workspace. /workspace is the same folder."""
     limits: EnforcedLimits
     """Only those really enforced."""
     reserved_ports: list[int] = field(default_factory=list)
