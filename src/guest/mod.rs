@@ -191,6 +191,14 @@ impl Agent {
                 layout.shared.dependencies.replace(paths.collect());
                 Ok(Reply::Done)
             }
+            Request::Times(paths) => {
+                let times =
+                    paths.into_iter().map(|path| shared::times(OsString::from_vec(path.into_vec()).as_ref()));
+                times
+                    .collect::<Result<_, _>>()
+                    .map(Reply::Times)
+                    .map_err(|error| Failure::io(wire::WORKDIR, error))
+            }
             Request::Capture { name, after } => {
                 let (_still, earlier) = (self.stillness.hold().await, self.captured.take().if_named(after));
                 self.captured

@@ -5,11 +5,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::fs::Metadata;
+use std::fs::{self, Metadata};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::change_time;
-use crate::wire::WORKDIR;
+use crate::wire::{Times, Timestamp, WORKDIR};
 
 #[derive(Default)]
 pub struct SharedFiles {
@@ -33,11 +34,10 @@ impl SharedFiles {
     /// Whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
     pub fn is_hosts(&self, path: &Path, metadata: &Metadata) -> bool {
         // A hard link that is made on the host moves the change time, and leaves the birth time.
-        let born = metadata.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-        let born = born
-            .map_or(change_time(metadata), |age| (age.as_secs().cast_signed(), age.subsec_nanos().into()));
+        let Timestamp { seconds, nanos } = times_of(metadata).born;
         let is_in_cache = || self.caches.iter().any(|cache| path.starts_with(cache) && path != cache);
-        born < self.since && (is_in_cache() || self.has_layered_workspace && self.is_dependency(path))
+        (seconds, nanos) < self.since
+            && (is_in_cache() || self.has_layered_workspace && self.is_dependency(path))
     }
 
     /// Whether nothing has been written in a folder of the workspace that has this change time, at any depth.
@@ -50,4 +50,20 @@ impl SharedFiles {
         self.caches.iter().any(|cache| cache == top)
             || self.has_layered_workspace && top == Path::new(WORKDIR)
     }
+}
+
+fn times_of(metadata: &Metadata) -> Times {
+    let (seconds, nanos) = change_time(metadata);
+    let changed = Timestamp { seconds, nanos };
+    Times { changed, born: metadata.created().map_or(changed, Timestamp::from) }
+}
+
+/// The times of a path of the workspace. A folder is made anew first, as it would be by a later write beneath it.
+pub fn times(path: &Path) -> io::Result<Times> {
+    let path = Path::new(WORKDIR).join(path);
+    let metadata = path.metadata()?;
+    if metadata.is_dir() {
+        fs::set_permissions(&path, metadata.permissions())?;
+    }
+    path.metadata().map(|metadata| times_of(&metadata))
 }

@@ -13,8 +13,8 @@ use super::guest::Guest;
 use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
 use crate::threads::blocking;
-use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Request, Timestamp};
-use crate::workspace::{Dependencies, Mirror, Tree, View, Withheld};
+use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Reply, Request, Timestamp};
+use crate::workspace::{Dependencies, Mirror, Tree, UvInstall, View, Withheld};
 
 #[derive(Clone, Default)]
 pub struct Content {
@@ -40,6 +40,7 @@ pub struct HostDependencies {
     pub usable: Dependencies,
     /// When the sandbox, or the first one that its snapshot descends from, got its source.
     pub at: Timestamp,
+    pub uv_installs: Vec<UvInstall>,
 }
 
 impl HostDependencies {
@@ -48,8 +49,24 @@ impl HostDependencies {
         let found = mirror.dependencies(view);
         let paths = found.paths().map(|path| path.as_os_str().as_bytes().to_vec().into()).collect();
         match earlier {
-            Some(at) => Self { mirror, paths, usable: found.built_by(at), at },
-            None => Self { mirror, paths, usable: found, at: Timestamp::now() },
+            Some(at) => Self { mirror, paths, usable: found.built_by(at), at, uv_installs: Vec::new() },
+            None => {
+                let uv_installs = UvInstall::find(&view.source.folder, &found);
+                Self { mirror, paths, usable: found, at: Timestamp::now(), uv_installs }
+            }
+        }
+    }
+
+    /// Where this fails, as for a manifest that was left out, uv builds the project again.
+    async fn keep_uv_installs_fresh(&self, guest: &Guest) {
+        for install in &self.uv_installs {
+            let inputs = install.inputs.iter().map(|path| path.as_os_str().as_bytes().to_vec().into());
+            let Ok(Reply::Times(times)) = guest.ask(&Request::Times(inputs.collect())).await else {
+                continue;
+            };
+            let path = format!("{WORKDIR}/{}", install.note.display());
+            let content = install.note_for(&times).to_string().into_bytes().into();
+            let _ = guest.ask(&Request::Write { path, content, append: false }).await;
         }
     }
 }
@@ -159,10 +176,13 @@ impl Content {
 
     /// Tells the guest which of its files are dependencies.
     pub async fn name_dependencies(&self, guest: &Guest) -> Result<()> {
-        match self.dependencies.as_ref().filter(|found| !found.paths.is_empty()) {
-            Some(found) => guest.ask(&Request::Dependencies(found.paths.clone())).await.map(drop),
-            None => Ok(()),
+        if let Some(found) = self.dependencies.as_ref().filter(|found| !found.paths.is_empty()) {
+            guest.ask(&Request::Dependencies(found.paths.clone())).await?;
+            if self.snapshot.is_none() {
+                found.keep_uv_installs_fresh(guest).await;
+            }
         }
+        Ok(())
     }
 
     /// Writes the files of a new sandbox on this image, and returns any warnings. If it `is_laid`, it has the overlay already.

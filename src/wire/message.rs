@@ -96,6 +96,8 @@ pub enum Request {
     Dependencies(Vec<ByteBuf>),
     /// As `Export`, without what the sandbox shares with the host and has not changed.
     ExportWritten(String),
+    /// Answered by `Times`, one for each of these paths of the workspace. A folder keeps its birth time from then on.
+    Times(Vec<ByteBuf>),
 }
 
 impl Request {
@@ -210,6 +212,7 @@ pub enum Reply {
     Changed(Vec<(Change, String)>),
     /// The processes that it has records of.
     Roll(Vec<Pid>),
+    Times(Vec<super::Times>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

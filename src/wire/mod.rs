@@ -21,7 +21,7 @@ pub use message::*;
 pub use mux::{Dialer, Transport, serve, serve_and_dial};
 pub use network::{Hookup, OUTBOUND_LIMIT, Outbound};
 pub use splice::splice;
-pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Manner, Piece, Timestamp};
+pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Manner, Piece, Times, Timestamp};
 pub use workspace::*;
 
 /// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is

@@ -72,7 +72,20 @@ pub struct Timestamp {
 
 impl Timestamp {
     pub fn now() -> Self {
-        let elapsed = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        std::time::SystemTime::now().into()
+    }
+}
+
+impl From<std::time::SystemTime> for Timestamp {
+    fn from(time: std::time::SystemTime) -> Self {
+        let elapsed = time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
         Self { seconds: elapsed.as_secs().cast_signed(), nanos: elapsed.subsec_nanos().into() }
     }
+}
+
+/// The times of a file that only the kernel sets.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Times {
+    pub changed: Timestamp,
+    pub born: Timestamp,
 }

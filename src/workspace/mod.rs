@@ -36,7 +36,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::blob::{Blob, Packer};
 pub use self::change::{Change, digest};
-pub use self::dependencies::Dependencies;
+pub use self::dependencies::{Dependencies, UvInstall};
 pub use self::flags::{Inspector, Reviewed};
 pub use self::history::Withheld;
 pub use self::intake::MAX_DEPTH;

@@ -123,7 +123,9 @@ impl Scan<'_> {
         // A virtual environment or a cache may be ignored by nothing but its own ignore file.
         let ignores_itself =
             ignore_file.is_some() && !is_ignored && scope.ignores(&host.join(IGNORE_FILE), false);
-        if ignores_itself
+        // One that is not ignored at all is no source either.
+        let is_environment = dependencies::is_environment(children.iter().map(|(name, _)| name.as_os_str()));
+        if (ignores_itself || is_environment)
             && path != Path::new("")
             && scope.tracked_under(&host).next().is_none()
             && !self.filter.includes(&host, true)

@@ -252,8 +252,21 @@ impl Builder<'_> {
             self.unshown.push(environment.join("bin/python"));
         }
         let programs = environment.join("bin");
+        let others = self.view.path.iter().take_while(|folder| **folder != programs);
+        let users =
+            |name: &String| others.clone().map(|folder| folder.join(name)).find(|file| file.is_file());
+        let shadowed = RECIPE.environment_managers.iter().filter(|name| programs.join(name).exists());
+        let shadowed = Vec::from_iter(shadowed.filter_map(users));
         self.view.path.retain(|folder| *folder != programs);
         self.view.path.insert(0, programs);
+        if !shadowed.is_empty() {
+            let home = self.view.home.clone().unwrap_or_else(|| crate::api::SANDBOX_HOME.into());
+            let folder = home.join(".fumehood/bin");
+            for program in shadowed {
+                self.view.add(&folder.join(program.file_name().unwrap_or_default()), Part::Link(program));
+            }
+            self.view.path.insert(0, folder);
+        }
         self.view.env.insert("VIRTUAL_ENV".into(), environment.display().to_string());
     }
 

@@ -24,6 +24,7 @@ pub struct Recipe {
     pub unneeded_in_etc: Vec<String>,
     pub path: Vec<PathBuf>,
     pub install_path: Vec<PathBuf>,
+    pub environment_managers: Vec<String>,
     pub variables: Vec<String>,
     pub folder_variables: Vec<String>,
     pub version_files: Vec<String>,

@@ -66,6 +66,11 @@ const CONFIGURED_FILES: &[&str] = &[
     "config.{status,guess,sub,rpath}", "{build-aux,m4,stamp-h*,.dirstamp,CMakeCache.txt,build.ninja}",
     "*.{in,m4,h,c,inc,cmake,mk}",
 ];
+/// All that `venv`, `virtualenv`, uv and packages put at the top of a virtual environment.
+#[rustfmt::skip]
+const ENVIRONMENT_PARTS: &[&str] = &[
+    "pyvenv.cfg", "bin", "lib", "lib64", "include", "share", "etc", "man", "pip.conf", ".gitignore", "CACHEDIR.TAG", ".lock",
+];
 /// How far below an ignored folder a marked one is looked for, and among how many entries at each level.
 const MARKER_DEPTH: usize = 2;
 const MAX_SEARCHED: usize = 32;
@@ -95,6 +100,15 @@ pub fn of_folder(folder: &Path) -> Option<Kind> {
     by_name(&NAMES, name).or_else(|| by_marker(folder)).or_else(by_neighbour)
 }
 
+fn is_environment_part(name: &OsStr) -> bool {
+    ENVIRONMENT_PARTS.iter().any(|part| name == *part)
+}
+
+/// Whether a folder with these entries is a virtual environment and nothing else.
+pub fn is_environment<'a>(mut names: impl Iterator<Item = &'a OsStr> + Clone) -> bool {
+    names.clone().all(is_environment_part) && names.any(|name| name == "pyvenv.cfg")
+}
+
 fn of_file(file: &Path) -> Option<Kind> {
     static NAMES: LazyLock<[GlobSet; 2]> = LazyLock::new(|| [PACKAGE_FILES, BUILD_FILES].map(globs));
     by_name(&NAMES, file.file_name()?).or_else(|| is_program(file).then_some(Kind::Build))
@@ -104,6 +118,9 @@ fn of_file(file: &Path) -> Option<Kind> {
 pub fn within_ignored(path: &Path, top: &Path) -> Vec<(PathBuf, Kind)> {
     let kind = if path.is_dir() { of_folder(path) } else { of_file(path) };
     let is_generated = || is_entry_point(path) || is_configured(path, top);
+    let is_in_environment =
+        || path.file_name().is_some_and(is_environment_part) && path.with_file_name("pyvenv.cfg").is_file();
+    let kind = kind.or_else(|| is_in_environment().then_some(Kind::Packages));
     match kind.or_else(|| is_generated().then_some(Kind::Build)) {
         Some(kind) => vec![(path.into(), kind)],
         None if path.is_symlink() => Vec::new(),

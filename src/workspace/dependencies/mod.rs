@@ -5,14 +5,16 @@
 
 mod kinds;
 mod listing;
+mod uv;
 
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
 use self::kinds::Kind;
-pub use self::kinds::of_folder;
+pub use self::kinds::{is_environment, of_folder};
 pub use self::listing::Listings;
+pub use self::uv::UvInstall;
 use super::scan::Skip;
 use super::{Node, Tree, View};
 use crate::wire::Timestamp;

@@ -71,6 +71,18 @@ fn no_write_reaches_the_host_or_another_sandbox_or_comes_back(world: &World) {
     assert_eq!(world.inventory(), before);
 }
 
+fn a_virtual_environment_is_whole_where_git_ignores_only_a_part(world: &World) {
+    world.sh(
+        "git init -q; echo lib/ >.gitignore
+        for top in .venv mixed; do mkdir -p $top/bin $top/lib; touch $top/pyvenv.cfg $top/bin/a $top/lib/b; done; touch mixed/app.py",
+    );
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.sh(FILES), world.sh(FILES));
+    sandbox.sh("echo new | tee .venv/bin/a .venv/bin/c mixed/lib/b mixed/app.py");
+    assert_eq!(sandbox.changed(), ["modified mixed/app.py"]);
+}
+
 fn a_folder_that_ignores_itself_stays_ignored(world: &World) {
     world.sh(
         "git init -q; mkdir -p .pytest_cache/v logs; touch .pytest_cache/CACHEDIR.TAG .pytest_cache/v/a logs/old
@@ -269,6 +281,7 @@ cases! {
     dependencies_are_known_by_name_or_marker_and_other_ignored_files_stay_out [Git],
     no_secret_comes_in_with_a_dependency,
     no_write_reaches_the_host_or_another_sandbox_or_comes_back [Git],
+    a_virtual_environment_is_whole_where_git_ignores_only_a_part [Git],
     a_folder_that_ignores_itself_stays_ignored [Git],
     what_only_the_users_global_file_ignores_stays_ignored [Git],
     a_committed_fixture_goes_in_and_a_secret_in_its_place_does_not [Git],

@@ -120,6 +120,17 @@ fn python_with_uv(world: &World) {
     let (sandbox, said) = user.test_on_both_sides("__pycache__\nuv.lock\n", "uv run -q --frozen runner");
     assert_mentions!(said, "Ran 1 test");
     assert_tests_see_an_edit(&user, &sandbox, "src/app.py", "uv run -q --frozen runner");
+
+    // The project is built again only where the host would build it again.
+    let is_built = |sandbox: &Sandbox<'_>| run(sandbox, "uv run --frozen true").contains("Built app");
+    let other = user.mcp.on_project();
+    other.sh("touch src/new.py");
+    assert!(!is_built(&other));
+    user.sh("echo >>pyproject.toml");
+    assert!(is_built(&user.mcp.on_project()));
+
+    user.sh("cp /usr/bin/false .venv/bin/uv");
+    assert_eq!(user.mcp.on_project().sh("uv --version"), user.sh("uv --version"));
 }
 
 fn publish_node_package(user: &User<'_>) {
