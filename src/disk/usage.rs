@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, Stat};
 use rustix::path::Arg;
 
 use super::{MAX_DEPTH, names, open_folder};
-use crate::wire::ENTRY_COST;
+use crate::wire::{ENTRY_COST, Timestamp};
 
 /// Tells what a sandbox wrote from what its image brought, by the change time, which no program can set.
 #[derive(Debug, Clone, Copy)]
@@ -27,6 +28,12 @@ impl Epoch {
 
     pub fn may_hold_new(self, folder_changed: (i64, i64)) -> bool {
         self.is_new(folder_changed) || !self.is_overlay
+    }
+
+    /// Whether a folder is only in an overlay's lower layer, where the host may have changed it.
+    fn is_lower(self, folder: &File) -> bool {
+        let born = || folder.metadata().and_then(|found| found.created()).map(Timestamp::from);
+        self.is_overlay && born().is_ok_and(|born| !self.is_new((born.seconds, born.nanos)))
     }
 }
 
@@ -113,7 +120,8 @@ impl Usage {
             && stat.st_mode != unlocked
             && rustix::fs::accessat(parent, name, needed, AtFlags::EACCESS).is_err()
             && set_mode(unlocked).is_ok();
-        if let Ok(folder) = open_folder(parent, name) {
+        let is_written = |folder: &File| depth == 0 || self.epoch.is_none_or(|epoch| !epoch.is_lower(folder));
+        if let Some(folder) = open_folder(parent, name).ok().map(File::from).filter(is_written) {
             self.descend(folder.as_fd(), stat.st_dev, depth);
         }
         // A command may have set another mode meanwhile.

@@ -114,22 +114,40 @@ pub fn without_login(value: &str) -> String {
     format!("{scheme}://{user}{}", place.split(['?', '#']).next().unwrap_or_default())
 }
 
-/// Whether `NAME=value` gives a secret a value, or has a value that looks like one.
-fn assigns_secret(assignment: &str) -> bool {
+/// Whether the text has a long word with digits in it, as a token is.
+pub fn has_token(text: &str) -> bool {
     const TOKEN_LENGTH: usize = 20;
-    let Some((name, value)) = assignment.split_once('=') else { return true };
-    let value = value.trim().trim_matches(['"', '\'']);
     let is_random = |word: &str| word.len() >= TOKEN_LENGTH && word.contains(|c: char| c.is_ascii_digit());
-    is_secret_variable(name) && !value.is_empty() && !value.starts_with('$')
-        || has_login(value)
-        || value.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+    text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
 }
 
-/// Whether a shell script exports a secret, as people have a virtual environment's `activate` do.
-pub fn exports_secret(script: &[u8]) -> bool {
-    let script = String::from_utf8_lossy(script);
-    let exports = script.lines().filter_map(|line| line.trim().strip_prefix("export "));
-    exports.filter(|export| export.contains('=') && !export.starts_with("VIRTUAL_ENV")).any(assigns_secret)
+/// Whether `NAME=value` gives a secret a value, or has a value that looks like one.
+fn assigns_secret(assignment: &str) -> bool {
+    let Some((name, value)) = assignment.split_once('=') else { return true };
+    let value = value.trim().trim_matches(['"', '\'']);
+    is_secret_variable(name) && !value.is_empty() && !value.starts_with('$')
+        || has_login(value)
+        || has_token(value)
+}
+
+/// Whether a script spells out a secret, as people have a wrapper or a virtual environment's `activate` do.
+pub fn script_holds_secret(script: &[u8]) -> bool {
+    static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern =
+            r#"(?m)(?:^|[ \t;])(export[ \t]+)?([A-Za-z_][A-Za-z0-9_]*)[ \t]*=[ \t]*["']?([^ \t\r\n"';]+)"#;
+        Regex::new(pattern).expect("the pattern is valid")
+    });
+    ASSIGNMENT.captures_iter(&String::from_utf8_lossy(script)).any(|found| {
+        let (is_exported, name, value) = (found.get(1).is_some(), &found[2], &found[3]);
+        // A path may have a hash in it, and what is computed is no secret itself.
+        let is_literal = !value.starts_with(['/', '~', '.']) && !value.contains(['$', '`', '(']);
+        let is_switch = value.len() < 2 || ["true", "false", "yes", "no", "on", "off"].contains(&value);
+        let is_secret = match is_exported {
+            true => is_secret_variable(name) || has_token(value),
+            false => is_secret_variable(name) && has_token(value),
+        };
+        has_login(value) || is_literal && is_secret && !is_switch && !name.starts_with("VIRTUAL_ENV")
+    })
 }
 
 /// Whether a committed file that looks like a secret is test data, or an environment file of harmless defaults.
@@ -151,6 +169,24 @@ pub fn is_meant_for_all(path: &Path, content: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_script_holds_a_secret_only_where_it_spells_one_out() {
+        let token = "abc123".repeat(4);
+        for (script, holds) in [
+            ("export API_KEY=word; exec tool".into(), true),
+            (format!("export GH_PAT='ghp_{token}'"), true),
+            (format!("#!/usr/bin/python3\nAPI_KEY = \"{token}\""), true),
+            (format!("TOKEN={token} exec tool"), true),
+            ("URL=https://me:word@example.com".into(), true),
+            ("export API_KEY=\"$(pass show api)\"\nexport USE_KEYRING=0".into(), false),
+            (format!("export NODE_PATH=\"/store/{token}/lib\"\nSHA256={token}"), false),
+            ("key=value\nsorted(items, key=len)".into(), false),
+        ] {
+            let script: String = script;
+            assert_eq!(script_holds_secret(script.as_bytes()), holds, "{script}");
+        }
+    }
 
     #[test]
     fn names_tell_secrets_from_samples() {

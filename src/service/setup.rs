@@ -104,15 +104,18 @@ impl Service {
                     .await?
             }
         };
-        let (record, rest) = match outcome {
-            Outcome::WithoutRest(record) => (record, rest),
-            Outcome::Whole(record) => (record, None),
+        let (dependencies, record, rest) = match outcome {
+            Outcome::WithoutRest(record) => (content.dependencies, record, rest),
+            // Its source has the times of the set-up, and the project may have been built again since.
+            Outcome::Whole(record) => {
+                let as_then = |(found, at): (HostDependencies, _)| HostDependencies {
+                    usable: found.usable.built_by(at),
+                    at,
+                    ..found
+                };
+                (content.dependencies.zip(record.dependencies_at).map(as_then), record, None)
+            }
         };
-        // The project may have been built again on the host since the set-up ran.
-        let dependencies = content
-            .dependencies
-            .zip(record.dependencies_at)
-            .map(|(found, at)| HostDependencies { usable: found.usable.built_by(at), at, ..found });
         let overlay = rest.map(Overlay::Folder);
         let snapshot = Content::snapshot(record, blueprint.limits.disk_mb.get())?;
         Ok(Content { overlay, dependencies, withheld: content.withheld, ..snapshot })

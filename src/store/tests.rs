@@ -138,15 +138,21 @@ fn a_malformed_tree_is_refused() {
 }
 
 #[test]
-fn the_first_format_opens_whole() {
+fn each_earlier_format_opens_whole() {
+    (1..MIGRATIONS.len()).for_each(assert_opens_whole);
+}
+
+fn assert_opens_whole(format: usize) {
     let folder = tempfile::tempdir().unwrap();
     let old = Connection::open(folder.path().join("db")).unwrap();
     old.execute_batch(MIGRATIONS[0]).unwrap();
     old.execute_batch(
         "INSERT INTO snapshots VALUES (1, 'snap_0123456789ab', '/p', 'n', 'host', NULL, '{}', 'then', 0, 1);
-         INSERT INTO entries VALUES (1, 1, 'home', X'61', 'symlink', 511, 1, 2, X'62'); PRAGMA user_version = 1;",
+         INSERT INTO entries VALUES (1, 1, 'home', X'61', 'symlink', 511, 1, 2, X'62');",
     )
     .unwrap();
+    MIGRATIONS[1..format].iter().for_each(|step| old.execute_batch(step).unwrap());
+    old.execute_batch(&format!("PRAGMA user_version = {format}")).unwrap();
     let store = open(folder.path().join("db"));
     assert!(store.approvals().unwrap().is_empty() && store.starts().unwrap().is_empty());
     let [record] = &store.snapshots(None, None).unwrap()[..] else { panic!("one snapshot") };
@@ -154,6 +160,7 @@ fn the_first_format_opens_whole() {
         panic!("one entry")
     };
     assert_eq!((&record.basis, entry.owner, &entry.kind), (&None, None, &EntryKind::Symlink(b"b".into())));
+    assert_eq!(record.dependencies_at, None);
 }
 
 #[test]

@@ -127,7 +127,7 @@ impl Histories {
 fn advice_on_whole_repository(view: &View, repository: &Repository) -> String {
     let is_allowed = view.source.roots.iter().any(|root| repository.top.starts_with(root));
     format!(
-        "For the whole repository, create a sandbox with `workspace` set to {}{}",
+        "For the whole repository, with any packages and settings that the build needs from there, create a sandbox with `workspace` set to {}{}",
         serde_json::Value::from(repository.top.to_string_lossy()),
         if is_allowed { "" } else { ", which asks the user" }
     )

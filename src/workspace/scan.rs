@@ -190,11 +190,8 @@ impl Scan<'_> {
         let is_unwanted = is_ignored && !is_tracked();
         // Without it, the sandbox's git would take the folder's new files for work.
         let is_in_force = name == IGNORE_FILE && !place.is_ignored && !is_folder;
-        if is_unwanted
-            && !is_in_force
-            && !filter.includes(&host, is_folder)
-            && !(is_folder && filter.includes_under(&host))
-        {
+        let is_included = || filter.includes(&host, is_folder) || is_folder && filter.includes_under(&host);
+        if is_unwanted && !is_in_force && !is_included() {
             return Err(Stop::Skip(Skip::Ignored));
         }
         // Including a folder does not bring the secrets in it: each must be named itself.

@@ -3,6 +3,7 @@
 //! Nothing here may bring a credential into view, or let a sandbox's write reach the host.
 
 mod packaged;
+mod private;
 mod programs;
 mod recipe;
 mod settings;
@@ -71,6 +72,7 @@ impl View {
         if machine.is_local {
             builder.add_version_files();
             builder.add_variables();
+            builder.add_packages_above();
             builder.activate_virtual_environment();
         }
         builder.hide_private_paths();
@@ -134,6 +136,8 @@ impl Builder<'_> {
         for secret in parts(&toolchain.hide).iter().flat_map(|pattern| expand(pattern, listings)) {
             self.hide(&secret);
         }
+        parts(&toolchain.mixed).iter().for_each(|part| self.hide_secrets_in(part, 2));
+        parts(&toolchain.environments).iter().for_each(|part| self.hide_private_in_environments(part, 3));
         for file in parts(&toolchain.copy) {
             self.add_file(&file, settings::read_text(&file));
         }
@@ -231,6 +235,31 @@ impl Builder<'_> {
         }
     }
 
+    /// The folders above the project, up to the top of its repository. It is empty if the project is that top.
+    fn folders_above(&self) -> Vec<PathBuf> {
+        let folders = self.machine.workdir.into_iter().flat_map(Path::ancestors);
+        let folders =
+            Vec::from_iter(folders.take_while(|folder| self.machine.places.objection(folder).is_none()));
+        let top = folders.iter().position(|folder| folder.join(".git").exists()).unwrap_or_default();
+        folders.iter().skip(1).take(top).map(PathBuf::from).collect()
+    }
+
+    /// A workspace of several packages installs what they all need at its top.
+    fn add_packages_above(&mut self) {
+        for above in self.folders_above() {
+            let (modules, environment) = (above.join("node_modules"), above.join(".venv"));
+            if !modules.is_symlink() {
+                self.add_overlay(&modules);
+                self.hide_secrets_in(&modules, 1);
+                self.hide(&modules.join(".cache"));
+            }
+            if !environment.is_symlink() && environment.join("pyvenv.cfg").is_file() {
+                self.add_overlay(&environment);
+                self.hide_private_in_installation(&environment);
+            }
+        }
+    }
+
     /// Takes the client's virtual environment if that is the project's, or else the one at the project's top.
     fn activate_virtual_environment(&mut self) {
         let Some(workdir) = self.machine.workdir else { return };
@@ -244,7 +273,11 @@ impl Builder<'_> {
             <[PathBuf; 1]>::try_from(found).ok().map(|[only]| only)
         };
         let mut candidates = clients.into_iter().filter(|folder| folder.starts_with(workdir)).chain(usual);
-        let Some(environment) = candidates.find(is_environment).or_else(only_other) else { return };
+        let mut above = self.folders_above().into_iter().map(|folder| folder.join(".venv"));
+        let shared = || above.find(|folder| !folder.is_symlink() && is_environment(folder));
+        let Some(environment) = candidates.find(is_environment).or_else(only_other).or_else(shared) else {
+            return;
+        };
         if environment.is_symlink() {
             self.add_named_installation(&environment);
         }

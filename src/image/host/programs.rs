@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use regex::Regex;
 
 use super::view::{Builder, Part, links_to};
-use crate::policy::secrets::{has_secret_content, has_secret_name};
+use crate::policy::secrets::{has_secret_content, has_secret_name, script_holds_secret};
 use crate::threads::lock;
 
 /// Each program that is shown alone, and each file that is hidden beside programs, is a mount.
@@ -24,12 +24,6 @@ const SNIFFED: u64 = 4096;
 /// A folder that holds one of these is one program's installation and nothing else.
 const INSTALLATION_MARKS: [&str; 7] =
     ["pyvenv.cfg", "conda-meta", "pkg/tool", "lib/modules", "lib/rustlib", "bin/m2.conf", "bin/gradle"];
-/// What such a folder may hold of the user's.
-#[rustfmt::skip]
-const PRIVATE_IN_INSTALLATION: [&str; 12] = [
-    "pip.conf", "uv.toml", ".env", ".condarc", "condarc", "etc/conda", "etc/npmrc", "conda-meta/state", "conda-meta/history",
-    "pkgs", "conf/settings.xml", "init.d",
-];
 /// What a program may need beside its `bin`, in any other folder.
 const BESIDE_BIN: [&str; 5] = ["lib", "lib64", "libexec", "include", "share"];
 /// A file in `bin` that is not executable stays in view only with one of these extensions.
@@ -41,7 +35,8 @@ struct Listing {
     programs: Vec<PathBuf>,
     /// Each program that is a link or a script, with the program that it runs.
     references: Vec<(PathBuf, PathBuf)>,
-    /// Secrets, data and folders.
+    secrets: Vec<PathBuf>,
+    /// Data and folders.
     others: Vec<PathBuf>,
 }
 
@@ -85,15 +80,14 @@ impl Listing {
 
     fn add_entry(&mut self, path: PathBuf, home: &Path) {
         let start = start_of(&path);
-        let name = Path::new(path.file_name().unwrap_or_default());
         let is_code = path.extension().is_some_and(|found| CODE_EXTENSIONS.map(OsStr::new).contains(&found));
-        if has_secret_name(&path, false) || has_secret_content(name, &start) {
-            self.others.push(path);
+        if is_secret(&path, &start) {
+            self.secrets.push(path);
         } else if is_executable(&path) {
             let run = programs_run_by(&String::from_utf8_lossy(&start), home);
             self.references.extend(run.into_iter().map(|program| (path.clone(), program)));
             self.programs.push(path);
-        } else if !is_code && name != "__pycache__" {
+        } else if !is_code && !path.ends_with("__pycache__") {
             self.others.push(path);
         }
     }
@@ -105,6 +99,13 @@ fn start_of(file: &Path) -> Vec<u8> {
         let _ = File::open(file).and_then(|file| file.take(SNIFFED).read_to_end(&mut start));
     }
     start
+}
+
+fn is_secret(file: &Path, start: &[u8]) -> bool {
+    let name = Path::new(file.file_name().unwrap_or_default());
+    has_secret_name(file, false)
+        || has_secret_content(name, start)
+        || !start.contains(&0) && script_holds_secret(start)
 }
 
 fn is_executable(file: &Path) -> bool {
@@ -156,6 +157,10 @@ impl Builder<'_> {
             return;
         }
         self.add_links_to(folder);
+        for secret in &listing.secrets {
+            self.hide(secret);
+            self.unshown.extend(is_executable(secret).then(|| secret.clone()));
+        }
         for (program, run) in &listing.references {
             if run.exists() && !self.add_program(run) {
                 self.unshown.push(program.clone());
@@ -190,8 +195,7 @@ impl Builder<'_> {
     pub(super) fn add_program(&mut self, program: &Path) -> bool {
         let Some((real, links)) = links_to(program) else { return false };
         if !self.view.shows(&real) {
-            let name = Path::new(real.file_name().unwrap_or_default());
-            let is_secret = has_secret_name(&real, false) || has_secret_content(name, &start_of(&real));
+            let is_secret = is_secret(&real, &start_of(&real));
             if self.is_private(&real) || is_secret || !is_executable(&real) || real.starts_with("/snap") {
                 return false;
             }
@@ -232,8 +236,7 @@ impl Builder<'_> {
             // A vendor's package, whose program is among its libraries.
             _ if folder.starts_with("/opt") && folder != Path::new("/opt") => {
                 self.show(folder);
-                let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-                entries.filter(|path| has_secret_name(path, path.is_dir())).for_each(|path| self.hide(&path));
+                self.hide_secrets_in(folder, 1);
             }
             _ if is_binary(program) && self.machine.places.objection(folder).is_none() => {
                 ["lib", "_internal"].iter().for_each(|name| self.show(&folder.join(name)));
@@ -257,16 +260,17 @@ impl Builder<'_> {
         let is_users = prefix.join(".git").exists() || self.machine.places.objection(prefix).is_some();
         if !self.view.shows(prefix) && !is_users {
             self.add_writable_if_at_home(prefix);
-            PRIVATE_IN_INSTALLATION.iter().for_each(|name| self.hide(&prefix.join(name)));
+            self.hide_private_in_installation(prefix);
         }
         !is_users
     }
 
     fn add_beside_bin(&mut self, prefix: &Path) {
-        let home = &self.machine.places.home;
-        let is_dotted = prefix.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
+        let is_visible = |rest: &Path| !rest.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
         // A checkout among the user's files is a project of theirs, and its source stays out.
-        if prefix.join(".git").exists() && prefix.starts_with(home) && !is_dotted {
+        if prefix.join(".git").exists()
+            && prefix.strip_prefix(&self.machine.places.home).is_ok_and(is_visible)
+        {
             self.partly_shown.push(prefix.join("bin"));
             return;
         }
@@ -276,7 +280,10 @@ impl Builder<'_> {
             Some(_) => &["libexec"],
         };
         for folder in names.iter().map(|name| prefix.join(name)).filter(|folder| !folder.is_symlink()) {
-            self.show(&folder);
+            if !self.view.shows(&folder) {
+                self.show(&folder);
+                self.hide_secrets_in(&folder, 2);
+            }
         }
     }
 }

@@ -41,6 +41,8 @@ pub struct Toolchain {
     pub tools: Vec<PathBuf>,
     pub caches: Vec<PathBuf>,
     pub hide: Vec<PathBuf>,
+    pub mixed: Vec<PathBuf>,
+    pub environments: Vec<PathBuf>,
     pub copy: Vec<PathBuf>,
     pub settings: Vec<SettingsFile>,
     path: Option<PathBuf>,

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::policy::secrets::{has_login, is_secret_variable};
+use super::recipe::RECIPE;
+use crate::policy::secrets::{has_login, has_token, is_secret_variable, without_login};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,6 +41,9 @@ impl SettingsFile {
             Format::Toml => {
                 let mut table: toml::Table = text.parse().ok()?;
                 table.retain(|key, value| self.keep.iter().any(|kept| kept == key) && scrub(value));
+                if let Some(toml::Value::Table(variables)) = table.get_mut("env") {
+                    variables.retain(|name, _| RECIPE.variables.iter().any(|harmless| harmless == name));
+                }
                 table.to_string()
             }
             Format::Lines => {
@@ -65,12 +69,20 @@ fn names_secret(word: &str) -> bool {
     word.rsplit('=').skip(1).any(is_secret_variable)
 }
 
+/// Some registries take a token as a part of a URL's path.
+fn scrubbed(text: &str) -> String {
+    let text = without_login(text);
+    let Some((scheme, place)) = text.split_once("://") else { return text };
+    let parts = Vec::from_iter(place.split('/').map(|part| if has_token(part) { "hidden" } else { part }));
+    format!("{scheme}://{}", parts.join("/"))
+}
+
 /// Removes the secrets within a value. Returns whether the value itself may stay.
 fn scrub(value: &mut toml::Value) -> bool {
     match value {
         toml::Value::Table(table) => table.retain(|key, value| !is_secret_variable(key) && scrub(value)),
         toml::Value::Array(items) => items.retain_mut(scrub),
-        toml::Value::String(text) => *text = crate::policy::secrets::without_login(text),
+        toml::Value::String(text) => *text = scrubbed(text),
         _ => {}
     }
     true
@@ -83,7 +95,7 @@ fn maven_repositories(document: &roxmltree::Document<'_>) -> String {
         for node in document.descendants().filter(|node| node.tag_name().name() == name) {
             let _ = write!(xml, "<{name}>");
             for child in node.children().filter(|child| fields.contains(&child.tag_name().name())) {
-                let text = crate::policy::secrets::without_login(child.text().unwrap_or_default().trim());
+                let text = scrubbed(child.text().unwrap_or_default().trim());
                 let text = text.replace('&', "&amp;").replace('<', "&lt;");
                 let _ = write!(xml, "<{0}>{text}</{0}>", child.tag_name().name());
             }
@@ -123,7 +135,7 @@ mod tests {
             let url = format!("https://{user}{secret}@example.com/index/");
             let cargo = format!(
                 "[source.m]{end}registry = 'sparse+{url}'{end}[registries.r]{end}token = '{secret}'{end}\
-                 [env]{end}API_KEY = '{secret}'{end}[http]{end}proxy = '{secret}'"
+                 [env]{end}GH_PAT = '{secret}'{end}[source.n]{end}registry = 'https://example.com/{secret}01234567890123/'{end}[http]{end}proxy = '{secret}'"
             );
             let maven = format!(
                 "<settings xmlns='urn:x'>{end}<servers><server><password>{secret}</password></server></servers>\

@@ -64,8 +64,10 @@ const CONFIGURED_MARKERS: [&str; 2] = ["config.status", "CMakeCache.txt"];
 const CONFIGURED_FILES: &[&str] = &[
     "{Makefile,GNUmakefile,configure,libtool,ltmain.sh,compile,depcomp,install-sh,missing,test-driver,ylwrap,ar-lib}",
     "config.{status,guess,sub,rpath}", "{build-aux,m4,stamp-h*,.dirstamp,CMakeCache.txt,build.ninja}",
-    "*.{in,m4,h,c,inc,cmake,mk}",
+    "*.{in,m4,cmake}",
 ];
+/// A user writes such files too, and has git ignore them because they hold a secret.
+const SOURCE_EXTENSIONS: [&str; 4] = ["h", "c", "inc", "mk"];
 /// All that `venv`, `virtualenv`, uv and packages put at the top of a virtual environment.
 #[rustfmt::skip]
 const ENVIRONMENT_PARTS: &[&str] = &[
@@ -157,8 +159,16 @@ fn is_configured(path: &Path, top: &Path) -> bool {
     let mut above = path.ancestors().skip(1).take_while(|above| above.starts_with(top));
     // Libtool wraps each program that it links in a script of the same name.
     let is_wrapper = || path.with_file_name(".libs").join(name).is_file();
-    (NAMES.is_match(name) || is_wrapper())
+    let is_source = path.extension().is_some_and(|found| SOURCE_EXTENSIONS.map(OsStr::new).contains(&found));
+    let says_so = |start: Vec<u8>| {
+        let heading = String::from_utf8_lossy(&start[..start.len().min(1024)]).to_lowercase();
+        heading.contains("generated") || heading.contains("made by")
+    };
+    let is_generated =
+        || path.with_added_extension("in").exists() || git::read_small(path).is_ok_and(says_so);
+    (is_source || NAMES.is_match(name) || is_wrapper())
         && above.any(|folder| CONFIGURED_MARKERS.iter().any(|marker| folder.join(marker).exists()))
+        && (!is_source || is_generated())
 }
 
 /// Whether the `package.json` beside a path has other packages import from there, as from `dist`.

@@ -1,6 +1,6 @@
 //! Listing what dependency folders hold. Only the folders that have changed are listed again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -32,6 +32,7 @@ pub struct Listings {
     /// It is apart from the source's, so that a build on the host costs a running sandbox nothing.
     watcher: Watcher,
     roots: HashMap<PathBuf, Listed>,
+    private_names: HashSet<OsString>,
 }
 
 #[derive(Clone)]
@@ -53,7 +54,7 @@ struct Folder {
 
 impl Listings {
     pub fn new() -> Self {
-        Self { watcher: Watcher::sparing(), roots: HashMap::new() }
+        Self { watcher: Watcher::sparing(), roots: HashMap::new(), private_names: HashSet::new() }
     }
 
     pub fn are_many(&self) -> bool {
@@ -65,9 +66,18 @@ impl Listings {
         let mut stale = Stale::default();
         self.watcher.drain(&mut stale);
         let source = &*view.source;
-        let scan =
-            Scan { source, filter, watcher: &self.watcher, stale: &stale, listed: AtomicUsize::new(0) };
         let found = super::find(view);
+        let private_names = super::private_names(view, &found);
+        if private_names != self.private_names {
+            found
+                .iter()
+                .filter(|(_, kind)| *kind == Kind::Build)
+                .for_each(|(path, _)| drop(self.roots.remove(path)));
+            self.private_names = private_names;
+        }
+        let Self { watcher, private_names, .. } = &*self;
+        let scan =
+            Scan { source, filter, watcher, private_names, stale: &stale, listed: AtomicUsize::new(0) };
         let by_folder = found.par_chunk_by(|(one, _), (next, _)| one.parent() == next.parent());
         let listed = by_folder.flat_map_iter(|roots| {
             let host: Arc<Path> = source.folder.join(roots[0].0.parent().unwrap_or(Path::new(""))).into();
@@ -96,7 +106,13 @@ impl Listings {
             roots.extend(listed.node().map(|node| (path.clone(), kind, node)));
             self.roots.insert(path.clone(), listed);
         }
+        let dependencies = Dependencies { roots, warnings: Vec::new() };
         let warnings = [
+            remark(
+                &dependencies.links_out(&source.folder),
+                "links to packages outside the project, which the sandbox lacks",
+                "Set `workspace` to a folder that holds both",
+            ),
             remark(
                 &secrets,
                 "left out of the dependencies as secrets",
@@ -108,7 +124,7 @@ impl Listings {
                 "The user can name the largest in workspace.exclude",
             ),
         ];
-        Dependencies { roots, warnings: warnings.into_iter().flatten().collect() }
+        Dependencies { warnings: warnings.into_iter().flatten().collect(), ..dependencies }
     }
 }
 
@@ -138,6 +154,7 @@ struct Scan<'a> {
     source: &'a Source,
     filter: &'a UserFilter,
     watcher: &'a Watcher,
+    private_names: &'a HashSet<OsString>,
     stale: &'a Stale,
     listed: AtomicUsize,
 }
@@ -162,6 +179,20 @@ impl Place<'_> {
 }
 
 impl Scan<'_> {
+    /// Whether it may hold a secret, and is made anew by whatever needs it.
+    fn is_private(&self, place: Place<'_>, name: &OsStr) -> bool {
+        let module = || Path::new(Path::new(name).file_prefix().unwrap_or_default()).with_extension("py");
+        PRIVATE_IN_GIT.map(OsStr::new).contains(&name) && place.host.ends_with(git::FOLDER)
+            || name == "configuration-cache" && place.host.ends_with(".gradle")
+            || place.kind == Kind::Build
+                && place.host.ends_with("__pycache__")
+                && self.private_names.contains(module().as_os_str())
+    }
+
+    fn is_copy_of_private(&self, place: Place<'_>, name: &OsStr) -> bool {
+        place.kind == Kind::Build && place.depth > 0 && self.private_names.contains(name)
+    }
+
     /// Returns `None` for what is gone, unreadable, excluded, or neither file, link nor folder.
     fn entry(&self, place: Place<'_>, path: &Path, old: Option<Listed>) -> Option<Listed> {
         let is_current = || place.depth > 0 && !place.is_moved && !self.stale.reaches(path);
@@ -171,8 +202,7 @@ impl Scan<'_> {
         let name = path.file_name()?;
         let host = place.host.join(name);
         let metadata = place.folder.symlink_metadata(name).ok()?;
-        let is_private = PRIVATE_IN_GIT.map(OsStr::new).contains(&name) && place.host.ends_with(git::FOLDER);
-        if is_private
+        if self.is_private(place, name)
             || self.source.own_paths.contains(&host)
             || self.filter.excludes(&host, metadata.is_dir())
         {
@@ -191,7 +221,9 @@ impl Scan<'_> {
             intake::link(place.folder, name).ok()?
         } else if !metadata.is_file() {
             return None;
-        } else if is_secret(place, name) && !self.filter.names(&host, false) {
+        } else if (self.is_copy_of_private(place, name) || is_secret(place, name))
+            && !self.filter.names(&host, false)
+        {
             return (!place.is_inside_package() || place.host.ends_with("bin")).then_some(Listed::Secret);
         } else {
             let file = HostFile {
@@ -264,12 +296,14 @@ fn is_secret(place: Place<'_>, name: &OsStr) -> bool {
             || secrets::is_worth_reading(file) && secrets::has_secret_content(file, &content())
     };
     if (name == "activate" || name == "postactivate") && place.host.ends_with("bin") {
-        secrets::exports_secret(&content())
+        secrets::script_holds_secret(&content())
     } else if place.is_inside_package() {
         [&b"."[..], b"id_"].iter().any(|start| name.as_encoded_bytes().starts_with(start)) && by_name()
     } else if place.kind == Kind::Packages {
         by_name() || secrets::has_login(&String::from_utf8_lossy(&content()))
     } else {
         by_name()
+            || file.extension().is_some_and(|found| found == "json")
+                && secrets::has_secret_content(file, &content())
     }
 }

@@ -7,7 +7,9 @@ mod kinds;
 mod listing;
 mod uv;
 
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
 
 use rayon::prelude::*;
 
@@ -41,6 +43,32 @@ impl Dependencies {
         let mut tree = files.clone();
         self.roots.iter().for_each(|(path, _, node)| tree.set(path, Some(node.clone())));
         tree
+    }
+
+    /// The links at the top of a `node_modules` that lead to another package's source, outside the project.
+    fn links_out(&self, top: &Path) -> Vec<PathBuf> {
+        let mut links = Vec::new();
+        for (root, _, node) in self.roots.iter().filter(|(path, ..)| path.ends_with("node_modules")) {
+            let Some(tree) = node.folder() else { continue };
+            let above = top.join(root);
+            tree.walk(&mut |path, inner| {
+                let target = inner.leaf().filter(|leaf| leaf.is_link).and_then(|link| link.target().ok());
+                if let Some(target) =
+                    target.filter(|target| !target.iter().any(|name| name == "node_modules"))
+                {
+                    let mut end = above.join(path.parent().unwrap_or(path));
+                    for part in target.components() {
+                        match part {
+                            Component::ParentDir => drop(end.pop()),
+                            _ => end.push(part),
+                        }
+                    }
+                    links.extend((!end.starts_with(top)).then(|| root.join(path)));
+                }
+                path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"@"))
+            });
+        }
+        links
     }
 
     /// Leaves out what was built after this time. Beside older source, a build tool would take that for fresh.
@@ -86,4 +114,14 @@ fn find(view: &View) -> Vec<(PathBuf, Kind)> {
         None => kinds::within_ignored(&path, top),
     });
     found.filter_map(|(path, kind)| Some((path.strip_prefix(top).ok()?.to_owned(), kind))).collect()
+}
+
+/// The names of the files that a view keeps from sandboxes and that are no dependencies. A build may copy them.
+fn private_names(view: &View, found: &[(PathBuf, Kind)]) -> HashSet<OsString> {
+    let dependencies = HashSet::<&Path>::from_iter(found.iter().map(|(path, _)| path.as_path()));
+    let left_out = view.left_out(|skip| skip != Skip::Unreadable);
+    // Builds have files of their own with such bare names as `output`.
+    let private =
+        left_out.iter().filter(|path| path.extension().is_some() && !dependencies.contains(path.as_path()));
+    private.filter_map(|path| Some(path.file_name()?.to_owned())).collect()
 }

@@ -42,6 +42,21 @@ fn a_program_that_cannot_be_shown_is_named(world: &World) {
     assert_eq!(sandbox.sh("grep -Rs CANARY ~; true"), "");
 }
 
+fn no_secret_comes_in_with_a_program_or_an_environment(world: &World) {
+    world.sh(
+        r"cd; put() { mkdir -p $(dirname $1); echo $2 >$1; }
+        for top in .local/share/virtualenvs/other .pyenv/versions/3/envs/other venvs/x; do
+            put $top/pyvenv.cfg; put $top/pip.conf CANARY; put $top/bin/postactivate 'export SECRET_KEY=CANARY'
+        done
+        put .local/lib/app/.env CANARY; put tools/share/.env CANARY; put tools/bin/keys.sh 'export TOKEN=CANARY'
+        put tools/bin/wrap 'export API_KEY=CANARY; exec true'; put tools/bin/plain 'echo plain'; chmod +x tools/bin/wrap tools/bin/plain",
+    );
+    let mcp = client_with_path(world, &["venvs/x/bin", "tools/bin"]);
+    let sandbox = mcp.sandbox();
+    assert_eq!(sandbox.sh("grep -Rs CANARY ~; ls ~/.local/share/virtualenvs; plain"), "other\nplain\n");
+    assert_mentions!(sandbox.created["warnings"], "cannot be shown safely", "tools/bin/wrap");
+}
+
 fn a_projects_links_bring_nothing_of_the_hosts(world: &World) {
     world.sh(
         "mkdir -p .venv/bin tools ~/private/bin ~/private/lib; echo CANARY | tee ~/private/lib/a >~/private/bin/python; chmod +x ~/private/bin/python
@@ -99,6 +114,7 @@ fn the_old_home_path_is_a_second_name(world: &World) {
 cases! {
     a_program_on_the_users_path_runs_wherever_it_is_installed [Python],
     a_program_that_cannot_be_shown_is_named,
+    no_secret_comes_in_with_a_program_or_an_environment,
     a_projects_links_bring_nothing_of_the_hosts,
     the_time_zone_and_the_locale_follow,
     installs_for_the_user_go_in_the_sandboxs_home [Npm, Pip, Cargo],
