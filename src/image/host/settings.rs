@@ -31,7 +31,7 @@ enum Format {
 /// Reads a text file of at most 1 MiB.
 pub fn read_text(file: &Path) -> Option<String> {
     let bytes = crate::store::read_settings(file).ok().filter(|bytes| bytes.len() <= 1 << 20)?;
-    String::from_utf8(bytes).ok()
+    Some(String::from_utf8_lossy(&bytes).into())
 }
 
 impl SettingsFile {

@@ -6,7 +6,8 @@ use crate::{assert_mentions, cases};
 
 fn tell(world: &World, mode: &str) {
     let story = world.write("../story.py", include_str!("../../clients/story.py"));
-    world.sh(&format!("cp -R '{}'/. .", setting("PROJECT").unwrap().display()));
+    // Python takes a file for unchanged if its size is, and its time to the second.
+    world.sh(&format!("cp -R --preserve=timestamps '{}'/. .", setting("PROJECT").unwrap().display()));
     let inventory = r"find . -printf '%p %s %T@ %C@\n' | sort";
     let before = world.sh(inventory);
 
