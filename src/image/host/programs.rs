@@ -19,7 +19,7 @@ use crate::threads::lock;
 const MAX_MOUNTS: usize = 256;
 /// How long the list of a folder that has not changed is relied on. Its scripts and links may have.
 const LISTED_FOR: Duration = Duration::from_secs(60);
-const SNIFFED: u64 = 4096;
+const SNIFFED: usize = 4096;
 
 /// A folder that holds one of these is one program's installation and nothing else.
 const INSTALLATION_MARKS: [&str; 7] =
@@ -94,9 +94,9 @@ impl Listing {
 }
 
 fn start_of(file: &Path) -> Vec<u8> {
-    let mut start = Vec::new();
+    let mut start = Vec::with_capacity(SNIFFED);
     if file.is_file() {
-        let _ = File::open(file).and_then(|file| file.take(SNIFFED).read_to_end(&mut start));
+        let _ = File::open(file).and_then(|file| file.take(SNIFFED as u64).read_to_end(&mut start));
     }
     start
 }
@@ -161,8 +161,10 @@ impl Builder<'_> {
             self.hide(secret);
             self.unshown.extend(is_executable(secret).then(|| secret.clone()));
         }
+        // A version manager's shims all run one program.
+        let mut outcomes = HashMap::new();
         for (program, run) in &listing.references {
-            if run.exists() && !self.add_program(run) {
+            if !*outcomes.entry(run.as_os_str()).or_insert_with(|| !run.exists() || self.add_program(run)) {
                 self.unshown.push(program.clone());
             }
         }
