@@ -1,6 +1,6 @@
 //! Listing what dependency folders hold. Only the folders that have changed are listed again.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 use rayon::prelude::*;
 
-use super::{Dependencies, Kind, kinds};
+use super::{Dependencies, Kind, Private, kinds};
 use crate::api::remark;
 use crate::policy::secrets;
 use crate::wire::Stamp;
@@ -32,7 +32,7 @@ pub struct Listings {
     /// It is apart from the source's, so that a build on the host costs a running sandbox nothing.
     watcher: Watcher,
     roots: HashMap<PathBuf, Listed>,
-    private_names: HashSet<OsString>,
+    private_names: Private,
 }
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ struct Folder {
 
 impl Listings {
     pub fn new() -> Self {
-        Self { watcher: Watcher::sparing(), roots: HashMap::new(), private_names: HashSet::new() }
+        Self { watcher: Watcher::sparing(), roots: HashMap::new(), private_names: Private::new() }
     }
 
     pub fn are_many(&self) -> bool {
@@ -154,7 +154,7 @@ struct Scan<'a> {
     source: &'a Source,
     filter: &'a UserFilter,
     watcher: &'a Watcher,
-    private_names: &'a HashSet<OsString>,
+    private_names: &'a Private,
     stale: &'a Stale,
     listed: AtomicUsize,
 }
@@ -186,11 +186,21 @@ impl Scan<'_> {
             || name == "configuration-cache" && place.host.ends_with(".gradle")
             || place.kind == Kind::Build
                 && place.host.ends_with("__pycache__")
-                && self.private_names.contains(module().as_os_str())
+                && self.private_names.contains_key(module().as_os_str())
     }
 
-    fn is_copy_of_private(&self, place: Place<'_>, name: &OsStr) -> bool {
-        place.kind == Kind::Build && place.depth > 0 && self.private_names.contains(name)
+    /// Whether a build's file has the name of a private file, or its place in a folder that has a private folder's name.
+    fn is_copy_of_private(&self, place: Place<'_>, path: &Path) -> bool {
+        let namesakes = |path: &Path| path.file_name().and_then(|name| self.private_names.get(name));
+        // Builds have files of their own with such bare names as `output`.
+        let by_name = || path.extension().is_some() && namesakes(path).is_some();
+        let by_folder = |folder: &Path| {
+            let Ok(rest) = path.strip_prefix(folder) else { return false };
+            namesakes(folder).into_iter().flatten().any(|private| private.join(rest).is_file())
+        };
+        place.kind == Kind::Build
+            && place.depth > 0
+            && (by_name() || path.ancestors().take(place.depth).skip(1).any(by_folder))
     }
 
     /// Returns `None` for what is gone, unreadable, excluded, or neither file, link nor folder.
@@ -221,7 +231,7 @@ impl Scan<'_> {
             intake::link(place.folder, name).ok()?
         } else if !metadata.is_file() {
             return None;
-        } else if (self.is_copy_of_private(place, name) || is_secret(place, name))
+        } else if (self.is_copy_of_private(place, path) || is_secret(place, name))
             && !self.filter.names(&host, false)
         {
             return (!place.is_inside_package() || place.host.ends_with("bin")).then_some(Listed::Secret);

@@ -7,7 +7,7 @@ mod kinds;
 mod listing;
 mod uv;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
@@ -116,12 +116,18 @@ fn find(view: &View) -> Vec<(PathBuf, Kind)> {
     found.filter_map(|(path, kind)| Some((path.strip_prefix(top).ok()?.to_owned(), kind))).collect()
 }
 
-/// The names of the files that a view keeps from sandboxes and that are no dependencies. A build may copy them.
-fn private_names(view: &View, found: &[(PathBuf, Kind)]) -> HashSet<OsString> {
+/// The host paths that a view keeps from sandboxes and that are no dependencies, by their names. A build may copy them.
+type Private = HashMap<OsString, Vec<PathBuf>>;
+
+fn private_names(view: &View, found: &[(PathBuf, Kind)]) -> Private {
     let dependencies = HashSet::<&Path>::from_iter(found.iter().map(|(path, _)| path.as_path()));
     let left_out = view.left_out(|skip| skip != Skip::Unreadable);
-    // Builds have files of their own with such bare names as `output`.
-    let private =
-        left_out.iter().filter(|path| path.extension().is_some() && !dependencies.contains(path.as_path()));
-    private.filter_map(|path| Some(path.file_name()?.to_owned())).collect()
+    let mut private = Private::new();
+    for path in left_out.iter().filter(|path| !dependencies.contains(path.as_path())) {
+        private
+            .entry(path.file_name().unwrap_or_default().into())
+            .or_default()
+            .push(view.source.folder.join(path));
+    }
+    private
 }

@@ -70,12 +70,13 @@ fn no_build_brings_a_copy_of_an_ignored_file(world: &World) {
     world.sh(
         r"put() { mkdir -p $(dirname $1); echo $2 >$1; }
         put src/b-local.yml CANARY; put local_settings.py CANARY; put __pycache__/local_settings.cpython-311.pyc CANARY
+        put src/local/deep/db.yml CANARY; put target/classes/local/deep/db.yml CANARY; put target/classes/local/B.class kept
         put secrets.h CANARY; put .gradle/configuration-cache/a CANARY; put target/classes/account.json 'CANARY PRIVATE KEY-----'",
     );
     let sandbox = mcp.on_project();
     assert_eq!(
         sandbox.sh(FILES),
-        ".gitignore __pycache__/app.cpython-311.pyc app.py config.h config.status target/classes/A.class\n"
+        ".gitignore __pycache__/app.cpython-311.pyc app.py config.h config.status target/classes/A.class target/classes/local/B.class\n"
     );
     assert_mentions!(
         sandbox.created["warnings"],
