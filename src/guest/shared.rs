@@ -9,7 +9,6 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::change_time;
 use crate::wire::{Times, Timestamp, WORKDIR};
 
 #[derive(Default)]
@@ -34,7 +33,7 @@ impl SharedFiles {
     /// Whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
     pub fn is_hosts(&self, path: &Path, metadata: &Metadata) -> bool {
         // A hard link that is made on the host moves the change time, and leaves the birth time.
-        let Timestamp { seconds, nanos } = times_of(metadata).born;
+        let Timestamp { seconds, nanos } = Times::of(metadata).born;
         let is_in_cache = || self.caches.iter().any(|cache| path.starts_with(cache) && path != cache);
         (seconds, nanos) < self.since
             && (is_in_cache() || self.has_layered_workspace && self.is_dependency(path))
@@ -52,12 +51,6 @@ impl SharedFiles {
     }
 }
 
-fn times_of(metadata: &Metadata) -> Times {
-    let (seconds, nanos) = change_time(metadata);
-    let changed = Timestamp { seconds, nanos };
-    Times { changed, born: metadata.created().map_or(changed, Timestamp::from) }
-}
-
 /// The times of a path of the workspace. A folder is made anew first, as it would be by a later write beneath it.
 pub fn times(path: &Path) -> io::Result<Times> {
     let path = Path::new(WORKDIR).join(path);
@@ -65,5 +58,5 @@ pub fn times(path: &Path) -> io::Result<Times> {
     if metadata.is_dir() {
         fs::set_permissions(&path, metadata.permissions())?;
     }
-    path.metadata().map(|metadata| times_of(&metadata))
+    path.metadata().map(|metadata| Times::of(&metadata))
 }

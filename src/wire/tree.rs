@@ -89,3 +89,12 @@ pub struct Times {
     pub changed: Timestamp,
     pub born: Timestamp,
 }
+
+impl Times {
+    /// Where the file system keeps no birth time, the change time stands for it.
+    pub fn of(metadata: &std::fs::Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        let changed = Timestamp { seconds: metadata.ctime(), nanos: metadata.ctime_nsec() };
+        Self { changed, born: metadata.created().map_or(changed, Timestamp::from) }
+    }
+}

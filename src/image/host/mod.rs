@@ -162,7 +162,7 @@ impl Builder<'_> {
                 || folder.ends_with("games")
                 || folder.starts_with("/snap")
         });
-        let home = self.view.home.clone().unwrap_or_else(|| crate::api::SANDBOX_HOME.into());
+        let home = self.view.home_inside();
         let installs = Vec::from_iter(RECIPE.install_path.iter().map(|folder| home.join(folder)));
         let toolchains = Vec::from_iter(toolchain_path(caller));
         let in_order = match is_bare {
@@ -293,7 +293,7 @@ impl Builder<'_> {
         self.view.path.retain(|folder| *folder != programs);
         self.view.path.insert(0, programs);
         if !shadowed.is_empty() {
-            let home = self.view.home.clone().unwrap_or_else(|| crate::api::SANDBOX_HOME.into());
+            let home = self.view.home_inside();
             let folder = home.join(".fumehood/bin");
             for program in shadowed {
                 self.view.add(&folder.join(program.file_name().unwrap_or_default()), Part::Link(program));
@@ -319,7 +319,7 @@ impl Builder<'_> {
     fn choose_npm_prefix(&mut self) {
         let node = self.view.path.iter().find_map(|folder| folder.join("node").canonicalize().ok());
         if !node.is_some_and(|node| matches!(self.view.part_over(&node), Some((_, Part::Overlay)))) {
-            let home = self.view.home.as_deref().unwrap_or(crate::api::SANDBOX_HOME.as_ref());
+            let home = self.view.home_inside();
             self.view.env.insert("NPM_CONFIG_PREFIX".into(), home.join(".local").display().to_string());
         }
     }

@@ -36,6 +36,10 @@ pub struct View {
 }
 
 impl View {
+    pub(super) fn home_inside(&self) -> &Path {
+        self.home.as_deref().unwrap_or(crate::api::SANDBOX_HOME.as_ref())
+    }
+
     /// The nearest part at or above a path.
     pub fn part_over<'a>(&'a self, path: &'a Path) -> Option<(&'a Path, &'a Part)> {
         path.ancestors().find_map(|above| Some((above, self.parts.get(above)?)))

@@ -4,7 +4,6 @@
 //! again if either time differs. No copy can keep those times, so the note is rewritten with the copy's own.
 
 use std::ffi::OsStr;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -54,11 +53,7 @@ impl UvInstall {
         let manifests = MANIFESTS.iter().filter(|name| source.join(name).is_file());
         let src = source.join("src").is_dir().then_some(&"src");
         let inputs = Vec::from_iter(manifests.chain(src).map(|name| folder.join(name)));
-        let times_on_host = |path: &PathBuf| {
-            let metadata = top.join(path).metadata().ok()?;
-            let changed = Timestamp { seconds: metadata.ctime(), nanos: metadata.ctime_nsec() };
-            Some(Times { changed, born: metadata.created().map_or(changed, Timestamp::from) })
-        };
+        let times_on_host = |path: &PathBuf| top.join(path).metadata().ok().map(|found| Times::of(&found));
         let times: Vec<_> = inputs.iter().map(times_on_host).collect::<Option<_>>()?;
         let install = Self { note: package.join(NOTE), inputs, content: parse(NOTE)? };
         (install.note_for(&times) == install.content).then_some(install)
