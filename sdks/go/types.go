@@ -300,6 +300,7 @@ const FlagDependencies Flag = "dependencies"
 const FlagLicense Flag = "license"
 const FlagInvisibleUnicode Flag = "invisible_unicode"
 const FlagReverts Flag = "reverts"
+const FlagHardLink Flag = "hard_link"
 
 type Isolation string
 

@@ -20,6 +20,8 @@ pub struct Caller {
     pub person: Option<String>,
     /// The few variables of the client's environment that choose a runtime or locate tools.
     pub variables: BTreeMap<String, String>,
+    /// Of the client. The daemon's own is stricter.
+    pub umask: u16,
 }
 
 impl Caller {

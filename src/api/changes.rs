@@ -67,6 +67,7 @@ pub enum Flag {
     License,
     InvisibleUnicode,
     Reverts,
+    HardLink,
 }
 
 display_as_serialized!(Status, Flag);

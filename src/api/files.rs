@@ -16,17 +16,57 @@ pub struct ReadFile {
     pub offset: Option<Count>,
     /// Most lines to return (bytes with base64).
     pub limit: Option<Whole<1, { 1 << 53 }>>,
-    /// Default utf8; base64 for binary files.
+    /// The file's, if it is not utf8 and has no byte order mark, such as latin1. base64 for binary files.
     pub encoding: Option<Encoding>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum Encoding {
-    #[default]
-    #[serde(alias = "utf-8", alias = "UTF-8")]
-    Utf8,
+    Text(&'static encoding_rs::Encoding),
     Base64,
+}
+
+impl Encoding {
+    pub fn of_text(self) -> Option<&'static encoding_rs::Encoding> {
+        if let Self::Text(encoding) = self { Some(encoding) } else { None }
+    }
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = String;
+
+    /// The names are those of the WHATWG Encoding Standard. Python spells some with other punctuation.
+    fn try_from(name: String) -> Result<Self, String> {
+        let spellings =
+            [name.clone(), name.replace('_', "-"), name.replace(['_', '-'], ""), name.replace("16", "-16")];
+        let known = spellings
+            .iter()
+            .find_map(|name| encoding_rs::Encoding::for_label_no_replacement(name.as_bytes()));
+        known.map(Self::Text).or((name == "base64").then_some(Self::Base64)).ok_or_else(|| {
+            "it is no known encoding. Give `utf8`, `base64`, or a name such as `latin1`, `shift_jis` or `utf-16le`".into()
+        })
+    }
+}
+
+impl From<Encoding> for String {
+    fn from(encoding: Encoding) -> Self {
+        encoding.of_text().map_or("base64", encoding_rs::Encoding::name).into()
+    }
+}
+
+impl JsonSchema for Encoding {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Encoding".into()
+    }
+
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        String::json_schema(generator)
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -76,7 +116,7 @@ pub enum FileKind {
     Other,
 }
 
-/// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode.
+/// Write a file in a sandbox, making its folders as needed. An existing file keeps its mode, encoding and line endings.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WriteFile {
@@ -84,7 +124,7 @@ pub struct WriteFile {
     #[serde(deserialize_with = "file_path")]
     pub path: GuestPath,
     pub content: Content,
-    /// Of `content`. Default utf8.
+    /// As for read_file. With base64, `content` is the exact bytes.
     pub encoding: Option<Encoding>,
     /// Add to the end instead of replacing.
     pub append: Option<bool>,
@@ -119,6 +159,9 @@ pub struct EditFile {
     pub old_text: Content,
     pub new_text: Content,
     pub replace_all: Option<bool>,
+    /// As for read_file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<Encoding>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -54,9 +54,20 @@ pub fn surroundings(door: Door) -> Result<(PathBuf, Caller)> {
         invocation: invocation(own_state.then_some(&state)),
         person: None,
         variables: variables.collect(),
+        umask: umask(),
         home,
     };
     Ok((state, caller))
+}
+
+/// The only way to read it is to set it, so the strictest stands in for a moment.
+fn umask() -> u16 {
+    static UMASK: std::sync::LazyLock<u16> = std::sync::LazyLock::new(|| {
+        let usual = rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
+        rustix::process::umask(usual);
+        u16::try_from(u64::from(usual.as_raw_mode())).unwrap_or(0o077)
+    });
+    *UMASK
 }
 
 fn is_absent(path: &str) -> bool {

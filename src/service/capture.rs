@@ -12,7 +12,7 @@ use crate::api::{self, Error, Name, Result, SnapshotId, SnapshotInfo, WorkspaceM
 use crate::store::{Draft, Purpose, SnapshotRecord, Store};
 use crate::threads::blocking;
 use crate::wire::{EntryKind, Piece, Reply, Request};
-use crate::workspace::Tree;
+use crate::workspace::{Tree, UserEdits};
 
 /// Bytes that go into the store in one transaction.
 const BATCH: u64 = 8 << 20;
@@ -86,9 +86,14 @@ fn record_of_base(record: &SnapshotRecord) -> Result<(Purpose, SnapshotRecord)> 
 }
 
 /// It blocks. The base comes first, so that no snapshot is ever seen without it.
-pub fn save_base(store: &Arc<Store>, record: &SnapshotRecord, base: &Tree) -> Result<()> {
+pub fn save_base(
+    store: &Arc<Store>,
+    record: &SnapshotRecord,
+    base: &Tree,
+    user_edits: &UserEdits,
+) -> Result<()> {
     let (purpose, record) = record_of_base(record)?;
-    let base = base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored));
+    let base = user_edits.store_in(base.filter(|_, node| node.leaf().is_none_or(|leaf| !leaf.is_ignored)));
     store.save(&purpose, &record, |send| base.send(send))
 }
 
@@ -107,6 +112,10 @@ impl<'a> Capture<'a> {
             .id
             .clone()
             .filter(|_| earlier.has_base(base.as_ref()) && (base.is_some() || is_checkpoint));
+        let user_edits = match &sandbox.work {
+            Some(work) => work.user_edits().await,
+            None => UserEdits::default(),
+        };
         let (own_store, tree) = (store.clone(), base.clone());
         let draft = blocking(move || {
             let (store, draft) = (&own_store, own_store.begin_for(&purpose, &record)?);
@@ -115,7 +124,7 @@ impl<'a> Capture<'a> {
                     let (purpose, record) = record_of_base(&record)?;
                     store.begin_for(&purpose, &record)?.copy(&stored)?;
                 }
-                (Some(tree), None) => save_base(store, &record, &tree)?,
+                (Some(tree), None) => save_base(store, &record, &tree, &user_edits)?,
                 (None, None) => {}
             }
             Ok(draft)

@@ -2,57 +2,56 @@
 
 use memchr::memmem;
 
-use super::files;
 use super::recording::Step;
 use super::sandbox::Lease;
-use crate::api::{self, EditFile, Error, FileEdited, Result};
+use super::text_file::TextFile;
+use super::work::ToolUse;
+use super::{files, write};
+use crate::api::{self, EditFile, Encoding, Error, FileEdited, Result};
 use crate::gate::Permit;
-use crate::wire::{Range, Request};
+use crate::workspace::text::{only_ending, with_ending};
 
 /// Of several matches, this many have their lines named.
 const NAMED: usize = 10;
 
 pub async fn edit((sandbox, permit): (Lease, Permit<EditFile>)) -> Result<FileEdited> {
-    let (request, _writing) = (permit.into_inner(), sandbox.writing.lock().await);
-    let too_large = || {
-        Error::limit(format!(
-            "{} is, or would be, over {} MiB. Edit it with exec",
-            request.path,
-            api::MAX_CONTENT >> 20
-        ))
-    };
-    let content =
-        match files::fetch(&sandbox, &request.path, Range::Bytes { skip: 0 }, api::MAX_CONTENT as u64).await?
-        {
-            files::Read::Folder { .. } => {
-                return Err(Error::invalid(format!("{} is a folder. Name a file", request.path)));
-            }
-            files::Read::File { more: true, .. } => return Err(too_large()),
-            files::Read::File { bytes, .. } => bytes,
-        };
-    let (old, new) = with_its_endings(&content, &request.old_text, &request.new_text);
-    let places = places(&content, &old, request.replace_all == Some(true))
-        .map_err(|cause| Error::invalid(format!("{}: {cause}", request.path)))?;
-    if content.len() - places.len() * old.len() + places.len() * new.len() > api::MAX_CONTENT {
-        return Err(too_large());
+    let request = permit.into_inner();
+    if request.encoding == Some(Encoding::Base64) {
+        return Err(Error::invalid("`encoding`: edit_file takes text. To write bytes, use write_file"));
     }
-    let content = replace(&content, &places, old.len(), new.as_bytes()).into();
-    sandbox.guest.ask(&Request::Write { path: request.path.to_string(), content, append: false }).await?;
+    let (path, mut tool_use) = (&request.path, ToolUse::begin(&sandbox, &request.path).await);
+    let _writing = sandbox.writing.lock().await;
+    let before = files::fetch_whole(&sandbox, path).await?;
+    let file = TextFile::open(path, &before, request.encoding)?;
+    let (old, new) =
+        with_its_endings(&file.text, file.accept(&request.old_text)?, file.accept(&request.new_text)?);
+    let content = file.text.as_bytes();
+    let places = places(content, &old, request.replace_all == Some(true))
+        .map_err(|cause| Error::invalid(format!("{path}: {cause}")))?;
+    if places.len() * new.len().saturating_sub(old.len()) > api::MAX_CONTENT {
+        return Err(files::too_large(path));
+    }
+    let after = file.encode(&replace(&file.text, &places, old.len(), &new))?;
+    write::store(&sandbox, path, after.clone(), false).await?;
+    tool_use.iter_mut().for_each(|tool_use| tool_use.edited(&before, &after));
     sandbox.journal.record(|| Step::Edit { request });
     Ok(FileEdited { replacements: places.len(), notes: Vec::new() })
 }
 
-/// Models write LF. Where the file has CRLF, that is what they mean.
-fn with_its_endings(content: &[u8], old: &str, new: &str) -> (String, String) {
-    let crlf = |text: &str| text.replace("\r\n", "\n").replace('\n', "\r\n");
-    let (lines, crlf_lines) =
-        (memchr::memchr_iter(b'\n', content).count(), memmem::find_iter(content, "\r\n").count());
-    let is_meant = crlf_lines == lines || memmem::find(content, old.as_bytes()).is_none();
-    if crlf_lines > 0 && is_meant && !old.contains('\r') {
-        (crlf(old), crlf(new))
-    } else {
-        (old.into(), new.into())
+/// Models write LF, and mean the file's own line ending. In a file with several kinds, that is the ending of the
+/// line on which the match begins. An edit of nothing but endings is taken as it is.
+fn with_its_endings(content: &str, old: &str, new: &str) -> (String, String) {
+    if old != new
+        && with_ending(old, "\n").trim_end_matches('\r') == with_ending(new, "\n").trim_end_matches('\r')
+    {
+        return (old.into(), new.into());
+    } else if let Some(ending) = only_ending(content) {
+        return (with_ending(old, ending), with_ending(new, ending));
     }
+    let old = if content.contains(old) { old.into() } else { with_ending(old, "\r\n") };
+    let line = content.find(&old).and_then(|place| content[place..].split_inclusive('\n').next());
+    let ending = line.and_then(only_ending).filter(|_| !new.contains('\r'));
+    (old, ending.map_or(new.into(), |ending| with_ending(new, ending)))
 }
 
 fn places(content: &[u8], old: &str, is_all: bool) -> std::result::Result<Vec<usize>, String> {
@@ -108,14 +107,13 @@ fn hint(content: &[u8], old: &str) -> String {
     }
 }
 
-fn replace(content: &[u8], places: &[usize], length: usize, new: &[u8]) -> Vec<u8> {
-    let (mut edited, mut done) = (Vec::new(), 0);
+fn replace(content: &str, places: &[usize], length: usize, new: &str) -> String {
+    let (mut edited, mut done) = (String::new(), 0);
     for &place in places {
-        edited.extend([&content[done..place], new].concat());
+        edited.extend([&content[done..place], new]);
         done = place + length;
     }
-    edited.extend(&content[done..]);
-    edited
+    edited + &content[done..]
 }
 
 #[cfg(test)]
@@ -139,7 +137,7 @@ mod tests {
         #[test]
         fn it_replaces_as_the_standard_library_does(content in "[ab$\n]{0,30}", old in "[ab\n]{1,3}", new in "[a$&1]{0,4}") {
             let places = places(content.as_bytes(), &old, true).unwrap_or_default();
-            prop_assert_eq!(replace(content.as_bytes(), &places, old.len(), new.as_bytes()), content.replace(&old, &new).into_bytes());
+            prop_assert_eq!(replace(&content, &places, old.len(), &new), content.replace(&old, &new));
         }
     }
 }

@@ -1,17 +1,16 @@
-//! `read_file` and `write_file`.
+//! `read_file`.
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use super::guest::{self, PATIENCE};
-use super::recording::Step;
 use super::sandbox::{Lease, Sandbox};
-use crate::api::{
-    self, Encoding, Error, FileContent, FileKind, FileWritten, FolderEntry, GuestPath, ReadFile, Result,
-    WriteFile,
-};
+use super::text_file::{self, TextFile};
+use super::work::ToolUse;
+use crate::api::{self, Encoding, Error, FileContent, FileKind, FolderEntry, GuestPath, ReadFile, Result};
 use crate::gate::Permit;
 use crate::wire::{self, Range, Reply, Request};
+use crate::workspace::text::Charset;
 
 /// One read of text. Clients cut a longer result, and the model would never know.
 const PAGE: u64 = 48 << 10;
@@ -21,7 +20,7 @@ const MAX_BINARY_PAGE: u64 = 8 << 20;
 /// Five million characters of base64.
 const MAX_PICTURE: u64 = 3_750_000;
 
-const BASE64: GeneralPurpose = GeneralPurpose::new(
+pub const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
@@ -30,24 +29,60 @@ pub async fn read((sandbox, permit): (Lease, Permit<ReadFile>)) -> Result<FileCo
     let request = permit.into_inner();
     let (skip, limit) =
         (request.offset.map_or(0, |offset| offset.get()), request.limit.map(|limit| limit.get()));
-    let (range, max_bytes) = match request.encoding.unwrap_or_default() {
-        Encoding::Utf8 => (Range::Lines { skip, take: limit.unwrap_or(u64::MAX) }, PAGE),
-        Encoding::Base64 => (Range::Bytes { skip }, limit.unwrap_or(BINARY_PAGE).min(MAX_BINARY_PAGE)),
+    let (path, take) = (&request.path, limit.unwrap_or(u64::MAX));
+    let (range, max_bytes) = match request.encoding {
+        Some(Encoding::Base64) => (Range::Bytes { skip }, limit.unwrap_or(BINARY_PAGE).min(MAX_BINARY_PAGE)),
+        _ => (Range::Lines { skip, take }, PAGE),
     };
-    let (bytes, size, more) = match fetch(&sandbox, &request.path, range, max_bytes).await? {
+    let mut tool_use = ToolUse::begin(&sandbox, path).await;
+    let (bytes, size, more) = match fetch(&sandbox, path, range, max_bytes).await? {
         Read::Folder { entries, more } => return Ok(folder(entries, skip, more)),
         Read::File { bytes, size, more } => (bytes, size, more),
     };
-    let picture =
-        api::picture_type(&bytes).filter(|_| skip == 0 && request.encoding != Some(Encoding::Base64));
-    let page = match (picture, range) {
-        (Some(kind), _) => return read_picture(&sandbox, &request.path, kind).await,
-        (_, Range::Lines { .. }) => text(bytes, skip, more).ok_or_else(|| {
-            Error::invalid(format!("{} is not UTF-8 text. Read it with encoding `base64`", request.path))
-        })?,
+    let page = match (api::picture_type(&bytes).filter(|_| skip == 0), range) {
         (_, Range::Bytes { .. }) => binary(&bytes, skip, more),
+        (Some(kind), _) => return read_picture(&sandbox, path, kind).await,
+        (None, Range::Lines { .. }) => {
+            let start = if skip == 0 { &bytes } else { &fetch_start(&sandbox, path, 3).await?.0 };
+            let (bytes, more) = if Charset::of(start, request.encoding.and_then(Encoding::of_text)).is_utf8()
+            {
+                (bytes, more)
+            } else {
+                let whole = fetch_whole(&sandbox, path).await?;
+                lines_of(&TextFile::read(path, &whole, request.encoding)?.text, skip, take)
+            };
+            text(bytes, skip, more).ok_or_else(|| text_file::unknown_encoding(path))?
+        }
     };
-    Ok(FileContent { size, truncated: more, ..page })
+    tool_use.iter_mut().for_each(|tool_use| tool_use.read_page(skip == 0, page.next_offset.is_none()));
+    Ok(FileContent { size, truncated: page.next_offset.is_some(), ..page })
+}
+
+/// One page of a text's lines, as the guest cuts it from a UTF-8 file, and whether more follows.
+fn lines_of(text: &str, skip: u64, take: u64) -> (Vec<u8>, bool) {
+    let count = |number: u64| usize::try_from(number).unwrap_or(usize::MAX);
+    let length =
+        |text: &str, lines| text.split_inclusive('\n').take(count(lines)).map(str::len).sum::<usize>();
+    let rest = &text[length(text, skip)..];
+    let end = length(rest, take).min(count(PAGE));
+    (rest.as_bytes()[..end].into(), end < rest.len())
+}
+
+pub fn too_large(path: &GuestPath) -> Error {
+    Error::limit(format!("{path} is, or would be, over {} MiB. Use exec for it", api::MAX_CONTENT >> 20))
+}
+
+/// A file's first bytes, and whether more follow.
+pub async fn fetch_start(sandbox: &Sandbox, path: &GuestPath, max_bytes: u64) -> Result<(Vec<u8>, bool)> {
+    match fetch(sandbox, path, Range::Bytes { skip: 0 }, max_bytes).await? {
+        Read::Folder { .. } => Err(Error::invalid(format!("{path} is a folder. Name a file"))),
+        Read::File { bytes, more, .. } => Ok((bytes, more)),
+    }
+}
+
+pub async fn fetch_whole(sandbox: &Sandbox, path: &GuestPath) -> Result<Vec<u8>> {
+    let (bytes, more) = fetch_start(sandbox, path, api::MAX_CONTENT as u64).await?;
+    if more { Err(too_large(path)) } else { Ok(bytes) }
 }
 
 pub enum Read {
@@ -121,30 +156,3 @@ fn folder(entries: Vec<wire::FolderEntry>, skip: u64, more: bool) -> FileContent
     });
     FileContent { entries: Some(entries.collect()), truncated: more, next_offset, ..FileContent::default() }
 }
-
-pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<FileWritten> {
-    let request = permit.into_inner();
-    let mut content = request.content.as_bytes().to_vec();
-    if request.encoding == Some(Encoding::Base64) {
-        content.retain(|byte| !byte.is_ascii_whitespace());
-        content = BASE64
-            .decode(content)
-            .map_err(|error| Error::invalid(format!("`content` is not base64: {error}")))?;
-    }
-    let write = Request::Write {
-        path: request.path.to_string(),
-        content: content.into(),
-        append: request.append == Some(true),
-    };
-    let _writing = sandbox.writing.lock().await;
-    match sandbox.guest.ask(&write).await? {
-        Reply::Written { size } => {
-            let path = request.path.clone();
-            sandbox.journal.record(|| Step::Write { request });
-            Ok(FileWritten { path, size, notes: Vec::new() })
-        }
-        _ => Err(guest::confused()),
-    }
-}
-
-const _: () = assert!(api::MAX_CONTENT < wire::REQUEST_LIMIT);

@@ -52,11 +52,13 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod tether;
+mod text_file;
 mod tokens;
 mod transcript;
 mod volumes;
 mod work;
 mod workdir;
+mod write;
 
 use std::future::ready;
 use std::path::PathBuf;
@@ -213,7 +215,7 @@ impl Service {
             Call::Process(request) => job(self.process(context, request)),
             Call::RunCode(request) => in_workspace!(request, interpreters::run),
             Call::ReadFile(request) => in_workspace!(request, files::read),
-            Call::WriteFile(request) => in_workspace!(request, files::write),
+            Call::WriteFile(request) => in_workspace!(request, write::write),
             Call::EditFile(request) => in_workspace!(request, edit::edit),
             Call::Changes(request) => job(self.changes(context, request, work::Form::Paged)),
             Call::Apply(request) => job(self.apply(context, request)),

@@ -222,7 +222,7 @@ proptest! {
                 job(interpreters::run(admitted(stage, json!({"code": "x"})))),
                 job(files::read(admitted(stage, json!({"path": "f"})))),
                 job(files::read(admitted(stage, json!({"path": "f", "encoding": "base64", "offset": 9})))),
-                job(files::write(admitted(stage, json!({"path": "f", "content": "x"})))),
+                job(write::write(admitted(stage, json!({"path": "f", "content": "x"})))),
                 job(edit::edit(admitted(stage, json!({"path": "f", "old_text": "line", "new_text": ""})))),
                 job(snapshots::save(store, &stage.0, None)),
             ];

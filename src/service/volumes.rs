@@ -1,8 +1,9 @@
 //! Named volumes: folders that one sandbox leaves for the project's next.
 //!
 //! A volume is copied in at `create` and saved at the end, so it works on every runtime, and no two sandboxes
-//! share a live file. The last to end has the last word.
+//! share a live file. A sandbox saves only what it has changed.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use tokio::sync::mpsc;
 use super::sandbox::Sandbox;
 use super::{Context, capture, guest};
 use crate::api::{Code, Error, GuestPath, Name, Result, Volumes};
-use crate::store::{Purpose, Store};
+use crate::store::{Purpose, Store, VolumeBase};
 use crate::threads::{blocking, lock};
 use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Reply, Request};
 
@@ -26,6 +27,7 @@ pub struct Attached {
     store: Arc<Store>,
     pub volumes: Volumes,
     shared: Vec<Name>,
+    bases: BTreeMap<Name, VolumeBase>,
     /// Those that this sandbox is not to save.
     held_back: Mutex<Vec<Name>>,
 }
@@ -42,7 +44,8 @@ impl Attached {
             )));
         }
         let shared = context.policy.storage.shared_volumes.clone();
-        Ok(Self { store: store.clone(), volumes, shared, held_back: Mutex::default() })
+        let bases = volumes.keys().map(|name| (name.clone(), VolumeBase::default())).collect();
+        Ok(Self { store: store.clone(), volumes, shared, bases, held_back: Mutex::default() })
     }
 
     /// A shared one has no project.
@@ -75,13 +78,16 @@ impl Attached {
             return Ok(());
         }
         let (store, project) = (self.store.clone(), self.project_of(name, sandbox));
-        let (label, place) = (name.to_string(), path.clone());
+        let (label, place, base) = (name.to_string(), path.clone(), self.bases[name].clone());
         let produce = move |send: &mut dyn FnMut(Piece) -> Result<()>| {
             let mut all = store.volumes()?.into_iter();
-            all.find(|one| one.label == label && one.record.info.project == project)
-                .map_or(Ok(()), |volume| {
+            all.find(|one| one.label == label && one.record.info.project == project).map_or(
+                Ok(()),
+                |volume| {
+                    store.begin_volume(&volume.record.info.snapshot_id, &base)?;
                     store.restore(&volume.record.info.snapshot_id, |piece| send(moved(piece, &place)))
-                })
+                },
+            )
         };
         sandbox.guest.import(Manner::Around, produce).await
     }
@@ -95,8 +101,14 @@ pub async fn put_away(sandbox: &Sandbox) -> Vec<String> {
     for (name, path) in attached.volumes.iter().filter(|(name, _)| !held_back.contains(name)) {
         let (store, project) = (attached.store.clone(), attached.project_of(name, sandbox));
         let save = async {
-            capture::save_path(&attached.store, sandbox, path, project, Purpose::Volume(name.clone()))
-                .await?;
+            capture::save_path(
+                &attached.store,
+                sandbox,
+                path,
+                project,
+                Purpose::Volume(name.clone(), attached.bases[name].clone()),
+            )
+            .await?;
             blocking(move || Ok(store.remove_replaced()?)).await
         };
         let failure = guest::within(PATIENCE, save).await.err().filter(|error| error.code != Code::NotFound);

@@ -13,6 +13,7 @@ mod starts;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod volume;
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -23,6 +24,7 @@ pub use self::folder::{StateFolder, read_settings};
 pub use self::hidden::Hidden;
 pub use self::save::{Draft, Purpose};
 pub use self::tokens::Tokens;
+pub use self::volume::VolumeBase;
 use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
 use crate::threads::lock;
 use crate::wire::Timestamp;

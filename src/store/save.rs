@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rusqlite::{OptionalExtension, Transaction, params};
 
-use super::{Error, SnapshotRecord, Store};
+use super::{Error, SnapshotRecord, Store, VolumeBase};
 use crate::api::{Name, SandboxId, SnapshotId};
 use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece};
 
@@ -13,7 +13,7 @@ const MAX_PATH: usize = 4096;
 /// Bytes that go in with one transaction.
 const BATCH: usize = 8 << 20;
 const FINISH: &str = "UPDATE snapshots SET complete = 1, size = ? WHERE number = ?";
-const USE: &str = "INSERT OR IGNORE INTO uses VALUES (?, ?)";
+pub(super) const USE: &str = "INSERT OR IGNORE INTO uses VALUES (?, ?)";
 
 /// Callers see only the listed ones.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub enum Purpose {
     PartOf(SnapshotId, Name),
     /// Of a persistent sandbox, with the JSON that starts it again.
     Checkpoint(SandboxId, String),
-    Volume(Name),
+    Volume(Name, VolumeBase),
 }
 
 /// A snapshot that nobody sees until it is finished. Dropped before that, it is removed.
@@ -40,6 +40,7 @@ pub struct Draft {
     open: Option<(Entry, Vec<u8>)>,
     /// The snapshot that a [`Piece::Again`] refers to.
     earlier: Option<i64>,
+    volume: Option<VolumeBase>,
     finished: bool,
 }
 
@@ -71,7 +72,7 @@ impl Store {
             Purpose::Listed | Purpose::StartOf(_) | Purpose::BaseOf(_) => (None, None),
             Purpose::PartOf(_, service) => (Some("part"), Some(&**service)),
             Purpose::Checkpoint(sandbox, _) => (Some("checkpoint"), Some(&**sandbox)),
-            Purpose::Volume(name) => (Some("volume"), Some(&**name)),
+            Purpose::Volume(name, _) => (Some("volume"), Some(&**name)),
         };
         let connection = self.connection();
         let added = connection.execute(
@@ -110,6 +111,7 @@ impl Store {
             size: 0,
             open: None,
             earlier: None,
+            volume: if let Purpose::Volume(_, base) = purpose { Some(base.clone()) } else { None },
             finished: false,
         })
     }
@@ -120,7 +122,10 @@ fn json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
 }
 
 /// The number and size of a complete snapshot.
-fn find(connection: &rusqlite::Connection, id: &SnapshotId) -> rusqlite::Result<Option<(i64, i64)>> {
+pub(super) fn find(
+    connection: &rusqlite::Connection,
+    id: &SnapshotId,
+) -> rusqlite::Result<Option<(i64, i64)>> {
     let query = "SELECT number, size FROM snapshots WHERE id = ? AND complete";
     connection.query_row(query, [&**id], |row| Ok((row.get(0)?, row.get(1)?))).optional()
 }
@@ -154,7 +159,7 @@ impl Draft {
         let store = self.store.clone();
         let mut connection = store.connection();
         let transaction = connection.transaction()?;
-        let mut ended = false;
+        let (mut ended, mut volume_files) = (false, None);
         for piece in pieces {
             match piece {
                 Piece::Entry(entry) => {
@@ -166,12 +171,16 @@ impl Draft {
                 Piece::Omitted(_) => {}
                 Piece::End => {
                     self.close_entry(&transaction)?;
+                    if let Some(base) = &self.volume {
+                        volume_files = Some(base.merge(&transaction, self.number, &mut self.size)?);
+                    }
                     transaction.execute(FINISH, [self.size, self.number])?;
                     ended = true;
                 }
             }
         }
         transaction.commit()?;
+        self.volume.iter().zip(volume_files).for_each(|(base, files)| base.set(files));
         self.finished = ended;
         Ok(())
     }

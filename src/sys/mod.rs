@@ -1,9 +1,9 @@
 //! The only `unsafe` code: system calls that have no safe wrapper.
 //!
-//! All of it runs in a small process of its own: the keeper, the guest, or the daemon's launcher. None runs in
-//! the daemon.
+//! All but `lease` runs in a small process of its own: the keeper, the guest, or the daemon's launcher.
 #![allow(unsafe_code)]
 
+pub mod lease;
 pub mod notify;
 mod spawn;
 

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use super::host;
 use super::intake::open_regular;
+use super::text::Lines;
 use crate::api::{Error, Result};
 use crate::threads::lock;
 use crate::wire::CHUNK;
@@ -134,9 +135,9 @@ impl Blob {
     }
 
     /// `None` if it is binary, or too large.
-    pub fn text(&self) -> Result<Option<Vec<u8>>> {
+    pub fn lines(&self) -> Result<Option<Lines>> {
         let bytes = (self.size() <= MAX_TEXT as u64).then(|| self.start()).transpose()?;
-        Ok(bytes.filter(|bytes| !bytes.contains(&0)))
+        Ok(bytes.map(Lines::of).filter(|lines| !lines.bytes.contains(&0)))
     }
 
     /// Whether one is a clone of the other.

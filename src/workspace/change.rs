@@ -71,7 +71,7 @@ impl Change {
     }
 }
 
-fn hash(leaf: &Leaf) -> Result<blake3::Hash> {
+pub(super) fn hash(leaf: &Leaf) -> Result<blake3::Hash> {
     let mut hash = blake3::Hasher::new();
     hash.update(&[leaf.is_link.into()]);
     leaf.content.chunks().try_for_each(|chunk| chunk.map(|chunk| _ = hash.update(&chunk)))?;
@@ -125,7 +125,7 @@ fn renames(changes: &[Change]) -> Result<Vec<(usize, usize)>> {
             .iter()
             .filter(|(place, leaf)| !paired.contains(place) && leaf.content.size() <= MAX_COMPARED_SIZE);
         let set = |leaf: &Leaf| -> Result<_> {
-            Ok(lines(&leaf.content.text()?.unwrap_or_default()).into_iter().map(Vec::from).collect())
+            Ok(lines(&leaf.content.lines()?.unwrap_or_default().bytes).into_iter().map(Vec::from).collect())
         };
         rest.take(MAX_COMPARED).map(|(place, leaf)| Ok((*place, set(leaf)?))).collect()
     };

@@ -10,6 +10,7 @@ use similar::DiffTag;
 
 use super::blob::unstored;
 use super::merge::{compare, lines};
+use super::text::Lines;
 use super::{Change, Leaf};
 use crate::api::Result;
 
@@ -54,12 +55,19 @@ impl<'a> Differ<'a> {
             |leaf: &Option<Leaf>, side, path| leaf.as_ref().map_or("/dev/null".into(), |_| quote(side, path));
         let (before, after) = (name(old, "a/", &before), name(new, "b/", &after));
         let content = |leaf: &Option<Leaf>| -> Result<_> {
-            let text = leaf.as_ref().map_or(Ok(Some(Vec::new())), |leaf| leaf.content.text())?;
-            Ok(text.filter(|text| self.patch_at.is_none() || str::from_utf8(text).is_ok()))
+            let text = leaf.as_ref().map_or(Ok(Some(Lines::default())), |leaf| leaf.content.lines())?;
+            // A patch must give the same bytes.
+            let is_exact =
+                |text: &Lines| text.converted_from.is_none() && str::from_utf8(&text.bytes).is_ok();
+            Ok(text.filter(|text| self.patch_at.is_none() || is_exact(text)))
         };
+        // A diff of the characters would not show a change of encoding.
+        let texts = content(old)?.zip(content(new)?).filter(|(before, after)| {
+            old.is_none() || new.is_none() || before.converted_from == after.converted_from
+        });
         // Git tells where a name with a space ends by a tab.
         let end = |name: &str| if name.contains(' ') { "\t" } else { "" };
-        let _ = match content(old)?.zip(content(new)?) {
+        let _ = match texts.map(|(old, new)| (old.bytes, new.bytes)) {
             Some((old, new)) if old == new => Ok(()),
             Some((old, new)) => write!(
                 text,
@@ -108,7 +116,11 @@ impl<'a> Differ<'a> {
             let _ = writeln!(text, "@@ -{} +{} @@", range(shown[0].2.0, '+'), range(shown[0].2.1, '-'));
             for (sign, line, _) in shown {
                 let end = if line.ends_with(b"\n") { "" } else { "\n\\ No newline at end of file\n" };
-                let _ = write!(text, "{sign}{}{end}", String::from_utf8_lossy(line));
+                // Bytes of another encoding are escaped, so that a change among them shows.
+                let shown = line
+                    .utf8_chunks()
+                    .map(|part| format!("{}{}", part.valid(), part.invalid().escape_ascii()));
+                let _ = write!(text, "{sign}{}{end}", String::from_iter(shown));
             }
         }
         text
@@ -134,7 +146,7 @@ pub(super) fn quote(side: &str, path: &Path) -> String {
     if escaped.contains('\\') { format!("\"{side}{escaped}\"") } else { format!("{side}{escaped}") }
 }
 
-fn object_id(leaf: &Option<Leaf>) -> Result<String> {
+pub(super) fn object_id(leaf: &Option<Leaf>) -> Result<String> {
     let Some(Leaf { content, .. }) = leaf else { return Ok("0".repeat(40)) };
     let mut hash = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
     hash.update(format!("blob {}\0", content.size()).as_bytes());

@@ -3,7 +3,8 @@
 //! Any source file runs once the user runs it. These are the ones that run, or are obeyed, without that.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -11,6 +12,8 @@ use globset::{Glob, GlobSet};
 
 use super::merge::lines;
 use super::names::{self, folded};
+use super::scripts::{Scripts, followed, may_name_scripts};
+use super::text::Lines;
 use super::{Change, Leaf, Node, View, land, manifests};
 use crate::api::{self, ChangedFile, Flag, Result};
 use crate::gate::has_token;
@@ -29,6 +32,9 @@ const RUNS_ON_HOST: &[&str] = &[
     // Editors.
     ".{vscode,idea,run,zed,fleet,helix,vim,vs,devcontainer}", ".devcontainer.json", "*.{code-workspace,sublime-project}",
     ".{exrc,nvimrc,vimrc,lvimrc,nvim.lua,lazy.lua,dir-locals.el,gdbinit,lldbinit,clangd,rprofile}", "rust-analyzer.toml",
+    // What an editor's test discovery and linters load when a project is opened.
+    "conftest.py", "{.,}{pytest,mypy}.{ini,toml}", "{.,}pylintrc", ".{flake8,pdbrc,irbrc,rspec,ruby-lsp}", ".{rubocop,solargraph}.yml",
+    ".{mocha,stylelint,commitlint,remark}rc*", ".markdownlint*.{cjs,mjs}", ".{formatter,iex,credo}.exs", ".php-cs-fixer*.php",
     // Agents.
     ".{cursor,windsurf,claude,codex,gemini,continue,roo,kiro,amazonq,agents,junie,opencode,claude-plugin}", ".aider*",
     ".{cursor,windsurf,cline,roo,}rules", ".cursorignore", "{.,}mcp.json", "opencode.json*", "{claude,agents,gemini}{,.local,.override}.md",
@@ -57,7 +63,6 @@ const LICENSES: &[&str] =
 /// Of each flagged file, in a request for approval.
 const SHOWN_LINES: usize = 8;
 const SHOWN_LINE: usize = 240;
-const MAX_LINKS: u8 = 8;
 
 fn set(patterns: &[&str]) -> GlobSet {
     let globs =
@@ -82,17 +87,6 @@ fn is_manifest(path: &Path) -> bool {
     manifests::is_manifest(&folded(path.file_name().unwrap_or_default()))
 }
 
-/// With its links followed, even to where nothing is yet.
-fn followed(path: &Path, links: u8) -> PathBuf {
-    let step =
-        |place: PathBuf, name: &std::ffi::OsStr| match (place.join(name).read_link(), links.checked_sub(1)) {
-            _ if name == ".." => place.parent().unwrap_or(&place).into(),
-            (Ok(target), Some(links)) => followed(&place.join(target), links),
-            _ => place.join(name),
-        };
-    path.iter().fold(PathBuf::new(), step)
-}
-
 #[derive(Clone)]
 pub struct Reviewed {
     pub change: Change,
@@ -105,28 +99,44 @@ pub struct Inspector<'a> {
     view: &'a View,
     /// What the user's git obeys, and what links with telling names lead to.
     aliases: Vec<PathBuf>,
-    /// For each folder that has been asked about, the files that its manifests run.
-    scripts: RefCell<HashMap<PathBuf, Vec<PathBuf>>>,
+    /// Each folder's manifests are read when a path in it is first asked about.
+    scripts: RefCell<(Scripts, HashSet<PathBuf>)>,
 }
 
 impl<'a> Inspector<'a> {
     pub fn new(view: &'a View) -> Self {
-        let folder = &view.source.folder;
+        let (folder, caller) = (&view.source.folder, &view.source.caller);
+        let top = view.repository().map_or(folder, |repository| &repository.top);
+        let mut scripts = Scripts::new(top, caller);
         let repositories = view.repositories().into_iter().map(|(_, inner)| inner).chain(view.repository());
-        let mut targets =
-            Vec::from_iter(repositories.flat_map(|repository| repository.obeyed(&view.source.caller)));
-        let mut links = view.left_out(|_| true);
+        let mut targets = Vec::from_iter(repositories.flat_map(|repository| repository.obeyed(caller)));
+        targets.iter().for_each(|hook| scripts.add_hook(hook));
+
+        let mut entries = view.left_out(|_| true);
         view.tree().walk(&mut |path, node| {
-            links.extend(node.leaf().filter(|leaf| leaf.is_link).map(|_| path.into()));
+            let is_telling = node.leaf().is_some_and(|leaf| leaf.is_link)
+                || path.file_name().is_some_and(may_name_scripts);
+            entries.extend(is_telling.then(|| path.into()));
             true
         });
-        let telling = links
+        let above = folder.ancestors().skip(1).take_while(|above| above.starts_with(top));
+        let beside = above.flat_map(std::fs::read_dir).flatten().flatten().map(|entry| entry.path());
+        for path in entries.iter().map(|path| folder.join(path)).chain(beside) {
+            if path.file_name().is_some_and(may_name_scripts) {
+                scripts.add_entry(&path);
+            }
+        }
+        let telling = entries
             .iter()
             .filter(|path| has_running_name(path) || is_manifest(path))
             .map(|path| folder.join(path));
         targets.extend(telling.filter(|path| path.is_symlink()));
-        let inside = |target: &PathBuf| Some(followed(target, MAX_LINKS).strip_prefix(folder).ok()?.into());
-        Self { view, aliases: targets.iter().filter_map(inside).collect(), scripts: RefCell::default() }
+        let inside = |target: &PathBuf| Some(followed(target).strip_prefix(folder).ok()?.into());
+        Self {
+            view,
+            aliases: targets.iter().filter_map(inside).collect(),
+            scripts: (scripts, HashSet::new()).into(),
+        }
     }
 
     fn runs_on_host(&self, path: &Path) -> bool {
@@ -137,20 +147,31 @@ impl<'a> Inspector<'a> {
     }
 
     fn is_script(&self, path: &Path) -> bool {
-        let of = |folder: &Path| {
-            let words = |name: &str| {
-                Some(manifests::run_by(
-                    &name.to_lowercase(),
-                    &self.view.tree().leaf(&folder.join(name))?.content.start().ok()?,
-                ))
-            };
-            let words = ["package.json", "Cargo.toml"].into_iter().filter_map(words).flatten();
-            words.filter_map(|word| names::destination(&folder.join("manifest"), word.as_ref())).collect()
+        let ((scripts, asked), host_path) =
+            (&mut *self.scripts.borrow_mut(), self.view.source.folder.join(path));
+        let depth = self.view.prefix().iter().chain(path).count();
+        for folder in host_path.ancestors().skip(1).take(depth).filter(|folder| asked.insert(folder.into())) {
+            scripts.add_manifests(folder);
+        }
+        scripts.contains(&host_path)
+    }
+
+    /// Whether a write to this file of the user's reaches a name that is outside the folder, left out, or run by the host.
+    fn has_hidden_link(&self, path: &Path, is_renamed: bool) -> bool {
+        let describe = |path: &Path| self.view.source.folder.join(path).symlink_metadata().ok();
+        let Some(file) = describe(path).filter(|file| file.is_file() && file.nlink() > 1) else {
+            return false;
         };
-        let mut scripts = self.scripts.borrow_mut();
-        path.ancestors().skip(1).any(|folder| {
-            scripts.entry(folder.into()).or_insert_with(|| of(folder)).iter().any(|script| script == path)
-        })
+        let mut harmless = 0;
+        self.view.tree().walk(&mut |other, node| {
+            let is_link = node.leaf().is_some_and(|leaf| leaf.content.size() == file.len())
+                && describe(other)
+                    .is_some_and(|other| (other.dev(), other.ino()) == (file.dev(), file.ino()));
+            harmless +=
+                u64::from(is_link && (other == path || !(self.runs_on_host(other) || is_manifest(other))));
+            true
+        });
+        is_renamed || harmless < file.nlink()
     }
 
     /// What a sandbox that has the folder itself must not write. A folder stands for all that it holds.
@@ -169,8 +190,11 @@ impl<'a> Inspector<'a> {
         paths
     }
 
-    pub fn review(&self, change: Change) -> Result<Reviewed> {
-        let content = |leaf: &Option<Leaf>| leaf.as_ref().map_or(Ok(Vec::new()), |leaf| leaf.content.start());
+    /// The user sees the lines of a change that `reverts` their work, as they do for any other flag.
+    pub fn review(&self, change: Change, reverts: bool) -> Result<Reviewed> {
+        let content = |leaf: &Option<Leaf>| {
+            leaf.as_ref().map_or(Result::Ok(Vec::new()), |leaf| Ok(Lines::of(leaf.content.start()?).bytes))
+        };
         let (old, new) = (content(&change.old)?, content(&change.new)?);
         let (old_lines, new_lines) = (lines(&old), lines(&new));
         let (added, removed) = (missing_from(&old_lines, &new_lines), missing_from(&new_lines, &old_lines));
@@ -196,6 +220,7 @@ impl<'a> Inspector<'a> {
         };
         let is_link = change.new.as_ref().is_some_and(|leaf| leaf.is_link);
         let findings = [
+            (Flag::Reverts, reverts),
             (Flag::InvisibleUnicode, !hiding.is_empty()),
             (Flag::License, change.new.is_some() && removed.iter().any(is_spdx)),
             (
@@ -220,8 +245,10 @@ impl<'a> Inspector<'a> {
             )
         };
         if shown.is_empty() && is_text {
-            shown = [signed('+', if hiding.is_empty() { &added } else { &hiding }), signed('-', &removed)]
-                .concat();
+            let mut sides =
+                [signed('+', if hiding.is_empty() { &added } else { &hiding }), signed('-', &removed)];
+            sides.rotate_left(usize::from(flags.iter().eq([&Flag::Reverts])));
+            shown = sides.concat();
         }
         if shown.len() > SHOWN_LINES {
             shown.splice(SHOWN_LINES.., ["and more, which `fumehood changes` shows".into()]);
@@ -267,6 +294,12 @@ impl<'a> Inspector<'a> {
             (Flag::RunsOnHost, any(&|path| self.runs_on_host(path))),
             (Flag::Executable, is_executable(new) && (is_new || !is_executable(old))),
             (Flag::Symlink, link.is_some()),
+            (
+                Flag::HardLink,
+                old.is_some()
+                    && new.is_some()
+                    && self.has_hidden_link(from.as_ref().unwrap_or(path), from.is_some()),
+            ),
             (
                 Flag::Secret,
                 any(&|path| {

@@ -48,16 +48,18 @@ pub fn write_leaf(folder: &Dir, name: &OsStr, leaf: &Leaf) -> io::Result<Option<
     file.set_permissions(Permissions::from_mode(leaf.mode)).map(|()| Some(file))
 }
 
-/// One that is there already stays as it is.
-pub fn make_folder(parent: &Dir, name: &OsStr, mode: u32) -> io::Result<()> {
+/// One that is there already stays as it is. With no mode, the umask or the parent's default access control list decides.
+pub fn make_folder(parent: &Dir, name: &OsStr, mode: Option<u32>) -> io::Result<()> {
     match parent.create_dir(name) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             return parent.open_dir_nofollow(name).map(drop);
         }
         made => made?,
     }
-    std::fs::File::from(readable(parent.open_dir_nofollow(name)?)?)
-        .set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    if let Some(mode) = mode {
+        std::fs::File::from(readable(parent.open_dir_nofollow(name)?)?)
+            .set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    }
     give_away(parent, name, parent)
 }
 

@@ -87,12 +87,27 @@ fn flatten(
     }
 }
 
-/// The words that may name a file which it runs unasked: at an install, or as a build script.
+/// The commands that it runs unasked: at an install, from a git hook, or as a build script.
 pub fn run_by(name: &str, text: &[u8]) -> Vec<String> {
+    fn strings(value: &Value) -> Vec<String> {
+        match value {
+            Value::String(command) => vec![command.clone()],
+            Value::Array(values) => values.iter().flat_map(strings).collect(),
+            Value::Object(values) => values.values().flat_map(strings).collect(),
+            _ => Vec::new(),
+        }
+    }
     let whole = parse(name, text).unwrap_or_default();
     let scripts = ["preinstall", "install", "postinstall", "prepare"].map(|event| &whole["scripts"][event]);
-    let lines = scripts.into_iter().chain([&whole["package"]["build"]]).filter_map(Value::as_str);
-    lines.flat_map(|line| line.split([' ', ';', '&', '|', '"', '\''])).map(Into::into).collect()
+    let hooks = ["husky", "lint-staged", "simple-git-hooks", "gitHooks"].map(|tool| &whole[tool]);
+    scripts.into_iter().chain(hooks).chain([&whole["package"]["build"]]).flat_map(strings).collect()
+}
+
+/// The commands that `npm run NAME` runs, from a `package.json`.
+pub fn script(text: &[u8], name: &str) -> Vec<String> {
+    let whole = parse("package.json", text).unwrap_or_default();
+    let command = |prefix| whole["scripts"][format!("{prefix}{name}")].as_str().map(Into::into);
+    ["pre", "", "post"].into_iter().filter_map(command).collect()
 }
 
 fn parse(name: &str, text: &[u8]) -> Option<Value> {

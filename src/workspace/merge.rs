@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffOp, DiffTag};
 
+use super::text::Lines;
 use super::{Blob, Leaf, is_same};
 use crate::api::Result;
 
@@ -47,9 +48,11 @@ pub fn merge(
     } else if theirs.content.equals(&base.content) || theirs.content.equals(&ours.content) {
         Some(ours.content.clone())
     } else if let (Some(base), Some(ours), Some(theirs)) =
-        (base.content.text()?, ours.content.text()?, theirs.content.text()?)
+        (base.content.lines()?, ours.content.lines()?, theirs.content.lines()?)
+        && [&ours, &theirs].iter().all(|side| side.converted_from == base.converted_from)
     {
-        merge_text(&base, &ours, &theirs).map(Blob::of)
+        let merged = merge_text(&base.bytes, &ours.bytes, &theirs.bytes);
+        merged.and_then(|bytes| Lines { bytes, ..base }.into_stored()).map(Blob::of)
     } else {
         None
     };
@@ -66,7 +69,7 @@ pub fn with_executable(mode: u32, is_executable: bool) -> u32 {
 }
 
 /// The ranges of `base` that change, each with what takes its place.
-fn hunks<'a>(base: &[&[u8]], new: &[&'a [u8]]) -> Vec<(Range<usize>, Vec<&'a [u8]>)> {
+pub fn hunks<'a>(base: &[&[u8]], new: &[&'a [u8]]) -> Vec<(Range<usize>, Vec<&'a [u8]>)> {
     let (mut hunks, mut old_end, mut new_end) = (Vec::new(), 0, 0);
     let kept =
         compare(base, new, Instant::now() + PATIENCE).into_iter().filter(|op| op.tag() == DiffTag::Equal);
@@ -82,7 +85,7 @@ fn hunks<'a>(base: &[&[u8]], new: &[&'a [u8]]) -> Vec<(Range<usize>, Vec<&'a [u8
     hunks
 }
 
-fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
+pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     let base = lines(base);
     let mut all = [hunks(&base, &lines(ours)), hunks(&base, &lines(theirs))].concat();
     all.sort_by_key(|(range, _)| (range.start, range.end));

@@ -4,9 +4,11 @@
 //! `transfer` write there. The host's git never reads a guest's files as settings, and runs no hook or filter.
 
 mod alternates;
+mod attributes;
 mod blob;
 pub mod branch;
 mod change;
+pub mod committed;
 mod dependencies;
 pub mod diff;
 mod filter;
@@ -25,9 +27,12 @@ mod mirror;
 mod names;
 mod scan;
 mod scratch_repository;
+mod scripts;
 mod subfolder;
+pub mod text;
 pub mod transfer;
 mod tree;
+mod user_edits;
 mod view;
 mod watch;
 pub mod worktree;
@@ -42,10 +47,11 @@ pub use self::history::Withheld;
 pub use self::intake::MAX_DEPTH;
 pub use self::lay::{Audience, Laid};
 pub use self::layers::Layers;
-pub use self::merge::merge;
+pub use self::merge::{merge, merge_text};
 pub use self::mirror::{Layered, Mirror, Mirrors};
 pub use self::names::is_plain_name;
 pub use self::tree::{Differences, Edit, Leaf, Node, Tree, is_same};
+pub use self::user_edits::UserEdits;
 pub use self::view::{Copy, Sieve, View};
 use crate::api::Caller;
 pub use crate::api::remark;

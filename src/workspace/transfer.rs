@@ -5,12 +5,15 @@
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, time};
 
-use cap_std::fs::{Dir, File};
+use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
+use cap_std::fs::{Dir, File, Metadata, OpenOptions};
 
+use super::attributes::Attributes;
+use super::merge::with_executable;
 use super::{Blob, Leaf, MAX_DEPTH, host, is_plain_name, names};
 use crate::api::{self, Copied, Error, Result};
 use crate::wire::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
@@ -105,6 +108,7 @@ pub struct Extraction {
     /// The folder that holds the path.
     parent: Dir,
     name: PathBuf,
+    umask: u32,
     tally: Tally,
     open: Option<Incoming>,
 }
@@ -125,7 +129,7 @@ impl Drop for Incoming {
 }
 
 impl Extraction {
-    pub fn new(to: &Path, room: u64) -> Result<Self> {
+    pub fn new(to: &Path, room: u64, umask: u16) -> Result<Self> {
         let (parent, name) = to
             .parent()
             .zip(to.file_name())
@@ -137,7 +141,7 @@ impl Extraction {
             ));
         }
         let copied = Copied { path: to.to_string_lossy().into(), ..Copied::default() };
-        Ok(Self { parent, name: name.into(), tally: Tally { copied, room }, open: None })
+        Ok(Self { parent, name: name.into(), umask: umask.into(), tally: Tally { copied, room }, open: None })
     }
 
     pub fn add(&mut self, piece: Piece) -> Result<()> {
@@ -175,11 +179,12 @@ impl Extraction {
                 return self.tally.omit(format_args!("{}: git would obey it", path.display()));
             }
             EntryKind::Folder => {
-                let made = host::parent(&self.parent, &path)
-                    .and_then(|(folder, name)| host::make_folder(&folder, name, mode & 0o755 | 0o700));
+                let made = host::parent(&self.parent, &path).and_then(|(folder, name)| {
+                    host::make_folder(&folder, name, Some(mode & 0o755 & !self.umask | 0o700))
+                });
                 return made.map_err(failed(&path));
             }
-            EntryKind::File => Leaf::file(Blob::of([]), mode & 0o755 | 0o600),
+            EntryKind::File => Leaf::file(Blob::of([]), mode & 0o755 & !self.umask | 0o600),
             EntryKind::Symlink(target)
                 if names::destination(inner, OsStr::from_bytes(&target).as_ref()).is_some() =>
             {
@@ -205,16 +210,38 @@ impl Extraction {
             modified.seconds.try_into().unwrap_or(0),
             u32::try_from(modified.nanos).unwrap_or(0) % 1_000_000_000,
         );
-        if let Some((file, time)) = file.zip(time::UNIX_EPOCH.checked_add(age)) {
-            file.into_std().set_modified(time).map_err(failed(path))?;
-            self.tally.copied.files += 1;
-        }
-        let placed = host::give_away(folder, INCOMING.as_ref(), folder)
-            .and_then(|()| folder.rename(INCOMING, folder, path.file_name().unwrap_or_default()));
-        placed.map_err(failed(path))
+        self.tally.copied.files += u64::from(file.is_some());
+        let (file, name) = (file.map(File::into_std), path.file_name().unwrap_or_default());
+        place(folder, name, file, time::UNIX_EPOCH.checked_add(age)).map_err(failed(path))
     }
 
     pub fn finish(self) -> Copied {
         self.tally.copied
     }
+}
+
+/// Gives the incoming file or link its name. As with `cp`, a file that it replaces keeps its attributes and its other names.
+fn place(
+    folder: &Dir,
+    name: &OsStr,
+    file: Option<fs::File>,
+    modified: Option<time::SystemTime>,
+) -> io::Result<()> {
+    host::give_away(folder, INCOMING.as_ref(), folder)?;
+    if let Some(file) = file {
+        modified.map_or(Ok(()), |time| file.set_modified(time))?;
+        if let Some(old) = folder.symlink_metadata(name).ok().filter(Metadata::is_file) {
+            let attributes = Attributes::at(folder, name)?.ok_or(io::ErrorKind::NotFound)?;
+            let mode = with_executable(attributes.mode & 0o777, file.metadata()?.mode() & 0o100 != 0);
+            if cap_std::fs::MetadataExt::nlink(&old) > 1 || attributes.give_to(&file).is_err() {
+                let mut target = folder.open_with(
+                    name,
+                    OpenOptions::new().write(true).truncate(true).follow(FollowSymlinks::No),
+                )?;
+                return io::copy(&mut folder.open(INCOMING)?, &mut target).map(drop);
+            }
+            file.set_permissions(PermissionsExt::from_mode(mode))?;
+        }
+    }
+    folder.rename(INCOMING, folder, name)
 }

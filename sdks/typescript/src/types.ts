@@ -206,7 +206,7 @@ export interface FileWritten {
   notes?: string[];
 }
 
-export type Flag = "refused" | "runs_on_host" | "executable" | "symlink" | "secret" | "unignores" | "dependencies" | "license" | "invisible_unicode" | "reverts";
+export type Flag = "refused" | "runs_on_host" | "executable" | "symlink" | "secret" | "unignores" | "dependencies" | "license" | "invisible_unicode" | "reverts" | "hard_link";
 
 export type Isolation = "shared-kernel" | "user-kernel" | "vm";
 

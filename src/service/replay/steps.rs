@@ -14,7 +14,7 @@ use crate::gate::Asker;
 use crate::service::processes::Process;
 use crate::service::recording::{Step, Timed};
 use crate::service::sandbox::{Lease, Sandbox};
-use crate::service::{Service, commands, edit, files, interpreters, work};
+use crate::service::{Service, commands, edit, interpreters, work, write};
 
 /// A command that is still running, such as a server, is given up to this much of the lead that it had.
 const MAX_LEAD: Duration = Duration::from_secs(30);
@@ -103,7 +103,7 @@ pub async fn run(
             Step::Write { request } => {
                 let what = format!("write_file {}", request.path);
                 let write = async {
-                    files::write((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
+                    write::write((lease(), gate.admit(asker, Some(sandbox.id()), request).await?)).await
                 };
                 results.push(judged(what, write.await));
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::review::{Author, Selection};
-use super::workspace_at;
+use super::{State, workspace_at};
 use crate::api::audit::Event;
 use crate::api::{
     Applied, Apply, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, WorkspaceMode,
@@ -16,8 +16,8 @@ use crate::service::{Context, Service};
 use crate::threads::blocking;
 use crate::workspace::branch::{Branches, Draft};
 use crate::workspace::diff::Differ;
-use crate::workspace::land::{self, Heading, Record};
-use crate::workspace::{Differences, Reviewed, is_same, remark};
+use crate::workspace::land::{self, Heading, KeptAttributes, Record};
+use crate::workspace::{Differences, Edit, Reviewed, is_same, remark};
 
 pub const LISTED: usize = 200;
 const MAX_AUDITED: usize = 256 << 10;
@@ -26,6 +26,18 @@ enum Plan {
     Files(Differences),
     Commit(Draft),
     Blocked(Vec<Conflict>),
+}
+
+impl State {
+    /// The lines of an applied edit are the agent's own, though they are in the user's file now.
+    fn note_applied(&mut self, Edit { path, old, new }: &Edit) {
+        self.user_edits.note_deliberate_change(path, old.as_ref(), new.as_ref());
+        self.last_reads
+            .get_mut(path)
+            .into_iter()
+            .for_each(|read| read.follow_apply(old.as_ref(), new.as_ref()));
+        self.disputes.remove(path);
+    }
 }
 
 impl Service {
@@ -169,6 +181,7 @@ impl Service {
             keep_days: context.policy.keep_days,
             branch: None,
             undoes: None,
+            umask: Some(context.caller().umask),
         };
         let paths = files.iter().take(LISTED).map(|one| one.file.path.clone()).collect();
         let mut applied = Applied { applied: paths, undo_id: Some(heading.id.clone()), ..Applied::default() };
@@ -180,7 +193,11 @@ impl Service {
             }
             (Plan::Files(differences), _) => {
                 self.audit_apply(context, permit.call, &heading, digest, files)?;
-                self.land(&Record { heading, differences })?;
+                let mut attributes = KeptAttributes::default().with_removed(&heading.folder, &differences);
+                for Reviewed { change, .. } in files {
+                    change.from.iter().for_each(|from| attributes.rename(from, &change.path));
+                }
+                self.land(&Record { heading, differences, attributes })?;
             }
             (Plan::Commit(draft), branch) => {
                 let branch = branch.ok_or_else(|| Error::internal("a commit needs a branch"))?;
@@ -190,6 +207,7 @@ impl Service {
                 let record = Record {
                     heading: Heading { branch: Some((branch, commit.clone())), ..heading },
                     differences: Differences::default(),
+                    attributes: KeptAttributes::default(),
                 };
                 applied.undo_id = applied.undo_id.filter(|_| self.applies.keep(&record).is_ok());
                 applied.notes.extend(remark(
@@ -262,11 +280,10 @@ impl Service {
             for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
                 let is_conflict = conflicts.contains(&*edit.path.to_string_lossy());
                 if (has_landed || is_conflict) && is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
-                    let base = if has_landed { edit.new } else { edit.old };
                     if has_landed {
-                        state.synced.remove(&edit.path);
-                        state.disputes.remove(&edit.path);
+                        state.note_applied(&edit);
                     }
+                    let base = if has_landed { edit.new } else { edit.old };
                     state.seen.set_leaf(&edit.path, base.clone());
                     state.base.set_leaf(&edit.path, base);
                 }

@@ -20,7 +20,7 @@ impl Service {
         let copy = async |(sandbox, transfer): (Lease, Permit<Transfer>)| {
             self.sync(context, &sandbox).await;
             if !transfer.is_inward {
-                return copy_out(&sandbox, &transfer).await;
+                return copy_out(&sandbox, &transfer, context.caller().umask).await;
             }
             let copied = copy_in(&sandbox, &transfer, self.state.0.clone()).await;
             lasting::note_change(&sandbox.head()).await;
@@ -59,6 +59,7 @@ async fn copy_in(
 async fn copy_out(
     sandbox: &Sandbox,
     Transfer { inside, outside, is_contents, is_into_folder, .. }: &Transfer,
+    umask: u16,
 ) -> Result<Copied> {
     let to = destination(
         Path::new(&**inside),
@@ -66,7 +67,7 @@ async fn copy_out(
         (outside.is_dir() || *is_into_folder) && !is_contents,
     );
     let (mut extraction, (pieces, mut received)) =
-        (Extraction::new(&to, sandbox.limits.disk_mb.get() << 20)?, mpsc::channel(16));
+        (Extraction::new(&to, sandbox.limits.disk_mb.get() << 20, umask)?, mpsc::channel(16));
     let write = blocking(move || {
         std::iter::from_fn(|| received.blocking_recv()).try_for_each(|piece| extraction.add(piece))?;
         Ok(extraction.finish())

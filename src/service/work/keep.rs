@@ -18,7 +18,7 @@ use crate::service::sandbox::Sandbox;
 use crate::service::{Service, capture, guest, snapshots};
 use crate::store::{Purpose, SnapshotRecord, Store};
 use crate::threads::blocking;
-use crate::workspace::{self, Change, Differences, Edit, Tree, remark};
+use crate::workspace::{self, Change, Differences, Edit, Tree, UserEdits, remark};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Succeeds if a branch or the stash has new commits that are neither checked out nor pushed. A copy begins with no
@@ -103,6 +103,7 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<(Option<(SnapshotInfo, u
     let until = SystemTime::now() + Duration::from_secs(state.policy.keep_days * 24 * 3600);
     let (mut record, store) = (snapshots::record_with_origin(sandbox, None)?, work.store.clone());
     record.info.kept_until = Some(humantime::format_rfc3339_seconds(until).to_string());
+    let user_edits = state.user_edits.about(&edits.iter().map(|edit| edit.path.as_path()).collect());
     blocking(move || {
         if edits.is_empty()
             || delivered.is_some() && delivered == Some(workspace::digest(&Change::all(edits.clone())?)?)
@@ -114,30 +115,32 @@ async fn keep(sandbox: &Sandbox, work: &Work) -> Result<(Option<(SnapshotInfo, u
             old.set_leaf(&edit.path, edit.old.clone());
             new.set_leaf(&edit.path, edit.new.clone());
         }
-        capture::save_base(&store, &record, &old)?;
+        capture::save_base(&store, &record, &old, &user_edits)?;
         store.save(&Purpose::Listed, &record, |send| new.send(send))?;
         Ok((Some((record.info, edits.len())), passed))
     })
     .await
 }
 
-pub async fn kept_edits(service: &Service, record: &SnapshotRecord) -> Result<Differences> {
+pub async fn kept_edits(service: &Service, record: &SnapshotRecord) -> Result<(Differences, UserEdits)> {
     let id = &record.info.snapshot_id;
-    let old =
+    let mut old =
         service.base_of(id).await?.ok_or_else(|| Error::not_found("the snapshot was destroyed meanwhile"))?;
-    Ok(old.differences(&service.tree_of(id.clone()).await?))
+    let user_edits = UserEdits::take_from(&mut old);
+    Ok((old.differences(&service.tree_of(id.clone()).await?), user_edits))
 }
 
 /// Makes a kept snapshot's edits in a new sandbox. The host's own since then come in as any others do.
 pub async fn restore(
     sandbox: &Sandbox,
-    Differences { edits, gone, .. }: Differences,
+    (Differences { edits, gone, .. }, user_edits): (Differences, UserEdits),
 ) -> Result<Option<String>> {
     let folders = gone.into_iter().map(|(path, _)| Order::new(path, What::NoFolder));
     let orders = edits.iter().map(|edit| Order::new(&edit.path, What::Leaf(edit.new.clone()))).chain(folders);
     let refused = amend(sandbox, orders.collect()).await?;
     if let Some(work) = &sandbox.work {
         let mut state = work.state.lock().await;
+        state.user_edits.extend(user_edits);
         for Edit { path, old, .. } in edits.into_iter().filter(|edit| !refused.contains(&edit.path)) {
             state.seen.set_leaf(&path, old.clone());
             state.base.set_leaf(&path, old);

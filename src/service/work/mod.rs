@@ -14,10 +14,11 @@ mod review;
 mod seat;
 mod source;
 mod sync;
+mod tool_use;
 mod undo;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -28,6 +29,8 @@ use self::mounted::Seals;
 pub use self::review::Form;
 pub use self::seat::Seating;
 pub use self::source::{resolved, secret_files, workspace_at};
+use self::tool_use::LastRead;
+pub use self::tool_use::ToolUse;
 use super::sandbox::Lease;
 use super::streams::Downloaded;
 use super::{Context, Service, job, lasting, network};
@@ -40,7 +43,7 @@ use crate::policy::Policy;
 use crate::store::Store;
 use crate::threads::lock;
 use crate::wire::Stamp;
-use crate::workspace::{Laid, Leaf, Mirror, Mirrors, Tree, View};
+use crate::workspace::{Laid, Leaf, Mirror, Mirrors, Tree, UserEdits, View, committed, is_same};
 
 pub struct Work {
     pub mode: WorkspaceMode,
@@ -63,8 +66,8 @@ struct State {
     /// The base at the start, and the keys of its files that a stamp does not tell apart.
     first: Tree,
     twins: OnceLock<HashSet<u64>>,
-    /// The paths that the user's edits have come in at.
-    synced: HashSet<PathBuf>,
+    user_edits: UserEdits,
+    last_reads: HashMap<PathBuf, LastRead>,
     /// The host's files, as far as their edits have been dealt with.
     seen: Tree,
     /// The sandbox's files that have been fetched.
@@ -99,7 +102,9 @@ impl Work {
                 (None, Seals::default())
             }
         };
-        let Tie { mode, mirror, view, base, is_behind } = tie;
+        let Tie { mode, mirror, view, mut base, is_behind } = tie;
+        let mut user_edits = UserEdits::take_from(&mut base);
+        user_edits.start = user_edits.start.or_else(|| committed::head(&view));
         let (policy, mut seen) =
             (context.policy.clone(), if is_behind { &base } else { view.tree() }.clone());
         if is_behind {
@@ -117,7 +122,8 @@ impl Work {
             view,
             first: base.clone(),
             twins: OnceLock::new(),
-            synced: HashSet::new(),
+            user_edits,
+            last_reads: HashMap::new(),
             base,
             seen,
             known: HashMap::new(),
@@ -146,6 +152,21 @@ impl Work {
     /// What a snapshot's files are to be compared with.
     pub async fn base(&self) -> Tree {
         self.state.lock().await.base.clone()
+    }
+
+    /// What is stored with that base.
+    pub async fn user_edits(&self) -> UserEdits {
+        self.state.lock().await.user_edits.clone()
+    }
+}
+
+impl State {
+    /// For when the user's file has changed, or has turned out to be as it was.
+    fn set_users_version(&mut self, path: &Path, leaf: Option<Leaf>) {
+        if !is_same(self.base.leaf(path), leaf.as_ref()) {
+            self.user_edits.note_edit(path, self.base.leaf(path), leaf.as_ref());
+        }
+        self.base.set_leaf(path, leaf);
     }
 }
 

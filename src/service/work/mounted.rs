@@ -91,7 +91,7 @@ pub(super) async fn report(
                 && !is_same(old.as_ref(), new.as_ref())
         };
         for change in Change::all(differences.edits.into_iter().filter(is_open).collect())? {
-            let file = inspector.review(change)?.file;
+            let file = inspector.review(change, false)?.file;
             found.extend((!file.flags.is_empty()).then(|| (PathBuf::from(&file.path), file.labels())));
         }
         let guarded = inspector.guarded();

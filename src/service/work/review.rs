@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::look::{Passed, look};
 use super::sync::current;
+use super::tool_use::in_workspace;
 use super::{kept_edits, workspace_at};
 use crate::api::{
     self, ChangeList, Changes, Digest, Error, Flag, GuestPath, Reference, Result, SandboxId, SnapshotId,
@@ -18,7 +19,7 @@ use crate::service::{Context, Service, snapshots};
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
 use crate::workspace::diff::Differ;
-use crate::workspace::{self, Change, Differences, Edit, Inspector, Reviewed, View, is_same, remark};
+use crate::workspace::{self, Change, Differences, Inspector, Reviewed, UserEdits, View, is_same, remark};
 
 /// One page. Clients cut a longer result, and the model would never know.
 const PAGE_FILES: usize = 200;
@@ -51,8 +52,8 @@ impl Author {
 struct Found {
     view: View,
     differences: Differences,
-    /// Where the sandbox has gone back to before an edit of the user's, as its `git stash` does.
-    reverted: HashSet<PathBuf>,
+    /// There are none in a mount, whose changes are the user's too.
+    user_edits: Option<UserEdits>,
     notes: Vec<String>,
 }
 
@@ -69,7 +70,10 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn new(Found { view, differences, reverted, notes }: Found, paths: Option<Vec<PathBuf>>) -> Result<Self> {
+    fn new(
+        Found { view, differences, user_edits, notes }: Found,
+        paths: Option<Vec<PathBuf>>,
+    ) -> Result<Self> {
         let Differences { edits, mut gone, .. } = differences;
         let mut changes = Change::all(edits)?;
         let (whole_digest, all) = (workspace::digest(&changes)?, changes.len());
@@ -93,12 +97,10 @@ impl Selection {
             .collect();
         gone.retain(|(folder, _)| folder.ancestors().any(|above| tops.contains(above)));
         let (inspector, mut files) = (LazyCell::new(|| Inspector::new(&view)), Vec::new());
-        for change in changes {
-            let mut one = inspector.review(change)?;
-            one.file
-                .flags
-                .extend(one.change.paths().any(|path| reverted.contains(path)).then_some(Flag::Reverts));
-            files.push(one);
+        let reverted =
+            user_edits.map(|edits| edits.reverted_by(&changes, &view)).transpose()?.unwrap_or_default();
+        for (number, change) in changes.into_iter().enumerate() {
+            files.push(inspector.review(change, reverted.get(number) == Some(&true))?);
         }
         Ok(Self { view: view.clone(), files, gone, digest, whole_digest, notes })
     }
@@ -215,9 +217,7 @@ impl Service {
             Author::Kept(record) => record.workspace.as_deref(),
         };
         let inside = |path: &GuestPath| {
-            let respelled = folder.and_then(|folder| path.respelled(folder, api::WORKDIR));
-            let relative = path.in_workspace().or_else(|| respelled.as_ref()?.in_workspace());
-            relative.map(PathBuf::from).ok_or_else(|| {
+            in_workspace(path, folder).ok_or_else(|| {
                 Error::invalid(format!("`paths`: {} is not in /workspace", api::abridged(path, 200)))
             })
         };
@@ -226,9 +226,9 @@ impl Service {
             Author::Sandbox(sandbox) => of_sandbox(sandbox).await?,
             Author::Kept(record) => {
                 let workspace = workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
-                let (view, differences) =
+                let (view, (differences, user_edits)) =
                     (self.view(context, &workspace).await?.1, kept_edits(self, record).await?);
-                Found { view, differences, reverted: HashSet::new(), notes: Vec::new() }
+                Found { view, differences, user_edits: Some(user_edits), notes: Vec::new() }
             }
         };
         blocking(move || Selection::new(found, paths)).await
@@ -269,7 +269,7 @@ async fn of_sandbox(sandbox: &Lease) -> Result<Found> {
     let mut found = Found {
         view: state.view.clone(),
         differences: Differences::default(),
-        reverted: HashSet::new(),
+        user_edits: None,
         notes: Vec::new(),
     };
     if work.mode == WorkspaceMode::Mount {
@@ -284,15 +284,12 @@ async fn of_sandbox(sandbox: &Lease) -> Result<Found> {
         let (mirror, most) = (state.mirror.clone(), sandbox.limits.disk_mb.get() << 20);
         state.view = blocking(move || mirror.fresh_view(most)).await.unwrap_or(found.view);
         let (differences, Passed { hooks, caches, unreadable }) = look(sandbox, work, &mut state).await?;
-        let is_revert = |edit: &&Edit| {
-            state.synced.contains(&edit.path) && is_same(state.first.leaf(&edit.path), edit.new.as_ref())
-        };
-        found.reverted = differences.edits.iter().filter(is_revert).map(|edit| edit.path.clone()).collect();
+        let paths = differences.edits.iter().map(|edit| edit.path.as_path()).collect();
         found = Found {
             view: state.view.clone(),
+            user_edits: Some(state.user_edits.about(&paths)),
             differences,
             notes: [hooks, caches, unreadable].into_iter().flatten().collect(),
-            ..found
         };
     }
     work.note(state.conflict_note());

@@ -137,7 +137,7 @@ async fn bring_in(
             .leaf(&path)
             .filter(|base| is_same(Some(base), theirs.as_ref()))
             .map(|base| base.modified);
-        state.base.set_leaf(
+        state.set_users_version(
             &path,
             theirs.map(|leaf| Leaf { modified: unchanged.unwrap_or(leaf.modified), ..leaf }),
         );
@@ -148,7 +148,6 @@ async fn bring_in(
         let paths = taken.iter().take(NAMED_IN_AUDIT).map(|path| path.to_string_lossy().into()).collect();
         sandbox.journal.note(Event::Synced { files: taken.len(), paths });
     }
-    state.synced.extend(taken);
     work.note(remark(
         &merged,
         "the user changed these files too, and their edits were merged with yours",

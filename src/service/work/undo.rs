@@ -65,7 +65,12 @@ impl Service {
                 state.delivered = None;
                 for Edit { path, old, new } in edits {
                     if is_same(state.base.leaf(&path), old.as_ref()) {
-                        state.synced.remove(&path);
+                        state.user_edits.forget_deliberate(&path, old.as_ref(), new.as_ref());
+                        state
+                            .last_reads
+                            .get_mut(&path)
+                            .into_iter()
+                            .for_each(|read| read.follow_apply(old.as_ref(), new.as_ref()));
                         state.seen.set_leaf(&path, new.clone());
                         state.base.set_leaf(&path, new);
                     }
@@ -108,15 +113,17 @@ impl Service {
         let (changes, inspector) = (Change::all(differences.edits.clone())?, Inspector::new(view));
         let (digest, files) = (
             workspace::digest(&changes)?,
-            changes.into_iter().map(|change| inspector.review(change)).collect::<Result<Vec<_>>>()?,
+            changes.into_iter().map(|change| inspector.review(change, false)).collect::<Result<Vec<_>>>()?,
         );
         let heading = Heading {
             id: UndoId::random()?,
             made: SystemTime::now(),
             undoes: Some(id.clone()),
+            umask: None,
             ..record.heading.clone()
         };
-        let inverse = Record { heading, differences };
+        let attributes = record.attributes.clone().with_removed(&heading.folder, &differences);
+        let inverse = Record { heading, differences, attributes };
         self.audit_apply(context, permit.call, &inverse.heading, &digest, &files)?;
         self.land(&inverse)?;
         [id, &inverse.heading.id].into_iter().for_each(|id| self.applies.forget(id));

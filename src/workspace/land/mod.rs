@@ -6,6 +6,7 @@
 mod moves;
 mod plan;
 mod record;
+mod stage;
 #[cfg(test)]
 mod tests;
 
@@ -18,8 +19,8 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use self::plan::plan;
-pub use self::record::{Heading, Record};
-use crate::api::{Error, Result, UndoId};
+pub use self::record::{Heading, KeptAttributes, Record};
+use crate::api::{Error, Result, UndoId, remark};
 
 /// The hidden subcommand that calls [`carry_out`].
 pub const COMMAND: &str = "land";
@@ -93,10 +94,23 @@ impl Applies {
         let cause = cause.unwrap_or("it was killed".into());
         match settle(&pending) {
             _ if self.path(id, DONE).exists() || self.path(id, LANDED).exists() => Ok(()),
-            Ok(()) => Err(Error::unavailable(format!(
-                "nothing was written to {}: {cause}. Mend that, and try again",
-                folder.display()
-            ))),
+            Ok(()) => {
+                let advice = format!(
+                    "The user's earlier version of each is beside it, with `{}` added to its name. Tell the user",
+                    moves::SET_ASIDE
+                );
+                let aside =
+                    remark(&moves::set_aside(record), "Another program has written these meanwhile", &advice);
+                Err(Error::unavailable(match aside {
+                    Some(aside) => {
+                        format!("the apply to {} was taken back: {cause}. {aside}", folder.display())
+                    }
+                    None => format!(
+                        "nothing was written to {}: {cause}. Mend that, and try again",
+                        folder.display()
+                    ),
+                }))
+            }
             Err(error) => Err(Error::internal(format!(
                 "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again after `fumehood shutdown`",
                 folder.display()
@@ -139,7 +153,12 @@ impl Applies {
 
 /// Moves the files of a pending record, or leaves them as they were.
 pub fn carry_out(pending: &Path) -> io::Result<()> {
-    let moved = Record::read(pending).and_then(|record| moves::forward(&record, &mut || Ok(())));
+    let moved = Record::read(pending).and_then(|record| {
+        if let Some(umask) = record.heading.umask {
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask.into()));
+        }
+        moves::forward(&record, &mut || Ok(()))
+    });
     let outcome = moved
         .and_then(|()| fs::rename(pending, pending.with_extension(LANDED)))
         .and_then(|()| record::sync_name(pending));

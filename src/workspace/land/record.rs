@@ -2,6 +2,7 @@
 //!
 //! A stored format: a line of JSON for the heading, another for the paths, and then the contents end to end.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
@@ -14,7 +15,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Branch, SandboxId, UndoId};
-use crate::workspace::{Blob, Differences, Edit, Leaf};
+use crate::workspace::attributes::Attributes;
+use crate::workspace::{Blob, Differences, Edit, Leaf, host};
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
@@ -30,11 +32,46 @@ pub struct Heading {
     pub branch: Option<(Branch, String)>,
     /// The apply that this one took back.
     pub undoes: Option<UndoId>,
+    /// The user's, under which new files and folders are made. Without it they get exactly their recorded modes.
+    pub umask: Option<u16>,
 }
 
 pub struct Record {
     pub heading: Heading,
     pub differences: Differences,
+    pub attributes: KeptAttributes,
+}
+
+/// Of what an apply removes or renames. Whatever is made at one of these paths gets them.
+#[derive(Default, Clone)]
+pub struct KeptAttributes {
+    pub files: BTreeMap<PathBuf, Attributes>,
+    pub folders: BTreeMap<PathBuf, Attributes>,
+}
+
+impl KeptAttributes {
+    /// Adds those of the files and folders that are about to be removed.
+    pub fn with_removed(mut self, folder: &Path, Differences { edits, gone, .. }: &Differences) -> Self {
+        let read = |path: &PathBuf| {
+            let (parent, name) = host::parent(&host::open(folder).ok()?, path).ok()?;
+            Some((path.clone(), Attributes::at(&parent, name).ok()??))
+        };
+        let removed =
+            edits.iter().filter(|edit| edit.old.is_some() && edit.new.as_ref().is_none_or(|new| new.is_link));
+        self.files.extend(removed.filter_map(|edit| read(&edit.path)));
+        self.folders.extend(gone.iter().filter_map(|(path, _)| read(path)));
+        self
+    }
+
+    /// A renamed file takes its attributes along, and so does each removed folder above it.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        self.files.extend(self.files.get(from).cloned().map(|attributes| (to.into(), attributes)));
+        for (from, to) in from.ancestors().zip(to.ancestors()).skip(1) {
+            if let Some(attributes) = self.folders.get(from).cloned() {
+                self.folders.entry(to.into()).or_insert(attributes);
+            }
+        }
+    }
 }
 
 /// Paths are percent-encoded.
@@ -43,6 +80,9 @@ struct Index {
     edits: Vec<(String, Option<Stored>, Option<Stored>)>,
     made: Vec<(String, u32)>,
     gone: Vec<(String, u32)>,
+    /// Of files, and of folders.
+    #[serde(default)]
+    attributes: [Vec<(String, Attributes)>; 2],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +129,8 @@ impl Record {
                 .collect(),
             made,
             gone,
+            attributes: [&self.attributes.files, &self.attributes.folders]
+                .map(|all| all.iter().map(|(path, attributes)| (encode(path), attributes.clone())).collect()),
         };
 
         let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
@@ -107,7 +149,7 @@ impl Record {
     pub fn read(path: &Path) -> io::Result<Self> {
         let file = Arc::new(File::open(path)?);
         let mut reader = BufReader::new(&*file);
-        let (heading, Index { edits, made, gone }) = (line(&mut reader)?, line(&mut reader)?);
+        let (heading, Index { edits, made, gone, attributes }) = (line(&mut reader)?, line(&mut reader)?);
         let mut end = reader.stream_position()?;
         let mut leaf = |Stored { is_link, mode, size }| {
             end += size;
@@ -121,7 +163,10 @@ impl Record {
         });
         let [made, gone] = [made, gone]
             .map(|folders| folders.into_iter().map(|(path, mode)| (decode(path), mode)).collect());
-        Ok(Self { heading, differences: Differences { edits: edits.collect(), made, gone } })
+        let [files, folders] = attributes
+            .map(|all| all.into_iter().map(|(path, attributes)| (decode(path), attributes)).collect());
+        let differences = Differences { edits: edits.collect(), made, gone };
+        Ok(Self { heading, differences, attributes: KeptAttributes { files, folders } })
     }
 
     /// What takes it back.

@@ -137,13 +137,30 @@ impl Bench {
             keep_days: 1,
             branch: None,
             undoes: None,
+            umask: None,
         };
-        Some(Record { heading, differences })
+        Some(Record {
+            attributes: KeptAttributes::default().with_removed(&self.host, &differences),
+            heading,
+            differences,
+        })
     }
 
     fn land(&self, record: &Record) {
         self.applies.land_with(record, |file, _| carry_out(file)).unwrap();
     }
+}
+
+#[test]
+fn a_record_of_the_first_version_opens() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let heading = r#"{"id": "undo_0123456789ab", "project": "/p", "folder": "/p", "sandbox": null, "made": {"secs_since_epoch": 1, "nanos_since_epoch": 0}, "keep_days": 7, "branch": null, "undoes": null}"#;
+    let index = r#"{"edits": [["a", {"is_link": false, "mode": 416, "size": 3}, null]], "made": [], "gone": [["d", 448]]}"#;
+    fs::write(&file, format!("{heading}\n{index}\nold")).unwrap();
+    let inverse = Record::read(file.path()).unwrap().inverse();
+    let restored = inverse.edits[0].new.as_ref().unwrap();
+    assert_eq!((restored.content.start().unwrap(), restored.mode), (b"old".to_vec(), 0o640));
+    assert_eq!(inverse.made, [("d".into(), 0o700)]);
 }
 
 proptest! {
@@ -164,7 +181,7 @@ proptest! {
     }
 
     #[test]
-    fn a_crash_at_any_move_leaves_the_old_tree(first in acts(16), in_sandbox in acts(8), mut moves in 0..8, is_cleaned: bool) {
+    fn a_crash_at_any_move_leaves_the_old_tree(first in acts(16), in_sandbox in acts(8), mut moves in 0..12, is_cleaned: bool) {
         let (bench, _, wanted) = Bench::new(&first, &in_sandbox);
         let (before, record) = (inventory(&bench.host), bench.record(&wanted).unwrap());
         record.write(&bench.applies.path(&record.heading.id, PENDING)).unwrap();

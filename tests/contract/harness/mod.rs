@@ -106,6 +106,8 @@ pub enum Need {
     Chromium,
     /// Debian's `libfaketime`.
     FakeTime,
+    /// `setfacl` and `setfattr`.
+    Acl,
     /// `systemd-analyze`.
     Systemd,
     /// `dockerd`, and the right to start it, which only root has.
@@ -218,6 +220,7 @@ impl Target {
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
             (Need::FakeTime, fake_time().exists()),
+            (Need::Acl, is_installed(&["setfacl", "setfattr"])),
             (Need::Systemd, is_installed(&["systemd-analyze"])),
             (Need::OwnEngine, OwnEngine::is_possible()),
             (Need::Engine, setting("DOCKER").is_some()),

@@ -74,7 +74,7 @@ fn the_policy_decides_what_asks(world: &World) {
 }
 
 fn no_name_or_link_leads_out_of_the_folder_or_into_git(world: &World) {
-    world.sh("git init -q; mkdir ../outside; echo CANARY >../outside/f; ln -s ../outside out; echo 1 >Readme; mkdir d; touch d/f");
+    world.sh("git init -q; mkdir ../outside; echo CANARY >../outside/f; ln -s ../outside out; echo 1 >Readme; mkdir d; touch d/f; git add -A; git commit -qm one");
     let (mcp, before) = (world.mcp(), world.inventory());
     let refused = [
         "mkdir .GIT; touch .GIT/config",

@@ -70,7 +70,7 @@ fn ignored_files_caches_and_git_are_left_out(world: &World) {
 
 fn what_the_host_would_run_or_obey_is_flagged(world: &World) {
     world.write("package.json", r#"{"version": "1", "scripts": {"test": "t"}}"#);
-    world.sh("git init -q; git config core.hooksPath tools; mkdir sub app real; cp package.json sub; cp package.json app; ln -s real .zed; echo '*.log' >.gitignore; echo MIT >LICENSE");
+    world.sh("git init -q; git config core.hooksPath tools; mkdir sub app real; cp package.json sub; cp package.json app; ln -s real .zed; echo '*.log' >.gitignore; echo MIT >LICENSE; git add -A; git commit -qm one");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     let token = format!("ghp_{}", "a".repeat(36));
@@ -204,7 +204,71 @@ fn taking_back_the_users_later_edit_is_flagged(world: &World) {
     assert_eq!(sandbox.changed(), ["modified a reverts", "modified b", "deleted new reverts"]);
 }
 
+/// Each file that the host obeys, what it says, and the files that it leads the host to run.
+const NAMING: [(&str, &str, &str); 14] = [
+    (
+        ".husky/pre-commit",
+        ". \"$(dirname \"$0\")/../a/sourced\"\nnpm run lint\nmake check\nnpm test\n# sh src/app.js",
+        "a/sourced",
+    ),
+    (
+        "package.json",
+        r#"{"scripts": {"prelint": "node a/lint", "lint": "eslint src", "test": "node test/all.js", "other": "node src/app.js"}}"#,
+        "a/lint.js test/all.js",
+    ),
+    ("a/lint.js", "require('./rules')", "a/rules/index.js"),
+    ("test/all.js", "require('../src/app.js')", ""),
+    (
+        "Makefile",
+        "all:\n\tcc src/app.c\ncheck: first\n\t@cd a && ./check.sh\nfirst:\n\tpython3 -m a.first\n",
+        "a/check.sh a/first.py",
+    ),
+    ("a/first.py", "from . import helper\nopen('src/app.py')", "a/helper.py"),
+    ("deep/.envrc", "source_env_if_exists \"../a/not yet\"\nPATH_add bin", "deep/bin/tool"),
+    (
+        ".mcp.json",
+        r#"{"mcpServers": {"s": {"command": "uv", "args": ["--directory", "server", "run", "main.py"]}}}"#,
+        "server/main.py",
+    ),
+    (
+        ".claude/settings.local.json",
+        r#"{"permissions": {"allow": ["Bash(python src/app.py)"]}, "hooks": {"Stop": [{"command": "\"$CLAUDE_PROJECT_DIR\"/a/stop"}]}}"#,
+        "a/stop",
+    ),
+    (".pre-commit-config.yaml", "repos:\n- hooks:\n  - entry: a/entry\n    files: src/app.py", "a/entry"),
+    (".git/hooks/pre-push", "#!/bin/sh\nfor f in a/push.d/*; do $f; done", "a/push.d/10"),
+    ("CLAUDE.md", "See src/app.py, and @a/rules.md.", "a/rules.md"),
+    (".vscode/launch.json", r#"{"args": ["src/app.js"]}"#, "test/conftest.py"),
+    (".gitignore", ".claude", ""),
+];
+
+fn what_a_hook_or_a_setting_runs_is_flagged_and_other_source_is_not(world: &World) {
+    world.sh(
+        "git init -q; mkdir -p src server a; touch src/app.js src/app.py src/app.c server/main.py a/check.sh",
+    );
+    NAMING.iter().for_each(|(path, content, _)| drop(world.write(path, content)));
+    let run = NAMING.iter().flat_map(|(.., run)| run.split_whitespace()).chain(["a/not yet"]);
+    let paths = Vec::from_iter(
+        run.map(|path| (path, true))
+            .chain(["src/app.js", "src/app.py", "src/app.c", "a/other"].map(|path| (path, false))),
+    );
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    for (path, _) in &paths {
+        sandbox.call("write_file", json!({"path": path, "content": "\nmore\n", "append": true}));
+    }
+    let changed = sandbox.changed();
+    for (path, is_run) in paths {
+        assert_eq!(
+            changed.iter().any(|one| one.ends_with(&format!(" {path} runs_on_host"))),
+            is_run,
+            "{path}: {changed:?}"
+        );
+    }
+}
+
 cases! {
+    what_a_hook_or_a_setting_runs_is_flagged_and_other_source_is_not [Git],
     taking_back_the_users_later_edit_is_flagged [Git],
     a_folder_in_anothers_place_is_seen_though_no_stamp_differs,
     what_a_telling_name_leads_to_is_flagged_too [Git],

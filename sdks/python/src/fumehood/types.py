@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 
 ChangeKind = Literal["created", "modified", "removed", "missed"]
 Code = Literal["invalid_argument", "not_found", "denied", "approval_pending", "conflict", "limit_exceeded", "unavailable", "internal"]
-Flag = Literal["refused", "runs_on_host", "executable", "symlink", "secret", "unignores", "dependencies", "license", "invisible_unicode", "reverts"]
+Flag = Literal["refused", "runs_on_host", "executable", "symlink", "secret", "unignores", "dependencies", "license", "invisible_unicode", "reverts", "hard_link"]
 Isolation = Literal["shared-kernel", "user-kernel", "vm"]
 Language = Literal["python", "javascript"]
 RuntimeChoice = Literal["auto", "embedded", "docker", "docker-runc", "firecracker", "kubernetes"]

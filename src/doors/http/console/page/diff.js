@@ -19,6 +19,7 @@ const FLAGS = {
   license: "It changes a licence",
   invisible_unicode: "It has characters that hide or reorder text",
   reverts: "It takes back an edit of yours",
+  hard_link: "Your file has another name, which this affects too",
 };
 
 /**

@@ -1,0 +1,101 @@
+//! `write_file`. Text takes the encoding, byte order mark and line endings of the file that it replaces.
+
+use base64::Engine;
+
+use super::files::{self, BASE64};
+use super::guest;
+use super::recording::Step;
+use super::sandbox::{Lease, Sandbox};
+use super::text_file::TextFile;
+use super::work::ToolUse;
+use crate::api::{self, Encoding, Error, FileWritten, GuestPath, Result, WriteFile};
+use crate::gate::Permit;
+use crate::wire::{self, Reply, Request};
+use crate::workspace::text::{self, Charset};
+use crate::workspace::{Leaf, merge_text};
+
+/// How much of a file is read to append to it.
+const APPEND_SAMPLE: u64 = 64 << 10;
+
+pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<FileWritten> {
+    let (mut request, mut notes) = (permit.into_inner(), Vec::new());
+    let (path, is_append) = (request.path.clone(), request.append == Some(true));
+    let mut tool_use = ToolUse::begin(&sandbox, &path).await;
+    let _writing = sandbox.writing.lock().await;
+    let size = if request.encoding == Some(Encoding::Base64) {
+        let mut content = request.content.as_bytes().to_vec();
+        content.retain(|byte| !byte.is_ascii_whitespace());
+        let invalid = |error| Error::invalid(format!("`content` is not base64: {error}"));
+        store(&sandbox, &path, BASE64.decode(content).map_err(invalid)?, is_append).await?
+    } else if is_append {
+        let start = present(&sandbox, &path, APPEND_SAMPLE).await;
+        let mut file = TextFile::open(&path, &start, request.encoding)?;
+        let text = file.accept(&request.content)?;
+        let text =
+            text::only_ending(&file.text).map_or(text.into(), |ending| text::with_ending(text, ending));
+        file.charset.has_mark = false;
+        store(&sandbox, &path, file.encode(&text)?, true).await?
+    } else {
+        let old = present(&sandbox, &path, api::MAX_CONTENT as u64).await;
+        let file = TextFile::open(&path, &old, request.encoding)?;
+        let mut text = text::with_endings_of(&file.text, file.accept(&request.content)?);
+        if let Some(versions) = tool_use.as_ref().and_then(ToolUse::unread_edit) {
+            let merged = with_users_edit(&text, versions, file.charset).ok_or_else(|| {
+                Error::conflict(format!(
+                    "the user has changed {path} since you read it, in a way that your text would undo. Nothing was written. Read it again"
+                ))
+            })?;
+            if merged != text {
+                notes.push(format!(
+                    "the user had changed {path} since you read it, and their edit was merged with yours. Read it again"
+                ));
+                (request.content, text) = (merged.parse().map_err(Error::limit)?, merged);
+            }
+        }
+        let new = if text.is_empty() { Vec::new() } else { file.encode(&text)? };
+        let size = store(&sandbox, &path, new.clone(), false).await?;
+        tool_use.iter_mut().for_each(|tool_use| tool_use.wrote(&old, &new));
+        size
+    };
+    sandbox.journal.record(|| Step::Write { request });
+    Ok(FileWritten { path, size, notes })
+}
+
+/// Makes the user's edit, from one version of theirs to another, in the caller's text too. `None` is a conflict.
+fn with_users_edit(text: &str, versions: [Option<&Leaf>; 2], charset: Charset) -> Option<String> {
+    let [read, saved] = versions.map(|leaf| {
+        let bytes = leaf?.content.start().ok()?;
+        let decoded = Charset::of(&bytes, Some(charset.encoding)).decode(&bytes)?;
+        Some(text::with_endings_of(text, &decoded))
+    });
+    String::from_utf8(merge_text(read?.as_bytes(), text.as_bytes(), saved?.as_bytes())?).ok()
+}
+
+/// The start of the file, cut between characters. It is empty if there is no file to read: the write then says why.
+async fn present(sandbox: &Sandbox, path: &GuestPath, max_bytes: u64) -> Vec<u8> {
+    let (mut bytes, more) = files::fetch_start(sandbox, path, max_bytes).await.unwrap_or_default();
+    if more && let Some(newline) = memchr::memrchr(b'\n', &bytes) {
+        // In UTF-16LE, a zero follows.
+        bytes.truncate(newline + 1 + usize::from(newline % 2 == 0 && bytes.get(newline + 1) == Some(&0)));
+    } else if more && Charset::of(&bytes, None).is_utf8() {
+        bytes.truncate(bytes.len() - api::unfinished(&bytes));
+    }
+    bytes
+}
+
+/// Returns the file's new size.
+pub async fn store(sandbox: &Sandbox, path: &GuestPath, content: Vec<u8>, append: bool) -> Result<u64> {
+    if content.len() > api::MAX_CONTENT {
+        return Err(files::too_large(path));
+    }
+    match sandbox
+        .guest
+        .ask(&Request::Write { path: path.to_string(), content: content.into(), append })
+        .await?
+    {
+        Reply::Written { size } => Ok(size),
+        _ => Err(guest::confused()),
+    }
+}
+
+const _: () = assert!(api::MAX_CONTENT < wire::REQUEST_LIMIT);

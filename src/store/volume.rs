@@ -1,0 +1,189 @@
+//! Saving a volume that another sandbox has saved meanwhile. Each keeps its changes, file by file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use rusqlite::{Connection, OptionalExtension, Transaction, params};
+
+use super::{Error, Store};
+use crate::api::SnapshotId;
+use crate::threads::lock;
+
+/// The files that a sandbox had in a volume when it got or last saved that. It is empty where that is not known.
+#[derive(Clone, Default)]
+pub struct VolumeBase(Arc<Mutex<Files>>);
+
+/// The hash of each path, with the hash of what is there.
+type Files = HashMap<u64, u64>;
+
+#[derive(Clone)]
+struct Stored {
+    snapshot: i64,
+    position: i64,
+    is_folder: bool,
+    /// Of its kind, its mode and its content.
+    hash: u64,
+    modified: (i64, i64),
+}
+
+/// A folder comes before what it holds.
+type Entries = BTreeMap<PathBuf, Stored>;
+
+fn hash(value: impl std::hash::Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+fn entries(connection: &Connection, snapshot: i64) -> rusqlite::Result<Entries> {
+    let mut query = connection.prepare_cached(
+        "SELECT path, position, kind, mode, body, seconds, nanos FROM entries WHERE snapshot = ?",
+    )?;
+    let rows = query.query_map([snapshot], |row| {
+        let (path, kind) = (row.get::<_, Vec<u8>>(0)?, row.get::<_, String>(2)?);
+        let stored = Stored {
+            snapshot,
+            position: row.get(1)?,
+            is_folder: kind == "folder",
+            hash: hash((kind, row.get::<_, u32>(3)?, row.get::<_, Vec<u8>>(4)?)),
+            modified: (row.get(5)?, row.get(6)?),
+        };
+        Ok((std::ffi::OsStr::from_bytes(&path).into(), stored))
+    })?;
+    rows.collect()
+}
+
+fn files(entries: &Entries) -> Files {
+    entries.iter().map(|(path, stored)| (hash(path), stored.hash)).collect()
+}
+
+impl Store {
+    /// Notes that a sandbox begins with this version of a volume.
+    pub fn begin_volume(&self, id: &SnapshotId, base: &VolumeBase) -> Result<(), Error> {
+        let connection = self.connection();
+        let (number, _) = super::save::find(&connection, id)?.ok_or(Error::Gone)?;
+        base.set(files(&entries(&connection, number)?));
+        Ok(())
+    }
+}
+
+impl VolumeBase {
+    pub(super) fn set(&self, files: Files) {
+        *lock(&self.0) = files;
+    }
+
+    /// Gives the draft `own` whatever other sandboxes have changed, and corrects its size. Returns the sandbox's own
+    /// files, which are its next base.
+    pub(super) fn merge(
+        &self,
+        transaction: &Transaction<'_>,
+        own: i64,
+        size: &mut i64,
+    ) -> Result<Files, Error> {
+        let ours = entries(transaction, own)?;
+        let query =
+            "SELECT other.number FROM snapshots AS other JOIN snapshots AS own USING (role, project, label)
+                     WHERE own.number = ? AND other.complete ORDER BY other.number DESC";
+        if let Some(latest) = transaction.query_row(query, [own], |row| row.get(0)).optional()? {
+            let merged = merged(&lock(&self.0), &ours, &entries(transaction, latest)?);
+            if merged.len() != ours.len() || merged.values().any(|stored| stored.snapshot != own) {
+                *size = rewrite(transaction, own, &merged)?;
+            }
+            // Of two versions the later counts, and a draft that began later may have finished first.
+            transaction.execute(
+                "UPDATE snapshots SET complete = 0 WHERE number > ?1
+                 AND (role, project, label) = (SELECT role, project, label FROM snapshots WHERE number = ?1)",
+                [own],
+            )?;
+        }
+        Ok(files(&ours))
+    }
+}
+
+/// Where both have changed a file, the later write stays. A change wins over a deletion.
+fn merged(base: &Files, ours: &Entries, theirs: &Entries) -> Entries {
+    let mut chosen = Entries::new();
+    for path in ours.keys().chain(theirs.keys()) {
+        let [own, other] = [ours, theirs].map(|side| side.get(path));
+        let [own_hash, other_hash] = [own, other].map(|stored| stored.map(|stored| &stored.hash));
+        let kept = match base.get(&hash(path)) {
+            old if own_hash == other_hash || other_hash == old => own,
+            old if own_hash == old => other,
+            _ => other.into_iter().chain(own).max_by_key(|stored| stored.modified),
+        };
+        chosen.extend(kept.map(|stored| (path.clone(), stored.clone())));
+    }
+    // A file needs the folders above it, though the other side may have deleted those.
+    let mut whole = Entries::new();
+    for (path, stored) in &chosen {
+        let folder = |above: &Path| {
+            let found = chosen.get(above).or_else(|| {
+                [ours, theirs].into_iter().filter_map(|side| side.get(above)).find(|one| one.is_folder)
+            });
+            found.filter(|one| one.is_folder).map(|one| (above.to_owned(), one.clone()))
+        };
+        if let Some(folders) = path.ancestors().skip(1).map(folder).collect::<Option<Vec<_>>>() {
+            whole.extend(folders.into_iter().chain([(path.clone(), stored.clone())]));
+        }
+    }
+    whole
+}
+
+/// Returns the size of the files.
+fn rewrite(transaction: &Transaction<'_>, own: i64, merged: &Entries) -> Result<i64, Error> {
+    // Positions below zero are free.
+    let mut copy = transaction.prepare(
+        "INSERT INTO entries SELECT ?, ?, area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries
+         WHERE snapshot = ? AND position = ? RETURNING iif(kind = 'file', body, x'')",
+    )?;
+    let mut frame = transaction.prepare("SELECT substr(data, 1, 18) FROM chunks WHERE hash = ?")?;
+    let (mut note_use, mut size) = (transaction.prepare_cached(super::save::USE)?, 0);
+    for (stored, position) in merged.values().zip(1i64..) {
+        let hashes: Vec<u8> =
+            copy.query_row([own, -position, stored.snapshot, stored.position], |row| row.get(0))?;
+        for hash in hashes.chunks(blake3::OUT_LEN) {
+            note_use.execute(params![own, hash])?;
+            let header: Vec<u8> = frame.query_row([hash], |row| row.get(0)).optional()?.unwrap_or_default();
+            size +=
+                zstd::zstd_safe::get_frame_content_size(&header).ok().flatten().unwrap_or(0).cast_signed();
+        }
+    }
+    transaction.execute("DELETE FROM entries WHERE snapshot = ? AND position > 0", [own])?;
+    transaction.execute("UPDATE entries SET position = -position WHERE snapshot = ?", [own])?;
+    Ok(size)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Each file, with the folders above it. A file where a folder is needed is left out.
+    fn tree(files: &BTreeMap<String, u64>, snapshot: i64) -> Entries {
+        let stored =
+            |is_folder, hash| Stored { snapshot, position: 0, is_folder, hash, modified: (snapshot, 0) };
+        let mut entries =
+            Entries::from_iter(files.iter().map(|(path, hash)| (path.into(), stored(false, *hash))));
+        let folders = files.keys().flat_map(|path| Path::new(path).ancestors().skip(1)).chain(["".as_ref()]);
+        entries.extend(folders.map(|folder| (folder.into(), stored(true, 0))));
+        entries
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_side_that_changed_nothing_takes_nothing_back(
+            [base, one, other] in [(); 3].map(|()| prop::collection::btree_map("([ab]/){0,2}[abc]", 1..3u64, 0..6)),
+        ) {
+            let hashes = |entries: &Entries| Vec::from_iter(entries.iter().map(|(path, stored)| (path.clone(), stored.hash)));
+            let (old, one, other) = (tree(&base, 0), tree(&one, 1), tree(&other, 2));
+            prop_assert_eq!(hashes(&merged(&files(&old), &tree(&base, 3), &one)), hashes(&one));
+            prop_assert_eq!(hashes(&merged(&files(&old), &one, &tree(&base, 3))), hashes(&one));
+            let both = merged(&files(&old), &one, &other);
+            prop_assert!(both.keys().filter_map(|path| path.parent()).all(|folder| both[folder].is_folder));
+        }
+    }
+}

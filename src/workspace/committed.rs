@@ -1,0 +1,168 @@
+//! The versions of files that the user's git holds: in `HEAD`, in the index, and in the commit that a sandbox began on.
+
+use std::collections::HashMap;
+use std::io::{Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sha2::{Digest as _, Sha256};
+
+use super::git::{self, Repository};
+use super::{Blob, Leaf, View};
+use crate::api::{Digest, Result};
+
+/// A larger blob is not read, and counts as other content.
+const MAX_BLOB: u64 = 16 << 20;
+const MAX_READ: u64 = 256 << 20;
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+/// The commit that is checked out in a folder. Git's own files tell it sooner than git does, unless they are a reftable.
+pub fn head(view: &View) -> Option<String> {
+    let repository = view.repository()?;
+    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim().to_owned();
+    let head = text(git::read_start(&repository.own, "HEAD").ok()?);
+    let id = match head.strip_prefix("ref: ").filter(|name| name.starts_with("refs/heads/")) {
+        Some(name) => git::read_start(&repository.shared, name).map(text).unwrap_or_else(|_| {
+            let packed = git::read_list(&repository.shared, "packed-refs").map(text).unwrap_or_default();
+            packed
+                .lines()
+                .find_map(|line| line.strip_suffix(name)?.strip_suffix(' '))
+                .unwrap_or_default()
+                .into()
+        }),
+        None => head,
+    };
+    if id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Some(id);
+    }
+    git::answer(repository.git(&view.source.caller).args(["rev-parse", "--verify", "HEAD"])).ok().map(text)
+}
+
+/// Where git cannot be asked, it is taken to have no such file, so that the user's file counts as uncommitted.
+#[derive(Default)]
+pub struct Committed<'a>(HashMap<&'a Path, (Option<&'a Leaf>, Vec<Option<Blob>>)>);
+
+impl<'a> Committed<'a> {
+    /// For these paths of the folder, each with the user's own version.
+    pub fn find(view: &View, start: Option<&str>, files: &[(&'a Path, Option<&'a Leaf>)]) -> Self {
+        let mut found = Self::default();
+        if files.is_empty() {
+            return found;
+        }
+        let outer = view.repository().filter(|_| !view.start.is_ignored_by_git);
+        let mut repositories =
+            Vec::from_iter(view.repositories().into_iter().map(|(_, inner)| inner).chain(outer));
+        repositories.sort_by_key(|repository| std::cmp::Reverse(repository.top.as_os_str().len()));
+        let mut rest = files.to_vec();
+        for repository in repositories {
+            let is_inside =
+                |(path, _): &mut (&Path, _)| view.source.folder.join(path).starts_with(&repository.top);
+            let own = Vec::from_iter(rest.extract_if(.., is_inside));
+            let is_outer = outer.is_some_and(|outer| outer.top == repository.top);
+            let revisions = Vec::from_iter(["HEAD", ":0"].into_iter().chain(start.filter(|_| is_outer)));
+            if !own.is_empty() {
+                found.add(&Git { repository, view }, &revisions, &own);
+            }
+        }
+        found
+    }
+
+    fn add(&mut self, git: &Git<'_>, revisions: &[&str], files: &[(&'a Path, Option<&'a Leaf>)]) {
+        let names =
+            files.iter().flat_map(|(path, _)| revisions.iter().map(|revision| git.name(revision, path)));
+        let (objects, mut wanted, mut room) = (git.objects(names), Vec::new(), MAX_READ);
+        for (number, &(path, own)) in files.iter().enumerate() {
+            let own_id = own.and_then(|leaf| super::diff::object_id(&Some(leaf.clone())).ok());
+            let places = number * revisions.len()..(number + 1) * revisions.len();
+            let mut others = Vec::from_iter(places.map(|place| objects.get(place).cloned().flatten()));
+            others.sort();
+            others.dedup();
+            others.retain(|object| object.as_ref().map(|(id, _)| id) != own_id.as_ref());
+            let versions = &mut self.0.entry(path).or_insert((own, Vec::new())).1;
+            for object in others {
+                match object {
+                    Some((id, size)) if size <= MAX_BLOB.min(room) => {
+                        room -= size;
+                        wanted.push((path, id, size));
+                    }
+                    Some((id, _)) => versions.push(Some(Blob::of(id))),
+                    None => versions.push(None),
+                }
+            }
+        }
+        if wanted.is_empty() {
+            return;
+        }
+        let output = git.cat_file("--batch=", wanted.iter().map(|(_, id, _)| id.clone().into_bytes()));
+        let mut rest = &output[..];
+        for (path, _, size) in wanted {
+            // An empty line comes before each blob, and a newline after it.
+            let record = usize::try_from(size + 2).ok().and_then(|length| rest.split_off(..length));
+            let blob = record.map(|record| Blob::of(&record[1..record.len() - 1]));
+            self.0.entry(path).or_default().1.push(blob);
+        }
+    }
+
+    /// Those that differ from the user's own version. `None` is no file.
+    pub fn versions(&self, path: &Path) -> Result<Vec<Option<Leaf>>> {
+        let Some((own, blobs)) = self.0.get(path) else { return Ok(Vec::new()) };
+        let mut versions = Vec::new();
+        for blob in blobs {
+            if !blob.as_ref().zip(*own).map_or(Ok(false), |(blob, own)| is_pointer_to(blob, own))? {
+                let like_own = |content| Leaf {
+                    content,
+                    ..own.cloned().unwrap_or_else(|| Leaf::file(Blob::of([]), 0o644))
+                };
+                versions.push(blob.clone().map(like_own));
+            }
+        }
+        Ok(versions)
+    }
+}
+
+/// Whether a blob is Git LFS's pointer to this file.
+fn is_pointer_to(blob: &Blob, file: &Leaf) -> Result<bool> {
+    let pointer = blob.start()?;
+    if !pointer.starts_with(LFS_POINTER) {
+        return Ok(false);
+    }
+    let mut hash = Sha256::new();
+    file.content.chunks().try_for_each(|chunk| chunk.map(|chunk| hash.update(chunk)))?;
+    Ok(memchr::memmem::find(&pointer, Digest::from_sha256(hash.finalize().into()).as_bytes()).is_some())
+}
+
+struct Git<'a> {
+    repository: &'a Repository,
+    view: &'a View,
+}
+
+impl Git<'_> {
+    /// A path that one line of input cannot carry gets a name that no object has.
+    fn name(&self, revision: &str, path: &Path) -> Vec<u8> {
+        let host_path = self.view.source.folder.join(path);
+        let inner = host_path.strip_prefix(&self.repository.top).unwrap_or(path).as_os_str().as_bytes();
+        let is_plain = !inner.iter().any(|byte| matches!(byte, b'\n' | b'\r'));
+        [revision.as_bytes(), b":", if is_plain { inner } else { git::FOLDER.as_bytes() }].concat()
+    }
+
+    /// The id and size of each name's blob.
+    fn objects(&self, names: impl Iterator<Item = Vec<u8>>) -> Vec<Option<(String, u64)>> {
+        let output = self.cat_file("--batch-check=%(objecttype) %(objectname) %(objectsize)", names);
+        let object = |line: &str| {
+            let (id, size) = line.strip_prefix("blob ")?.split_once(' ')?;
+            Some((id.to_owned(), size.parse().ok()?))
+        };
+        String::from_utf8_lossy(&output).lines().map(object).collect()
+    }
+
+    fn cat_file(&self, mode: &str, names: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+        let ask = || {
+            let mut input = tempfile::tempfile().ok()?;
+            input.write_all(&Vec::from_iter(names.flat_map(|name| name.into_iter().chain(*b"\n")))).ok()?;
+            input.rewind().ok()?;
+            let mut git = self.repository.git(&self.view.source.caller);
+            git::answer(git.args(["cat-file", "--buffer", mode]).stdin(input)).ok()
+        };
+        ask().unwrap_or_default()
+    }
+}
