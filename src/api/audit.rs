@@ -1,7 +1,6 @@
 //! The audit log's records. This is a stored format: fields and events may be added, and none changed.
 //!
-//! A record never holds input, output, a variable's value, a header, a query or a body, and no file's content
-//! but the diff of an apply.
+//! A record never holds input, output, a variable's value, a header, a query, a body or a file's content.
 
 use std::net::IpAddr;
 
@@ -79,7 +78,7 @@ pub enum Event {
         folder: String,
         digest: Digest,
         files: usize,
-        /// Without the lines of a file that is flagged as a secret.
+        /// Its headers, and the range of each hunk. Older records have the files' lines too.
         diff: String,
         is_diff_cut: bool,
     },

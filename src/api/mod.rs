@@ -50,7 +50,8 @@ pub use stack::*;
 pub use storage::*;
 pub use streams::*;
 pub use text::{
-    abridged, explain_unknown, is_printable, nearest, printable, quoted, remark, shell_word, size, unfinished,
+    Lines, abridged, explain_unknown, is_printable, nearest, one_line, printable, quoted, remark, shell_word,
+    size, unfinished,
 };
 pub use tokens::*;
 pub use values::*;

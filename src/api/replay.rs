@@ -33,7 +33,7 @@ pub struct ReplayedStep {
 pub enum StepOutcome {
     Same,
     Differs,
-    /// It differs, and then or now it tried something that needs approval, which a replay never has.
+    /// It tried to change something outside, which a replay never does. Or it differs, and needed approval.
     HeldBack,
     /// The original ended with its sandbox, so there is nothing to compare.
     Unfinished,

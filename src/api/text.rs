@@ -1,6 +1,7 @@
 //! Putting other people's text into a message.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 /// At most `limit` bytes of `text`, with a mark where the middle was cut out.
 pub fn abridged(text: &str, limit: usize) -> Cow<'_, str> {
@@ -27,8 +28,70 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn is_printable(character: char) -> bool {
-    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    matches!(character, '\n' | '\t') || !(character.is_control() || reorders)
+    let reorders = matches!(
+        character,
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+    );
+    let breaks_line = matches!(character, '\u{2028}' | '\u{2029}');
+    matches!(character, '\n' | '\t') || !(character.is_control() || reorders || breaks_line)
+}
+
+/// As [`printable`], with newlines spelled out too.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n")
+}
+
+/// Text for a person, whose lines are all the program's own.
+///
+/// Anything that can be displayed converts to one line, whatever it holds. So a newline in a name cannot begin a
+/// line, and code that wants several lines has to say so.
+#[derive(Default)]
+pub struct Lines(Vec<String>);
+
+impl Lines {
+    /// For text in which every newline is the program's own, because all that came from elsewhere is [`quoted`].
+    pub fn trusted(text: impl Display) -> Self {
+        text.to_string().split('\n').collect()
+    }
+
+    /// For a message that may end with a log. A bar begins each line after the first, so none can pass for another message.
+    pub fn message(text: impl Display) -> Self {
+        let text = text.to_string();
+        let mut lines = text.split('\n');
+        Self::from(lines.next().unwrap_or_default()).and(Self::from_iter(lines.map(Self::barred)))
+    }
+
+    /// A line of another program's output.
+    pub fn barred(line: &str) -> Self {
+        format!("  | {line}").into()
+    }
+
+    pub fn and(mut self, more: impl Into<Self>) -> Self {
+        self.0.extend(more.into().0);
+        self
+    }
+
+    /// With an empty line between each two.
+    pub fn paragraphs(all: impl IntoIterator<Item = Self>) -> Self {
+        all.into_iter().reduce(|earlier, next| earlier.and("").and(next)).unwrap_or_default()
+    }
+
+    /// With no newline at the end.
+    pub fn text(&self) -> String {
+        self.0.join("\n")
+    }
+}
+
+impl<T: Display> From<T> for Lines {
+    fn from(text: T) -> Self {
+        Self(vec![one_line(&text.to_string())])
+    }
+}
+
+impl<T: Into<Lines>> FromIterator<T> for Lines {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        items.into_iter().fold(Self::default(), Self::and)
+    }
 }
 
 /// A stranger's text as one span of code, which can neither end early nor hide or reorder anything, in a
@@ -125,6 +188,14 @@ mod tests {
             let quoted = quoted(&text);
             let inside = &quoted[1..quoted.len() - 1];
             prop_assert!(inside.chars().all(|c| is_printable(c) && !"`\n\t\u{200b}\u{2028}\u{e0041}".contains(c)), "{:?}", quoted);
+        }
+
+        #[test]
+        fn no_text_begins_a_line_or_drives_a_terminal(text in "(?s)(.|[\n\r\u{1b}\u{85}\u{200f}\u{202e}\u{2028}]){1,40}") {
+            let is_inert = |shown: &str| !shown.contains(['\r', '\u{1b}', '\u{85}', '\u{200f}', '\u{202e}', '\u{2028}']);
+            let (line, message) = (Lines::from(&text).text(), Lines::message(&text).text());
+            prop_assert!(is_inert(&line) && !line.contains('\n'), "{:?}", line);
+            prop_assert!(is_inert(&message) && message.split('\n').skip(1).all(|line| line.starts_with("  | ")));
         }
 
         #[test]

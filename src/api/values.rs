@@ -313,6 +313,11 @@ impl Env {
         self.0.clone().into_iter()
     }
 
+    /// The variables for which `value` returns one, each with that value.
+    pub fn filter_map(&self, value: impl Fn(&str, &str) -> Option<String>) -> Self {
+        Self(self.0.iter().filter_map(|(name, old)| Some((name.clone(), value(name, old)?))).collect())
+    }
+
     /// These variables, with `other`'s added or put in their place.
     pub fn with(&self, other: &Self) -> Result<Self, String> {
         self.iter().chain(other.iter()).collect::<BTreeMap<_, _>>().try_into()

@@ -9,6 +9,7 @@ use serde_json::Value;
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 use crate::api::{Error, Result};
+use crate::policy::secret_text::redacted;
 
 const BOM: &str = "\u{feff}";
 /// No client takes more than comments and trailing commas.
@@ -29,7 +30,8 @@ pub struct Document {
     path: PathBuf,
     original: String,
     syntax: Syntax,
-    is_changed: bool,
+    /// A line for each change: its key, and any value that was put there.
+    pub edits: Vec<String>,
 }
 
 enum Syntax {
@@ -54,10 +56,13 @@ impl Document {
             .ok_or_else(|| untouched(path, "it is not in UTF-8"))?;
         let text = original.strip_prefix(BOM).unwrap_or(original);
         let syntax = if path.extension() == Some("toml".as_ref()) {
-            let mut document: DocumentMut = text
-                .replace("\r\n", "\n")
-                .parse()
-                .map_err(|error: toml_edit::TomlError| untouched(path, error.to_string().trim_end()))?;
+            let text = text.replace("\r\n", "\n");
+            // The error's own text quotes the line, which may hold a token.
+            let mut document: DocumentMut = text.parse().map_err(|error: toml_edit::TomlError| {
+                let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+                let line = 1 + before.filter(|&byte| byte == b'\n').count();
+                untouched(path, format_args!("{} on line {line}", error.message().trim_end()))
+            })?;
             // In a file of nothing but comments, these would end up below what is added.
             if let Some(comments) =
                 document.trailing().as_str().filter(|rest| document.is_empty() && !rest.trim().is_empty())
@@ -70,7 +75,7 @@ impl Document {
         } else {
             Syntax::Json(CstRootNode::parse(text, &JSONC).map_err(|error| untouched(path, error))?)
         };
-        Ok(Self { path: path.into(), original: original.into(), syntax, is_changed: false })
+        Ok(Self { path: path.into(), original: original.into(), syntax, edits: Vec::new() })
     }
 
     /// As it was read, it has no comment or trailing comma.
@@ -105,7 +110,7 @@ impl Document {
                     *entry = value.into();
                 }),
         };
-        self.is_changed = true;
+        self.edits.push(redacted(&format!("+ {} = {value}", key.join("."))));
         // Of two keys with one name, a client reads the last.
         let is_set = done.is_some() && self.get(key).as_ref() == Some(value);
         if is_set {
@@ -131,7 +136,7 @@ impl Document {
                 }
             }
         }
-        self.is_changed = true;
+        self.edits.push(format!("- {}", key.join(".")));
     }
 
     /// For JSON, as is the next.
@@ -148,7 +153,7 @@ impl Document {
                 list.ensure_multiline();
             }
             list.append(entry.as_str().into());
-            self.is_changed = true;
+            self.edits.push(format!("+ {}: {entry:?}", key.join(".")));
         }
         Ok(())
     }
@@ -159,11 +164,11 @@ impl Document {
         for element in
             list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_ours))
         {
+            self.edits.push(format!("- {}: {}", key.join("."), element.to_serde_value().unwrap_or_default()));
             element.remove();
-            self.is_changed = true;
         }
         // To Cursor an empty list is not the same as none.
-        if self.is_changed && list.elements().is_empty() {
+        if !self.edits.is_empty() && list.elements().is_empty() {
             self.remove(key);
         }
     }
@@ -176,7 +181,7 @@ impl Document {
     /// `None` if nothing was changed.
     pub fn into_text(self) -> Option<String> {
         let text = match &self.syntax {
-            _ if !self.is_changed => return None,
+            _ if self.edits.is_empty() => return None,
             Syntax::Json(root) => root.to_string(),
             Syntax::Toml(document) if self.original.contains("\r\n") => {
                 document.to_string().replace('\n', "\r\n")

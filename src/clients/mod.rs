@@ -178,6 +178,7 @@ impl Setup<'_> {
         let (file, is_projects) = self.server_file()?;
         let entry = Document::read(&file)?.get(&[self.client.servers_key(), NAME]).unwrap_or_default();
         let launch: Launch = serde_json::from_value(entry).map_err(|error| {
+            let error = crate::policy::secret_text::without_values(&error.to_string());
             Error::invalid(format!(
                 "the entry `{NAME}` in {} cannot be used: {error}. Correct it",
                 file.display()

@@ -41,7 +41,7 @@ pub async fn probe(client: Client, Launch { command, args, env }: &Launch, folde
             let said = server.wait_with_output().await.map(|output| output.stderr).unwrap_or_default();
             Err(failed(&format_args!(
                 "it ended, and said {}",
-                api::quoted(String::from_utf8_lossy(&said).trim())
+                api::quoted(&crate::policy::secret_text::redacted(String::from_utf8_lossy(&said).trim()))
             )))
         }
         Err(_) => Err(failed(&"it does not answer. Run `fumehood doctor`")),

@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 use super::advice;
 use super::document::Document;
 use crate::api::{Error, Result};
-use crate::workspace::diff::Differ;
-use crate::workspace::{Blob, Change, Leaf};
 
 /// Claude Code keeps its history in the same file.
 const MAX_SIZE: u64 = 256 << 20;
@@ -17,6 +15,8 @@ const BACKUP: &str = ".fumehood-backup";
 
 pub struct Revision {
     pub path: PathBuf,
+    /// What is set and removed, for the user. It quotes nothing of the file, which may hold their tokens.
+    pub edits: Vec<String>,
     before: Option<Vec<u8>>,
     after: Option<Vec<u8>>,
 }
@@ -42,14 +42,25 @@ impl Revision {
     /// `revise` is given the content, and `None` stands for no file.
     pub fn new(path: &Path, revise: impl FnOnce(Option<&[u8]>) -> Result<Option<String>>) -> Result<Self> {
         let before = read(path)?;
-        Ok(Self { path: path.into(), after: revise(before.as_deref())?.map(Into::into), before })
+        Ok(Self {
+            path: path.into(),
+            edits: Vec::new(),
+            after: revise(before.as_deref())?.map(Into::into),
+            before,
+        })
     }
 
     pub(super) fn of_document(path: &Path, edit: impl FnOnce(&mut Document) -> Result<()>) -> Result<Self> {
         let before = read(path)?;
         let mut document = Document::parse(path, before.as_deref().unwrap_or_default())?;
         edit(&mut document)?;
-        Ok(Self { path: path.into(), after: document.into_text().map(Into::into).or(before.clone()), before })
+        let edits = document.edits.clone();
+        Ok(Self {
+            path: path.into(),
+            edits,
+            after: document.into_text().map(Into::into).or(before.clone()),
+            before,
+        })
     }
 
     /// What is done to it.
@@ -66,20 +77,8 @@ impl Revision {
         self.before == self.after
     }
 
-    /// The lines that change, and no others: those may hold the user's tokens.
-    pub fn changed_lines(&self) -> Result<String> {
-        let leaf = |bytes: &Option<Vec<u8>>| bytes.as_ref().map(|bytes| Leaf::file(Blob::of(bytes), 0o644));
-        let diff = Differ::new(None).of(&Change {
-            path: "file".into(),
-            from: None,
-            old: leaf(&self.before),
-            new: leaf(&self.after),
-        })?;
-        let hunks = diff.lines().skip_while(|line| !line.starts_with("@@"));
-        Ok(hunks
-            .filter(|line| line.starts_with(['+', '-']))
-            .map(|line| format!("{}\n", crate::api::abridged(line, 400)))
-            .collect())
+    pub fn described(self, edits: Vec<String>) -> Self {
+        Self { edits, ..self }
     }
 
     /// With its links resolved, as far as it exists. A link to the user's dotfiles stays one.

@@ -158,9 +158,10 @@ impl Client {
         &self,
         project: &Project,
         sandbox: Option<Reference>,
+        values: Secrets,
         watch: impl FnMut(Progress),
     ) -> Result<Replayed> {
-        parse(&self.finish(project, Task::Replay(sandbox), watch).await?)
+        parse(&self.finish(project, Task::Replay(sandbox, values), watch).await?)
     }
 
     pub async fn history(&self, project: &Project, sandbox: Reference) -> Result<Vec<api::audit::Record>> {
@@ -252,7 +253,7 @@ impl Client {
             known.take_if(|_| {
                 matches!(
                     task,
-                    Task::Call(Call::Create(_)) | Task::CreateOnce(..) | Task::Doctor | Task::Replay(_)
+                    Task::Call(Call::Create(_)) | Task::CreateOnce(..) | Task::Doctor | Task::Replay(..)
                 )
             });
             known.get_or_insert_with(|| service::secrets(&self.caller)).clone()

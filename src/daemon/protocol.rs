@@ -14,7 +14,7 @@ use crate::wire::Window;
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+8");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -59,7 +59,7 @@ pub enum Task {
     Template(TemplateTask),
     Approval(ApprovalTask),
     Policy(PolicyTask),
-    Replay(Option<Reference>),
+    Replay(Option<Reference>, api::Secrets),
     Work(WorkTask),
     History(Reference),
     Pause(api::Pause),

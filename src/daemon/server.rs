@@ -182,9 +182,9 @@ impl Daemon {
                 let context = context()?;
                 service.with_questions(&context, None, job(service.template_task(&context, task))).await
             }
-            Task::Replay(reference) => {
+            Task::Replay(reference, values) => {
                 let context = context()?;
-                service.with_questions(&context, None, job(service.replay(&context, reference))).await
+                service.with_questions(&context, None, job(service.replay(&context, reference, values))).await
             }
             Task::Work(task) => service.work_task(&context()?, task).await,
             Task::History(reference) => job(service.history(&context()?, reference)).await,

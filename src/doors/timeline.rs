@@ -1,7 +1,7 @@
 //! The audit log as people read it: a line for each thing that happened.
 
 use crate::api::audit::{Arguments, Decision, Event, Record, Reported};
-use crate::api::{Effect, quoted, size};
+use crate::api::{Effect, Lines, quoted, size};
 
 pub fn of(records: &[Record]) -> String {
     let (mut lines, mut heading) = (Vec::new(), String::new());
@@ -10,12 +10,13 @@ pub fn of(records: &[Record]) -> String {
         let (day, clock) = (time.get(..10).unwrap_or(time), time.get(11..19).unwrap_or_default());
         let place = format!("{day} (UTC), {}", quoted(project));
         if place != heading && !project.is_empty() {
-            lines.push(format!("{}{place}", if lines.is_empty() { "" } else { "\n" }));
+            lines.extend((!lines.is_empty()).then(String::new));
+            lines.push(place.clone());
             heading = place;
         }
         lines.push(format!("{clock}  {:15}  {what}", sandbox_id.as_deref().unwrap_or("-")));
     }
-    lines.join("\n")
+    Lines::from_iter(lines).text()
 }
 
 /// `None` for the address guard's consent, which follows every connection.

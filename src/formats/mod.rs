@@ -42,7 +42,8 @@ impl<'a> Reading<'a> {
     }
 
     fn broken(&self, cause: impl std::fmt::Display) -> Error {
-        let cause = api::printable(&api::abridged(cause.to_string().trim_end(), 500));
+        let cause = crate::policy::secret_text::without_values(cause.to_string().trim_end());
+        let cause = api::one_line(&api::abridged(&cause, 500));
         Error::invalid(format!("{}: {cause}. Correct that file", self.file.display()))
     }
 

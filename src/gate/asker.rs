@@ -29,7 +29,7 @@ pub struct Asker {
 /// For the user's answer.
 #[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Patience {
-    /// Whatever would ask is refused, and no grant counts.
+    /// Whatever would ask is refused, and no grant counts. So is whatever may change something outside.
     NeverAsks,
     /// Nobody may see the question until the caller has passed it on, so only a second try waits.
     OnRetry,

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::broadcast;
 
 use super::Asker;
-use super::audit::{Audit, Log, Redactor, Written};
+use super::audit::{Audit, Log, Redactor, Sanitizer, Written};
 use crate::api::audit::{Event, Record};
-use crate::api::{Effect, Error, Payload, Result, SandboxId};
+use crate::api::{Error, Result, SandboxId};
 use crate::threads::lock;
 
 /// A subscriber that is further behind than this must read the log.
@@ -43,7 +43,7 @@ impl Ledger {
         sandbox: Option<&SandboxId>,
         mut event: Event,
     ) -> Result<u64> {
-        free_text(&mut event).into_iter().for_each(|text| self.redactor.redact(text));
+        Sanitizer { redactor: &self.redactor, project }.event(&mut event);
         let subscribers = lock(&self.subscribers);
         let written = self.audit.write(project, sandbox, event).map_err(|error| self.unwritable(error))?;
         if subscribers.receiver_count() > 0 {
@@ -88,42 +88,5 @@ impl Ledger {
 fn warn_unless_written(outcome: Result<u64>) {
     if let Err(error) = outcome {
         tracing::error!(%error, "an event was not recorded");
-    }
-}
-
-/// All of an event that a caller or a sandbox worded. What the log must never hold is taken out on the way.
-fn free_text(event: &mut Event) -> Vec<&mut String> {
-    match event {
-        Event::Call { arguments, refusal, .. } => {
-            arguments.command.iter_mut().chain(&mut arguments.url_path).chain(refusal).collect()
-        }
-        Event::Failed { error: text, .. } | Event::Applied { diff: text, .. } => vec![text],
-        Event::Exited { reported, .. } => reported.processes.iter_mut().collect(),
-        Event::ApprovalRequested { effects, reason, .. } => {
-            effects.iter_mut().filter_map(stripped).chain(reason).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-fn stripped(effect: &mut Effect) -> Option<&mut String> {
-    match effect {
-        Effect::Request { query, body, .. } => {
-            *query = None;
-            if let Some(Payload::Whole { beginning, .. }) = body {
-                *beginning = None;
-            }
-            None
-        }
-        Effect::Apply { files, .. } => {
-            files.truncate(100);
-            files.iter_mut().for_each(|(_, lines)| lines.clear());
-            None
-        }
-        Effect::Call { subject, details, .. } => {
-            details.clear();
-            subject.as_mut()
-        }
-        _ => None,
     }
 }

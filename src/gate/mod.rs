@@ -22,13 +22,14 @@ pub use self::acts::{
     Act, Admission, Build, Delivery, Equip, History, Import, Launch, Outbound, Pull, Remove, Undo,
 };
 pub use self::asker::{Asker, Patience, Patron};
-pub use self::audit::{Log, Written, has_token};
+pub use self::audit::{Log, Written};
 pub use self::ledger::{Ledger, Listener};
 use self::queue::Petition;
 pub use self::queue::{Queue, unknown};
 use crate::api::audit::{Decision, Event};
 use crate::api::{self, ApprovalId, Digest, Effect, Error, Extent, Grant, Result, SandboxId};
 use crate::policy::Caution;
+pub use crate::policy::secret_text::has_token;
 use crate::store::Store;
 
 /// An act that may go ahead, and that the audit log holds. It owns the arguments that were checked.
@@ -141,7 +142,14 @@ impl Gate {
 
     fn weigh<A: Act>(&self, asker: &Asker, sandbox: Option<&SandboxId>, act: &A) -> Result<Standing> {
         let Doubts { mut effects, caution } = doubts(asker, act)?;
-        let Some(first) = effects.first() else { return Ok(Standing::Clear(Vec::new(), None)) };
+        let Some(first) = effects.first() else {
+            return match act.change_outside().filter(|_| asker.patience == Patience::NeverAsks) {
+                Some(change) => Err(Error::pending(format!(
+                    "a replay does not repeat {change}, since that may change something outside"
+                ))),
+                None => Ok(Standing::Clear(Vec::new(), None)),
+            };
+        };
         if asker.patience == Patience::NeverAsks {
             return Err(Error::pending(format!(
                 "a replay has no approval to {}",
@@ -166,6 +174,14 @@ impl Gate {
         })
     }
 
+    /// It comes before the act's own record, which may hold them already.
+    fn learn_secrets(&self, asker: &Asker, act: &impl Act) {
+        let (redactor, project, policy) = (&self.ledger.redactor, asker.project_name(), &asker.policy);
+        let of_services = policy.services.values().map(|service| &service.env);
+        of_services.chain([&policy.env]).chain(act.env()).for_each(|env| redactor.learn_env(&project, env));
+        act.script().inspect(|script| redactor.learn_command(&project, script));
+    }
+
     fn record<A: Act>(
         &self,
         asker: &Asker,
@@ -177,6 +193,7 @@ impl Gate {
     ) -> Result<u64> {
         let (door, tool, arguments) = (asker.caller().door, A::TOOL.into(), Box::new(act.arguments()));
         let refusal = refusal.map(Error::to_string);
+        self.learn_secrets(asker, act);
         self.ledger.record(
             asker,
             sandbox,

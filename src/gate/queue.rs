@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::audit::Sanitizer;
 use super::ledger::Ledger;
 use super::request::{Entry, Request, State};
 use super::{Asker, Patience};
@@ -115,10 +116,11 @@ impl Queue {
 
     fn change(&self, entry: &mut Entry, state: State, until: SystemTime) -> Result<()> {
         let request = Request { state, until, ..entry.request.clone() };
-        self.store.keep_approval(
-            &request.approval.id,
-            &serde_json::to_string(&request).map_err(Error::internal)?,
-        )?;
+        let mut stored = request.clone();
+        Sanitizer { redactor: &self.ledger.redactor, project: &request.approval.project }
+            .approval(&mut stored.approval);
+        self.store
+            .keep_approval(&request.approval.id, &serde_json::to_string(&stored).map_err(Error::internal)?)?;
         entry.request = request;
         self.changed.send_replace(());
         Ok(())

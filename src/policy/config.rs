@@ -8,6 +8,7 @@ use toml::Spanned;
 use super::keys::Keys;
 use super::network::Credential;
 use super::rules::Rule;
+use super::secret_text;
 use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
@@ -101,7 +102,7 @@ impl Layer {
         broken(Path::new(&self.source), line, cause)
     }
 
-    /// A value or an entry as it was written, but for the parts of a URL that may be secret.
+    /// A value or an entry as it was written, but for what may be secret.
     pub(super) fn shown(&self, key: &str, index: Option<usize>) -> Option<toml::Value> {
         let (first, rest) = key.split_once('.').map_or((key, None), |(first, rest)| (first, Some(rest)));
         let value = self.written.get(first)?;
@@ -117,7 +118,25 @@ impl Layer {
             let place = rest.rsplit('@').next()?.split(['/', '?']).next()?;
             *url = format!("{scheme}{place}");
         }
+        self.hide_secrets(&mut value);
         Some(value)
+    }
+
+    /// A project's commands stay whole, since the user has to read them before they trust its file.
+    fn hide_secrets(&self, value: &mut toml::Value) {
+        match value {
+            toml::Value::String(text) if self.scope != Scope::Project => *text = secret_text::redacted(text),
+            toml::Value::Array(items) => items.iter_mut().for_each(|item| self.hide_secrets(item)),
+            toml::Value::Table(table) => {
+                let variables =
+                    table.get_mut("env").and_then(toml::Value::as_table_mut).into_iter().flatten();
+                variables
+                    .filter(|(_, value)| value.is_str())
+                    .for_each(|(_, value)| *value = secret_text::REDACTED.into());
+                table.iter_mut().for_each(|(_, value)| self.hide_secrets(value));
+            }
+            _ => {}
+        }
     }
 }
 
@@ -156,7 +175,8 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
 }
 
 fn broken(source: &Path, line: usize, cause: &str) -> Error {
-    let cause = api::abridged(cause.trim_end(), 400);
+    let cause = secret_text::without_values(cause.trim_end());
+    let cause = api::abridged(&cause, 400);
     Error::invalid(format!("{}, line {line}: {cause}. The user must correct that file", source.display()))
 }
 

@@ -12,6 +12,7 @@ mod kubernetes;
 pub mod network;
 mod rules;
 mod scopes;
+pub mod secret_text;
 pub mod secrets;
 mod shell;
 mod webhooks;

@@ -158,7 +158,7 @@ impl RuleSpec {
             tool,
             subject,
             action,
-            reason: self.reason,
+            reason: self.reason.as_deref().map(crate::api::one_line),
             origin,
             is_managed,
             opens: action != Action::Deny,

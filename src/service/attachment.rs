@@ -1,12 +1,10 @@
 //! A command whose input and output are streamed, whole, instead of being kept and cut.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::sync::mpsc;
 
 use super::commands::{USUAL_WINDOW, failed, outcome, prepare};
 use super::guest;
 use super::processes::Charge;
-use super::recording::Step;
 use super::sandbox::Lease;
 use crate::api::{CommandResult, Exec, Result};
 use crate::gate::Permit;
@@ -34,9 +32,7 @@ pub async fn attach(
     let (charge, command, _) =
         prepare(&sandbox, &permit, if permit.tty == Some(true) { terminal } else { Plumbing::Open })?;
     let process = charge.process.id;
-    let record = |bytes: &[u8]| {
-        sandbox.journal.record(|| Step::Input { process, base64: BASE64_STANDARD.encode(bytes) })
-    };
+    let record = |bytes: &[u8]| sandbox.journal.record_input(process, bytes);
     run(&sandbox, charge, command, attachment, record).await
 }
 

@@ -8,6 +8,7 @@ use super::guest::Guest;
 use super::journal::Journal;
 use super::lasting::Lasting;
 use super::makeup::Makeup;
+use super::placeholders::Placeholders;
 use super::pool::Warm;
 use super::recording::{Beginning, Recorder};
 use super::sandbox::{Origin, Sandbox};
@@ -232,6 +233,9 @@ impl Service {
             usage: None,
         };
         let makeup = blueprint.makeup(env, stack);
+        for env in makeup.stack.services.values().map(|service| &service.env).chain([&makeup.env]) {
+            self.gate.ledger.redactor.learn_env(&info.project, env);
+        }
         warnings.extend([started.warnings, of_content, of_network].concat());
         if let Template::Host(view) = template {
             warnings.extend(view.warnings.iter().cloned());
@@ -242,7 +246,8 @@ impl Service {
             ));
         }
         let is_recorded = is_recorded && context.policy.replay_days > 0;
-        let recorder = is_recorded.then(|| self.begin_recording(&info, &makeup, content)).transpose();
+        let recorder =
+            is_recorded.then(|| self.begin_recording(context, &info, &makeup, content)).transpose();
         let recorder = recorder.unwrap_or_else(|error| {
             warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
             None
@@ -349,12 +354,21 @@ impl Service {
         Ok((blueprint.runtime.start(&spec(id, footing)).await?.map(Guest::new), false))
     }
 
-    fn begin_recording(&self, info: &SandboxInfo, makeup: &Makeup, content: &Content) -> Result<Recorder> {
+    fn begin_recording(
+        &self,
+        context: &Context,
+        info: &SandboxInfo,
+        makeup: &Makeup,
+        content: &Content,
+    ) -> Result<Recorder> {
         let original = content.snapshot.as_ref().map(|record| record.info.snapshot_id.clone());
         let dependencies_at = content.dependencies.as_ref().map(|found| found.at);
         let record = SnapshotRecord { dependencies_at, ..snapshots::record_of(info, None)? };
         let folder = content.folder().map(|folder| self.recordings.start_for(record, &folder.tree));
+        let placeholders =
+            Placeholders::new(self.gate.ledger.clone(), info.project.clone(), &context.policy)?;
         let beginning = Beginning {
+            placeholder: Some(placeholders.prefix.clone()),
             project: info.project.clone(),
             name: info.name.clone(),
             makeup: makeup.clone(),
@@ -362,6 +376,6 @@ impl Service {
             folder: folder.as_ref().map(|(record, _)| record.info.snapshot_id.clone()),
             withheld: content.withheld.clone(),
         };
-        self.recordings.begin(&info.sandbox_id, &beginning, original, folder)
+        self.recordings.begin(&info.sandbox_id, &beginning, placeholders, original, folder)
     }
 }

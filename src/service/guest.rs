@@ -335,7 +335,7 @@ impl From<wire::Error> for Error {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let cause = api::printable(&api::abridged(&failure.message, 600));
+        let cause = api::one_line(&api::abridged(&failure.message, 600));
         match failure.kind {
             FailureKind::NotFound => {
                 Self::not_found(format!("{cause}. Check the path; a relative one starts at /workspace"))

@@ -27,6 +27,10 @@ impl Journal {
         self.recorder.as_ref().inspect(|recorder| recorder.add(step()));
     }
 
+    pub fn record_input(&self, process: api::ProcessId, bytes: &[u8]) {
+        self.recorder.as_ref().inspect(|recorder| recorder.add_input(process, bytes));
+    }
+
     /// `started` is the guest's word.
     pub fn exited(&self, process: &Process, exit_code: i32, started: &[String], met_approval: bool) {
         let api::ProcessInfo { process_id, timed_out, duration_ms, .. } = process.describe();

@@ -39,10 +39,12 @@ impl Service {
         request: &mut Create,
         is_trial: bool,
     ) -> Result<Named> {
-        let snapshot = match &request.from_snapshot {
+        let mut snapshot = match &request.from_snapshot {
             Some(reference) => Some(snapshots::find(&self.store, context, reference).await?),
             None => None,
         };
+        let (mut variables, mut services) =
+            snapshot.as_mut().map(SnapshotRecord::take_withheld).unwrap_or_default();
         let is_resumed = snapshot.as_ref().map_or(Ok(false), |record| machines::fit(request, record))?;
         let (wish, policy) = (wish(context, request), &context.policy);
         let inherited = snapshot.as_ref().map(|record| record.info.template.as_str());
@@ -51,6 +53,7 @@ impl Service {
         let name = request.template.as_deref().or(inherited).unwrap_or(default_template(context, wish));
         let (folder, env) =
             (request.workspace.as_deref().unwrap_or("."), request.env.clone().unwrap_or_default());
+        variables.retain(|name| policy.env.iter().chain(env.iter()).all(|(given, _)| given != *name));
         let (recipe, mut devcontainer) = match self.described(context, name, folder, &env).await? {
             Some(Described { recipe, file, .. }) => (recipe, Some(file)),
             None => (self.recipe_as_it_was(context, name, basis_on(name, snapshot.as_ref()))?, None),
@@ -87,6 +90,18 @@ impl Service {
                 warnings.push("the devcontainer's commands were not run, since they need `workspace`".into());
             }
         }
+        services.retain(|name| !stack.services.contains_key(name));
+        stack.services.values_mut().for_each(|spec| spec.after.retain(|name| !services.contains(name)));
+        warnings.extend(crate::api::remark(
+            &variables,
+            "these variables are not set, since the snapshot does not keep their values",
+            "Give them in `env`",
+        ));
+        warnings.extend(crate::api::remark(
+            &Vec::from_iter(services.iter().map(ToString::to_string)),
+            "these services are not started, since the snapshot does not keep their secrets",
+            "Give `compose` again, or declare them in the config",
+        ));
         let stack = if is_trial { Stack::default() } else { stack };
         stack.check().map(|()| Named { snapshot, is_resumed, recipe, stack, devcontainer, warnings })
     }

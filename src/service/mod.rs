@@ -30,6 +30,7 @@ mod metrics;
 mod network;
 mod once;
 mod overview;
+mod placeholders;
 mod plan;
 mod pool;
 mod processes;

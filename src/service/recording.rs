@@ -1,24 +1,28 @@
 //! What `replay` reads: how a sandbox began, and each step that could change it, in order.
 //!
-//! Unlike the audit log it holds whole commands, variables and files, so it is kept only for a while. It is
-//! a stored format, of JSON Lines. A recording that fails never fails its sandbox: it is cut, and says so.
+//! Unlike the audit log it holds whole commands and files, so it is kept only for a while. A placeholder stands for
+//! each secret. It is a stored format, of JSON Lines. A recording that fails never fails its sandbox: it is cut, and
+//! says so.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tokio_util::task::TaskTracker;
 
 use super::makeup::Makeup;
+use super::placeholders::{self, Placeholders};
 use super::processes::millis;
 use super::work::Amended;
 use crate::api::{
-    Digest, EditFile, Error, Exec, Name, ProcessId, Result, RunCode, SandboxId, Signal, SnapshotId, WriteFile,
+    Digest, EditFile, Error, Exec, Name, ProcessId, Result, RunCode, SandboxId, Secrets, Signal, SnapshotId,
+    WriteFile,
 };
 use crate::store::{Purpose, SnapshotRecord, Store};
 use crate::threads::{blocking, lock};
@@ -26,6 +30,8 @@ use crate::workspace::{Tree, Withheld};
 
 const MAX_SIZE: usize = 256 << 20;
 const KEPT: usize = 200;
+/// The most of an unfinished line of input that waits for its end.
+const MAX_HELD_INPUT: usize = 4096;
 
 /// The first line.
 #[derive(Serialize, Deserialize)]
@@ -38,6 +44,9 @@ pub struct Beginning {
     pub snapshot: Option<SnapshotId>,
     pub folder: Option<SnapshotId>,
     pub withheld: Withheld,
+    /// How each placeholder begins. An older recording has none, and holds the values themselves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placeholder: Option<String>,
 }
 
 /// Each later line.
@@ -170,6 +179,7 @@ impl Recordings {
         self: &Arc<Self>,
         id: &SandboxId,
         beginning: &Beginning,
+        placeholders: Placeholders,
         snapshot: Option<SnapshotId>,
         folder: Option<(SnapshotRecord, Tree)>,
     ) -> Result<Recorder> {
@@ -182,6 +192,9 @@ impl Recordings {
             size: 0,
             steps: 0,
             is_over: false,
+            masked_at: placeholders.generation(),
+            placeholders,
+            held_input: BTreeMap::new(),
         };
         tape.write(beginning).map_err(unkept)?;
         lock(&self.live).insert(id.clone());
@@ -251,28 +264,81 @@ struct Tape {
     size: usize,
     steps: usize,
     is_over: bool,
+    placeholders: Placeholders,
+    /// The placeholders' generation when the first line was written.
+    masked_at: u64,
+    /// Input comes a key at a time, and a secret is found only in a whole line.
+    held_input: BTreeMap<ProcessId, Vec<u8>>,
 }
 
 impl Tape {
     fn write(&mut self, value: &impl Serialize) -> io::Result<()> {
-        let mut line = serde_json::to_vec(value)?;
+        let mut value = serde_json::to_value(value)?;
+        self.placeholders.mask(&mut value);
+        let mut line = serde_json::to_vec(&value)?;
         line.push(b'\n');
         self.hash.update(&line);
         self.size += line.len();
         self.file.write_all(&line)
     }
+
+    fn add(&mut self, at_ms: u64, step: Step) {
+        if !self.is_over {
+            let step = if self.size < MAX_SIZE { step } else { Step::Cut };
+            let is_last = matches!(step, Step::Files { .. } | Step::Cut);
+            self.is_over = self.write(&Timed { at_ms, step }).is_err() || is_last;
+            self.steps += 1;
+        }
+    }
+
+    fn add_input(&mut self, at_ms: u64, process: ProcessId, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.add(at_ms, Step::Input { process, base64: BASE64_STANDARD.encode(bytes) });
+        }
+    }
+
+    /// Writes every line again, without what has since turned out to be a secret.
+    fn mask_again(&mut self, path: &Path) -> io::Result<()> {
+        let (file, draft) = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?.into_parts();
+        (self.file, self.hash) = (file, Sha256::new());
+        for line in BufReader::new(File::open(path)?).lines() {
+            let (mut value, Placeholders { prefix, values, .. }) =
+                (serde_json::from_str(&line?)?, &self.placeholders);
+            placeholders::restore(&mut value, prefix, values, &mut BTreeMap::new());
+            self.write(&value)?;
+        }
+        Ok(draft.persist(path)?)
+    }
 }
 
 impl Recorder {
     pub fn add(&self, step: Step) {
-        let mut tape = lock(&self.tape);
-        if !tape.is_over {
-            let step = if tape.size < MAX_SIZE { step } else { Step::Cut };
-            let is_last = matches!(step, Step::Files { .. } | Step::Cut);
-            tape.is_over =
-                tape.write(&Timed { at_ms: millis(self.began.elapsed()), step }).is_err() || is_last;
-            tape.steps += 1;
+        let (mut tape, at_ms) = (lock(&self.tape), millis(self.began.elapsed()));
+        let has_ended = |process: &ProcessId, _: &mut Vec<u8>| match &step {
+            Step::Exit { process: ended, .. } => ended == process,
+            step => matches!(step, Step::Files { .. } | Step::Cut),
+        };
+        for (process, bytes) in Vec::from_iter(tape.held_input.extract_if(.., has_ended)) {
+            tape.add_input(at_ms, process, &bytes);
         }
+        tape.add(at_ms, step);
+    }
+
+    /// For what is streamed to a command.
+    pub fn add_input(&self, process: ProcessId, bytes: &[u8]) {
+        let mut tape = lock(&self.tape);
+        let mut input = tape.held_input.remove(&process).unwrap_or_default();
+        input.extend(bytes);
+        let unfinished =
+            input.iter().rev().take_while(|byte| !b"\r\n".contains(byte)).take(MAX_HELD_INPUT).count();
+        let held = input.split_off(input.len() - unfinished % MAX_HELD_INPUT);
+        tape.held_input.insert(process, held);
+        tape.add_input(millis(self.began.elapsed()), process, &input);
+    }
+
+    /// What its placeholders stand for.
+    pub fn values(&self) -> Secrets {
+        lock(&self.tape).placeholders.values.clone()
     }
 
     pub fn awaits_files(&self) -> bool {
@@ -280,16 +346,18 @@ impl Recorder {
         tape.steps > 0 && !tape.is_over
     }
 
-    /// Returns its digest, unless it had no step and so is not kept.
+    /// Returns its digest, unless it is not kept: it had no step, or a secret could not be taken out of it.
     pub fn close(&self, days: u64) -> Option<Digest> {
         let (mut tape, Self { id, recordings, .. }) = (lock(&self.tape), self);
         tape.is_over = true;
         lock(&recordings.live).remove(id);
-        if tape.steps == 0 {
+        let is_stale = tape.masked_at != tape.placeholders.generation();
+        let is_kept = tape.steps > 0 && (!is_stale || tape.mask_again(&recordings.path(id)).is_ok());
+        if !is_kept {
             let _ = fs::remove_file(recordings.path(id));
         }
         let id = id.clone();
         recordings.file(move |this| this.file_folder(&id).and(this.prune(days)));
-        (tape.steps > 0).then(|| Digest::from_sha256(tape.hash.clone().finalize().into()))
+        is_kept.then(|| Digest::from_sha256(tape.hash.clone().finalize().into()))
     }
 }

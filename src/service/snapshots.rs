@@ -96,7 +96,9 @@ impl Service {
 }
 
 pub async fn save(store: &Arc<Store>, sandbox: &Sandbox, name: Option<Name>) -> Result<SnapshotTaken> {
+    let is_unasked = name.as_deref().is_some_and(setup::is_reserved) || sandbox.cause_of_end().is_some();
     let record = record_with_origin(sandbox, name)?;
+    let record = if is_unasked { record.without_secrets() } else { record };
     let snapshot_id = record.info.snapshot_id.clone();
     let running = sandbox
         .processes

@@ -14,6 +14,7 @@ mod starts;
 mod tests;
 mod tokens;
 mod volume;
+mod variables;
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -108,7 +109,7 @@ impl Store {
         let steps = MIGRATIONS.get(format as usize..).ok_or(Error::TooNew(format))?;
         connection.execute_batch(
             "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608;
-             PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;",
+             PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = FAST;",
         )?;
         for (step, next) in steps.iter().zip(format + 1..) {
             let transaction = connection.transaction()?;
@@ -214,8 +215,19 @@ impl Store {
                  WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE hash = mine.hash AND snapshot != mine.snapshot))",
             [&**id],
         )?;
+        let is_last_with_its_variables = transaction.query_row(
+            "SELECT EXISTS (SELECT 1 FROM snapshots AS mine WHERE id = ?1 AND NOT EXISTS (
+                 SELECT 1 FROM snapshots WHERE id != ?1 AND env = mine.env AND stack IS mine.stack))",
+            [&**id],
+            |row| row.get(0),
+        )?;
         transaction.execute("DELETE FROM snapshots WHERE id = ?1", [&**id])?;
-        Ok(transaction.commit()?)
+        transaction.commit()?;
+        // The write-ahead log still has their values. If the disk is too full for this, a later checkpoint drops them.
+        if is_last_with_its_variables {
+            let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+        }
+        Ok(())
     }
 }
 

@@ -67,6 +67,11 @@ impl Store {
     }
 
     pub fn begin_for(self: &Arc<Self>, purpose: &Purpose, record: &SnapshotRecord) -> Result<Draft, Error> {
+        let record = match purpose {
+            Purpose::Checkpoint(..) => record,
+            Purpose::Listed if record.info.kept_until.is_none() => record,
+            _ => &record.without_secrets(),
+        };
         let (info, basis) = (&record.info, record.basis.as_ref());
         let (role, label) = match purpose {
             Purpose::Listed | Purpose::StartOf(_) | Purpose::BaseOf(_) => (None, None),

@@ -4,8 +4,8 @@ use tokio::sync::mpsc;
 
 use super::Shell;
 use super::progress::watcher;
-use super::terminal::{self, remark};
-use crate::api::{Answer, Answered, Approval, ApprovalId, Extent, Progress, Result};
+use super::terminal::{self, complain, remark};
+use crate::api::{Answer, Answered, Approval, ApprovalId, Extent, Lines, Progress, Result};
 
 const VIA: &str = "the command line";
 
@@ -15,13 +15,12 @@ impl Shell {
         let describe = |approval: &Approval| {
             let flags =
                 approval.choices[1..].iter().map(|extent| format!(" [--{extent}]")).collect::<String>();
-            format!(
-                "{}, until {}\n{approval}\nfumehood approve {}{flags}",
-                approval.id, approval.expires_at, approval.id
-            )
+            Lines::from(format!("{}, until {}", approval.id, approval.expires_at))
+                .and(Lines::trusted(approval))
+                .and(format!("fumehood approve {}{flags}", approval.id))
         };
-        let text = waiting.iter().map(describe).collect::<Vec<_>>().join("\n\n");
-        self.show(&waiting, if waiting.is_empty() { "Nothing waits for approval." } else { &text }, &[])
+        let text = Lines::paragraphs(waiting.iter().map(describe));
+        self.show(&waiting, if waiting.is_empty() { "Nothing waits for approval.".into() } else { text }, &[])
     }
 
     /// The command may have come from an agent, with any story, so on a terminal the user sees what it is for.
@@ -37,8 +36,10 @@ impl Shell {
                 self.client.approvals(&self.project).await?.iter().find(|one| one.id == *id)
         {
             let extent = approval.nearest_choice(extent);
-            let is_confirmed =
-                terminal::confirm(format_args!("{approval}\nApprove {}?", approval.meaning(extent))).await?;
+            let is_confirmed = terminal::confirm(
+                Lines::trusted(approval).and(format!("Approve {}?", approval.meaning(extent))),
+            )
+            .await?;
             anyhow::ensure!(
                 is_confirmed,
                 "it was not approved, and still waits. `fumehood deny {id}` denies it"
@@ -58,7 +59,7 @@ impl Shell {
             (Some(extent), _) => format!("Approved: {}.", approval.meaning(*extent)),
             (None, _) => "Denied.".into(),
         };
-        self.show(&answered, format_args!("{approval}\n{verdict}"), &[])
+        self.show(&answered, Lines::trusted(approval).and(verdict), &[])
     }
 
     /// Shows a call's progress, and on a terminal puts its questions to the user.
@@ -79,7 +80,7 @@ impl Shell {
                 tokio::select! {
                     () = self.client.attend(&self.project, &approval.id, true) => remark("it was settled elsewhere"),
                     answer = prompt(&approval) => {
-                        self.client.answer(&self.project, &approval.id, answer, VIA).await.err().inspect(|error| remark(error));
+                        self.client.answer(&self.project, &approval.id, answer, VIA).await.err().inspect(|error| complain(error));
                     }
                 }
             }
@@ -89,16 +90,12 @@ impl Shell {
 }
 
 async fn prompt(approval: &Approval) -> Answer {
-    let choices: String = approval
-        .choices
-        .iter()
-        .map(|&extent| format!("\n  {extent}: {}", approval.meaning(extent)))
-        .collect();
-    let Ok(reply) = terminal::ask(format_args!(
-        "{approval}\nType one of these to approve it. Anything else denies it.{choices}\n>"
-    ))
-    .await
-    else {
+    let choices = approval.choices.iter().map(|&extent| format!("  {extent}: {}", approval.meaning(extent)));
+    let question = Lines::trusted(approval)
+        .and("Type one of these to approve it. Anything else denies it.")
+        .and(Lines::from_iter(choices))
+        .and(">");
+    let Ok(reply) = terminal::ask(question).await else {
         return Answer::Dismiss;
     };
     let chosen =

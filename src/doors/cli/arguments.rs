@@ -197,6 +197,9 @@ pub enum Command {
     Replay {
         /// The sandbox's id or name [default: this project's latest]
         sandbox: Option<Reference>,
+        /// The value of a secret that the recording only names. With no VALUE, it is your shell's; may be repeated
+        #[arg(long, short, value_name = "NAME[=VALUE]", value_parser = super::flags::secret)]
+        env: Vec<(String, crate::api::Secret)>,
     },
     /// See what the config allows, and trust a project's
     #[command(subcommand)]

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use super::arguments::AuditCommand;
 use super::{Shell, terminal};
 use crate::api::audit::{Event, Record, Verification};
-use crate::api::{Digest, Error, Reference};
+use crate::api::{Digest, Error, Lines, Reference};
 use crate::daemon::Log;
 use crate::doors::timeline;
 
@@ -20,7 +20,7 @@ impl Shell {
             AuditCommand::Show { sandbox, last } => {
                 let last = last.unwrap_or(if sandbox.is_some() { usize::MAX } else { USUAL_LAST });
                 let (records, remarks) = latest(&log, sandbox.as_ref(), last)?;
-                self.show(&records, timeline::of(&records), &remarks)?;
+                self.show(&records, Lines::trusted(timeline::of(&records)), &remarks)?;
             }
             AuditCommand::Verify { hash } => {
                 let found = log.verify(hash.as_ref().map(Digest::hex), |_| ())?;
@@ -62,10 +62,13 @@ fn latest(log: &Log, sandbox: Option<&Reference>, last: usize) -> anyhow::Result
     Ok((records.into(), remarks.into_iter().flatten().collect()))
 }
 
-fn verdict(Verification { records, hash, faults }: &Verification) -> String {
+fn verdict(Verification { records, hash, faults }: &Verification) -> Lines {
     match (faults.is_empty(), hash) {
-        (false, _) => format!("The log is NOT whole:\n  {}", faults.join("\n  ")),
-        (true, Some(hash)) => format!("The log is whole: {records} records. The last has the hash {hash}"),
+        (false, _) => Lines::from("The log is NOT whole:")
+            .and(Lines::from_iter(faults.iter().map(|fault| format!("  {fault}")))),
+        (true, Some(hash)) => {
+            format!("The log is whole: {records} records. The last has the hash {hash}").into()
+        }
         (true, None) => "The log is empty.".into(),
     }
 }

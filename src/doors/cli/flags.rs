@@ -87,6 +87,15 @@ fn assignment(text: &str) -> std::result::Result<(String, String), &'static str>
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }
 
+/// `NAME=VALUE`, or the name of a variable of this process.
+pub fn secret(text: &str) -> std::result::Result<(String, crate::api::Secret), &'static str> {
+    let inherited = |_| std::env::var(text).map(|value| (text.into(), value));
+    let (name, value) = assignment(text)
+        .or_else(inherited)
+        .map_err(|_| "your shell does not export it; write it as NAME=VALUE")?;
+    Ok((name, crate::api::Secret::new(value)))
+}
+
 fn volume(text: &str) -> std::result::Result<(Name, GuestPath), String> {
     let (name, folder) = text.split_once('=').ok_or("write it as NAME=DIR")?;
     Ok((name.parse()?, folder.parse()?))

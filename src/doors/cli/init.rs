@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::terminal::{self, remark, say};
 use super::{Shell, install};
-use crate::api::{self, Create, Destroy, Error, Exec, PolicyTask, Preset};
+use crate::api::{self, Create, Destroy, Error, Exec, Lines, PolicyTask, Preset};
 use crate::clients::Revision;
 use crate::clients::project::{self, Part};
 use crate::policy::PROJECT_FILE;
@@ -38,7 +38,7 @@ impl Shell {
         }
         let text = self.propose(&parts).await;
         if !self.json {
-            say(text.trim_end())?;
+            say(Lines::trusted(text.trim_end()))?;
         }
         let mut is_trusted = false;
         if !dry_run {
@@ -48,7 +48,8 @@ impl Shell {
                 &places,
             )?;
             backup.inspect(|backup| remark(format_args!("the old file is kept as {}", backup.display())));
-            let question = format!("\nThis is now {}. Trust it, so that it takes effect?", path.display());
+            let question = Lines::from("")
+                .and(format!("This is now {}. Trust it, so that it takes effect?", path.display()));
             is_trusted = yes || terminal::is_attended() && terminal::confirm(question).await?;
             if is_trusted {
                 self.client

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Shell;
 use super::progress::watcher;
-use super::terminal::{self, remark, say};
+use super::terminal::{self, complain, remark, say};
 use crate::api::{Allowance, Caller, CheckStatus, Door, Error, Grant, Preset, Result};
 use crate::clients::{self, Client, Machine, Revision, Setup, wsl};
 use crate::policy::{self, Places};
@@ -133,7 +133,7 @@ impl<'a> Progress<'a> {
     }
 
     fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.inspect_err(|error| self.errors.push(error.to_string())).map_err(remark).ok()
+        outcome.inspect_err(|error| self.errors.push(error.to_string())).map_err(complain).ok()
     }
 
     fn write(&mut self, heading: impl std::fmt::Display, revisions: Result<Vec<Revision>>) -> Option<()> {
@@ -146,8 +146,8 @@ impl<'a> Progress<'a> {
             if revision.path.exists() || !revision.is_idle() {
                 self.tell(format_args!("  {}{action} {}{}", if self.is_dry && !revision.is_idle() { "would be " } else { "" }, path.display(), kept.unwrap_or_default()));
             }
-            if self.is_dry && path.extension().is_some_and(|kind| kind == "json" || kind == "toml") {
-                self.attempt(revision.changed_lines())?.lines().for_each(|line| self.tell(format_args!("    {line}")));
+            if self.is_dry && !revision.is_idle() {
+                revision.edits.iter().for_each(|edit| self.tell(format_args!("    {edit}")));
             }
             self.files.push(json!({"path": path.to_string_lossy(), "action": action, "backup": backup.as_deref().map(Path::to_string_lossy)}));
             Some(())
@@ -196,14 +196,16 @@ impl Shell {
         let allowed =
             if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
         if !allowed.is_empty() {
-            let grants = Vec::from_iter(
-                allowed.into_iter().filter(|host| *host != Allowance::Nothing).map(Grant::Host),
-            );
+            let hosts = allowed.into_iter().filter(|host| *host != Allowance::Nothing);
+            let edits = Vec::from_iter(hosts.clone().map(|host| format!("+ network.allow: \"{host}\"")));
+            let grants = Vec::from_iter(hosts.map(Grant::Host));
             let amend = |old: Option<&[u8]>| {
                 policy::with_grants(&caller.config.to_string_lossy(), old.unwrap_or_default(), &grants)
                     .map(Some)
             };
-            progress.write("Fumehood", Revision::new(&caller.config, amend).map(|revision| vec![revision]));
+            let revision =
+                Revision::new(&caller.config, amend).map(|revision| vec![revision.described(edits)]);
+            progress.write("Fumehood", revision);
         }
         for one in &found {
             let (setup, client) = (self.setup(targets, one), one.0);
@@ -246,7 +248,7 @@ impl Shell {
             {
                 match check.status {
                     CheckStatus::Ok => progress.tell(format_args!("A sandbox {}.", check.detail)),
-                    CheckStatus::Warning => remark(&check.detail),
+                    CheckStatus::Warning => complain(&check.detail),
                     CheckStatus::Failed => {
                         progress.attempt::<()>(Err(Error::unavailable(&check.detail)));
                     }

@@ -22,10 +22,10 @@ use serde::Serialize;
 use self::arguments::{Cli, Command, TemplateCommand};
 use self::flags::CommandFlags;
 use self::progress::watcher;
-use self::terminal::{Gathered, Streams, remark, say};
+use self::terminal::{Gathered, Streams, complain, remark, say};
 use crate::api::{
     self, Answer, Apply, Changes, CheckStatus, Collect, CommandResult, Create, Destroy, Door, Exec, Expose,
-    Extent, List, Operation, Pause, Project, Reference, Snapshot,
+    Extent, Lines, List, Operation, Pause, Project, Reference, Snapshot,
 };
 use crate::daemon::{self, Client, Patience};
 use crate::doors::{http, mcp};
@@ -57,7 +57,7 @@ pub fn main() -> ExitCode {
         ),
     };
     outcome.unwrap_or_else(|error| {
-        remark(format_args!("{error:#}"));
+        complain(format_args!("{error:#}"));
         failure.into()
     })
 }
@@ -75,7 +75,7 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
         // A complaint about a log on a full disk would go to that same log, and panic.
         tracing_subscriber::fmt()
             .log_internal_errors(false)
-            .with_writer(std::io::stderr)
+            .with_writer(|| RedactedStderr)
             .finish()
             .with(wanted)
             .init();
@@ -87,12 +87,26 @@ fn run_daemon(state: &std::path::Path, detach: bool) -> ExitCode {
     exit_with(run())
 }
 
+/// The daemon's log, which gets each event in one write.
+struct RedactedStderr;
+
+impl std::io::Write for RedactedStderr {
+    fn write(&mut self, event: &[u8]) -> std::io::Result<usize> {
+        let redacted = crate::policy::secret_text::redacted(&String::from_utf8_lossy(event));
+        std::io::stderr().write_all(redacted.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 /// For what another Fumehood process has started, which reads the cause of a failure from stdout.
 fn exit_with(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = say(error);
+            let _ = say(Lines::trusted(error));
             ExitCode::FAILURE
         }
     }
@@ -128,7 +142,8 @@ async fn dispatch(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fumehood", &mut script);
-            return Ok(say(String::from_utf8_lossy(&script).trim_end()).map(|()| ExitCode::SUCCESS)?);
+            return Ok(say(Lines::trusted(String::from_utf8_lossy(&script).trim_end()))
+                .map(|()| ExitCode::SUCCESS)?);
         }
         brief @ (Command::Run { .. } | Command::Doctor | Command::Init(_) | Command::Install { .. }) => {
             (Door::Run, brief)
@@ -149,9 +164,11 @@ fn announce(listening: &http::Listening, as_json: bool) -> anyhow::Result<()> {
     let reach = project
         .as_ref()
         .map_or("can name no folder".into(), |project| format!("is for the project {}", project.display()));
-    Ok(say(format_args!(
-        "Listening on {url}/mcp, and for older clients on {url}/sse\nThe REST API is at {url}/v1, and the console at {url}/\nThe server's own token is in {token}, and {reach}"
-    ))?)
+    Ok(say(Lines::from_iter([
+        format!("Listening on {url}/mcp, and for older clients on {url}/sse"),
+        format!("The REST API is at {url}/v1, and the console at {url}/"),
+        format!("The server's own token is in {token}, and {reach}"),
+    ]))?)
 }
 
 struct Shell {
@@ -238,8 +255,9 @@ impl Shell {
             }
             Command::Deny { id } => self.answer(&id, Answer::Deny).await?,
             Command::Audit(command) => return self.audit(command).await,
-            Command::Replay { sandbox } => {
-                let replayed = self.attended(|watch| client.replay(project, sandbox, watch)).await?;
+            Command::Replay { sandbox, env } => {
+                let values = env.into_iter().collect();
+                let replayed = self.attended(|watch| client.replay(project, sandbox, values, watch)).await?;
                 self.show(&replayed, report::replay(&replayed), &replayed.warnings)?;
                 return Ok(u8::from(!replayed.is_same).into());
             }
@@ -255,7 +273,11 @@ impl Shell {
                     templates = self.attended(|watch| client.template(project, task, watch)).await?;
                 }
                 let removed = templates.first().filter(|_| is_removal).map(|template| template.name.clone());
-                self.show(&templates, removed.unwrap_or_else(|| report::templates(&templates)), &[])?;
+                self.show(
+                    &templates,
+                    removed.map_or_else(|| report::templates(&templates), Lines::from),
+                    &[],
+                )?;
             }
             Command::Doctor => {
                 let checks = client.doctor(project, watcher()).await?;
@@ -324,7 +346,7 @@ impl Shell {
     fn show(
         &self,
         result: &impl Serialize,
-        text: impl std::fmt::Display,
+        text: impl Into<Lines>,
         remarks: &[String],
     ) -> anyhow::Result<()> {
         if self.json {

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use super::arguments::PolicyCommand;
 use super::{Shell, report, terminal};
-use crate::api::{Error, PolicyTask, Question, Scope, Setting, Settings, Standing};
+use crate::api::{Error, Lines, PolicyTask, Question, Scope, Setting, Settings, Standing};
 
 impl Shell {
     pub(super) async fn policy(&self, command: PolicyCommand) -> anyhow::Result<ExitCode> {
@@ -41,24 +41,24 @@ impl Shell {
             ))
         })?;
         if !is_sure && !file.is_trusted && terminal::is_attended() {
-            let lines: String = of_project(&settings)
-                .map(|Setting { key, value, .. }| format!("\n  {key} = {}", one_line(value)))
-                .collect();
-            let has_env = of_project(&settings).any(|setting| setting.key == "env");
-            let caution =
-                if has_env { "\nThe values of `env` are not shown: read them in the file." } else { "" };
-            let is_confirmed =
-                terminal::confirm(format_args!("{} sets:{lines}{caution}\nTrust it?", file.path)).await?;
+            let lines = of_project(&settings).map(|Setting { key, value, .. }| format!("  {key} = {value}"));
+            let has_env =
+                of_project(&settings).any(|setting| ["env", "services"].contains(&setting.key.as_str()));
+            let caution = has_env.then_some("The values of `env` are not shown: read them in the file.");
+            let question = Lines::from(format!("{} sets:", file.path))
+                .and(Lines::from_iter(lines))
+                .and(Lines::from_iter(caution))
+                .and("Trust it?");
+            let is_confirmed = terminal::confirm(question).await?;
             anyhow::ensure!(is_confirmed, "it was not trusted");
         }
         let settings = self.client.policy(&self.project, PolicyTask::Trust(Some(file.digest))).await?;
         self.show(
             &settings,
-            format_args!(
-                "{}\n\n{} is trusted until it changes.",
+            Lines::paragraphs([
                 table(of_project(&settings.settings)),
-                file.path
-            ),
+                format!("{} is trusted until it changes.", file.path).into(),
+            ]),
             &[],
         )
     }
@@ -68,11 +68,7 @@ fn of_project(settings: &[Setting]) -> impl Iterator<Item = &Setting> {
     settings.iter().filter(|setting| setting.scope == Scope::Project)
 }
 
-fn one_line(value: &toml::Value) -> String {
-    value.to_string().replace('\n', "\\n")
-}
-
-fn table<'a>(settings: impl Iterator<Item = &'a Setting>) -> String {
+fn table<'a>(settings: impl Iterator<Item = &'a Setting>) -> Lines {
     let mut settings: Vec<_> = settings.collect();
     settings.sort_by_key(|setting| &setting.key);
     let rows = settings.into_iter().map(|Setting { key, value, scope, source, standing }| {
@@ -82,7 +78,7 @@ fn table<'a>(settings: impl Iterator<Item = &'a Setting>) -> String {
             format!("{scope}: {source}")
         };
         let note = if *standing == Standing::Effective { String::new() } else { format!("  ({standing})") };
-        [key.clone(), from, format!("{}{note}", one_line(value))]
+        [key.clone(), from, format!("{value}{note}")]
     });
     report::table(["KEY", "FROM", "VALUE"], rows).unwrap_or_default()
 }

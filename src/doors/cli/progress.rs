@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::terminal::remark;
-use crate::api::{self, Progress};
+use crate::api::{self, Lines, Progress};
 
 const WITH_TOTAL: &str = "{wide_msg} [{bar:24}] {bytes}/{total_bytes}, {bytes_per_sec}";
 const WITHOUT_TOTAL: &str = "{wide_msg} {bytes}";
@@ -28,7 +28,8 @@ impl Gauge {
             Progress::Step { what, done, total } => (what, done, total),
             Progress::Line(line) => {
                 self.clear();
-                let _ = writeln!(io::stderr(), "{}", api::printable(&line));
+                let shown = if line.is_empty() { Lines::default() } else { Lines::barred(&line) };
+                let _ = writeln!(io::stderr(), "{}", shown.text());
                 return;
             }
             Progress::Asking(_) => {
@@ -55,7 +56,7 @@ impl Gauge {
 fn bar(what: &str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(if total == 0 { WITHOUT_TOTAL } else { WITH_TOTAL });
     let style = style.expect("the template is valid").progress_chars("=> ");
-    ProgressBar::new(total).with_style(style).with_message(api::printable(what))
+    ProgressBar::new(total).with_style(style).with_message(api::one_line(what))
 }
 
 impl Drop for Gauge {

@@ -86,7 +86,7 @@ pub async fn attach(client: &Client, project: &Project, mut request: Exec) -> an
     };
     let watch = |progress| {
         if let Progress::Asking(_) = progress {
-            let _ = write!(io::stderr(), "\r\nfumehood: {}\r\n", api::printable(&progress.to_string()));
+            let _ = write!(io::stderr(), "\r\nfumehood: {}\r\n", api::one_line(&progress.to_string()));
         }
     };
     let result = tokio::select! {

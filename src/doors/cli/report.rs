@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use crate::api::{
-    self, Check, CheckStatus, Collected, Created, Difference, Listing, Name, Replayed, ReplayedStep, Ruling,
-    StepOutcome, TemplateInfo, TokenInfo, Usage, size,
+    self, Check, CheckStatus, Collected, Created, Difference, Lines, Listing, Name, Replayed, ReplayedStep,
+    Ruling, StepOutcome, TemplateInfo, TokenInfo, Usage, size,
 };
 
-pub fn listing(listing: &Listing) -> String {
+pub fn listing(listing: &Listing) -> Lines {
     let name = |name: &Option<Name>| name.as_deref().unwrap_or("-").to_owned();
     let sandboxes = listing.sandboxes.iter().map(|sandbox| {
         let left = humantime::format_duration(Duration::from_secs(sandbox.expires_in_seconds));
@@ -56,8 +56,7 @@ pub fn listing(listing: &Listing) -> String {
         table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots)
             .unwrap_or("No snapshots.".into()),
     ];
-    Vec::from_iter(tables.into_iter().chain(table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes)))
-        .join("\n\n")
+    Lines::paragraphs(tables.into_iter().chain(table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes)))
 }
 
 /// What is to be said of a new sandbox.
@@ -73,7 +72,7 @@ pub fn creation(Created { warnings, services, urls, .. }: &Created) -> Vec<Strin
         .collect()
 }
 
-pub fn collected(Collected { removed, freed, storage }: &Collected) -> String {
+pub fn collected(Collected { removed, freed, storage }: &Collected) -> Lines {
     let rows = [
         ("snapshots and volumes", storage.snapshots),
         ("persistent sandboxes", storage.persistent),
@@ -83,10 +82,10 @@ pub fn collected(Collected { removed, freed, storage }: &Collected) -> String {
     ];
     let table = table(["KEPT", "SIZE"], rows.into_iter().map(|(what, bytes)| [what.into(), size(bytes)]));
     let named = if removed.is_empty() { String::new() } else { format!("Removed {}. ", removed.join(", ")) };
-    format!("{named}Freed {}.\n\n{}", size(*freed), table.unwrap_or_default())
+    Lines::paragraphs([format!("{named}Freed {}.", size(*freed)).into(), table.unwrap_or_default()])
 }
 
-pub fn templates(templates: &[TemplateInfo]) -> String {
+pub fn templates(templates: &[TemplateInfo]) -> Lines {
     let rows = templates.iter().map(|template| {
         [
             template.name.clone(),
@@ -98,7 +97,7 @@ pub fn templates(templates: &[TemplateInfo]) -> String {
     table(["TEMPLATE", "PINNED TO", "SIZE", "DESCRIPTION"], rows).unwrap_or_default()
 }
 
-pub fn tokens(tokens: &[TokenInfo]) -> String {
+pub fn tokens(tokens: &[TokenInfo]) -> Lines {
     let rows = tokens.iter().map(|token| {
         let end = if token.has_expired() { "expired" } else { &token.expires_at };
         [
@@ -114,40 +113,40 @@ pub fn tokens(tokens: &[TokenInfo]) -> String {
 }
 
 /// Later lines of a remedy start at the margin, so that they can be pasted into a shell.
-pub fn checks(checks: &[Check]) -> String {
+pub fn checks(checks: &[Check]) -> Lines {
+    /// These checks read only this machine, and their remedies have commands.
+    const WITH_COMMANDS: [&str; 2] = ["kernel", "gvisor"];
     let line = |check: &Check| {
         let status = match check.status {
             CheckStatus::Ok => "ok",
             CheckStatus::Warning => "warning",
             CheckStatus::Failed => "FAILED",
         };
-        format!("{status:<8} {:<9} {}", check.name, check.detail)
+        let text = format!("{status:<8} {:<9} {}", check.name, check.detail);
+        if WITH_COMMANDS.contains(&&*check.name) { Lines::trusted(text) } else { Lines::message(text) }
     };
-    checks.iter().map(line).collect::<Vec<_>>().join("\n")
+    checks.iter().map(line).collect()
 }
 
 /// `None` if there are no rows.
-pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<Lines> {
+    let rows = rows.map(|row| row.map(|cell| api::one_line(&cell)));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{:<width$}  ", cell.replace('\n', "\\n")))
-            .collect();
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
         cells.trim_end().to_owned()
     };
-    (rows.len() > 1).then(|| rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+    (rows.len() > 1).then(|| rows.iter().map(line).collect())
 }
 
-pub fn ruling(Ruling { action, reason, notes, .. }: &Ruling) -> String {
-    let notes: String = notes.iter().map(|note| format!("\n  {note}")).collect();
-    format!("{action}: {reason}{notes}")
+pub fn ruling(Ruling { action, reason, notes, .. }: &Ruling) -> Lines {
+    let notes = notes.iter().map(|note| format!("  {note}"));
+    [format!("{action}: {reason}")].into_iter().chain(notes).collect()
 }
 
-pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> String {
+pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> Lines {
     const NAMED: usize = 50;
     let code = |code: Option<i32>| code.map_or("none".into(), |code| code.to_string());
     let step =
@@ -158,11 +157,11 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
                 StepOutcome::HeldBack => "held back".into(),
                 StepOutcome::Unfinished => "never finished".into(),
             };
-            let notes: String =
-                notes.iter().flat_map(|note| note.lines()).map(|line| format!("\n       | {line}")).collect();
-            format!("{number:4}  {verdict:20}  {}{notes}", api::quoted(&api::abridged(what, 160)))
+            let notes = notes.iter().flat_map(|note| note.lines()).map(|line| format!("       | {line}"));
+            let what = api::quoted(&api::abridged(what, 160));
+            Vec::from_iter([format!("{number:4}  {verdict:20}  {what}")].into_iter().chain(notes))
         };
-    let mut lines: Vec<_> = steps.iter().zip(1..).map(step).collect();
+    let mut lines: Vec<_> = steps.iter().zip(1..).flat_map(step).collect();
     let differing = files.as_deref().unwrap_or_default();
     lines.extend(differing.iter().take(NAMED).map(|file| {
         let how = match file.difference {
@@ -178,8 +177,9 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
     } else {
         "files were not compared".into()
     };
+    lines.push(String::new());
     lines.push(format!(
-        "\nThe replay of {sandbox_id} {}: {} steps are the same, {} differ, {} need approval and were held back, {} never finished; {of_files}.",
+        "The replay of {sandbox_id} {}: {} steps are the same, {} differ, {} need approval or would change something outside and were held back, {} never finished; {of_files}.",
         match count(StepOutcome::Same) + count(StepOutcome::Differs) {
             0 => "CHECKS NOTHING",
             _ if *is_same => "agrees",
@@ -190,5 +190,5 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
         count(StepOutcome::HeldBack),
         count(StepOutcome::Unfinished),
     ));
-    lines.join("\n")
+    lines.into_iter().collect()
 }

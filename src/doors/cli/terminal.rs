@@ -1,4 +1,5 @@
 //! The user's terminal. What comes from a sandbox is shown there as text, and never drives it.
+//! All that is said there is [`Lines`], so no such text can begin a line either.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -9,14 +10,14 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 
-use crate::api::{self, CommandResult, Error, printable};
+use crate::api::{self, CommandResult, Error, Lines, printable};
 use crate::daemon::Output;
 
 /// As a shell reports a program whose reader has gone.
 const BROKEN_PIPE: i32 = 128 + 13;
 
-pub fn say(text: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", printable(&text.to_string()))
+pub fn say(text: impl Into<Lines>) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", text.into().text())
 }
 
 /// JSON escapes most controls itself. This escapes the rest, in a way that is still JSON.
@@ -26,8 +27,13 @@ pub fn say_json(json: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())
 }
 
-pub fn remark(text: impl Display) {
-    let _ = writeln!(io::stderr(), "fumehood: {}", printable(&text.to_string()));
+pub fn remark(text: impl Into<Lines>) {
+    let _ = writeln!(io::stderr(), "fumehood: {}", text.into().text());
+}
+
+/// For an error, which may end with a log.
+pub fn complain(error: impl Display) {
+    remark(Lines::message(error));
 }
 
 /// Whether a person is there to be asked.
@@ -66,22 +72,24 @@ async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
 }
 
 /// A line in lower case.
-pub async fn ask(question: impl Display) -> io::Result<String> {
+pub async fn ask(question: impl Into<Lines>) -> io::Result<String> {
     ask_exactly(question).await.map(|line| line.to_lowercase())
 }
 
 /// Nothing typed before the question counts.
-pub async fn ask_exactly(question: impl Display) -> io::Result<String> {
+pub async fn ask_exactly(question: impl Into<Lines>) -> io::Result<String> {
     let (mut keyboard, _asking) = (keyboard()?, Asking);
     IS_ASKING.store(true, Ordering::Relaxed);
     while keyboard.read(&mut [0; 256]).is_ok_and(|read| read > 0) {}
-    let question = format!("{} ", printable(&question.to_string()));
+    let question = format!("{} ", question.into().text());
     File::options().write(true).open("/dev/tty")?.write_all(question.as_bytes())?;
     Ok(String::from_utf8_lossy(&typed(|| true).await?).trim().into())
 }
 
-pub async fn confirm(question: impl Display) -> io::Result<bool> {
-    ask(format_args!("{question} [y/N]")).await.map(|reply| ["y", "yes"].contains(&reply.as_str()))
+pub async fn confirm(question: impl Into<Lines>) -> io::Result<bool> {
+    ask(Lines::trusted(question.into().text() + " [y/N]"))
+        .await
+        .map(|reply| ["y", "yes"].contains(&reply.as_str()))
 }
 
 pub async fn next_input() -> Option<Vec<u8>> {

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use super::Shell;
 use super::terminal::{self, remark};
 use crate::api::{
-    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, List, Reference,
-    SandboxId, Transfer, UndoId, WorkTask,
+    self, Applied, Apply, ChangeList, ChangedFile, Changes, Copied, Destroy, Destroyed, Lines, List,
+    Reference, SandboxId, Transfer, UndoId, WorkTask,
 };
 
 /// The files that the end of a `run` names.
@@ -108,7 +108,7 @@ impl Shell {
             Some(true) => {
                 let request = Apply { sandbox_id: reference.clone(), paths: None, digest, branch: None };
                 let applied = self.call(request).await.inspect_err(|_| kept())?;
-                outcome(&applied, "Applied").lines().for_each(remark);
+                outcome(&applied, "Applied").text().lines().for_each(remark);
                 if !applied.conflicts.is_empty() {
                     kept();
                     anyhow::bail!("the changes were not applied");
@@ -149,7 +149,7 @@ fn count(files: u64) -> String {
     format!("{files} file{}", if files == 1 { "" } else { "s" })
 }
 
-fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: &str) -> String {
+fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: &str) -> Lines {
     let conflicts = conflicts
         .iter()
         .map(|conflict| format!("CONFLICT {}: {}", one_line(&conflict.path), one_line(&conflict.reason)));
@@ -159,11 +159,11 @@ fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: 
     lines.extend(commit.iter().map(|commit| format!("as the commit {commit}")));
     lines.extend(undo_id.iter().map(|id| format!("To take it back: fumehood undo {id}")));
     lines.extend(lines.is_empty().then(|| "No file was written.".into()));
-    lines.join("\n")
+    lines.into_iter().collect()
 }
 
 fn one_line(text: &str) -> String {
-    visible(text).replace('\n', "\\n")
+    api::one_line(&visible(text))
 }
 
 /// With what a terminal would obey, or would not show, spelled out.

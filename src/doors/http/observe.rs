@@ -70,7 +70,8 @@ pub async fn observe(State(site): State<Arc<Site>>, request: Request, next: Next
     let is_usual =
         [Method::GET, Method::POST, Method::PUT, Method::DELETE, Method::HEAD].contains(request.method());
     let method = if is_usual { request.method().as_str() } else { "other" }.to_owned();
-    let path = api::printable(&api::abridged(request.uri().path(), 200));
+    let path =
+        api::one_line(&api::abridged(&crate::policy::secret_text::redacted(request.uri().path()), 200));
     let is_probe = route == "/healthz";
     let span = traces
         .as_ref()

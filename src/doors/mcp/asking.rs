@@ -81,7 +81,7 @@ impl Questions {
                 reply = &mut dialog.rx => {
                     let answer = form::answer(&json!(reply.ok().and_then(|reply| reply.ok())));
                     if let Err(error) = this.pass_on(&project, &approval.id, answer, &via).await {
-                        eprintln!("fumehood: {error}");
+                        eprintln!("fumehood: {}", crate::api::Lines::message(error).text());
                     }
                 }
                 () = this.client.attend(&project, &approval.id, false) => {

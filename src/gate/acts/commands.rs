@@ -31,6 +31,10 @@ impl Act for Exec {
     fn particulars(&self) -> Option<String> {
         text(&self.stdin)
     }
+
+    fn env(&self) -> Option<&Env> {
+        self.env.as_ref()
+    }
 }
 
 impl Act for Process {
@@ -78,5 +82,9 @@ impl Act for RunCode {
 
     fn facts(&self) -> Facts<'_> {
         Facts { runs_code: true, ..Facts::default() }
+    }
+
+    fn script(&self) -> Option<&str> {
+        Some(&self.code)
     }
 }

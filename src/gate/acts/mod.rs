@@ -62,6 +62,21 @@ pub trait Act: Send + Sync {
         None
     }
 
+    /// The variables that it sets.
+    fn env(&self) -> Option<&Env> {
+        None
+    }
+
+    /// What a shell or an interpreter would read of it.
+    fn script(&self) -> Option<&str> {
+        self.facts().command
+    }
+
+    /// What it is, if it may change something beyond this machine.
+    fn change_outside(&self) -> Option<String> {
+        None
+    }
+
     /// False for an early part of an effect that takes several acts.
     fn is_last(&self) -> bool {
         true
@@ -146,6 +161,10 @@ impl Act for Launch {
 
     fn particulars(&self) -> Option<String> {
         Some(format!("{:?}", self.request))
+    }
+
+    fn env(&self) -> Option<&Env> {
+        self.request.env.as_ref()
     }
 }
 

@@ -66,6 +66,15 @@ impl Act for Outbound {
         self.effect.clone()
     }
 
+    fn change_outside(&self) -> Option<String> {
+        let may_write = match &self.attempt.kind {
+            Use::Http(request) => request.is_write(),
+            Use::Tcp | Use::Uninspected => true,
+            Use::Unknown | Use::Address(_) => false,
+        };
+        may_write.then(|| self.attempt.to_string())
+    }
+
     fn is_last(&self) -> bool {
         self.is_last
     }

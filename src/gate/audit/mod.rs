@@ -5,6 +5,7 @@
 
 mod read;
 mod redact;
+mod sanitize;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -15,7 +16,8 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 pub use self::read::Log;
-pub use self::redact::{Redactor, has_token};
+pub use self::redact::Redactor;
+pub use self::sanitize::Sanitizer;
 pub use self::write::{Audit, Written};
 use crate::api::Digest;
 

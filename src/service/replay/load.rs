@@ -1,36 +1,86 @@
 //! Finding a recording, and holding it against the audit log.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 
+use serde::Deserialize;
+use serde_json::Value;
+
 use crate::api::audit::{Event, Record};
-use crate::api::{Digest, Error, Reference, Result, SandboxId};
-use crate::service::Service;
+use crate::api::{self, Digest, Error, Reference, Result, SandboxId, Secrets};
 use crate::service::recording::{Beginning, Step, Timed};
+use crate::service::{Service, placeholders};
+
+/// What the first line says of a recording, without any secret's value.
+#[derive(Deserialize)]
+struct Heading {
+    project: String,
+    name: Option<String>,
+    placeholder: Option<String>,
+}
 
 pub struct Recording {
     pub id: SandboxId,
-    pub beginning: Beginning,
-    pub steps: Vec<Timed>,
+    pub project: String,
     pub warnings: Vec<String>,
+    placeholder: Option<String>,
+    lines: Vec<Value>,
+}
+
+fn damaged(id: &SandboxId, error: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the recording of {id} is damaged ({error}), and cannot be replayed"))
+}
+
+impl Recording {
+    /// Its beginning and its steps, with these values in the places of its secrets.
+    pub fn restore(&mut self, values: &Secrets) -> Result<(Beginning, Vec<Timed>)> {
+        let mut missing = BTreeMap::new();
+        if let Some(prefix) = &self.placeholder {
+            self.lines.iter_mut().for_each(|line| placeholders::restore(line, prefix, values, &mut missing));
+        }
+        if !missing.is_empty() {
+            return Err(lacks(&self.id, &missing));
+        }
+        let (mut lines, damaged) = (self.lines.drain(..), |error| damaged(&self.id, error));
+        let beginning = serde_json::from_value(lines.next().unwrap_or_default()).map_err(damaged)?;
+        let steps: Vec<Timed> =
+            lines.map(serde_json::from_value).collect::<serde_json::Result<_>>().map_err(damaged)?;
+        if steps.last().is_some_and(|last| matches!(last.step, Step::Cut)) {
+            self.warnings.push("the recording reached its size limit, or a `cp` into the sandbox, so only its first steps are here".into());
+        }
+        Ok((beginning, steps))
+    }
+}
+
+fn lacks(id: &SandboxId, missing: &BTreeMap<String, Option<String>>) -> Error {
+    let describe = |(name, command): (&String, &Option<String>)| {
+        let place =
+            command.as_ref().map(|command| format!(" (in {})", api::quoted(&api::abridged(command, 80))));
+        format!("{}{}", api::one_line(name), place.unwrap_or_default())
+    };
+    Error::invalid(format!(
+        "a recording keeps no secrets, and the replay of {id} needs the values of {}. Give each as --env NAME=VALUE, or as --env NAME to take it from your shell",
+        Vec::from_iter(missing.iter().map(describe)).join(", ")
+    ))
 }
 
 impl Service {
     /// Blocks. A name, or no reference, stands for the project's latest such sandbox.
     pub(super) fn load(&self, project: &str, reference: Option<Reference>) -> Result<Recording> {
-        let beginning_of = |id: &SandboxId| -> Option<Beginning> {
+        let heading_of = |id: &SandboxId| -> Option<Heading> {
             serde_json::from_str(
                 &BufReader::new(File::open(self.recordings.path(id)).ok()?).lines().next()?.ok()?,
             )
             .ok()
         };
         let is_meant =
-            |id: &SandboxId, Beginning { project: own, name, .. }: &Beginning| match reference.as_deref() {
+            |id: &SandboxId, Heading { project: own, name, .. }: &Heading| match reference.as_deref() {
                 Some(wanted) => **id == *wanted || own == project && name.as_deref() == Some(wanted),
                 None => own == project,
             };
-        let mut all = self.recordings.list().into_iter().filter_map(|(_, id)| Some((beginning_of(&id)?, id)));
-        let (beginning, id) = all.find(|(beginning, id)| is_meant(id, beginning)).ok_or_else(|| {
+        let mut all = self.recordings.list().into_iter().filter_map(|(_, id)| Some((heading_of(&id)?, id)));
+        let (Heading { project, placeholder, .. }, id) = all.find(|(heading, id)| is_meant(id, heading)).ok_or_else(|| {
             Error::not_found(format!(
                 "there is no recording of {}. One is kept of each sandbox that ran a step, for audit.replay_days. See `fumehood audit show`",
                 reference.map_or("this project".into(), |reference| format!("`{reference}`"))
@@ -39,17 +89,17 @@ impl Service {
         let path = self.recordings.path(&id);
         let bytes = fs::read(&path)
             .map_err(|error| Error::unavailable(format!("cannot read {}: {error}", path.display())))?;
-        let mut warnings = self.vouch_for(&id, &Digest::of(&bytes))?;
+        let warnings = self.vouch_for(&id, &Digest::of(&bytes))?;
         // Its sandbox may be writing the last line just now.
-        let lines = bytes.split_inclusive(|&byte| byte == b'\n').skip(1).filter(|line| line.ends_with(b"\n"));
-        let steps: Vec<Timed> =
-            lines.map(serde_json::from_slice).collect::<serde_json::Result<_>>().map_err(|error| {
-                Error::invalid(format!("{} is damaged ({error}), and cannot be replayed", path.display()))
-            })?;
-        if steps.last().is_some_and(|last| matches!(last.step, Step::Cut)) {
-            warnings.push("the recording reached its size limit, or a `cp` into the sandbox, so only its first steps are here".into());
-        }
-        Ok(Recording { id, beginning, steps, warnings })
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
+        let lines = lines.map(serde_json::from_slice).collect::<serde_json::Result<_>>();
+        Ok(Recording {
+            lines: lines.map_err(|error| damaged(&id, error))?,
+            id,
+            project,
+            warnings,
+            placeholder,
+        })
     }
 
     /// Returns the reasons to doubt it.

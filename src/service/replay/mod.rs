@@ -1,6 +1,7 @@
 //! `fumehood replay`: a sandbox's recorded steps again, in a fresh one from the same beginning.
 //!
 //! It runs under today's policy. No grant counts in it and nobody is asked, so it repeats no approved act.
+//! Nothing else that may change something outside is sent either.
 
 mod load;
 mod steps;
@@ -11,10 +12,10 @@ use std::time::Duration;
 use self::load::Recording;
 use super::boot::Particulars;
 use super::content::{Content, Overlay};
-use super::recording::{Beginning, Files, Step};
+use super::recording::{Beginning, Files, Recorder, Step};
 use super::sandbox::{Doomed, Lease};
-use super::{Context, Service, guest, survey};
-use crate::api::{Error, Reference, Replayed, Result, SandboxId, SnapshotId, StepOutcome};
+use super::{Context, Service, guest, placeholders, survey};
+use crate::api::{Error, Reference, Replayed, Result, SandboxId, Secrets, SnapshotId, StepOutcome};
 use crate::gate::Patience;
 use crate::store::SnapshotRecord;
 use crate::threads::blocking;
@@ -22,23 +23,28 @@ use crate::threads::blocking;
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Service {
-    /// Without a reference, it is the project's latest.
+    /// Without a reference, it is the project's latest. `given` has the values of its secrets.
     pub async fn replay(
         self: &Arc<Self>,
         context: &Context,
         reference: Option<Reference>,
+        given: Secrets,
     ) -> Result<Replayed> {
         context.insist_on_user()?;
         let (service, project) = (self.clone(), context.project_name());
-        let Recording { id, beginning, steps, mut warnings } =
-            blocking(move || service.load(&project, reference)).await?;
-        let context = &context.within(&beginning.project)?;
-        let recorded =
-            match (steps.last().map(|last| &last.step), self.registry.find(context, &id.clone().into())) {
-                (Some(Step::Files { files }), _) => Some(files.clone()),
-                (_, Ok(original)) => survey_of(&Lease::new(original), false, &mut warnings).await,
-                _ => None,
-            };
+        let mut recording = blocking(move || service.load(&project, reference)).await?;
+        let context = &context.within(&recording.project)?;
+        let original = self.registry.find(context, &recording.id.clone().into()).ok();
+        let mut values = placeholders::configured(&context.policy);
+        values.extend(original.iter().flat_map(|live| &live.journal.recorder).flat_map(Recorder::values));
+        values.extend(given);
+        let ((beginning, steps), Recording { id, mut warnings, .. }) =
+            blocking(move || Ok((recording.restore(&values)?, recording))).await?;
+        let recorded = match (steps.last().map(|last| &last.step), original) {
+            (Some(Step::Files { files }), _) => Some(files.clone()),
+            (_, Some(original)) => survey_of(&Lease::new(original), false, &mut warnings).await,
+            _ => None,
+        };
 
         self.recordings.settle(Some(id.clone())).await;
         let doomed = self.begin_again(context, beginning, &mut warnings).await?;
@@ -46,6 +52,8 @@ impl Service {
         let first = survey_of(sandbox, true, &mut warnings).await;
         let steps =
             steps::run(self, &context.with(Patience::NeverAsks), &context.progress, sandbox, steps).await?;
+        let unclaimed = sandbox.guest.egress().map(|egress| egress.take_blocked()).unwrap_or_default();
+        warnings.extend(unclaimed.into_iter().filter(steps::is_held_back).map(|blocked| blocked.reason));
         let last = survey_of(sandbox, false, &mut warnings).await;
         let files = first
             .zip(last)

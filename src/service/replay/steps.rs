@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::api::{self, Code, Error, Exec, ProcessId, Progress, ReplayedStep, Result, StepOutcome};
+use crate::api::{self, Blocked, Code, Error, Exec, ProcessId, Progress, ReplayedStep, Result, StepOutcome};
 use crate::gate::Asker;
 use crate::service::processes::Process;
 use crate::service::recording::{Step, Timed};
@@ -40,6 +40,11 @@ pub async fn run(
 ) -> Result<Vec<ReplayedStep>> {
     let (mut inputs, mut running, mut results) = (inputs(&steps), Running::new(), Vec::new());
     let (gate, lease) = (&service.gate, || Lease::new(sandbox.clone()));
+    let shown = |text: &str| {
+        let mut text = text.to_owned();
+        gate.ledger.redactor.redact(&asker.project_name(), &mut text);
+        text
+    };
     for Timed { at_ms, step } in steps {
         if matches!(
             step,
@@ -57,7 +62,7 @@ pub async fn run(
             Step::Exec { process, request } => {
                 let (what, input) = (String::from(&*request.command), inputs.remove(&process));
                 let _ = progress.try_send(Progress::Step {
-                    what: api::abridged(&what, 200).replace('\n', " "),
+                    what: api::abridged(&shown(&what), 200).replace('\n', " "),
                     done: 0,
                     total: 0,
                 });
@@ -92,7 +97,11 @@ pub async fn run(
                 let what = format!("run_code {}", request.code);
                 let run = async {
                     let permit = gate.admit(asker, Some(sandbox.id()), request).await?;
-                    match interpreters::run((lease(), permit)).await?.error {
+                    let ran = interpreters::run((lease(), permit)).await?;
+                    if let Some(refused) = ran.blocked.into_iter().find(is_held_back) {
+                        return Err(Error::pending(refused.reason));
+                    }
+                    match ran.error {
                         Some(error) if !has_failed => Err(Error::invalid(api::abridged(&error, LAST_WORDS))),
                         None if has_failed => Err(Error::invalid("it failed in the original, and not here")),
                         _ => Ok(()),
@@ -124,6 +133,9 @@ pub async fn run(
             )));
         }
     }
+    for ReplayedStep { what, notes, .. } in &mut results {
+        notes.iter_mut().chain([what]).for_each(|text| *text = shown(text));
+    }
     Ok(results)
 }
 
@@ -144,6 +156,11 @@ async fn keep_pace(running: &Running, at_ms: u64) {
             let _ = tokio::time::timeout_at(*now + lead, process.ended()).await;
         }
     }
+}
+
+/// Whether it was refused only because this is a replay.
+pub fn is_held_back(blocked: &Blocked) -> bool {
+    blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending))
 }
 
 fn unjudged(what: String, outcome: StepOutcome) -> ReplayedStep {
@@ -178,12 +195,10 @@ async fn finish(
         Err(error) => return fail(result, &error),
     };
     result.replayed = ended.exit_code;
-    if result.replayed != result.recorded {
-        let is_held_back = met_approval
-            || ended
-                .blocked
-                .iter()
-                .any(|blocked| blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending)));
+    // A program may exit as it did before, though its request was refused.
+    let was_refused = ended.blocked.iter().any(is_held_back);
+    if was_refused || result.replayed != result.recorded {
+        let is_held_back = met_approval || was_refused;
         result.outcome = if is_held_back { StepOutcome::HeldBack } else { StepOutcome::Differs };
         let tails = [ended.stdout, ended.stderr].map(|text| {
             String::from_utf8_lossy(&text.as_bytes()[text.len().saturating_sub(LAST_WORDS)..])

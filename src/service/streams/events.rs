@@ -70,7 +70,7 @@ impl Service {
     /// As the log would have it.
     fn latest_command(&self, info: &SandboxInfo) -> Option<(String, String)> {
         let mut command = self.registry.get(&info.sandbox_id)?.processes.list().pop()?.command;
-        self.gate.ledger.redactor.redact(&mut command);
+        self.gate.ledger.redactor.redact(&info.project, &mut command);
         Some((info.sandbox_id.to_string(), command))
     }
 

@@ -33,6 +33,69 @@ fn it_has_each_act_and_no_content(world: &World) {
     assert_eq!(Vec::from_iter(exported.lines().map(|line| line.parse::<Value>().unwrap())), records[2..]);
 }
 
+fn no_secret_is_in_the_log_or_anywhere_in_the_state_folder_after_destroy(world: &World) {
+    let site = Site::start(world);
+    site.configure(
+        world,
+        "network.allow = ['a.example.test:{http}']
+        env.OWN = 'CANARY-config'
+        setup = ['true']
+        services.job = { command = 'true CANARY-service', env = { S = 'CANARY-service' }, once = true }
+        rules = [{ command = 'touch *', action = 'ask' }]",
+    );
+    world.write("settings", "one\nCANARY-context\n");
+    let mcp = world.mcp();
+    let env = json!({"A": "CANARY/create it", "NODE_ENV": "production"});
+    let sandbox = mcp.create(json!({"workspace": ".", "env": env}));
+    sandbox.sh("echo 'CANARY/create it' CANARY-config; sh -c 'sleep 1; true' \"$A\"");
+    sandbox.call("exec", json!({"command": "echo CANARY-exec", "env": {"B": "CANARY-exec"}}));
+    sandbox.exec("mysql -pCANARY-option; DB_PASS=CANARY-inline make; echo CANARY-inline");
+    sandbox.exec(&site.fill("curl -s http://a.example.test:{http}/files/CANARY%2Fcreate%20it"));
+    sandbox.refusal("not_found", "read_file", json!({"path": "CANARY-exec"}));
+    sandbox.refusal(
+        "approval_pending",
+        "exec",
+        json!({"command": "touch CANARY-exec", "env": {"C": "CANARY-c"}}),
+    );
+    sandbox.sh("mkdir -p x; NODE_ENV=production true ssh -p 22");
+    sandbox.sh("sed -i s/one/two/ settings");
+    sandbox.apply();
+    sandbox.sh("echo 1 >unapplied");
+    let kept = sandbox.call("destroy", json!({}));
+
+    let log = json!(world.audit()).to_string();
+    assert!(!log.contains("CANARY"), "{log}");
+    assert_mentions!(
+        log,
+        "mkdir -p x; NODE_ENV=production true ssh -p 22",
+        "mysql -p[redacted];",
+        "+++ b/settings"
+    );
+    // The files themselves are kept for `undo` and `replay`.
+    let search = format!("grep -rlaP 'CANARY(?!-context)' {} || true", world.state.display());
+    eventually("only its files are left", || world.sh(&search).is_empty());
+
+    let again = mcp.create(json!({"from_snapshot": kept["snapshot_id"]}));
+    assert_mentions!(again.created["warnings"], "does not keep their values: A.");
+    assert_eq!(again.sh("echo $A $OWN $NODE_ENV; cat unapplied"), "CANARY-config production\n1\n");
+    assert_eq!(again.created["services"][0]["name"], "job");
+}
+
+fn a_destroyed_snapshot_or_persistent_sandbox_leaves_no_value_in_the_store(world: &World) {
+    let search = format!("grep -rla CANARY {} || true", world.state.display());
+    let mcp = world.mcp();
+    let sandbox =
+        mcp.create(json!({"persistent": true, "env": {"A": "CANARY".repeat(2000), "B": "CANARY-b"}}));
+    sandbox.sh("touch f");
+    sandbox.call("snapshot", json!({"name": "s"}));
+    sandbox.call("destroy", json!({}));
+    let fork = mcp.create(json!({"from_snapshot": "s"}));
+    assert_eq!(fork.sh("echo $B"), "CANARY-b\n");
+    fork.call("destroy", json!({}));
+    mcp.call("destroy", json!({"snapshot_id": "s"}));
+    eventually("no value is left", || world.sh(&search).is_empty());
+}
+
 fn it_has_started_processes_and_bytes(world: &World) {
     let site = Site::start(world);
     site.configure(world, "network.allow = ['a.example.test:{http}']");
@@ -90,6 +153,8 @@ fn what_cannot_be_recorded_does_not_happen(world: &World) {
 
 cases! {
     it_has_each_act_and_no_content,
+    no_secret_is_in_the_log_or_anywhere_in_the_state_folder_after_destroy [Curl],
+    a_destroyed_snapshot_or_persistent_sandbox_leaves_no_value_in_the_store,
     it_has_started_processes_and_bytes [Curl],
     verify_finds_an_edit_a_removal_and_a_cut,
     it_is_whole_after_a_kill_in_the_midst_of_calls,

@@ -38,7 +38,25 @@ fn a_project_sets_none_until_it_is_trusted_and_no_value_is_shown(world: &World) 
     assert_mentions!(mcp.refusal("invalid_argument", "create", json!({})), "line 2", "cannot be set");
 }
 
+fn no_secret_of_the_config_is_printed(world: &World) {
+    world.configure(
+        "services.db = { command = 'serve --password CANARY', env = { A = 'CANARY' } }
+        setup = ['DB_PASS=CANARY make']
+        webhooks = [{ url = 'https://hooks.test/CANARY', secret_file = '~/key' }]",
+    );
+    for arguments in [&["policy", "show"][..], &["policy", "show", "--json"]] {
+        let shown = world.cli_ok(arguments);
+        assert!(shown.contains("hooks.test") && !shown.contains("CANARY"), "{shown}");
+    }
+    for broken in ["env = 'A=CANARY'", "env.A = 'CANARY", "env.A = CANARY", "env.A = 424242"] {
+        world.configure(broken);
+        let said = world.complaint(&["doctor"]);
+        assert!(said.contains(", line ") && !said.contains("CANARY") && !said.contains("424242"), "{said}");
+    }
+}
+
 cases! {
+    no_secret_of_the_config_is_printed,
     every_command_gets_it_beneath_the_callers_own,
     a_project_sets_none_until_it_is_trusted_and_no_value_is_shown,
 }

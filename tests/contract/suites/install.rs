@@ -211,7 +211,45 @@ fn from_wsl_a_windows_app_gets_a_wsl_entry(world: &World) {
     assert_mentions!(entry["args"], r#"["--distribution","Debian","--exec","#, "/c/app\"]");
 }
 
+fn nothing_that_is_printed_quotes_the_users_file(world: &World) {
+    let other = r#""other":{"env":{"A":"CANARY"}}"#;
+    let toml = "mcp_servers = { other = { env = { A = 'CANARY' } }";
+    let files = [
+        ("cursor", "../.cursor/mcp.json", format!(r#"{{"mcpServers":{{{other}}}}}"#)),
+        ("cursor", "../.cursor/mcp.json", format!("{{\"mcpServers\": {{\n{other} // CANARY\n}}}}")),
+        (
+            "cursor",
+            "../.cursor/mcp.json",
+            format!(r#"{{"mcpServers":{{{other},"fumehood":{{"headers":"CANARY"}}}}}}"#),
+        ),
+        (
+            "cursor",
+            "../.cursor/mcp.json",
+            r#"{"mcpServers":{"fumehood":{"env":{"A":1,"B":"CANARY"}}}}"#.into(),
+        ),
+        ("cursor", "../.cursor/mcp.json", format!(r#"{{"mcpServers":{{{other} CANARY"#)),
+        ("codex", "../.codex/config.toml", format!("{toml} }}")),
+        ("codex", "../.codex/config.toml", format!("{toml}, fumehood = {{ bearer_token = 'CANARY' }} }}")),
+        ("codex", "../.codex/config.toml", format!("{toml} CANARY")),
+    ];
+    for (client, file, content) in files {
+        for command in [&["install", "--dry-run"][..], &["uninstall", "--dry-run"], &["install", "--json"]] {
+            world.write(file, &content);
+            let output = world.cli(&[command, &[client]].concat());
+            let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+            assert!(!said.is_empty() && !said.contains("CANARY"), "{content}: {said}");
+        }
+    }
+    assert_mentions!(world.complaint(&["install", "codex"]), "config.toml was left as it is", "on line 1");
+    world.configure("network = { allow = [], proxy = 'http://me:CANARY@proxy.test' }");
+    let planned = world.cli(&["install", "vscode", "--dry-run", "--allow", "@pip"]);
+    let planned = String::from_utf8([planned.stdout, planned.stderr].concat()).unwrap();
+    assert_mentions!(planned, r#"+ servers.fumehood.type = "stdio""#, "@pip");
+    assert!(!planned.contains("CANARY"), "{planned}");
+}
+
 cases! {
+    nothing_that_is_printed_quotes_the_users_file,
     claude_code_connects_to_what_was_written [NodeClients],
     each_client_gets_its_own_form_at_each_scope,
     a_file_keeps_its_bytes_its_mode_and_its_link,

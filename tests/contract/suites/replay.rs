@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::World;
+use crate::harness::{Site, World};
 use crate::{assert_mentions, cases};
 
 fn it_starts_from_the_same_state_and_says_what_differs(world: &World) {
@@ -59,7 +59,66 @@ fn a_command_that_never_finished_proves_nothing(world: &World) {
     assert_mentions!(world.complaint(&["replay"]), "CHECKS NOTHING", "1 never finished");
 }
 
+fn it_asks_for_the_secrets_that_it_did_not_keep(world: &World) {
+    world.configure("env.OWN = 'CANARY-config'");
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"env": {"A": "CANARY-a"}}));
+    sandbox.call("write_file", json!({"path": "early", "content": "CANARY-later"}));
+    sandbox.call("exec", json!({"command": "echo $A $OWN CANARY-a >f", "env": {"A": "CANARY-later"}}));
+    sandbox.sh("echo mysql -pCANARY-option $A >g");
+    assert_mentions!(world.cli_ok(&["replay"]), "agrees: 3 steps", "mysql -p[redacted]");
+    sandbox.call("destroy", json!({}));
+    assert!(!world.sh(&format!("cat {}/recordings/*/*", world.state.display())).contains("CANARY"));
+
+    assert_mentions!(
+        world.complaint(&["replay"]),
+        "values of A, A#2, secret (in `echo mysql -p[redacted]",
+        "--env"
+    );
+    let mut replay = world.fumehood();
+    replay.args(["replay", "--env", "A", "-e", "A#2=CANARY-later", "-e", "secret=CANARY-option"]);
+    let replayed = replay.env("A", "CANARY-a").output().unwrap();
+    assert_mentions!(String::from_utf8_lossy(&replayed.stdout), "agrees: 3 steps", "0 files differ");
+}
+
+fn a_recording_with_its_values_in_it_still_opens(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"env": {"A": "b"}}));
+    sandbox.sh("test $A = b");
+    let folder = format!("{}/recordings/v1", world.state.display());
+    let older = r#"s/,"placeholder":"[^"]*"//; s/"A":"b"/"A":"CANARY"/; s/A = b/A = CANARY/"#;
+    world.sh(&format!("sed '{older}' {folder}/{}.jsonl >{folder}/sb_1.jsonl", sandbox.id));
+    assert_mentions!(world.cli_ok(&["replay", "sb_1"]), "agrees: 1 steps");
+}
+
+fn it_downloads_again_and_changes_nothing_outside(world: &World) {
+    let site = Site::start(world);
+    site.configure(world, "network.allow = ['a.example.test:{https}', 'a.example.test:{echo}']");
+    world.write("../site/f", "text");
+    world.sh("git init -q -b main ../site/r; git -C ../site/r commit -q --allow-empty -m one");
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.sh(&site.fill("curl -sf https://a.example.test:{https}/files/f"));
+    sandbox.sh(&site.fill("git clone -q https://a.example.test:{https}/git/r ~/r"));
+    let writes = ["-d a", "-X PUT", "-X PATCH", "-X DELETE", "-H 'X-HTTP-Method-Override: DELETE'"];
+    for flags in writes {
+        sandbox.sh(&site.fill(&format!("curl -s {flags} https://a.example.test:{{https}}/back")));
+    }
+    sandbox.sh(&site.fill("exec 3<>/dev/tcp/a.example.test/{echo}; echo order >&3; read <&3; true"));
+    sandbox.call("destroy", json!({}));
+
+    let replayed = world.cli_json(&["replay"]);
+    let outcomes = Vec::from_iter(replayed["steps"].as_array().unwrap().iter().map(|step| &step["outcome"]));
+    assert_eq!(outcomes, [&["same"; 2][..], &["held_back"; 6]].concat(), "{replayed}");
+    assert_mentions!(replayed["steps"][2]["notes"], "a replay does not repeat POST a.example.test");
+    let orders = site.seen().into_iter().filter(|seen| seen == "order\n").count();
+    assert_eq!((site.count("/files/f"), site.count("/back"), orders), (2, writes.len(), 1));
+}
+
 cases! {
+    it_asks_for_the_secrets_that_it_did_not_keep,
+    a_recording_with_its_values_in_it_still_opens,
+    it_downloads_again_and_changes_nothing_outside [Curl, Git],
     a_command_that_never_finished_proves_nothing,
     it_starts_from_the_same_state_and_says_what_differs,
     it_outlasts_its_snapshot_and_carries_no_grant,

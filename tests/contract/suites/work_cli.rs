@@ -51,7 +51,54 @@ fn run_offers_its_changes(world: &World) {
     assert_eq!(world.sh("ls"), "applied\nasked\n");
 }
 
+fn no_name_or_reason_begins_a_line(world: &World) {
+    const FORGERY: &str = "a\nFORGED\rFORGED\u{2028}FORGED\x1b[2K\u{202e}";
+    let reason = r#"reason = "a\nFORGED\rFORGED\u001b[2K\u202e""#;
+    let rules = [
+        "command = 'rm *', action = 'deny'",
+        "command = 'touch *', action = 'ask'",
+        "tool = 'egress', action = 'deny'",
+    ];
+    world.write(
+        ".fumehood.toml",
+        format!("rules = [{}]", rules.map(|rule| format!("{{ {rule}, {reason} }}")).join(",")),
+    );
+    std::os::unix::fs::symlink(format!("/{FORGERY}"), world.project.join(FORGERY)).unwrap();
+    world.write(format!("{FORGERY}.env"), "TOKEN=1");
+    let link = format!("ln -s '/{FORGERY}' 'link{FORGERY}'; mkfifo 'pipe{FORGERY}'");
+    let (missing, mut said) = (format!("s:{FORGERY}/none"), String::new());
+    for arguments in [
+        &["create", "--name", "s", "--workspace", "."][..],
+        &["exec", "s", "--", &link],
+        &["exec", "s", "--", "rm x"],
+        &["exec", "s", "--", "touch x"],
+        &["exec", "s", "--cwd", FORGERY, "--", "true"],
+        &["changes", "s"],
+        &["changes", "s", "--list"],
+        &["apply", "s"],
+        &["approvals"],
+        &["cp", "s:/workspace", "../out"],
+        &["cp", &missing, "../none"],
+        &["snapshot", "s"],
+        &["policy", "check", "https://a.example.test"],
+        &["policy", "show"],
+        &["destroy", "s"],
+        &["audit", "show"],
+        &["replay"],
+    ] {
+        let output = world.cli(arguments);
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(
+            !text.contains("\nFORGED") && !text.contains(['\r', '\x1b', '\u{2028}', '\u{202e}']),
+            "{arguments:?}: {text}"
+        );
+        said += &text;
+    }
+    assert_mentions!(said, r"is not allowed: a\nFORGED\rFORGED", r"linka\nFORGED");
+}
+
 cases! {
+    no_name_or_reason_begins_a_line,
     changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs,
     git_takes_the_patch [Git],
     run_offers_its_changes,

@@ -1,0 +1,224 @@
+//! Keeping secrets out of a recording, and putting them back for a replay.
+//!
+//! A placeholder stands where each secret was, and names it. The values stay in memory, and end with the sandbox.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use memchr::memmem;
+use serde_json::Value;
+
+use crate::api::{Secret, Secrets};
+use crate::gate::Ledger;
+use crate::policy::Policy;
+use crate::policy::secret_text::{self, Found, REDACTED, is_common_word, is_secret_value};
+
+/// These say what a line is or whose it is, and are read before any value is put back.
+const STRUCTURE: [&str; 4] = ["step", "project", "name", "placeholder"];
+/// A shell or an interpreter may read these, so they are searched for the forms of a secret too.
+const COMMANDS: [&str; 6] = ["command", "code", "text", "stdin", "health", "arguments"];
+const END: &str = "}}";
+
+/// What a piece of a recording's line is.
+#[derive(Clone, Copy)]
+enum Part<'a> {
+    Variable(&'a str),
+    Command,
+    Other,
+}
+
+/// The config's variables, by the names that a recording has for them.
+pub fn configured(policy: &Policy) -> Secrets {
+    let own = policy.env.iter().map(|(name, value)| (format!("env.{name}"), value));
+    let of_services = policy.services.iter().flat_map(|(service, spec)| {
+        spec.env.iter().map(move |(name, value)| (format!("services.{service}.env.{name}"), value))
+    });
+    own.chain(of_services).map(|(name, value)| (name, Secret::new(value))).collect()
+}
+
+pub struct Placeholders {
+    /// How each placeholder begins. It is random, so that no text of a sandbox's can pass for one.
+    pub prefix: String,
+    /// By their names.
+    pub values: Secrets,
+    names: HashMap<String, String>,
+    ledger: Arc<Ledger>,
+    project: String,
+}
+
+impl Placeholders {
+    pub fn new(ledger: Arc<Ledger>, project: String, policy: &Policy) -> crate::api::Result<Self> {
+        let (prefix, values) = (format!("{{{{{:.16}:", crate::api::random_secret()?), configured(policy));
+        let names = values.iter().map(|(name, value)| (value.reveal().into(), name.clone())).collect();
+        Ok(Self { prefix, values, names, ledger, project })
+    }
+
+    /// It grows when a line that was masked earlier may hold what is now known to be a secret.
+    pub fn generation(&self) -> u64 {
+        self.ledger.redactor.generation(&self.project)
+    }
+
+    pub fn mask(&mut self, line: &mut Value) {
+        let is_input = line["step"] == "input";
+        visit_line(line, &mut |text, part| {
+            let whole = |name: &str| Found { range: 0..text.len(), name: name.into() };
+            let mut found = self.ledger.redactor.find_known(&self.project, text);
+            match part {
+                Part::Variable(name) if is_secret_value(name, &String::from_utf8_lossy(text)) => {
+                    found = vec![whole(name)];
+                }
+                Part::Other if !is_input => {}
+                _ => found.extend(
+                    secret_text::find(text)
+                        .into_iter()
+                        .filter(|one| !is_common_word(&String::from_utf8_lossy(&text[one.range.clone()]))),
+                ),
+            }
+            found.retain(|one| str::from_utf8(&text[one.range.clone()]).is_ok());
+            let placeholder = |one: &Found| {
+                let name = self.name_of(&one.name, &String::from_utf8_lossy(&text[one.range.clone()]));
+                format!("{}{name}{END}", self.prefix)
+            };
+            (!found.is_empty()).then(|| secret_text::replace(text, found, placeholder))
+        });
+    }
+
+    /// One value has one name. A later value of the same variable is `NAME#2`.
+    fn name_of(&mut self, variable: &str, value: &str) -> String {
+        if let Some(name) = self.names.get(value) {
+            return name.clone();
+        }
+        let mut name = variable.replace(['}', '='], "_");
+        if self.values.contains_key(&name) {
+            let numbered = format!("{name}#");
+            let others =
+                self.values.range(numbered.clone()..).take_while(|(other, _)| other.starts_with(&numbered));
+            name = format!("{numbered}{}", others.count() + 2);
+        }
+        self.names.insert(value.into(), name.clone());
+        self.values.insert(name.clone(), Secret::new(value));
+        name
+    }
+}
+
+/// Puts the values back. Each name that has none goes into `missing`, with the command that it first stood in.
+pub fn restore(
+    line: &mut Value,
+    prefix: &str,
+    values: &Secrets,
+    missing: &mut BTreeMap<String, Option<String>>,
+) {
+    visit_line(line, &mut |text, part| {
+        let placeholder = |start: usize| {
+            let name = &text[start + prefix.len()..];
+            let name = &name[..memmem::find(name, END.as_bytes())?];
+            let range = start..start + prefix.len() + name.len() + END.len();
+            Some(Found { range, name: String::from_utf8_lossy(name).into() })
+        };
+        let found = Vec::from_iter(memmem::find_iter(text, prefix).filter_map(placeholder));
+        for Found { name, .. } in found.iter().filter(|one| !values.contains_key(&one.name)) {
+            missing.entry(name.clone()).or_insert_with(|| {
+                let shown = || secret_text::hide(&String::from_utf8_lossy(text), found.clone());
+                matches!(part, Part::Command).then(shown)
+            });
+        }
+        let value = |one: &Found| values.get(&one.name).map_or(REDACTED, Secret::reveal).to_owned();
+        (!found.is_empty()).then(|| secret_text::replace(text, found, value))
+    });
+}
+
+/// Returns the new text, if there is one.
+type Change<'a> = dyn FnMut(&[u8], Part<'_>) -> Option<Vec<u8>> + 'a;
+
+fn visit_line(line: &mut Value, change: &mut Change<'_>) {
+    for (key, value) in line.as_object_mut().into_iter().flatten() {
+        match (key.as_str(), value) {
+            (key, _) if STRUCTURE.contains(&key) => {}
+            // A template's variables are no caller's, so a replay could not be given them.
+            ("basis", Value::Object(fields)) => {
+                fields.values_mut().for_each(|field| visit("", field, change))
+            }
+            // The paths are its keys.
+            ("files", Value::Object(files)) => {
+                let rename = |(mut path, digest): (String, Value)| {
+                    change_text(&mut path, Part::Other, change);
+                    (path, digest)
+                };
+                *files = std::mem::take(files).into_iter().map(rename).collect();
+            }
+            (key, value) => visit(key, value, change),
+        }
+    }
+}
+
+fn visit(key: &str, value: &mut Value, change: &mut Change<'_>) {
+    match value {
+        Value::String(text) if key == "base64" => {
+            let compact = text.replace(|c: char| c.is_ascii_whitespace(), "");
+            if let Some(bytes) =
+                BASE64_STANDARD.decode(compact).ok().and_then(|old| change(&old, Part::Other))
+            {
+                *text = BASE64_STANDARD.encode(bytes);
+            }
+        }
+        Value::String(text) => {
+            change_text(text, if COMMANDS.contains(&key) { Part::Command } else { Part::Other }, change)
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| visit(key, item, change)),
+        Value::Object(fields) => {
+            let is_encoded = fields.get("encoding").is_some_and(|encoding| encoding == "base64");
+            for (name, field) in fields {
+                match field {
+                    Value::String(text) if key == "env" => change_text(text, Part::Variable(name), change),
+                    _ => visit(if is_encoded && name == "content" { "base64" } else { name }, field, change),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn change_text(text: &mut String, part: Part<'_>, change: &mut Change<'_>) {
+    if let Some(bytes) = change(text.as_bytes(), part) {
+        *text = String::from_utf8_lossy(&bytes).into();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::gate::tests::{asker, gate};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, ..crate::seeded() })]
+
+        #[test]
+        fn a_line_has_no_secret_and_comes_back_whole(value in "CANARY[ -~é\n]{2,9}", around in "[ -~…]{0,9}") {
+            let folder = tempfile::tempdir().unwrap();
+            let (ledger, text) = (gate(folder.path()).ledger, format!("{around}{value}{around}"));
+            let env = json!({"A": value, "NODE_ENV": "production"});
+            ledger.redactor.learn_env("p", &serde_json::from_value(env.clone()).unwrap());
+            let mut placeholders = Placeholders::new(ledger, "p".into(), &asker("").0.policy).unwrap();
+            let original = json!({
+                "request": {"env": env, "command": format!("mysql -pCANARY2; {text}"), "cwd": text},
+                "base64": BASE64_STANDARD.encode(&text),
+                "files": {&text: null},
+            });
+            let mut line = original.clone();
+            placeholders.mask(&mut line);
+            let input = BASE64_STANDARD.decode(line["base64"].as_str().unwrap()).unwrap();
+            let stored = format!("{line}{}", String::from_utf8_lossy(&input));
+            prop_assert!(!stored.contains("CANARY") && stored.contains("production"), "{}", stored);
+
+            let mut missing = BTreeMap::new();
+            restore(&mut line.clone(), &placeholders.prefix, &Secrets::new(), &mut missing);
+            prop_assert!(missing.contains_key("A") && missing.contains_key("secret"));
+            restore(&mut line, &placeholders.prefix, &placeholders.values, &mut missing);
+            prop_assert_eq!(line, original);
+        }
+    }
+}
