@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::{Match, Regex, RegexBuilder};
 
 use super::secrets::is_secret_variable;
 
@@ -44,22 +44,20 @@ const INTRODUCTIONS: [&str; 4] = [
     r"\bhtpasswd +-\w*b\w* +(?:[^\s;&|]+ +){2}",
 ];
 
-/// Programs, by how their names begin, and their options that take a secret. An option that ends in `=` takes one
-/// only with no space between, and one that ends in `:` takes a user's name first.
-const PROGRAMS: [(&[&str], &[&str]); 14] = [
-    (&["mysql", "mariadb", "mycli", "7z", "rar", "unrar"], &["-p="]),
-    (&["sshpass", "mongo", "login", "twine", "cqlsh", "cypher-shell"], &["-p"]),
-    (&["redis-cli", "redis-benchmark", "valkey-cli", "keydb-cli"], &["-a", "AUTH", "auth"]),
-    (&["ldap"], &["-w"]),
-    (&["sqlcmd", "bcp", "mosquitto_", "zip", "unzip", "ipmitool"], &["-P"]),
-    (&["curl"], &["-u:", "-U:", "-b", "--oauth2-bearer"]),
-    (&["http", "xh"], &["-a:"]),
+/// Programs or their commands, and their options that take a secret. An option that ends in `=` takes one only with no
+/// space between, and one that ends in `:` takes a user's name first. The last row ends what `sshpass` began.
+const PROGRAMS: [(&[&str], &[&str]); 12] = [
+    (&["mysql*", "mariadb*", "mycli", "7z*", "rar", "unrar"], &["-p="]),
+    (&["sshpass", "mongo*", "login", "twine", "cqlsh", "cypher-shell"], &["-p"]),
+    (&["redis-*", "valkey-*", "keydb-*"], &["-a", "AUTH", "auth"]),
+    (&["ldap*"], &["-w"]),
+    (&["sqlcmd", "bcp", "mosquitto_*", "zip", "unzip", "ipmitool"], &["-P"]),
+    (&["curl", "lftp"], &["-u:", "-U:", "--user:", "--proxy-user:", "-b", "--oauth2-bearer"]),
+    (&["http", "https", "xh"], &["-a:"]),
     (&["smbclient", "rpcclient"], &["-U:"]),
-    (&["lftp"], &["-u:"]),
     (&["openssl"], &["-k", "-K"]),
     (&["ssh-keygen"], &["-N", "-P"]),
-    (&["gh"], &["--body", "-b"]),
-    (&["security"], &["-w"]),
+    (&["secret"], &["--body", "-b"]),
     (&["ssh", "scp", "sftp", "rsync"], &[]),
 ];
 const OPTIONS_OF_ANY_PROGRAM: [&str; 3] = ["--user:", "--proxy-user:", "-u:"];
@@ -210,7 +208,13 @@ impl Search<'_> {
         static FORM: LazyLock<Regex> = LazyLock::new(|| compile(&[&TOKENS[..], &FORMS].concat().join("|")));
         static INTRODUCTION: LazyLock<Regex> = LazyLock::new(|| compile(&INTRODUCTIONS.join("|")));
         for groups in FORM.captures_iter(self.text) {
-            groups.iter().skip(1).flatten().for_each(|secret| self.add(secret.range(), "secret"));
+            // `npm_config_ignore_scripts` only begins as a token does.
+            let is_name = |token: Match<'_>| {
+                !token.as_bytes().iter().any(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())
+            };
+            if !groups.get(1).is_some_and(is_name) {
+                groups.iter().skip(1).flatten().for_each(|secret| self.add(secret.range(), "secret"));
+            }
         }
         let mut from = 0;
         while let Some(introduction) = INTRODUCTION.find_at(self.text, from) {
@@ -237,7 +241,7 @@ impl Search<'_> {
             }
             let value = self.value_at(from);
             let is_quoted = value.start > from;
-            let is_expression = matches!(self.text.get(value.end), Some(b'('));
+            let is_expression = self.is_expression(&value);
             let is_secret = match (groups.get(2), groups.get(3)) {
                 (Some(_), _) => is_quoted || !is_expression,
                 (_, Some(_)) => is_quoted && self.text[..whole.start().saturating_sub(1)].ends_with(b"("),
@@ -248,6 +252,16 @@ impl Search<'_> {
                 self.add(self.whole_if_argument(whole.start(), value), &name);
             }
         }
+    }
+
+    /// Whether a bare word is code: a call, an index, a field, or a variable that is passed on under its own name.
+    fn is_expression(&self, value: &Range<usize>) -> bool {
+        static FIELD: LazyLock<Regex> =
+            LazyLock::new(|| compile(r"^(?:self|this|args|config|settings|process|os)\.[\w.]+$"));
+        let (word, next) = (&self.text[value.clone()], self.text.get(value.end));
+        let is_index = word.ends_with(b"[") || word.windows(2).any(|pair| matches!(pair, b"['" | b"[\""));
+        let is_passed_on = matches!(next, Some(b')' | b',')) && names_secret(&String::from_utf8_lossy(word));
+        next == Some(&b'(') || is_index || is_passed_on || FIELD.is_match(word)
     }
 
     /// In `-e "NAME=two words"` the value runs to the quote, and in `sh -c "NAME=word command"` it does not.
@@ -264,19 +278,31 @@ impl Search<'_> {
         static WORD: LazyLock<Regex> = LazyLock::new(|| compile(r"\\\n|[;&|\n]|[^\s;&|'\x22`,()\[\]\\]+"));
         static GAP: LazyLock<Regex> =
             LazyLock::new(|| compile(r"^(?:['\x22],\s*|['\x22]?(?:[ \t]|\\\n)+|=)"));
-        let (mut from, mut previous, mut options) = (0, "", &[][..]);
+        // The options of each program that the command has named so far, and the quotes that were open at the first.
+        let (mut from, mut previous, mut options, mut quotes) = (0, "", Vec::new(), [false; 2]);
         while let Some(found) = WORD.find_at(self.text, from) {
             let word = str::from_utf8(found.as_bytes()).unwrap_or_default();
             let before = std::mem::replace(&mut previous, word);
             from = found.end();
-            let option = options.iter().chain(&OPTIONS_OF_ANY_PROGRAM).find(|option| is_option(word, option));
+            let option =
+                options.iter().chain(&OPTIONS_OF_ANY_PROGRAM).copied().find(|option| is_option(word, option));
             let is_named = (word.starts_with('-') || before == "set") && !word.contains('=');
             let is_named = is_named && names_secret(word.rsplit(':').next().unwrap_or(word));
             let (start, name) = match option {
                 _ if is_named => (found.end(), word),
                 Some(option) => (found.start() + option.trim_end_matches(['=', ':']).len(), "secret"),
                 None => {
-                    options = options_after(word, before).unwrap_or(options);
+                    let is_end =
+                        || [";", "&", "|"].contains(&word) && self.quotes_at(found.start()) == quotes;
+                    match options_of(word, before) {
+                        Some([]) => options.clear(),
+                        Some(more) if options.is_empty() => {
+                            (options, quotes) = (more.into(), self.quotes_at(from - 1))
+                        }
+                        Some(more) if !options.contains(&more[0]) => options.extend(more),
+                        None if !options.is_empty() && (word == "\n" || is_end()) => options.clear(),
+                        _ => {}
+                    }
                     continue;
                 }
             };
@@ -294,7 +320,7 @@ impl Search<'_> {
             if kind == Some(':') {
                 let colon = bytes.iter().position(|byte| b":%,".contains(byte));
                 let is_login = |colon: &usize| {
-                    let is_known = options.iter().any(|own| Some(own) == option);
+                    let is_known = option.is_some_and(|option| options.contains(&option));
                     (is_known || bytes[*colon] == b':' && bytes.len() - colon > SHORTEST_UNNAMED)
                         && !matches!(bytes.get(colon + 1), Some(b'/' | b'$'))
                 };
@@ -324,6 +350,10 @@ impl Search<'_> {
     /// Whether the byte is a quote that begins a string, and not one that ends a string.
     fn opens_quote(&self, at: usize) -> bool {
         let Some(quote @ (b'\'' | b'"')) = self.text.get(at) else { return false };
+        !self.quotes_at(at)[usize::from(*quote == b'"')]
+    }
+
+    fn quotes_at(&self, at: usize) -> [bool; 2] {
         let open = self.open_quotes.get_or_init(|| {
             let (mut open, mut is_escaped) = ([false; 2], false);
             let step = |byte: &u8| {
@@ -339,7 +369,7 @@ impl Search<'_> {
             };
             self.text.iter().map(step).collect()
         });
-        !open[at][usize::from(*quote == b'"')]
+        open[at]
     }
 
     /// The inside of the string that begins here, and where the string ends. It stops short at a substitution.
@@ -397,23 +427,24 @@ impl Search<'_> {
 
 fn is_option(word: &str, option: &str) -> bool {
     let name = option.trim_end_matches(['=', ':']);
-    word.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('=') || name.len() == 2)
+    let takes_attached = name.len() == 2 && !name.eq_ignore_ascii_case("-k");
+    word.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('=') || takes_attached)
 }
 
-/// The options that take a secret from this word on. `None` if the word changes nothing.
-fn options_after(word: &str, before: &str) -> Option<&'static [&'static str]> {
-    if [";", "&", "|", "\n"].contains(&word) {
-        return Some(&[]);
-    }
-    // `mysql` may name a container, and `gh` takes a secret only for one of its commands.
-    let name = match word.rsplit('/').next()? {
-        _ if word.contains([':', '=']) || before == "--name" => return None,
-        "gh" => return None,
-        "secret" if before == "gh" => "gh",
+/// The options of the program that the word names. `before` is the word before it.
+fn options_of(word: &str, before: &str) -> Option<&'static [&'static str]> {
+    const WITH_LOGIN: [&str; 12] = [
+        "docker", "podman", "buildah", "skopeo", "nerdctl", "oras", "crane", "registry", "az", "acr", "oc",
+        "cf",
+    ];
+    let name = match word.rsplit_once("bin/").map_or(word.trim_start_matches("./"), |(_, name)| name) {
+        name if name.contains([':', '=', '/']) || before == "--name" => return None,
+        "login" if !WITH_LOGIN.contains(&before) => return None,
+        "secret" if before != "gh" => return None,
         name => name,
     };
     let fits =
-        |start: &&str| name == *start || name.starts_with(start) && (start.len() > 3 || *start == "7z");
+        |start: &&str| name == *start || start.strip_suffix('*').is_some_and(|start| name.starts_with(start));
     PROGRAMS.iter().find(|(starts, _)| starts.iter().any(fits)).map(|(_, options)| *options)
 }
 
@@ -440,6 +471,11 @@ mod tests {
         "mysql -uroot -p{} app",
         "docker exec db /usr/bin/mysqldump -u root \\\n -p{} app",
         "run(['mysql', '-p{}'])",
+        "mysql -e 'select 1; select 2' -p{}",
+        "redis-cli -h mongo -a {}",
+        "cd a && env DB_PASS={} make",
+        "wget --http-password={} a",
+        "gh secret set NAME --body {}",
         "sshpass -p {} ssh -p 22 host",
         "redis-cli -h host -a {} ping",
         "docker login -u me -p {} example.com",
@@ -508,7 +544,10 @@ mod tests {
             "docker login --password-stdin example.com",
             "sorted(items, key=len); generate(max_tokens=100); token = next_token(); token == other",
             "psql --no-password app; git clone ssh://git@example.com:22/a",
-            "cargo test auth::tests::login -p server",
+            "cargo test auth::tests::login login -p server",
+            "find /var/lib/mysql -print; sh -c 'mysql app; mkdir -pv x'",
+            "npm_config_ignore_scripts=true npm ci; openssl req -keyout a.pem",
+            "f(password=password, api_key=api_key); token = os.environ['A']; secret = self.secret",
         ] {
             assert_eq!(redacted(text), text);
         }

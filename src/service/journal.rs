@@ -34,11 +34,7 @@ impl Journal {
     /// `started` is the guest's word.
     pub fn exited(&self, process: &Process, exit_code: i32, started: &[String], met_approval: bool) {
         let api::ProcessInfo { process_id, timed_out, duration_ms, .. } = process.describe();
-        let processes = started
-            .iter()
-            .take(MAX_STARTED)
-            .map(|line| api::abridged(line, MAX_STARTED_LINE).into())
-            .collect();
+        let processes = started.iter().take(MAX_STARTED).map(|line| marked_if_cut(line)).collect();
         let reported = Reported { exit_code, processes };
         self.note(Event::Exited {
             call: process.call,
@@ -55,5 +51,15 @@ impl Journal {
         let recording =
             self.recorder.as_ref().and_then(|recorder| recorder.close(self.asker.policy.replay_days));
         self.note(Event::Ended { cause: cause.into(), recording });
+    }
+}
+
+/// The guest sends only the start of a long line. The mark lets the redactor find a secret that was cut in two.
+fn marked_if_cut(line: &str) -> String {
+    match line.len() < MAX_STARTED_LINE {
+        true => line.into(),
+        false => {
+            format!("{}…", line[..line.floor_char_boundary(MAX_STARTED_LINE)].trim_end_matches('\u{fffd}'))
+        }
     }
 }

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use memchr::memmem;
 use serde_json::Value;
 
-use crate::api::{Secret, Secrets};
+use crate::api::{self, Secret, Secrets};
 use crate::gate::Ledger;
 use crate::policy::Policy;
 use crate::policy::secret_text::{self, Found, REDACTED, is_common_word, is_secret_value};
@@ -43,15 +43,17 @@ pub struct Placeholders {
     /// By their names.
     pub values: Secrets,
     names: HashMap<String, String>,
+    /// How many values each variable has had.
+    counts: HashMap<String, usize>,
     ledger: Arc<Ledger>,
     project: String,
 }
 
 impl Placeholders {
-    pub fn new(ledger: Arc<Ledger>, project: String, policy: &Policy) -> crate::api::Result<Self> {
-        let (prefix, values) = (format!("{{{{{:.16}:", crate::api::random_secret()?), configured(policy));
+    pub fn new(ledger: Arc<Ledger>, project: String, policy: &Policy) -> api::Result<Self> {
+        let (prefix, values) = (format!("{{{{{:.16}:", api::random_secret()?), configured(policy));
         let names = values.iter().map(|(name, value)| (value.reveal().into(), name.clone())).collect();
-        Ok(Self { prefix, values, names, ledger, project })
+        Ok(Self { prefix, values, names, counts: HashMap::new(), ledger, project })
     }
 
     /// It grows when a line that was masked earlier may hold what is now known to be a secret.
@@ -89,13 +91,10 @@ impl Placeholders {
         if let Some(name) = self.names.get(value) {
             return name.clone();
         }
-        let mut name = variable.replace(['}', '='], "_");
-        if self.values.contains_key(&name) {
-            let numbered = format!("{name}#");
-            let others =
-                self.values.range(numbered.clone()..).take_while(|(other, _)| other.starts_with(&numbered));
-            name = format!("{numbered}{}", others.count() + 2);
-        }
+        let variable = variable.replace(['}', '=', '#'], "_");
+        let count = self.counts.entry(variable.clone()).or_insert(self.values.contains_key(&variable).into());
+        *count += 1;
+        let name = if *count == 1 { variable } else { format!("{variable}#{count}") };
         self.names.insert(value.into(), name.clone());
         self.values.insert(name.clone(), Secret::new(value));
         name
@@ -117,11 +116,11 @@ pub fn restore(
             Some(Found { range, name: String::from_utf8_lossy(name).into() })
         };
         let found = Vec::from_iter(memmem::find_iter(text, prefix).filter_map(placeholder));
+        let command = (matches!(part, Part::Command) && !found.is_empty()).then(|| {
+            api::abridged(&secret_text::hide(&String::from_utf8_lossy(text), found.clone()), 80).into_owned()
+        });
         for Found { name, .. } in found.iter().filter(|one| !values.contains_key(&one.name)) {
-            missing.entry(name.clone()).or_insert_with(|| {
-                let shown = || secret_text::hide(&String::from_utf8_lossy(text), found.clone());
-                matches!(part, Part::Command).then(shown)
-            });
+            missing.entry(name.clone()).or_insert_with(|| command.clone());
         }
         let value = |one: &Found| values.get(&one.name).map_or(REDACTED, Secret::reveal).to_owned();
         (!found.is_empty()).then(|| secret_text::replace(text, found, value))

@@ -22,6 +22,8 @@ const MAX_BYTES: usize = 4 << 20;
 const SHORTEST: usize = 4;
 /// A value that is shorter than this counts only as a whole word. So much of a value counts where a text was cut.
 const DISTINCT: usize = 8;
+/// No message keeps more than this of a text that it cuts.
+const MAX_PART: usize = 4096;
 const ELLIPSIS: &[u8] = "…".as_bytes();
 const ENCODED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -63,7 +65,7 @@ impl Values {
     }
 }
 
-/// The value as it is, as a URL, a shell and JSON write it, each of its long lines, and any secret inside it.
+/// The value as it is, as a URL, a shell, JSON and a host's name write it, each of its long lines, and any secret inside it.
 fn spellings(value: &str) -> Vec<String> {
     const MAX_PARTS: usize = 64;
     let json = serde_json::Value::from(value).to_string();
@@ -71,6 +73,7 @@ fn spellings(value: &str) -> Vec<String> {
         utf8_percent_encode(value, ENCODED_IN_URLS).to_string(),
         value.replace('\'', r"'\''"),
         json[1..json.len() - 1].into(),
+        if value.contains(['/', ' ']) { value.into() } else { value.to_ascii_lowercase() },
     ];
     let lines = value.lines().map(str::trim).filter(|line| line.len() >= 2 * DISTINCT);
     let inner = secret_text::find(value.as_bytes()).into_iter().filter_map(|found| value.get(found.range));
@@ -93,7 +96,7 @@ fn occurrences(text: &[u8], value: &[u8], cuts: &[usize]) -> Vec<Range<usize>> {
     for &cut in cuts {
         let (before, after) = (&text[..cut], &text[cut + ELLIPSIS.len()..]);
         let longest = |most: usize, fits: &dyn Fn(usize) -> bool| {
-            (DISTINCT..value.len().min(most + 1)).rfind(|&length| fits(length))
+            (DISTINCT..value.len().min(most.min(MAX_PART) + 1)).rfind(|&length| fits(length))
         };
         let head = longest(before.len(), &|length| before.ends_with(&value[..length]));
         let tail = longest(after.len(), &|length| after.starts_with(&value[value.len() - length..]));

@@ -69,9 +69,14 @@ impl Sanitizer<'_> {
         host.iter_mut().for_each(|host| self.host(host));
     }
 
-    /// The domain always stays, so that no variable can hide where a sandbox sent something.
+    /// A domain or an address always stays, so that no variable can hide where a sandbox sent something.
     fn host(&self, host: &mut String) {
-        let Some((end, _)) = host.rmatch_indices('.').nth(1) else { return };
+        let end = match host.rmatch_indices('.').nth(1) {
+            _ if host.contains(':') || host.parse::<std::net::Ipv4Addr>().is_ok() => return,
+            Some((end, _)) => end,
+            None if host.contains('.') => return,
+            None => host.len(),
+        };
         let mut labels = host[..end].to_owned();
         self.texts([&mut labels]);
         host.replace_range(..end, &labels);

@@ -54,14 +54,15 @@ impl Recording {
 }
 
 fn lacks(id: &SandboxId, missing: &BTreeMap<String, Option<String>>) -> Error {
+    const NAMED: usize = 50;
+    let rest = (missing.len() > NAMED).then(|| format!("and {} more", missing.len() - NAMED));
     let describe = |(name, command): (&String, &Option<String>)| {
-        let place =
-            command.as_ref().map(|command| format!(" (in {})", api::quoted(&api::abridged(command, 80))));
+        let place = command.as_ref().map(|command| format!(" (in {})", api::quoted(command)));
         format!("{}{}", api::one_line(name), place.unwrap_or_default())
     };
     Error::invalid(format!(
         "a recording keeps no secrets, and the replay of {id} needs the values of {}. Give each as --env NAME=VALUE, or as --env NAME to take it from your shell",
-        Vec::from_iter(missing.iter().map(describe)).join(", ")
+        Vec::from_iter(missing.iter().take(NAMED).map(describe).chain(rest)).join(", ")
     ))
 }
 

@@ -51,6 +51,8 @@ fn no_secret_is_in_the_log_or_anywhere_in_the_state_folder_after_destroy(world: 
     sandbox.call("exec", json!({"command": "echo CANARY-exec", "env": {"B": "CANARY-exec"}}));
     sandbox.exec("mysql -pCANARY-option; DB_PASS=CANARY-inline make; echo CANARY-inline");
     sandbox.exec(&site.fill("curl -s http://a.example.test:{http}/files/CANARY%2Fcreate%20it"));
+    sandbox.exec("curl -s http://CANARY-exec.example.test");
+    sandbox.sh(&format!("sh -c 'sleep 1; true' {} \"$A\"", "x".repeat(269)));
     sandbox.refusal("not_found", "read_file", json!({"path": "CANARY-exec"}));
     sandbox.refusal(
         "approval_pending",
@@ -64,7 +66,7 @@ fn no_secret_is_in_the_log_or_anywhere_in_the_state_folder_after_destroy(world: 
     let kept = sandbox.call("destroy", json!({}));
 
     let log = json!(world.audit()).to_string();
-    assert!(!log.contains("CANARY"), "{log}");
+    assert!(!log.to_uppercase().contains("CANARY"), "{log}");
     assert_mentions!(
         log,
         "mkdir -p x; NODE_ENV=production true ssh -p 22",

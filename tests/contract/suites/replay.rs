@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Site, World};
+use crate::harness::{Site, Terminal, World};
 use crate::{assert_mentions, cases};
 
 fn it_starts_from_the_same_state_and_says_what_differs(world: &World) {
@@ -115,7 +115,27 @@ fn it_downloads_again_and_changes_nothing_outside(world: &World) {
     assert_eq!((site.count("/files/f"), site.count("/back"), orders), (2, writes.len(), 1));
 }
 
+fn what_is_typed_or_run_as_code_is_recorded_without_its_secrets(world: &World) {
+    world.cli_ok(&["create", "--name", "s", "-e", "A=CANARY-a"]);
+    let mut terminal = Terminal::start(world, "exec s --tty -- 'echo ready; head -1 >typed'");
+    terminal.expect("ready");
+    for keys in ["export DB_PASS=CAN", "ARY-b; echo CANA", "RY-a"] {
+        terminal.press(keys);
+        terminal.expect(keys);
+    }
+    terminal.press("\r");
+    terminal.finish();
+    let mcp = world.mcp();
+    mcp.call("run_code", json!({"sandbox_id": "s", "code": "password = 'CANARY-c'\nprint('CANARY-a')"}));
+    world.cli_ok(&["destroy", "s"]);
+    assert_eq!(world.sh(&format!("grep -rl CANARY {} || true", world.state.join("audit").display())), "");
+    assert_mentions!(world.complaint(&["replay"]), "values of A, DB_PASS, password (in");
+    let values = ["replay", "-e", "A=CANARY-a", "-e", "DB_PASS=CANARY-b", "-e", "password=CANARY-c"];
+    assert_mentions!(world.cli_ok(&values), "agrees: 2 steps", "0 files differ");
+}
+
 cases! {
+    what_is_typed_or_run_as_code_is_recorded_without_its_secrets [Python],
     it_asks_for_the_secrets_that_it_did_not_keep,
     a_recording_with_its_values_in_it_still_opens,
     it_downloads_again_and_changes_nothing_outside [Curl, Git],
