@@ -13,8 +13,8 @@ mod starts;
 #[cfg(test)]
 mod tests;
 mod tokens;
-mod volume;
 mod variables;
+mod volume;
 
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};

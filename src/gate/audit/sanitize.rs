@@ -1,8 +1,14 @@
 //! Taking out of an event, or of a request for approval, all that must not be stored.
 
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use regex::bytes::{Captures, Regex};
+
 use super::Redactor;
 use crate::api::audit::{Arguments, Event};
 use crate::api::{Approval, Effect, Payload, Place};
+use crate::policy::secret_text::REDACTED;
 
 /// One project's view of the redactor.
 pub struct Sanitizer<'a> {
@@ -18,7 +24,7 @@ impl Sanitizer<'_> {
                 self.texts(refusal);
             }
             Event::Applied { diff, .. } => {
-                *diff = without_lines(diff);
+                *diff = only_additions(diff);
                 self.texts([diff]);
             }
             Event::Failed { error: text, .. }
@@ -129,14 +135,27 @@ impl Sanitizer<'_> {
     }
 }
 
-/// A diff's headers, and the range of each hunk. Any line of a file may be a secret that has no known form.
-fn without_lines(diff: &str) -> String {
+/// A diff's headers and its added lines. The other lines are the user's, and any of them may be a secret that has
+/// no known form. So may a quoted string that an added line has from one of those.
+fn only_additions(diff: &str) -> String {
+    static STRING: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?-u)"([^"\n]*)"|'([^'\n]*)'"#).expect("the built-in pattern is valid")
+    });
+    fn content<'a>(found: &Captures<'a>) -> &'a [u8] {
+        found.get(1).or(found.get(2)).map_or(&[], |content| content.as_bytes())
+    }
     let mut is_in_hunk = false;
-    let is_header = |line: &&str| {
+    let (kept, dropped): (String, String) = diff.split_inclusive('\n').partition(|line| {
         is_in_hunk = line.starts_with("@@") || is_in_hunk && !line.starts_with("diff ");
-        !is_in_hunk || line.starts_with("@@")
+        !is_in_hunk || line.starts_with(['@', '+'])
+    });
+    let users =
+        HashSet::<_>::from_iter(STRING.captures_iter(dropped.as_bytes()).map(|found| content(&found)));
+    let hide = |found: &Captures<'_>| match content(found) {
+        string if string.len() >= 4 && users.contains(string) => format!("\"{REDACTED}\"").into(),
+        _ => found[0].to_vec(),
     };
-    diff.split_inclusive('\n').filter(is_header).collect()
+    String::from_utf8_lossy(&STRING.replace_all(kept.as_bytes(), hide)).into()
 }
 
 #[cfg(test)]
@@ -144,11 +163,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_diff_keeps_no_line_of_a_file() {
+    fn a_diff_keeps_nothing_of_the_users_own_text() {
         let (head, next) =
             ("diff --git a/a b/a\n--- a/a\n+++ b/a\n@@ -1,2 +1,2 @@\n", "diff --git a/b b/b\n");
         let diff =
-            format!("{head} context\n--- removed\n+@@ added\rdiff \n\\ No newline at end of file\n{next}");
-        assert_eq!(without_lines(&diff), format!("{head}{next}"));
+            format!("{head} context\n--- log_in('mine')\n+sign_in(\"mine\", 'added')\n\\ No newline\n{next}");
+        assert_eq!(only_additions(&diff), format!("{head}+sign_in(\"[redacted]\", 'added')\n{next}"));
     }
 }

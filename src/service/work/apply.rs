@@ -8,7 +8,8 @@ use super::review::{Author, Selection};
 use super::{State, workspace_at};
 use crate::api::audit::Event;
 use crate::api::{
-    Applied, Apply, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, WorkspaceMode,
+    Applied, Apply, ChangedFile, Code, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId,
+    WorkspaceMode,
 };
 use crate::gate::{Delivery, Permit};
 use crate::service::sandbox::Sandbox;
@@ -236,10 +237,12 @@ impl Service {
         files: &[Reviewed],
     ) -> Result<()> {
         let (differ, mut diff) = (Differ::new(None), String::new());
+        // An undo adds the user's own lines.
+        let is_private = |file: &ChangedFile| heading.undoes.is_some() || file.flags.contains(&Flag::Secret);
         for Reviewed { change, file, .. } in files {
             if diff.len() <= MAX_AUDITED {
                 let text = differ.of(change)?;
-                diff += if file.flags.contains(&Flag::Secret) {
+                diff += if is_private(file) {
                     text.find("\n@@").map_or(&text, |end| &text[..=end])
                 } else {
                     &text

@@ -24,7 +24,7 @@ fn a_second_apply_holds_only_the_second_edit(world: &World) {
     let recorded = &world.events("applied")[1];
     assert_eq!(
         (&recorded["undo_id"], text(&recorded["diff"])),
-        (&second["undo_id"], "diff --git a/b b/b\n--- a/b\n+++ b/b\n@@ -1 +1 @@\n")
+        (&second["undo_id"], "diff --git a/b b/b\n--- a/b\n+++ b/b\n@@ -1 +1 @@\n+2\n")
     );
     assert!(world.requests().is_empty());
     world.cli_ok(&["audit", "verify"]);
