@@ -1,6 +1,6 @@
 //! A URL on the host's loopback for one port of a sandbox. Only HTTP comes in, and only to that port.
 //!
-//! The user's browser runs what the sandbox serves, outside any wall. So the page is kept to the hosts that
+//! Only the user's own programs may connect. The user's browser runs what the sandbox serves, outside any wall. So the page is kept to the hosts that
 //! the sandbox could reach itself, and is not handed the cookies of the user's other local programs.
 
 use std::collections::VecDeque;
@@ -14,15 +14,18 @@ use http::header::{self, HeaderMap, HeaderValue};
 use http::{Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use crate::api::{Error, Host, HostPattern, Result};
 use crate::egress::relay::{self, Body, Tasks};
+use crate::peer::Users;
 use crate::threads::lock;
 use crate::wire::Channel;
 
 const MAX_CONNECTIONS: usize = 256;
+/// How long another user's connection is kept, to tell it why it is refused.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_COOKIES: usize = 256;
 /// Each would have the browser call a host that no policy of a page covers.
 const CALLS_OUT: [&str; 4] =
@@ -45,7 +48,7 @@ struct Entrance<S> {
 }
 
 /// Serves until `tasks` end, and returns the host's port.
-pub fn open(site: impl Site, tasks: &Tasks) -> io::Result<u16> {
+pub fn open(site: impl Site, users: Users, tasks: &Tasks) -> io::Result<u16> {
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
     let (port, listener) = (listener.local_addr()?.port(), TcpListener::from_std(listener)?);
@@ -59,12 +62,31 @@ pub fn open(site: impl Site, tasks: &Tasks) -> io::Result<u16> {
             };
             let (entrance, tasks, _) = (entrance.clone(), entrance.tasks.clone(), visitor.set_nodelay(true));
             tasks.clone().spawn(async move {
-                relay::serve(visitor, &tasks, move |request| entrance.clone().answer(request)).await;
+                if is_admitted(&visitor, users).await {
+                    relay::serve(visitor, &tasks, move |request| entrance.clone().answer(request)).await;
+                } else {
+                    let refuse = relay::serve(visitor, &tasks, |_| async { refusal_of_other_user() });
+                    let _ = tokio::time::timeout(REFUSAL_TIMEOUT, refuse).await;
+                }
                 drop(slot);
             });
         }
     });
     Ok(port)
+}
+
+async fn is_admitted(visitor: &TcpStream, users: Users) -> bool {
+    let (Ok(client), Ok(server)) = (visitor.peer_addr(), visitor.local_addr()) else { return false };
+    // After a reset, the socket that was looked up may have been another with the same addresses.
+    users.own_client(client, server).await && visitor.peer_addr().is_ok()
+}
+
+fn refusal_of_other_user() -> Response<Body> {
+    let mut response = relay::refusal(&Error::denied(
+        "this port answers only to programs of the user who runs Fumehood. Connect as that user, as with `ssh -L`",
+    ));
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
 }
 
 impl<S: Site> Entrance<S> {
@@ -175,9 +197,17 @@ fn check(headers: &HeaderMap, ports: &[u16]) -> Result<()> {
     let is_own_origin =
         text("origin").map(|origin| is_ours(origin) || origin.strip_prefix("http://") == text("host"));
     let is_visit = text("sec-fetch-dest") == Some("document");
+    // To a browser every port of loopback is the same site, and another user may serve a page on one.
+    let is_from_own_page = match text("sec-fetch-site") {
+        Some("cross-site") => false,
+        Some("same-site") => text("referer")
+            .and_then(|page| url::Url::parse(page).ok())
+            .is_some_and(|page| is_ours(&page.origin().ascii_serialization())),
+        _ => true,
+    };
     let refusal = if text("host").and_then(local_port).is_none() {
         "this port answers only to 127.0.0.1 and localhost"
-    } else if !is_own_origin.unwrap_or(text("sec-fetch-site") != Some("cross-site") || is_visit) {
+    } else if !is_own_origin.unwrap_or(is_from_own_page || is_visit) {
         "another site's page may not call a sandbox"
     } else if headers.contains_key("service-worker") {
         "a sandbox may not leave a service worker in the browser"

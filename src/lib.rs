@@ -37,6 +37,8 @@ pub mod image;
 #[cfg(feature = "host")]
 pub mod ingress;
 #[cfg(feature = "host")]
+pub mod peer;
+#[cfg(feature = "host")]
 pub mod policy;
 #[cfg(feature = "host")]
 pub mod runtime;

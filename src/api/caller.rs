@@ -116,6 +116,11 @@ impl Project {
         Self { folder: format!("{realm}:{name}").into(), other_roots: Vec::new() }
     }
 
+    /// Stands for the own token of a server that is beyond loopback and names no folder.
+    pub fn of_server() -> Self {
+        Self::of_user("server", "token")
+    }
+
     pub fn is_remote(&self) -> bool {
         self.folder.is_relative()
     }

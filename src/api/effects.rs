@@ -82,6 +82,20 @@ pub struct RefUpdate {
     pub old: Option<String>,
     /// `None` if it is deleted.
     pub new: Option<String>,
+    /// What moving it would remove, besides commits that only this sandbox pushed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Loss>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Loss {
+    /// At least `count` commits. Each of the `newest` has its id, subject and author.
+    Commits { count: usize, newest: Vec<String> },
+    /// What a tag stood for.
+    Tag,
+    /// Neither the pack nor the server proves that nothing is lost.
+    Unknown,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -113,12 +127,12 @@ pub enum Payload {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "effect", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Grant {
-    /// Pushes to one ref of one repository, forced or not.
+    /// Pushes to one ref of one repository that remove nothing but the sandbox's own commits.
     Push {
         url: Place,
         #[serde(rename = "ref")]
         name: String,
-        /// It covers deleting the ref, and not moving it.
+        /// A grant with this covers nothing, since a deletion asks each time.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         delete: bool,
         /// The push options, exactly.
@@ -150,16 +164,26 @@ impl Effect {
     /// All of these together cover it. If there are none, it can be approved only once.
     pub fn grants(&self) -> Vec<Grant> {
         vec![match self.clone() {
+            Self::Push { refs, .. }
+                if refs.iter().any(|update| update.new.is_none() || update.loss.is_some()) =>
+            {
+                return Vec::new();
+            }
+            // A push in git's own protocol cannot be read, and a deletion's query may say what is deleted.
+            Self::Connection { url } if url.starts_with("git:") => return Vec::new(),
+            Self::Request { method, query: Some(_), .. } if method.contains("DELETE") => return Vec::new(),
             Self::Push { url, refs, options } => {
-                let grant = |RefUpdate { name, new, .. }| Grant::Push {
+                let grant = |RefUpdate { name, .. }| Grant::Push {
                     url: url.clone(),
                     name,
-                    delete: new.is_none(),
+                    delete: false,
                     options: options.clone(),
                 };
                 return refs.into_iter().map(grant).collect();
             }
-            Self::Mount { .. } | Self::Apply { .. } => return Vec::new(),
+            Self::Upload { ecosystem: Ecosystem::Oci, version: Some(_), .. }
+            | Self::Mount { .. }
+            | Self::Apply { .. } => return Vec::new(),
             Self::Host { host } => Grant::Host(host),
             Self::Folder { folder, .. } => Grant::Folder(folder),
             Self::Image { image } => Grant::Image(image),
@@ -191,10 +215,18 @@ impl Effect {
         let each = |label: &str, items: &[String]| listed(items, |item| format!("{label} {}", quoted(item)));
         match self {
             Self::Push { refs, options, .. } => {
-                [listed(refs, RefUpdate::to_string), each("option", options)].concat()
+                // A long list is cut, so the refs that lose something come first.
+                let mut refs = Vec::from_iter(refs);
+                refs.sort_by_key(|update| update.new.is_some() && update.loss.is_none());
+                [listed(&refs, ToString::to_string), each("option", options)].concat()
             }
+            Self::Upload { ecosystem: Ecosystem::Oci, version: Some(tag), body, .. } => [
+                vec![format!("it replaces the image that the tag {} may stand for now", quoted(tag))],
+                Payload::lines(body),
+            ]
+            .concat(),
             Self::Upload { ecosystem: Ecosystem::Oci, .. } => {
-                vec!["any layers, and then one tag of its choice".into()]
+                vec!["any layers, and then one new tag of its choice".into()]
             }
             Self::Upload { files, body, .. } => [each("file", files), Payload::lines(body)].concat(),
             Self::Request { query, credentials, body, .. } => [
@@ -203,6 +235,11 @@ impl Effect {
                 Payload::lines(body),
             ]
             .concat(),
+            Self::Connection { url } if url.starts_with("ssh:") || url.starts_with("git:") => {
+                vec![
+                    "Fumehood cannot see what is sent on it, which may be a forced push or a deletion".into(),
+                ]
+            }
             Self::Connection { .. } => vec!["Fumehood cannot see what is sent on it".into()],
             Self::Folder { holds_project, .. } => {
                 let remembered = "it is this project's repository, so your approval will be remembered: the folder is added to workspace.roots in your config, for every project";
@@ -241,7 +278,8 @@ impl Effect {
     /// What its grants would cover, after "any".
     pub fn kind(&self) -> Option<&'static str> {
         match self {
-            Self::Push { .. } => Some("push to these refs"),
+            Self::Push { .. } => Some("push to these refs that removes nobody else's commits"),
+            Self::Upload { ecosystem: Ecosystem::Oci, .. } => Some("new tag in this repository"),
             Self::Upload { .. } => Some("version of this package"),
             Self::Request { .. } => Some("query and body, with this method and URL"),
             Self::Connection { .. } => Some("such connection"),
@@ -278,12 +316,17 @@ impl fmt::Display for Effect {
                 [RefUpdate { name, new: None, .. }] => {
                     format!("delete {} from {}", quoted(name), quoted(url))
                 }
+                [RefUpdate { name, loss: Some(Loss::Commits { .. } | Loss::Tag), .. }] => {
+                    format!("force-push {} to {}", quoted(name), quoted(url))
+                }
                 [RefUpdate { name, .. }] => format!("push {} to {}", quoted(name), quoted(url)),
                 _ => {
                     let deleted = refs.iter().filter(|update| update.new.is_none()).count();
                     let deleting =
                         if deleted > 0 { format!(", deleting {deleted} of them") } else { String::new() };
-                    format!("push {} refs to {}{deleting}", refs.len(), quoted(url))
+                    let forced = refs.iter().filter(|update| update.loss.is_some()).count();
+                    let forcing = if forced > 0 { format!(", overwriting {forced}") } else { String::new() };
+                    format!("push {} refs to {}{deleting}{forcing}", refs.len(), quoted(url))
                 }
             },
             Self::Upload { url, ecosystem, package, version, .. } => {
@@ -306,9 +349,28 @@ impl fmt::Display for RefUpdate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = quoted(&self.name);
         match (&self.old, &self.new) {
-            (_, None) => write!(formatter, "deletes {name}"),
+            (None, None) => write!(formatter, "deletes {name}"),
+            (Some(old), None) => write!(formatter, "deletes {name}, which is at {old:.12}"),
             (None, Some(new)) => write!(formatter, "creates {name} at {new:.12}"),
             (Some(old), Some(new)) => write!(formatter, "moves {name} from {old:.12} to {new:.12}"),
+        }?;
+        match &self.loss {
+            None => Ok(()),
+            Some(Loss::Tag) => write!(formatter, ", which replaces a published tag"),
+            Some(Loss::Unknown) => {
+                write!(
+                    formatter,
+                    ", which may remove commits: neither the push nor the server proves otherwise"
+                )
+            }
+            Some(Loss::Commits { count, newest }) => {
+                write!(formatter, ", which removes commits that this sandbox did not push:")?;
+                newest.iter().try_for_each(|commit| write!(formatter, "\n      {}", quoted(commit)))?;
+                match count.saturating_sub(newest.len()) {
+                    0 => Ok(()),
+                    rest => write!(formatter, "\n      and at least {rest} more"),
+                }
+            }
         }
     }
 }

@@ -19,3 +19,11 @@ pub fn set_limits(processes: Option<u64>, disk_bytes: u64) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// A later change of affinity seems to succeed, and does nothing.
+pub fn pin_to_cores(cores: &[usize]) -> io::Result<()> {
+    let mut set = rustix::thread::CpuSet::new();
+    cores.iter().for_each(|&core| set.set(core));
+    rustix::thread::sched_setaffinity(None, &set)?;
+    seccomp::ignore_affinity()
+}

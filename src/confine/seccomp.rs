@@ -139,6 +139,10 @@ pub fn ignore_owners() -> io::Result<()> {
     apply(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
 }
 
+pub fn ignore_affinity() -> io::Result<()> {
+    apply(Ok([(SYS_sched_setaffinity, vec![])].into()), SeccompAction::Errno(0), SeccompAction::Allow)
+}
+
 /// Holds every rename until the guest's supervisor has seen it, and returns the descriptor on which they arrive.
 pub fn hold_renames() -> io::Result<OwnedFd> {
     /// The supervisor is the guest's second thread, and so shares the guest's limits under another id.

@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::Request;
+use http::header::{ACCEPT_ENCODING, HeaderValue};
 
 use super::Egress;
 use super::credentials::{self, Plan};
 use super::exchange::Target;
 use super::mask::Mask;
+use super::outward::ancestry::Branch;
 use super::outward::{Finding, Form, Held, Scene};
 use super::relay::{self, Body};
 use crate::api::{Approval, Blocked, Code, Error, Result};
@@ -22,6 +24,15 @@ use crate::threads::lock;
 pub(super) const MAX_BLOCKED: usize = 12;
 /// Each refusal is a line in the audit log, so a loop of them is slowed to this pace.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
+
+/// A request that has passed the gate.
+pub(super) struct Cleared {
+    pub permit: Permit<Outbound>,
+    /// What must be masked in the answer.
+    pub mask: Option<Mask>,
+    /// If it is a push, its branches as they will be once the server accepts it.
+    pub branches: Vec<Branch>,
+}
 
 impl Egress {
     /// What was refused since the last time this was asked, and what is held at this moment.
@@ -117,15 +128,14 @@ impl Egress {
         self.admit(self.outbound(attempt, objection)).await.map(drop)
     }
 
-    /// Passes the gate, and puts the secrets in. With the permit comes what must be masked in the answer.
-    /// `None` is for git's probe, which is not sent.
+    /// Passes the gate, and puts the secrets in. `None` is for git's probe, which is not sent.
     pub(super) async fn clear(
-        &self,
+        self: &Arc<Self>,
         target: &Target,
         mut seen: network::Request,
         request: &mut Request<Body>,
         objection: Option<Error>,
-    ) -> Result<Option<(Permit<Outbound>, Option<Mask>)>> {
+    ) -> Result<Option<Cleared>> {
         let form = Form::of(&seen, request.headers());
         seen.is_query = form.may_be_query();
         let mut act = self.outbound(Attempt::new(&target.to, Use::Http(seen.clone())), objection);
@@ -135,6 +145,7 @@ impl Egress {
         let credentials = credentials::of_host(policy, &logins, &target.to);
         let is_safe_way = credentials::is_safe_way(policy, &reach, target);
         let plan = Plan::new(&credentials, reach.phase, is_safe_way, &seen, request.headers());
+        let mut branches = Vec::new();
         match (&plan, policy.judge_whole(&reach, &act.attempt)) {
             (Ok(plan), Ok(pass)) if act.objection.is_none() => {
                 act.credentials = plan.names();
@@ -146,8 +157,21 @@ impl Egress {
                     is_doubted: pass.caution.is_some(),
                     is_granted: &|effect| self.gate.is_granted(&asker, &self.id, effect),
                 };
+                let _turn = if form == Form::Push { Some(self.assessments.lock().await) } else { None };
                 match self.examine(&scene, &form, request.body_mut()).await {
                     Ok(Finding::Probe) => return Ok(None),
+                    Ok(Finding::Push(held)) => {
+                        let headers = request.headers_mut();
+                        // The proxy reads the server's report.
+                        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+                        let (effect, after) = self.assess_push(target, headers, held).await?;
+                        (act.effect, act.is_outward, branches) = (Some(effect), true, after);
+                    }
+                    Ok(Finding::Tag { upload, manifest }) => {
+                        let effect =
+                            self.assess_tag(target, seen.path(), request.headers(), upload, manifest);
+                        (act.effect, act.is_outward) = (Some(effect.await), true);
+                    }
                     Ok(Finding::Outward { effect, is_last }) => {
                         (act.effect, act.is_outward, act.is_last, seen.is_query) =
                             (Some(effect), true, is_last, false);
@@ -166,7 +190,8 @@ impl Egress {
         }
         let permit = self.admit(act).await?;
         let mask = plan?.carry_out(&self.vault, self.asker.caller(), request.headers_mut()).await;
-        mask.inspect_err(|error| self.note(&permit.attempt, error)).map(|mask| Some((permit, mask)))
+        mask.inspect_err(|error| self.note(&permit.attempt, error))
+            .map(|mask| Some(Cleared { permit, mask, branches }))
     }
 
     async fn examine(&self, scene: &Scene<'_>, form: &Form, body: &mut Body) -> Result<Finding> {

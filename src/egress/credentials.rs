@@ -23,7 +23,9 @@ const SHORTEST_TOKEN: usize = 16;
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
 
 pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destination) -> Vec<&'a Credential> {
-    let logins = logins.iter().filter(|_| policy.network.uses_credentials);
+    let logins = logins
+        .iter()
+        .filter(|_| policy.network.uses_credentials && policy.team.may_use_login(&to.to_string()));
     policy.credentials.iter().chain(logins).filter(|credential| credential.host.allows(to)).collect()
 }
 
@@ -180,7 +182,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn is_login(name: &str, length: usize) -> bool {
+pub fn is_login(name: &str, length: usize) -> bool {
     let letters: String =
         name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
     LOGIN_NAMES.split(' ').any(|ending| letters.ends_with(ending))

@@ -11,6 +11,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::TokioIo;
 
+use super::clearance::Cleared;
 use super::connection::Connection;
 use super::mask::{self, Mask};
 use super::opening::Peeked;
@@ -120,18 +121,19 @@ impl Connection {
             return Ok(egress.leave_to_cache(attempt, &head.headers).await);
         }
         let mut request = Request::from_parts(head, relay::boxed(body));
-        let (permit, mask) = match egress.clear(&target, seen, &mut request, objection).await {
-            Ok(Some(cleared)) => cleared,
-            Ok(None) => return Ok(answer_to_probe()),
-            Err(refusal) => {
-                // Many programs read no answer until they have sent all that they meant to.
-                let rest = Limited::new(request.into_body(), DRAINED)
-                    .into_data_stream()
-                    .try_for_each(async |_| Ok(()));
-                let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
-                return Err(refusal);
-            }
-        };
+        let Cleared { permit, mask, branches } =
+            match egress.clear(&target, seen, &mut request, objection).await {
+                Ok(Some(cleared)) => cleared,
+                Ok(None) => return Ok(answer_to_probe()),
+                Err(refusal) => {
+                    // Many programs read no answer until they have sent all that they meant to.
+                    let rest = Limited::new(request.into_body(), DRAINED)
+                        .into_data_stream()
+                        .try_for_each(async |_| Ok(()));
+                    let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
+                    return Err(refusal);
+                }
+            };
         let mut response = egress.send(permit, &target, dialect, request, mask.as_ref()).await?;
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -157,7 +159,8 @@ impl Connection {
         }
         relay::strip_hop(&mut head.headers);
         head.version = Version::HTTP_11;
-        let mut response = Response::from_parts(head, relay::holding(body, turn));
+        let mut response =
+            Response::from_parts(head, egress.follow_push(branches, relay::holding(body, turn)));
         if let Some(mask) = mask {
             response = mask.over(mask::laid_open(response)?);
         }

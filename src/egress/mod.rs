@@ -10,6 +10,7 @@ mod credentials;
 mod exchange;
 mod half_close;
 mod hookup;
+mod losses;
 mod mask;
 mod opening;
 mod outward;
@@ -32,6 +33,7 @@ use tokio::sync::Semaphore;
 
 pub use self::authority::Authority;
 pub use self::hookup::{GuestSettings, variables};
+use self::outward::ancestry::Pushed;
 use self::presets::{Findings, Hints, RegistryFinder, Survey};
 use self::relay::Tasks;
 pub use self::ruling::rule;
@@ -104,6 +106,9 @@ pub struct Egress {
     scratch: PathBuf,
     /// In bytes.
     held: Arc<Semaphore>,
+    pushed: Mutex<Pushed>,
+    /// Held while a push is unpacked and assessed, which bounds the memory that a sandbox's pushes take.
+    assessments: tokio::sync::Mutex<()>,
     sent: AtomicU64,
     traffic: Traffic,
     /// Attempts whose fate was the user's to decide.
@@ -145,6 +150,8 @@ impl Egress {
             connections: AtomicU64::new(0),
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             held: Arc::new(Semaphore::new(outward::MAX_HELD)),
+            pushed: Mutex::default(),
+            assessments: tokio::sync::Mutex::default(),
             sent: AtomicU64::new(0),
             traffic: Traffic::default(),
             referred: AtomicU64::new(0),

@@ -126,7 +126,8 @@ impl Gate {
     /// Whether such an effect would pass unasked, whatever its details. Nothing may be done on this answer.
     pub fn is_granted(&self, asker: &Asker, sandbox: &SandboxId, effect: &Effect) -> bool {
         let standing = self.standing(asker, Some(sandbox), false);
-        effect.grants().iter().all(|grant| standing.iter().any(|(known, _)| known == grant))
+        let grants = effect.grants();
+        !grants.is_empty() && grants.iter().all(|grant| standing.iter().any(|(known, _)| known == grant))
     }
 
     /// Each grant, with what gave it.

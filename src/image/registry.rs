@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as Fault, OciErrorCode};
+use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
@@ -104,6 +105,29 @@ pub async fn pull(
     .await
 }
 
+/// Refuses a user of a shared server an image that takes a login of the operator's which they may not use.
+/// The registry is asked even if the library has the image, since that login may have brought it.
+pub async fn check_access(asker: &Asker, image: &ImageRef, mirror: Option<String>) -> Result<()> {
+    let reference = through(mirror, image);
+    let (host, team) = (reference.resolve_registry(), &asker.policy.team);
+    if team.may_use_login(host) || login::find(asker.caller(), host).await.auth == RegistryAuth::Anonymous {
+        return Ok(());
+    }
+    let client = client_for(asker, host, Some(CONNECT_TIMEOUT))?;
+    client.fetch_manifest_digest(&reference, &RegistryAuth::Anonymous).await.map(drop).map_err(|fault| {
+        Error::denied(format!(
+            "{host} does not show {image} without a login ({}). Check its name, or ask the server's operator to name you for {host:?} in team.logins",
+            causes(&fault)
+        ))
+    })
+}
+
+fn through(mirror: Option<String>, image: &ImageRef) -> Reference {
+    let mut reference = Reference::clone(image);
+    mirror.into_iter().for_each(|mirror| reference.set_mirror_registry(mirror));
+    reference
+}
+
 struct Remote<'a> {
     client: Client,
     reference: Reference,
@@ -118,8 +142,7 @@ impl<'a> Remote<'a> {
         asker: &Asker,
         intake: &'a Intake,
     ) -> Result<Self> {
-        let mut reference = Reference::clone(image);
-        mirror.into_iter().for_each(|mirror| reference.set_mirror_registry(mirror));
+        let reference = through(mirror, image);
         let host = reference.resolve_registry();
         let (caller, client) = (asker.caller(), client_for(asker, host, Some(STALL_TIMEOUT))?);
         Ok(Self { client, login: login::find(caller, host).await, reference, intake })

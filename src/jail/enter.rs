@@ -46,6 +46,7 @@ pub fn become_agent(
     furnish::home(&plan.account)?;
     // Linux counts processes for each user namespace, so that limit holds without a cgroup.
     confine::set_limits(Some(plan.pids), plan.disk_bytes).step("set resource limits")?;
+    plan.cores.as_deref().map_or(Ok(()), confine::pin_to_cores).step("pin the sandbox to its cores")?;
     // After the change of user, which clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the keeper")?;
     // The exec takes away every capability that is not kept here.

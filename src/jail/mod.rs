@@ -1,11 +1,12 @@
 //! The walls of the embedded runtime, built by a single-threaded process of their own: the keeper.
 //!
-//! The keeper stays outside the sandbox, where nothing inside can name it. It watches the disk, and when
-//! its socket to the daemon closes, for whatever reason, it kills the sandbox and removes every trace.
-//! It never falls back: a wall that cannot be built fails the start.
+//! The keeper stays outside the sandbox, where nothing inside can name it. It watches the disk, and
+//! memory where no cgroup does. When its socket to the daemon closes, for whatever reason, it kills the
+//! sandbox and removes every trace. It never falls back: a wall that cannot be built fails the start.
 
 mod enter;
 mod idmap;
+mod memory;
 pub mod monitor;
 mod mount_point;
 pub mod network;
@@ -18,15 +19,17 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::SendFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use rustix::thread::ThreadNameSpaceType;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::idmap::MappedFolders;
+use self::memory::{MemoryLimit, Victim};
 pub use self::shared::Shared;
 use self::watchdog::Watchdog;
 use crate::disk::quota::Verdict;
@@ -40,6 +43,8 @@ pub const MODE: &str = "keeper";
 
 /// The byte that the keeper sends the daemon just before it kills commands for passing the disk limit.
 pub const DISK_FULL: u8 = b'D';
+/// The same, for the memory limit.
+pub const OUT_OF_MEMORY: u8 = b'M';
 
 /// The caches that could only be mounted read-only, or the step at which the start failed.
 pub type Outcome = Result<Vec<PathBuf>, SetupError>;
@@ -64,6 +69,10 @@ pub struct Plan {
     /// Whether the host lets this user make a tun device, by which the sandbox needs no reserved port.
     pub has_tun: bool,
     pub pids: u64,
+    /// The memory limit, if no cgroup keeps it.
+    pub memory_bytes: Option<u64>,
+    /// The only cores that it may run on, if no cgroup limits its CPU time.
+    pub cores: Option<Vec<usize>>,
     pub disk_bytes: u64,
     /// What is in `folder` already.
     pub used_bytes: u64,
@@ -314,27 +323,45 @@ fn map_ids(pid: Pid, plan: &Plan, is_root: bool) -> io::Result<()> {
 }
 
 /// Returns when the sandbox should end: the daemon has let go, PID 1 has died, or the disk is in danger.
-fn keep(plan: &Plan, init: &Init, mut daemon: &File) -> io::Result<()> {
-    let mut watchdog = match Watchdog::new(plan, init.pid) {
+fn keep(plan: &Plan, init: &Init, daemon: &File) -> io::Result<()> {
+    let watchers = Watchdog::new(plan, init.pid).and_then(|watchdog| {
+        let memory = plan.memory_bytes.map(|limit| MemoryLimit::new(limit, init.pid, init.handle.as_fd()));
+        Ok((watchdog, memory.transpose()?))
+    });
+    let (mut watchdog, mut memory) = match watchers {
         // The start was called off, and PID 1 has already left.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        watchdog => watchdog?,
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => return Ok(()),
+        watchers => watchers?,
     };
+    // A daemon that does not read must not hold up a kill.
+    let tell = |news| rustix::net::send(daemon, &[news], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
+    let mut disk_check = Instant::now() + watchdog.pause();
     loop {
         let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
-        let timeout = watchdog.pause().try_into().map_err(io::Error::other)?;
+        let pause = disk_check.saturating_duration_since(Instant::now());
+        let pause = memory.iter().map(MemoryLimit::pause).fold(pause, Duration::min);
+        let timeout = pause.try_into().map_err(io::Error::other)?;
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, Some(&timeout)))? > 0 {
             return Ok(());
         }
+        let victims = memory.as_mut().map(MemoryLimit::check).unwrap_or_default();
+        if !victims.is_empty() {
+            tell(OUT_OF_MEMORY);
+            victims.into_iter().for_each(Victim::end);
+        }
+        if Instant::now() < disk_check {
+            continue;
+        }
         let verdict = watchdog.check()?;
         if verdict != Verdict::Within {
-            daemon.write_all(&[DISK_FULL])?;
+            tell(DISK_FULL);
         }
         match verdict {
             Verdict::Within => {}
             Verdict::Over => watchdog.kill_commands(),
             Verdict::Runaway => return Ok(()),
         }
+        disk_check = Instant::now() + watchdog.pause();
     }
 }
 

@@ -13,7 +13,7 @@ use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
 /// Secrets, host commands, and whatever could redirect a secret or hide an act.
-const NEVER_IN_A_PROJECT: [&str; 13] = [
+const NEVER_IN_A_PROJECT: [&str; 14] = [
     "credentials",
     "webhooks",
     "grants",
@@ -21,6 +21,7 @@ const NEVER_IN_A_PROJECT: [&str; 13] = [
     "audit",
     "storage",
     "quota",
+    "team",
     "pool",
     "kubernetes",
     "network.proxy",

@@ -12,6 +12,7 @@ use super::images::{ImagePattern, Mirror};
 use super::kubernetes::{ObjectName, Repository};
 use super::network::{CredentialSpec, Pinned};
 use super::rules::RuleSpec;
+use super::team::{RegistryHost, User};
 use super::webhooks::Webhook;
 use crate::api::{
     Allowance, CommandLine, Cpus, DiskMb, Env, Grant, GuestPath, HostPattern, Isolation, MemoryMb, Name,
@@ -57,6 +58,7 @@ tables! {
         volumes: Option<Volumes>,
         storage: Storage,
         quota: Quota,
+        team: Team,
         pool: Pool,
         kubernetes: Kubernetes,
         images: Images,
@@ -123,6 +125,14 @@ tables! {
         snapshots: Option<Whole<0, 100_000>>,
         /// The files of snapshots, volumes and persistent sandboxes, before sharing and compression.
         storage_mb: Option<DiskMb>,
+    }
+    /// Which users of a shared server get what of yours. By default they get none of it.
+    Team {
+        /// Your logins for registries of packages and images, by host, such as "registry.example.com" = ["ada"].
+        #[schemars(with = "Option<BTreeMap<String, Vec<User>>>")]
+        logins: Option<BTreeMap<RegistryHost, Vec<User>>>,
+        /// Your variables in `env`, by name, such as TZ = ["role:agent"].
+        env: Option<BTreeMap<String, Vec<User>>>,
     }
     /// Machines that are started ahead, for the next `create` that is like the last.
     Pool {

@@ -15,6 +15,7 @@ mod scopes;
 pub mod secret_text;
 pub mod secrets;
 mod shell;
+mod team;
 mod webhooks;
 
 use std::path::PathBuf;
@@ -30,6 +31,7 @@ pub use self::kubernetes::KubernetesPolicy;
 use self::network::{Credential, NetworkPolicy};
 pub use self::rules::{Caution, EGRESS, Facts, Rules};
 pub use self::scopes::merge;
+use self::team::TeamPolicy;
 pub use self::webhooks::Webhook;
 use crate::api::{
     Allowance, Caller, CommandLine, Create, Effect, Env, Error, Grant, GuestPath, ImageRef, Isolation,
@@ -56,6 +58,7 @@ pub struct Policy {
     pub volumes: Volumes,
     pub storage: StoragePolicy,
     pub quota: Quota,
+    pub team: TeamPolicy,
     pub pool: PoolPolicy,
     pub kubernetes: KubernetesPolicy,
     pub network: NetworkPolicy,

@@ -13,6 +13,7 @@ use super::keys::{HostFile, Pattern, Profile};
 use super::kubernetes::{KubernetesPolicy, ObjectName, isolation_of_class};
 use super::network::{Credential, NetworkPolicy};
 use super::rules::Rules;
+use super::team::TeamPolicy;
 use super::{ApprovalPolicy, Ceiling, Policy, PoolPolicy, Quota, StoragePolicy, WorkspacePolicy};
 use crate::api::{
     Allowance, Env, Error, HostPattern, Limits, Result, Scope, Seconds, Setting, Standing, Whole,
@@ -91,6 +92,11 @@ impl<'a> Merge<'a> {
                 sandboxes: self.strictest(key!(quota.sandboxes), PartialOrd::lt).get(),
                 snapshots: self.strictest(key!(quota.snapshots), PartialOrd::lt).get(),
                 storage_mb: self.strictest(key!(quota.storage_mb), PartialOrd::lt).get(),
+            },
+            team: TeamPolicy {
+                logins: self.first(key!(team.logins), &USER_FIRST).unwrap_or_default(),
+                env: self.first(key!(team.env), &USER_FIRST).unwrap_or_default(),
+                user: None,
             },
             pool: PoolPolicy {
                 size: self.strictest(key!(pool.size), PartialOrd::lt).get().try_into().unwrap_or(0),

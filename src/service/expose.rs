@@ -10,6 +10,7 @@ use super::{Context, Service, guest};
 use crate::api::{Code, Error, Expose, Exposed, HostPattern, Result};
 use crate::gate::Permit;
 use crate::ingress::{self, Site};
+use crate::peer::{self, Users};
 use crate::threads::lock;
 use crate::wire::{Channel, Request};
 
@@ -38,7 +39,12 @@ impl Service {
     ) -> Result<Exposed> {
         let port = permit.port.into();
         let on_host = self.open_port(context, &sandbox, port)?;
-        let notes = Vec::from_iter(note_if_silent(&sandbox, port).await);
+        let mut notes = Vec::from_iter(note_if_silent(&sandbox, port).await);
+        if context.project.is_remote() {
+            notes.push(
+                "the URL is on the server's loopback, and answers only to the server's own account".into(),
+            );
+        }
         Ok(Exposed { url: format!("http://127.0.0.1:{on_host}"), notes })
     }
 
@@ -52,8 +58,12 @@ impl Service {
                 "{MAX_PORTS} ports of this sandbox are exposed, which is the most. Use one of those"
             )));
         }
-        let opened = ingress::open(Server { sandbox: Arc::downgrade(sandbox), port }, sandbox.guest.tasks())
-            .map_err(|error| Error::unavailable(format!("cannot listen on the host's loopback: {error}")))?;
+        let users = Users::with_sudo_user(context.caller().variable(peer::SUDO_VARIABLE));
+        let opened =
+            ingress::open(Server { sandbox: Arc::downgrade(sandbox), port }, users, sandbox.guest.tasks())
+                .map_err(|error| {
+                    Error::unavailable(format!("cannot listen on the host's loopback: {error}"))
+                })?;
         if ports.is_empty() {
             self.follow_edits(context, sandbox);
         }

@@ -17,7 +17,7 @@ const REMEMBERED: usize = 8;
 
 /// The only variables of a client's environment that the daemon is told, besides [`settings::secrets`].
 pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
-    ["PATH", "USER", "XDG_CONFIG_HOME"]
+    ["PATH", "USER", "XDG_CONFIG_HOME", crate::peer::SUDO_VARIABLE]
         .into_iter()
         .chain(settings::VARIABLES.map(|(variable, _)| variable))
         .chain(crate::announce::browser::VARIABLES)

@@ -68,7 +68,7 @@ impl Files {
         layers.extend(layer(Scope::User, &caller.config, &self.user)?);
         let own = layer(Scope::Project, &project_file(caller, project), &self.project)?;
         layers.extend(own.map(|layer| layer.trusted(self.is_trusted)));
-        policy::merge(&caller.config, layers)
+        Ok(policy::merge(&caller.config, layers)?.for_project(project))
     }
 }
 

@@ -34,7 +34,7 @@ impl Service {
     ) -> Result<Arc<Image>> {
         let library = self.catalogue(context)?.library;
         let known = match preferred.map(|id| library.image(id)).transpose()?.flatten() {
-            None => library.pinned(&recipe.pin())?,
+            None => check_access(context, recipe).await.and_then(|()| library.pinned(&recipe.pin()))?,
             preferred => preferred,
         };
         let image = match known {
@@ -211,6 +211,18 @@ impl Service {
         }
         Ok(())
     }
+}
+
+/// The images of the operator's templates, and of the config's services, are for all users of a shared server.
+async fn check_access(context: &Context, recipe: &Recipe) -> Result<()> {
+    let Source::Registry { image, is_template: false } = &recipe.source else { return Ok(()) };
+    let policy = &context.policy;
+    if policy.is_default_image(image)
+        || policy.services.values().any(|spec| spec.image.as_ref() == Some(image))
+    {
+        return Ok(());
+    }
+    registry::check_access(context, image, plan_pull(context, recipe)?.mirror).await
 }
 
 fn plan_pull(context: &Context, recipe: &Recipe) -> Result<Pull> {

@@ -25,6 +25,12 @@ pub fn close_inherited_on_exec() -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
 }
 
+/// Removes a System V segment of this process's IPC namespace, as soon as nothing has it attached.
+pub fn remove_shared_segment(id: i32) -> io::Result<()> {
+    // SAFETY: this command reads and writes no buffer.
+    check(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }.into()).map(drop)
+}
+
 /// Forks into new namespaces, and into a v2 cgroup if one is given. The child gets `None`.
 pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;

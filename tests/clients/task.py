@@ -15,6 +15,11 @@ CASE = """
     def test_{n}(self):
         self.assertEqual(idna.decode(idna.encode("bücher{n}.example")), "bücher{n}.example")
 """
+SOURCE = """def added_{n}() -> int:
+    return {n}
+
+
+def uts46_remap("""
 
 
 async def main(fumehood, mode, url, bare):
@@ -37,10 +42,13 @@ async def main(fumehood, mode, url, bare):
         await step("exec", command=f"git switch -c topic && git ls-remote {url}")
         await step("write_file", path="tests/test_added.py", content="import unittest, idna\nclass T(unittest.TestCase):")
         for n in range(12):
-            await step("read_file", path="idna/core.py", offset=n * 30, limit=30)
+            if n % 2:
+                await step("edit_file", path="idna/core.py", old_text="def uts46_remap(", new_text=SOURCE.format(n=n))
+            else:
+                await step("read_file", path="idna/core.py", offset=n * 30, limit=30)
             await step("write_file", path="tests/test_added.py", content=CASE.format(n=n), append=True)
             await step("exec", command=TESTS)
-            await step("exec", command=f"git add tests/test_added.py && git commit -qm 'Test case {n}'")
+            await step("exec", command=f"git add idna/core.py tests/test_added.py && git commit -qm 'Test case {n}'")
         assert (len(steps), questions) == (50, [])
 
         await step("exec", command=f"git push {url} topic")

@@ -49,8 +49,9 @@ fn main() -> std::process::ExitCode {
                 if !arguments.is_filtered_out(&Trial::test(&name, || Ok(()))) {
                     let missing = [Need::Runtime].iter().chain(case.needs).find(|need| !met.contains(need));
                     let trial = trial(name, target, case, library.clone(), missing.copied());
-                    let is_excused =
-                        !strict || target.is_optional() || missing == Some(&Need::OwnEngine) && !is_root;
+                    let is_excused = !strict
+                        || target.is_optional()
+                        || matches!(missing, Some(Need::OwnEngine | Need::Root)) && !is_root;
                     trials.push(trial.with_ignored_flag(missing.is_some() && is_excused));
                 }
             }

@@ -99,7 +99,7 @@ pub async fn serve(
     let (is_private, state) = (options.private, StateFolder(daemon::surroundings(Door::Http)?.0));
     let is_remote = !options.listen.ip().is_loopback() || options.behind_tls_proxy;
     let project = match is_remote && !is_project_named {
-        true => Project::of_user("server", "token"),
+        true => Project::of_server(),
         false => crate::doors::project_in(folders)?,
     };
     let (token, token_file) =

@@ -3,9 +3,11 @@
 //! Only the sandbox is read from here: nothing has left yet. What may be a push or an upload, and cannot be
 //! read, is refused or asked about. It never passes as something else.
 
+pub mod ancestry;
 mod form;
-mod git;
+pub mod git;
 mod held;
+pub mod pack;
 mod packages;
 
 use std::io;
@@ -44,10 +46,23 @@ pub struct Scene<'a> {
 pub enum Finding {
     /// Git's, which the proxy answers itself.
     Probe,
+    /// It needs approval, and what it would remove is yet to be found.
+    Push(HeldPush),
+    /// An image's manifest, which needs approval and may replace what its tag stands for.
+    Tag { upload: Effect, manifest: Option<Payload> },
     /// It needs approval, whatever the rules say.
     Outward { effect: Effect, is_last: bool },
     /// With what to show if a rule asks.
     Ordinary { effect: Option<Effect>, is_query: bool },
+}
+
+pub struct HeldPush {
+    pub url: Place,
+    /// The repository's path, as the request spells it.
+    pub path: String,
+    pub push: git::Push,
+    /// The start of the request's body.
+    pub bytes: Vec<u8>,
 }
 
 impl Scene<'_> {
@@ -56,7 +71,7 @@ impl Scene<'_> {
         let (outward, body) = (|effect| Finding::Outward { effect, is_last: true }, present(held)?);
         let (mut is_query, mut is_unread) = (false, false);
         match form {
-            Form::Push => return self.push(body).await,
+            Form::Push => return self.push(held).await,
             Form::Oci { repository, is_tag } => {
                 let (url, package) = (self.place("/v2/")?, repository.clone());
                 let effect = Effect::Upload {
@@ -67,9 +82,12 @@ impl Scene<'_> {
                     files: Vec::new(),
                     body: None,
                 };
-                return self
-                    .place(self.request.path())
-                    .map(|_| Finding::Outward { effect, is_last: *is_tag });
+                self.place(self.request.path())?;
+                if !is_tag {
+                    return Ok(Finding::Outward { effect, is_last: false });
+                }
+                body.fill(MAX_HELD).await?;
+                return Ok(Finding::Tag { upload: effect, manifest: payload(held).await? });
             }
             Form::Fetch | Form::LargeFiles => {
                 body.fill(MAX_QUERY).await?;
@@ -102,15 +120,17 @@ impl Scene<'_> {
         Ok(Finding::Ordinary { effect, is_query })
     }
 
-    async fn push(&self, body: &mut Held) -> Result<Finding> {
-        body.fill(git::MAX_COMMANDS).await?;
-        let (beginning, Request { methods, target, .. }) = (body.beginning(git::MAX_COMMANDS)?, self.request);
-        if body.is_whole() && beginning == git::PROBE {
+    async fn push(&self, held: &mut Option<Held>) -> Result<Finding> {
+        present(held)?.fill(pack::MAX_SEARCHED).await?;
+        let bytes = study(held, |body| body.beginning(pack::MAX_SEARCHED)).await?;
+        let Request { methods, target, .. } = self.request;
+        if present(held)?.is_whole() && bytes == git::PROBE {
             return Ok(Finding::Probe);
         }
         let repository =
             target.strip_suffix(PUSH_SUFFIX).filter(|path| methods == &["POST"] && !path.contains('?'));
-        let (repository, git::Push { refs, options }) = repository.zip(git::push(&beginning)).ok_or_else(|| {
+        let commands = &bytes[..bytes.len().min(git::MAX_COMMANDS)];
+        let (repository, push) = repository.zip(git::push(commands)).ok_or_else(|| {
             Error::denied(format!(
                 "a push to {} cannot be shown to the user: it is not in git's own form, or names over {} KiB of refs. Push with git, and fewer at once",
                 self.target.to,
@@ -118,7 +138,7 @@ impl Scene<'_> {
             ))
         })?;
         let url = self.place(if repository.is_empty() { "/" } else { repository })?;
-        Ok(Finding::Outward { effect: Effect::Push { url, refs, options }, is_last: true })
+        Ok(Finding::Push(HeldPush { url, path: repository.into(), push, bytes }))
     }
 
     async fn upload(&self, ecosystem: Ecosystem, found: Package, held: &mut Option<Held>) -> Result<Effect> {

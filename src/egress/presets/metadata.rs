@@ -13,6 +13,7 @@ use url::{Position, Url};
 
 use super::Findings;
 use crate::api::{Destination, Preset};
+use crate::egress::clearance::Cleared;
 use crate::egress::exchange::Target;
 use crate::egress::mask::Mask;
 use crate::egress::upstream::Dialect;
@@ -114,7 +115,7 @@ impl Egress {
             .header(header::USER_AGENT, concat!("fumehood/", env!("CARGO_PKG_VERSION")))
             .body(relay::empty())
             .ok()?;
-        let (permit, mask) = self.clear(&target, seen, &mut request, None).await.ok()??;
+        let Cleared { permit, mask, .. } = self.clear(&target, seen, &mut request, None).await.ok()??;
         let response = self.send(permit, &target, Dialect::Any, request, mask.as_ref()).await.ok()?;
         let body = response.status().is_success().then(|| response.into_body())?;
         Some(Limited::new(body, MAX_PAGE).collect().await.ok()?.to_bytes())

@@ -10,6 +10,7 @@ use super::scope::{Scope, Words};
 use super::{Phase, Request};
 use crate::api::{Destination, HostPattern, Secret};
 use crate::policy::keys::HostFile;
+use crate::policy::team::User;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +30,9 @@ pub struct CredentialSpec {
     methods: Option<Words>,
     paths: Option<Words>,
     phase: Option<Phase>,
+    /// The users of a shared server who get it too. Default: none.
+    #[serde(default)]
+    users: Vec<User>,
 }
 
 #[derive(Debug, Clone)]
@@ -41,6 +45,7 @@ pub struct Credential {
     format: String,
     scope: Scope,
     phase: Option<Phase>,
+    pub(in crate::policy) users: Vec<User>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -85,7 +90,16 @@ impl CredentialSpec {
             return Err("a credential's `format` is one line, with `{}` once for the secret".into());
         }
         let scope = Scope::new(self.methods, self.paths)?;
-        Ok(Credential { host: self.host, source, variable, header, format, scope, phase: self.phase })
+        Ok(Credential {
+            host: self.host,
+            source,
+            variable,
+            header,
+            format,
+            scope,
+            phase: self.phase,
+            users: self.users,
+        })
     }
 }
 
@@ -100,6 +114,7 @@ impl Credential {
             format: format!("{scheme} {{}}").trim_start().into(),
             scope: Scope::downloads(prefix),
             phase: None,
+            users: Vec::new(),
         }
     }
 

@@ -64,12 +64,12 @@ impl Machine for Jailed {
 
     fn incidents(&self) -> Vec<Incident> {
         let mut incidents = self.counters.incidents();
-        let mut news = [0; 64];
-        if rustix::net::recv(&self.keeper.lifeline, &mut news, RecvFlags::DONTWAIT).is_ok()
-            && news.contains(&jail::DISK_FULL)
-        {
-            incidents.push(Incident::DiskFull);
-        }
+        let mut news = [0; 1024];
+        let _ = rustix::net::recv(&self.keeper.lifeline, &mut news, RecvFlags::DONTWAIT);
+        let kinds = [(jail::OUT_OF_MEMORY, Incident::OutOfMemory), (jail::DISK_FULL, Incident::DiskFull)];
+        incidents.extend(
+            kinds.into_iter().filter_map(|(byte, incident)| news.contains(&byte).then_some(incident)),
+        );
         incidents
     }
 

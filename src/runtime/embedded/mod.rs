@@ -3,6 +3,7 @@
 //! This side decides what a sandbox gets. The walls are built by its keeper, in [`crate::jail`].
 
 mod cgroup;
+mod cores;
 mod layout;
 mod machine;
 mod overlays;
@@ -130,10 +131,17 @@ impl Runtime for Embedded {
             overlay,
             workdir: spec.workdir.map(Into::into),
             has_layered_workspace: matches!(spec.seat, Seat::Layered(_)),
-            mounts: [mounts, group.mounts()].concat(),
+            mounts: [
+                mounts,
+                group.mounts(),
+                Vec::from_iter(group.memory_limit_file(limits.memory_mb.get() << 20)),
+            ]
+            .concat(),
             // Shared memory is charged to the sandbox, and no kill frees it. Half leaves room to clean up.
             shm_bytes: limits.memory_mb.get() << 19,
         };
+        let pinning = (!group.limits_cpu()).then(|| cores::pinning(limits.cpus));
+        let enforces_cpus = pinning.as_ref().is_none_or(|pinning| pinning.is_exact);
         let plan = Plan {
             used_bytes: match (spec.seat, spec.footing) {
                 (Seat::Adopted(_, bytes), _) => bytes,
@@ -151,16 +159,19 @@ impl Runtime for Embedded {
             cgroups: group.cgroups(),
             has_tun: self.has_tun,
             pids: limits.pids.get(),
+            memory_bytes: (!group.limits_memory()).then_some(limits.memory_mb.get() << 20),
+            cores: pinning.and_then(|pinning| pinning.cores),
             disk_bytes: limits.disk_mb.get() << 20,
         };
         let enforced = EnforcedLimits {
-            cpus: group.limits_cpu().then_some(limits.cpus),
-            memory_mb: group.limits_memory().then_some(limits.memory_mb),
+            cpus: enforces_cpus.then_some(limits.cpus),
+            memory_mb: Some(limits.memory_mb),
             disk_mb: Some(limits.disk_mb),
             pids: Some(limits.pids),
             ttl_seconds: limits.ttl_seconds,
         };
-        let mut warnings = enforced.warnings(self.hierarchy.remedy());
+        let mut warnings = enforced
+            .warnings(&format!("it is rounded up to whole cores, because {}", self.hierarchy.remedy()));
         warnings.extend(remedy::inherited_restrictions());
 
         let prepare = || {

@@ -112,6 +112,8 @@ pub enum Need {
     Systemd,
     /// `dockerd`, and the right to start it, which only root has.
     OwnEngine,
+    /// The right to run a program as another user.
+    Root,
 }
 
 impl Target {
@@ -187,7 +189,14 @@ impl Target {
         let findings = [
             (Need::Runtime, true),
             (Need::MemoryLimit, limits.get("memory_mb").is_some()),
-            (Need::CpuLimit, limits.get("cpus").is_some()),
+            // Without a cgroup, the embedded runtime keeps only a whole number of cores.
+            (
+                Need::CpuLimit,
+                limits.get("cpus").is_some()
+                    && (self.runtime != "embedded"
+                        || sandbox.exec("cd /sys/fs/cgroup && test -e cpu -o -e cpu.max")["exit_code"] == 0),
+            ),
+            (Need::Root, rustix::process::geteuid().is_root()),
             (Need::ProcessLimit, limits.get("pids").is_some()),
             (Need::Namespaces, self.runtime != "kubernetes" || limits.get("pids").is_some()),
             (Need::Git, has("git") && Command::new("git").arg("--version").output().is_ok()),

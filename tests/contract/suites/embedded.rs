@@ -1,7 +1,10 @@
 //! What only the embedded runtime has: the `host` template, and keepers.
 
+mod no_cgroup;
+
 use serde_json::json;
 
+use self::no_cgroup::*;
 use crate::harness::{Mcp, World, binary, eventually};
 use crate::{assert_mentions, cases};
 
@@ -84,6 +87,9 @@ fn the_first_clients_signals_and_limits_do_not_reach_commands(world: &World) {
 }
 
 cases! {
+    without_a_cgroup_every_kind_of_memory_counts [Python],
+    without_a_cgroup_memory_that_is_shared_or_only_reserved_is_not_held_against_it [Python],
+    without_a_cgroup_processes_and_cores_are_limited [Python],
     a_sandbox_does_not_outlive_a_killed_keeper,
     a_toolchain_runs_without_its_credentials_and_no_write_reaches_it,
     the_user_can_show_a_folder_but_never_their_home,

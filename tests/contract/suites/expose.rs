@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Sandbox, World, eventually, text};
+use crate::harness::{Mcp, Sandbox, World, eventually, text};
 use crate::{assert_mentions, cases};
 
 const SERVER: &str = "
@@ -81,15 +81,51 @@ fn a_page_is_kept_to_allowed_hosts_and_apart_from_other_sites(world: &World) {
         get(world, "-H 'Sec-Fetch-Site: cross-site' -H 'Sec-Fetch-Dest: document'", &url),
         "served"
     );
+    let from = |page: &str| get(world, &format!("-H 'Sec-Fetch-Site: same-site' -e {page}/"), &url);
+    assert_mentions!(from(&expose(&sandbox, 3000)), "served");
+    assert_mentions!(from("http://127.0.0.1:1"), " 403 ");
     for foreign in [
         "Host: rebound.example.test",
         "Origin: http://example.test",
         "Origin: null",
         "Sec-Fetch-Site: cross-site",
+        "Sec-Fetch-Site: same-site",
         "Service-Worker: script",
     ] {
         assert_mentions!(get(world, &format!("-H '{foreign}'"), &url), " 403 ");
     }
+}
+
+fn another_user_of_the_machine_is_refused(world: &World) {
+    const OTHER: &str = "setpriv --reuid 4242 --regid 4242 --clear-groups";
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    let url = serving(world, &sandbox);
+    let port = url.rsplit(':').next().unwrap();
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    let mapped = format!("--connect-to '::[::ffff:127.0.0.1]:{port}'");
+    for flags in ["", "--interface lo"].into_iter().chain(has_ipv6.then_some(&*mapped)) {
+        assert_mentions!(get(world, flags, &url), "served");
+        let refused = world.sh(&format!("{OTHER} curl -si {flags} {url}"));
+        assert_mentions!(refused, " 403 ", "the user who runs Fumehood");
+    }
+
+    // The kernel lists a closed socket as root's.
+    let server = "python3 -u -m http.server 3000 2>log";
+    sandbox.call("exec", json!({"command": server, "background": true}));
+    let url = expose(&sandbox, 3000);
+    eventually("the server answers", || get(world, "", &url).contains(" 200 "));
+    let send = format!(
+        r"printf 'GET /unheard HTTP/1.1\r\nHost: localhost\r\n\r\n' >/dev/tcp/{}",
+        url[7..].replace(':', "/")
+    );
+    world.sh(&format!("{OTHER} bash -c \"for n in {{1..20}}; do {send}; done\""));
+    get(world, "", &format!("{url}/last"));
+    assert_eq!(sandbox.sh("grep -o -e /unheard -e /last log"), "/last\n");
+
+    let by_sudo = Mcp::start(world.fumehood().arg("mcp").env("SUDO_UID", "4242"));
+    let url = serving(world, &by_sudo.sandbox());
+    assert_mentions!(world.sh(&format!("{OTHER} curl -s {url}")), "served");
 }
 
 fn visits_keep_a_sandbox_alive(world: &World) {
@@ -165,6 +201,7 @@ fn edits_neither_reach_a_paused_sandbox_nor_keep_one_alive(world: &World) {
 }
 
 cases! {
+    another_user_of_the_machine_is_refused [Curl, Python, Root],
     it_says_when_nothing_listens [Curl, Python],
     a_page_follows_the_users_edits_under_the_current_policy [Curl, Python],
     edits_neither_reach_a_paused_sandbox_nor_keep_one_alive,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Mcp, Sandbox, Site, World, rust_toolchain};
+use crate::harness::{Image, Mcp, Registry, Sandbox, Site, World, rust_toolchain};
 use crate::{assert_mentions, cases};
 
 const REGISTRY: &str = "https://registry.example.test:{https}";
@@ -14,7 +14,7 @@ fn open(world: &World, config: &str) -> Site {
 }
 
 fn writes(site: &Site) -> usize {
-    site.seen().iter().filter(|request| request["method"] != "GET").count()
+    site.seen().iter().filter(|request| request["method"] != "GET" && request["method"] != "HEAD").count()
 }
 
 /// What the user is shown of a command's one write, which leaves only once they have approved it.
@@ -80,6 +80,44 @@ fn an_image_asks_once_up_to_its_tag(world: &World) {
     assert_eq!(writes(&site), 3);
 }
 
+fn replacing_an_images_tag_asks_each_time(world: &World) {
+    let (registry, mcp) = (Registry::start(world), world.mcp());
+    let host = registry.host.replace("127.0.0.1", "images.test");
+    world.configure(&format!(
+        "approvals.wait_seconds = 0\nnetwork = {{ allow = ['{host}'], resolve = {{ 'images.test' = '127.0.0.1' }} }}"
+    ));
+    for name in ["old", "new"] {
+        registry.add(&format!("app:{name}"), &Image::marked(name));
+    }
+    let sandbox = mcp.sandbox();
+    let (url, kind) =
+        (format!("http://{host}/v2/app/manifests"), "application/vnd.oci.image.manifest.v1+json");
+    sandbox.sh(&format!("curl -sf -H 'Accept: {kind}' -o manifest {url}/new"));
+    let tag = |name: &str| {
+        format!("curl -sf -X PUT -H 'Content-Type: {kind}' --data-binary @manifest {url}/{name}")
+    };
+    sandbox.fails(&tag("first"));
+    world.answer("approve --sandbox");
+    sandbox.sh(&["first", "second", "first"].map(tag).join(" && "));
+    sandbox.fails(&tag("old"));
+    assert_eq!(world.request()["choices"], json!(["once"]));
+    assert_mentions!(world.answer("approve"), "replaces the image that the tag `old`");
+    sandbox.sh(&tag("old"));
+}
+
+fn an_approved_deletion_covers_no_other_query(world: &World) {
+    let credential =
+        "credentials = [{ host = 'registry.example.test:{https}', from_command = 'echo CANARY' }]";
+    let (site, mcp) = (open(world, &format!("approvals.wait_seconds = 0\n{credential}")), world.mcp());
+    let sandbox = mcp.sandbox();
+    let delete = |id: u8| site.fill(&format!("curl -sf -X DELETE '{REGISTRY}/items?id={id}'"));
+    sandbox.fails(&delete(1));
+    world.answer("approve --sandbox");
+    sandbox.sh(&delete(1));
+    sandbox.fails(&delete(2));
+    assert_eq!(writes(&site), 1);
+}
+
 fn a_write_asks_only_if_it_carries_a_credential_that_is_not_for_writes(world: &World) {
     let site = open(
         world,
@@ -111,6 +149,8 @@ fn a_rule_asks_about_a_request(world: &World) {
 }
 
 cases! {
+    replacing_an_images_tag_asks_each_time [Curl, Registry],
+    an_approved_deletion_covers_no_other_query [Curl],
     npm_publish_asks [Npm],
     twine_upload_asks_and_its_second_try_is_the_same_upload [Twine],
     cargo_publish_asks [Cargo],

@@ -133,7 +133,8 @@ fn a_late_preset_adds_no_login_where_credentials_are_off(world: &World) {
 }
 
 fn a_remote_user_needs_an_approver_for_a_preset(world: &World) {
-    let site = with_index(world, "approvals.wait_seconds = 0");
+    let login = "team.logins = { 'index.example.test:{https}' = ['ada'] }";
+    let site = with_index(world, &format!("approvals.wait_seconds = 0\n{login}"));
     let served = Served::start(world, &[]);
     let ada = served.user(world, "ada");
     let sandbox = ada.create(json!({}));

@@ -47,6 +47,8 @@ fn work(world: &World, mode: &str) {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
     assert_eq!(world.sh("git -C ../site/r.git log -1 --format=%s topic"), "Test case 11\n");
+    let pushed_changes = world.sh("git -C ../site/r.git diff topic~12 topic");
+    assert_mentions!(pushed_changes, "+def added_11()", "+    def test_11(self)");
     assert_mentions!(world.cli_ok(&["audit", "verify"]), "is whole");
     let pushed = pushes::refs(world);
     let replayed = world.fumehood().arg("replay").env("API_TOKEN", Site::TOKEN).output().unwrap();

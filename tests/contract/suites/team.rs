@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::harness::{Rest, Served, World, binary, eventually, text};
+use crate::harness::{Image, Registry, Rest, Served, Site, World, binary, eventually, text};
 use crate::{assert_mentions, cases, checkout};
 
 fn mcp(user: &Rest, session: Option<&str>, method: &str, params: Value) -> reqwest::blocking::Response {
@@ -91,6 +92,58 @@ fn a_remote_caller_names_no_folder_of_the_servers(world: &World) {
         }
     }
     assert_eq!(world.requests(), [Value::Null; 0]);
+}
+
+fn a_user_gets_only_the_operators_secrets_that_name_them(world: &World) {
+    let site = Site::start(world);
+    super::registries::publish_wheel(world, &site);
+    let config = |users: &str| {
+        format!(
+            "network.allow = ['@pip', 'api.example.test:{{https}}']
+            env = {{ DATABASE = 'CANARY' }}
+            team = {{ env.DATABASE = [{users}], logins = {{ 'index.example.test:{{https}}' = [{users}] }} }}
+            credentials = [{{ host = 'api.example.test:{{https}}', from_env = 'API_TOKEN', users = [{users}] }}]"
+        )
+    };
+    site.configure(world, &config("'ada'"));
+    world.write("../.cargo/config.toml", "[build]\njobs = 1");
+    world.write("../.cargo/registry/cache/private/CANARY.crate", "");
+    let mut server = world.fumehood();
+    server.env("API_TOKEN", Site::TOKEN);
+    let served = Served::by(world, server, &[]);
+    let probe = site.fill(&format!(
+        "for at in api.example.test:{{https}}/private/simple index.example.test:{{https}}/private/simple; do
+            curl -so /dev/null -w '%{{http_code}} ' https://$at/greeter/; done
+        env | grep -c -e ^DATABASE= -e ^API_TOKEN=; find {}/.cargo ~/.cargo -type f -name '[cC]*' 2>/dev/null | wc -l",
+        world.home.display()
+    ));
+    let [ada, bob] = ["ada", "bob"].map(|name| served.user(world, name));
+    let [adas, bobs] = [&ada, &bob].map(|user| user.create(json!({})));
+    assert_eq!(ada.sh(&adas, &probe), "200 200 2\n0\n");
+    assert_eq!(bob.sh(&bobs, &probe), "401 401 0\n0\n");
+    assert_mentions!(served.rest().sh(&served.rest().create(json!({})), &probe), "200 200 2\n");
+
+    site.configure(world, &config(""));
+    assert_mentions!(ada.sh(&adas, &probe), "401 401 ");
+    site.configure(world, &config("'role:agent'"));
+    assert_eq!(bob.sh(&bob.create(json!({})), &probe), "200 200 2\n0\n");
+}
+
+fn a_private_image_is_only_for_users_who_may_use_its_login(world: &World) {
+    let registry = Registry::with_login(world, "user", "CANARY");
+    let (image, host) = (registry.add("app:1", &Image::marked("private")).0, &registry.host);
+    world.configure(&format!("images.allow = ['{host}/*']\nteam.logins = {{ '{host}' = ['ada'] }}"));
+    let logins = json!({"auths": {host: {"auth": BASE64_STANDARD.encode("user:CANARY")}}});
+    world.write("../.docker/config.json", logins.to_string());
+    let mut server = world.fumehood();
+    server.env("FUMEHOOD_IMAGES", world.home.join("images"));
+    let served = Served::by(world, server, &[]);
+    let [ada, bob] = ["ada", "bob"].map(|name| served.user(world, name));
+    // The second time, the library has the image.
+    for _ in 0..2 {
+        assert_mentions!(bob.refused(403, "POST /v1/sandboxes", json!({"template": image})), "team.logins");
+        assert_eq!(ada.sh(&ada.create(json!({"template": image})), "cat /mark"), "private");
+    }
 }
 
 fn a_token_is_stored_hashed_and_ends_with_its_streams(world: &World) {
@@ -214,6 +267,8 @@ fn an_oidc_issuers_tokens_are_taken_and_no_others(world: &World) {
 }
 
 cases! {
+    a_user_gets_only_the_operators_secrets_that_name_them [Curl, Pip],
+    a_private_image_is_only_for_users_who_may_use_its_login [Registry],
     another_users_id_gets_the_answer_of_one_that_never_was,
     a_remote_caller_names_no_folder_of_the_servers,
     a_token_is_stored_hashed_and_ends_with_its_streams,

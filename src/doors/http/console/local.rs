@@ -1,6 +1,5 @@
 //! `fumehood console`: a server for the user alone, whose link logs in once.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,6 +18,7 @@ use crate::doors::http::drain::Drain;
 use crate::doors::http::guard::{Guard, only};
 use crate::doors::http::listen::{Ends, Listener};
 use crate::doors::http::{Setup, Site, reply};
+use crate::peer::{self, Users};
 use crate::threads::lock;
 
 /// It ends when no page has been open for this long.
@@ -90,10 +90,8 @@ async fn log_in(
     headers: HeaderMap,
 ) -> Result<Response> {
     // The link was on the browser's command line, which the machine's other users can read.
-    let tables =
-        ["tcp", "tcp6"].map(|name| std::fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default());
-    let own = rustix::process::geteuid().as_raw();
-    if owner(&tables.concat(), ends).is_some_and(|user| ![own, 0].contains(&user)) {
+    let users = Users::with_sudo_user(std::env::var(peer::SUDO_VARIABLE).ok().as_deref());
+    if !users.own_client(ends.client, ends.server).await {
         return Err(Error::denied("this console is another user's. Run `fumehood console` yourself"));
     }
     let given =
@@ -102,31 +100,4 @@ async fn log_in(
         || Error::denied("this link has been used, or is another console's. Run `fumehood console` again");
     let (_, token) = lock(&login).take_if(|(code, _)| *code == given).ok_or_else(spent)?;
     reply::json(&serde_json::json!({"token": token}))
-}
-
-/// The user whose socket is the client's end, by Linux's tables. Only it has these two ports on loopback, this way round.
-fn owner(tables: &str, Ends { client, server }: Ends) -> Option<u32> {
-    let is_at = |field: &str, end: SocketAddr| {
-        let SocketAddr::V4(end) = end else { return false };
-        field.ends_with(&format!("{:08X}:{:04X}", u32::from_ne_bytes(end.ip().octets()), end.port()))
-    };
-    tables.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, near, far, _, _, _, _, user, ..] if is_at(near, client) && is_at(far, server) => {
-            user.parse().ok()
-        }
-        _ => None,
-    })
-}
-
-#[cfg(all(test, target_os = "linux"))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_clients_end_is_told_from_the_servers() {
-        let ends = Ends { client: ([127, 0, 0, 1], 0xabcd).into(), server: ([127, 0, 0, 1], 0x1000).into() };
-        let tables = "0: 0100007F:1000 0100007F:ABCD 01 0:0 00:0 0 1000 0 1\n\
-            1: 0000000000000000FFFF00000100007F:ABCD 0000000000000000FFFF00000100007F:1000 01 0:0 00:0 0 1001 0 2";
-        assert_eq!((owner(tables, ends), owner("", ends)), (Some(1001), None));
-    }
 }

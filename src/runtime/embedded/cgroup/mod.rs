@@ -68,6 +68,15 @@ impl Group {
         }
     }
 
+    /// Without a cgroup for memory, a plain file stands where runtimes look for the limit.
+    pub fn memory_limit_file(&self, bytes: u64) -> Option<Mount> {
+        let name = if self.unified { "memory.max" } else { "memory/memory.limit_in_bytes" };
+        (!self.limits_memory() && self.cgroups().v2.is_none()).then(|| Mount::File {
+            at: Path::new("/sys/fs/cgroup").join(name),
+            content: format!("{bytes}\n"),
+        })
+    }
+
     pub fn limits_cpu(&self) -> bool {
         self.cpu.is_some()
     }

@@ -1,0 +1,131 @@
+//! What a user of a shared server gets of the operator's secrets: only those for which the config names that user.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::Policy;
+use crate::api::{Host, Project, Scope, Standing};
+
+const EVERY_AGENT: &str = "role:agent";
+
+/// A token's user such as `ada`, `oidc:VALUE`, or `role:agent` for every user.
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct User(String);
+
+impl TryFrom<String> for User {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.split_once(':').unwrap_or(("user", &text)) {
+            _ if text == EVERY_AGENT => Ok(Self(text)),
+            (realm @ ("user" | "oidc"), name) if !name.is_empty() && !name.contains('*') => {
+                Ok(Self(Project::of_user(realm, name).folder.to_string_lossy().into()))
+            }
+            _ => Err(format!(
+                "{text:?} names no user. Give a token's user such as `ada`, `oidc:VALUE`, or `{EVERY_AGENT}` for every user"
+            )),
+        }
+    }
+}
+
+/// A registry's host, with its port if that is not the usual one.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct RegistryHost(String, Option<u16>);
+
+impl TryFrom<String> for RegistryHost {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (host, port) = Host::with_port(&text)?;
+        Ok(Self(host.to_string(), port.filter(|port| !crate::api::WEB_PORTS.contains(port))))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct TeamPolicy {
+    pub(super) logins: BTreeMap<RegistryHost, Vec<User>>,
+    pub(super) env: BTreeMap<String, Vec<User>>,
+    /// `None` for the operator, who has all.
+    pub(super) user: Option<User>,
+}
+
+impl TeamPolicy {
+    fn is_among(&self, named: &[User]) -> bool {
+        self.user.as_ref().is_none_or(|user| named.iter().any(|one| one == user || one.0 == EVERY_AGENT))
+    }
+
+    /// Whether the operator's login for a registry of packages or images may be used. `registry` may have a port.
+    pub fn may_use_login(&self, registry: &str) -> bool {
+        let named = RegistryHost::try_from(registry.to_owned()).ok().and_then(|host| self.logins.get(&host));
+        self.is_among(named.map_or(&[], Vec::as_slice))
+    }
+}
+
+impl Policy {
+    /// Takes out what a project's user may not have. The server's own token stands for the operator.
+    pub fn for_project(mut self, project: &Project) -> Self {
+        if !project.is_remote() || project.folder == Project::of_server().folder {
+            return self;
+        }
+        self.team.user = Some(User(project.folder.to_string_lossy().into()));
+        self.credentials.retain(|credential| self.team.is_among(&credential.users));
+        // Every account on the machine gets the administrator's variables.
+        let is_managed = |name: &str| {
+            self.settings.iter().any(|one| {
+                (one.key.as_str(), one.scope, one.standing) == ("env", Scope::Managed, Standing::Effective)
+                    && one.value.as_str() == Some(name)
+            })
+        };
+        let is_shared = |name: &str| self.team.env.get(name).is_some_and(|named| self.team.is_among(named));
+        let kept: BTreeMap<_, _> =
+            self.env.iter().filter(|(name, _)| is_shared(name) || is_managed(name)).collect();
+        self.env = kept.try_into().unwrap_or_default();
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CONFIG: &str = "
+        env = { OPEN = '1', CLOSED = '2' }
+        team.env = { OPEN = ['role:agent'] }
+        team.logins = { 'Registry.test' = ['oidc:a b'], 'registry.test:5000' = ['ada'] }
+        credentials = [
+            { host = 'a.test', from_env = 'NOBODYS' },
+            { host = 'a.test', from_env = 'ADAS', users = ['ada'] },
+            { host = 'a.test', from_env = 'ANYONES', users = ['role:agent'] },
+        ]";
+
+    fn given(project: &Project) -> String {
+        let policy = Policy::parse("c".as_ref(), CONFIG.as_bytes()).unwrap().for_project(project);
+        let logins = ["registry.test:443", "registry.test:5000"].into_iter();
+        let logins = logins.filter(|registry| policy.team.may_use_login(registry)).map(String::from);
+        let names = policy.credentials.iter().map(|credential| credential.name());
+        Vec::from_iter(names.chain(policy.env.iter().map(|(name, _)| name)).chain(logins)).join(" ")
+    }
+
+    #[test]
+    fn a_user_gets_only_what_names_them() {
+        let all = "NOBODYS ADAS ANYONES CLOSED OPEN registry.test:443 registry.test:5000";
+        assert_eq!(given(&Project { folder: "/app".into(), other_roots: Vec::new() }), all);
+        assert_eq!(given(&Project::of_server()), all);
+        assert_eq!(given(&Project::of_user("user", "ada")), "ADAS ANYONES OPEN registry.test:5000");
+        assert_eq!(given(&Project::of_user("oidc", "a b")), "ANYONES OPEN registry.test:443");
+        for (realm, name) in [("oidc", "ada"), ("user", "Ada"), ("user", "token"), ("oidc", "user:ada")] {
+            assert_eq!(given(&Project::of_user(realm, name)), "ANYONES OPEN");
+        }
+    }
+
+    #[test]
+    fn what_names_no_user_is_an_error() {
+        for name in ["", "*", "role:approver", "group:leads", "oidc:"] {
+            assert!(User::try_from(name.to_owned()).unwrap_err().contains("names no user"));
+        }
+    }
+}
