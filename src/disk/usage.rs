@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
-use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,7 @@ use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, Stat};
 use rustix::path::Arg;
 
 use super::{MAX_DEPTH, names, open_folder};
-use crate::wire::{ENTRY_COST, Timestamp};
+use crate::wire::ENTRY_COST;
 
 /// Tells what a sandbox wrote from what its image brought, by the change time, which no program can set.
 #[derive(Debug, Clone, Copy)]
@@ -28,12 +27,6 @@ impl Epoch {
 
     pub fn may_hold_new(self, folder_changed: (i64, i64)) -> bool {
         self.is_new(folder_changed) || !self.is_overlay
-    }
-
-    /// Whether a folder is only in an overlay's lower layer, where the host may have changed it.
-    fn is_lower(self, folder: &File) -> bool {
-        let born = || folder.metadata().and_then(|found| found.created()).map(Timestamp::from);
-        self.is_overlay && born().is_ok_and(|born| !self.is_new((born.seconds, born.nanos)))
     }
 }
 
@@ -120,8 +113,7 @@ impl Usage {
             && stat.st_mode != unlocked
             && rustix::fs::accessat(parent, name, needed, AtFlags::EACCESS).is_err()
             && set_mode(unlocked).is_ok();
-        let is_written = |folder: &File| depth == 0 || self.epoch.is_none_or(|epoch| !epoch.is_lower(folder));
-        if let Some(folder) = open_folder(parent, name).ok().map(File::from).filter(is_written) {
+        if let Ok(folder) = open_folder(parent, name) {
             self.descend(folder.as_fd(), stat.st_dev, depth);
         }
         // A command may have set another mode meanwhile.

@@ -89,7 +89,7 @@ impl Egress {
         target: &Target,
         repository: &str,
         headers: &HeaderMap,
-        Move { in_doubt, kept, after }: &Move,
+        Move { in_doubt, kept, prerequisites, after }: &Move,
     ) -> Option<Comparison> {
         let mut request = Request::post(format!("{repository}/git-upload-pack"))
             .header(header::CONTENT_TYPE, "application/x-git-upload-pack-request")
@@ -104,14 +104,17 @@ impl Egress {
         {
             bytes.extend(frame.ok()?.into_data().unwrap_or_default());
         }
-        let id_length = after.tip.len();
+        let (id_length, needed) =
+            (after.tip.len(), Vec::from_iter(kept.iter().take(*prerequisites).cloned()));
         let read = move || {
             let (common, lost) = git::fetch_answer(&bytes)?;
             let loss = (pack::object_count(lost)? > 0).then(|| {
                 let commits = pack::commits(lost, id_length);
                 let named = commits.iter().take(NAMED_COMMITS);
                 let newest = named.map(|commit| format!("{:.12} {}", commit.id, commit.summary)).collect();
-                if commits.is_empty() {
+                // If the server lacks what the new tip rests on, part of the pack was not read.
+                let is_comparable = needed.is_empty() || needed.iter().any(|id| common.contains(id));
+                if commits.is_empty() || !is_comparable {
                     Loss::Unknown
                 } else {
                     Loss::Commits { count: commits.len(), newest }

@@ -1,7 +1,7 @@
 //! The agent of the embedded runtime, whose keeper has built the walls already.
 
 use std::io;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use rustix::io::FdFlags;
@@ -28,6 +28,8 @@ pub struct Setup {
     pub has_image: bool,
     pub has_layered_workspace: bool,
     pub writable: Vec<PathBuf>,
+    /// The descriptors of a read-only mount, and of the folders in it that hold all that the sandbox writes.
+    pub written: (RawFd, Vec<RawFd>),
     pub caches: Vec<PathBuf>,
 }
 
@@ -37,14 +39,17 @@ pub fn main() -> io::Result<()> {
     drop(from_keeper);
     rustix::stdio::dup2_stderr(std::fs::File::options().write(true).open("/dev/null")?)?;
     let tun = setup.has_tun.then(|| io::stdout().as_fd().try_clone_to_owned()).transpose()?;
-    if let Some(listener) = setup.rename_listener.map(sys::notify::inherited) {
-        rustix::io::fcntl_setfd(&listener, FdFlags::CLOEXEC)?;
-        renames::supervise(listener, setup.workdir)?;
+    // Closing the mount would make the start wait for the kernel.
+    let _mount = inherit(setup.written.0)?;
+    let written = setup.written.1.into_iter().map(inherit).collect::<io::Result<_>>()?;
+    if let Some(listener) = setup.rename_listener {
+        renames::supervise(inherit(listener)?, setup.workdir)?;
     }
     // A folder that has been a sandbox's before has that one's outputs.
     let _ = std::fs::remove_dir_all(wire::SPOOL_FOLDER);
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
     let mut layout = Layout::new(setup.writable, setup.has_image.then_some(setup.start), &home)?;
+    layout.written = written;
     layout.shared = SharedFiles {
         since: setup.start,
         caches: setup.caches,
@@ -53,4 +58,11 @@ pub fn main() -> io::Result<()> {
     };
     Agent::new(layout, super::inherited_with([]), Counters::default(), tun)
         .run(async |agent| door::attend(&agent, io::stdin().as_fd().try_clone_to_owned()?).await)
+}
+
+/// Takes a descriptor from the keeper, and keeps it from commands.
+fn inherit(number: RawFd) -> io::Result<OwnedFd> {
+    let descriptor = sys::notify::inherited(number);
+    rustix::io::fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+    Ok(descriptor)
 }

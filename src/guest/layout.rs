@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -33,6 +34,8 @@ pub struct Layout {
     sole_owner: Option<u32>,
     pub grafts: Grafts,
     pub shared: SharedFiles,
+    /// The folders behind the writable ones, without any lower layer. Only the embedded runtime has these.
+    pub written: Vec<OwnedFd>,
 }
 
 /// What a `/` that the agent has made has in place of the image's entries.
@@ -79,6 +82,7 @@ impl Layout {
             sole_owner: None,
             grafts: Grafts::default(),
             shared: SharedFiles::default(),
+            written: Vec::new(),
         })
     }
 
@@ -181,6 +185,9 @@ impl Layout {
     }
 
     pub fn usage(&self) -> Usage {
+        if !self.written.is_empty() {
+            return self.measure_written();
+        }
         let (own, volume) = self.writable.split_at(self.writable.len() - usize::from(self.has_volume));
         let mut usage = self.measure(volume, None);
         if let Some((at_first, now)) =
@@ -195,24 +202,33 @@ impl Layout {
         usage
     }
 
+    fn measure_written(&self) -> Usage {
+        let (_power, mut usage) = (Power::raise(), Usage::default());
+        self.written.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
+        let devices =
+            Vec::from_iter(self.writable.iter().flat_map(rustix::fs::lstat).map(|stat| stat.st_dev));
+        add_deleted_files(&mut usage, &devices);
+        usage
+    }
+
     fn measure(&self, paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
         let _power = Power::raise();
         let mut usage = Usage::default().unlocking(self.sole_owner.is_some());
-        // A cache, or the workspace under its other name, may be mounted in a folder that is measured.
+        // The workspace under its other name may be mounted in a folder that is measured.
         let inner = self.mounts.iter().chain(&self.writable).filter(|_| epoch.is_none());
         usage.stop_at(inner.filter(|mount| paths.iter().any(|top| mount.starts_with(top))));
-        let mut devices = Vec::new();
-        for path in paths {
-            let over_hosts = Epoch { start: self.shared.since, is_overlay: true };
-            usage.epoch = if self.shared.is_overlay(path) { Some(over_hosts) } else { epoch };
-            devices.extend(usage.add_path(path));
-        }
-        if !devices.is_empty()
-            && let Ok(proc) = File::open("/proc")
-        {
-            usage.add_deleted_files(&proc.into(), &devices);
-        }
+        usage.epoch = epoch;
+        let devices = Vec::from_iter(paths.iter().filter_map(|path| usage.add_path(path)));
+        add_deleted_files(&mut usage, &devices);
         usage
+    }
+}
+
+fn add_deleted_files(usage: &mut Usage, devices: &[u64]) {
+    if !devices.is_empty()
+        && let Ok(proc) = File::open("/proc")
+    {
+        usage.add_deleted_files(&proc.into(), devices);
     }
 }
 

@@ -43,12 +43,6 @@ impl SharedFiles {
     pub fn is_unwritten_folder(&self, changed: (i64, i64)) -> bool {
         self.has_layered_workspace && changed < self.since
     }
-
-    /// Whether a writable file system has files of the host's beneath it.
-    pub fn is_overlay(&self, top: &Path) -> bool {
-        self.caches.iter().any(|cache| cache == top)
-            || self.has_layered_workspace && top == Path::new(WORKDIR)
-    }
 }
 
 /// The times of a path of the workspace. A folder is made anew first, as it would be by a later write beneath it.

@@ -12,6 +12,7 @@ use std::process::Command;
 use rustix::process::{Gid, Signal, Uid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
+use super::written::Written;
 use super::{MappedFolders, Mount, Outcome, Plan, Root, network, root};
 use crate::confine::{self, powers, seccomp};
 use crate::guest::jailed::{self, Setup};
@@ -33,6 +34,7 @@ pub fn become_agent(
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
     // Opened as the host's user, who can reach them; the sandbox's user may not be able to.
     let sources = root::Sources::open(&plan.root, mapped)?;
+    let written = Written::open(plan)?;
     change_user(&plan.account, is_root).step("change user")?;
     let read_only_caches = root::build(&plan.root, plan.account.uid == 0, sources)?;
     let report = wire::encode(&Outcome::Ok(read_only_caches.clone())).map_err(io::Error::other);
@@ -62,6 +64,7 @@ pub fn become_agent(
         has_image: plan.root.overlay.is_some(),
         has_layered_workspace: plan.root.has_layered_workspace,
         writable: plan.root.writable().filter(|at| !read_only_caches.contains(at)).collect(),
+        written: written.pass_on().step("pass on the writable folders")?,
         caches: plan.root.caches().collect(),
     };
     connect_stdio(tun, &setup).step("connect the agent")?;

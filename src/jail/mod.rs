@@ -14,6 +14,7 @@ mod overlay;
 pub mod root;
 mod shared;
 mod watchdog;
+mod written;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};

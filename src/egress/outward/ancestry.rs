@@ -34,6 +34,8 @@ pub struct Move {
     pub in_doubt: Vec<String>,
     /// The new tip and its known ancestors. Those whose parents are unknown come first.
     pub kept: Vec<String>,
+    /// How many of those have unknown parents. The pack counts on the server to have them.
+    pub prerequisites: usize,
     pub after: Branch,
 }
 
@@ -71,6 +73,7 @@ impl Pushed {
         let own = added.take(MAX_OWN).map(|(id, parents)| (id.clone(), parents.clone())).collect();
         Move {
             in_doubt,
+            prerequisites: kept.partition_point(|id| !graph.contains_key(*id)),
             kept: kept.into_iter().take(MAX_OWN).map(String::from).collect(),
             after: Branch { repository: repository.into(), name: name.into(), tip: new.into(), own },
         }

@@ -86,7 +86,24 @@ fn the_first_clients_signals_and_limits_do_not_reach_commands(world: &World) {
     assert_mentions!(sandbox.created["warnings"], "ulimit -d");
 }
 
+fn what_the_host_writes_to_a_shared_cache_is_not_the_sandboxs_disk_use(world: &World) {
+    world.write("../.cargo/registry/first", "");
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"disk_mb": 8}));
+    world.write("../.cargo/registry/later", vec![1; 20 << 20]);
+    sandbox.sh("ls ~/.cargo/registry/first; head -c 3000000 /dev/zero >~/.cargo/registry/own");
+    let file = |path| json!({"path": path, "content": "x".repeat(3 << 20)});
+    for _ in 0..4 {
+        sandbox.call("write_file", file("again"));
+        sandbox.sh("rm again");
+    }
+    let used = world.cli_json(&["ls"])["sandboxes"][0]["usage"]["disk_bytes"].take();
+    assert!((3_000_000..4_000_000).contains(&used.as_u64().unwrap()), "{used}");
+    assert_eq!(sandbox.sh("ls /proc/self/fd"), "0\n1\n2\n3\n");
+}
+
 cases! {
+    what_the_host_writes_to_a_shared_cache_is_not_the_sandboxs_disk_use,
     without_a_cgroup_every_kind_of_memory_counts [Python],
     without_a_cgroup_memory_that_is_shared_or_only_reserved_is_not_held_against_it [Python],
     without_a_cgroup_processes_and_cores_are_limited [Python],

@@ -115,7 +115,7 @@ fn a_push_that_removes_what_is_not_its_own_asks_each_time(world: &World) {
         ("git push --force origin main", "their work (Test)"),
         ("commit next; git push origin +main", "their work (Test)"),
         ("commit another; git push --mirror origin", "their work (Test)"),
-        ("git fetch -q; git push -f origin origin/main~:main", "their work (Test)"),
+        ("git fetch -q; git push -f origin origin/main~2:main", "their work (Test)"),
         ("git push --delete origin topic", "deletes `refs/heads/topic`, which is at"),
         ("git tag -f v1; git push -f origin v1", "replaces a published tag"),
     ] {

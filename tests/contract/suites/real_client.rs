@@ -54,7 +54,7 @@ fn work(world: &World, mode: &str) {
     let replayed = world.fumehood().arg("replay").env("API_TOKEN", Site::TOKEN).output().unwrap();
     assert_mentions!(
         String::from_utf8_lossy(&replayed.stdout),
-        "agrees: 38 steps are the same, 0 differ, 1 need"
+        "agrees: 44 steps are the same, 0 differ, 1 need"
     );
     assert_eq!((world.events("approval_requested").len(), pushes::refs(world)), (1, pushed));
 }
