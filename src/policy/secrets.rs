@@ -2,6 +2,7 @@
 //!
 //! This spares users the usual accidents. It is not a scanner: a token pasted into source code goes in.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -15,7 +16,8 @@ const SNIFFED: usize = 16 << 10;
 
 #[rustfmt::skip]
 const SECRET_NAMES: &[&str] = &[
-    ".env", ".env[-._~]*", "*.env", ".envrc", ".envrc.*", ".dev.vars", "secret*.tfvars",
+    ".env", ".env[-._~ ]*", "*.env", ".envrc", ".envrc.*", ".dev.vars", "secret*.tfvars",
+    "{,.}secrets.toml", ".secrets",
     "id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk",
     "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "master.key",
     "[._]netrc", ".htpasswd", ".pgpass", ".pypirc", ".git-credentials", ".vault-token", "*.tfstate{,.backup}",
@@ -36,6 +38,23 @@ const LOGINS: [(&str, &[&str]); 8] = [
     ("kubeconfig", &["client-key-data:", "token:"]),
 ];
 
+/// The settings of MCP clients and coding agents, and other files that are secret only when they spell out a token.
+#[rustfmt::skip]
+const SETTINGS_NAMES: &[&str] = &[
+    "{,.,*[-._]}mcp{,[-._]*}.{json,jsonc,toml,yaml,yml}", "claude_desktop_config.json", ".claude.json",
+    "{,.}opencode.{json,jsonc}", "{,.}crush.json", ".aider.conf.yml", "*.code-workspace", "secrets.{json,yaml,yml}",
+    "local.settings.json",
+];
+/// Every settings file directly in one of these folders counts as such a file.
+#[rustfmt::skip]
+const SETTINGS_FOLDERS: [&str; 15] = [
+    ".amazonq", ".claude", ".codex", ".continue", ".cursor", ".gemini", ".junie", ".kilocode", ".kiro", ".opencode",
+    ".qwen", ".roo", ".vscode", ".windsurf", ".zed",
+];
+/// How the keys of age, PuTTY, git-crypt and SSH2 begin.
+const KEY_STARTS: [&[u8]; 4] =
+    [b"AGE-SECRET-KEY-", b"PuTTY-User-Key-File-", b"GITCRYPTKEY", b"---- BEGIN SSH2 ENCRYPTED PRIVATE"];
+
 fn names(patterns: &[&str]) -> GlobSet {
     let globs = patterns
         .iter()
@@ -43,28 +62,139 @@ fn names(patterns: &[&str]) -> GlobSet {
     globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new).expect("the built-in patterns are valid")
 }
 
+static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
+
 pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
-    static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
     static SAMPLE: LazyLock<GlobSet> = LazyLock::new(|| names(&SAMPLE_NAMES));
-    // An editor's backup or swap file holds the same.
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let swapped =
-        name.strip_prefix('.').and_then(|rest| rest.strip_suffix(".swp").or(rest.strip_suffix(".swo")));
-    let bare = name
-        .trim_matches(['#', '~'])
-        .trim_end_matches(".swp")
-        .trim_end_matches(".bak")
-        .trim_end_matches(".orig");
-    let is_secret = |name: &str| SECRET.is_match(name) && !SAMPLE.is_match(name);
-    if is_folder { is_credential_folder(path) } else { is_secret(bare) || swapped.is_some_and(is_secret) }
+    if is_folder {
+        return is_credential_folder(path);
+    }
+    let name = original_name(path);
+    SECRET.is_match(&name) && !SAMPLE.is_match(&name)
 }
 
-pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
-    let start = &start[..start.len().min(SNIFFED)];
+/// A file's name in lower case, without what an editor, a file manager or a person adds for a copy of it.
+fn original_name(path: &Path) -> String {
+    static INSERTED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^copy of |(?:(?: -)? copy| ?\([^)]*\)| [0-9]+)+(\.|$)").expect("the pattern is valid")
+    });
+    static APPENDED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"([^.])(?:[-._](?:bak|backup|copy|old|orig|save|sw[op]|tmp|[0-9]+))+$")
+            .expect("the pattern is valid")
+    });
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    // Vim puts a dot before the name of a swap file, unless the name has one there.
+    let is_swap = name.ends_with(".swp") || name.ends_with(".swo");
+    let name = name.trim_matches(['#', '~']);
+    let name = APPENDED.replace(&INSERTED.replace_all(name, "$1"), "$1").into_owned();
+    match name.strip_prefix('.') {
+        Some(rest) if is_swap && !SECRET.is_match(&name) => rest.to_owned(),
+        _ => name,
+    }
+}
+
+/// Text in any Unicode encoding as ASCII would have it, which is all that the marks of a secret need.
+fn narrowed(content: &[u8]) -> Cow<'_, [u8]> {
+    match content {
+        [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
+        [0xff, 0xfe, rest @ ..]
+        | [0xfe, 0xff, rest @ ..]
+        | [0, 0, 0xfe, 0xff, rest @ ..]
+        | rest @ ([0, ..] | [_, 0, ..]) => rest.iter().copied().filter(|&byte| byte != 0).collect(),
+        _ => content.into(),
+    }
+}
+
+fn is_settings_file(path: &Path, name: &str) -> bool {
+    static SETTINGS: LazyLock<GlobSet> = LazyLock::new(|| names(SETTINGS_NAMES));
+    let is_in_folder = || {
+        path.parent()
+            .and_then(Path::file_name)
+            .is_some_and(|folder| SETTINGS_FOLDERS.iter().any(|known| folder == *known))
+    };
+    matches!(name.rsplit('.').next(), Some("json" | "jsonc" | "toml" | "yaml" | "yml" | "code-workspace"))
+        && (SETTINGS.is_match(name) || is_in_folder())
+}
+
+/// Whether JSON, TOML or YAML spells out a token: as a setting, a variable, a header, an argument or part of a URL.
+fn settings_hold_secret(text: &str) -> bool {
+    static SETTING: LazyLock<Regex> = LazyLock::new(|| {
+        let name = "(?i-u:token|secret|password|passwd|(?:api|access|secret|private)-?key|[_?&]key|_pat|authorization)";
+        let between =
+            r#"(?:\\?["']?[ \t]*[:=][ \t]*|["'],[ \t\r\n]*)\\?["']?(?:(?i-u:bearer|basic|token) )?"#;
+        Regex::new(&format!(r#"([A-Za-z0-9_-]*{name})({between})([^ \t\r\n"',&\\]+)"#))
+            .expect("the pattern is valid")
+    });
+    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern = r#"(?:[A-Z][A-Z0-9_]+["']?[ \t]*[:=][ \t]*["']?|Bearer |["'/](?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-))([A-Za-z0-9_.+-]+)"#;
+        Regex::new(pattern).expect("the pattern is valid")
+    });
+    let gives_value = |found: regex::Captures<'_>| {
+        // In a list, only an option is followed by its value.
+        (!found[2].contains(',') || found[1].starts_with('-')) && is_literal_secret(&found[3])
+    };
+    has_login(text)
+        || SETTING.captures_iter(text).any(gives_value)
+        || VARIABLE.captures_iter(text).any(|found| has_token(&found[1]) && is_literal_secret(&found[1]))
+}
+
+/// Whether a secret setting's value is the secret itself, and no reference, path, switch or placeholder.
+fn is_literal_secret(value: &str) -> bool {
+    const SHORTEST: usize = 6;
+    let lower = value.to_ascii_lowercase();
+    value.len() >= SHORTEST
+        && !value.starts_with(['$', '<', '{', '[', '%', '/', '~', '.', '-', '!'])
+        && ![
+            "your",
+            "xxxx",
+            "example",
+            "changeme",
+            "placeholder",
+            "replace",
+            "_here",
+            "-here",
+            "${",
+            "op://",
+            "env:",
+        ]
+        .iter()
+        .any(|mark| lower.contains(mark))
+}
+
+/// The values in an environment file that are secrets, and are long enough to be told from other text.
+pub fn secret_values(content: &[u8]) -> Vec<String> {
+    const SHORTEST: usize = 8;
+    let secret = |line: &str| {
+        let (name, value) = line.split_once('=')?;
+        let value = value.trim();
+        let value = match value.strip_prefix(['"', '\'']) {
+            Some(quoted) => quoted.split(['"', '\'']).next()?,
+            None => value.split(" #").next()?.trim_end(),
+        };
+        let is_word = value.len() < 16 && value.bytes().all(|byte| byte.is_ascii_lowercase());
+        let is_named = is_secret_variable(name) && !is_word && !value.contains("://");
+        (value.len() >= SHORTEST
+            && is_literal_secret(value)
+            && (is_named || has_login(value) || has_token(value)))
+        .then(|| value.to_owned())
+    };
+    String::from_utf8_lossy(&narrowed(content)).lines().filter_map(secret).collect()
+}
+
+/// `path` may be a bare name. With its folder, an agent's settings are known too.
+pub fn has_secret_content(path: &Path, start: &[u8]) -> bool {
+    let name = original_name(path);
+    if is_settings_file(path, &name) && settings_hold_secret(&String::from_utf8_lossy(&narrowed(start))) {
+        return true;
+    }
+    let (name, start) = (Path::new(&name), &*narrowed(&start[..start.len().min(SNIFFED)]));
     let extension = name.extension().and_then(|extension| extension.to_str());
     // Source code may quote a key, so only comments may come before one.
     let mut lines = start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#")).unwrap_or_default();
+    if KEY_STARTS.iter().any(|key| first.starts_with(key)) {
+        return true;
+    }
     let holds_key = first.starts_with(b"-----BEGIN ") || matches!(extension, Some("pem" | "key" | "json"));
     let login = LOGINS.iter().find(|(file, _)| name == Path::new(file));
     if !holds_key && login.is_none() {
@@ -79,9 +209,11 @@ pub fn has_secret_content(name: &Path, start: &[u8]) -> bool {
 }
 
 /// Whether a file's name alone gives cause to look for a key or a login in it.
-pub fn is_worth_reading(name: &Path) -> bool {
-    name.extension().is_some_and(|extension| extension == "pem" || extension == "key")
-        || LOGINS.iter().any(|(file, _)| name == Path::new(file))
+pub fn is_worth_reading(path: &Path) -> bool {
+    let name = original_name(path);
+    matches!(name.rsplit_once('.'), Some((_, "pem" | "key")))
+        || LOGINS.iter().any(|(file, _)| name == *file)
+        || is_settings_file(path, &name)
 }
 
 /// Whether the name of a variable or a setting says that its value is a secret.
@@ -157,12 +289,13 @@ pub fn is_meant_for_all(path: &Path, content: &[u8]) -> bool {
         ["test", "tests", "__tests__", "spec", "fixtures", "__fixtures__", "testdata", "test-data", "example", "examples"];
     let is_test_folder = |folder: &Path| TEST_FOLDERS.iter().any(|name| folder.ends_with(name));
     let is_harmless = || {
-        let text = String::from_utf8_lossy(content);
+        let content = narrowed(content);
+        let text = String::from_utf8_lossy(&content);
         let mut lines = text.lines().map(|line| line.trim().trim_start_matches(['#', ' ', '\u{feff}']));
-        let is_prose = |line: &str| line.is_empty() || !line.contains('=') && line.contains(' ');
+        let is_prose = |line: &str| line.is_empty() || !line.contains('=') && line.contains([' ', '[']);
         lines.all(|line| is_prose(line) || !assigns_secret(line))
     };
-    let is_environment = path.file_name().is_some_and(|name| name.to_string_lossy().contains(".env"));
+    let is_environment = [".env", "secrets.toml"].iter().any(|part| original_name(path).contains(part));
     path.ancestors().skip(1).any(is_test_folder) || is_environment && is_harmless()
 }
 
@@ -205,10 +338,29 @@ mod tests {
             "id_ed25519",
             "a.tfstate",
             "a.tfstate.backup",
+            ".env copy",
+            ".env copy 2.local",
+            ".env (1)",
+            ".env.swp",
+            "Copy of .env",
+            "id_rsa copy",
+            "id_rsa.old",
+            "master - Copy (2).key",
+            "prod.env.2024-01-02",
+            ".streamlit/secrets.toml",
         ] {
             assert!(has_secret_name(name.as_ref(), false), "{name}");
         }
-        for name in [".env.example", "sample.env", "id_ed25519.pub", "environment.py", "key.rs"] {
+        for name in [
+            ".env.example",
+            ".env.example copy",
+            ".env copy.example",
+            "id_rsa copy.pub",
+            "sample.env",
+            "id_ed25519.pub",
+            "environment.py",
+            "key.rs",
+        ] {
             assert!(!has_secret_name(name.as_ref(), false), "{name}");
         }
         assert!(has_secret_name(".ssh".as_ref(), true) && !has_secret_name(".env".as_ref(), true));
@@ -244,6 +396,56 @@ mod tests {
         ] {
             assert!(!has_login(text), "{text}");
         }
+    }
+
+    #[test]
+    fn a_key_is_found_in_every_unicode_encoding() {
+        let key = format!("\u{feff}-----BEGIN RSA {} KEY-----\r\nabc", "PRIVATE");
+        let wide = |bytes: fn(u16) -> [u8; 2]| Vec::from_iter(key.encode_utf16().flat_map(bytes));
+        let (little, big) = (wide(u16::to_le_bytes), wide(u16::to_be_bytes));
+        for content in [key.as_bytes(), &little, &big, &little[2..], &big[2..]] {
+            assert!(has_secret_content("deploy".as_ref(), content), "{content:?}");
+        }
+    }
+
+    #[test]
+    fn an_agents_settings_are_secret_only_with_a_token_spelt_out() {
+        let token = "abc123".repeat(4);
+        for (path, content, is_secret) in [
+            (".mcp.json", r#"{"env": {"GITHUB_TOKEN": "hunter22"}}"#.into(), true),
+            (".mcp copy.json", format!(r#"{{"env": {{"SERVICE": "{token}"}}}}"#), true),
+            (".cursor/mcp.json", r#"{"headers": {"Authorization": "Bearer hunter22"}}"#.into(), true),
+            (".vscode/mcp.json", "{\"args\": [\"--api-key\",\n \"hunter22\"]}".into(), true),
+            (".gemini/settings.json", r#"{"url": "https://example.com/?key=hunter22"}"#.into(), true),
+            (".codex/config.toml", r#"args = ["postgres://me:word@example.com"]"#.into(), true),
+            (".aider.conf.yml", "openai-api-key: hunter22".into(), true),
+            (
+                ".mcp.json",
+                r#"{"env": {"A_TOKEN": "${A}", "API_KEY": "YOUR_KEY"}, "Authorization": "Bearer ${B}"}"#
+                    .into(),
+                false,
+            ),
+            (
+                ".mcp.json",
+                r#"{"args": ["-e", "GITHUB_TOKEN", "ghcr.io/server"], "password": true}"#.into(),
+                false,
+            ),
+            (
+                ".vscode/settings.json",
+                r#"{"editor.tokenColors": "bright", "key": "ctrl+shift+p"}"#.into(),
+                false,
+            ),
+            ("app/settings.json", r#"{"token": "hunter22"}"#.into(), false),
+        ] {
+            let content: String = content;
+            assert_eq!(has_secret_content(path.as_ref(), content.as_bytes()), is_secret, "{path} {content}");
+        }
+    }
+
+    #[test]
+    fn only_distinctive_secret_values_are_looked_for() {
+        let file = "PORT=3000\nHOST=db.internal\nexport API_KEY='k-123456' # live\nDB_PASSWORD=postgres\nAUTH_URL=https://a.example.test\nURL=redis://:pw@db\n";
+        assert_eq!(secret_values(file.as_bytes()), ["k-123456", "redis://:pw@db"]);
     }
 
     #[test]

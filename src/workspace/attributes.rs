@@ -1,96 +1,159 @@
-//! What a host file has besides its content: its owner, its group, its mode and its extended attributes. On Linux
-//! those hold its access control list. A file that takes another's place gets all of them, so that no more
-//! people can read it than before.
+//! Which filter git's attributes give a file, and whether that filter encrypts. No filter is ever run.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use cap_std::fs::Dir;
-use rustix::fs::{Gid, Mode, Uid, XattrFlags};
-use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
+use gix_glob::Pattern;
+use gix_glob::pattern::Case;
 
-use super::{host, intake};
+use super::git_config::GitConfig;
+use super::ignore_file::matcher;
 
-/// These vouch for the old content, or would give the new content privileges.
-const OF_CONTENT: [&str; 3] = ["security.capability", "security.ima", "security.evm"];
-const ACL_PREFIX: &str = "system.posix_acl_";
+pub const FILE: &str = ".gitattributes";
 
-/// It is part of a stored format.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// Besides any word with `crypt` in it, these mark a filter that keeps a file's text out of commits.
+#[rustfmt::skip]
+const ENCRYPTING: [&str; 15] = [
+    "sops", "age", "rage", "agenix", "gpg", "gpg2", "pgp", "openssl", "vault", "secret", "secrets", "strongbox",
+    "redact", "ejson", "seal",
+];
+
+/// A filter's name, or `None` where a line takes the filter away.
+type Setting = Option<Arc<str>>;
+
+/// The lines of one file that are about the filter.
+struct Rules {
+    folder: PathBuf,
+    lines: Vec<(Pattern, Setting)>,
+}
+
+#[derive(Clone, Default)]
 pub struct Attributes {
-    user: u32,
-    group: u32,
-    pub mode: u32,
-    extended: BTreeMap<String, Vec<u8>>,
+    /// Outermost first.
+    files: Vec<Arc<Rules>>,
+    /// The repository's `info/attributes`, which overrules the rest.
+    overrides: Option<Arc<Rules>>,
+    macros: Arc<HashMap<Vec<u8>, Setting>>,
 }
 
 impl Attributes {
-    /// Of a file or a folder. A link has none.
-    pub fn at(folder: &Dir, name: &OsStr) -> io::Result<Option<Self>> {
-        match folder.symlink_metadata(name)? {
-            found if found.is_file() => Self::of(intake::open_regular(folder, name)?.0).map(Some),
-            found if found.is_dir() => {
-                Self::of(host::readable(host::descend(folder, name.as_ref())?)?).map(Some)
-            }
-            _ => Ok(None),
-        }
+    /// Takes the user's own attributes file, and the repository's `info/attributes`.
+    pub fn new(top: &Path, global: &[u8], overrides: &[u8]) -> Self {
+        let mut attributes = Self::default();
+        attributes.add_file(top, global);
+        attributes.overrides = attributes.parse(top, overrides);
+        attributes
     }
 
-    fn of(file: impl AsFd) -> io::Result<Self> {
-        let (metadata, mut extended) =
-            (File::from(file.as_fd().try_clone_to_owned()?).metadata()?, BTreeMap::new());
-        let names = match read_sized(rustix::fs::flistxattr_query(&file), |buffer| {
-            rustix::fs::flistxattr(&file, buffer)
-        }) {
-            Err(Errno::NOTSUP) => Vec::new(),
-            names => names?,
-        };
-        for name in names.split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok()) {
-            if !name.is_empty() && !OF_CONTENT.contains(&name) {
-                let size = rustix::fs::fgetxattr_query(&file, name);
-                extended.insert(
-                    name.into(),
-                    read_sized(size, |buffer| rustix::fs::fgetxattr(&file, name, buffer))?,
-                );
-            }
-        }
-        Ok(Self { user: metadata.uid(), group: metadata.gid(), mode: metadata.mode() & 0o7777, extended })
+    pub fn add_file(&mut self, folder: &Path, content: &[u8]) {
+        let rules = self.parse(folder, content);
+        self.files.extend(rules);
     }
 
-    /// The caller then sets the mode, since most attributes can only be set on a file that may be written.
-    pub fn give_to(&self, file: impl AsFd) -> io::Result<()> {
-        let present = Self::of(&file)?;
-        rustix::fs::fchmod(&file, Mode::RWXU)?;
-        if (present.user, present.group) != (self.user, self.group) {
-            rustix::fs::fchown(&file, Some(Uid::from_raw(self.user)), Some(Gid::from_raw(self.group)))?;
-        }
-        let inherited = present.extended.keys().filter(|name| name.starts_with(ACL_PREFIX));
-        for name in inherited.filter(|name| !self.extended.contains_key(*name)) {
-            rustix::fs::fremovexattr(&file, name)?;
-        }
-        // An access control list comes last, since it sets the mode too.
-        let mut wanted = Vec::from_iter(&self.extended);
-        wanted.sort_by_key(|(name, _)| name.starts_with(ACL_PREFIX));
-        for (name, value) in wanted {
-            if name.starts_with(ACL_PREFIX) || present.extended.get(name) != Some(value) {
-                rustix::fs::fsetxattr(&file, name, value, XattrFlags::empty())?;
+    fn parse(&mut self, folder: &Path, content: &[u8]) -> Option<Arc<Rules>> {
+        let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
+        let all = Vec::from_iter(content.split(|&byte| byte == b'\n').filter_map(split_line));
+        for (pattern, words) in &all {
+            if let Some((name, setting)) = pattern.strip_prefix(b"[attr]").zip(self.setting(words)) {
+                Arc::make_mut(&mut self.macros).insert(name.into(), setting);
             }
         }
-        Ok(())
+        let rules = all.iter().filter(|(pattern, _)| !pattern.starts_with(b"[attr]"));
+        let lines = Vec::from_iter(rules.filter_map(|(pattern, words)| {
+            Pattern::from_bytes(pattern).filter(|pattern| !pattern.is_negative()).zip(self.setting(words))
+        }));
+        (!lines.is_empty()).then(|| Rules { folder: folder.into(), lines }.into())
+    }
+
+    fn setting(&self, words: &[u8]) -> Option<Setting> {
+        words.rsplit(u8::is_ascii_whitespace).find_map(|word| match word {
+            b"filter" | b"-filter" | b"!filter" => Some(None),
+            _ => match word.strip_prefix(b"filter=") {
+                Some(name) => Some(Some(String::from_utf8_lossy(name).into())),
+                None => self.macros.get(word).cloned(),
+            },
+        })
+    }
+
+    pub fn filter(&self, file: &Path, case: Case) -> Option<&str> {
+        let setting = self.overrides.iter().chain(self.files.iter().rev()).find_map(|rules| {
+            let matches = matcher(file.strip_prefix(&rules.folder).ok()?, false, case);
+            rules.lines.iter().rfind(|(pattern, _)| matches(pattern))
+        });
+        setting?.1.as_deref()
     }
 }
 
-fn read_sized(
-    size: Result<usize, Errno>,
-    call: impl Fn(&mut [u8]) -> Result<usize, Errno>,
-) -> Result<Vec<u8>, Errno> {
-    let mut buffer = vec![0; size?];
-    let length = call(&mut buffer)?;
-    buffer.truncate(length);
-    Ok(buffer)
+/// Splits a line into its pattern, without any quotes, and its attributes.
+fn split_line(line: &[u8]) -> Option<(Vec<u8>, &[u8])> {
+    let line = line.trim_ascii();
+    let Some(mut rest) = line.strip_prefix(b"\"") else {
+        let (pattern, words) = line.split_at(line.iter().position(u8::is_ascii_whitespace)?);
+        return (!pattern.starts_with(b"#")).then(|| (pattern.into(), words));
+    };
+    let mut pattern = Vec::new();
+    loop {
+        let (byte, after) = match rest {
+            [b'"', words @ ..] => return Some((pattern, words)),
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..] => {
+                ((high & 7) << 6 | (middle & 7) << 3 | low & 7, after)
+            }
+            [b'\\', b't', after @ ..] => (b'\t', after),
+            [b'\\', byte, after @ ..] | [byte, after @ ..] => (*byte, after),
+            [] => return None,
+        };
+        pattern.push(byte);
+        rest = after;
+    }
+}
+
+/// Goes by the filter's name and by the commands that the settings give it.
+pub fn encrypts(filter: &str, config: Option<&GitConfig>) -> bool {
+    let commands = ["clean", "smudge", "process"].map(|key| config?.get(&format!("filter.{filter}.{key}")));
+    let arguments = commands.into_iter().flatten().flat_map(str::split_whitespace);
+    // The folders on the way to a program say nothing of it.
+    let names = arguments.filter_map(|argument| argument.rsplit('/').next()).chain([filter]);
+    let mut words = names.flat_map(|name| name.split(|c: char| !c.is_ascii_alphanumeric()));
+    words.any(|word| {
+        let word = word.to_ascii_lowercase();
+        word.contains("crypt") || ENCRYPTING.contains(&word.as_str())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_and_innermost_line_names_the_filter() {
+        let mut attributes = Attributes::new("/r".as_ref(), b"*.pem filter=global", b"forced filter=info");
+        let top = "\u{feff}*.key locked\r\n[attr]locked filter=crypt -diff\nd/** filter=a\nd/open !filter\n\"caf\\303\\251 x\" filter=q\n# c filter=no\nforced -filter";
+        attributes.add_file("/r".as_ref(), top.as_bytes());
+        attributes.add_file("/r/d".as_ref(), b"inner filter=b\nother text");
+        for (file, filter) in [
+            ("x/a.key", Some("crypt")),
+            ("a.pem", Some("global")),
+            ("d/other", Some("a")),
+            ("d/inner", Some("b")),
+            ("d/open", None),
+            ("café x", Some("q")),
+            ("forced", Some("info")),
+            ("c", None),
+        ] {
+            assert_eq!(attributes.filter(&Path::new("/r").join(file), Case::Sensitive), filter, "{file}");
+        }
+    }
+
+    #[test]
+    fn a_filter_encrypts_by_its_name_or_by_its_command() {
+        let config = GitConfig::parse(
+            b"filter.a.clean\n/bin/sops -e /dev/stdin\0filter.strip.clean\n/crypto/bin/python -m nbstripout\0",
+        );
+        let filters = ["git-crypt-team", "crypt", "git-agecrypt", "a", "strip", "lfs", "image"];
+        assert_eq!(
+            filters.map(|name| encrypts(name, Some(&config))),
+            [true, true, true, true, false, false, false]
+        );
+    }
 }

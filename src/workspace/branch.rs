@@ -1,6 +1,8 @@
 //! Work as one commit on a new branch. Only objects and that ref are added, and no hook or filter runs.
+//!
+//! So a file that the user's git would encrypt is never committed here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -8,11 +10,13 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use super::diff::{git_mode, quote};
+use super::filter::Scope;
 use super::git::{self, Repository};
 use super::names::folded;
-use super::{Blob, Edit, Leaf, View, is_same, merge};
+use super::{Blob, Edit, Leaf, View, attributes, is_same, merge};
 use crate::api::{Branch, Conflict, Error, Result};
 use crate::wire::Timestamp;
 
@@ -29,7 +33,7 @@ pub struct Draft {
 
 pub struct Branches<'a> {
     view: &'a View,
-    repository: &'a Repository,
+    repository: &'a Arc<Repository>,
 }
 
 impl<'a> Branches<'a> {
@@ -81,6 +85,7 @@ impl<'a> Branches<'a> {
         }
         let listing = self.ask(&["ls-tree", "-r", "-z", "--full-tree", &parent])?;
         let mut files: BTreeMap<_, _> = listing.split(|&byte| byte == 0).filter_map(entry).collect();
+        let encrypted = self.encrypted(&files, edits)?;
         let (mut draft, mut conflicts) = (Draft { parent, edits: Vec::new(), whole: Vec::new() }, Vec::new());
         for Edit { path: inner, old, new } in edits {
             let path = self.view.prefix().join(inner);
@@ -98,6 +103,10 @@ impl<'a> Branches<'a> {
             };
             match merge(old.as_ref(), committed.as_ref(), new.as_ref())?.filter(|_| !is_private) {
                 _ if is_in_submodule => conflict("it is in a submodule, which a commit here cannot change"),
+                _ if new.is_some() && encrypted.contains_key(&path) => conflict(&format!(
+                    "git encrypts it with the filter `{}`, which does not run here, so it would be committed in the clear. Apply without `branch`, or leave it out of `paths`",
+                    encrypted[&path]
+                )),
                 Some(new) => draft.edits.push(Edit { path, old: committed, new }),
                 None if !is_private && is_same(self.view.tree().leaf(inner), old.as_ref()) => {
                     draft.whole.push(inner.clone());
@@ -108,6 +117,35 @@ impl<'a> Branches<'a> {
         }
         conflicts.extend(clashes(files.into_keys(), &draft.edits));
         Ok(if conflicts.is_empty() { Ok(draft) } else { Err(conflicts) })
+    }
+
+    /// The edited files that git would encrypt, each with its filter. The attributes may be those of the working
+    /// tree, of `HEAD` or of the edits themselves. `files` are those of `HEAD`.
+    fn encrypted(
+        &self,
+        files: &BTreeMap<PathBuf, (&str, &str)>,
+        edits: &[Edit],
+    ) -> Result<BTreeMap<PathBuf, String>> {
+        let (top, prefix) = (&self.repository.top, self.view.prefix());
+        let edited =
+            BTreeMap::from_iter(edits.iter().map(|edit| (prefix.join(&edit.path), edit.new.as_ref())));
+        // A folder sorts before what it holds, so the innermost file comes last.
+        let folders = BTreeSet::from_iter(edited.keys().flat_map(|path| path.ancestors().skip(1)));
+        let mut scopes = [(); 3].map(|()| Scope::of(self.repository));
+        for folder in folders {
+            let path = folder.join(attributes::FILE);
+            let on_host = git::read_rules(&top.join(&path)).unwrap_or_default();
+            let committed =
+                files.get(&path).map(|(_, id)| self.ask(&["cat-file", "blob", id])).transpose()?;
+            let new = edited.get(&path).copied().flatten().map(|leaf| leaf.content.start()).transpose()?;
+            let contents =
+                [&on_host, committed.as_ref().unwrap_or(&on_host), new.as_ref().unwrap_or(&on_host)];
+            for (scope, content) in scopes.iter_mut().zip(contents) {
+                scope.attributes.add_file(&top.join(folder), content);
+            }
+        }
+        let filter = |path: &Path| scopes.iter().find_map(|scope| scope.encrypting_filter(&top.join(path)));
+        Ok(edited.keys().filter_map(|path| Some((path.clone(), filter(path)?.to_owned()))).collect())
     }
 
     fn leaf(&self, mode: &str, id: &str) -> Result<Leaf> {

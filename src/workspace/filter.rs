@@ -6,15 +6,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use gix_glob::pattern::Case;
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::Source;
+use super::attributes::{self, Attributes};
 use super::git::{self, Repository};
+use super::ignore_file::IgnoreFile;
 use super::intake::Witness;
 use crate::api::{Error, Result};
-
-const MAX_IGNORE_FILE: usize = crate::wire::CHUNK;
 
 /// A line that is no valid pattern matches nothing, as in git. If the rest are too much to compile,
 /// `at_most` stands in for them, so that no more goes in than would have.
@@ -83,25 +84,45 @@ impl UserFilter {
 #[derive(Clone, Default)]
 pub struct Scope {
     /// Outermost first. The innermost that has an opinion decides.
-    ignores: Vec<Arc<Gitignore>>,
+    ignores: Vec<Arc<IgnoreFile>>,
+    pub attributes: Attributes,
+    case: Case,
     pub repository: Option<Arc<Repository>>,
 }
 
 impl Scope {
     pub fn of(repository: &Arc<Repository>) -> Self {
-        let mut scope = Self { repository: Some(repository.clone()), ..Self::default() };
+        let mut scope = Self {
+            ignores: Vec::new(),
+            attributes: repository.attributes.clone(),
+            case: if repository.config.ignores_case() { Case::Fold } else { Case::Sensitive },
+            repository: Some(repository.clone()),
+        };
         repository.ignore_files.iter().for_each(|content| scope.add_ignore_file(&repository.top, content));
         scope
     }
 
     pub fn add_ignore_file(&mut self, folder: &Path, content: &[u8]) {
-        let text = String::from_utf8_lossy(&content[..content.len().min(MAX_IGNORE_FILE)]);
-        self.ignores.push(patterns(folder, text.trim_start_matches('\u{feff}').lines(), "*").into());
+        self.ignores.push(IgnoreFile::parse(folder, content).into());
+    }
+
+    /// An empty scope that treats case as this one does.
+    pub fn without_rules(&self) -> Self {
+        Self { case: self.case, ..Self::default() }
     }
 
     pub fn ignores(&self, path: &Path, is_folder: bool) -> bool {
-        let mut opinions = self.ignores.iter().rev().map(|ignore| ignore.matched(path, is_folder));
-        opinions.find(|opinion| !opinion.is_none()).is_some_and(|opinion| opinion.is_ignore())
+        self.ignores.iter().rev().find_map(|file| file.ignores(path, is_folder, self.case)).unwrap_or(false)
+    }
+
+    pub fn filter(&self, file: &Path) -> Option<&str> {
+        self.attributes.filter(file, self.case)
+    }
+
+    /// The filter that would encrypt this file in a commit, as git-crypt's does.
+    pub fn encrypting_filter(&self, file: &Path) -> Option<&str> {
+        let config = self.repository.as_ref().map(|repository| &repository.config);
+        self.filter(file).filter(|filter| attributes::encrypts(filter, config))
     }
 
     pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
@@ -158,12 +179,18 @@ impl Start {
 
         let steps: Vec<_> =
             folder.ancestors().take_while(|above| above.starts_with(top.unwrap_or(root))).collect();
-        let witnesses = steps.iter().skip(1).map(|above| Witness::of(above.join(".gitignore"))).collect();
+        let rule_files =
+            |above: &&Path| [".gitignore", attributes::FILE].map(|name| Witness::of(above.join(name)));
+        let witnesses = steps.iter().skip(1).flat_map(rule_files).collect();
         for pair in steps.windows(2).rev() {
             let (child, parent) = (pair[0], pair[1]);
             start
                 .scope
-                .add_ignore_file(parent, &git::read_small(&parent.join(".gitignore")).unwrap_or_default());
+                .add_ignore_file(parent, &git::read_rules(&parent.join(".gitignore")).unwrap_or_default());
+            start
+                .scope
+                .attributes
+                .add_file(parent, &git::read_rules(&parent.join(attributes::FILE)).unwrap_or_default());
             start.ignored |= start.scope.ignores(child, true);
             // The user has opened an ignored folder as a project of its own.
             if start.ignored && root.starts_with(child) {

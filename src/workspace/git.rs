@@ -1,4 +1,4 @@
-//! A repository's `.git`, rebuilt from a list of what is safe: history, refs and the index.
+//! A repository's `.git`, rebuilt from a list of what is safe: refs and the index. `objects` adds the history.
 //!
 //! Hooks stay behind, and so do the reflogs and `FETCH_HEAD`, where a URL with a token may stand. A linked
 //! worktree or a submodule becomes a repository of its own, since the folder that it shares is not there.
@@ -14,21 +14,21 @@ use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, MetadataExt};
 use rayon::prelude::*;
 
+use super::attributes::Attributes;
 use super::git_config::GitConfig;
 use super::intake::{self, Intake, MAX_DEPTH, Opened, Witness};
 use super::worktree::GitFolders;
 use super::{Blob, Leaf, Node, Source, Tree, host};
 use crate::api::{Caller, Error, Result};
-use crate::wire::Stamp;
 
 pub const FOLDER: &str = ".git";
 pub const OBJECTS: &str = "objects";
 
 /// What all worktrees of a repository share, besides the objects.
 #[rustfmt::skip]
-const SHARED: [&str; 8] = [
+const SHARED: [&str; 7] = [
     "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "info/attributes",
-    "logs/refs/stash", "rr-cache",
+    "logs/refs/stash",
 ];
 /// What each worktree has for itself, an operation in progress included.
 #[rustfmt::skip]
@@ -40,9 +40,7 @@ const EXCLUDE: &str = "info/exclude";
 pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
 pub const HELD: u64 = 8 << 20;
-const MAX_COMMITTED: u64 = 256 << 10;
-/// The most that is read of a list of commits, such as `shallow`.
-const MAX_LIST: u64 = 16 << 20;
+pub const MAX_COMMITTED: u64 = 256 << 10;
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
@@ -61,6 +59,8 @@ pub struct Repository {
     pub config: GitConfig,
     /// Those that lie outside the working tree, weakest first.
     pub ignore_files: Vec<Vec<u8>>,
+    /// Those that lie outside the working tree.
+    pub attributes: Attributes,
     /// Relative to the top, and sorted.
     tracked: Vec<Box<[u8]>>,
     pub witnesses: Vec<Witness>,
@@ -109,8 +109,16 @@ impl Repository {
             .map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
         let ignore_files = [global_ignores, shared.join(EXCLUDE)];
         witnesses.extend(ignore_files.iter().map(Witness::of));
-        let ignore_files = ignore_files.iter().filter_map(|file| read_small(file).ok()).collect();
-        Ok(Self { own, shared, top: top.into(), config, ignore_files, tracked, witnesses })
+        let ignore_files = ignore_files.iter().filter_map(|file| read_rules(file).ok()).collect();
+        let global_attributes = config
+            .get("core.attributesfile")
+            .map_or_else(|| settings.join("attributes"), |file| top.join(caller.expand(file)));
+        let [global, overrides] = [global_attributes, shared.join("info/attributes")].map(|file| {
+            witnesses.push(Witness::of(&file));
+            read_rules(&file).unwrap_or_default()
+        });
+        let attributes = Attributes::new(top, &global, &overrides);
+        Ok(Self { own, shared, top: top.into(), config, ignore_files, attributes, tracked, witnesses })
     }
 
     pub fn is_current(&self) -> bool {
@@ -185,13 +193,7 @@ impl Repository {
         command(&self.own, &self.top, caller)
     }
 
-    /// Its own `objects` folder. What is the same in `old`, an earlier copy's `.git`, is not read again.
-    pub fn objects(&self, old: Option<&Tree>, intake: &Intake) -> Result<Option<Node>> {
-        let shared = host::open(&self.shared).map_err(|error| unreadable(&self.shared, &error))?;
-        read_part(&shared, OBJECTS.as_ref(), old.and_then(|old| old.get(OBJECTS.as_ref())), intake)
-    }
-
-    /// The rest of a sandbox's `.git`. What is the same in `old` is not read again.
+    /// A sandbox's `.git`, without objects. What is the same in `old` is not read again.
     pub fn history_without_objects(&self, old: Option<&Tree>, intake: &Intake) -> Result<Tree> {
         let open = |folder| host::open(folder).map_err(|error| unreadable(folder, &error));
         let (shared, own) = (open(&self.shared)?, open(&self.own)?);
@@ -204,6 +206,10 @@ impl Repository {
             if let Ok((parent, _)) = host::parent(folder, &part) {
                 tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
             }
+        }
+        // It keeps a commit that the user has dropped with `git reset`. Only `git am --abort` needs it.
+        if tree.get("rebase-apply".as_ref()).is_none() {
+            tree.set("ORIG_HEAD".as_ref(), None);
         }
         // The sandbox lacks the user's global ignore file, and its git would take what that ignores for work.
         let excluded = Leaf::file(Blob::of(self.ignore_files.join(&b'\n')), 0o644);
@@ -224,26 +230,18 @@ impl Repository {
 /// A file or a whole folder of `parent`, if it is there. Links stay behind.
 fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, intake: &Intake) -> Result<Option<Node>> {
     let (name, depth) = (path.file_name().unwrap_or_default(), path.iter().count());
-    let is_objects = path.starts_with("objects") && !path.starts_with("objects/info");
     let read = || -> io::Result<Result<Option<Node>>> {
         if let Some(leaf) = intake::unchanged(parent, name, old.and_then(Node::leaf)) {
             return Ok(Ok(Some(Node::Leaf(leaf.clone()))));
         }
         let metadata = parent.symlink_metadata(name)?;
-        if metadata.is_file() && path != Path::new(ALTERNATES) {
-            let file = Opened::new(parent, name)?;
-            let leaf =
-                if is_objects && metadata.len() >= HELD { Ok(Ok(file.hold())) } else { intake.file(file) };
+        if metadata.is_file() {
+            let leaf = intake.file(Opened::new(parent, name)?);
             return leaf.map_or_else(|fatal| Ok(Err(fatal)), |leaf| Ok(Ok(Some(Node::Leaf(leaf?)))));
         } else if !metadata.is_dir() || depth > MAX_DEPTH {
             return Ok(Ok(None));
         }
-        // Objects only come and go, which changes their folder's time.
         let (modified, old) = (intake::modified(&metadata), old.and_then(Node::folder));
-        if let Some(old) = old.filter(|old| is_objects && depth == 2 && old.modified == modified) {
-            return Ok(Ok(Some(Node::Folder(old.clone()))));
-        }
-        let modified = if Stamp::is_settled(modified) { modified } else { crate::wire::Timestamp::now() };
         let folder = parent.open_dir_nofollow(name)?;
         let nodes = intake::children(&folder)?.into_par_iter().with_min_len(4).filter_map(|(name, _)| {
             let node =
@@ -265,9 +263,18 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
 }
 
 pub fn read_small(file: &Path) -> io::Result<Vec<u8>> {
+    Ok(open_through_links(file)?.start)
+}
+
+/// An ignore file or an attributes file, up to 16 MiB.
+pub fn read_rules(file: &Path) -> io::Result<Vec<u8>> {
+    open_through_links(file)?.list()
+}
+
+fn open_through_links(file: &Path) -> io::Result<Opened> {
     let file = file.canonicalize()?;
     let folder = Dir::open_ambient_dir(file.parent().unwrap_or(&file), cap_std::ambient_authority())?;
-    Ok(Opened::new(&folder, file.file_name().unwrap_or_default())?.start)
+    Opened::new(&folder, file.file_name().unwrap_or_default())
 }
 
 /// The first 256 KiB of a file at or beneath a folder, through no link.
@@ -277,9 +284,7 @@ pub fn read_start(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
 
 /// As [`read_start`], up to 16 MiB.
 pub fn read_list(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
-    let Opened { file, mut start, .. } = open_beneath(folder, path)?;
-    file.take(MAX_LIST - start.len() as u64).read_to_end(&mut start)?;
-    Ok(start)
+    open_beneath(folder, path)?.list()
 }
 
 fn open_beneath(folder: &Path, path: &str) -> io::Result<Opened> {

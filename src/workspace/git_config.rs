@@ -46,8 +46,10 @@ impl GitConfig {
         self.0.iter().rfind(|(found, _)| found == key).map(|(_, value)| value.as_str())
     }
 
-    pub fn is_sha256(&self) -> bool {
-        self.get("extensions.objectformat") == Some("sha256")
+    pub fn ignores_case(&self) -> bool {
+        let is_false =
+            |value: &str| ["false", "no", "off", "0", ""].iter().any(|word| value.eq_ignore_ascii_case(word));
+        self.get("core.ignorecase").is_some_and(|value| !is_false(value))
     }
 
     pub fn is_partial_clone(&self) -> bool {

@@ -1,11 +1,12 @@
 //! The git history that goes into a copy, beside its files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::alternates::ReachableObjects;
+use super::filter::UserFilter;
 use super::git::Repository;
 use super::intake::Intake;
+use super::objects::{FilteredHistory, Rules};
 use super::scan::{History, Skip};
 use super::scratch_repository::{Failure, Tools};
 use super::subfolder::{Subfolder, SubfolderHistory};
@@ -18,16 +19,16 @@ pub type Withheld = Vec<(String, Vec<String>)>;
 /// The `.git` folders of one host folder's latest copy, so that the next copy reads only what is new.
 #[derive(Default)]
 pub struct Histories {
-    by_top: HashMap<PathBuf, WholeHistory>,
+    by_top: HashMap<PathBuf, CopiedHistory>,
     /// There is one if the host folder lies below the top of its repository.
     subfolder: Option<SubfolderHistory>,
 }
 
-/// The `.git` of a repository that lies wholly within the host folder.
-struct WholeHistory {
-    git_folder: Tree,
-    /// These stand in for its objects, if it borrows from another repository.
-    reachable: Option<ReachableObjects>,
+#[derive(Default)]
+struct CopiedHistory {
+    /// The host's refs, index and settings. It never goes into a sandbox as it is.
+    unfiltered: Tree,
+    filtered: FilteredHistory,
 }
 
 /// A view's files, with each repository's `.git`.
@@ -39,60 +40,50 @@ pub struct WithHistory {
 
 impl Histories {
     /// `scratch` is a folder of the daemon's own, for temporary files.
-    pub fn add_to(&mut self, view: &View, intake: &Intake, scratch: &Path) -> Result<WithHistory> {
+    pub fn add_to(
+        &mut self,
+        view: &View,
+        filter: &UserFilter,
+        intake: &Intake,
+        scratch: &Path,
+    ) -> Result<WithHistory> {
         let tools = Tools { caller: &view.source.caller, intake, scratch };
-        let mut tree = view.tree().clone();
-        let mut warnings = warnings(view);
-        let mut repositories = view.repositories();
-        let mut by_top = HashMap::new();
-        for (top, repository) in &repositories {
-            let history = self.whole_history(top, repository, tools, &mut warnings)?;
-            tree.set(&top.join(git::FOLDER), Some(Node::Folder(history.git_folder.clone())));
-            by_top.insert(top.clone(), history);
+        let mut copy =
+            WithHistory { tree: view.tree().clone(), withheld: Vec::new(), warnings: warnings(view) };
+        self.update_subfolder(view, tools, &mut copy.warnings)?;
+        let mut repositories = Vec::new();
+        for (top, repository) in view.repositories() {
+            let old = self.by_top.get(&top).map(|old| &old.unfiltered);
+            repositories.push((repository.history_without_objects(old, intake)?, top, repository));
         }
-        self.by_top = by_top;
-        self.update_subfolder(view, tools, &mut warnings)?;
         if let Some((history, repository)) = self.subfolder.as_ref().zip(view.repository()) {
-            tree.set(git::FOLDER.as_ref(), Some(Node::Folder(history.git_folder.clone())));
-            repositories.push((PathBuf::new(), repository));
+            repositories.push((history.git_folder.clone(), PathBuf::new(), repository));
         }
+        self.by_top.retain(|known, _| repositories.iter().any(|(_, top, _)| top == known));
+
         let left_out = view.left_out(Skip::is_kept_out);
-        let withheld =
-            repositories.iter().filter_map(|(top, repository)| withheld(view, top, repository, &left_out));
-        Ok(WithHistory { tree, withheld: withheld.collect(), warnings })
+        for (unfiltered, top, repository) in repositories {
+            let (history, path) = (self.by_top.entry(top.clone()).or_default(), top.join(git::FOLDER));
+            history.unfiltered = unfiltered;
+            match history.filtered.update(&history.unfiltered, &Rules::new(view, filter, repository, &top), tools) {
+                Ok(()) => {
+                    copy.tree.set(&path, Some(Node::Folder(history.filtered.git_folder.clone())));
+                    copy.withheld.extend(withheld(view, &top, repository, &left_out, &history.filtered.unstaged));
+                }
+                Err(Failure::Git(cause)) => copy.warnings.push(format!(
+                    "{} was left out, because its history{} cannot be checked for secrets: {cause}. Run `git fsck` on the host",
+                    path.display(),
+                    if repository.has_alternates() { ", which it borrows from another repository," } else { "" }
+                )),
+                Err(Failure::Fatal(error)) => return Err(error),
+            }
+        }
+        Ok(copy)
     }
 
-    fn whole_history(
-        &self,
-        top: &Path,
-        repository: &Repository,
-        tools: Tools<'_>,
-        warnings: &mut Vec<String>,
-    ) -> Result<WholeHistory> {
-        let old = self.by_top.get(top);
-        let old_folder = old.map(|old| &old.git_folder);
-        let mut git_folder = repository.history_without_objects(old_folder, tools.intake)?;
-        let old_reachable = old.and_then(|old| old.reachable.as_ref());
-        let packed = repository
-            .has_alternates()
-            .then(|| ReachableObjects::of(repository, &git_folder, old_reachable, tools));
-        let reachable = match packed.transpose() {
-            Ok(reachable) => reachable,
-            Err(Failure::Fatal(error)) => return Err(error),
-            Err(Failure::Git(cause)) => {
-                warnings.push(format!(
-                    "{} lacks the history that it borrows from another repository, since {cause}. Run `git fsck` on the host",
-                    top.join(git::FOLDER).display()
-                ));
-                None
-            }
-        };
-        let objects = match &reachable {
-            Some(reachable) => Some(Node::Folder(reachable.objects.clone())),
-            None => repository.objects(old_folder.filter(|_| old_reachable.is_none()), tools.intake)?,
-        };
-        git_folder.set(git::OBJECTS.as_ref(), objects);
-        Ok(WholeHistory { git_folder, reachable })
+    /// What the latest copy's `.git` folders count for against a disk limit.
+    pub fn weight(&self) -> u64 {
+        self.by_top.values().map(|history| history.filtered.git_folder.weight()).sum()
     }
 
     fn update_subfolder(&mut self, view: &View, tools: Tools<'_>, warnings: &mut Vec<String>) -> Result<()> {
@@ -152,13 +143,16 @@ fn withheld(
     top: &Path,
     repository: &Repository,
     left_out: &[PathBuf],
+    unstaged: &HashSet<PathBuf>,
 ) -> Option<(String, Vec<String>)> {
     let host_top = view.source.folder.join(top);
     let prefix = host_top.strip_prefix(&repository.top).ok()?;
     let mut files = Vec::new();
     for path in left_out.iter().map(|path| view.source.folder.join(path)) {
         let tracked = repository.tracked_under(&path).filter_map(|file| file.strip_prefix(prefix).ok());
-        files.extend(tracked.map(|file| file.to_string_lossy().into_owned()));
+        files.extend(
+            tracked.filter(|file| !unstaged.contains(*file)).map(|file| file.to_string_lossy().into_owned()),
+        );
     }
     (!files.is_empty()).then(|| (top.to_string_lossy().into_owned(), files))
 }

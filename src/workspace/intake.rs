@@ -34,6 +34,13 @@ impl Opened {
         Ok(Self { file, metadata, stamp, start })
     }
 
+    /// The content of a file that lists patterns or commits, up to 16 MiB.
+    pub fn list(mut self) -> io::Result<Vec<u8>> {
+        const MAX_LIST: u64 = 16 << 20;
+        self.file.take(MAX_LIST - self.start.len() as u64).read_to_end(&mut self.start)?;
+        Ok(self.start)
+    }
+
     /// For a file that never changes, which is then not copied.
     pub fn hold(self) -> Leaf {
         let content = Blob::within(self.file.into_std().into(), 0, self.metadata.len());

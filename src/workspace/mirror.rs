@@ -88,7 +88,9 @@ impl Mirrors {
 
     /// Whether the next `create` would be much slower without them.
     pub fn are_worth_keeping(&self) -> bool {
-        let is_large = |state: &State| state.view.as_ref().is_some_and(|view| view.tree().weight() >= LARGE);
+        let is_large = |state: &State| {
+            state.view.as_ref().is_some_and(|view| view.tree().weight() + state.histories.weight() >= LARGE)
+        };
         let is_kept = |mirror: &Mirror| {
             let has_many_dependencies =
                 mirror.dependencies.try_lock().map_or(true, |listings| listings.are_many());
@@ -151,10 +153,20 @@ impl Mirror {
     }
 
     pub fn copy(&self, max_bytes: u64) -> Result<Copy> {
+        self.look_for_unreported_writes();
         let (view, mut state) = (self.fresh_view(max_bytes)?, lock(&self.state));
         let intake = Intake::new(Packer::new(&self.shelf.folder), max_bytes);
-        let copied = state.histories.add_to(&view, &intake, &self.shelf.folder)?;
+        let copied = state.histories.add_to(&view, &self.filter, &intake, &self.shelf.folder)?;
         check_size(copied.tree.weight(), max_bytes).map(|()| view.copy(copied))
+    }
+
+    /// The kernel reports no write through a memory map, so each file's times are compared.
+    fn look_for_unreported_writes(&self) {
+        let state = &mut *lock(&self.state);
+        self.watcher.drain(&mut state.stale);
+        if let Some(view) = state.view.as_ref().filter(|_| !state.stale.is_all) {
+            state.stale.folders.extend(view.folders_with_changed_files());
+        }
     }
 
     fn scan(&self, state: &mut State, is_fresh: bool, max_bytes: u64) -> Result<View> {

@@ -3,7 +3,6 @@
 //! The host folder is opened by directory handle, and no link in it is followed. Only `land`, `branch` and
 //! `transfer` write there. The host's git never reads a guest's files as settings, and runs no hook or filter.
 
-mod alternates;
 mod attributes;
 mod blob;
 pub mod branch;
@@ -11,12 +10,14 @@ mod change;
 pub mod committed;
 mod dependencies;
 pub mod diff;
+mod file_attributes;
 mod filter;
 mod flags;
 mod git;
 mod git_config;
 mod history;
 mod host;
+mod ignore_file;
 mod intake;
 pub mod land;
 mod lay;
@@ -25,6 +26,7 @@ mod manifests;
 mod merge;
 mod mirror;
 mod names;
+mod objects;
 mod scan;
 mod scratch_repository;
 mod scripts;

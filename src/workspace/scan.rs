@@ -14,7 +14,7 @@ use super::filter::{Scope, UserFilter};
 use super::git::{self, Repository};
 use super::intake::{self, Intake, MAX_DEPTH, Opened};
 use super::watch::{Stale, Watcher};
-use super::{Leaf, Node, Source, Tree, dependencies, land};
+use super::{Leaf, Node, Source, Tree, attributes, dependencies, land};
 use crate::api::Error;
 use crate::policy::secrets;
 
@@ -31,7 +31,8 @@ pub struct Scanned {
     pub left_out: BTreeMap<OsString, Skip>,
     pub folders: BTreeMap<OsString, Arc<Scanned>>,
     identity: (u64, u64),
-    ignore_file: Option<Vec<u8>>,
+    /// Its own ignore file and attributes file.
+    rule_files: [Option<Vec<u8>>; 2],
 }
 
 /// What its `.git` is.
@@ -117,8 +118,10 @@ impl Scan<'_> {
             History::Open(repository) => (Scope::of(repository), false),
             _ => (place.scope.clone(), place.is_ignored),
         };
-        let ignore_file =
-            has(IGNORE_FILE).then(|| Some(Opened::new(folder, IGNORE_FILE).ok()?.start)).flatten();
+        let rule_files = [IGNORE_FILE, attributes::FILE]
+            .map(|name| has(name).then(|| Opened::new(folder, name).and_then(Opened::list).ok()).flatten());
+        let [ignore_file, attributes_file] = &rule_files;
+        attributes_file.iter().for_each(|content| scope.attributes.add_file(&host, content));
         ignore_file.iter().for_each(|content| scope.add_ignore_file(&host, content));
         // A virtual environment or a cache may be ignored by nothing but its own ignore file.
         let ignores_itself =
@@ -136,7 +139,7 @@ impl Scan<'_> {
         }
         let identity = (metadata.dev(), metadata.ino());
         let is_forced = place.is_forced
-            || old.is_none_or(|old| (old.identity, &old.ignore_file) != (identity, &ignore_file));
+            || old.is_none_or(|old| (old.identity, &old.rule_files) != (identity, &rule_files));
 
         children.retain(|(name, _)| name != git::FOLDER && !land::is_staging(name));
         let within = Place { scope: &scope, is_ignored, is_forced, ..place };
@@ -159,7 +162,7 @@ impl Scan<'_> {
             }
         }
         let tree = Tree::new(nodes, metadata.mode(), intake::modified(&metadata));
-        Ok(Arc::new(Scanned { tree, scope, is_ignored, history, left_out, folders, identity, ignore_file }))
+        Ok(Arc::new(Scanned { tree, scope, is_ignored, history, left_out, folders, identity, rule_files }))
     }
 
     /// Whether a file that looks like a secret is test data or harmless defaults, exactly as everyone's checkout has it.
@@ -199,7 +202,10 @@ impl Scan<'_> {
         // A git folder under another name has its logins and hooks all the same. A tracked one is test data.
         let is_stray_repository = is_folder && git::is_git_folder(&host) && !is_tracked();
         let has_secret_name = !is_named && secrets::has_secret_name(&path, is_folder);
-        if !is_named && is_stray_repository || has_secret_name && !(kind.is_file() && is_tracked()) {
+        let is_encrypted = kind.is_file() && scope.encrypting_filter(&host).is_some();
+        if !is_named && (is_stray_repository || is_encrypted)
+            || has_secret_name && !(kind.is_file() && is_tracked())
+        {
             return Err(Stop::Skip(Skip::Secret));
         } else if is_folder && path.components().count() > MAX_DEPTH {
             return Err(Stop::Skip(Skip::Unreadable));
@@ -215,9 +221,10 @@ impl Scan<'_> {
             Some(old) => old.clone(),
             None if kind.is_symlink() => intake::link(folder, name)?,
             None if kind.is_file() => {
+                self.watcher.add_file(folder, name, place.path);
                 let file = Opened::new(folder, name)?;
                 let looks_secret =
-                    has_secret_name || !is_named && secrets::has_secret_content(name.as_ref(), &file.start);
+                    has_secret_name || !is_named && secrets::has_secret_content(&host, &file.start);
                 if looks_secret && !(is_tracked() && self.is_committed_for_all(scope, &host, &file)) {
                     return Err(Stop::Skip(Skip::Secret));
                 }

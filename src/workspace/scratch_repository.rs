@@ -3,7 +3,6 @@
 //! It reads those objects as an alternate. It has none of the user's settings and no remote, so git runs no
 //! hook or filter in it and fetches nothing.
 
-use std::ffi::OsStr;
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,6 +26,12 @@ pub enum Failure {
 
 pub type Outcome<T> = result::Result<T, Failure>;
 
+impl Failure {
+    pub fn unexpected(command: &str) -> Self {
+        Self::Git(format!("`git {command}` gave an unexpected answer. Run `git fsck` on the host"))
+    }
+}
+
 impl From<String> for Failure {
     fn from(cause: String) -> Self {
         Self::Git(cause)
@@ -46,6 +51,17 @@ pub struct Tools<'a> {
     pub intake: &'a Intake,
     /// A folder of the daemon's own, for temporary files.
     pub scratch: &'a Path,
+}
+
+impl Tools<'_> {
+    /// Keeps a file of git's that never changes.
+    pub fn keep(&self, file: intake::Opened) -> Outcome<Leaf> {
+        let leaf = match file.metadata.len() >= git::HELD {
+            true => file.hold(),
+            false => self.intake.file(file).map_err(Failure::Fatal)??,
+        };
+        Ok(Leaf { stamp: None, ..leaf })
+    }
 }
 
 pub struct ScratchRepository<'a> {
@@ -73,11 +89,6 @@ impl<'a> ScratchRepository<'a> {
 
     pub fn work_tree(&self) -> PathBuf {
         self.folder.path().join("work")
-    }
-
-    /// The number of digits in an object's id.
-    pub fn id_length(&self) -> usize {
-        if self.origin.config.is_sha256() { 64 } else { 40 }
     }
 
     /// Makes the origin's objects readable. No command that writes a loose object may run after this, since
@@ -108,9 +119,13 @@ impl<'a> ScratchRepository<'a> {
         git.envs(self.tools.caller.variable("PATH").map(|path| ("PATH", path)))
             .envs([("GIT_DIR", self.git_folder()), ("GIT_WORK_TREE", self.work_tree())])
             .envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")])
-            .envs([("GIT_LITERAL_PATHSPECS", "1"), ("GIT_ALLOW_PROTOCOL", "")])
+            .envs([
+                ("GIT_LITERAL_PATHSPECS", "1"),
+                ("GIT_ALLOW_PROTOCOL", ""),
+                ("GIT_NO_REPLACE_OBJECTS", "1"),
+            ])
             .current_dir(self.work_tree());
-        Ok(git::answer(git.args(arguments).stdin(stdin))?)
+        Ok(git::answer(git.args(["-c", "core.fsync=none"]).args(arguments).stdin(stdin))?)
     }
 
     /// Runs git with one line of input for each item, and returns the lines of its output.
@@ -126,31 +141,47 @@ impl<'a> ScratchRepository<'a> {
     /// Packs what the revisions reach, and returns the files for `objects/pack`. A revision that begins with
     /// `^` leaves out what it reaches. `options` go to `git pack-objects`.
     pub fn pack(&self, options: &[&str], revisions: &[String]) -> Outcome<Tree> {
+        self.pack_with(
+            &[&["--revs"], options].concat(),
+            String::from_iter(revisions.iter().map(|line| format!("{line}\n"))),
+        )
+    }
+
+    /// As [`Self::pack`], for any input that `git pack-objects` takes with these options.
+    pub fn pack_with(&self, options: &[&str], input: impl AsRef<[u8]>) -> Outcome<Tree> {
         let output = tempfile::tempdir_in(self.folder.path())?;
         let base = Path::new("..").join(output.path().file_name().unwrap_or_default()).join("pack");
-        let command = ["pack-objects", "--quiet", "--revs", "--non-empty", "--delta-base-offset"];
-        self.run_on_lines(&[&command, options, &[&base.to_string_lossy()]].concat(), revisions)?;
-        let folder = Dir::open_ambient_dir(output.path(), cap_std::ambient_authority())?;
-        let mut files = Tree::default();
-        for (name, _) in intake::children(&folder)? {
-            files.set_leaf(name.as_ref(), Some(Leaf { mode: 0o444, ..self.read(&folder, &name)? }));
-        }
-        Ok(files)
+        let command = ["pack-objects", "--quiet", "--non-empty", "--delta-base-offset"];
+        self.run(&[&command, options, &[&base.to_string_lossy()]].concat(), input)?;
+        self.read_folder(output.path(), 0o444)
     }
 
     pub fn index(&self) -> Outcome<Leaf> {
         let folder = Dir::open_ambient_dir(self.git_folder(), cap_std::ambient_authority())?;
-        Ok(Leaf { mode: 0o644, ..self.read(&folder, "index".as_ref())? })
+        Ok(Leaf { mode: 0o644, ..self.tools.keep(intake::Opened::new(&folder, "index")?)? })
     }
 
-    fn read(&self, folder: &Dir, name: &OsStr) -> Outcome<Leaf> {
-        let file = intake::Opened::new(folder, name)?;
-        let leaf = match file.metadata.len() >= git::HELD {
-            true => file.hold(),
-            false => self.tools.intake.file(file).map_err(Failure::Fatal)??,
-        };
-        Ok(Leaf { stamp: None, ..leaf })
+    pub fn reftable(&self) -> Outcome<Tree> {
+        self.read_folder(&self.git_folder().join("reftable"), 0o644)
     }
+
+    fn read_folder(&self, path: &Path, mode: u32) -> Outcome<Tree> {
+        let folder = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
+        let mut files = Tree::default();
+        for (name, _) in intake::children(&folder)? {
+            let leaf = self.tools.keep(intake::Opened::new(&folder, &name)?)?;
+            files.set_leaf(name.as_ref(), Some(Leaf { mode, ..leaf }));
+        }
+        Ok(files)
+    }
+}
+
+/// Takes one object off the output of `git cat-file --batch=%(objectsize)`.
+pub fn next_object<'a>(output: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (size, rest) = output.split_at(output.iter().position(|&byte| byte == b'\n')?);
+    let (object, rest) = rest[1..].split_at_checked(str::from_utf8(size).ok()?.parse().ok()?)?;
+    *output = rest.get(1..)?;
+    Some(object)
 }
 
 /// An `objects` folder with the files of these packs.

@@ -12,7 +12,7 @@ use std::{fs, time};
 use cap_fs_ext::{FollowSymlinks, OpenOptionsFollowExt};
 use cap_std::fs::{Dir, File, Metadata, OpenOptions};
 
-use super::attributes::Attributes;
+use super::file_attributes::Attributes;
 use super::merge::with_executable;
 use super::{Blob, Leaf, MAX_DEPTH, host, is_plain_name, names};
 use crate::api::{self, Copied, Error, Result};

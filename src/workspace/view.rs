@@ -4,11 +4,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::filter::{Scope, Start};
 use super::git::{self, Repository};
 use super::history::{WithHistory, Withheld};
 use super::scan::{History, Scanned, Skip};
-use super::{Source, Tree, remark};
+use super::{Source, Tree, host, intake, remark};
 use crate::policy::secrets;
 
 #[derive(Clone)]
@@ -71,16 +73,20 @@ impl View {
         paths
     }
 
+    /// The secrets that are left out, whether git ignores them or not.
+    pub(super) fn left_out_secrets(&self) -> Vec<PathBuf> {
+        [self.left_out(|skip| skip == Skip::Secret), self.ignored_secrets()].concat()
+    }
+
     fn ignored_secrets(&self) -> Vec<PathBuf> {
         let mut paths = self.left_out(|skip| skip == Skip::Ignored);
         paths.retain(|path| {
             let host = self.source.folder.join(path);
-            let name = Path::new(path.file_name().unwrap_or_default());
             let is_json = path.extension().is_some_and(|extension| extension == "json");
             let holds_secret =
-                || git::read_small(&host).is_ok_and(|start| secrets::has_secret_content(name, &start));
+                || git::read_small(&host).is_ok_and(|start| secrets::has_secret_content(&host, &start));
             secrets::has_secret_name(path, host.is_dir())
-                || (is_json || secrets::is_worth_reading(name)) && holds_secret()
+                || (is_json || secrets::is_worth_reading(&host)) && holds_secret()
         });
         paths
     }
@@ -108,6 +114,17 @@ impl View {
         found
     }
 
+    pub(super) fn folders_with_changed_files(&self) -> Vec<PathBuf> {
+        let mut folders = Vec::new();
+        self.each_folder(|path, folder| folders.push((path.to_owned(), &folder.tree)));
+        let has_changed = |(path, tree): &(PathBuf, &Tree)| {
+            let Ok(folder) = host::open(&self.source.folder.join(path)) else { return true };
+            let mut leaves = tree.nodes.iter().filter_map(|(name, node)| Some((name, node.leaf()?)));
+            leaves.any(|(name, leaf)| intake::unchanged(&folder, name, Some(leaf)).is_none())
+        };
+        folders.into_par_iter().with_min_len(8).filter(has_changed).map(|(path, _)| path).collect()
+    }
+
     /// Whether what no watch covers is as it was.
     pub(super) fn has_current_rules(&self) -> bool {
         let mut holds = self.start.is_current();
@@ -125,16 +142,19 @@ impl View {
         let tracked = Vec::from_iter(
             withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
         );
-        let skipped = |wanted| self.left_out(|skip| skip == wanted);
         let remarks = [
             remark(
-                &[skipped(Skip::Secret), self.ignored_secrets()].concat(),
+                &self.left_out_secrets(),
                 "left out as secrets",
                 "The user can name any of them in workspace.include",
             ),
-            remark(&tracked, "left out, but tracked by git", "The history still holds their content"),
             remark(
-                &skipped(Skip::Unreadable),
+                &tracked,
+                "left out, but tracked by git",
+                "Git here has a one-line stand-in for their content",
+            ),
+            remark(
+                &self.left_out(|skip| skip == Skip::Unreadable),
                 "left out because they cannot be read",
                 "Check their permissions on the host, and that they are at most 128 folders deep",
             ),
@@ -149,7 +169,7 @@ impl View {
             host: self.source.folder.clone(),
             scanned: Some(self.top.clone()),
             scope: scope.clone(),
-            own: Scope::default(),
+            own: scope.without_rules(),
             is_ignored: *is_ignored,
         }
     }
@@ -167,7 +187,7 @@ pub struct Sieve {
 
 impl Sieve {
     pub fn add_ignore_file(&mut self, content: &[u8]) {
-        self.own.add_ignore_file(&self.host, content);
+        self.own.add_ignore_file(&self.host, &content[..content.len().min(crate::wire::CHUNK)]);
     }
 
     pub fn ignores(&self, name: &OsStr, is_folder: bool) -> bool {

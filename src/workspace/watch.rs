@@ -2,6 +2,7 @@
 //!
 //! An event is queued before the write that caused it returns, so reading the queue misses no finished edit.
 //! Where that does not hold, on macOS and on network file systems, every folder counts as changed.
+//! A folder's watch misses a write through a hard link in another folder, so files have watches of their own.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -39,6 +40,8 @@ impl Watcher {
 
     pub fn add(&self, _: &cap_std::fs::Dir, _: &Path) {}
 
+    pub fn add_file(&self, _: &cap_std::fs::Dir, _: &std::ffi::OsStr, _: &Path) {}
+
     pub fn drain(&self, stale: &mut Stale) {
         stale.is_all = true;
     }
@@ -54,6 +57,7 @@ mod linux {
     use std::path::{Path, PathBuf};
     use std::sync::Mutex;
 
+    use cap_std::fs::MetadataExt;
     use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
     use super::Stale;
@@ -66,21 +70,60 @@ mod linux {
 
     /// Empty once any folder could not be watched, which gives the user's other programs the watches back.
     pub struct Watcher {
-        watches: Mutex<Option<(OwnedFd, HashMap<i32, PathBuf>)>>,
-        most: usize,
+        watches: Mutex<Option<Watches>>,
+        most_folders: usize,
+        /// Beyond this many, only files that already have another link are watched.
+        most_files: usize,
+    }
+
+    struct Watches {
+        queue: OwnedFd,
+        folders: HashMap<i32, PathBuf>,
+        /// The folders that each file has been seen in.
+        files: HashMap<i32, Vec<PathBuf>>,
+    }
+
+    /// How many watches the user may have, in all programs.
+    fn allowed() -> usize {
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
+        allowed.trim().parse().unwrap_or(0)
     }
 
     impl Watcher {
         pub fn new() -> Self {
             let queue = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
-            Self { watches: Mutex::new(queue.map(|queue| (queue, HashMap::new()))), most: usize::MAX }
+            let watches =
+                queue.map(|queue| Watches { queue, folders: HashMap::new(), files: HashMap::new() });
+            Self { watches: Mutex::new(watches), most_folders: usize::MAX, most_files: allowed() / 8 }
         }
 
         /// A watcher that takes at most a quarter of the watches that the user may have.
         pub fn sparing() -> Self {
-            let allowed =
-                std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
-            Self { most: allowed.trim().parse().unwrap_or(0) / 4, ..Self::new() }
+            Self { most_folders: allowed() / 4, ..Self::new() }
+        }
+
+        /// To be called before the file is read. `path` is that of its folder.
+        pub fn add_file(&self, folder: &cap_std::fs::Dir, name: &OsStr, path: &Path) {
+            let has_room = lock(&self.watches).as_ref().map(|watches| watches.files.len() < self.most_files);
+            let has_other_link = || folder.symlink_metadata(name).is_ok_and(|found| found.nlink() > 1);
+            if !has_room.is_some_and(|has_room| has_room || has_other_link()) {
+                return;
+            }
+            let file = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
+            let events = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE;
+            let mut watches = lock(&self.watches);
+            let Some(Watches { queue, files, .. }) = &mut *watches else { return };
+            match inotify::add_watch(&*queue, file, events | WatchFlags::DONT_FOLLOW | WatchFlags::MASK_ADD) {
+                Ok(watch) => {
+                    let folders = files.entry(watch).or_default();
+                    if !folders.iter().any(|known| known == path) {
+                        folders.push(path.into());
+                    }
+                }
+                Err(rustix::io::Errno::NOSPC) => *watches = None,
+                // The file is gone or unreadable, as opening it will show.
+                Err(_) => {}
+            }
         }
 
         /// To be called before the folder is listed.
@@ -90,16 +133,18 @@ mod linux {
             let events =
                 WatchFlags::ALL_EVENTS - WatchFlags::ACCESS - WatchFlags::OPEN - WatchFlags::CLOSE_NOWRITE;
             let mut watches = lock(&self.watches);
-            let Some((queue, paths)) = &mut *watches else { return };
+            let Some(Watches { queue, folders, .. }) = &mut *watches else { return };
             match inotify::add_watch(&*queue, format!("/proc/self/fd/{}", folder.as_raw_fd()), events) {
-                Ok(watch) if is_local && paths.len() < self.most => drop(paths.insert(watch, path.into())),
+                Ok(watch) if is_local && folders.len() < self.most_folders => {
+                    drop(folders.insert(watch, path.into()))
+                }
                 _ => *watches = None,
             }
         }
 
         pub fn drain(&self, stale: &mut Stale) {
             let mut watches = lock(&self.watches);
-            let Some((queue, paths)) = &mut *watches else { return stale.is_all = true };
+            let Some(Watches { queue, folders, files }) = &mut *watches else { return stale.is_all = true };
             let mut buffer = [MaybeUninit::uninit(); 8192];
             let mut reader = inotify::Reader::new(&*queue, &mut buffer);
             // A program that never stops writing must not hold this up.
@@ -109,14 +154,16 @@ mod linux {
                     Err(error) => return stale.is_all |= error != rustix::io::Errno::AGAIN,
                 };
                 stale.is_all |= event.events().intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
-                if let Some(folder) = paths.get(&event.wd()) {
+                stale.folders.extend(files.get(&event.wd()).into_iter().flatten().cloned());
+                if let Some(folder) = folders.get(&event.wd()) {
                     let inner = event.file_name().filter(|_| event.events().contains(ReadFlags::ISDIR));
                     stale.folders.insert(
                         inner.map_or(folder.clone(), |name| folder.join(OsStr::from_bytes(name.to_bytes()))),
                     );
                 }
                 if event.events().contains(ReadFlags::IGNORED) {
-                    paths.remove(&event.wd());
+                    folders.remove(&event.wd());
+                    files.remove(&event.wd());
                 }
             }
             stale.is_all = true;

@@ -10,6 +10,7 @@ use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 use rayon::prelude::*;
 
+use super::inlined::InlinedSecrets;
 use super::{Dependencies, Kind, Private, kinds};
 use crate::api::remark;
 use crate::policy::secrets;
@@ -33,6 +34,7 @@ pub struct Listings {
     watcher: Watcher,
     roots: HashMap<PathBuf, Listed>,
     private_names: Private,
+    inlined: InlinedSecrets,
 }
 
 #[derive(Clone)]
@@ -54,7 +56,12 @@ struct Folder {
 
 impl Listings {
     pub fn new() -> Self {
-        Self { watcher: Watcher::sparing(), roots: HashMap::new(), private_names: Private::new() }
+        Self {
+            watcher: Watcher::sparing(),
+            roots: HashMap::new(),
+            private_names: Private::new(),
+            inlined: InlinedSecrets::default(),
+        }
     }
 
     pub fn are_many(&self) -> bool {
@@ -106,6 +113,7 @@ impl Listings {
             roots.extend(listed.node().map(|node| (path.clone(), kind, node)));
             self.roots.insert(path.clone(), listed);
         }
+        secrets.extend(self.inlined.remove_from(&mut roots, view, filter));
         let dependencies = Dependencies { roots, warnings: Vec::new() };
         let warnings = [
             remark(

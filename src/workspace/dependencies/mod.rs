@@ -3,6 +3,7 @@
 //! They are listed and not read, since they may be ten times the size of the source. They are no part of a
 //! sandbox's base, so they never come back as changes.
 
+mod inlined;
 mod kinds;
 mod listing;
 mod uv;
@@ -95,6 +96,11 @@ impl Dependencies {
         });
         too_large.map(|(path, ..)| path).collect()
     }
+}
+
+/// The paths of a view's dependencies, from its top.
+pub(super) fn paths(view: &View) -> impl Iterator<Item = PathBuf> {
+    find(view).into_iter().map(|(path, _)| path)
 }
 
 /// Finds the dependencies among all that a view ignores. The paths are from the view's top.

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::stage::{self, READY, Slot};
 use super::{Heading, Record};
-use crate::workspace::attributes::Attributes;
+use crate::workspace::file_attributes::Attributes;
 use crate::workspace::{Blob, Differences, Edit, Leaf, host, intake, is_same};
 
 /// Ends the name of an old file that could not be put back, since the user has written another in its place.

@@ -15,7 +15,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Branch, SandboxId, UndoId};
-use crate::workspace::attributes::Attributes;
+use crate::workspace::file_attributes::Attributes;
 use crate::workspace::{Blob, Differences, Edit, Leaf, host};
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');

@@ -12,7 +12,7 @@ use cap_std::fs::{
 
 use super::moves::{about, rename, sync};
 use super::{Heading, Record};
-use crate::workspace::attributes::Attributes;
+use crate::workspace::file_attributes::Attributes;
 use crate::workspace::{Edit, Leaf, host};
 
 /// In the staging folder, once all the new files are.

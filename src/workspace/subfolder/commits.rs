@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::graph::{self, Commit, Kept};
 use crate::workspace::git::{self, Repository};
-use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
+use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, next_object};
 use crate::workspace::{Blob, Leaf, Node, Tree};
 
 /// The most commits that a folder's history has.
@@ -117,7 +117,7 @@ impl Search {
         };
         let commits = Vec::from_iter(String::from_utf8_lossy(&answers).lines().enumerate().map(commit));
         if commits.len() != ids.len() {
-            return Err(unexpected("cat-file"));
+            return Err(Failure::unexpected("cat-file"));
         }
         Ok(Self { ids, commits, cuts })
     }
@@ -130,7 +130,7 @@ impl Search {
         let mut rest = &originals[..];
         let mut stream = Vec::new();
         for commit in &kept {
-            let original = next_object(&mut rest).ok_or_else(|| unexpected("cat-file"))?;
+            let original = next_object(&mut rest).ok_or_else(|| Failure::unexpected("cat-file"))?;
             self.write_commit(&mut stream, commit, original)?;
         }
         let import = [
@@ -144,7 +144,7 @@ impl Search {
         let new_ids = scratch.run(&import, stream)?;
         let new_ids = Vec::from_iter(String::from_utf8_lossy(&new_ids).lines().map(String::from));
         if new_ids.len() != kept.len() {
-            return Err(unexpected("fast-import"));
+            return Err(Failure::unexpected("fast-import"));
         }
         let is_cut = |commit: &Kept| {
             self.cuts.contains(&commit.number) || commit.has_lost_parents && commit.parents.is_empty()
@@ -193,16 +193,4 @@ impl Search {
         }
         Ok(writeln!(stream, "\nget-mark :{mark}")?)
     }
-}
-
-/// Takes one object off the output of `git cat-file --batch=%(objectsize)`.
-fn next_object<'a>(output: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let (size, rest) = output.split_at(output.iter().position(|&byte| byte == b'\n')?);
-    let (object, rest) = rest[1..].split_at_checked(str::from_utf8(size).ok()?.parse().ok()?)?;
-    *output = rest.get(1..)?;
-    Some(object)
-}
-
-fn unexpected(command: &str) -> Failure {
-    Failure::Git(format!("`git {command}` gave an unexpected answer. Run `git fsck` on the host"))
 }

@@ -4,9 +4,10 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use ignore::gitignore::GitignoreBuilder;
+use gix_glob::wildmatch::Mode;
 
 /// `below` is the path from the file's own folder down to the new root.
 pub fn rebase_ignores(content: &[u8], below: &Path) -> String {
@@ -69,12 +70,7 @@ fn rebase(pattern: &str, below: &Path) -> Vec<String> {
 }
 
 fn matches(segment: &str, name: &OsStr) -> bool {
-    if !segment.contains(['*', '?', '[', '\\']) {
-        return name == segment;
-    }
-    let mut builder = GitignoreBuilder::new("");
-    builder.add_line(None, &format!("/{segment}")).is_ok()
-        && builder.build().is_ok_and(|glob| glob.matched(name, true).is_ignore())
+    gix_glob::wildmatch(segment.into(), name.as_bytes().into(), Mode::empty())
 }
 
 #[cfg(test)]

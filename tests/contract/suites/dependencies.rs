@@ -331,7 +331,22 @@ fn nothing_is_left_of_the_layers_or_of_an_ended_sandbox(world: &World) {
     assert_eq!(world.sh("stat -c %h node_modules/two/i.js"), "1\n");
 }
 
+fn no_build_brings_a_secret_that_it_has_inlined(world: &World) {
+    world.sh(
+        r"printf '%s\n' target .env >.gitignore; printf 'API_KEY=CANARY-1\nHOST=db.internal\n' >.env; mkdir -p target/debug; cd target/debug
+        echo '# env-dep:API_KEY=CANARY-1' >app.d; { head -c 262140 /dev/zero; echo CANARY-1; } >app.rlib; echo db.internal >other.rlib
+        echo later-secret-2 >later.js; sleep 0.1",
+    );
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.sh("ls target/debug"), "later.js\nother.rlib\n");
+    assert_mentions!(sandbox.created["warnings"], "target/debug/app.rlib");
+    world.sh("echo TOKEN=later-secret-2 >>.env");
+    assert_eq!(mcp.on_project().sh("ls target/debug"), "other.rlib\n");
+}
+
 cases! {
+    no_build_brings_a_secret_that_it_has_inlined,
     dependencies_are_known_by_name_or_marker_and_other_ignored_files_stay_out [Git],
     no_secret_comes_in_with_a_dependency,
     no_build_brings_a_copy_of_an_ignored_file,

@@ -1,9 +1,17 @@
 //! Git in a folder of a larger repository, in a clone that borrows objects, and in a linked worktree.
 
+mod withheld;
+
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
+use self::withheld::{
+    a_file_that_git_encrypts_is_never_in_the_clear, a_stopped_rebase_keeps_no_text_of_a_secret,
+    each_new_sandbox_has_only_what_is_reachable_by_then, git_works_without_the_withheld_blobs,
+    no_object_holds_a_file_that_stays_out, only_the_lfs_files_of_what_goes_in_are_copied,
+    refs_of_every_kind_keep_their_objects,
+};
 use crate::harness::{Mcp, Sandbox, World, text};
 use crate::{assert_mentions, cases};
 
@@ -296,6 +304,13 @@ fn a_linked_worktree_shares_its_repositorys_trust(world: &World) {
 }
 
 cases! {
+    no_object_holds_a_file_that_stays_out [Git],
+    git_works_without_the_withheld_blobs [Git],
+    each_new_sandbox_has_only_what_is_reachable_by_then [Git],
+    refs_of_every_kind_keep_their_objects [Git],
+    only_the_lfs_files_of_what_goes_in_are_copied [Git],
+    a_stopped_rebase_keeps_no_text_of_a_secret [Git],
+    a_file_that_git_encrypts_is_never_in_the_clear [Git],
     a_subfolder_has_its_own_history_and_nothing_of_the_rest [Git],
     a_subfolder_has_the_hosts_status [Git],
     rules_from_above_hold_in_a_subfolder [Git],

@@ -1,3 +1,6 @@
+use std::io::Read;
+use std::process::Stdio;
+
 use serde_json::json;
 
 use crate::harness::{Mcp, World};
@@ -96,7 +99,7 @@ fn a_tracked_secret_never_shows_as_deleted(world: &World) {
     world.sh("git init -q; echo CANARY >.env; touch a; git add -A; git commit -qm one");
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"workspace": "."}));
-    assert_mentions!(sandbox.created["warnings"], ".env", "history still holds");
+    assert_mentions!(sandbox.created["warnings"], ".env", "stand-in");
     assert_eq!(sandbox.sh("test ! -e .env && git status --porcelain"), "");
     assert_eq!(
         sandbox.sh("echo 1 >a; git add -A; git commit -qm two; git ls-tree --name-only HEAD"),
@@ -209,7 +212,56 @@ fn the_project_is_at_its_host_path_and_at_workspace(world: &World) {
     assert_eq!(restored.call("read_file", json!({"path": file}))["content"], "1\n2\n2\n2\n");
 }
 
+fn files_are_ignored_as_git_ignores_them(world: &World) {
+    world.write(".gitignore", "# padding\n".repeat(30_000) + "*.LOCAL\n{{name}}/out\n{a,b}\n");
+    world.sh("git init -q; git config core.ignorecase true; mkdir '{{name}}'; touch db.local '{{name}}/out' '{{name}}/in' '{a,b}' a");
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh(FILES), ".gitignore a {{name}}/in\n");
+}
+
+fn copies_of_secrets_and_agents_tokens_stay_outside(world: &World) {
+    world.write("deploy", format!("\u{feff}-----BEGIN {} KEY-----\nCANARY", "PRIVATE"));
+    world.write(".mcp.json", r#"{"env": {"API_TOKEN": "CANARY"}}"#);
+    world.write(".claude/settings.local.json", r#"{"env": {"API_KEY": "CANARY"}}"#);
+    world.write(".cursor/mcp.json", r#"{"env": {"API_TOKEN": "${env:TOKEN}"}}"#);
+    world.sh("mkdir .streamlit; echo CANARY | tee '.env copy' 'id_rsa (1)' .streamlit/secrets.toml");
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh(FILES), ".cursor/mcp.json\n");
+}
+
+fn an_edit_through_a_hard_link_is_seen_at_the_next_call(world: &World) {
+    world.sh("mkdir d; echo 1 | tee d/early d/late; ln d/early ../early; sleep 0.1");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    world.sh("echo 2 >>../early");
+    assert_eq!(sandbox.sh("cat d/early"), "1\n2\n");
+    world.sh("ln d/late ../late; echo 3 >>../late; rm ../late");
+    assert_eq!(sandbox.sh("cat d/late"), "1\n3\n");
+}
+
+fn a_new_sandbox_sees_a_write_through_a_memory_map(world: &World) {
+    world.sh("mkdir d; printf old >d/mapped; sleep 0.1");
+    let mcp = world.mcp();
+    mcp.on_project();
+    let script = "import mmap; file = open('d/mapped', 'r+b'); map = mmap.mmap(file.fileno(), 0); map[:] = b'new'; print(flush=True); input()";
+    let mut writer = world
+        .command("python3")
+        .args(["-c", script])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    writer.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+    let seen = mcp.on_project().sh("cat d/mapped");
+    writer.kill().and_then(|()| writer.wait()).unwrap();
+    assert_eq!(seen, "new");
+}
+
 cases! {
+    files_are_ignored_as_git_ignores_them [Git],
+    copies_of_secrets_and_agents_tokens_stay_outside,
+    an_edit_through_a_hard_link_is_seen_at_the_next_call,
+    a_new_sandbox_sees_a_write_through_a_memory_map [Python],
     the_project_is_at_its_host_path_and_at_workspace,
     uncommitted_work_comes_in_and_ignored_files_do_not [Git],
     git_works_inside_and_the_host_folder_never_changes [Git],

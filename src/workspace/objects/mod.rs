@@ -1,0 +1,193 @@
+//! The objects of a copy's `.git`: those that its refs, stash and index reach, without the blobs of files that stay out.
+//!
+//! No other object may go in, whether it is the repository's own or borrowed. The refs are read from the copy,
+//! which holds no links, so none can be another repository's. The user's repository is only read.
+
+mod graph;
+mod id;
+mod packs;
+mod roots;
+mod rules;
+mod stand_ins;
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use self::graph::{Entry, Graph, Reached};
+use self::id::Id;
+use self::roots::Roots;
+pub use self::rules::Rules;
+use self::rules::Verdict;
+use super::git::{self, Repository};
+use super::intake::Witness;
+use super::scratch_repository::{Outcome, ScratchRepository, Tools};
+use super::{Blob, Leaf, Node, Tree};
+
+const LFS_OBJECTS: &str = "lfs/objects";
+const PACKS: &str = "objects/pack";
+
+/// One repository's `.git` as sandboxes get it, and what was learnt in making that.
+#[derive(Default)]
+pub struct FilteredHistory {
+    pub git_folder: Tree,
+    /// The files that the host's index has and the copy's lacks, from the top of the copy's repository.
+    pub unstaged: HashSet<PathBuf>,
+    /// What `git_folder` was made from. There is none before the first success.
+    inputs: Option<Inputs>,
+    graph: Graph,
+    /// Whether each blob that has been read is a secret, by its path and by whether it is committed there.
+    secrets: HashMap<(Entry, bool), bool>,
+}
+
+struct Inputs {
+    git_folder: Tree,
+    left_out: Vec<PathBuf>,
+    /// A partial clone's later fetch adds objects and moves no ref.
+    fetched: Option<Witness>,
+}
+
+impl FilteredHistory {
+    /// `copied` is a `.git` with the host's refs and index. If it has no objects, they are the repository's.
+    /// No process starts if neither that nor the list of what is left out has changed.
+    pub fn update(&mut self, copied: &Tree, rules: &Rules<'_>, tools: Tools<'_>) -> Outcome<()> {
+        let (repository, left_out) = (rules.repository, rules.view.left_out(|_| true));
+        if self.inputs.as_ref().is_some_and(|old| {
+            has_same_files(&old.git_folder, copied)
+                && old.left_out == left_out
+                && old.fetched.iter().all(Witness::holds)
+        }) {
+            return Ok(());
+        }
+        let own_packs = copied.get(PACKS.as_ref()).and_then(Node::folder);
+        let is_partial = own_packs.is_none() && repository.config.is_partial_clone();
+        let fetched = is_partial.then(|| Witness::of(repository.shared.join(PACKS)));
+        let scratch = open(repository, copied, tools)?;
+
+        let roots = Roots::of(&scratch, copied)?;
+        let reached = match is_partial && repository.config.may_lack_trees() {
+            true => self.graph.reach_without_all_trees(&scratch, &roots)?,
+            false => self.graph.reach(&scratch, &roots, copied.leaf("shallow".as_ref()))?,
+        };
+        let verdict = rules.judge(&scratch, &self.graph.paths, &reached, &mut self.secrets)?;
+        let mut git_folder = copied.clone();
+        self.unstaged = self.unstage(&scratch, &reached, &verdict, &mut git_folder)?;
+        keep_lfs_objects(
+            &mut git_folder,
+            &rules.lfs_objects(&scratch, copied, &self.graph.paths, &reached, &verdict)?,
+        );
+        empty_patches(&mut git_folder, &verdict);
+
+        let mut allowed = reached.objects;
+        allowed.extend(roots.tags_and_indexed_objects(&scratch)?);
+        allowed.retain(|id| !verdict.withheld.contains(id));
+        if !verdict.withheld.is_empty() {
+            allowed.extend(stand_ins::add(&scratch, &verdict, &mut git_folder)?);
+        }
+        let earlier = self.git_folder.get(PACKS.as_ref()).and_then(Node::folder);
+        let mut packs = packs::Packs::new(allowed);
+        own_packs.into_iter().chain(earlier).try_for_each(|known| packs.reuse(known))?;
+        if own_packs.is_none() {
+            packs.reuse_from_host(repository, tools)?;
+        }
+        let mut packs = packs.finish(&scratch, is_partial)?;
+        if is_partial || !verdict.withheld.is_empty() {
+            packs::mark_as_promisor_packs(&mut packs);
+        }
+        git_folder.set(PACKS.as_ref(), Some(Node::Folder(packs)));
+        self.git_folder = git_folder;
+        self.inputs = Some(Inputs { git_folder: copied.clone(), left_out, fetched });
+        Ok(())
+    }
+
+    /// Takes withheld changes out of the copy's index, since a commit of them could never be pushed.
+    /// Returns the files that the index then lacks.
+    fn unstage(
+        &self,
+        scratch: &ScratchRepository<'_>,
+        reached: &Reached,
+        verdict: &Verdict,
+        git_folder: &mut Tree,
+    ) -> Outcome<HashSet<PathBuf>> {
+        let is_withheld = |entry: &&Entry| verdict.withheld.contains(&entry.id);
+        let staged = reached.indexed.iter().filter(|entry| reached.uncommitted.contains(entry));
+        let paths = staged
+            .chain(&reached.conflicted)
+            .filter(is_withheld)
+            .map(|entry| self.graph.paths.get(entry.path));
+        let mut paths = HashSet::<PathBuf>::from_iter(paths.map(PathBuf::from));
+        if paths.is_empty() {
+            return Ok(paths);
+        }
+        let input =
+            Vec::from_iter(paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()));
+        scratch.run(&["reset", "--quiet", "--pathspec-from-file=-", "--pathspec-file-nul"], input)?;
+        scratch.run(&["update-index", "--no-split-index", "--clear-resolve-undo"], "")?;
+        git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
+        for file in scratch.run(&["ls-files", "-z"], "")?.split(|&byte| byte == 0) {
+            paths.remove(Path::new(OsStr::from_bytes(file)));
+        }
+        Ok(paths)
+    }
+}
+
+fn open<'a>(repository: &'a Repository, copied: &Tree, tools: Tools<'a>) -> Outcome<ScratchRepository<'a>> {
+    let scratch = ScratchRepository::new(repository, tools)?;
+    let mut files = copied.clone();
+    ["config", "info", "lfs"].iter().for_each(|part| files.set(part.as_ref(), None));
+    scratch.write("".as_ref(), &Node::Folder(files))?;
+    if copied.get(git::OBJECTS.as_ref()).is_none() {
+        scratch.write("config".as_ref(), &Node::Leaf(file(repository.config.storage_formats())))?;
+        scratch.borrow_objects()?;
+    }
+    Ok(scratch)
+}
+
+fn file(content: impl AsRef<[u8]>) -> Leaf {
+    Leaf::file(Blob::of(content), 0o644)
+}
+
+/// Git LFS names each of its files by the hash that a pointer holds.
+fn keep_lfs_objects(git_folder: &mut Tree, hashes: &HashSet<String>) {
+    let Some(all) = git_folder.get(LFS_OBJECTS.as_ref()).and_then(Node::folder) else { return };
+    let kept = all
+        .filter(|path, _| path.file_name().and_then(OsStr::to_str).is_some_and(|name| hashes.contains(name)));
+    git_folder.set(LFS_OBJECTS.as_ref(), Some(Node::Folder(kept)));
+}
+
+/// A rebase or a `git am` that has stopped keeps patches as text. Those that change a withheld file are emptied.
+fn empty_patches(git_folder: &mut Tree, verdict: &Verdict) {
+    let is_withheld = |line: &[u8]| {
+        let has_name = |path: &PathBuf| memchr::memmem::find(line, path.as_os_str().as_bytes()).is_some();
+        // Git quotes an unusual name, which is then not compared.
+        line.starts_with(b"diff --git ")
+            && verdict.paths.iter().any(|path| line.contains(&b'"') || has_name(path))
+    };
+    for folder in ["rebase-merge", "rebase-apply"].map(Path::new) {
+        let Some(files) = git_folder.get(folder).and_then(Node::folder).cloned() else { continue };
+        for (name, leaf) in files.nodes.iter().filter_map(|(name, node)| Some((name, node.leaf()?))) {
+            if leaf.content.start().map_or(true, |text| text.split(|&byte| byte == b'\n').any(is_withheld)) {
+                git_folder.set_leaf(&folder.join(name), Some(file("")));
+            }
+        }
+    }
+}
+
+fn has_same_files(one: &Tree, other: &Tree) -> bool {
+    one.nodes.keys().eq(other.nodes.keys())
+        && one.nodes.values().zip(other.nodes.values()).all(|pair| match pair {
+            (Node::Leaf(one), Node::Leaf(other)) => one.content.equals(&other.content),
+            (Node::Folder(one), Node::Folder(other)) => has_same_files(one, other),
+            _ => false,
+        })
+}
+
+/// One line of input for each id.
+fn lines<'a>(ids: impl IntoIterator<Item = &'a Id>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for id in ids {
+        text.extend(id.digits().chain([b'\n']));
+    }
+    text
+}

@@ -1,0 +1,93 @@
+//! What lets git work without the blobs that are withheld.
+//!
+//! Each gets a line of text in its place, through `refs/replace`. The repository becomes a partial clone, so that
+//! git accepts their absence, and a sparse checkout, so that git never writes such a line as a file.
+
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::file;
+use super::id::Id;
+use super::rules::Verdict;
+use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
+use crate::workspace::{Blob, Leaf, Node, Tree};
+
+/// Git tries each pattern on each file. With more, the checkout is not sparse.
+const MAX_PATTERNS: usize = 2000;
+const SPARSE_PATTERNS: &str = "info/sparse-checkout";
+
+/// Before a diff, git fetches each missing blob even if that is replaced, and stops if the fetch fails.
+/// So this remote's helper reports success and brings nothing.
+const REMOTE: &str = r#"[remote "withheld"]
+	url = withheld::
+	promisor = true
+	partialCloneFilter = blob:none
+	skipFetchAll = true
+[alias]
+	remote-withheld = "!while read -r word rest; do case $word in capabilities) printf 'fetch\\noption\\n\\n';; option) echo ok;; list) echo;; fetch) asked=1;; *) test $asked || break; asked=; echo;; esac; done; :"
+"#;
+const SPARSE: &str = "[core]\n\tsparseCheckout = true\n\tsparseCheckoutCone = false\n[index]\n\tsparse = false\n[sparse]\n\texpectFilesOutsideOfPatterns = true\n";
+
+/// Writes the stand-ins into `scratch`, and their refs and settings into `git_folder`. Returns their ids.
+pub fn add(scratch: &ScratchRepository<'_>, verdict: &Verdict, git_folder: &mut Tree) -> Outcome<Vec<Id>> {
+    let mut stream = String::new();
+    for id in &verdict.withheld {
+        // With the id in it, two versions conflict in a merge. Equal texts would be committed as the result.
+        let text = format!("Fumehood withholds {id} from the sandbox.\n");
+        let _ = write!(stream, "blob\nmark :1\ndata {}\n{text}\nget-mark :1\n", text.len());
+    }
+    let output =
+        scratch.run(&["-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--depth=0"], stream)?;
+    let stand_ins = Vec::from_iter(output.split(|&byte| byte == b'\n').filter_map(Id::parse));
+    if stand_ins.len() != verdict.withheld.len() {
+        return Err(Failure::unexpected("fast-import"));
+    }
+    let pairs = verdict.withheld.iter().zip(&stand_ins);
+    if git_folder.get("reftable".as_ref()).is_some() {
+        let updates = pairs.map(|(id, stand_in)| format!("update refs/replace/{id} {stand_in}"));
+        scratch.run_on_lines(&["update-ref", "--stdin"], updates)?;
+        git_folder.set("reftable".as_ref(), Some(Node::Folder(scratch.reftable()?)));
+    } else {
+        // Without the first line, which says that the refs are sorted, git sorts them itself.
+        let packed = content(git_folder, "packed-refs")?;
+        let lines = packed.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.starts_with(b"#"));
+        let mut packed = Vec::from_iter(lines.flatten().copied());
+        packed
+            .extend(pairs.flat_map(|(id, stand_in)| format!("{stand_in} refs/replace/{id}\n").into_bytes()));
+        git_folder.set_leaf("packed-refs".as_ref(), Some(file(packed)));
+    }
+
+    let mut config = content(git_folder, "config")?;
+    if (1..=MAX_PATTERNS).contains(&verdict.absent.len()) {
+        let is_sparse = String::from_utf8_lossy(&config).contains("sparsecheckout = \"true\"");
+        let mut patterns = if is_sparse { content(git_folder, SPARSE_PATTERNS)? } else { b"/*".into() };
+        patterns.extend(verdict.absent.iter().flat_map(|path| exclusion(path)).chain([b'\n']));
+        git_folder.set_leaf(SPARSE_PATTERNS.as_ref(), Some(file(patterns)));
+        config.extend(SPARSE.bytes());
+    }
+    config.extend(REMOTE.bytes());
+    let config =
+        git_folder.leaf("config".as_ref()).map(|old| Leaf { content: Blob::of(config), ..old.clone() });
+    git_folder.set_leaf("config".as_ref(), config);
+    Ok(stand_ins)
+}
+
+fn content(git_folder: &Tree, path: &str) -> Outcome<Vec<u8>> {
+    let mut content = Vec::new();
+    git_folder.leaf(path.as_ref()).map(|leaf| leaf.content.write_to(&mut content)).transpose()?;
+    Ok(content)
+}
+
+/// A new line with the pattern that leaves this path out of the checkout.
+fn exclusion(path: &Path) -> Vec<u8> {
+    let mut line = b"\n!/".to_vec();
+    for &byte in path.as_os_str().as_bytes() {
+        match byte {
+            b'\n' | b'\r' => line.push(b'?'),
+            b'*' | b'?' | b'[' | b'\\' | b' ' => line.extend([b'\\', byte]),
+            _ => line.push(byte),
+        }
+    }
+    line
+}

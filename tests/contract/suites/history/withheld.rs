@@ -1,0 +1,166 @@
+//! A file that stays out of a sandbox stays out of its git objects too.
+
+use serde_json::json;
+
+use super::LEAKS;
+use crate::assert_mentions;
+use crate::harness::World;
+
+/// Each way for a secret to get into a repository. The tag `old` has some that are deleted later.
+const SECRETS: &str = r#"git init -q -b trunk $FORMAT; mkdir -p app/data app/tests; cd app
+    put() { echo "$2" >"$1"; }; commit() { git add -A; git commit -qm "$1"; }
+    put a 1; put .env TOKEN=CANARY-1; put id_rsa CANARY-2; put data/users.csv CANARY-3; put settings CANARY-4
+    put tests/.env TOKEN=fixture; put .env.example TOKEN=; put .env.ci TOKEN=; touch data/empty; put local.yml CANARY-5
+    printf -- '-----BEGIN %s KEY-----\nCANARY-6\n' PRIVATE >deploy; put .mcp.json '{"API_KEY": "CANARY-7"}'; put prod.cfg CANARY-8
+    commit one; git tag -am old old
+    git rm -q id_rsa deploy; git mv settings .env.local; put .mcp.json {}; put .env TOKEN=CANARY-9; mv prod.cfg .env.ignored
+    printf 'local.yml\n*.log\n.env.ignored\n' >.gitignore; git rm -q --cached local.yml; commit two
+    git switch -qc side; put b 1; commit side; git switch -q trunk; git merge -q --no-ff --no-commit side 2>&1
+    put .netrc CANARY-10; commit merge; git rm -q .netrc; commit three
+    put a CANARY-11; commit dropped; git reset -q --hard HEAD~
+    put .env.once CANARY-12; git add -A; git reset -q
+    put a 2; put .env TOKEN=CANARY-13; put x.log CANARY-14; put tests/.env.mine CANARY-15; put new kept
+    git stash -q --all; git stash apply -q; git checkout -q .; rm new x.log
+    put .env.staged CANARY-16; git add .env.staged; cd .."#;
+
+pub fn no_object_holds_a_file_that_stays_out(world: &World) {
+    world.configure("workspace.exclude = ['data']");
+    world.sh(&format!("mkdir loose; cd loose; {SECRETS}"));
+    world.sh(&format!("mkdir sha256; cd sha256; FORMAT=--object-format=sha256; {SECRETS}"));
+    world.sh(
+        "cp -r loose packed; git -C packed gc -q; git -C loose config uploadpack.allowFilter true
+        git clone -q --shared loose shared; git clone -q --depth 2 file://$PWD/loose shallow; git -C packed worktree add -q ../linked side
+        git clone -q --filter=blob:limit=1m file://$PWD/loose partial; git clone -q --filter=tree:0 file://$PWD/loose treeless
+        git init -q outer; git -C outer -c protocol.file.allow=always submodule -q add ../loose sub
+        for clone in shared shallow partial linked outer/sub; do cp loose/app/local.yml loose/app/.env.ignored $clone/app; done",
+    );
+    let inventory = r"find . -printf '%p %s %T@ %C@\n' | sort";
+    let before = world.sh(inventory);
+    let mcp = world.mcp();
+    for folder in [
+        "loose",
+        "sha256",
+        "packed",
+        "shared",
+        "shallow",
+        "partial",
+        "treeless",
+        "linked",
+        "outer",
+        "loose/app",
+    ] {
+        let sandbox = mcp.create(json!({"workspace": folder}));
+        let leaks = sandbox.sh(&format!(
+            "test ! -d sub || cd sub; git rev-parse -q HEAD >/dev/null || echo no git; {LEAKS}"
+        ));
+        assert_eq!(leaks, "", "{folder}: {}", sandbox.created);
+        assert_eq!(
+            sandbox.sh("git status --porcelain --ignore-submodules | grep -v '^A  '; true"),
+            "",
+            "{folder}"
+        );
+    }
+    assert_eq!(world.sh(inventory), before);
+}
+
+pub fn git_works_without_the_withheld_blobs(world: &World) {
+    world.configure("workspace.exclude = ['data']");
+    world.sh(SECRETS);
+    world.sh("git clone -q --bare . ../remote; tar -C .. -cf remote.tar remote; echo remote.tar >>.git/info/exclude; git add -f remote.tar");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let ids = "git log --all --format=%H";
+    assert_eq!(sandbox.sh(ids), world.sh(ids));
+    assert_mentions!(sandbox.sh("git show HEAD:app/.env"), "Fumehood withholds");
+    assert_eq!(
+        sandbox.sh("git show old:app/tests/.env old:app/.env.example old:app/.env.ci HEAD:app/.mcp.json stash^3:app/new"),
+        "TOKEN=fixture\nTOKEN=\nTOKEN=\n{}\nkept\n"
+    );
+    let result = sandbox.exec(
+        "set -e; tar -C /tmp -xf remote.tar; git rm -qf remote.tar; cd app
+        git log -p --all >/dev/null; git diff old >/dev/null; git show --stat old >/dev/null; git stash show -p >/dev/null
+        echo 3 >a; git stash -q; git stash pop -q; git add -A; git commit -qm mine
+        git checkout -q HEAD~2; test ! -e .netrc -a ! -e .env -a ! -e data; git checkout -q trunk
+        git checkout -q old 2>/dev/null; test ! -e id_rsa; git checkout -qf trunk; git status --porcelain
+        git push -q /tmp/remote trunk; git gc -q; git fsck --no-dangling; git -C /tmp/remote fsck --no-dangling
+        git -C /tmp/remote show --name-only --format= trunk",
+    );
+    assert_eq!(
+        (&result["exit_code"], &result["stdout"], &result["stderr"]),
+        (&json!(0), &json!("app/a\n"), &json!(""))
+    );
+    assert_eq!(sandbox.changed(), ["modified app/a", "deleted remote.tar"]);
+}
+
+pub fn each_new_sandbox_has_only_what_is_reachable_by_then(world: &World) {
+    world.sh("git init -q; echo 1 >a; git add a; git commit -qm one; echo CANARY >a; git commit -qam two; git gc -q");
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh("git show HEAD:a; git remote"), "CANARY\n");
+    for step in [
+        "git reset -q --hard HEAD~",
+        "echo CANARY >.env; git add .env; git commit -qm three",
+        "git rm -q .env; git commit -qm four",
+    ] {
+        world.sh(step);
+        assert_eq!(
+            mcp.on_project().sh(&format!("{LEAKS}; git rev-parse HEAD")),
+            world.sh("git rev-parse HEAD"),
+            "{step}"
+        );
+    }
+}
+
+pub fn refs_of_every_kind_keep_their_objects(world: &World) {
+    world.sh(
+        "git init -q; mkdir d; echo 1 >d/a; git add -A; git commit -qm one; git tag -am inner inner; git tag -am outer outer inner 2>&1
+        git tag -d inner; git tag -am key key $(echo key | git hash-object -w --stdin); git notes add -m note
+        echo 2 >d/a; echo CANARY >.env; git add -A; git update-ref refs/snapshots/1 $(git write-tree); git reset -q
+        echo 3 >d/a; git add d; git write-tree; git notes --ref textconv/crypt add -m CANARY HEAD:d/a",
+    );
+    let mcp = world.mcp();
+    let script = "git show outer key refs/snapshots/1:d/a :d/a";
+    assert_eq!(mcp.on_project().sh(&format!("{LEAKS}; {script}")), world.sh(script));
+}
+
+pub fn only_the_lfs_files_of_what_goes_in_are_copied(world: &World) {
+    world.configure("workspace.exclude = ['private.bin']");
+    world.sh(
+        r"git init -q; echo '*.bin filter=lfs' >.gitattributes
+        store() { hash=$(echo $1 | sha256sum | cut -c-64); mkdir -p .git/lfs/objects/aa/bb; echo $1 >.git/lfs/objects/aa/bb/$hash
+            printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n' $hash; }
+        store kept >open.bin; store CANARY >private.bin; store CANARY-dropped; git add -A; git commit -qm one",
+    );
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh("cat .git/lfs/objects/*/*/*"), "kept\n");
+}
+
+pub fn a_stopped_rebase_keeps_no_text_of_a_secret(world: &World) {
+    world.sh(
+        "git init -q -b trunk; git config rerere.enabled true; echo CANARY-0 >.env; git add -A; git commit -qm one
+        git switch -qc side; echo CANARY-1 >.env; git commit -qam side; git switch -q trunk; echo CANARY-2 >.env; git commit -qam trunk
+        ! git rebase side 2>&1",
+    );
+    let mcp = world.mcp();
+    assert_eq!(
+        mcp.on_project().sh(&format!("{LEAKS}; git rebase --abort; git branch --show-current")),
+        "trunk\n"
+    );
+}
+
+pub fn a_file_that_git_encrypts_is_never_in_the_clear(world: &World) {
+    world.sh(
+        "git init -q; git config filter.hide.clean 'openssl() { base64; }; openssl'; mkdir vault; echo CANARY >vault/early; git add -A; git commit -qm one
+        echo '*.secret filter=git-crypt' >.gitattributes; printf '* filter=hide\\n.gitattributes !filter\\n' >vault/.gitattributes
+        echo CANARY | tee a.secret >vault/db; git add -A; git commit -qm two",
+    );
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_mentions!(sandbox.created["warnings"], "a.secret", "vault/db");
+    assert_eq!(sandbox.sh(&format!("{LEAKS}; grep -r CANARY .; git status --porcelain")), "");
+    sandbox.sh("echo new | tee vault/new b.secret plain");
+    let refused = sandbox.call("apply", json!({"branch": "b"}));
+    assert_mentions!(refused["conflicts"], "vault/new", "b.secret", "git-crypt", "in the clear");
+    assert_eq!(world.sh("git branch --list b"), "");
+    sandbox.call("apply", json!({"branch": "b", "paths": ["plain"]}));
+    assert_eq!(world.sh("git show b:plain"), "new\n");
+}
