@@ -1,12 +1,12 @@
 //! The git history that goes into a copy, beside its files.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::filter::UserFilter;
 use super::git::Repository;
 use super::intake::Intake;
-use super::objects::{FilteredHistory, Rules};
+use super::objects::{FilteredHistory, Rules, SavedGraph};
 use super::scan::{History, Skip};
 use super::scratch_repository::{Failure, Tools};
 use super::subfolder::{Subfolder, SubfolderHistory};
@@ -39,13 +39,14 @@ pub struct WithHistory {
 }
 
 impl Histories {
-    /// `scratch` is a folder of the daemon's own, for temporary files.
+    /// `scratch` is a folder of the daemon's own, for temporary files. `graphs` is one that outlasts the daemon.
     pub fn add_to(
         &mut self,
         view: &View,
         filter: &UserFilter,
         intake: &Intake,
         scratch: &Path,
+        graphs: &Path,
     ) -> Result<WithHistory> {
         let tools = Tools { caller: &view.source.caller, intake, scratch };
         let mut copy =
@@ -65,7 +66,8 @@ impl Histories {
         for (unfiltered, top, repository) in repositories {
             let (history, path) = (self.by_top.entry(top.clone()).or_default(), top.join(git::FOLDER));
             history.unfiltered = unfiltered;
-            match history.filtered.update(&history.unfiltered, &Rules::new(view, filter, repository, &top), tools) {
+            let saved = SavedGraph::of(graphs, &view.source.folder.join(&path));
+            match history.filtered.update(&history.unfiltered, &Rules::new(view, filter, repository, &top), &saved, tools) {
                 Ok(()) => {
                     copy.tree.set(&path, Some(Node::Folder(history.filtered.git_folder.clone())));
                     copy.withheld.extend(withheld(view, &top, repository, &left_out, &history.filtered.unstaged));
@@ -143,7 +145,7 @@ fn withheld(
     top: &Path,
     repository: &Repository,
     left_out: &[PathBuf],
-    unstaged: &HashSet<PathBuf>,
+    unstaged: &foldhash::HashSet<PathBuf>,
 ) -> Option<(String, Vec<String>)> {
     let host_top = view.source.folder.join(top);
     let prefix = host_top.strip_prefix(&repository.top).ok()?;

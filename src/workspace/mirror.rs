@@ -11,6 +11,7 @@ use super::dependencies::Listings;
 use super::filter::{Start, UserFilter};
 use super::history::Histories;
 use super::intake::{Intake, check_size};
+use super::objects::SavedGraph;
 use super::scan::{Place, Scan, Stop};
 use super::watch::{Stale, Watcher};
 use super::{Audience, Copy, Dependencies, Laid, Layers, Packer, Source, Tree, View};
@@ -39,6 +40,8 @@ pub struct Mirrors {
 
 struct Shelf {
     folder: PathBuf,
+    /// Beside `folder`, for what is known of long git histories.
+    graphs: PathBuf,
     /// No scan sees half an apply.
     landing: RwLock<()>,
 }
@@ -48,7 +51,12 @@ impl Mirrors {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         fs::read_dir(&folder)?.flatten().for_each(|entry| super::lay::discard(entry.path()));
-        Ok(Self { shelf: Arc::new(Shelf { folder, landing: RwLock::default() }), all: Mutex::default() })
+        let graphs = folder.with_file_name("histories");
+        SavedGraph::prune(&graphs);
+        Ok(Self {
+            shelf: Arc::new(Shelf { folder, graphs, landing: RwLock::default() }),
+            all: Mutex::default(),
+        })
     }
 
     pub fn of(&self, source: Source) -> Arc<Mirror> {
@@ -156,7 +164,8 @@ impl Mirror {
         self.look_for_unreported_writes();
         let (view, mut state) = (self.fresh_view(max_bytes)?, lock(&self.state));
         let intake = Intake::new(Packer::new(&self.shelf.folder), max_bytes);
-        let copied = state.histories.add_to(&view, &self.filter, &intake, &self.shelf.folder)?;
+        let copied =
+            state.histories.add_to(&view, &self.filter, &intake, &self.shelf.folder, &self.shelf.graphs)?;
         check_size(copied.tree.weight(), max_bytes).map(|()| view.copy(copied))
     }
 

@@ -1,12 +1,12 @@
 //! Finding the build output that holds a value from an environment file that stays out.
 //!
-//! A file is read once for each change. Large compiled files are most of a build, and are read only if a smaller
-//! file of the same build has such a value, as the compiler's own records then do.
+//! A file is read once for each change. Intermediate objects and libraries are most of a build, and are read only
+//! if another file of the same build has such a value, as its programs or the compiler's records then do.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use memchr::memmem::Finder;
+use aho_corasick::AhoCorasick;
 use rayon::prelude::*;
 
 use super::Kind;
@@ -18,6 +18,10 @@ use crate::workspace::{Blob, Leaf, Node, View, git};
 
 /// The most values that are looked for.
 const MAX_VALUES: usize = 256;
+/// A build's programs and libraries lie at most this deep in it, as `target/debug/app` does.
+const PRODUCT_DEPTH: usize = 2;
+/// Bundlers and generators write these in `node_modules`.
+const CACHES_AMONG_PACKAGES: [&str; 3] = [".cache", ".prisma", ".vite"];
 
 #[derive(Default)]
 pub struct InlinedSecrets {
@@ -34,49 +38,62 @@ impl InlinedSecrets {
         view: &View,
         filter: &UserFilter,
     ) -> Vec<PathBuf> {
-        let values = if roots.iter().any(|(_, kind, _)| *kind == Kind::Build) {
-            values(view)
-        } else {
-            BTreeSet::new()
-        };
+        let builds = Vec::from_iter(roots.iter().flat_map(|(root, kind, node)| builds(root, *kind, node)));
+        let values = if builds.is_empty() { BTreeSet::new() } else { values(view) };
         let earlier = std::mem::take(&mut self.searched);
         let earlier = if values == self.values { earlier } else { HashMap::new() };
         self.values = values;
         if self.values.is_empty() {
             return Vec::new();
         }
-        let finders = Vec::from_iter(self.values.iter().map(Finder::new));
+        let finder = AhoCorasick::new(&self.values).expect("the values are few and short");
         let search = |files: Vec<(PathBuf, &Leaf)>| -> Vec<_> {
             let results = files.into_par_iter().map(|(path, leaf)| {
                 let known = earlier.get(&path).filter(|(stamp, _)| Some(*stamp) == leaf.stamp);
-                let has_value = known.map_or_else(|| holds_any(&leaf.content, &finders), |(_, found)| *found);
+                let has_value = known.map_or_else(|| holds_any(&leaf.content, &finder), |(_, found)| *found);
                 (path, leaf.stamp, has_value)
             });
             results.collect()
         };
-        let mut removed = Vec::new();
-        for (root, _, node) in roots.iter_mut().filter(|(_, kind, _)| *kind == Kind::Build) {
-            let is_large = |leaf: &Leaf| {
-                node.leaf().is_none() && matches!(&leaf.content, Blob::Host(file) if file.may_be_linked)
+        let mut removed = BTreeSet::new();
+        for (top, node) in builds {
+            let is_intermediate = |(path, leaf): &(PathBuf, &Leaf)| {
+                path.iter().count() > top.iter().count() + PRODUCT_DEPTH
+                    && matches!(&leaf.content, Blob::Host(file) if file.may_be_linked)
+                    && !top.iter().any(|name| name == "node_modules")
             };
-            let (large, small) = files(root, node).into_iter().partition(|(_, leaf)| is_large(leaf));
-            let mut results = search(small);
+            let (intermediate, others) = files(&top, node).into_iter().partition(is_intermediate);
+            let mut results = search(others);
             if results.iter().any(|(.., has_value)| *has_value) {
-                results.extend(search(large));
+                results.extend(search(intermediate));
             }
             for (path, stamp, has_value) in results {
                 if has_value && !filter.names(&view.source.folder.join(&path), false) {
-                    if let (Node::Folder(tree), Ok(inner)) = (&mut *node, path.strip_prefix(&*root)) {
-                        tree.set(inner, None);
-                    }
-                    removed.push(path.clone());
+                    removed.insert(path.clone());
                 }
                 self.searched.extend(stamp.map(|stamp| (path, (stamp, has_value))));
             }
         }
         roots.retain(|(root, ..)| !removed.contains(root));
-        removed
+        for (root, _, node) in roots {
+            if let Node::Folder(tree) = node {
+                removed
+                    .iter()
+                    .filter_map(|path| path.strip_prefix(&*root).ok())
+                    .for_each(|inner| tree.set(inner, None));
+            }
+        }
+        removed.into_iter().collect()
     }
+}
+
+/// The parts of a dependency that a build has written.
+fn builds<'a>(root: &Path, kind: Kind, node: &'a Node) -> Vec<(PathBuf, &'a Node)> {
+    if kind == Kind::Build {
+        return vec![(root.into(), node)];
+    }
+    let cache = |name: &&str| Some((root.join(name), node.folder()?.get(name.as_ref())?));
+    CACHES_AMONG_PACKAGES.iter().filter_map(cache).collect()
 }
 
 /// The secret values of the files that are left out, without those that a sample beside them has too.
@@ -108,13 +125,12 @@ fn files<'a>(root: &Path, node: &'a Node) -> Vec<(PathBuf, &'a Leaf)> {
     files
 }
 
-fn holds_any(content: &Blob, finders: &[Finder<'_>]) -> bool {
-    let longest = finders.iter().map(|finder| finder.needle().len()).max().unwrap_or(0);
+fn holds_any(content: &Blob, finder: &AhoCorasick) -> bool {
     let mut window = Vec::new();
     content.chunks().map_while(Result::ok).any(|chunk| {
         // A value may lie across two chunks.
-        window.drain(..window.len().saturating_sub(longest));
+        window.drain(..window.len().saturating_sub(finder.max_pattern_len()));
         window.extend(chunk);
-        finders.iter().any(|finder| finder.find(&window).is_some())
+        finder.is_match(&window)
     })
 }

@@ -2,20 +2,20 @@
 //!
 //! Each commit is compared with its parents once. A later copy reads only the commits that are new.
 
-use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
+use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::id::Id;
 use super::lines;
 use super::roots::{Origin, Roots};
 use crate::threads::lock;
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
-use crate::workspace::{Leaf, is_same};
 
 /// The most commits in a repository. The daemon holds about a kilobyte for each.
 const MAX_COMMITS: usize = 2_000_000;
@@ -23,7 +23,7 @@ const MAX_COMMITS: usize = 2_000_000;
 const BATCH: (usize, usize) = (200, 5000);
 
 /// A blob at a path.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Entry {
     pub id: Id,
     /// Its number among the [`Paths`].
@@ -31,16 +31,16 @@ pub struct Entry {
 }
 
 /// Every file's path that has been seen, each with a number that never changes.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Paths {
-    list: Vec<Arc<[u8]>>,
-    numbers: HashMap<Arc<[u8]>, usize>,
+    list: Vec<Box<[u8]>>,
+    numbers: HashMap<Box<[u8]>, usize>,
 }
 
 impl Paths {
     fn number(&mut self, path: &[u8]) -> usize {
         self.numbers.get(path).copied().unwrap_or_else(|| {
-            let path = Arc::<[u8]>::from(path);
+            let path = Box::<[u8]>::from(path);
             self.numbers.insert(path.clone(), self.list.len());
             self.list.push(path);
             self.list.len() - 1
@@ -57,7 +57,7 @@ impl Paths {
 }
 
 /// Trees, and blobs at their paths.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Listing {
     trees: Vec<Id>,
     blobs: Vec<Entry>,
@@ -87,6 +87,7 @@ impl Listing {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 struct Commit {
     parents: Vec<Id>,
     /// What it has that none of its parents has at the same path.
@@ -123,25 +124,29 @@ impl Reached {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Graph {
     pub paths: Paths,
     /// With each commit, it has all of that commit's ancestors.
     commits: HashMap<Id, Commit>,
     tips: Vec<Id>,
     /// The `shallow` file that the commits were read under.
-    shallow: Option<Leaf>,
+    shallow: Vec<u8>,
 }
 
 impl Graph {
+    pub fn commit_count(&self) -> usize {
+        self.commits.len()
+    }
+
     pub fn reach(
         &mut self,
         scratch: &ScratchRepository<'_>,
         roots: &Roots,
-        shallow: Option<&Leaf>,
+        shallow: Vec<u8>,
     ) -> Outcome<Reached> {
-        if !is_same(self.shallow.as_ref(), shallow) {
-            (self.commits, self.tips, self.shallow) = (HashMap::new(), Vec::new(), shallow.cloned());
+        if self.shallow != shallow {
+            (self.commits, self.tips, self.shallow) = (HashMap::default(), Vec::new(), shallow);
         }
         self.read_new_commits(scratch, roots.commits.iter().map(|(_, id)| *id).collect())?;
         let mut reached = Reached::default();

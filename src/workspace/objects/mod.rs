@@ -8,18 +8,21 @@ mod id;
 mod packs;
 mod roots;
 mod rules;
+mod saved;
 mod stand_ins;
 
-use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use foldhash::{HashMap, HashSet};
 
 use self::graph::{Entry, Graph, Reached};
 use self::id::Id;
 use self::roots::Roots;
 pub use self::rules::Rules;
 use self::rules::Verdict;
+pub use self::saved::SavedGraph;
 use super::git::{self, Repository};
 use super::intake::Witness;
 use super::scratch_repository::{Outcome, ScratchRepository, Tools};
@@ -27,6 +30,8 @@ use super::{Blob, Leaf, Node, Tree};
 
 const LFS_OBJECTS: &str = "lfs/objects";
 const PACKS: &str = "objects/pack";
+/// The graph is saved after reading this many commits.
+const WORTH_SAVING: usize = 1000;
 
 /// One repository's `.git` as sandboxes get it, and what was learnt in making that.
 #[derive(Default)]
@@ -51,7 +56,13 @@ struct Inputs {
 impl FilteredHistory {
     /// `copied` is a `.git` with the host's refs and index. If it has no objects, they are the repository's.
     /// No process starts if neither that nor the list of what is left out has changed.
-    pub fn update(&mut self, copied: &Tree, rules: &Rules<'_>, tools: Tools<'_>) -> Outcome<()> {
+    pub fn update(
+        &mut self,
+        copied: &Tree,
+        rules: &Rules<'_>,
+        saved: &SavedGraph,
+        tools: Tools<'_>,
+    ) -> Outcome<()> {
         let (repository, left_out) = (rules.repository, rules.view.left_out(|_| true));
         if self.inputs.as_ref().is_some_and(|old| {
             has_same_files(&old.git_folder, copied)
@@ -66,10 +77,19 @@ impl FilteredHistory {
         let scratch = open(repository, copied, tools)?;
 
         let roots = Roots::of(&scratch, copied)?;
+        if self.graph.paths.count() == 0 {
+            self.graph = saved.load().unwrap_or_default();
+        }
+        let known = self.graph.commit_count();
         let reached = match is_partial && repository.config.may_lack_trees() {
             true => self.graph.reach_without_all_trees(&scratch, &roots)?,
-            false => self.graph.reach(&scratch, &roots, copied.leaf("shallow".as_ref()))?,
+            false => self.graph.reach(&scratch, &roots, content(copied, "shallow")?)?,
         };
+        if self.graph.commit_count() >= known + WORTH_SAVING
+            && let Err(error) = saved.save(&self.graph)
+        {
+            tracing::warn!("cannot save what was read of a git history: {error}");
+        }
         let verdict = rules.judge(&scratch, &self.graph.paths, &reached, &mut self.secrets)?;
         let mut git_folder = copied.clone();
         self.unstaged = self.unstage(&scratch, &reached, &verdict, &mut git_folder)?;
@@ -146,6 +166,12 @@ fn open<'a>(repository: &'a Repository, copied: &Tree, tools: Tools<'a>) -> Outc
 
 fn file(content: impl AsRef<[u8]>) -> Leaf {
     Leaf::file(Blob::of(content), 0o644)
+}
+
+fn content(git_folder: &Tree, path: &str) -> Outcome<Vec<u8>> {
+    let mut content = Vec::new();
+    git_folder.leaf(path.as_ref()).map(|leaf| leaf.content.write_to(&mut content)).transpose()?;
+    Ok(content)
 }
 
 /// Git LFS names each of its files by the hash that a pointer holds.

@@ -1,8 +1,9 @@
 //! Packs that hold exactly the allowed objects. A pack that holds nothing else is used as it is.
 
-use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
+
+use foldhash::HashSet;
 
 use super::id::Id;
 use super::{PACKS, file, lines};

@@ -1,9 +1,10 @@
 //! Which blobs are withheld: each that has been, in any commit, stash or index, a file that stays out of the copy.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::graph::{Entry, Paths, Reached};
@@ -265,7 +266,7 @@ impl<'a> Rules<'a> {
     ) -> Outcome<HashSet<String>> {
         const MAX_POINTER: u64 = 1024;
         if git_folder.get(LFS_OBJECTS.as_ref()).is_none() {
-            return Ok(HashSet::new());
+            return Ok(HashSet::default());
         }
         let has_filter = |path| self.nearest(path).scope.filter(&self.host_path(path)) == Some("lfs");
         let is_pointer = Vec::from_iter((0..paths.count()).map(|number| has_filter(paths.get(number))));

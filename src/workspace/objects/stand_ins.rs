@@ -7,9 +7,9 @@ use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::file;
 use super::id::Id;
 use super::rules::Verdict;
+use super::{content, file};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
 use crate::workspace::{Blob, Leaf, Node, Tree};
 
@@ -71,12 +71,6 @@ pub fn add(scratch: &ScratchRepository<'_>, verdict: &Verdict, git_folder: &mut 
         git_folder.leaf("config".as_ref()).map(|old| Leaf { content: Blob::of(config), ..old.clone() });
     git_folder.set_leaf("config".as_ref(), config);
     Ok(stand_ins)
-}
-
-fn content(git_folder: &Tree, path: &str) -> Outcome<Vec<u8>> {
-    let mut content = Vec::new();
-    git_folder.leaf(path.as_ref()).map(|leaf| leaf.content.write_to(&mut content)).transpose()?;
-    Ok(content)
 }
 
 /// A new line with the pattern that leaves this path out of the checkout.

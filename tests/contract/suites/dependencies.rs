@@ -333,16 +333,18 @@ fn nothing_is_left_of_the_layers_or_of_an_ended_sandbox(world: &World) {
 
 fn no_build_brings_a_secret_that_it_has_inlined(world: &World) {
     world.sh(
-        r"printf '%s\n' target .env >.gitignore; printf 'API_KEY=CANARY-1\nHOST=db.internal\n' >.env; mkdir -p target/debug; cd target/debug
+        r"printf '%s\n' target node_modules .env >.gitignore; mkdir -p node_modules/.cache; echo CANARY-1 >node_modules/.cache/a
+        printf 'API_KEY=CANARY-1\nHOST=db.internal\n' >.env; mkdir -p target/debug/deps; cd target/debug/deps
         echo '# env-dep:API_KEY=CANARY-1' >app.d; { head -c 262140 /dev/zero; echo CANARY-1; } >app.rlib; echo db.internal >other.rlib
         echo later-secret-2 >later.js; sleep 0.1",
     );
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
-    assert_eq!(sandbox.sh("ls target/debug"), "later.js\nother.rlib\n");
-    assert_mentions!(sandbox.created["warnings"], "target/debug/app.rlib");
+    assert_eq!(sandbox.sh("ls target/debug/deps"), "later.js\nother.rlib\n");
+    assert_eq!(sandbox.sh("grep -rl CANARY .; true"), "");
+    assert_mentions!(sandbox.created["warnings"], "target/debug/deps/app.rlib");
     world.sh("echo TOKEN=later-secret-2 >>.env");
-    assert_eq!(mcp.on_project().sh("ls target/debug"), "other.rlib\n");
+    assert_eq!(mcp.on_project().sh("ls target/debug/deps"), "other.rlib\n");
 }
 
 cases! {

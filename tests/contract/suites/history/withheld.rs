@@ -164,3 +164,25 @@ pub fn a_file_that_git_encrypts_is_never_in_the_clear(world: &World) {
     sandbox.call("apply", json!({"branch": "b", "paths": ["plain"]}));
     assert_eq!(world.sh("git show b:plain"), "new\n");
 }
+
+pub fn a_long_history_is_read_once_for_all_daemons(world: &World) {
+    world.sh(
+        r"git init -q -b trunk; for n in $(seq 1005); do name=n; test $n != 7 || name=.env
+            printf 'commit refs/heads/trunk\ncommitter A <a@b> %d +0000\ndata 0\ndeleteall\nM 644 inline %s\ndata <<E\n%s\nE\n' $n $name $n$name
+        done | sed s/7.env/CANARY/ | git fast-import --quiet; git reset -q --hard",
+    );
+    let saved = format!("stat -c %i {}/histories/*", world.state.display());
+    let check = || {
+        assert_eq!(
+            world.mcp().on_project().sh(&format!("{LEAKS}; git rev-parse HEAD")),
+            world.sh("git rev-parse HEAD")
+        );
+        world.cli_ok(&["shutdown"]);
+        world.sh(&saved)
+    };
+    let first = check();
+    world.sh("echo CANARY >id_rsa; git add -A; git commit -qm key");
+    assert_eq!(check(), first, "only the new commit was read");
+    world.sh(&format!("truncate -s 5000 {}/histories/*", world.state.display()));
+    assert_ne!(check(), first, "a damaged file is made anew");
+}
