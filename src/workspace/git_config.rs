@@ -3,8 +3,10 @@
 //! It is a list of what may pass, because credentials hide in too many keys to list: helpers, extra
 //! headers, `insteadOf`, proxies and aliases.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
+use super::attributes::encrypts;
 use crate::policy::secrets::without_login;
 
 /// `*` stands for a subsection.
@@ -82,10 +84,24 @@ impl GitConfig {
 
     pub fn sanitized_for_subfolder(&self) -> String {
         self.sanitized_where(|key| !OF_WHOLE_REPOSITORY.iter().any(|start| key.starts_with(start)))
+            + &self.refusing_filters()
     }
 
     pub fn sanitized(&self) -> String {
-        self.sanitized_where(|_| true)
+        self.sanitized_where(|_| true) + &self.refusing_filters()
+    }
+
+    /// Each filter that encrypts becomes one that fails. Without any, git would commit such files in the clear.
+    fn refusing_filters(&self) -> String {
+        const REFUSAL: &str = "echo This file must be encrypted, so only the user can commit it. >&2; false";
+        let names =
+            self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0));
+        let mut text = String::new();
+        for name in BTreeSet::from_iter(names).into_iter().filter(|name| encrypts(name, Some(self))) {
+            let (name, clean) = (quoted(name), quoted(REFUSAL));
+            let _ = writeln!(text, "[filter {name}]\n\tclean = {clean}\n\tsmudge = cat\n\trequired = true");
+        }
+        text
     }
 
     fn sanitized_where(&self, is_wanted: impl Fn(&str) -> bool) -> String {

@@ -73,18 +73,20 @@ impl Listing {
         }
     }
 
-    /// Reads the output of `git ls-tree -z` or `git ls-files -z --stage`.
-    fn parse<'a>(records: impl IntoIterator<Item = &'a [u8]>, paths: &mut Paths) -> Self {
+    fn parse(output: &[u8], paths: &mut Paths) -> Self {
         let mut listing = Self::default();
-        for record in records {
-            let Some(tab) = memchr::memchr(b'\t', record) else { continue };
-            let mut words = record[..tab].split(|&byte| byte == b' ');
-            if let Some((mode, id)) = words.next().zip(words.find_map(Id::parse)) {
-                listing.add(mode, id, &record[tab + 1..], paths);
-            }
-        }
+        records(output).for_each(|(mode, id, path)| listing.add(mode, id, path, paths));
         listing
     }
+}
+
+/// Reads modes, ids and paths from the output of `git ls-tree -z` or `git ls-files -z --stage`.
+pub fn records(output: &[u8]) -> impl Iterator<Item = (&[u8], Id, &[u8])> {
+    output.split(|&byte| byte == 0).filter_map(|record| {
+        let tab = memchr::memchr(b'\t', record)?;
+        let mut words = record[..tab].split(|&byte| byte == b' ');
+        Some((words.next()?, words.find_map(Id::parse)?, &record[tab + 1..]))
+    })
 }
 
 #[derive(Serialize, Deserialize)]
@@ -201,15 +203,15 @@ impl Graph {
         reached.objects.extend(roots.trees.iter().chain(&roots.blobs));
         for tree in &roots.trees {
             let listed = scratch.run(&["ls-tree", "-r", "-t", "-z", &tree.to_string()], "")?;
-            reached
-                .add(Origin::Uncommitted, &Listing::parse(listed.split(|&byte| byte == 0), &mut self.paths));
+            reached.add(Origin::Uncommitted, &Listing::parse(&listed, &mut self.paths));
         }
         let listed = scratch.run(&["ls-files", "-z", "--stage", "--resolve-undo"], "")?;
-        let records = listed.split(|&byte| byte == 0);
         let is_conflicted =
             |record: &&[u8]| memchr::memchr(b'\t', record).is_some_and(|tab| !record[..tab].ends_with(b" 0"));
-        reached.conflicted = Listing::parse(records.clone().filter(is_conflicted), &mut self.paths).blobs;
-        let index = Listing::parse(records, &mut self.paths);
+        let conflicted = listed.split(|&byte| byte == 0).filter(is_conflicted);
+        reached.conflicted =
+            conflicted.flat_map(|record| Listing::parse(record, &mut self.paths).blobs).collect();
+        let index = Listing::parse(&listed, &mut self.paths);
         reached.add(Origin::Uncommitted, &index);
         reached.indexed = index.blobs.into_iter().collect();
         Ok(reached)

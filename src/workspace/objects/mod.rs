@@ -5,6 +5,7 @@
 
 mod graph;
 mod id;
+mod index;
 mod packs;
 mod roots;
 mod rules;
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
 
-use self::graph::{Entry, Graph, Reached};
+use self::graph::{Entry, Graph};
 use self::id::Id;
 use self::roots::Roots;
 pub use self::rules::Rules;
@@ -90,9 +91,9 @@ impl FilteredHistory {
         {
             tracing::warn!("cannot save what was read of a git history: {error}");
         }
-        let verdict = rules.judge(&scratch, &self.graph.paths, &reached, &mut self.secrets)?;
+        let mut verdict = rules.judge(&scratch, &self.graph.paths, &reached, &mut self.secrets)?;
         let mut git_folder = copied.clone();
-        self.unstaged = self.unstage(&scratch, &reached, &verdict, &mut git_folder)?;
+        self.unstaged = index::rewrite(&scratch, &self.graph.paths, &reached, &mut verdict, &mut git_folder)?;
         keep_lfs_objects(
             &mut git_folder,
             &rules.lfs_objects(&scratch, copied, &self.graph.paths, &reached, &verdict)?,
@@ -119,36 +120,6 @@ impl FilteredHistory {
         self.git_folder = git_folder;
         self.inputs = Some(Inputs { git_folder: copied.clone(), left_out, fetched });
         Ok(())
-    }
-
-    /// Takes withheld changes out of the copy's index, since a commit of them could never be pushed.
-    /// Returns the files that the index then lacks.
-    fn unstage(
-        &self,
-        scratch: &ScratchRepository<'_>,
-        reached: &Reached,
-        verdict: &Verdict,
-        git_folder: &mut Tree,
-    ) -> Outcome<HashSet<PathBuf>> {
-        let is_withheld = |entry: &&Entry| verdict.withheld.contains(&entry.id);
-        let staged = reached.indexed.iter().filter(|entry| reached.uncommitted.contains(entry));
-        let paths = staged
-            .chain(&reached.conflicted)
-            .filter(is_withheld)
-            .map(|entry| self.graph.paths.get(entry.path));
-        let mut paths = HashSet::<PathBuf>::from_iter(paths.map(PathBuf::from));
-        if paths.is_empty() {
-            return Ok(paths);
-        }
-        let input =
-            Vec::from_iter(paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()));
-        scratch.run(&["reset", "--quiet", "--pathspec-from-file=-", "--pathspec-file-nul"], input)?;
-        scratch.run(&["update-index", "--no-split-index", "--clear-resolve-undo"], "")?;
-        git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
-        for file in scratch.run(&["ls-files", "-z"], "")?.split(|&byte| byte == 0) {
-            paths.remove(Path::new(OsStr::from_bytes(file)));
-        }
-        Ok(paths)
     }
 }
 

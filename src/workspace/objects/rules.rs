@@ -112,10 +112,11 @@ impl<'a> Rules<'a> {
             }
             is_ignored = is_ignored || nearest.scope.ignores(&host, is_folder);
         }
-        if self.filter.names(&file, false) {
-            Class::Named
-        } else if nearest.scope.encrypting_filter(&file).is_some() {
+        // Even if the user has named an encrypted file, its plain text must not pass for a change to commit.
+        if nearest.scope.encrypting_filter(&file).is_some() {
             Class::Out(path.into())
+        } else if self.filter.names(&file, false) {
+            Class::Named
         } else {
             Class::Open {
                 has_secret_name: secrets::has_secret_name(path, false),
@@ -154,6 +155,48 @@ impl<'a> Rules<'a> {
         reached.entries().for_each(|entry| versions[entry.path] += 1);
         let classes = self.classes(paths);
 
+        let out = self.entries_that_stay_out(scratch, paths, reached, &classes, &versions, known)?;
+        let mut withheld = BTreeSet::from_iter(out.iter().map(|entry| entry.id));
+        withheld.extend(self.ids_of_secrets(scratch)?.into_iter().filter(|id| reached.objects.contains(id)));
+        // What a file that goes in has too is no secret from the sandbox.
+        let shared = reached
+            .indexed
+            .iter()
+            .filter(|entry| !out.contains(entry) && self.goes_in(paths.get(entry.path)));
+        shared.map(|entry| entry.id).chain(Id::empty_blobs()).for_each(|id| _ = withheld.remove(&id));
+
+        let mut verdict = Verdict { withheld, paths: BTreeSet::new(), absent: BTreeSet::new() };
+        for entry in
+            reached.entries().filter(|entry| out.contains(entry) || verdict.withheld.contains(&entry.id))
+        {
+            let path = paths.get(entry.path);
+            verdict.paths.insert(path.into());
+            versions[entry.path] -= 1;
+        }
+        // What `versions` now counts goes in.
+        for entry in reached.committed.iter().chain(&reached.indexed) {
+            let path = || paths.get(entry.path);
+            match &classes[entry.path] {
+                Class::Out(part) => _ = verdict.absent.insert(part.clone()),
+                _ if versions[entry.path] == 0 && !self.goes_in(path()) => {
+                    _ = verdict.absent.insert(path().into())
+                }
+                _ => {}
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// Goes by each entry's path, and reads its blob only if that leaves a doubt. `classes` and `versions` are by path.
+    fn entries_that_stay_out(
+        &self,
+        scratch: &ScratchRepository<'_>,
+        paths: &Paths,
+        reached: &Reached,
+        classes: &[Class],
+        versions: &[usize],
+        known: &mut HashMap<(Entry, bool), bool>,
+    ) -> Outcome<HashSet<Entry>> {
         let mut out = HashSet::<Entry>::from_iter(reached.converted.iter().copied());
         let mut doubtful = Vec::new();
         let committed = reached.committed.iter().map(|entry| (*entry, true));
@@ -198,34 +241,7 @@ impl<'a> Rules<'a> {
             .iter()
             .filter(|(key, _)| known.get(key).copied().unwrap_or_else(|| has_secret_name(&key.0)));
         out.extend(secret.map(|((entry, _), _)| *entry));
-
-        let mut withheld = BTreeSet::from_iter(out.iter().map(|entry| entry.id));
-        withheld.extend(self.ids_of_secrets(scratch)?.into_iter().filter(|id| reached.objects.contains(id)));
-        let shared = reached
-            .indexed
-            .iter()
-            .filter(|entry| !out.contains(entry) && self.goes_in(paths.get(entry.path)));
-        shared.map(|entry| entry.id).chain(Id::empty_blobs()).for_each(|id| _ = withheld.remove(&id));
-
-        let mut verdict = Verdict { withheld, paths: BTreeSet::new(), absent: BTreeSet::new() };
-        for entry in
-            reached.entries().filter(|entry| out.contains(entry) || verdict.withheld.contains(&entry.id))
-        {
-            let path = paths.get(entry.path);
-            verdict.paths.insert(path.into());
-            versions[entry.path] -= 1;
-        }
-        for entry in reached.committed.iter().chain(&reached.indexed) {
-            let path = || paths.get(entry.path);
-            match &classes[entry.path] {
-                Class::Out(part) => _ = verdict.absent.insert(part.clone()),
-                _ if versions[entry.path] == 0 && !self.goes_in(path()) => {
-                    _ = verdict.absent.insert(path().into())
-                }
-                _ => {}
-            }
-        }
-        Ok(verdict)
+        Ok(out)
     }
 
     /// The ids that the host's secrets would have as blobs. Any of them may have been committed under another name.

@@ -9,8 +9,9 @@ use serde_json::json;
 use self::withheld::{
     a_file_that_git_encrypts_is_never_in_the_clear, a_long_history_is_read_once_for_all_daemons,
     a_stopped_rebase_keeps_no_text_of_a_secret, each_new_sandbox_has_only_what_is_reachable_by_then,
-    git_works_without_the_withheld_blobs, no_object_holds_a_file_that_stays_out,
-    only_the_lfs_files_of_what_goes_in_are_copied, refs_of_every_kind_keep_their_objects,
+    git_commits_beside_a_secret_that_the_user_is_removing, git_works_without_the_withheld_blobs,
+    no_object_holds_a_file_that_stays_out, only_the_lfs_files_of_what_goes_in_are_copied,
+    refs_of_every_kind_keep_their_objects,
 };
 use crate::harness::{Mcp, Sandbox, World, text};
 use crate::{assert_mentions, cases};
@@ -304,6 +305,7 @@ fn a_linked_worktree_shares_its_repositorys_trust(world: &World) {
 }
 
 cases! {
+    git_commits_beside_a_secret_that_the_user_is_removing [Git],
     a_long_history_is_read_once_for_all_daemons [Git],
     no_object_holds_a_file_that_stays_out [Git],
     git_works_without_the_withheld_blobs [Git],

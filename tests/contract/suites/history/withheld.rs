@@ -79,7 +79,9 @@ pub fn git_works_without_the_withheld_blobs(world: &World) {
     let result = sandbox.exec(
         "set -e; tar -C /tmp -xf remote.tar; git rm -qf remote.tar; cd app
         git log -p --all >/dev/null; git diff old >/dev/null; git show --stat old >/dev/null; git stash show -p >/dev/null
-        echo 3 >a; git stash -q; git stash pop -q; git add -A; git commit -qm mine
+        echo 3 >a; git stash -q; git stash pop -q; git add -A; git commit -qm first; touch u; git stash -uq; git stash drop -q
+        git reset -q HEAD~; git commit -qm mine a; git switch -q side; echo 2 >b; git commit -qam b; git merge -q trunk -m merge >/dev/null
+        git reset -q --hard HEAD~; git rebase -q trunk; git revert --no-edit HEAD >/dev/null; git switch -q trunk
         git checkout -q HEAD~2; test ! -e .netrc -a ! -e .env -a ! -e data; git checkout -q trunk
         git checkout -q old 2>/dev/null; test ! -e id_rsa; git checkout -qf trunk; git status --porcelain
         git push -q /tmp/remote trunk; git gc -q; git fsck --no-dangling; git -C /tmp/remote fsck --no-dangling
@@ -163,6 +165,12 @@ pub fn a_file_that_git_encrypts_is_never_in_the_clear(world: &World) {
     assert_eq!(world.sh("git branch --list b"), "");
     sandbox.call("apply", json!({"branch": "b", "paths": ["plain"]}));
     assert_eq!(world.sh("git show b:plain"), "new\n");
+    assert_mentions!(sandbox.exec("git add vault/new")["stderr"], "must be encrypted");
+
+    world.configure("workspace.include = ['vault/db']");
+    let mcp = world.mcp();
+    let commit = "echo 1 >other; git add -A; git commit -qm three; git show --name-only --format=";
+    assert_eq!(mcp.on_project().sh(&format!("cat vault/db; {commit}; {LEAKS}")), "CANARY\nother\n");
 }
 
 pub fn a_long_history_is_read_once_for_all_daemons(world: &World) {
@@ -185,4 +193,16 @@ pub fn a_long_history_is_read_once_for_all_daemons(world: &World) {
     assert_eq!(check(), first, "only the new commit was read");
     world.sh(&format!("truncate -s 5000 {}/histories/*", world.state.display()));
     assert_ne!(check(), first, "a damaged file is made anew");
+}
+
+pub fn git_commits_beside_a_secret_that_the_user_is_removing(world: &World) {
+    world.sh(
+        r#"git init -q; echo 1 >a; echo CANARY | tee id_rsa >.env; echo '{"API_KEY": "CANARY"}' >.mcp.json; git add -A; git commit -qm one
+        rm id_rsa .env; echo {} >.mcp.json"#,
+    );
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let work = "echo 2 >a && git stash -q && git stash pop -q && git commit -qam two && git show --name-only --format=";
+    assert_eq!(sandbox.sh(&format!("{LEAKS}; {work}")), "a\n");
+    assert_eq!(sandbox.changed(), ["modified a"]);
 }
