@@ -221,6 +221,7 @@ impl<'a> Inspector<'a> {
         let is_link = change.new.as_ref().is_some_and(|leaf| leaf.is_link);
         let findings = [
             (Flag::Reverts, reverts),
+            (Flag::Refused, added.iter().any(|line| super::objects::is_stand_in(line))),
             (Flag::InvisibleUnicode, !hiding.is_empty()),
             (Flag::License, change.new.is_some() && removed.iter().any(is_spdx)),
             (

@@ -24,6 +24,7 @@ use self::roots::Roots;
 pub use self::rules::Rules;
 use self::rules::Verdict;
 pub use self::saved::SavedGraph;
+pub use self::stand_ins::is_stand_in;
 use super::git::{self, Repository};
 use super::intake::Witness;
 use super::scratch_repository::{Outcome, ScratchRepository, Tools};

@@ -13,6 +13,8 @@ use super::{content, file};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
 use crate::workspace::{Blob, Leaf, Node, Tree};
 
+/// What stands before and after the id in a stand-in.
+const LINE: (&str, &str) = ("Fumehood withholds ", " from the sandbox.");
 /// Git tries each pattern on each file. With more, the checkout is not sparse.
 const MAX_PATTERNS: usize = 2000;
 const SPARSE_PATTERNS: &str = "info/sparse-checkout";
@@ -29,12 +31,17 @@ const REMOTE: &str = r#"[remote "withheld"]
 "#;
 const SPARSE: &str = "[core]\n\tsparseCheckout = true\n\tsparseCheckoutCone = false\n[index]\n\tsparse = false\n[sparse]\n\texpectFilesOutsideOfPatterns = true\n";
 
+pub fn is_stand_in(line: &[u8]) -> bool {
+    let id = line.trim_ascii_end().strip_prefix(LINE.0.as_bytes()).and_then(|rest| rest.strip_suffix(LINE.1.as_bytes()));
+    id.and_then(Id::parse).is_some()
+}
+
 /// Writes the stand-ins into `scratch`, and their refs and settings into `git_folder`. Returns their ids.
 pub fn add(scratch: &ScratchRepository<'_>, verdict: &Verdict, git_folder: &mut Tree) -> Outcome<Vec<Id>> {
     let mut stream = String::new();
     for id in &verdict.withheld {
         // With the id in it, two versions conflict in a merge. Equal texts would be committed as the result.
-        let text = format!("Fumehood withholds {id} from the sandbox.\n");
+        let text = format!("{}{id}{}\n", LINE.0, LINE.1);
         let _ = write!(stream, "blob\nmark :1\ndata {}\n{text}\nget-mark :1\n", text.len());
     }
     let output =
