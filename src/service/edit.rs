@@ -1,6 +1,7 @@
 //! `edit_file`.
 
 use memchr::memmem;
+use regex::Regex;
 
 use super::recording::Step;
 use super::sandbox::Lease;
@@ -28,6 +29,7 @@ pub async fn edit((sandbox, permit): (Lease, Permit<EditFile>)) -> Result<FileEd
     let content = file.text.as_bytes();
     let places = places(content, &old, request.replace_all == Some(true))
         .map_err(|cause| Error::invalid(format!("{path}: {cause}")))?;
+    places.iter().try_for_each(|&place| file.check_match_at(place))?;
     if places.len() * new.len().saturating_sub(old.len()) > api::MAX_CONTENT {
         return Err(files::too_large(path));
     }
@@ -48,7 +50,10 @@ fn with_its_endings(content: &str, old: &str, new: &str) -> (String, String) {
     } else if let Some(ending) = only_ending(content) {
         return (with_ending(old, ending), with_ending(new, ending));
     }
-    let old = if content.contains(old) { old.into() } else { with_ending(old, "\r\n") };
+    let loose =
+        || Regex::new(&regex::escape(&with_ending(old, "\n")).replace('\n', "\r?\n")).ok()?.find(content);
+    let old =
+        if content.contains(old) { old } else { loose().map_or(old, |found| found.as_str()) }.to_owned();
     let line = content.find(&old).and_then(|place| content[place..].split_inclusive('\n').next());
     let ending = line.and_then(only_ending).filter(|_| !new.contains('\r'));
     (old, ending.map_or(new.into(), |ending| with_ending(new, ending)))

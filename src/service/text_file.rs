@@ -38,14 +38,20 @@ impl<'a> TextFile<'a> {
     pub fn open(path: &'a GuestPath, bytes: &[u8], encoding: Option<Encoding>) -> Result<Self> {
         let charset = Charset::of(bytes, encoding.and_then(Encoding::of_text));
         let is_utf8 = str::from_utf8(bytes).is_ok();
-        if charset.is_utf8() && matches!(bytes, [0, 1..=255, ..] | [1..=255, 0, ..]) {
+        let (is_wide, has_zero) = (!charset.encoding.is_ascii_compatible(), bytes.contains(&0));
+        if charset.is_utf8() && (has_zero && !is_utf8 || matches!(bytes, [0, 1..=255, ..] | [1..=255, 0, ..]))
+        {
             // UTF-16 with no mark can be valid UTF-8, and not even ASCII can be written into it as it is.
             return Err(unknown_encoding(path));
         } else if charset.is_utf8() && !is_utf8 {
             let charset = Charset { encoding: WINDOWS_1252, has_mark: false };
             let text = WINDOWS_1252.decode_without_bom_handling(bytes).0.into_owned();
             return Ok(Self { path, charset, text, is_ascii_only: true });
-        } else if !charset.is_utf8() && is_utf8 && !bytes.is_ascii() && !bytes.contains(&0) {
+        } else if !charset.is_utf8()
+            && is_utf8
+            && !has_zero
+            && (!bytes.is_ascii() || is_wide && !bytes.is_empty())
+        {
             return Err(Error::invalid(format!(
                 "{path} is UTF-8, and not {}. Leave `encoding` out, or convert the file with iconv in exec",
                 charset.encoding.name()
@@ -60,6 +66,14 @@ impl<'a> TextFile<'a> {
             return Err(unknown_encoding(self.path));
         }
         Ok(text.strip_prefix(MARK).filter(|_| self.charset.has_mark).unwrap_or(text))
+    }
+
+    /// In an unknown encoding such as Shift JIS, the byte after one that is not ASCII may be the rest of a character.
+    pub fn check_match_at(&self, place: usize) -> Result<()> {
+        let may_split = self.is_ascii_only
+            && self.text[..place].ends_with(|last: char| !last.is_ascii())
+            && self.text.as_bytes()[place] >= b'0';
+        if may_split { Err(unknown_encoding(self.path)) } else { Ok(()) }
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u8>> {

@@ -14,7 +14,7 @@ use crate::wire::{self, Reply, Request};
 use crate::workspace::text::{self, Charset};
 use crate::workspace::{Leaf, merge_text};
 
-/// How much of a file is read to append to it.
+/// How much of a file is read to append ASCII to it.
 const APPEND_SAMPLE: u64 = 64 << 10;
 
 pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<FileWritten> {
@@ -28,7 +28,12 @@ pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<File
         let invalid = |error| Error::invalid(format!("`content` is not base64: {error}"));
         store(&sandbox, &path, BASE64.decode(content).map_err(invalid)?, is_append).await?
     } else if is_append {
-        let start = present(&sandbox, &path, APPEND_SAMPLE).await;
+        let start = present(
+            &sandbox,
+            &path,
+            if request.content.is_ascii() { APPEND_SAMPLE } else { api::MAX_CONTENT as u64 },
+        )
+        .await;
         let mut file = TextFile::open(&path, &start, request.encoding)?;
         let text = file.accept(&request.content)?;
         let text =
@@ -39,6 +44,12 @@ pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<File
         let old = present(&sandbox, &path, api::MAX_CONTENT as u64).await;
         let file = TextFile::open(&path, &old, request.encoding)?;
         let mut text = text::with_endings_of(&file.text, file.accept(&request.content)?);
+        let is_converted = text.len() != file.accept(&request.content)?.len();
+        if is_converted && (text == file.text || text.len() < request.content.len()) {
+            notes.push(format!(
+                "{path} keeps its own line endings. To change them, use exec, or the encoding `base64`"
+            ));
+        }
         if let Some(versions) = tool_use.as_ref().and_then(ToolUse::unread_edit) {
             let merged = with_users_edit(&text, versions, file.charset).ok_or_else(|| {
                 Error::conflict(format!(
@@ -52,7 +63,7 @@ pub async fn write((sandbox, permit): (Lease, Permit<WriteFile>)) -> Result<File
                 (request.content, text) = (merged.parse().map_err(Error::limit)?, merged);
             }
         }
-        let new = if text.is_empty() { Vec::new() } else { file.encode(&text)? };
+        let new = if text.is_empty() && file.charset.is_utf8() { Vec::new() } else { file.encode(&text)? };
         let size = store(&sandbox, &path, new.clone(), false).await?;
         tool_use.iter_mut().for_each(|tool_use| tool_use.wrote(&old, &new));
         size

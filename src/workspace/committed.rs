@@ -40,7 +40,19 @@ pub fn head(view: &View) -> Option<String> {
 
 /// Where git cannot be asked, it is taken to have no such file, so that the user's file counts as uncommitted.
 #[derive(Default)]
-pub struct Committed<'a>(HashMap<&'a Path, (Option<&'a Leaf>, Vec<Option<Blob>>)>);
+pub struct Committed<'a>(HashMap<&'a Path, File<'a>>);
+
+#[derive(Default)]
+struct File<'a> {
+    own: Option<&'a Leaf>,
+    id_in_head: Option<String>,
+    /// Git's versions that differ from `own`.
+    others: Vec<Option<Blob>>,
+}
+
+fn id_of(leaf: Option<&Leaf>) -> Option<String> {
+    super::diff::object_id(&Some(leaf?.clone())).ok()
+}
 
 impl<'a> Committed<'a> {
     /// For these paths of the folder, each with the user's own version.
@@ -72,13 +84,15 @@ impl<'a> Committed<'a> {
             files.iter().flat_map(|(path, _)| revisions.iter().map(|revision| git.name(revision, path)));
         let (objects, mut wanted, mut room) = (git.objects(names), Vec::new(), MAX_READ);
         for (number, &(path, own)) in files.iter().enumerate() {
-            let own_id = own.and_then(|leaf| super::diff::object_id(&Some(leaf.clone())).ok());
+            let own_id = id_of(own);
             let places = number * revisions.len()..(number + 1) * revisions.len();
             let mut others = Vec::from_iter(places.map(|place| objects.get(place).cloned().flatten()));
+            let id_in_head = others[0].clone().map(|(id, _)| id);
             others.sort();
             others.dedup();
             others.retain(|object| object.as_ref().map(|(id, _)| id) != own_id.as_ref());
-            let versions = &mut self.0.entry(path).or_insert((own, Vec::new())).1;
+            let versions =
+                &mut self.0.entry(path).or_insert(File { own, id_in_head, others: Vec::new() }).others;
             for object in others {
                 match object {
                     Some((id, size)) if size <= MAX_BLOB.min(room) => {
@@ -99,13 +113,17 @@ impl<'a> Committed<'a> {
             // An empty line comes before each blob, and a newline after it.
             let record = usize::try_from(size + 2).ok().and_then(|length| rest.split_off(..length));
             let blob = record.map(|record| Blob::of(&record[1..record.len() - 1]));
-            self.0.entry(path).or_default().1.push(blob);
+            self.0.entry(path).or_default().others.push(blob);
         }
+    }
+
+    pub fn is_in_head(&self, path: &Path, version: Option<&Leaf>) -> bool {
+        self.0.get(path).is_some_and(|file| file.id_in_head == id_of(version))
     }
 
     /// Those that differ from the user's own version. `None` is no file.
     pub fn versions(&self, path: &Path) -> Result<Vec<Option<Leaf>>> {
-        let Some((own, blobs)) = self.0.get(path) else { return Ok(Vec::new()) };
+        let Some(File { own, others: blobs, .. }) = self.0.get(path) else { return Ok(Vec::new()) };
         let mut versions = Vec::new();
         for blob in blobs {
             if !blob.as_ref().zip(*own).map_or(Ok(false), |(blob, own)| is_pointer_to(blob, own))? {

@@ -22,6 +22,7 @@ mod intake;
 pub mod land;
 mod lay;
 mod layers;
+mod lost_lines;
 mod manifests;
 mod merge;
 mod mirror;

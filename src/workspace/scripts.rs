@@ -17,6 +17,7 @@ use crate::api::Caller;
 
 /// Files that one review reads.
 const MAX_READ: usize = 2000;
+const MAX_RECIPE: usize = 64 << 10;
 const MAX_LINKS: u8 = 8;
 /// The folders that a command names, and may change to.
 const MAX_FOLDERS: usize = 32;
@@ -77,6 +78,12 @@ const INTERPRETERS: [&str; 16] = [
     "php",
     "exec",
     "run",
+];
+/// These do not run the files that they are given.
+#[rustfmt::skip]
+const READERS: [&str; 19] = [
+    "echo", "printf", "grep", "diff", "git", "ruff", "mypy", "pyright", "black", "isort", "flake8", "pylint", "eslint",
+    "prettier", "biome", "tsc", "shellcheck", "markdownlint", "codespell",
 ];
 const PACKAGE_MANAGERS: [&str; 5] = ["npm", "yarn", "pnpm", "bun", "run-s"];
 /// What may be left off the name of a program or a module.
@@ -234,18 +241,23 @@ impl Scripts {
                 r#"(?i)(?:command|args|cwd|helper|notify|script|path|executable|refresh)"?\s*[:=]\s*({string}|\[(?:{string}|[^\]])*\])"#
             ))
         });
-        let line = Vec::from_iter(captures(&VALUE, text)).join(" ");
+        // A list of arguments continues the command before it.
+        let joined = |value: String| format!("{} {value}", if value.starts_with('[') { "" } else { ";" });
+        let line = String::from_iter(captures(&VALUE, text).map(joined));
         self.add_commands(&line.replace("\\\"", "\"").replace("\\/", "/").replace('\n', " "), folder);
     }
 
     /// A relative path may start at `folder`, at any folder above it, or at a folder that the commands name.
     fn add_commands(&mut self, text: &str, folder: Option<&Path>) {
-        static VARIABLE: LazyLock<Regex> =
-            LazyLock::new(|| pattern(r#"(?:\$\{[^}]*\}|\$\w+|\$\([^()]*\))"?/"#));
+        static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
+            pattern(r#"(?:\$\{[^}]*\}|\$\w+|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))"?/"#)
+        });
         static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"([\w./+@:*\x80-\xff-]+)"));
         static QUOTED: LazyLock<Regex> = LazyLock::new(|| pattern(r#""([^"]* [^"]*)"|'([^']* [^']*)'"#));
         static FOLDER: LazyLock<Regex> = LazyLock::new(|| {
-            pattern(r#"(?:run-parts|PATH_add)\s+(?:--\S+\s+)*"?([\w./-]+)|\bin\s+"?([\w./-]+)"?/\*"#)
+            pattern(
+                r#"(?:run-parts|PATH_add)\s+(?:--\S+\s+)*"?([\w./-]+)|\b(?:in|sh|bash|source)\s+"?([\w./-]+)"?/\*|\bgo run\s+([\w./-]+)"#,
+            )
         });
         // These keys of a hook manager choose the files that a hook checks.
         let is_command = |line: &&str| {
@@ -264,7 +276,7 @@ impl Scripts {
         bases.extend((folder.is_some() && bases.is_empty()).then(|| self.top.clone()));
         let text = text.replace("\\\n", " ");
         let lines = Vec::from_iter(
-            text.lines().filter(is_command).map(|line| VARIABLE.replace_all(line.as_bytes(), b"./")),
+            text.lines().filter(is_command).map(|line| VARIABLE.replace_all(line.as_bytes(), b" ./")),
         );
         let named = Vec::from_iter(
             lines.iter().flat_map(|line| captures(&WORD, line)).flat_map(|word| self.places(&word, &bases)),
@@ -286,36 +298,54 @@ impl Scripts {
             for place in Vec::from_iter(captures(&QUOTED, line).flat_map(|word| self.places(&word, &bases))) {
                 self.add_file(place, false);
             }
-            self.add_words(&Vec::from_iter(captures(&WORD, line)), &bases);
+            for command in line.split(|byte| b";&|(`".contains(byte)) {
+                self.add_words(&Vec::from_iter(captures(&WORD, command)), &bases);
+            }
         }
     }
 
     fn add_words(&mut self, words: &[String], bases: &[PathBuf]) {
         let has = |names: &[&str]| words.iter().any(|word| names.contains(&word.as_str()));
         let (has_scripts, has_targets) = (has(&PACKAGE_MANAGERS), has(&["make", "just"]));
-        let (mut is_run, mut is_module) = (false, false);
+        let (mut is_run, mut is_only_read, mut option) = (false, false, "");
+        // With no target, make builds its first.
+        if words
+            .iter()
+            .rfind(|word| !word.starts_with('-'))
+            .is_some_and(|last| last == "make" || last == "just")
+        {
+            bases.iter().for_each(|base| self.add_target(base, None));
+        }
         for word in words {
             if word.starts_with('-') {
-                is_module = word == "-m";
+                option = word;
                 continue;
             }
-            let name = if is_module { &word.replace('.', "/") } else { word };
-            for ending in if is_run { &ENDINGS[..] } else { &ENDINGS[..1] } {
-                self.places(&format!("{name}{ending}"), bases)
-                    .into_iter()
-                    .for_each(|place| self.add_file(place, is_run));
+            let (program, option) = (word.rsplit('/').next().unwrap_or(word), std::mem::take(&mut option));
+            let is_setting = ["-c", "--config", "--rcfile", "--plugin", "--rulesdir"].contains(&option);
+            if is_only_read && !is_setting || option.contains("exclude") || option.contains("ignore") {
+                continue;
             }
+            let name = if option == "-m" { &word.replace('.', "/") } else { word };
+            let endings = if is_run { &ENDINGS[..] } else { &ENDINGS[..1] };
+            let places = Vec::from_iter(
+                endings.iter().flat_map(|ending| self.places(&format!("{name}{ending}"), bases)),
+            );
+            // A word after an option may be that option's value, with the program still to come.
+            let is_value =
+                is_run && !["", "-m"].contains(&option) && !places.iter().any(|place| place.is_file());
+            places.into_iter().for_each(|place| self.add_file(place, is_run));
             for base in bases {
                 if has_scripts {
                     self.add_package_script(base, word);
                 }
                 if has_targets {
-                    self.add_target(base, word);
+                    self.add_target(base, Some(word));
                 }
             }
-            let program = word.rsplit('/').next().unwrap_or(word);
-            (is_run, is_module) =
-                (word == "." || INTERPRETERS.contains(&program) || program.starts_with("python"), false);
+            is_only_read |= READERS.contains(&program);
+            is_run =
+                is_value || word == "." || INTERPRETERS.contains(&program) || program.starts_with("python");
         }
     }
 
@@ -339,12 +369,6 @@ impl Scripts {
 
     fn add_program(&mut self, path: &Path) {
         static SHELL: LazyLock<Regex> = LazyLock::new(|| pattern(r"^#!.*[/ ](?:ba|z|da|k)?sh\b"));
-        static MODULE: LazyLock<Regex> = LazyLock::new(|| {
-            pattern(
-                r#"(?m)(?:from|import|require|require_relative)\s*\(?\s*["']([\w./-]+)["']|^\s*(?:from|import)\s+([\w.]+(?:\s+import\s+\w+)?)"#,
-            )
-        });
-        static SHELL_SCRIPT: LazyLock<Regex> = LazyLock::new(|| pattern(r"([\w./-]+\.sh)\b"));
         // What a test imports is the project's ordinary source.
         static TEST: LazyLock<Regex> =
             LazyLock::new(|| pattern(r"(?i)(?:^|[/_.-])(?:tests?|specs?)(?:$|[/_.-])"));
@@ -357,14 +381,9 @@ impl Scripts {
             return;
         }
         let bases = [folder.to_owned(), self.top.clone()];
-        for module in captures(&MODULE, &text).chain(captures(&SHELL_SCRIPT, &text)) {
-            for name in module_names(&module) {
-                for place in Vec::from_iter(
-                    ENDINGS.iter().flat_map(|ending| self.places(&format!("{name}{ending}"), &bases)),
-                ) {
-                    self.add_file(place, true);
-                }
-            }
+        for name in imports(&text) {
+            let endings = ENDINGS.iter().flat_map(|ending| self.places(&format!("{name}{ending}"), &bases));
+            Vec::from_iter(endings).into_iter().for_each(|place| self.add_file(place, true));
         }
     }
 
@@ -374,38 +393,65 @@ impl Scripts {
     }
 
     /// Reads the recipe of a target of make or just, and those of its prerequisites.
-    fn add_target(&mut self, folder: &Path, target: &str) {
+    fn add_target(&mut self, folder: &Path, target: Option<&str>) {
         for name in ["Makefile", "makefile", "GNUmakefile", "justfile", "Justfile", ".justfile"] {
-            let text = self.read(&folder.join(name), target).unwrap_or_default();
-            let text = String::from_utf8_lossy(&text);
-            let mut rule = text.lines().skip_while(|line| {
-                line.starts_with([' ', '\t'])
-                    || !line
-                        .split_once(':')
-                        .is_some_and(|(targets, _)| targets.split(' ').any(|one| one == target))
-            });
-            let Some((_, prerequisites)) = rule.next().and_then(|line| line.split_once(':')) else {
-                continue;
-            };
-            prerequisites.split_whitespace().for_each(|prerequisite| self.add_target(folder, prerequisite));
-            let recipe = rule.take_while(|line| line.is_empty() || line.starts_with([' ', '\t', '#']));
-            let commands = Vec::from_iter(recipe.map(|line| line.trim_start_matches([' ', '\t', '@', '-'])));
-            self.add_commands(&commands.join("\n"), Some(folder));
+            let text = self.read(&folder.join(name), target.unwrap_or(":")).unwrap_or_default();
+            if let Some((prerequisites, commands)) = rule(&String::from_utf8_lossy(&text), target) {
+                prerequisites.split_whitespace().for_each(|one| self.add_target(folder, Some(one)));
+                self.add_commands(&commands, Some(folder));
+            }
         }
     }
 }
 
-/// The paths that an import may mean, without their endings. Python's `from a.b import c` may mean `a/b` or `a/b/c`.
-fn module_names(import: &str) -> Vec<String> {
-    if import.contains('/') || import.ends_with(".sh") {
-        // TypeScript imports `x.ts` as `x.js`.
-        return vec![import.strip_suffix(".js").unwrap_or(import).into()];
+/// The prerequisites and the recipe of a target in a makefile, or of its first, with its variables filled in.
+fn rule(makefile: &str, target: Option<&str>) -> Option<(String, String)> {
+    let is_meant = |one: &str| target.map_or(!one.starts_with(['.', '#']), |target| one == target);
+    let mut lines = makefile.lines();
+    let prerequisites = lines.find_map(|line| {
+        let (targets, rest) = line.split_once(':').filter(|_| !line.starts_with([' ', '\t', '#']))?;
+        (!targets.contains('=') && !rest.starts_with('=') && targets.split_whitespace().any(is_meant))
+            .then_some(rest)
+    })?;
+    let recipe = lines.take_while(|line| line.is_empty() || line.starts_with([' ', '\t', '#']));
+    let commands =
+        Vec::from_iter(recipe.map(|line| line.trim_start_matches([' ', '\t', '@', '-']))).join("\n");
+    // A variable is filled in once, and its value may name earlier ones.
+    let variables = Vec::from_iter(makefile.lines().rev().filter_map(|line| line.split_once('=')));
+    let fill = |text: String, (name, value): &(&str, &str)| {
+        let name = name.trim_end_matches([' ', ':', '?', '+']);
+        let uses = [format!("$({name})"), format!("${{{name}}}")];
+        uses.iter().fold(text, |text, one| {
+            if text.len() < MAX_RECIPE { text.replacen(one, value.trim(), 16) } else { text }
+        })
+    };
+    let [prerequisites, commands] =
+        [prerequisites.into(), commands].map(|text| variables.iter().fold(text, fill));
+    Some((prerequisites, commands))
+}
+
+/// The paths that a Python, JavaScript or Ruby program may import, without their endings, and the shell scripts that it names.
+fn imports(program: &[u8]) -> Vec<String> {
+    static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r#"(?:from|import|require|require_relative)\s*\(?\s*["']([\w./-]+)["']|([\w./-]+\.sh)\b"#)
+    });
+    static PYTHON: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?m)^\s*((?:from\s+[\w.]+\s+)?import\s+(?:\([^)]*\)|[\w., ]+))"));
+    // TypeScript imports `x.ts` as `x.js`.
+    let mut paths = Vec::from_iter(
+        captures(&QUOTED, program).map(|path| path.strip_suffix(".js").unwrap_or(&path).into()),
+    );
+    for statement in captures(&PYTHON, program) {
+        let mut words =
+            statement.split(|c: char| c.is_whitespace() || "(),".contains(c)).filter(|word| !word.is_empty());
+        let package = if words.next() == Some("from") { words.next().unwrap_or_default() } else { "" };
+        let above = "../".repeat((package.len() - package.trim_start_matches('.').len()).saturating_sub(1));
+        for name in words.filter(|word| !["import", "as"].contains(word)) {
+            // Each package on the way is run too.
+            let parts =
+                Vec::from_iter(package.split('.').chain(name.split('.')).filter(|part| !part.is_empty()));
+            paths.extend((1..=parts.len()).map(|length| above.clone() + &parts[..length].join("/")));
+        }
     }
-    let dotted = import.trim_start_matches('.');
-    let mut name = "../".repeat((import.len() - dotted.len()).saturating_sub(1));
-    let parts = dotted.split(['.', ' ', '\t']).filter(|part| !["", "import"].contains(part));
-    Vec::from_iter(parts.map(|part| {
-        name += &format!("{part}/");
-        name.trim_end_matches('/').to_owned()
-    }))
+    paths
 }

@@ -32,7 +32,7 @@ enum Plan {
 impl State {
     /// The lines of an applied edit are the agent's own, though they are in the user's file now.
     fn note_applied(&mut self, Edit { path, old, new }: &Edit) {
-        self.user_edits.note_deliberate_change(path, old.as_ref(), new.as_ref());
+        self.user_edits.note_applied(path, old.as_ref(), new.as_ref());
         self.last_reads
             .get_mut(path)
             .into_iter()

@@ -46,7 +46,7 @@ impl State {
         {
             if let Some(offered) = dispute.offered.take().filter(|_| is_meant) {
                 former.insert(path.clone(), self.base.leaf(path).cloned());
-                self.user_edits.note_deliberate_change(path, self.base.leaf(path), offered.as_ref());
+                self.user_edits.note_resolved(path, self.base.leaf(path), offered.as_ref());
                 self.base.set_leaf(path, offered);
             }
         }

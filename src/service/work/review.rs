@@ -113,8 +113,7 @@ impl Selection {
                 .filter(|one| one.file.flags.contains(&Flag::Refused))
                 .map(|one| &one.change.path),
         );
-        let why =
-            "these are never applied, as links that lead outside, names for .git, Fumehood's own files, or stand-ins for withheld content";
+        let why = "these are never applied, as links that lead outside, names for .git, Fumehood's own files, or stand-ins for withheld content";
         remark(&refused, why, "Delete them, or choose the others with `paths`")
             .map_or(Ok(()), |refusal| Err(Error::denied(refusal)))
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use cap_fs_ext::{DirExt, FollowSymlinks, OpenOptionsFollowExt};
-use cap_std::fs::{Dir, File, OpenOptions, Permissions, PermissionsExt};
+use cap_std::fs::{Dir, File, MetadataExt, OpenOptions, Permissions, PermissionsExt};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
@@ -127,9 +127,14 @@ impl<'a> Move<'a> {
         if let Some((old, new)) = self.old.zip(self.new).filter(|_| self.has(Slot::InPlace)) {
             // It may have been written just now, under another of its names.
             if !holds(&self.folder, self.name, self.new) {
+                if !holds(&self.folder, self.name, self.old) {
+                    return Err(io::Error::other(
+                        "it is a hard link to another of the changed files, or another program has written it",
+                    ));
+                }
                 check_idle(&self.folder, self.name, self.old)?;
                 self.rename_slot(Slot::InPlace, Slot::Writing).and_then(|()| sync(self.staging))?;
-                self.write_in_place(old, new)?;
+                self.write_in_place(new, Some(old))?;
             }
             return Ok(());
         }
@@ -141,29 +146,35 @@ impl<'a> Move<'a> {
         }
     }
 
-    fn write_in_place(&self, from: &Leaf, to: &Leaf) -> io::Result<()> {
+    /// Where `from` is given, the file must hold that, and gets it back if the write fails.
+    fn write_in_place(&self, to: &Leaf, from: Option<&Leaf>) -> io::Result<()> {
         let open = || {
             self.folder
                 .open_with(self.name, OpenOptions::new().read(true).write(true).follow(FollowSymlinks::No))
         };
+        let (readable, metadata) = intake::open_regular(&self.folder, self.name)?;
+        if metadata.permissions().mode() & 0o200 == 0 {
+            readable.set_permissions(Permissions::from_mode(metadata.permissions().mode() | 0o200))?;
+        }
+        drop(readable);
         let file = open()?;
         // Unless a program has it open, none can open it from here on.
         #[cfg(target_os = "linux")]
         let _ = crate::sys::lease::take(&file, crate::sys::lease::Lease::Write);
         let held = Blob::within(file.try_clone()?.into_std().into(), 0, file.metadata()?.len());
-        if !held.equals(&from.content) {
+        if from.is_some_and(|from| !held.equals(&from.content)) {
             return Err(busy());
         }
-        overwrite(&file, to).inspect_err(|_| drop(overwrite(&file, from)))
+        overwrite(&file, to).inspect_err(|_| drop(from.map(|from| overwrite(&file, from))))
     }
 
     /// Takes the new file away, and leaves the old one in place or in its slot.
     fn take_back(&self) -> io::Result<()> {
         let Some(new) = self.new else { return Ok(()) };
         if let Some(old) = self.old.filter(|_| self.has(Slot::Writing)) {
-            if holds(&self.folder, self.name, self.new) {
-                self.write_in_place(new, old)?;
-            } else if !holds(&self.folder, self.name, self.old) && !self.has(Slot::Old) {
+            if host::leaf(&self.folder, self.name).is_ok_and(|now| is_mix_of(&now, [old, new])) {
+                self.write_in_place(old, None)?;
+            } else if !self.has(Slot::Old) {
                 host::write_leaf(
                     self.staging,
                     &Slot::Old.of(self.number),
@@ -224,6 +235,21 @@ impl<'a> Move<'a> {
     }
 }
 
+/// Whether each byte is the old or the new one, as after a write in place that was cut short at any point.
+fn is_mix_of(file: &Leaf, sides: [&Leaf; 2]) -> bool {
+    let [mut old, mut new] = sides.map(|side| side.content.chunks().flatten());
+    let is_mixed = |chunk: Vec<u8>| {
+        let sides = [old.next(), new.next()].map(Option::unwrap_or_default);
+        sides.contains(&chunk)
+            || chunk
+                .iter()
+                .enumerate()
+                .all(|(place, byte)| sides.iter().any(|side| side.get(place) == Some(byte)))
+    };
+    sides.iter().any(|side| side.content.size() <= file.content.size())
+        && file.content.chunks().map(Result::unwrap_or_default).all(is_mixed)
+}
+
 fn overwrite(mut file: &File, leaf: &Leaf) -> io::Result<()> {
     file.rewind()
         .and_then(|()| leaf.content.write_to(file))
@@ -253,7 +279,8 @@ pub fn forward(record: &Record, between: &mut dyn FnMut() -> io::Result<()>) -> 
     sync_all(&top, &record.differences)?;
     // Only now is it certain that no program has opened an old file since it was looked at.
     for (number, Edit { path, old, .. }) in edits.iter().enumerate() {
-        if staging.symlink_metadata(Slot::Old.of(number)).is_ok() {
+        // One that has another name is not lost, and may have been written under that.
+        if staging.symlink_metadata(Slot::Old.of(number)).is_ok_and(|file| file.nlink() == 1) {
             check_idle(&staging, &Slot::Old.of(number), old.as_ref()).map_err(about(path))?;
         }
     }

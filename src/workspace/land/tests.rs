@@ -163,6 +163,18 @@ fn a_record_of_the_first_version_opens() {
     assert_eq!(inverse.made, [("d".into(), 0o700)]);
 }
 
+#[test]
+fn a_write_in_place_that_was_cut_short_is_taken_back() {
+    let write = |text: &str| [("a".to_owned(), Act::Write(text.into(), 0o644))];
+    let (bench, _, wanted) = Bench::new(&write("old text"), &write("the new one"));
+    fs::hard_link(bench.host.join("a"), bench.host.join("b")).unwrap();
+    let (before, record) = (inventory(&bench.host), bench.record(&wanted).unwrap());
+    moves::forward(&record, &mut || Ok(())).unwrap();
+    fs::write(bench.host.join("b"), "the text").unwrap();
+    moves::back(&record).unwrap();
+    assert_eq!(inventory(&bench.host), before);
+}
+
 proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 96, ..crate::seeded() })]
 

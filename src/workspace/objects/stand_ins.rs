@@ -32,7 +32,10 @@ const REMOTE: &str = r#"[remote "withheld"]
 const SPARSE: &str = "[core]\n\tsparseCheckout = true\n\tsparseCheckoutCone = false\n[index]\n\tsparse = false\n[sparse]\n\texpectFilesOutsideOfPatterns = true\n";
 
 pub fn is_stand_in(line: &[u8]) -> bool {
-    let id = line.trim_ascii_end().strip_prefix(LINE.0.as_bytes()).and_then(|rest| rest.strip_suffix(LINE.1.as_bytes()));
+    let id = line
+        .trim_ascii_end()
+        .strip_prefix(LINE.0.as_bytes())
+        .and_then(|rest| rest.strip_suffix(LINE.1.as_bytes()));
     id.and_then(Id::parse).is_some()
 }
 

@@ -205,7 +205,13 @@ fn taking_back_the_users_later_edit_is_flagged(world: &World) {
 }
 
 /// Each file that the host obeys, what it says, and the files that it leads the host to run.
-const NAMING: [(&str, &str, &str); 14] = [
+const NAMING: [(&str, &str, &str); 16] = [
+    (
+        ".githooks/pre-commit",
+        "make -s\nbash -eo pipefail a/strict; ruff check src/app.py\necho 'see a/other'\n. \"$(dirname \"$(readlink -f \"$0\")\")/../a/nested\"",
+        "a/strict a/nested",
+    ),
+    ("a/strict", "go run ./a/tool; \"$(git rev-parse --show-toplevel)/a/top\"", "a/tool/main.go a/top"),
     (
         ".husky/pre-commit",
         ". \"$(dirname \"$0\")/../a/sourced\"\nnpm run lint\nmake check\nnpm test\n# sh src/app.js",
@@ -220,10 +226,14 @@ const NAMING: [(&str, &str, &str); 14] = [
     ("test/all.js", "require('../src/app.js')", ""),
     (
         "Makefile",
-        "all:\n\tcc src/app.c\ncheck: first\n\t@cd a && ./check.sh\nfirst:\n\tpython3 -m a.first\n",
-        "a/check.sh a/first.py",
+        "DEFAULT := a/default\n.PHONY: all\nall:\n\tsh $(DEFAULT)\napp:\n\tcc src/app.c\ncheck: first\n\t@cd a && ./check.sh\nfirst:\n\tpython3 -m a.first\n",
+        "a/default a/check.sh a/first.py",
     ),
-    ("a/first.py", "from . import helper\nopen('src/app.py')", "a/helper.py"),
+    (
+        "a/first.py",
+        "import os, last\nfrom . import (\n one,\n helper)\nopen('src/app.py')",
+        "a/helper.py a/last.py",
+    ),
     ("deep/.envrc", "source_env_if_exists \"../a/not yet\"\nPATH_add bin", "deep/bin/tool"),
     (
         ".mcp.json",

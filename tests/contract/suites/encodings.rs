@@ -60,6 +60,9 @@ fn every_tool_keeps_the_form_of_a_file(world: &World) {
 
 fn a_call_that_would_change_the_encoding_is_refused(world: &World) {
     FORMS.iter().for_each(|(name, _, save)| drop(world.write(name, save("café\n"))));
+    world.write("ascii", "abc\n");
+    world.write("late", [&b"c"[..], &[b'\n'; 100_000], b"\xe9"].concat());
+    world.write("shift_jis", b"\x95\\ \\");
     world.write("wide", b"\xff\xfe\0\0c\0\0\0");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
@@ -68,6 +71,8 @@ fn a_call_that_would_change_the_encoding_is_refused(world: &World) {
         ("latin", Some("utf8"), "ï", "Give its `encoding`"),
         ("latin", Some("latin1"), "→", "has no `→`"),
         ("plain", Some("latin1"), "ï", "is UTF-8"),
+        ("ascii", Some("utf-16le"), "x", "is UTF-8"),
+        ("late", None, "ï", "Give its `encoding`"),
         ("unmarked", None, "x", "Give its `encoding`"),
         ("wide", None, "x", "iconv"),
         ("plain", Some("ebcdic"), "x", "no known encoding"),
@@ -80,6 +85,12 @@ fn a_call_that_would_change_the_encoding_is_refused(world: &World) {
             assert_mentions!(sandbox.refusal("invalid_argument", tool, arguments), cause);
         }
     }
+    let slashes = json!({"path": "shift_jis", "old_text": "\\", "new_text": "/", "replace_all": true});
+    assert_mentions!(sandbox.refusal("invalid_argument", "edit_file", slashes), "Give its `encoding`");
+    assert_mentions!(
+        sandbox.call("write_file", json!({"path": "crlf", "content": "café\n"}))["notes"],
+        "line endings"
+    );
     assert_eq!(sandbox.changed(), [""; 0]);
 }
 

@@ -62,6 +62,12 @@ fn hard_links_stay_and_one_that_leaves_the_project_asks(world: &World) {
     world.cli_ok(&["undo"]);
     assert_eq!(world.sh("cat twin; stat -c %h inner"), "old\n2\n");
 
+    world.sh("chmod 444 inner");
+    let sandbox = mcp.on_project();
+    sandbox.sh("sed -i s/old/again/ inner; rm -f twin");
+    sandbox.apply();
+    assert_eq!(world.sh("cat inner; stat -c '%a %h' inner"), "again\n444 1\n");
+
     let sandbox = mcp.on_project();
     sandbox.sh("echo a longer text | tee outer hidden");
     assert_eq!(sandbox.changed(), ["modified hidden hard_link", "modified outer hard_link"]);

@@ -67,15 +67,16 @@ fn the_flag_outlasts_a_commit_an_undo_a_snapshot_and_the_sandbox(world: &World) 
 }
 
 fn work_on_top_of_uncommitted_work_asks_nothing(world: &World) {
-    world.sh(&format!("{COMMIT}; {UNCOMMITTED}; echo 'total = add(a,b)' >>clean"));
+    world.sh(&format!("{COMMIT}; {UNCOMMITTED}; echo 'total = add(a,b)' >>clean; echo kept >moved"));
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     sandbox.call("edit_file", json!({"path": "edited", "old_text": "mine\n", "new_text": ""}));
     write(&sandbox, "staged", &read(&sandbox, "staged").replace("mine", "reworked"));
     sandbox.sh("sed -i 's/add(a,b)/sum(a, b)/; s/1/one/' clean; mv untracked renamed; echo own >new");
+    sandbox.sh("grep kept moved >>new; sed -i /kept/d moved");
     sandbox.apply();
     // What it has applied is still its own.
-    sandbox.sh("rm new; sed -i s/one/1/ clean");
+    sandbox.sh("sed -i /own/d new; sed -i s/one/1/ clean");
     assert_eq!(sandbox.apply()["applied"], json!(["clean", "new"]));
     assert!(world.requests().is_empty());
 }

@@ -91,7 +91,7 @@ pub fn git_works_without_the_withheld_blobs(world: &World) {
         (&result["exit_code"], &result["stdout"], &result["stderr"]),
         (&json!(0), &json!("app/a\n"), &json!(""))
     );
-    assert_eq!(sandbox.changed(), ["modified app/a", "deleted remote.tar"]);
+    assert_eq!(sandbox.changed(), ["modified app/a", "deleted remote.tar reverts"]);
 }
 
 pub fn each_new_sandbox_has_only_what_is_reachable_by_then(world: &World) {
