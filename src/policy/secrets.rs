@@ -2,6 +2,8 @@
 //!
 //! This spares users the usual accidents. It is not a scanner: a token pasted into source code goes in.
 
+mod settings;
+
 use std::borrow::Cow;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -9,6 +11,7 @@ use std::sync::LazyLock;
 use globset::{GlobBuilder, GlobSet};
 use regex::Regex;
 
+use self::settings::{gives_secret, is_literal_secret, spells_out_secret};
 use super::is_credential_folder;
 
 /// How much of a file [`has_secret_content`] looks at.
@@ -22,9 +25,8 @@ const SECRET_NAMES: &[&str] = &[
     "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "master.key",
     "[._]netrc", ".htpasswd", ".pgpass", ".pypirc", ".git-credentials", ".vault-token", "*.tfstate{,.backup}",
 ];
-/// Samples that projects commit on purpose.
-const SAMPLE_NAMES: [&str; 2] =
-    ["*[-._]{example,sample,template,dist,defaults}", "{example,sample,template}.env"];
+/// What marks the samples that projects commit on purpose.
+const SAMPLE_WORDS: &str = "example,sample,template,dist,defaults";
 
 /// Settings files that are secret only when they hold a login, and how a login looks in each.
 const LOGINS: [(&str, &[&str]); 8] = [
@@ -51,6 +53,9 @@ const SETTINGS_FOLDERS: [&str; 15] = [
     ".amazonq", ".claude", ".codex", ".continue", ".cursor", ".gemini", ".junie", ".kilocode", ".kiro", ".opencode",
     ".qwen", ".roo", ".vscode", ".windsurf", ".zed",
 ];
+/// What the name of a variable or a setting has in it if its value is a secret.
+const SECRET_WORDS: [&str; 10] =
+    ["token", "secret", "pass", "pwd", "credential", "key", "auth", "private", "dsn", "salt"];
 /// How the keys of age, PuTTY, git-crypt and SSH2 begin.
 const KEY_STARTS: [&[u8]; 4] =
     [b"AGE-SECRET-KEY-", b"PuTTY-User-Key-File-", b"GITCRYPTKEY", b"---- BEGIN SSH2 ENCRYPTED PRIVATE"];
@@ -65,7 +70,8 @@ fn names(patterns: &[&str]) -> GlobSet {
 static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
 
 pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
-    static SAMPLE: LazyLock<GlobSet> = LazyLock::new(|| names(&SAMPLE_NAMES));
+    static SAMPLE: LazyLock<GlobSet> =
+        LazyLock::new(|| names(&[&format!("*[-._]{{{SAMPLE_WORDS}}}"), "{example,sample,template}.env"]));
     if is_folder {
         return is_credential_folder(path);
     }
@@ -73,16 +79,21 @@ pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
     SECRET.is_match(&name) && !SAMPLE.is_match(&name)
 }
 
-/// A file's name in lower case, without what an editor, a file manager or a person adds for a copy of it.
 fn original_name(path: &Path) -> String {
+    name_before_copying(path).to_ascii_lowercase()
+}
+
+/// A file's name, without what an editor, a file manager or a person adds for a copy of it.
+pub fn name_before_copying(path: &Path) -> String {
     static INSERTED: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^copy of |(?:(?: -)? copy| ?\([^)]*\)| [0-9]+)+(\.|$)").expect("the pattern is valid")
-    });
-    static APPENDED: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"([^.])(?:[-._](?:bak|backup|copy|old|orig|save|sw[op]|tmp|[0-9]+))+$")
+        Regex::new(r"^(?i-u:copy of )|(?:(?: -)? (?i-u:copy)| ?\([^)]*\)| [0-9]+)+(\.|$)")
             .expect("the pattern is valid")
     });
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    static APPENDED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"([^.])(?:[-._](?i-u:bak|backup|copy|old|orig|save|sw[op]|tmp|[0-9]+))+$")
+            .expect("the pattern is valid")
+    });
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
     // Vim puts a dot before the name of a swap file, unless the name has one there.
     let is_swap = name.ends_with(".swp") || name.ends_with(".swo");
     let name = name.trim_matches(['#', '~']);
@@ -116,49 +127,18 @@ fn is_settings_file(path: &Path, name: &str) -> bool {
         && (SETTINGS.is_match(name) || is_in_folder())
 }
 
-/// Whether JSON, TOML or YAML spells out a token: as a setting, a variable, a header, an argument or part of a URL.
-fn settings_hold_secret(text: &str) -> bool {
-    static SETTING: LazyLock<Regex> = LazyLock::new(|| {
-        let name = "(?i-u:token|secret|password|passwd|(?:api|access|secret|private)-?key|[_?&]key|_pat|authorization)";
-        let between =
-            r#"(?:\\?["']?[ \t]*[:=][ \t]*|["'],[ \t\r\n]*)\\?["']?(?:(?i-u:bearer|basic|token) )?"#;
-        Regex::new(&format!(r#"([A-Za-z0-9_-]*{name})({between})([^ \t\r\n"',&\\]+)"#))
-            .expect("the pattern is valid")
-    });
-    static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r#"(?:[A-Z][A-Z0-9_]+["']?[ \t]*[:=][ \t]*["']?|Bearer |["'/](?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-))([A-Za-z0-9_.+-]+)"#;
-        Regex::new(pattern).expect("the pattern is valid")
-    });
-    let gives_value = |found: regex::Captures<'_>| {
-        // In a list, only an option is followed by its value.
-        (!found[2].contains(',') || found[1].starts_with('-')) && is_literal_secret(&found[3])
-    };
-    has_login(text)
-        || SETTING.captures_iter(text).any(gives_value)
-        || VARIABLE.captures_iter(text).any(|found| has_token(&found[1]) && is_literal_secret(&found[1]))
+/// Whether a file of any name spells out a key or a token.
+pub fn holds_secret(content: &[u8]) -> bool {
+    spells_out_secret(&String::from_utf8_lossy(&narrowed(content)))
 }
 
-/// Whether a secret setting's value is the secret itself, and no reference, path, switch or placeholder.
-fn is_literal_secret(value: &str) -> bool {
-    const SHORTEST: usize = 6;
-    let lower = value.to_ascii_lowercase();
-    value.len() >= SHORTEST
-        && !value.starts_with(['$', '<', '{', '[', '%', '/', '~', '.', '-', '!'])
-        && ![
-            "your",
-            "xxxx",
-            "example",
-            "changeme",
-            "placeholder",
-            "replace",
-            "_here",
-            "-here",
-            "${",
-            "op://",
-            "env:",
-        ]
-        .iter()
-        .any(|mark| lower.contains(mark))
+/// The value that follows an equals sign, without its quotes or a comment.
+fn assigned_value(rest: &str) -> &str {
+    let rest = rest.trim();
+    match rest.strip_prefix(['"', '\'']) {
+        Some(quoted) => quoted.split(&rest[..1]).next().unwrap_or_default(),
+        None => rest.split(" #").next().unwrap_or_default().trim_end(),
+    }
 }
 
 /// The values in an environment file that are secrets, and are long enough to be told from other text.
@@ -166,11 +146,7 @@ pub fn secret_values(content: &[u8]) -> Vec<String> {
     const SHORTEST: usize = 8;
     let secret = |line: &str| {
         let (name, value) = line.split_once('=')?;
-        let value = value.trim();
-        let value = match value.strip_prefix(['"', '\'']) {
-            Some(quoted) => quoted.split(['"', '\'']).next()?,
-            None => value.split(" #").next()?.trim_end(),
-        };
+        let value = assigned_value(value);
         let is_word = value.len() < 16 && value.bytes().all(|byte| byte.is_ascii_lowercase());
         let is_named = is_secret_variable(name) && !is_word && !value.contains("://");
         (value.len() >= SHORTEST
@@ -184,7 +160,7 @@ pub fn secret_values(content: &[u8]) -> Vec<String> {
 /// `path` may be a bare name. With its folder, an agent's settings are known too.
 pub fn has_secret_content(path: &Path, start: &[u8]) -> bool {
     let name = original_name(path);
-    if is_settings_file(path, &name) && settings_hold_secret(&String::from_utf8_lossy(&narrowed(start))) {
+    if is_settings_file(path, &name) && holds_secret(start) {
         return true;
     }
     let (name, start) = (Path::new(&name), &*narrowed(&start[..start.len().min(SNIFFED)]));
@@ -216,12 +192,10 @@ pub fn is_worth_reading(path: &Path) -> bool {
         || is_settings_file(path, &name)
 }
 
-/// Whether the name of a variable or a setting says that its value is a secret.
+/// Whether the name of a variable or a setting suggests that its value is a secret.
 pub fn is_secret_variable(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["token", "secret", "pass", "pwd", "credential", "key", "auth", "private", "dsn", "salt"]
-        .iter()
-        .any(|word| name.contains(word))
+    SECRET_WORDS.iter().any(|word| name.contains(word))
 }
 
 /// Whether the text has a URL with a password or a token before its host.
@@ -253,13 +227,37 @@ pub fn has_token(text: &str) -> bool {
     text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
 }
 
-/// Whether `NAME=value` gives a secret a value, or has a value that looks like one.
-fn assigns_secret(assignment: &str) -> bool {
-    let Some((name, value)) = assignment.split_once('=') else { return true };
-    let value = value.trim().trim_matches(['"', '\'']);
-    is_secret_variable(name) && !value.is_empty() && !value.starts_with('$')
-        || has_login(value)
-        || has_token(value)
+/// Whether the content is text that gives no secret a value, and whose other lines are comments or pass `is_plain`.
+fn has_only_defaults(content: &[u8], is_plain: impl Fn(&str) -> bool) -> bool {
+    let content = narrowed(content);
+    let text = String::from_utf8_lossy(&content);
+    let is_harmless = |line: &str| match line.split_once('=') {
+        Some((name, rest)) => {
+            let (name, value) =
+                (name.trim_end().rsplit([' ', '#']).next().unwrap_or_default(), assigned_value(rest));
+            !gives_secret(name, value) && (!has_token(value) || settings::names_digest(name))
+        }
+        None => {
+            !has_token(line) && (line.is_empty() || line.starts_with("# ") || line == "#" || is_plain(line))
+        }
+    };
+    !text.contains('\0') && !spells_out_secret(&text) && text.lines().map(str::trim).all(is_harmless)
+}
+
+/// Whether a file's name says that it is a sample, as `.env.example` and `config.sample.py` do.
+pub fn is_sample(path: &Path) -> bool {
+    original_name(path)
+        .split(['-', '.', '_'])
+        .any(|word| SAMPLE_WORDS.split(',').any(|sample| sample == word))
+}
+
+/// Whether this version of a file is a sample or a list of settings, with no secret in it.
+pub fn is_plainly_harmless(path: &Path, content: &[u8]) -> bool {
+    let is_setting = |line: &str| {
+        line.starts_with(['#', '[', ']', '{', '}']) || line.contains(": ") || line.ends_with(':')
+    };
+    !has_secret_content(path, content)
+        && has_only_defaults(content, |line| is_sample(path) || is_setting(line))
 }
 
 /// Whether a script spells out a secret, as people have a wrapper or a virtual environment's `activate` do.
@@ -288,15 +286,15 @@ pub fn is_meant_for_all(path: &Path, content: &[u8]) -> bool {
     const TEST_FOLDERS: [&str; 10] =
         ["test", "tests", "__tests__", "spec", "fixtures", "__fixtures__", "testdata", "test-data", "example", "examples"];
     let is_test_folder = |folder: &Path| TEST_FOLDERS.iter().any(|name| folder.ends_with(name));
-    let is_harmless = || {
-        let content = narrowed(content);
-        let text = String::from_utf8_lossy(&content);
-        let mut lines = text.lines().map(|line| line.trim().trim_start_matches(['#', ' ', '\u{feff}']));
-        let is_prose = |line: &str| line.is_empty() || !line.contains('=') && line.contains([' ', '[']);
-        lines.all(|line| is_prose(line) || !assigns_secret(line))
+    let name = original_name(path);
+    let is_direnv_command = |line: &str| {
+        name.starts_with(".envrc") && line.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
     };
-    let is_environment = [".env", "secrets.toml"].iter().any(|part| original_name(path).contains(part));
-    path.ancestors().skip(1).any(is_test_folder) || is_environment && is_harmless()
+    let is_plain = |line: &str| {
+        line.contains([' ', '[']) || line.trim_matches(['#', '-']).is_empty() || is_direnv_command(line)
+    };
+    let is_environment = [".env", "secrets.toml"].iter().any(|part| name.contains(part));
+    path.ancestors().skip(1).any(is_test_folder) || is_environment && has_only_defaults(content, is_plain)
 }
 
 #[cfg(test)]
@@ -376,6 +374,24 @@ mod tests {
             (".env", "DATABASE_URL=postgres://me:abc@example.com/app", false),
             (".env", "SERVICE=a1b2c3d4e5f6a7b8c9d0e1f2", false),
             ("contest/id_rsa", "", false),
+            (".envrc", "dotenv\nuse flake\n", true),
+            (".env", "correcthorse", false),
+            (
+                ".env.development",
+                "AUTH_ENABLED=false\nKEYCLOAK_URL=http://localhost:8080\nTOKEN_TTL=3600",
+                true,
+            ),
+            (
+                ".env",
+                "AUTH_PROVIDER=google\nAPI_KEY=your-key-here\nSSL_KEY=./certs/dev.pem\nAUTHOR=Ada",
+                true,
+            ),
+            (".env", "DATABASE_URL=postgres://postgres:postgres@localhost/a\nDB_PASSWORD=postgres", true),
+            (".env", "DATABASE_URL=postgres://postgres:hunter2@localhost/a", false),
+            (".env", "PASSWORD_PROD=correcthorse", false),
+            (".env", "DB_PASSWORD=1234", false),
+            (".env", "DB_PASSWORD='$ecret!'", false),
+            (".envrc", "export A=1 API_KEY=hunter22", false),
         ];
         for (path, content, expected) in cases {
             assert_eq!(is_meant_for_all(path.as_ref(), content.as_bytes()), expected, "{path} {content}");
@@ -439,6 +455,86 @@ mod tests {
         ] {
             let content: String = content;
             assert_eq!(has_secret_content(path.as_ref(), content.as_bytes()), is_secret, "{path} {content}");
+        }
+    }
+
+    #[test]
+    fn a_token_is_found_under_any_secret_name_and_with_any_first_character() {
+        let token = "abc123".repeat(5);
+        for setting in [
+            r#""MYSQL_PASS": "hunter2""#.into(),
+            r#""DB_PWD": "hunter2""#.into(),
+            r#""OPENAI_KEY": "CANARYabc""#.into(),
+            r#""API_CREDENTIALS": "me:hunter2""#.into(),
+            r#""DB_PASSWORD": "!hunter2""#.into(),
+            r#""DB_PASSWORD": "/hunter2""#.into(),
+            r#""DB_PASSWORD": "-hunter2""#.into(),
+            r#""passphrase": "a long phrase""#.into(),
+            r#""apiKey": "plain-words""#.into(),
+            r#""AWS_SECRET_ACCESS_KEY": "/wJalr/K7MDENG/bPxRfiCY9zq""#.into(),
+            r#""args": ["run --token=hunter22"]"#.into(),
+            format!(r#""X-Auth": "{token}""#),
+            format!(r#""args": ["--key", "{token}"]"#),
+            format!(r#""url": "https://example.com/s/{token}/mcp""#),
+            r#""url": "https://example.com/0a1b2c3d-0a1b-0a1b-0a1b-0a1b2c3d4e5f/sse""#.into(),
+        ] {
+            let setting: String = setting;
+            assert!(has_secret_content(".mcp.json".as_ref(), setting.as_bytes()), "{setting}");
+        }
+    }
+
+    #[test]
+    fn a_name_a_default_or_a_commit_is_no_token() {
+        let commit = "3f2a9c1d".repeat(5);
+        for (path, content) in [
+            (".codex/config.toml", r#"env_key = "OPENAI_API_KEY""#.into()),
+            (".codex/config.toml", "bearer_token_env_var = \"GITHUB_TOKEN\"\nmax_tokens = 100000".into()),
+            (".vscode/settings.json", r#"{"project_key":"my-project", "author": "Lovelace"}"#.into()),
+            (
+                ".vscode/launch.json",
+                format!(r#"{{"COMMIT":"{commit}", "a": "https://example.com/{commit}/a"}}"#),
+            ),
+            (
+                "k8s/secrets.yaml",
+                "secretStoreRef:\n  name: vault\n- secretKey: password\n  remoteRef: {key: app/db}".into(),
+            ),
+            ("k8s/secrets.yaml", "secretName: database\nsecretKey: db-password\ntoken: !secret name".into()),
+            (
+                ".github/workflows/test-mcp.yml",
+                "POSTGRES_PASSWORD: postgres\nTOKEN: ${{ secrets.A }}\npersist-credentials: false".into(),
+            ),
+            (
+                ".claude/settings.json",
+                r#"["Bash(export GH_TOKEN=*)", "Bash(git clone https://git@host/a)"]"#.into(),
+            ),
+            (".mcp.json", r#"{"GOOGLE_APPLICATION_CREDENTIALS": "/home/me/app-1a2b3c4d5e6f.json"}"#.into()),
+        ] {
+            let content: String = content;
+            assert!(!has_secret_content(path.as_ref(), content.as_bytes()), "{path} {content}");
+        }
+    }
+
+    #[test]
+    fn only_samples_and_settings_without_a_secret_are_plainly_harmless() {
+        for (path, content, expected) in [
+            (".env.example", "PORT=3000\nAPI_KEY=\n", true),
+            ("config.example.py", "import os\nSECRET_KEY = os.environ['KEY']\n", true),
+            ("app.yml", "server:\n  port: 80\n", true),
+            (".env.example", "API_KEY=abc\n", false),
+            ("app.yml", "pw: hunter22\n", false),
+            ("people.csv", "Ada Lovelace,1815\n", false),
+        ] {
+            assert_eq!(is_plainly_harmless(path.as_ref(), content.as_bytes()), expected, "{path} {content}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_random_token_is_found_beside_any_text(token in "[/+!]?[A-Z]{3}[0-9]{3}[a-f0-9]{20}", other in "[\\PC\"'=:]{0,40}") {
+            let text = format!("{other}\n\"API_SECRET\": \"{token}\"\nkey={other}");
+            proptest::prop_assert!(holds_secret(text.as_bytes()) && !is_plainly_harmless("a".as_ref(), text.as_bytes()));
         }
     }
 

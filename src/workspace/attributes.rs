@@ -76,6 +76,12 @@ impl Attributes {
         })
     }
 
+    /// Each filter that some line gives to files.
+    pub fn filters(&self) -> impl Iterator<Item = &str> {
+        let lines = self.overrides.iter().chain(&self.files).flat_map(|rules| &rules.lines);
+        lines.filter_map(|(_, setting)| setting.as_deref())
+    }
+
     pub fn filter(&self, file: &Path, case: Case) -> Option<&str> {
         let setting = self.overrides.iter().chain(self.files.iter().rev()).find_map(|rules| {
             let matches = matcher(file.strip_prefix(&rules.folder).ok()?, false, case);

@@ -16,6 +16,7 @@ use super::git::{self, Repository};
 use super::ignore_file::IgnoreFile;
 use super::intake::Witness;
 use crate::api::{Error, Result};
+use crate::policy::secrets;
 
 /// A line that is no valid pattern matches nothing, as in git. If the rest are too much to compile,
 /// `at_most` stands in for them, so that no more goes in than would have.
@@ -123,6 +124,15 @@ impl Scope {
     pub fn encrypting_filter(&self, file: &Path) -> Option<&str> {
         let config = self.repository.as_ref().map(|repository| &repository.config);
         self.filter(file).filter(|filter| attributes::encrypts(filter, config))
+    }
+
+    /// Whether git encrypts this file, or the file that its name says it is a copy of.
+    pub fn is_decrypted(&self, file: &Path) -> bool {
+        let is_copy = || {
+            let original = file.with_file_name(secrets::name_before_copying(file));
+            original != file && self.encrypting_filter(&original).is_some()
+        };
+        self.attributes.filters().next().is_some() && (self.encrypting_filter(file).is_some() || is_copy())
     }
 
     pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {

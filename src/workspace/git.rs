@@ -36,6 +36,8 @@ const OWN: [&str; 13] = [
     "HEAD", "index", "ORIG_HEAD", "info/sparse-checkout", "MERGE_HEAD", "MERGE_MODE", "MERGE_MSG",
     "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "rebase-merge", "rebase-apply", "sequencer",
 ];
+/// Where a linked worktree's own reftable, which has its `HEAD`, is put beside the shared one.
+pub const WORKTREE_REFTABLE: &str = "worktree-reftable";
 const EXCLUDE: &str = "info/exclude";
 pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
@@ -207,6 +209,10 @@ impl Repository {
                 tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
             }
         }
+        if self.own != self.shared {
+            let old = old.and_then(|old| old.get(WORKTREE_REFTABLE.as_ref()));
+            tree.set(WORKTREE_REFTABLE.as_ref(), read_part(&own, "reftable".as_ref(), old, intake)?);
+        }
         // It keeps a commit that the user has dropped with `git reset`. Only `git am --abort` needs it.
         if tree.get("rebase-apply".as_ref()).is_none() {
             tree.set("ORIG_HEAD".as_ref(), None);
@@ -219,7 +225,8 @@ impl Repository {
         tree.set_leaf(EXCLUDE.as_ref(), Some(known.cloned().unwrap_or(excluded)));
         let config = Leaf::file(Blob::of(self.config.sanitized()), 0o644);
         // A stash that is newer than the config is taken for the sandbox's own work.
-        let stashed = tree.leaf("logs/refs/stash".as_ref()).map(|log| log.modified);
+        let logs = ["logs/refs/stash", "reftable/tables.list"];
+        let stashed = logs.iter().find_map(|log| tree.leaf(log.as_ref())).map(|log| log.modified);
         let is_current = |old: &&Leaf| old.content.equals(&config.content) && stashed < Some(old.modified);
         let known = old.and_then(|old| old.leaf("config".as_ref())).filter(is_current);
         tree.set_leaf("config".as_ref(), Some(known.cloned().unwrap_or(config)));

@@ -11,10 +11,10 @@ use crate::policy::secrets::without_login;
 
 /// `*` stands for a subsection.
 #[rustfmt::skip]
-const KEPT: [&str; 31] = [
+const KEPT: [&str; 30] = [
     "core.repositoryformatversion", "core.filemode", "core.autocrlf", "core.eol", "core.safecrlf",
     "core.symlinks", "core.quotepath", "core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse",
-    "extensions.objectformat", "extensions.refstorage", "extensions.partialclone", "status.showuntrackedfiles",
+    "extensions.objectformat", "extensions.partialclone", "status.showuntrackedfiles",
     "user.name", "user.email",
     "remote.*.url", "remote.*.pushurl", "remote.*.fetch", "remote.*.promisor", "remote.*.partialclonefilter",
     "branch.*.remote", "branch.*.merge", "submodule.*.url", "submodule.*.active", "submodule.*.ignore",
@@ -23,9 +23,8 @@ const KEPT: [&str; 31] = [
 
 /// The beginnings of those keys that are about the whole repository, and would be wrong for one folder of it.
 #[rustfmt::skip]
-const OF_WHOLE_REPOSITORY: [&str; 7] = [
-    "remote.", "branch.", "submodule.", "core.sparsecheckout", "index.sparse", "extensions.refstorage",
-    "extensions.partialclone",
+const OF_WHOLE_REPOSITORY: [&str; 6] = [
+    "remote.", "branch.", "submodule.", "core.sparsecheckout", "index.sparse", "extensions.partialclone",
 ];
 
 /// Keys and values, from every scope, in the order that git applies them.
@@ -77,25 +76,33 @@ impl GitConfig {
         self.sanitized_where(|key| ["core.repositoryformatversion", "extensions.objectformat"].contains(&key))
     }
 
-    /// The settings without which git cannot read the repository's objects and refs.
-    pub fn storage_formats(&self) -> String {
-        self.object_format() + &self.sanitized_where(|key| key == "extensions.refstorage")
-    }
-
     pub fn sanitized_for_subfolder(&self) -> String {
         self.sanitized_where(|key| !OF_WHOLE_REPOSITORY.iter().any(|start| key.starts_with(start)))
-            + &self.refusing_filters()
     }
 
     pub fn sanitized(&self) -> String {
-        self.sanitized_where(|_| true) + &self.refusing_filters()
+        self.sanitized_where(|_| true)
+    }
+
+    /// The settings that keep a plain `git fetch` and `git push` as they are when a remote is added. Git takes a
+    /// repository's only remote for the default, and `origin` if there are several.
+    pub fn default_remote(&self) -> String {
+        let names = self.0.iter().filter_map(|(key, _)| key.strip_prefix("remote.")?.strip_suffix(".url"));
+        match Vec::from_iter(BTreeSet::from_iter(names))[..] {
+            [name] if name != "origin" && !name.contains("://") => {
+                format!("[fetch]\n\tall = true\n[remote]\n\tpushDefault = {}\n", quoted(name))
+            }
+            _ => String::new(),
+        }
     }
 
     /// Each filter that encrypts becomes one that fails. Without any, git would commit such files in the clear.
-    fn refusing_filters(&self) -> String {
-        const REFUSAL: &str = "echo This file must be encrypted, so only the user can commit it. >&2; false";
+    /// A locked clone has no settings for its filter, so the names that its attributes use count too.
+    pub fn refusing_filters<'a>(&'a self, in_attributes: impl IntoIterator<Item = &'a str>) -> String {
+        const REFUSAL: &str = "echo %f must be encrypted, so only the user can commit it. Remove it if it is new, or else run: git update-index --skip-worktree %f >&2; false";
         let names =
             self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0));
+        let names = names.chain(in_attributes);
         let mut text = String::new();
         for name in BTreeSet::from_iter(names).into_iter().filter(|name| encrypts(name, Some(self))) {
             let (name, clean) = (quoted(name), quoted(REFUSAL));

@@ -1,6 +1,6 @@
 //! The git history that goes into a copy, beside its files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::filter::UserFilter;
@@ -35,6 +35,10 @@ struct CopiedHistory {
 pub struct WithHistory {
     pub tree: Tree,
     pub withheld: Withheld,
+    /// The secrets on the host that are left out.
+    pub secrets: Vec<PathBuf>,
+    /// The files that have a withheld version, though they are neither such secrets nor excluded.
+    pub withheld_from_history: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }
 
@@ -49,8 +53,13 @@ impl Histories {
         graphs: &Path,
     ) -> Result<WithHistory> {
         let tools = Tools { caller: &view.source.caller, intake, scratch };
-        let mut copy =
-            WithHistory { tree: view.tree().clone(), withheld: Vec::new(), warnings: warnings(view) };
+        let mut copy = WithHistory {
+            tree: view.tree().clone(),
+            withheld: Vec::new(),
+            secrets: view.left_out_secrets(),
+            withheld_from_history: Vec::new(),
+            warnings: warnings(view),
+        };
         self.update_subfolder(view, tools, &mut copy.warnings)?;
         let mut repositories = Vec::new();
         for (top, repository) in view.repositories() {
@@ -63,12 +72,19 @@ impl Histories {
         self.by_top.retain(|known, _| repositories.iter().any(|(_, top, _)| top == known));
 
         let left_out = view.left_out(Skip::is_kept_out);
+        let files = copy.secrets.iter().filter(|_| !repositories.is_empty());
+        let secrets =
+            Vec::from_iter(files.filter_map(|path| git::read_small(&view.source.folder.join(path)).ok()));
+        let named = HashSet::<PathBuf>::from_iter(left_out.iter().chain(&copy.secrets).cloned());
         for (unfiltered, top, repository) in repositories {
             let (history, path) = (self.by_top.entry(top.clone()).or_default(), top.join(git::FOLDER));
             history.unfiltered = unfiltered;
             let saved = SavedGraph::of(graphs, &view.source.folder.join(&path));
-            match history.filtered.update(&history.unfiltered, &Rules::new(view, filter, repository, &top), &saved, tools) {
+            let rules = Rules { view, repository, filter, secrets: &secrets, top: &top };
+            match history.filtered.update(&history.unfiltered, &rules, &saved, tools) {
                 Ok(()) => {
+                    let paths = history.filtered.withheld_paths.iter().map(|path| top.join(path));
+                    copy.withheld_from_history.extend(paths.filter(|path| !path.ancestors().any(|above| named.contains(above))));
                     copy.tree.set(&path, Some(Node::Folder(history.filtered.git_folder.clone())));
                     copy.withheld.extend(withheld(view, &top, repository, &left_out, &history.filtered.unstaged));
                 }

@@ -202,7 +202,7 @@ impl Scan<'_> {
         // A git folder under another name has its logins and hooks all the same. A tracked one is test data.
         let is_stray_repository = is_folder && git::is_git_folder(&host) && !is_tracked();
         let has_secret_name = !is_named && secrets::has_secret_name(&path, is_folder);
-        let is_encrypted = kind.is_file() && scope.encrypting_filter(&host).is_some();
+        let is_encrypted = kind.is_file() && scope.is_decrypted(&host);
         if !is_named && (is_stray_repository || is_encrypted)
             || has_secret_name && !(kind.is_file() && is_tracked())
         {

@@ -83,6 +83,10 @@ impl<'a> ScratchRepository<'a> {
         Ok(scratch)
     }
 
+    pub fn is_of_partial_clone(&self) -> bool {
+        self.origin.config.is_partial_clone()
+    }
+
     fn git_folder(&self) -> PathBuf {
         self.folder.path().join("git")
     }
@@ -153,7 +157,7 @@ impl<'a> ScratchRepository<'a> {
         let base = Path::new("..").join(output.path().file_name().unwrap_or_default()).join("pack");
         let command = ["pack-objects", "--quiet", "--non-empty", "--delta-base-offset"];
         self.run(&[&command, options, &[&base.to_string_lossy()]].concat(), input)?;
-        self.read_folder(output.path(), 0o444)
+        self.read_packs(output.path())
     }
 
     pub fn index(&self) -> Outcome<Leaf> {
@@ -161,16 +165,12 @@ impl<'a> ScratchRepository<'a> {
         Ok(Leaf { mode: 0o644, ..self.tools.keep(intake::Opened::new(&folder, "index")?)? })
     }
 
-    pub fn reftable(&self) -> Outcome<Tree> {
-        self.read_folder(&self.git_folder().join("reftable"), 0o644)
-    }
-
-    fn read_folder(&self, path: &Path, mode: u32) -> Outcome<Tree> {
+    fn read_packs(&self, path: &Path) -> Outcome<Tree> {
         let folder = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
         let mut files = Tree::default();
         for (name, _) in intake::children(&folder)? {
             let leaf = self.tools.keep(intake::Opened::new(&folder, &name)?)?;
-            files.set_leaf(name.as_ref(), Some(Leaf { mode, ..leaf }));
+            files.set_leaf(name.as_ref(), Some(Leaf { mode: 0o444, ..leaf }));
         }
         Ok(files)
     }

@@ -138,20 +138,22 @@ impl View {
         holds
     }
 
-    pub(super) fn copy(&self, WithHistory { tree, withheld, mut warnings }: WithHistory) -> Copy {
+    pub(super) fn copy(&self, copied: WithHistory) -> Copy {
+        let WithHistory { tree, withheld, secrets, withheld_from_history, mut warnings } = copied;
         let tracked = Vec::from_iter(
             withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
         );
         let remarks = [
-            remark(
-                &self.left_out_secrets(),
-                "left out as secrets",
-                "The user can name any of them in workspace.include",
-            ),
+            remark(&secrets, "left out as secrets", "The user can name any of them in workspace.include"),
             remark(
                 &tracked,
                 "left out, but tracked by git",
                 "Git here has a one-line stand-in for their content",
+            ),
+            remark(
+                &withheld_from_history,
+                "withheld from git's history only, as old secrets or as files that are now ignored",
+                "A push to a remote that lacks those versions fails. The user can name any of them in workspace.include",
             ),
             remark(
                 &self.left_out(|skip| skip == Skip::Unreadable),

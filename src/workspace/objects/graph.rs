@@ -47,6 +47,10 @@ impl Paths {
         })
     }
 
+    pub fn find(&self, path: &[u8]) -> Option<usize> {
+        self.numbers.get(path).copied()
+    }
+
     pub fn get(&self, number: usize) -> &Path {
         OsStr::from_bytes(&self.list[number]).as_ref()
     }
@@ -94,6 +98,8 @@ struct Commit {
     parents: Vec<Id>,
     /// What it has that none of its parents has at the same path.
     added: Listing,
+    /// The paths that it creates, if it has one parent and also deletes a file.
+    rename_targets: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -139,6 +145,14 @@ pub struct Graph {
 impl Graph {
     pub fn commit_count(&self) -> usize {
         self.commits.len()
+    }
+
+    /// The commits that may have renamed a file to one of these paths.
+    pub fn commits_that_may_rename_to(&self, targets: &HashSet<usize>, reached: &Reached) -> Vec<Id> {
+        let creates = |commit: &Commit| commit.rename_targets.iter().any(|path| targets.contains(path));
+        let commits =
+            self.commits.iter().filter(|(id, commit)| creates(commit) && reached.objects.contains(id));
+        commits.map(|(id, _)| *id).collect()
     }
 
     pub fn reach(
@@ -252,7 +266,8 @@ fn compare(
     let commit = |pair: &[String]| {
         let mut ids = pair.iter().flat_map(|line| line.split(' ')).filter_map(Id::parse);
         let (id, tree) = (ids.next()?, ids.next()?);
-        Some((id, Commit { parents: ids.collect(), added: Listing { trees: vec![tree], blobs: Vec::new() } }))
+        let added = Listing { trees: vec![tree], blobs: Vec::new() };
+        Some((id, Commit { parents: ids.collect(), added, rename_targets: Vec::new() }))
     };
     let commits: Option<Vec<_>> = listed.chunks(2).map(commit).collect();
     let mut commits = commits.ok_or_else(|| Failure::unexpected("rev-list"))?;
@@ -279,11 +294,20 @@ fn read_changes(output: &[u8], commits: &mut [(Id, Commit)], paths: &mut Paths) 
     let mut fields = output.split(|&byte| byte == 0).peekable();
     for (id, commit) in commits {
         (Id::parse(fields.next()?)? == *id).then_some(())?;
+        let mut deletes = false;
         while let Some(change) = fields.next_if(|field| field.starts_with(b":")) {
             let parents = change.iter().take_while(|&&byte| byte == b':').count();
             let mut words = change.split(|&byte| byte == b' ');
             let (mode, id) = (words.nth(parents)?, Id::parse(words.nth(parents)?)?);
+            let known = commit.added.blobs.len();
             commit.added.add(mode, id, fields.next()?, paths);
+            match words.next()? {
+                b"A" => commit.rename_targets.extend(commit.added.blobs.get(known).map(|entry| entry.path)),
+                status => deletes |= status == b"D",
+            }
+        }
+        if !deletes {
+            commit.rename_targets = Vec::new();
         }
     }
     Some(())

@@ -21,7 +21,7 @@ pub fn rewrite(
     git_folder: &mut Tree,
 ) -> Outcome<HashSet<PathBuf>> {
     let is_withheld = |entry: &&Entry| verdict.withheld.contains(&entry.id);
-    if !reached.indexed.iter().any(|entry| is_withheld(&entry)) {
+    if verdict.missing.is_empty() && !reached.indexed.iter().any(|entry| is_withheld(&entry)) {
         return Ok(HashSet::default());
     }
     let staged = reached.indexed.iter().filter(|entry| reached.uncommitted.contains(entry));
@@ -42,6 +42,10 @@ pub fn rewrite(
     let command =
         ["update-index", "--no-split-index", "--clear-resolve-undo", "--skip-worktree", "-z", "--stdin"];
     scratch.run(&command, terminated(&skipped))?;
+    // Libgit2 takes a missing file for deleted unless it has this mark too.
+    let missing = verdict.missing.iter().filter(|path| !unstaged.contains(*path));
+    let unchanged = HashSet::from_iter(skipped.iter().chain(missing).cloned());
+    scratch.run(&["update-index", "--assume-unchanged", "-z", "--stdin"], terminated(&unchanged))?;
     git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
     // A checkout takes the mark off any file that the sparse patterns let in.
     skipped.retain(|path| !path.ancestors().any(|above| verdict.absent.contains(above)));

@@ -7,6 +7,9 @@ mod graph;
 mod id;
 mod index;
 mod packs;
+mod products;
+mod reftable;
+mod renames;
 mod roots;
 mod rules;
 mod saved;
@@ -22,11 +25,12 @@ use self::graph::{Entry, Graph};
 use self::id::Id;
 use self::roots::Roots;
 pub use self::rules::Rules;
-use self::rules::Verdict;
+use self::rules::{Reading, Verdict};
 pub use self::saved::SavedGraph;
 pub use self::stand_ins::is_stand_in;
 use super::git::{self, Repository};
 use super::intake::Witness;
+use super::scan::Skip;
 use super::scratch_repository::{Outcome, ScratchRepository, Tools};
 use super::{Blob, Leaf, Node, Tree};
 
@@ -41,23 +45,29 @@ pub struct FilteredHistory {
     pub git_folder: Tree,
     /// The files that the host's index has and the copy's lacks, from the top of the copy's repository.
     pub unstaged: HashSet<PathBuf>,
+    /// The files with a withheld version that the user has not excluded, from the same place.
+    pub withheld_paths: Vec<PathBuf>,
     /// What `git_folder` was made from. There is none before the first success.
     inputs: Option<Inputs>,
     graph: Graph,
-    /// Whether each blob that has been read is a secret, by its path and by whether it is committed there.
-    secrets: HashMap<(Entry, bool), bool>,
+    /// Whether each blob that has been read is a secret, by its path and by what it was read as.
+    secrets: HashMap<(Entry, Reading), bool>,
 }
 
 struct Inputs {
     git_folder: Tree,
     left_out: Vec<PathBuf>,
+    kept_out: Vec<PathBuf>,
+    /// A hash of each secret on the host.
+    secrets: Vec<blake3::Hash>,
+    filters: String,
     /// A partial clone's later fetch adds objects and moves no ref.
     fetched: Option<Witness>,
 }
 
 impl FilteredHistory {
     /// `copied` is a `.git` with the host's refs and index. If it has no objects, they are the repository's.
-    /// No process starts if neither that nor the list of what is left out has changed.
+    /// No process starts if that, the list of what is left out and the host's secrets are as they were.
     pub fn update(
         &mut self,
         copied: &Tree,
@@ -66,9 +76,12 @@ impl FilteredHistory {
         tools: Tools<'_>,
     ) -> Outcome<()> {
         let (repository, left_out) = (rules.repository, rules.view.left_out(|_| true));
+        let (kept_out, filters) = (rules.view.left_out(Skip::is_kept_out), rules.refusing_filters());
+        let secrets = Vec::from_iter(rules.secrets.iter().map(|content| blake3::hash(content)));
         if self.inputs.as_ref().is_some_and(|old| {
             has_same_files(&old.git_folder, copied)
-                && old.left_out == left_out
+                && (&old.left_out, &old.kept_out, &old.secrets, &old.filters)
+                    == (&left_out, &kept_out, &secrets, &filters)
                 && old.fetched.iter().all(Witness::holds)
         }) {
             return Ok(());
@@ -76,9 +89,10 @@ impl FilteredHistory {
         let own_packs = copied.get(PACKS.as_ref()).and_then(Node::folder);
         let is_partial = own_packs.is_none() && repository.config.is_partial_clone();
         let fetched = is_partial.then(|| Witness::of(repository.shared.join(PACKS)));
-        let scratch = open(repository, copied, tools)?;
+        let mut git_folder = reftable::to_files(repository, copied, tools)?;
+        let scratch = open(repository, &git_folder, tools)?;
 
-        let roots = Roots::of(&scratch, copied)?;
+        let roots = Roots::of(&scratch, &git_folder)?;
         if self.graph.paths.count() == 0 {
             self.graph = saved.load().unwrap_or_default();
         }
@@ -92,9 +106,10 @@ impl FilteredHistory {
         {
             tracing::warn!("cannot save what was read of a git history: {error}");
         }
-        let mut verdict = rules.judge(&scratch, &self.graph.paths, &reached, &mut self.secrets)?;
-        let mut git_folder = copied.clone();
+        let mut verdict = rules.judge(&scratch, &self.graph, &reached, &mut self.secrets)?;
         self.unstaged = index::rewrite(&scratch, &self.graph.paths, &reached, &mut verdict, &mut git_folder)?;
+        self.withheld_paths = rules.withheld_unasked(&self.graph.paths, &reached, &verdict);
+        add_settings(&mut git_folder, &filters)?;
         keep_lfs_objects(
             &mut git_folder,
             &rules.lfs_objects(&scratch, copied, &self.graph.paths, &reached, &verdict)?,
@@ -106,6 +121,10 @@ impl FilteredHistory {
         allowed.retain(|id| !verdict.withheld.contains(id));
         if !verdict.withheld.is_empty() {
             allowed.extend(stand_ins::add(&scratch, &verdict, &mut git_folder)?);
+            // The repository of a part of a working tree has no remote of the user's.
+            if own_packs.is_none() {
+                add_settings(&mut git_folder, &repository.config.default_remote())?;
+            }
         }
         let earlier = self.git_folder.get(PACKS.as_ref()).and_then(Node::folder);
         let mut packs = packs::Packs::new(allowed);
@@ -119,7 +138,8 @@ impl FilteredHistory {
         }
         git_folder.set(PACKS.as_ref(), Some(Node::Folder(packs)));
         self.git_folder = git_folder;
-        self.inputs = Some(Inputs { git_folder: copied.clone(), left_out, fetched });
+        self.inputs =
+            Some(Inputs { git_folder: copied.clone(), left_out, kept_out, secrets, filters, fetched });
         Ok(())
     }
 }
@@ -130,7 +150,7 @@ fn open<'a>(repository: &'a Repository, copied: &Tree, tools: Tools<'a>) -> Outc
     ["config", "info", "lfs"].iter().for_each(|part| files.set(part.as_ref(), None));
     scratch.write("".as_ref(), &Node::Folder(files))?;
     if copied.get(git::OBJECTS.as_ref()).is_none() {
-        scratch.write("config".as_ref(), &Node::Leaf(file(repository.config.storage_formats())))?;
+        scratch.write("config".as_ref(), &Node::Leaf(file(repository.config.object_format())))?;
         scratch.borrow_objects()?;
     }
     Ok(scratch)
@@ -144,6 +164,15 @@ fn content(git_folder: &Tree, path: &str) -> Outcome<Vec<u8>> {
     let mut content = Vec::new();
     git_folder.leaf(path.as_ref()).map(|leaf| leaf.content.write_to(&mut content)).transpose()?;
     Ok(content)
+}
+
+/// The file keeps its time, by which the sandbox's own stashes are told from the user's.
+fn add_settings(git_folder: &mut Tree, settings: &str) -> Outcome<()> {
+    if let Some(old) = git_folder.leaf("config".as_ref()).filter(|_| !settings.is_empty()) {
+        let content = Blob::of([content(git_folder, "config")?, settings.into()].concat());
+        git_folder.set_leaf("config".as_ref(), Some(Leaf { content, ..old.clone() }));
+    }
+    Ok(())
 }
 
 /// Git LFS names each of its files by the hash that a pointer holds.

@@ -66,11 +66,6 @@ impl Roots {
                 names.extend(words.filter_map(Id::parse).map(|id| (origin, id.to_string())));
             }
         }
-        if git_folder.get("reftable".as_ref()).is_some() {
-            let stashes =
-                scratch.run_on_lines(&["rev-list", "--ignore-missing", "--no-walk", "--reflog"], [""; 0])?;
-            names.extend(stashes.into_iter().map(|id| (Origin::Uncommitted, id)));
-        }
         let questions = names.iter().map(|(_, name)| format!("{name}^{{}}"));
         let answers = scratch.run_on_lines(&["cat-file", "--buffer", "--batch-check"], questions)?;
         let mut roots = Self::default();

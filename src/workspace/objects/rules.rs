@@ -3,19 +3,21 @@
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
-use super::graph::{Entry, Paths, Reached};
+use super::graph::{Entry, Graph, Paths, Reached};
 use super::id::Id;
-use super::{LFS_OBJECTS, lines};
+use super::products::is_product;
+use super::{LFS_OBJECTS, lines, renames};
 use crate::policy::secrets;
 use crate::workspace::filter::UserFilter;
-use crate::workspace::git::{self, MAX_COMMITTED, Repository};
+use crate::workspace::git::{MAX_COMMITTED, Repository};
 use crate::workspace::scan::{Scanned, Skip};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, next_object};
-use crate::workspace::{Tree, View, dependencies};
+use crate::workspace::{Node, Tree, View, dependencies};
 
 /// A key under an ordinary name is looked for in files up to this size that have had at most this many versions.
 const MAX_KEY_SIZE: u64 = 16 << 10;
@@ -26,6 +28,8 @@ const SOURCE_EXTENSIONS: [&str; 24] = [
     "c", "cc", "cpp", "cs", "css", "go", "h", "html", "java", "js", "jsx", "kt", "md", "php", "png", "py", "rb", "rs",
     "rst", "scala", "svg", "swift", "ts", "tsx",
 ];
+/// A larger version of an ignored build file is withheld unread.
+const MAX_PRODUCT_SIZE: u64 = 1 << 20;
 /// How many bytes of blobs one process reads.
 const BATCH_SIZE: u64 = 16 << 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
@@ -34,9 +38,11 @@ const LFS_POINTER: &[u8] = b"version https://git-lfs";
 pub struct Rules<'a> {
     pub view: &'a View,
     pub repository: &'a Repository,
-    filter: &'a UserFilter,
+    pub filter: &'a UserFilter,
+    /// The content of each secret on the host. Any of them may have been committed under another name.
+    pub secrets: &'a [Vec<u8>],
     /// Where that history's paths start, from the top of the view.
-    top: &'a Path,
+    pub top: &'a Path,
 }
 
 /// What a path alone says of its versions.
@@ -45,6 +51,8 @@ enum Class {
     Out(PathBuf),
     /// The user has named it in `workspace.include`.
     Named,
+    /// A build file or an editor's file that is now ignored. Each committed version goes in unless it holds a secret.
+    Product,
     Open {
         has_secret_name: bool,
         is_worth_reading: bool,
@@ -54,17 +62,39 @@ enum Class {
     },
 }
 
+/// What a blob is read as, which decides how much in it counts as a secret.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Reading {
+    Committed,
+    Uncommitted,
+    Product,
+}
+
 pub struct Verdict {
     pub withheld: BTreeSet<Id>,
     /// The files that have a withheld version.
     pub paths: BTreeSet<PathBuf>,
     /// The files and folders that no checkout should write.
     pub absent: BTreeSet<PathBuf>,
+    /// The files that are in the index with no conflict, and stay out of the working tree.
+    pub missing: Vec<PathBuf>,
 }
 
-impl<'a> Rules<'a> {
-    pub fn new(view: &'a View, filter: &'a UserFilter, repository: &'a Repository, top: &'a Path) -> Self {
-        Self { view, repository, filter, top }
+impl Rules<'_> {
+    /// The settings that stop git from committing this repository's encrypted files in the clear.
+    pub(super) fn refusing_filters(&self) -> String {
+        let (own, mut names) = (&self.nearest("".as_ref()).scope.repository, BTreeSet::new());
+        self.view.each_folder(|_, folder| {
+            if folder.scope.repository.as_ref().map(Arc::as_ptr) == own.as_ref().map(Arc::as_ptr) {
+                names.extend(folder.scope.attributes.filters());
+            }
+        });
+        self.repository.config.refusing_filters(names)
+    }
+
+    fn is_excluded(&self, path: &Path) -> bool {
+        let mut parts = path.ancestors().filter(|part| !part.as_os_str().is_empty());
+        parts.any(|part| self.filter.excludes(&self.host_path(part), part != path))
     }
 
     fn host_path(&self, path: &Path) -> PathBuf {
@@ -113,7 +143,7 @@ impl<'a> Rules<'a> {
             is_ignored = is_ignored || nearest.scope.ignores(&host, is_folder);
         }
         // Even if the user has named an encrypted file, its plain text must not pass for a change to commit.
-        if nearest.scope.encrypting_filter(&file).is_some() {
+        if nearest.scope.is_decrypted(&file) {
             Class::Out(path.into())
         } else if self.filter.names(&file, false) {
             Class::Named
@@ -137,7 +167,8 @@ impl<'a> Rules<'a> {
             if matches!(class, Class::Open { is_untracked: true, .. })
                 && !self.top.join(path).ancestors().any(|above| dependencies.contains(above))
             {
-                *class = Class::Out(path.into());
+                let is_harmless = is_product(path) && !secrets::has_secret_name(path, false);
+                *class = if is_harmless { Class::Product } else { Class::Out(path.into()) };
             }
         }
         classes
@@ -147,25 +178,48 @@ impl<'a> Rules<'a> {
     pub(super) fn judge(
         &self,
         scratch: &ScratchRepository<'_>,
-        paths: &Paths,
+        graph: &Graph,
         reached: &Reached,
-        known: &mut HashMap<(Entry, bool), bool>,
+        known: &mut HashMap<(Entry, Reading), bool>,
     ) -> Outcome<Verdict> {
+        let paths = &graph.paths;
         let mut versions = vec![0; paths.count()];
         reached.entries().for_each(|entry| versions[entry.path] += 1);
         let classes = self.classes(paths);
 
-        let out = self.entries_that_stay_out(scratch, paths, reached, &classes, &versions, known)?;
+        let mut out = self.entries_that_stay_out(scratch, paths, reached, &classes, &versions, known)?;
         let mut withheld = BTreeSet::from_iter(out.iter().map(|entry| entry.id));
-        withheld.extend(self.ids_of_secrets(scratch)?.into_iter().filter(|id| reached.objects.contains(id)));
-        // What a file that goes in has too is no secret from the sandbox.
-        let shared = reached
-            .indexed
-            .iter()
-            .filter(|entry| !out.contains(entry) && self.goes_in(paths.get(entry.path)));
-        shared.map(|entry| entry.id).chain(Id::empty_blobs()).for_each(|id| _ = withheld.remove(&id));
+        withheld
+            .extend(blob_ids(scratch, self.secrets)?.into_iter().filter(|id| reached.objects.contains(id)));
+        if !withheld.is_empty() {
+            // What a file that goes in has too is no secret from the sandbox.
+            let shared = reached
+                .indexed
+                .iter()
+                .filter(|entry| !out.contains(entry) && self.goes_in(paths.get(entry.path)));
+            let mut public = HashSet::from_iter(shared.map(|entry| entry.id).chain(Id::empty_blobs()));
+            withheld.retain(|id| !public.contains(id));
+            public.extend(self.harmless_versions(scratch, paths, reached, &out, &withheld)?);
+            withheld.retain(|id| !public.contains(id));
 
-        let mut verdict = Verdict { withheld, paths: BTreeSet::new(), absent: BTreeSet::new() };
+            let indexed = HashSet::from_iter(reached.indexed.iter().map(|entry| entry.path));
+            let is_gone = |path: usize| {
+                !indexed.contains(&path)
+                    && !matches!(classes[path], Class::Named)
+                    && !self.goes_in(paths.get(path))
+            };
+            renames::follow(scratch, graph, reached, is_gone, &public, &mut out, &mut withheld)?;
+        }
+
+        let is_missing = |entry: &&Entry| {
+            matches!(classes[entry.path], Class::Out(_))
+                && !self.goes_in(paths.get(entry.path))
+                && !reached.conflicted.iter().any(|other| other.path == entry.path)
+                && self.host_path(paths.get(entry.path)).exists()
+        };
+        let missing =
+            reached.indexed.iter().filter(is_missing).map(|entry| paths.get(entry.path).into()).collect();
+        let mut verdict = Verdict { withheld, paths: BTreeSet::new(), absent: BTreeSet::new(), missing };
         for entry in
             reached.entries().filter(|entry| out.contains(entry) || verdict.withheld.contains(&entry.id))
         {
@@ -187,6 +241,47 @@ impl<'a> Rules<'a> {
         Ok(verdict)
     }
 
+    /// The withheld blobs that are also plainly harmless versions of a sample or of a file that goes in.
+    /// What the user has excluded is never among them.
+    fn harmless_versions(
+        &self,
+        scratch: &ScratchRepository<'_>,
+        paths: &Paths,
+        reached: &Reached,
+        out: &HashSet<Entry>,
+        withheld: &BTreeSet<Id>,
+    ) -> Outcome<Vec<Id>> {
+        let is_open = |path| self.goes_in(path) || secrets::is_sample(path);
+        let mut shared = Vec::from_iter(reached.committed.iter().filter(|entry| {
+            withheld.contains(&entry.id) && !out.contains(entry) && is_open(paths.get(entry.path))
+        }));
+        let mut ids = HashSet::from_iter(shared.iter().map(|entry| entry.id));
+        for entry in out {
+            if ids.contains(&entry.id) && self.is_excluded(paths.get(entry.path)) {
+                ids.remove(&entry.id);
+            }
+        }
+        shared.retain(|entry| ids.contains(&entry.id));
+        let questions = Vec::from_iter(shared.iter().map(|entry| (entry.id, MAX_COMMITTED)));
+        let answers = read_blobs(scratch, &questions, |position, content| {
+            let Entry { id, path } = *shared[position];
+            secrets::is_plainly_harmless(paths.get(path), content?).then_some(id)
+        })?;
+        Ok(answers.into_iter().flatten().flatten().collect())
+    }
+
+    /// The files that have a withheld version, though the user has not excluded them.
+    pub(super) fn withheld_unasked(
+        &self,
+        paths: &Paths,
+        reached: &Reached,
+        verdict: &Verdict,
+    ) -> Vec<PathBuf> {
+        let withheld = reached.entries().filter(|entry| verdict.withheld.contains(&entry.id));
+        let files = BTreeSet::from_iter(withheld.map(|entry| paths.get(entry.path)));
+        files.into_iter().filter(|path| !self.is_excluded(path)).map(PathBuf::from).collect()
+    }
+
     /// Goes by each entry's path, and reads its blob only if that leaves a doubt. `classes` and `versions` are by path.
     fn entries_that_stay_out(
         &self,
@@ -195,7 +290,7 @@ impl<'a> Rules<'a> {
         reached: &Reached,
         classes: &[Class],
         versions: &[usize],
-        known: &mut HashMap<(Entry, bool), bool>,
+        known: &mut HashMap<(Entry, Reading), bool>,
     ) -> Outcome<HashSet<Entry>> {
         let mut out = HashSet::<Entry>::from_iter(reached.converted.iter().copied());
         let mut doubtful = Vec::new();
@@ -203,9 +298,13 @@ impl<'a> Rules<'a> {
         for (entry, is_committed) in committed.chain(reached.uncommitted.iter().map(|entry| (*entry, false)))
         {
             let path = paths.get(entry.path);
+            let reading = if is_committed { Reading::Committed } else { Reading::Uncommitted };
             match classes[entry.path] {
                 Class::Named => {}
-                Class::Out(_) => _ = out.insert(entry),
+                Class::Product if is_committed => {
+                    doubtful.push(((entry, Reading::Product), MAX_PRODUCT_SIZE))
+                }
+                Class::Out(_) | Class::Product => _ = out.insert(entry),
                 Class::Open { has_secret_name, is_ignored, .. }
                     if !is_committed
                         && (has_secret_name || is_ignored && !reached.indexed.contains(&entry)) =>
@@ -219,11 +318,11 @@ impl<'a> Rules<'a> {
                     };
                     let is_scanned = || reached.indexed.contains(&entry) && self.goes_in(path);
                     if has_secret_name || is_worth_reading {
-                        doubtful.push(((entry, is_committed), MAX_COMMITTED));
+                        doubtful.push(((entry, reading), MAX_COMMITTED));
                     } else if !is_committed
                         || versions[entry.path] <= MAX_KEY_VERSIONS && !is_source() && !is_scanned()
                     {
-                        doubtful.push(((entry, is_committed), MAX_KEY_SIZE));
+                        doubtful.push(((entry, reading), MAX_KEY_SIZE));
                     }
                 }
             }
@@ -231,8 +330,9 @@ impl<'a> Rules<'a> {
         let unread = Vec::from_iter(doubtful.iter().filter(|(key, _)| !known.contains_key(key)));
         let questions = Vec::from_iter(unread.iter().map(|((entry, _), most)| (entry.id, *most)));
         let answers = read_blobs(scratch, &questions, |position, content| {
-            let (entry, is_committed) = unread[position].0;
-            self.is_secret(paths.get(entry.path), content, is_committed)
+            let (entry, reading) = unread[position].0;
+            self.is_secret(paths.get(entry.path), content, reading != Reading::Uncommitted)
+                || reading == Reading::Product && content.is_none_or(secrets::holds_secret)
         })?;
         known.extend(unread.iter().zip(answers).filter_map(|((key, _), answer)| Some((*key, answer?))));
         let has_secret_name =
@@ -242,21 +342,6 @@ impl<'a> Rules<'a> {
             .filter(|(key, _)| known.get(key).copied().unwrap_or_else(|| has_secret_name(&key.0)));
         out.extend(secret.map(|((entry, _), _)| *entry));
         Ok(out)
-    }
-
-    /// The ids that the host's secrets would have as blobs. Any of them may have been committed under another name.
-    fn ids_of_secrets(&self, scratch: &ScratchRepository<'_>) -> Outcome<Vec<Id>> {
-        let files = self.view.left_out_secrets().into_iter().map(|path| self.view.source.folder.join(path));
-        let mut names = Vec::new();
-        for content in files.filter_map(|file| git::read_small(&file).ok()) {
-            names.push(names.len().to_string());
-            std::fs::write(scratch.work_tree().join(&names[names.len() - 1]), content)?;
-        }
-        if names.is_empty() {
-            return Ok(Vec::new());
-        }
-        let ids = scratch.run_on_lines(&["hash-object", "--no-filters", "--stdin-paths"], names)?;
-        Ok(ids.iter().filter_map(Id::parse).collect())
     }
 
     /// `content` is `None` for a blob that is too large to read.
@@ -281,9 +366,9 @@ impl<'a> Rules<'a> {
         verdict: &Verdict,
     ) -> Outcome<HashSet<String>> {
         const MAX_POINTER: u64 = 1024;
-        if git_folder.get(LFS_OBJECTS.as_ref()).is_none() {
+        let Some(files) = git_folder.get(LFS_OBJECTS.as_ref()).and_then(Node::folder) else {
             return Ok(HashSet::default());
-        }
+        };
         let has_filter = |path| self.nearest(path).scope.filter(&self.host_path(path)) == Some("lfs");
         let is_pointer = Vec::from_iter((0..paths.count()).map(|number| has_filter(paths.get(number))));
         let pointers =
@@ -299,8 +384,39 @@ impl<'a> Rules<'a> {
                     .map(String::from)
             },
         )?;
-        Ok(hashes.into_iter().flatten().flatten().collect())
+        let mut hashes = HashSet::from_iter(hashes.into_iter().flatten().flatten());
+
+        // Another commit may have other attributes. A file's hash and size give the pointer that it would have there.
+        let (mut others, mut pointers) = (Vec::new(), Vec::new());
+        files.walk(&mut |path, node| {
+            let hash = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if let Some(size) =
+                node.leaf().filter(|_| !hashes.contains(&hash)).map(|leaf| leaf.content.size())
+            {
+                let rest = format!(".github.com/spec/v1\noid sha256:{hash}\nsize {size}\n");
+                pointers.push([LFS_POINTER, rest.as_bytes()].concat());
+                others.push(hash);
+            }
+            true
+        });
+        let goes_in = |id: &Id| reached.objects.contains(id) && !verdict.withheld.contains(id);
+        let others = others.into_iter().zip(blob_ids(scratch, &pointers)?);
+        hashes.extend(others.filter(|(_, id)| goes_in(id)).map(|(hash, _)| hash));
+        Ok(hashes)
     }
+}
+
+/// The id that each content would have as a blob.
+fn blob_ids(scratch: &ScratchRepository<'_>, contents: &[Vec<u8>]) -> Outcome<Vec<Id>> {
+    if contents.is_empty() {
+        return Ok(Vec::new());
+    }
+    let names = Vec::from_iter((0..contents.len()).map(|number| number.to_string()));
+    for (name, content) in names.iter().zip(contents) {
+        std::fs::write(scratch.work_tree().join(name), content)?;
+    }
+    let ids = scratch.run_on_lines(&["hash-object", "--no-filters", "--stdin-paths"], names)?;
+    Ok(ids.iter().filter_map(Id::parse).collect())
 }
 
 /// Calls `visit` with each blob's position, and with its content unless that is over the size beside its id.

@@ -11,7 +11,7 @@ use std::{fs, io};
 use super::graph::Graph;
 
 /// It is part of each file's name, and changes with the form of a [`Graph`].
-const FORMAT: &str = "1";
+const FORMAT: &str = "2";
 const KEPT_FOR: Duration = Duration::from_hours(30 * 24);
 
 pub struct SavedGraph(PathBuf);

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use super::id::Id;
 use super::rules::Verdict;
-use super::{content, file};
+use super::{add_settings, content, file};
+use crate::workspace::Tree;
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
-use crate::workspace::{Blob, Leaf, Node, Tree};
 
 /// What stands before and after the id in a stand-in.
 const LINE: (&str, &str) = ("Fumehood withholds ", " from the sandbox.");
@@ -54,32 +54,22 @@ pub fn add(scratch: &ScratchRepository<'_>, verdict: &Verdict, git_folder: &mut 
         return Err(Failure::unexpected("fast-import"));
     }
     let pairs = verdict.withheld.iter().zip(&stand_ins);
-    if git_folder.get("reftable".as_ref()).is_some() {
-        let updates = pairs.map(|(id, stand_in)| format!("update refs/replace/{id} {stand_in}"));
-        scratch.run_on_lines(&["update-ref", "--stdin"], updates)?;
-        git_folder.set("reftable".as_ref(), Some(Node::Folder(scratch.reftable()?)));
-    } else {
-        // Without the first line, which says that the refs are sorted, git sorts them itself.
-        let packed = content(git_folder, "packed-refs")?;
-        let lines = packed.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.starts_with(b"#"));
-        let mut packed = Vec::from_iter(lines.flatten().copied());
-        packed
-            .extend(pairs.flat_map(|(id, stand_in)| format!("{stand_in} refs/replace/{id}\n").into_bytes()));
-        git_folder.set_leaf("packed-refs".as_ref(), Some(file(packed)));
-    }
+    // Without the first line, which says that the refs are sorted, git sorts them itself.
+    let packed = content(git_folder, "packed-refs")?;
+    let lines = packed.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.starts_with(b"#"));
+    let mut packed = Vec::from_iter(lines.flatten().copied());
+    packed.extend(pairs.flat_map(|(id, stand_in)| format!("{stand_in} refs/replace/{id}\n").into_bytes()));
+    git_folder.set_leaf("packed-refs".as_ref(), Some(file(packed)));
 
-    let mut config = content(git_folder, "config")?;
     if (1..=MAX_PATTERNS).contains(&verdict.absent.len()) {
-        let is_sparse = String::from_utf8_lossy(&config).contains("sparsecheckout = \"true\"");
+        let is_sparse =
+            String::from_utf8_lossy(&content(git_folder, "config")?).contains("sparsecheckout = \"true\"");
         let mut patterns = if is_sparse { content(git_folder, SPARSE_PATTERNS)? } else { b"/*".into() };
         patterns.extend(verdict.absent.iter().flat_map(|path| exclusion(path)).chain([b'\n']));
         git_folder.set_leaf(SPARSE_PATTERNS.as_ref(), Some(file(patterns)));
-        config.extend(SPARSE.bytes());
+        add_settings(git_folder, SPARSE)?;
     }
-    config.extend(REMOTE.bytes());
-    let config =
-        git_folder.leaf("config".as_ref()).map(|old| Leaf { content: Blob::of(config), ..old.clone() });
-    git_folder.set_leaf("config".as_ref(), config);
+    add_settings(git_folder, REMOTE)?;
     Ok(stand_ins)
 }
 

@@ -129,11 +129,12 @@ pub fn only_the_lfs_files_of_what_goes_in_are_copied(world: &World) {
     world.sh(
         r"git init -q; echo '*.bin filter=lfs' >.gitattributes
         store() { hash=$(echo $1 | sha256sum | cut -c-64); mkdir -p .git/lfs/objects/aa/bb; echo $1 >.git/lfs/objects/aa/bb/$hash
-            printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n' $hash; }
-        store kept >open.bin; store CANARY >private.bin; store CANARY-dropped; git add -A; git commit -qm one",
+            printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %s\n' $hash $((${#1} + 1)); }
+        store kept >open.bin; store CANARY >private.bin; store CANARY-dropped; store other >a.dat; git add -A; git commit -qm one
+        git rm -q a.dat; git commit -qm two",
     );
     let mcp = world.mcp();
-    assert_eq!(mcp.on_project().sh("cat .git/lfs/objects/*/*/*"), "kept\n");
+    assert_eq!(mcp.on_project().sh("cat .git/lfs/objects/*/*/* | sort"), "kept\nother\n");
 }
 
 pub fn a_stopped_rebase_keeps_no_text_of_a_secret(world: &World) {
@@ -205,4 +206,122 @@ pub fn git_commits_beside_a_secret_that_the_user_is_removing(world: &World) {
     let work = "echo 2 >a && git stash -q && git stash pop -q && git commit -qam two && git show --name-only --format=";
     assert_eq!(sandbox.sh(&format!("{LEAKS}; {work}")), "a\n");
     assert_eq!(sandbox.changed(), ["modified a"]);
+}
+
+const COMMIT: &str = "commit() { git add -A; git commit -qm next; }";
+
+pub fn a_reftable_brings_no_reflog_but_the_stash(world: &World) {
+    // Git has had reftables since 2.45.
+    if world.sh("git init -q -b trunk --ref-format=reftable main 2>/dev/null || echo old") == "old\n" {
+        return;
+    }
+    world.sh(&format!(
+        "{COMMIT}; cd main; echo 1 >a; echo TOKEN=CANARY >.env; commit; echo CANARY >a; git commit -qam CANARY; echo 2 >a
+        git commit -qa --amend -m two; echo CANARY >b; commit; git reset -q --hard HEAD~; git tag -am tag v1
+        for n in 3 4; do echo $n >a; git stash -q; done; git worktree add -q ../linked HEAD~ -b side
+        git update-ref refs/remotes/o/trunk HEAD; git symbolic-ref refs/remotes/o/HEAD refs/remotes/o/trunk
+        git worktree add -q --detach ../detached; git init -q -b first --ref-format=reftable ../unborn"
+    ));
+    let mcp = world.mcp();
+    let script = "git status -sb; git stash list --date=raw; git for-each-ref refs/heads refs/tags refs/remotes --format='%(refname) %(objectname) %(symref)'";
+    for folder in ["main", "linked", "detached", "unborn"] {
+        let sandbox = mcp.create(json!({"workspace": folder}));
+        assert_eq!(
+            sandbox.sh(&format!("{LEAKS}; {script}")),
+            world.sh(&format!("cd {folder}; {script}")),
+            "{folder}"
+        );
+    }
+    assert_eq!(mcp.create(json!({"workspace": "main"})).sh("git stash pop -q 'stash@{1}'; cat a"), "3\n");
+}
+
+pub fn the_versions_under_an_earlier_name_are_withheld(world: &World) {
+    world.configure("workspace.exclude = ['private/']");
+    world.sh(&format!(
+        "{COMMIT}; git init -q; mkdir raw; echo CANARY-1 >raw/cust.csv; echo API_KEY=CANARY-2 >settings.cfg; (echo CANARY-3; seq 50) >edited
+        echo kept >gone; commit; echo 1 >>raw/cust.csv; echo A=1 >>settings.cfg; echo 51 >>edited; commit
+        git mv raw data; git mv settings.cfg .env; git rm -q gone; commit; echo 2 >>data/cust.csv; commit
+        git mv data private; git mv edited private; echo 52 >>private/edited; commit"
+    ));
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh(&format!("{LEAKS}; git show HEAD~3:gone")), "kept\n");
+}
+
+pub fn a_copy_of_a_sample_does_not_withhold_the_sample(world: &World) {
+    world.sh(&format!(
+        r"{COMMIT}; git init -q -b trunk; printf 'PORT=3000\nAPI_KEY=\n' >.env.example; echo x=1 >config.py; echo .env >.gitignore; commit
+        git mv config.py config.example.py; echo config.py >>.gitignore; commit; git branch old; cp .env.example .env
+        echo DEBUG=0 >>.env.example; echo y=2 >>config.example.py; commit; cp config.example.py config.py"
+    ));
+    let mcp = world.mcp();
+    let script = "git switch -q old; cat .env.example config.example.py; git status -s; git remote";
+    assert_eq!(mcp.on_project().sh(script), "PORT=3000\nAPI_KEY=\nx=1\n");
+}
+
+pub fn a_changed_secret_is_looked_for_again(world: &World) {
+    world.sh(&format!(
+        "{COMMIT}; git init -q; echo API_KEY=CANARY >notes; commit; git rm -q notes; commit; echo X=1 >.env"
+    ));
+    let mcp = world.mcp();
+    assert_eq!(mcp.on_project().sh("git show HEAD~:notes"), "API_KEY=CANARY\n");
+    world.write(".env", "API_KEY=CANARY\n");
+    assert_eq!(mcp.on_project().sh(LEAKS), "");
+}
+
+pub fn an_ignored_build_file_keeps_its_history(world: &World) {
+    world.sh(&format!(
+        r#"{COMMIT}; git init -q -b trunk; mkdir .idea; echo all: >Makefile; echo '<module/>' >.idea/a.xml; commit
+        git rm -rq --cached Makefile .idea; printf 'Makefile\n.idea\n' >.gitignore; commit"#
+    ));
+    let mcp = world.mcp();
+    let push = "git init -q --bare /tmp/b && git push -q /tmp/b trunk && git -C /tmp/b show trunk~:Makefile";
+    assert_eq!(mcp.on_project().sh(push), "all:\n");
+
+    world.sh(&format!(
+        r#"{COMMIT}; echo '<env name="API_KEY" value="CANARY" />' >.idea/a.xml; echo CANARY >local.cfg; git add -f .idea; commit
+        git rm -rq --cached .idea local.cfg; echo local.cfg >>.gitignore; commit"#
+    ));
+    let sandbox = mcp.on_project();
+    assert_mentions!(
+        sandbox.created["warnings"],
+        "history only",
+        ".idea/a.xml",
+        "local.cfg",
+        "workspace.include"
+    );
+    assert_eq!(sandbox.sh(&format!("{LEAKS}; git show HEAD~3:.idea/a.xml")), "<module/>\n");
+}
+
+pub fn a_locked_clone_and_a_backup_keep_an_encrypted_file_out(world: &World) {
+    world.sh(&format!(
+        "{COMMIT}; git init -q; mkdir d; printf 'Prod.yml filter=git-crypt\\n*.sec filter=git-crypt\\n' >d/.gitattributes; cd d
+        echo CANARY >Prod.yml; echo 1 >a; commit; echo 2 | tee -a a >>Prod.yml; git stash -q
+        for copy in Prod.yml.bak Prod.yml~ 'Prod copy.yml' .Prod.yml.swp; do cp Prod.yml \"$copy\"; done"
+    ));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.sh(&format!("{LEAKS}; grep -r CANARY .; true")), "");
+    assert_mentions!(sandbox.exec("echo plain >d/b.sec; git add d/b.sec")["stderr"], "must be encrypted");
+    let remedy = "git update-index --skip-worktree d/Prod.yml";
+    assert_mentions!(sandbox.exec("rm d/b.sec; git stash pop; git diff")["stderr"], remedy);
+    assert_eq!(sandbox.sh(&format!("{remedy}; git status -s")), " M d/a\n");
+}
+
+pub fn a_withheld_file_leaves_the_only_remote_the_default(world: &World) {
+    world.sh(&format!(
+        "{COMMIT}; git init -q -b trunk; mkdir cfg; echo API_KEY=CANARY >cfg/.env; echo A=1 | tee cfg/a >.env; commit
+        echo API_KEY=CANARY-2 >.env; git remote add github /tmp/b"
+    ));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    // A lower-case letter stands for assume-unchanged, which libgit2 needs.
+    assert_eq!(sandbox.sh("git ls-files -v"), "s .env\ns cfg/.env\nH cfg/a\n");
+    let script = "git init -q -b other /tmp/b; git -C /tmp/b -c user.name=a -c user.email=a@b commit -q --allow-empty -m one
+        git fetch -q; git log -p >/dev/null; git config fetch.all; git config remote.pushDefault
+        git rev-list --all --objects --missing=allow-promisor >/dev/null && mv cfg conf && git add -A && git status -s";
+    assert_eq!(sandbox.sh(script), "true\ngithub\nR  cfg/a -> conf/a\n");
+    // Git has had `fetch.all` since 2.44.
+    if sandbox.sh("git help --config | grep -x fetch.all; true") == "fetch.all\n" {
+        assert_mentions!(sandbox.sh("git branch -r"), "github/other");
+    }
 }
