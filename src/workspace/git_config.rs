@@ -99,7 +99,7 @@ impl GitConfig {
     /// Each filter that encrypts becomes one that fails. Without any, git would commit such files in the clear.
     /// A locked clone has no settings for its filter, so the names that its attributes use count too.
     pub fn refusing_filters<'a>(&'a self, in_attributes: impl IntoIterator<Item = &'a str>) -> String {
-        const REFUSAL: &str = "echo %f must be encrypted, so only the user can commit it. Remove it if it is new, or else run: git update-index --skip-worktree %f >&2; false";
+        const REFUSAL: &str = "echo %f must be encrypted, so only the user can commit it. Add the other files by name. If git tracks this one, first run: git update-index --skip-worktree %f >&2; false";
         let names =
             self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0));
         let names = names.chain(in_attributes);
