@@ -278,7 +278,9 @@ impl Effect {
     /// What its grants would cover, after "any".
     pub fn kind(&self) -> Option<&'static str> {
         match self {
-            Self::Push { .. } => Some("push to these refs that removes nobody else's commits"),
+            Self::Push { .. } => {
+                Some("push to these refs that removes only commits that this sandbox pushed")
+            }
             Self::Upload { ecosystem: Ecosystem::Oci, .. } => Some("new tag in this repository"),
             Self::Upload { .. } => Some("version of this package"),
             Self::Request { .. } => Some("query and body, with this method and URL"),

@@ -135,6 +135,8 @@ tables! {
         logins: Option<BTreeMap<RegistryHost, Vec<User>>>,
         /// Your variables in `env`, by name, such as TZ = ["role:agent"].
         env: Option<BTreeMap<String, Vec<User>>>,
+        /// Your services that hold a secret, by name, such as db = ["ada"]. Those users can read the secret.
+        services: Option<BTreeMap<String, Vec<User>>>,
     }
     /// Machines that are started ahead, for the next `create` that is like the last.
     Pool {

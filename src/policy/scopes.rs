@@ -96,6 +96,8 @@ impl<'a> Merge<'a> {
             team: TeamPolicy {
                 logins: self.first(key!(team.logins), &USER_FIRST).unwrap_or_default(),
                 env: self.first(key!(team.env), &USER_FIRST).unwrap_or_default(),
+                services: self.first(key!(team.services), &USER_FIRST).unwrap_or_default(),
+                withheld_services: Vec::new(),
                 user: None,
             },
             pool: PoolPolicy {

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Policy;
+use super::secret_text::service_holds_secret;
 use crate::api::{Host, Project, Scope, Standing};
 
 const EVERY_AGENT: &str = "role:agent";
@@ -49,6 +50,9 @@ impl TryFrom<String> for RegistryHost {
 pub struct TeamPolicy {
     pub(super) logins: BTreeMap<RegistryHost, Vec<User>>,
     pub(super) env: BTreeMap<String, Vec<User>>,
+    pub(super) services: BTreeMap<String, Vec<User>>,
+    /// The services that this user does not get, since they hold a secret.
+    pub withheld_services: Vec<String>,
     /// `None` for the operator, who has all.
     pub(super) user: Option<User>,
 }
@@ -83,7 +87,17 @@ impl Policy {
         let is_shared = |name: &str| self.team.env.get(name).is_some_and(|named| self.team.is_among(named));
         let kept: BTreeMap<_, _> =
             self.env.iter().filter(|(name, _)| is_shared(name) || is_managed(name)).collect();
+        let withheld_env =
+            self.env.filter_map(|name, value| (!kept.contains_key(name)).then(|| value.into()));
         self.env = kept.try_into().unwrap_or_default();
+        // A user can read all that a service in their sandbox is given.
+        let withheld = self.services.extract_if(.., |name, spec| {
+            let is_shared = self.team.services.get(&**name).is_some_and(|named| self.team.is_among(named));
+            !is_shared && service_holds_secret(spec, &withheld_env)
+        });
+        let withheld = Vec::from_iter(withheld.map(|(name, _)| name));
+        self.services.values_mut().for_each(|spec| spec.after.retain(|name| !withheld.contains(name)));
+        self.team.withheld_services = withheld.iter().map(ToString::to_string).collect();
         self
     }
 }
@@ -120,6 +134,22 @@ mod tests {
         for (realm, name) in [("oidc", "ada"), ("user", "Ada"), ("user", "token"), ("oidc", "user:ada")] {
             assert_eq!(given(&Project::of_user(realm, name)), "ANYONES OPEN");
         }
+    }
+
+    #[test]
+    fn a_service_with_a_secret_is_for_the_users_named_for_it() {
+        let config = "
+            team.services.db = ['ada']
+            services.db = { command = 'db', env = { DB_PASSWORD = 'hunter' } }
+            services.cache = { command = 'redis-server --requirepass hunter' }
+            services.web = { command = 'web', env = { AWS_REGION = 'us-east-1' }, after = ['db'] }";
+        let services = |user| {
+            let policy = Policy::parse("c".as_ref(), config.as_bytes()).unwrap();
+            let services = policy.for_project(&Project::of_user("user", user)).services;
+            Vec::from_iter(services.iter().map(|(name, spec)| format!("{name} after {}", spec.after.len())))
+        };
+        assert_eq!(services("ada"), ["db after 0", "web after 1"]);
+        assert_eq!(services("bob"), ["web after 0"]);
     }
 
     #[test]

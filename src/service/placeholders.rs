@@ -12,20 +12,36 @@ use serde_json::Value;
 use crate::api::{self, Secret, Secrets};
 use crate::gate::Ledger;
 use crate::policy::Policy;
-use crate::policy::secret_text::{self, Found, REDACTED, is_common_word, is_secret_value};
+use crate::policy::secret_text::{self, Found, REDACTED, Syntax, is_common_word, is_secret_value};
 
 /// These say what a line is or whose it is, and are read before any value is put back.
 const STRUCTURE: [&str; 4] = ["step", "project", "name", "placeholder"];
-/// A shell or an interpreter may read these, so they are searched for the forms of a secret too.
-const COMMANDS: [&str; 6] = ["command", "code", "text", "stdin", "health", "arguments"];
+/// Later input is searched as a file is, unless it comes in pieces as small as typing does.
+const MAX_SEARCHED_INPUT: usize = 64 << 10;
+const MAX_TYPED: usize = 256;
 const END: &str = "}}";
 
 /// What a piece of a recording's line is.
 #[derive(Clone, Copy)]
 enum Part<'a> {
     Variable(&'a str),
-    Command,
+    /// A shell or an interpreter may read it, so it is searched for every form of a secret.
+    Command(Option<Syntax>),
+    Stdin,
+    /// It is searched for known values, well-known tokens and private keys.
     Other,
+}
+
+impl Part<'_> {
+    fn under(key: &str) -> Self {
+        match key {
+            "command" | "health" => Self::Command(Some(Syntax::Shell)),
+            "code" => Self::Command(Some(Syntax::Code)),
+            "text" | "arguments" => Self::Command(None),
+            "stdin" => Self::Stdin,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// The config's variables, by the names that a recording has for them.
@@ -64,26 +80,50 @@ impl Placeholders {
     pub fn mask(&mut self, line: &mut Value) {
         let is_input = line["step"] == "input";
         visit_line(line, &mut |text, part| {
-            let whole = |name: &str| Found { range: 0..text.len(), name: name.into() };
-            let mut found = self.ledger.redactor.find_known(&self.project, text);
-            match part {
-                Part::Variable(name) if is_secret_value(name, &String::from_utf8_lossy(text)) => {
-                    found = vec![whole(name)];
-                }
-                Part::Other if !is_input => {}
-                _ => found.extend(
-                    secret_text::find(text)
-                        .into_iter()
-                        .filter(|one| !is_common_word(&String::from_utf8_lossy(&text[one.range.clone()]))),
-                ),
-            }
-            found.retain(|one| str::from_utf8(&text[one.range.clone()]).is_ok());
-            let placeholder = |one: &Found| {
-                let name = self.name_of(&one.name, &String::from_utf8_lossy(&text[one.range.clone()]));
-                format!("{}{name}{END}", self.prefix)
-            };
-            (!found.is_empty()).then(|| secret_text::replace(text, found, placeholder))
+            self.mask_text(text, if is_input { Part::Command(None) } else { part })
         });
+    }
+
+    /// For what is streamed to a command, after `earlier` bytes of its input.
+    pub fn mask_input(&mut self, bytes: &[u8], earlier: usize) -> Option<Vec<u8>> {
+        let is_bulk = earlier >= MAX_SEARCHED_INPUT && bytes.len() > MAX_TYPED;
+        self.mask_text(bytes, if is_bulk { Part::Other } else { Part::Command(None) })
+    }
+
+    /// Whether a line that was masked earlier holds what has since turned out to be a secret.
+    pub fn is_stale(&self, line: &mut Value) -> bool {
+        let mut is_stale = false;
+        visit_line(line, &mut |text, _| {
+            is_stale |= !self.ledger.redactor.find_known(&self.project, text, None).is_empty();
+            None
+        });
+        is_stale
+    }
+
+    fn mask_text(&mut self, text: &[u8], part: Part<'_>) -> Option<Vec<u8>> {
+        let syntax = if let Part::Command(syntax) = part { syntax } else { None };
+        let mut found = self.ledger.redactor.find_known(&self.project, text, syntax);
+        let by_form = |text: &[u8]| {
+            let mut found = secret_text::find(text);
+            found.retain(|one| !is_common_word(&String::from_utf8_lossy(&text[one.range.clone()])));
+            found
+        };
+        match part {
+            Part::Variable(name) if is_secret_value(name, &String::from_utf8_lossy(text)) => {
+                found = vec![Found { range: 0..text.len(), name: name.into() }];
+            }
+            Part::Other => found.extend(secret_text::find_tokens(text)),
+            Part::Stdin if text.len() > MAX_SEARCHED_INPUT => {
+                found.extend([by_form(&text[..MAX_SEARCHED_INPUT]), secret_text::find_tokens(text)].concat());
+            }
+            _ => found.extend(by_form(text)),
+        }
+        found.retain(|one| str::from_utf8(&text[one.range.clone()]).is_ok());
+        let placeholder = |one: &Found| {
+            let name = self.name_of(&one.name, &String::from_utf8_lossy(&text[one.range.clone()]));
+            format!("{}{name}{END}", self.prefix)
+        };
+        (!found.is_empty()).then(|| secret_text::replace(text, found, placeholder))
     }
 
     /// One value has one name. A later value of the same variable is `NAME#2`.
@@ -116,7 +156,7 @@ pub fn restore(
             Some(Found { range, name: String::from_utf8_lossy(name).into() })
         };
         let found = Vec::from_iter(memmem::find_iter(text, prefix).filter_map(placeholder));
-        let command = (matches!(part, Part::Command) && !found.is_empty()).then(|| {
+        let command = (matches!(part, Part::Command(_) | Part::Stdin) && !found.is_empty()).then(|| {
             api::abridged(&secret_text::hide(&String::from_utf8_lossy(text), found.clone()), 80).into_owned()
         });
         for Found { name, .. } in found.iter().filter(|one| !values.contains_key(&one.name)) {
@@ -161,9 +201,7 @@ fn visit(key: &str, value: &mut Value, change: &mut Change<'_>) {
                 *text = BASE64_STANDARD.encode(bytes);
             }
         }
-        Value::String(text) => {
-            change_text(text, if COMMANDS.contains(&key) { Part::Command } else { Part::Other }, change)
-        }
+        Value::String(text) => change_text(text, Part::under(key), change),
         Value::Array(items) => items.iter_mut().for_each(|item| visit(key, item, change)),
         Value::Object(fields) => {
             let is_encoded = fields.get("encoding").is_some_and(|encoding| encoding == "base64");
@@ -203,7 +241,7 @@ mod tests {
             ledger.redactor.learn_env("p", &serde_json::from_value(env.clone()).unwrap());
             let mut placeholders = Placeholders::new(ledger, "p".into(), &asker("").0.policy).unwrap();
             let original = json!({
-                "request": {"env": env, "command": format!("mysql -pCANARY2; {text}"), "cwd": text},
+                "request": {"env": env, "command": format!("mysql -pCANARY2; cat <<'E'\n{text}"), "cwd": text},
                 "base64": BASE64_STANDARD.encode(&text),
                 "files": {&text: null},
             });

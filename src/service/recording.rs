@@ -1,7 +1,7 @@
 //! What `replay` reads: how a sandbox began, and each step that could change it, in order.
 //!
 //! Unlike the audit log it holds whole commands and files, so it is kept only for a while. A placeholder stands for
-//! each secret. It is a stored format, of JSON Lines. A recording that fails never fails its sandbox: it is cut, and
+//! each secret that is known or recognised. It is a stored format, of JSON Lines. A recording that fails never fails its sandbox: it is cut, and
 //! says so.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -195,6 +195,7 @@ impl Recordings {
             masked_at: placeholders.generation(),
             placeholders,
             held_input: BTreeMap::new(),
+            input_sizes: HashMap::new(),
         };
         tape.write(beginning).map_err(unkept)?;
         lock(&self.live).insert(id.clone());
@@ -269,13 +270,17 @@ struct Tape {
     masked_at: u64,
     /// Input comes a key at a time, and a secret is found only in a whole line.
     held_input: BTreeMap<ProcessId, Vec<u8>>,
+    input_sizes: HashMap<ProcessId, usize>,
 }
 
 impl Tape {
     fn write(&mut self, value: &impl Serialize) -> io::Result<()> {
         let mut value = serde_json::to_value(value)?;
         self.placeholders.mask(&mut value);
-        let mut line = serde_json::to_vec(&value)?;
+        self.write_masked(serde_json::to_vec(&value)?)
+    }
+
+    fn write_masked(&mut self, mut line: Vec<u8>) -> io::Result<()> {
         line.push(b'\n');
         self.hash.update(&line);
         self.size += line.len();
@@ -286,14 +291,25 @@ impl Tape {
         if !self.is_over {
             let step = if self.size < MAX_SIZE { step } else { Step::Cut };
             let is_last = matches!(step, Step::Files { .. } | Step::Cut);
-            self.is_over = self.write(&Timed { at_ms, step }).is_err() || is_last;
+            let written = match (Timed { at_ms, step }) {
+                // `add_input` has masked it.
+                input @ Timed { step: Step::Input { .. }, .. } => serde_json::to_vec(&input)
+                    .map_err(io::Error::from)
+                    .and_then(|line| self.write_masked(line)),
+                other => self.write(&other),
+            };
+            self.is_over = written.is_err() || is_last;
             self.steps += 1;
         }
     }
 
     fn add_input(&mut self, at_ms: u64, process: ProcessId, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.add(at_ms, Step::Input { process, base64: BASE64_STANDARD.encode(bytes) });
+        if !bytes.is_empty() && !self.is_over {
+            let size = self.input_sizes.entry(process).or_default();
+            let masked = self.placeholders.mask_input(bytes, *size);
+            *size += bytes.len();
+            let base64 = BASE64_STANDARD.encode(masked.as_deref().unwrap_or(bytes));
+            self.add(at_ms, Step::Input { process, base64 });
         }
     }
 
@@ -302,10 +318,15 @@ impl Tape {
         let (file, draft) = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?.into_parts();
         (self.file, self.hash) = (file, Sha256::new());
         for line in BufReader::new(File::open(path)?).lines() {
+            let line = line?;
             let (mut value, Placeholders { prefix, values, .. }) =
-                (serde_json::from_str(&line?)?, &self.placeholders);
-            placeholders::restore(&mut value, prefix, values, &mut BTreeMap::new());
-            self.write(&value)?;
+                (serde_json::from_str(&line)?, &self.placeholders);
+            if self.placeholders.is_stale(&mut value) {
+                placeholders::restore(&mut value, prefix, values, &mut BTreeMap::new());
+                self.write(&value)?;
+            } else {
+                self.write_masked(line.into_bytes())?;
+            }
         }
         Ok(draft.persist(path)?)
     }

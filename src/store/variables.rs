@@ -2,26 +2,17 @@
 
 use super::SnapshotRecord;
 use crate::api::{Name, ServiceSpec};
-use crate::policy::secret_text::{self, REDACTED, is_secret_value};
+use crate::policy::secret_text::{REDACTED, is_secret_value, service_holds_secret};
 
 impl SnapshotRecord {
     /// Only the names stay of such variables, and of the services that hold such a value.
     pub fn without_secrets(&self) -> Self {
-        let (mut record, is_secret) =
-            (self.clone(), |(name, value): &(String, String)| is_secret_value(name, value));
-        let secrets = Vec::from_iter(self.env.iter().filter(is_secret));
+        let mut record = self.clone();
         record.env = self.env.filter_map(|name, value| {
             Some(if is_secret_value(name, value) { REDACTED } else { value }.into())
         });
         for spec in record.stack.services.values_mut() {
-            let lines = [&spec.command, &spec.health].into_iter().flatten().map(|line| line.to_string());
-            let words =
-                spec.arguments.iter().flatten().cloned().chain(spec.env.iter().map(|(_, value)| value));
-            let text = Vec::from_iter(lines.chain(words)).join(" ");
-            if spec.env.iter().any(|variable| is_secret(&variable))
-                || secrets.iter().any(|(_, value)| text.contains(value))
-                || !secret_text::find(text.as_bytes()).is_empty()
-            {
+            if service_holds_secret(spec, &self.env) {
                 *spec = ServiceSpec::default();
             }
         }

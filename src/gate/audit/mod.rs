@@ -3,6 +3,7 @@
 //! A chain cannot show that its end was cut off, so the last record that is safely on disk is noted in a
 //! file of its own, the head. Nothing here ever mends a log that was tampered with: the fault stays.
 
+mod additions;
 mod read;
 mod redact;
 mod sanitize;

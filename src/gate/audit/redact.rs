@@ -12,7 +12,9 @@ use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::api::{Env, Secret};
-use crate::policy::secret_text::{self, Found, SHORTEST_UNNAMED, is_common_word, is_secret_value};
+use crate::policy::secret_text::{
+    self, Found, SHORTEST_UNNAMED, Structure, Syntax, is_common_word, is_secret_value, looks_secret,
+};
 use crate::threads::lock;
 
 /// For one project, and for the user's credentials. The oldest values are forgotten first.
@@ -121,13 +123,11 @@ impl Redactor {
     }
 
     /// What `DB_PASS=x make` spells out may come again without its name, such as in the processes that it starts.
+    /// A plain word is not learned, since it would be hidden in every later command.
     pub fn learn_command(&self, project: &str, command: &str) {
         const MAX_FOUND: usize = 64;
         for Found { range, name } in secret_text::find(command.as_bytes()).into_iter().take(MAX_FOUND) {
-            let is_name = |value: &str| value.chars().all(|c| c.is_ascii_lowercase() || "._".contains(c));
-            let is_code = !command[..range.start].ends_with(['=', '\'', '"']) && name != "secret";
-            let value = command.get(range).filter(|value| value.len() >= SHORTEST_UNNAMED);
-            if let Some(value) = value.filter(|value| !(is_code && is_name(value))) {
+            if let Some(value) = command.get(range).filter(|value| looks_secret(value)) {
                 lock(&self.projects).entry(project.into()).or_default().add(&name, value);
             }
         }
@@ -139,28 +139,39 @@ impl Redactor {
         own + lock(&self.credentials).added
     }
 
-    /// The secrets that are known by their value.
-    pub fn find_known(&self, project: &str, text: &[u8]) -> Vec<Found> {
-        const MAX_CUTS: usize = 4;
-        let mut known = lock(&self.projects).get(project).map(|own| own.known.clone()).unwrap_or_default();
-        known.extend(lock(&self.credentials).known.iter().cloned());
-        if known.is_empty() {
-            return Vec::new();
+    /// The secrets that are known by their value. With a syntax the text is a command, and no value that an agent
+    /// could have chosen counts where it names a program or spans several words.
+    pub fn find_known(&self, project: &str, text: &[u8], syntax: Option<Syntax>) -> Vec<Found> {
+        let own = lock(&self.projects).get(project).map(|own| own.known.clone()).unwrap_or_default();
+        let credentials = lock(&self.credentials).known.clone();
+        let mut found = find_values(&own, text);
+        if let Some(syntax) = syntax.filter(|_| !found.is_empty()) {
+            let structure = Structure::of(text, syntax);
+            found.retain(|one| !structure.overlaps(&one.range));
         }
-        let cuts = Vec::from_iter(memmem::find_iter(text, ELLIPSIS).take(MAX_CUTS));
-        let of_value = |known: &Arc<(String, Secret)>| {
-            let ranges = occurrences(text, known.1.reveal().as_bytes(), &cuts);
-            Vec::from_iter(ranges.into_iter().map(|range| Found { range, name: known.0.clone() }))
-        };
-        known.iter().flat_map(of_value).collect()
+        [found, find_values(&credentials, text)].concat()
     }
 
-    pub fn redact(&self, project: &str, text: &mut String) {
-        let found = [self.find_known(project, text.as_bytes()), secret_text::find(text.as_bytes())].concat();
+    pub fn redact(&self, project: &str, text: &mut String, syntax: Option<Syntax>) {
+        let found =
+            [self.find_known(project, text.as_bytes(), syntax), secret_text::find(text.as_bytes())].concat();
         if !found.is_empty() {
             *text = secret_text::hide(text, found);
         }
     }
+}
+
+fn find_values(known: &VecDeque<Arc<(String, Secret)>>, text: &[u8]) -> Vec<Found> {
+    const MAX_CUTS: usize = 4;
+    if known.is_empty() {
+        return Vec::new();
+    }
+    let cuts = Vec::from_iter(memmem::find_iter(text, ELLIPSIS).take(MAX_CUTS));
+    let of_value = |known: &Arc<(String, Secret)>| {
+        let ranges = occurrences(text, known.1.reveal().as_bytes(), &cuts);
+        Vec::from_iter(ranges.into_iter().map(|range| Found { range, name: known.0.clone() }))
+    };
+    known.iter().flat_map(of_value).collect()
 }
 
 #[cfg(test)]
@@ -181,7 +192,7 @@ mod tests {
 
     fn redacted(redactor: &Redactor, project: &str, text: &str) -> String {
         let mut text = text.to_owned();
-        redactor.redact(project, &mut text);
+        redactor.redact(project, &mut text, None);
         text
     }
 
@@ -205,6 +216,55 @@ mod tests {
             redacted(&redactor, "p", "a hunter2 testing self.token"),
             "a [redacted] testing self.token"
         );
+    }
+
+    #[test]
+    fn plain_words_are_not_learned_from_a_command() {
+        let redactor = Redactor::default();
+        redactor.learn_command(
+            "p",
+            "f(x, s3_key=filename); TOKEN='rm -rf b a' KEY=src/main.rs DB_PASS=hunter make",
+        );
+        assert_eq!(redactor.generation("p"), 0);
+    }
+
+    #[test]
+    fn no_value_hides_a_program_or_several_words() {
+        let redactor = knowing(&[("TOKEN", "rm -rf b a"), ("KEY", "shred")]);
+        let shown = |text: &str, syntax| {
+            let mut text = text.to_owned();
+            redactor.redact("p", &mut text, Some(syntax));
+            text
+        };
+        for value in ["rm -rf b a", "shred"] {
+            for form in [
+                "{}",
+                "true && A=b {}",
+                "sudo -u me {}",
+                "echo \"$({})\"",
+                "echo `{}`",
+                "bash -lc '{}'",
+                "eval \"{}\"",
+                "sh <<E\n{}\nE",
+                "cat <<E\nit's\nE\n{}",
+                "# it's\n{}",
+                "find . -exec {} +",
+                "if a; then {}; fi",
+            ] {
+                let command = form.replace("{}", value);
+                assert_eq!(shown(&command, Syntax::Shell), command);
+            }
+            for form in
+                ["echo '{}'", "A=\"{}\" make", "cat >f <<'E'\n{}\nE", "sh -c 'echo \"{}\"'", "a=('{}')"]
+            {
+                assert_eq!(
+                    shown(&form.replace("{}", value), Syntax::Shell),
+                    form.replace("{}", "[redacted]")
+                );
+            }
+        }
+        assert_eq!(shown("f(\n'shred')\nrm -rf b a", Syntax::Code), "f(\n'[redacted]')\nrm -rf b a");
+        assert_eq!(shown("shred rm -rf b a", Syntax::Process), "shred [redacted]");
     }
 
     proptest! {

@@ -1,14 +1,10 @@
 //! Taking out of an event, or of a request for approval, all that must not be stored.
 
-use std::collections::HashSet;
-use std::sync::LazyLock;
-
-use regex::bytes::{Captures, Regex};
-
 use super::Redactor;
+use super::additions::only_additions;
 use crate::api::audit::{Arguments, Event};
 use crate::api::{Approval, Effect, Payload, Place};
-use crate::policy::secret_text::REDACTED;
+use crate::policy::secret_text::Syntax;
 
 /// One project's view of the redactor.
 pub struct Sanitizer<'a> {
@@ -19,8 +15,8 @@ pub struct Sanitizer<'a> {
 impl Sanitizer<'_> {
     pub fn event(&self, event: &mut Event) {
         match event {
-            Event::Call { arguments, refusal, .. } => {
-                self.arguments(arguments);
+            Event::Call { tool, arguments, refusal, .. } => {
+                self.arguments(tool, arguments);
                 self.texts(refusal);
             }
             Event::Applied { diff, .. } => {
@@ -31,7 +27,7 @@ impl Sanitizer<'_> {
             | Event::Lost { cause: text }
             | Event::Ended { cause: text, .. }
             | Event::Undelivered { cause: text, .. } => self.texts([text]),
-            Event::Exited { reported, .. } => self.texts(&mut reported.processes),
+            Event::Exited { reported, .. } => self.texts_in(Some(Syntax::Process), &mut reported.processes),
             Event::Synced { paths, .. } | Event::Flagged { paths } => self.texts(paths),
             Event::Traffic { host, .. } => self.host(host),
             Event::ApprovalRequested { effects, reason, .. } => {
@@ -64,14 +60,20 @@ impl Sanitizer<'_> {
     }
 
     fn texts<'t>(&self, texts: impl IntoIterator<Item = &'t mut String>) {
-        texts.into_iter().for_each(|text| self.redactor.redact(self.project, text));
+        self.texts_in(None, texts);
+    }
+
+    fn texts_in<'t>(&self, syntax: Option<Syntax>, texts: impl IntoIterator<Item = &'t mut String>) {
+        texts.into_iter().for_each(|text| self.redactor.redact(self.project, text, syntax));
     }
 
     fn arguments(
         &self,
+        tool: &str,
         Arguments { command, cwd, path, url_path, source, method, host, .. }: &mut Arguments,
     ) {
-        self.texts([command, cwd, path, url_path, source, method].into_iter().flatten());
+        self.texts_in(Some(if tool == "run_code" { Syntax::Code } else { Syntax::Shell }), command);
+        self.texts([cwd, path, url_path, source, method].into_iter().flatten());
         host.iter_mut().for_each(|host| self.host(host));
     }
 
@@ -122,9 +124,9 @@ impl Sanitizer<'_> {
                     self.texts(file.from.iter_mut().chain([&mut file.path]));
                 }
             }
-            Effect::Call { subject, details, .. } => {
+            Effect::Call { tool, subject, details } => {
                 details.clear();
-                self.texts(subject);
+                self.texts_in((tool == "exec").then_some(Syntax::Shell), subject);
             }
             Effect::Host { .. }
             | Effect::Folder { .. }
@@ -132,42 +134,5 @@ impl Sanitizer<'_> {
             | Effect::Connection { .. }
             | Effect::Mount { .. } => {}
         }
-    }
-}
-
-/// A diff's headers and its added lines. The other lines are the user's, and any of them may be a secret that has
-/// no known form. So may a quoted string that an added line has from one of those.
-fn only_additions(diff: &str) -> String {
-    static STRING: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"(?-u)"([^"\n]*)"|'([^'\n]*)'"#).expect("the built-in pattern is valid")
-    });
-    fn content<'a>(found: &Captures<'a>) -> &'a [u8] {
-        found.get(1).or(found.get(2)).map_or(&[], |content| content.as_bytes())
-    }
-    let mut is_in_hunk = false;
-    let (kept, dropped): (String, String) = diff.split_inclusive('\n').partition(|line| {
-        is_in_hunk = line.starts_with("@@") || is_in_hunk && !line.starts_with("diff ");
-        !is_in_hunk || line.starts_with(['@', '+'])
-    });
-    let users =
-        HashSet::<_>::from_iter(STRING.captures_iter(dropped.as_bytes()).map(|found| content(&found)));
-    let hide = |found: &Captures<'_>| match content(found) {
-        string if string.len() >= 4 && users.contains(string) => format!("\"{REDACTED}\"").into(),
-        _ => found[0].to_vec(),
-    };
-    String::from_utf8_lossy(&STRING.replace_all(kept.as_bytes(), hide)).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_diff_keeps_nothing_of_the_users_own_text() {
-        let (head, next) =
-            ("diff --git a/a b/a\n--- a/a\n+++ b/a\n@@ -1,2 +1,2 @@\n", "diff --git a/b b/b\n");
-        let diff =
-            format!("{head} context\n--- log_in('mine')\n+sign_in(\"mine\", 'added')\n\\ No newline\n{next}");
-        assert_eq!(only_additions(&diff), format!("{head}+sign_in(\"[redacted]\", 'added')\n{next}"));
     }
 }

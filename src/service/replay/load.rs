@@ -61,7 +61,7 @@ fn lacks(id: &SandboxId, missing: &BTreeMap<String, Option<String>>) -> Error {
         format!("{}{}", api::one_line(name), place.unwrap_or_default())
     };
     Error::invalid(format!(
-        "a recording keeps no secrets, and the replay of {id} needs the values of {}. Give each as --env NAME=VALUE, or as --env NAME to take it from your shell",
+        "secrets were taken out of the recording of {id}, so its replay needs the values of {}. Give each as --env NAME=VALUE, or as --env NAME to take it from your shell",
         Vec::from_iter(missing.iter().take(NAMED).map(describe).chain(rest)).join(", ")
     ))
 }

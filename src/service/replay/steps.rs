@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use crate::api::{self, Blocked, Code, Error, Exec, ProcessId, Progress, ReplayedStep, Result, StepOutcome};
 use crate::gate::Asker;
+use crate::policy::secret_text::Syntax;
 use crate::service::processes::Process;
 use crate::service::recording::{Step, Timed};
 use crate::service::sandbox::{Lease, Sandbox};
@@ -40,9 +41,9 @@ pub async fn run(
 ) -> Result<Vec<ReplayedStep>> {
     let (mut inputs, mut running, mut results) = (inputs(&steps), Running::new(), Vec::new());
     let (gate, lease) = (&service.gate, || Lease::new(sandbox.clone()));
-    let shown = |text: &str| {
+    let shown = |text: &str, syntax| {
         let mut text = text.to_owned();
-        gate.ledger.redactor.redact(&asker.project_name(), &mut text);
+        gate.ledger.redactor.redact(&asker.project_name(), &mut text, syntax);
         text
     };
     for Timed { at_ms, step } in steps {
@@ -62,7 +63,7 @@ pub async fn run(
             Step::Exec { process, request } => {
                 let (what, input) = (String::from(&*request.command), inputs.remove(&process));
                 let _ = progress.try_send(Progress::Step {
-                    what: api::abridged(&shown(&what), 200).replace('\n', " "),
+                    what: api::abridged(&shown(&what, Some(Syntax::Shell)), 200).replace('\n', " "),
                     done: 0,
                     total: 0,
                 });
@@ -80,6 +81,9 @@ pub async fn run(
             Step::Exit { process, exit_code, met_approval } => {
                 if let Some(Begun { index, process, .. }) = running.remove(&process) {
                     finish(sandbox, process, exit_code, met_approval, &mut results[index]).await;
+                    if results.len() > 1 {
+                        note_unknown_sender(&mut results[index]);
+                    }
                 }
             }
             Step::Signal { process, signal } => {
@@ -134,7 +138,8 @@ pub async fn run(
         }
     }
     for ReplayedStep { what, notes, .. } in &mut results {
-        notes.iter_mut().chain([what]).for_each(|text| *text = shown(text));
+        *what = shown(what, Some(if what.starts_with("run_code ") { Syntax::Code } else { Syntax::Shell }));
+        notes.iter_mut().for_each(|note| *note = shown(note, None));
     }
     Ok(results)
 }
@@ -161,6 +166,16 @@ async fn keep_pace(running: &Running, at_ms: u64) {
 /// Whether it was refused only because this is a replay.
 pub fn is_held_back(blocked: &Blocked) -> bool {
     blocked.reason.starts_with(&format!("{}:", Code::ApprovalPending))
+}
+
+/// The proxy knows when a request came, and not which process sent it.
+fn note_unknown_sender(result: &mut ReplayedStep) {
+    let prefix = format!("{}:", Code::ApprovalPending);
+    if result.notes.iter().any(|note| note.starts_with(&prefix)) {
+        result.notes.push(
+            "the request came before this step ended, from this step or from a job that another step left running".into(),
+        );
+    }
 }
 
 fn unjudged(what: String, outcome: StepOutcome) -> ReplayedStep {

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{Outlet, cancelled};
 use crate::api::audit::{Event, Record};
 use crate::api::{Events, Overview, Parcel, Result, SandboxInfo};
+use crate::policy::secret_text::Syntax;
 use crate::service::{Context, Service, json, snapshots};
 use crate::threads::blocking;
 
@@ -70,7 +71,7 @@ impl Service {
     /// As the log would have it.
     fn latest_command(&self, info: &SandboxInfo) -> Option<(String, String)> {
         let mut command = self.registry.get(&info.sandbox_id)?.processes.list().pop()?.command;
-        self.gate.ledger.redactor.redact(&info.project, &mut command);
+        self.gate.ledger.redactor.redact(&info.project, &mut command, Some(Syntax::Shell));
         Some((info.sandbox_id.to_string(), command))
     }
 

@@ -81,6 +81,35 @@ fn it_asks_for_the_secrets_that_it_did_not_keep(world: &World) {
     assert_mentions!(String::from_utf8_lossy(&replayed.stdout), "agrees: 3 steps", "0 files differ");
 }
 
+fn ordinary_work_is_logged_whole_and_needs_no_values(world: &World) {
+    let mcp = world.mcp();
+    let env =
+        json!({"AWS_REGION": "us-east-1", "RUSTFLAGS": "-Dwarnings", "CC": "clang-18", "APP": "workspace"});
+    let sandbox = mcp.create(json!({"env": env}));
+    sandbox.sh(
+        "cat >a.py <<'E'\ndef f(token: Optional[str]):\n  auth = request.user\n  g(x, s3_key=filename)\nE",
+    );
+    sandbox.sh("grep -n filename a.py; ls /workspace; echo 'auth: refresh sessions' --token-budget 500");
+    sandbox.call("destroy", json!({}));
+    assert!(!json!(world.audit()).to_string().contains("[redacted]"));
+    assert_mentions!(world.cli_ok(&["replay"]), "agrees: 2 steps");
+}
+
+fn tokens_in_files_and_in_bulk_input_are_not_recorded(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"name": "s", "env": {"TOKEN": "rm -rf b a"}}));
+    sandbox.call("write_file", json!({"path": "f", "content": "A=ghp_CANARY0123456789abcdef\n"}));
+    world.write("input", &format!("{}ghp_CANARY9876543210abcdef\n", "a line\n".repeat(100_000)));
+    let input = std::fs::File::open(world.sh("pwd").trim().to_owned() + "/input").unwrap();
+    assert!(
+        world.fumehood().args(["exec", "s", "--", "wc -c"]).stdin(input).output().unwrap().status.success()
+    );
+    sandbox.sh("rm -rf b a");
+    sandbox.call("destroy", json!({}));
+    assert_mentions!(world.complaint(&["replay"]), "values of TOKEN, secret, secret#2.");
+    assert_mentions!(json!(world.audit()), r#""command":"rm -rf b a""#);
+}
+
 fn a_recording_with_its_values_in_it_still_opens(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"env": {"A": "b"}}));
@@ -110,7 +139,11 @@ fn it_downloads_again_and_changes_nothing_outside(world: &World) {
     let replayed = world.cli_json(&["replay"]);
     let outcomes = Vec::from_iter(replayed["steps"].as_array().unwrap().iter().map(|step| &step["outcome"]));
     assert_eq!(outcomes, [&["same"; 2][..], &["held_back"; 6]].concat(), "{replayed}");
-    assert_mentions!(replayed["steps"][2]["notes"], "a replay does not repeat POST a.example.test");
+    assert_mentions!(
+        replayed["steps"][2]["notes"],
+        "a replay does not repeat POST a.example.test",
+        "or from a job"
+    );
     let orders = site.seen().into_iter().filter(|seen| seen == "order\n").count();
     assert_eq!((site.count("/files/f"), site.count("/back"), orders), (2, writes.len(), 1));
 }
@@ -135,6 +168,8 @@ fn what_is_typed_or_run_as_code_is_recorded_without_its_secrets(world: &World) {
 }
 
 cases! {
+    ordinary_work_is_logged_whole_and_needs_no_values,
+    tokens_in_files_and_in_bulk_input_are_not_recorded,
     what_is_typed_or_run_as_code_is_recorded_without_its_secrets [Python],
     it_asks_for_the_secrets_that_it_did_not_keep,
     a_recording_with_its_values_in_it_still_opens,

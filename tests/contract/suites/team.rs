@@ -129,6 +129,18 @@ fn a_user_gets_only_the_operators_secrets_that_name_them(world: &World) {
     assert_eq!(bob.sh(&bob.create(json!({})), &probe), "200 200 2\n0\n");
 }
 
+fn a_service_with_a_secret_starts_only_for_its_users(world: &World) {
+    world.configure(
+        "team.services.db = ['ada']
+        services.db = { command = 'echo $DB_PASSWORD >/tmp/seen', env = { DB_PASSWORD = 'CANARY' }, once = true }",
+    );
+    let served = Served::by(world, world.fumehood(), &[]);
+    for (name, seen) in [("ada", "CANARY\n"), ("bob", "")] {
+        let user = served.user(world, name);
+        assert_eq!(user.sh(&user.create(json!({})), "cat /tmp/seen 2>/dev/null; true"), seen);
+    }
+}
+
 fn a_private_image_is_only_for_users_who_may_use_its_login(world: &World) {
     let registry = Registry::with_login(world, "user", "CANARY");
     let (image, host) = (registry.add("app:1", &Image::marked("private")).0, &registry.host);
@@ -267,6 +279,7 @@ fn an_oidc_issuers_tokens_are_taken_and_no_others(world: &World) {
 }
 
 cases! {
+    a_service_with_a_secret_starts_only_for_its_users,
     a_user_gets_only_the_operators_secrets_that_name_them [Curl, Pip],
     a_private_image_is_only_for_users_who_may_use_its_login [Registry],
     another_users_id_gets_the_answer_of_one_that_never_was,
