@@ -164,7 +164,9 @@ impl<'a> Search<'a> {
             let value = self.value_at(start);
             let word = self.string(&value);
             let is_setting = word.starts_with('-')
-                || word.trim_end_matches('=').contains('=') && groups[0].starts_with(b"vault");
+                || word.split_once('=').is_some_and(|(name, _)| {
+                    name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+                }) && groups[0].starts_with(b"vault");
             from = value.end;
             if value.start > start || groups.get(1).is_some() && !is_setting && !is_among(&word, PROSE) {
                 self.add(value, "secret");
@@ -195,10 +197,9 @@ impl<'a> Search<'a> {
             }
             let value = if sign == b">" { self.element_at(from, &name) } else { self.value_at(from) };
             let is_quoted = value.start > from || sign == b">";
+            let is_call = matches!(before, [.., last, b'(', _] if last.is_ascii_alphanumeric());
             let is_secret = match sign {
-                [_, b',', ..] if !is_quoted || !before[..before.len().saturating_sub(1)].ends_with(b"(") => {
-                    false
-                }
+                [_, b',', ..] if !is_quoted || !is_call => false,
                 b"=" if certainty >= Certainty::Likely && self.is_shell_assignment(before, &name, &value) => {
                     true
                 }
@@ -257,6 +258,7 @@ impl<'a> Search<'a> {
             .is_some_and(|(owner, _)| is_among(owner, "self this args config settings process os"));
         matches!(self.text.get(value.end), Some(b'(' | b'<'))
             || word.starts_with(['{', '%', '$', '\\'])
+            || ["f\"", "f'", "rf\"", "rf'"].iter().any(|start| word.starts_with(start))
             || word.contains("?.")
             || is_index
             || is_field
@@ -451,14 +453,19 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Whether a string in code is a secret. A marker such as `<pad>`, a template and a lexer's short token are not.
+/// Whether a string in code is a secret. A marker such as `<pad>`, a template, a pattern, a color and a lexer's
+/// short token are not.
 fn is_secret_literal(name: &str, certainty: Certainty, literal: &str) -> bool {
     let is_marker = [("<", ">"), ("[", "]"), ("{", "}"), ("${", "}"), ("%", "s")]
         .iter()
         .any(|(start, end)| literal.starts_with(start) && literal.ends_with(end));
     let is_lexeme = name.to_ascii_lowercase().ends_with("token") && literal.len() < SHORTEST_UNNAMED;
     let is_text = literal.contains(char::is_alphanumeric) && !is_marker && !is_lexeme;
-    is_text && (certainty == Certainty::Certain || looks_secret(literal))
+    let is_color = literal
+        .strip_prefix('#')
+        .is_some_and(|hex| hex.len() == 6 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let is_pattern = ["(?", "[^", "]+", "]*", "]{", "\\w", "\\d"].iter().any(|part| literal.contains(part));
+    is_text && !(is_color || is_pattern) && (certainty == Certainty::Certain || looks_secret(literal))
 }
 
 fn is_option(word: &str, option: &str) -> bool {

@@ -122,6 +122,7 @@ fn ordinary_commands_stay_whole() {
         "auth = request.user\nself.token = response\nself.token=response\nsorted(x, s3_key=filename)",
         "f(\n  password=given,\n  SECRET_KEY=other,\n)\npassword: SecretStr\nlet token: Option<String> = None;",
         "storage_key = 'theme'; token = '('; secret = base64_text; <A apiKey={key} />",
+        "auth = f\"{a}:{b}\"; slots = ('next_token', 'position'); Token: '#cccccc'; HEX_PAT = '[0-9a-f]{4}'",
         "npm run test:auth:integration; tool --token-budget 500; initdb --auth=trust",
         "BYPASS=cache PASSES=three OLDPWD=/a COMPASS=north make",
         "curl http://localhost:4873/@scope/a docker://alpine:3.18@sha256:ab; vault login -method=ldap username=me",
@@ -210,27 +211,5 @@ proptest! {
             prop_assert!(!Structure::of(text.as_bytes(), syntax).overlaps(&(0..0)));
         }
         prop_assert!(find(text.as_bytes()).iter().all(|one| text.get(one.range.clone()).is_some()));
-    }
-}
-
-#[test]
-fn corpus() {
-    let Ok(list) = std::env::var("CORPUS") else { return };
-    let t = std::time::Instant::now();
-    find(b"make test");
-    println!("FIRST {:?}", t.elapsed());
-    let t = std::time::Instant::now();
-    find(b"echo a@b password: x | sudo");
-    println!("ALL {:?}", t.elapsed());
-    for path in std::fs::read_to_string(list).unwrap().lines() {
-        let Ok(text) = std::fs::read(path) else { continue };
-        for one in merged(find(&text)) {
-            let show = |r: Range<usize>| String::from_utf8_lossy(&text[r]).replace('\n', "~");
-            println!(
-                "HIT {}«{:.40}»",
-                show(one.range.start.saturating_sub(30)..one.range.start),
-                show(one.range)
-            );
-        }
     }
 }
