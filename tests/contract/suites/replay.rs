@@ -99,7 +99,7 @@ fn tokens_in_files_and_in_bulk_input_are_not_recorded(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"name": "s", "env": {"TOKEN": "rm -rf b a"}}));
     sandbox.call("write_file", json!({"path": "f", "content": "A=ghp_CANARY0123456789abcdef\n"}));
-    world.write("input", &format!("{}ghp_CANARY9876543210abcdef\n", "a line\n".repeat(100_000)));
+    world.write("input", format!("{}ghp_CANARY9876543210abcdef\n", "a line\n".repeat(100_000)));
     let input = std::fs::File::open(world.sh("pwd").trim().to_owned() + "/input").unwrap();
     assert!(
         world.fumehood().args(["exec", "s", "--", "wc -c"]).stdin(input).output().unwrap().status.success()
