@@ -21,6 +21,8 @@ use crate::wire::{Channel, Outbound, Transport};
 const HTTP: [&[u8]; 2] = [b"h2", b"http/1.1"];
 /// After this silence a program is taken to be waiting for the server's greeting, as MySQL's clients do.
 const SILENCE: Duration = Duration::from_millis(100);
+/// A replay refuses plain TCP, so there a program that is only slow to speak must not be taken for such a client.
+const SILENCE_IN_REPLAY: Duration = Duration::from_secs(3);
 /// How long a connection that is already refused may take to show whether it can read the reason.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
@@ -129,7 +131,8 @@ impl Connection {
                 tokio::time::sleep(if is_screened { HEAD_TIMEOUT } else { LAST_CHANCE }).await;
                 return Some(Opening::Other);
             }
-            tokio::time::sleep(SILENCE).await;
+            let is_replay = self.egress.asker.patience == crate::gate::Patience::NeverAsks;
+            tokio::time::sleep(if is_replay { SILENCE_IN_REPLAY } else { SILENCE }).await;
             let server = server.insert(self.call(to, Use::Tcp, is_tls.then(Vec::new), &[]).await.ok()?);
             server.fill_buf().await.ok().map(|_| Opening::Other)
         };
