@@ -110,9 +110,9 @@ pub async fn station<A>(
 /// With no text, the input ends.
 pub async fn feed(sandbox: &Sandbox, process: ProcessId, text: Option<&str>) -> Result<()> {
     let input = text.map_or(Input::End, |text| Input::Data(text.as_bytes().to_vec().into()));
-    sandbox.guest.ask(&Request::Feed { pid: process.0, input }).await?;
+    // First, since the command may end, and be recorded as ended, before the guest answers.
     sandbox.journal.record(|| Step::Typed { process, text: text.map(Into::into) });
-    Ok(())
+    sandbox.guest.ask(&Request::Feed { pid: process.0, input }).await.map(drop)
 }
 
 pub async fn signal(sandbox: &Sandbox, process: ProcessId, signal: Signal) -> Result<()> {

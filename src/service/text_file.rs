@@ -1,7 +1,7 @@
 //! A sandbox's text file as `read_file`, `write_file` and `edit_file` see it. A call that would change the file's
 //! encoding is refused here.
 
-use encoding_rs::WINDOWS_1252;
+use encoding_rs::{UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use crate::api::{self, Encoding, Error, GuestPath, Result};
 use crate::workspace::text::{Charset, MARK};
@@ -39,9 +39,15 @@ impl<'a> TextFile<'a> {
         let charset = Charset::of(bytes, encoding.and_then(Encoding::of_text));
         let is_utf8 = str::from_utf8(bytes).is_ok();
         let (is_wide, has_zero) = (!charset.encoding.is_ascii_compatible(), bytes.contains(&0));
-        if charset.is_utf8() && (has_zero && !is_utf8 || matches!(bytes, [0, 1..=255, ..] | [1..=255, 0, ..]))
+        let is_text_in = |encoding| {
+            Charset { encoding, has_mark: false }.decode(bytes).is_some_and(|text| !text.contains('\0'))
+        };
+        if charset.is_utf8()
+            && !charset.has_mark
+            && has_zero
+            && [UTF_16LE, UTF_16BE].into_iter().any(is_text_in)
         {
-            // UTF-16 with no mark can be valid UTF-8, and not even ASCII can be written into it as it is.
+            // It may be UTF-16 with no mark, and not even ASCII can be written into that as it is.
             return Err(unknown_encoding(path));
         } else if charset.is_utf8() && !is_utf8 {
             let charset = Charset { encoding: WINDOWS_1252, has_mark: false };

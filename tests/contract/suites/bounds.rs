@@ -176,7 +176,7 @@ fn a_result_is_whole_up_to_its_limit(world: &World) {
 fn a_file_may_reach_its_limit(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
-    let edit = json!({"path": "f", "old_text": "PNG", "new_text": "png"});
+    let edit = json!({"path": "f", "old_text": "NG", "new_text": "ng"});
     for (what, figure, words, tool, arguments) in [
         ("a picture", "3,750,000 bytes", "3750000", "read_file", json!({"path": "f"})),
         ("a file for `edit_file`", "16 MiB", "16 MiB", "edit_file", edit),
