@@ -1,5 +1,6 @@
 //! Sharing state between the daemon's threads, and keeping slow work off them or in another process.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::io;
@@ -18,6 +19,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Runs disk work off the threads that serve calls.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let result = run_boxed(Box::new(|| Ok(Box::new(work()?)))).await?;
+    result.downcast().map(|result| *result).map_err(|_| Error::internal("a task returned another type"))
+}
+
+type AnyResult = Result<Box<dyn Any + Send>>;
+
+/// Tokio's task code is compiled anew for each type of closure and of result, so all callers share one of each.
+async fn run_boxed(work: Box<dyn FnOnce() -> AnyResult + Send>) -> AnyResult {
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
