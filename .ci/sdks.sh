@@ -10,7 +10,8 @@ mkdir -p "$1"/{build,node}
 cd "$1/build"
 
 [ -x ../python/bin/pip ] || /usr/bin/python3 -m venv ../python
-../python/bin/pip wheel --quiet --no-deps "$sdks/python"
+cp -R "$sdks/python" .
+../python/bin/pip wheel --quiet --no-deps ./python
 ../python/bin/pip uninstall --quiet --yes fumehood 2>/dev/null
 ../python/bin/pip install --quiet fumehood-*.whl
 

@@ -7,6 +7,7 @@ mod cautions;
 mod document;
 mod places;
 mod probe;
+mod program;
 pub mod project;
 mod revision;
 pub mod wsl;
@@ -20,6 +21,7 @@ use serde_json::json;
 use self::document::Document;
 pub use self::places::Machine;
 pub use self::probe::probe;
+pub use self::program::Program;
 pub use self::revision::Revision;
 use crate::api::{Error, Result};
 
@@ -104,6 +106,7 @@ pub struct Launch {
 pub struct Setup<'a> {
     pub client: Client,
     pub machine: &'a Machine,
+    pub program: &'a Path,
     /// At project scope.
     pub project: Option<&'a Path>,
 }
@@ -230,7 +233,7 @@ impl Setup<'_> {
         let path = (self.client == Client::ClaudeDesktop || self.machine.wsl.is_some()).then_some("PATH");
         let names = PASSED_ON.into_iter().chain(path).filter(|_| self.project.is_none());
         let env: BTreeMap<_, _> = names.filter_map(|name| Some((name.into(), variable(name)?))).collect();
-        let launch = Launch { command: text(&this_program()?)?, args, env };
+        let launch = Launch { command: text(self.program)?, args, env };
         Ok(self.machine.wsl.as_deref().map_or(launch.clone(), |distribution| wsl::wrap(distribution, launch)))
     }
 }
@@ -254,10 +257,4 @@ fn variable(name: &str) -> Option<String> {
 pub fn on_path(name: &str) -> impl Iterator<Item = PathBuf> {
     let folders = Vec::from_iter(std::env::split_paths(&variable("PATH").unwrap_or_default()));
     folders.into_iter().map(move |folder| folder.join(name)).filter(|program| program.is_file())
-}
-
-/// By a link on the `PATH` where there is one, since that outlasts an upgrade.
-fn this_program() -> Result<PathBuf> {
-    let own = std::env::current_exe().and_then(|own| own.canonicalize()).map_err(Error::internal)?;
-    Ok(on_path(NAME).find(|program| program.canonicalize().is_ok_and(|found| found == own)).unwrap_or(own))
 }

@@ -67,7 +67,7 @@ impl Machine {
 impl Setup<'_> {
     /// Never empty.
     pub(super) fn server_files(&self) -> Result<Vec<PathBuf>> {
-        let Self { client, machine, project } = *self;
+        let Self { client, machine, project, .. } = *self;
         let (of_user, of_project) = match client {
             Client::ClaudeCode => (".claude.json", Some(".mcp.json")),
             Client::ClaudeDesktop => ("claude_desktop_config.json", None),

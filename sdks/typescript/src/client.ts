@@ -3,6 +3,7 @@ import { randomUUID } from "node:crypto";
 import type { Socket } from "node:net";
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
+import { packagedProgram } from "./program.js";
 import { Sandbox } from "./sandbox.js";
 import { Disconnected, FumehoodError, Transport } from "./transport.js";
 import type { CreateOptions, Created, Listing } from "./types.js";
@@ -68,7 +69,7 @@ export class Client implements AsyncDisposable {
 
 /** `fumehood serve --private` finds or starts the daemon, and ends when this program does. */
 function startPrivateServer(): Promise<[Transport, ChildProcess]> {
-  const program = process.env.FUMEHOOD_BINARY || "fumehood";
+  const program = process.env.FUMEHOOD_BINARY || packagedProgram() || "fumehood";
   const server = spawn(program, ["serve", "--private"], { stdio: ["pipe", "pipe", "inherit"] });
   return new Promise((resolve, reject) => {
     const fail = (cause: string) => reject(new FumehoodError("unavailable", cause));

@@ -10,7 +10,7 @@ use super::Shell;
 use super::progress::watcher;
 use super::terminal::{self, complain, remark, say};
 use crate::api::{Allowance, Caller, CheckStatus, Door, Error, Grant, Preset, Result};
-use crate::clients::{self, Client, Machine, Revision, Setup, wsl};
+use crate::clients::{self, Client, Machine, Program, Revision, Setup, wsl};
 use crate::policy::{self, Places};
 use crate::store::StateFolder;
 use crate::{daemon, doors};
@@ -167,18 +167,25 @@ impl<'a> Progress<'a> {
 }
 
 impl Shell {
-    fn setup<'a>(&'a self, targets: &Targets, (client, machine): &'a (Client, Machine)) -> Setup<'a> {
+    fn setup<'a>(
+        &'a self,
+        targets: &Targets,
+        (client, machine): &'a (Client, Machine),
+        program: &'a Program,
+    ) -> Setup<'a> {
         Setup {
             client: *client,
             machine,
+            program: &program.path,
             project: (targets.scope == Scope::Project).then_some(&self.project.folder),
         }
     }
 
     pub(super) fn uninstall(&self, targets: &Targets) -> anyhow::Result<ExitCode> {
         let mut progress = Progress::new(self, targets)?;
+        let program = Program::find(&progress.places.state)?;
         for found in &targets.find(&daemon::surroundings(Door::Cli)?.1)? {
-            progress.write(found.0, self.setup(targets, found).uninstall());
+            progress.write(found.0, self.setup(targets, found, &program).uninstall());
         }
         progress.finish()
     }
@@ -207,8 +214,17 @@ impl Shell {
                 Revision::new(&caller.config, amend).map(|revision| vec![revision.described(edits)]);
             progress.write("Fumehood", revision);
         }
+        let program = Program::find(&progress.places.state)?;
+        if program.is_copy() && !targets.dry_run {
+            daemon::secure_folder(&progress.places.state)?;
+            program.install()?;
+            progress.tell(format_args!(
+                "Clients will start a copy of Fumehood, {}, since this package may be removed. Run `fumehood install` again after an upgrade.",
+                program.path.display()
+            ));
+        }
         for one in &found {
-            let (setup, client) = (self.setup(targets, one), one.0);
+            let (setup, client) = (self.setup(targets, one, &program), one.0);
             let kept =
                 Vec::from_iter(setup.folders().iter().flat_map(|folder| usable(folder, &progress.places)));
             let folders = match client {

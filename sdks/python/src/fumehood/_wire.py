@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -120,11 +121,18 @@ def open_upload(path: Path) -> IO[bytes]:
     return packed
 
 
+def _packaged_program() -> str | None:
+    """The program that came in this package's wheel. Its folder need not be on the PATH."""
+    installs = importlib.metadata.distributions(name="fumehood")
+    paths = (Path(file.locate()) for install in installs for file in install.files or [] if file.name == "fumehood")
+    return next((str(path) for path in paths if path.is_file()), None)
+
+
 class PrivateServer:
     """`fumehood serve --private`, which finds or starts the daemon, and ends when this program does."""
 
     def __init__(self) -> None:
-        program = os.environ.get("FUMEHOOD_BINARY") or "fumehood"
+        program = os.environ.get("FUMEHOOD_BINARY") or _packaged_program() or "fumehood"
         try:
             self._child = subprocess.Popen([program, "serve", "--private"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         except OSError as error:
