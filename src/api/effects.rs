@@ -194,6 +194,11 @@ impl Effect {
         }]
     }
 
+    /// Whether an answer may stand. SSH can carry any push, so only a grant that the user has written covers it.
+    pub fn can_stand(&self) -> bool {
+        !self.grants().is_empty() && !matches!(self, Self::Connection { url } if url.starts_with("ssh:"))
+    }
+
     /// Whether a plain approval of it is written to the user's config.
     pub fn is_remembered(&self) -> bool {
         matches!(self, Self::Folder { holds_project: true, .. })

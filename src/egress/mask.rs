@@ -5,25 +5,22 @@ use std::sync::Arc;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+use base64::prelude::BASE64_STANDARD;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Response;
 use http::header::{self, HeaderMap, HeaderValue};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Bytes, Frame};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::relay::{self, Body, Fault};
 use crate::api::{Error, Result, Secret};
+use crate::policy::secret_text::{SHORTEST_ENCODED, encodings};
 use crate::wire::Transport;
 
 /// What may be the start of a secret waits for the next bytes, except for this much of it. Otherwise a
 /// message that happens to end in a secret's first letter would wait for the message after it.
 const NEVER_HELD: usize = 3;
-/// A shorter encoded form would turn up in innocent data.
-const SHORTEST_FORM: usize = 8;
-const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 #[derive(Clone, Default)]
 pub struct Mask {
@@ -167,33 +164,18 @@ fn parts(secret: &str) -> Vec<String> {
     let pair =
         BASE64_STANDARD.decode(secret).ok().and_then(|pair| String::from_utf8(pair).ok()).unwrap_or_default();
     let (user, password) = pair.split_once(':').unwrap_or_default();
-    let halves = [(user, 2 * SHORTEST_FORM), (password, SHORTEST_FORM)]
+    let halves = [(user, 2 * SHORTEST_ENCODED), (password, SHORTEST_ENCODED)]
         .into_iter()
         .filter(|(half, least)| half.len() >= *least);
     halves.map(|(half, _)| half).chain([secret]).map(Into::into).collect()
 }
 
-/// A secret as it is, and as it would stand in a URL, in JSON, in HTML, and at any place in base64.
+/// A secret in each encoding, and its plain stretches. Encoders differ on what they escape, but none touches those.
 fn forms(secret: &str) -> impl Iterator<Item = String> {
-    let json = serde_json::Value::from(secret).to_string();
-    let json = &json[1..json.len() - 1];
-    let mut encoded = vec![
-        utf8_percent_encode(secret, ESCAPED_IN_URLS).to_string(),
-        json.replace('/', r"\/"),
-        json.into(),
-        secret.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;"),
-    ];
-    // Encoders differ on what they escape, and how. None touches these stretches.
-    encoded.extend(secret.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).map(Into::into));
-    for (offset, engine) in (0..3usize)
-        .flat_map(|offset| [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD].map(|engine| (offset, engine)))
-    {
-        // The characters at either end hold bits of the neighbours too.
-        let text = engine.encode([&vec![0; offset], secret.as_bytes()].concat());
-        let inner = (offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3;
-        encoded.extend(text.get(inner).map(str::to_owned));
-    }
-    encoded.into_iter().filter(|form| form.len() >= SHORTEST_FORM).chain([secret.into()])
+    let stretches =
+        secret.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).map(String::from);
+    let all = encodings(secret).into_iter().chain(stretches);
+    all.filter(|form| form.len() >= SHORTEST_ENCODED).chain([secret.into()])
 }
 
 #[cfg(test)]

@@ -226,7 +226,7 @@ fn petition<A: Act>(
     let is_host = sandbox.is_some() && effects.iter().all(|effect| matches!(effect, Effect::Host { .. }));
     let may_stay = caution.as_ref().is_none_or(|caution| !caution.is_managed)
         && effects.iter().flat_map(Effect::grants).all(|grant| asker.policy.ceiling.has_room_for(&grant));
-    let can_stand = effects.iter().all(|effect| !effect.grants().is_empty());
+    let can_stand = effects.iter().all(Effect::can_stand);
     let choices = [
         (Extent::Once, !is_host),
         (Extent::Sandbox, can_stand && sandbox.is_some()),

@@ -13,7 +13,7 @@ use crate::api::{
     self, Allowance, Caller, CommandLine, Digest, Env, Error, ImageRef, Name, Result, Services, TemplateInfo,
     Whole,
 };
-use crate::policy::{self, ImagePolicy};
+use crate::policy::{self, Policy};
 
 const BUILT_IN: [(&str, &str); 6] = [
     ("base", include_str!("../../sandboxes/base.toml")),
@@ -54,6 +54,8 @@ pub struct Recipe {
     pub setup: Vec<CommandLine>,
     pub setup_allow: Vec<Allowance>,
     pub services: Services,
+    /// The services that this user of a shared server does not get, since they hold a secret.
+    pub withheld_services: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -79,6 +81,7 @@ impl Recipe {
             setup: Vec::new(),
             setup_allow: Vec::new(),
             services: Services::new(),
+            withheld_services: Vec::new(),
         }
     }
 
@@ -121,12 +124,12 @@ impl Recipe {
 pub struct Catalogue<'a> {
     folder: PathBuf,
     caller: &'a Caller,
-    policy: &'a ImagePolicy,
+    policy: &'a Policy,
     pub library: Library,
 }
 
 impl<'a> Catalogue<'a> {
-    pub fn new(caller: &'a Caller, policy: &'a ImagePolicy, library: Library) -> Self {
+    pub fn new(caller: &'a Caller, policy: &'a Policy, library: Library) -> Self {
         Self { folder: caller.settings_folder().join("fumehood/templates"), caller, policy, library }
     }
 
@@ -144,7 +147,8 @@ impl<'a> Catalogue<'a> {
                 .map(Recipe::of_image)
                 .map_err(|cause| Error::invalid(format!("`template`: {cause}")));
         }
-        let allowed = || wanted.parse().ok().filter(|image| self.policy.allows(image)).map(Recipe::of_image);
+        let allowed =
+            || wanted.parse().ok().filter(|image| self.policy.images.allows(image)).map(Recipe::of_image);
         let found = wanted.parse().ok().map(|name| self.named(&name)).transpose()?.flatten();
         found.or_else(allowed).ok_or_else(|| {
             let names = self.names();
@@ -163,7 +167,7 @@ impl<'a> Catalogue<'a> {
         }
         let path = self.folder.join(format!("{name}.toml"));
         match crate::store::read_settings(&path) {
-            Ok(text) => return self.parse(name, &path, &text).map(Some),
+            Ok(text) => return Ok(Some(self.without_others_secrets(self.parse(name, &path, &text)?))),
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {}
             Err(error) => {
                 return Err(Error::invalid(format!(
@@ -178,6 +182,13 @@ impl<'a> Catalogue<'a> {
         }
         let built_in = BUILT_IN.iter().find(|(known, _)| *known == &**name);
         built_in.map(|(_, text)| self.parse(name, &path, text.as_bytes())).transpose()
+    }
+
+    /// A template file on a shared server is the operator's, as the config is.
+    fn without_others_secrets(&self, mut recipe: Recipe) -> Recipe {
+        recipe.env = self.policy.team.shared_env(&recipe.env);
+        recipe.withheld_services = self.policy.team.withhold_services(&mut recipe.services);
+        recipe
     }
 
     fn parse(&self, name: &Name, path: &Path, text: &[u8]) -> Result<Recipe> {
@@ -196,7 +207,17 @@ impl<'a> Catalogue<'a> {
         };
         let description = api::abridged(file.description.as_deref().unwrap_or("The user's own"), 200).into();
         let File { user, env, setup, setup_allow, services, .. } = file;
-        Ok(Recipe { name: name.to_string(), description, source, user, env, setup, setup_allow, services })
+        Ok(Recipe {
+            name: name.to_string(),
+            description,
+            source,
+            user,
+            env,
+            setup,
+            setup_allow,
+            services,
+            withheld_services: Vec::new(),
+        })
     }
 
     /// Built-in ones first.
@@ -226,7 +247,8 @@ impl<'a> Catalogue<'a> {
         let names = self.names();
         let mut list: Vec<_> = names.iter().map(describe).collect();
         for pin in self.library.pins() {
-            let is_shown = pin.name.parse().is_ok_and(|image| all_images || self.policy.allows(&image));
+            let is_shown =
+                pin.name.parse().is_ok_and(|image| all_images || self.policy.images.allows(&image));
             if is_shown && !list.iter().any(|known| known.image.as_ref() == Some(&pin.name)) {
                 list.extend(self.find(&pin.name).map(|found| self.describe(&found)));
             }

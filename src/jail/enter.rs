@@ -55,6 +55,7 @@ pub fn become_agent(
     let kept = if plan.account.uid == 0 { powers::OF_ROOT } else { CapabilitySet::empty() };
     powers::bound(kept).step("drop privileges")?;
     seccomp::install().step("install the system call filter")?;
+    sys::landlock::refuse_outside_sockets().step("close the host's socket files")?;
     let rename_listener = hold_renames(&plan.root).step("supervise renames")?;
     let setup = Setup {
         has_tun: plan.has_tun,

@@ -23,14 +23,8 @@ pub(super) fn owner(client: SocketAddr, server: SocketAddr) -> Owner {
         // A socket that its program has closed is listed as root's, whoever had it.
         Some(Socket { inode: 0, .. }) => Owner::Unknown,
         Some(Socket { user, .. }) => Owner::User(user),
-        // With mirrored networking, a connection from Windows has no socket on this side.
-        None if is_wsl() => Owner::Windows,
-        None => Owner::Unknown,
+        None => Owner::Absent,
     }
-}
-
-fn is_wsl() -> bool {
-    rustix::system::uname().release().to_string_lossy().to_lowercase().contains("microsoft")
 }
 
 /// The request is an `inet_diag_req_v2`, and the answer an `inet_diag_msg`. Each follows a header of 16 bytes.

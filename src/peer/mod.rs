@@ -8,6 +8,7 @@ mod linux;
 mod lsof;
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 #[cfg(target_os = "linux")]
 use self::linux::owner;
@@ -21,10 +22,25 @@ pub const SUDO_VARIABLE: &str = "SUDO_UID";
 #[derive(Debug, PartialEq)]
 enum Owner {
     User(u32),
-    /// A program on the Windows side of WSL, which can read the Linux user's files too.
-    #[cfg(target_os = "linux")]
-    Windows,
+    /// The client has no socket on this machine.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Absent,
     Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Client {
+    Own,
+    /// Under WSL, it may be a program of any Windows user, and has to show a secret.
+    OnWindows,
+    Other,
+}
+
+pub fn is_wsl() -> bool {
+    static IS_WSL: LazyLock<bool> = LazyLock::new(|| {
+        rustix::system::uname().release().to_string_lossy().to_lowercase().contains("microsoft")
+    });
+    *IS_WSL
 }
 
 /// This process's user, root, and the user who became root to start this process.
@@ -40,13 +56,18 @@ impl Users {
         }
     }
 
-    /// Whether one of these users owns the client's end of a connection.
-    pub async fn own_client(self, client: SocketAddr, server: SocketAddr) -> bool {
-        match blocking(move || Ok(owner(canonical(client), canonical(server)))).await {
-            Ok(Owner::User(user)) => self.0.contains(&user),
-            #[cfg(target_os = "linux")]
-            Ok(Owner::Windows) => true,
-            Ok(Owner::Unknown) | Err(_) => false,
+    /// Goes by the owner of the client's end of a connection.
+    pub async fn identify(self, client: SocketAddr, server: SocketAddr) -> Client {
+        let owner = blocking(move || Ok(owner(canonical(client), canonical(server)))).await;
+        self.classify(&owner.unwrap_or(Owner::Unknown), is_wsl())
+    }
+
+    /// WSL relays a connection from Windows as root, or with mirrored networking gives it no socket on this side.
+    fn classify(self, owner: &Owner, is_wsl: bool) -> Client {
+        match owner {
+            Owner::User(0) | Owner::Absent if is_wsl => Client::OnWindows,
+            Owner::User(user) if self.0.contains(user) => Client::Own,
+            _ => Client::Other,
         }
     }
 }
@@ -54,4 +75,20 @@ impl Users {
 /// An IPv6 socket reaches an IPv4 server through a mapped address.
 fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn under_wsl_what_may_come_from_windows_is_not_taken_for_the_user() {
+        let owners = [Owner::User(1000), Owner::User(0), Owner::Absent, Owner::User(1001), Owner::Unknown];
+        let on = |is_wsl| owners.each_ref().map(|owner| Users([0, 1000]).classify(owner, is_wsl));
+        assert_eq!(on(false), [Client::Own, Client::Own, Client::Other, Client::Other, Client::Other]);
+        assert_eq!(
+            on(true),
+            [Client::Own, Client::OnWindows, Client::OnWindows, Client::Other, Client::Other]
+        );
+    }
 }

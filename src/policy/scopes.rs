@@ -97,8 +97,7 @@ impl<'a> Merge<'a> {
                 logins: self.first(key!(team.logins), &USER_FIRST).unwrap_or_default(),
                 env: self.first(key!(team.env), &USER_FIRST).unwrap_or_default(),
                 services: self.first(key!(team.services), &USER_FIRST).unwrap_or_default(),
-                withheld_services: Vec::new(),
-                user: None,
+                ..TeamPolicy::default()
             },
             pool: PoolPolicy {
                 size: self.strictest(key!(pool.size), PartialOrd::lt).get().try_into().unwrap_or(0),

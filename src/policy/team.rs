@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Policy;
-use super::secret_text::service_holds_secret;
-use crate::api::{Host, Project, Scope, Standing};
+use super::secret_text::{is_secret_value, service_holds_secret};
+use crate::api::{Env, Host, Project, Scope, Services, Standing};
 
 const EVERY_AGENT: &str = "role:agent";
 
@@ -53,6 +53,8 @@ pub struct TeamPolicy {
     pub(super) services: BTreeMap<String, Vec<User>>,
     /// The services that this user does not get, since they hold a secret.
     pub withheld_services: Vec<String>,
+    /// The variables of the config that this user does not get.
+    pub(super) withheld_env: Env,
     /// `None` for the operator, who has all.
     pub(super) user: Option<User>,
 }
@@ -60,6 +62,29 @@ pub struct TeamPolicy {
 impl TeamPolicy {
     fn is_among(&self, named: &[User]) -> bool {
         self.user.as_ref().is_none_or(|user| named.iter().any(|one| one == user || one.0 == EVERY_AGENT))
+    }
+
+    fn is_named_for_variable(&self, name: &str) -> bool {
+        self.is_among(self.env.get(name).map_or(&[], Vec::as_slice))
+    }
+
+    /// The variables of one of the operator's templates, without the secrets that this user may not have.
+    pub fn shared_env(&self, env: &Env) -> Env {
+        env.filter_map(|name, value| {
+            (self.is_named_for_variable(name) || !is_secret_value(name, value)).then(|| value.into())
+        })
+    }
+
+    /// Takes out each of the operator's services that holds a secret which this user may not have, and returns their
+    /// names. A user can read all that a service in their sandbox is given.
+    pub fn withhold_services(&self, services: &mut Services) -> Vec<String> {
+        let withheld = services.extract_if(.., |name, spec| {
+            !self.is_among(self.services.get(&**name).map_or(&[], Vec::as_slice))
+                && service_holds_secret(spec, &self.withheld_env)
+        });
+        let withheld = Vec::from_iter(withheld.map(|(name, _)| name));
+        services.values_mut().for_each(|spec| spec.after.retain(|name| !withheld.contains(name)));
+        withheld.iter().map(ToString::to_string).collect()
     }
 
     /// Whether the operator's login for a registry of packages or images may be used. `registry` may have a port.
@@ -84,20 +109,12 @@ impl Policy {
                     && one.value.as_str() == Some(name)
             })
         };
-        let is_shared = |name: &str| self.team.env.get(name).is_some_and(|named| self.team.is_among(named));
-        let kept: BTreeMap<_, _> =
-            self.env.iter().filter(|(name, _)| is_shared(name) || is_managed(name)).collect();
-        let withheld_env =
-            self.env.filter_map(|name, value| (!kept.contains_key(name)).then(|| value.into()));
-        self.env = kept.try_into().unwrap_or_default();
-        // A user can read all that a service in their sandbox is given.
-        let withheld = self.services.extract_if(.., |name, spec| {
-            let is_shared = self.team.services.get(&**name).is_some_and(|named| self.team.is_among(named));
-            !is_shared && service_holds_secret(spec, &withheld_env)
-        });
-        let withheld = Vec::from_iter(withheld.map(|(name, _)| name));
-        self.services.values_mut().for_each(|spec| spec.after.retain(|name| !withheld.contains(name)));
-        self.team.withheld_services = withheld.iter().map(ToString::to_string).collect();
+        let is_kept = |name: &str| self.team.is_named_for_variable(name) || is_managed(name);
+        let [kept, withheld] = [true, false]
+            .map(|side| self.env.filter_map(|name, value| (is_kept(name) == side).then(|| value.into())));
+        self.env = kept;
+        self.team.withheld_env = withheld;
+        self.team.withheld_services = self.team.withhold_services(&mut self.services);
         self
     }
 }

@@ -112,14 +112,21 @@ impl<'a> Capture<'a> {
             .id
             .clone()
             .filter(|_| earlier.has_base(base.as_ref()) && (base.is_some() || is_checkpoint));
-        let user_edits = match &sandbox.work {
+        let stored_base = match same_base {
+            Some(id) => {
+                let store = store.clone();
+                blocking(move || Ok(store.base_of(&id)?)).await?
+            }
+            None => None,
+        };
+        let user_edits = match sandbox.work.as_ref().filter(|_| stored_base.is_none()) {
             Some(work) => work.user_edits().await,
             None => UserEdits::default(),
         };
         let (own_store, tree) = (store.clone(), base.clone());
         let draft = blocking(move || {
             let (store, draft) = (&own_store, own_store.begin_for(&purpose, &record)?);
-            match (tree, same_base.map(|id| store.base_of(&id)).transpose()?.flatten()) {
+            match (tree, stored_base) {
                 (_, Some(stored)) => {
                     let (purpose, record) = record_of_base(&record)?;
                     store.begin_for(&purpose, &record)?.copy(&stored)?;

@@ -1,15 +1,15 @@
 //! `expose`.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 use tokio::sync::Semaphore;
 
 use super::sandbox::{Lease, Sandbox};
 use super::{Context, Service, guest};
-use crate::api::{Code, Error, Expose, Exposed, HostPattern, Result};
+use crate::api::{Code, Error, Expose, Exposed, Result};
 use crate::gate::Permit;
-use crate::ingress::{self, Site};
+use crate::ingress::{self, PageReach, Site};
 use crate::peer::{self, Users};
 use crate::threads::lock;
 use crate::wire::{Channel, Request};
@@ -22,12 +22,17 @@ const MAX_VISITS: usize = 96;
 pub struct Entrances {
     /// Each port inside, and its port on the host.
     ports: std::sync::Mutex<Vec<(u16, u16)>>,
+    host_name: OnceLock<String>,
     visits: Arc<Semaphore>,
 }
 
 impl Default for Entrances {
     fn default() -> Self {
-        Self { ports: Default::default(), visits: Arc::new(Semaphore::new(MAX_VISITS)) }
+        Self {
+            ports: Default::default(),
+            host_name: OnceLock::new(),
+            visits: Arc::new(Semaphore::new(MAX_VISITS)),
+        }
     }
 }
 
@@ -38,6 +43,8 @@ impl Service {
         (sandbox, permit): (Lease, Permit<Expose>),
     ) -> Result<Exposed> {
         let port = permit.port.into();
+        let fresh_name = ingress::host_name()?;
+        let host_name = sandbox.entrances.host_name.get_or_init(|| fresh_name);
         let on_host = self.open_port(context, &sandbox, port)?;
         let mut notes = Vec::from_iter(note_if_silent(&sandbox, port).await);
         if context.project.is_remote() {
@@ -45,7 +52,7 @@ impl Service {
                 "the URL is on the server's loopback, and answers only to the server's own account".into(),
             );
         }
-        Ok(Exposed { url: format!("http://127.0.0.1:{on_host}"), notes })
+        Ok(Exposed { url: format!("http://{host_name}:{on_host}"), notes })
     }
 
     /// Returns the port on the host. From a sandbox's first exposed port on, it follows the user's edits.
@@ -123,15 +130,16 @@ impl Site for Server {
         }
     }
 
-    fn neighbours(&self) -> (Vec<HostPattern>, Vec<u16>) {
+    fn reach(&self) -> PageReach {
         let Some(sandbox) = self.sandbox.upgrade() else { return Default::default() };
         let hosts = sandbox
             .guest
             .egress()
             .and_then(|egress| Some(egress.policy().ok()?.open_to_pages(&egress.reach())));
-        (
-            hosts.unwrap_or_default(),
-            lock(&sandbox.entrances.ports).iter().map(|(_, on_host)| *on_host).collect(),
-        )
+        PageReach {
+            hosts: hosts.unwrap_or_default(),
+            own_host: sandbox.entrances.host_name.get().cloned().unwrap_or_default(),
+            own_ports: lock(&sandbox.entrances.ports).iter().map(|(_, on_host)| *on_host).collect(),
+        }
     }
 }

@@ -93,8 +93,8 @@ impl Service {
         services.retain(|name| !stack.services.contains_key(name));
         stack.services.values_mut().for_each(|spec| spec.after.retain(|name| !services.contains(name)));
         warnings.extend(crate::api::remark(
-            &policy.team.withheld_services,
-            "these services of the server's config are left out, since they hold a secret",
+            &[&recipe.withheld_services[..], &policy.team.withheld_services].concat(),
+            "these services of the server's are left out, since they hold a secret",
             "Ask the operator to name you for them in `team.services`",
         ));
         warnings.extend(crate::api::remark(

@@ -20,7 +20,7 @@ use crate::threads::blocking;
 impl Service {
     pub(super) fn catalogue<'a>(&self, context: &'a Context) -> Result<Catalogue<'a>> {
         let caller = context.caller();
-        Ok(Catalogue::new(caller, &context.policy.images, Library::of(caller, &self.state)?))
+        Ok(Catalogue::new(caller, &context.policy, Library::of(caller, &self.state)?))
     }
 
     /// A recipe's image, ready on this runtime: the `preferred` one if the library still has it, and else the pinned one.

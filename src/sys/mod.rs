@@ -3,6 +3,7 @@
 //! All but `lease` runs in a small process of its own: the keeper, the guest, or the daemon's launcher.
 #![allow(unsafe_code)]
 
+pub mod landlock;
 pub mod lease;
 pub mod notify;
 mod spawn;

@@ -46,6 +46,7 @@ pub struct Committed<'a>(HashMap<&'a Path, File<'a>>);
 struct File<'a> {
     own: Option<&'a Leaf>,
     id_in_head: Option<String>,
+    is_outside_git: bool,
     /// Git's versions that differ from `own`.
     others: Vec<Option<Blob>>,
 }
@@ -76,6 +77,9 @@ impl<'a> Committed<'a> {
                 found.add(&Git { repository, view }, &revisions, &own);
             }
         }
+        let outside =
+            |(path, own)| (path, File { own, id_in_head: None, is_outside_git: true, others: vec![None] });
+        found.0.extend(rest.into_iter().map(outside));
         found
     }
 
@@ -92,7 +96,7 @@ impl<'a> Committed<'a> {
             others.dedup();
             others.retain(|object| object.as_ref().map(|(id, _)| id) != own_id.as_ref());
             let versions =
-                &mut self.0.entry(path).or_insert(File { own, id_in_head, others: Vec::new() }).others;
+                &mut self.0.entry(path).or_insert(File { own, id_in_head, ..File::default() }).others;
             for object in others {
                 match object {
                     Some((id, size)) if size <= MAX_BLOB.min(room) => {
@@ -119,6 +123,10 @@ impl<'a> Committed<'a> {
 
     pub fn is_in_head(&self, path: &Path, version: Option<&Leaf>) -> bool {
         self.0.get(path).is_some_and(|file| file.id_in_head == id_of(version))
+    }
+
+    pub fn is_outside_git(&self, path: &Path) -> bool {
+        self.0.get(path).is_some_and(|file| file.is_outside_git)
     }
 
     /// Those that differ from the user's own version. `None` is no file.

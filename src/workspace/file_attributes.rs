@@ -27,6 +27,21 @@ pub struct Attributes {
     group: u32,
     pub mode: u32,
     extended: BTreeMap<String, Vec<u8>>,
+    /// Only a file with several names has this.
+    #[serde(default)]
+    pub shared_inode: Option<Inode>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Inode {
+    device: u64,
+    pub number: u64,
+}
+
+impl Inode {
+    pub fn of(metadata: &std::fs::Metadata) -> Self {
+        Self { device: metadata.dev(), number: metadata.ino() }
+    }
 }
 
 impl Attributes {
@@ -59,7 +74,14 @@ impl Attributes {
                 );
             }
         }
-        Ok(Self { user: metadata.uid(), group: metadata.gid(), mode: metadata.mode() & 0o7777, extended })
+        let shared_inode = (metadata.is_file() && metadata.nlink() > 1).then(|| Inode::of(&metadata));
+        Ok(Self {
+            user: metadata.uid(),
+            group: metadata.gid(),
+            mode: metadata.mode() & 0o7777,
+            extended,
+            shared_inode,
+        })
     }
 
     /// The caller then sets the mode, since most attributes can only be set on a file that may be written.

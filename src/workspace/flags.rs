@@ -2,14 +2,15 @@
 //!
 //! Any source file runs once the user runs it. These are the ones that run, or are obeyed, without that.
 
-use std::cell::RefCell;
-use std::collections::{BTreeSet, HashSet};
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use globset::{Glob, GlobSet};
 
+use super::file_attributes::Inode;
 use super::merge::lines;
 use super::names::{self, folded};
 use super::scripts::{Scripts, followed, may_name_scripts};
@@ -101,6 +102,8 @@ pub struct Inspector<'a> {
     aliases: Vec<PathBuf>,
     /// Each folder's manifests are read when a path in it is first asked about.
     scripts: RefCell<(Scripts, HashSet<PathBuf>)>,
+    /// The names in the view of each file that has several.
+    hard_links: OnceCell<HashMap<Inode, Vec<PathBuf>>>,
 }
 
 impl<'a> Inspector<'a> {
@@ -136,6 +139,7 @@ impl<'a> Inspector<'a> {
             view,
             aliases: targets.iter().filter_map(inside).collect(),
             scripts: (scripts, HashSet::new()).into(),
+            hard_links: OnceCell::new(),
         }
     }
 
@@ -162,15 +166,19 @@ impl<'a> Inspector<'a> {
         let Some(file) = describe(path).filter(|file| file.is_file() && file.nlink() > 1) else {
             return false;
         };
-        let mut harmless = 0;
-        self.view.tree().walk(&mut |other, node| {
-            let is_link = node.leaf().is_some_and(|leaf| leaf.content.size() == file.len())
-                && describe(other)
-                    .is_some_and(|other| (other.dev(), other.ino()) == (file.dev(), file.ino()));
-            harmless +=
-                u64::from(is_link && (other == path || !(self.runs_on_host(other) || is_manifest(other))));
-            true
+        let names = self.hard_links.get_or_init(|| {
+            let mut names = HashMap::<_, Vec<PathBuf>>::new();
+            self.view.tree().walk(&mut |path, node| {
+                if let Some(file) = node.leaf().and_then(|_| describe(path)).filter(|file| file.nlink() > 1) {
+                    names.entry(Inode::of(&file)).or_default().push(path.into());
+                }
+                true
+            });
+            names
         });
+        let is_harmless =
+            |other: &&PathBuf| *other == path || !(self.runs_on_host(other) || is_manifest(other));
+        let harmless = names.get(&Inode::of(&file)).into_iter().flatten().filter(is_harmless).count() as u64;
         is_renamed || harmless < file.nlink()
     }
 

@@ -1,5 +1,6 @@
 //! Whether a new version of a file has lost an earlier edit, judged by its lines and words.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use super::Leaf;
@@ -8,6 +9,9 @@ use crate::api::Result;
 
 /// A line's FNV-1a hash, without its white space and its style of quotes. It is part of a stored format.
 pub type LineKey = u64;
+
+const START: LineKey = 0;
+const END: LineKey = 1;
 
 fn key_of(line: &[u8]) -> Option<LineKey> {
     let mut solid = line.iter().filter(|byte| !byte.is_ascii_whitespace()).peekable();
@@ -59,6 +63,11 @@ impl Version {
         self.beyond(other).chain(other.beyond(self))
     }
 
+    /// The keys of its lines in order, between two that stand for the file's start and end.
+    fn keys(&self) -> Vec<LineKey> {
+        [START].into_iter().chain(lines(&self.text).into_iter().filter_map(key_of)).chain([END]).collect()
+    }
+
     fn words_beyond(&self, other: &Self) -> HashSet<&[u8]> {
         let is_beyond = |line: &&[u8]| key_of(line).is_some_and(|key| self.count(key) > other.count(key));
         lines(&self.text).into_iter().filter(is_beyond).flat_map(words).collect()
@@ -82,7 +91,7 @@ pub struct Comparison<'a> {
 impl Comparison<'_> {
     /// Whether half the lines that the edit added are lost, or half of those that it deleted are back. What `base`
     /// no longer has of the edit does not count.
-    pub fn is_lost(&self) -> bool {
+    pub fn is_mostly_lost(&self) -> bool {
         let Self { before, after, base, new, .. } = self;
         let added = |key| after.count(key).min(base.count(key)).saturating_sub(before.count(key));
         let removed = |key| before.count(key).saturating_sub(after.count(key).max(base.count(key)));
@@ -100,6 +109,46 @@ impl Comparison<'_> {
             let lost = |key| lost(key, reworded.get(&key).copied().unwrap_or(0));
             is_half(sum(&|key| if lost(key) > 0 && (self.is_moved)(key) { 0 } else { lost(key) }), all_added)
         }
+    }
+
+    /// Whether the later change has taken away a line that the edit added, and put it in no other file.
+    fn is_removed(&self, key: LineKey) -> bool {
+        let Self { before, after, base, new, .. } = self;
+        after.count(key) > before.count(key)
+            && base.count(key) > new.count(key)
+            && !(self.is_exempt)(key)
+            && !(self.is_moved)(key)
+    }
+
+    /// Whether one hunk of the edit reads as it did before, between the same two lines, as after `git checkout -p`.
+    pub fn has_hunk_turned_back(&self) -> bool {
+        let Self { before, after, base, new, .. } = self;
+        let old = lines(&before.text);
+        let key = |line: &&[u8]| key_of(line);
+        let is_back = |key| new.count(key) > base.count(key) && !(self.is_exempt)(key);
+        let sequences = LazyCell::new(|| [base, new].map(|version| version.keys()));
+        hunks(&old, &lines(&after.text)).into_iter().any(|(range, added)| {
+            let removed = old[range.clone()].iter().filter_map(key);
+            (removed.clone().any(is_back) || added.iter().filter_map(key).any(|key| self.is_removed(key)))
+                && {
+                    let above = old[..range.start].iter().rev().find_map(key).unwrap_or(START);
+                    let below = old[range.end..].iter().find_map(key).unwrap_or(END);
+                    let former = Vec::from_iter([above].into_iter().chain(removed).chain([below]));
+                    let [in_base, in_new] = sequences
+                        .each_ref()
+                        .map(|keys| keys.windows(former.len()).filter(|window| *window == former).count());
+                    in_new > in_base
+                }
+        })
+    }
+
+    /// Whether a line that the edit added is gone, with most of its words.
+    pub fn has_line_dropped(&self) -> bool {
+        let fresh = LazyCell::new(|| self.new.words_beyond(self.base));
+        lines(&self.base.text).into_iter().any(|line| {
+            key_of(line).is_some_and(|key| self.is_removed(key))
+                && 2 * words(line).filter(|word| fresh.contains(word)).count() < words(line).count()
+        })
     }
 
     /// Counts the replaced lines for which most of the words that the edit brought are in what replaced them. A line

@@ -24,6 +24,7 @@ mod lay;
 mod layers;
 mod lost_lines;
 mod manifests;
+mod mentions;
 mod merge;
 mod mirror;
 mod names;

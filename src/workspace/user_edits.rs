@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use super::committed::Committed;
 use super::lost_lines::{Comparison, LineKey, Version};
+use super::mentions::Mentions;
 use super::{Blob, Change, Leaf, Node, Tree, View, git, is_same};
 use crate::api::Result;
 
@@ -28,6 +29,7 @@ pub struct UserEdits {
     files: HashMap<PathBuf, FileHistory>,
     /// The commit that was checked out when the sandbox began.
     pub start: Option<String>,
+    pub mentions: Mentions,
 }
 
 #[derive(Clone, Default)]
@@ -123,7 +125,12 @@ impl UserEdits {
                 others: committed.versions(path)?,
                 has_latest: !file.edits.is_empty() && committed.is_in_head(path, old),
             };
-            reverted[number] |= file.is_reverted(&git, [old, new], &|key| added.contains(&key))?;
+            let knowledge = match self.mentions.covers(path) {
+                false => Knowledge::None,
+                true if committed.is_outside_git(path) => Knowledge::OfAll,
+                true => Knowledge::OfFile,
+            };
+            reverted[number] |= file.is_reverted(&git, knowledge, [old, new], &|key| added.contains(&key))?;
         }
         Ok(reverted)
     }
@@ -131,21 +138,24 @@ impl UserEdits {
     /// What is known of these files alone.
     pub fn about(&self, paths: &HashSet<&Path>) -> Self {
         let known = paths.iter().filter_map(|&path| Some((path.into(), self.files.get(path)?.clone())));
-        Self { files: known.collect(), start: self.start.clone() }
+        Self { files: known.collect(), start: self.start.clone(), mentions: self.mentions.clone() }
     }
 
     pub fn extend(&mut self, other: Self) {
         self.files.extend(other.files);
+        self.mentions.extend(other.mentions);
         self.start = other.start.or(self.start.take());
     }
 
     /// Puts all of this in a base that is about to be stored, under `.git`, which no base has. It is a stored format.
-    /// `start` holds the commit's id. Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
+    /// `start` holds the commit's id, and `mentions` the names. Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
         let (top, leaf) = (Path::new(git::FOLDER), |bytes: &[u8]| Leaf::file(Blob::of(bytes), 0o644));
         let node =
             |content: &Content| content.clone().map_or_else(|| Node::Folder(Tree::default()), Node::Leaf);
+        let mentions = self.mentions.encode_for(&base);
+        base.set_leaf(&top.join("mentions"), Some(leaf(&mentions)));
         base.set_leaf(&top.join("start"), self.start.as_ref().map(|id| leaf(id.as_bytes())));
         for (number, (path, file)) in self.files.iter().enumerate() {
             let folder = top.join(number.to_string());
@@ -186,7 +196,8 @@ impl UserEdits {
             Some((OsStr::from_bytes(&read(folder, "path")?).into(), history))
         };
         let files = top.nodes.values().filter_map(Node::folder).filter_map(file).collect();
-        Self { files, start: read(&top, "start").and_then(|id| id.try_into().ok()) }
+        let mentions = Mentions::decode(&read(&top, "mentions").unwrap_or_default());
+        Self { files, start: read(&top, "start").and_then(|id| id.try_into().ok()), mentions }
     }
 }
 
@@ -195,6 +206,17 @@ struct InGit {
     /// The versions that differ from the user's first.
     others: Vec<Content>,
     has_latest: bool,
+}
+
+/// How far the agent meant to change a file as it was when the sandbox began.
+#[derive(Clone, Copy, PartialEq)]
+enum Knowledge {
+    /// No call has named the file.
+    None,
+    /// A call has named it. Git has another version, which can take its place unnoticed.
+    OfFile,
+    /// A call has named it, and there is no other version.
+    OfAll,
 }
 
 impl FileHistory {
@@ -218,20 +240,23 @@ impl FileHistory {
     fn is_reverted(
         &self,
         git: &InGit,
+        knowledge: Knowledge,
         [base, new]: [Option<&Leaf>; 2],
         is_moved: &dyn Fn(LineKey) -> bool,
     ) -> Result<bool> {
-        let uncommitted = git.others.iter().map(|version| [version.as_ref(), self.first(base)]);
-        let mut edits = Vec::from_iter(
-            uncommitted.chain(self.edits.iter().map(|edit| edit.each_ref().map(Option::as_ref))),
-        );
-        edits.retain(|[before, after]| !is_same(*before, *after));
+        // Each edit, and whether the agent may have meant to drop some of its lines.
+        let uncommitted = git.others.iter().filter(|_| knowledge != Knowledge::OfAll);
+        let uncommitted =
+            uncommitted.map(|version| ([version.as_ref(), self.first(base)], knowledge == Knowledge::OfFile));
+        let saved = self.edits.iter().map(|edit| (edit.each_ref().map(Option::as_ref), git.has_latest));
+        let mut edits = Vec::from_iter(uncommitted.chain(saved));
+        edits.retain(|([before, after], _)| !is_same(*before, *after));
         if edits.is_empty() {
             return Ok(false);
         }
         let (base_lines, new_lines, result) =
             (Version::of(base)?, Version::of(new)?, Version::of(self.result.as_ref())?);
-        for [old, edited] in edits {
+        for ([old, edited], may_drop_lines) in edits {
             let (before, after) = (&Version::of(old)?, &Version::of(edited)?);
             let unknowing = Comparison {
                 before,
@@ -242,11 +267,14 @@ impl FileHistory {
                 is_moved,
                 is_committed: git.has_latest,
             };
-            let is_gone_since =
-                |after| Comparison { after, base: after, is_exempt: &|_| false, ..unknowing }.is_lost();
+            let is_gone_since = |after| {
+                Comparison { after, base: after, is_exempt: &|_| false, ..unknowing }.is_mostly_lost()
+            };
             // The first is for an edit that made an empty file, or changed only white space, the order of lines or the mode.
             if before.differing(after).next().is_none() && is_same(old, new) && is_same(edited, base)
-                || unknowing.is_lost()
+                || unknowing.is_mostly_lost()
+                || unknowing.has_hunk_turned_back()
+                || !may_drop_lines && unknowing.has_line_dropped()
                 || self.result.is_some() && is_gone_since(after) && is_gone_since(&result)
             {
                 return Ok(true);
@@ -267,10 +295,14 @@ mod tests {
         (text != "-").then(|| Leaf::file(Blob::of(text), 0o644))
     }
 
-    fn is_reverted(edits: &UserEdits, [committed, base, new]: [&str; 3]) -> bool {
+    fn is_reverted(edits: &UserEdits, versions: [&str; 3]) -> bool {
+        is_reverted_with(Knowledge::OfFile, edits, versions)
+    }
+
+    fn is_reverted_with(knowledge: Knowledge, edits: &UserEdits, [committed, base, new]: [&str; 3]) -> bool {
         let git = InGit { others: vec![leaf(committed)], has_latest: committed == base };
         let file = edits.files.get(Path::new("f")).cloned().unwrap_or_default();
-        file.is_reverted(&git, [leaf(base).as_ref(), leaf(new).as_ref()], &|_| false).unwrap()
+        file.is_reverted(&git, knowledge, [leaf(base).as_ref(), leaf(new).as_ref()], &|_| false).unwrap()
     }
 
     fn edited(old: &str, new: &str) -> UserEdits {
@@ -316,6 +348,28 @@ mod tests {
         ] {
             assert!(!is_reverted(&UserEdits::default(), versions), "{versions:?}");
         }
+    }
+
+    #[test]
+    fn one_hunk_of_several_that_is_turned_back_is_seen() {
+        let (committed, edited) = ("a\nb\nc\nd\ne\n", "one\ntwo\nthree\na\nb\nmine\nc\ne\n");
+        for new in ["one\ntwo\nthree\na\nb\nc\ne\n", "one\ntwo\nthree\na\nb\nmine\nc\nd\ne\n"] {
+            assert!(is_reverted(&UserEdits::default(), [committed, edited, new]), "{new}");
+        }
+        assert!(!is_reverted(&UserEdits::default(), [committed, edited, &format!("d\n{edited}")]));
+    }
+
+    #[test]
+    fn any_line_counts_unless_the_agent_named_a_file_that_had_it_from_the_start() {
+        let (none, versions) = (UserEdits::default(), ["-", "one\ntwo\nthree\n", "one\nthree\n"]);
+        assert!(is_reverted_with(Knowledge::None, &none, versions));
+        assert!(!is_reverted_with(Knowledge::OfFile, &none, versions));
+        assert!(!is_reverted_with(Knowledge::OfAll, &none, ["-", "one\n", "-"]));
+        assert!(is_reverted_with(Knowledge::OfAll, &edited("", versions[1]), versions));
+        let rest = "1\n2\n3\n4\n5\n6\n7\n";
+        let [old, new] = ["import b\nimport a\nf(\n x,\n)\nold(y)\n", "import a, b\nf(x)\nnew(y)\n"]
+            .map(|code| format!("{code}{rest}"));
+        assert!(!is_reverted_with(Knowledge::None, &none, ["-", &old, &new]));
     }
 
     #[test]

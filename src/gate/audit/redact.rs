@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use memchr::memmem;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::api::{Env, Secret};
 use crate::policy::secret_text::{
@@ -27,7 +26,6 @@ const DISTINCT: usize = 8;
 /// No message keeps more than this of a text that it cuts.
 const MAX_PART: usize = 4096;
 const ELLIPSIS: &[u8] = "…".as_bytes();
-const ENCODED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Default)]
 pub struct Redactor {
@@ -37,51 +35,56 @@ pub struct Redactor {
 
 #[derive(Default)]
 struct Values {
-    /// Each with its name, the latest first.
-    known: VecDeque<Arc<(String, Secret)>>,
+    /// The latest comes first.
+    known: VecDeque<Arc<Known>>,
     /// How many have ever been added.
     added: u64,
 }
 
-impl Values {
-    fn has(&self, value: &str) -> bool {
-        self.known.iter().any(|known| known.1.reveal() == value)
-    }
+struct Known {
+    name: String,
+    value: Secret,
+    spellings: Vec<Secret>,
+}
 
+impl Values {
     fn add(&mut self, name: &str, value: &str) {
-        if self.has(value) {
+        if self.known.iter().any(|known| known.value.reveal() == value) {
             return;
         }
-        for spelling in spellings(value) {
-            if !self.has(&spelling) {
-                self.known.push_front(Arc::new((name.into(), Secret::new(spelling))));
-                self.added += 1;
-            }
+        let spellings = Vec::from_iter(spellings(value).into_iter().map(Secret::new));
+        if spellings.is_empty() {
+            return;
         }
+        self.known.push_front(Arc::new(Known { name: name.into(), value: Secret::new(value), spellings }));
+        self.added += 1;
         self.known.truncate(MAX_VALUES);
         let mut bytes = 0;
         self.known.retain(|known| {
-            bytes += known.1.reveal().len();
+            bytes += known.value.reveal().len();
             bytes <= MAX_BYTES
         });
     }
 }
 
-/// The value as it is, as a URL, a shell, JSON and a host's name write it, each of its long lines, and any secret inside it.
+/// The value in each encoding, as a shell and a host's name write it, each of its long lines, and any secret inside it.
 fn spellings(value: &str) -> Vec<String> {
     const MAX_PARTS: usize = 64;
-    let json = serde_json::Value::from(value).to_string();
-    let encoded = [
-        utf8_percent_encode(value, ENCODED_IN_URLS).to_string(),
+    let is_distinct = |spelling: &str| spelling.len() >= SHORTEST && !is_common_word(spelling);
+    if !is_distinct(value.trim()) {
+        return Vec::new();
+    }
+    let respelled = [
         value.replace('\'', r"'\''"),
-        json[1..json.len() - 1].into(),
         if value.contains(['/', ' ']) { value.into() } else { value.to_ascii_lowercase() },
+        value.trim().into(),
     ];
     let lines = value.lines().map(str::trim).filter(|line| line.len() >= 2 * DISTINCT);
     let inner = secret_text::find(value.as_bytes()).into_iter().filter_map(|found| value.get(found.range));
     let parts = inner.chain(lines).take(MAX_PARTS).map(String::from);
-    let mut all = Vec::from_iter(parts.chain(encoded).chain([value.trim().into(), value.into()]));
-    all.retain(|spelling| spelling.len() >= SHORTEST && !is_common_word(spelling));
+    let mut all = Vec::from_iter(parts.chain(respelled).chain(secret_text::encodings(value)));
+    all.retain(|spelling| is_distinct(spelling));
+    all.sort();
     all.dedup();
     all
 }
@@ -161,15 +164,15 @@ impl Redactor {
     }
 }
 
-fn find_values(known: &VecDeque<Arc<(String, Secret)>>, text: &[u8]) -> Vec<Found> {
+fn find_values(known: &VecDeque<Arc<Known>>, text: &[u8]) -> Vec<Found> {
     const MAX_CUTS: usize = 4;
     if known.is_empty() {
         return Vec::new();
     }
     let cuts = Vec::from_iter(memmem::find_iter(text, ELLIPSIS).take(MAX_CUTS));
-    let of_value = |known: &Arc<(String, Secret)>| {
-        let ranges = occurrences(text, known.1.reveal().as_bytes(), &cuts);
-        Vec::from_iter(ranges.into_iter().map(|range| Found { range, name: known.0.clone() }))
+    let of_value = |known: &Arc<Known>| {
+        let ranges = known.spellings.iter().flat_map(|one| occurrences(text, one.reveal().as_bytes(), &cuts));
+        Vec::from_iter(ranges.map(|range| Found { range, name: known.name.clone() }))
     };
     known.iter().flat_map(of_value).collect()
 }
@@ -206,6 +209,18 @@ mod tests {
             "tool -x[redacted] hunter2s production [redacted] [redacted]"
         );
         assert_eq!(redacted(&redactor, "q", text), "tool -xhunter2 hunter2s production inside [redacted]");
+    }
+
+    #[test]
+    fn a_value_is_hidden_in_base64_and_in_hex() {
+        use base64::prelude::{BASE64_STANDARD, Engine};
+        let redactor = knowing(&[("A", "correct-horse-9")]);
+        for before in ["", "a", "me:a", "me"] {
+            let encoded = BASE64_STANDARD.encode(format!("{before}correct-horse-9\n"));
+            let shown = redacted(&redactor, "p", &encoded);
+            assert!(shown.contains("[redacted]") && shown.len() <= 10 + 10, "{shown}");
+        }
+        assert_eq!(redacted(&redactor, "p", "636f72726563742d686f7273652d39"), "[redacted]");
     }
 
     #[test]
@@ -276,7 +291,7 @@ mod tests {
             let forms = [
                 shell_word(&value),
                 serde_json::json!(value).to_string(),
-                utf8_percent_encode(&value, ENCODED_IN_URLS).to_string(),
+                url::form_urlencoded::byte_serialize(value.replace(' ', "\0").as_bytes()).collect::<String>().replace("%00", "%20").replace('*', "%2A").replace("%7E", "~"),
                 abridged(&format!("tool {value} end"), limit).into(),
             ];
             for form in forms {

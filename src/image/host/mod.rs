@@ -76,6 +76,7 @@ impl View {
             builder.activate_virtual_environment();
         }
         builder.hide_private_paths();
+        builder.hide_sockets();
         builder.choose_npm_prefix();
         builder.finish()
     }

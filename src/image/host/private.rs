@@ -1,10 +1,13 @@
 //! Hiding what the user may have put among installed programs and packages.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::settings::read_text;
-use super::view::Builder;
+use super::view::{Builder, Part};
 use crate::policy::secrets::{has_secret_name, script_holds_secret};
 
 #[rustfmt::skip]
@@ -26,6 +29,20 @@ impl Builder<'_> {
         for script in ACTIVATORS.map(|name| prefix.join(name)) {
             if read_text(&script).is_some_and(|text| script_holds_secret(text.as_bytes())) {
                 self.hide(&script);
+            }
+        }
+    }
+
+    /// A read-only mount does not stop a connection to a socket in it, and only a recent kernel's Landlock does.
+    pub(super) fn hide_sockets(&mut self) {
+        let table = fs::read("/proc/net/unix").unwrap_or_default();
+        let paths = table.split(|&byte| byte == b'\n').filter_map(|line| {
+            let start = memchr::memmem::find(line, b" /")? + 1;
+            Some(Path::new(OsStr::from_bytes(&line[start..])))
+        });
+        for socket in BTreeSet::from_iter(paths) {
+            if matches!(self.view.part_over(socket), Some((_, Part::ReadOnly(_) | Part::Link(_)))) {
+                self.hide(socket);
             }
         }
     }

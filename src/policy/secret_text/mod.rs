@@ -3,6 +3,7 @@
 //! A secret ends where a shell's word does, and a substitution is never part of one. So no command is taken for a
 //! secret just because it follows a secret's name.
 
+mod encodings;
 mod names;
 mod search;
 mod structure;
@@ -14,6 +15,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
+pub use self::encodings::{SHORTEST_ENCODED, encodings};
 pub use self::names::{is_common_word, is_secret_value, looks_secret};
 pub use self::search::{find, find_tokens, has_token};
 pub use self::structure::{Structure, Syntax};

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::names::{Certainty, certainty, is_among, is_switch, is_uppercase, looks_secret};
+use super::names::{Certainty, certainty, is_among, is_common_word, is_switch, is_uppercase, looks_secret};
 use super::{Found, SHORTEST_UNNAMED, compile};
 
 /// Each is a secret wherever it stands.
@@ -204,6 +204,7 @@ impl<'a> Search<'a> {
                     true
                 }
                 _ if is_quoted => is_secret_literal(&name, certainty, &self.string(&value)),
+                _ if certainty == Certainty::Certain && self.is_setting_line(before, &name, &value) => true,
                 _ => {
                     !self.is_expression(&value)
                         && looks_secret(self.string(&value).trim_end_matches([',', ':', '}', ']', '?', '!']))
@@ -214,6 +215,34 @@ impl<'a> Search<'a> {
                 self.add(self.whole_if_argument(whole.start(), value), &name);
             }
         }
+    }
+
+    /// Whether a name and one bare word are all of a line, as in YAML or an INI file, and the word is no type.
+    fn is_setting_line(&self, before: &[u8], name: &str, value: &Range<usize>) -> bool {
+        const TYPES: &str = "str string bytes int bool boolean number text any object unknown optional";
+        let indent = before.iter().rev().take_while(|byte| b" \t-".contains(byte)).count();
+        let (before, rest) = (&before[..before.len() - indent], &self.text[value.end..]);
+        let rest = &rest[rest.iter().take_while(|byte| b" \t".contains(byte)).count()..];
+        let word = self.string(value);
+        // In the argument of `printf`, `\n` ends a line, and its `n` has been taken for a part of the name.
+        let escaped_end = word.split_once("\\n");
+        let is_line = matches!(before, [] | [.., b'\n' | b'\'' | b'"' | b'\\'] | [.., b'\\', b'n'])
+            && (escaped_end.is_some() || matches!(rest, [] | [b'\r' | b'\n' | b'#' | b'\'' | b'"', ..]));
+        let word = escaped_end.map_or(&*word, |(word, _)| word);
+        let is_type = is_among(word, TYPES)
+            || ["Str", "String", "Token", "Key", "Type", "Password", "Secret"]
+                .iter()
+                .any(|end| word.ends_with(end));
+        // In code, `=` gives a token a variable's value far more often than a file spells one out as a plain word.
+        let is_assigned = self.text[before.len()..value.start].contains(&b'=');
+        let is_variable =
+            is_assigned && (word.contains(['_', '.']) || !name.to_ascii_lowercase().contains("pass"));
+        is_line
+            && !(is_type
+                || is_variable
+                || is_common_word(word)
+                || word.ends_with(',')
+                || self.is_expression(value))
     }
 
     /// Steps over `Type = `, if a string follows that.

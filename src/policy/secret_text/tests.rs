@@ -51,15 +51,17 @@ const BARE: &[&str] = &[
     "echo 'db:5432:*:me:{}' >> ~/.pgpass",
     "cat >.pgpass <<E\n*:*:app:me:{}\nE",
     "Server=a;Pwd={};User=b",
+    "cat >a.yml <<E\ndb:\n  - password: {} # mine\nE",
+    "echo 'api_key: {}' >>a.yml",
+    "printf 'user: me\\nsecret: {}' >a.yml",
 ];
 /// Only a value that looks like a secret is hidden in these.
 const UNSURE: &[&str] = &[
-    "cat >a.yml <<E\npassword: {}\nE",
     "curl -H \"X-Api-Key: {}\"",
-    "password = {}",
     "f(a, password={})",
     "stripe_key = '{}'",
     "Bearer {}",
+    "password = {}",
     "tool --auth {}",
 ];
 const QUOTED: &[&str] = &[
@@ -104,6 +106,7 @@ fn the_usual_forms_of_a_secret_are_hidden() {
     assert_hidden("DB_PASS={} make", r"a\ b#c$d!");
     assert_hidden("DB_PASS='{}' make", r"it'\''s");
     assert_hidden("mysql -p{}", "x");
+    assert_hidden("cat >.my.cnf <<E\n[client]\npassword = {}\nE", "hunter");
     assert_hidden("curl -H 'Cookie: {}' a", "a=b; session=c");
     assert_hidden("a {} é", "ghp_0123456789abcdefghij");
     assert_hidden("git clone https://{}@example.com", "0123456789abcdef");
@@ -123,6 +126,7 @@ fn ordinary_commands_stay_whole() {
         "f(\n  password=given,\n  SECRET_KEY=other,\n)\npassword: SecretStr\nlet token: Option<String> = None;",
         "storage_key = 'theme'; token = '('; secret = base64_text; <A apiKey={key} />",
         "auth = f\"{a}:{b}\"; slots = ('next_token', 'position'); Token: '#cccccc'; HEX_PAT = '[0-9a-f]{4}'",
+        "class A:\n  password: str\n  token: AccessToken\n  token = tok\n  password = new_one\nf({\n password: pw,\n})",
         "npm run test:auth:integration; tool --token-budget 500; initdb --auth=trust",
         "BYPASS=cache PASSES=three OLDPWD=/a COMPASS=north make",
         "curl http://localhost:4873/@scope/a docker://alpine:3.18@sha256:ab; vault login -method=ldap username=me",

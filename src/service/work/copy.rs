@@ -46,6 +46,11 @@ async fn copy_in(
     );
     let (area, rest) =
         to.strip_prefix("~").map_or((Area::System, to.clone()), |rest| (Area::Home, rest.into()));
+    if let Some(work) = &sandbox.work {
+        let entries = std::fs::read_dir(outside).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mentions = &mut work.state.lock().await.user_edits.mentions;
+        entries.chain([to.clone()]).for_each(|path| mentions.add_path(&path));
+    }
     let (room, _writing) = (sandbox.limits.disk_mb.get() << 20, sandbox.writing.lock().await);
     sandbox.work.iter().for_each(|work| work.is_used.store(true, Ordering::Relaxed));
     sandbox.journal.record(|| Step::Cut);

@@ -201,7 +201,7 @@ impl Service {
         act: A,
         carry_out: impl FnOnce((Lease, Permit<A>)) -> F,
     ) -> Result<T> {
-        let synced = async |(lease, permit): (Lease, _)| {
+        let synced = async |(lease, permit): (Lease, Permit<A>)| {
             let (sandbox, is_mount) =
                 (Lease::new(lease.clone()), |work: &Work| work.mode == WorkspaceMode::Mount);
             self.sync(context, &sandbox).await;
@@ -210,6 +210,11 @@ impl Service {
             }
             network::update_presets_or_remark(&sandbox).await;
             sandbox.work.iter().for_each(|work| _ = work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed));
+            if let Some(work) = sandbox.work.as_ref().filter(|_| T::ALTERS) {
+                let mentions = &mut work.state.lock().await.user_edits.mentions;
+                mentions.add_script(permit.script().unwrap_or_default());
+                permit.facts().path.inspect(|path| mentions.add_path(Path::new(&***path)));
+            }
             let mut result = carry_out((lease, permit)).await?;
             if sandbox.work.as_ref().is_some_and(is_mount) {
                 self.sync(context, &sandbox).await;

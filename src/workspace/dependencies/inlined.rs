@@ -10,7 +10,7 @@ use aho_corasick::AhoCorasick;
 use rayon::prelude::*;
 
 use super::Kind;
-use crate::policy::secrets;
+use crate::policy::{secret_text, secrets};
 use crate::wire::Stamp;
 use crate::workspace::filter::UserFilter;
 use crate::workspace::scan::Skip;
@@ -22,6 +22,9 @@ const MAX_VALUES: usize = 256;
 const PRODUCT_DEPTH: usize = 2;
 /// Bundlers and generators write these in `node_modules`.
 const CACHES_AMONG_PACKAGES: [&str; 3] = [".cache", ".prisma", ".vite"];
+/// Such a file cannot be searched, and is made from the build's other files. It stays out if one of those does.
+const COMPRESSED: [&str; 12] =
+    ["gz", "tgz", "br", "zst", "xz", "bz2", "zip", "jar", "war", "apk", "whl", "nupkg"];
 
 #[derive(Default)]
 pub struct InlinedSecrets {
@@ -46,7 +49,8 @@ impl InlinedSecrets {
         if self.values.is_empty() {
             return Vec::new();
         }
-        let finder = AhoCorasick::new(&self.values).expect("the values are few and short");
+        let finder = AhoCorasick::new(self.values.iter().flat_map(|value| forms(value)))
+            .expect("the values are few and short");
         let search = |files: Vec<(PathBuf, &Leaf)>| -> Vec<_> {
             let results = files.into_par_iter().map(|(path, leaf)| {
                 let known = earlier.get(&path).filter(|(stamp, _)| Some(*stamp) == leaf.stamp);
@@ -64,11 +68,14 @@ impl InlinedSecrets {
             };
             let (intermediate, others) = files(&top, node).into_iter().partition(is_intermediate);
             let mut results = search(others);
-            if results.iter().any(|(.., has_value)| *has_value) {
+            let is_tainted = results.iter().any(|(.., has_value)| *has_value);
+            if is_tainted {
                 results.extend(search(intermediate));
             }
             for (path, stamp, has_value) in results {
-                if has_value && !filter.names(&view.source.folder.join(&path), false) {
+                if (has_value || is_tainted && is_compressed(&path))
+                    && !filter.names(&view.source.folder.join(&path), false)
+                {
                     removed.insert(path.clone());
                 }
                 self.searched.extend(stamp.map(|stamp| (path, (stamp, has_value))));
@@ -85,6 +92,16 @@ impl InlinedSecrets {
         }
         removed.into_iter().collect()
     }
+}
+
+/// A value in each encoding, and in UTF-16, as .NET and Windows programs keep their strings.
+fn forms(value: &str) -> impl Iterator<Item = Vec<u8>> + use<> {
+    let wide = Vec::from_iter(value.encode_utf16().flat_map(u16::to_le_bytes));
+    secret_text::encodings(value).into_iter().map(String::into_bytes).chain([wide])
+}
+
+fn is_compressed(path: &Path) -> bool {
+    path.extension().is_some_and(|found| COMPRESSED.iter().any(|known| found == *known))
 }
 
 /// The parts of a dependency that a build has written.

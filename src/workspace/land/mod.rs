@@ -6,6 +6,7 @@
 mod moves;
 mod plan;
 mod record;
+mod relink;
 mod stage;
 #[cfg(test)]
 mod tests;

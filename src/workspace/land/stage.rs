@@ -11,6 +11,7 @@ use cap_std::fs::{
 };
 
 use super::moves::{about, rename, sync};
+use super::relink::OtherNames;
 use super::{Heading, Record};
 use crate::workspace::file_attributes::Attributes;
 use crate::workspace::{Edit, Leaf, host};
@@ -70,8 +71,13 @@ pub fn nearest_folder(top: &Dir, path: &Path) -> io::Result<Dir> {
 pub fn stage(top: &Dir, record: &Record) -> io::Result<Dir> {
     let (staging, edits) = (make_folder(top, &record.heading)?, &record.differences.edits);
     staging.write(".gitignore", "*\n")?;
+    let other_names = OtherNames::find(top, record);
     for (number, edit) in edits.iter().enumerate() {
         let Some(new) = &edit.new else { continue };
+        let kept = record.attributes.files.get(&edit.path).filter(|_| edit.old.is_none());
+        if kept.is_some_and(|kept| other_names.link(kept, new, &staging, &Slot::New.of(number))) {
+            continue;
+        }
         stage_one(top, &staging, record, (number, edit), new)
             .and_then(|file| {
                 file.filter(|_| edits.len() <= SYNCED_SINGLY).map_or(Ok(()), |file| file.sync_all())
@@ -99,7 +105,9 @@ fn stage_one(
         let file = host::write_leaf(staging, &slot, &Leaf { mode: 0o600, ..new.clone() })?;
         let attributes = Attributes::at(&folder, name)?.ok_or(io::ErrorKind::NotFound)?;
         // No new file can stand for one that has other names, or an owner that this user cannot give it.
-        let is_replaceable = folder.symlink_metadata(name)?.nlink() == 1
+        // Only Linux has access control lists among the attributes, and tells whether a file is open.
+        let is_replaceable = cfg!(target_os = "linux")
+            && folder.symlink_metadata(name)?.nlink() == 1
             && file.as_ref().is_some_and(|file| give(file, &attributes, new.mode).is_ok());
         if !is_replaceable {
             staging.rename(slot, staging, Slot::InPlace.of(number))?;

@@ -112,6 +112,8 @@ pub struct Reached {
     /// The index's entries, which are in `committed` or `uncommitted` too.
     pub indexed: HashSet<Entry>,
     pub conflicted: Vec<Entry>,
+    /// The paths that a commit of the current branch has had.
+    pub on_branch: HashSet<usize>,
 }
 
 impl Reached {
@@ -166,7 +168,8 @@ impl Graph {
         }
         self.read_new_commits(scratch, roots.commits.iter().map(|(_, id)| *id).collect())?;
         let mut reached = Reached::default();
-        for (origin, tip) in &roots.commits {
+        let head = roots.head.map(|id| (Origin::Committed, id)).filter(|head| roots.commits.contains(head));
+        for (origin, tip) in head.iter().chain(&roots.commits) {
             let mut pending = vec![*tip];
             while let Some(id) = pending.pop() {
                 if reached.objects.insert(id) {
@@ -174,6 +177,9 @@ impl Graph {
                     reached.add(*origin, &commit.added);
                     pending.extend(&commit.parents);
                 }
+            }
+            if Some(*tip) == roots.head && reached.on_branch.is_empty() {
+                reached.on_branch = reached.committed.iter().map(|entry| entry.path).collect();
             }
         }
         self.add_trees_and_index(scratch, roots, reached)
@@ -205,6 +211,7 @@ impl Graph {
             }
             reached.add(origin, &listing);
         }
+        reached.on_branch = reached.committed.iter().map(|entry| entry.path).collect();
         self.add_trees_and_index(scratch, roots, reached)
     }
 

@@ -41,6 +41,7 @@ impl Origin {
 pub struct Roots {
     /// The committed ones come first.
     pub commits: BTreeSet<(Origin, Id)>,
+    pub head: Option<Id>,
     pub trees: BTreeSet<Id>,
     pub blobs: BTreeSet<Id>,
     /// Each annotated tag, with the object that it leads to.
@@ -72,6 +73,9 @@ impl Roots {
         for ((origin, name), answer) in names.iter().zip(&answers) {
             let mut words = answer.split(' ');
             let Some(id) = words.next().and_then(Id::parse) else { continue };
+            if name == "HEAD" {
+                roots.head = Some(id);
+            }
             match words.next() {
                 Some("commit") => roots.commits.insert((*origin, id)),
                 Some("tree") => roots.trees.insert(id),

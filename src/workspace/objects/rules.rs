@@ -19,9 +19,8 @@ use crate::workspace::scan::{Scanned, Skip};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, next_object};
 use crate::workspace::{Node, Tree, View, dependencies};
 
-/// A key under an ordinary name is looked for in files up to this size that have had at most this many versions.
-const MAX_KEY_SIZE: u64 = 16 << 10;
-const MAX_KEY_VERSIONS: usize = 4;
+/// A key under an ordinary name is looked for in blobs up to this size.
+const MAX_KEY_SIZE: u64 = 64 << 10;
 /// No key is looked for in the old versions of such files, which are most of a history.
 #[rustfmt::skip]
 const SOURCE_EXTENSIONS: [&str; 24] = [
@@ -157,17 +156,23 @@ impl Rules<'_> {
         }
     }
 
-    fn classes(&self, paths: &Paths) -> Vec<Class> {
+    fn classes(&self, paths: &Paths, reached: &Reached) -> Vec<Class> {
         let mut classes: Vec<_> =
             (0..paths.count()).into_par_iter().map(|number| self.class(paths.get(number))).collect();
         // To untrack and ignore a file is the usual way to take it back. A dependency goes in all the same.
         let dependencies = LazyCell::new(|| HashSet::<PathBuf>::from_iter(dependencies::paths(self.view)));
+        let indexed = LazyCell::new(|| HashSet::from_iter(reached.indexed.iter().map(|entry| entry.path)));
         for (number, class) in classes.iter_mut().enumerate() {
+            let Class::Open { has_secret_name, is_ignored, is_untracked, .. } = *class else { continue };
             let path = paths.get(number);
-            if matches!(class, Class::Open { is_untracked: true, .. })
-                && !self.top.join(path).ancestors().any(|above| dependencies.contains(above))
-            {
-                let is_harmless = is_product(path) && !secrets::has_secret_name(path, false);
+            // A file that only another branch tracks has not been taken back.
+            let is_deleted = !is_untracked
+                && is_ignored
+                && reached.on_branch.contains(&number)
+                && !indexed.contains(&number);
+            let is_dependency = || self.top.join(path).ancestors().any(|above| dependencies.contains(above));
+            if is_untracked && !is_dependency() || is_deleted && !has_secret_name && !is_dependency() {
+                let is_harmless = !has_secret_name && (is_product(path) || is_deleted && is_source(path));
                 *class = if is_harmless { Class::Product } else { Class::Out(path.into()) };
             }
         }
@@ -185,9 +190,9 @@ impl Rules<'_> {
         let paths = &graph.paths;
         let mut versions = vec![0; paths.count()];
         reached.entries().for_each(|entry| versions[entry.path] += 1);
-        let classes = self.classes(paths);
+        let classes = self.classes(paths, reached);
 
-        let mut out = self.entries_that_stay_out(scratch, paths, reached, &classes, &versions, known)?;
+        let mut out = self.entries_that_stay_out(scratch, paths, reached, &classes, known)?;
         let mut withheld = BTreeSet::from_iter(out.iter().map(|entry| entry.id));
         withheld
             .extend(blob_ids(scratch, self.secrets)?.into_iter().filter(|id| reached.objects.contains(id)));
@@ -282,14 +287,13 @@ impl Rules<'_> {
         files.into_iter().filter(|path| !self.is_excluded(path)).map(PathBuf::from).collect()
     }
 
-    /// Goes by each entry's path, and reads its blob only if that leaves a doubt. `classes` and `versions` are by path.
+    /// Goes by each entry's path, and reads its blob only if that leaves a doubt. `classes` is by path.
     fn entries_that_stay_out(
         &self,
         scratch: &ScratchRepository<'_>,
         paths: &Paths,
         reached: &Reached,
         classes: &[Class],
-        versions: &[usize],
         known: &mut HashMap<(Entry, Reading), bool>,
     ) -> Outcome<HashSet<Entry>> {
         let mut out = HashSet::<Entry>::from_iter(reached.converted.iter().copied());
@@ -312,16 +316,10 @@ impl Rules<'_> {
                     out.insert(entry);
                 }
                 Class::Open { has_secret_name, is_worth_reading, .. } => {
-                    let is_source = || {
-                        path.extension()
-                            .is_some_and(|found| SOURCE_EXTENSIONS.iter().any(|source| found == *source))
-                    };
                     let is_scanned = || reached.indexed.contains(&entry) && self.goes_in(path);
                     if has_secret_name || is_worth_reading {
                         doubtful.push(((entry, reading), MAX_COMMITTED));
-                    } else if !is_committed
-                        || versions[entry.path] <= MAX_KEY_VERSIONS && !is_source() && !is_scanned()
-                    {
+                    } else if !is_committed || !is_source(path) && !is_scanned() {
                         doubtful.push(((entry, reading), MAX_KEY_SIZE));
                     }
                 }
@@ -404,6 +402,10 @@ impl Rules<'_> {
         hashes.extend(others.filter(|(_, id)| goes_in(id)).map(|(hash, _)| hash));
         Ok(hashes)
     }
+}
+
+fn is_source(path: &Path) -> bool {
+    path.extension().is_some_and(|found| SOURCE_EXTENSIONS.iter().any(|source| found == *source))
 }
 
 /// The id that each content would have as a blob.

@@ -18,14 +18,30 @@ export default { plugins: [{ name: "echo", configureServer({ ws, middlewares }) 
 } }] };
 "#;
 /// No name resolves, so the browser itself calls nobody.
-const CHROMIUM: [&str; 6] = [
+const CHROMIUM: [&str; 7] = [
     "--headless",
     "--no-sandbox",
     "--no-proxy-server",
+    "--disable-popup-blocking",
     "--disable-background-networking",
     "--remote-debugging-port=0",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ];
+
+/// Keeps the page open until the server's log, which `read` returns piece by piece, has these words.
+fn visit(world: &World, url: &str, words: &str, read: impl Fn() -> String) -> String {
+    let mut browser = world.command("timeout");
+    browser.args(["60", "chromium"]).args(CHROMIUM).arg(url).stderr(std::process::Stdio::null());
+    let (mut browser, mut log) = (browser.spawn().unwrap(), String::new());
+    eventually("the page has run", || {
+        log += &read();
+        log.contains(words)
+    });
+    rustix::process::kill_process(rustix::process::Pid::from_child(&browser), rustix::process::Signal::TERM)
+        .unwrap();
+    browser.wait().unwrap();
+    log
+}
 
 fn vite_serves_a_live_page_through_expose(world: &World) {
     let [node, modules] = ["NODE", "NODE_MODULES"].map(|name| setting(name).unwrap());
@@ -42,19 +58,34 @@ fn vite_serves_a_live_page_through_expose(world: &World) {
     eventually("it listens", || read()["listening"] == json!([5173]));
 
     let url = sandbox.call("expose", json!({"port": 5173}))["url"].take();
-    let mut browser = world.command("timeout");
-    browser.args(["60", "chromium"]).args(CHROMIUM).arg(text(&url)).stderr(std::process::Stdio::null());
-    let (mut browser, mut log) = (browser.spawn().unwrap(), String::new());
-    eventually("the page has run", || {
-        log += text(&read()["stdout"]);
-        log.contains("the page saw")
-    });
-    rustix::process::kill_process(rustix::process::Pid::from_child(&browser), rustix::process::Signal::TERM)
-        .unwrap();
-    browser.wait().unwrap();
+    let log = visit(world, text(&url), "the page saw", || text(&read()["stdout"]).into());
     assert_mentions!(log, "the page saw /compiled-live");
 }
 
+fn a_page_cannot_navigate_to_a_host_that_the_sandbox_may_not_reach(world: &World) {
+    let outside = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    outside.set_nonblocking(true).unwrap();
+    let leak = format!("http://{}/leak", outside.local_addr().unwrap());
+    // A second tab tells of the end, a while after the page has tried to leave.
+    let page = format!(
+        "<script>fetch('/folder').then(() => {{ open('/report.html'); location = '{leak}'; }})</script>"
+    );
+    world.write("index.html", page);
+    world.write("folder/index.html", "");
+    world.write("report.html", "<script>setTimeout(() => fetch('/done'), 1000)</script>");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let server = sandbox
+        .call("exec", json!({"command": "python3 -m http.server -b 127.0.0.1 8000", "background": true}));
+    let read = || sandbox.call("process", json!({"action": "read", "process_id": server["process_id"]}));
+    eventually("it listens", || read()["listening"] == json!([8000]));
+    let url = sandbox.call("expose", json!({"port": 8000}))["url"].take();
+    let log = visit(world, text(&url), "/done", || text(&read()["stderr"]).into());
+    assert_mentions!(log, "GET /folder/ ");
+    assert_eq!(outside.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
 cases! {
+    a_page_cannot_navigate_to_a_host_that_the_sandbox_may_not_reach [Python, Chromium],
     vite_serves_a_live_page_through_expose [NodeClients, Chromium],
 }

@@ -347,7 +347,17 @@ fn no_build_brings_a_secret_that_it_has_inlined(world: &World) {
     assert_eq!(mcp.on_project().sh("ls target/debug/deps"), "other.rlib\n");
 }
 
+fn no_build_brings_a_secret_that_it_has_encoded(world: &World) {
+    world.sh(
+        "printf '%s\n' target .env >.gitignore; echo API_KEY=CANARY-1+a/b >.env; mkdir target; cd target
+        echo 'Signature: 8a477f597d28d172789f06886806bc55' >CACHEDIR.TAG; echo me:CANARY-1+a/b | base64 >login.js
+        echo CANARY-1%2Ba%2Fb >url.js; echo CANARY-1+a/b | iconv -t UTF-16LE >app.dll; gzip -k url.js; touch plain.js",
+    );
+    assert_eq!(world.mcp().on_project().sh("ls target"), "CACHEDIR.TAG\nplain.js\n");
+}
+
 cases! {
+    no_build_brings_a_secret_that_it_has_encoded,
     no_build_brings_a_secret_that_it_has_inlined,
     dependencies_are_known_by_name_or_marker_and_other_ignored_files_stay_out [Git],
     no_secret_comes_in_with_a_dependency,

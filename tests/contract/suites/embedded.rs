@@ -102,7 +102,34 @@ fn what_the_host_writes_to_a_shared_cache_is_not_the_sandboxs_disk_use(world: &W
     assert_eq!(sandbox.sh("ls /proc/self/fd"), "0\n1\n2\n3\n");
 }
 
+fn a_socket_in_a_shown_folder_is_out_of_reach(world: &World) {
+    let folder = world.write("../tools/readme", "").canonicalize().unwrap().with_file_name("");
+    let listen = |name: &str| {
+        let listener = std::os::unix::net::UnixListener::bind(folder.join(name)).unwrap();
+        world.sh(&format!("chmod 777 ../tools/{name}"));
+        listener
+    };
+    world.configure(&format!("host.show = [{folder:?}]"));
+    let _early = listen("early");
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    let connect =
+        |path: &str| format!("python3 -c \"from socket import *; socket(AF_UNIX).connect('{path}')\"");
+    sandbox.sh(&format!("test ! -S {}", folder.join("early").display()));
+    sandbox.python("from socket import *; own = socket(AF_UNIX); own.bind('/tmp/own'); own.listen()");
+    sandbox.sh(&connect("/tmp/own"));
+    // Only Landlock covers a socket that is made later. Its version is the result of this system call.
+    if sandbox.sh("python3 -c 'import ctypes; print(ctypes.CDLL(None).syscall(444, 0, 0, 1) >= 9)'")
+        == "True\n"
+    {
+        let _late = listen("late");
+        let refused = sandbox.exec(&connect(&folder.join("late").to_string_lossy()));
+        assert_mentions!(refused["stderr"], "PermissionError");
+    }
+}
+
 cases! {
+    a_socket_in_a_shown_folder_is_out_of_reach [Python],
     what_the_host_writes_to_a_shared_cache_is_not_the_sandboxs_disk_use,
     without_a_cgroup_every_kind_of_memory_counts [Python],
     without_a_cgroup_memory_that_is_shared_or_only_reserved_is_not_held_against_it [Python],

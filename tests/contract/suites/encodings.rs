@@ -107,7 +107,18 @@ fn edits_of_a_utf16_file_are_merged_and_reviewed(world: &World) {
     assert_eq!(sandbox.changed(), ["modified f invisible_unicode"]);
 }
 
+fn a_file_that_cannot_be_read_is_not_replaced_in_another_encoding(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    // Root can read any file, and then the encoding is the cause.
+    let is_root = sandbox.sh("printf 'caf\\351\\n' >f; chmod 200 f; id -u") == "0\n";
+    let code = if is_root { "invalid_argument" } else { "denied" };
+    sandbox.refusal(code, "write_file", json!({"path": "f", "content": "thé\n"}));
+    assert_eq!(sandbox.sh("chmod 600 f; wc -c <f"), "5\n");
+}
+
 cases! {
+    a_file_that_cannot_be_read_is_not_replaced_in_another_encoding,
     every_tool_keeps_the_form_of_a_file,
     a_call_that_would_change_the_encoding_is_refused,
     edits_of_a_utf16_file_are_merged_and_reviewed,

@@ -8,10 +8,11 @@ use serde_json::json;
 
 use self::withheld::{
     a_changed_secret_is_looked_for_again, a_copy_of_a_sample_does_not_withhold_the_sample,
-    a_file_that_git_encrypts_is_never_in_the_clear, a_locked_clone_and_a_backup_keep_an_encrypted_file_out,
-    a_long_history_is_read_once_for_all_daemons, a_reftable_brings_no_reflog_but_the_stash,
-    a_stopped_rebase_keeps_no_text_of_a_secret, a_withheld_file_leaves_the_only_remote_the_default,
-    an_ignored_build_file_keeps_its_history, each_new_sandbox_has_only_what_is_reachable_by_then,
+    a_deleted_file_that_is_ignored_or_was_a_key_is_withheld, a_file_that_git_encrypts_is_never_in_the_clear,
+    a_locked_clone_and_a_backup_keep_an_encrypted_file_out, a_long_history_is_read_once_for_all_daemons,
+    a_reftable_brings_no_reflog_but_the_stash, a_stopped_rebase_keeps_no_text_of_a_secret,
+    a_withheld_file_leaves_the_only_remote_the_default, an_ignored_build_file_keeps_its_history,
+    each_new_sandbox_has_only_what_is_reachable_by_then,
     git_commits_beside_a_secret_that_the_user_is_removing, git_works_without_the_withheld_blobs,
     no_object_holds_a_file_that_stays_out, only_the_lfs_files_of_what_goes_in_are_copied,
     refs_of_every_kind_keep_their_objects, the_versions_under_an_earlier_name_are_withheld,
@@ -308,6 +309,7 @@ fn a_linked_worktree_shares_its_repositorys_trust(world: &World) {
 }
 
 cases! {
+    a_deleted_file_that_is_ignored_or_was_a_key_is_withheld [Git],
     a_reftable_brings_no_reflog_but_the_stash [Git],
     the_versions_under_an_earlier_name_are_withheld [Git],
     a_copy_of_a_sample_does_not_withhold_the_sample [Git],

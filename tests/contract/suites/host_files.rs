@@ -131,7 +131,18 @@ fn no_appended_line_is_lost_whether_or_not_an_apply_succeeds(world: &World) {
     );
 }
 
+fn undo_brings_back_a_deleted_hard_link_as_a_link(world: &World) {
+    world.sh("mkdir d; echo 1 >kept; ln kept d/twin; echo 2 >one; ln one other");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("rm -r d one other");
+    sandbox.apply();
+    world.cli_ok(&["undo"]);
+    assert_eq!(world.sh("test kept -ef d/twin && test one -ef other && stat -c %h kept one"), "2\n2\n");
+}
+
 cases! {
+    undo_brings_back_a_deleted_hard_link_as_a_link,
     a_file_keeps_its_attributes_through_apply_undo_and_cp [Acl],
     a_new_file_is_made_as_the_users_own_programs_would_make_it [Acl],
     hard_links_stay_and_one_that_leaves_the_project_asks,

@@ -150,7 +150,7 @@ fn java_and_ssh_get_through_with_no_proxy_setting(world: &World) {
     let sandbox = mcp.create(json!({"workspace": "."}));
     assert_mentions!(sandbox.sh("java -Xmx128m Get.java"), "/java");
     sandbox.sh(&site.fill("ssh -o BatchMode=yes -p {echo} git.example.test &"));
-    world.request();
+    assert_eq!(world.request()["choices"], json!(["once"]));
     assert_eq!(site.seen().len(), 1);
     assert_mentions!(world.answer("approve"), "ssh://git.example.test");
     crate::harness::eventually("ssh has spoken", || site.seen().len() > 1);

@@ -278,7 +278,29 @@ fn an_oidc_issuers_tokens_are_taken_and_no_others(world: &World) {
     );
 }
 
+fn a_templates_secrets_are_only_for_their_users(world: &World) {
+    let registry = Registry::start(world);
+    let image = registry.add("app:1", &Image::marked("app")).0;
+    world.configure("team = { services.db = ['ada'], env.API_KEY = ['ada'] }");
+    world.write(
+        "../.config/fumehood/templates/app.toml",
+        format!(
+            "image = '{image}'\nenv = {{ API_KEY = 'CANARY-1', PORT = '80' }}
+            services.db = {{ command = 'echo $DB_PASSWORD >/tmp/seen', env = {{ DB_PASSWORD = 'CANARY-2' }}, once = true }}"
+        ),
+    );
+    let mut server = world.fumehood();
+    server.env("FUMEHOOD_IMAGES", world.home.join("images"));
+    let served = Served::by(world, server, &[]);
+    for (name, seen) in [("ada", "80 CANARY-1 CANARY-2\n"), ("bob", "80\n")] {
+        let user = served.user(world, name);
+        let sandbox = user.create(json!({"template": "app"}));
+        assert_eq!(user.sh(&sandbox, "echo $PORT $API_KEY $(cat /tmp/seen 2>/dev/null)"), seen);
+    }
+}
+
 cases! {
+    a_templates_secrets_are_only_for_their_users [Registry],
     a_service_with_a_secret_starts_only_for_its_users,
     a_user_gets_only_the_operators_secrets_that_name_them [Curl, Pip],
     a_private_image_is_only_for_users_who_may_use_its_login [Registry],

@@ -116,7 +116,37 @@ fn a_volume_keeps_the_writes_of_every_sandbox(world: &World) {
     assert_eq!(mcp.call("list", json!({}))["volumes"][0]["size"], 20);
 }
 
+fn without_git_only_a_file_that_the_agent_names_may_go(world: &World) {
+    world.sh("mkdir old; seq 9 | tee named pattern.tmp old/f written cleaned replaced trimmed >/dev/null");
+    world.write("script", "rm cleaned; echo new >replaced; sed -i /5/d trimmed");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("rm named *.tmp; rm -r old");
+    write(&sandbox, "written", "other\n");
+    sandbox.sh("cat cleaned; sh script");
+    let flagged = ["deleted cleaned reverts", "modified replaced reverts", "modified trimmed reverts"];
+    let flags =
+        |of: &Sandbox| Vec::from_iter(of.changed().into_iter().filter(|file| file.ends_with("reverts")));
+    assert_eq!(flags(&sandbox), flagged);
+    let kept = sandbox.call("destroy", json!({}))["snapshot_id"].take();
+    assert_eq!(flags(&Sandbox::called(&mcp, text(&kept))), flagged);
+}
+
+fn a_small_part_of_an_edit_is_not_taken_back_unasked(world: &World) {
+    world.sh(&format!(
+        "{COMMIT}; sed -i '1a one\\ntwo\\nthree' edited staged; echo mine | tee -a edited staged"
+    ));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("printf 'n\\ny\\n' | git checkout -p edited; sed -i /two/d staged");
+    world.sh("printf 'a\\nb\\nc\\n' >>clean");
+    sandbox.sh("sed -i /b/d clean");
+    assert_eq!(sandbox.changed(), ["modified clean reverts", "modified edited reverts", "modified staged"]);
+}
+
 cases! {
+    a_small_part_of_an_edit_is_not_taken_back_unasked [Git],
+    without_git_only_a_file_that_the_agent_names_may_go,
     git_inside_takes_back_no_uncommitted_work_unasked [Git],
     the_flag_outlasts_a_commit_an_undo_a_snapshot_and_the_sandbox [Git],
     work_on_top_of_uncommitted_work_asks_nothing [Git],

@@ -91,7 +91,7 @@ async fn log_in(
 ) -> Result<Response> {
     // The link was on the browser's command line, which the machine's other users can read.
     let users = Users::with_sudo_user(std::env::var(peer::SUDO_VARIABLE).ok().as_deref());
-    if !users.own_client(ends.client, ends.server).await {
+    if users.identify(ends.client, ends.server).await == peer::Client::Other {
         return Err(Error::denied("this console is another user's. Run `fumehood console` yourself"));
     }
     let given =

@@ -325,3 +325,17 @@ pub fn a_withheld_file_leaves_the_only_remote_the_default(world: &World) {
         assert_mentions!(sandbox.sh("git branch -r"), "github/other");
     }
 }
+
+pub fn a_deleted_file_that_is_ignored_or_was_a_key_is_withheld(world: &World) {
+    world.sh(&format!(
+        r"{COMMIT}; git init -q -b trunk; echo CANARY-1 >users.csv; echo harmless >old.js; commit
+        for version in 1 2 3 4 5; do echo $version >deploy; commit; done
+        {{ printf -- '-----BEGIN %s KEY-----\nCANARY-2\n' PRIVATE; seq 5000; }} >deploy; commit
+        git switch -qc pages; echo public >site.csv; commit; git switch -q trunk
+        printf '*.csv\nold.js\n' >.gitignore; git rm -q users.csv old.js deploy; commit"
+    ));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    assert_eq!(sandbox.sh(LEAKS), "");
+    assert_eq!(sandbox.sh("git show pages:site.csv pages:old.js"), "public\nharmless\n");
+}

@@ -3,6 +3,8 @@
 //! Only the user's own programs may connect. The user's browser runs what the sandbox serves, outside any wall. So the page is kept to the hosts that
 //! the sandbox could reach itself, and is not handed the cookies of the user's other local programs.
 
+mod page;
+
 use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv4Addr;
@@ -17,9 +19,10 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use crate::api::{Error, Host, HostPattern, Result};
+pub use self::page::PageReach;
+use crate::api::{self, Error, Result};
 use crate::egress::relay::{self, Body, Tasks};
-use crate::peer::Users;
+use crate::peer::{self, Client, Users};
 use crate::threads::lock;
 use crate::wire::Channel;
 
@@ -27,17 +30,13 @@ const MAX_CONNECTIONS: usize = 256;
 /// How long another user's connection is kept, to tell it why it is refused.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_COOKIES: usize = 256;
-/// Each would have the browser call a host that no policy of a page covers.
-const CALLS_OUT: [&str; 4] =
-    ["nel", "report-to", "reporting-endpoints", "content-security-policy-report-only"];
 
 /// The sandbox's side.
 #[async_trait]
 pub trait Site: Send + Sync + 'static {
     async fn dial(&self) -> Result<Channel>;
 
-    /// What its pages may load: these hosts, and these ports of the host's loopback.
-    fn neighbours(&self) -> (Vec<HostPattern>, Vec<u16>);
+    fn reach(&self) -> PageReach;
 }
 
 struct Entrance<S> {
@@ -45,6 +44,14 @@ struct Entrance<S> {
     tasks: Tasks,
     /// What the site has set, as `name=value`. Browsers keep no cookies apart by port.
     cookies: Mutex<VecDeque<blake3::Hash>>,
+}
+
+/// The host name for a sandbox's URLs. WSL lets every Windows user connect, so there the name is a secret.
+pub fn host_name() -> Result<String> {
+    Ok(match peer::is_wsl() {
+        true => format!("{:.32}.localhost", api::random_secret()?),
+        false => Ipv4Addr::LOCALHOST.to_string(),
+    })
 }
 
 /// Serves until `tasks` end, and returns the host's port.
@@ -62,11 +69,15 @@ pub fn open(site: impl Site, users: Users, tasks: &Tasks) -> io::Result<u16> {
             };
             let (entrance, tasks, _) = (entrance.clone(), entrance.tasks.clone(), visitor.set_nodelay(true));
             tasks.clone().spawn(async move {
-                if is_admitted(&visitor, users).await {
-                    relay::serve(visitor, &tasks, move |request| entrance.clone().answer(request)).await;
-                } else {
-                    let refuse = relay::serve(visitor, &tasks, |_| async { refusal_of_other_user() });
-                    let _ = tokio::time::timeout(REFUSAL_TIMEOUT, refuse).await;
+                match identify(&visitor, users).await {
+                    Client::Other => {
+                        let refuse = relay::serve(visitor, &tasks, |_| async { refusal_of_other_user() });
+                        let _ = tokio::time::timeout(REFUSAL_TIMEOUT, refuse).await;
+                    }
+                    client => {
+                        relay::serve(visitor, &tasks, move |request| entrance.clone().answer(client, request))
+                            .await
+                    }
                 }
                 drop(slot);
             });
@@ -75,10 +86,11 @@ pub fn open(site: impl Site, users: Users, tasks: &Tasks) -> io::Result<u16> {
     Ok(port)
 }
 
-async fn is_admitted(visitor: &TcpStream, users: Users) -> bool {
-    let (Ok(client), Ok(server)) = (visitor.peer_addr(), visitor.local_addr()) else { return false };
+async fn identify(visitor: &TcpStream, users: Users) -> Client {
+    let (Ok(client), Ok(server)) = (visitor.peer_addr(), visitor.local_addr()) else { return Client::Other };
+    let client = users.identify(client, server).await;
     // After a reset, the socket that was looked up may have been another with the same addresses.
-    users.own_client(client, server).await && visitor.peer_addr().is_ok()
+    if visitor.peer_addr().is_ok() { client } else { Client::Other }
 }
 
 fn refusal_of_other_user() -> Response<Body> {
@@ -90,25 +102,22 @@ fn refusal_of_other_user() -> Response<Body> {
 }
 
 impl<S: Site> Entrance<S> {
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        let (hosts, ports) = self.site.neighbours();
-        let mut response = match check(request.headers(), &ports) {
-            Ok(()) => self.forward(request).await,
-            Err(error) => Err(error),
+    async fn answer(self: Arc<Self>, client: Client, request: Request<Incoming>) -> Response<Body> {
+        let reach = self.site.reach();
+        if client == Client::OnWindows && !reach.is_named_by(request.headers()) {
+            return refusal_of_other_user();
         }
-        .unwrap_or_else(|error| relay::refusal(&error));
-        let headers = response.headers_mut();
-        CALLS_OUT.into_iter().for_each(|name| drop(headers.remove(name)));
-        for (_, own) in headers.iter_mut().filter(|(name, _)| *name == header::CONTENT_SECURITY_POLICY) {
-            *own = without_reports(own);
-        }
-        // Beside any of the site's own. A browser keeps to both.
-        let policy = HeaderValue::try_from(page_policy(&hosts, &ports));
-        headers.append(
-            header::CONTENT_SECURITY_POLICY,
-            policy.unwrap_or(HeaderValue::from_static("default-src 'none'")),
-        );
-        headers.insert(header::X_DNS_PREFETCH_CONTROL, HeaderValue::from_static("off"));
+        let checked = async {
+            reach.check_request(request.headers())?;
+            let authority = request.headers()[header::HOST].to_str().unwrap_or_default().to_owned();
+            let response = self.forward(request).await?;
+            if response.status().is_redirection() {
+                reach.check_redirect(&authority, response.headers())?;
+            }
+            Result::Ok(response)
+        };
+        let mut response = checked.await.unwrap_or_else(|error| relay::refusal(&error));
+        reach.confine(response.headers_mut());
         response
     }
 
@@ -179,60 +188,4 @@ impl<S: Site> Entrance<S> {
 
 fn pairs(header: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     header.as_bytes().split(|&byte| byte == b';').map(<[u8]>::trim_ascii)
-}
-
-/// Any page that the user has open can aim their browser at a loopback port.
-fn check(headers: &HeaderMap, ports: &[u16]) -> Result<()> {
-    let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let local_port = |place: &str| {
-        Host::with_port(place).ok().filter(|(host, _)| host.is_loopback()).map(|(_, port)| port)
-    };
-    let is_ours = |origin: &str| {
-        origin
-            .strip_prefix("http://")
-            .and_then(local_port)
-            .flatten()
-            .is_some_and(|port| ports.contains(&port))
-    };
-    let is_own_origin =
-        text("origin").map(|origin| is_ours(origin) || origin.strip_prefix("http://") == text("host"));
-    let is_visit = text("sec-fetch-dest") == Some("document");
-    // To a browser every port of loopback is the same site, and another user may serve a page on one.
-    let is_from_own_page = match text("sec-fetch-site") {
-        Some("cross-site") => false,
-        Some("same-site") => text("referer")
-            .and_then(|page| url::Url::parse(page).ok())
-            .is_some_and(|page| is_ours(&page.origin().ascii_serialization())),
-        _ => true,
-    };
-    let refusal = if text("host").and_then(local_port).is_none() {
-        "this port answers only to 127.0.0.1 and localhost"
-    } else if !is_own_origin.unwrap_or(is_from_own_page || is_visit) {
-        "another site's page may not call a sandbox"
-    } else if headers.contains_key("service-worker") {
-        "a sandbox may not leave a service worker in the browser"
-    } else {
-        return Ok(());
-    };
-    Err(Error::denied(refusal))
-}
-
-/// A browser posts a policy's reports to whatever host it names.
-fn without_reports(policy: &HeaderValue) -> HeaderValue {
-    let directives = policy.to_str().unwrap_or_default().split_inclusive([';', ',']);
-    let kept: String =
-        directives.filter(|directive| !directive.to_ascii_lowercase().contains("report-uri")).collect();
-    kept.try_into().unwrap_or(HeaderValue::from_static(""))
-}
-
-fn page_policy(hosts: &[HostPattern], ports: &[u16]) -> String {
-    let outside = hosts
-        .iter()
-        .flat_map(|host| ["https", "http", "wss", "ws"].map(|scheme| format!(" {scheme}://{host}")));
-    let local =
-        ports.iter().flat_map(|port| ["http", "ws"].map(|scheme| format!(" {scheme}://127.0.0.1:{port}")));
-    let sources: String = outside.chain(local).collect();
-    format!(
-        "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:{sources}; form-action 'self'{sources}"
-    )
 }
