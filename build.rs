@@ -49,9 +49,12 @@ fn build_guest() -> PathBuf {
             (target, "\x1f-Clinker=rust-lld", remedy)
         }
     };
+    // Only the `dev` profile has neither optimisation nor assertions.
+    let is_dev = variable("OPT_LEVEL") == "0" && env::var_os("CARGO_CFG_DEBUG_ASSERTIONS").is_none();
+    let profile = if is_dev { "guest-dev" } else { "guest" };
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("guest");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--bin", "fumehood-guest", "--profile", "guest", "--target", &target])
+        .args(["build", "--bin", "fumehood-guest", "--profile", profile, "--target", &target])
         .args(["--no-default-features", "--features", "guest-binary"])
         .arg("--target-dir")
         .arg(&target_dir)
@@ -64,5 +67,5 @@ fn build_guest() -> PathBuf {
         .status()
         .expect("cargo can be run");
     assert!(status.success(), "the guest did not build. It is a static Linux program: {remedy}");
-    target_dir.join(target).join("guest/fumehood-guest")
+    target_dir.join(target).join(profile).join("fumehood-guest")
 }

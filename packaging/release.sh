@@ -74,13 +74,15 @@ completions() {
 
 # Laid out as a prefix, such as ~/.local.
 tarball() {
-    local root=$stage/$name docs=$stage/$name/share/doc/fumehood
+    local root=$stage/$name docs=$stage/$name/share/doc/fumehood as_root=(--owner=0 --group=0)
     put 755 "$root/bin/fumehood" <"$binary"
     completions "$root/share"
     [ "$platform" != linux ] || put 644 "$root/lib/systemd/user/fumehood.service" <packaging/fumehood.service
     mkdir -p "$docs"
     cp -R README.md CHANGELOG.md LICENSE docs claude-skill "$docs"
-    tar -czf "$dist/$name.tar.gz" -C "$stage" --owner=0 --group=0 --numeric-owner "$name"
+    # The tar of macOS has other names for these options.
+    [[ $(tar --version) = *GNU* ]] || as_root=(--uid 0 --gid 0)
+    tar -czf "$dist/$name.tar.gz" -C "$stage" "${as_root[@]}" --numeric-owner "$name"
 }
 
 deb() {

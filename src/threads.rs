@@ -4,11 +4,15 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::io;
+use std::ops::Deref;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use futures_util::FutureExt;
 use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
+use tokio_util::task::TaskTracker;
 
 use crate::api::{Error, Result};
 
@@ -28,6 +32,37 @@ type AnyResult = Result<Box<dyn Any + Send>>;
 /// Tokio's task code is compiled anew for each type of closure and of result, so all callers share one of each.
 async fn run_boxed(work: Box<dyn FnOnce() -> AnyResult + Send>) -> AnyResult {
     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
+}
+
+/// As `tokio::spawn`, but all futures with one type of result share one copy of Tokio's task code.
+pub fn spawn<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    tokio::spawn(work.boxed())
+}
+
+/// Tasks that the daemon waits for before it exits.
+#[derive(Clone, Default)]
+pub struct BackgroundTasks(TaskTracker);
+
+impl BackgroundTasks {
+    pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+        spawn(self.0.track_future(work))
+    }
+
+    pub fn spawn_blocking(&self, work: impl FnOnce() + Send + 'static) {
+        let token = self.0.token();
+        tokio::task::spawn_blocking::<Box<dyn FnOnce() + Send>, ()>(Box::new(move || {
+            work();
+            drop(token);
+        }));
+    }
+}
+
+impl Deref for BackgroundTasks {
+    type Target = TaskTracker;
+
+    fn deref(&self) -> &TaskTracker {
+        &self.0
+    }
 }
 
 /// On Linux this very program, even if an upgrade has replaced its file since it started.

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use crate::api::{self, ApprovalId, Caller, Effect, Project};
 use crate::gate::Asker;
+use crate::threads;
 
 const TITLE: &str = "Fumehood needs your approval";
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +41,7 @@ pub async fn notify(asker: Asker, message: String, console: Option<std::process:
     let markup =
         message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('\\', "&#92;");
     if let Some(console) = console {
-        let offer = tokio::spawn(offer(asker.clone(), markup.clone(), console));
+        let offer = threads::spawn(offer(asker.clone(), markup.clone(), console));
         if timeout(SHOWN_AFTER, offer).await.map_or(true, |shown| matches!(shown, Ok(true))) {
             return;
         }

@@ -10,25 +10,25 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
 
 pub use self::webhook::key;
 use crate::api::Caller;
 use crate::api::audit::Event;
 use crate::gate::{Asker, Ledger, Listener, Written};
+use crate::threads::BackgroundTasks;
 
 /// Posts that are under way at once. Any more are recorded as undelivered.
 const MAX_POSTS: usize = 128;
 
 pub struct Announcer {
     state: PathBuf,
-    chores: TaskTracker,
+    chores: BackgroundTasks,
     room: Semaphore,
     ledger: OnceLock<Weak<Ledger>>,
 }
 
 impl Announcer {
-    pub fn new(state: PathBuf, chores: TaskTracker) -> Arc<Self> {
+    pub fn new(state: PathBuf, chores: BackgroundTasks) -> Arc<Self> {
         Arc::new(Self { state, chores, room: Semaphore::new(MAX_POSTS), ledger: OnceLock::new() })
     }
 

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio_util::task::TaskTracker;
-
 use super::docker::{Docker, Engine, Fleet, Kernel};
 use super::{Berth, Machine, Runtime, Wanted, kubernetes};
 #[cfg(target_os = "linux")]
@@ -13,6 +11,7 @@ use crate::gate::Asker;
 #[cfg(target_os = "linux")]
 use crate::image::Library;
 use crate::store::StateFolder;
+use crate::threads::BackgroundTasks;
 
 /// Off Linux an engine runs in a virtual machine, so the kernel that a container shares is not the user's.
 const IS_LINUX: bool = cfg!(target_os = "linux");
@@ -73,7 +72,7 @@ impl Wish {
 
 impl Runtimes {
     /// Work that must outlive its caller goes to `chores`.
-    pub fn new(state: &StateFolder, chores: &TaskTracker) -> std::io::Result<Self> {
+    pub fn new(state: &StateFolder, chores: &BackgroundTasks) -> std::io::Result<Self> {
         #[cfg(target_os = "linux")]
         let keepers = Arc::new(Keepers::new(state.sandboxes(), state.trash())?);
         Ok(Self {

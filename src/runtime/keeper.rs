@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::GUEST;
 use crate::jail::{self, Cgroups};
+use crate::threads;
 use crate::wire::{self, SetupError};
 
 /// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
@@ -69,7 +70,7 @@ impl Keepers {
             .stderr(stderr)
             .spawn()?;
         let ended = CancellationToken::new();
-        tokio::spawn(outlive(child, folder, ended.clone()));
+        threads::spawn(outlive(child, folder, ended.clone()));
         Ok(Keeper { lifeline, ended })
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::MutexGuard;
 use super::guest;
 use super::sandbox::Sandbox;
 use super::snapshots::{record_of, record_with_origin};
+use super::work::Work;
 use crate::api::{self, Error, Name, Result, SnapshotId, SnapshotInfo, WorkspaceMode};
 use crate::store::{Draft, Purpose, SnapshotRecord, Store};
 use crate::threads::blocking;
@@ -24,6 +25,8 @@ const OVERHEAD: usize = 64;
 pub struct Captured {
     id: Option<SnapshotId>,
     base: Option<Tree>,
+    /// The agent has changed or named files since, which is stored with the base.
+    is_stale: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +49,7 @@ pub struct Capture<'a> {
 impl Captured {
     /// For a sandbox that goes on from this snapshot.
     pub fn from(id: SnapshotId, base: Option<Tree>) -> Self {
-        Self { id: Some(id), base }
+        Self { id: Some(id), base, is_stale: false }
     }
 
     fn has_base(&self, base: Option<&Tree>) -> bool {
@@ -74,7 +77,16 @@ pub async fn base_of(sandbox: &Sandbox) -> Option<Tree> {
 /// Whether that has changed since its latest snapshot.
 pub async fn lags(sandbox: &Sandbox) -> bool {
     let base = base_of(sandbox).await;
-    !sandbox.captured.lock().await.has_base(base.as_ref())
+    let captured = sandbox.captured.lock().await;
+    captured.is_stale || !captured.has_base(base.as_ref())
+}
+
+/// Has the next checkpoint store what the agent has changed on purpose. Without that, `apply` only asks more often,
+/// so it is not stored after every call.
+pub async fn note_agents_edits(sandbox: &Sandbox) {
+    if sandbox.work.as_ref().is_some_and(Work::take_has_acted) {
+        sandbox.captured.lock().await.is_stale = true;
+    }
 }
 
 fn record_of_base(record: &SnapshotRecord) -> Result<(Purpose, SnapshotRecord)> {
@@ -97,6 +109,21 @@ pub fn save_base(
     store.save(&purpose, &record, |send| base.send(send))
 }
 
+/// Saves a base that is stored already, with what is known of the user's edits by now. It blocks.
+fn renew_base(
+    store: &Arc<Store>,
+    record: &SnapshotRecord,
+    stored: &SnapshotId,
+    base: &Tree,
+    user_edits: &UserEdits,
+) -> Result<()> {
+    let (purpose, record) = record_of_base(record)?;
+    let mut draft = store.begin_for(&purpose, &record)?;
+    draft.copy_without(stored, UserEdits::FOLDER.as_bytes())?;
+    let edits = user_edits.store_in(base.clone()).filter(|path, _| path.starts_with(UserEdits::FOLDER));
+    draft.finish_with(|send| edits.send(send))
+}
+
 impl<'a> Capture<'a> {
     pub async fn begin(
         store: &Arc<Store>,
@@ -112,25 +139,19 @@ impl<'a> Capture<'a> {
             .id
             .clone()
             .filter(|_| earlier.has_base(base.as_ref()) && (base.is_some() || is_checkpoint));
-        let stored_base = match same_base {
-            Some(id) => {
-                let store = store.clone();
-                blocking(move || Ok(store.base_of(&id)?)).await?
-            }
-            None => None,
-        };
-        let user_edits = match sandbox.work.as_ref().filter(|_| stored_base.is_none()) {
+        let user_edits = match &sandbox.work {
             Some(work) => work.user_edits().await,
             None => UserEdits::default(),
         };
         let (own_store, tree) = (store.clone(), base.clone());
         let draft = blocking(move || {
             let (store, draft) = (&own_store, own_store.begin_for(&purpose, &record)?);
-            match (tree, stored_base) {
-                (_, Some(stored)) => {
+            match (tree, same_base.map(|id| store.base_of(&id)).transpose()?.flatten()) {
+                (None, Some(stored)) => {
                     let (purpose, record) = record_of_base(&record)?;
                     store.begin_for(&purpose, &record)?.copy(&stored)?;
                 }
+                (Some(tree), Some(stored)) => renew_base(store, &record, &stored, &tree, &user_edits)?,
                 (Some(tree), None) => save_base(store, &record, &tree, &user_edits)?,
                 (None, None) => {}
             }

@@ -8,11 +8,10 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
-use tokio_util::task::TaskTracker;
 
 use crate::api::{Error, Progress, Result};
 use crate::image::Meter;
-use crate::threads::lock;
+use crate::threads::{BackgroundTasks, lock};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a failure waits for a caller that was told to try again.
@@ -22,7 +21,7 @@ pub struct Jobs<T> {
     /// What a job makes, such as "the template".
     subject: &'static str,
     by_key: Mutex<HashMap<String, Job<T>>>,
-    chores: TaskTracker,
+    chores: BackgroundTasks,
 }
 
 #[derive(Clone)]
@@ -33,7 +32,7 @@ struct Job<T> {
 }
 
 impl<T: Clone + Send + Sync + 'static> Jobs<T> {
-    pub fn new(subject: &'static str, chores: TaskTracker) -> Arc<Self> {
+    pub fn new(subject: &'static str, chores: BackgroundTasks) -> Arc<Self> {
         Arc::new(Self { subject, by_key: Mutex::default(), chores })
     }
 
@@ -133,7 +132,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_impatient_caller_comes_back_to_the_same_job() {
-        let jobs = Jobs::new("it", TaskTracker::new());
+        let jobs = Jobs::new("it", BackgroundTasks::default());
         assert!(join(&jobs, Ok(1)).await.unwrap_err().message.contains("pulling, 0 of 3 MB"));
         assert!(join(&jobs, Ok(2)).await.is_err());
         assert_eq!(join(&jobs, Ok(3)).await, Ok(1));
@@ -141,7 +140,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_failure_that_nobody_saw_is_told_once() {
-        let jobs = Jobs::new("it", TaskTracker::new());
+        let jobs = Jobs::new("it", BackgroundTasks::default());
         assert_eq!(join(&jobs, Err(Error::not_found(""))).await.unwrap_err().code, Code::Unavailable);
         tokio::time::sleep(Duration::from_secs(90)).await;
         assert_eq!(join(&jobs, Ok(1)).await.unwrap_err().code, Code::NotFound);

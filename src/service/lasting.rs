@@ -234,6 +234,7 @@ pub async fn keep_current(sandbox: &Sandbox) {
             .await
             .is_ok();
         if lasting.is_kept() && (is_wanted || lasting.has_folder() || !sandbox.is_paused()) {
+            capture::note_agents_edits(sandbox).await;
             lasting.renew(sandbox).await;
             tokio::time::sleep(took() * REST).await;
         }
@@ -243,6 +244,7 @@ pub async fn keep_current(sandbox: &Sandbox) {
 /// Makes it ready to be killed and started again. False if it is not to be.
 pub async fn stop(sandbox: &Sandbox) -> bool {
     let Some(lasting) = of(sandbox) else { return false };
+    capture::note_agents_edits(sandbox).await;
     let _ = tokio::time::timeout(GRACE, end_services(sandbox)).await;
     if let Err(error) = guest::within(PATIENCE, lasting.checkpoint(sandbox, false)).await {
         sandbox.journal.note(Event::Lost { cause: error.message });

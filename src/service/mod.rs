@@ -68,7 +68,6 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio_util::task::TaskTracker;
 
 pub use self::attachment::{Attachment, Output};
 use self::forks::Forks;
@@ -97,7 +96,7 @@ use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
 use crate::runtime::{Runtimes, Wanted};
 use crate::store::{StateFolder, Store};
-use crate::threads::Turns;
+use crate::threads::{self, BackgroundTasks, Turns};
 use crate::workspace::Mirrors;
 use crate::workspace::land::Applies;
 
@@ -130,7 +129,7 @@ pub struct Service {
     keys: Keys,
     tallies: Tallies,
     /// Work that outlives its call, and that the daemon stays for: pulls, set-ups, webhooks and clean-up.
-    chores: TaskTracker,
+    chores: BackgroundTasks,
 }
 
 impl Service {
@@ -140,7 +139,7 @@ impl Service {
         let unusable = |error| {
             Error::unavailable(format!("cannot set up in {}: {error}. Check that folder", state.0.display()))
         };
-        let chores = TaskTracker::new();
+        let chores = BackgroundTasks::default();
         let runtimes = Runtimes::new(&state, &chores).map_err(unusable)?;
         let store = Arc::new(Store::open(&state.database())?);
         let (announcer, tallies) = (Announcer::new(state.0.clone(), chores.clone()), Tallies::default());
@@ -158,7 +157,7 @@ impl Service {
         let forks = Arc::<Forks>::default();
         let recordings =
             Recordings::open(state.recordings(), store.clone(), chores.clone()).map_err(unusable)?;
-        tokio::spawn(tidy(mirrors.clone(), forks.clone(), recordings.clone()));
+        threads::spawn(tidy(mirrors.clone(), forks.clone(), recordings.clone()));
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),

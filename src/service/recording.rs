@@ -14,7 +14,6 @@ use std::time::{Duration, Instant, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-use tokio_util::task::TaskTracker;
 
 use super::makeup::Makeup;
 use super::placeholders::{self, Placeholders};
@@ -25,7 +24,7 @@ use crate::api::{
     WriteFile,
 };
 use crate::store::{Purpose, SnapshotRecord, Store};
-use crate::threads::{blocking, lock};
+use crate::threads::{BackgroundTasks, blocking, lock};
 use crate::workspace::{Tree, Withheld};
 
 const MAX_SIZE: usize = 256 << 20;
@@ -112,7 +111,7 @@ pub type Files = BTreeMap<String, Option<Digest>>;
 pub struct Recordings {
     folder: PathBuf,
     store: Arc<Store>,
-    chores: TaskTracker,
+    chores: BackgroundTasks,
     live: Mutex<HashSet<SandboxId>>,
     /// Host folders that sandboxes began with. Storing one is slow, so that waits until its sandbox ends.
     unfiled: Mutex<HashMap<SandboxId, (SnapshotRecord, Tree)>>,
@@ -123,7 +122,7 @@ pub struct Recordings {
 }
 
 impl Recordings {
-    pub fn open(folder: PathBuf, store: Arc<Store>, chores: TaskTracker) -> io::Result<Arc<Self>> {
+    pub fn open(folder: PathBuf, store: Arc<Store>, chores: BackgroundTasks) -> io::Result<Arc<Self>> {
         fs::create_dir_all(&folder)?;
         Ok(Arc::new(Self {
             folder,

@@ -13,6 +13,8 @@ const MAX_PATH: usize = 4096;
 /// Bytes that go in with one transaction.
 const BATCH: usize = 8 << 20;
 const FINISH: &str = "UPDATE snapshots SET complete = 1, size = ? WHERE number = ?";
+const COPY_ENTRIES: &str = "INSERT INTO entries SELECT ?1, position, area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries WHERE snapshot = ?2";
+const COPY_USES: &str = "INSERT INTO uses SELECT ?1, hash FROM uses WHERE snapshot = ?2";
 pub(super) const USE: &str = "INSERT OR IGNORE INTO uses VALUES (?, ?)";
 
 /// Callers see only the listed ones.
@@ -52,18 +54,7 @@ impl Store {
         record: &SnapshotRecord,
         produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<(), E>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut draft, mut batch, mut weight) = (self.begin_for(purpose, record)?, Vec::new(), 0);
-        produce(&mut |piece| {
-            weight += if let Piece::Data(bytes) = &piece { bytes.len() } else { 1024 };
-            batch.push(piece);
-            if weight >= BATCH {
-                weight = 0;
-                draft.add(std::mem::take(&mut batch))?;
-            }
-            Ok(())
-        })?;
-        batch.push(Piece::End);
-        Ok(draft.add(batch)?)
+        self.begin_for(purpose, record)?.finish_with(produce)
     }
 
     pub fn begin_for(self: &Arc<Self>, purpose: &Purpose, record: &SnapshotRecord) -> Result<Draft, Error> {
@@ -142,21 +133,52 @@ impl Draft {
         Ok(self.earlier.is_some())
     }
 
+    /// Finishes it with the tree that `produce` sends, all but its final [`Piece::End`].
+    pub fn finish_with<E: From<Error>>(
+        mut self,
+        produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<(), E>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut batch, mut weight) = (Vec::new(), 0);
+        produce(&mut |piece| {
+            weight += if let Piece::Data(bytes) = &piece { bytes.len() } else { 1024 };
+            batch.push(piece);
+            if weight >= BATCH {
+                weight = 0;
+                self.add(std::mem::take(&mut batch))?;
+            }
+            Ok(())
+        })?;
+        batch.push(Piece::End);
+        Ok(self.add(batch)?)
+    }
+
     /// Finishes it with another's files. No content is copied.
     pub fn copy(&mut self, original: &SnapshotId) -> Result<(), Error> {
         let mut connection = self.store.connection();
         let transaction = connection.transaction()?;
         let (original, size) = find(&transaction, original)?.ok_or(Error::Gone)?;
-        for copying in [
-            "INSERT INTO entries SELECT ?, position, area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries",
-            "INSERT INTO uses SELECT ?, hash FROM uses",
-        ] {
-            transaction.execute(&format!("{copying} WHERE snapshot = ?"), [self.number, original])?;
-        }
+        transaction.execute(COPY_ENTRIES, [self.number, original])?;
+        transaction.execute(COPY_USES, [self.number, original])?;
         transaction.execute(FINISH, [size, self.number])?;
         transaction.commit()?;
         self.finished = true;
         Ok(())
+    }
+
+    /// Begins it with another's files, but for one folder at the top. No content is copied.
+    pub fn copy_without(&mut self, original: &SnapshotId, folder: &[u8]) -> Result<(), Error> {
+        let mut connection = self.store.connection();
+        let transaction = connection.transaction()?;
+        let (original, size) = find(&transaction, original)?.ok_or(Error::Gone)?;
+        transaction.execute(
+            &format!("{COPY_ENTRIES} AND path != ?3 AND substr(path, 1, length(?4)) != ?4"),
+            params![self.number, original, folder, [folder, b"/"].concat()],
+        )?;
+        transaction.execute(COPY_USES, [self.number, original])?;
+        let next = "SELECT coalesce(max(position) + 1, 0) FROM entries WHERE snapshot = ?";
+        self.position = transaction.query_row(next, [self.number], |row| row.get(0))?;
+        self.size = size;
+        Ok(transaction.commit()?)
     }
 
     /// Adds the next pieces of the tree. [`Piece::End`] finishes the snapshot.

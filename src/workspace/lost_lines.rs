@@ -151,6 +151,32 @@ impl Comparison<'_> {
         })
     }
 
+    /// Whether a line that the edit added is not there letter for letter, or a line that it deleted is back. A line
+    /// counts as back even if it was edited since, as long as it has brought back the words that went with it.
+    pub fn has_line_changed(&self) -> bool {
+        let versions = [self.before, self.after, self.base, self.new];
+        let counts = versions.map(|version| {
+            let mut counts = HashMap::<_, usize>::new();
+            lines(&version.text)
+                .into_iter()
+                .for_each(|line| *counts.entry(line.trim_ascii_end()).or_default() += 1);
+            counts
+        });
+        let [base_words, new_words] =
+            [self.base, self.new].map(|version| HashSet::<_>::from_iter(words(&version.text)));
+        counts[0].keys().chain(counts[1].keys()).any(|line| {
+            let Some(key) = key_of(line).filter(|key| !(self.is_exempt)(*key)) else { return false };
+            let [before, after, base, new] =
+                counts.each_ref().map(|counts| counts.get(line).copied().unwrap_or(0));
+            let has_moved = || self.base.count(key) > self.new.count(key) && (self.is_moved)(key);
+            let has_words_back = || {
+                let mut gone = words(line).filter(|word| !base_words.contains(word)).peekable();
+                gone.peek().is_some() && gone.all(|word| new_words.contains(word))
+            };
+            after > before && base > new && !has_moved() || before > after && (new > base || has_words_back())
+        })
+    }
+
     /// Counts the replaced lines for which most of the words that the edit brought are in what replaced them. A line
     /// that has come back from `before` is no rewording.
     fn reworded(&self) -> HashMap<LineKey, usize> {

@@ -54,6 +54,9 @@ fn differing(old: Option<&Leaf>, new: Option<&Leaf>) -> Vec<LineKey> {
 }
 
 impl UserEdits {
+    /// Where they are in a stored base.
+    pub const FOLDER: &str = git::FOLDER;
+
     /// For when the user's version is replaced.
     fn replace(&mut self, path: &Path, old: Option<&Leaf>) -> &mut FileHistory {
         let file = self.files.entry(path.into()).or_default();
@@ -125,10 +128,12 @@ impl UserEdits {
                 others: committed.versions(path)?,
                 has_latest: !file.edits.is_empty() && committed.is_in_head(path, old),
             };
-            let knowledge = match self.mentions.covers(path) {
-                false => Knowledge::None,
-                true if committed.is_outside_git(path) => Knowledge::OfAll,
-                true => Knowledge::OfFile,
+            let (mentions, is_outside_git) = (&self.mentions, committed.is_outside_git(path));
+            let knowledge = match mentions.covers(path) {
+                _ if mentions.has_restored_from_git && !is_outside_git => Knowledge::AfterRestore,
+                true if is_outside_git => Knowledge::OfAll,
+                false if !mentions.has_run_fixer => Knowledge::None,
+                _ => Knowledge::OfFile,
             };
             reverted[number] |= file.is_reverted(&git, knowledge, [old, new], &|key| added.contains(&key))?;
         }
@@ -211,11 +216,13 @@ struct InGit {
 /// How far the agent meant to change a file as it was when the sandbox began.
 #[derive(Clone, Copy, PartialEq)]
 enum Knowledge {
+    /// Git has been told to put committed versions back, which may have hit any file.
+    AfterRestore,
     /// No call has named the file.
     None,
-    /// A call has named it. Git has another version, which can take its place unnoticed.
+    /// A call has set out to change some of its lines.
     OfFile,
-    /// A call has named it, and there is no other version.
+    /// A call has named it, and git has no other version that could take its place unnoticed.
     OfAll,
 }
 
@@ -275,6 +282,7 @@ impl FileHistory {
                 || unknowing.is_mostly_lost()
                 || unknowing.has_hunk_turned_back()
                 || !may_drop_lines && unknowing.has_line_dropped()
+                || !may_drop_lines && knowledge == Knowledge::AfterRestore && unknowing.has_line_changed()
                 || self.result.is_some() && is_gone_since(after) && is_gone_since(&result)
             {
                 return Ok(true);
@@ -357,6 +365,22 @@ mod tests {
             assert!(is_reverted(&UserEdits::default(), [committed, edited, new]), "{new}");
         }
         assert!(!is_reverted(&UserEdits::default(), [committed, edited, &format!("d\n{edited}")]));
+    }
+
+    #[test]
+    fn after_a_restore_from_git_no_further_edit_hides_a_loss() {
+        let committed = "a = f(1)\nb = f(2)\nc = f(3)\n";
+        for [edited, new] in [
+            ["a = f(1)\nx = f(1)\nb = f(2)\nc = f(3)\ny\nz\n", "a = g(1)\nb = g(2)\nc = g(3)\ny\nz\n"],
+            ["a = f(1)\nc = f(3)\n", "a = g(1)\nb = g(2)\nc = g(3)\n"],
+            ["a = f(1)\n  b = f(2)\nc = f(3)\n", "a = f(1)\nb = f(2)\nc = f(3)\nmore\n"],
+        ] {
+            let is_lost = |new: &str| {
+                is_reverted_with(Knowledge::AfterRestore, &UserEdits::default(), [committed, edited, new])
+            };
+            let kept = format!("first\n{}", edited.replace("c = f(3)", "c = g(3)"));
+            assert!(is_lost(new) && !is_lost(&kept), "{edited}");
+        }
     }
 
     #[test]

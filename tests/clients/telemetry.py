@@ -58,3 +58,5 @@ assert samples["fumehood_approvals_pending",] == 0
 assert (span.trace_id.hex(), span.parent_span_id.hex()) == (TRACE, PARENT)
 assert {pair.key: pair.value.int_value for pair in span.attributes}["http.response.status_code"] == 200
 assert {pair.key: pair.value.string_value for pair in exported[0].resource.attributes}["service.name"] == "fumehood"
+assert span.kind == span.SPAN_KIND_SERVER
+assert 0 < span.end_time_unix_nano - span.start_time_unix_nano < 60 * 10**9

@@ -6,16 +6,17 @@ use std::time::Duration;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+
+use crate::threads::BackgroundTasks;
 
 /// For the last bytes of the last answers.
 const FLUSH: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub struct Drain {
-    pub calls: TaskTracker,
-    pub streams: TaskTracker,
-    pub connections: TaskTracker,
+    pub calls: BackgroundTasks,
+    pub streams: BackgroundTasks,
+    pub connections: BackgroundTasks,
     /// No call is left, or none is waited for any longer.
     pub finished: CancellationToken,
 }

@@ -81,7 +81,7 @@ pub async fn observe(State(site): State<Arc<Site>>, request: Request, next: Next
     let response = next.run(request).await;
     let (status, took) = (response.status(), began.elapsed());
     let user = response.extensions().get::<User>().map(|user| user.0.as_str());
-    let trace_id = span.map(|span| span.end(status, user));
+    let trace_id = traces.as_ref().zip(span).map(|(traces, span)| traces.end(span, status, user));
     if !(is_probe && status.is_success()) {
         let (code, ms) =
             (response.extensions().get::<Code>().map(Code::to_string), took.as_micros() as f64 / 1e3);

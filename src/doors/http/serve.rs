@@ -138,6 +138,8 @@ pub async fn serve(
         }
     };
     crate::wire::beside(life, listener.accept(routes, options.max_connections.into(), &site.drain)).await;
-    site.observer.traces.iter().for_each(Traces::stop);
+    if let Some(traces) = &site.observer.traces {
+        traces.stop().await;
+    }
     Ok(())
 }

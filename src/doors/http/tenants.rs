@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
 
 use super::auth::Identity;
 use crate::api::{Door, Error, Project, Result, Role};
 use crate::daemon::{Client, Patience};
 use crate::doors::mcp::{MAX_MESSAGE, Server};
-use crate::threads::lock;
+use crate::threads::{BackgroundTasks, lock};
 
 pub const MAX_REQUESTS: usize = 192;
 /// Fewer than the requests, so that there is always room for a call.
@@ -45,7 +44,7 @@ pub struct Terms {
     pub door: Door,
     pub per_second: u32,
     pub trusts_dialogs: bool,
-    pub calls: TaskTracker,
+    pub calls: BackgroundTasks,
 }
 
 pub struct Tenants {

@@ -19,7 +19,7 @@ use super::running::Running;
 use crate::api::{Answer, Approval, ApprovalId, Code, Digest, Error, Project, Result};
 use crate::daemon::Client;
 use crate::policy::EGRESS;
-use crate::threads::lock;
+use crate::threads::{self, lock};
 
 const QUESTION: &str = "approval";
 /// How long a parked call waits for its client, once its request is settled.
@@ -76,7 +76,7 @@ impl Questions {
         let mut dialog =
             context.peer.send_cancellable_request(request, PeerRequestOptions::no_options()).await.ok()?;
         let (this, via) = (self.clone(), via(context));
-        tokio::spawn(async move {
+        threads::spawn(async move {
             tokio::select! {
                 reply = &mut dialog.rx => {
                     let answer = form::answer(&json!(reply.ok().and_then(|reply| reply.ok())));
@@ -99,7 +99,7 @@ impl Questions {
         let token = crate::api::random_secret()?;
         let (this, project, id, own_token) =
             (self.clone(), running.project.clone(), approval.id.clone(), token.clone());
-        let attending = tokio::spawn(async move {
+        let attending = threads::spawn(async move {
             this.client.attend(&project, &id, true).await;
             lock(&this.shown).remove(&id);
             tokio::time::sleep(PARKED_FOR).await;

@@ -23,7 +23,6 @@ use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio_util::task::TaskTracker;
 
 use self::asking::Questions;
 use self::roots::{Answer, Roots};
@@ -31,6 +30,7 @@ use self::running::{Running, Turn};
 pub(super) use self::stdio::{MAX_MESSAGE, understand};
 use crate::api::{self, Create, Destroy, Door, Error, Operation, Project};
 use crate::daemon::{Client, Patience};
+use crate::threads::BackgroundTasks;
 
 const INSTRUCTIONS: &str = "\
 Fumehood gives you Linux sandboxes of your own. Use one to run anything: builds, tests, scripts, and code \
@@ -78,7 +78,7 @@ pub(super) struct Server {
     /// Whether a reply from the client is taken for the user's.
     has_dialogs: bool,
     /// Counts the calls under way, for a server that waits for them before it ends.
-    calls: TaskTracker,
+    calls: BackgroundTasks,
 }
 
 /// Serves MCP on stdin and stdout until stdin closes.
@@ -250,12 +250,16 @@ impl Server {
             instructions: instructions.into(),
             sandboxes: watch::Sender::new(()),
             has_dialogs: true,
-            calls: TaskTracker::new(),
+            calls: BackgroundTasks::default(),
         })
     }
 
     /// The client's roots do not count here: they would let it choose any folder of this machine.
-    pub(super) fn over_http(project: Project, has_dialogs: bool, calls: TaskTracker) -> api::Result<Self> {
+    pub(super) fn over_http(
+        project: Project,
+        has_dialogs: bool,
+        calls: BackgroundTasks,
+    ) -> api::Result<Self> {
         Ok(Self { has_dialogs, calls, ..Self::new(Door::Http, project, true)? })
     }
 

@@ -16,6 +16,8 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
+use crate::threads;
+
 pub const MAX_MESSAGE: usize = 32 << 20;
 const MAX_OUTLINE: usize = 4096;
 
@@ -30,7 +32,7 @@ pub fn open() -> (Stdio, CancellationToken) {
     let (output, closed) = (Arc::new(Mutex::new(output)), CancellationToken::new());
     let (deliver, incoming) = mpsc::channel(16);
     let (replies, guard) = (output.clone(), closed.clone().drop_guard());
-    tokio::spawn(async move {
+    threads::spawn(async move {
         let mut input = BufReader::with_capacity(64 << 10, input);
         while let Ok(Some(line)) = next_line(&mut input, MAX_MESSAGE).await {
             match interpret(&line) {
@@ -62,7 +64,7 @@ impl Transport<RoleServer> for Stdio {
         let output = self.output.clone();
         // A task of its own, because rmcp drops the send of a cancelled call, and half a line would
         // spoil the next.
-        async move { tokio::spawn(async move { write(&output, &message).await }).await? }
+        async move { threads::spawn(async move { write(&output, &message).await }).await? }
     }
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {

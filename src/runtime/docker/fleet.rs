@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
 use serde::{Deserialize, Serialize};
-use tokio_util::task::TaskTracker;
 
 use super::Engine;
 use super::endpoint::Endpoint;
 use super::engine::has_status;
 use crate::api::{Error, Result, SandboxId};
 use crate::store::StateFolder;
+use crate::threads::BackgroundTasks;
 
 const STATE_LABEL: &str = "fumehood.state";
 const RUN_LABEL: &str = "fumehood.run";
@@ -31,7 +31,7 @@ pub struct Fleet {
     notes: PathBuf,
     /// The notes that were there before this daemon wrote any.
     leftovers: Vec<PathBuf>,
-    pub(super) chores: TaskTracker,
+    pub(super) chores: BackgroundTasks,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +42,7 @@ struct Note {
 }
 
 impl Fleet {
-    pub fn new(state: &StateFolder, chores: TaskTracker) -> io::Result<Self> {
+    pub fn new(state: &StateFolder, chores: BackgroundTasks) -> io::Result<Self> {
         let notes = state.engines();
         let leftovers =
             fs::read_dir(&notes).into_iter().flatten().flatten().map(|note| note.path()).collect();

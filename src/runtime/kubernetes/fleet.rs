@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim as Claim};
 use kube::ResourceExt;
 use tokio::sync::OnceCell;
-use tokio_util::task::TaskTracker;
 
 use super::api::Api;
 use super::cluster::{Cluster, selecting};
@@ -21,7 +20,7 @@ use super::route::{Destination, Route};
 use crate::api::Result;
 use crate::runtime::{Berth, Machine, Wanted};
 use crate::store::StateFolder;
-use crate::threads::lock;
+use crate::threads::{BackgroundTasks, lock};
 
 pub struct Fleet {
     pub(super) pushed: Pushed,
@@ -39,7 +38,7 @@ impl Drop for Fleet {
 }
 
 impl Fleet {
-    pub fn new(state: &StateFolder, chores: TaskTracker) -> Self {
+    pub fn new(state: &StateFolder, chores: BackgroundTasks) -> Self {
         Self {
             pushed: Pushed::default(),
             home: Home::new(state.clusters(), chores).into(),

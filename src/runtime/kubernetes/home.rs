@@ -8,16 +8,15 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use tokio_util::task::TaskTracker;
-
 use super::route::Route;
 use crate::api::{Error, Result};
 use crate::runtime::Berth;
+use crate::threads::BackgroundTasks;
 
 const MARK: &str = "mark";
 
 pub struct Home {
-    pub chores: TaskTracker,
+    pub chores: BackgroundTasks,
     pub held: Mutex<Holdings>,
     folder: PathBuf,
 }
@@ -44,7 +43,7 @@ impl Holdings {
 }
 
 impl Home {
-    pub fn new(folder: PathBuf, chores: TaskTracker) -> Self {
+    pub fn new(folder: PathBuf, chores: BackgroundTasks) -> Self {
         Self { chores, held: Mutex::default(), folder }
     }
 

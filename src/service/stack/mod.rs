@@ -12,7 +12,6 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::task::TaskTracker;
 
 use self::health::Patient;
 pub use self::household::{Household, Outlook};
@@ -28,7 +27,7 @@ use crate::api::{
 };
 use crate::image::{Fitted, Recipe, Startup, Template};
 use crate::store::{Basis, SnapshotRecord};
-use crate::threads::blocking;
+use crate::threads::{BackgroundTasks, blocking};
 use crate::wire::{self, Plumbing};
 
 /// Where there is only one user, a server can neither leave root nor, as databases insist, do without leaving it.
@@ -113,7 +112,7 @@ impl Service {
         plans: &Plans,
         mut adopted: BTreeMap<Name, Adopted>,
     ) -> Result<Vec<ServiceInfo>> {
-        let (healthy, booting) = (&watch::Sender::new(Vec::new()), &TaskTracker::new());
+        let (healthy, booting) = (&watch::Sender::new(Vec::new()), &BackgroundTasks::default());
         let each = sandbox.origin.makeup.stack.services.iter().map(|(name, spec)| {
             let (boot, adopted) = (booting.token(), adopted.remove(name));
             let start = async move {

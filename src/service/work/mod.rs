@@ -52,6 +52,8 @@ pub struct Work {
     notes: Mutex<Vec<String>>,
     /// Whether anything has run or been written in the sandbox.
     is_used: AtomicBool,
+    /// The same, since it was last asked.
+    has_acted: AtomicBool,
     mirrors: Arc<Mirrors>,
     store: Arc<Store>,
 }
@@ -134,7 +136,15 @@ impl Work {
             seals: seals.into(),
         };
         let (mirrors, store) = (service.mirrors.clone(), service.store.clone());
-        Self { mode, state: state.into(), notes: Mutex::default(), is_used: is_behind.into(), mirrors, store }
+        Self {
+            mode,
+            state: state.into(),
+            notes: Mutex::default(),
+            is_used: is_behind.into(),
+            has_acted: false.into(),
+            mirrors,
+            store,
+        }
     }
 
     fn note(&self, note: Option<String>) {
@@ -147,6 +157,10 @@ impl Work {
 
     pub fn take_notes(&self) -> Vec<String> {
         std::mem::take(&mut lock(&self.notes))
+    }
+
+    pub fn take_has_acted(&self) -> bool {
+        self.has_acted.swap(false, Ordering::Relaxed)
     }
 
     /// What a snapshot's files are to be compared with.
@@ -211,6 +225,7 @@ impl Service {
             network::update_presets_or_remark(&sandbox).await;
             sandbox.work.iter().for_each(|work| _ = work.is_used.fetch_or(T::ALTERS, Ordering::Relaxed));
             if let Some(work) = sandbox.work.as_ref().filter(|_| T::ALTERS) {
+                work.has_acted.store(true, Ordering::Relaxed);
                 let mentions = &mut work.state.lock().await.user_edits.mentions;
                 mentions.add_script(permit.script().unwrap_or_default());
                 permit.facts().path.inspect(|path| mentions.add_path(Path::new(&***path)));

@@ -27,6 +27,11 @@ const SOURCE_EXTENSIONS: [&str; 24] = [
     "c", "cc", "cpp", "cs", "css", "go", "h", "html", "java", "js", "jsx", "kt", "md", "php", "png", "py", "rb", "rs",
     "rst", "scala", "svg", "swift", "ts", "tsx",
 ];
+/// Such a file may be private though it holds no key or password.
+#[rustfmt::skip]
+const DATA_EXTENSIONS: [&str; 16] = [
+    "bak", "csv", "db", "docx", "dump", "har", "jsonl", "mbox", "parquet", "pdf", "sql", "sqlite", "sqlite3", "tsv", "xls", "xlsx",
+];
 /// A larger version of an ignored build file is withheld unread.
 const MAX_PRODUCT_SIZE: u64 = 1 << 20;
 /// How many bytes of blobs one process reads.
@@ -50,7 +55,7 @@ enum Class {
     Out(PathBuf),
     /// The user has named it in `workspace.include`.
     Named,
-    /// A build file or an editor's file that is now ignored. Each committed version goes in unless it holds a secret.
+    /// A build file, an editor's file or a deleted file that is now ignored. Each committed version goes in unless it holds a secret.
     Product,
     Open {
         has_secret_name: bool,
@@ -171,9 +176,16 @@ impl Rules<'_> {
                 && reached.on_branch.contains(&number)
                 && !indexed.contains(&number);
             let is_dependency = || self.top.join(path).ancestors().any(|above| dependencies.contains(above));
-            if is_untracked && !is_dependency() || is_deleted && !has_secret_name && !is_dependency() {
-                let is_harmless = !has_secret_name && (is_product(path) || is_deleted && is_source(path));
+            if is_untracked && !is_dependency() {
+                let is_harmless = !has_secret_name && is_product(path);
                 *class = if is_harmless { Class::Product } else { Class::Out(path.into()) };
+            } else if is_deleted && !has_secret_name && !is_product(path) && !is_dependency() {
+                // Most such files are a tool's old settings or output, and withholding any blob costs the clone some of git.
+                if has_extension(path, &DATA_EXTENSIONS) {
+                    *class = Class::Out(path.into());
+                } else if !is_source(path) {
+                    *class = Class::Product;
+                }
             }
         }
         classes
@@ -405,7 +417,11 @@ impl Rules<'_> {
 }
 
 fn is_source(path: &Path) -> bool {
-    path.extension().is_some_and(|found| SOURCE_EXTENSIONS.iter().any(|source| found == *source))
+    has_extension(path, &SOURCE_EXTENSIONS)
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|one| found.eq_ignore_ascii_case(one)))
 }
 
 /// The id that each content would have as a blob.

@@ -138,10 +138,13 @@ fn a_small_part_of_an_edit_is_not_taken_back_unasked(world: &World) {
     ));
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
-    sandbox.sh("printf 'n\\ny\\n' | git checkout -p edited; sed -i /two/d staged");
+    sandbox.sh("sed -i /two/d staged");
+    assert_eq!(sandbox.changed(), ["modified staged"]);
+    sandbox
+        .sh("printf 'n\\ny\\n' | git checkout -p edited; sed -i s/9/nine/ edited; sed -i /one/atwo staged");
     world.sh("printf 'a\\nb\\nc\\n' >>clean");
     sandbox.sh("sed -i /b/d clean");
-    assert_eq!(sandbox.changed(), ["modified clean reverts", "modified edited reverts", "modified staged"]);
+    assert_eq!(sandbox.changed(), ["modified clean reverts", "modified edited reverts"]);
 }
 
 cases! {

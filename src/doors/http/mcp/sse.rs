@@ -24,7 +24,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::api::Error;
 use crate::doors::http::reply::refusal;
 use crate::doors::mcp::{Server, understand};
-use crate::threads::lock;
+use crate::threads::{self, lock};
 
 pub const MESSAGES: &str = "/messages";
 
@@ -63,7 +63,7 @@ async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
         (mpsc::channel(4), mpsc::channel(16), CancellationToken::new());
     lock(&sessions.inboxes).insert(id.clone(), inbox);
     let serving = sessions.server.clone().serve_with_ct(Channels { incoming, outgoing }, calls.clone());
-    tokio::spawn(async move { serving.await.ok()?.waiting().await.ok() });
+    threads::spawn(async move { serving.await.ok()?.waiting().await.ok() });
 
     let endpoint = Event::default().event("endpoint").data(format!("{MESSAGES}?session_id={id}"));
     let messages =

@@ -328,14 +328,18 @@ pub fn a_withheld_file_leaves_the_only_remote_the_default(world: &World) {
 
 pub fn a_deleted_file_that_is_ignored_or_was_a_key_is_withheld(world: &World) {
     world.sh(&format!(
-        r"{COMMIT}; git init -q -b trunk; echo CANARY-1 >users.csv; echo harmless >old.js; commit
+        r"{COMMIT}; git init -q -b trunk; echo CANARY-1 >users.csv; echo harmless | tee old.js >.toolrc; echo too >>.toolrc
+        echo 'api_key: CANARY-3' >local.yml; commit
         for version in 1 2 3 4 5; do echo $version >deploy; commit; done
         {{ printf -- '-----BEGIN %s KEY-----\nCANARY-2\n' PRIVATE; seq 5000; }} >deploy; commit
         git switch -qc pages; echo public >site.csv; commit; git switch -q trunk
-        printf '*.csv\nold.js\n' >.gitignore; git rm -q users.csv old.js deploy; commit"
+        printf '*.csv\nold.js\n.toolrc\nlocal.yml\n' >.gitignore; git rm -q users.csv old.js .toolrc local.yml deploy; commit"
     ));
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     assert_eq!(sandbox.sh(LEAKS), "");
-    assert_eq!(sandbox.sh("git show pages:site.csv pages:old.js"), "public\nharmless\n");
+    assert_eq!(
+        sandbox.sh("git show pages:site.csv pages:old.js pages:.toolrc"),
+        "public\nharmless\nharmless\ntoo\n"
+    );
 }
