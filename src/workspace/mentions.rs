@@ -50,6 +50,8 @@ fn endings(path: &str) -> impl Iterator<Item = &str> {
 
 impl Mentions {
     pub fn add_script(&mut self, script: &str) {
+        // What `for`, `find` or `ls` has listed, for a later command that takes it from a variable or from `xargs`.
+        let mut listed = "";
         for command in script[..script.floor_char_boundary(MAX_SCRIPT)].split([';', '&', '|', '\n']) {
             // In code, a function may follow its module and a dot.
             let has = |names: &[&str]| {
@@ -64,7 +66,18 @@ impl Mentions {
 
             // A quoted path may hold spaces.
             let quoted = command.split(['\'', '"']).skip(1).step_by(2);
-            if has(&WRITERS) && !only_opens || is_in_place {
+            let is_writer = has(&WRITERS) && !only_opens || is_in_place;
+            let is_indirect = is_writer && (has(&["xargs"]) || command.contains('$'))
+                || command
+                    .split('>')
+                    .skip(1)
+                    .any(|target| target.trim_start_matches([' ', '"']).starts_with('$'));
+            if is_indirect {
+                words(listed).for_each(|word| self.add(word));
+            } else if has(&["for", "find", "ls"]) {
+                listed = command;
+            }
+            if is_writer {
                 words(command).chain(quoted).for_each(|word| self.add(word));
             } else if has(&COPIERS) {
                 words(command).next_back().inspect(|word| self.add(word));
@@ -174,6 +187,8 @@ mod tests {
             "find . -name '*.txt' -delete",
             "echo new >\"my notes.txt\"",
             "git rm -r docs",
+            "for f in docs/old/*; do echo new >\"$f\"; done",
+            "find . -name '*.txt' | xargs rm",
             "cp -r /tmp/new/. docs",
             "os.remove('my notes.txt')",
             "open('my notes.txt', 'w')",

@@ -151,7 +151,10 @@ fn a_kill_in_mid_apply_leaves_the_folder_wholly_old_or_wholly_new(world: &World)
         let sandbox = mcp.on_project();
         sandbox.sh(&format!("for f in d/*; do echo {word} >$f; done"));
         let call = mcp.begin_call("apply", sandbox.with(json!({})));
-        while fs::read_to_string(world.project.join("d/0")).is_ok_and(|text| text.trim() != word) {}
+        let began = std::time::Instant::now();
+        while fs::read_to_string(world.project.join("d/0")).is_ok_and(|text| text.trim() != word) {
+            assert!(began.elapsed().as_secs() < 120, "the apply has not begun");
+        }
         let is_mover = |pid: &_| {
             fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"fumehood\0land\0"))
         };
