@@ -14,7 +14,7 @@ rm -rf "$source"
 mkdir "$source" "$scratch/project"
 tar -xzmf "$target"/package/fumehood-*.crate -C "$source" --strip-components 1
 # With the one feature that the tests add, so that it shares their builds of its dependencies.
-CARGO_TARGET_DIR=$target cargo install --locked --quiet --debug --features tokio/test-util --root "$scratch/.cargo" --path "$source"
+CARGO_TARGET_DIR=$target cargo install --locked --quiet --profile test --features tokio/test-util --root "$scratch/.cargo" --path "$source"
 rm -rf "$source"
 
 cd "$scratch/project"

@@ -15,6 +15,9 @@ pub mod guest;
 pub mod jail;
 #[cfg(target_os = "linux")]
 pub mod sys;
+#[cfg(target_os = "macos")]
+#[path = "sys/macos.rs"]
+pub mod sys;
 
 #[cfg(feature = "host")]
 pub mod announce;

@@ -3,6 +3,7 @@
 //! A placeholder stands where each secret was, and names it. The values stay in memory, and end with the sandbox.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,8 +12,8 @@ use serde_json::Value;
 
 use crate::api::{self, Secret, Secrets};
 use crate::gate::Ledger;
-use crate::policy::Policy;
 use crate::policy::secret_text::{self, Found, REDACTED, Syntax, is_common_word, is_secret_value};
+use crate::policy::{Policy, secrets};
 
 /// These say what a line is or whose it is, and are read before any value is put back.
 const STRUCTURE: [&str; 4] = ["step", "project", "name", "placeholder"];
@@ -42,6 +43,15 @@ impl Part<'_> {
             _ => Self::Other,
         }
     }
+}
+
+/// Such a file is searched as piped input is. In source code, what looks like a password is mostly test data.
+fn is_settings_file(path: &str) -> bool {
+    const EXTENSIONS: [&str; 9] = ["cfg", "cnf", "conf", "ini", "json", "properties", "toml", "yaml", "yml"];
+    let path = Path::new(path);
+    secrets::has_secret_name(path, false)
+        || secrets::is_worth_reading(path)
+        || path.extension().is_some_and(|found| EXTENSIONS.iter().any(|known| found == *known))
 }
 
 /// The config's variables, by the names that a recording has for them.
@@ -79,8 +89,11 @@ impl Placeholders {
 
     pub fn mask(&mut self, line: &mut Value) {
         let is_input = line["step"] == "input";
-        visit_line(line, &mut |text, part| {
-            self.mask_text(text, if is_input { Part::Command(None) } else { part })
+        let is_settings = line["request"]["path"].as_str().is_some_and(is_settings_file);
+        visit_line(line, &mut |text, part| match part {
+            _ if is_input => self.mask_text(text, Part::Command(None)),
+            Part::Other if is_settings => self.mask_text(text, Part::Stdin),
+            part => self.mask_text(text, part),
         });
     }
 

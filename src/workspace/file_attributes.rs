@@ -27,6 +27,9 @@ pub struct Attributes {
     group: u32,
     pub mode: u32,
     extended: BTreeMap<String, Vec<u8>>,
+    /// On macOS, the access control list as text.
+    #[serde(default)]
+    macos_acl: Option<Vec<u8>>,
     /// Only a file with several names has this.
     #[serde(default)]
     pub shared_inode: Option<Inode>,
@@ -74,12 +77,17 @@ impl Attributes {
                 );
             }
         }
+        #[cfg(target_os = "macos")]
+        let macos_acl = crate::sys::access_control_list(&file)?;
+        #[cfg(not(target_os = "macos"))]
+        let macos_acl = None;
         let shared_inode = (metadata.is_file() && metadata.nlink() > 1).then(|| Inode::of(&metadata));
         Ok(Self {
             user: metadata.uid(),
             group: metadata.gid(),
             mode: metadata.mode() & 0o7777,
             extended,
+            macos_acl,
             shared_inode,
         })
     }
@@ -102,6 +110,10 @@ impl Attributes {
             if name.starts_with(ACL_PREFIX) || present.extended.get(name) != Some(value) {
                 rustix::fs::fsetxattr(&file, name, value, XattrFlags::empty())?;
             }
+        }
+        #[cfg(target_os = "macos")]
+        if present.macos_acl != self.macos_acl {
+            crate::sys::set_access_control_list(&file, self.macos_acl.as_deref())?;
         }
         Ok(())
     }

@@ -105,7 +105,7 @@ fn stage_one(
         let file = host::write_leaf(staging, &slot, &Leaf { mode: 0o600, ..new.clone() })?;
         let attributes = Attributes::at(&folder, name)?.ok_or(io::ErrorKind::NotFound)?;
         // No new file can stand for one that has other names, or an owner that this user cannot give it.
-        // Only Linux has access control lists among the attributes, and tells whether a file is open.
+        // Only Linux tells whether a program has the old file open, and would go on writing to that.
         let is_replaceable = cfg!(target_os = "linux")
             && folder.symlink_metadata(name)?.nlink() == 1
             && file.as_ref().is_some_and(|file| give(file, &attributes, new.mode).is_ok());

@@ -167,7 +167,23 @@ fn what_is_typed_or_run_as_code_is_recorded_without_its_secrets(world: &World) {
     assert_mentions!(world.cli_ok(&values), "agrees: 2 steps", "0 files differ");
 }
 
+fn a_password_in_a_written_settings_file_is_not_recorded(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.sandbox();
+    sandbox.call("write_file", json!({"path": ".env", "content": "DB_PASSWORD=CANARY\n"}));
+    sandbox.call("write_file", json!({"path": "db.yml", "content": "user: me\n"}));
+    sandbox.call(
+        "edit_file",
+        json!({"path": "db.yml", "old_text": "user: me", "new_text": "password: CANARYB"}),
+    );
+    sandbox.call("destroy", json!({}));
+    assert!(!world.sh(&format!("cat {}/recordings/*/*", world.state.display())).contains("CANARY"));
+    let replayed = world.cli_ok(&["replay", "-e", "DB_PASSWORD=CANARY", "-e", "password=CANARYB"]);
+    assert_mentions!(replayed, "agrees: 3 steps", "0 files differ");
+}
+
 cases! {
+    a_password_in_a_written_settings_file_is_not_recorded,
     ordinary_work_is_logged_whole_and_needs_no_values,
     tokens_in_files_and_in_bulk_input_are_not_recorded,
     what_is_typed_or_run_as_code_is_recorded_without_its_secrets [Python],
