@@ -2,9 +2,12 @@
 //!
 //! `FUMEHOOD_GUEST` names a guest that was built elsewhere, and skips the nested build.
 
-use std::env;
+// The nested build runs this script too, with the host's features off.
+#![cfg_attr(not(feature = "host"), expect(unused))]
+
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 const GUEST_SOURCES: [&str; 9] = [
     "Cargo.toml",
@@ -20,26 +23,34 @@ const GUEST_SOURCES: [&str; 9] = [
 
 fn main() {
     println!("cargo::rerun-if-env-changed=FUMEHOOD_GUEST");
-    // The nested build runs this script too, with the host's features off.
-    if env::var_os("CARGO_FEATURE_HOST").is_none() {
-        return;
-    }
+    #[cfg(feature = "host")]
+    embed_guest();
+}
+
+#[cfg(feature = "host")]
+fn embed_guest() {
     let guest = match env::var_os("FUMEHOOD_GUEST") {
         Some(prebuilt) => {
-            let path = std::fs::canonicalize(prebuilt).expect("FUMEHOOD_GUEST must name a file");
+            let path = fs::canonicalize(prebuilt).expect("FUMEHOOD_GUEST must name a file");
             println!("cargo::rerun-if-changed={}", path.display());
             path
         }
         None => build_guest(),
     };
-    println!("cargo::rustc-env=FUMEHOOD_GUEST_BINARY={}", guest.display());
+    let level = if variable("OPT_LEVEL") == "0" { 1 } else { 19 };
+    let compressed = fs::read(guest).and_then(|bytes| zstd::bulk::compress(&bytes, level));
+    let file = PathBuf::from(variable("OUT_DIR")).join("guest.zst");
+    compressed.and_then(|bytes| fs::write(file, bytes)).expect("the guest can be read and compressed");
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
 }
 
 fn build_guest() -> PathBuf {
     for source in GUEST_SOURCES {
         println!("cargo::rerun-if-changed={source}");
     }
-    let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     // Rust carries its own C library and linker for musl, so any system can link for that.
     let (target, flags, remedy) = match variable("CARGO_CFG_TARGET_OS").as_str() {
         "linux" => (variable("TARGET"), "", "on Fedora and RHEL, install glibc-static".to_owned()),

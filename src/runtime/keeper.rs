@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
 
-use super::GUEST;
+use super::guest_binary;
 use crate::jail::{self, Cgroups};
 use crate::threads;
 use crate::wire::{self, SetupError};
@@ -122,7 +122,7 @@ fn sealed_guest() -> io::Result<File> {
         Err(rustix::io::Errno::INVAL) => create(MemfdFlags::empty()),
         result => result,
     }?);
-    file.write_all(GUEST)?;
+    file.write_all(&guest_binary())?;
     rustix::fs::fcntl_add_seals(
         &file,
         SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,

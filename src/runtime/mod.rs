@@ -24,8 +24,11 @@ use crate::api::{EnforcedLimits, Error, ImageRef, Isolation, Limits, Result, Run
 use crate::image::{Fitted, Image, Meter, Template};
 use crate::wire::{Boot, Incident, Transport};
 
-/// The static Linux binary that is PID 1 in every sandbox.
-const GUEST: &[u8] = include_bytes!(env!("FUMEHOOD_GUEST_BINARY"));
+/// The static Linux binary that is PID 1 in every sandbox. It is embedded in compressed form.
+fn guest_binary() -> Vec<u8> {
+    const COMPRESSED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest.zst"));
+    zstd::decode_all(COMPRESSED).expect("build.rs has compressed it")
+}
 
 /// The variables of a client's environment that lead to runtimes.
 pub fn variables() -> impl Iterator<Item = &'static str> {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::GUEST;
+use super::guest_binary;
 use crate::api::Digest;
 use crate::wire::{GUEST_PATH, SPOOL_FOLDER, WORKDIR};
 
@@ -24,7 +24,8 @@ fn write(owner: u32, more: &[(&str, u32)]) -> io::Result<Vec<u8>> {
         archive.append_data(&mut header, &folder[1..], io::empty())?;
     }
     // The workspace starts empty, whatever the image has there.
-    for (path, content) in [(&*format!("{WORKDIR}/.wh..wh..opq"), &[][..]), (GUEST_PATH, GUEST)] {
+    for (path, content) in [(&*format!("{WORKDIR}/.wh..wh..opq"), &[][..]), (GUEST_PATH, &guest_binary()[..])]
+    {
         archive.append_data(&mut header(content.len() as u64, 0o755, owner), &path[1..], content)?;
     }
     archive.into_inner()

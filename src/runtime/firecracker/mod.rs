@@ -27,7 +27,7 @@ use self::machine::Vm;
 use self::monitor::failed;
 use self::saved::{Booted, Maker};
 use super::keeper::Keepers;
-use super::{GUEST, Machine, Probation, Runtime, Seat, Spec, Started};
+use super::{Machine, Probation, Runtime, Seat, Spec, Started, guest_binary};
 use crate::api::{Caller, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Fitted, Image, Library, Meter, Template};
 use crate::threads::blocking;
@@ -68,7 +68,7 @@ impl Firecracker {
         image: &Image,
         setup: Setup,
     ) -> Result<((Vm, Abilities), Option<String>)> {
-        static GUEST_DIGEST: LazyLock<blake3::Hash> = LazyLock::new(|| blake3::hash(GUEST));
+        static GUEST_DIGEST: LazyLock<blake3::Hash> = LazyLock::new(|| blake3::hash(&guest_binary()));
         let kernel = Kernel::of(&self.library).ok_or_else(|| failed("its kernel has gone"))?;
         let all = wire::encode(&(&setup, &kernel, self.maker(), GUEST_DIGEST.as_bytes()))
             .map_err(Error::internal)?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use crate::runtime::GUEST;
+use crate::runtime::guest_binary;
 use crate::wire::machine::{INIT_PATH, MODULES_PATH};
 
 const FOLDER: usize = 0o040_755;
@@ -26,7 +26,7 @@ pub fn write(modules: &Path, to: impl Write) -> io::Result<()> {
     };
     add("/dev", FOLDER, &[])?;
     add("/dev/console", DEVICE, &[])?;
-    add(INIT_PATH, PROGRAM, GUEST)?;
+    add(INIT_PATH, PROGRAM, &guest_binary())?;
     add(MODULES_PATH, FOLDER, &[])?;
     for module in fs::read_dir(modules)? {
         let module = module?;
