@@ -20,19 +20,15 @@ pub mod sys;
 pub mod sys;
 
 #[cfg(feature = "host")]
-pub mod announce;
-#[cfg(feature = "host")]
 pub mod api;
 #[cfg(feature = "host")]
-pub mod clients;
-#[cfg(feature = "host")]
 pub mod daemon;
-#[cfg(feature = "host")]
-pub mod doors;
 #[cfg(feature = "host")]
 pub mod egress;
 #[cfg(feature = "host")]
 pub mod formats;
+#[cfg(feature = "host")]
+pub mod frontends;
 #[cfg(feature = "host")]
 pub mod gate;
 #[cfg(feature = "host")]
@@ -40,19 +36,23 @@ pub mod image;
 #[cfg(feature = "host")]
 pub mod ingress;
 #[cfg(feature = "host")]
+pub mod install;
+#[cfg(feature = "host")]
+pub mod notify;
+#[cfg(feature = "host")]
 pub mod peer;
 #[cfg(feature = "host")]
 pub mod policy;
 #[cfg(feature = "host")]
 pub mod runtime;
 #[cfg(feature = "host")]
-pub mod screen;
-#[cfg(feature = "host")]
 pub mod service;
 #[cfg(feature = "host")]
 pub mod store;
 #[cfg(feature = "host")]
-mod threads;
+pub mod terminal;
+#[cfg(feature = "host")]
+mod util;
 #[cfg(feature = "host")]
 pub mod workspace;
 

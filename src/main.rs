@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    fumehood::doors::cli::main()
+    fumehood::frontends::cli::main()
 }

@@ -249,7 +249,7 @@ impl Client {
 
     async fn begin(&self, project: &Project, task: Task, patience: Patience) -> Result<Channel> {
         let secrets = {
-            let mut known = crate::threads::lock(&self.secrets);
+            let mut known = crate::util::lock(&self.secrets);
             known.take_if(|_| {
                 matches!(
                     task,

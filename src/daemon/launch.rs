@@ -20,7 +20,7 @@ const MAX_DESCRIPTORS: u64 = if cfg!(target_os = "macos") { 10240 } else { 65536
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 fn this_program(state: &Path) -> io::Result<Command> {
-    let mut command = crate::threads::this_program()?;
+    let mut command = crate::util::program::this_program()?;
     command.arg(COMMAND).arg(state).stdin(Stdio::null());
     Ok(command)
 }

@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 
 use super::roots;
 use crate::api::{Error, Host, Result, SandboxId};
-use crate::threads::lock;
+use crate::util::lock;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const REMEMBERED: usize = 256;

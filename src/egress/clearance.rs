@@ -18,7 +18,7 @@ use crate::api::{Approval, Blocked, Code, Error, Result};
 use crate::gate::{Outbound, Permit};
 use crate::policy::EGRESS;
 use crate::policy::network::{self, Attempt, Use};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// Refusals that one result tells of.
 pub(super) const MAX_BLOCKED: usize = 12;

@@ -21,7 +21,7 @@ use super::upstream::Dialect;
 use crate::api::{Effect, Loss, Payload, RefUpdate, Result};
 use crate::gate::Outbound;
 use crate::policy::network::{self, Attempt, Use};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 
 /// For all that the server is asked about one push.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);

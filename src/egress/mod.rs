@@ -44,7 +44,7 @@ use crate::api::{Blocked, Error, Result, SandboxId, Secrets};
 use crate::gate::{Asker, Gate};
 use crate::policy::Policy;
 use crate::policy::network::Reach;
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::Channel;
 
 /// Requests that are under way at once, over all connections.

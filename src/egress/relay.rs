@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::half_close::{PATIENCE, Patient, Requests};
 use crate::api::{self, Code, Error};
-use crate::threads;
+use crate::util;
 use crate::wire::Transport;
 
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -44,7 +44,7 @@ pub struct Tasks(pub CancellationToken);
 
 impl Tasks {
     pub fn spawn(&self, work: impl Future + Send + 'static) {
-        threads::spawn(self.0.clone().run_until_cancelled_owned(async { drop(work.await) }));
+        util::spawn(self.0.clone().run_until_cancelled_owned(async { drop(work.await) }));
     }
 }
 

@@ -12,7 +12,7 @@ use super::clearance::MAX_BLOCKED;
 use super::relay::{self, Body};
 use crate::api::{Blocked, Error};
 use crate::policy::network::{Attempt, Use};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// Each header of a conditional request, and the header of the answer that confirms it.
 const VALIDATORS: [(header::HeaderName, header::HeaderName); 2] =

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::Egress;
 use crate::api::Destination;
 use crate::api::audit::Event;
-use crate::threads::lock;
+use crate::util::lock;
 
 /// With more destinations than this, their counts are written out at once.
 const MAX_TALLIES: usize = 1024;

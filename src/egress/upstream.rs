@@ -19,7 +19,7 @@ use super::exchange::Target;
 use super::relay::{BUFFER, Body, MAX_HEADERS, causes};
 use super::route::{Link, Route};
 use crate::api::{Error, Result};
-use crate::threads::lock;
+use crate::util::lock;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 

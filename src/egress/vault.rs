@@ -12,7 +12,7 @@ use super::mask::Mask;
 use crate::api::{Caller, Error, Result, Secret, Secrets};
 use crate::gate::Ledger;
 use crate::policy::network::{Credential, SecretSource};
-use crate::threads::lock;
+use crate::util::lock;
 
 const MAX_SECRET: usize = 16 << 10;
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);

@@ -9,7 +9,7 @@ use super::Asker;
 use super::audit::{Audit, Log, Redactor, Sanitizer, Written};
 use crate::api::audit::{Event, Record};
 use crate::api::{Error, Result, SandboxId};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// A subscriber that is further behind than this must read the log.
 const BACKLOG: usize = 256;

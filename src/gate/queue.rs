@@ -18,7 +18,7 @@ use crate::api::{
     self, Allowance, Answer, Approval, ApprovalId, Digest, Effect, Error, Extent, Grant, Result, SandboxId,
 };
 use crate::store::Store;
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 
 /// Unanswered or just denied: for one sandbox or one project's `create`s, and in all.
 const MAX_OPEN_EACH: usize = 8;
@@ -306,7 +306,7 @@ impl Queue {
         self.change(&mut entry, State::Pending, until)?;
         let (queue, id) = (Arc::downgrade(self), entry.request.approval.id.clone());
         // The wall clock may have been set back by then.
-        threads::spawn(async move {
+        util::spawn(async move {
             tokio::time::sleep(lifetime).await;
             let Some(queue) = queue.upgrade() else { return };
             let is_it =

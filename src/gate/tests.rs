@@ -6,7 +6,7 @@ use serde_json::json;
 use super::*;
 use crate::api::{Answer, Caller, Code, Exec, List, Project};
 use crate::policy::Policy;
-use crate::threads::lock;
+use crate::util::lock;
 
 /// A client whose config is this text.
 pub struct Fixed(Caller, Mutex<&'static str>);

@@ -20,7 +20,7 @@ use super::login::{self, Login};
 use super::{Image, Library, Meter};
 use crate::api::{self, Digest, Error, ImageRef, Result};
 use crate::gate::{Asker, Permit, Pull};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 pub const VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);

@@ -23,7 +23,7 @@ pub use self::page::PageReach;
 use crate::api::{self, Error, Result};
 use crate::egress::relay::{self, Body, Tasks};
 use crate::peer::{self, Client, Users};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::Channel;
 
 const MAX_CONNECTIONS: usize = 256;

@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 use self::linux::owner;
 #[cfg(not(target_os = "linux"))]
 use self::lsof::owner;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 /// Holds the id of the user who ran `sudo`.
 pub const SUDO_VARIABLE: &str = "SUDO_UID";

@@ -11,7 +11,7 @@ use crate::gate::Asker;
 #[cfg(target_os = "linux")]
 use crate::image::Library;
 use crate::store::StateFolder;
-use crate::threads::BackgroundTasks;
+use crate::util::BackgroundTasks;
 
 /// Off Linux an engine runs in a virtual machine, so the kernel that a container shares is not the user's.
 const IS_LINUX: bool = cfg!(target_os = "linux");

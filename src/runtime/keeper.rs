@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::guest_binary;
 use crate::jail::{self, Cgroups};
-use crate::threads;
+use crate::util;
 use crate::wire::{self, SetupError};
 
 /// Lists a sandbox's cgroups, for a later daemon that may live in another cgroup itself.
@@ -70,7 +70,7 @@ impl Keepers {
             .stderr(stderr)
             .spawn()?;
         let ended = CancellationToken::new();
-        threads::spawn(outlive(child, folder, ended.clone()));
+        util::spawn(outlive(child, folder, ended.clone()));
         Ok(Keeper { lifeline, ended })
     }
 }

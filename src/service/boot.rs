@@ -29,7 +29,7 @@ use crate::image::Template;
 use crate::policy::network::{Phase, Reach};
 use crate::runtime::{Footing, Runtime, Seat, Spec, Started};
 use crate::store::{Basis, SnapshotRecord};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 /// What a sandbox shares with those that run its set-up.
 #[derive(Clone)]

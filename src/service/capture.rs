@@ -11,7 +11,7 @@ use super::snapshots::{record_of, record_with_origin};
 use super::work::Work;
 use crate::api::{self, Error, Name, Result, SnapshotId, SnapshotInfo, WorkspaceMode};
 use crate::store::{Draft, Purpose, SnapshotRecord, Store};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire::{EntryKind, Piece, Reply, Request};
 use crate::workspace::{Tree, UserEdits};
 

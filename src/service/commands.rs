@@ -11,7 +11,7 @@ use super::sandbox::{Lease, Sandbox};
 use super::transcript::Transcript;
 use crate::api::{self, Code, CommandResult, Error, Exec, ProcessAction, ProcessId, Result, Signal, WORKDIR};
 use crate::gate::Permit;
-use crate::screen;
+use crate::terminal;
 use crate::wire::{self, Input, Offsets, Plumbing, Report, Request, Wait, Window};
 
 /// Stands for the exit code of a command that the guest refused to start.
@@ -201,7 +201,7 @@ pub async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -
     *read_to = Offsets { stdout: stdout.read_to, stderr: stderr.read_to };
     let truncated = stdout.truncated || stderr.truncated;
     Ok(CommandResult {
-        stdout: if process.role == Role::Terminal { screen::plain(&stdout.text) } else { stdout.text },
+        stdout: if process.role == Role::Terminal { terminal::plain(&stdout.text) } else { stdout.text },
         listening: sandbox.processes.newly_listening(report.listening),
         stderr: stderr.text,
         truncated,

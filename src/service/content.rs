@@ -12,7 +12,7 @@ use super::forks::Shared;
 use super::guest::Guest;
 use crate::api::{Error, Result, SnapshotId, WORKDIR};
 use crate::store::{Basis, SnapshotRecord, Store};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Reply, Request, Timestamp};
 use crate::workspace::{Dependencies, Mirror, Tree, UvInstall, View, Withheld};
 

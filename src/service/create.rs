@@ -21,7 +21,7 @@ use crate::gate::{Launch, Patience, Permit};
 use crate::image::Template;
 use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{Copy, Mirror, Tree, View};
 
 /// Some clients give up on a call after a minute, and the sandbox has yet to start.

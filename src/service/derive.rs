@@ -13,7 +13,7 @@ use crate::image::{Fitted, Image, Library, Meter, Recipe, Template, derive};
 use crate::policy::network::Phase;
 use crate::runtime::Runtime;
 use crate::store::Basis;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 impl Service {
     /// Nothing of a caller's reaches that sandbox, so it may reach the template's `setup_allow` unasked. `base` must

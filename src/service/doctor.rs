@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::{Circumstances, Context, Service, Session, commands, plan, settings};
-use crate::announce;
 use crate::api::{
     self, Check, CheckStatus, Create, Created, Destroy, Error, Exec, Progress, Reference, Result,
 };
 use crate::image::Source;
+use crate::notify;
 
 impl Service {
     pub async fn doctor(
@@ -33,7 +33,7 @@ impl Service {
             settings::distrust_warning(&context)
                 .map(|warning| Check::new("project", CheckStatus::Warning, warning)),
         );
-        let keyless = context.policy.webhooks.iter().filter_map(|hook| announce::key(&context, hook).err());
+        let keyless = context.policy.webhooks.iter().filter_map(|hook| notify::key(&context, hook).err());
         checks.extend(keyless.map(|cause| Check::new("webhook", CheckStatus::Failed, cause)));
         checks.extend(self.runtimes.probe(&context).await);
         if let Some(name) = self.unfetched_default(&context).await {

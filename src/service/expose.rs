@@ -11,7 +11,7 @@ use crate::api::{Code, Error, Expose, Exposed, Result};
 use crate::gate::Permit;
 use crate::ingress::{self, PageReach, Site};
 use crate::peer::{self, Users};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::{Channel, Request};
 
 const MAX_PORTS: usize = 16;

@@ -14,7 +14,7 @@ use super::guest::Guest;
 use super::work::Seating;
 use crate::api::{Result, SandboxId, SnapshotId};
 use crate::runtime::{self, Footing, Seat, Spec};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::workspace::{Layers, Tree};
 
 /// From this size on, forks lie over one copy. Below it, a copy for each is quicker.

@@ -14,7 +14,7 @@ use crate::api::{self, Error, Result};
 use crate::egress::Egress;
 use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::{
     self, Channel, Dialer, Failure, FailureKind, Incident, Manner, Piece, Plumbing, Range, Receiver, Reply,
     Report, Request, Wait,

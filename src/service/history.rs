@@ -6,7 +6,7 @@ use super::{Context, Service};
 use crate::api::audit::Record;
 use crate::api::{Error, Reference, Result, SandboxId};
 use crate::gate::History;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 const LATEST: usize = 500;
 

@@ -10,7 +10,7 @@ use super::{Context, Service, snapshots};
 use crate::api::{self, Collect, Collected, Error, Result, Storage};
 use crate::runtime::weigh;
 use crate::store::{Hidden, SnapshotRecord};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 
 /// How long the size of persistent sandboxes is taken to stay the same. Measuring them is slow.
 const MEASURED_FOR: Duration = Duration::from_secs(30);

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::api::{Error, Progress, Result};
 use crate::image::Meter;
-use crate::threads::{BackgroundTasks, lock};
+use crate::util::{BackgroundTasks, lock};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a failure waits for a caller that was told to try again.

@@ -23,7 +23,7 @@ use crate::api::audit::Event;
 use crate::api::{Error, Name, Result, SandboxId, SandboxInfo, Signal, Volumes};
 use crate::runtime::{self, Claims};
 use crate::store::{Purpose, StateFolder, Store};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::Request;
 
 /// A call waits for its checkpoint if the last one took no longer.

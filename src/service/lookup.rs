@@ -11,7 +11,7 @@ use crate::formats::{self, compose};
 use crate::image::{self, Recipe, Source, host};
 use crate::runtime::Wish;
 use crate::store::{Basis, SnapshotRecord};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{Node, Tree};
 
 pub struct Named {

@@ -12,7 +12,7 @@ use super::processes::Saved;
 use super::sandbox::Sandbox;
 use crate::api::{Create, Error, Result, RuntimeChoice, SnapshotId};
 use crate::store::{Shape, SnapshotRecord, Store};
-use crate::threads::{self, blocking};
+use crate::util::{self, blocking};
 
 const PROCESSES: &str = "processes.json";
 
@@ -47,7 +47,7 @@ impl Machines {
         let (unfinished, sandbox, place) =
             (Unfinished(Some(folder.clone())), sandbox.clone(), folder.clone());
         // The sandbox goes on only once it is dialled again, so that must not hang on the caller's staying.
-        let saving = threads::spawn(async move {
+        let saving = util::spawn(async move {
             let quiet = sandbox.guest.cut().await?;
             let processes = sandbox.processes.save();
             let saved = sandbox.guest.machine().save(&place).await;

@@ -11,7 +11,7 @@ use prometheus_client::registry::{Registry, Unit};
 use super::Service;
 use crate::api::audit::Event;
 use crate::api::{Error, Result};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 

@@ -85,7 +85,6 @@ use self::settings::Trust;
 pub use self::settings::secrets;
 pub use self::streams::Flow;
 use self::tether::Tethers;
-use crate::announce::Announcer;
 use crate::api::audit::Event;
 use crate::api::{
     self, Call, Caller, CommandResult, Destroy, Destroyed, Error, Exec, Process, ProcessAction,
@@ -94,9 +93,10 @@ use crate::api::{
 use crate::egress::presets::Answers;
 use crate::gate::{Act, Gate, Listener, Permit};
 use crate::image::Image;
+use crate::notify::Announcer;
 use crate::runtime::{Runtimes, Wanted};
 use crate::store::{StateFolder, Store};
-use crate::threads::{self, BackgroundTasks, Turns};
+use crate::util::{self, BackgroundTasks, KeyedMutex};
 use crate::workspace::Mirrors;
 use crate::workspace::land::Applies;
 
@@ -122,9 +122,9 @@ pub struct Service {
     applies: Applies,
     forks: Arc<Forks>,
     /// Each sandbox is started again by one call at a time.
-    revivals: Turns<SandboxId>,
+    revivals: KeyedMutex<SandboxId>,
     /// Each user with a quota takes one snapshot at a time.
-    savings: Turns<String>,
+    savings: KeyedMutex<String>,
     scales: Scales,
     keys: Keys,
     tallies: Tallies,
@@ -157,7 +157,7 @@ impl Service {
         let forks = Arc::<Forks>::default();
         let recordings =
             Recordings::open(state.recordings(), store.clone(), chores.clone()).map_err(unusable)?;
-        threads::spawn(tidy(mirrors.clone(), forks.clone(), recordings.clone()));
+        util::spawn(tidy(mirrors.clone(), forks.clone(), recordings.clone()));
         Ok(Arc::new(Self {
             images: Jobs::new("the template", chores.clone()),
             setups: Jobs::new("the set-up", chores.clone()),
@@ -168,8 +168,8 @@ impl Service {
             tethers,
             mirrors,
             forks,
-            revivals: Turns::default(),
-            savings: Turns::default(),
+            revivals: KeyedMutex::default(),
+            savings: KeyedMutex::default(),
             scales: Scales::default(),
             keys: Keys::default(),
             tallies,

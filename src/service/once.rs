@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{Context, Service, json};
 use crate::api::{Create, Digest, Error, IdempotencyKey, Result, SandboxId};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// Held while its sandbox is being made. A call that fails or is cancelled leaves none, and no entry.
 type Entry = Arc<tokio::sync::Mutex<Option<Made>>>;

@@ -14,7 +14,7 @@ use crate::image::{Fitted, Recipe, Source, Template, host};
 use crate::policy::Places;
 use crate::runtime::{Chosen, Wish};
 use crate::store::{Basis, SnapshotRecord};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 impl Service {
     pub(super) async fn plan_launch(

@@ -23,7 +23,7 @@ use crate::egress::Authority;
 use crate::gate::Launch;
 use crate::image::{Likeness, Source, Template};
 use crate::runtime::{Chosen, Seat, Started, Wish};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// The kinds that have spares at once. The one that was asked for longest ago makes way.
 const KINDS: usize = 4;

@@ -19,7 +19,7 @@ use super::sandbox::Sandbox;
 use super::tether;
 use crate::api::{self, Code, Error, Language, Name, ProcessId, ProcessInfo, Result, Signal};
 use crate::gate::Permit;
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 use crate::wire::{Offsets, Report, Request, Wait};
 
 const MAX_RUNNING: usize = 128;
@@ -114,7 +114,7 @@ impl Saved {
             });
             table.by_id.insert(process.id, process.clone());
             if info.running {
-                threads::spawn(Job { sandbox: sandbox.clone(), process }.supervise());
+                util::spawn(Job { sandbox: sandbox.clone(), process }.supervise());
             }
         }
     }
@@ -274,7 +274,7 @@ impl Charge {
         let evicted = table.evict();
         if !evicted.is_empty() {
             let sandbox = sandbox.clone();
-            threads::spawn(async move { sandbox.guest.ask(&Request::Forget(evicted)).await });
+            util::spawn(async move { sandbox.guest.ask(&Request::Forget(evicted)).await });
         }
         table.last_id += 1;
         let (id, command) = (ProcessId(table.last_id), api::abridged(command, 200).into_owned());
@@ -292,7 +292,7 @@ impl Charge {
         self.process.is_in_care.store(false, Ordering::Relaxed);
         if self.process.is_running() {
             tether::note_processes(&self.sandbox);
-            threads::spawn(self.job.clone().supervise());
+            util::spawn(self.job.clone().supervise());
         }
     }
 }
@@ -310,7 +310,7 @@ impl Drop for Charge {
         if self.process.is_in_care.load(Ordering::Relaxed) && self.process.is_running() {
             self.sandbox.journal.record(|| Step::Signal { process: self.process.id, signal: Signal::KILL });
             let job = self.job.clone();
-            threads::spawn(async move { job.kill().await });
+            util::spawn(async move { job.kill().await });
         }
     }
 }

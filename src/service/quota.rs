@@ -22,7 +22,7 @@ impl Service {
     /// What it returns is to be held until the snapshot counts.
     pub(super) async fn reserve_snapshot(&self, context: &Context) -> Result<Option<OwnedMutexGuard<()>>> {
         let Some(quota) = context.quota() else { return Ok(None) };
-        let turn = self.savings.take(context.project_name()).await;
+        let turn = self.savings.lock(context.project_name()).await;
         let taken = snapshots::visible(&self.store, context, None).await?;
         Quota::check("snapshots", taken.len() as u64, quota.snapshots).map(|()| Some(turn))
     }

@@ -24,7 +24,7 @@ use crate::api::{
     WriteFile,
 };
 use crate::store::{Purpose, SnapshotRecord, Store};
-use crate::threads::{BackgroundTasks, blocking, lock};
+use crate::util::{BackgroundTasks, blocking, lock};
 use crate::workspace::{Tree, Withheld};
 
 const MAX_SIZE: usize = 256 << 20;

@@ -9,7 +9,7 @@ use super::sandbox::Sandbox;
 use super::session::SessionId;
 use crate::api::{Error, Name, Reference, Result, RuntimeChoice, SandboxId, SandboxInfo};
 use crate::policy::Quota;
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 
 /// On this machine, and in clusters.
 const MAX_SANDBOXES: [usize; 2] = [256, 4096];
@@ -81,7 +81,7 @@ impl Registry {
             sandbox.end("its name was taken meanwhile");
         }
         sandboxes.push(sandbox.clone());
-        threads::spawn(self.clone().see_out(sandbox, slot));
+        util::spawn(self.clone().see_out(sandbox, slot));
         is_free
     }
 

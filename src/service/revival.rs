@@ -16,7 +16,7 @@ use crate::api::{Destroy, Destroyed, Error, Name, Reference, Result, SandboxId, 
 use crate::gate::Patience;
 use crate::runtime::Wish;
 use crate::store::{Hidden, SnapshotRecord, StateFolder, Store};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 pub struct Stored {
     resident: Resident,
@@ -74,7 +74,7 @@ impl Service {
         let is_best =
             |info: &SandboxInfo| info.project == context.project_name() || *info.sandbox_id == **reference;
         let live = match self.registry.find(context, reference) {
-            Ok(sandbox) if is_best(&sandbox.info) && !self.revivals.is_taken(sandbox.id()) => {
+            Ok(sandbox) if is_best(&sandbox.info) && !self.revivals.is_locked(sandbox.id()) => {
                 return Ok(Ok(sandbox));
             }
             other => other,
@@ -104,7 +104,7 @@ impl Service {
             all.into_iter().partition(|Stored { resident: Resident { info, .. }, .. }| {
                 info.persistent
                     || self.awaits_adoption(&info.sandbox_id)
-                    || self.revivals.is_taken(&info.sandbox_id)
+                    || self.revivals.is_locked(&info.sandbox_id)
             });
         for Stored { resident: Resident { info, .. }, .. } in rest {
             if self.registry.get(&info.sandbox_id).is_none() {
@@ -212,7 +212,7 @@ impl Service {
         info: &SandboxInfo,
         is_for_use: bool,
     ) -> Result<Arc<Sandbox>> {
-        let turn = self.revivals.take(info.sandbox_id.clone()).await;
+        let turn = self.revivals.lock(info.sandbox_id.clone()).await;
         let (service, id) = (self.clone(), info.sandbox_id.clone());
         let context = Context { progress: tokio::sync::mpsc::channel(1).0, ..context.within(&info.project)? };
         let start = async move {

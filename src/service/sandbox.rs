@@ -26,7 +26,7 @@ use super::{interpreters, survey};
 use crate::api::{Code, Destroy, Destroyed, Error, Limits, Result, SandboxId, SandboxInfo, State};
 use crate::gate::Permit;
 use crate::image::Image;
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::{Incident, Request, Timestamp};
 use crate::workspace::Layers;
 

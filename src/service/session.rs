@@ -10,7 +10,7 @@ use super::settings::{self, Files, Trust};
 use crate::api::{Caller, Door, Error, Progress, Project, Result, Secrets};
 use crate::gate::{Asker, Patience, Patron};
 use crate::policy::{self, Policy, Quota};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// Projects whose policies one session keeps parsed.
 const REMEMBERED: usize = 8;
@@ -20,7 +20,7 @@ pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
     ["PATH", "USER", "XDG_CONFIG_HOME", crate::peer::SUDO_VARIABLE]
         .into_iter()
         .chain(settings::VARIABLES.map(|(variable, _)| variable))
-        .chain(crate::announce::browser::VARIABLES)
+        .chain(crate::notify::browser::VARIABLES)
         .chain(crate::image::variables())
         .chain(crate::egress::variables())
         .chain(crate::runtime::variables())

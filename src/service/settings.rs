@@ -14,7 +14,7 @@ use crate::api::{
 };
 use crate::policy::{self, Layer, PROJECT_FILE, Policy};
 use crate::store::read_settings;
-use crate::threads::lock;
+use crate::util::lock;
 use crate::workspace::worktree::WorktreeFolder;
 
 /// Each overrides one key of the user's config.

@@ -22,7 +22,7 @@ use crate::api::{
 use crate::image::{Meter, Template};
 use crate::policy::network::Phase;
 use crate::store::SnapshotRecord;
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire::{Manner, Request};
 use crate::workspace::Tree;
 

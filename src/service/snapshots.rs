@@ -12,7 +12,7 @@ use crate::api::{
 };
 use crate::gate::Permit;
 use crate::store::{Purpose, Shape, SnapshotRecord, Store};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::Tree;
 
 /// For a new snapshot of this sandbox, with no variables and no image.

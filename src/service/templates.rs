@@ -15,7 +15,7 @@ use crate::gate::{Asker, Build, Equip, Import, Permit, Pull, Remove};
 use crate::image::{Catalogue, Image, Library, Meter, Recipe, Source, archive, registry};
 use crate::runtime::Runtime;
 use crate::runtime::docker::Engine;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 impl Service {
     pub(super) fn catalogue<'a>(&self, context: &'a Context) -> Result<Catalogue<'a>> {

@@ -25,7 +25,7 @@ use crate::api::audit::Event;
 use crate::api::{EnforcedLimits, Error, Isolation, Limits, Name, Result, SandboxId, SandboxInfo, Signal};
 use crate::runtime::{Berth, Started};
 use crate::store::Store;
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::{Offsets, Pid, Reply, Request, Wait};
 
 /// Far more than a guest is ever left with.

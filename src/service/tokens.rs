@@ -7,7 +7,7 @@ use super::{Context, Service, json, timestamp};
 use crate::api::{self, Digest, Error, Minted, Result, Secret, TokenInfo, TokenTask};
 use crate::gate::Permit;
 use crate::store::Tokens;
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 
 const MAX_TOKENS: usize = 10_000;
 const MAX_DAYS: u64 = 3650;

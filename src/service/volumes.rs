@@ -16,7 +16,7 @@ use super::sandbox::Sandbox;
 use super::{Context, capture, guest};
 use crate::api::{Code, Error, GuestPath, Name, Result, Volumes};
 use crate::store::{Purpose, Store, VolumeBase};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::{Area, Entry, EntryKind, Manner, Piece, Reply, Request};
 
 const MAX_VOLUMES: usize = 8;

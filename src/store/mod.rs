@@ -27,7 +27,7 @@ pub use self::save::{Draft, Purpose};
 pub use self::tokens::Tokens;
 pub use self::volume::VolumeBase;
 use crate::api::{self, Digest, Env, Limits, RuntimeChoice, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::Timestamp;
 
 /// Step `n` takes the database from format `n` to `n + 1`. A released step never changes.

@@ -10,7 +10,7 @@ use rusqlite::{Connection, OptionalExtension, Transaction, params};
 
 use super::{Error, Store};
 use crate::api::SnapshotId;
-use crate::threads::lock;
+use crate::util::lock;
 
 /// The files that a sandbox had in a volume when it got or last saved that. It is empty where that is not known.
 #[derive(Clone, Default)]

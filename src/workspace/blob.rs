@@ -14,7 +14,7 @@ use super::host;
 use super::intake::open_regular;
 use super::text::Lines;
 use crate::api::{Error, Result};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::CHUNK;
 
 /// What one packer keeps in memory, so that a few small edits hold no descriptor.

@@ -16,7 +16,7 @@ use super::scan::{Place, Scan, Stop};
 use super::watch::{Stale, Watcher};
 use super::{Audience, Copy, Dependencies, Laid, Layers, Packer, Source, Tree, View};
 use crate::api::{Error, Result};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// How long, and how many, stay with no sandbox.
 const KEPT_FOR: Duration = Duration::from_secs(600);

@@ -61,7 +61,7 @@ mod linux {
     use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
     use super::Stale;
-    use crate::threads::lock;
+    use crate::util::lock;
 
     /// ext4, XFS, Btrfs, tmpfs, F2FS, ZFS, bcachefs, overlay and eCryptfs, which no other machine writes.
     #[rustfmt::skip]

@@ -7,8 +7,8 @@ mod wire;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fumehood::clients::{Client, advice};
-use fumehood::doors::mcp::tools;
+use fumehood::frontends::mcp::tools;
+use fumehood::install::{Client, advice};
 use serde_json::json;
 
 fn in_checkout(path: &str) -> PathBuf {
@@ -37,7 +37,7 @@ fn the_tools_schemas_and_reference_match_the_types() {
 
 #[test]
 fn the_sdks_types_match_the_rest_api() {
-    let document = fumehood::doors::http::rest::openapi();
+    let document = fumehood::frontends::http::rest::openapi();
     check("docs/openapi.json", pretty(&document));
     check("sdks/python/src/fumehood/types.py", sdks::python(&document));
     check("sdks/typescript/src/types.ts", sdks::typescript(&document));

@@ -23,7 +23,7 @@ use self::packages::Package;
 use super::exchange::Target;
 use crate::api::{self, Digest, Ecosystem, Effect, Error, Payload, Place, Result};
 use crate::policy::network::Request;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 /// How much of a body the user is shown.
 const SHOWN: usize = 1000;

@@ -13,7 +13,7 @@ use super::managers;
 use crate::api::Destination;
 use crate::egress::Egress;
 use crate::policy::network::{Attempt, PresetHint, Use};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// How long a refusal waits for the package managers. A name look-up gives up after five seconds.
 const LEARNING_TIMEOUT: Duration = Duration::from_secs(4);

@@ -9,7 +9,7 @@ use super::{Findings, metadata};
 use crate::api::Preset;
 use crate::egress::Egress;
 use crate::policy::network::Registry;
-use crate::threads::lock;
+use crate::util::lock;
 
 impl Egress {
     /// Returns what a preset would stand for in this sandbox. It opens nothing.

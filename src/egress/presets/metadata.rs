@@ -19,7 +19,7 @@ use crate::egress::mask::Mask;
 use crate::egress::upstream::Dialect;
 use crate::egress::{Egress, relay};
 use crate::policy::network::{self, Attempt, Registry};
-use crate::threads::lock;
+use crate::util::lock;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PAGE: usize = 16 << 20;

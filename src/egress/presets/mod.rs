@@ -22,7 +22,7 @@ pub use self::managers::VARIABLES;
 pub use self::metadata::Survey;
 use crate::api::{Caller, Destination, Digest, Preset};
 use crate::policy::network::{Credential, PresetHint, Registry};
-use crate::threads::lock;
+use crate::util::lock;
 
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(20);
 /// An answer is asked for again after this long, or as soon as one of the usual settings files changes.

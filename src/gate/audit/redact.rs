@@ -14,7 +14,7 @@ use crate::api::{Env, Secret};
 use crate::policy::secret_text::{
     self, Found, SHORTEST_UNNAMED, Structure, Syntax, is_common_word, is_secret_value, looks_secret,
 };
-use crate::threads::lock;
+use crate::util::lock;
 
 /// For one project, and for the user's credentials. The oldest values are forgotten first.
 const MAX_VALUES: usize = 2048;

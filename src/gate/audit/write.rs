@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use super::{CURRENT, FORMAT, HEAD, Tip, read_head, seal, unseal};
 use crate::api::SandboxId;
 use crate::api::audit::{Event, Record};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// A file this large is set aside under the number of its last record. None is ever deleted.
 const ROTATE_AT: u64 = if cfg!(test) { 2 << 10 } else { 64 << 20 };

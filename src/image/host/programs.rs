@@ -13,7 +13,7 @@ use regex::Regex;
 
 use super::view::{Builder, Part, links_to};
 use crate::policy::secrets::{has_secret_content, has_secret_name, script_holds_secret};
-use crate::threads::lock;
+use crate::util::lock;
 
 /// Each program that is shown alone, and each file that is hidden beside programs, is a mount.
 const MAX_MOUNTS: usize = 256;

@@ -19,7 +19,7 @@ use super::settings::Settings;
 use super::{Engine, Fleet, fleet};
 use crate::api::{self, Error, Result};
 use crate::runtime::{Machine, RUNAWAY};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::{self, SetupError, Transport};
 
 const START_TIMEOUT: Duration = Duration::from_secs(45);

@@ -17,7 +17,7 @@ use super::endpoint::Endpoint;
 use super::engine::has_status;
 use crate::api::{Error, Result, SandboxId};
 use crate::store::StateFolder;
-use crate::threads::BackgroundTasks;
+use crate::util::BackgroundTasks;
 
 const STATE_LABEL: &str = "fumehood.state";
 const RUN_LABEL: &str = "fumehood.run";

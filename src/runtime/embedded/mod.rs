@@ -28,7 +28,7 @@ use crate::api::{
 };
 use crate::image::{Image, Meter};
 use crate::jail::{self, Plan, Root, Shared};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 pub struct Embedded {
     keepers: Arc<Keepers>,

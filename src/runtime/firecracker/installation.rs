@@ -10,7 +10,7 @@ use rustix::fs::Access;
 
 use crate::api::{Caller, Error, Result, abridged, printable};
 use crate::runtime::is_older;
-use crate::threads::lock;
+use crate::util::lock;
 
 const BINARY: &str = "FUMEHOOD_FIRECRACKER";
 /// Replaces /dev/kvm in the check that comes before a start, and nowhere else.

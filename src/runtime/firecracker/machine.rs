@@ -18,7 +18,7 @@ use super::saved::{self, DISK, MEMORY, Maker, STATE};
 use super::{Firecracker, disk};
 use crate::api::{Error, Result, SandboxId, abridged, printable};
 use crate::runtime::Machine;
-use crate::threads::{self, blocking};
+use crate::util::{self, blocking};
 use crate::wire::machine::{self, Abilities, Greeting, Moment, Setup};
 use crate::wire::{self, SetupError, Timestamp, Transport};
 
@@ -294,7 +294,7 @@ impl Machine for Vm {
 
     async fn save(&self, folder: &Path) -> Result<()> {
         // A caller that gives up must not leave the machine paused.
-        threads::spawn(self.clone().save(folder.into())).await.map_err(Error::internal)?
+        util::spawn(self.clone().save(folder.into())).await.map_err(Error::internal)?
     }
 
     fn kill(&self) {

@@ -30,7 +30,7 @@ use super::keeper::Keepers;
 use super::{Machine, Probation, Runtime, Seat, Spec, Started, guest_binary};
 use crate::api::{Caller, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
 use crate::image::{Fitted, Image, Library, Meter, Template};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire;
 use crate::wire::machine::{Abilities, Setup};
 

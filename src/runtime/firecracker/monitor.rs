@@ -23,7 +23,7 @@ use super::installation::Installation;
 use crate::api::{Error, Result, SandboxId, printable};
 use crate::jail::monitor::{MODE, Plan};
 use crate::runtime::keeper::{Keeper, Keepers};
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 
 const API_SOCKET: &str = "api";
 /// How much of the console's end is kept.
@@ -72,7 +72,7 @@ impl Monitor {
         let (output, closing) =
             (pipe::Receiver::from_owned_fd(output.into())?, console_closed.clone().drop_guard());
         let kept = Arc::clone(&console);
-        threads::spawn(async move { (keep_end(output, &kept).await, closing) });
+        util::spawn(async move { (keep_end(output, &kept).await, closing) });
         let owner = plan.is_jailer.then_some(keepers.host_ids);
         Ok(Self { keeper, patience, home: plan.home.clone(), owner, console, console_closed })
     }

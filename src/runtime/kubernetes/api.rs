@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::route::Destination;
 use crate::api::{Error, Result};
 use crate::image::registry::causes;
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -9,7 +9,7 @@ use super::cluster::Cluster;
 use super::manifest::name_of;
 use crate::api::{Error, Result, SandboxId};
 use crate::runtime::Claims;
-use crate::threads::lock;
+use crate::util::lock;
 
 impl Cluster {
     pub(super) async fn make_claim(&self, manifest: &Value) -> Result<()> {

@@ -21,7 +21,7 @@ use super::home::Home;
 use super::route::{Destination, Route};
 use super::status::{Phase, Sight};
 use crate::api::{Error, Result, SandboxId};
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 
 const STATE_LABEL: &str = "fumehood.state";
 /// The API server ends a watch before this, unless it has vanished.
@@ -132,7 +132,7 @@ impl Cluster {
         let (cluster, mut version) =
             (self.clone(), pods.metadata.resource_version.clone().unwrap_or_default());
         self.take_stock(&pods);
-        threads::spawn(async move {
+        util::spawn(async move {
             loop {
                 let soonest = Instant::now() + PAUSES.0;
                 let is_whole =

@@ -17,7 +17,7 @@ use super::api::Api;
 use super::manifest::DOOR;
 use super::status::quoted;
 use crate::api::{Error, Result};
-use crate::threads;
+use crate::util;
 use crate::wire::GUEST_PATH;
 use crate::wire::pod::{NOTICE, OPEN, RELAY_MODE};
 
@@ -45,7 +45,7 @@ pub async fn dial(
     let (sink, stream) = socket.into_stream().split();
     let (mut near, far) = tokio::io::duplex(BUFFER);
     let (outgoing, incoming) = tokio::io::split(far);
-    let carrying = threads::spawn(async move {
+    let carrying = util::spawn(async move {
         tokio::select! {
             () = stop.cancelled() => None,
             _ = send(outgoing, sink) => None,

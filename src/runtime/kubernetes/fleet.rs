@@ -20,7 +20,7 @@ use super::route::{Destination, Route};
 use crate::api::Result;
 use crate::runtime::{Berth, Machine, Wanted};
 use crate::store::StateFolder;
-use crate::threads::{BackgroundTasks, lock};
+use crate::util::{BackgroundTasks, lock};
 
 pub struct Fleet {
     pub(super) pushed: Pushed,

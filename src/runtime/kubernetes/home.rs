@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use super::route::Route;
 use crate::api::{Error, Result};
 use crate::runtime::Berth;
-use crate::threads::BackgroundTasks;
+use crate::util::BackgroundTasks;
 
 const MARK: &str = "mark";
 

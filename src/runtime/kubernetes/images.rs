@@ -16,7 +16,7 @@ use crate::image::depot::{Depot, Parcel};
 use crate::image::layer::{self, Entry, Kind};
 use crate::image::{Image, Meter};
 use crate::runtime::top_layer::{self, header};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::pod::USER;
 
 /// `/` stays root's whatever a layer says, so the agent could not add these to an image that lacks them.

@@ -20,7 +20,7 @@ use super::manifest::{Manifest, name_of};
 use super::status::{Phase, Sight, quoted, told};
 use crate::api::{Error, Result};
 use crate::runtime::{Berth, Machine};
-use crate::threads::{self, lock};
+use crate::util::{self, lock};
 use crate::wire::pod::{Findings, Setup};
 use crate::wire::{self, SetupError, Transport};
 
@@ -77,7 +77,7 @@ impl Pod {
     pub fn found(cluster: &Arc<Cluster>, name: String) -> Self {
         let pod = Self::new(cluster, name);
         let life = pod.life.clone();
-        threads::spawn(async move { life.see_out().await });
+        util::spawn(async move { life.see_out().await });
         pod
     }
 

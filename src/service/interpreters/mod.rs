@@ -21,7 +21,7 @@ use crate::api::{
     self, CodeResult, CommandResult, Error, Language, Picture, Result, RunCode, Signal, WORKDIR,
 };
 use crate::gate::Permit;
-use crate::threads;
+use crate::util;
 use crate::wire::{self, Plumbing, Reply, Request};
 
 /// Some clients give up on a call after a minute.
@@ -223,6 +223,6 @@ struct Interrupt {
 impl Drop for Interrupt {
     fn drop(&mut self) {
         let signal = Request::Signal { pid: self.pid, signal: Signal::INT.number() };
-        self.sandbox.take().map(|sandbox| threads::spawn(async move { sandbox.guest.ask(&signal).await }));
+        self.sandbox.take().map(|sandbox| util::spawn(async move { sandbox.guest.ask(&signal).await }));
     }
 }

@@ -18,7 +18,7 @@ use super::{Context, Service, guest, placeholders, survey};
 use crate::api::{Error, Reference, Replayed, Result, SandboxId, Secrets, SnapshotId, StepOutcome};
 use crate::gate::Patience;
 use crate::store::SnapshotRecord;
-use crate::threads::blocking;
+use crate::util::blocking;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(600);
 

@@ -10,7 +10,7 @@ use crate::api::{Error, Name, Result, Stack};
 use crate::egress::Neighbours;
 use crate::service::expose;
 use crate::service::sandbox::Sandbox;
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::Channel;
 
 #[derive(Default)]

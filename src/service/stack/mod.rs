@@ -27,7 +27,7 @@ use crate::api::{
 };
 use crate::image::{Fitted, Recipe, Startup, Template};
 use crate::store::{Basis, SnapshotRecord};
-use crate::threads::{BackgroundTasks, blocking};
+use crate::util::{BackgroundTasks, blocking};
 use crate::wire::{self, Plumbing};
 
 /// Where there is only one user, a server can neither leave root nor, as databases insist, do without leaving it.

@@ -10,7 +10,7 @@ use crate::api::audit::{Event, Record};
 use crate::api::{Events, Overview, Parcel, Result, SandboxInfo};
 use crate::policy::secret_text::Syntax;
 use crate::service::{Context, Service, json, snapshots};
-use crate::threads::blocking;
+use crate::util::blocking;
 
 /// Records that are read from the log at once.
 const PAGE: usize = 500;

@@ -14,7 +14,7 @@ use crate::api::{
 use crate::gate::{Delivery, Permit};
 use crate::service::sandbox::Sandbox;
 use crate::service::{Context, Service};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::branch::{Branches, Draft};
 use crate::workspace::diff::Differ;
 use crate::workspace::land::{self, Heading, KeptAttributes, Record};

@@ -11,7 +11,7 @@ use crate::gate::Permit;
 use crate::service::recording::Step;
 use crate::service::sandbox::{Lease, Sandbox};
 use crate::service::{Context, Service, guest, lasting};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire::{Area, Manner, Piece, Reply, Request};
 use crate::workspace::transfer::{self, Extraction};
 

@@ -17,7 +17,7 @@ use crate::service::lasting::Lasting;
 use crate::service::sandbox::Sandbox;
 use crate::service::{Service, capture, guest, snapshots};
 use crate::store::{Purpose, SnapshotRecord, Store};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{self, Change, Differences, Edit, Tree, UserEdits, remark};
 
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -13,7 +13,7 @@ use super::{State, Work};
 use crate::api::{Error, Result};
 use crate::service::guest;
 use crate::service::sandbox::Sandbox;
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::wire::{Child, Stamp};
 use crate::workspace::{Differences, Edit, Leaf, MAX_DEPTH, Node, Sieve, Tree, is_same, remark};
 

@@ -41,7 +41,7 @@ use crate::api::{
 use crate::gate::{Act, Permit};
 use crate::policy::Policy;
 use crate::store::Store;
-use crate::threads::lock;
+use crate::util::lock;
 use crate::wire::Stamp;
 use crate::workspace::{Laid, Leaf, Mirror, Mirrors, Tree, UserEdits, View, committed, is_same};
 

@@ -9,7 +9,7 @@ use super::{State, Work};
 use crate::api::audit::Event;
 use crate::api::{self, Error, Result};
 use crate::service::sandbox::Sandbox;
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{Change, Differences, Edit, Inspector, View, is_same, remark};
 
 /// Each is a mount of its own.

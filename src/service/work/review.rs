@@ -17,7 +17,7 @@ use crate::gate::Act;
 use crate::service::sandbox::Lease;
 use crate::service::{Context, Service, snapshots};
 use crate::store::SnapshotRecord;
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::diff::Differ;
 use crate::workspace::{self, Change, Differences, Inspector, Reviewed, UserEdits, View, is_same, remark};
 

@@ -7,7 +7,7 @@ use crate::api::{Result, WorkspaceMode, remark};
 use crate::runtime::Seat;
 use crate::service::boot::Blueprint;
 use crate::service::content::{Content, HostDependencies};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{Audience, Laid, Layered, Layers, Mirror, Tree};
 
 pub enum Seating {

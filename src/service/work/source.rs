@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::api::{Error, Result};
 use crate::policy::{Places, Workspace};
 use crate::service::{Context, Service};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::{Mirror, Source, View};
 
 /// `path` with its links resolved, as far as it exists. Policy then gives the same answer about a

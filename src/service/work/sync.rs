@@ -11,7 +11,7 @@ use crate::api::audit::Event;
 use crate::api::{Result, WorkspaceMode};
 use crate::service::sandbox::Sandbox;
 use crate::service::{Context, Service, lasting};
-use crate::threads::{blocking, lock};
+use crate::util::{blocking, lock};
 use crate::wire::Expect;
 use crate::workspace::{Differences, Leaf, Source, Tree, View, is_same, merge, remark};
 

@@ -8,7 +8,7 @@ use super::workspace_at;
 use crate::api::{Applied, Code, Error, Result, UndoId};
 use crate::gate::{Permit, Undo};
 use crate::service::{Context, Service, lasting};
-use crate::threads::blocking;
+use crate::util::blocking;
 use crate::workspace::branch::Branches;
 use crate::workspace::land::{self, Heading, Record};
 use crate::workspace::{self, Change, Edit, Inspector, View, is_same};

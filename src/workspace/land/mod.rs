@@ -65,13 +65,13 @@ impl Applies {
 
     /// To be held from a plan until it has landed.
     pub fn turn(&self) -> MutexGuard<'_, ()> {
-        crate::threads::lock(&self.1)
+        crate::util::lock(&self.1)
     }
 
     pub fn land(&self, record: &Record) -> Result<()> {
         self.land_with(record, |file, held| {
             // With the descriptor it has the lock.
-            let output = crate::threads::this_program()?
+            let output = crate::util::program::this_program()?
                 .arg(COMMAND)
                 .arg(file)
                 .stdin(held)

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::id::Id;
 use super::lines;
 use super::roots::{Origin, Roots};
-use crate::threads::lock;
+use crate::util::lock;
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
 
 /// The most commits in a repository. The daemon holds about a kilobyte for each.

@@ -1,6 +1,6 @@
 //! The skill's examples, against the real server, and the plugin, before its validators.
 
-use fumehood::clients::advice::SKILL;
+use fumehood::install::advice::SKILL;
 use serde_json::{Value, json};
 
 use super::install::{claude, trust_project};

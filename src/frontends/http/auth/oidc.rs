@@ -1,0 +1,232 @@
+//! Access tokens of an OpenID Connect issuer: JWTs, checked against the keys that it publishes.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use url::Url;
+
+use super::{Identity, Term};
+use crate::api::{self, Error, Host, Project, Result, Role};
+use crate::egress::relay::causes;
+use crate::egress::roots;
+use crate::util::lock;
+
+/// With this scope a token approves, and runs nothing. It is not advertised, so no MCP client asks for it.
+const APPROVE: &str = "fumehood:approve";
+const MAX_DOCUMENT: usize = 1 << 20;
+const MAX_USER: usize = 255;
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// For clocks that disagree.
+const LEEWAY: u64 = 30;
+/// Keys are fetched again when they are old, or when a token names another, but no sooner than the first figure.
+const REFETCH: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
+/// While the issuer is out of reach.
+const KEYS_STAND: Duration = Duration::from_secs(3600);
+
+#[derive(clap::Args)]
+#[group(id = "oidc")]
+#[command(next_help_heading = "OpenID Connect")]
+pub struct Options {
+    /// Accept this issuer's access tokens
+    #[arg(long, value_name = "URL", requires = "oidc_audience")]
+    oidc_issuer: Option<String>,
+    /// What their `aud` must name, such as https://agents.example.com/mcp; may be repeated
+    #[arg(long, value_name = "AUDIENCE", requires = "oidc_issuer")]
+    oidc_audience: Vec<String>,
+    /// A scope that an agent's token must have, and that clients are told to ask for
+    #[arg(long, value_name = "SCOPE", requires = "oidc_issuer")]
+    oidc_scope: Option<String>,
+    /// The claim that names the user. Users must be unable to choose its value
+    #[arg(long, value_name = "CLAIM", default_value = "sub")]
+    oidc_user_claim: String,
+    /// The group or role whose members may approve, with a token that has the scope fumehood:approve
+    #[arg(long, value_name = "GROUP", requires = "oidc_issuer")]
+    oidc_approvers: Option<String>,
+}
+
+/// With its id.
+type Key = (Option<String>, DecodingKey);
+
+pub struct Oidc {
+    options: Options,
+    issuer: String,
+    client: reqwest::Client,
+    keys_at: Url,
+    /// With when they were fetched.
+    keys: std::sync::Mutex<(Vec<Key>, Instant)>,
+    /// Held during a fetch.
+    last_try: tokio::sync::Mutex<Instant>,
+}
+
+#[derive(Deserialize)]
+struct Discovery {
+    issuer: String,
+    jwks_uri: String,
+}
+
+#[derive(Deserialize)]
+struct KeySet {
+    keys: Vec<Value>,
+}
+
+fn is_loopback(url: &Url) -> bool {
+    url.host_str().and_then(|host| host.parse::<Host>().ok()).is_some_and(|host| host.is_loopback())
+}
+
+fn safe_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text)
+        .ok()
+        .filter(|url| url.scheme() == "https" || url.scheme() == "http" && is_loopback(url));
+    url.ok_or_else(|| Error::invalid(format!("{} is no https URL. Correct --oidc-issuer", api::quoted(text))))
+}
+
+async fn fetch<T: DeserializeOwned>(client: &reqwest::Client, url: &Url) -> Result<T> {
+    let failed =
+        |cause: String| Error::unavailable(format!("the OIDC issuer's {url} cannot be read: {cause}"));
+    let sent = client.get(url.clone()).send().await.and_then(reqwest::Response::error_for_status);
+    let (mut response, mut body) = (sent.map_err(|error| failed(causes(&error)))?, Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(|error| failed(causes(&error)))? {
+        body.extend(chunk);
+        if body.len() > MAX_DOCUMENT {
+            return Err(failed("it is over 1 MiB".into()));
+        }
+    }
+    serde_json::from_slice(&body).map_err(|error| failed(error.to_string()))
+}
+
+/// A claim that holds a list, or words with spaces between.
+fn lists(claims: &Map<String, Value>, names: [&str; 2], wanted: &str) -> bool {
+    names.into_iter().filter_map(|name| claims.get(name)).any(|claim| match claim {
+        Value::Array(items) => items.iter().any(|item| item == wanted),
+        Value::String(words) if names.contains(&"scope") => words.split(' ').any(|word| word == wanted),
+        one => one == wanted,
+    })
+}
+
+impl Oidc {
+    /// `None` if no issuer is named.
+    pub async fn discover(options: Options) -> Result<Option<Self>> {
+        let Some(issuer) = options.oidc_issuer.clone() else { return Ok(None) };
+        safe_url(&issuer)?;
+        let url = safe_url(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/')))?;
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured(roots::client(rustls_native_certs::load_native_certs().certs)?)
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(TIMEOUT);
+        let client =
+            if is_loopback(&url) { client.no_proxy() } else { client }.build().map_err(Error::internal)?;
+        let found: Discovery = fetch(&client, &url).await?;
+        if found.issuer != issuer {
+            return Err(Error::invalid(format!(
+                "the issuer calls itself {}. Give exactly that as --oidc-issuer",
+                api::quoted(&found.issuer)
+            )));
+        }
+        let (keys_at, now) = (safe_url(&found.jwks_uri)?, Instant::now());
+        let oidc =
+            Self { options, issuer, client, keys_at, keys: (Vec::new(), now).into(), last_try: now.into() };
+        oidc.fetch_keys().await.map(|()| Some(oidc))
+    }
+
+    /// RFC 9728's, by which an MCP client finds the issuer.
+    pub fn metadata(&self, resource: &str) -> Value {
+        let mut metadata = json!({
+            "resource": resource,
+            "resource_name": "Fumehood",
+            "authorization_servers": [self.issuer],
+            "bearer_methods_supported": ["header"],
+        });
+        self.options.oidc_scope.iter().for_each(|scope| metadata["scopes_supported"] = json!([scope]));
+        metadata
+    }
+
+    async fn fetch_keys(&self) -> Result<()> {
+        let usable = |key| {
+            let jwk = serde_json::from_value::<Jwk>(key).ok()?;
+            let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+            (jwk.common.public_key_use != Some(PublicKeyUse::Encryption)).then_some((jwk.common.key_id, key))
+        };
+        let KeySet { keys } = fetch(&self.client, &self.keys_at).await?;
+        *lock(&self.keys) = (keys.into_iter().filter_map(usable).collect(), Instant::now());
+        Ok(())
+    }
+
+    async fn key(&self, id: Option<&str>) -> Result<Option<DecodingKey>> {
+        let known = |most: Duration| {
+            let (keys, fetched) = &*lock(&self.keys);
+            let found = keys.iter().find(|(own, _)| own.as_deref() == id || id.is_none() && keys.len() == 1);
+            (fetched.elapsed() < most).then(|| found.map(|(_, key)| key.clone()))
+        };
+        if let Some(Some(key)) = known(REFETCH.1) {
+            return Ok(Some(key));
+        }
+        // While one call fetches, the others do with the keys that there are.
+        let turn = match known(KEYS_STAND) {
+            Some(Some(_)) => self.last_try.try_lock().ok(),
+            _ => Some(self.last_try.lock().await),
+        };
+        if let Some(mut last_try) = turn.filter(|last_try| last_try.elapsed() >= REFETCH.0) {
+            *last_try = Instant::now();
+            self.fetch_keys()
+                .await
+                .unwrap_or_else(|error| tracing::warn!(%error, "the issuer's keys were not renewed"));
+            *last_try = Instant::now();
+        }
+        known(KEYS_STAND).ok_or_else(|| {
+            Error::unavailable("the OIDC issuer has been out of reach for an hour. Try again later")
+        })
+    }
+
+    pub async fn identify(&self, token: &str) -> Result<(Identity, Term)> {
+        let refused = |cause: &dyn std::fmt::Display| {
+            Error::denied(format!(
+                "the token is not valid here: {}. Get a new one from the issuer",
+                api::abridged(&cause.to_string(), 200)
+            ))
+        };
+        let header = jsonwebtoken::decode_header(token).map_err(|error| refused(&error))?;
+        let key =
+            self.key(header.kid.as_deref()).await?.ok_or_else(|| refused(&"the issuer has no such key"))?;
+        let mut checks = Validation::new_for_family(key.family());
+        checks.set_issuer(&[&self.issuer]);
+        checks.set_audience(&self.options.oidc_audience);
+        checks.set_required_spec_claims(&["exp", "iss", "aud"]);
+        (checks.leeway, checks.validate_nbf) = (LEEWAY, true);
+        let claims: Map<_, _> =
+            jsonwebtoken::decode(token, &key, &checks).map_err(|error| refused(&error))?.claims;
+
+        let Options { oidc_user_claim, oidc_scope, oidc_approvers, .. } = &self.options;
+        let user = claims
+            .get(oidc_user_claim)
+            .and_then(Value::as_str)
+            .filter(|user| (1..=MAX_USER).contains(&user.len()));
+        let user = user.ok_or_else(|| refused(&format!("it names no user in `{oidc_user_claim}`")))?;
+        let has_scope = |scope| lists(&claims, ["scope", "scp"], scope);
+        let role = match (has_scope(APPROVE), oidc_scope) {
+            (true, _)
+                if oidc_approvers
+                    .as_ref()
+                    .is_some_and(|group| lists(&claims, ["groups", "roles"], group)) =>
+            {
+                Role::Approver
+            }
+            (true, _) => {
+                return Err(refused(&format!("it has the scope {APPROVE}, and its user is no approver")));
+            }
+            (false, Some(scope)) if !has_scope(scope) => {
+                return Err(refused(&format!("it lacks the scope {scope}")));
+            }
+            (false, _) => Role::Agent,
+        };
+        let end = claims["exp"]
+            .as_f64()
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds + LEEWAY as f64).ok());
+        let term =
+            end.and_then(|end| SystemTime::UNIX_EPOCH.checked_add(end)).map_or(Term::Endless, Term::Until);
+        Ok((Identity { role, project: Project::of_user("oidc", user), is_own: false }, term))
+    }
+}

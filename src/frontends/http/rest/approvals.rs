@@ -1,0 +1,105 @@
+//! The queue of requests for approval, with the words in which people are asked.
+
+use axum::response::Response;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::route::Visit;
+use crate::api::{Answer, Approval, ApprovalId, Effect, Extent, Result, Role};
+use crate::frontends::http::reply::json;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Queue {
+    /// Oldest first.
+    approvals: Vec<PendingApproval>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct PendingApproval {
+    #[serde(flatten)]
+    approval: Approval,
+    /// Its effects, in words. Text from a sandbox is between backticks, with its controls spelled out.
+    wishes: Vec<Wish>,
+    /// What each of the `choices` means.
+    meanings: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Wish {
+    /// It follows "wants to".
+    summary: String,
+    details: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Approve {
+    approval_id: ApprovalId,
+    /// Default: the first of its `choices`.
+    extent: Option<Extent>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Deny {
+    approval_id: ApprovalId,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Verdict {
+    approval_id: ApprovalId,
+    /// Absent if it was denied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    approved: Option<Extent>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Bearer {
+    /// As the audit log has it: a user, or for the server's own token a folder.
+    project: String,
+    role: Role,
+    /// The server's.
+    version: &'static str,
+}
+
+pub async fn list(Visit { tenant, .. }: Visit, _: Nothing) -> Result<Response> {
+    let wish = |effect: &Effect| Wish { summary: effect.to_string(), details: effect.details() };
+    let explained = |approval: Approval| PendingApproval {
+        wishes: approval.effects.iter().map(wish).collect(),
+        meanings: approval.choices.iter().map(|&extent| approval.meaning(extent)).collect(),
+        approval,
+    };
+    json(&Queue {
+        approvals: tenant.client.approvals(tenant.project()).await?.into_iter().map(explained).collect(),
+    })
+}
+
+pub async fn approve(visit: Visit, Approve { approval_id, extent }: Approve) -> Result<Response> {
+    answer(visit, approval_id, Answer::Approve(extent)).await
+}
+
+pub async fn deny(visit: Visit, Deny { approval_id }: Deny) -> Result<Response> {
+    answer(visit, approval_id, Answer::Deny).await
+}
+
+async fn answer(
+    Visit { tenant, headers, .. }: Visit,
+    approval_id: ApprovalId,
+    answer: Answer,
+) -> Result<Response> {
+    let via = if headers.contains_key("sec-fetch-site") { "the console" } else { "the REST API" };
+    let approved = tenant.client.answer(tenant.project(), &approval_id, answer, via).await?.approved;
+    json(&Verdict { approval_id, approved })
+}
+
+pub async fn whoami(Visit { tenant, .. }: Visit, _: Nothing) -> Result<Response> {
+    json(&Bearer {
+        project: tenant.identity.name(),
+        role: tenant.identity.role,
+        version: env!("CARGO_PKG_VERSION"),
+    })
+}

@@ -1,0 +1,269 @@
+//! The routes that answer with server-sent events, and the timeline that some of those continue.
+
+use std::convert::Infallible;
+
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, stream};
+use http::HeaderMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::route::Visit;
+use super::sandboxes::Target;
+use crate::api::audit::Record;
+use crate::api::{
+    self, Count, Error, Events, Exec, Follow, Parcel, ProcessId, Progress, Result, SandboxId, StreamTask,
+    Watch,
+};
+use crate::daemon::Next;
+use crate::frontends::http::reply::json;
+use crate::frontends::timeline;
+
+pub const LAST_ID: &str = "Last-Event-ID";
+
+#[derive(Serialize, JsonSchema)]
+pub struct Started {
+    process_id: ProcessId,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Nothing {}
+
+/// It never ends within a character that is still to be finished.
+#[derive(Debug, PartialEq, Serialize, JsonSchema)]
+pub struct OutputChunk {
+    text: String,
+    /// The very bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+    /// Bytes of this output so far.
+    offset: u64,
+    /// Bytes before it that are no longer kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skipped: Option<u64>,
+}
+
+/// A record of the audit log. Each kind of `event` has further fields.
+#[derive(Serialize, JsonSchema)]
+pub struct LogEntry {
+    #[serde(flatten)]
+    #[schemars(with = "Envelope")]
+    record: Record,
+    /// In words, unless it is of no interest to people.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    summary: Option<String>,
+}
+
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "it stands for a record in the schema")]
+struct Envelope {
+    seq: u64,
+    time: String,
+    project: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sandbox_id: Option<SandboxId>,
+    event: String,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl From<Record> for LogEntry {
+    fn from(record: Record) -> Self {
+        Self { summary: timeline::describe(&record.event).map(|text| text.trim_start().into()), record }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Timeline {
+    /// Oldest first.
+    records: Vec<LogEntry>,
+}
+
+pub async fn timeline(Visit { tenant, .. }: Visit, Target { sandbox_id }: Target) -> Result<Response> {
+    let records = tenant.client.history(tenant.project(), sandbox_id).await?;
+    json(&Timeline { records: records.into_iter().map(Into::into).collect() })
+}
+
+pub async fn exec(visit: Visit, request: Exec) -> Result<Response> {
+    respond(visit, StreamTask::Exec(request), Default::default()).await
+}
+
+pub async fn follow(visit: Visit, mut request: Follow) -> Result<Response> {
+    if let Some([stdout, stderr]) = last_id(&visit.headers)? {
+        (request.stdout_offset, request.stderr_offset) = (Some(stdout), Some(stderr));
+    }
+    let from =
+        [request.stdout_offset, request.stderr_offset].map(|offset| Joiner::at(offset.map_or(0, Count::get)));
+    respond(visit, StreamTask::Follow(request), Translator(from)).await
+}
+
+pub async fn watch(visit: Visit, request: Watch) -> Result<Response> {
+    respond(visit, StreamTask::Watch(request), Default::default()).await
+}
+
+pub async fn events(visit: Visit, request: Events) -> Result<Response> {
+    let after = last_id(&visit.headers)?.map(|[seq]| seq).or(request.after);
+    respond(visit, StreamTask::Events(Events { after, ..request }), Default::default()).await
+}
+
+/// An id is so many numbers, with `-` between.
+fn last_id<const N: usize>(headers: &HeaderMap) -> Result<Option<[Count; N]>> {
+    let numbers = |id: &http::HeaderValue| {
+        id.to_str()
+            .ok()?
+            .split('-')
+            .map(|number| number.parse().ok())
+            .collect::<Option<Vec<_>>>()?
+            .try_into()
+            .ok()
+    };
+    let foreign = || Error::invalid(format!("{LAST_ID} is not the id of one of this route's events"));
+    headers.get(LAST_ID).filter(|id| !id.is_empty()).map(|id| numbers(id).ok_or_else(foreign)).transpose()
+}
+
+/// A refusal is the response's own status. A later error is its last event.
+async fn respond(
+    Visit { tenant, .. }: Visit,
+    task: StreamTask,
+    mut translator: Translator,
+) -> Result<Response> {
+    let has_result = matches!(task, StreamTask::Exec(_) | StreamTask::Follow(_));
+    let mut stream = tenant.client.stream(tenant.project(), task).await?;
+    let opening = translator.parcel(stream.opening().await?);
+    let rest = stream::unfold(Some((stream, translator)), move |state| async move {
+        let (mut stream, mut translator) = state?;
+        let events = match stream.next().await {
+            Ok(Next::Parcel(parcel)) => translator.parcel(parcel),
+            Ok(Next::Progress(Progress::Asking(approval))) => vec![event("approval", &approval)],
+            Ok(Next::Progress(_)) => Vec::new(),
+            Ok(Next::Done(result)) => {
+                let last = if has_result {
+                    Event::default().event("exit").data(result)
+                } else {
+                    event("end", &Nothing {})
+                };
+                return Some((
+                    [0, 1].into_iter().filter_map(|index| translator.flush(index)).chain([last]).collect(),
+                    None,
+                ));
+            }
+            Err(error) => return Some((vec![event("error", &error)], None)),
+        };
+        Some((events, Some((stream, translator))))
+    });
+    let all = stream::iter([opening]).chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
+    // For nginx, which would hold them back.
+    Ok(([("x-accel-buffering", "no")], Sse::new(all).keep_alive(KeepAlive::default())).into_response())
+}
+
+fn event(name: &str, data: &impl Serialize) -> Event {
+    Event::default().event(name).data(serde_json::to_string(data).unwrap_or_default())
+}
+
+/// It knows how far stdout and stderr have come.
+#[derive(Default)]
+struct Translator([Joiner; 2]);
+
+impl Translator {
+    fn parcel(&mut self, parcel: Parcel) -> Vec<Event> {
+        let one = match parcel {
+            Parcel::Output { is_stderr, offset, bytes } => {
+                let index = usize::from(is_stderr);
+                let before_gap = if self.0[index].is_next(offset) { None } else { self.flush(index) };
+                let chunk = self.0[index].add(offset, &bytes);
+                return before_gap.into_iter().chain(chunk.map(|chunk| self.output(index, &chunk))).collect();
+            }
+            Parcel::Ready(last) => {
+                last.into_iter().fold(event("ready", &Nothing {}), |ready, seq| ready.id(seq.to_string()))
+            }
+            Parcel::Started(process_id) => event("started", &Started { process_id }),
+            Parcel::Change(change) => event("change", &change),
+            Parcel::Overview(json) => Event::default().event("overview").data(json),
+            Parcel::Record(json) => match serde_json::from_str::<Record>(&json) {
+                Ok(record) => {
+                    let id = record.seq.to_string();
+                    event("record", &LogEntry::from(record)).id(id)
+                }
+                Err(error) => event("error", &Error::internal(error)),
+            },
+            Parcel::Bytes(_) => return Vec::new(),
+        };
+        vec![one]
+    }
+
+    fn flush(&mut self, index: usize) -> Option<Event> {
+        self.0[index].take(0).map(|chunk| self.output(index, &chunk))
+    }
+
+    fn output(&self, index: usize, chunk: &OutputChunk) -> Event {
+        event(["stdout", "stderr"][index], chunk).id(format!("{}-{}", self.0[0].sent, self.0[1].sent))
+    }
+}
+
+/// Holds back the beginning of a character until its end has come.
+#[derive(Default)]
+struct Joiner {
+    sent: u64,
+    skipped: u64,
+    held: Vec<u8>,
+}
+
+impl Joiner {
+    fn at(sent: u64) -> Self {
+        Self { sent, ..Self::default() }
+    }
+
+    fn is_next(&self, offset: u64) -> bool {
+        offset == self.sent + self.skipped + self.held.len() as u64
+    }
+
+    /// Nothing may be held, unless it `is_next`.
+    fn add(&mut self, offset: u64, bytes: &[u8]) -> Option<OutputChunk> {
+        if !self.is_next(offset) {
+            self.skipped = offset.saturating_sub(self.sent);
+        }
+        self.held.extend(bytes);
+        self.take(api::unfinished(&self.held))
+    }
+
+    fn take(&mut self, but: usize) -> Option<OutputChunk> {
+        let bytes = Some(Vec::from_iter(self.held.drain(..self.held.len() - but)))
+            .filter(|bytes| !bytes.is_empty())?;
+        let skipped = std::mem::take(&mut self.skipped);
+        self.sent += skipped + bytes.len() as u64;
+        let (text, base64) = match String::from_utf8(bytes) {
+            Ok(text) => (text, None),
+            Err(other) => (
+                String::from_utf8_lossy(other.as_bytes()).into(),
+                Some(BASE64_STANDARD.encode(other.as_bytes())),
+            ),
+        };
+        Some(OutputChunk { text, base64, offset: self.sent, skipped: (skipped > 0).then_some(skipped) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn text_stays_text_wherever_it_is_cut(text in "[a€😀]{0,12}", size in 1usize..6, gap in 0u64..3) {
+            let mut joiner = Joiner::at(7);
+            let pieces = text.as_bytes().chunks(size).zip((7 + gap..).step_by(size));
+            let chunks = Vec::from_iter(pieces.filter_map(|(bytes, offset)| joiner.add(offset, bytes)));
+            prop_assert_eq!(String::from_iter(chunks.iter().map(|chunk| &*chunk.text)), text.clone());
+            if let Some(last) = chunks.last() {
+                prop_assert_eq!((chunks[0].skipped.unwrap_or(0), last.offset), (gap, 7 + gap + text.len() as u64));
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! One route. Its arguments are one type, whose fields come from the path, and from the JSON body or else the query.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::api::{self, Error, Result, Role, schema};
+use crate::frontends::http::tenants::Tenant;
+
+pub type Describe = fn(&mut SchemaGenerator) -> Schema;
+type Handler = Box<dyn Fn(Visit, Value) -> BoxFuture<'static, Result<Response>> + Send + Sync>;
+
+/// The rest of a request.
+pub struct Visit {
+    pub tenant: Arc<Tenant>,
+    pub headers: HeaderMap,
+    /// Empty unless it is an upload.
+    pub body: Body,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Who {
+    Agents,
+    Approvers,
+    Both,
+    Anyone,
+}
+
+impl Who {
+    pub fn roles(self) -> &'static [Role] {
+        match self {
+            Self::Agents => &[Role::Agent],
+            Self::Approvers => &[Role::Approver],
+            Self::Both => &[Role::Agent, Role::Approver],
+            Self::Anyone => &[Role::Agent, Role::Approver, Role::Monitor],
+        }
+    }
+}
+
+pub enum Answer {
+    Json(Describe),
+    /// Of this media type.
+    Bytes(&'static str),
+    /// Server-sent, each by its name.
+    Events(Vec<(&'static str, Describe)>),
+}
+
+pub struct Route {
+    pub name: &'static str,
+    pub method: Method,
+    pub path: String,
+    /// `None` for a tool, which has its own title.
+    pub summary: Option<&'static str>,
+    pub who: Who,
+    pub arguments: Describe,
+    /// Its name, and what it does.
+    pub header: Option<(&'static str, &'static str)>,
+    /// The media type of an upload.
+    pub upload: Option<&'static str>,
+    pub status: StatusCode,
+    pub answer: Answer,
+    flat_arguments: fn() -> Map<String, Value>,
+    handler: Handler,
+}
+
+impl Route {
+    pub fn new<A, F>(
+        name: &'static str,
+        method: &Method,
+        path: impl Into<String>,
+        handler: fn(Visit, A) -> F,
+    ) -> Self
+    where
+        A: DeserializeOwned + JsonSchema + 'static,
+        F: Future<Output = Result<Response>> + Send + 'static,
+    {
+        Self {
+            name,
+            method: method.clone(),
+            path: path.into(),
+            summary: None,
+            who: Who::Agents,
+            arguments: A::json_schema,
+            header: None,
+            upload: None,
+            status: StatusCode::OK,
+            answer: Answer::Events(Vec::new()),
+            flat_arguments: schema::of_input::<A>,
+            handler: Box::new(move |visit, arguments| match api::parse(arguments) {
+                Ok(arguments) => handler(visit, arguments).boxed(),
+                Err(error) => std::future::ready(Err(error)).boxed(),
+            }),
+        }
+    }
+
+    pub fn about(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
+    pub fn open_to(self, who: Who) -> Self {
+        Self { who, ..self }
+    }
+
+    pub fn header(self, name: &'static str, about: &'static str) -> Self {
+        Self { header: Some((name, about)), ..self }
+    }
+
+    pub fn takes(self, kind: &'static str) -> Self {
+        Self { upload: Some(kind), ..self }
+    }
+
+    pub fn status(self, status: StatusCode) -> Self {
+        Self { status, ..self }
+    }
+
+    pub fn json<T: JsonSchema>(self) -> Self {
+        Self { answer: Answer::Json(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    pub fn bytes(self, kind: &'static str) -> Self {
+        Self { answer: Answer::Bytes(kind), ..self }
+    }
+
+    pub fn event<T: JsonSchema>(mut self, name: &'static str) -> Self {
+        if let Answer::Events(events) = &mut self.answer {
+            events.push((name, SchemaGenerator::subschema_for::<T>));
+        }
+        self
+    }
+
+    pub fn add_to(self, routes: Router) -> Router {
+        let (path, method) =
+            (self.path.clone(), MethodFilter::try_from(self.method.clone()).expect("it is a usual method"));
+        let route = Arc::new(self);
+        routes.route(
+            &path,
+            on(method, async move |request: Request| route.answer(request).await.into_response()),
+        )
+    }
+
+    async fn answer(&self, request: Request) -> Result<Response> {
+        let (mut parts, mut body) = request.into_parts();
+        let tenant = parts
+            .extensions
+            .remove::<Arc<Tenant>>()
+            .ok_or_else(|| Error::internal("a request has no user"))?;
+        let role = tenant.identity.role;
+        if !self.who.roles().contains(&role) {
+            let wanted = self.who.roles()[0];
+            return Err(Error::denied(format!(
+                "this needs a token with the role `{wanted}`, and yours has the role `{role}`"
+            )));
+        }
+        let mut arguments = self.query(&parts)?;
+        if self.method == Method::POST {
+            if let Some(name) = arguments.keys().next() {
+                return Err(Error::invalid(format!(
+                    "{} is in the query. Send the arguments as JSON in the body",
+                    api::quoted(name)
+                )));
+            }
+            arguments = object(
+                &axum::body::to_bytes(std::mem::take(&mut body), usize::MAX).await.map_err(Error::invalid)?,
+            )?;
+        }
+        let in_path = RawPathParams::from_request_parts(&mut parts, &()).await.map_err(Error::invalid)?;
+        for (name, value) in &in_path {
+            if arguments.insert(name.into(), value.into()).is_some() {
+                return Err(Error::invalid(format!(
+                    "`{name}` is in the path. Leave it out of the arguments"
+                )));
+            }
+        }
+        let mut response =
+            (self.handler)(Visit { tenant, headers: parts.headers, body }, arguments.into()).await?;
+        if response.status() == StatusCode::OK {
+            *response.status_mut() = self.status;
+        }
+        Ok(response)
+    }
+
+    fn query(&self, parts: &Parts) -> Result<Map<String, Value>> {
+        let (Query(pairs), mut arguments) =
+            (Query::<Vec<(String, String)>>::try_from_uri(&parts.uri).map_err(Error::invalid)?, Map::new());
+        let schema = if pairs.is_empty() { Map::new() } else { (self.flat_arguments)() };
+        for (name, text) in pairs {
+            let kind = schema.get("properties").and_then(|properties| properties[&name]["type"].as_str());
+            let value = match kind {
+                Some("integer") => text.parse::<i64>().map_or(text.into(), Value::from),
+                Some("boolean") => text.parse::<bool>().map_or(text.into(), Value::from),
+                _ => text.into(),
+            };
+            if arguments.insert(name.clone(), value).is_some() {
+                return Err(Error::invalid(format!("{} is in the query twice", api::quoted(&name))));
+            }
+        }
+        Ok(arguments)
+    }
+}
+
+fn object(body: &[u8]) -> Result<Map<String, Value>> {
+    if body.trim_ascii().is_empty() {
+        return Ok(Map::new());
+    }
+    let malformed = |error: serde_json::Error| {
+        Error::invalid(format!("the body is not a JSON object: {}", api::abridged(&error.to_string(), 300)))
+    };
+    serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)).map_err(malformed)
+}

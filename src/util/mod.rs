@@ -1,0 +1,12 @@
+//! Plumbing that every part of the host shares: locks, tasks, atomic writes, host programs and text decoding.
+//!
+//! Nothing here knows about sandboxes.
+
+pub mod atomic_file;
+mod locks;
+pub mod program;
+mod tasks;
+pub mod text;
+
+pub use self::locks::{KeyedMutex, lock};
+pub use self::tasks::{BackgroundTasks, blocking, spawn};
