@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::wire::{
     self, Area, Change, Entry, EntryKind, Excerpt, Failure, FailureKind, FileKind, FolderEntry, Piece, Reply,
-    Report, Vitals,
+    Report, ResourceUsage,
 };
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
@@ -54,7 +54,7 @@ pub fn reply() -> impl Strategy<Value = Vec<u8>> {
         entry(EntryKind::Folder),
         entry(EntryKind::HardLink(b"a".into())),
         Piece::Data(bytes()),
-        Piece::Again { entry: 1, size: 1 },
+        Piece::Reuse { entry: 1, size: 1 },
         Piece::End,
     ];
     let others = [
@@ -71,8 +71,8 @@ pub fn reply() -> impl Strategy<Value = Vec<u8>> {
             more: true,
         },
         Reply::Written { size: 1 },
-        Reply::Surveyed(vec![("a".into(), Some([0; 32]))]),
-        Reply::Vitals(Vitals::default()),
+        Reply::Digests(vec![("a".into(), Some([0; 32]))]),
+        Reply::ResourceUsage(ResourceUsage::default()),
         Reply::Output { is_stderr: false, offset: 0, bytes: bytes().into() },
         Reply::Changed(vec![(Change::Created, "a".into())]),
     ];

@@ -3,6 +3,9 @@
 //! This library is the inside of two programs, `fumehood` and its guest, and is not an interface for
 //! others. `docs/architecture.md` is the map.
 
+// Much of what the Linux runtimes use is compiled everywhere.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 pub mod wire;
 
 #[cfg(target_os = "linux")]
@@ -20,41 +23,57 @@ pub mod sys;
 pub mod sys;
 
 #[cfg(feature = "host")]
-pub mod api;
+mod api;
+#[cfg(feature = "host")]
+mod config;
 #[cfg(feature = "host")]
 pub mod daemon;
 #[cfg(feature = "host")]
-pub mod egress;
+mod egress;
 #[cfg(feature = "host")]
-pub mod formats;
+mod formats;
 #[cfg(feature = "host")]
 pub mod frontends;
 #[cfg(feature = "host")]
-pub mod gate;
+mod gate;
+#[cfg(feature = "host")]
+mod guest_client;
 #[cfg(feature = "host")]
 pub mod image;
 #[cfg(feature = "host")]
-pub mod ingress;
+mod ingress;
 #[cfg(feature = "host")]
 pub mod install;
 #[cfg(feature = "host")]
-pub mod notify;
+mod manager;
 #[cfg(feature = "host")]
-pub mod peer;
+mod notify;
+#[cfg(feature = "host")]
+mod ops;
+#[cfg(feature = "host")]
+mod peer;
 #[cfg(feature = "host")]
 pub mod policy;
 #[cfg(feature = "host")]
-pub mod runtime;
+mod replay;
 #[cfg(feature = "host")]
-pub mod service;
+mod runtime;
 #[cfg(feature = "host")]
-pub mod store;
+mod sandbox;
 #[cfg(feature = "host")]
-pub mod terminal;
+mod snapshots;
+#[cfg(feature = "host")]
+mod store;
+#[cfg(feature = "host")]
+mod templates;
+#[cfg(feature = "host")]
+mod terminal;
 #[cfg(feature = "host")]
 mod util;
 #[cfg(feature = "host")]
-pub mod workspace;
+mod working_copy;
+#[cfg(feature = "host")]
+mod workspace;
 
 #[cfg(test)]
 mod fuzz;

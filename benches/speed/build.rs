@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::{Client, Race, timed};
+use crate::{Client, Comparison, timed};
 
 const ROUNDS: usize = 9;
 const SCRIPT: &str = r#"export GOCACHE=$(mktemp -d) CGO_ENABLED=0 GOPROXY=off; cd "$GOCACHE"
@@ -12,14 +12,14 @@ const SCRIPT: &str = r#"export GOCACHE=$(mktemp -d) CGO_ENABLED=0 GOPROXY=off; c
 
 pub fn measure() {
     let mut client = Client::start("runtime = 'embedded'");
-    let (sandbox, mut race) = (client.create_and_exec(), Race::default());
+    let (sandbox, mut comparison) = (client.create_and_exec(), Comparison::default());
     for _ in 0..ROUNDS {
         let exec = json!({"sandbox_id": sandbox, "command": SCRIPT, "wait_seconds": 300});
-        let inside = timed(&mut race.ours, || client.call("exec", exec));
+        let inside = timed(&mut comparison.ours, || client.call("exec", exec));
         assert_eq!(inside["exit_code"], 0, "{inside}. Is Debian's golang-go installed?");
         let mut bash = Command::new("/usr/bin/bash");
         bash.args(["-c", SCRIPT]).env_clear().env("PATH", "/usr/bin").env("HOME", client.state.path());
-        assert!(timed(&mut race.theirs, || bash.output()).unwrap().status.success());
+        assert!(timed(&mut comparison.theirs, || bash.output()).unwrap().status.success());
     }
-    race.report("a build and its tests", "the host", 1.05);
+    comparison.report("a build and its tests", "the host", 1.05);
 }

@@ -4,7 +4,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
-/// No threads and no checks, so that the client adds as little as it can.
+/// An MCP client with no threads and no checks, so that it adds as little time as it can.
 pub struct Client {
     pub state: tempfile::TempDir,
     server: Child,
@@ -12,14 +12,14 @@ pub struct Client {
 }
 
 impl Client {
-    /// A server with a state folder of its own, and this config.
+    /// Starts a server with a state folder of its own, and this config.
     pub fn start(config: &str) -> Self {
         let state = tempfile::tempdir().unwrap();
         std::fs::write(state.path().join("config.toml"), config).unwrap();
         Self::of(fumehood(state.path()).arg("mcp"), state)
     }
 
-    /// Any server.
+    /// Starts any MCP server.
     pub fn of(command: &mut Command, state: tempfile::TempDir) -> Self {
         let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut client = Self { state, replies: BufReader::new(server.stdout.take().unwrap()), server };
@@ -65,7 +65,7 @@ impl Client {
         }))
     }
 
-    /// The ids of that many sandboxes from one snapshot.
+    /// Creates `count` sandboxes from one snapshot, and returns their ids.
     pub fn fork(&mut self, snapshot: &str, count: usize) -> Vec<Value> {
         let created = self.call_all("create", vec![json!({"from_snapshot": snapshot}); count]);
         created.into_iter().map(|mut created| created["sandbox_id"].take()).collect()

@@ -1,12 +1,12 @@
 use std::time::Duration;
 
 use crate::client::fumehood;
-use crate::{Client, Race, SETTLE, run};
+use crate::{Client, Comparison, ROUND_PAUSE, run};
 
 /// Long enough for the pool to be refilled.
 const REFILL: Duration = Duration::from_millis(1000);
 
-/// The same one as the contract suite's.
+/// Returns the engine that the contract suite uses.
 pub fn engine() -> Option<String> {
     std::env::var("FUMEHOOD_TEST_DOCKER").ok().map(|socket| format!("unix://{socket}"))
 }
@@ -27,12 +27,12 @@ pub fn measure() {
     let start = format!("run --runtime runsc --network none --name {peer}");
     let remove = || docker(&format!("rm --force {peer}"));
     let start_peer = || docker(&format!("{start} {image} true"));
-    Race::of_creates(10, SETTLE, &mut client, start_peer, remove).report(
+    Comparison::of_creates(10, ROUND_PAUSE, &mut client, start_peer, remove).report(
         "cold create and first exec",
         "docker run",
         1.3,
     );
-    Race::of_creates(15, REFILL, &mut warm, start_peer, remove).report(
+    Comparison::of_creates(15, REFILL, &mut warm, start_peer, remove).report(
         "warm create and first exec",
         "docker run",
         1.0 / 20.0,
@@ -40,7 +40,7 @@ pub fn measure() {
     drop(warm);
 
     docker(&format!("{start} --detach {image} sleep 600"));
-    Race::of_execs(200, &mut client, &format!("docker --host {engine} exec {peer} true")).report(
+    Comparison::of_execs(200, &mut client, &format!("docker --host {engine} exec {peer} true")).report(
         "a further exec",
         "docker exec",
         1.0 / 3.0,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::{Client, Race, SETTLE, WARM_UP, network, run, timed, verdict};
+use crate::{Client, Comparison, ROUND_PAUSE, WARM_UP, network, run, timed, verdict};
 
 const IDLE_SANDBOXES: usize = 20;
 const CROWD: usize = 200;
@@ -16,7 +16,7 @@ pub const COLD: &str = "runtime = 'embedded'\npool.size = 0";
 pub fn measure() {
     starts();
     let mut client = Client::start(COLD);
-    Race::of_execs(1000, &mut client, "bash -c true").report("a further exec", "bash -c true", 1.5);
+    Comparison::of_execs(1000, &mut client, "bash -c true").report("a further exec", "bash -c true", 1.5);
 
     let (daemon_before, _) = memory(client.state.path());
     for count in 1..=IDLE_SANDBOXES {
@@ -37,33 +37,34 @@ pub fn measure() {
     crowd();
 }
 
-/// Each result tells of new ports, so the agent must look for them.
+/// Each result tells of new ports, so the guest must look for them.
 fn beside_a_server(client: &mut Client) {
-    let (busy, idle, mut race) = (client.create_and_exec(), client.create_and_exec(), Race::default());
+    let (busy, idle, mut comparison) =
+        (client.create_and_exec(), client.create_and_exec(), Comparison::default());
     client.call("exec", json!({"sandbox_id": busy, "command": "python3 -m http.server", "wait_seconds": 2}));
     for _ in 0..WARM_UP + 1000 {
-        timed(&mut race.ours, || client.exec(&busy));
-        timed(&mut race.theirs, || client.exec(&idle));
+        timed(&mut comparison.ours, || client.exec(&busy));
+        timed(&mut comparison.theirs, || client.exec(&idle));
     }
-    race.report("an exec beside a server", "with nothing running", None);
+    comparison.report("an exec beside a server", "with nothing running", None);
 }
 
 fn starts() {
     let (mut cold, mut warm) = (Client::start(COLD), Client::start("runtime = 'embedded'"));
     let first = "create and first exec";
-    Race::of_creates(200, SETTLE, &mut cold, || run(BWRAP), || {}).report(
+    Comparison::of_creates(200, ROUND_PAUSE, &mut cold, || run(BWRAP), || {}).report(
         &format!("cold {first}"),
         "bwrap",
         2.0,
     );
-    Race::of_creates(100, REFILL, &mut warm, || run(BWRAP), || {}).report(
+    Comparison::of_creates(100, REFILL, &mut warm, || run(BWRAP), || {}).report(
         &format!("warm {first}"),
         "bwrap",
         1.0,
     );
     if let Some(srt) = network::srt(warm.state.path()) {
-        let race = Race::of_creates(20, SETTLE, &mut cold, || drop(srt("true")), || {});
-        race.report(&format!("cold {first}"), "srt", 1.0 / 15.0);
+        let comparison = Comparison::of_creates(20, ROUND_PAUSE, &mut cold, || drop(srt("true")), || {});
+        comparison.report(&format!("cold {first}"), "srt", 1.0 / 15.0);
     }
 }
 
@@ -72,13 +73,13 @@ fn crowd() {
     let (mut crowded, mut alone, mut times) = (Client::start(COLD), Client::start(COLD), Vec::new());
     let crowd = timed(&mut times, || crowded.call_all("create", vec![json!({}); CROWD]));
     println!("{CROWD} creates at once, of which none failed: {:.0?}", times[0]);
-    let (only, mut race) = (alone.create_and_exec(), Race::default());
+    let (only, mut comparison) = (alone.create_and_exec(), Comparison::default());
     crowd.iter().for_each(|created| crowded.exec(&created["sandbox_id"]));
     for created in crowd.iter().cycle().take(WARM_UP + 1000) {
-        timed(&mut race.ours, || crowded.exec(&created["sandbox_id"]));
-        timed(&mut race.theirs, || alone.exec(&only));
+        timed(&mut comparison.ours, || crowded.exec(&created["sandbox_id"]));
+        timed(&mut comparison.theirs, || alone.exec(&only));
     }
-    race.report(&format!("an exec among {CROWD} sandboxes"), "with one", 2.0);
+    comparison.report(&format!("an exec among {CROWD} sandboxes"), "with one", 2.0);
 }
 
 fn field(pid: &str, file: &str, name: &str) -> Option<String> {
@@ -106,7 +107,7 @@ pub fn daemon(state: &Path) -> String {
     processes().into_iter().find(is_it).unwrap()
 }
 
-/// A line of its status, in MiB.
+/// Returns a figure from the daemon's `/proc/PID/status`, in MiB.
 pub fn daemon_figure(state: &Path, name: &str) -> f64 {
     mebibytes(&daemon(state), "status", name)
 }

@@ -3,7 +3,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::client::fumehood;
-use crate::{Client, Race, timed};
+use crate::{Client, Comparison, timed};
 
 const FORKS: usize = 20;
 const MEMORY_MB: u64 = 256;
@@ -23,36 +23,36 @@ pub fn measure() {
     );
     let boot = bare_boot(&program, &client);
 
-    Race::of_creates(30, crate::SETTLE, &mut client, &boot, || ()).report(
+    Comparison::of_creates(30, crate::ROUND_PAUSE, &mut client, &boot, || ()).report(
         "restore and first exec",
         "a bare boot",
         1.0,
     );
 
-    let mut race = Race::default();
+    let mut comparison = Comparison::default();
     // No booted template has these limits yet.
     for pids in 100..108 {
         let sandbox =
-            timed(&mut race.ours, || client.call("create", json!({"pids": pids}))["sandbox_id"].take());
+            timed(&mut comparison.ours, || client.call("create", json!({"pids": pids}))["sandbox_id"].take());
         client.call("destroy", json!({"sandbox_id": sandbox}));
-        timed(&mut race.theirs, &boot);
+        timed(&mut comparison.theirs, &boot);
     }
-    race.report("a template's first create, which boots and saves it", "a bare boot", None);
+    comparison.report("a template's first create, which boots and saves it", "a bare boot", None);
 
-    let (mut race, original) = (Race::default(), client.create_and_exec());
+    let (mut comparison, original) = (Comparison::default(), client.create_and_exec());
     client.call("snapshot", json!({"sandbox_id": original, "kind": "machine", "name": "origin"}));
     for _ in 0..5 {
-        let forks = timed(&mut race.ours, || {
+        let forks = timed(&mut comparison.ours, || {
             let forks = client.fork("origin", FORKS);
             client.call_all("exec", forks.iter().map(|id| json!({"sandbox_id": id, "command": "true"})));
             forks
         });
         client.destroy_all(&forks);
-        timed(&mut race.theirs, || {
+        timed(&mut comparison.theirs, || {
             std::thread::scope(|scope| (0..FORKS).for_each(|_| drop(scope.spawn(&boot))))
         });
     }
-    race.report("20 forks at once, and an exec in each", "20 bare boots at once", 1.0);
+    comparison.report("20 forks at once, and an exec in each", "20 bare boots at once", 1.0);
 }
 
 /// Firecracker alone, with the same kernel and memory. The kernel finds no root to mount, which ends it.

@@ -1,5 +1,5 @@
 //! What each pod costs the server and the API server, from 10 to 1,000. The control plane is real. The node and the
-//! guests are stand-ins, so no figure here has a container's start in it.
+//! guests are fakes, so no figure here has a container's start in it.
 
 #[allow(dead_code)]
 #[path = "../../tests/contract/harness/cluster/mod.rs"]
@@ -92,7 +92,7 @@ pub fn measure() {
     println!("pods left: {}", namespace.names("pods").len());
 }
 
-/// By the API server's own audit log.
+/// Counts the calls that are made during `work`, from the API server's own audit log.
 fn calls_during(namespace: &Namespace, work: impl FnOnce()) -> BTreeMap<String, usize> {
     let (before, mut counts) = (namespace.calls().len(), BTreeMap::new());
     work();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::{Client, Race, WARM_UP, run, timed, verdict};
+use crate::{Client, Comparison, WARM_UP, run, timed, verdict};
 
 const FORKS: usize = 20;
 const ROUNDS: usize = 5;
@@ -19,7 +19,8 @@ for number in range(5000):
 
 pub fn measure() {
     code();
-    let (mut snapshots, mut cold, mut warm) = (Race::default(), Race::default(), Race::default());
+    let (mut snapshots, mut cold, mut warm) =
+        (Comparison::default(), Comparison::default(), Comparison::default());
     let mut disk = [0.0; 3];
     for _ in 0..ROUNDS {
         let mut client = Client::start("runtime = 'embedded'");
@@ -33,44 +34,44 @@ pub fn measure() {
         timed(&mut snapshots.ours, || snapshot(&mut client, &sandbox, "second"));
 
         let (files, copy) = (state.join("sandboxes").join(sandbox.as_str().unwrap()), state.join("copy"));
-        for (race, place) in [(&mut cold, 0), (&mut warm, 1)] {
+        for (comparison, place) in [(&mut cold, 0), (&mut warm, 1)] {
             let before = megabytes(&state);
-            let forks = timed(&mut race.ours, || client.fork("second", FORKS));
+            let forks = timed(&mut comparison.ours, || client.fork("second", FORKS));
             disk[place] = megabytes(&state) - before;
             client.destroy_all(&forks);
             rest();
-            timed(&mut race.theirs, || run(&format!("cp -a {} {}", files.display(), copy.display())));
+            timed(&mut comparison.theirs, || run(&format!("cp -a {} {}", files.display(), copy.display())));
             disk[2] = megabytes(&copy);
             run(&format!("rm -r {}", copy.display()));
         }
     }
     snapshots.report("a second snapshot of 500 MB, after a change to one file", "the first", 0.1);
-    for (race, used, what) in [(cold, disk[0], "its first 20 forks"), (warm, disk[1], "20 more")] {
-        race.report(what, "one cp -a", 1.0);
+    for (comparison, used, what) in [(cold, disk[0], "its first 20 forks"), (warm, disk[1], "20 more")] {
+        comparison.report(what, "one cp -a", 1.0);
         println!("    {used:.0} MB of disk, against {:.0} MB: {}", disk[2], verdict(used < disk[2]));
     }
 }
 
 fn code() {
-    let (mut client, mut race) = (Client::start("runtime = 'embedded'"), Race::default());
+    let (mut client, mut comparison) = (Client::start("runtime = 'embedded'"), Comparison::default());
     let sandbox = client.call("create", json!({}))["sandbox_id"].take();
     for _ in 0..WARM_UP + 300 {
-        timed(&mut race.ours, || {
+        timed(&mut comparison.ours, || {
             assert_eq!(
                 client.call("run_code", json!({"sandbox_id": sandbox, "code": "1 + 1"}))["result"],
                 "2"
             )
         });
-        timed(&mut race.theirs, || run("python3 -c pass"));
+        timed(&mut comparison.theirs, || run("python3 -c pass"));
     }
-    race.report("a warm run_code", "python3 -c pass", 1.0);
+    comparison.report("a warm run_code", "python3 -c pass", 1.0);
 }
 
 fn snapshot(client: &mut Client, sandbox: &Value, name: &str) {
     client.call("snapshot", json!({"sandbox_id": sandbox, "name": name}));
 }
 
-/// So that neither side pays for the other's writes.
+/// Waits, so that neither side pays for the other's writes.
 fn rest() {
     std::thread::sleep(Duration::from_secs(1));
     run("sync");

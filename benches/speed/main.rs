@@ -1,4 +1,4 @@
-//! Fumehood over MCP, beside its peers, turn and turn about in one run: `cargo bench [PART]`.
+//! Measures Fumehood over MCP and its peers alternately, in one run: `cargo bench [PART]`.
 //!
 //! `docs/performance.md` has the method and the figures.
 
@@ -39,8 +39,8 @@ const PARTS: [(&str, fn()); 12] = [
     ("kubernetes", kubernetes::measure),
 ];
 const WARM_UP: usize = 10;
-/// Between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
-const SETTLE: Duration = Duration::from_millis(30);
+/// The pause between rounds, so that neither side pays for the kernel tearing down the other's namespaces.
+const ROUND_PAUSE: Duration = Duration::from_millis(30);
 
 fn main() {
     let wanted = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
@@ -53,12 +53,12 @@ fn main() {
 }
 
 #[derive(Default)]
-struct Race {
+struct Comparison {
     ours: Vec<Duration>,
     theirs: Vec<Duration>,
 }
 
-impl Race {
+impl Comparison {
     /// Neither side's clean-up is timed, and each has the same `rest` before its turn.
     fn of_creates(
         rounds: usize,
@@ -67,27 +67,27 @@ impl Race {
         peer: impl Fn(),
         clean_up: impl Fn(),
     ) -> Self {
-        let mut race = Self::default();
+        let mut comparison = Self::default();
         for _ in 0..WARM_UP + rounds {
-            let sandbox = timed(&mut race.ours, || client.create_and_exec());
+            let sandbox = timed(&mut comparison.ours, || client.create_and_exec());
             client.call("destroy", json!({"sandbox_id": sandbox}));
             std::thread::sleep(rest);
-            timed(&mut race.theirs, &peer);
+            timed(&mut comparison.theirs, &peer);
             clean_up();
             std::thread::sleep(rest);
         }
-        race
+        comparison
     }
 
     fn of_execs(rounds: usize, client: &mut Client, peer: &str) -> Self {
-        let (mut race, created) = (Self::default(), client.call("create", json!({})));
+        let (mut comparison, created) = (Self::default(), client.call("create", json!({})));
         println!("{} with {}", created["isolation"], created["limits"]);
         for _ in 0..WARM_UP + rounds {
-            timed(&mut race.ours, || client.exec(&created["sandbox_id"]));
-            timed(&mut race.theirs, || run(peer));
+            timed(&mut comparison.ours, || client.exec(&created["sandbox_id"]));
+            timed(&mut comparison.theirs, || run(peer));
         }
         client.call("destroy", json!({"sandbox_id": created["sandbox_id"]}));
-        race
+        comparison
     }
 
     /// `target` is the most that ours may take, as a multiple of the peer's time.

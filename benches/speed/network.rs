@@ -10,7 +10,7 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use crate::embedded::daemon_figure;
-use crate::{Client, Race, timed, verdict};
+use crate::{Client, Comparison, timed, verdict};
 
 const MEGABYTES: usize = 200;
 const DOWNLOADS: usize = 15;
@@ -39,7 +39,7 @@ pub fn measure() {
     let before = daemon_figure(client.state.path(), "VmHWM:");
     let folder = client.state.path().to_owned();
     if let Some(srt) = srt(&folder) {
-        let (mut plain, mut secure) = (Race::default(), Race::default());
+        let (mut plain, mut secure) = (Comparison::default(), Comparison::default());
         for _ in 0..3 + DOWNLOADS {
             plain.ours.push(ours(&mut client, ""));
             plain.theirs.push(duration(&srt(&curl("--noproxy ''", &format!("127.0.0.1:{port}")))));
@@ -61,19 +61,19 @@ pub fn measure() {
         verdict(growth <= 10.0)
     );
 
-    let mut race = Race::default();
+    let mut comparison = Comparison::default();
     for _ in 0..5 {
-        (0..EXECS / 5).for_each(|_| timed(&mut race.theirs, || client.exec(&sandbox)));
+        (0..EXECS / 5).for_each(|_| timed(&mut comparison.theirs, || client.exec(&sandbox)));
         let endless = format!("while :; do {}; done", curl("", &format!("big.test:{port}")));
         let process: Value = exec(&mut client, &endless, true)["process_id"].take();
         std::thread::sleep(Duration::from_millis(100));
-        (0..EXECS / 5).for_each(|_| timed(&mut race.ours, || client.exec(&sandbox)));
+        (0..EXECS / 5).for_each(|_| timed(&mut comparison.ours, || client.exec(&sandbox)));
         client.call(
             "process",
             json!({"sandbox_id": sandbox, "action": "signal", "process_id": process, "signal": "KILL"}),
         );
     }
-    race.report("an exec beside a download", "idle", 3.0);
+    comparison.report("an exec beside a download", "idle", 3.0);
 }
 
 /// Curl times itself, so neither sandbox's start counts.
@@ -87,7 +87,7 @@ fn duration(report: &str) -> Duration {
     Duration::from_secs_f64(seconds.parse().unwrap())
 }
 
-/// What runs a shell line in `srt`, and returns its output.
+/// Returns a function that runs a shell line in `srt` and returns its output.
 pub fn srt(home: &Path) -> Option<impl Fn(&str) -> String> {
     let Some(program) = std::env::var_os("FUMEHOOD_BENCH_SRT") else {
         println!("srt was not run: FUMEHOOD_BENCH_SRT must name it");

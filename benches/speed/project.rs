@@ -8,7 +8,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::workspace::{client, make_repository};
-use crate::{Client, Race, run, timed, verdict};
+use crate::{Client, Comparison, run, timed, verdict};
 
 const TRACKED: usize = 20_000;
 const DEPENDENCIES: usize = 100_000;
@@ -52,7 +52,7 @@ fn install_packages(project: &Path) {
     }
 }
 
-/// So that neither side pays for what the other has left to the kernel.
+/// Waits, so that neither side pays for the work that the other has left to the kernel.
 fn rest() {
     run("sync");
     thread::sleep(Duration::from_secs(1));
@@ -68,25 +68,25 @@ fn create_and_exec(client: &mut Client, project: &Path) -> Value {
 
 /// Nothing is deleted until the end, since a file system is slow to reuse what was freed a moment ago.
 fn first(project: &Path) {
-    let mut race = Race::default();
+    let mut comparison = Comparison::default();
     let mut clients = Vec::new();
     for round in 0..FIRST_ROUNDS {
         rest();
-        timed(&mut race.theirs, || run(&format!("cp -a {0} {0}-copy-{round}", project.display())));
+        timed(&mut comparison.theirs, || run(&format!("cp -a {0} {0}-copy-{round}", project.display())));
         let mut client = client(project);
         client.create_and_exec();
         rest();
-        timed(&mut race.ours, || create_and_exec(&mut client, project));
+        timed(&mut comparison.ours, || create_and_exec(&mut client, project));
         clients.push(client);
     }
-    race.report("the first sandbox", "cp -a", 0.5);
+    comparison.report("the first sandbox", "cp -a", 0.5);
 }
 
 fn further(project: &Path) {
     let mut client = client(project);
     create_and_exec(&mut client, project);
     let [mut rested, mut in_a_row, mut edited, mut by_run, mut destroyed] =
-        std::array::from_fn(|_| Race::default());
+        std::array::from_fn(|_| Comparison::default());
     let worktree = |round| format!("{}-worktree-{round}", project.display());
     let mut sandboxes = Vec::new();
     let before = kilobytes(client.state.path());
@@ -122,13 +122,13 @@ fn further(project: &Path) {
         timed(&mut destroyed.theirs, || run(&format!("rm -r {}", worktree(round))));
     }
     let peer = rested.theirs.clone();
-    for (what, race) in [
+    for (what, comparison) in [
         ("a further sandbox", rested),
         ("several in a row", in_a_row),
         ("each after an edit", edited),
         ("fumehood run, to its exit", by_run),
     ] {
-        Race { theirs: peer.clone(), ..race }.report(what, "git worktree add", 0.1);
+        Comparison { theirs: peer.clone(), ..comparison }.report(what, "git worktree add", 0.1);
     }
     println!(
         "a further sandbox's disk: {:.3}% of the project's, against a target of 1%: {}",
@@ -140,11 +140,11 @@ fn further(project: &Path) {
 
 fn tests(project: &Path) {
     let mut client = client(project);
-    let [mut first, mut later] = std::array::from_fn(|_| Race::default());
+    let [mut first, mut later] = std::array::from_fn(|_| Comparison::default());
     for _ in 0..ROUNDS {
         let sandbox = create_and_exec(&mut client, project);
-        for race in [&mut first, &mut later] {
-            let inside = timed(&mut race.ours, || {
+        for comparison in [&mut first, &mut later] {
+            let inside = timed(&mut comparison.ours, || {
                 client.call("exec", json!({"sandbox_id": sandbox, "command": "node test.js"}))
             });
             assert_eq!(inside["exit_code"], 0, "{inside}. Is Node installed?");
@@ -152,7 +152,12 @@ fn tests(project: &Path) {
             bash.args(["-c", "node test.js"])
                 .env_clear()
                 .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-            assert!(timed(&mut race.theirs, || bash.current_dir(project).output()).unwrap().status.success());
+            assert!(
+                timed(&mut comparison.theirs, || bash.current_dir(project).output())
+                    .unwrap()
+                    .status
+                    .success()
+            );
         }
     }
     first.report("the project's tests, in a new sandbox", "the host", 1.05);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::client::{Client, fumehood};
 use crate::embedded::{daemon, mebibytes};
-use crate::{Race, WARM_UP, timed, verdict};
+use crate::{Comparison, WARM_UP, timed, verdict};
 
 const ROUNDS: usize = 1000;
 const SIZE: u64 = 1 << 30;
@@ -61,15 +61,15 @@ pub fn measure() {
     stream.set_nodelay(true).unwrap();
     let mut rest = Connection { stream: BufReader::with_capacity(1 << 20, stream), token: "token".into() };
 
-    let (mut race, sandbox) =
-        (Race::default(), rest.post("sandboxes", json!({"name": "a"}))["sandbox_id"].take());
+    let (mut comparison, sandbox) =
+        (Comparison::default(), rest.post("sandboxes", json!({"name": "a"}))["sandbox_id"].take());
     for _ in 0..WARM_UP + ROUNDS {
-        timed(&mut race.ours, || {
+        timed(&mut comparison.ours, || {
             assert_eq!(rest.post("sandboxes/a/exec", json!({"command": "true"}))["exit_code"], 0)
         });
-        timed(&mut race.theirs, || client.exec(&sandbox));
+        timed(&mut comparison.theirs, || client.exec(&sandbox));
     }
-    race.report("exec over REST", "over MCP on stdio", 1.5);
+    comparison.report("exec over REST", "over MCP on stdio", 1.5);
 
     let processes = [daemon(client.state.path()), server.id().to_string()];
     let peak = |index: usize| mebibytes(&processes[index], "status", "VmHWM:");

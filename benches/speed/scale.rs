@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::client::fumehood;
 use crate::embedded::COLD;
-use crate::{Client, Race, WARM_UP, timed};
+use crate::{Client, Comparison, WARM_UP, timed};
 
 /// The larger comes first. Each has a daemon of its own, and one sandbox.
 struct Pair([(Value, Client); 2]);
@@ -23,14 +23,22 @@ impl Pair {
         }
     }
 
-    fn race<T>(&mut self, rounds: usize, what: &str, target: f64, work: impl Fn(&mut Client, &Value) -> T) {
-        let mut race = Race::default();
+    fn comparison<T>(
+        &mut self,
+        rounds: usize,
+        what: &str,
+        target: f64,
+        work: impl Fn(&mut Client, &Value) -> T,
+    ) {
+        let mut comparison = Comparison::default();
         for _ in 0..WARM_UP + rounds {
-            for ((sandbox, client), times) in self.0.iter_mut().zip([&mut race.ours, &mut race.theirs]) {
+            for ((sandbox, client), times) in
+                self.0.iter_mut().zip([&mut comparison.ours, &mut comparison.theirs])
+            {
                 timed(times, || work(client, sandbox));
             }
         }
-        race.report(what, "with a tenth", target);
+        comparison.report(what, "with a tenth", target);
     }
 }
 
@@ -42,7 +50,7 @@ pub fn measure() {
             json!({"sandbox_id": sandbox, "command": "cd /tmp && A=b true --some 'more words'"}),
         )
     };
-    Pair::new([1000, 100].map(rules)).race(500, "an exec under 1,000 rules", 10.0, exec);
+    Pair::new([1000, 100].map(rules)).comparison(500, "an exec under 1,000 rules", 10.0, exec);
 
     let mut pair = Pair::new(Default::default());
     let snapshot =
@@ -51,8 +59,8 @@ pub fn measure() {
         client.call("write_file", json!({"sandbox_id": sandbox, "path": "f", "content": number.to_string()}));
         snapshot(client, sandbox);
     });
-    pair.race(50, "a list among 1,000 snapshots", 10.0, |client, _| client.call("list", json!({})));
-    pair.race(50, "taking one more, and destroying it", 10.0, |client, sandbox| {
+    pair.comparison(50, "a list among 1,000 snapshots", 10.0, |client, _| client.call("list", json!({})));
+    pair.comparison(50, "taking one more, and destroying it", 10.0, |client, sandbox| {
         let taken = snapshot(client, sandbox);
         client.call("destroy", json!({"snapshot_id": taken["snapshot_id"]}))
     });
@@ -61,8 +69,8 @@ pub fn measure() {
     pair.fill(30, |client, sandbox, _| {
         client.call_all("process", vec![json!({"sandbox_id": sandbox, "action": "list"}); 100]);
     });
-    pair.race(500, "an exec after 30,000 audit records", 10.0, exec);
-    pair.race(10, "verifying them", 10.0, |client, _| {
+    pair.comparison(500, "an exec after 30,000 audit records", 10.0, exec);
+    pair.comparison(10, "verifying them", 10.0, |client, _| {
         assert!(fumehood(client.state.path()).args(["audit", "verify"]).output().unwrap().status.success());
     });
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::client::Client;
-use crate::{Race, SETTLE, WARM_UP, timed};
+use crate::{Comparison, ROUND_PAUSE, WARM_UP, timed};
 
 const ROUNDS: usize = 30;
 const PEER: &str = "
@@ -24,18 +24,22 @@ pub fn measure() {
         assert!(client.request("tools/list", json!({}))["result"]["tools"].is_array());
         client
     };
-    let mut race = Race::default();
+    let mut comparison = Comparison::default();
     for _ in 0..WARM_UP + ROUNDS {
-        drop(timed(&mut race.ours, || {
+        drop(timed(&mut comparison.ours, || {
             let mut client = listed(Client::start(""));
             // Only a call starts the daemon.
             client.call("list", json!({}));
             client
         }));
-        std::thread::sleep(SETTLE);
+        std::thread::sleep(ROUND_PAUSE);
         let (mut peer, folder) = (Command::new(&python), tempfile::tempdir().unwrap());
-        drop(timed(&mut race.theirs, || listed(Client::of(peer.args(["-c", PEER]), folder))));
-        std::thread::sleep(SETTLE);
+        drop(timed(&mut comparison.theirs, || listed(Client::of(peer.args(["-c", PEER]), folder))));
+        std::thread::sleep(ROUND_PAUSE);
     }
-    race.report("start, tools/list, and a call that starts the daemon", "Python's start and tools/list", 0.2);
+    comparison.report(
+        "start, tools/list, and a call that starts the daemon",
+        "Python's start and tools/list",
+        0.2,
+    );
 }

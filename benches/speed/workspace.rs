@@ -4,7 +4,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::{Client, Race, WARM_UP, run, timed};
+use crate::{Client, Comparison, WARM_UP, run, timed};
 
 const ROUNDS: usize = 7;
 
@@ -53,7 +53,7 @@ fn creates(project: &Path, files: usize) {
         run("sync");
     };
     let (mut first, mut later, mut at_once, mut clients) =
-        (Race::default(), Race::default(), Race::default(), Vec::new());
+        (Comparison::default(), Comparison::default(), Comparison::default(), Vec::new());
     for round in 0..ROUNDS {
         let mut client = client(project);
         client.create_and_exec();
@@ -78,21 +78,21 @@ fn changes_and_execs(project: &Path) {
     let (sandbox, bare) = (create(&mut client, project), client.create_and_exec());
     let status = format!("git -C {} status --porcelain", project.display());
     thread::sleep(Duration::from_secs(5));
-    let mut race = Race::default();
+    let mut comparison = Comparison::default();
     for round in 0..WARM_UP + 50 {
         client.call(
             "write_file",
             json!({"sandbox_id": sandbox, "path": "a0/b0/c0/f1.rs", "content": format!("{round}")}),
         );
-        let changes = timed(&mut race.ours, || client.call("changes", json!({"sandbox_id": sandbox})));
+        let changes = timed(&mut comparison.ours, || client.call("changes", json!({"sandbox_id": sandbox})));
         assert_eq!(changes["total_files"], 1);
-        timed(&mut race.theirs, || run(&status));
+        timed(&mut comparison.theirs, || run(&status));
     }
-    race.report("changes after one edit", "git status", 2.0);
-    let mut race = Race::default();
+    comparison.report("changes after one edit", "git status", 2.0);
+    let mut comparison = Comparison::default();
     for _ in 0..WARM_UP + 1000 {
-        timed(&mut race.ours, || client.exec(&sandbox));
-        timed(&mut race.theirs, || client.exec(&bare));
+        timed(&mut comparison.ours, || client.exec(&sandbox));
+        timed(&mut comparison.theirs, || client.exec(&bare));
     }
-    race.report("an exec, with the check for edits", "no workspace", 1.2);
+    comparison.report("an exec, with the check for edits", "no workspace", 1.2);
 }

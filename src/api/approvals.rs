@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{ApprovalId, Effect, Error, Grant, SandboxId, quoted};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,51 +41,37 @@ pub enum Extent {
 
 display_as_serialized!(Extent);
 
+/// The user's answer to a request for approval.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    /// `None` is the first way that the request offers.
+    /// Approves the request. `None` picks the first extent that the request offers.
     Approve(Option<Extent>),
     Deny,
-    /// A client's own refusal, which some give without asking anyone. So the command line can still approve.
+    /// The client refused, which some clients do without asking anyone. The command line can therefore still approve.
     Decline,
-    /// A client's dialog closed with no answer.
+    /// The client's dialog was closed without an answer.
     Dismiss,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ApprovalTask {
-    List,
-    /// `via` is where the user gave it.
-    Answer {
-        id: ApprovalId,
-        answer: Answer,
-        via: String,
-    },
-    /// Lasts until the request is settled. If `holds`, whatever waits for it waits as long.
-    Attend {
-        id: ApprovalId,
-        holds: bool,
-    },
-}
-
+/// A request for approval, and what its answer did.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Answered {
     #[serde(flatten)]
     pub approval: Approval,
-    /// `None` unless it was approved.
+    /// How far the request was approved, or `None` if it was not approved.
     pub approved: Option<Extent>,
     /// The file that the approval was written to.
     pub config: Option<String>,
 }
 
 impl Approval {
-    /// One line, that follows "wants to".
+    /// Returns the effects as one line that can follow "wants to".
     pub fn headline(&self) -> String {
         self.effects.iter().map(Effect::to_string).collect::<Vec<_>>().join(", and ")
     }
 
-    /// For whoever has waited as long as they can.
-    pub fn pending(&self) -> Error {
+    /// Returns the error for a caller that cannot wait any longer, and must try again after the approval.
+    pub fn pending_error(&self) -> Error {
         Error::pending(format!(
             "the user has yet to approve the request to {}. Ask them to run `{}` in their own terminal, and then try again. Never run that yourself",
             super::abridged(&self.headline(), 400),
@@ -93,8 +79,8 @@ impl Approval {
         ))
     }
 
-    /// For what goes on by itself once it is approved.
-    pub fn held(&self) -> Error {
+    /// Returns the error for work that continues by itself once the user approves it.
+    pub fn held_error(&self) -> Error {
         Error::pending(format!(
             "the request to {} is held until the user approves it. If they see no question, ask them to run `{}` in their own terminal. Never run that yourself",
             super::abridged(&self.headline(), 400),
@@ -102,7 +88,8 @@ impl Approval {
         ))
     }
 
-    /// The way that was wanted, or the narrowest if that is not offered. `None` wants a plain approval.
+    /// Returns the wanted extent, or the narrowest one on offer if the wanted one is not offered. `None` asks for the
+    /// default extent, which is the first choice.
     pub fn nearest_choice(&self, wanted: Option<Extent>) -> Extent {
         match wanted {
             None => self.choices[0],
@@ -111,14 +98,14 @@ impl Approval {
         }
     }
 
-    /// What this way of approving it writes to the user's config.
+    /// Returns the grants that an approval with this extent writes to the user's config.
     pub fn remembered(&self, extent: Extent) -> Vec<Grant> {
         let is_plain = self.choices.first() == Some(&extent);
         let is_written = |effect: &&Effect| extent == Extent::Always || is_plain && effect.is_remembered();
         self.effects.iter().filter(is_written).flat_map(Effect::grants).collect()
     }
 
-    /// What each way of approving it means.
+    /// Explains to the user what an approval with this extent would allow.
     pub fn meaning(&self, extent: Extent) -> String {
         let any = self
             .effects
@@ -137,16 +124,23 @@ impl Approval {
     }
 }
 
-/// The question, safe for a terminal or a dialog.
+/// Formats the question for the user, in a form that is safe for a terminal or a dialog.
 impl fmt::Display for Approval {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let who = self.sandbox_id.as_ref().map_or("A caller".into(), |id| format!("The sandbox {id}"));
         write!(formatter, "{who} in {} wants to:", quoted(&self.project))?;
         for effect in &self.effects {
             write!(formatter, "\n- {effect}")?;
-            effect.details().iter().try_for_each(|line| write!(formatter, "\n  - {line}"))?;
+            for line in effect.details() {
+                write!(formatter, "\n  - {line}")?;
+            }
         }
-        self.rule.iter().try_for_each(|rule| write!(formatter, "\nAsked by {}.", quoted(rule)))?;
-        self.reason.iter().try_for_each(|reason| write!(formatter, "\nThe agent says: {}", quoted(reason)))
+        if let Some(rule) = &self.rule {
+            write!(formatter, "\nAsked by {}.", quoted(rule))?;
+        }
+        if let Some(reason) = &self.reason {
+            write!(formatter, "\nThe agent says: {}", quoted(reason))?;
+        }
+        Ok(())
     }
 }

@@ -6,16 +6,17 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{
-    Allowance, ApprovalId, Digest, Door, Effect, Extent, Isolation, Language, Limits, ProcessAction,
+    Allowance, ApprovalId, Digest, Effect, Extent, Frontend, Isolation, Language, Limits, ProcessAction,
     ProcessId, RuntimeChoice, SandboxId, Signal, SnapshotId, UndoId,
 };
 
+/// One line of the audit log.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub v: u32,
-    /// Counted from one, with no gap.
+    /// Records are numbered from one, with no gaps.
     pub seq: u64,
     pub time: String,
     pub project: String,
@@ -23,7 +24,7 @@ pub struct Record {
     pub sandbox_id: Option<SandboxId>,
     #[serde(flatten)]
     pub event: Event,
-    /// The `hash` of the record before. A record's own ends its line, and covers all the rest of it.
+    /// The `hash` of the previous record. A record's own hash ends its line, and covers the rest of that line.
     pub prev: String,
 }
 
@@ -31,17 +32,17 @@ pub struct Record {
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     Call {
-        door: Door,
+        door: Frontend,
         tool: String,
         arguments: Box<Arguments>,
         decision: Decision,
         #[serde(skip_serializing_if = "Option::is_none")]
         refusal: Option<String>,
-        /// The approvals that let it pass: their ids, or `config` for a grant there.
+        /// The ids of the approvals that let the call pass, or `config` for a grant in the config.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         approvals: Vec<String>,
     },
-    /// A call that was allowed came to an error. `call` is the `seq` of its record.
+    /// An allowed call failed. `call` is the `seq` of the call's record.
     Failed {
         call: u64,
         error: String,
@@ -59,7 +60,7 @@ pub enum Event {
         duration_ms: u64,
         reported: Reported,
     },
-    /// Bytes on the host's sockets since the last such record, TLS included.
+    /// Counts the bytes on the host's sockets since the last such record, TLS included.
     Traffic {
         host: String,
         port: u16,
@@ -71,14 +72,15 @@ pub enum Event {
         files: usize,
         paths: Vec<String>,
     },
-    /// Written just before an apply or an undo, whose record `call` is. A `failed` follows if it came to nothing.
+    /// An apply or an undo is about to write. `call` is the `seq` of its record. A `failed` record follows if nothing
+    /// was written.
     Applied {
         call: u64,
         undo_id: UndoId,
         folder: String,
         digest: Digest,
         files: usize,
-        /// Its headers, and the range of each hunk. Older records have the files' lines too.
+        /// The diff's headers, and the range of each hunk. Older records have the files' lines too.
         diff: String,
         is_diff_cut: bool,
     },
@@ -91,11 +93,11 @@ pub enum Event {
         snapshot: SnapshotId,
         files: usize,
     },
-    /// A sandbox ended, and any such changes could not be kept.
+    /// A sandbox ended, and its unapplied changes, if it had any, could not be saved.
     Lost {
         cause: String,
     },
-    /// `recording` is the digest of what `replay` reads.
+    /// A sandbox ended. `recording` is the digest of the recording that `replay` reads.
     Ended {
         cause: String,
         recording: Option<Digest>,
@@ -116,11 +118,11 @@ pub enum Event {
         by: String,
         via: String,
     },
-    /// Nobody answered, in time or before its sandbox ended.
+    /// Nobody answered the request before it expired or its sandbox ended.
     ApprovalExpired {
         id: ApprovalId,
     },
-    /// A project's file was trusted, or with no digest, distrusted.
+    /// The user trusted a project's config file. A record without a digest withdraws that trust.
     Trusted {
         digest: Option<Digest>,
         by: String,
@@ -135,7 +137,7 @@ pub enum Event {
     Recovered {
         dropped_bytes: u64,
     },
-    /// The log's head was gone, so records before this one may have been cut off unseen.
+    /// The log's head file was missing, so earlier records may have been cut off undetected.
     Unanchored,
 }
 
@@ -149,11 +151,11 @@ pub enum Decision {
 
 display_as_serialized!(Decision);
 
-/// The guest's own word, which the host cannot check.
+/// What the guest reported about a command. The host cannot verify it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Reported {
     pub exit_code: i32,
-    /// Command lines that it saw running.
+    /// The command lines that the guest saw running.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub processes: Vec<String>,
 }
@@ -169,12 +171,12 @@ macro_rules! optional_fields {
 }
 
 optional_fields! {
-    /// An act's arguments, as the log keeps them.
+    /// The arguments of an operation, as the log stores them.
     Arguments {
         sandbox: String,
         snapshot: String,
         name: String,
-        /// Of a new token. The `kind` of a `token` is that one's role, or `list` or `revoke`.
+        /// The user of a new token. For the tool `token`, `kind` is the new token's role, or `list` or `revoke`.
         user: String,
         template: String,
         runtime: RuntimeChoice,
@@ -206,7 +208,7 @@ optional_fields! {
         method: String,
         url_path: String,
         address: IpAddr,
-        /// The names of those that the proxy adds.
+        /// The names of the credentials that the proxy adds.
         credentials: Vec<String>,
     }
 }
@@ -215,7 +217,7 @@ optional_fields! {
 #[derive(Debug, Default, Serialize)]
 pub struct Verification {
     pub records: u64,
-    /// The last record's. Noted elsewhere, it shows later that the log was not rewritten.
+    /// The hash of the last record. A user who notes it elsewhere can show later that the log was not rewritten.
     pub hash: Option<String>,
     pub faults: Vec<String>,
 }

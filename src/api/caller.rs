@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Caller {
-    pub door: Door,
+    pub frontend: Frontend,
     pub home: PathBuf,
     pub config: PathBuf,
     /// The user named the config file, so its absence is a mistake.
@@ -62,7 +62,7 @@ pub fn expand_home(path: &Path, home: &Path) -> PathBuf {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Door {
+pub enum Frontend {
     /// An agent: it sees only its own project, and its sandboxes end when it goes.
     #[default]
     Mcp,
@@ -80,7 +80,29 @@ pub enum Door {
     Run,
 }
 
-impl Door {
+/// Who may make a call. The table of operations lists the roles for each.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CallerRole {
+    /// The user, on the command line.
+    User,
+    /// An agent or a program, which is confined to its project.
+    Agent,
+    /// A person at the console. An approver's token must be of no use to an agent.
+    Approver,
+    /// An MCP client of the user's own, which passes on what the user answers in its dialogs. It is an agent too.
+    LocalMcpClient,
+}
+
+impl Frontend {
+    pub fn has_role(self, role: CallerRole, project: &Project) -> bool {
+        match role {
+            CallerRole::User => matches!(self, Self::Cli | Self::Run),
+            CallerRole::Agent => self.is_agents(),
+            CallerRole::Approver => self == Self::Console,
+            CallerRole::LocalMcpClient => self.is_mcp() && !project.is_remote(),
+        }
+    }
+
     pub fn is_agents(self) -> bool {
         matches!(self, Self::Mcp | Self::Http | Self::Rest | Self::Sdk)
     }

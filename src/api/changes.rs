@@ -1,11 +1,11 @@
-//! A sandbox's work: looking at it, and taking it to the user's folder.
+//! Requests and results for reviewing a sandbox's changes, and for applying them to the user's folder.
 
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{Branch, Digest, GuestPath, Reference, UndoId, Whole};
 
 /// Show how /workspace differs from the user's folder: each file, and a unified diff. Ignored files and
@@ -73,7 +73,7 @@ pub enum Flag {
 display_as_serialized!(Status, Flag);
 
 impl ChangedFile {
-    /// As in ` [runs_on_host, executable]`.
+    /// Formats the file's flags as ` [runs_on_host, executable]`. Returns an empty string if there are none.
     pub fn labels(&self) -> String {
         let names = Vec::from_iter(self.flags.iter().map(Flag::to_string));
         if names.is_empty() { String::new() } else { format!(" [{}]", names.join(", ")) }
@@ -126,28 +126,15 @@ pub enum WorkspaceMode {
 
 display_as_serialized!(WorkspaceMode);
 
-/// What only the user's command line may ask for.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum WorkTask {
-    /// Answered by a [`ChangeList`] of one page.
-    Diff(Changes),
-    /// The same, with a diff that `git apply` takes.
-    Patch(Changes),
-    /// Answered by [`Applied`]. Without an id, it is the project's latest apply.
-    Undo(Option<UndoId>),
-    /// Answered by [`Copied`].
-    Copy(Transfer),
-}
-
-/// `fumehood cp`.
+/// The request behind `fumehood cp`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Transfer {
     pub sandbox_id: Reference,
     pub inside: GuestPath,
-    /// Absolute.
+    /// The absolute path on the host.
     pub outside: PathBuf,
     pub is_inward: bool,
-    /// The source ends in `.`, so what it holds is copied, and not the folder itself.
+    /// The source ends in `.`, so the folder's contents are copied, and not the folder itself.
     pub is_contents: bool,
     /// The destination ends in `/`, so it is a folder.
     pub is_into_folder: bool,
@@ -155,7 +142,7 @@ pub struct Transfer {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Copied {
-    /// Where the copy is.
+    /// The path of the copy.
     pub path: String,
     pub files: u64,
     pub bytes: u64,

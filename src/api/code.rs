@@ -1,9 +1,9 @@
-//! Running code in an interpreter that lasts.
+//! The request and the result of `run_code`, whose interpreter keeps its state between calls.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{Blocked, CommandLine, Reference, Seconds};
 
 /// Run code as in a notebook: variables last between calls. Returns the last expression's value, and

@@ -1,4 +1,4 @@
-//! Running commands, and following them.
+//! Requests and results for running commands and following their output.
 
 use std::fmt;
 
@@ -119,7 +119,7 @@ pub struct ProcessInfo {
     pub duration_ms: u64,
 }
 
-// Written `p7`, so that no model takes it for a number that `kill` would accept.
+// A process id is written as `p7`, so that no model takes it for a number that `kill` would accept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct ProcessId(pub u32);
@@ -145,7 +145,7 @@ impl fmt::Display for ProcessId {
     }
 }
 
-// Numbered as on Linux, whatever the host is.
+// Signals are numbered as on Linux, whatever the host's system is.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Signal(i32);

@@ -1,4 +1,4 @@
-//! What the user is asked to approve, and the wider form in which an answer can stand.
+//! The effects that the user is asked to approve, and the wider grants that a lasting approval creates.
 //!
 //! Most of an effect's text comes from a sandbox, so it is shown only through [`quoted`].
 
@@ -7,12 +7,13 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{Allowance, ChangedFile, Destination, Digest, Place, quoted};
 
-/// Of a long list, this many are shown and the rest counted.
-const LISTED: usize = 40;
+/// A long list shows this many items, and a count of the rest.
+const MAX_LISTED: usize = 40;
 
+/// Something that an operation would do, and that needs the user's approval.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "effect", rename_all = "snake_case")]
 pub enum Effect {
@@ -21,7 +22,7 @@ pub enum Effect {
     },
     Folder {
         folder: String,
-        /// It is the repository that the caller's project is in.
+        /// The folder is the repository that contains the caller's project.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         holds_project: bool,
     },
@@ -51,7 +52,7 @@ pub enum Effect {
     Connection {
         url: Place,
     },
-    /// The user's own folder as a sandbox's workspace.
+    /// Mounts the user's own folder as a sandbox's workspace.
     Mount {
         folder: String,
         /// The secrets and excluded files that a copy would leave out.
@@ -62,15 +63,15 @@ pub enum Effect {
         branch: Option<String>,
         digest: Digest,
         total_files: usize,
-        /// The flagged ones first, each with the lines that matter.
+        /// The changed files, flagged ones first, each with the lines that matter for the review.
         files: Vec<(ChangedFile, Vec<String>)>,
     },
-    /// A tool's call that a rule stops.
+    /// A tool call that a rule holds for approval.
     Call {
         tool: String,
-        /// Its command or path.
+        /// The call's command or path.
         subject: Option<String>,
-        /// Its other arguments.
+        /// The call's other arguments.
         details: Vec<String>,
     },
 }
@@ -78,11 +79,11 @@ pub enum Effect {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RefUpdate {
     pub name: String,
-    /// `None` if the ref is new.
+    /// The ref's current object id, or `None` if the ref is new.
     pub old: Option<String>,
-    /// `None` if it is deleted.
+    /// The ref's next object id, or `None` if the push deletes the ref.
     pub new: Option<String>,
-    /// What moving it would remove, besides commits that only this sandbox pushed.
+    /// What moving the ref would remove, besides commits that only this sandbox pushed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<Loss>,
 }
@@ -90,9 +91,9 @@ pub struct RefUpdate {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Loss {
-    /// At least `count` commits. Each of the `newest` has its id, subject and author.
+    /// At least `count` commits are lost. Each line of `newest` has a commit's id, subject and author.
     Commits { count: usize, newest: Vec<String> },
-    /// What a tag stood for.
+    /// The tag's former target is lost.
     Tag,
     /// Neither the pack nor the server proves that nothing is lost.
     Unknown,
@@ -119,7 +120,7 @@ pub enum Payload {
         beginning: Option<String>,
         is_cut: bool,
     },
-    /// Too long or too slow to be read before it is sent.
+    /// The body is too long or too slow to be read before it is sent.
     Stream,
 }
 
@@ -151,7 +152,7 @@ pub enum Grant {
         #[serde(skip_serializing_if = "Option::is_none")]
         subject: Option<String>,
     },
-    // In the config, these three have keys of their own.
+    // These three grants have keys of their own in the config.
     #[serde(skip)]
     Host(Allowance),
     #[serde(skip)]
@@ -161,7 +162,7 @@ pub enum Grant {
 }
 
 impl Effect {
-    /// All of these together cover it. If there are none, it can be approved only once.
+    /// Returns the grants that together cover this effect. An effect without any can be approved only once.
     pub fn grants(&self) -> Vec<Grant> {
         vec![match self.clone() {
             Self::Push { refs, .. }
@@ -194,17 +195,18 @@ impl Effect {
         }]
     }
 
-    /// Whether an answer may stand. SSH can carry any push, so only a grant that the user has written covers it.
-    pub fn can_stand(&self) -> bool {
+    /// Returns whether an approval of this effect may become a lasting grant. SSH can carry any push, so only a grant
+    /// that the user has written by hand covers it.
+    pub fn is_grantable(&self) -> bool {
         !self.grants().is_empty() && !matches!(self, Self::Connection { url } if url.starts_with("ssh:"))
     }
 
-    /// Whether a plain approval of it is written to the user's config.
+    /// Returns whether the default approval of this effect is written to the user's config.
     pub fn is_remembered(&self) -> bool {
         matches!(self, Self::Folder { holds_project: true, .. })
     }
 
-    /// Where it would send something.
+    /// Returns the host and port to which this effect would send data.
     pub fn destination(&self) -> Option<Destination> {
         match self {
             Self::Push { url, .. }
@@ -215,15 +217,16 @@ impl Effect {
         }
     }
 
-    /// What its one line leaves out.
+    /// Returns the details that the effect's one-line form leaves out.
     pub fn details(&self) -> Vec<String> {
-        let each = |label: &str, items: &[String]| listed(items, |item| format!("{label} {}", quoted(item)));
+        let each =
+            |label: &str, items: &[String]| capped_lines(items, |item| format!("{label} {}", quoted(item)));
         match self {
             Self::Push { refs, options, .. } => {
                 // A long list is cut, so the refs that lose something come first.
                 let mut refs = Vec::from_iter(refs);
                 refs.sort_by_key(|update| update.new.is_some() && update.loss.is_none());
-                [listed(&refs, ToString::to_string), each("option", options)].concat()
+                [capped_lines(&refs, ToString::to_string), each("option", options)].concat()
             }
             Self::Upload { ecosystem: Ecosystem::Oci, version: Some(tag), body, .. } => [
                 vec![format!("it replaces the image that the tag {} may stand for now", quoted(tag))],
@@ -269,18 +272,19 @@ impl Effect {
                         lines.iter().map(|line| format!("\n      {}", quoted(line))).collect();
                     format!("{} {}{}{lines}", file.status, quoted(&file.path), file.labels())
                 };
-                let rest = total_files.saturating_sub(LISTED.min(files.len()));
-                let flagged = files.iter().skip(LISTED).filter(|(file, _)| !file.flags.is_empty()).count();
+                let rest = total_files.saturating_sub(MAX_LISTED.min(files.len()));
+                let flagged =
+                    files.iter().skip(MAX_LISTED).filter(|(file, _)| !file.flags.is_empty()).count();
                 let rest = (rest > 0)
                     .then(|| format!("and {rest} more ({flagged} flagged), which `fumehood changes` shows"));
-                files.iter().take(LISTED).map(line).chain(rest).collect()
+                files.iter().take(MAX_LISTED).map(line).chain(rest).collect()
             }
             Self::Call { details, .. } => each("with", details),
             Self::Image { .. } => Vec::new(),
         }
     }
 
-    /// What its grants would cover, after "any".
+    /// Describes what the effect's grants would cover, in words that follow "any".
     pub fn kind(&self) -> Option<&'static str> {
         match self {
             Self::Push { .. } => {
@@ -297,13 +301,13 @@ impl Effect {
     }
 }
 
-fn listed<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
-    let rest = (items.len() > LISTED)
-        .then(|| format!("and {} more, which `approvals --json` lists", items.len() - LISTED));
-    items.iter().take(LISTED).map(line).chain(rest).collect()
+fn capped_lines<T>(items: &[T], line: impl Fn(&T) -> String) -> Vec<String> {
+    let rest = (items.len() > MAX_LISTED)
+        .then(|| format!("and {} more, which `approvals --json` lists", items.len() - MAX_LISTED));
+    items.iter().take(MAX_LISTED).map(line).chain(rest).collect()
 }
 
-/// One line, that follows "wants to".
+/// Formats the effect as one line that can follow "wants to".
 impl fmt::Display for Effect {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {

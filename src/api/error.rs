@@ -1,5 +1,9 @@
+//! The error that every operation returns, and its stable codes.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::macros::display_as_serialized;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -24,7 +28,7 @@ pub enum Code {
     Internal,
 }
 
-super::values::display_as_serialized!(Code);
+display_as_serialized!(Code);
 
 macro_rules! constructors {
     ($($name:ident => $code:ident),*) => {

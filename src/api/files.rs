@@ -1,4 +1,4 @@
-//! Reading and writing a sandbox's files.
+//! Requests and results for reading and writing a sandbox's files.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -89,7 +89,7 @@ pub struct FileContent {
     pub notes: Vec<String>,
 }
 
-/// The kinds that models can see.
+/// Returns the MIME type of a file that starts with these bytes, if it is a kind of picture that models can see.
 pub fn picture_type(start: &[u8]) -> Option<&'static str> {
     match start {
         [0x89, b'P', b'N', b'G', ..] => Some("image/png"),

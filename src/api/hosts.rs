@@ -1,4 +1,4 @@
-//! Hosts, and patterns for them. Each is parsed into one form, so no spelling gets another answer.
+//! Hosts and host patterns. Each is parsed into a canonical form, so that no other spelling gets another decision.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -8,9 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::abridged;
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 
-/// What a pattern without a port allows.
+/// The ports that a pattern without a port allows.
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// A name in lower-case ASCII with no final dot, or an address however it was spelled.
@@ -60,7 +60,7 @@ impl Host {
         Ok((host.parse()?, port))
     }
 
-    /// Whether it is `domain` or lies beneath it.
+    /// Returns whether the host is `domain` or one of its subdomains.
     pub fn is_in(&self, domain: &str) -> bool {
         matches!(self, Self::Name(name) if name == domain || is_below(name, domain))
     }
@@ -171,12 +171,12 @@ impl HostPattern {
         }
     }
 
-    /// Its one host, unless it is a wildcard.
+    /// Returns the pattern's only host, or `None` if the pattern is a wildcard.
     pub fn exact(&self) -> Option<&Host> {
         if let Hosts::Exactly(host) = &self.hosts { Some(host) } else { None }
     }
 
-    /// Those that it opens, where it allows.
+    /// Returns the ports that the pattern opens when it is used to allow.
     pub fn ports(&self) -> &[u16] {
         if self.port.is_some() { self.port.as_slice() } else { &WEB_PORTS }
     }
@@ -185,23 +185,23 @@ impl HostPattern {
         self.matches(&to.host) && self.ports().contains(&to.port)
     }
 
-    /// Where a pattern restricts, no port means every port.
-    pub fn concerns(&self, host: &Host, port: Option<u16>) -> bool {
+    /// Returns whether the pattern applies when it is used to restrict. A pattern without a port then means every port.
+    pub fn restricts(&self, host: &Host, port: Option<u16>) -> bool {
         self.matches(host) && (self.port.is_none() || self.port == port)
     }
 
-    /// Whether it allows all that `other` does.
+    /// Returns whether this pattern allows everything that `other` allows.
     pub fn covers(&self, other: &Self) -> bool {
         self.has_hosts_of(other) && other.ports().iter().all(|port| self.ports().contains(port))
     }
 
-    /// The same, where patterns restrict.
-    pub fn concerns_all_of(&self, other: &Self) -> bool {
+    /// Returns whether this pattern restricts everything that `other` restricts.
+    pub fn restricts_all_of(&self, other: &Self) -> bool {
         self.has_hosts_of(other) && (self.port.is_none() || self.port == other.port)
     }
 
-    /// Whether some host fits both.
-    pub fn meets(&self, other: &Self) -> bool {
+    /// Returns whether some host matches both patterns.
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.has_hosts_of(other) || other.has_hosts_of(self)
     }
 
@@ -267,7 +267,7 @@ pub enum Allowance {
 }
 
 impl Allowance {
-    /// Whether it allows all that `other` does.
+    /// Returns whether this entry allows everything that `other` allows.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Hosts(wide), Self::Hosts(narrow)) => wide.covers(narrow),
@@ -405,9 +405,10 @@ mod tests {
             patterns in prop::array::uniform2(r"(\*|(\*\.)?(a\.|b\.){0,2}a)(:80|:22)?"),
             destination in r"(a\.|b\.|b){0,3}a(:80|:22)?",
         ) {
-            let ([wide, narrow], to) = (patterns.map(|text| pattern(&text).unwrap()), to(&destination));
+            let [wide, narrow] = patterns.map(|text| pattern(&text).unwrap());
+            let to = to(&destination);
             prop_assert!(!(wide.covers(&narrow) && narrow.allows(&to)) || wide.allows(&to));
-            prop_assert!(!(wide.matches(&to.host) && narrow.matches(&to.host)) || wide.meets(&narrow));
+            prop_assert!(!(wide.matches(&to.host) && narrow.matches(&to.host)) || wide.overlaps(&narrow));
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, Name, Reference, RuntimeChoice, abridged};
 
-/// An OCI reference, in full: with its registry, and with a tag or a digest.
+/// A full OCI image reference, which has a registry, and a tag or a digest.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ImageRef(oci_client::Reference);
@@ -60,7 +60,7 @@ impl Serialize for ImageRef {
 }
 
 impl ImageRef {
-    /// Whether it is on the registry that a name without a host stands for.
+    /// Returns whether the image is on the registry that is assumed for a name without a host.
     pub fn is_on_default_registry(&self) -> bool {
         "any".parse::<Self>().is_ok_and(|short| short.registry() == self.registry())
     }
@@ -103,29 +103,4 @@ pub enum TemplateTask {
         archive: PathBuf,
     },
     Remove(Reference),
-}
-
-/// How a slow call is getting on.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Progress {
-    /// In bytes. The total is zero if it is not known.
-    Step { what: String, done: u64, total: u64 },
-    /// A line of a build's output.
-    Line(String),
-    /// Something of this call's waits for the user.
-    Asking(Box<super::Approval>),
-}
-
-impl fmt::Display for Progress {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Step { what, total: 0, .. } | Self::Line(what) => what.fmt(formatter),
-            Self::Asking(approval) => {
-                write!(formatter, "waiting for approval to {}: {}", approval.headline(), approval.command)
-            }
-            Self::Step { what, done, total } => {
-                write!(formatter, "{what}, {} of {} MB", done >> 20, total.div_ceil(1 << 20))
-            }
-        }
-    }
 }

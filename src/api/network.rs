@@ -1,7 +1,4 @@
-//! What crosses the edge of a sandbox's network, and what is told of it.
-
-use std::collections::BTreeMap;
-use std::fmt;
+//! Requests and results for exposing a sandbox's ports and for reaching more hosts.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -57,47 +54,4 @@ pub struct Blocked {
     pub port: Option<u16>,
     /// Why, and the way to get it allowed.
     pub reason: String,
-}
-
-/// `fumehood policy check`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Question {
-    /// A URL, or `host:port` for plain TCP.
-    pub target: String,
-    pub method: String,
-    pub during_setup: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Ruling {
-    /// Without approval.
-    pub allowed: bool,
-    pub action: super::audit::Decision,
-    /// What decides it.
-    pub reason: String,
-    /// What else would happen to it.
-    pub notes: Vec<String>,
-}
-
-/// Text that no log or error can show by accident.
-#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Secret(String);
-
-/// The values of a client's variables that credentials name.
-pub type Secrets = BTreeMap<String, Secret>;
-
-impl Secret {
-    pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
-    }
-
-    pub fn reveal(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret")
-    }
 }

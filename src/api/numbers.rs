@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-/// The longest that anything may be told to last: a week.
+/// The longest duration that a caller or a setting may ask for, which is a week.
 pub const MAX_SECONDS: u64 = 7 * 24 * 3600;
 
 /// A whole number from `MIN` to `MAX`.
@@ -70,7 +70,7 @@ impl<const MIN: u64, const MAX: u64> JsonSchema for Whole<MIN, MAX> {
 pub struct Cpus(f64);
 
 impl Cpus {
-    /// CPU time that may be used in each `period`.
+    /// Returns the CPU time that may be used in each `period`.
     pub fn share_of(self, period: std::time::Duration) -> std::time::Duration {
         period.mul_f64(self.0)
     }

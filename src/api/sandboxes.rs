@@ -1,14 +1,15 @@
-//! Making, keeping and ending sandboxes.
+//! Requests and results for creating, snapshotting, listing and destroying sandboxes.
 
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::display_as_serialized;
+use super::macros::display_as_serialized;
 use super::{
-    Allowance, CommandLine, Cpus, DiskMb, Env, GuestPath, HostPath, MemoryMb, Name, Pids, Reference,
-    SandboxId, Seconds, ServiceInfo, SnapshotId, TemplateInfo, VolumeInfo, Volumes, WorkspaceMode,
+    Allowance, CommandLine, Cpus, DiskMb, Env, GuestPath, HostPath, Isolation, MemoryMb, Name, Pids,
+    Reference, RuntimeChoice, SandboxId, Seconds, ServiceInfo, SnapshotId, TemplateInfo, VolumeInfo, Volumes,
+    WorkspaceMode,
 };
 
 /// Start a private Linux sandbox, in milliseconds. Nothing done in it can touch the user's machine, and
@@ -54,7 +55,7 @@ pub struct Create {
     pub ttl_seconds: Option<Seconds>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Created {
     pub sandbox_id: SandboxId,
     pub runtime: RuntimeChoice,
@@ -73,39 +74,6 @@ pub struct Created {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub urls: BTreeMap<String, String>,
     pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum RuntimeChoice {
-    #[default]
-    Auto,
-    Embedded,
-    Docker,
-    DockerRunc,
-    Firecracker,
-    Kubernetes,
-}
-
-// Weakest first.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Isolation {
-    #[default]
-    SharedKernel,
-    UserKernel,
-    Vm,
-}
-
-impl RuntimeChoice {
-    /// The weakest isolation that this choice can give.
-    pub fn isolation(self) -> Isolation {
-        match self {
-            Self::Auto | Self::Embedded | Self::DockerRunc | Self::Kubernetes => Isolation::SharedKernel,
-            Self::Docker => Isolation::UserKernel,
-            Self::Firecracker => Isolation::Vm,
-        }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -131,7 +99,7 @@ pub struct EnforcedLimits {
 }
 
 impl EnforcedLimits {
-    /// One for each limit that is not enforced.
+    /// Returns a warning for each limit that is not enforced.
     pub fn warnings(&self, cause: &str) -> Vec<String> {
         let limits = [
             ("cpus", self.cpus.is_some()),
@@ -163,7 +131,7 @@ pub enum SnapshotKind {
     Machine,
 }
 
-display_as_serialized!(RuntimeChoice, Isolation, SnapshotKind, State);
+display_as_serialized!(SnapshotKind, State);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotTaken {
@@ -239,7 +207,7 @@ pub struct SandboxInfo {
 }
 
 impl SandboxInfo {
-    pub fn answers_to(&self, reference: &str) -> bool {
+    pub fn has_id_or_name(&self, reference: &str) -> bool {
         &*self.sandbox_id == reference || self.name.as_deref() == Some(reference)
     }
 }

@@ -6,11 +6,12 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value};
 
+/// Returns the schema of an operation's arguments.
 pub fn of_input<T: JsonSchema>() -> Map<String, Value> {
     generate::<T>(SchemaSettings::default().for_deserialize())
 }
 
-/// Results may gain fields, so their schemas stay open.
+/// Returns the schema of an operation's result. Results may gain fields, so the schema allows unknown ones.
 pub fn of_output<T: JsonSchema>() -> Map<String, Value> {
     generate::<T>(SchemaSettings::default().for_serialize())
 }
@@ -95,7 +96,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::api::{Exec, OPERATIONS};
+    use crate::api::{Exec, TOOLS};
 
     fn coerced(arguments: Value) -> Value {
         let Value::Object(mut arguments) = arguments else { panic!() };
@@ -105,7 +106,7 @@ mod tests {
 
     #[test]
     fn schemas_hold_nothing_that_breaks_a_client() {
-        for operation in OPERATIONS {
+        for operation in TOOLS {
             for schema in [(operation.input_schema)(), (operation.output_schema)()] {
                 let text = Value::from(schema).to_string();
                 for banned in ["anyOf", "oneOf", "allOf", "$ref", "\"type\":[", "\"format\"", "null"] {

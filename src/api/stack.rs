@@ -1,4 +1,4 @@
-//! Services: what runs in or beside a sandbox from its start. Snapshots store these types.
+//! The services that run in or beside a sandbox from its start. Snapshots store these types.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{CommandLine, Env, Error, GuestPath, ImageRef, Name, Port, ProcessId, Result, SandboxId, Whole};
 
 const MAX_SERVICES: usize = 16;
-/// Of those, each with a sandbox of its own.
+/// The most services that may have an image, and so a sandbox of their own.
 const MAX_IMAGES: usize = 8;
 pub const MAX_FORWARDED: usize = 16;
 
@@ -47,7 +47,7 @@ pub struct ServiceSpec {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stack {
     pub services: Services,
-    /// Exposed from the start.
+    /// The ports that are exposed from the start.
     pub forwarded: Vec<Port>,
 }
 
@@ -62,7 +62,7 @@ impl Stack {
         self.services.iter().filter_map(|(name, spec)| Some((name, spec, spec.image.as_ref()?)))
     }
 
-    /// Whether all its services can be started, in some order.
+    /// Checks that all the services can be started, in some order.
     pub fn check(&self) -> Result<()> {
         if self.services.len() > MAX_SERVICES || self.images().count() > MAX_IMAGES {
             return Err(Error::limit(format!(
@@ -81,19 +81,22 @@ impl Stack {
                 taken.push(port);
             }
         }
+        self.check_order()
+    }
+
+    /// Checks that no services wait for each other in a cycle.
+    fn check_order(&self) -> Result<()> {
         let mut waiting = Vec::from_iter(&self.services);
         while let Some(free) =
             waiting.iter().position(|(_, spec)| waiting.iter().all(|(other, _)| !spec.after.contains(other)))
         {
             waiting.remove(free);
         }
-        let names = Vec::from_iter(waiting.iter().map(|(name, _)| format!("`{name}`"))).join(", ");
-        match waiting.is_empty() {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
-                "these services wait for each other: {names}. Correct their order"
-            ))),
+        if waiting.is_empty() {
+            return Ok(());
         }
+        let names = Vec::from_iter(waiting.iter().map(|(name, _)| format!("`{name}`"))).join(", ");
+        Err(Error::invalid(format!("these services wait for each other: {names}. Correct their order")))
     }
 }
 
@@ -115,7 +118,7 @@ impl ServiceSpec {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceInfo {
     pub name: Name,
     /// Where it listens, as seen from the sandbox.

@@ -20,12 +20,11 @@ pub struct VolumeInfo {
     pub saved_at: String,
 }
 
-/// Answered by the sandbox's [`super::SandboxInfo`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pause {
     pub sandbox_id: Reference,
-    /// False for `resume`.
-    pub is_wanted: bool,
+    /// The state that the sandbox is to have. It is false for `resume`.
+    pub is_paused: bool,
 }
 
 /// What `gc` is to remove besides what has expired.

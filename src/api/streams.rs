@@ -6,23 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Count, Exec, GuestPath, ProcessId, Reference, SandboxId, SandboxInfo, SnapshotInfo};
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum StreamTask {
-    /// `Started`, any `Output`, and a [`super::CommandResult`]. The command outlives the stream.
-    Exec(Exec),
-    /// The same, for a command that has begun.
-    Follow(Follow),
-    /// It takes input, and is answered by [`Uploaded`].
-    Upload(Upload),
-    /// `Ready` with a file's size, and any `Bytes`.
-    Download(Download),
-    /// `Ready`, and any `Change`.
-    Watch(Watch),
-    /// `Ready` with the number of the last record that it leaves out, and any `Record` and `Overview`.
-    Events(Events),
-}
+use super::{Count, GuestPath, ProcessId, Reference, SandboxId, SandboxInfo, SnapshotInfo};
 
 /// One part of a streamed result. A call that is refused sends none.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +38,7 @@ pub struct Follow {
     pub stderr_offset: Option<Count>,
 }
 
+/// Writes the call's input into a sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Upload {
     pub sandbox_id: Reference,
@@ -73,6 +58,12 @@ pub struct Uploaded {
     pub notes: Vec<String>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Downloaded {
+    pub notes: Vec<String>,
+}
+
+/// Sends `Ready` with a file's size, and then `Bytes`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Download {
     pub sandbox_id: Reference,

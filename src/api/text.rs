@@ -1,9 +1,9 @@
-//! Putting other people's text into a message.
+//! Helpers that put untrusted text into a message safely.
 
 use std::borrow::Cow;
 use std::fmt::Display;
 
-/// At most `limit` bytes of `text`, with a mark where the middle was cut out.
+/// Returns at most `limit` bytes of `text`, with an ellipsis where the middle was cut out.
 pub fn abridged(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
@@ -14,7 +14,7 @@ pub fn abridged(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…{}", &text[..head], &text[tail..]).into()
 }
 
-/// `text` with every character that could drive or reorder a terminal spelled out. Newlines and tabs stay.
+/// Escapes every character that could control a terminal or reorder its text. Newlines and tabs stay.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
@@ -36,7 +36,7 @@ pub fn is_printable(character: char) -> bool {
     matches!(character, '\n' | '\t') || !(character.is_control() || reorders || breaks_line)
 }
 
-/// As [`printable`], with newlines spelled out too.
+/// Does what [`printable`] does, and escapes newlines too.
 pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n")
 }
@@ -49,20 +49,22 @@ pub fn one_line(text: &str) -> String {
 pub struct Lines(Vec<String>);
 
 impl Lines {
-    /// For text in which every newline is the program's own, because all that came from elsewhere is [`quoted`].
+    /// Splits text at its newlines. Every newline must be the program's own, so all text from elsewhere must be
+    /// [`quoted`].
     pub fn trusted(text: impl Display) -> Self {
         text.to_string().split('\n').collect()
     }
 
-    /// For a message that may end with a log. A bar begins each line after the first, so none can pass for another message.
+    /// Splits a message that may end with a log. A bar begins each line after the first, so that none can pass for
+    /// another message.
     pub fn message(text: impl Display) -> Self {
         let text = text.to_string();
         let mut lines = text.split('\n');
-        Self::from(lines.next().unwrap_or_default()).and(Self::from_iter(lines.map(Self::barred)))
+        Self::from(lines.next().unwrap_or_default()).and(Self::from_iter(lines.map(Self::log_line)))
     }
 
-    /// A line of another program's output.
-    pub fn barred(line: &str) -> Self {
+    /// Marks a line of another program's output with a bar.
+    pub fn log_line(line: &str) -> Self {
         format!("  | {line}").into()
     }
 
@@ -71,12 +73,12 @@ impl Lines {
         self
     }
 
-    /// With an empty line between each two.
+    /// Joins paragraphs, with an empty line between each two.
     pub fn paragraphs(all: impl IntoIterator<Item = Self>) -> Self {
         all.into_iter().reduce(|earlier, next| earlier.and("").and(next)).unwrap_or_default()
     }
 
-    /// With no newline at the end.
+    /// Joins the lines, with no newline at the end.
     pub fn text(&self) -> String {
         self.0.join("\n")
     }
@@ -94,8 +96,8 @@ impl<T: Into<Lines>> FromIterator<T> for Lines {
     }
 }
 
-/// A stranger's text as one span of code, which can neither end early nor hide or reorder anything, in a
-/// terminal or in Markdown. A cut is told outside the span.
+/// Formats untrusted text as one code span, which can neither end early nor hide or reorder anything, in a terminal or
+/// in Markdown. If the text is cut, a note after the span says so.
 pub fn quoted(text: &str) -> String {
     const SHOWN: usize = 2000;
     let mut safe = String::from('`');
@@ -113,6 +115,7 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
+/// Formats a number of bytes for a person.
 pub fn size(bytes: u64) -> String {
     match bytes {
         ..0x400 => format!("{bytes} B"),
@@ -122,15 +125,15 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// As one word of a shell's line. A plain word stays bare.
+/// Quotes text as one word of a shell command. A word that needs no quotes gets none.
 pub fn shell_word(word: &str) -> String {
     let is_plain =
         !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,+@%".contains(c));
     if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// How many bytes at the end are the beginning of a character.
-pub fn unfinished(bytes: &[u8]) -> usize {
+/// Returns how many bytes at the end are the start of an incomplete UTF-8 character.
+pub fn incomplete_utf8_len(bytes: &[u8]) -> usize {
     let is_beginning = |count: &usize| {
         str::from_utf8(&bytes[bytes.len() - count..])
             .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
@@ -138,7 +141,7 @@ pub fn unfinished(bytes: &[u8]) -> usize {
     (1..=bytes.len().min(3)).find(is_beginning).unwrap_or(0)
 }
 
-/// The known word that is most like a mistyped one.
+/// Returns the known word that is most like a mistyped one.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = abridged(word, 64).to_lowercase();
     let likeness = |candidate: &&str| strsim::jaro_winkler(&word, candidate);
@@ -157,8 +160,8 @@ pub fn explain_unknown(message: &str, noun: &str) -> String {
     format!("unknown {noun} `{}`; did you mean `{guess}`? Known: {}", abridged(unknown, 64), known.join(", "))
 }
 
-/// A remark about some paths, which names the first few. `None` if there are none.
-pub fn remark<P: AsRef<std::path::Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
+/// Returns a note that names the first few of the paths, or `None` if there are no paths.
+pub fn note_about_paths<P: AsRef<std::path::Path>>(paths: &[P], before: &str, after: &str) -> Option<String> {
     const NAMED: usize = 10;
     let shown = |path: &P| abridged(&path.as_ref().to_string_lossy(), 300).replace('\n', "\\n");
     let named: Vec<_> = paths.iter().take(NAMED).map(shown).collect();
@@ -193,7 +196,8 @@ mod tests {
         #[test]
         fn no_text_begins_a_line_or_drives_a_terminal(text in "(?s)(.|[\n\r\u{1b}\u{85}\u{200f}\u{202e}\u{2028}]){1,40}") {
             let is_inert = |shown: &str| !shown.contains(['\r', '\u{1b}', '\u{85}', '\u{200f}', '\u{202e}', '\u{2028}']);
-            let (line, message) = (Lines::from(&text).text(), Lines::message(&text).text());
+            let line = Lines::from(&text).text();
+            let message = Lines::message(&text).text();
             prop_assert!(is_inert(&line) && !line.contains('\n'), "{:?}", line);
             prop_assert!(is_inert(&message) && message.split('\n').skip(1).all(|line| line.starts_with("  | ")));
         }

@@ -33,16 +33,6 @@ impl TokenInfo {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum TokenTask {
-    /// Answered by each [`TokenInfo`].
-    List,
-    /// Answered by [`Minted`].
-    Create { name: Name, user: Name, role: Role, seconds: u64 },
-    /// Answered by its [`TokenInfo`].
-    Revoke(Name),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
 pub struct Minted {
     #[serde(flatten)]
     pub info: TokenInfo,

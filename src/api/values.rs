@@ -7,11 +7,14 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+pub(super) use super::macros::display_as_serialized;
+
 pub const WORKDIR: &str = "/workspace";
-/// The home of a sandbox that cannot have the user's home path. In any other `host` sandbox it is a link to that.
+/// The home folder of a sandbox that cannot use the user's home path. In any other `host` sandbox, this path is a link
+/// to the user's home path.
 pub const SANDBOX_HOME: &str = "/home/agent";
 
-/// Whether a sandbox can have a folder of its own at this host path, and still has all that it needs.
+/// Returns whether a sandbox can mount a folder at this host path without hiding anything that it needs.
 pub fn may_be_mounted_at(path: &std::path::Path) -> bool {
     const NEEDED: [&str; 6] =
         ["/tmp", "/var/tmp", "/usr/local/bin", "/usr/local/lib", "/usr/share", "/usr/include"];
@@ -40,27 +43,7 @@ const MAX_ENV: usize = 120 << 10;
 const MAX_PATH: usize = 4095;
 pub const MAX_CONTENT: usize = 16 << 20;
 
-/// Shows and parses a unit enum by its serde name.
-macro_rules! display_as_serialized {
-    ($($name:ty),*) => {$(
-        impl std::fmt::Display for $name {
-            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                serde::Serialize::serialize(self, formatter)
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = serde::de::value::Error;
-
-            fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-                serde::Deserialize::deserialize(serde::de::value::StrDeserializer::new(text))
-            }
-        }
-    )*};
-}
-pub(super) use display_as_serialized;
-
-/// A string that has passed `$check`, which may also put it in its normal form.
+/// Defines a string type whose values have passed `$check`, which may also normalize them.
 macro_rules! checked_string {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
         $(#[$doc])*
@@ -111,21 +94,21 @@ macro_rules! checked_string {
     };
 }
 
-fn sized(text: String, limit: usize, advice: &str) -> Result<String, String> {
+fn check_size(text: String, limit: usize, advice: &str) -> Result<String, String> {
     if text.len() > limit {
         return Err(format!("{} bytes is over the limit of {limit}{advice}", text.len()));
     }
     Ok(text)
 }
 
-/// Text that a system call will take.
-fn line(text: String, limit: usize, advice: &str) -> Result<String, String> {
+/// Checks that a system call would accept the text: it is not empty, holds no NUL, and fits the limit.
+fn check_c_string(text: String, limit: usize, advice: &str) -> Result<String, String> {
     if text.is_empty() {
         Err("it is empty".into())
     } else if text.contains('\0') {
         Err("it holds a NUL character".into())
     } else {
-        sized(text, limit, advice)
+        check_size(text, limit, advice)
     }
 }
 
@@ -152,7 +135,7 @@ random_id!(SnapshotId, "snap_");
 random_id!(ApprovalId, "ask_");
 random_id!(UndoId, "undo_");
 
-/// 256 bits, in hex.
+/// Returns 256 random bits, in hex.
 pub fn random_secret() -> super::Result<String> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(super::Error::internal)?;
@@ -167,12 +150,11 @@ checked_string!(Branch, |text| {
     };
     let is_reserved = text.ends_with("HEAD")
         || ["refs/", "heads/", "tags/", "remotes/"].iter().any(|start| text.starts_with(start));
-    match text.len() <= 200 && text.split('/').all(is_part) && !is_reserved {
-        true => Ok(text),
-        false => {
-            Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, that git takes as a name, such as agent/fix-login"
-                .into())
-        }
+    if text.len() <= 200 && text.split('/').all(is_part) && !is_reserved {
+        Ok(text)
+    } else {
+        Err("a branch is up to 200 letters, digits, `.`, `_`, `-` and `/`, that git takes as a name, such as agent/fix-login"
+            .into())
     }
 });
 
@@ -194,7 +176,7 @@ checked_string!(
 checked_string!(
     /// An id or a name, not yet looked up.
     Reference,
-    |text| line(text.trim().to_owned(), 512, "")
+    |text| check_c_string(text.trim().to_owned(), 512, "")
 );
 
 impl From<SandboxId> for Reference {
@@ -226,14 +208,18 @@ impl Digest {
     }
 }
 
-checked_string!(CommandLine, |text| line(
+checked_string!(CommandLine, |text| check_c_string(
     text,
     MAX_COMMAND,
     "; put the script in a file with write_file, and run that"
 ));
-checked_string!(Content, |text| sized(text, MAX_CONTENT, "; send it in parts, with write_file and `append`"));
-checked_string!(NameList, |text| line(text, 4096, ""));
-checked_string!(Reason, |text| line(text, 500, "; say it in a sentence"));
+checked_string!(Content, |text| check_size(
+    text,
+    MAX_CONTENT,
+    "; send it in parts, with write_file and `append`"
+));
+checked_string!(NameList, |text| check_c_string(text, 4096, ""));
+checked_string!(Reason, |text| check_c_string(text, 500, "; say it in a sentence"));
 checked_string!(
     /// A URL in its normal form, with no login, query or fragment.
     Place,
@@ -246,14 +232,14 @@ checked_string!(
         _ => Err("give a whole URL with no login or query, such as https://git.example.com/app.git".into()),
     }
 );
-checked_string!(IdempotencyKey, |text| line(text, 255, ""));
-checked_string!(HostPath, |text| line(text, MAX_PATH, ""));
+checked_string!(IdempotencyKey, |text| check_c_string(text, 255, ""));
+checked_string!(HostPath, |text| check_c_string(text, MAX_PATH, ""));
 
 checked_string!(
     /// A path in a sandbox, beginning with `/` or `~`, with no `.` or `..` left in it.
     GuestPath,
     |text| {
-        let text = line(text, MAX_PATH, "")?;
+        let text = check_c_string(text, MAX_PATH, "")?;
         let (mut parts, rest) = match text.split_at_checked(1) {
             Some(("~", rest)) if rest.is_empty() || rest.starts_with('/') => (vec!["~"], rest),
             Some(("/", rest)) => (vec![""], rest),
@@ -267,18 +253,19 @@ checked_string!(
                 _ => parts.push(part),
             }
         }
-        sized(if parts == [""] { "/".into() } else { parts.join("/") }, MAX_PATH, "")
+        check_size(if parts == [""] { "/".into() } else { parts.join("/") }, MAX_PATH, "")
     }
 );
 
 impl GuestPath {
-    /// The rest of it, if it is the workspace or lies there.
+    /// Returns the path relative to the workspace, or `None` if the path is outside it.
     pub fn in_workspace(&self) -> Option<&std::path::Path> {
         std::path::Path::new(&self.0).strip_prefix(WORKDIR).ok()
     }
 
-    /// The same file by way of `to`, if the path leads through `from`. They are two names for one folder.
-    pub fn respelled(&self, from: &str, to: &str) -> Option<Self> {
+    /// Replaces the leading folder `from` with `to`, which is another name for the same folder. Returns `None` if the
+    /// path does not start with `from`.
+    pub fn replace_prefix(&self, from: &str, to: &str) -> Option<Self> {
         let rest = self.0.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
         Some(Self(format!("{to}{rest}")))
     }
@@ -313,12 +300,12 @@ impl Env {
         self.0.clone().into_iter()
     }
 
-    /// The variables for which `value` returns one, each with that value.
+    /// Keeps the variables for which `value` returns a new value, and gives each that value.
     pub fn filter_map(&self, value: impl Fn(&str, &str) -> Option<String>) -> Self {
         Self(self.0.iter().filter_map(|(name, old)| Some((name.clone(), value(name, old)?))).collect())
     }
 
-    /// These variables, with `other`'s added or put in their place.
+    /// Returns these variables merged with those of `other`, which take precedence.
     pub fn with(&self, other: &Self) -> Result<Self, String> {
         self.iter().chain(other.iter()).collect::<BTreeMap<_, _>>().try_into()
     }

@@ -2,14 +2,15 @@
 //!
 //! Commands inherit all of it, and none of it can be undone.
 
-pub mod powers;
+pub mod capabilities;
 pub mod seccomp;
 
 use std::io;
 
 use rustix::process::{Resource, Rlimit};
 
-/// `processes` is for kernels that count them for this sandbox alone.
+/// Limits the size of files and of core dumps. `processes` is given only where the kernel counts them for this sandbox
+/// alone.
 pub fn set_limits(processes: Option<u64>, disk_bytes: u64) -> io::Result<()> {
     // With a core limit of one byte, the kernel does not even pipe a dump to a handler on the host.
     let limits = [(Resource::Fsize, disk_bytes), (Resource::Core, 1)];
@@ -20,10 +21,17 @@ pub fn set_limits(processes: Option<u64>, disk_bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// A later change of affinity seems to succeed, and does nothing.
+/// Returns the sandbox's disk limit, which [`set_limits`] has made the limit on each file's size too.
+pub fn disk_limit() -> u64 {
+    rustix::process::getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+/// Restricts the sandbox to these cores. A later change of affinity seems to succeed, and does nothing.
 pub fn pin_to_cores(cores: &[usize]) -> io::Result<()> {
     let mut set = rustix::thread::CpuSet::new();
-    cores.iter().for_each(|&core| set.set(core));
+    for &core in cores {
+        set.set(core);
+    }
     rustix::thread::sched_setaffinity(None, &set)?;
     seccomp::ignore_affinity()
 }

@@ -44,7 +44,7 @@ const ALLOWED: &[c_long] = &[
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigpending, SYS_rt_sigsuspend,
     SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_signalfd4,
     SYS_restart_syscall,
-    // Debuggers and sanitizers. The agent is undumpable, so they cannot touch it.
+    // Debuggers and sanitizers. The guest is undumpable, so they cannot touch it.
     SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev,
     // Questions about scheduling.
     SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_getscheduler, SYS_sched_getattr,
@@ -73,7 +73,7 @@ const ALLOWED: &[c_long] = &[
     SYS_landlock_restrict_self,
 ];
 
-/// The same number on every CPU, but not in `libc` for all of them.
+/// This call has the same number on every CPU, but `libc` does not name it for all of them.
 const FCHMODAT2: c_long = 452;
 
 /// Older spellings of the calls above.
@@ -93,12 +93,14 @@ const ALLOWED_ON_THIS_CPU: &[c_long] = &[38, 71, 84, 223];
 
 const UNKNOWN: SeccompAction = SeccompAction::Errno(ENOSYS.cast_unsigned());
 
+/// Installs the filters that every sandbox has.
 pub fn install() -> io::Result<()> {
     apply(foreign_sockets(), SeccompAction::Errno(EAFNOSUPPORT.cast_unsigned()), SeccompAction::Allow)?;
     load(allow_list())
 }
 
-/// The plain calls are listed as runs of numbers. One by one, the kernel takes 3 ms to load them.
+/// Builds the allow list. The unconditional calls are listed as runs of numbers, because the kernel takes 3 ms to load
+/// them one by one.
 fn allow_list() -> Built<BpfProgram> {
     let step = |code: u32, k, jt, jf| sock_filter { code: code.try_into().unwrap_or_default(), jt, jf, k };
     let mut program = compile(allowed_in_part(), SeccompAction::Allow, UNKNOWN)?;
@@ -119,8 +121,9 @@ fn allow_list() -> Built<BpfProgram> {
     Ok(program)
 }
 
-/// All but the families that a network namespace confines, which AF_VSOCK is not, and routing netlink, by
-/// which programs list their addresses. They get an error of their own: `useradd` gives up at `ENOSYS`.
+/// Matches every socket except those of the families that a network namespace confines, which AF_VSOCK is not, and
+/// routing netlink, by which programs list their addresses. The refused sockets get an error of their own, because
+/// `useradd` gives up at `ENOSYS`.
 fn foreign_sockets() -> Built<Rules> {
     let known = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].into_iter().map(|family| int(0, Ne, family));
     let other_family = SeccompRule::new(known.collect::<Built<_>>()?)?;
@@ -139,6 +142,7 @@ pub fn ignore_owners() -> io::Result<()> {
     apply(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
 }
 
+/// Makes every change of CPU affinity succeed and do nothing.
 pub fn ignore_affinity() -> io::Result<()> {
     apply(Ok([(SYS_sched_setaffinity, vec![])].into()), SeccompAction::Errno(0), SeccompAction::Allow)
 }
@@ -171,7 +175,7 @@ pub fn hold_renames() -> io::Result<OwnedFd> {
 }
 
 /// Refuses every way of signalling PID 1. Linux protects it by itself, and gVisor does not.
-pub fn shield_init() -> io::Result<()> {
+pub fn protect_init() -> io::Result<()> {
     const F_SETOWN_EX: c_int = 15;
     const FIOSETOWN: c_int = 0x8901;
     const SIOCSPGRP: c_int = 0x8902;
@@ -215,7 +219,7 @@ fn is(index: u8, value: c_int) -> Built<SeccompRule> {
     SeccompRule::new(vec![int(index, Eq, value)?])
 }
 
-/// The calls whose arguments decide.
+/// Returns the rules for the calls that are allowed only with certain arguments.
 fn allowed_in_part() -> Built<Rules> {
     let is_not = |request: Ioctl| int(1, Ne, c_int::try_from(request).unwrap_or_default());
     let mut rules = Rules::new();
@@ -235,8 +239,8 @@ fn allowed_in_part() -> Built<Rules> {
     // No typing into a terminal. The kernel reads only the request's low 32 bits, and so does this.
     rules.insert(SYS_ioctl, vec![SeccompRule::new(vec![is_not(TIOCSTI)?, is_not(TIOCLINUX)?])?]);
 
-    // Anyone's limits and priorities but the agent's, which every later command would inherit. The last
-    // two calls can also name a group or a user, and may name only a process.
+    // Commands may change any process's limits and priorities but the guest's, which every later command would inherit.
+    // The last two calls can also name a group or a user, and may name only a process.
     for call in
         [SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setparam, SYS_sched_setscheduler, SYS_sched_setattr]
     {
@@ -259,9 +263,10 @@ fn bits(value: c_int) -> u64 {
 mod tests {
     use super::*;
 
-    /// What the kernel would decide about these words of a `struct seccomp_data`.
+    /// Returns what the kernel would decide about these words of a `struct seccomp_data`.
     fn verdict(program: &[sock_filter], data: [u32; 16]) -> u32 {
-        let (mut at, mut word) = (0, 0);
+        let mut at = 0;
+        let mut word = 0;
         loop {
             let sock_filter { code, jt, jf, k } = program[at];
             let branch = |holds| usize::from(if holds { jt } else { jf });
@@ -283,8 +288,8 @@ mod tests {
     fn the_runs_decide_as_a_plain_list_would() {
         let mut rules = allowed_in_part().unwrap();
         rules.extend(ALLOWED.iter().chain(ALLOWED_ON_THIS_CPU).map(|&call| (call, vec![])));
-        let (plain, short) =
-            (compile(Ok(rules), SeccompAction::Allow, UNKNOWN).unwrap(), allow_list().unwrap());
+        let plain = compile(Ok(rules), SeccompAction::Allow, UNKNOWN).unwrap();
+        let short = allow_list().unwrap();
         let own_cpu = plain[1].k;
         for call in (0..600).flat_map(|call| [call, call | 0x4000_0000]).chain([u32::MAX]) {
             for (cpu, argument) in

@@ -4,17 +4,15 @@
 //! the rest is private to one build.
 
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
-use crate::api::{self, ApprovalTask, Call, Exec, PolicyTask, Question, Reference, TemplateTask, WorkTask};
-use crate::service::Circumstances;
-use crate::wire::Window;
+use crate::api::{self, Call};
+use crate::ops::CallOptions;
 
 /// Room for the largest arguments, however JSON escapes them.
 pub const FRAME_LIMIT: usize = 128 << 20;
 
 /// The number after `+` goes up with any change to this protocol within a version.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+8");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+9");
 
 #[derive(Serialize, Deserialize)]
 pub enum Greeting {
@@ -27,7 +25,7 @@ pub enum Greeting {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum GreetingReply {
     Welcome,
     /// The daemon is about to exit. Once the connection closes, another may be started.
     Leaving,
@@ -37,46 +35,23 @@ pub enum Answer {
     },
 }
 
-/// The first frame on a channel, as JSON.
+/// The first frame on a channel, as JSON. A call that takes input follows it with [`crate::wire::Input`] frames.
 #[derive(Serialize, Deserialize)]
-pub struct Errand {
-    pub circumstances: Circumstances,
-    pub task: Task,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Task {
-    Call(Call),
-    /// Followed by [`crate::wire::Input`] frames.
-    Attach(Exec, Option<Window>),
-    /// An upload is followed by such frames too.
-    Stream(api::StreamTask),
-    CreateOnce(api::Create, api::IdempotencyKey),
-    /// A `create` without the user's set-up, services and volumes.
-    Trial(api::Create),
-    Check(Question),
-    Doctor,
-    Template(TemplateTask),
-    Approval(ApprovalTask),
-    Policy(PolicyTask),
-    Replay(Option<Reference>, api::Secrets),
-    Work(WorkTask),
-    History(Reference),
-    Pause(api::Pause),
-    Collect(api::Collect),
-    Token(api::TokenTask),
-    SyncAudit,
-    Metrics,
+pub struct CallRequest {
+    pub options: CallOptions,
+    pub call: Call,
 }
 
 /// What the daemon sends on a channel.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    Stdout(ByteBuf),
-    Stderr(ByteBuf),
     Parcel(api::Parcel),
     /// An [`api::Progress`] as JSON.
     Progress(String),
     /// The result as JSON. Nothing follows it.
     Done(api::Result<String>),
+}
+
+pub fn parse<T: serde::de::DeserializeOwned>(json: &str) -> api::Result<T> {
+    serde_json::from_str(json).map_err(api::Error::internal)
 }

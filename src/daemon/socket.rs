@@ -52,7 +52,7 @@ pub fn remove(state: &Path) {
     let _ = fs::remove_file(state.join(NAME));
 }
 
-/// `None` if no daemon is listening.
+/// Returns `None` if no daemon is listening.
 pub async fn connect(state: &Path) -> io::Result<Option<UnixStream>> {
     let connected = async {
         let (path, _folder) = address(state)?;

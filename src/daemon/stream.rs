@@ -1,9 +1,8 @@
-//! A door's end of a streamed call. Dropping it cancels the call.
+//! A front end's end of a streamed call. Dropping it cancels the call.
 
 use futures_util::StreamExt;
 
-use super::client::parse;
-use super::protocol::Event;
+use super::protocol::{Event, parse};
 use crate::api::{Error, Parcel, Progress, Result};
 use crate::wire::{self, Channel, Input, Receiver};
 
@@ -25,7 +24,7 @@ impl Stream {
         next(&mut self.channel.rx, &self.lost).await
     }
 
-    /// The first parcel, or why the call was refused.
+    /// Returns the first parcel, or why the call was refused.
     pub async fn opening(&mut self) -> Result<Parcel> {
         loop {
             match self.next().await? {
@@ -41,14 +40,16 @@ impl Stream {
         mut self,
         content: impl futures_util::Stream<Item = Result<impl AsRef<[u8]>>>,
     ) -> Result<String> {
-        let (Channel { tx, rx, .. }, mut content) = (&mut self.channel, std::pin::pin!(content));
+        let Channel { tx, rx, .. } = &mut self.channel;
+        let mut content = std::pin::pin!(content);
+        // A send fails only if the call has ended, and then its result says why.
         let feed = async {
             while let Some(bytes) = content.next().await.transpose()? {
                 for chunk in bytes.as_ref().chunks(wire::CHUNK) {
-                    let _ = tx.send(&Input::Data(chunk.to_vec().into())).await;
+                    tx.send(&Input::Data(chunk.to_vec().into())).await.ok();
                 }
             }
-            let _ = tx.send(&Input::End).await;
+            tx.send(&Input::End).await.ok();
             std::future::pending().await
         };
         let result = async {

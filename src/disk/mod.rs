@@ -3,6 +3,7 @@
 //! The folder is hostile and may change meanwhile, so both walks go by directory handle, follow no link
 //! and bound their depth.
 
+mod epoch;
 pub mod quota;
 mod usage;
 
@@ -14,7 +15,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
-pub use self::usage::{Epoch, Usage, commands};
+pub use self::epoch::{Epoch, change_time, coarse_now};
+pub use self::usage::{Usage, commands};
 
 /// The deepest nesting that is walked. It bounds the stack and the open descriptors.
 const MAX_DEPTH: usize = 256;
@@ -24,7 +26,7 @@ pub fn open_folder(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::i
     rustix::fs::openat(parent, name, flags, Mode::empty())
 }
 
-/// The names in a folder, without `.` and `..`.
+/// Lists the names in a folder, without `.` and `..`.
 pub fn names(folder: impl AsFd) -> impl Iterator<Item = CString> {
     let entries = Dir::read_from(folder).into_iter().flatten().map_while(Result::ok);
     entries.map(|entry| entry.file_name().to_owned()).filter(|name| ![c".", c".."].contains(&name.as_c_str()))
@@ -41,22 +43,22 @@ pub fn remove(path: &Path) -> io::Result<()> {
         let hoisted = removal.hoisted;
         removal.empty(top.as_fd(), 0)?;
         if removal.hoisted == hoisted {
-            return Ok(gone(rustix::fs::rmdir(path))?);
+            return Ok(ignore_missing(rustix::fs::rmdir(path))?);
         }
     }
 }
 
 struct Removal<'a> {
     top: BorrowedFd<'a>,
-    /// Folders that were too deep, and were moved to the top for a later pass.
+    /// The number of folders that were too deep, and were moved to the top for a later pass.
     hoisted: u64,
 }
 
 impl Removal<'_> {
     fn empty(&mut self, folder: BorrowedFd<'_>, depth: usize) -> rustix::io::Result<()> {
         names(folder).try_for_each(|name| match rustix::fs::unlinkat(folder, &name, AtFlags::empty()) {
-            Err(Errno::ISDIR) => gone(self.remove_folder(folder, &name, depth)),
-            result => gone(result),
+            Err(Errno::ISDIR) => ignore_missing(self.remove_folder(folder, &name, depth)),
+            result => ignore_missing(result),
         })
     }
 
@@ -72,8 +74,8 @@ impl Removal<'_> {
     }
 }
 
-/// A keeper and a new daemon may both be removing the same leftovers.
-fn gone(result: rustix::io::Result<()>) -> rustix::io::Result<()> {
+/// Takes a missing file as success, since a shim and a new daemon may both be removing the same leftovers.
+fn ignore_missing(result: rustix::io::Result<()>) -> rustix::io::Result<()> {
     if result == Err(Errno::NOENT) { Ok(()) } else { result }
 }
 
@@ -105,7 +107,8 @@ mod tests {
     #[test]
     fn removal_copes_with_depth_and_modes_and_stays_inside() {
         let scratch = tempfile::tempdir().unwrap();
-        let (inside, canary) = (scratch.path().join("inside"), scratch.path().join("canary"));
+        let inside = scratch.path().join("inside");
+        let canary = scratch.path().join("canary");
         fs::create_dir_all(inside.join("locked/child")).unwrap();
         fs::set_permissions(inside.join("locked"), fs::Permissions::from_mode(0o0)).unwrap();
         fs::write(&canary, "alive").unwrap();

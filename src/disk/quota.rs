@@ -11,16 +11,17 @@ use std::time::{Duration, Instant};
 use super::Usage;
 use crate::wire::ENTRY_COST;
 
-const INTERVAL: Duration = Duration::from_millis(200);
-/// The time from one walk to the next that nothing calls for: at least this, and so many times as long as it took.
-const REST: Duration = Duration::from_secs(30);
-const REST_PER_WALK: u32 = 1000;
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// A walk that no fall in free space calls for comes at least this long after the last walk, and at least
+/// [`IDLE_WALK_FACTOR`] times as long as that walk took.
+const IDLE_WALK_INTERVAL: Duration = Duration::from_secs(30);
+const IDLE_WALK_FACTOR: u32 = 1000;
 /// How long killed commands may go on writing.
-pub const LAST_WRITES: Duration = Duration::from_millis(50);
-/// Room to work in while over the limit, so that the command that tidies up is not killed too.
-const SLACK: u64 = 1 << 20;
+pub const KILL_GRACE_PERIOD: Duration = Duration::from_millis(50);
+/// The room to work in while over the limit, so that the command that tidies up is not killed too.
+const SLACK_BYTES: u64 = 1 << 20;
 /// How far past its limit a sandbox may be when it is caught a second time, before it is ended.
-pub const RUNAWAY: u64 = 4 << 30;
+pub const RUNAWAY_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -30,7 +31,7 @@ pub enum Verdict {
 }
 
 pub struct Quota {
-    /// Anything on each file system that the sandbox writes to, with its free space at the last check.
+    /// A descriptor on each file system that the sandbox writes to, with its free bytes and inodes at the last check.
     disks: Vec<(OwnedFd, (u64, u64))>,
     limit: u64,
     /// The limit, or a little more than is in use while that is over the limit.
@@ -42,28 +43,31 @@ pub struct Quota {
 }
 
 impl Quota {
-    /// `used` is no less than the sandbox begins with.
+    /// Starts to track the file system of `disk`. `used` must be no less than what the sandbox begins with.
     pub fn new(disk: OwnedFd, limit: u64, used: u64) -> io::Result<Self> {
-        let (last_walk, next_walk) = (Duration::ZERO, Instant::now() + REST);
+        let last_walk = Duration::ZERO;
+        let next_walk = Instant::now() + IDLE_WALK_INTERVAL;
         let mut quota =
             Self { disks: Vec::new(), limit, allowed: limit, estimate: used, last_walk, next_walk };
         quota.watch(disk).map(|()| quota)
     }
 
+    /// Tracks the free space of a further file system.
     pub fn watch(&mut self, disk: OwnedFd) -> io::Result<()> {
         free_space(&disk).map(|free| self.disks.push((disk, free)))
     }
 
-    /// For files that were moved in, which takes no free space.
+    /// Counts files that were moved in, which takes no free space.
     pub fn add(&mut self, bytes: u64) {
         self.estimate += bytes;
     }
 
-    /// The time until the next check. Walks take at most half of a CPU.
-    pub fn pause(&self) -> Duration {
-        INTERVAL.max(self.last_walk)
+    /// Returns the time until the next check. Walks take at most half of a CPU.
+    pub fn check_interval(&self) -> Duration {
+        CHECK_INTERVAL.max(self.last_walk)
     }
 
+    /// Compares the use with the limit, and calls `measure` only if a walk is due.
     pub fn check(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<Verdict> {
         self.count_growth()?;
         self.last_walk = Duration::ZERO;
@@ -75,7 +79,7 @@ impl Quota {
         Ok(if self.estimate <= was_allowed {
             self.allowed = self.allowed.min(was_allowed);
             Verdict::Within
-        } else if was_allowed > self.limit && self.estimate > self.limit + RUNAWAY {
+        } else if was_allowed > self.limit && self.estimate > self.limit + RUNAWAY_BYTES {
             Verdict::Runaway
         } else {
             Verdict::Over
@@ -83,21 +87,21 @@ impl Quota {
     }
 
     /// Accepts all that was written since the last check, whether or not free space shows it.
-    pub fn catch_up(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<()> {
+    pub fn rebaseline(&mut self, measure: impl FnOnce() -> Usage) -> io::Result<()> {
         self.count_growth().map(|()| self.accept(measure))
     }
 
-    /// Takes what is in use now as no offence.
+    /// Measures what is in use now, and allows that much even if it is over the limit.
     pub fn accept(&mut self, measure: impl FnOnce() -> Usage) {
         let started = Instant::now();
         let usage = measure();
         self.last_walk = started.elapsed();
-        self.next_walk = Instant::now() + REST.max(self.last_walk * REST_PER_WALK);
+        self.next_walk = Instant::now() + IDLE_WALK_INTERVAL.max(self.last_walk * IDLE_WALK_FACTOR);
         // What is nested too deep to measure may be all that the estimate has room for.
         if !usage.too_deep {
             self.estimate = usage.bytes;
         }
-        self.allowed = if self.estimate > self.limit { self.estimate + SLACK } else { self.limit };
+        self.allowed = if self.estimate > self.limit { self.estimate + SLACK_BYTES } else { self.limit };
     }
 
     fn count_growth(&mut self) -> io::Result<()> {
@@ -110,7 +114,7 @@ impl Quota {
     }
 }
 
-/// Free bytes and free inodes.
+/// Returns the free bytes and the free inodes of a file system.
 fn free_space(disk: &OwnedFd) -> io::Result<(u64, u64)> {
     let status = rustix::fs::fstatvfs(disk)?;
     Ok((status.f_bfree.saturating_mul(status.f_frsize), status.f_ffree))
@@ -126,13 +130,13 @@ mod tests {
         usage
     }
 
-    /// On a disk whose free space never changes.
+    /// Returns a quota on a disk whose free space never changes.
     fn ten_megabytes() -> Quota {
         Quota::new(std::fs::File::open("/proc").unwrap().into(), 10 << 20, 0).unwrap()
     }
 
     #[test]
-    fn what_free_space_hides_is_found_after_a_rest() {
+    fn what_free_space_hides_is_found_by_the_idle_walk() {
         let mut quota = ten_megabytes();
         for (used, verdict) in [(9, Verdict::Within), (15, Verdict::Over), (15, Verdict::Within)] {
             assert_eq!(quota.check(|| panic!("no walk is due")).unwrap(), Verdict::Within);
@@ -142,9 +146,9 @@ mod tests {
     }
 
     #[test]
-    fn restored_files_are_no_offence_though_free_space_did_not_show_them() {
+    fn restored_files_are_accepted_though_free_space_did_not_show_them() {
         let mut quota = ten_megabytes();
-        quota.catch_up(|| megabytes(15)).unwrap();
+        quota.rebaseline(|| megabytes(15)).unwrap();
         for (used, verdict) in [(15, Verdict::Within), (17, Verdict::Over)] {
             quota.add(20 << 20);
             assert_eq!(quota.check(|| megabytes(used)).unwrap(), verdict);

@@ -8,29 +8,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, Stat};
 use rustix::path::Arg;
 
-use super::{MAX_DEPTH, names, open_folder};
+use super::{Epoch, MAX_DEPTH, names, open_folder};
 use crate::wire::ENTRY_COST;
 
-/// Tells what a sandbox wrote from what its image brought, by the change time, which no program can set.
-#[derive(Debug, Clone, Copy)]
-pub struct Epoch {
-    /// In seconds and nanoseconds: after the image was unpacked, and before the sandbox began.
-    pub start: (i64, i64),
-    /// An overlay makes each folder above a change anew, so nothing in an old folder is new.
-    pub is_overlay: bool,
-}
-
-impl Epoch {
-    pub fn is_new(self, changed: (i64, i64)) -> bool {
-        changed >= self.start
-    }
-
-    pub fn may_hold_new(self, folder_changed: (i64, i64)) -> bool {
-        self.is_new(folder_changed) || !self.is_overlay
-    }
-}
-
-/// A running total.
+/// A running total of disk use.
 #[derive(Default)]
 pub struct Usage {
     pub bytes: u64,
@@ -50,31 +31,38 @@ impl Usage {
         self.stops.extend(folders.flat_map(rustix::fs::lstat).map(|stat| (stat.st_dev, stat.st_ino)));
     }
 
-    /// For an agent that has no more rights than its commands. A folder that they have closed is opened for a moment.
+    /// Sets whether a walk makes an unreadable folder readable for a moment. A guest needs this if it has no more
+    /// rights than its commands.
     pub fn unlocking(self, unlocks: bool) -> Self {
         Self { unlocks, ..self }
     }
 
+    /// Adds all that is beneath an open folder.
     pub fn add_folder(&mut self, folder: BorrowedFd<'_>) {
         if let Ok(stat) = rustix::fs::fstat(folder) {
             self.descend(folder, stat.st_dev, 0);
         }
     }
 
-    /// The same by its path. Returns its device.
+    /// Adds all that is beneath the folder at a path, and returns the folder's device.
     pub fn add_path(&mut self, folder: &Path) -> Option<u64> {
-        let (stat, name) = (rustix::fs::lstat(folder).ok()?, folder.as_cow_c_str().ok()?);
+        let stat = rustix::fs::lstat(folder).ok()?;
+        let name = folder.as_cow_c_str().ok()?;
         self.enter(CWD, &name, &stat, 0);
         Some(stat.st_dev)
     }
 
-    /// Files on these devices that have no name any more, but that a command holds open.
+    /// Adds the files on these devices that have no name any more, but that a command holds open.
     pub fn add_deleted_files(&mut self, proc: &OwnedFd, devices: &[u64]) {
         for descriptors in commands(proc).filter_map(|(_, process)| open_folder(process, "fd").ok()) {
-            names(&descriptors)
-                .filter_map(|name| rustix::fs::statat(&descriptors, name, AtFlags::empty()).ok())
-                .filter(|stat| stat.st_nlink == 0 && devices.contains(&stat.st_dev))
-                .for_each(|stat| self.add_file(&stat));
+            for name in names(&descriptors) {
+                if let Ok(stat) = rustix::fs::statat(&descriptors, name, AtFlags::empty())
+                    && stat.st_nlink == 0
+                    && devices.contains(&stat.st_dev)
+                {
+                    self.add_file(&stat);
+                }
+            }
         }
     }
 
@@ -91,9 +79,9 @@ impl Usage {
             if self.epoch.is_none_or(|epoch| epoch.is_new(changed)) {
                 self.add_file(&stat);
             }
-            let is_passed_over = |epoch: Epoch| stat.st_dev != device || !epoch.may_hold_new(changed);
+            let is_skipped = |epoch: Epoch| stat.st_dev != device || !epoch.may_hold_new(changed);
             if FileType::from_raw_mode(stat.st_mode) != FileType::Directory
-                || self.epoch.is_some_and(is_passed_over)
+                || self.epoch.is_some_and(is_skipped)
                 || self.stops.contains(&(stat.st_dev, stat.st_ino))
             {
                 continue;
@@ -107,7 +95,8 @@ impl Usage {
     }
 
     fn enter(&mut self, parent: BorrowedFd<'_>, name: &CStr, stat: &Stat, depth: usize) {
-        let (unlocked, needed) = (stat.st_mode | 0o500, Access::READ_OK | Access::EXEC_OK);
+        let unlocked = stat.st_mode | 0o500;
+        let needed = Access::READ_OK | Access::EXEC_OK;
         let set_mode = |mode| rustix::fs::chmodat(parent, name, Mode::from_raw_mode(mode), AtFlags::empty());
         let is_unlocked = self.unlocks
             && stat.st_mode != unlocked
@@ -116,7 +105,7 @@ impl Usage {
         if let Ok(folder) = open_folder(parent, name) {
             self.descend(folder.as_fd(), stat.st_dev, depth);
         }
-        // A command may have set another mode meanwhile.
+        // A command may have set another mode meanwhile, or removed the folder.
         if is_unlocked
             && rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)
                 .is_ok_and(|now| now.st_mode == unlocked)
@@ -126,7 +115,7 @@ impl Usage {
     }
 }
 
-/// The name and folder of each process in a sandbox's /proc, but for its agent.
+/// Lists the name and folder of each process in a sandbox's /proc, except for the guest.
 pub fn commands(proc: &OwnedFd) -> impl Iterator<Item = (CString, OwnedFd)> {
     names(proc)
         .filter(|name| name.as_bytes() != b"1" && name.as_bytes().iter().all(u8::is_ascii_digit))

@@ -16,50 +16,51 @@ use crate::api::{Error, Host, Result, SandboxId};
 use crate::util::lock;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const REMEMBERED: usize = 256;
+const MAX_CACHED_CONFIGS: usize = 256;
 
-/// As ALPN names it, if the program named any.
+/// A protocol's ALPN name, if the program offered any.
 type Protocol = Option<Vec<u8>>;
 
-pub struct Authority {
+pub struct CertificateAuthority {
     pub certificate: CertificateDer<'static>,
     issuer: Issuer<'static, KeyPair>,
     servers: Mutex<HashMap<(Host, Protocol), Arc<ServerConfig>>>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new(sandbox: &SandboxId) -> Result<Self> {
-        let mut settings = settings(&format!("Fumehood {sandbox}"), Vec::new())?;
-        settings.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        settings.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let mut params = params(&format!("Fumehood {sandbox}"), Vec::new())?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate().map_err(Error::internal)?;
-        let certificate = settings.self_signed(&key).map_err(Error::internal)?.into();
-        Ok(Self { certificate, issuer: Issuer::new(settings, key), servers: Mutex::default() })
+        let certificate = params.self_signed(&key).map_err(Error::internal)?.into();
+        Ok(Self { certificate, issuer: Issuer::new(params, key), servers: Mutex::default() })
     }
 
-    /// The settings with which to pass for a host, speaking this protocol.
+    /// Returns the TLS config with which the proxy passes for a host and speaks this protocol.
     pub fn server_for(&self, host: &Host, protocol: Protocol) -> Result<Arc<ServerConfig>> {
-        let (key, mut servers) = ((host.clone(), protocol), lock(&self.servers));
+        let key = (host.clone(), protocol);
+        let mut servers = lock(&self.servers);
         if let Some(known) = servers.get(&key) {
             return Ok(known.clone());
-        } else if servers.len() >= REMEMBERED {
+        } else if servers.len() >= MAX_CACHED_CONFIGS {
             servers.clear();
         }
-        let mut server = self.mint(host)?;
+        let mut server = self.issue(host)?;
         server.alpn_protocols.extend(key.1.clone());
         Ok(servers.entry(key).or_insert(Arc::new(server)).clone())
     }
 
-    fn mint(&self, host: &Host) -> Result<ServerConfig> {
+    fn issue(&self, host: &Host) -> Result<ServerConfig> {
         let name = host.to_string().trim_matches(['[', ']']).to_owned();
-        let mut settings = settings("Fumehood proxy", vec![name])?;
+        let mut params = params("Fumehood proxy", vec![name])?;
         // Python verifies strictly from 3.13 on, and wants all of these.
-        settings.use_authority_key_identifier_extension = true;
-        settings.is_ca = IsCa::ExplicitNoCa;
-        settings.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        settings.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate().map_err(Error::internal)?;
-        let chain = vec![settings.signed_by(&key, &self.issuer).map_err(Error::internal)?.into()];
+        let chain = vec![params.signed_by(&key, &self.issuer).map_err(Error::internal)?.into()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let builder =
             ServerConfig::builder_with_provider(roots::provider()).with_safe_default_protocol_versions();
@@ -69,13 +70,13 @@ impl Authority {
     }
 }
 
-fn settings(title: &str, names: Vec<String>) -> Result<CertificateParams> {
-    let mut settings = CertificateParams::new(names).map_err(Error::internal)?;
-    settings.distinguished_name = DistinguishedName::new();
-    settings.distinguished_name.push(DnType::CommonName, title);
-    settings.serial_number = Some(SerialNumber::from(getrandom::u64().map_err(Error::internal)? | 1));
+fn params(title: &str, names: Vec<String>) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(names).map_err(Error::internal)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, title);
+    params.serial_number = Some(SerialNumber::from(getrandom::u64().map_err(Error::internal)? | 1));
     // The clock of an engine's virtual machine may be well behind.
-    settings.not_before = (SystemTime::now() - 30 * DAY).into();
-    settings.not_after = (SystemTime::now() + 360 * DAY).into();
-    Ok(settings)
+    params.not_before = (SystemTime::now() - 30 * DAY).into();
+    params.not_after = (SystemTime::now() + 360 * DAY).into();
+    Ok(params)
 }

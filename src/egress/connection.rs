@@ -1,150 +1,202 @@
-//! One connection from a sandbox: learning where it is meant for and what it speaks, and passing it on.
+//! Serves a sandbox's connections: learns each one's destination and protocol, terminates TLS, and passes it on.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use http::header::{self, HeaderValue};
+use http::{Method, Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::Egress;
-use super::exchange::Front;
-use super::opening::{Hello, Opening, Peeked};
-use super::relay::{self, HEAD_TIMEOUT};
-use super::route::Link;
-use crate::api::{Destination, Error, Host};
-use crate::policy::network::{Attempt, Use};
+use super::admission::Admission;
+use super::authority::CertificateAuthority;
+use super::connection_limit::{ConnectionCounter, ConnectionSlot};
+use super::dialer::Link;
+use super::discovery::Discovery;
+use super::exchange::Forwarder;
+use super::relay::{self, Body, HEAD_TIMEOUT, Tasks};
+use super::revalidation;
+use super::sidecars::SidecarNetwork;
+use super::sniff::{ClientHello, Protocol, Sniffer};
+use super::stream::StreamConnector;
+use super::target::Target;
+use super::upstream::Upstream;
+use crate::api::{Destination, Error, Host, Result};
+use crate::policy::network::{Attempt, TrafficKind};
 use crate::wire::{Channel, Outbound, Transport};
 
-const HTTP: [&[u8]; 2] = [b"h2", b"http/1.1"];
+const HTTP_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 /// After this silence a program is taken to be waiting for the server's greeting, as MySQL's clients do.
-const SILENCE: Duration = Duration::from_millis(100);
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(100);
 /// A replay refuses plain TCP, so there a program that is only slow to speak must not be taken for such a client.
-const SILENCE_IN_REPLAY: Duration = Duration::from_secs(3);
+const REPLAY_SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a connection that is already refused may take to show whether it can read the reason.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+const REFUSED_DETECTION_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Counts as one of the sandbox's connections while any clone lives.
+/// The side of the proxy that faces the sandbox.
+pub struct Server {
+    pub admission: Arc<Admission>,
+    pub discovery: Arc<Discovery>,
+    pub forwarder: Forwarder,
+    pub upstream: Arc<Upstream>,
+    pub authority: CertificateAuthority,
+    pub sidecars: Box<dyn SidecarNetwork>,
+    pub connections: ConnectionCounter,
+    pub tasks: Tasks,
+}
+
 #[derive(Clone)]
-pub struct Connection {
-    pub egress: Arc<Egress>,
-    /// Set if it is one too many.
-    pub excess: Option<Error>,
-    /// Its destination is not screened. Each request on it still passes the gate, and is refused there.
-    pub defers_refusal: bool,
-    _counted: Option<Arc<Counted>>,
+struct Connection {
+    server: Arc<Server>,
+    slot: ConnectionSlot,
+    /// If this is set, the destination is not prechecked. Each request still passes the gate, and is refused there.
+    defers_refusal: bool,
 }
 
-struct Counted(Arc<Egress>);
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.connections.fetch_sub(1, Ordering::Relaxed);
-    }
+/// Says how a request arrived.
+#[derive(Clone)]
+enum RequestSource {
+    /// The request was sent to the proxy, and names its own destination.
+    Proxy,
+    /// The request came on a connection that the program takes to be with `to`.
+    Tunnel { to: Destination, is_tls: bool },
 }
 
-impl Egress {
-    /// Takes a channel that the guest has opened.
+/// Says what carries the bytes whose protocol is to be detected.
+#[derive(Clone, Copy, PartialEq)]
+enum Layer {
+    Tcp,
+    Tls,
+}
+
+impl Server {
+    /// Serves a channel that the guest has opened.
     pub fn accept(self: &Arc<Self>, mut channel: Channel) {
-        let egress = self.clone();
+        let server = self.clone();
         self.tasks.spawn(async move {
             match timeout(HEAD_TIMEOUT, channel.rx.receive()).await.ok()?.ok()? {
-                Outbound::Lookup { name } => channel.tx.send(&egress.look_up(&name).await).await.ok(),
-                Outbound::Proxy => Connection::new(egress).speak_http(channel, Front::Proxy).await,
+                Outbound::Lookup { name } => channel.tx.send(&server.look_up(&name).await).await.ok(),
+                Outbound::Proxy => Connection::new(server).serve_http(channel, RequestSource::Proxy).await,
                 Outbound::Direct { host, port } => {
-                    if let Some(neighbour) = egress.neighbours.dial(&host, port).await {
-                        relay::splice(channel, neighbour.ok()?).await;
+                    if let Some(sidecar) = server.sidecars.dial(&host, port).await {
+                        relay::splice(channel, sidecar.ok()?).await;
                         return Some(());
                     }
                     let to = Destination { host: host.parse().ok()?, port };
-                    Connection::new(egress).tunnel(Peeked::new(channel), to).await
+                    Connection::new(server).tunnel(Sniffer::new(channel), to).await
                 }
             }
         });
     }
 
-    async fn look_up(self: &Arc<Self>, name: &str) -> Vec<u16> {
-        if let Some(ports) = self.neighbours.ports(name).await {
+    /// Returns the ports on which the sandbox may reach a name. There are none if the name is refused.
+    async fn look_up(&self, name: &str) -> Vec<u16> {
+        if let Some(ports) = self.sidecars.ports(name).await {
             return ports;
         }
         let Ok(host @ Host::Name(_)) = name.parse() else { return Vec::new() };
-        let screened =
-            self.screen(Attempt { host: host.clone(), port: None, kind: Use::Unknown }, None).await;
-        screened
-            .and(self.policy())
-            .map(|policy| Vec::from_iter(policy.ports(&self.reach(), Some(&host))))
+        let prechecked =
+            self.precheck(Attempt { host: host.clone(), port: None, kind: TrafficKind::Unknown }, None).await;
+        prechecked
+            .and(self.admission.policy())
+            .map(|policy| Vec::from_iter(policy.ports(&self.admission.reach(), Some(&host))))
             .unwrap_or_default()
+    }
+
+    /// Checks a name or a connection whose use is not known yet. Nothing leaves, so only a refusal is recorded.
+    async fn precheck(&self, attempt: Attempt, objection: Option<Error>) -> Result<()> {
+        self.discovery.discover_for(&attempt).await;
+        if objection.is_none() && self.admission.would_allow(&attempt) {
+            return Ok(());
+        }
+        self.admission.admit(self.admission.outbound(attempt, objection)).await.map(drop)
     }
 }
 
 impl Connection {
-    fn new(egress: Arc<Egress>) -> Self {
-        let (open, counted) =
-            (1 + egress.connections.fetch_add(1, Ordering::Relaxed), Counted(egress.clone()));
-        let excess = egress.policy().ok().filter(|policy| open > policy.network.max_connections.get()).map(|policy| {
-            Error::limit(format!(
-                "this sandbox has {} connections open, which is the most (network.max_connections in {}). Close some",
-                policy.network.max_connections,
-                policy.source_of("network.max_connections")
-            ))
-        });
-        Self { _counted: excess.is_none().then(|| Arc::new(counted)), egress, excess, defers_refusal: false }
+    fn new(server: Arc<Server>) -> Self {
+        let slot = server.connections.acquire(&server.admission);
+        Self { server, slot, defers_refusal: false }
     }
 
-    /// A connection that the program takes to be with `to`. Boxed, because CONNECT leads back here.
-    pub fn tunnel(self, mut program: Peeked, to: Destination) -> BoxFuture<'static, Option<()>> {
+    fn streams(&self) -> StreamConnector {
+        StreamConnector {
+            admission: self.server.admission.clone(),
+            upstream: self.server.upstream.clone(),
+            slot: self.slot.clone(),
+        }
+    }
+
+    /// Serves a connection that the program takes to be with `to`. The future is boxed, because CONNECT leads back
+    /// here.
+    fn tunnel(self, mut program: Sniffer, to: Destination) -> BoxFuture<'static, Option<()>> {
         Box::pin(async move {
-            let screened = match self.defers_refusal {
-                true => Ok(()),
-                false => self.egress.screen(Attempt::new(&to, Use::Unknown), self.excess.clone()).await,
+            let prechecked = if self.defers_refusal {
+                Ok(())
+            } else {
+                self.server
+                    .precheck(Attempt::new(&to, TrafficKind::Unknown), self.slot.limit_error.clone())
+                    .await
             };
-            let mut server = None;
-            let opening = self.await_opening(&mut program, &to, screened.is_ok(), false, &mut server).await?;
-            match opening {
-                Opening::Http => {
-                    drop(server);
-                    self.speak_http(program.rewound(), Front::Tunnel { to, is_tls: false }).await
+            let mut remote = None;
+            let detected =
+                self.detect_protocol(&mut program, &to, &prechecked, Layer::Tcp, &mut remote).await?;
+            match detected {
+                Protocol::Http => {
+                    drop(remote);
+                    self.serve_http(program.rewind(), RequestSource::Tunnel { to, is_tls: false }).await
                 }
-                Opening::Tls(hello) => {
-                    drop(server);
-                    self.speak_tls(program, to, hello).await
+                Protocol::Tls(hello) => {
+                    drop(remote);
+                    self.serve_tls(program, to, hello).await
                 }
-                other => screened.ok().map(|()| self.carry(program, to, other, server, None))?.await,
+                other => {
+                    prechecked.ok()?;
+                    self.relay_stream(program, to, other, remote, None).await
+                }
             }
         })
     }
 
-    /// Where plain TCP is allowed and the program is silent, the server is called, and may speak first.
-    async fn await_opening(
+    /// Detects the program's protocol. If plain TCP is allowed and the program is silent, this connects to the
+    /// server, which may speak first, and leaves that connection in `remote`.
+    async fn detect_protocol(
         &self,
-        program: &mut Peeked,
+        program: &mut Sniffer,
         to: &Destination,
-        is_screened: bool,
-        is_tls: bool,
-        server: &mut Option<BufReader<Link>>,
-    ) -> Option<Opening> {
-        let is_tcp_allowed = is_screened && self.egress.would_allow(&Attempt::new(to, Use::Tcp));
+        prechecked: &Result<()>,
+        layer: Layer,
+        remote: &mut Option<BufReader<Link>>,
+    ) -> Option<Protocol> {
+        let is_tcp_allowed =
+            prechecked.is_ok() && self.server.admission.would_allow(&Attempt::new(to, TrafficKind::Tcp));
         let otherwise = async {
             if !is_tcp_allowed {
-                tokio::time::sleep(if is_screened { HEAD_TIMEOUT } else { LAST_CHANCE }).await;
-                return Some(Opening::Other);
+                tokio::time::sleep(if prechecked.is_ok() { HEAD_TIMEOUT } else { REFUSED_DETECTION_TIMEOUT })
+                    .await;
+                return Some(Protocol::Other);
             }
-            let is_replay = self.egress.asker.patience == crate::gate::Patience::NeverAsks;
-            tokio::time::sleep(if is_replay { SILENCE_IN_REPLAY } else { SILENCE }).await;
-            let server = server.insert(self.call(to, Use::Tcp, is_tls.then(Vec::new), &[]).await.ok()?);
-            server.fill_buf().await.ok().map(|_| Opening::Other)
+            let is_replay =
+                self.server.admission.context.approval_wait == crate::gate::ApprovalWait::NeverAsks;
+            tokio::time::sleep(if is_replay { REPLAY_SILENCE_TIMEOUT } else { SILENCE_TIMEOUT }).await;
+            let tls = (layer == Layer::Tls).then(Vec::new);
+            let remote = remote.insert(self.streams().connect(to, TrafficKind::Tcp, tls, &[]).await.ok()?);
+            remote.fill_buf().await.ok().map(|_| Protocol::Other)
         };
         tokio::select! {
-            opening = program.opening() => opening.ok()?.or(is_tcp_allowed.then_some(Opening::Other)),
-            opening = otherwise => opening,
+            detected = program.detect() => detected.ok()?.or(is_tcp_allowed.then_some(Protocol::Other)),
+            detected = otherwise => detected,
         }
     }
 
-    async fn speak_tls(self, program: Peeked, to: Destination, hello: Hello) -> Option<()> {
-        let is_uninspected = self.egress.policy().is_ok_and(|policy| policy.network.is_uninspected(&to));
-        let kind = if is_uninspected { Use::Uninspected } else { Use::Unknown };
+    async fn serve_tls(self, program: Sniffer, to: Destination, hello: ClientHello) -> Option<()> {
+        let is_uninspected =
+            self.server.admission.policy().is_ok_and(|policy| policy.network.is_uninspected(&to));
+        let kind = if is_uninspected { TrafficKind::Uninspected } else { TrafficKind::Unknown };
         // The proxy sends the right name itself, unless it is only passing the bytes on.
         let agrees = match &hello.server_name {
             Some(name) => name.parse().as_ref() == Ok(&to.host),
@@ -155,58 +207,113 @@ impl Connection {
             let cause = format!("a connection to {to} names {named} in its TLS. The two must agree");
             return self.refuse(Attempt::new(&to, kind), cause).await;
         } else if is_uninspected {
-            relay::splice(program.rewound(), self.call(&to, kind, None, &[]).await.ok()?).await;
+            relay::splice(program.rewind(), self.streams().connect(&to, kind, None, &[]).await.ok()?).await;
             return Some(());
         }
-        let http = HTTP.iter().find_map(|known| hello.protocols.iter().find(|offered| offered == known));
+        let http =
+            HTTP_PROTOCOLS.iter().find_map(|known| hello.protocols.iter().find(|offered| offered == known));
         let protocol = http.or(hello.protocols.first()).cloned();
-        let acceptor = TlsAcceptor::from(self.egress.authority.server_for(&to.host, protocol.clone()).ok()?);
+        let acceptor = TlsAcceptor::from(self.server.authority.server_for(&to.host, protocol.clone()).ok()?);
         let mut program =
-            Peeked::new(timeout(HEAD_TIMEOUT, acceptor.accept(program.rewound())).await.ok()?.ok()?);
-        let mut server = None;
-        let opening = match http {
-            Some(_) => Opening::Http,
-            None => self.await_opening(&mut program, &to, true, true, &mut server).await?,
+            Sniffer::new(timeout(HEAD_TIMEOUT, acceptor.accept(program.rewind())).await.ok()?.ok()?);
+        let mut remote = None;
+        let detected = match http {
+            Some(_) => Protocol::Http,
+            None => self.detect_protocol(&mut program, &to, &Ok(()), Layer::Tls, &mut remote).await?,
         };
-        if opening == Opening::Http {
-            drop(server);
-            return self.speak_http(program.rewound(), Front::Tunnel { to, is_tls: true }).await;
+        if detected == Protocol::Http {
+            drop(remote);
+            return self.serve_http(program.rewind(), RequestSource::Tunnel { to, is_tls: true }).await;
         }
-        let server = server.filter(|_| protocol.is_none());
-        self.carry(program, to, opening, server, Some(Vec::from_iter(protocol))).await
+        let remote = remote.filter(|_| protocol.is_none());
+        self.relay_stream(program, to, detected, remote, Some(Vec::from_iter(protocol))).await
     }
 
-    /// Passes on what is not HTTP, in TLS with these protocols if any are given.
-    async fn carry(
+    /// Relays a protocol other than HTTP. If `tls` is given, the server is reached over TLS with those ALPN
+    /// protocols.
+    async fn relay_stream(
         self,
-        program: Peeked,
+        program: Sniffer,
         to: Destination,
-        opening: Opening,
-        server: Option<BufReader<Link>>,
+        detected: Protocol,
+        remote: Option<BufReader<Link>>,
         tls: Option<Vec<Vec<u8>>>,
     ) -> Option<()> {
-        if opening != Opening::Other {
+        if detected != Protocol::Other {
             let cause = format!("a connection to {to} began as TLS or HTTP, and was malformed");
-            return self.refuse(Attempt::new(&to, Use::Unknown), cause).await;
+            return self.refuse(Attempt::new(&to, TrafficKind::Unknown), cause).await;
         }
-        let server = match server {
-            Some(server) => server,
-            None => self.call(&to, Use::Tcp, tls, program.seen()).await.ok()?,
+        let remote = match remote {
+            Some(remote) => remote,
+            None => self.streams().connect(&to, TrafficKind::Tcp, tls, program.seen()).await.ok()?,
         };
-        relay::splice(program.rewound(), server).await;
+        relay::splice(program.rewind(), remote).await;
         Some(())
     }
 
-    /// Through the gate, so that it is on record.
+    /// Refuses an attempt through the gate, so that the refusal is in the audit log.
     async fn refuse(&self, attempt: Attempt, cause: String) -> Option<()> {
-        self.egress.admit(self.egress.outbound(attempt, Some(Error::denied(cause)))).await.ok().map(drop)
+        let admission = &self.server.admission;
+        admission.admit(admission.outbound(attempt, Some(Error::denied(cause)))).await.ok().map(drop)
     }
 
-    async fn speak_http(self, program: impl Transport, front: Front) -> Option<()> {
-        let tasks = self.egress.tasks.clone();
+    async fn serve_http(self, program: impl Transport, source: RequestSource) -> Option<()> {
+        let tasks = self.server.tasks.clone();
         let mut program = BufReader::with_capacity(64, program);
         timeout(HEAD_TIMEOUT, program.fill_buf()).await.ok()?.ok()?;
-        relay::serve(program, &tasks, move |request| self.clone().answer(front.clone(), request)).await;
+        relay::serve(program, &tasks, move |request| self.clone().answer(source.clone(), request)).await;
         Some(())
     }
+
+    /// Answers one request. A failure becomes a response that gives its cause.
+    async fn answer(self, source: RequestSource, request: Request<Incoming>) -> Response<Body> {
+        let answer = match (target_of(&source, &request), source) {
+            (Ok(target), RequestSource::Proxy) if request.method() == Method::CONNECT => {
+                self.answer_connect(target.to, request).await
+            }
+            (Ok(target), _) => self.server.forwarder.forward(&self.slot, target, request).await,
+            (Err(error), _) => Err(error),
+        };
+        answer.unwrap_or_else(|error| {
+            let mut refusal = relay::refusal(&error);
+            if self.slot.limit_error.is_some() {
+                refusal.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            refusal
+        })
+    }
+
+    /// Answers a `CONNECT` request, and serves the tunnel in a new task.
+    async fn answer_connect(&self, to: Destination, request: Request<Incoming>) -> Result<Response<Body>> {
+        let attempt = Attempt::new(&to, TrafficKind::Unknown);
+        self.server.discovery.guess_preset(&to, request.headers());
+        let mut connection = self.clone();
+        connection.defers_refusal = self.slot.limit_error.is_none()
+            && revalidation::applies(&self.server.admission, &attempt, request.headers());
+        if !connection.defers_refusal {
+            self.server.precheck(attempt, self.slot.limit_error.clone()).await?;
+        }
+        self.server.tasks.spawn(async move {
+            let program = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+            connection.tunnel(Sniffer::new(program), to).await
+        });
+        Ok(Response::new(relay::empty()))
+    }
+}
+
+/// Returns where a request goes.
+fn target_of(source: &RequestSource, request: &Request<Incoming>) -> Result<Target> {
+    let uri = request.uri();
+    let (is_tls, usual_port) = match (source, uri.scheme_str()) {
+        (RequestSource::Tunnel { to, is_tls }, _) => return Ok(Target { to: to.clone(), is_tls: *is_tls }),
+        (_, Some("http" | "ws")) => (false, Some(80)),
+        (_, Some("https" | "wss")) => (true, Some(443)),
+        _ => (false, None),
+    };
+    let no_destination = || {
+        Error::invalid("this is a proxy: ask it for a whole http:// URL, or to CONNECT to a host and port")
+    };
+    let (host, port) =
+        Host::with_port(uri.authority().ok_or_else(no_destination)?.as_str()).map_err(Error::invalid)?;
+    Ok(Target { to: Destination { host, port: port.or(usual_port).ok_or_else(no_destination)? }, is_tls })
 }

@@ -1,4 +1,4 @@
-//! Putting secrets into requests, and keeping other people's out.
+//! Puts the user's secrets into requests, and keeps other people's secrets out.
 //!
 //! Someone else's token would turn an allowed host into a place to leave data, so a host that has one of
 //! the user's credentials gets no other.
@@ -6,22 +6,23 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
-use super::exchange::Target;
 use super::mask::Mask;
-use super::vault::Vault;
+use super::secrets::SecretReader;
+use super::target::Target;
 use crate::api::{Caller, Destination, Error, Host, Result};
 use crate::policy::Policy;
-use crate::policy::network::{Credential, Phase, Reach, Request, SecretSource};
+use crate::policy::network::{Credential, NetworkAccess, Phase, Request, SecretSource};
 
-/// How the names of headers and query parameters that carry a login end, in letters alone.
+/// The endings, in letters alone, of the names of headers and query parameters that carry a login.
 const LOGIN_NAMES: &str = "authorization apikey accesskey subscriptionkey authkey apitoken accesstoken authtoken \
     privatetoken jobtoken oauthtoken securitytoken vaulttoken clientsecret password";
 /// Whole names that have innocent uses too. They count if the value is as long as a token.
 const VAGUE_NAMES: [&str; 6] = ["token", "xtoken", "key", "auth", "xauth", "secret"];
 const SHORTEST_TOKEN: usize = 16;
-/// What APIs that take their token as the user name want for a password.
+/// The passwords that go with a token which an API takes as the user name.
 const DUMMY_PASSWORDS: [&str; 4] = ["", "x", "x-oauth-basic", "api_token"];
 
+/// Returns the credentials for a destination: the config's, and then the registries' logins.
 pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destination) -> Vec<&'a Credential> {
     let logins = logins
         .iter()
@@ -29,8 +30,8 @@ pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destinatio
     policy.credentials.iter().chain(logins).filter(|credential| credential.host.allows(to)).collect()
 }
 
-/// Whether nobody could read a secret on its way there.
-pub fn is_safe_way(policy: &Policy, reach: &Reach, Target { to, is_tls }: &Target) -> bool {
+/// Returns whether nobody could read a secret on its way to the target.
+pub fn is_secure_path(policy: &Policy, reach: &NetworkAccess, Target { to, is_tls }: &Target) -> bool {
     let is_own_registry = || {
         to.host.is_loopback()
             && reach.registries.iter().any(|registry| registry.is_pinned && registry.at == *to)
@@ -43,19 +44,19 @@ pub fn is_safe_way(policy: &Policy, reach: &Reach, Target { to, is_tls }: &Targe
             .map_or_else(|| is_plainly_loopback && is_own_registry(), |pin| pin.is_loopback())
 }
 
-/// What is to be done to one request's headers.
-pub struct Plan<'a> {
-    /// All that the host has. Any of them may come back in its answer.
+/// The credentials to put into one request's headers.
+pub struct InjectionPlan<'a> {
+    /// All of the host's credentials. Any of them may come back in its response.
     known: &'a [&'a Credential],
     phase: Phase,
-    additions: Vec<(&'a Credential, HeaderName, Shape)>,
+    additions: Vec<(&'a Credential, HeaderName, Placement)>,
 }
 
 /// Where the secret goes in a header's value.
 #[derive(Debug, PartialEq)]
-enum Shape {
+enum Placement {
     Formatted,
-    /// After the program's own word, such as `token `, or after none.
+    /// The secret follows the program's own prefix, such as `token `, which may be empty.
     After(String),
     Password {
         user: String,
@@ -65,11 +66,11 @@ enum Shape {
     },
 }
 
-impl<'a> Plan<'a> {
+impl<'a> InjectionPlan<'a> {
     pub fn new(
         known: &'a [&'a Credential],
         phase: Phase,
-        is_safe_way: bool,
+        is_secure_path: bool,
         request: &Request,
         headers: &HeaderMap,
     ) -> Result<Self> {
@@ -92,7 +93,7 @@ impl<'a> Plan<'a> {
                 "{host} gets only the user's own credential, and {place} holds another. Leave that out{instead}"
             ))
         };
-        let is_usable = |credential: &Credential| is_safe_way && credential.covers(phase, request);
+        let is_usable = |credential: &Credential| is_secure_path && credential.covers(phase, request);
         let query = request.target.split_once('?').map_or("", |(_, query)| query);
         if let Some((name, _)) =
             url::form_urlencoded::parse(query.as_bytes()).find(|(name, value)| is_login(name, value.len()))
@@ -107,16 +108,16 @@ impl<'a> Plan<'a> {
             }
             let may_go_there =
                 |credential: &&&Credential| credential.header == name || name == header::AUTHORIZATION;
-            let shaped = |credential: &&'a Credential| {
-                Some((*credential, Shape::of(value.to_str().ok()?, credential)?))
+            let placed = |credential: &&'a Credential| {
+                Some((*credential, Placement::of(value.to_str().ok()?, credential)?))
             };
-            let mut meant: Vec<_> = known.iter().filter(may_go_there).filter_map(shaped).collect();
-            match (meant.iter().position(|(credential, _)| is_usable(credential)), meant.first()) {
+            let mut candidates: Vec<_> = known.iter().filter(may_go_there).filter_map(placed).collect();
+            match (candidates.iter().position(|(credential, _)| is_usable(credential)), candidates.first()) {
                 (Some(usable), _) => {
-                    let (credential, shape) = meant.swap_remove(usable);
-                    additions.push((credential, name.clone(), shape));
+                    let (credential, placement) = candidates.swap_remove(usable);
+                    additions.push((credential, name.clone(), placement));
                 }
-                (None, Some((credential, _))) => return Err(withheld(credential, is_safe_way, request)),
+                (None, Some((credential, _))) => return Err(withheld(credential, is_secure_path, request)),
                 (None, None) => return Err(foreign(&format!("the header {name}"))),
             }
         }
@@ -125,7 +126,7 @@ impl<'a> Plan<'a> {
                 .iter()
                 .any(|(added, name, _)| std::ptr::eq(*added, credential) || *name == credential.header)
             {
-                additions.push((credential, credential.header.clone(), Shape::Formatted));
+                additions.push((credential, credential.header.clone(), Placement::Formatted));
             }
         }
         Ok(Self { known, phase, additions })
@@ -135,30 +136,31 @@ impl<'a> Plan<'a> {
         self.additions.iter().map(|(credential, ..)| credential.name()).collect()
     }
 
-    /// Whether it adds one for which the user has named no methods.
+    /// Returns whether the plan adds a credential for which the user has named no methods.
     pub fn asks_before_writes(&self) -> bool {
         self.additions.iter().any(|(credential, ..)| !credential.names_methods())
     }
 
-    /// Returns what to mask in the answer, if the host has any credential.
-    pub async fn carry_out(
+    /// Reads the secrets and puts them into the headers. Returns the mask for the response, if the host has any
+    /// credential.
+    pub async fn apply(
         self,
-        vault: &Vault,
+        secrets: &SecretReader,
         caller: &Caller,
         headers: &mut HeaderMap,
     ) -> Result<Option<Mask>> {
         if self.known.is_empty() {
             return Ok(None);
         }
-        // A cookie is a login too. The rest would let a secret come back in a form that no mask finds.
+        // A cookie is a login too. The other headers would let a secret come back in a form that no mask finds.
         for name in [header::COOKIE, header::RANGE, header::IF_RANGE, header::SEC_WEBSOCKET_EXTENSIONS] {
             headers.remove(name);
         }
         headers.remove("grpc-accept-encoding");
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        for (credential, name, shape) in &self.additions {
-            let secret = vault.read(credential, caller).await?;
-            let value = HeaderValue::try_from(shape.fill(credential, secret.reveal()));
+        for (credential, name, placement) in &self.additions {
+            let secret = secrets.read(credential, caller).await?;
+            let value = HeaderValue::try_from(placement.fill(credential, secret.reveal()));
             let mut value = value.map_err(|_| {
                 Error::unavailable(format!(
                     "{} cannot go in a header. The user must correct it",
@@ -168,20 +170,22 @@ impl<'a> Plan<'a> {
             value.set_sensitive(true);
             headers.insert(name, value);
         }
-        // The host may have kept one from an earlier request, even another sandbox's. Only a command of
-        // another phase is left alone: it may ask the user for a passphrase.
+        // The host may have kept a secret from an earlier request, even another sandbox's, so the others are read
+        // for the mask. Only a command of another phase is not run, because it may ask the user for a passphrase. A
+        // secret that cannot be read is not needed for this request, so its error is dropped.
         for &credential in self.known {
             let is_read = self.additions.iter().any(|(added, ..)| std::ptr::eq(*added, credential));
             if !is_read
                 && (credential.is_for(self.phase) || !matches!(credential.source, SecretSource::Command(_)))
             {
-                let _ = vault.read(credential, caller).await;
+                let _ = secrets.read(credential, caller).await;
             }
         }
-        Ok(Some(vault.mask()))
+        Ok(Some(secrets.mask()))
     }
 }
 
+/// Returns whether a header or a query parameter with this name, and a value of this length, carries a login.
 pub fn is_login(name: &str, length: usize) -> bool {
     let letters: String =
         name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
@@ -189,14 +193,15 @@ pub fn is_login(name: &str, length: usize) -> bool {
         || VAGUE_NAMES.contains(&&*letters) && length >= SHORTEST_TOKEN
 }
 
-fn withheld(credential: &Credential, is_safe_way: bool, request: &Request) -> Error {
-    let cause = match is_safe_way {
-        true => format!(
+fn withheld(credential: &Credential, is_secure_path: bool, request: &Request) -> Error {
+    let cause = if is_secure_path {
+        format!(
             "the user's settings for it do not cover {} {} at this time",
             request.methods[0],
             crate::api::abridged(request.path(), 200)
-        ),
-        false => "it goes only over HTTPS".into(),
+        )
+    } else {
+        "it goes only over HTTPS".into()
     };
     Error::denied(format!(
         "{} is not sent to {}: {cause}. Do not work around it",
@@ -205,8 +210,8 @@ fn withheld(credential: &Credential, is_safe_way: bool, request: &Request) -> Er
     ))
 }
 
-impl Shape {
-    /// `None` unless the value is the credential's placeholder, and holds no other token beside it.
+impl Placement {
+    /// Returns `None` unless the value is the credential's placeholder, and holds no other token beside it.
     fn of(value: &str, credential: &Credential) -> Option<Self> {
         if matches!(credential.source, SecretSource::Known(_)) {
             return None;
@@ -251,19 +256,19 @@ mod tests {
 
     const PLACEHOLDER: &str = "fumehood_placeholder_token";
 
-    /// The header that the server gets, or `None` for a refusal.
-    fn sent(target: &str, headers: &[(&str, &str)], is_safe_way: bool) -> Option<Vec<String>> {
+    /// Returns the headers that the server gets, or `None` for a refusal.
+    fn sent(target: &str, headers: &[(&str, &str)], is_secure_path: bool) -> Option<Vec<String>> {
         let config = b"credentials = [{ host = 'a.test', from_env = 'TOKEN', paths = '/v1/*' }]";
         let policy = Policy::parse("c".as_ref(), config).unwrap();
         let known = Vec::from_iter(&policy.credentials);
         let request = Request { methods: vec!["GET".into()], target: target.into(), ..Default::default() };
         let headers =
             headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        let plan = Plan::new(&known, Phase::Agent, is_safe_way, &request, &headers).ok()?;
+        let plan = InjectionPlan::new(&known, Phase::Agent, is_secure_path, &request, &headers).ok()?;
         Some(
             plan.additions
                 .iter()
-                .map(|(credential, name, shape)| format!("{name}: {}", shape.fill(credential, "S")))
+                .map(|(credential, name, placement)| format!("{name}: {}", placement.fill(credential, "S")))
                 .collect(),
         )
     }
@@ -290,9 +295,9 @@ mod tests {
 
     #[test]
     fn outside_its_scope_or_in_the_clear_it_is_not_sent() {
-        for (target, is_safe_way) in [("/v2/a", true), ("/v1/../v2", true), ("/v1/a", false)] {
-            assert_eq!(sent(target, &[], is_safe_way), Some(vec![]));
-            assert_eq!(sent(target, &[("authorization", PLACEHOLDER)], is_safe_way), None);
+        for (target, is_secure_path) in [("/v2/a", true), ("/v1/../v2", true), ("/v1/a", false)] {
+            assert_eq!(sent(target, &[], is_secure_path), Some(vec![]));
+            assert_eq!(sent(target, &[("authorization", PLACEHOLDER)], is_secure_path), None);
         }
     }
 

@@ -1,7 +1,7 @@
-//! Answering a client that has stopped sending, as `nc -N` does after its request.
+//! Lets the proxy answer a client that has stopped sending, as `nc -N` does after its request.
 //!
-//! Hyper either takes that for a hang-up, or never notices a real one. So while a request is under way the
-//! end is kept from it, until nothing has been written for a while.
+//! Hyper either takes a half-close for a hang-up, or never notices a real hang-up. So while a request is in flight,
+//! the end of input is hidden from hyper until nothing has been written for a while.
 
 use std::io;
 use std::pin::Pin;
@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 /// How long a connection that is closed one way may be idle the other way.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Requests {
@@ -24,35 +24,36 @@ pub struct Requests {
 }
 
 /// Counts as a request under way until it is dropped.
-pub struct UnderWay(Arc<Requests>);
+pub struct InFlight(Arc<Requests>);
 
 impl Requests {
-    pub fn begin(self: &Arc<Self>) -> UnderWay {
+    pub fn begin(self: &Arc<Self>) -> InFlight {
         self.count.fetch_add(1, Ordering::SeqCst);
-        UnderWay(self.clone())
+        InFlight(self.clone())
     }
 }
 
-impl Drop for UnderWay {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.0.count.fetch_sub(1, Ordering::SeqCst);
         self.0.reader.wake();
     }
 }
 
-pub struct Patient<T> {
+/// A client's connection, whose end of input is delayed while a request is in flight.
+pub struct DeferredEof<T> {
     client: T,
     requests: Arc<Requests>,
     idle: Option<Pin<Box<Sleep>>>,
 }
 
-impl<T> Patient<T> {
+impl<T> DeferredEof<T> {
     pub fn new(client: T, requests: Arc<Requests>) -> Self {
         Self { client, requests, idle: None }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Patient<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for DeferredEof<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -64,7 +65,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for Patient<T> {
             self.requests.reader.register(cx.waker());
             if self.requests.count.load(Ordering::SeqCst) > 0 {
                 ready!(
-                    self.idle.get_or_insert_with(|| Box::pin(tokio::time::sleep(PATIENCE))).as_mut().poll(cx)
+                    self.idle
+                        .get_or_insert_with(|| Box::pin(tokio::time::sleep(HALF_CLOSE_TIMEOUT)))
+                        .as_mut()
+                        .poll(cx)
                 );
             }
         }
@@ -72,10 +76,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for Patient<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Patient<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for DeferredEof<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         if let Some(idle) = &mut self.idle {
-            idle.as_mut().reset(tokio::time::Instant::now() + PATIENCE);
+            idle.as_mut().reset(tokio::time::Instant::now() + HALF_CLOSE_TIMEOUT);
         }
         Pin::new(&mut self.client).poll_write(cx, bytes)
     }

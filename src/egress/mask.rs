@@ -1,4 +1,4 @@
-//! Overwriting secrets that a server sends back, with stars of the same length, as the bytes stream past.
+//! Overwrites the secrets that a server sends back with stars of the same length, as the bytes stream past.
 
 use std::io;
 use std::sync::Arc;
@@ -13,22 +13,23 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Bytes, Frame};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::relay::{self, Body, Fault};
+use super::relay::{self, Body, BoxError};
 use crate::api::{Error, Result, Secret};
 use crate::policy::secret_text::{SHORTEST_ENCODED, encodings};
 use crate::wire::Transport;
 
-/// What may be the start of a secret waits for the next bytes, except for this much of it. Otherwise a
-/// message that happens to end in a secret's first letter would wait for the message after it.
+/// Bytes that may begin a secret wait for the next bytes, except for this many. Otherwise a message that happens to
+/// end in a secret's first letter would wait for the message after it.
 const NEVER_HELD: usize = 3;
 
 #[derive(Clone, Default)]
 pub struct Mask {
     forms: Arc<[Vec<u8>]>,
-    /// The end of the stream so far, from where a secret may have begun: as it came, and as it is shown.
+    /// The end of the stream so far, from where a secret may have begun. `plain` is as it came, and `shown` is
+    /// masked.
     plain: Vec<u8>,
     shown: Vec<u8>,
-    /// How much of that has been passed on.
+    /// How many bytes of `shown` have been passed on.
     passed: usize,
 }
 
@@ -49,13 +50,14 @@ impl Mask {
         self.forms.iter().any(|form| memchr::memmem::find(bytes, form).is_some())
     }
 
-    /// What can be passed on, now that these bytes have come.
+    /// Takes more bytes, and returns those that can be passed on now.
     fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
         self.plain.extend(bytes);
         self.shown.extend(bytes);
         for form in self.forms.iter() {
-            memchr::memmem::find_iter(&self.plain, form)
-                .for_each(|at| self.shown[at..][..form.len()].fill(b'*'));
+            for at in memchr::memmem::find_iter(&self.plain, form) {
+                self.shown[at..][..form.len()].fill(b'*');
+            }
         }
         let open =
             |form: &Vec<u8>| (1..form.len()).rev().find(|&length| self.plain.ends_with(&form[..length]));
@@ -69,29 +71,32 @@ impl Mask {
         ready
     }
 
-    /// What was still waiting when the stream ended.
+    /// Returns the bytes that were still waiting when the stream ended.
     fn finish(&mut self) -> Vec<u8> {
         self.plain.clear();
         std::mem::take(&mut self.shown).split_off(std::mem::take(&mut self.passed))
     }
 
     fn headers(&mut self, headers: &mut HeaderMap) {
-        let is_telling = |name: &&header::HeaderName| {
+        let holds_secret = |name: &&header::HeaderName| {
             self.forms
                 .iter()
                 .any(|form| memchr::memmem::find(name.as_ref(), &form.to_ascii_lowercase()).is_some())
         };
-        let telling: Vec<_> = headers.keys().filter(is_telling).cloned().collect();
-        telling.into_iter().for_each(|name| drop(headers.remove(name)));
+        let leaking: Vec<_> = headers.keys().filter(holds_secret).cloned().collect();
+        for name in leaking {
+            headers.remove(name);
+        }
         for value in headers.values_mut() {
             let masked = [self.push(value.as_bytes()), self.finish()].concat();
             *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static("*"));
         }
     }
 
+    /// Masks a response's headers, body and trailers.
     pub fn over(mut self, response: Response<Body>) -> Response<Body> {
         let (mut head, body) = response.into_parts();
-        // They hold the server's own status text.
+        // The extensions hold the server's own status text.
         head.extensions.clear();
         self.headers(&mut head.headers);
         if body.is_end_stream() {
@@ -104,26 +109,29 @@ impl Mask {
         Response::from_parts(head, relay::boxed(StreamBody::new(frames)))
     }
 
-    /// `None` is the end.
+    /// Masks one frame. `None` stands for the end of the body.
     fn frames(
         &mut self,
-        frame: Option<std::result::Result<Frame<Bytes>, Fault>>,
-    ) -> Vec<std::result::Result<Frame<Bytes>, Fault>> {
+        frame: Option<std::result::Result<Frame<Bytes>, BoxError>>,
+    ) -> Vec<std::result::Result<Frame<Bytes>, BoxError>> {
         let (data, mut trailers) = match frame.map(|frame| frame.map(Frame::into_data)) {
-            Some(Err(fault)) => return vec![Err(fault)],
+            Some(Err(error)) => return vec![Err(error)],
             Some(Ok(Ok(data))) => (self.push(&data), None),
             Some(Ok(Err(other))) => (self.finish(), other.into_trailers().ok()),
             None => (self.finish(), None),
         };
-        trailers.iter_mut().for_each(|trailers| self.headers(trailers));
+        if let Some(trailers) = &mut trailers {
+            self.headers(trailers);
+        }
         let data = (!data.is_empty()).then(|| Frame::data(data.into()));
         data.into_iter().chain(trailers.map(Frame::trailers)).map(Ok).collect()
     }
 }
 
-/// An answer from a host that has a credential, in a form that a mask can search, and with no cookie.
-pub fn laid_open(mut response: Response<Body>) -> Result<Response<Body>> {
-    let (is_empty, headers) = (response.body().is_end_stream(), response.headers_mut());
+/// Puts the response of a host that has a credential into a form that a mask can search, and drops its cookies.
+pub fn decompress_for_masking(mut response: Response<Body>) -> Result<Response<Body>> {
+    let is_empty = response.body().is_end_stream();
+    let headers = response.headers_mut();
     headers.remove(header::SET_COOKIE);
     headers.remove(header::ACCEPT_RANGES);
     let encodings =
@@ -141,7 +149,7 @@ pub fn laid_open(mut response: Response<Body>) -> Result<Response<Body>> {
     }
 }
 
-/// A server's connection, with what it says masked.
+/// Wraps a server's connection so that what the server sends is masked.
 pub fn stream(mask: Option<Mask>, server: impl Transport) -> Box<dyn Transport> {
     let Some(mut mask) = mask else { return Box::new(server) };
     let (reader, writer) = tokio::io::split(server);
@@ -159,7 +167,7 @@ fn gunzipped(body: Body) -> Body {
     relay::boxed(StreamBody::new(ReaderStream::with_capacity(decoder, 32 << 10).map_ok(Frame::data)))
 }
 
-/// A secret, and if it is a Basic login, whichever of its two halves could be a token.
+/// Returns a secret, and if it is a Basic login, whichever of its two halves could be a token.
 fn parts(secret: &str) -> Vec<String> {
     let pair =
         BASE64_STANDARD.decode(secret).ok().and_then(|pair| String::from_utf8(pair).ok()).unwrap_or_default();
@@ -170,11 +178,12 @@ fn parts(secret: &str) -> Vec<String> {
     halves.map(|(half, _)| half).chain([secret]).map(Into::into).collect()
 }
 
-/// A secret in each encoding, and its plain stretches. Encoders differ on what they escape, but none touches those.
+/// Returns a secret in each encoding, and its runs of plain characters. Encoders differ on what they escape, but
+/// none touches those runs.
 fn forms(secret: &str) -> impl Iterator<Item = String> {
-    let stretches =
+    let plain_runs =
         secret.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).map(String::from);
-    let all = encodings(secret).into_iter().chain(stretches);
+    let all = encodings(secret).into_iter().chain(plain_runs);
     all.filter(|form| form.len() >= SHORTEST_ENCODED).chain([secret.into()])
 }
 
@@ -220,7 +229,8 @@ mod tests {
 
         #[test]
         fn no_cut_shows_more_than_the_first_letters_or_harms_the_rest(parts in prop::collection::vec("(ab|a|abab/c|x){0,4}", 1..4), size in 1..30usize) {
-            let (shown, expected) = (masked(&parts.join(SECRET), size), parts.join(&format!("???{}", "*".repeat(SECRET.len() - 3))));
+            let shown = masked(&parts.join(SECRET), size);
+            let expected = parts.join(&format!("???{}", "*".repeat(SECRET.len() - 3)));
             prop_assert_eq!(shown.len(), expected.len());
             prop_assert!(shown.chars().zip(expected.chars()).all(|(shown, expected)| expected == '?' || shown == expected), "{}", shown);
         }

@@ -1,196 +1,224 @@
-//! The proxy: all that a sandbox sends out, on any runtime, comes here over the wire.
+//! The proxy. Everything that a sandbox sends out, on any runtime, comes here over the wire.
 //!
-//! Nothing leaves without a permit from the gate, and no secret enters the sandbox. Whatever arrives is
-//! hostile: each wait has an end, and each count a cap of this sandbox's own.
+//! Nothing leaves without a permit from the gate, and no secret enters the sandbox. Whatever arrives is hostile, so
+//! every wait has a timeout, and every count has a limit for each sandbox.
+//!
+//! [`Egress`] only assembles the parts. Each part owns its state, and uses only parts that are listed after it:
+//!
+//! - `connection` accepts the guest's channels, detects their protocol and terminates TLS.
+//! - `exchange` forwards an HTTP request, and `stream` connects any other protocol.
+//! - `discovery` finds the registries of presets, and the hosts of their files.
+//! - `authorize` inspects a request, gets its permit and adds its credentials.
+//! - `overwrites` finds what a push or an upload would remove from the server.
+//! - `client` sends a permitted request over the pools in `upstream`, whose sockets `dialer` opens.
+//! - `admission` submits each attempt to the gate.
 
+mod admission;
 mod authority;
-mod clearance;
+mod authorize;
+mod blocked;
+mod client;
 mod connection;
+mod connection_limit;
 mod credentials;
+mod dialer;
+mod discovery;
+mod dry_run;
 mod exchange;
 mod half_close;
-mod hookup;
-mod losses;
+mod inspect;
 mod mask;
-mod opening;
-mod outward;
+mod network_config;
+mod overwrites;
 pub mod presets;
+mod reach;
 pub mod relay;
 mod revalidation;
 pub mod roots;
-mod route;
-mod ruling;
+mod secrets;
+mod sidecars;
+mod sniff;
 mod stream;
+mod target;
 mod traffic;
 mod upstream;
-mod vault;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use tokio::sync::Semaphore;
-
-pub use self::authority::Authority;
-pub use self::hookup::{GuestSettings, variables};
-use self::outward::ancestry::Pushed;
-use self::presets::{Findings, Hints, RegistryFinder, Survey};
+use self::admission::Admission;
+pub use self::authority::CertificateAuthority;
+use self::authorize::Authorizer;
+use self::client::HttpClient;
+use self::connection::Server;
+use self::connection_limit::ConnectionCounter;
+use self::discovery::Discovery;
+pub use self::dry_run::dry_run;
+use self::exchange::Forwarder;
+pub use self::network_config::{GuestSettings, variables};
+use self::presets::{Registries, RegistryFinder, ResolvedPresets};
 use self::relay::Tasks;
-pub use self::ruling::rule;
-use self::traffic::Traffic;
+use self::secrets::SecretReader;
+pub use self::sidecars::SidecarNetwork;
 use self::upstream::Upstream;
-use self::vault::Vault;
-use crate::api::{Blocked, Error, Result, SandboxId, Secrets};
-use crate::gate::{Asker, Gate};
+use crate::api::{Blocked, Preset, Result, SandboxId, Secrets};
+use crate::gate::{Gate, RequestContext};
 use crate::policy::Policy;
-use crate::policy::network::Reach;
-use crate::util::lock;
+use crate::policy::network::{NetworkAccess, Registry};
 use crate::wire::Channel;
 
-/// Requests that are under way at once, over all connections.
-const MAX_REQUESTS: usize = 256;
-
-/// The sandboxes of a sandbox's own services. What goes to them does not leave, so no policy applies.
-#[async_trait::async_trait]
-pub trait Neighbours: Send + Sync {
-    /// Their names. `None` if they are all that it can reach, so that it needs no proxy.
-    fn unproxied(&self) -> Option<Vec<String>>;
-
-    /// The ports of its `localhost` that lead to them.
-    fn published(&self) -> Vec<u16>;
-
-    /// `None` if that is no neighbour, as for `dial`.
-    async fn ports(&self, name: &str) -> Option<Vec<u16>>;
-
-    async fn dial(&self, host: &str, port: u16) -> Option<Result<Channel>>;
-}
-
-/// Whose sandbox it is, and what it was given.
-pub struct Terms {
+/// Says whose sandbox the proxy serves, and what that sandbox was given.
+pub struct EgressOptions {
     pub id: SandboxId,
-    /// Its policy is read again for every decision, so that a change to the config holds at once.
-    pub asker: Asker,
-    pub reach: Reach,
-    /// It is slow to make, so that is done while the machine starts.
-    pub authority: Authority,
-    /// What its presets stand for.
-    pub findings: Findings,
+    /// The context's policy is read again for every decision, so that a change to the config holds at once.
+    pub context: RequestContext,
+    pub reach: NetworkAccess,
+    /// A certificate authority is slow to generate, so the caller does that while the machine starts.
+    pub authority: CertificateAuthority,
+    /// The registries and logins that the sandbox's presets stand for.
+    pub presets: ResolvedPresets,
     pub finder: Box<dyn RegistryFinder>,
-    /// Its home may hold a copy of the user's own settings for cargo, which a preset must not replace.
+    /// Whether the sandbox's home may hold a copy of the user's settings for cargo, which a preset must not replace.
     pub has_users_home: bool,
-    pub neighbours: Box<dyn Neighbours>,
+    pub sidecars: Box<dyn SidecarNetwork>,
     pub secrets: Secrets,
     pub gate: Arc<Gate>,
-    /// Where a body that waits for approval is kept.
-    pub scratch: PathBuf,
+    /// The folder in which a request's body is kept while it waits for approval.
+    pub spool_folder: PathBuf,
 }
 
-/// One sandbox's side of the proxy.
+/// The proxy of one sandbox.
 pub struct Egress {
-    id: SandboxId,
-    asker: Asker,
-    gate: Arc<Gate>,
-    reach: Mutex<Arc<Reach>>,
-    survey: Survey,
-    finder: Box<dyn RegistryFinder>,
-    hints: Hints,
+    /// See [`EgressOptions::has_users_home`].
     pub has_users_home: bool,
-    /// The count of package managers' settings that the guest has. It is held while the guest is given more.
+    /// The count of package managers' settings that the guest has. The lock is held while the guest is given more.
     pub settings_in_guest: tokio::sync::Mutex<usize>,
-    neighbours: Box<dyn Neighbours>,
-    authority: Authority,
-    vault: Vault,
-    upstream: Upstream,
-    connections: AtomicU64,
-    requests: Arc<Semaphore>,
-    scratch: PathBuf,
-    /// In bytes.
-    held: Arc<Semaphore>,
-    pushed: Mutex<Pushed>,
-    /// Held while a push is unpacked and assessed, which bounds the memory that a sandbox's pushes take.
-    assessments: tokio::sync::Mutex<()>,
-    sent: AtomicU64,
-    traffic: Traffic,
-    /// Attempts whose fate was the user's to decide.
-    referred: AtomicU64,
-    blocked: Mutex<Vec<Blocked>>,
-    /// Hosts for which uv was told that its cached pages still hold.
-    revalidated: Mutex<Vec<Blocked>>,
-    refusals: tokio::sync::Mutex<()>,
-    tasks: Tasks,
+    admission: Arc<Admission>,
+    registries: Arc<Registries>,
+    secrets: Arc<SecretReader>,
+    discovery: Arc<Discovery>,
+    server: Arc<Server>,
 }
 
 impl Egress {
-    /// All its work ends with `tasks`.
-    pub fn new(terms: Terms, tasks: Tasks) -> Result<Arc<Self>> {
-        let Terms {
-            id,
-            asker,
-            reach,
-            authority,
-            findings,
-            finder,
-            has_users_home,
-            neighbours,
-            secrets,
-            gate,
-            scratch,
-        } = terms;
-        Ok(Arc::new(Self {
-            authority,
-            vault: Vault::new(secrets, gate.ledger.clone()),
-            reach: Mutex::new(Arc::new(Reach { registries: findings.registries(), ..reach })),
-            survey: Survey::new(findings),
-            finder,
-            hints: Hints::default(),
-            has_users_home,
-            settings_in_guest: tokio::sync::Mutex::default(),
-            revalidated: Mutex::default(),
-            upstream: Upstream::default(),
-            connections: AtomicU64::new(0),
-            requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
-            held: Arc::new(Semaphore::new(outward::MAX_HELD)),
-            pushed: Mutex::default(),
-            assessments: tokio::sync::Mutex::default(),
-            sent: AtomicU64::new(0),
-            traffic: Traffic::default(),
-            referred: AtomicU64::new(0),
-            blocked: Mutex::default(),
-            refusals: tokio::sync::Mutex::default(),
-            id,
-            neighbours,
-            asker,
-            gate,
-            scratch,
+    /// Creates the proxy. All its work ends when `tasks` is cancelled.
+    pub fn new(options: EgressOptions, tasks: Tasks) -> Result<Arc<Self>> {
+        let secrets = Arc::new(SecretReader::new(options.secrets, options.gate.audit_log.clone()));
+        let reach = NetworkAccess { registries: options.presets.registries(), ..options.reach };
+        let admission = Arc::new(Admission::new(options.id, options.context, options.gate, reach));
+        let registries = Arc::new(Registries::new(admission.clone(), options.presets));
+        let upstream = Arc::new(Upstream::new(admission.clone(), tasks.clone()));
+        let client = Arc::new(HttpClient::new(
+            admission.clone(),
+            upstream.clone(),
+            secrets.clone(),
+            registries.clone(),
+        ));
+        let authorizer = Arc::new(Authorizer::new(
+            admission.clone(),
+            client.clone(),
+            registries.clone(),
+            secrets.clone(),
+            options.spool_folder,
+        ));
+        let discovery = Arc::new(Discovery::new(
+            admission.clone(),
+            registries.clone(),
+            authorizer.clone(),
+            client.clone(),
+            options.finder.into(),
+            tasks.clone(),
+        ));
+        let forwarder =
+            Forwarder::new(admission.clone(), discovery.clone(), authorizer, client, tasks.clone());
+        let server = Arc::new(Server {
+            admission: admission.clone(),
+            discovery: discovery.clone(),
+            forwarder,
+            upstream,
+            authority: options.authority,
+            sidecars: options.sidecars,
+            connections: ConnectionCounter::default(),
             tasks,
+        });
+        Ok(Arc::new(Self {
+            has_users_home: options.has_users_home,
+            settings_in_guest: tokio::sync::Mutex::default(),
+            admission,
+            registries,
+            secrets,
+            discovery,
+            server,
         }))
     }
 
+    /// Serves a channel that the guest has opened.
+    pub fn accept(&self, channel: Channel) {
+        self.server.accept(channel);
+    }
+
+    /// Returns the policy as the config files have it now.
     pub fn policy(&self) -> Result<Arc<Policy>> {
-        self.asker.patron.policy(&self.asker.project)
+        self.admission.policy()
     }
 
-    /// With the hosts that have been approved so far.
-    pub fn reach(&self) -> Arc<Reach> {
-        let mut reach = lock(&self.reach).clone();
-        for host in self.gate.queue.granted_hosts(&self.id) {
-            Arc::make_mut(&mut reach).granted.push(host);
-        }
-        reach
+    /// Returns what the sandbox may reach, including the hosts that have been approved so far.
+    pub fn reach(&self) -> Arc<NetworkAccess> {
+        self.admission.reach()
     }
 
-    pub fn referred(&self) -> u64 {
-        self.referred.load(Ordering::Relaxed)
+    /// Counts the attempts whose outcome was the user's to decide.
+    pub fn user_decisions(&self) -> u64 {
+        self.admission.user_decisions()
     }
 
-    fn check_sent(&self, policy: &Policy) -> Result<()> {
-        let most = policy.network.max_sent_mb;
-        if self.sent.load(Ordering::Relaxed) < most.get() << 20 {
-            return Ok(());
-        }
-        Err(Error::limit(format!(
-            "this sandbox has sent its {most} MB. The user can raise network.max_sent_mb in {}",
-            policy.source_of("network.max_sent_mb")
-        )))
+    /// Returns what was refused since the last call, and what is waiting for approval now.
+    pub fn take_blocked(&self) -> Vec<Blocked> {
+        let awaiting_approval = self.admission.awaiting_approval();
+        let mut blocked = self.admission.blocked.take();
+        blocked.extend(awaiting_approval);
+        blocked
+    }
+
+    /// Returns [`Self::take_blocked`] for a command's result. If the command failed, a page in uv's cache may have
+    /// been too old, so the hosts that were not asked about their pages are added.
+    pub fn take_blocked_for(&self, exit_code: Option<i32>) -> Vec<Blocked> {
+        let mut blocked = self.take_blocked();
+        let Some(exit_code) = exit_code else { return blocked };
+        let mut revalidated = self.admission.blocked.take_revalidated();
+        revalidated.retain(|entry| exit_code != 0 && !blocked.contains(entry));
+        blocked.extend(revalidated.into_iter().take(blocked::MAX_BLOCKED.saturating_sub(blocked.len())));
+        blocked
+    }
+
+    /// Writes the traffic since the last call to the audit log.
+    pub fn record_traffic(&self) {
+        self.admission.traffic.record();
+    }
+
+    /// Counts the package managers' settings. The count grows when a preset is allowed.
+    pub fn settings_count(&self) -> usize {
+        self.registries.presets().settings.len()
+    }
+
+    /// Builds the guest's network config.
+    pub fn guest_settings(&self) -> Result<GuestSettings> {
+        network_config::build(
+            &self.registries.presets(),
+            &self.admission,
+            &self.server.authority,
+            &self.secrets,
+            &*self.server.sidecars,
+        )
+    }
+
+    /// Returns the registries that a preset would stand for in this sandbox, without allowing them.
+    pub async fn registries_of(&self, preset: Preset) -> Vec<Registry> {
+        self.discovery.registries_of(preset).await
+    }
+
+    /// Loads the registries and logins of each preset that has been allowed since the last call.
+    pub async fn load_new_presets(&self) {
+        self.discovery.load_new_presets().await;
     }
 }

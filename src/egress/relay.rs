@@ -1,4 +1,4 @@
-//! What any HTTP intermediary does, whichever way it faces.
+//! Does what any HTTP intermediary must do. The proxy and the exposed ports both use it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,17 +13,17 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio_util::sync::CancellationToken;
 
-use super::half_close::{PATIENCE, Patient, Requests};
+use super::half_close::{DeferredEof, HALF_CLOSE_TIMEOUT, Requests};
 use crate::api::{self, Code, Error};
 use crate::util;
 use crate::wire::Transport;
 
-pub type Fault = Box<dyn std::error::Error + Send + Sync>;
-pub type Body = UnsyncBoxBody<Bytes, Fault>;
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
-/// For the head of a request, and for a TLS handshake.
+/// The time allowed for the head of a request, and for a TLS handshake.
 pub const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
-/// For a head, and for what waits to be passed on.
+/// The buffer size for a head, and for bytes that wait to be passed on.
 pub const BUFFER: usize = 128 << 10;
 pub const MAX_HEADERS: usize = 500;
 
@@ -71,28 +71,30 @@ pub async fn serve<A: Future<Output = Response<Body>> + Send + 'static>(
         .max_header_list_size(64 << 10)
         .auto_date_header(false);
     let requests = Arc::new(Requests::default());
-    let connection = TokioIo::new(Patient::new(connection, requests.clone()));
+    let connection = TokioIo::new(DeferredEof::new(connection, requests.clone()));
     let service = hyper::service::service_fn(move |request| {
-        let (under_way, answer) = (requests.begin(), answer(request));
-        async { Ok::<_, std::convert::Infallible>(answer.await.map(|body| holding(body, under_way))) }
+        let in_flight = requests.begin();
+        let answer = answer(request);
+        async { Ok::<_, std::convert::Infallible>(answer.await.map(|body| holding(body, in_flight))) }
     });
+    // An error means that the client has gone or broken the protocol, so there is nobody to tell.
     let _ = server.serve_connection_with_upgrades(connection, service).await;
 }
 
-/// The same body, which keeps `held` until it is dropped.
+/// Returns the same body, which keeps `held` alive until the body is dropped.
 pub fn holding(
-    body: impl hyper::body::Body<Data = Bytes, Error: Into<Fault>> + Send + 'static,
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     held: impl Send + 'static,
 ) -> Body {
     // Unlike `map_frame`, this keeps the body's length known.
-    let keep = move |fault: Fault| {
+    let keep = move |error: BoxError| {
         let _ = &held;
-        fault
+        error
     };
     body.map_err(Into::into).map_err(keep).boxed_unsync()
 }
 
-/// Whether it is coded in a way that the next hop would not be told of.
+/// Returns whether the body has a transfer coding that the next hop would not be told of.
 pub fn has_transfer_coding(headers: &HeaderMap) -> bool {
     headers
         .get_all(header::TRANSFER_ENCODING)
@@ -100,14 +102,14 @@ pub fn has_transfer_coding(headers: &HeaderMap) -> bool {
         .any(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
 }
 
-/// Hyper would send a GET of unknown length without its body.
+/// Marks a body of unknown length as chunked. Hyper would otherwise send a GET without that body.
 pub fn declare_body(request: &mut http::Request<impl hyper::body::Body>) {
     if !request.body().is_end_stream() && !request.headers().contains_key(header::CONTENT_LENGTH) {
         request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
 }
 
-pub fn boxed(body: impl hyper::body::Body<Data = Bytes, Error: Into<Fault>> + Send + 'static) -> Body {
+pub fn boxed(body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Body {
     body.map_err(Into::into).boxed_unsync()
 }
 
@@ -115,7 +117,7 @@ pub fn empty() -> Body {
     boxed(Full::default())
 }
 
-/// The proxy's own answer. Many programs show only its status line, so that has the cause too.
+/// Builds the proxy's own error response. Many programs show only the status line, so that line has the cause too.
 pub fn refusal(error: &Error) -> Response<Body> {
     let mut response = Response::new(boxed(Full::from(format!("Fumehood: {error}\n"))));
     let cause =
@@ -137,7 +139,7 @@ pub fn refusal(error: &Error) -> Response<Body> {
 
 /// Drops the headers that are about one connection. Returns whether they ask for a WebSocket, which alone
 /// is passed on: any other upgrade could carry requests that the proxy never sees.
-pub fn strip_hop(headers: &mut HeaderMap) -> bool {
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) -> bool {
     let is_websocket =
         headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
     let listed = headers
@@ -161,17 +163,17 @@ pub fn strip_hop(headers: &mut HeaderMap) -> bool {
 }
 
 pub async fn splice(near: impl Transport, far: impl Transport) {
-    crate::wire::splice(near, far, [PATIENCE; 2]).await;
+    crate::wire::splice(near, far, [HALF_CLOSE_TIMEOUT; 2]).await;
 }
 
-/// The two connections of a WebSocket, once both have sent their last HTTP.
+/// Returns the two connections of a WebSocket, once both have finished with HTTP.
 pub async fn upgraded(near: OnUpgrade, far: OnUpgrade) -> Option<(impl Transport, impl Transport)> {
     let (near, far) = tokio::try_join!(near, far).ok()?;
     Some((TokioIo::new(near), TokioIo::new(far)))
 }
 
-/// An error with all that lies behind it.
-pub fn causes(error: &dyn std::error::Error) -> String {
+/// Formats an error with the chain of its sources.
+pub fn error_chain(error: &dyn std::error::Error) -> String {
     let chain: Vec<_> =
         std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
     api::printable(&api::abridged(&chain.join(": "), 400))

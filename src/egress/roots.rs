@@ -1,4 +1,4 @@
-//! The authorities that the proxy trusts: the system's, and the user's own.
+//! Loads the certificate authorities that the proxy trusts: the system's, and the user's own.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
@@ -10,19 +10,22 @@ use rustls::{ClientConfig, RootCertStore};
 
 use crate::api::{Caller, Error, Result};
 use crate::policy::Policy;
+use crate::util::text::strip_bom;
 
-/// By this a user tells their other programs of a company's authority.
+/// The variable by which a user tells their other programs of a company's certificate authority.
 pub const VARIABLE: &str = "SSL_CERT_FILE";
 
 static SYSTEM: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
+/// Returns the authorities of `network.extra_ca`, of [`VARIABLE`] and of the system.
 pub fn all(policy: &Policy, caller: &Caller) -> Result<Vec<CertificateDer<'static>>> {
     let named =
         caller.variable(VARIABLE).map(PathBuf::from).into_iter().flat_map(|file| read(&file)).flatten();
     Ok(extra(policy, caller)?.into_iter().chain(named).chain(SYSTEM.iter().cloned()).collect())
 }
 
+/// Returns the authorities of `network.extra_ca`.
 pub fn extra(policy: &Policy, caller: &Caller) -> Result<Vec<CertificateDer<'static>>> {
     let mut found = Vec::new();
     for file in policy.network.extra_ca.iter().map(|file| caller.expand(&file.0)) {
@@ -39,12 +42,11 @@ pub fn extra(policy: &Policy, caller: &Caller) -> Result<Vec<CertificateDer<'sta
 
 fn read(file: &Path) -> std::result::Result<Vec<CertificateDer<'static>>, String> {
     let text = crate::store::read_settings(file).map_err(|error| error.to_string())?;
-    let found: Vec<_> = CertificateDer::pem_slice_iter(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text))
-        .flatten()
-        .collect();
+    let found: Vec<_> = CertificateDer::pem_slice_iter(strip_bom(&text)).flatten().collect();
     if found.is_empty() { Err("it holds no certificate in PEM".into()) } else { Ok(found) }
 }
 
+/// Builds a TLS client's config that trusts only these authorities.
 pub fn client(trusted: Vec<CertificateDer<'static>>) -> Result<ClientConfig> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(trusted);

@@ -1,4 +1,4 @@
-//! A sandbox's own pools of HTTP connections. A change to the config starts new ones.
+//! Keeps a sandbox's pools of outgoing HTTP connections. A change to the config starts new pools.
 
 use std::io;
 use std::pin::Pin;
@@ -14,124 +14,144 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
-use super::Egress;
-use super::exchange::Target;
-use super::relay::{BUFFER, Body, MAX_HEADERS, causes};
-use super::route::{Link, Route};
+use super::admission::Admission;
+use super::dialer::{Dialer, Link, ProxyMode};
+use super::relay::{BUFFER, Body, MAX_HEADERS, Tasks, error_chain};
+use super::target::Target;
 use crate::api::{Error, Result};
 use crate::util::lock;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Dialect {
-    /// HTTP/2 where TLS agrees on it.
+pub enum HttpVersion {
+    /// HTTP/2 is used if the TLS handshake agrees on it, and HTTP/1 otherwise.
     Any,
-    /// For a WebSocket.
+    /// A WebSocket needs HTTP/1.
     Http1,
-    /// For a program that spoke it without TLS, as gRPC does.
+    /// The program spoke HTTP/2 without TLS, as gRPC does.
     Http2,
 }
 
-#[derive(Default)]
-pub struct Upstream(Mutex<Option<Arc<Pools>>>);
+pub struct Upstream {
+    admission: Arc<Admission>,
+    tasks: Tasks,
+    pools: Mutex<Option<Arc<Pools>>>,
+}
 
 struct Pools {
-    route: Arc<Route>,
-    /// In the order of [`Dialect`].
+    dialer: Arc<Dialer>,
+    /// There is one client for each [`HttpVersion`], in the order of its variants.
     clients: [Client<Connector, Body>; 3],
 }
 
-impl Egress {
-    pub(super) fn route(self: &Arc<Self>) -> Result<Arc<Route>> {
-        Ok(self.upstream.pools(self)?.route.clone())
-    }
-}
-
 impl Upstream {
-    fn pools(&self, egress: &Arc<Egress>) -> Result<Arc<Pools>> {
-        let (policy, mut slot) = (egress.policy()?, lock(&self.0));
-        if let Some(pools) = slot.as_ref().filter(|pools| Arc::ptr_eq(&pools.route.policy, &policy)) {
+    pub fn new(admission: Arc<Admission>, tasks: Tasks) -> Self {
+        Self { admission, tasks, pools: Mutex::default() }
+    }
+
+    /// Returns the dialer for the current policy.
+    pub fn dialer(&self) -> Result<Arc<Dialer>> {
+        Ok(self.pools()?.dialer.clone())
+    }
+
+    /// Returns the `Proxy-Authorization` header that a request to `target` carries for the upstream proxy.
+    pub fn proxy_login(&self, target: &Target, version: HttpVersion) -> Result<Option<HeaderValue>> {
+        Ok(proxy_login(&self.pools()?.dialer, target, version))
+    }
+
+    fn pools(&self) -> Result<Arc<Pools>> {
+        let policy = self.admission.policy()?;
+        let mut slot = lock(&self.pools);
+        if let Some(pools) = slot.as_ref().filter(|pools| Arc::ptr_eq(&pools.dialer.policy, &policy)) {
             return Ok(pools.clone());
         }
-        let route = Arc::new(Route::new(egress, policy)?);
-        let clients = [Dialect::Any, Dialect::Http1, Dialect::Http2].map(|dialect| {
-            let mut builder = Client::builder(egress.tasks.clone());
+        let dialer = Arc::new(Dialer::new(&self.admission, policy)?);
+        let clients = [HttpVersion::Any, HttpVersion::Http1, HttpVersion::Http2].map(|version| {
+            let mut builder = Client::builder(self.tasks.clone());
             builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(32);
             builder
                 .http1_preserve_header_case(true)
                 .http1_title_case_headers(true)
                 .http1_max_buf_size(2 * BUFFER);
             builder.http1_max_headers(MAX_HEADERS).http2_max_header_list_size(64 << 10);
-            builder.http2_only(dialect == Dialect::Http2).build(Connector { route: route.clone(), dialect })
+            builder
+                .http2_only(version == HttpVersion::Http2)
+                .build(Connector { dialer: dialer.clone(), version })
         });
-        Ok(slot.insert(Arc::new(Pools { route, clients })).clone())
+        Ok(slot.insert(Arc::new(Pools { dialer, clients })).clone())
     }
 
     pub async fn send(
         &self,
-        egress: &Arc<Egress>,
         target: &Target,
-        dialect: Dialect,
+        version: HttpVersion,
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>> {
-        let pools = self.pools(egress)?;
-        let login = pools.route.login_for(target, dialect);
+        let pools = self.pools()?;
+        let login = proxy_login(&pools.dialer, target, version);
         request.headers_mut().extend(login.map(|login| (header::PROXY_AUTHORIZATION, login)));
-        pools.clients[dialect as usize].request(request).await.map_err(|fault| {
-            let chain = std::iter::successors(Some(&fault as &dyn std::error::Error), |error| error.source());
+        pools.clients[version as usize].request(request).await.map_err(|error| {
+            let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
             let ours = chain.filter_map(|error| error.downcast_ref::<Error>()).next().cloned();
-            let spent = egress.check_sent(&pools.route.policy).err();
-            ours.or(spent).unwrap_or_else(|| {
-                Error::unavailable(format!("{} gave no answer: {}", target.to, causes(&fault)))
+            let limit_error = self.admission.traffic.check_sent(&pools.dialer.policy).err();
+            ours.or(limit_error).unwrap_or_else(|| {
+                Error::unavailable(format!("{} gave no answer: {}", target.to, error_chain(&error)))
             })
         })
     }
 }
 
-impl Route {
-    /// The header that a request carries for a company's proxy.
-    pub fn login_for(&self, target: &Target, dialect: Dialect) -> Option<HeaderValue> {
-        self.proxy_for(&target.to, true).filter(|_| goes_whole(target, dialect))?.basic_auth().cloned()
-    }
+fn proxy_login(dialer: &Dialer, target: &Target, version: HttpVersion) -> Option<HeaderValue> {
+    dialer
+        .proxy_for(&target.to, ProxyMode::Forward)
+        .filter(|_| can_be_forwarded(target, version))?
+        .basic_auth()
+        .cloned()
 }
 
-/// Whether a company's proxy would be handed the request itself, and not asked for a tunnel.
-fn goes_whole(target: &Target, dialect: Dialect) -> bool {
-    !target.is_tls && dialect == Dialect::Any
+/// Returns whether an upstream proxy would be handed the request itself, and not asked for a tunnel.
+fn can_be_forwarded(target: &Target, version: HttpVersion) -> bool {
+    !target.is_tls && version == HttpVersion::Any
 }
 
 #[derive(Clone)]
 struct Connector {
-    route: Arc<Route>,
-    dialect: Dialect,
+    dialer: Arc<Dialer>,
+    version: HttpVersion,
 }
 
 impl Connector {
-    async fn open(self, uri: Uri) -> Result<Opened> {
-        let (Self { route, dialect }, target) = (self, Target::of(&uri).map_err(Error::internal)?);
-        let (to, plain) =
-            (&target.to, |link| Opened { link: TokioIo::new(link), is_proxy: false, is_http2: false });
-        if goes_whole(&target, dialect) {
-            return Ok(match route.proxy_for(to, true) {
-                Some(proxy) => Opened { is_proxy: true, ..plain(route.to_proxy(&proxy, to).await?) },
-                None => plain(route.direct(to).await?),
+    async fn open(self, uri: Uri) -> Result<PooledConnection> {
+        let Self { dialer, version } = self;
+        let target = Target::of(&uri).map_err(Error::internal)?;
+        let to = &target.to;
+        let plain = |link| PooledConnection { link: TokioIo::new(link), is_proxy: false, is_http2: false };
+        if can_be_forwarded(&target, version) {
+            return Ok(match dialer.proxy_for(to, ProxyMode::Forward) {
+                Some(proxy) => {
+                    PooledConnection { is_proxy: true, ..plain(dialer.to_proxy(&proxy, to).await?) }
+                }
+                None => plain(dialer.direct(to).await?),
             });
         }
-        let link = route.tunnel(to).await?;
+        let link = dialer.tunnel(to).await?;
         if !target.is_tls {
             return Ok(plain(link));
         }
-        let protocols = (dialect == Dialect::Any).then_some("h2").into_iter().chain(["http/1.1"]);
-        let link = route.handshake(link, to, protocols.map(Into::into).collect()).await?;
-        Ok(Opened { is_http2: link.get_ref().1.alpn_protocol() == Some(b"h2"), ..plain(Box::new(link)) })
+        let protocols = (version == HttpVersion::Any).then_some("h2").into_iter().chain(["http/1.1"]);
+        let link = dialer.handshake(link, to, protocols.map(Into::into).collect()).await?;
+        Ok(PooledConnection {
+            is_http2: link.get_ref().1.alpn_protocol() == Some(b"h2"),
+            ..plain(Box::new(link))
+        })
     }
 }
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = Opened;
+    type Response = PooledConnection;
     type Error = Error;
-    type Future = BoxFuture<'static, Result<Opened>>;
+    type Future = BoxFuture<'static, Result<PooledConnection>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
@@ -142,20 +162,20 @@ impl tower_service::Service<Uri> for Connector {
     }
 }
 
-struct Opened {
+struct PooledConnection {
     link: TokioIo<Link>,
     is_proxy: bool,
     is_http2: bool,
 }
 
-impl Connection for Opened {
+impl Connection for PooledConnection {
     fn connected(&self) -> Connected {
         let connected = Connected::new().proxy(self.is_proxy);
         if self.is_http2 { connected.negotiated_h2() } else { connected }
     }
 }
 
-impl hyper::rt::Read for Opened {
+impl hyper::rt::Read for PooledConnection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -165,7 +185,7 @@ impl hyper::rt::Read for Opened {
     }
 }
 
-impl hyper::rt::Write for Opened {
+impl hyper::rt::Write for PooledConnection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.link).poll_write(cx, bytes)
     }

@@ -1,23 +1,26 @@
-//! A project's `devcontainer.json`.
+//! Parses a project's `devcontainer.json`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::{Files, Reading, compose, items, rewrite, scalar, shell_line};
+use super::compose;
+use super::source_file::{FileReader, MAX_SIZE, SourceFile};
+use super::values::{as_list, rewrite_strings, scalar_text, shell_line};
 use crate::api::{
     CommandLine, Env, Error, ImageRef, MAX_FORWARDED, Result, ServiceSpec, Stack, WORKDIR, Whole,
 };
 
-/// What a caller gives as `template`.
+/// The value of `template` with which a caller asks for the project's dev container.
 pub const NAME: &str = "devcontainer";
-pub const PLACES: [&str; 2] = [".devcontainer/devcontainer.json", ".devcontainer.json"];
+/// The paths at which a project may have the file, in order of preference.
+pub const DEFAULT_PATHS: [&str; 2] = [".devcontainer/devcontainer.json", ".devcontainer.json"];
 
-const DANGEROUS: [&str; 7] =
+const DANGEROUS_KEYS: [&str; 7] =
     ["initializeCommand", "privileged", "mounts", "workspaceMount", "capAdd", "securityOpt", "runArgs"];
-/// These are for an editor, or ask for what holds anyway.
-const MOOT: [&str; 13] = [
+/// These keys are for an editor, or ask for what holds anyway.
+const IRRELEVANT_KEYS: [&str; 13] = [
     "$schema",
     "name",
     "customizations",
@@ -32,25 +35,26 @@ const MOOT: [&str; 13] = [
     "waitFor",
     "userEnvProbe",
 ];
-const AT_CREATION: [&str; 2] = ["onCreateCommand", "updateContentCommand"];
+const CREATION_HOOKS: [&str; 2] = ["onCreateCommand", "updateContentCommand"];
 const JOB_SECONDS: Whole<1, 3600> = Whole::of::<3600>();
-const AT_EACH_START: [(&str, &str); 2] =
+const START_HOOKS: [(&str, &str); 2] =
     [("postStartCommand", "post-start"), ("postAttachCommand", "post-attach")];
 
 type Table = Map<String, Value>;
 
 pub struct DevContainer {
-    pub origin: Origin,
+    pub origin: ImageSource,
     pub user: Option<String>,
     pub setup: Vec<CommandLine>,
     pub stack: Stack,
     pub warnings: Vec<String>,
-    /// In order. Each may refer to the image's, and to those before it.
+    /// The variables, in order. Each may refer to the image's variables, and to those before it.
     variables: Vec<(String, String)>,
 }
 
+/// Where a dev container's image comes from.
 #[derive(Debug, PartialEq)]
-pub enum Origin {
+pub enum ImageSource {
     Image(ImageRef),
     /// Paths are from the top of the project, and `options` are for `docker build`.
     Dockerfile {
@@ -60,14 +64,14 @@ pub enum Origin {
     },
 }
 
-/// `folder` is the project's name, and `env` the caller's variables.
-pub fn read(file: &Path, files: Files<'_>, folder: &str, env: &Env) -> Result<DevContainer> {
-    let mut reading = Reading::of(file);
+/// Parses a `devcontainer.json`. `folder` is the project's name, and `env` holds the caller's variables.
+pub fn read(file: &Path, files: FileReader<'_>, folder: &str, env: &Env) -> Result<DevContainer> {
+    let mut source_file = SourceFile::new(file);
     let mut document =
-        jsonc_parser::parse_to_serde_value::<Value>(&reading.text(files)?, &Default::default())
-            .map_err(|error| reading.broken(error))?;
+        jsonc_parser::parse_to_serde_value::<Value>(&source_file.text(files)?, &Default::default())
+            .map_err(|error| source_file.invalid(error))?;
     let mut withheld = Vec::new();
-    rewrite(&mut document, &mut |text| {
+    rewrite_strings(&mut document, &mut |text| {
         Ok(substitute(text, |kind, rest| match kind {
             "containerWorkspaceFolder" | "localWorkspaceFolder" => Some(WORKDIR.into()),
             "containerWorkspaceFolderBasename" | "localWorkspaceFolderBasename" | "devcontainerId" => {
@@ -80,51 +84,58 @@ pub fn read(file: &Path, files: Files<'_>, folder: &str, env: &Env) -> Result<De
             _ => None,
         }))
     })?;
-    let Value::Object(mut table) = document else { return Err(reading.broken("it holds no object")) };
+    let Value::Object(mut table) = document else { return Err(source_file.invalid("it holds no object")) };
     table.retain(|key, value| {
-        !(MOOT.contains(&key.as_str()) || value.is_null() || key == "workspaceFolder" && *value == WORKDIR)
+        !(IRRELEVANT_KEYS.contains(&key.as_str())
+            || value.is_null()
+            || key == "workspaceFolder" && *value == WORKDIR)
     });
     if !withheld.is_empty() {
-        reading.warnings.push(format!(
+        source_file.warnings.push(format!(
             "the user's own variables stay outside, so these are empty: {}",
             withheld.join(", ")
         ));
     }
 
-    let (mut stack, mut warnings) = (Stack::default(), Vec::new());
-    let mut found = match &items(table.shift_remove("dockerComposeFile"))[..] {
-        [] => DevContainer::on(origin(&mut table, &reading)?),
+    let mut stack = Stack::default();
+    let mut warnings = Vec::new();
+    let mut found = match &as_list(table.shift_remove("dockerComposeFile"))[..] {
+        [] => DevContainer::new(origin(&mut table, &source_file)?),
         [compose] => {
-            let outside = || reading.broken("`dockerComposeFile` is not a path in the project");
-            let file = compose.as_str().and_then(|path| reading.locate(path)).ok_or_else(outside)?;
-            let compose = compose::read(&file, files, env, text(&mut table, "service").as_deref())?;
-            (stack.services, warnings) = (compose.services, compose.warnings);
-            let own = compose
-                .own
-                .ok_or_else(|| reading.broken("`service` names no service of the compose file"))?;
-            DevContainer::of_service(own, Reading::of(&file), env, &mut warnings)?
+            let outside = || source_file.invalid("`dockerComposeFile` is not a path in the project");
+            let file =
+                compose.as_str().and_then(|path| source_file.resolve_path(path)).ok_or_else(outside)?;
+            let compose = compose::read(&file, files, env, take_text(&mut table, "service").as_deref())?;
+            stack.services = compose.services;
+            warnings = compose.warnings;
+            let service = compose
+                .sandbox_service
+                .ok_or_else(|| source_file.invalid("`service` names no service of the compose file"))?;
+            DevContainer::from_compose_service(service, SourceFile::new(&file), env, &mut warnings)?
         }
-        _ => return Err(reading.broken("`dockerComposeFile` may name only one file")),
+        _ => return Err(source_file.invalid("`dockerComposeFile` may name only one file")),
     };
-    let users = ["remoteUser", "containerUser"].map(|key| text(&mut table, key));
+    let users = ["remoteUser", "containerUser"].map(|key| take_text(&mut table, key));
     found.user = users.into_iter().flatten().next().or(found.user);
     for key in ["containerEnv", "remoteEnv"] {
         let pairs = table.shift_remove(key).and_then(|pairs| pairs.as_object().cloned()).unwrap_or_default();
-        found.variables.extend(pairs.into_iter().filter_map(|(name, value)| Some((name, scalar(&value)?))));
+        found
+            .variables
+            .extend(pairs.into_iter().filter_map(|(name, value)| Some((name, scalar_text(&value)?))));
     }
-    for key in AT_CREATION {
-        found.setup.extend(commands(&mut table, key, &reading)?);
+    for key in CREATION_HOOKS {
+        found.setup.extend(commands(&mut table, key, &source_file)?);
     }
-    let last = commands(&mut table, "postCreateCommand", &reading)?;
+    let last = commands(&mut table, "postCreateCommand", &source_file)?;
     if stack.services.is_empty() {
         found.setup.extend(last);
     } else if !last.is_empty() {
-        let job = first_start_job(&last, &stack).map_err(|cause| reading.broken(cause))?;
+        let job = first_start_job(&last, &stack).map_err(|cause| source_file.invalid(cause))?;
         stack.services.insert("post-create".parse().map_err(Error::internal)?, job);
     }
     let after = Vec::from_iter(stack.services.keys().cloned());
-    for (key, name) in AT_EACH_START {
-        for (command, number) in commands(&mut table, key, &reading)?.into_iter().zip(1..) {
+    for (key, name) in START_HOOKS {
+        for (command, number) in commands(&mut table, key, &source_file)?.into_iter().zip(1..) {
             let name = format!("{name}-{number}").try_into().map_err(Error::internal)?;
             stack.services.insert(
                 name,
@@ -132,20 +143,20 @@ pub fn read(file: &Path, files: Files<'_>, folder: &str, env: &Env) -> Result<De
             );
         }
     }
-    for port in ["forwardPorts", "appPort"].into_iter().flat_map(|key| items(table.shift_remove(key))) {
-        let port = scalar(&port).unwrap_or_default();
+    for port in ["forwardPorts", "appPort"].into_iter().flat_map(|key| as_list(table.shift_remove(key))) {
+        let port = scalar_text(&port).unwrap_or_default();
         match port.trim_start_matches("localhost:").parse() {
             Ok(port) if stack.forwarded.contains(&port) => {}
             Ok(port) if stack.forwarded.len() < MAX_FORWARDED => stack.forwarded.push(port),
-            _ => reading.ignored.push(format!("forwardPorts {port}")),
+            _ => source_file.ignored.push(format!("forwardPorts {port}")),
         }
     }
-    reading.leave("", table, &DANGEROUS);
-    Ok(DevContainer { stack, warnings: [reading.finish()?, warnings].concat(), ..found })
+    source_file.report_unused_keys("", table, &DANGEROUS_KEYS);
+    Ok(DevContainer { stack, warnings: [source_file.finish()?, warnings].concat(), ..found })
 }
 
 impl DevContainer {
-    fn on(origin: Origin) -> Self {
+    fn new(origin: ImageSource) -> Self {
         Self {
             origin,
             user: None,
@@ -156,35 +167,39 @@ impl DevContainer {
         }
     }
 
-    /// Its command only keeps it alive, and its relative mounts bring the workspace.
-    fn of_service(
-        mut own: Table,
-        mut reading: Reading<'_>,
+    /// Builds a dev container from the compose service that the sandbox replaces. The service's command only keeps it
+    /// alive, and its relative mounts bring the workspace, so both are dropped.
+    fn from_compose_service(
+        mut service: Table,
+        mut source_file: SourceFile<'_>,
         env: &Env,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        if let Some(build) = own.get_mut("build") {
+        if let Some(build) = service.get_mut("build") {
             let context = build.as_str().or(build["context"].as_str()).unwrap_or(".").to_owned();
             let dockerfile = format!("{context}/{}", build["dockerfile"].as_str().unwrap_or("Dockerfile"));
             let args = compose::environment(build.get("args").cloned(), env);
             *build = serde_json::json!({"context": context, "dockerfile": dockerfile, "args": args, "target": build["target"]});
         }
         let found = Self {
-            user: text(&mut own, "user"),
-            variables: compose::environment(own.shift_remove("environment"), env).into_iter().collect(),
-            ..Self::on(origin(&mut own, &reading)?)
+            user: take_text(&mut service, "user"),
+            variables: compose::environment(service.shift_remove("environment"), env).into_iter().collect(),
+            ..Self::new(origin(&mut service, &source_file)?)
         };
-        own.retain(|key, _| !["command", "depends_on"].contains(&key.as_str()));
-        let mounts = compose::binds(own.shift_remove("volumes")).into_iter().map(|(source, _)| source);
+        service.retain(|key, _| !["command", "depends_on"].contains(&key.as_str()));
+        let mounts =
+            compose::bind_mounts(service.shift_remove("volumes")).into_iter().map(|(source, _)| source);
         let foreign = mounts.filter(|source| source.starts_with(['/', '~']));
-        reading.refused.extend(foreign.map(|source| format!("the sandbox's own volumes {source}")));
-        compose::leave(&mut reading, "the sandbox's own ", own);
-        reading.finish().map(|more| warnings.extend(more)).map(|()| found)
+        source_file.refused.extend(foreign.map(|source| format!("the sandbox's own volumes {source}")));
+        compose::report_unused_keys(&mut source_file, "the sandbox's own ", service);
+        warnings.extend(source_file.finish()?);
+        Ok(found)
     }
 
-    /// `inherited` are those of its image.
+    /// Returns the dev container's variables with their references filled in. `inherited` holds the image's variables.
     pub fn env(&self, inherited: &BTreeMap<String, String>) -> Result<Env> {
-        let (mut all, mut own) = (inherited.clone(), Env::default());
+        let mut all = inherited.clone();
+        let mut own = Env::default();
         for (name, value) in &self.variables {
             let value = substitute(value, |kind, rest| {
                 (kind == "containerEnv").then(|| look_up(rest, &all).unwrap_or_default())
@@ -199,7 +214,8 @@ impl DevContainer {
     }
 }
 
-/// For commands that may need the services, which a set-up does not have. A fork or a later start finds its mark.
+/// Builds a job for commands that may need the services, which a set-up does not have. The job leaves a marker file, so
+/// a fork or a later start skips the commands.
 fn first_start_job(commands: &[CommandLine], stack: &Stack) -> std::result::Result<ServiceSpec, String> {
     let each = String::from_iter(commands.iter().map(|command| format!("(\n{command}\n) && ")));
     Ok(ServiceSpec {
@@ -213,43 +229,49 @@ fn first_start_job(commands: &[CommandLine], stack: &Stack) -> std::result::Resu
     })
 }
 
-fn text(table: &mut Table, key: &str) -> Option<String> {
-    scalar(&table.shift_remove(key)?).filter(|text| !text.is_empty())
+fn take_text(table: &mut Table, key: &str) -> Option<String> {
+    scalar_text(&table.shift_remove(key)?).filter(|text| !text.is_empty())
 }
 
-fn origin(table: &mut Table, reading: &Reading<'_>) -> Result<Origin> {
+fn origin(table: &mut Table, source_file: &SourceFile<'_>) -> Result<ImageSource> {
     let mut build =
         table.shift_remove("build").and_then(|build| build.as_object().cloned()).unwrap_or_default();
-    let (image, file) = (text(table, "image"), text(&mut build, "dockerfile").or(text(table, "dockerFile")));
+    let image = take_text(table, "image");
+    let file = take_text(&mut build, "dockerfile").or(take_text(table, "dockerFile"));
     let Some(file) = file else {
-        let image = image
-            .ok_or_else(|| reading.broken("it has no `image`, `build.dockerfile` or `dockerComposeFile`"))?;
-        return image.parse().map(Origin::Image).map_err(|cause| reading.broken(cause));
+        let image = image.ok_or_else(|| {
+            source_file.invalid("it has no `image`, `build.dockerfile` or `dockerComposeFile`")
+        })?;
+        return image.parse().map(ImageSource::Image).map_err(|cause| source_file.invalid(cause));
     };
-    let context = text(&mut build, "context").or(text(table, "context")).unwrap_or(".".into());
+    let context = take_text(&mut build, "context").or(take_text(table, "context")).unwrap_or(".".into());
     let [file, context] = [file, context].map(|path| {
-        reading.locate(&path).ok_or_else(|| reading.broken(format!("{path} is outside the project")))
+        source_file
+            .resolve_path(&path)
+            .ok_or_else(|| source_file.invalid(format!("{path} is outside the project")))
     });
     let arguments = compose::environment(build.shift_remove("args"), &Env::default());
     let arguments = arguments.into_iter().map(|(name, value)| format!("--build-arg={name}={value}"));
     let options =
-        arguments.chain(text(&mut build, "target").map(|target| format!("--target={target}"))).collect();
+        arguments.chain(take_text(&mut build, "target").map(|target| format!("--target={target}"))).collect();
     table.extend(build.into_iter().map(|(key, value)| (format!("build.{key}"), value)));
-    Ok(Origin::Dockerfile { file: file?, context: context?, options })
+    Ok(ImageSource::Dockerfile { file: file?, context: context?, options })
 }
 
-/// A shell line, a program with its arguments, or a table of either.
-fn commands(table: &mut Table, key: &str, reading: &Reading<'_>) -> Result<Vec<CommandLine>> {
+/// Takes the commands under `key`, which holds a shell line, a program with its arguments, or a table of either.
+fn commands(table: &mut Table, key: &str, source_file: &SourceFile<'_>) -> Result<Vec<CommandLine>> {
     let each = match table.shift_remove(key) {
         Some(Value::Object(named)) => named.into_values().collect(),
         one => Vec::from_iter(one),
     };
     let line = |command| match command {
         Value::String(line) => line,
-        words => shell_line(items(Some(words)).iter().filter_map(scalar)),
+        words => shell_line(as_list(Some(words)).iter().filter_map(scalar_text)),
     };
     let lines = each.into_iter().map(line).filter(|line| !line.trim().is_empty());
-    lines.map(|line| line.try_into().map_err(|cause| reading.broken(format!("`{key}`: {cause}")))).collect()
+    lines
+        .map(|line| line.try_into().map_err(|cause| source_file.invalid(format!("`{key}`: {cause}"))))
+        .collect()
 }
 
 /// Fills in each `${kind:rest}` that `value` knows.
@@ -259,14 +281,14 @@ fn substitute(mut text: &str, mut value: impl FnMut(&str, &str) -> Option<String
         text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
     {
         let (kind, rest) = inside.split_once(':').unwrap_or((inside, ""));
-        let known = (filled.len() as u64 <= super::MAX_SIZE).then(|| value(kind, rest)).flatten();
+        let known = (filled.len() as u64 <= MAX_SIZE).then(|| value(kind, rest)).flatten();
         filled.extend([before, &known.unwrap_or_else(|| format!("${{{inside}}}"))]);
         text = after;
     }
     filled + text
 }
 
-/// `NAME`, or `NAME:default`.
+/// Looks up a variable that is written as `NAME` or `NAME:default`.
 fn look_up(wanted: &str, variables: &BTreeMap<String, String>) -> Option<String> {
     let (name, default) =
         wanted.split_once(':').map_or((wanted, None), |(name, default)| (name, Some(default)));
@@ -290,7 +312,7 @@ mod tests {
             };
             Ok(Some(found.into()))
         };
-        read(PLACES[0].as_ref(), &files, "shop", &Env::default())
+        read(DEFAULT_PATHS[0].as_ref(), &files, "shop", &Env::default())
     }
 
     #[test]
@@ -308,7 +330,7 @@ mod tests {
         .unwrap();
         assert_eq!(
             (&found.origin, found.user.as_deref()),
-            (&Origin::Image("example.com/dev:1".parse().unwrap()), Some("dev"))
+            (&ImageSource::Image("example.com/dev:1".parse().unwrap()), Some("dev"))
         );
         let env = found.env(&[("PATH".into(), "/bin".into())].into()).unwrap();
         assert_eq!(
@@ -332,7 +354,7 @@ mod tests {
     fn the_sandbox_takes_the_place_of_its_compose_service() {
         let found = parse(r#"{"dockerComposeFile": "compose.yaml", "service": "app"}"#).unwrap();
         let (file, context, options) = ("Dockerfile".into(), PathBuf::new(), vec!["--build-arg=A=1".into()]);
-        assert_eq!(found.origin, Origin::Dockerfile { file, context, options });
+        assert_eq!(found.origin, ImageSource::Dockerfile { file, context, options });
         assert_eq!(
             (found.stack.services.len(), json!(found.env(&BTreeMap::new()).unwrap())),
             (1, json!({"DB": "db"}))
@@ -343,7 +365,8 @@ mod tests {
     fn beside_services_its_last_command_waits_for_them_and_runs_once() {
         let text = r#"{"dockerComposeFile": "compose.yaml", "service": "app", "postCreateCommand": "echo ran # all"}"#;
         let DevContainer { setup, stack, .. } = parse(text).unwrap();
-        let (job, home) = (&stack.services[&"post-create".parse().unwrap()], tempfile::tempdir().unwrap());
+        let job = &stack.services[&"post-create".parse().unwrap()];
+        let home = tempfile::tempdir().unwrap();
         let run = |()| {
             let line = job.command.as_deref().unwrap();
             std::process::Command::new("sh")

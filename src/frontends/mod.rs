@@ -1,4 +1,5 @@
-//! The ways in. A door translates between its protocol and the API, and decides nothing.
+//! The front ends: the command line, MCP and HTTP. Each translates between its protocol and the API, and decides
+//! nothing.
 
 pub mod cli;
 pub mod http;
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 use crate::api::{Error, Project, Result, expand_home};
 use crate::install::wsl;
 
-/// The first of the folders is the project. With none, that is the working folder.
+/// Resolves folders into a project and its other roots. The first folder is the project, or the working folder if there
+/// is none.
 fn project_in(folders: &[PathBuf]) -> Result<Project> {
     let resolve = |given: &Path| {
         let given = wsl::linux_path(given);
@@ -27,16 +29,17 @@ fn project_in(folders: &[PathBuf]) -> Result<Project> {
     })
 }
 
-/// A client with no folder open passes nothing, or its variable's name. A root that has gone since it was
-/// set up must not take the rest with it.
+/// Returns the folders that were really named. A client with no folder open passes an empty path, or the name of its
+/// variable. A root that no longer exists is left out with a warning, so that the others still work.
 fn named_folders(project: Option<PathBuf>, roots: Vec<PathBuf>) -> Vec<PathBuf> {
     let is_named =
         |folder: &PathBuf| !folder.as_os_str().is_empty() && !folder.to_string_lossy().starts_with("${");
     let exists = |root: &PathBuf| {
-        let found = project_in(std::slice::from_ref(root));
-        found
-            .inspect_err(|_| eprintln!("fumehood: the root {root:?} is not a folder, and is left out"))
-            .is_ok()
+        let exists = project_in(std::slice::from_ref(root)).is_ok();
+        if !exists {
+            eprintln!("fumehood: the root {root:?} is not a folder, and is left out");
+        }
+        exists
     };
     project.into_iter().filter(is_named).chain(roots.into_iter().filter(is_named).filter(exists)).collect()
 }

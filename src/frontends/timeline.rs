@@ -3,14 +3,19 @@
 use crate::api::audit::{Arguments, Decision, Event, Record, Reported};
 use crate::api::{Effect, Lines, quoted, size};
 
+/// Formats records as lines, with a heading wherever the day or the project changes.
 pub fn of(records: &[Record]) -> String {
-    let (mut lines, mut heading) = (Vec::new(), String::new());
+    let mut lines = Vec::new();
+    let mut heading = String::new();
     for Record { time, project, sandbox_id, event, .. } in records {
         let Some(what) = describe(event) else { continue };
-        let (day, clock) = (time.get(..10).unwrap_or(time), time.get(11..19).unwrap_or_default());
+        let day = time.get(..10).unwrap_or(time);
+        let clock = time.get(11..19).unwrap_or_default();
         let place = format!("{day} (UTC), {}", quoted(project));
         if place != heading && !project.is_empty() {
-            lines.extend((!lines.is_empty()).then(String::new));
+            if !lines.is_empty() {
+                lines.push(String::new());
+            }
             lines.push(place.clone());
             heading = place;
         }
@@ -19,9 +24,9 @@ pub fn of(records: &[Record]) -> String {
     Lines::from_iter(lines).text()
 }
 
-/// `None` for the address guard's consent, which follows every connection.
+/// Describes an event in words. Returns `None` for an allowed address check, since one follows every connection.
 pub fn describe(event: &Event) -> Option<String> {
-    let each = |texts: &[String]| texts.iter().map(|text| quoted(text)).collect::<Vec<_>>().join(", ");
+    let quoted_list = |texts: &[String]| texts.iter().map(|text| quoted(text)).collect::<Vec<_>>().join(", ");
     Some(match event {
         Event::Call { arguments, decision: Decision::Allow, .. } if arguments.address.is_some() => {
             return None;
@@ -53,18 +58,20 @@ pub fn describe(event: &Event) -> Option<String> {
             let seen = if processes.is_empty() {
                 String::new()
             } else {
-                format!("; the guest saw {}", each(processes))
+                format!("; the guest saw {}", quoted_list(processes))
             };
             format!("  {process} {end} after {duration_ms} ms{seen}")
         }
         Event::Traffic { host, port, sent, received } => {
             format!("  {host}:{port}: {} sent, {} received", size(*sent), size(*received))
         }
-        Event::Synced { files, paths } => format!("  {files} of the host's edits came in: {}", each(paths)),
+        Event::Synced { files, paths } => {
+            format!("  {files} of the host's edits came in: {}", quoted_list(paths))
+        }
         Event::Applied { undo_id, folder, files, .. } => {
             format!("  {undo_id} WRITES {files} files in {}", quoted(folder))
         }
-        Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", each(paths)),
+        Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", quoted_list(paths)),
         Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
         Event::Lost { cause } => format!("  any unapplied files were LOST: {}", quoted(cause)),
         Event::Ended { cause, .. } => format!("ended: {}", cause.replace('\n', " ")),
@@ -93,6 +100,7 @@ pub fn describe(event: &Event) -> Option<String> {
     })
 }
 
+/// Describes what a call acts on. Each word has a space before it.
 fn subject(arguments: &Arguments) -> String {
     let Arguments {
         command,

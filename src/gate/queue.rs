@@ -1,4 +1,4 @@
-//! The one queue of requests for approval. Every view of it, and every answer, comes here.
+//! The queue of requests for approval. Every list of requests comes from here, and every answer goes here.
 //!
 //! A change is in the audit log and on disk before it takes effect. An approval is bound to the effects
 //! that the user saw, in one project and sandbox, and can be used once unless they said otherwise.
@@ -10,114 +10,129 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::audit::Sanitizer;
-use super::ledger::Ledger;
-use super::request::{Entry, Request, State};
-use super::{Asker, Patience};
+use super::audit_log::AuditLog;
+use super::request::{QueueEntry, RequestState, StoredRequest};
+use super::{ApprovalWait, RequestContext};
 use crate::api::audit::Event;
 use crate::api::{
     self, Allowance, Answer, Approval, ApprovalId, Digest, Effect, Error, Extent, Grant, Result, SandboxId,
 };
-use crate::store::Store;
+use crate::store::ApprovalStore;
 use crate::util::{self, lock};
 
-/// Unanswered or just denied: for one sandbox or one project's `create`s, and in all.
-const MAX_OPEN_EACH: usize = 8;
+/// The most requests that may be unanswered or just denied, for one sandbox or for one project's `create` calls.
+const MAX_OPEN_PER_SANDBOX: usize = 8;
+/// The same limit for all local projects together.
 const MAX_OPEN: usize = 64;
-/// For one user of a shared server. Theirs do not count in all, so that nobody can crowd the others out.
+/// The same limit for one user of a shared server. Such a user's requests do not count towards [`MAX_OPEN`], so that
+/// nobody can crowd the others out.
 const MAX_OPEN_REMOTE: usize = 16;
 
-/// What an act needs from the user.
-pub struct Petition {
+/// What an operation needs the user to approve.
+pub struct ApprovalRequest {
     pub sandbox: Option<SandboxId>,
     pub tool: &'static str,
     pub effects: Vec<Effect>,
     pub rule: Option<String>,
     pub reason: Option<String>,
     pub choices: Vec<Extent>,
-    /// Equal for two acts only if one approval of "exactly this" should do for either.
+    /// Two operations have the same fingerprint only if one approval of "exactly this" should serve for either.
     pub fingerprint: Digest,
-    /// The fingerprint that the same act has once its remembered effects are in the config.
+    /// The fingerprint that the same operation has once its remembered effects are in the config.
     pub fingerprint_of_rest: Option<Digest>,
-    /// It is the whole of what was approved, or its last part.
+    /// The operation is all that was approved, or its last part, so it uses up an approval for one time.
     pub is_last: bool,
 }
 
-pub struct Queue {
-    entries: Mutex<Vec<Entry>>,
+pub struct ApprovalQueue {
+    entries: Mutex<Vec<QueueEntry>>,
     changed: watch::Sender<()>,
-    ledger: Arc<Ledger>,
-    store: Arc<Store>,
+    audit_log: Arc<AuditLog>,
+    store: ApprovalStore,
 }
 
-struct Joined<'a> {
+/// A call that waits for the answer to a request.
+struct Waiter<'a> {
     id: ApprovalId,
     dismissals: u32,
     is_first: bool,
-    _waiting: Token<'a>,
+    _waiting: CounterGuard<'a>,
 }
 
-/// A place among an entry's waiters or holders.
-struct Token<'a>(Option<Arc<()>>, &'a Queue);
+/// Counts as one of an entry's waiters or holders until it is dropped, and then wakes whoever watches the queue.
+struct CounterGuard<'a> {
+    counter: Option<Arc<()>>,
+    queue: &'a ApprovalQueue,
+}
 
-impl Drop for Token<'_> {
+impl Drop for CounterGuard<'_> {
     fn drop(&mut self) {
-        self.0 = None;
-        self.1.changed.send_replace(());
+        self.counter = None;
+        self.queue.changed.send_replace(());
     }
 }
 
-impl Queue {
-    pub fn open(ledger: Arc<Ledger>, store: Arc<Store>) -> Result<Arc<Self>> {
+impl ApprovalQueue {
+    pub fn open(audit_log: Arc<AuditLog>, store: ApprovalStore) -> Result<Arc<Self>> {
         let mut entries = Vec::new();
         for stored in store.approvals()? {
-            let mut request: Request = serde_json::from_str(&stored).map_err(Error::internal)?;
+            let mut request: StoredRequest = serde_json::from_str(&stored).map_err(Error::internal)?;
             // No sandbox outlives its daemon.
             if request.approval.sandbox_id.is_some() {
                 request.until = SystemTime::UNIX_EPOCH;
-                request.state = if request.state == State::Pending { State::Pending } else { State::Spent };
+                request.state = if request.state == RequestState::Pending {
+                    RequestState::Pending
+                } else {
+                    RequestState::Used
+                };
             }
-            entries.push(Entry::new(request));
+            entries.push(QueueEntry::new(request));
         }
-        Ok(Arc::new(Self { entries: Mutex::new(entries), changed: watch::Sender::new(()), ledger, store }))
+        Ok(Arc::new(Self { entries: Mutex::new(entries), changed: watch::Sender::new(()), audit_log, store }))
     }
 
-    /// The entries, without those whose time is up.
-    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        let (mut entries, now) = (lock(&self.entries), SystemTime::now());
-        for entry in entries.iter_mut().filter(|entry| entry.request.state != State::Lapsed) {
-            // Once its waiters have passed, the config stands for an `always`.
-            let is_replaced = entry.request.state == State::Granted(Extent::Always) && !entry.is_awaited();
-            if is_replaced || entry.request.until <= now && !entry.is_for_life() {
-                self.lapse(entry);
+    /// Locks the entries, and first expires those whose time is up.
+    fn entries(&self) -> MutexGuard<'_, Vec<QueueEntry>> {
+        let mut entries = lock(&self.entries);
+        let now = SystemTime::now();
+        for entry in entries.iter_mut().filter(|entry| entry.request.state != RequestState::Expired) {
+            // Once the waiting calls have passed, the grant in the config replaces an `always` approval.
+            let is_replaced =
+                entry.request.state == RequestState::Granted(Extent::Always) && !entry.is_awaited();
+            if is_replaced || entry.request.until <= now && !entry.is_granted_for_sandbox() {
+                self.expire(entry);
             }
         }
-        entries.retain(|entry| entry.request.state != State::Lapsed || entry.is_awaited());
+        entries.retain(|entry| entry.request.state != RequestState::Expired || entry.is_awaited());
         entries
     }
 
-    fn lapse(&self, entry: &mut Entry) {
+    fn expire(&self, entry: &mut QueueEntry) {
         let id = entry.request.approval.id.clone();
         let recorded = match entry.request.state {
-            State::Pending => self.record(entry, None, Event::ApprovalExpired { id: id.clone() }),
+            RequestState::Pending => self.record(entry, None, Event::ApprovalExpired { id: id.clone() }),
             _ => Ok(()),
         };
         if let Err(error) = recorded.and(self.store.forget_approval(&id).map_err(Error::from)) {
             tracing::error!(%error, %id, "a request's end was not recorded");
         }
-        entry.request.state = State::Lapsed;
+        entry.request.state = RequestState::Expired;
         self.changed.send_replace(());
     }
 
-    fn record(&self, entry: &Entry, otherwise: Option<&Asker>, event: Event) -> Result<()> {
+    /// Writes an event about the entry to the audit log, and syncs the log. `fallback` is used if the entry has no
+    /// context of its own.
+    fn record(&self, entry: &QueueEntry, fallback: Option<&RequestContext>, event: Event) -> Result<()> {
         let Approval { project, sandbox_id, .. } = &entry.request.approval;
-        self.ledger.write(entry.asker.as_ref().or(otherwise), project, sandbox_id.as_ref(), event)?;
-        self.ledger.sync()
+        self.audit_log.write(entry.context.as_ref().or(fallback), project, sandbox_id.as_ref(), event)?;
+        self.audit_log.sync()
     }
 
-    fn change(&self, entry: &mut Entry, state: State, until: SystemTime) -> Result<()> {
-        let request = Request { state, until, ..entry.request.clone() };
+    /// Stores the entry's new state, and only then changes the entry in memory.
+    fn set_state(&self, entry: &mut QueueEntry, state: RequestState, until: SystemTime) -> Result<()> {
+        let request = StoredRequest { state, until, ..entry.request.clone() };
         let mut stored = request.clone();
-        Sanitizer { redactor: &self.ledger.redactor, project: &request.approval.project }
+        Sanitizer { redactor: &self.audit_log.redactor, project: &request.approval.project }
             .approval(&mut stored.approval);
         self.store
             .keep_approval(&request.approval.id, &serde_json::to_string(&stored).map_err(Error::internal)?)?;
@@ -126,12 +141,12 @@ impl Queue {
         Ok(())
     }
 
-    /// Resolves whenever anything here may have changed.
+    /// Returns a receiver that is notified whenever the queue may have changed.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
-    /// All that can still be answered, oldest first.
+    /// Returns the requests that can still be answered, oldest first.
     pub fn open_requests(&self) -> Vec<Approval> {
         self.entries()
             .iter()
@@ -140,26 +155,26 @@ impl Queue {
             .collect()
     }
 
-    /// Those that something waits for at this moment, and that pass the test.
-    pub fn awaited(&self, test: impl Fn(&Asker, &Approval) -> bool) -> Vec<Approval> {
-        let is_meant = |entry: &&Entry| {
-            let Entry { request: Request { state, approval, .. }, asker, .. } = entry;
-            *state == State::Pending
+    /// Returns the pending requests that a call is waiting for now, and that pass `test`.
+    pub fn awaited_requests(&self, test: impl Fn(&RequestContext, &Approval) -> bool) -> Vec<Approval> {
+        let is_match = |entry: &&QueueEntry| {
+            let QueueEntry { request: StoredRequest { state, approval, .. }, context, .. } = entry;
+            *state == RequestState::Pending
                 && entry.is_awaited()
-                && asker.as_ref().is_some_and(|asker| test(asker, approval))
+                && context.as_ref().is_some_and(|context| test(context, approval))
         };
-        self.entries().iter().filter(is_meant).map(|entry| entry.request.approval.clone()).collect()
+        self.entries().iter().filter(is_match).map(|entry| entry.request.approval.clone()).collect()
     }
 
-    /// What stands for the rest of a sandbox's life, each with its approval.
+    /// Returns the grants that last for the rest of a sandbox's life, each with the id of its approval.
     pub(super) fn grants(&self, sandbox: &SandboxId) -> Vec<(Grant, ApprovalId)> {
-        let of_entry = |entry: &Entry| {
+        let of_entry = |entry: &QueueEntry| {
             let Approval { effects, id, .. } = &entry.request.approval;
             Vec::from_iter(effects.iter().flat_map(Effect::grants).map(|grant| (grant, id.clone())))
         };
         self.entries()
             .iter()
-            .filter(|entry| entry.is_for_life() && entry.is_in(sandbox))
+            .filter(|entry| entry.is_granted_for_sandbox() && entry.is_in(sandbox))
             .flat_map(of_entry)
             .collect()
     }
@@ -170,53 +185,60 @@ impl Queue {
             .filter_map(|(grant, _)| if let Grant::Host(host) = grant { Some(host) } else { None })
     }
 
-    /// Uses up an approval of exactly this. `None` if the user has yet to be asked, or to answer.
-    pub(super) fn redeem(&self, petition: &Petition) -> Result<Option<ApprovalId>> {
+    /// Looks for an approval of exactly this request, and uses it up if it was for one time. Returns `None` if the user
+    /// has not been asked or has not answered, and an error if the request was refused.
+    pub(super) fn use_approval(&self, needed: &ApprovalRequest) -> Result<Option<ApprovalId>> {
         let mut entries = self.entries();
-        let is_answered = |entry: &&mut Entry| {
-            let Request { fingerprint, fingerprint_of_rest, state, .. } = &entry.request;
-            let is_same = *fingerprint == petition.fingerprint;
+        let is_answered = |entry: &&mut QueueEntry| {
+            let StoredRequest { fingerprint, fingerprint_of_rest, state, .. } = &entry.request;
+            let is_same = *fingerprint == needed.fingerprint;
             match state {
-                State::Granted(_) => is_same || fingerprint_of_rest.as_ref() == Some(&petition.fingerprint),
-                State::Denied | State::Declined => is_same,
+                RequestState::Granted(_) => {
+                    is_same || fingerprint_of_rest.as_ref() == Some(&needed.fingerprint)
+                }
+                RequestState::Denied | RequestState::Declined => is_same,
                 _ => false,
             }
         };
         let Some(entry) = entries.iter_mut().find(is_answered) else { return Ok(None) };
         match entry.request.state {
-            State::Granted(Extent::Once) if petition.is_last => {
-                self.change(entry, State::Spent, entry.request.until)?
+            RequestState::Granted(Extent::Once) if needed.is_last => {
+                self.set_state(entry, RequestState::Used, entry.request.until)?
             }
-            State::Granted(_) => {}
-            _ => return Err(entry.tell_refusal()),
+            RequestState::Granted(_) => {}
+            _ => return Err(entry.report_refusal()),
         }
         Ok(Some(entry.request.approval.id.clone()))
     }
 
-    /// For an act that was approved and then came to nothing. The approval lapses when it would have.
-    pub(super) fn refund(&self, id: &ApprovalId) -> Result<()> {
+    /// Makes a used approval valid again, because its operation had no effect. The approval expires at its original
+    /// time.
+    pub(super) fn restore_approval(&self, id: &ApprovalId) -> Result<()> {
         let mut entries = self.entries();
-        let spent = entries
+        let used = entries
             .iter_mut()
-            .find(|entry| entry.request.approval.id == *id && entry.request.state == State::Spent);
-        spent.map_or(Ok(()), |entry| self.change(entry, State::Granted(Extent::Once), entry.request.until))
+            .find(|entry| entry.request.approval.id == *id && entry.request.state == RequestState::Used);
+        used.map_or(Ok(()), |entry| {
+            self.set_state(entry, RequestState::Granted(Extent::Once), entry.request.until)
+        })
     }
 
-    /// Asks, unless the same is being asked already, and waits. `Ok` means that it is worth trying again.
+    /// Asks the user, unless the same request is already pending, and waits. `Ok` means that the caller should check
+    /// its operation again.
     pub(super) async fn ask(
         self: &Arc<Self>,
-        asker: &Asker,
-        petition: Petition,
+        context: &RequestContext,
+        needed: ApprovalRequest,
         since: Instant,
     ) -> Result<()> {
         let mut changes = self.changes();
-        let Some(Joined { id, dismissals, is_first, _waiting }) = self.join(asker, petition)? else {
+        let Some(Waiter { id, dismissals, is_first, _waiting }) = self.add_waiter(context, needed)? else {
             return Ok(());
         };
-        let deadline = match asker.patience {
-            Patience::Endless => None,
-            Patience::OnRetry if is_first => Some(since),
-            _ => Some(since + Duration::from_secs(asker.policy.approvals.wait_seconds)),
+        let deadline = match context.approval_wait {
+            ApprovalWait::Endless => None,
+            ApprovalWait::OnRetry if is_first => Some(since),
+            _ => Some(since + Duration::from_secs(context.policy.approvals.wait_seconds)),
         };
         loop {
             let deadline = {
@@ -226,62 +248,81 @@ impl Queue {
                     entry.ok_or_else(|| Error::internal("a request left the queue while it was awaited"))?;
                 let deadline = deadline.filter(|_| Arc::strong_count(&entry.holders) == 1);
                 match entry.request.state {
-                    State::Granted(_) | State::Spent => return Ok(()),
-                    State::Pending
+                    RequestState::Granted(_) | RequestState::Used => return Ok(()),
+                    RequestState::Pending
                         if deadline
                             .is_some_and(|due| due <= Instant::now() || entry.dismissals > dismissals) =>
                     {
-                        return Err(entry.request.approval.pending());
+                        return Err(entry.request.approval.pending_error());
                     }
-                    State::Pending => deadline,
-                    _ => return Err(entry.tell_refusal()),
+                    RequestState::Pending => deadline,
+                    _ => return Err(entry.report_refusal()),
                 }
             };
-            let patience = deadline.map_or(Duration::MAX, |due| due - Instant::now());
-            let _ = tokio::time::timeout(patience, changes.changed()).await;
+            let time_left = deadline.map_or(Duration::MAX, |due| due - Instant::now());
+            // Whether the queue changes or the time runs out, the next round looks at the entry again.
+            let _ = tokio::time::timeout(time_left, changes.changed()).await;
         }
     }
 
-    /// `None` if an answer has come meanwhile.
-    fn join(self: &Arc<Self>, asker: &Asker, petition: Petition) -> Result<Option<Joined<'_>>> {
+    /// Registers the caller as a waiter, and first creates the request if it is new. Returns `None` if an answer has
+    /// come meanwhile.
+    fn add_waiter(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        needed: ApprovalRequest,
+    ) -> Result<Option<Waiter<'_>>> {
         let mut entries = self.entries();
-        let is_same = |entry: &Entry| {
-            entry.request.fingerprint == petition.fingerprint
-                && !matches!(entry.request.state, State::Spent | State::Lapsed)
+        let is_same = |entry: &QueueEntry| {
+            entry.request.fingerprint == needed.fingerprint
+                && !matches!(entry.request.state, RequestState::Used | RequestState::Expired)
         };
         let known = entries.iter().position(is_same);
         let index = match known {
-            Some(index) if entries[index].request.state != State::Pending => return Ok(None),
+            Some(index) if entries[index].request.state != RequestState::Pending => return Ok(None),
             Some(index) => index,
             None => {
-                check_room(&entries, asker, &petition)?;
-                let entry = self.raise(asker, petition)?;
+                check_capacity(&entries, context, &needed)?;
+                let entry = self.create_entry(context, needed)?;
                 entries.push(entry);
                 entries.len() - 1
             }
         };
         let entry = &mut entries[index];
-        entry.asker = Some(asker.clone());
+        entry.context = Some(context.clone());
         self.changed.send_replace(());
-        Ok(Some(Joined {
+        Ok(Some(Waiter {
             id: entry.request.approval.id.clone(),
             dismissals: entry.dismissals,
             is_first: known.is_none(),
-            _waiting: Token(Some(entry.waiters.clone()), self),
+            _waiting: CounterGuard { counter: Some(entry.waiters.clone()), queue: self },
         }))
     }
 
-    fn raise(self: &Arc<Self>, asker: &Asker, petition: Petition) -> Result<Entry> {
-        let Petition {
-            sandbox, tool, effects, rule, reason, choices, fingerprint, fingerprint_of_rest, ..
-        } = petition;
-        let (id, now) = (ApprovalId::random()?, SystemTime::now());
-        let lifetime = Duration::from_secs(asker.policy.approvals.expire_seconds);
+    fn create_entry(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        needed: ApprovalRequest,
+    ) -> Result<QueueEntry> {
+        let ApprovalRequest {
+            sandbox,
+            tool,
+            effects,
+            rule,
+            reason,
+            choices,
+            fingerprint,
+            fingerprint_of_rest,
+            ..
+        } = needed;
+        let id = ApprovalId::random()?;
+        let now = SystemTime::now();
+        let lifetime = Duration::from_secs(context.policy.approvals.expire_seconds);
         let event =
             Event::ApprovalRequested { id: id.clone(), effects: effects.clone(), reason: reason.clone() };
         let approval = Approval {
-            command: format!("{} approve {id}", asker.caller().invocation),
-            project: asker.project_name(),
+            command: format!("{} approve {id}", context.caller().invocation),
+            project: context.project_name(),
             sandbox_id: sandbox,
             tool: tool.into(),
             requested_at: humantime::format_rfc3339_seconds(now).to_string(),
@@ -292,47 +333,53 @@ impl Queue {
             reason,
             choices,
         };
-        let (config, until) = (asker.caller().config.clone(), now + lifetime);
-        let mut entry = Entry::new(Request {
+        let config = context.caller().config.clone();
+        let until = now + lifetime;
+        let mut entry = QueueEntry::new(StoredRequest {
             approval,
             fingerprint,
             fingerprint_of_rest,
             config,
-            state: State::Pending,
+            state: RequestState::Pending,
             until,
             lifetime,
         });
-        self.record(&entry, Some(asker), event)?;
-        self.change(&mut entry, State::Pending, until)?;
-        let (queue, id) = (Arc::downgrade(self), entry.request.approval.id.clone());
-        // The wall clock may have been set back by then.
+        self.record(&entry, Some(context), event)?;
+        self.set_state(&mut entry, RequestState::Pending, until)?;
+        let queue = Arc::downgrade(self);
+        let id = entry.request.approval.id.clone();
+        // A timer expires the request too, because the wall clock may have been set back by then.
         util::spawn(async move {
             tokio::time::sleep(lifetime).await;
             let Some(queue) = queue.upgrade() else { return };
-            let is_it =
-                |entry: &&mut Entry| entry.request.approval.id == id && entry.request.state == State::Pending;
-            queue.entries().iter_mut().filter(is_it).for_each(|entry| queue.lapse(entry));
+            let is_unanswered = |entry: &&mut QueueEntry| {
+                entry.request.approval.id == id && entry.request.state == RequestState::Pending
+            };
+            let mut entries = queue.entries();
+            for entry in entries.iter_mut().filter(is_unanswered) {
+                queue.expire(entry);
+            }
         });
         Ok(entry)
     }
 
-    /// `draft` prepares a config file with the grants in it, and returns what puts that in place.
-    /// Returns the request, and how far it was approved.
+    /// Records the user's answer. Returns the request, and how far it was approved. `draft` prepares a config file that
+    /// has the grants, and returns a function that puts the file in place.
     pub fn answer<Commit: FnOnce() -> Result<()>>(
         &self,
-        answerer: &Asker,
+        answerer: &RequestContext,
         id: &ApprovalId,
         (answer, via): (Answer, String),
         draft: impl FnOnce(&std::path::Path, &[Grant]) -> Result<Commit>,
     ) -> Result<api::Answered> {
         let mut entries = self.entries();
         let entry = entries.iter_mut().find(|entry| entry.request.approval.id == *id && entry.is_open());
-        let entry = entry.ok_or_else(|| unknown(id))?;
-        let (approval, id, by) = (entry.request.approval.clone(), id.clone(), answerer.person());
-        let (mut answered, afresh) = (
-            api::Answered { approval, approved: None, config: None },
-            SystemTime::now() + entry.request.lifetime,
-        );
+        let entry = entry.ok_or_else(|| unknown_request(id))?;
+        let id = id.clone();
+        let by = answerer.person();
+        let mut answered =
+            api::Answered { approval: entry.request.approval.clone(), approved: None, config: None };
+        let granted_until = SystemTime::now() + entry.request.lifetime;
         match answer {
             Answer::Dismiss => {
                 entry.dismissals += 1;
@@ -340,14 +387,14 @@ impl Queue {
             }
             Answer::Deny | Answer::Decline => {
                 self.record(entry, Some(answerer), Event::ApprovalDenied { id, by, via })?;
-                self.change(
+                self.set_state(
                     entry,
-                    if answer == Answer::Deny { State::Denied } else { State::Declined },
+                    if answer == Answer::Deny { RequestState::Denied } else { RequestState::Declined },
                     entry.request.until,
                 )?;
             }
             Answer::Approve(wanted) => {
-                let extent = offered(&answered.approval, wanted)?;
+                let extent = choose_extent(&answered.approval, wanted)?;
                 let grants = answered.approval.remembered(extent);
                 let commit = match (!grants.is_empty()).then(|| draft(&entry.request.config, &grants)) {
                     // Where the config cannot be written, the act can still be approved one time.
@@ -361,10 +408,10 @@ impl Queue {
                 }
                 // The config's hosts do not reach a sandbox that has its own `allow_hosts`.
                 let narrowest = answered.approval.choices[0];
-                self.change(
+                self.set_state(
                     entry,
-                    State::Granted(if narrowest == Extent::Sandbox { narrowest } else { extent }),
-                    afresh,
+                    RequestState::Granted(if narrowest == Extent::Sandbox { narrowest } else { extent }),
+                    granted_until,
                 )?;
                 answered.approved = Some(extent);
             }
@@ -372,35 +419,45 @@ impl Queue {
         Ok(answered)
     }
 
-    /// Lasts while the request is unanswered. If `holds`, its waiters wait as long.
-    pub async fn attend(&self, id: &ApprovalId, holds: bool) {
+    /// Waits until the request is no longer pending. If `holds` is true, the calls that wait for it do not time out
+    /// meanwhile.
+    pub async fn wait_while_pending(&self, id: &ApprovalId, holds: bool) {
         let mut changes = self.changes();
         let holders = || {
             let entries = self.entries();
-            let is_meant =
-                |entry: &&Entry| entry.request.approval.id == *id && entry.request.state == State::Pending;
-            entries.iter().find(is_meant).map(|entry| Arc::downgrade(&entry.holders))
+            let is_match = |entry: &&QueueEntry| {
+                entry.request.approval.id == *id && entry.request.state == RequestState::Pending
+            };
+            entries.iter().find(is_match).map(|entry| Arc::downgrade(&entry.holders))
         };
-        let _holding = Token(holders().and_then(|holders| holders.upgrade()).filter(|_| holds), self);
+        let _holding = CounterGuard {
+            counter: holders().and_then(|holders| holders.upgrade()).filter(|_| holds),
+            queue: self,
+        };
         while holders().is_some() && changes.changed().await.is_ok() {}
     }
 
-    /// A sandbox's requests and grants end with it.
+    /// Expires the requests and grants of a sandbox that has ended.
     pub fn close(&self, sandbox: &SandboxId) {
         let mut entries = self.entries();
-        let is_due = |entry: &&mut Entry| entry.is_in(sandbox) && entry.request.state != State::Lapsed;
-        entries.iter_mut().filter(is_due).for_each(|entry| self.lapse(entry));
+        let is_due =
+            |entry: &&mut QueueEntry| entry.is_in(sandbox) && entry.request.state != RequestState::Expired;
+        for entry in entries.iter_mut().filter(is_due) {
+            self.expire(entry);
+        }
     }
 }
 
-pub fn unknown(id: &ApprovalId) -> Error {
+/// Returns the error for an id that names no open request.
+pub fn unknown_request(id: &ApprovalId) -> Error {
     Error::not_found(format!(
         "no request {id} is waiting: it was answered, it expired, or its sandbox ended. See `fumehood approvals`"
     ))
 }
 
-/// A host cannot be had once, and what makes a sandbox has none yet, so those two stand for each other.
-fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
+/// Picks the extent of an approval from those on offer. A host cannot be approved for one time, and a `create` has no
+/// sandbox yet, so `once` and `sandbox` substitute for each other.
+fn choose_extent(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
     match wanted {
         Some(Extent::Always) if !approval.choices.contains(&Extent::Always) => Err(Error::denied(
             "this cannot be approved for always, by its nature or under the managed config. Approve it once",
@@ -409,21 +466,24 @@ fn offered(approval: &Approval, wanted: Option<Extent>) -> Result<Extent> {
     }
 }
 
-fn check_room(entries: &[Entry], asker: &Asker, petition: &Petition) -> Result<()> {
-    let (project, is_remote) = (asker.project_name(), asker.project.is_remote());
-    let open = entries.iter().filter(|entry| entry.is_open() || entry.request.state == State::Denied);
+/// Refuses a new request if too many are open already.
+fn check_capacity(entries: &[QueueEntry], context: &RequestContext, needed: &ApprovalRequest) -> Result<()> {
+    let project = context.project_name();
+    let open = entries.iter().filter(|entry| entry.is_open() || entry.request.state == RequestState::Denied);
     let open = open.map(|entry| &entry.request.approval);
     let own = open.clone().filter(|approval| approval.project == project);
-    let (in_all, most) = match is_remote {
-        true => (own.clone().count(), MAX_OPEN_REMOTE),
-        false => (open.filter(|approval| approval.project.starts_with('/')).count(), MAX_OPEN),
+    let (in_all, most) = if context.project.is_remote() {
+        (own.clone().count(), MAX_OPEN_REMOTE)
+    } else {
+        (open.filter(|approval| approval.project.starts_with('/')).count(), MAX_OPEN)
     };
-    if in_all < most && own.filter(|approval| approval.sandbox_id == petition.sandbox).count() < MAX_OPEN_EACH
+    if in_all < most
+        && own.filter(|approval| approval.sandbox_id == needed.sandbox).count() < MAX_OPEN_PER_SANDBOX
     {
         return Ok(());
     }
     Err(Error::limit(format!(
-        "too many requests are waiting or were just denied ({MAX_OPEN_EACH} for a sandbox, {most} in all), so the user was not asked. They can see them with `{} approvals`",
-        asker.caller().invocation
+        "too many requests are waiting or were just denied ({MAX_OPEN_PER_SANDBOX} for a sandbox, {most} in all), so the user was not asked. They can see them with `{} approvals`",
+        context.caller().invocation
     )))
 }

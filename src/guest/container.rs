@@ -1,7 +1,7 @@
-//! The agent as a container's first process. It starts as root, and serves the host on stdin and stdout.
+//! The guest as a container's first process. It starts as root, and serves the host on stdin and stdout.
 //!
 //! Nothing from the image runs before the set-up here is done. When stdin closes, for whatever reason,
-//! the agent exits, and the engine removes the container.
+//! the guest exits, and the engine removes the container.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,32 +9,38 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use tokio::net::unix::pipe;
 
-use super::{Agent, Counters, Layout, change_time, gvisor, settle, warden};
+use super::counters::Counters;
+use super::layout::Layout;
+use super::process::inherited_env_with;
+use super::server::Guest;
+use super::{gvisor, limit_enforcer, user};
 use crate::confine::{self, seccomp};
+use crate::disk::change_time;
+use crate::jail::network::LOOPBACK_NAME_SERVER;
 use crate::wire::{self, Boot, GUEST_PATH, SetupError, Step};
 
 pub fn main() -> io::Result<()> {
     let (input, output) = take_stdio()?;
     let boot: Boot = wire::decode(&input, wire::REPLY_LIMIT).map_err(io::Error::other)?;
-    let agent = set_up(&boot);
-    (&output).write_all(&wire::encode(&agent.as_ref().map(drop)).map_err(io::Error::other)?)?;
-    let Ok(agent) = agent else { return Ok(()) };
-    agent.run(async |agent| {
+    let guest = set_up(&boot);
+    (&output).write_all(&wire::encode(&guest.as_ref().map(drop)).map_err(io::Error::other)?)?;
+    let Ok(guest) = guest else { return Ok(()) };
+    guest.run(async |guest| {
         let connection = tokio::io::join(
             pipe::Receiver::from_owned_fd_unchecked(nonblocking(input)?)?,
             pipe::Sender::from_owned_fd_unchecked(nonblocking(output)?)?,
         );
         tokio::select! {
-            () = agent.clone().serve(connection) => Ok(()),
-            ended = warden::keep(&agent, &boot, boot.gvisor.then_some(warden::memory_under_gvisor)) => ended,
+            () = guest.clone().serve(connection) => Ok(()),
+            ended = limit_enforcer::enforce(&guest, &boot, boot.gvisor.then_some(limit_enforcer::memory_under_gvisor)) => ended,
         }
     })
 }
 
 /// Moves the wire to descriptors that no command inherits.
 fn take_stdio() -> io::Result<(File, File)> {
-    let (input, output) =
-        (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    let input = io::stdin().as_fd().try_clone_to_owned()?;
+    let output = io::stdout().as_fd().try_clone_to_owned()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
@@ -46,26 +52,26 @@ fn nonblocking(file: File) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
-fn set_up(boot: &Boot) -> Result<Agent, SetupError> {
+fn set_up(boot: &Boot) -> Result<Guest, SetupError> {
     if boot.gvisor {
         gvisor::verify().step("find gVisor as the kernel")?;
-        gvisor::take_mounts().step("make a mount namespace")?;
+        gvisor::unshare_mounts().step("make a mount namespace")?;
     }
     // The guest's own file is the last that the engine unpacked.
     let (seconds, nanos) = change_time(&fs::metadata(GUEST_PATH).step("date the image")?);
-    let account = settle::furnish_for_user(boot, false)?;
+    let account = user::prepare_rootfs(boot, LOOPBACK_NAME_SERVER)?;
     let layout = Layout::new(vec!["/".into()], Some((seconds, nanos + 1)), account.home.as_ref())
         .step("read the mounts")?;
     if boot.gvisor {
-        settle::own_engines_files().and_then(|()| gvisor::mend_views(boot)).step("mend the mounts")?;
+        user::replace_engine_mounts().and_then(|()| gvisor::adjust_mounts(boot)).step("mend the mounts")?;
     }
     // Linux would count the processes of the host's user with this id. There the pids cgroup does the job.
     confine::set_limits(boot.gvisor.then_some(boot.pids), boot.disk_bytes).step("set resource limits")?;
-    settle::become_user(&account)?;
+    user::become_user(&account)?;
     if boot.gvisor {
-        seccomp::shield_init().step("shield the agent")?;
+        seccomp::protect_init().step("shield the agent")?;
     }
     seccomp::install().step("install the system call filter")?;
     let counters = if boot.gvisor { Counters::default() } else { Counters::of_container() };
-    Ok(Agent::new(layout, super::inherited_with(account.variables()), counters, None))
+    Ok(Guest::new(layout, inherited_env_with(account.variables()), counters, None))
 }

@@ -13,7 +13,7 @@ pub struct Counters(Vec<Counter>);
 
 struct Counter {
     path: PathBuf,
-    /// It stays open, since it is read after every command.
+    /// The file stays open, since it is read after every command.
     file: OnceLock<Option<File>>,
     key: &'static str,
     incident: Incident,
@@ -21,7 +21,7 @@ struct Counter {
 }
 
 impl Counters {
-    /// Takes the cgroup of each controller. `unified` is cgroup v2.
+    /// Makes the counters from the cgroup of each controller. `unified` means cgroup v2.
     pub fn new(unified: bool, memory: Option<&Path>, pids: Option<&Path>) -> Self {
         let memory_events = if unified { "memory.events" } else { "memory.oom_control" };
         let counters = [
@@ -40,19 +40,19 @@ impl Counters {
         Self(counters.into_iter().filter_map(counter).collect())
     }
 
-    /// Those of the cgroups that a container engine shows in /sys.
+    /// Returns the counters of the cgroups that a container engine shows in /sys.
     pub fn of_container() -> Self {
         let top = Path::new("/sys/fs/cgroup");
-        match top.join("cgroup.controllers").exists() {
-            true => Self::new(true, Some(top), Some(top)),
-            false => Self::new(false, Some(&top.join("memory")), Some(&top.join("pids"))),
-        }
+        let unified = top.join("cgroup.controllers").exists();
+        let folder = |controller| if unified { top.to_owned() } else { top.join(controller) };
+        Self::new(unified, Some(&folder("memory")), Some(&folder("pids")))
     }
 
-    /// The limits that were hit since the last time this was asked.
+    /// Returns the limits that were hit since the last call.
     pub fn incidents(&self) -> Vec<Incident> {
         let has_risen = |counter: &&Counter| {
-            let (file, mut bytes) = (counter.file.get_or_init(|| File::open(&counter.path).ok()), [0; 512]);
+            let file = counter.file.get_or_init(|| File::open(&counter.path).ok());
+            let mut bytes = [0; 512];
             let size = file.as_ref().and_then(|file| file.read_at(&mut bytes, 0).ok()).unwrap_or(0);
             let events = String::from_utf8_lossy(&bytes[..size]);
             let count =

@@ -9,36 +9,40 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD};
 
-use super::{Layout, change_time, vitals};
+use super::layout::Layout;
+use super::stats;
+use crate::disk::change_time;
 use crate::wire::{
     self, Area, Batch, CHUNK, Entry, EntryKind, Failure, Piece, Reply, Sender, Stamp, Timestamp,
 };
 
 /// The files of one snapshot, so that the next need not read those that have stayed the same.
 #[derive(Default)]
-pub struct Memory {
+pub struct SnapshotIndex {
     name: String,
-    /// The number of each one's entry.
+    /// The number of each file's entry in the snapshot.
     files: HashMap<Version, u32>,
 }
 
 /// A file's device, inode, change time and size.
 type Version = (u64, u64, (i64, i64), u64);
 
-impl Memory {
+impl SnapshotIndex {
+    /// Returns this index if it is that of the named snapshot, and otherwise an empty index.
     pub fn if_named(self, name: Option<String>) -> Self {
         if name.as_ref() == Some(&self.name) { self } else { Self::default() }
     }
 }
 
+/// Sends the whole tree at a path.
 pub async fn send(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
     Export::new(layout, Some(resolved(path)?), tx).run().await.map(|()| Reply::Piece(Piece::End))
 }
 
-/// As [`send`], without what is the host's.
+/// Works as [`send`] does, but leaves out the unchanged files that come from the host.
 pub async fn send_written(layout: &Layout, path: &Path, tx: &mut Sender) -> Result<Reply, Failure> {
     let mut export = Export::new(layout, Some(resolved(path)?), tx);
-    export.sends_hosts_files = false;
+    export.sends_host_files = false;
     export.run().await.map(|()| Reply::Piece(Piece::End))
 }
 
@@ -46,29 +50,30 @@ fn resolved(path: &Path) -> Result<PathBuf, Failure> {
     path.canonicalize().map_err(|error| Failure::io(path.display(), error))
 }
 
-/// Sends all but the final [`Piece::End`].
+/// Sends a snapshot, except for the final [`Piece::End`]. Returns the index for the next snapshot.
 pub async fn capture(
     layout: &Layout,
     name: String,
-    earlier: Memory,
+    earlier: SnapshotIndex,
     tx: &mut Sender,
-) -> Result<Memory, Failure> {
+) -> Result<SnapshotIndex, Failure> {
     let mut export = Export::new(layout, None, tx);
-    (export.earlier, export.mapped) =
-        (earlier.files, layout.dates_every_write().then(vitals::mapped_for_writing));
+    export.earlier = earlier.files;
+    export.mapped = layout.timestamps_every_write().then(stats::mapped_for_writing);
     export.run().await?;
-    Ok(Memory { name, files: std::mem::take(&mut export.settled) })
+    Ok(SnapshotIndex { name, files: std::mem::take(&mut export.stable) })
 }
 
 struct Export<'a> {
     layout: &'a Layout,
     user: (u32, u32),
-    /// Each with whether its folder is in the tree, which must then name all that is in it.
-    pending: Vec<(PathBuf, bool)>,
-    /// If set, paths start there, and the template's files and hard links are sent as any other.
+    /// The paths that have yet to be sent.
+    pending: Vec<(PathBuf, Unchanged)>,
+    /// The one path to export. If it is set, paths start there, and the template's files and hard links are sent as any
+    /// other.
     only: Option<PathBuf>,
     /// Whether the user's caches and dependencies are sent even where the sandbox has not changed them.
-    sends_hosts_files: bool,
+    sends_host_files: bool,
     batch: Batch<'a>,
     /// The first name of each file that has several, by its area, device and inode.
     linked: HashMap<(Area, u64, u64), Vec<u8>>,
@@ -77,14 +82,22 @@ struct Export<'a> {
     entries: u32,
     earlier: HashMap<Version, u32>,
     /// The files that cannot change without a new version.
-    settled: HashMap<Version, u32>,
-    /// The inodes that can. `None` if any can.
+    stable: HashMap<Version, u32>,
+    /// The inodes that can change without a new version, through a shared mapping. `None` means that any inode can.
     mapped: Option<Vec<u64>>,
+}
+
+/// What becomes of a path that is as the template has it.
+#[derive(Clone, Copy, PartialEq)]
+enum Unchanged {
+    /// Its folder is in the tree, which must then name all that the folder holds.
+    Name,
+    Omit,
 }
 
 enum Content {
     Bytes(io::Take<File>),
-    Again(Piece),
+    Reuse(Piece),
 }
 
 impl<'a> Export<'a> {
@@ -93,29 +106,29 @@ impl<'a> Export<'a> {
         Self {
             layout,
             user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
-            pending: tops.iter().rev().map(|top| (top.clone(), true)).collect(),
-            sends_hosts_files: only.is_some(),
+            pending: tops.iter().rev().map(|top| (top.clone(), Unchanged::Name)).collect(),
+            sends_host_files: only.is_some(),
             only,
             batch: Batch::new(tx),
             linked: HashMap::new(),
             unlocked: Vec::new(),
             entries: 0,
             earlier: HashMap::new(),
-            settled: HashMap::new(),
+            stable: HashMap::new(),
             mapped: None,
         }
     }
 
     async fn run(&mut self) -> Result<(), Failure> {
-        while let Some((path, must_be_named)) = self.pending.pop() {
+        while let Some((path, unchanged)) = self.pending.pop() {
             match self.describe(&path) {
-                Ok((entry, _)) if entry.kind == EntryKind::Unchanged && !must_be_named => {}
+                Ok((entry, _)) if entry.kind == EntryKind::Unchanged && unchanged == Unchanged::Omit => {}
                 Ok((entry, content)) => {
                     self.entries += 1;
                     self.push(Piece::Entry(entry)).await?;
                     match content {
                         Some(Content::Bytes(file)) => self.push_content(&path, file).await?,
-                        Some(Content::Again(piece)) => self.push(piece).await?,
+                        Some(Content::Reuse(piece)) => self.push(piece).await?,
                         None => {}
                     }
                 }
@@ -138,27 +151,29 @@ impl<'a> Export<'a> {
         };
         let is_snapshot = self.only.is_none();
         let relative = relative.as_os_str().as_bytes().to_vec();
-        let (identity, changed) = ((area, metadata.dev(), metadata.ino()), change_time(&metadata));
-        // A workspace is no part of the template, though it may have been laid before the sandbox began.
-        let (epoch, mut content) =
-            (self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace), None);
+        let identity = (area, metadata.dev(), metadata.ino());
+        let changed = change_time(&metadata);
+        // A workspace is no part of the template, though it may have been written before the sandbox began.
+        let epoch = self.layout.epoch.filter(|_| is_snapshot && area != Area::Workspace);
+        let mut content = None;
         let is_foreign = is_snapshot && self.layout.is_foreign(path);
         let is_mount = is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path);
-        let is_graft = is_snapshot && self.layout.grafts.is_untouched_link(path);
-        let is_hosts = !self.sends_hosts_files
-            && (self.layout.shared.is_hosts(path, &metadata) || !is_snapshot && self.layout.is_mount(path));
-        let kind = if is_mount || is_hosts || is_graft || is_foreign && !metadata.is_dir() {
+        let is_root_link = is_snapshot && self.layout.root_entries.is_untouched_link(path);
+        let is_from_host = !self.sends_host_files
+            && (self.layout.shared.is_from_host(path, &metadata)
+                || !is_snapshot && self.layout.is_mount(path));
+        let kind = if is_mount || is_from_host || is_root_link || is_foreign && !metadata.is_dir() {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
             if metadata.is_dir() && epoch.may_hold_new(changed) {
-                self.enter(path, false)?;
+                self.enter(path, Unchanged::Omit)?;
             }
             EntryKind::Unchanged
         } else if metadata.is_symlink() {
             EntryKind::Symlink(fs::read_link(path)?.into_os_string().into_vec())
         } else if metadata.is_dir() {
             self.unlock(path, &metadata, Access::READ_OK | Access::EXEC_OK)?;
-            self.enter(path, true)?;
+            self.enter(path, Unchanged::Name)?;
             EntryKind::Folder
         } else if !metadata.is_file() {
             return Err(io::Error::other("a socket or pipe holds no data"));
@@ -176,31 +191,32 @@ impl<'a> Export<'a> {
         Ok((Entry { area, path: relative, kind, mode: metadata.mode() & 0o7777, owner, modified }, content))
     }
 
-    /// Of the file that is to be the next entry.
+    /// Opens the file that is to be the next entry, or refers to the same content in the earlier snapshot.
     fn content(&mut self, path: &Path, metadata: &Metadata) -> io::Result<Content> {
-        let (changed @ (seconds, nanos), size) = (change_time(metadata), metadata.len());
+        let changed @ (seconds, nanos) = change_time(metadata);
+        let size = metadata.len();
         let version = (metadata.dev(), metadata.ino(), changed, size);
         let is_unmapped = self.mapped.as_ref().is_some_and(|mapped| !mapped.contains(&metadata.ino()));
         let content = match self.earlier.get(&version).filter(|_| is_unmapped) {
-            Some(&entry) => Content::Again(Piece::Again { entry, size }),
+            Some(&entry) => Content::Reuse(Piece::Reuse { entry, size }),
             None => {
                 self.unlock(path, metadata, Access::READ_OK)?;
                 Content::Bytes(super::files::open(path, File::options().read(true))?.0.take(size))
             }
         };
-        if is_unmapped && Stamp::is_settled(Timestamp { seconds, nanos }) {
-            self.settled.insert(version, self.entries + 1);
+        if is_unmapped && Stamp::is_stable(Timestamp { seconds, nanos }) {
+            self.stable.insert(version, self.entries + 1);
         }
         Ok(content)
     }
 
-    /// A writable folder inside another has a walk of its own.
-    fn enter(&mut self, folder: &Path, is_in_tree: bool) -> io::Result<()> {
+    /// Queues a folder's entries. A writable folder inside another has a walk of its own.
+    fn enter(&mut self, folder: &Path, unchanged: Unchanged) -> io::Result<()> {
         for child in fs::read_dir(folder)? {
             let child = child?.path();
             let is_apart = child == Path::new(wire::SPOOL_FOLDER) || self.layout.writable.contains(&child);
             if self.only.is_some() || !is_apart {
-                self.pending.push((child, is_in_tree));
+                self.pending.push((child, unchanged));
             }
         }
         Ok(())
@@ -235,6 +251,7 @@ impl<'a> Export<'a> {
 impl Drop for Export<'_> {
     fn drop(&mut self) {
         for (path, mode) in self.unlocked.drain(..).rev() {
+            // A command may have removed the path meanwhile.
             let _ = fs::set_permissions(path, mode);
         }
     }

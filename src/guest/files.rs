@@ -9,21 +9,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::Layout;
+use super::layout::Layout;
+use crate::confine;
 use crate::wire::{CHUNK, Failure, FailureKind, FileKind, FolderEntry, Range, Reply, Sender};
 
 /// How far into a file a line is looked for.
 const MAX_SCAN: u64 = 256 << 20;
 const MAX_ENTRIES: usize = 1000;
 
-/// Opens without waiting, as a FIFO would have it do.
+/// Opens a file without blocking, even if it is a FIFO.
 pub fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<(File, Metadata)> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let metadata = file.metadata()?;
     Ok((file, metadata))
 }
 
-pub fn special(path: &Path) -> Failure {
+pub fn not_a_regular_file(path: &Path) -> Failure {
     let message =
         format!("{} is a device, pipe or socket, not a regular file; use exec for it", path.display());
     Failure::new(FailureKind::Invalid, message)
@@ -31,12 +32,12 @@ pub fn special(path: &Path) -> Failure {
 
 pub async fn read(path: &Path, range: Range, max_bytes: u64, tx: &mut Sender) -> Result<Reply, Failure> {
     let failed = |error| Failure::io(path.display(), error);
-    // Looked at first, because merely opening a FIFO releases a writer that waits on it.
+    // The type is checked first, because merely opening a FIFO releases a writer that waits on it.
     let metadata = fs::metadata(path).map_err(failed)?;
     if metadata.is_dir() {
         return list(path, range).map_err(failed);
     } else if !metadata.is_file() {
-        return Err(special(path));
+        return Err(not_a_regular_file(path));
     }
     let (file, metadata) = open(path, File::options().read(true)).map_err(failed)?;
     let mut reader = BufReader::with_capacity(64 << 10, file);
@@ -67,7 +68,7 @@ pub async fn read(path: &Path, range: Range, max_bytes: u64, tx: &mut Sender) ->
     Ok(Reply::File { size: metadata.len(), more })
 }
 
-/// False if the lines run on past [`MAX_SCAN`].
+/// Skips `count` lines. Returns false if they run on past [`MAX_SCAN`].
 fn skip_lines(reader: impl BufRead, count: u64) -> io::Result<bool> {
     let mut window = reader.take(MAX_SCAN);
     for _ in 0..count {
@@ -106,9 +107,9 @@ fn list(path: &Path, range: Range) -> io::Result<Reply> {
 pub fn write(layout: &Layout, path: &Path, content: &[u8], append: bool) -> Result<Reply, Failure> {
     let failed = |error| Failure::io(path.display(), error);
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir()) {
-        return Err(special(path));
+        return Err(not_a_regular_file(path));
     }
-    if layout.may_use_hatch(path) {
+    if layout.may_use_write_path(path) {
         return Err(failed(Errno::ACCESS.into()));
     }
     if let Some(parent) = path.parent() {
@@ -116,13 +117,13 @@ pub fn write(layout: &Layout, path: &Path, content: &[u8], append: bool) -> Resu
     }
     let (mut file, before) =
         open(path, File::options().write(true).append(append).create(true)).map_err(failed)?;
-    // The agent may write its own memory and settings there, and commands may not.
+    // The guest may write its own memory and settings there, and commands may not.
     if rustix::fs::fstatfs(&file).is_ok_and(|found| found.f_type == rustix::fs::PROC_SUPER_MAGIC) {
         return Err(failed(Errno::ACCESS.into()));
     }
     let start = if append { before.size() } else { 0 };
     let size = start + content.len() as u64;
-    if size > super::disk_limit() {
+    if size > confine::disk_limit() {
         return Err(failed(Errno::DQUOT.into()));
     }
     make_room(layout, size.saturating_sub(before.size())).map_err(failed)?;
@@ -143,11 +144,12 @@ fn reserve(file: &File, start: u64, end: u64) -> rustix::io::Result<()> {
     }
 }
 
-/// The disk limit is enforced by killing commands, which would not stop these writes. So they are
-/// added up, and when the sum says that the disk may be full, it is measured.
+/// Fails if `growth` more bytes would pass the disk limit. That limit is enforced by killing commands, which would not
+/// stop the guest's own writes. So these are added up, and when the sum says that the disk may be full, the disk is
+/// measured.
 pub fn make_room(layout: &Layout, growth: u64) -> io::Result<()> {
     static USED: AtomicU64 = AtomicU64::new(0);
-    let fits = || growth == 0 || USED.load(Ordering::Relaxed) + growth <= super::disk_limit();
+    let fits = || growth == 0 || USED.load(Ordering::Relaxed) + growth <= confine::disk_limit();
     if !fits() {
         USED.store(layout.usage().bytes, Ordering::Relaxed);
     }

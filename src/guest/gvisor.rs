@@ -12,7 +12,8 @@ use rustix::thread::UnshareFlags;
 use crate::sys;
 use crate::wire::Boot;
 
-/// An engine runs whatever its settings call `runsc`, and some ignore the choice of runtime.
+/// Fails unless the kernel is gVisor. An engine runs whatever its settings call `runsc`, and some engines ignore the
+/// choice of runtime.
 pub fn verify() -> io::Result<()> {
     let says_so =
         sys::kernel_log().is_ok_and(|log| String::from_utf8_lossy(&log).contains("Starting gVisor"));
@@ -25,7 +26,7 @@ pub fn verify() -> io::Result<()> {
 
 /// Gains the right to mount, so that the container need not be given it: a user namespace with every id
 /// mapped to itself, and a mount namespace that belongs to that. Both exist only inside gVisor.
-pub fn take_mounts() -> io::Result<()> {
+pub fn unshare_mounts() -> io::Result<()> {
     let (mut unshared, mut tell) = io::pipe()?;
     // Only a process that stays outside may write such a map.
     let Some(mapper) = sys::fork_into(0, None)? else {
@@ -45,8 +46,9 @@ pub fn take_mounts() -> io::Result<()> {
     }
 }
 
-pub fn mend_views(boot: &Boot) -> io::Result<()> {
-    // gVisor lets anyone open an undumpable process's descriptors, and two of the agent's are the wire.
+/// Covers or restricts the parts of /proc, /dev and /sys that are unsafe or misleading under gVisor.
+pub fn adjust_mounts(boot: &Boot) -> io::Result<()> {
+    // gVisor lets anyone open an undumpable process's descriptors, and two of the guest's are the wire.
     // What `ps` reads stays.
     let harmless = ["cmdline", "comm", "stat", "statm", "status"];
     cover(
@@ -61,7 +63,7 @@ pub fn mend_views(boot: &Boot) -> io::Result<()> {
         rustix::mount::mount_bind(device.path(), device.path())?;
     }
     rustix::mount::mount_remount("/dev", MountFlags::BIND | MountFlags::RDONLY, c"")?;
-    // Its cgroups are for show and name no limit. Runtimes size their heaps by this file.
+    // gVisor's cgroups are for show and name no limit. Runtimes size their heaps by this file.
     if Path::new("/sys/fs/cgroup/memory").exists() {
         cover(
             "/sys/fs/cgroup/memory",

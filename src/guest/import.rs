@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
-use super::Layout;
-use crate::wire::{Area, Entry, EntryKind, Failure, Manner, Piece, Receiver};
+use super::layout::Layout;
+use crate::wire::{Area, Entry, EntryKind, Failure, ImportMode, Piece, Receiver};
 
-pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Result<(), Failure> {
-    let mut import = Import { layout, manner, folders: Vec::new(), unnamed: HashSet::new() };
+pub async fn receive(layout: &Layout, mode: ImportMode, rx: &mut Receiver) -> Result<(), Failure> {
+    let mut import = Import { layout, mode, folders: Vec::new(), unnamed: HashSet::new() };
     let mut open: Option<(File, PathBuf, Entry)> = None;
     loop {
         let piece = rx.receive().await?;
@@ -30,14 +30,14 @@ pub async fn receive(layout: &Layout, manner: Manner, rx: &mut Receiver) -> Resu
                 open = file.map(|file| (file, path, entry));
             }
             Piece::End => return import.finish(),
-            Piece::Data(_) | Piece::Again { .. } | Piece::Omitted(_) => {}
+            Piece::Data(_) | Piece::Reuse { .. } | Piece::Omitted(_) => {}
         }
     }
 }
 
 struct Import<'a> {
     layout: &'a Layout,
-    manner: Manner,
+    mode: ImportMode,
     folders: Vec<(PathBuf, Entry)>,
     /// What the template has in the tree's folders, and the tree has not named so far.
     unnamed: HashSet<PathBuf>,
@@ -45,26 +45,26 @@ struct Import<'a> {
 
 impl Import<'_> {
     fn locate(&self, entry: &Entry, path: &[u8]) -> PathBuf {
-        self.layout.entrance_to(entry.area).join(OsStr::from_bytes(path)).components().collect()
+        self.layout.write_path_of(entry.area).join(OsStr::from_bytes(path)).components().collect()
     }
 
-    /// Returns the file that the next data belongs in.
+    /// Creates one entry. Returns the file that the next data belongs in.
     fn add(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
         self.unnamed.remove(path);
         match &entry.kind {
-            _ if self.manner == Manner::Around && !is_free(path) => {}
+            _ if self.mode == ImportMode::KeepExisting && !is_free(path) => {}
             EntryKind::File
                 if self.layout.is_own_hosts(path) && self.layout.is_mount(path)
-                    || self.layout.grafts.is_bound(path) && !self.layout.is_foreign(path) =>
+                    || self.layout.root_entries.is_bound(path) && !self.layout.is_foreign(path) =>
             {
                 return File::create(path).map(Some);
             }
             _ if self.layout.is_mount(path) || self.layout.is_foreign(path) => {}
             // The snapshot was taken with other folders of the host's in view.
-            _ if self.manner == Manner::Exact
+            _ if self.mode == ImportMode::Exact
                 && entry.area != Area::Workspace
                 && self.layout.is_in_mount(path) => {}
-            // An engine's mark, in a snapshot from there.
+            // This is an engine's marker file, in a snapshot that was taken in a container.
             _ if path == Path::new("/.dockerenv") && self.layout.is_foreign("/".as_ref()) => {}
             EntryKind::Unchanged => {}
             EntryKind::File => return replace(path, || File::create_new(path)).map(Some),
@@ -84,7 +84,7 @@ impl Import<'_> {
     fn add_folder(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
             replace(path, || fs::create_dir(path))?;
-        } else if self.manner == Manner::Exact {
+        } else if self.mode == ImportMode::Exact {
             fs::set_permissions(path, Permissions::from_mode(entry.mode | 0o700))?;
             self.unnamed.extend(fs::read_dir(path)?.flatten().map(|child| child.path()));
         }
@@ -97,13 +97,15 @@ impl Import<'_> {
             self.unnamed.iter().filter(|path| !self.layout.holds_mount(path) && !self.layout.is_foreign(path))
         {
             match remove(path) {
-                // It has been emptied.
+                // A bind mount cannot be removed, but it has been emptied.
                 Err(error)
-                    if error.kind() == io::ErrorKind::ResourceBusy && self.layout.grafts.is_bound(path) => {}
+                    if error.kind() == io::ErrorKind::ResourceBusy
+                        && self.layout.root_entries.is_bound(path) => {}
                 removed => removed.map_err(|error| Failure::io(path.display(), error))?,
             }
         }
-        // Last, and children first: filling a folder changes its time, and its mode may forbid that.
+        // Folders get their metadata last, children first, because filling a folder changes its time, and its mode may
+        // forbid that.
         self.folders.iter().rev().try_for_each(|(path, entry)| {
             let result = set_owner(path, entry)
                 .and_then(|()| set_time(path, entry))
@@ -143,7 +145,7 @@ fn remove(path: &Path) -> io::Result<()> {
     if fs::symlink_metadata(path)?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
-/// Zeros become a hole, so that a sparse file stays sparse.
+/// Appends bytes to a file. Zeros become a hole, so that a sparse file stays sparse.
 fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
     if bytes.iter().any(|&byte| byte != 0) {
         return file.write_all(bytes);
@@ -154,7 +156,7 @@ fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
 }
 
 fn close(file: File, path: &Path, entry: &Entry) -> io::Result<()> {
-    // First, because a change of owner clears the set-id bits.
+    // The owner is set first, because a change of owner clears the set-id bits.
     set_owner(path, entry)?;
     file.set_permissions(Permissions::from_mode(entry.mode))?;
     Ok(rustix::fs::futimens(file, &times(entry))?)

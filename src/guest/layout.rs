@@ -12,43 +12,45 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::shared::SharedFiles;
-use crate::confine::powers::Power;
+use crate::confine::capabilities::RaisedCapabilities;
 use crate::disk::{Epoch, Usage};
+use crate::jail::prepare;
 use crate::wire::{Area, WORKDIR};
 
 pub struct Layout {
     /// The folders that hold all that the sandbox can write. No walk of one enters another mount.
     pub writable: Vec<PathBuf>,
-    /// `None` if those folders began empty.
+    /// Tells the sandbox's files from the image's. It is `None` if the writable folders began empty.
     pub epoch: Option<Epoch>,
-    /// The workspace is on another file system, and may be older than the image.
+    /// Whether the workspace is on another file system, and so may be older than the image.
     pub has_volume: bool,
     home: PathBuf,
-    /// Commands can mount nothing, so this stays true.
+    /// The runtime's mount points. Commands can mount nothing, so the set stays true.
     mounts: HashSet<PathBuf>,
-    /// If all that is written goes to a file system of the sandbox's own: how much that used at first.
+    /// How much the file system used at first, if all that is written goes to a file system of the sandbox's own.
     own_disk: Option<u64>,
-    /// Where the host's files go into the workspace. It differs from [`WORKDIR`] if that is sealed.
-    hatch: PathBuf,
-    /// Set if one user owns the image and all that the sandbox writes.
+    /// The path through which the host's files go into the workspace. It differs from [`WORKDIR`] if that is read-only.
+    write_path: PathBuf,
+    /// The user who owns the image and all that the sandbox writes, if there is only one.
     sole_owner: Option<u32>,
-    pub grafts: Grafts,
+    pub root_entries: RootEntries,
     pub shared: SharedFiles,
     /// The folders behind the writable ones, without any lower layer. Only the embedded runtime has these.
     pub written: Vec<OwnedFd>,
 }
 
-/// What a `/` that the agent has made has in place of the image's entries.
+/// The entries that stand for the image's top-level entries, in a `/` that the guest has made.
 #[derive(Default)]
-pub struct Grafts {
-    /// They hold the image's own files, but are mount points, and so cannot be removed.
+pub struct RootEntries {
+    /// These bind mounts hold the image's own files, but are mount points, and so cannot be removed.
     pub bound: Vec<PathBuf>,
-    /// With their targets.
+    /// The copied symbolic links, with their targets.
     pub links: HashMap<PathBuf, PathBuf>,
 }
 
-impl Grafts {
-    /// Such a link is new, yet no work of the sandbox's.
+impl RootEntries {
+    /// Returns whether a path is a copied link that still has its target. Such a link is new, yet no work of the
+    /// sandbox's.
     pub fn is_untouched_link(&self, path: &Path) -> bool {
         self.links.get(path).is_some_and(|target| fs::read_link(path).is_ok_and(|found| found == *target))
     }
@@ -58,16 +60,11 @@ impl Grafts {
     }
 }
 
-/// When a file last changed in any way.
-pub fn change_time(metadata: &fs::Metadata) -> (i64, i64) {
-    (metadata.ctime(), metadata.ctime_nsec())
-}
-
 impl Layout {
     pub fn new(writable: Vec<PathBuf>, start: Option<(i64, i64)>, home: &Path) -> io::Result<Self> {
         const OVERLAY: rustix::fs::FsWord = 0x794c_7630;
         let is_overlay = rustix::fs::statfs("/")?.f_type == OVERLAY;
-        let places = mount_points()?.into_iter().chain([super::furnish::RESOLVER.into()]);
+        let places = mount_points()?.into_iter().chain([prepare::RESOLVER.into()]);
         let mounts = places.filter(|place| !writable.contains(place)).collect();
         let epoch = start.map(|start| Epoch { start, is_overlay });
         let own_disk = is_gvisors_file_system().then_some(0);
@@ -78,9 +75,9 @@ impl Layout {
             home: home.canonicalize()?,
             mounts,
             own_disk,
-            hatch: WORKDIR.into(),
+            write_path: WORKDIR.into(),
             sole_owner: None,
-            grafts: Grafts::default(),
+            root_entries: RootEntries::default(),
             shared: SharedFiles::default(),
             written: Vec::new(),
         })
@@ -90,17 +87,18 @@ impl Layout {
         Self { own_disk: disk_usage("/").ok(), ..self }
     }
 
-    /// `hatch` leads to the workspace by way of the agent's descriptors or its working folder, which no command can follow.
-    pub fn with_hatch(self, hatch: PathBuf) -> Self {
-        Self { hatch, ..self }
+    /// Sets a path that leads to the workspace by way of the guest's descriptors or its working folder, which no
+    /// command can follow.
+    pub fn with_write_path(self, write_path: PathBuf) -> Self {
+        Self { write_path, ..self }
     }
 
-    pub fn with_grafts(mut self, grafts: Grafts) -> Self {
-        self.mounts.retain(|mount| !grafts.bound.contains(mount));
-        Self { grafts, ..self }
+    pub fn with_root_entries(mut self, root_entries: RootEntries) -> Self {
+        self.mounts.retain(|mount| !root_entries.bound.contains(mount));
+        Self { root_entries, ..self }
     }
 
-    /// For when the runtime has mounted the workspace.
+    /// Records that the runtime has mounted the workspace as a volume.
     pub fn with_volume(mut self) -> Self {
         self.writable.extend(self.mounts.take(Path::new(WORKDIR)));
         Self { has_volume: true, ..self }
@@ -110,42 +108,45 @@ impl Layout {
         Self { sole_owner: Some(rustix::process::geteuid().as_raw()), ..self }
     }
 
-    /// Whether it is another's than that owner's, and so was put there by the runtime, and cannot be changed.
+    /// Returns whether a path belongs to someone other than the sole owner. The runtime put such a file there, and it
+    /// cannot be changed.
     pub fn is_foreign(&self, path: &Path) -> bool {
         let is_anothers = |owner| fs::symlink_metadata(path).is_ok_and(|found| found.uid() != owner);
         self.sole_owner.is_some_and(|owner| !path.starts_with(WORKDIR) && is_anothers(owner))
     }
 
-    /// An engine mounts this one file, yet it is the sandbox's own to change.
+    /// Returns whether a path is the sandbox's /etc/hosts. An engine mounts that file, yet it is the sandbox's own to
+    /// change.
     pub fn is_own_hosts(&self, path: &Path) -> bool {
-        path == Path::new(super::furnish::HOSTS) && !self.is_foreign(path)
+        path == Path::new(prepare::HOSTS) && !self.is_foreign(path)
     }
 
-    /// Whether a path that a caller names might go through the hatch.
-    pub fn may_use_hatch(&self, path: &Path) -> bool {
-        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
-        self.hatch != Path::new(WORKDIR)
+    /// Returns whether a path that a caller names might reach a read-only workspace through the guest's write path.
+    pub fn may_use_write_path(&self, path: &Path) -> bool {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let how = ResolveFlags::NO_MAGICLINKS;
+        self.write_path != Path::new(WORKDIR)
             && rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).err()
                 == Some(rustix::io::Errno::LOOP)
     }
 
-    /// Where the host writes an area.
-    pub fn entrance_to(&self, area: Area) -> &Path {
-        if area == Area::Workspace { &self.hatch } else { self.folder_of(area) }
+    /// Returns the path through which the host writes an area.
+    pub fn write_path_of(&self, area: Area) -> &Path {
+        if area == Area::Workspace { &self.write_path } else { self.folder_of(area) }
     }
 
-    /// Whether the runtime mounted or wrote something of its own there.
+    /// Returns whether the runtime mounted or wrote something of its own at a path.
     pub fn is_mount(&self, path: &Path) -> bool {
         self.mounts.contains(path)
     }
 
-    /// Whether the path lies in such a mount, and not in a writable folder that is mounted within that.
+    /// Returns whether a path lies in a mount of the runtime's, and not in a writable folder that is mounted within it.
     pub fn is_in_mount(&self, path: &Path) -> bool {
         let is_writable = |above: &Path| self.writable.iter().any(|top| top == above);
         path.ancestors().take_while(|above| !is_writable(above)).any(|above| self.is_mount(above))
     }
 
-    /// Whether any mount is there or beneath.
+    /// Returns whether any mount is at a path or beneath it.
     pub fn holds_mount(&self, path: &Path) -> bool {
         self.mounts.iter().chain(&self.writable).any(|mount| mount.starts_with(path))
     }
@@ -158,7 +159,7 @@ impl Layout {
         }
     }
 
-    /// The area of an absolute path, and the rest of that path.
+    /// Returns the area of an absolute path, and the rest of that path.
     pub fn place_of<'a>(&self, path: &'a Path) -> (Area, &'a Path) {
         let within = |area| Some((area, path.strip_prefix(self.folder_of(area)).ok()?));
         [Area::Workspace, Area::Home, Area::System]
@@ -174,8 +175,8 @@ impl Layout {
         }
     }
 
-    /// Whether a write through a new mapping moves a file's change time. Under gVisor and in memory it does not.
-    pub fn dates_every_write(&self) -> bool {
+    /// Returns whether a write through a new mapping moves a file's change time. Under gVisor and on tmpfs it does not.
+    pub fn timestamps_every_write(&self) -> bool {
         const TMPFS: rustix::fs::FsWord = 0x0102_1994;
         let is_on_disk =
             |folder: &PathBuf| rustix::fs::statfs(folder).is_ok_and(|found| found.f_type != TMPFS);
@@ -203,8 +204,11 @@ impl Layout {
     }
 
     fn measure_written(&self) -> Usage {
-        let (_power, mut usage) = (Power::raise(), Usage::default());
-        self.written.iter().for_each(|folder| usage.add_folder(folder.as_fd()));
+        let _capabilities = RaisedCapabilities::raise();
+        let mut usage = Usage::default();
+        for folder in &self.written {
+            usage.add_folder(folder.as_fd());
+        }
         let devices =
             Vec::from_iter(self.writable.iter().flat_map(rustix::fs::lstat).map(|stat| stat.st_dev));
         add_deleted_files(&mut usage, &devices);
@@ -212,7 +216,7 @@ impl Layout {
     }
 
     fn measure(&self, paths: &[PathBuf], epoch: Option<Epoch>) -> Usage {
-        let _power = Power::raise();
+        let _capabilities = RaisedCapabilities::raise();
         let mut usage = Usage::default().unlocking(self.sole_owner.is_some());
         // The workspace under its other name may be mounted in a folder that is measured.
         let inner = self.mounts.iter().chain(&self.writable).filter(|_| epoch.is_none());
@@ -238,7 +242,7 @@ fn is_gvisors_file_system() -> bool {
     rustix::fs::statvfs("/").is_ok_and(|status| status.f_blocks.saturating_mul(status.f_frsize) > 1 << 62)
 }
 
-/// Of the whole file system that has this path.
+/// Returns the bytes in use on the whole file system that has this path.
 pub fn disk_usage(path: &str) -> io::Result<u64> {
     let status = rustix::fs::statvfs(path)?;
     Ok(status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize))
@@ -250,7 +254,7 @@ pub fn mount_points() -> io::Result<Vec<PathBuf>> {
     Ok(lines.filter_map(|line| line.split(|&byte| byte == b' ').nth(4)).map(unescape).collect())
 }
 
-/// The mount table writes a space as `\040`.
+/// Decodes a path of the mount table, which writes a space as `\040`.
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut path = Vec::new();
     while let Some((&first, rest)) = field.split_first() {

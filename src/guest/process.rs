@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -14,20 +14,21 @@ use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio::task::spawn_local;
 
-use super::family::{self, Family};
 use super::output::{Budget, Output};
-use super::plumbing::{Ends, Inlet};
-use super::tap::{READ_SIZE, Tap};
+use super::output_reader::{OutputReader, READ_SIZE};
+use super::process_tree::{self, ProcessTree};
+use super::stdio::{StdinWriter, StdioEnds};
+use crate::confine;
 use crate::sys::Program;
-use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Plumbing, Reply, Report};
+use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report, StdioMode};
 
 const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
-/// Inputs that may wait for a command to read them.
-const QUEUED: usize = 4;
-/// How long output must rest before the command is taken to be waiting.
-const LULL: Duration = Duration::from_millis(200);
-const FIRST_CENSUS: Duration = Duration::from_millis(10);
-const SLOWEST_CENSUS: Duration = Duration::from_secs(2);
+/// The most inputs that may wait for a command to read them.
+const MAX_QUEUED_INPUTS: usize = 4;
+/// How long the output must be quiet before the command is taken to be waiting for input.
+const PROMPT_QUIET_PERIOD: Duration = Duration::from_millis(200);
+const FIRST_SCAN_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
@@ -38,30 +39,36 @@ pub struct Processes {
 
 pub struct Process {
     leader: Pid,
-    family: Family,
+    tree: ProcessTree,
     exit_code: watch::Sender<Option<i32>>,
-    stdout: Rc<Tap>,
-    stderr: Rc<Tap>,
+    stdout: Rc<OutputReader>,
+    stderr: Rc<OutputReader>,
     inbox: mpsc::Sender<Input>,
-    dialogue: Option<Mutex<UnixStream>>,
+    socket: Option<Mutex<UnixStream>>,
     started: RefCell<Vec<String>>,
+}
+
+/// Returns the guest's own environment variables, followed by `more`.
+pub fn inherited_env_with(more: impl IntoIterator<Item = (String, String)>) -> Vec<(String, String)> {
+    let text = |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    std::env::vars_os().filter_map(text).chain(more).collect()
 }
 
 impl Processes {
     pub fn new(env: Vec<(String, String)>) -> Self {
         Self {
             by_id: RefCell::default(),
-            spools: Budget::new(super::disk_limit()),
+            spools: Budget::new(confine::disk_limit()),
             env,
             started: Notify::new(),
         }
     }
 
-    pub fn roll(&self) -> Vec<wire::Pid> {
+    pub fn pids(&self) -> Vec<wire::Pid> {
         self.by_id.borrow().keys().copied().collect()
     }
 
-    /// Resolves at once if a command has started since the last time.
+    /// Resolves when a command starts, or at once if a command has started since the last call.
     pub async fn next_start(&self) {
         self.started.notified().await;
     }
@@ -77,9 +84,9 @@ impl Processes {
 
     /// Starts a command whose output is kept, to be read by offset.
     pub fn start(&self, command: &Command, cwd: &Path, input: Vec<u8>) -> Result<(), Failure> {
-        let ends_with_input = command.plumbing == Plumbing::Closed && !input.is_empty();
+        let ends_with_input = command.stdio == StdioMode::Closed && !input.is_empty();
         let process =
-            self.spawn(command, cwd, if ends_with_input { Plumbing::Open } else { command.plumbing })?;
+            self.spawn(command, cwd, if ends_with_input { StdioMode::Open } else { command.stdio })?;
         process.keep_output();
         let data = (!input.is_empty()).then(|| Input::Data(input.into()));
         data.into_iter()
@@ -94,9 +101,10 @@ impl Processes {
         cwd: &Path,
         channel: &mut Channel,
     ) -> Result<Report, Failure> {
-        let process = self.spawn(command, cwd, command.plumbing)?;
+        let process = self.spawn(command, cwd, command.stdio)?;
         let feed = async {
             while let Ok(input) = channel.rx.receive().await {
+                // Input is dropped once the command's stdin has closed.
                 let _ = process.inbox.send(input).await;
             }
         };
@@ -109,7 +117,7 @@ impl Processes {
         Ok(process.report(Offsets::END))
     }
 
-    fn spawn(&self, command: &Command, cwd: &Path, plumbing: Plumbing) -> Result<Rc<Process>, Failure> {
+    fn spawn(&self, command: &Command, cwd: &Path, stdio_mode: StdioMode) -> Result<Rc<Process>, Failure> {
         self.make_room_for_output();
         let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).ok_or_else(|| {
             Failure::new(
@@ -117,10 +125,10 @@ impl Processes {
                 "this sandbox has no /bin/sh to run commands. Use a template that has",
             )
         })?;
-        let family = Family::of(command.pid);
-        let has_terminal = matches!(plumbing, Plumbing::Terminal(_));
+        let tree = ProcessTree::of(command.pid);
+        let has_terminal = matches!(stdio_mode, StdioMode::Terminal(_));
         let start = || {
-            let (ends, streams) = Ends::connect(plumbing)?;
+            let (ends, streams) = StdioEnds::connect(stdio_mode)?;
             let variables =
                 BTreeMap::from_iter(self.env.iter().chain(&command.env).map(|(name, value)| (name, value)));
             let program = Program {
@@ -135,33 +143,40 @@ impl Processes {
                 folder: CString::new(cwd.as_os_str().as_encoded_bytes())?,
                 streams,
                 has_terminal,
-                limit: family.surname(),
+                limit: tree.tag(),
             };
             io::Result::Ok((program.start()?, ends))
         };
         let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
-        let (leader, Ends { stdin, stdout, stderr, dialogue }) = start().map_err(failed)?;
+        let (leader, StdioEnds { stdin, stdout, stderr, socket }) = start().map_err(failed)?;
         self.started.notify_one();
-        super::family::offer_up(leader);
+        process_tree::prefer_for_oom_kill(leader);
 
-        let tap = |source, name| {
+        let reader = |source, name| {
             let output = Output::new(wire::spool_path(command.pid, name).into(), self.spools.clone());
-            Rc::new(Tap { source, is_terminal: has_terminal, output: output.into(), moved: Notify::new() })
+            Rc::new(OutputReader {
+                source,
+                is_terminal: has_terminal,
+                output: output.into(),
+                moved: Notify::new(),
+            })
         };
-        let (inbox, inputs) = mpsc::channel(QUEUED);
+        let (inbox, inputs) = mpsc::channel(MAX_QUEUED_INPUTS);
         let process = Rc::new(Process {
             leader,
-            family,
+            tree,
             exit_code: watch::Sender::new(None),
-            stdout: tap(Some(stdout), "stdout"),
-            stderr: tap(stderr, "stderr"),
+            stdout: reader(Some(stdout), "stdout"),
+            stderr: reader(stderr, "stderr"),
             inbox,
-            dialogue: dialogue.map(Mutex::new),
+            socket: socket.map(Mutex::new),
             started: RefCell::default(),
         });
-        stdin.map(|stdin| spawn_local(process.clone().pass_input(inputs, stdin)));
-        spawn_local(process.clone().take_census(format!("{shell} -c -- ")));
-        // Only one of Fumehood's own is ever replaced, and nobody waits for that any longer.
+        if let Some(stdin) = stdin {
+            spawn_local(process.clone().pass_input(inputs, stdin));
+        }
+        spawn_local(process.clone().record_started_commands(format!("{shell} -c -- ")));
+        // Only an internal command is ever replaced, and nobody waits for it any longer. It may have ended already.
         let replaced = self.by_id.borrow_mut().insert(command.pid, process.clone());
         if let Some(abandoned) = replaced.filter(|old| old.live_leader().is_some()) {
             let _ = rustix::process::kill_process_group(abandoned.leader, Signal::KILL);
@@ -170,11 +185,13 @@ impl Processes {
         Ok(process)
     }
 
-    /// Drops the oldest spool files. The latest command's stay, since this one may be about to read them.
+    /// Drops the oldest spool files. The latest command's files stay, since the new command may be about to read them.
     fn make_room_for_output(&self) {
         let by_id = self.by_id.borrow();
         for process in by_id.values().rev().skip(1).rev().take_while(|_| self.spools.is_tight()) {
-            [&process.stdout, &process.stderr].iter().for_each(|tap| tap.output.borrow_mut().discard_spool());
+            for reader in [&process.stdout, &process.stderr] {
+                reader.output.borrow_mut().discard_spool();
+            }
         }
     }
 
@@ -197,11 +214,12 @@ impl Process {
 
     /// Resolves when the shell has exited. Children that it left may still hold its pipes open.
     pub async fn ended(&self) {
+        // The wait cannot fail, since `self` holds the sender.
         let _ = self.exit_code.subscribe().wait_for(Option::is_some).await;
     }
 
-    /// Resolves once it has written something beyond `from`, and rests. On a terminal, where what is typed is
-    /// output too, it must rest within a line.
+    /// Resolves once the command has written something beyond `from`, and has gone quiet. On a terminal, where what is
+    /// typed is output too, the output must stop within a line.
     pub async fn prompted(&self, from: Offsets) {
         let written = || Offsets {
             stdout: self.stdout.output.borrow().total(),
@@ -209,7 +227,7 @@ impl Process {
         };
         loop {
             let before = written();
-            tokio::time::sleep(LULL).await;
+            tokio::time::sleep(PROMPT_QUIET_PERIOD).await;
             let may_ask = !self.stdout.is_terminal || self.stdout.output.borrow().ends_within_line();
             if before != from && before == written() && may_ask {
                 return;
@@ -229,13 +247,14 @@ impl Process {
         })
     }
 
-    /// Until the input or the command ends. A child that it left still gets what has been queued for a pipe.
-    async fn pass_input(self: Rc<Self>, mut inputs: mpsc::Receiver<Input>, mut stdin: Inlet) {
+    /// Writes queued input to stdin, until the input or the command ends. A child that the command left still gets what
+    /// has been queued for a pipe.
+    async fn pass_input(self: Rc<Self>, mut inputs: mpsc::Receiver<Input>, mut stdin: StdinWriter) {
         let pass = async {
             loop {
                 let next = tokio::select! { biased; next = inputs.recv() => next, () = self.ended() => None };
                 let Some(input) = next else { return };
-                if !stdin.take(input).await {
+                if !stdin.write(input).await {
                     return;
                 }
             }
@@ -246,22 +265,23 @@ impl Process {
         }
     }
 
-    /// Passes on what it says, until it ends or the host has heard enough.
-    pub async fn converse(&self, said: &[u8], channel: &mut Channel) -> Result<Reply, Failure> {
-        let dialogue =
-            self.dialogue.as_ref().ok_or(Failure::new(FailureKind::Invalid, "it has no dialogue"))?;
-        let talk = async {
-            let (mut socket, mut heard) = (dialogue.lock().await, Vec::with_capacity(READ_SIZE));
-            socket.write_all(said).await?;
-            while socket.read_buf(&mut heard).await? > 0 {
-                channel.tx.send(&Reply::Data(heard.clone().into())).await.map_err(io::Error::other)?;
-                heard.clear();
+    /// Writes `data` to the command's socket and forwards the answer, until the command ends or the host hangs up.
+    pub async fn exchange(&self, data: &[u8], channel: &mut Channel) -> Result<Reply, Failure> {
+        let shared_socket =
+            self.socket.as_ref().ok_or(Failure::new(FailureKind::Invalid, "it has no dialogue"))?;
+        let transfer = async {
+            let mut socket = shared_socket.lock().await;
+            let mut received = Vec::with_capacity(READ_SIZE);
+            socket.write_all(data).await?;
+            while socket.read_buf(&mut received).await? > 0 {
+                channel.tx.send(&Reply::Data(received.clone().into())).await.map_err(io::Error::other)?;
+                received.clear();
             }
             io::Result::Ok(())
         };
         tokio::select! {
             biased;
-            _ = talk => {}
+            _ = transfer => {}
             () = self.ended() => {}
             () = channel.rx.hung_up() => {}
         }
@@ -271,17 +291,17 @@ impl Process {
     pub fn signal(&self, number: i32) -> Result<(), Failure> {
         let signal =
             Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))?;
-        self.family.signal(self.live_leader(), signal);
+        self.tree.signal(self.live_leader(), signal);
         Ok(())
     }
 
     pub fn report(&self, from: Offsets) -> Report {
-        let excerpt = |tap: &Tap, from| {
-            // Whoever wants no output must not take it from under an attached reader.
+        let excerpt = |reader: &OutputReader, from| {
+            // A caller that wants no output must not take any from an attached reader.
             if from != u64::MAX {
-                tap.catch_up();
+                reader.catch_up();
             }
-            tap.output.borrow().excerpt(from)
+            reader.output.borrow().excerpt(from)
         };
         Report {
             exit_code: *self.exit_code.borrow(),
@@ -292,32 +312,36 @@ impl Process {
         }
     }
 
-    /// Looks, ever less often, at what runs in the command's session. Whatever is quick goes unseen.
-    async fn take_census(self: Rc<Self>, own_shell: String) {
-        let mut pause = FIRST_CENSUS;
+    /// Records what runs in the command's session, at growing intervals. A short-lived process goes unseen.
+    async fn record_started_commands(self: Rc<Self>, own_shell: String) {
+        let mut pause = FIRST_SCAN_INTERVAL;
         while tokio::time::timeout(pause, self.ended()).await.is_err() {
             let mut started = self.started.borrow_mut();
-            for line in family::session(self.leader).filter(|line| !line.starts_with(&own_shell)) {
+            for line in
+                process_tree::session_command_lines(self.leader).filter(|line| !line.starts_with(&own_shell))
+            {
                 if started.len() == wire::MAX_STARTED {
                     return;
                 } else if !started.contains(&line) {
                     started.push(line);
                 }
             }
-            pause = (pause * 3 / 2).min(SLOWEST_CENSUS);
+            pause = (pause * 3 / 2).min(MAX_SCAN_INTERVAL);
         }
     }
 
     fn keep_output(&self) {
-        for tap in [&self.stdout, &self.stderr] {
-            spawn_local(tap.clone().keep_all());
+        for reader in [&self.stdout, &self.stderr] {
+            spawn_local(reader.clone().keep_all());
         }
     }
 
-    /// Sends its output, up to where that stands when it ends.
+    /// Sends the command's output, up to where the output stands when the command ends.
     pub async fn follow(&self, from: Offsets, channel: &mut Channel) -> Result<(), wire::Error> {
-        let (stdout, stderr) = (&self.stdout, &self.stderr);
-        let (cursors, mut ends) = ([stdout.follow(from.stdout), stderr.follow(from.stderr)], None);
+        let stdout = &self.stdout;
+        let stderr = &self.stderr;
+        let cursors = [stdout.follow(from.stdout), stderr.follow(from.stderr)];
+        let mut ends = None;
         channel.tx.send(&Reply::Done).await?;
         loop {
             if ends.is_none() && self.live_leader().is_none() {
@@ -351,8 +375,8 @@ impl Process {
                 () = self.ended() => {}
             }
         }
-        for (tap, reply) in [(&self.stdout, Reply::Stdout as fn(_) -> _), (&self.stderr, Reply::Stderr)] {
-            for bytes in tap.take_waiting().chunks(READ_SIZE) {
+        for (reader, reply) in [(&self.stdout, Reply::Stdout as fn(_) -> _), (&self.stderr, Reply::Stderr)] {
+            for bytes in reader.take_waiting().chunks(READ_SIZE) {
                 tx.send(&reply(bytes.to_vec().into())).await?;
             }
         }

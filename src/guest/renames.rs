@@ -4,7 +4,8 @@
 //! therefore holds each rename while this thread copies such a folder up, and then lets the call go on. The
 //! workspace is also mounted under two names, so a rename from one to the other is made here, under one name.
 //!
-//! This is a convenience and no wall. The thread has the rights that commands have, and follows no magic link.
+//! This is a convenience, and not a security boundary. The thread has the rights that commands have, and follows no
+//! magic link.
 
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
@@ -80,7 +81,7 @@ impl Entry {
         std::fs::read_link(format!("/proc/self/fd/{}", self.parent.as_raw_fd())).ok()
     }
 
-    /// Has the overlay keep this entry wholly in its upper layer, if it is a folder.
+    /// Makes the overlay keep this entry wholly in its upper layer, if it is a folder.
     fn make_movable(&self) -> Result<()> {
         if !self.stat().is_ok_and(|found| is_folder(&found)) {
             return Ok(());
@@ -102,7 +103,7 @@ impl Entry {
 }
 
 impl Rename {
-    /// Returns `None` for a call that the kernel will refuse, or that cannot be read.
+    /// Reads a held call's arguments. Returns `None` for a call that the kernel will refuse, or that cannot be read.
     fn of(call: &Call) -> Option<Self> {
         let working_folder = libc::AT_FDCWD.cast_unsigned().into();
         let [from_folder, from, to_folder, to, flags] = match call.arguments {
@@ -125,9 +126,10 @@ impl Rename {
                 rustix::fs::statx(&entry.parent, c"", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::MNT_ID);
             found.ok().map(|found| found.stx_mnt_id)
         };
-        let under_one_name = match mount_of(from)? == mount_of(to)? {
-            true => None,
-            false => Some((parent_in_workspace(from, workdir?)?, parent_in_workspace(to, workdir?)?)),
+        let under_one_name = if mount_of(from)? == mount_of(to)? {
+            None
+        } else {
+            Some((parent_in_workspace(from, workdir?)?, parent_in_workspace(to, workdir?)?))
         };
         let moved = [Some(from), flags.contains(RenameFlags::EXCHANGE).then_some(to)];
         if let Err(error) = moved.into_iter().flatten().try_for_each(Entry::make_movable) {

@@ -1,7 +1,7 @@
 //! Telling the files that an embedded sandbox shares with the host from those that it has written.
 //!
-//! An overlay makes a file anew before the first write to it, and each folder above it too. So whatever was born
-//! before the sandbox began is as the lower layer has it.
+//! An overlay copies a file up before the first write to it, and each folder above it too. So whatever was born before
+//! the sandbox began is as the lower layer has it.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -30,8 +30,8 @@ impl SharedFiles {
             .is_ok_and(|rest| rest.ancestors().any(|above| dependencies.contains(above)))
     }
 
-    /// Whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
-    pub fn is_hosts(&self, path: &Path, metadata: &Metadata) -> bool {
+    /// Returns whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
+    pub fn is_from_host(&self, path: &Path, metadata: &Metadata) -> bool {
         // A hard link that is made on the host moves the change time, and leaves the birth time.
         let Timestamp { seconds, nanos } = Times::of(metadata).born;
         let is_in_cache = || self.caches.iter().any(|cache| path.starts_with(cache) && path != cache);
@@ -39,13 +39,14 @@ impl SharedFiles {
             && (is_in_cache() || self.has_layered_workspace && self.is_dependency(path))
     }
 
-    /// Whether nothing has been written in a folder of the workspace that has this change time, at any depth.
+    /// Returns whether nothing has been written, at any depth, in a folder of the workspace that has this change time.
     pub fn is_unwritten_folder(&self, changed: (i64, i64)) -> bool {
         self.has_layered_workspace && changed < self.since
     }
 }
 
-/// The times of a path of the workspace. A folder is made anew first, as it would be by a later write beneath it.
+/// Returns the times of a path of the workspace. A folder is copied up first, as it would be by a later write beneath
+/// it.
 pub fn times(path: &Path) -> io::Result<Times> {
     let path = Path::new(WORKDIR).join(path);
     let metadata = path.metadata()?;

@@ -8,62 +8,67 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use super::Layout;
-use super::files::{make_room, open, special};
+use super::files::{make_room, not_a_regular_file, open};
+use super::layout::Layout;
 use crate::wire::{CHUNK, Failure, Input, Receiver, Reply, Sender};
 
-/// How the name of a file begins while it is on its way.
-pub const INCOMING: &str = ".fumehood-incoming-";
+/// The prefix of a file's name while the file is being received.
+pub const INCOMING_PREFIX: &str = ".fumehood-incoming-";
 
 /// The files of /proc and /sys give their size as 0 or as a page, whatever they hold. So a small file is read first.
 const PAGE: u64 = 64 << 10;
 const MAX_UNSIZED: u64 = 16 << 20;
 
 /// A new file, which is removed unless it has been renamed.
-pub struct Draft {
+pub struct IncomingFile {
     pub path: PathBuf,
     pub file: File,
 }
 
-impl Draft {
+impl IncomingFile {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        static DRAFTS: AtomicU64 = AtomicU64::new(0);
-        let path = folder.join(format!("{INCOMING}{}", DRAFTS.fetch_add(1, Ordering::Relaxed)));
+        static COUNTER: AtomicU64 = AtomicU64::new(0);
+        let path = folder.join(format!("{INCOMING_PREFIX}{}", COUNTER.fetch_add(1, Ordering::Relaxed)));
         create_anew(&path).map(|file| Self { path, file })
     }
 }
 
-impl Drop for Draft {
+impl Drop for IncomingFile {
     fn drop(&mut self) {
+        // After a rename there is nothing to remove.
         let _ = fs::remove_file(&self.path);
     }
 }
 
-/// A command or a snapshot may have put anything there, a pipe or a link too.
+/// Creates a file in place of whatever has its name. A command or a snapshot may have put anything there, a pipe or a
+/// link too. If that cannot be removed, the creation fails.
 pub fn create_anew(path: &Path) -> io::Result<File> {
     let _ = fs::remove_file(path);
     File::create_new(path)
 }
 
-/// The file appears whole or not at all. One that it replaces hands down its mode, and a link to that stays.
+/// Receives a file, which appears whole or not at all. It takes the mode of the file that it replaces, and a link to
+/// that file stays.
 pub async fn receive(layout: &Layout, path: &Path, rx: &mut Receiver) -> Result<Reply, Failure> {
     let failed = |error: io::Error| Failure::io(path.display(), error);
-    let (place, old) = (path.canonicalize().unwrap_or_else(|_| path.into()), fs::metadata(path).ok());
+    let place = path.canonicalize().unwrap_or_else(|_| path.into());
+    let old = fs::metadata(path).ok();
     match &old {
-        _ if layout.may_use_hatch(path) => return Err(failed(Errno::ACCESS.into())),
+        _ if layout.may_use_write_path(path) => return Err(failed(Errno::ACCESS.into())),
         Some(old) if old.is_dir() => return Err(failed(Errno::ISDIR.into())),
-        Some(old) if !old.is_file() => return Err(special(path)),
+        Some(old) if !old.is_file() => return Err(not_a_regular_file(path)),
         Some(_) => rustix::fs::access(path, Access::WRITE_OK).map_err(|error| failed(error.into()))?,
         None => place.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?,
     }
-    let (draft, mut size) = (Draft::new(place.parent().unwrap_or(&place)).map_err(failed)?, 0);
-    let mut file = &draft.file;
+    let incoming = IncomingFile::new(place.parent().unwrap_or(&place)).map_err(failed)?;
+    let mut size = 0;
+    let mut file = &incoming.file;
     old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map_err(failed)?;
     while let Input::Data(bytes) = rx.receive().await? {
         make_room(layout, bytes.len() as u64).and_then(|()| file.write_all(&bytes)).map_err(failed)?;
         size += bytes.len() as u64;
     }
-    fs::rename(&draft.path, &place).map_err(failed)?;
+    fs::rename(&incoming.path, &place).map_err(failed)?;
     Ok(Reply::Written { size })
 }
 
@@ -71,7 +76,7 @@ pub async fn send(path: &Path, skip: u64, tx: &mut Sender) -> Result<Reply, Fail
     let failed = |error: io::Error| Failure::io(path.display(), error);
     match fs::metadata(path).map_err(failed)? {
         found if found.is_dir() => return Err(failed(Errno::ISDIR.into())),
-        found if !found.is_file() => return Err(special(path)),
+        found if !found.is_file() => return Err(not_a_regular_file(path)),
         _ => {}
     }
     let (mut file, metadata) = open(path, File::options().read(true)).map_err(failed)?;

@@ -11,17 +11,18 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Stat};
 use rustix::io::Errno;
 use serde_bytes::ByteBuf;
 
-use super::transfer::{Draft, create_anew};
-use super::{Layout, files};
+use super::files;
+use super::layout::Layout;
+use super::transfer::{IncomingFile, create_anew};
 use crate::disk;
 use crate::wire::{
-    Amendment, Area, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender,
-    Stamp, Timestamp, WORKDIR,
+    Area, Batch, CHUNK, Child, Expect, Failure, Fetched, Listing, Put, Receiver, Reply, Sender, Stamp,
+    Timestamp, WORKDIR, WorkspaceEdit,
 };
 
-/// Of names that may each be 255 bytes long, in one reply.
-const NAMES: usize = 2000;
-/// More would not fit in one reply.
+/// The most names in one reply. Each may be 255 bytes long.
+const NAMES_PER_REPLY: usize = 2000;
+/// The most refusals that are reported. More would not fit in one reply.
 const MAX_REFUSED: usize = 200_000;
 
 pub struct Workspace<'a> {
@@ -37,21 +38,21 @@ fn times(stat: &Stat) -> (Timestamp, Timestamp) {
 
 impl Workspace<'_> {
     fn locate(&self, path: &[u8]) -> PathBuf {
-        self.layout.entrance_to(Area::Workspace).join(OsStr::from_bytes(path)).components().collect()
+        self.layout.write_path_of(Area::Workspace).join(OsStr::from_bytes(path)).components().collect()
     }
 
-    /// Whether no link and no file stands where a folder above it should.
-    fn is_reached_plainly(&self, path: &Path) -> bool {
-        let top = self.layout.entrance_to(Area::Workspace);
+    /// Returns whether no link and no file stands where a folder above the path should.
+    fn has_only_folders_above(&self, path: &Path) -> bool {
+        let top = self.layout.write_path_of(Area::Workspace);
         let mut above = path.ancestors().skip(1).take_while(|above| above.starts_with(top));
         above.all(|folder| fs::symlink_metadata(folder).map_or(true, |found| found.is_dir()))
     }
 
-    fn or_new(&self, draft: Option<Draft>) -> io::Result<Draft> {
-        draft.map_or_else(|| Draft::new(&self.locate(b"")), Ok)
+    fn existing_or_new(&self, incoming: Option<IncomingFile>) -> io::Result<IncomingFile> {
+        incoming.map_or_else(|| IncomingFile::new(&self.locate(b"")), Ok)
     }
 
-    /// `None` for a pipe, a socket or a device.
+    /// Describes an entry for a listing. Returns `None` for a pipe, a socket or a device.
     fn describe(&self, stat: &Stat) -> Option<Child> {
         let (modified, changed) = times(stat);
         let is_touched = changed >= self.ready_at;
@@ -79,7 +80,7 @@ impl Workspace<'_> {
                 Err(_) => (Vec::new(), Listing::Unreadable),
             };
             while !children.is_empty() {
-                let some = children.split_off(children.len().saturating_sub(NAMES));
+                let some = children.split_off(children.len().saturating_sub(NAMES_PER_REPLY));
                 batch.push(&Reply::Listed(Listing::Children(some))).await?;
             }
             batch.push(&Reply::Listed(end)).await?;
@@ -88,7 +89,8 @@ impl Workspace<'_> {
     }
 
     fn children(&self, folder: &Path) -> rustix::io::Result<Vec<(ByteBuf, Child)>> {
-        let (mut folder, mut children) = (Dir::new(disk::open_folder(CWD, folder)?)?, Vec::new());
+        let mut folder = Dir::new(disk::open_folder(CWD, folder)?)?;
+        let mut children = Vec::new();
         while let Some(entry) = folder.read().transpose()? {
             let name = entry.file_name();
             if ![c".", c".."].contains(&name) {
@@ -102,12 +104,12 @@ impl Workspace<'_> {
         Ok(children)
     }
 
-    /// The stamp of the file or link at a path.
+    /// Returns the stamp and the status of the file or link at a path.
     fn leaf(&self, path: &Path) -> io::Result<Option<(Stamp, Stat)>> {
         match rustix::fs::lstat(path) {
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
             stat => Ok(match self.describe(&stat?) {
-                Some(Child::Leaf(stamp)) if self.is_reached_plainly(path) => Some((stamp, stat?)),
+                Some(Child::Leaf(stamp)) if self.has_only_folders_above(path) => Some((stamp, stat?)),
                 _ => None,
             }),
         }
@@ -124,12 +126,14 @@ impl Workspace<'_> {
 
     async fn send(&self, path: &Path, batch: &mut Batch<'_>) -> io::Result<Fetched> {
         let Some((stamp, stat)) = self.leaf(path)? else { return Ok(Fetched::Nothing) };
-        let (is_settled, mut target) = (Stamp::is_settled(times(&stat).1), None);
+        let is_stable = Stamp::is_stable(times(&stat).1);
+        let mut target = None;
         if FileType::from_raw_mode(stat.st_mode) == FileType::Symlink {
             target = Some(fs::read_link(path)?.into_os_string().into_vec().into());
         } else {
             let (file, metadata) = files::open(path, File::options().read(true))?;
-            let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
+            let mut rest = file.take(metadata.len());
+            let mut chunk = Vec::new();
             while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
                 batch
                     .push(&Reply::Data(std::mem::take(&mut chunk).into()))
@@ -137,35 +141,37 @@ impl Workspace<'_> {
                     .map_err(io::Error::other)?;
             }
         }
-        Ok(Fetched::Leaf { stamp, is_settled, mode: stat.st_mode & 0o777, target })
+        Ok(Fetched::Leaf { stamp, is_stable, mode: stat.st_mode & 0o777, target })
     }
 
-    pub async fn amend(&self, rx: &mut Receiver) -> Result<Reply, Failure> {
-        let (mut draft, mut refused) = (None::<Draft>, Vec::new());
+    pub async fn edit(&self, rx: &mut Receiver) -> Result<Reply, Failure> {
+        let mut incoming = None::<IncomingFile>;
+        let mut refused = Vec::new();
         let mut numbers = 0..;
         loop {
             match rx.receive().await? {
-                Amendment::Data(bytes) => {
-                    let written = self.or_new(draft.take()).and_then(|mut draft| {
+                WorkspaceEdit::Data(bytes) => {
+                    let written = self.existing_or_new(incoming.take()).and_then(|mut incoming| {
                         files::make_room(self.layout, bytes.len() as u64)?;
-                        draft.file.write_all(&bytes).map(|()| draft)
+                        incoming.file.write_all(&bytes).map(|()| incoming)
                     });
-                    draft = Some(written.map_err(|error| Failure::io(WORKDIR, error))?);
+                    incoming = Some(written.map_err(|error| Failure::io(WORKDIR, error))?);
                 }
-                Amendment::Put { path, expect, what } => {
-                    let (number, was_put) =
-                        (numbers.next(), self.put(&self.locate(&path), expect, what, draft.take()));
+                WorkspaceEdit::Put { path, expect, what } => {
+                    let number = numbers.next();
+                    let was_put = self.put(&self.locate(&path), expect, what, incoming.take());
                     refused.extend(number.filter(|_| was_put.is_err() && refused.len() < MAX_REFUSED));
                 }
-                Amendment::End => return Ok(Reply::Refused(refused)),
+                WorkspaceEdit::End => return Ok(Reply::Refused(refused)),
             }
         }
     }
 
-    /// A command sees the old file or the new, and never a part.
-    fn put(&self, path: &Path, expect: Expect, what: Put, draft: Option<Draft>) -> io::Result<()> {
+    /// Applies one edit, if the path holds what the host expects. A command sees the old file or the new, and never a
+    /// part.
+    fn put(&self, path: &Path, expect: Expect, what: Put, incoming: Option<IncomingFile>) -> io::Result<()> {
         let found = self.leaf(path)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
-        if !self.is_reached_plainly(path) || expect != Expect::Anything && expect != found {
+        if !self.has_only_folders_above(path) || expect != Expect::Anything && expect != found {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
         let make_parent = || path.parent().map_or(Ok(()), fs::create_dir_all);
@@ -175,17 +181,18 @@ impl Workspace<'_> {
             Put::NoLeaf if found == Expect::Nothing => Ok(()),
             Put::NoLeaf => fs::remove_file(path),
             Put::Link(target) => {
+                // If something stays in the way, making the link fails.
                 let _ = fs::remove_file(path);
                 make_parent().and_then(|()| symlink(OsStr::from_bytes(&target), path))
             }
             Put::File { mode } => {
-                let draft = self.or_new(draft)?;
-                draft.file.set_permissions(Permissions::from_mode(mode))?;
+                let incoming = self.existing_or_new(incoming)?;
+                incoming.file.set_permissions(Permissions::from_mode(mode))?;
                 make_parent()?;
-                fs::rename(&draft.path, path).or_else(|error| match error.kind() {
+                fs::rename(&incoming.path, path).or_else(|error| match error.kind() {
                     io::ErrorKind::CrossesDevices => {
                         let mut copy = create_anew(path)?;
-                        io::copy(&mut files::open(&draft.path, File::options().read(true))?.0, &mut copy)?;
+                        io::copy(&mut files::open(&incoming.path, File::options().read(true))?.0, &mut copy)?;
                         copy.set_permissions(Permissions::from_mode(mode))
                     }
                     _ => Err(error),

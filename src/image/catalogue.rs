@@ -1,5 +1,5 @@
-//! What a template's name stands for: the user's own file, an image that they built or imported, or one
-//! of the files in `sandboxes/`, in that order.
+//! Resolves a template's name. It stands for the user's own file, an image that they built or imported, or one of the
+//! files in `sandboxes/`, in that order.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -42,15 +42,17 @@ struct File {
     services: Services,
 }
 
+/// A template's definition: where its image comes from, and the settings that go over that image.
 #[derive(Debug, Clone)]
 pub struct Recipe {
     pub name: String,
     pub description: String,
     pub source: Source,
-    /// In place of the image's `USER`.
+    /// The user that replaces the image's `USER`.
     pub user: Option<String>,
     pub env: Env,
-    /// Run once, as root and reaching only `setup_allow`. What they write becomes a layer over the source's image.
+    /// Commands that run once, as root and reaching only `setup_allow`. What they write becomes a layer over the
+    /// source's image.
     pub setup: Vec<CommandLine>,
     pub setup_allow: Vec<Allowance>,
     pub services: Services,
@@ -61,12 +63,13 @@ pub struct Recipe {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Source {
     Host,
-    /// `is_template` unless a caller gave the reference itself, which policy must then allow.
+    /// An image in a registry. `is_template` is false if a caller gave the reference itself, which policy must then
+    /// allow.
     Registry {
         image: ImageRef,
         is_template: bool,
     },
-    /// Built from this Dockerfile, or else built or imported by hand.
+    /// An image that is built from this Dockerfile, or else was built or imported by hand.
     Own(Option<PathBuf>),
 }
 
@@ -85,27 +88,27 @@ impl Recipe {
         }
     }
 
-    /// For an image that a caller has named.
+    /// Returns the recipe of an image that a caller has named.
     pub fn of_image(image: ImageRef) -> Self {
         Self::plain(image.clone(), "An image", Source::Registry { image, is_template: false })
     }
 
-    /// The same, before its `setup`.
+    /// Returns this recipe without its `setup`.
     pub fn base(&self) -> Self {
         Self { setup: Vec::new(), ..self.clone() }
     }
 
-    /// Begins the pin of each image that a `setup` of this template has made.
+    /// Returns the prefix of the pin of each image that a `setup` of this template has made.
     pub fn derived_pins(&self) -> String {
         format!("{OWN_PIN}{} with ", self.name)
     }
 
-    /// For an image that the user is about to build or import.
+    /// Returns the recipe of an image that the user is about to build or import.
     pub fn own(name: &Name) -> Self {
         Self::plain(name, "Built or imported on this machine", Source::Own(None))
     }
 
-    /// The name that its image is pinned under.
+    /// Returns the name that the recipe's image is pinned under.
     pub fn pin(&self) -> String {
         match &self.source {
             _ if !self.setup.is_empty() => {
@@ -121,6 +124,7 @@ impl Recipe {
     }
 }
 
+/// The templates that one caller can use.
 pub struct Catalogue<'a> {
     folder: PathBuf,
     caller: &'a Caller,
@@ -133,13 +137,13 @@ impl<'a> Catalogue<'a> {
         Self { folder: caller.settings_folder().join("fumehood/templates"), caller, policy, library }
     }
 
-    /// Holds the user's own files.
+    /// Returns the folder of the user's own template files.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// A word that is no template's name is an image's only if policy allows that image: far more often
-    /// it is a slip.
+    /// Finds a template by its name, or an image by its reference. A bare word that names no template is taken for an
+    /// image only if policy allows that image: far more often it is a typo.
     pub fn find(&self, wanted: &str) -> Result<Recipe> {
         if wanted.contains(['/', ':', '@']) {
             return wanted
@@ -184,7 +188,8 @@ impl<'a> Catalogue<'a> {
         built_in.map(|(_, text)| self.parse(name, &path, text.as_bytes())).transpose()
     }
 
-    /// A template file on a shared server is the operator's, as the config is.
+    /// Removes the secrets that this user may not have. A template file on a shared server is the operator's, as the
+    /// config is.
     fn without_others_secrets(&self, mut recipe: Recipe) -> Recipe {
         recipe.env = self.policy.team.shared_env(&recipe.env);
         recipe.withheld_services = self.policy.team.withhold_services(&mut recipe.services);
@@ -220,7 +225,7 @@ impl<'a> Catalogue<'a> {
         })
     }
 
-    /// Built-in ones first.
+    /// Returns the names of all templates, the built-in ones first.
     fn names(&self) -> Vec<String> {
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let filed =
@@ -236,7 +241,8 @@ impl<'a> Catalogue<'a> {
         built_in.into_iter().chain(own).collect()
     }
 
-    /// Every template, and then the pulled images that none names: all, or only those that policy allows.
+    /// Lists every template, and then the pulled images that no template names: all of them, or only those that policy
+    /// allows.
     pub fn list(&self, all_images: bool) -> Vec<TemplateInfo> {
         let broken = |name: &str, error: Error| {
             self.describe(&Recipe::plain(name, &format!("Unusable: {}", error.message), Source::Host))

@@ -1,4 +1,4 @@
-//! A new image from an old one, and all that a sandbox on it has written.
+//! Derives a new image from a base image and all that a sandbox on it has written.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -10,38 +10,38 @@ use std::sync::Arc;
 
 use tar::EntryType;
 
-use super::intake::Intake;
+use super::ingest::Ingest;
 use super::library::Record;
-use super::{Image, Meter, layer};
+use super::{Image, ProgressMeter, layer};
 use crate::api::{Digest, Result};
 use crate::wire::{Area, Entry, EntryKind, Piece};
 
-/// What that sandbox's `~` must have been.
+/// The home folder that such a sandbox must have had.
 pub const HOME: &str = "/root";
 
 struct Layer {
     archive: tar::Builder<BufWriter<File>>,
-    /// The latest file, whose size its header needs, and its bytes so far.
+    /// The path and header of the latest file. Its header needs its size, so its bytes wait in `content`.
     open: Option<(PathBuf, tar::Header)>,
     content: File,
-    /// A snapshot names all that is in these.
+    /// The folders whose every entry the snapshot names.
     folders: HashSet<PathBuf>,
     named: HashSet<PathBuf>,
 }
 
-/// Blocks. `produce` sends a snapshot that was taken as root.
+/// Adds the derived image to the library. `produce` sends a snapshot that was taken as root. This call blocks.
 pub fn derive(
     base: &Image,
     pin: &str,
-    meter: &Meter,
+    meter: &ProgressMeter,
     produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<()>) -> Result<()>,
 ) -> Result<Arc<Image>> {
-    let mut intake = Intake::new(&base.library, "the template's new layer")?;
-    let file = intake.scratch.path.join("layer");
-    let mut layer = Layer::create(&file).map_err(|error| intake.failed(error))?;
-    produce(&mut |piece| layer.add(piece).map_err(|error| intake.failed(error)))?;
-    layer.finish(base).map_err(|error| intake.failed(error))?;
-    let top = intake.check(&file, meter)?;
+    let mut ingest = Ingest::new(&base.library, "the template's new layer")?;
+    let file = ingest.scratch.path.join("layer");
+    let mut layer = Layer::create(&file).map_err(|error| ingest.failed(error))?;
+    produce(&mut |piece| layer.add(piece).map_err(|error| ingest.failed(error)))?;
+    layer.finish(base).map_err(|error| ingest.failed(error))?;
+    let top = ingest.check(&file, meter)?;
     let record = Record {
         id: Digest::of(format!("{} {top}", base.id).as_bytes()),
         user: base.user.clone(),
@@ -49,7 +49,7 @@ pub fn derive(
         layers: base.layers.iter().cloned().chain([top]).collect(),
         startup: base.startup.clone(),
     };
-    intake.finish(&record, pin, None)
+    ingest.finish(&record, pin, None)
 }
 
 fn header(kind: EntryType, mode: u32, (user, group): (u32, u32), modified: i64) -> tar::Header {
@@ -89,8 +89,8 @@ impl Layer {
             Area::System => Path::new(""),
         };
         let place = |path: &[u8]| PathBuf::from_iter(top.join(OsStr::from_bytes(path)).components());
-        let (path, header) =
-            (place(&path), |kind| header(kind, mode, owner.unwrap_or_default(), modified.seconds));
+        let path = place(&path);
+        let header = |kind| header(kind, mode, owner.unwrap_or_default(), modified.seconds);
         self.named.insert(path.clone());
         match kind {
             EntryKind::Unchanged => {}
@@ -121,7 +121,7 @@ impl Layer {
         self.content.set_len(0).and_then(|()| self.content.rewind())
     }
 
-    /// Deletes what the base has, and the sandbox no longer had.
+    /// Ends the layer with a whiteout for each path that the base has and the sandbox no longer had.
     fn finish(mut self, base: &Image) -> io::Result<()> {
         self.close()?;
         for lower in &base.layers {

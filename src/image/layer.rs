@@ -1,5 +1,5 @@
-//! Reading a layer's tar archive. Whoever is handed an entry from here can trust that it, and whatever it
-//! is a hard link to, lies inside the layer, with no symbolic link on the way.
+//! Reads a layer's tar archive. A caller can trust that each entry, and whatever the entry is a hard link to, lies
+//! inside the layer, with no symbolic link on the way.
 
 use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Read};
@@ -19,7 +19,7 @@ const MAX_PATH: usize = 4095;
 const MAX_HEADERS: u64 = 1 << 20;
 
 pub struct Entry<'a> {
-    /// Relative, and empty for the root.
+    /// The path is relative, and empty for the root.
     pub path: &'a Path,
     pub kind: Kind,
     pub mode: u32,
@@ -50,36 +50,44 @@ pub enum Compression {
     Zstd,
 }
 
-/// The plain bytes of a stream. Its first bytes say how it is compressed: media types are often wrong.
+/// Returns the plain bytes of a stream. Its first bytes say how it is compressed, since media types are often wrong.
 pub fn inflate<'a>(source: impl Read + 'a) -> io::Result<(Compression, Box<dyn Read + 'a>)> {
     let mut source = BufReader::with_capacity(256 << 10, source);
     Ok(match source.fill_buf()? {
         [0x1f, 0x8b, ..] => (Compression::Gzip, Box::new(flate2::bufread::MultiGzDecoder::new(source))),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => (Compression::Zstd, Box::new(zstd::Decoder::with_buffer(source)?)),
         [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] => {
-            return Err(refusal("it is compressed with xz or bzip2, and only gzip and zstd are read"));
+            return Err(invalid_archive(
+                "it is compressed with xz or bzip2, and only gzip and zstd are read",
+            ));
         }
         _ => (Compression::None, Box::new(source)),
     })
 }
 
-/// What is wrong with an archive itself, as opposed to the disk.
-pub fn refusal(cause: impl ToString) -> io::Error {
+/// Returns an error that blames the archive itself, as opposed to the disk.
+pub fn invalid_archive(cause: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
-/// Hands over each entry of a tar archive, and returns the digest of its plain form.
+/// Calls `visit` with each entry of a tar archive, and returns the digest of the archive's plain form.
 pub fn walk(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> io::Result<()>) -> io::Result<Digest> {
     let allowance = std::cell::Cell::new(MAX_HEADERS);
     let plain = BufReader::with_capacity(256 << 10, inflate(source)?.1);
-    let mut archive =
-        tar::Archive::new(Checked { plain, hash: Sha256::new(), total: 0, allowance: &allowance });
-    let (mut links, mut unpacked) = (HashSet::new(), 0u64);
+    let mut archive = tar::Archive::new(LimitedHashingReader {
+        plain,
+        hash: Sha256::new(),
+        total: 0,
+        allowance: &allowance,
+    });
+    let mut links = HashSet::new();
+    let mut unpacked = 0u64;
     for (count, entry) in archive.entries()?.enumerate() {
-        let mut entry = entry.map_err(|error| refusal(format!("it is not a whole tar archive ({error})")))?;
+        let mut entry =
+            entry.map_err(|error| invalid_archive(format!("it is not a whole tar archive ({error})")))?;
         unpacked = unpacked.saturating_add(entry.size());
         if count == MAX_ENTRIES || unpacked > MAX_BYTES {
-            return Err(refusal(format!(
+            return Err(invalid_archive(format!(
                 "it is over the limit of {MAX_ENTRIES} files or {} GiB",
                 MAX_BYTES >> 30
             )));
@@ -91,8 +99,8 @@ pub fn walk(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> io::Result<()
             {
                 links.insert(path.clone());
             }
-            let (mode, modified) =
-                (entry.header().mode().unwrap_or(0o644), entry.header().mtime().unwrap_or(0));
+            let mode = entry.header().mode().unwrap_or(0o644);
+            let modified = entry.header().mtime().unwrap_or(0);
             let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok()).unwrap_or(0);
             let owner = (id(entry.header().uid()), id(entry.header().gid()));
             visit(Entry {
@@ -116,19 +124,20 @@ pub fn walk(source: impl Read, mut visit: impl FnMut(Entry<'_>) -> io::Result<()
 
 fn classify(entry: &tar::Entry<'_, impl Read>, links: &HashSet<PathBuf>) -> io::Result<(PathBuf, Kind)> {
     let path = confine(&entry.path()?, links)?;
-    let target =
-        || entry.link_name()?.ok_or_else(|| refusal(format!("the link {} leads nowhere", shown(&path))));
+    let target = || {
+        entry.link_name()?.ok_or_else(|| invalid_archive(format!("the link {} leads nowhere", shown(&path))))
+    };
     let deleted = path.file_name().and_then(|name| name.as_bytes().strip_prefix(b".wh."));
     let kind = match (deleted, entry.header().entry_type()) {
         (Some(b".wh..opq"), _) => return Ok((path.parent().unwrap_or(&path).into(), Kind::Opaque)),
         (Some(b"" | b"." | b".."), _) => {
-            return Err(refusal(format!("{} deletes its own folder", shown(&path))));
+            return Err(invalid_archive(format!("{} deletes its own folder", shown(&path))));
         }
         (Some(name), _) => {
             return Ok((path.with_file_name(std::ffi::OsStr::from_bytes(name)), Kind::Whiteout));
         }
         (_, EntryType::Directory) => Kind::Folder,
-        _ if path.as_os_str().is_empty() => return Err(refusal("its root is not a folder")),
+        _ if path.as_os_str().is_empty() => return Err(invalid_archive("its root is not a folder")),
         (_, EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse) => Kind::File,
         (_, EntryType::Symlink) => Kind::Symlink(target()?.into()),
         (_, EntryType::Link) => Kind::HardLink(confine(&target()?, links)?),
@@ -137,24 +146,25 @@ fn classify(entry: &tar::Entry<'_, impl Read>, links: &HashSet<PathBuf>) -> io::
     Ok((path, kind))
 }
 
-/// A leading `/` means the layer's root, as it does to every unpacker.
+/// Returns the path relative to the layer, or fails if it could leave the layer. A leading `/` means the layer's root,
+/// as it does to every unpacker.
 fn confine(path: &Path, links: &HashSet<PathBuf>) -> io::Result<PathBuf> {
     if path.as_os_str().len() > MAX_PATH {
-        return Err(refusal(format!("the path {} is over {MAX_PATH} bytes", shown(path))));
+        return Err(invalid_archive(format!("the path {} is over {MAX_PATH} bytes", shown(path))));
     }
     let mut inside = PathBuf::new();
     for part in path.components() {
         match part {
             Component::RootDir | Component::CurDir => {}
             Component::Normal(_) if links.contains(&inside) => {
-                return Err(refusal(format!(
+                return Err(invalid_archive(format!(
                     "{} leads through the symbolic link {}",
                     shown(path),
                     shown(&inside)
                 )));
             }
             Component::Normal(name) => inside.push(name),
-            _ => return Err(refusal(format!("the path {} has `..` in it", shown(path)))),
+            _ => return Err(invalid_archive(format!("the path {} has `..` in it", shown(path)))),
         }
     }
     Ok(inside)
@@ -164,31 +174,32 @@ fn shown(path: &Path) -> String {
     format!("{:?}", abridged(&path.to_string_lossy(), 200))
 }
 
-/// Hashes what passes, and lets no more pass than is expected.
-struct Checked<'a, R> {
+/// A reader that hashes its bytes, and fails when more come than are expected.
+struct LimitedHashingReader<'a, R> {
     plain: R,
     hash: Sha256,
     total: u64,
     allowance: &'a std::cell::Cell<u64>,
 }
 
-impl<R: Read> Read for Checked<'_, R> {
+impl<R: Read> Read for LimitedHashingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self
             .plain
             .read(buffer)
-            .map_err(|error| if error.raw_os_error().is_none() { refusal(error) } else { error })?;
+            .map_err(|error| if error.raw_os_error().is_none() { invalid_archive(error) } else { error })?;
         self.hash.update(&buffer[..read]);
         self.total += read as u64;
         let left = self.allowance.get().checked_sub(read as u64).filter(|_| self.total <= MAX_BYTES);
-        self.allowance.set(left.ok_or_else(|| refusal("it, or a header in it, is over the limit on size"))?);
+        self.allowance
+            .set(left.ok_or_else(|| invalid_archive("it, or a header in it, is over the limit on size"))?);
         Ok(read)
     }
 }
 
-/// Archives that say anything, which `tar::Builder` by itself refuses to write.
+/// Writes an archive with any entries, even those that `tar::Builder` refuses to write.
 #[cfg(test)]
-pub fn forged(entries: &[(&str, EntryType, &str)]) -> Vec<u8> {
+pub fn raw_archive(entries: &[(&str, EntryType, &str)]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (path, kind, body) in entries {
         let mut header = tar::Header::new_gnu();
@@ -223,7 +234,7 @@ mod tests {
 
     #[test]
     fn entries_come_in_one_form() {
-        let archive = forged(&[
+        let archive = raw_archive(&[
             ("./", Directory, ""),
             ("/a/./b", Regular, "x"),
             ("a/.wh.old", Regular, ""),
@@ -255,7 +266,7 @@ mod tests {
         ];
         for entries in cases {
             assert_eq!(
-                listing(&forged(entries)).unwrap_err().kind(),
+                listing(&raw_archive(entries)).unwrap_err().kind(),
                 io::ErrorKind::InvalidData,
                 "{entries:?}"
             );
@@ -264,7 +275,7 @@ mod tests {
 
     #[test]
     fn the_digest_is_that_of_the_plain_form() {
-        let plain = forged(&[("a", Regular, "x")]);
+        let plain = raw_archive(&[("a", Regular, "x")]);
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(&plain).unwrap();
         for form in [gzip.finish().unwrap(), zstd::encode_all(&plain[..], 1).unwrap(), plain.clone()] {
@@ -279,12 +290,12 @@ mod tests {
         assert!(listing(&archive.into_inner().unwrap()).unwrap_err().to_string().contains("limit"));
     }
 
-    /// Without their padding, so that damage meets what matters.
+    /// Returns archives without their padding, so that damage hits the bytes that matter.
     fn samples() -> Vec<Vec<u8>> {
         let mut long = tar::Builder::new(Vec::new());
         long.append_pax_extensions([("path", &b"a/pax"[..]), ("size", b"0")]).unwrap();
         long.append_data(&mut tar::Header::new_gnu(), "a/".repeat(70), io::empty()).unwrap();
-        let short = forged(&[("a", Symlink, "b"), ("b/.wh.c", Regular, "x"), ("d", Link, "a")]);
+        let short = raw_archive(&[("a", Symlink, "b"), ("b/.wh.c", Regular, "x"), ("d", Link, "a")]);
         let packed = zstd::encode_all(&short[..], 1).unwrap();
         [long.into_inner().unwrap(), short]
             .map(|plain| plain[..plain.len() - 1024].to_vec())

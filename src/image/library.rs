@@ -1,7 +1,7 @@
-//! The images on this machine, and the pins that name them.
+//! Stores the images on this machine, and the pins that name them.
 //!
-//! All but the pins is named by its content and put in place by one rename, so several daemons can
-//! share the folder, and a crash leaves at most some scratch files for the next writer to clear.
+//! Everything but the pins is named by its content and put in place by one rename, so several daemons can share the
+//! folder, and a crash leaves at most some scratch files for the next writer to clear.
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File};
@@ -20,10 +20,11 @@ use std::fs::remove_dir_all as remove_folder;
 
 use crate::api::{Caller, Digest, Error, Result};
 use crate::store::StateFolder;
+use crate::util::atomic_file::sync_folder;
 
-/// Moves the library out of the state folder.
+/// The variable that moves the library out of the state folder.
 pub const VARIABLE: &str = "FUMEHOOD_IMAGES";
-/// The version of the layout below it.
+/// The folder that is named for the version of the layout within it.
 const FORMAT: &str = "v1";
 
 /// A [`Pin`] for each name.
@@ -41,10 +42,11 @@ const SCRATCH: &str = "scratch";
 #[derive(Debug, Clone)]
 pub struct Library(PathBuf);
 
+/// A name for an image. A pinned image is never garbage collected.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pin {
     pub name: String,
-    /// The registry's digest for it, where it came from one, and else the same as `image`.
+    /// The registry's digest, if the image came from a registry, and otherwise the same as `image`.
     pub digest: Digest,
     pub image: Digest,
 }
@@ -55,7 +57,7 @@ pub struct Record {
     pub id: Digest,
     pub user: String,
     pub env: Vec<(String, String)>,
-    /// Lowest first.
+    /// The layers, lowest first.
     pub layers: Vec<Digest>,
     #[serde(default)]
     pub startup: Startup,
@@ -75,7 +77,7 @@ pub struct Startup {
 pub struct Image {
     record: Record,
     pub library: Library,
-    _hold: File,
+    _shared_lock: File,
 }
 
 impl std::ops::Deref for Image {
@@ -92,7 +94,8 @@ impl Image {
     }
 }
 
-/// A folder for work in progress, which goes when this is dropped. Meanwhile nothing is removed from the library.
+/// A folder for work in progress, which is removed when this value is dropped. Meanwhile nothing is removed from the
+/// library.
 pub struct Scratch {
     pub path: PathBuf,
     _lock: File,
@@ -100,6 +103,7 @@ pub struct Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        // The next writer clears a folder that stays.
         let _ = remove_folder(&self.path);
     }
 }
@@ -139,7 +143,7 @@ impl Library {
         self.0.join(MACHINES).join(image.hex())
     }
 
-    /// The folder of the kernel that machines boot.
+    /// Returns the folder of the kernel that virtual machines boot.
     pub fn kernel(&self) -> PathBuf {
         self.0.join("kernel")
     }
@@ -173,12 +177,12 @@ impl Library {
 
     pub fn image(&self, id: &Digest) -> Result<Option<Arc<Image>>> {
         let open = || {
-            let Some(hold) = unless_absent(File::open(self.0.join(RECORDS).join(id.hex())))? else {
+            let Some(file) = unless_absent(File::open(self.0.join(RECORDS).join(id.hex())))? else {
                 return Ok(None);
             };
-            hold.lock_shared()?;
-            let is_there = hold.metadata()?.nlink() > 0;
-            let image = Image { record: read(&hold)?, library: self.clone(), _hold: hold };
+            file.lock_shared()?;
+            let is_there = file.metadata()?.nlink() > 0;
+            let image = Image { record: read(&file)?, library: self.clone(), _shared_lock: file };
             Ok(is_there.then(|| Arc::new(image)))
         };
         open().map_err(|error| self.failed(error))
@@ -206,31 +210,35 @@ impl Library {
         File::options().append(true).create(true).open(self.0.join("lock"))
     }
 
-    /// Its layers must be in place.
+    /// Writes an image's record and its pin. The image's layers must be in place.
     pub(super) fn add(&self, record: &Record, pin: &Pin, scratch: &Scratch) -> io::Result<()> {
+        // `AtomicFile` would put its draft beside the file, where other daemons read every entry as a pin or a record.
         let write = |json: Vec<u8>| {
             let mut file = tempfile::NamedTempFile::new_in(&scratch.path)?;
             file.write_all(&json)?;
             file.as_file().sync_all().map(|()| file)
         };
-        // A record that is there already may be held, so it stays.
+        // A record that exists already may be locked, so it stays.
         match write(serde_json::to_vec(record)?)?
             .persist_noclobber(self.0.join(RECORDS).join(record.id.hex()))
         {
             Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => return Err(failed.error),
             _ => {}
         }
+        // A pin must not survive a crash that its record or its layers do not.
+        sync_folder(&self.0.join(LAYERS))?;
+        sync_folder(&self.0.join(RECORDS))?;
         write(serde_json::to_vec(pin)?)?.persist(self.pin_file(&pin.name))?;
-        Ok(())
+        sync_folder(&self.0.join(PINS))
     }
 
     pub fn unpin(&self, name: &str) -> Result<()> {
         fs::remove_file(self.pin_file(name)).map_err(|error| self.failed(error))
     }
 
-    /// Removes each image that is not pinned, held or `needed`, and returns their ids. While any image is
-    /// being added it removes none.
-    pub fn collect(&self, needed: &[Digest]) -> Result<Vec<Digest>> {
+    /// Removes each image that is not pinned, in use or `needed`, and returns their ids. While any image is being
+    /// added, nothing is removed.
+    pub fn collect_garbage(&self, needed: &[Digest]) -> Result<Vec<Digest>> {
         let collect = || {
             let lock = self.lock()?;
             if lock.try_lock().is_err() {
@@ -238,7 +246,8 @@ impl Library {
             }
             let pinned = self.entries(PINS).map(|path| Ok(read::<Pin>(&File::open(path)?)?.image));
             let pinned = pinned.collect::<io::Result<Vec<_>>>()?;
-            let (mut removed, mut used) = (Vec::new(), HashSet::new());
+            let mut removed = Vec::new();
+            let mut used = HashSet::new();
             for path in self.entries(RECORDS) {
                 let file = File::open(&path)?;
                 let Record { id, layers, .. } = read(&file)?;
@@ -250,13 +259,13 @@ impl Library {
                     removed.push(id);
                 }
             }
-            // Moved away first, so that a crash leaves no half of a layer under its name.
-            let bin = tempfile::tempdir_in(self.0.join(SCRATCH))?.keep();
+            // Layers are moved away first, so that a crash leaves no half of a layer under its name.
+            let trash = tempfile::tempdir_in(self.0.join(SCRATCH))?.keep();
             let all = [UNPACKED, MACHINES, LAYERS].into_iter().flat_map(|part| self.entries(part));
             all.filter(|path| !used.contains(path))
                 .enumerate()
-                .try_for_each(|(number, path)| fs::rename(path, bin.join(number.to_string())))?;
-            remove_folder(&bin).map(|()| removed)
+                .try_for_each(|(number, path)| fs::rename(path, trash.join(number.to_string())))?;
+            remove_folder(&trash).map(|()| removed)
         };
         collect().map_err(|error| self.failed(error))
     }

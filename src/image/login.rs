@@ -1,20 +1,21 @@
-//! The user's registry logins, where `docker login` and `podman login` keep them.
+//! Reads the user's registry logins from where `docker login` and `podman login` keep them.
 //!
 //! A login goes to its own registry and nowhere else. It is never stored, logged or shown.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oci_client::secrets::RegistryAuth;
 use serde::Deserialize;
-use tokio::io::AsyncWriteExt;
 
 use crate::api::{Caller, ImageRef};
+use crate::util::program::Program;
+use crate::util::text::strip_bom;
 
-/// Where the logins are, and what the usual credential helpers need to find their own.
+/// The variables that say where the logins are, and that the usual credential helpers need to find their own.
 pub const VARIABLES: [&str; 6] = [
     "DOCKER_CONFIG",
     "REGISTRY_AUTH_FILE",
@@ -50,7 +51,7 @@ struct Stored {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Helped {
+struct HelperCredentials {
     username: String,
     secret: String,
 }
@@ -69,8 +70,7 @@ pub async fn find(caller: &Caller, registry: &str) -> Login {
     let mut account = "without a login".to_owned();
     for path in files.into_iter().flatten() {
         let Ok(text) = crate::store::read_settings(&path) else { continue };
-        let found = match serde_json::from_slice::<File>(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text))
-        {
+        let found = match serde_json::from_slice::<File>(strip_bom(&text)) {
             Ok(file) => file.login(caller, registry).await,
             Err(error) => Err(format!("it is malformed at line {}", error.line())),
         };
@@ -80,7 +80,7 @@ pub async fn find(caller: &Caller, registry: &str) -> Login {
                 return Login { auth: RegistryAuth::Basic(user, secret), account };
             }
             Ok(None) => {}
-            // A public image needs no login, so this is told only if the pull is refused.
+            // A public image needs no login, so the cause is reported only if the pull is refused.
             Err(cause) => account = format!("without a login, and {} gave none: {cause}", path.display()),
         }
     }
@@ -91,13 +91,13 @@ impl File {
     async fn login(&self, caller: &Caller, registry: &str) -> Result<Option<(String, String)>, String> {
         let helper = self.cred_helpers.iter().find(|(key, _)| is_key_of(key, registry)).map(|(_, name)| name);
         let stored = self.auths.iter().find(|(key, _)| is_key_of(key, registry));
-        let helped = match helper.unwrap_or(&self.creds_store).as_str() {
+        let from_helper = match helper.unwrap_or(&self.creds_store).as_str() {
             "" => Ok(None),
-            helper => ask(caller, helper, stored.map_or(registry, |(key, _)| key)).await,
+            helper => run_helper(caller, helper, stored.map_or(registry, |(key, _)| key)).await,
         };
-        match (helped, stored.and_then(|(_, stored)| stored.login())) {
+        match (from_helper, stored.and_then(|(_, stored)| stored.login())) {
             (Ok(None) | Err(_), Some(login)) => Ok(Some(login)),
-            (helped, _) => helped,
+            (from_helper, _) => from_helper,
         }
     }
 }
@@ -112,7 +112,8 @@ impl Stored {
     }
 }
 
-/// A key is a host or a URL, and the default registry goes by more than one name.
+/// Returns whether a key of the config file names the registry. A key is a host or a URL, and the default registry has
+/// more than one name.
 fn is_key_of(key: &str, registry: &str) -> bool {
     let host = key.split_once("://").map_or(key, |(_, rest)| rest).split('/').next().unwrap_or_default();
     let is_host = host.contains(['.', ':']);
@@ -121,23 +122,20 @@ fn is_key_of(key: &str, registry: &str) -> bool {
             && format!("{host}/any").parse::<ImageRef>().is_ok_and(|any| any.resolve_registry() == registry)
 }
 
-async fn ask(caller: &Caller, helper: &str, server: &str) -> Result<Option<(String, String)>, String> {
+async fn run_helper(caller: &Caller, helper: &str, server: &str) -> Result<Option<(String, String)>, String> {
     let program = format!("docker-credential-{helper}");
     let run = async {
-        let mut command = tokio::process::Command::new(&program);
-        command.arg("get").envs(&caller.variables).env("HOME", &caller.home).kill_on_drop(true);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            let _ = stdin.write_all(server.as_bytes()).await;
-        }
-        child.wait_with_output().await
+        let mut command = Command::new(&program);
+        command.arg("get").envs(&caller.variables).env("HOME", &caller.home).stdin(Stdio::piped());
+        Program::spawn(&mut command, HELPER_TIMEOUT)?.finish_async(server.into(), u64::MAX).await
     };
-    let output = tokio::time::timeout(HELPER_TIMEOUT, run).await.unwrap_or_else(|late| Err(late.into()));
-    let output = output.map_err(|error| format!("{program} cannot be run ({error})"))?;
+    let output = run.await.map_err(|error| format!("{program} cannot be run ({error})"))?;
     match serde_json::from_slice(&output.stdout) {
-        Ok(Helped { secret, .. }) if secret.is_empty() => Ok(None),
-        Ok(Helped { username, secret }) if username == "<token>" => Ok(Some((TOKEN_USER.into(), secret))),
-        Ok(Helped { username, secret }) => Ok(Some((username, secret))),
+        Ok(HelperCredentials { secret, .. }) if secret.is_empty() => Ok(None),
+        Ok(HelperCredentials { username, secret }) if username == "<token>" => {
+            Ok(Some((TOKEN_USER.into(), secret)))
+        }
+        Ok(HelperCredentials { username, secret }) => Ok(Some((username, secret))),
         Err(_) if output.stdout.starts_with(b"credentials not found") => Ok(None),
         Err(_) => Err(format!("{program} failed ({})", output.status)),
     }

@@ -1,4 +1,4 @@
-//! Pulling from a registry. Every manifest and blob is checked against the digest that led to it.
+//! Pulls images from a registry. Every manifest and blob is checked against the digest that led to it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,24 +7,24 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError as Fault, OciErrorCode};
+use oci_client::errors::{OciDistributionError as ClientError, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 use tokio::io::AsyncWriteExt;
 
-use super::intake::{ARCHITECTURE, Intake, MAX_JSON};
-use super::layer::{self, refusal};
+use super::ingest::{ARCHITECTURE, Ingest, MAX_JSON};
+use super::layer::{self, invalid_archive};
 use super::login::{self, Login};
-use super::{Image, Library, Meter};
+use super::{Image, Library, ProgressMeter};
 use crate::api::{self, Digest, Error, ImageRef, Result};
-use crate::gate::{Asker, Permit, Pull};
+use crate::gate::{Permit, Pull, RequestContext};
 use crate::util::blocking;
 
 pub const VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// For a whole manifest, and for silence within a blob.
+/// The timeout for a whole manifest, and for silence within a blob.
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const DOWNLOADS_AT_ONCE: usize = 3;
 const ACCEPTED: [&str; 4] = [
@@ -34,7 +34,7 @@ const ACCEPTED: [&str; 4] = [
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
 
-/// A descriptor's `urls` are left unread: they would lead to hosts that policy never saw.
+/// An OCI descriptor. Its `urls` are left unread: they would lead to hosts that policy never saw.
 #[derive(Deserialize)]
 pub(super) struct Descriptor {
     pub digest: Digest,
@@ -63,30 +63,31 @@ impl Descriptor {
     pub fn for_this_machine(choices: Vec<Self>) -> io::Result<Self> {
         let fits = |platform: &Platform| platform.os == "linux" && platform.architecture == ARCHITECTURE;
         let found = choices.into_iter().find(|choice| choice.platform.as_ref().is_none_or(fits));
-        found.ok_or_else(|| refusal(format!("it has no image for linux/{ARCHITECTURE}")))
+        found.ok_or_else(|| invalid_archive(format!("it has no image for linux/{ARCHITECTURE}")))
     }
 }
 
 /// Fetches what the library lacks of an image, and pins it under its reference.
 pub async fn pull(
     library: &Library,
-    asker: &Asker,
+    context: &RequestContext,
     permit: Permit<Pull>,
-    meter: &Meter,
+    meter: &ProgressMeter,
 ) -> Result<Arc<Image>> {
     let Pull { image, mirror, .. } = permit.into_inner();
     meter.begin(format!("looking for {image}"), 0);
-    let (library, origin) = (library.clone(), image.to_string());
-    let mut intake = blocking(move || Intake::new(&library, origin)).await?;
-    let remote = Remote::reach(&image, mirror, asker, &intake).await?;
+    let library = library.clone();
+    let origin = image.to_string();
+    let mut ingest = blocking(move || Ingest::new(&library, origin)).await?;
+    let remote = Remote::connect(&image, mirror, context, &ingest).await?;
     let (digest, config, layers) = remote.manifest().await?;
 
     let file = remote.download(&config, MAX_JSON, None).await?;
-    let record = intake.record(&tokio::fs::read(file).await.map_err(|error| intake.failed(error))?)?;
+    let record = ingest.record(&tokio::fs::read(file).await.map_err(|error| ingest.failed(error))?)?;
     if record.layers.len() != layers.len() {
-        return Err(intake.refuse("its manifest and its configuration list different layers"));
+        return Err(ingest.refuse("its manifest and its configuration list different layers"));
     }
-    let missing = layers.into_iter().zip(&record.layers).filter(|(_, plain)| !intake.has(plain));
+    let missing = layers.into_iter().zip(&record.layers).filter(|(_, plain)| !ingest.has(plain));
     let mut missing: Vec<_> = missing.map(|(layer, _)| layer).collect();
     missing.sort_by(|a, b| a.digest.cmp(&b.digest));
     missing.dedup_by(|a, b| a.digest == b.digest);
@@ -97,34 +98,38 @@ pub async fn pull(
     let files: Vec<_> = stream::iter(downloads).buffer_unordered(DOWNLOADS_AT_ONCE).try_collect().await?;
 
     meter.begin(format!("checking {image}"), total);
-    let (meter, pin) = (meter.clone(), image.to_string());
+    let meter = meter.clone();
+    let pin = image.to_string();
     blocking(move || {
-        files.iter().try_for_each(|file| intake.check(file, &meter).map(drop))?;
-        intake.finish(&record, &pin, Some(digest))
+        files.iter().try_for_each(|file| ingest.check(file, &meter).map(drop))?;
+        ingest.finish(&record, &pin, Some(digest))
     })
     .await
 }
 
-/// Refuses a user of a shared server an image that takes a login of the operator's which they may not use.
-/// The registry is asked even if the library has the image, since that login may have brought it.
-pub async fn check_access(asker: &Asker, image: &ImageRef, mirror: Option<String>) -> Result<()> {
-    let reference = through(mirror, image);
-    let (host, team) = (reference.resolve_registry(), &asker.policy.team);
-    if team.may_use_login(host) || login::find(asker.caller(), host).await.auth == RegistryAuth::Anonymous {
+/// Refuses a user of a shared server an image that needs an operator's login which that user may not use. The registry
+/// is asked even if the library has the image, since that login may have pulled it.
+pub async fn check_access(context: &RequestContext, image: &ImageRef, mirror: Option<String>) -> Result<()> {
+    let reference = with_mirror(mirror, image);
+    let host = reference.resolve_registry();
+    let team = &context.policy.team;
+    if team.may_use_login(host) || login::find(context.caller(), host).await.auth == RegistryAuth::Anonymous {
         return Ok(());
     }
-    let client = client_for(asker, host, Some(CONNECT_TIMEOUT))?;
-    client.fetch_manifest_digest(&reference, &RegistryAuth::Anonymous).await.map(drop).map_err(|fault| {
+    let client = client_for(context, host, Some(CONNECT_TIMEOUT))?;
+    client.fetch_manifest_digest(&reference, &RegistryAuth::Anonymous).await.map(drop).map_err(|error| {
         Error::denied(format!(
             "{host} does not show {image} without a login ({}). Check its name, or ask the server's operator to name you for {host:?} in team.logins",
-            causes(&fault)
+            causes(&error)
         ))
     })
 }
 
-fn through(mirror: Option<String>, image: &ImageRef) -> Reference {
+fn with_mirror(mirror: Option<String>, image: &ImageRef) -> Reference {
     let mut reference = Reference::clone(image);
-    mirror.into_iter().for_each(|mirror| reference.set_mirror_registry(mirror));
+    if let Some(mirror) = mirror {
+        reference.set_mirror_registry(mirror);
+    }
     reference
 }
 
@@ -132,90 +137,105 @@ struct Remote<'a> {
     client: Client,
     reference: Reference,
     login: Login,
-    intake: &'a Intake,
+    ingest: &'a Ingest,
 }
 
 impl<'a> Remote<'a> {
-    async fn reach(
+    async fn connect(
         image: &ImageRef,
         mirror: Option<String>,
-        asker: &Asker,
-        intake: &'a Intake,
+        context: &RequestContext,
+        ingest: &'a Ingest,
     ) -> Result<Self> {
-        let reference = through(mirror, image);
+        let reference = with_mirror(mirror, image);
         let host = reference.resolve_registry();
-        let (caller, client) = (asker.caller(), client_for(asker, host, Some(STALL_TIMEOUT))?);
-        Ok(Self { client, login: login::find(caller, host).await, reference, intake })
+        let caller = context.caller();
+        let client = client_for(context, host, Some(STALL_TIMEOUT))?;
+        Ok(Self { client, login: login::find(caller, host).await, reference, ingest })
     }
 
-    /// The digest that the reference stands for, and this machine's configuration and layers.
+    /// Returns the digest that the reference stands for, and the configuration and layers for this host's platform.
     async fn manifest(&self) -> Result<(Digest, Descriptor, Vec<Descriptor>)> {
-        let (mut reference, mut first) = (self.reference.clone(), None);
+        let mut reference = self.reference.clone();
+        let mut first = None;
         for _ in 0..Manifest::MAX_DEPTH {
             let asked = self.client.pull_manifest_raw(&reference, &self.login.auth, &ACCEPTED);
             let answer =
                 tokio::time::timeout(STALL_TIMEOUT, asked).await.map_err(|late| self.unreachable(&late))?;
-            let (body, _) = answer.map_err(|fault| self.explain(&fault))?;
+            let (body, _) = answer.map_err(|error| self.explain(&error))?;
             let digest = Digest::of(&body);
             if let Some(wanted) = reference.digest().filter(|wanted| **wanted != *digest) {
-                return Err(self.intake.refuse(format!("the registry sent {digest} for {wanted}")));
+                return Err(self.ingest.refuse(format!("the registry sent {digest} for {wanted}")));
             }
             let first = first.get_or_insert(digest);
             match serde_json::from_slice(&body).ok().filter(|_| body.len() as u64 <= MAX_JSON) {
                 Some(Manifest::Image { config, layers }) => return Ok((first.clone(), config, layers)),
                 Some(Manifest::Index { manifests }) => {
                     let ours =
-                        Descriptor::for_this_machine(manifests).map_err(|error| self.intake.refuse(error))?;
+                        Descriptor::for_this_machine(manifests).map_err(|error| self.ingest.refuse(error))?;
                     reference = reference.clone_with_digest(ours.digest.to_string());
                 }
                 None => break,
             }
         }
-        Err(self.intake.refuse("its manifest is not that of an OCI or Docker image"))
+        Err(self.ingest.refuse("its manifest is not that of an OCI or Docker image"))
     }
 
-    async fn download(&self, blob: &Descriptor, limit: u64, meter: Option<&Meter>) -> Result<PathBuf> {
+    async fn download(
+        &self,
+        blob: &Descriptor,
+        limit: u64,
+        meter: Option<&ProgressMeter>,
+    ) -> Result<PathBuf> {
         let Descriptor { digest, size, .. } = blob;
         if *size > limit {
-            return Err(self.intake.refuse(format!("{digest} has {size} bytes, and the limit is {limit}")));
+            return Err(self.ingest.refuse(format!("{digest} has {size} bytes, and the limit is {limit}")));
         }
-        let (path, failed) = (self.intake.scratch.path.join(digest.hex()), |error| self.intake.failed(error));
+        let path = self.ingest.scratch.path.join(digest.hex());
+        let failed = |error| self.ingest.failed(error);
         let mut file = tokio::fs::File::create(&path).await.map_err(failed)?;
         let answer = self.client.pull_blob_stream(&self.reference, &**digest).await;
-        let mut chunks = answer.map_err(|fault| self.explain(&fault))?.stream;
-        let (mut hash, mut received) = (Sha256::new(), 0);
+        let mut chunks = answer.map_err(|error| self.explain(&error))?.stream;
+        let mut hash = Sha256::new();
+        let mut received = 0;
         while received < *size {
             let Some(chunk) = chunks.next().await else { break };
             let chunk = chunk.map_err(|error| self.unreachable(&error))?;
             received += chunk.len() as u64;
             hash.update(&chunk);
             file.write_all(&chunk).await.map_err(failed)?;
-            meter.inspect(|meter| meter.add(chunk.len()));
+            if let Some(meter) = meter {
+                meter.add(chunk.len());
+            }
         }
         let found = Digest::from_sha256(hash.finalize().into());
         if found != *digest {
-            return Err(self.intake.refuse(format!("the registry sent {found} for {digest}")));
+            return Err(self.ingest.refuse(format!("the registry sent {found} for {digest}")));
         }
         file.flush().await.map(|()| path).map_err(failed)
     }
 
-    fn explain(&self, fault: &Fault) -> Error {
+    fn explain(&self, error: &ClientError) -> Error {
         use OciErrorCode::{Denied, Unauthorized};
-        let (image, registry) = (&self.reference, self.reference.resolve_registry());
-        match fault {
-            Fault::DigestError(error) => self.intake.refuse(format!("a digest is wrong ({error})")),
-            _ if is_absence(fault) => Error::not_found(format!(
+        let image = &self.reference;
+        let registry = self.reference.resolve_registry();
+        match error {
+            ClientError::DigestError(error) => self.ingest.refuse(format!("a digest is wrong ({error})")),
+            _ if is_not_found(error) => Error::not_found(format!(
                 "{registry} has no image {image}. Check its name, and its tag or digest"
             )),
-            _ if has_code(fault, &[Unauthorized, Denied])
-                || matches!(fault, Fault::UnauthorizedError { .. } | Fault::AuthenticationFailure(_)) =>
+            _ if has_code(error, &[Unauthorized, Denied])
+                || matches!(
+                    error,
+                    ClientError::UnauthorizedError { .. } | ClientError::AuthenticationFailure(_)
+                ) =>
             {
                 Error::not_found(format!(
                     "{registry} has no image {image}, or does not show it {}. Check its name, or have the user run `docker login`",
                     self.login.account
                 ))
             }
-            _ => self.unreachable(fault),
+            _ => self.unreachable(error),
         }
     }
 
@@ -228,23 +248,24 @@ impl<'a> Remote<'a> {
     }
 }
 
-fn has_code(fault: &Fault, codes: &[OciErrorCode]) -> bool {
-    matches!(fault, Fault::RegistryError { envelope, .. } if envelope.errors.iter().any(|error| codes.contains(&error.code)))
+fn has_code(error: &ClientError, codes: &[OciErrorCode]) -> bool {
+    matches!(error, ClientError::RegistryError { envelope, .. } if envelope.errors.iter().any(|error| codes.contains(&error.code)))
 }
 
-pub(super) fn is_absence(fault: &Fault) -> bool {
+pub(super) fn is_not_found(error: &ClientError) -> bool {
     use OciErrorCode::{ManifestUnknown, NameUnknown, NotFound};
-    has_code(fault, &[ManifestUnknown, NameUnknown, NotFound])
-        || matches!(fault, Fault::ServerError { code: 404, .. })
+    has_code(error, &[ManifestUnknown, NameUnknown, NotFound])
+        || matches!(error, ClientError::ServerError { code: 404, .. })
 }
 
-/// `stall` bounds the wait for an answer to begin too, which for an upload is all of that.
-pub(super) fn client_for(asker: &Asker, host: &str, stall: Option<Duration>) -> Result<Client> {
-    let caller = asker.caller();
+/// Returns a client for a registry. `stall` also bounds the wait for an answer to begin, which for an upload is the
+/// whole upload.
+pub(super) fn client_for(context: &RequestContext, host: &str, stall: Option<Duration>) -> Result<Client> {
+    let caller = context.caller();
     let client = Client::try_from(ClientConfig {
         protocol: if is_loopback(host) { ClientProtocol::Http } else { ClientProtocol::Https },
-        extra_root_certificates: authorities(asker, host),
-        https_proxy: asker.policy.upstream(caller, "HTTPS_PROXY").map(Into::into),
+        extra_root_certificates: authorities(context, host),
+        https_proxy: context.policy.upstream_proxy(caller, "HTTPS_PROXY").map(Into::into),
         no_proxy: caller.proxy_variable("NO_PROXY").map(Into::into),
         connect_timeout: Some(CONNECT_TIMEOUT),
         read_timeout: stall,
@@ -260,7 +281,7 @@ pub(super) fn client_for(asker: &Asker, host: &str, stall: Option<Duration>) -> 
     })
 }
 
-/// An address with a query may hold a token, so each is cut there.
+/// Returns an error and its sources as one line. A URL's query may hold a token, so each query is cut off.
 pub fn causes(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string);
     let text = chain.collect::<Vec<_>>().join(": ");
@@ -268,16 +289,16 @@ pub fn causes(error: &dyn std::error::Error) -> String {
     api::printable(&api::abridged(&words.join(" "), 400))
 }
 
-/// Only there is plain HTTP spoken, as container engines do.
+/// Returns whether the registry is on loopback. Only there is plain HTTP used, as in container engines.
 fn is_loopback(registry: &str) -> bool {
     let host = registry.split(':').next().unwrap_or_default();
     host == "localhost" || host.parse::<std::net::Ipv4Addr>().is_ok_and(|address| address.is_loopback())
 }
 
-/// The certificate authorities that the user's container tools trust for this registry.
-fn authorities(asker: &Asker, registry: &str) -> Vec<Certificate> {
-    let caller = asker.caller();
-    let extra = asker.policy.network.extra_ca.iter().map(|file| caller.expand(&file.0));
+/// Returns the certificate authorities that the user's container tools trust for this registry.
+fn authorities(context: &RequestContext, registry: &str) -> Vec<Certificate> {
+    let caller = context.caller();
+    let extra = context.policy.network.extra_ca.iter().map(|file| caller.expand(&file.0));
     let folders = [login::docker_folder(caller), "/etc/docker".into(), "/etc/containers".into()];
     let files =
         folders.into_iter().flat_map(|folder| std::fs::read_dir(folder.join("certs.d").join(registry)));

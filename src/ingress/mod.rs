@@ -1,7 +1,8 @@
-//! A URL on the host's loopback for one port of a sandbox. Only HTTP comes in, and only to that port.
+//! Serves one port of a sandbox at a URL on the host's loopback. Only HTTP comes in, and only to that port.
 //!
-//! Only the user's own programs may connect. The user's browser runs what the sandbox serves, outside any wall. So the page is kept to the hosts that
-//! the sandbox could reach itself, and is not handed the cookies of the user's other local programs.
+//! Only the user's own programs may connect. The user's browser runs what the sandbox serves, outside any
+//! isolation. So the page is kept to the hosts that the sandbox could reach itself, and is not handed the cookies
+//! of the user's other local programs.
 
 mod page;
 
@@ -31,51 +32,57 @@ const MAX_CONNECTIONS: usize = 256;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_COOKIES: usize = 256;
 
-/// The sandbox's side.
+/// The server in the sandbox to which requests are forwarded.
 #[async_trait]
-pub trait Site: Send + Sync + 'static {
+pub trait Backend: Send + Sync + 'static {
     async fn dial(&self) -> Result<Channel>;
 
     fn reach(&self) -> PageReach;
 }
 
-struct Entrance<S> {
-    site: S,
+struct ReverseProxy<S> {
+    backend: S,
     tasks: Tasks,
-    /// What the site has set, as `name=value`. Browsers keep no cookies apart by port.
+    /// The hashes of the `name=value` pairs that the backend has set. Browsers do not keep cookies apart by port.
     cookies: Mutex<VecDeque<blake3::Hash>>,
 }
 
-/// The host name for a sandbox's URLs. WSL lets every Windows user connect, so there the name is a secret.
+/// Returns the host name for a sandbox's URLs. WSL lets every Windows user connect, so there the name is a secret.
 pub fn host_name() -> Result<String> {
-    Ok(match peer::is_wsl() {
-        true => format!("{:.32}.localhost", api::random_secret()?),
-        false => Ipv4Addr::LOCALHOST.to_string(),
+    Ok(if peer::is_wsl() {
+        format!("{:.32}.localhost", api::random_secret()?)
+    } else {
+        Ipv4Addr::LOCALHOST.to_string()
     })
 }
 
 /// Serves until `tasks` end, and returns the host's port.
-pub fn open(site: impl Site, users: Users, tasks: &Tasks) -> io::Result<u16> {
+pub fn open(backend: impl Backend, users: Users, tasks: &Tasks) -> io::Result<u16> {
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
-    let (port, listener) = (listener.local_addr()?.port(), TcpListener::from_std(listener)?);
-    let entrance = Arc::new(Entrance { site, tasks: tasks.clone(), cookies: Mutex::default() });
+    let port = listener.local_addr()?.port();
+    let listener = TcpListener::from_std(listener)?;
+    let proxy = Arc::new(ReverseProxy { backend, tasks: tasks.clone(), cookies: Mutex::default() });
     tasks.spawn(async move {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(slot) = room.clone().acquire_owned().await {
-            let Ok((visitor, _)) = listener.accept().await else {
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (entrance, tasks, _) = (entrance.clone(), entrance.tasks.clone(), visitor.set_nodelay(true));
+            let proxy = proxy.clone();
+            let tasks = proxy.tasks.clone();
+            // Without this option the connection is only slower.
+            let _ = socket.set_nodelay(true);
             tasks.clone().spawn(async move {
-                match identify(&visitor, users).await {
+                match identify(&socket, users).await {
                     Client::Other => {
-                        let refuse = relay::serve(visitor, &tasks, |_| async { refusal_of_other_user() });
+                        let refuse = relay::serve(socket, &tasks, |_| async { refusal_of_other_user() });
+                        // A client that has not asked in time is closed without the reason.
                         let _ = tokio::time::timeout(REFUSAL_TIMEOUT, refuse).await;
                     }
                     client => {
-                        relay::serve(visitor, &tasks, move |request| entrance.clone().answer(client, request))
+                        relay::serve(socket, &tasks, move |request| proxy.clone().answer(client, request))
                             .await
                     }
                 }
@@ -86,11 +93,11 @@ pub fn open(site: impl Site, users: Users, tasks: &Tasks) -> io::Result<u16> {
     Ok(port)
 }
 
-async fn identify(visitor: &TcpStream, users: Users) -> Client {
-    let (Ok(client), Ok(server)) = (visitor.peer_addr(), visitor.local_addr()) else { return Client::Other };
+async fn identify(socket: &TcpStream, users: Users) -> Client {
+    let (Ok(client), Ok(server)) = (socket.peer_addr(), socket.local_addr()) else { return Client::Other };
     let client = users.identify(client, server).await;
     // After a reset, the socket that was looked up may have been another with the same addresses.
-    if visitor.peer_addr().is_ok() { client } else { Client::Other }
+    if socket.peer_addr().is_ok() { client } else { Client::Other }
 }
 
 fn refusal_of_other_user() -> Response<Body> {
@@ -101,9 +108,9 @@ fn refusal_of_other_user() -> Response<Body> {
     response
 }
 
-impl<S: Site> Entrance<S> {
+impl<S: Backend> ReverseProxy<S> {
     async fn answer(self: Arc<Self>, client: Client, request: Request<Incoming>) -> Response<Body> {
-        let reach = self.site.reach();
+        let reach = self.backend.reach();
         if client == Client::OnWindows && !reach.is_named_by(request.headers()) {
             return refusal_of_other_user();
         }
@@ -123,24 +130,27 @@ impl<S: Site> Entrance<S> {
 
     async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Body>> {
         let near = hyper::upgrade::on(&mut request);
-        let is_websocket = relay::strip_hop(request.headers_mut());
+        let is_websocket = relay::strip_hop_by_hop(request.headers_mut());
         self.keep_own_cookies(request.headers_mut());
         relay::declare_body(&mut request);
         *request.version_mut() = Version::HTTP_11;
-        let failed = |fault| {
-            Error::unavailable(format!("the sandbox's server gave no HTTP answer: {}", relay::causes(&fault)))
+        let failed = |error| {
+            Error::unavailable(format!(
+                "the sandbox's server gave no HTTP answer: {}",
+                relay::error_chain(&error)
+            ))
         };
         let mut client = hyper::client::conn::http1::Builder::new();
         client.max_headers(relay::MAX_HEADERS);
         let handshake = client
             .preserve_header_case(true)
             .max_buf_size(relay::BUFFER)
-            .handshake(TokioIo::new(self.site.dial().await?));
+            .handshake(TokioIo::new(self.backend.dial().await?));
         let (mut sender, connection) = handshake.await.map_err(failed)?;
         self.tasks.spawn(connection.with_upgrades());
         let mut response = sender.send_request(request).await.map_err(failed)?;
 
-        let is_switched = relay::strip_hop(response.headers_mut()) && is_websocket;
+        let is_switched = relay::strip_hop_by_hop(response.headers_mut()) && is_websocket;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS && is_switched {
             let far = hyper::upgrade::on(&mut response);
             self.tasks.spawn(async {

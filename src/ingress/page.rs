@@ -1,12 +1,12 @@
-//! What a browser may ask of an exposed port, and where the page that it gets may send anything.
+//! Decides what a browser may ask of an exposed port, and where the page that it gets may send anything.
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use crate::api::{self, Destination, Error, Host, HostPattern, Result};
 
-/// Each would have the browser call a host that no policy of a page covers.
-const CALLS_OUT: [&str; 5] = [
+/// Each of these headers would have the browser call a host that no policy of a page covers.
+const REPORTING_HEADERS: [&str; 5] = [
     "nel",
     "report-to",
     "reporting-endpoints",
@@ -22,7 +22,7 @@ pub struct PageReach {
     pub hosts: Vec<HostPattern>,
     /// The host name in the URLs of the sandbox's exposed ports.
     pub own_host: String,
-    /// Those ports, on the host's loopback.
+    /// The sandbox's exposed ports on the host's loopback.
     pub own_ports: Vec<u16>,
 }
 
@@ -40,18 +40,18 @@ impl PageReach {
         port.is_some_and(|port| self.own_ports.contains(&port))
     }
 
-    /// Whether a request has the host name that `expose` returned.
+    /// Returns whether a request has the host name that `expose` returned.
     pub fn is_named_by(&self, headers: &HeaderMap) -> bool {
         let name = text(headers, "host").and_then(|authority| authority.rsplit_once(':'));
         name.is_some_and(|(name, _)| blake3::hash(name.as_bytes()) == blake3::hash(self.own_host.as_bytes()))
     }
 
-    /// Any page that the user has open can aim their browser at a loopback port.
+    /// Refuses another site's request. Any page that the user has open can aim their browser at a loopback port.
     pub fn check_request(&self, headers: &HeaderMap) -> Result<()> {
         let text = |name| text(headers, name);
         let is_own_origin = text("origin")
             .map(|origin| self.is_own_origin(origin) || origin.strip_prefix("http://") == text("host"));
-        let is_visit = text("sec-fetch-dest") == Some("document");
+        let is_navigation = text("sec-fetch-dest") == Some("document");
         // To a browser every port of loopback is the same site, and another user may serve a page on one.
         let is_from_own_page = match text("sec-fetch-site") {
             Some("cross-site") => false,
@@ -62,7 +62,7 @@ impl PageReach {
         };
         let refusal = if text("host").and_then(loopback_port).is_none() {
             "this port answers only to 127.0.0.1 and localhost"
-        } else if !is_own_origin.unwrap_or(is_from_own_page || is_visit) {
+        } else if !is_own_origin.unwrap_or(is_from_own_page || is_navigation) {
             "another site's page may not call a sandbox"
         } else if headers.contains_key("service-worker") {
             "a sandbox may not leave a service worker in the browser"
@@ -72,7 +72,8 @@ impl PageReach {
         Err(Error::denied(refusal))
     }
 
-    /// A redirect could carry anything to a host that the sandbox cannot reach. `authority` is the request's.
+    /// Refuses a redirect to a host that the sandbox cannot reach, since it could carry anything there. `authority`
+    /// is the request's.
     pub fn check_redirect(&self, authority: &str, headers: &HeaderMap) -> Result<()> {
         let own = Url::parse(&format!("http://{authority}/")).map_err(Error::invalid)?;
         for location in headers.get_all(header::LOCATION) {
@@ -93,7 +94,7 @@ impl PageReach {
 
     /// Adds the headers that keep a page to this reach, and removes those that would let it past.
     pub fn confine(&self, headers: &mut HeaderMap) {
-        for name in CALLS_OUT {
+        for name in REPORTING_HEADERS {
             headers.remove(name);
         }
         for (_, own) in headers.iter_mut().filter(|(name, _)| *name == header::CONTENT_SECURITY_POLICY) {
@@ -126,7 +127,7 @@ impl PageReach {
     }
 }
 
-/// A browser posts a policy's reports to whatever host it names.
+/// Removes `report-uri` from a policy, because a browser posts reports to whatever host that directive names.
 fn without_reports(policy: &HeaderValue) -> HeaderValue {
     let directives = policy.to_str().unwrap_or_default().split_inclusive([';', ',']);
     let kept: String =

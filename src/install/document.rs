@@ -1,4 +1,4 @@
-//! A client's settings, in JSON with comments or in TOML, changed in one place and nowhere else.
+//! Edits a client's settings, in JSON with comments or in TOML, and preserves everything else in the file.
 
 use std::path::{Path, PathBuf};
 
@@ -10,8 +10,8 @@ use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 use crate::api::{Error, Result};
 use crate::policy::secret_text::redacted;
+use crate::util::text::split_bom;
 
-const BOM: &str = "\u{feff}";
 /// No client takes more than comments and trailing commas.
 const JSONC: ParseOptions = ParseOptions {
     allow_comments: true,
@@ -39,31 +39,31 @@ enum Syntax {
     Toml(Box<DocumentMut>),
 }
 
-fn untouched(path: &Path, cause: impl std::fmt::Display) -> Error {
+fn left_unchanged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{} was left as it is: {cause}. Correct it, and run this again", path.display()))
 }
 
 impl Document {
-    /// A file that is absent reads as empty.
+    /// Reads and parses a file. A missing file counts as empty.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &super::revision::read(path)?.unwrap_or_default())
+        Self::parse(path, &super::read::read(path)?.unwrap_or_default())
     }
 
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let original = str::from_utf8(bytes)
             .ok()
             .filter(|text| !text.contains('\0'))
-            .ok_or_else(|| untouched(path, "it is not in UTF-8"))?;
-        let text = original.strip_prefix(BOM).unwrap_or(original);
+            .ok_or_else(|| left_unchanged(path, "it is not in UTF-8"))?;
+        let (_, text) = split_bom(original);
         let syntax = if path.extension() == Some("toml".as_ref()) {
             let text = text.replace("\r\n", "\n");
             // The error's own text quotes the line, which may hold a token.
             let mut document: DocumentMut = text.parse().map_err(|error: toml_edit::TomlError| {
                 let before = text.bytes().take(error.span().map_or(0, |span| span.start));
                 let line = 1 + before.filter(|&byte| byte == b'\n').count();
-                untouched(path, format_args!("{} on line {line}", error.message().trim_end()))
+                left_unchanged(path, format_args!("{} on line {line}", error.message().trim_end()))
             })?;
-            // In a file of nothing but comments, these would end up below what is added.
+            // In a file of nothing but comments, the comments would otherwise end up below what is added.
             if let Some(comments) =
                 document.trailing().as_str().filter(|rest| document.is_empty() && !rest.trim().is_empty())
             {
@@ -73,14 +73,14 @@ impl Document {
             }
             Syntax::Toml(document.into())
         } else {
-            Syntax::Json(CstRootNode::parse(text, &JSONC).map_err(|error| untouched(path, error))?)
+            Syntax::Json(CstRootNode::parse(text, &JSONC).map_err(|error| left_unchanged(path, error))?)
         };
         Ok(Self { path: path.into(), original: original.into(), syntax, edits: Vec::new() })
     }
 
-    /// As it was read, it has no comment or trailing comma.
+    /// Returns whether the file, as it was read, is JSON with no comment or trailing comma.
     pub fn is_plain_json(&self) -> bool {
-        serde_json::from_str::<Value>(self.original.strip_prefix(BOM).unwrap_or(&self.original)).is_ok()
+        serde_json::from_str::<Value>(split_bom(&self.original).1).is_ok()
     }
 
     pub fn get(&self, key: &[&str]) -> Option<Value> {
@@ -94,15 +94,15 @@ impl Document {
     }
 
     pub fn set(&mut self, key: &[&str], value: &Value) -> Result<()> {
-        let Some((name, above)) = key.split_last().filter(|_| self.get(key).as_ref() != Some(value)) else {
+        let Some((name, parents)) = key.split_last().filter(|_| self.get(key).as_ref() != Some(value)) else {
             return Ok(());
         };
         let done = match &mut self.syntax {
-            Syntax::Json(root) => object(root, above).map(|object| match object.get(name) {
+            Syntax::Json(root) => object(root, parents).map(|object| match object.get(name) {
                 Some(known) => known.set_value(input(value)),
                 None => drop(object.append(name, input(value))),
             }),
-            Syntax::Toml(document) => table(document, above)
+            Syntax::Toml(document) => table(document, parents)
                 .zip(value.serialize(toml_edit::ser::ValueSerializer::new()).ok())
                 .map(|(table, mut value)| {
                     let entry = table.entry(name).or_insert(Item::None);
@@ -116,7 +116,7 @@ impl Document {
         if is_set {
             Ok(())
         } else {
-            Err(untouched(
+            Err(left_unchanged(
                 &self.path,
                 format_args!("it has something else, or has it twice, on the way to `{}`", key.join(".")),
             ))
@@ -124,30 +124,32 @@ impl Document {
     }
 
     pub fn remove(&mut self, key: &[&str]) {
-        let Some((name, above)) = key.split_last().filter(|_| self.get(key).is_some()) else { return };
+        let Some((name, parents)) = key.split_last().filter(|_| self.get(key).is_some()) else { return };
         match &mut self.syntax {
-            Syntax::Json(root) => object(root, above)
-                .and_then(|object| object.get(name))
-                .into_iter()
-                .for_each(|known| known.remove()),
+            Syntax::Json(root) => {
+                if let Some(known) = object(root, parents).and_then(|object| object.get(name)) {
+                    known.remove();
+                }
+            }
             Syntax::Toml(document) => {
-                if let Some(Item::Table(gone)) = table(document, above).and_then(|table| table.remove(name)) {
-                    keep_comments_above(&gone, document);
+                if let Some(Item::Table(removed)) =
+                    table(document, parents).and_then(|table| table.remove(name))
+                {
+                    keep_comments_above(&removed, document);
                 }
             }
         }
         self.edits.push(format!("- {}", key.join(".")));
     }
 
-    /// For JSON, as is the next.
+    /// Appends the entries that a list lacks. This works only for JSON.
     pub fn add_to_list(&mut self, key: &[&str], entries: &[String]) -> Result<()> {
         let known = self.get(key).unwrap_or_default();
-        for entry in entries
-            .iter()
-            .filter(|entry| !known.as_array().is_some_and(|known| known.iter().any(|one| one == *entry)))
-        {
+        for entry in entries.iter().filter(|entry| {
+            !known.as_array().is_some_and(|known| known.iter().any(|known_entry| known_entry == *entry))
+        }) {
             let list = self.list(key).ok_or_else(|| {
-                untouched(&self.path, format_args!("its `{}` is not a list", key.join(".")))
+                left_unchanged(&self.path, format_args!("its `{}` is not a list", key.join(".")))
             })?;
             if list.elements().is_empty() {
                 list.ensure_multiline();
@@ -158,11 +160,12 @@ impl Document {
         Ok(())
     }
 
+    /// Removes entries from a list, and the list if it is then empty. This works only for JSON.
     pub fn remove_from_list(&mut self, key: &[&str], entries: &[String]) {
         let Some(list) = self.get(key).and_then(|_| self.list(key)) else { return };
-        let is_ours = |value: Value| entries.iter().any(|entry| value == *entry);
+        let is_listed = |value: Value| entries.iter().any(|entry| value == *entry);
         for element in
-            list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_ours))
+            list.elements().into_iter().filter(|element| element.to_serde_value().is_some_and(is_listed))
         {
             self.edits.push(format!("- {}: {}", key.join("."), element.to_serde_value().unwrap_or_default()));
             element.remove();
@@ -174,11 +177,12 @@ impl Document {
     }
 
     fn list(&self, key: &[&str]) -> Option<jsonc_parser::cst::CstArray> {
-        let (Syntax::Json(root), (name, above)) = (&self.syntax, key.split_last()?) else { return None };
-        object(root, above)?.array_value_or_create(name)
+        let (name, parents) = key.split_last()?;
+        let Syntax::Json(root) = &self.syntax else { return None };
+        object(root, parents)?.array_value_or_create(name)
     }
 
-    /// `None` if nothing was changed.
+    /// Returns the edited text, or `None` if nothing was changed.
     pub fn into_text(self) -> Option<String> {
         let text = match &self.syntax {
             _ if self.edits.is_empty() => return None,
@@ -188,15 +192,17 @@ impl Document {
             }
             Syntax::Toml(document) => document.to_string(),
         };
-        Some(if self.original.starts_with(BOM) { format!("{BOM}{text}") } else { text })
+        let (bom, _) = split_bom(&self.original);
+        Some(format!("{bom}{text}"))
     }
 }
 
-/// It is made if need be, as is the next.
+/// Returns the JSON object at a key, and creates it if it is missing.
 fn object(root: &CstRootNode, key: &[&str]) -> Option<CstObject> {
     key.iter().try_fold(root.object_value_or_create()?, |object, name| object.object_value_or_create(name))
 }
 
+/// Returns the TOML table at a key, and creates it if it is missing.
 fn table<'a>(document: &'a mut DocumentMut, key: &[&str]) -> Option<&'a mut dyn TableLike> {
     let mut implicit = Table::new();
     implicit.set_implicit(true);
@@ -212,21 +218,22 @@ fn table<'a>(document: &'a mut DocumentMut, key: &[&str]) -> Option<&'a mut dyn 
     key.iter().try_fold((document.as_table_mut() as &mut dyn TableLike, false), step).map(|(table, _)| table)
 }
 
-/// They are stored with a table, but may be about anything. They go to the next one.
-fn keep_comments_above(gone: &Table, document: &mut DocumentMut) {
-    let above = |table: &Table| {
+/// Moves the comments above a removed table to the next table. The parser stores them with the table, but they may be
+/// about anything.
+fn keep_comments_above(removed: &Table, document: &mut DocumentMut) {
+    let comments_above = |table: &Table| {
         table.decor().prefix().and_then(|prefix| prefix.as_str()).unwrap_or_default().to_owned()
     };
-    let Some(comments) = Some(above(gone)).filter(|text| text.contains('#')) else { return };
+    let Some(comments) = Some(comments_above(removed)).filter(|text| text.contains('#')) else { return };
     let mut later = Vec::new();
     each_table(document, &mut |table| {
-        later.extend(table.position().filter(|place| Some(*place) > gone.position()))
+        later.extend(table.position().filter(|place| Some(*place) > removed.position()))
     });
     match later.into_iter().min() {
         None => document.set_trailing(comments + document.trailing().as_str().unwrap_or_default()),
         next => each_table(document, &mut |table| {
             if table.position() == next {
-                let prefix = comments.clone() + &above(table);
+                let prefix = comments.clone() + &comments_above(table);
                 table.decor_mut().set_prefix(prefix);
             }
         }),
@@ -247,7 +254,7 @@ fn each_table(parent: &mut Table, visit: &mut dyn FnMut(&mut Table)) {
     }
 }
 
-/// Strings and lists of them are all that is ever set.
+/// Converts a value for the JSON editor. Only strings and lists of strings are ever set.
 fn input(value: &Value) -> CstInputValue {
     match value {
         Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),

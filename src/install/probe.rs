@@ -1,4 +1,4 @@
-//! Starting the server as a client will, to see that it answers.
+//! Starts the server as a client will, to check that it answers.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{Client, Launch, OPEN_FOLDER};
+use super::client::{Client, Launch, OPEN_FOLDER};
 use crate::api::{self, Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(30);
-/// All that some clients pass on.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Some clients pass on only these variables.
 const INHERITED: [&str; 6] = ["HOME", "USER", "LOGNAME", "PATH", "WSL_DISTRO_NAME", "WSL_INTEROP"];
 
-/// `folder` stands for the one that the client has open. Returns the number of tools.
+/// Starts the server, and returns the number of its tools. `folder` stands for the folder that the client has open.
 pub async fn probe(client: Client, Launch { command, args, env }: &Launch, folder: &Path) -> Result<usize> {
     let failed = |cause: &dyn std::fmt::Display| {
         Error::unavailable(format!("{client} will not be able to use `{command}`: {cause}"))
@@ -34,9 +34,10 @@ pub async fn probe(client: Client, Launch { command, args, env }: &Launch, folde
         .kill_on_drop(true)
         .spawn()
         .map_err(|error| failed(&error))?;
-    match tokio::time::timeout(PATIENCE, converse(&mut server)).await {
+    match tokio::time::timeout(PROBE_TIMEOUT, handshake(&mut server)).await {
         Ok(Some(outcome)) => outcome.map_err(|cause| failed(&cause)),
         Ok(None) => {
+            // The server has usually exited already.
             let _ = server.start_kill();
             let said = server.wait_with_output().await.map(|output| output.stderr).unwrap_or_default();
             Err(failed(&format_args!(
@@ -48,9 +49,11 @@ pub async fn probe(client: Client, Launch { command, args, env }: &Launch, folde
     }
 }
 
-/// `list` starts the daemon, and has it read the config. `None` if the server does not speak MCP.
-async fn converse(server: &mut Child) -> Option<std::result::Result<usize, String>> {
-    let (mut input, mut lines) = (server.stdin.take()?, BufReader::new(server.stdout.take()?).lines());
+/// Initializes the server, counts its tools, and calls `list`, which starts the daemon and has it read the config.
+/// Returns `None` if the server does not speak MCP.
+async fn handshake(server: &mut Child) -> Option<std::result::Result<usize, String>> {
+    let mut input = server.stdin.take()?;
+    let mut lines = BufReader::new(server.stdout.take()?).lines();
     let mut ask = async |before: &str, method: &str, params: Value| {
         let request = json!({"jsonrpc": "2.0", "id": method, "method": method, "params": params});
         input.write_all(format!("{before}{request}\n").as_bytes()).await.ok()?;

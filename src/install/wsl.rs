@@ -1,43 +1,55 @@
-//! Windows clients, with Fumehood in WSL2. They start it through `wsl.exe`, and name folders as Windows does.
+//! Supports Windows clients while Fumehood is in WSL2. They start it through `wsl.exe`, and name folders as Windows
+//! does.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use super::{Launch, Machine};
+use super::client::Launch;
+use super::client_host::ClientHost;
+use crate::util::{program, text};
 
 const DISTRIBUTION: &str = "WSL_DISTRO_NAME";
+/// How long `cmd.exe` or `wslpath` may run. The first start of a Windows program can be slow.
+const INTEROP_TIMEOUT: Duration = Duration::from_secs(120);
+const UTF_16LE_BOM: &[u8] = b"\xff\xfe";
 
 fn distribution() -> Option<String> {
     std::env::var(DISTRIBUTION).ok().filter(|name| !name.is_empty())
 }
 
-fn answer(command: &mut Command) -> Option<Vec<u8>> {
-    let output = command.stdin(Stdio::null()).stderr(Stdio::null()).output().ok()?;
+fn stdout_of(command: &mut Command) -> Option<Vec<u8>> {
+    let output = program::output(command.stdin(Stdio::null()), INTEROP_TIMEOUT).ok()?;
     output.status.success().then_some(output.stdout)
 }
 
 fn translated(path: &str) -> Option<PathBuf> {
     Some(
-        String::from_utf8(answer(Command::new("wslpath").args(["-u", path]))?)
+        String::from_utf8(stdout_of(Command::new("wslpath").args(["-u", path]))?)
             .ok()?
             .trim_end_matches('\n')
             .into(),
     )
 }
 
-/// The Windows around this Linux, if there is one and it answers.
-pub fn windows() -> Option<Machine> {
+/// Returns the Windows system around this Linux, if there is one and it answers.
+pub fn windows() -> Option<ClientHost> {
     let distribution = distribution()?;
     let folder = |name: &str| {
-        // With /u it answers in UTF-16, and not in some code page.
-        let bytes = answer(Command::new("cmd.exe").args(["/d", "/u", "/c", "echo", &format!("%{name}%")]))?;
-        let units = Vec::from_iter(bytes.chunks_exact(2).map(|pair| u16::from_le_bytes([pair[0], pair[1]])));
-        translated(String::from_utf16(&units).ok()?.trim())
+        // With /u, `cmd.exe` writes UTF-16 with no byte order mark, and not some code page.
+        let bytes =
+            stdout_of(Command::new("cmd.exe").args(["/d", "/u", "/c", "echo", &format!("%{name}%")]))?;
+        let whole_units = &bytes[..bytes.len() - bytes.len() % 2];
+        translated(text::decode(&[UTF_16LE_BOM, whole_units].concat())?.trim())
     };
-    Some(Machine { home: folder("USERPROFILE")?, applications: folder("APPDATA")?, wsl: Some(distribution) })
+    Some(ClientHost {
+        home: folder("USERPROFILE")?,
+        applications: folder("APPDATA")?,
+        wsl: Some(distribution),
+    })
 }
 
-/// No variable of Windows reaches Linux, so they go on the command line.
+/// Wraps a launch in `wsl.exe`. Windows passes no variables to Linux, so they go on the command line.
 pub fn wrap(distribution: &str, Launch { command, args, env }: Launch) -> Launch {
     let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
     let start = ["--distribution", distribution, "--exec", "/usr/bin/env"].map(String::from);
@@ -48,13 +60,13 @@ pub fn wrap(distribution: &str, Launch { command, args, env }: Launch) -> Launch
     }
 }
 
-/// A path of Windows as Linux has it. Any other stays as it is.
+/// Converts a Windows path to its Linux path. Any other path is returned as it is.
 pub fn linux_path(path: &Path) -> PathBuf {
     let windows = path.to_str().filter(|_| distribution().is_some()).and_then(as_windows_path);
     windows.and_then(translated).unwrap_or_else(|| path.into())
 }
 
-/// From a URI a drive's path comes with a slash before it.
+/// Returns the text if it is a Windows path. A drive's path from a URI has a slash before it, which is removed.
 fn as_windows_path(text: &str) -> Option<&str> {
     let bare = text.strip_prefix('/').unwrap_or(text);
     match bare.as_bytes() {

@@ -14,7 +14,7 @@ use rustix::fs::CWD;
 use rustix::mount::OpenTreeFlags;
 use rustix::process::WaitOptions;
 
-use super::{Mount, Root};
+use super::plan::{Mount, Root};
 use crate::sys;
 
 /// A detached mount for each folder of a plan that the sandbox's user does not own, or the reason why there is none.
@@ -22,7 +22,7 @@ use crate::sys;
 pub struct MappedFolders(HashMap<PathBuf, io::Result<OwnedFd>>);
 
 impl MappedFolders {
-    /// Only root can do this, and only outside the sandbox's user namespace.
+    /// Maps each folder of `root` that needs it. Only root can do this, and only outside the sandbox's user namespace.
     pub fn of(root: &Root, sandbox_ids: (u32, u32)) -> Self {
         let layers = root.mounts.iter().flat_map(|mount| match mount {
             Mount::Layered { overlay, .. } => &overlay.layers[..],
@@ -43,7 +43,7 @@ impl MappedFolders {
         Self(mapped)
     }
 
-    /// Returns `None` if the folder needs no mapping.
+    /// Takes a folder's mapped mount. Returns `None` if the folder needs no mapping.
     pub fn take(&mut self, folder: &Path) -> Option<io::Result<OwnedFd>> {
         self.0.remove(folder)
     }

@@ -1,5 +1,5 @@
-//! The keeper of a virtual machine's monitor. It ends the monitor when its socket to the daemon closes,
-//! and the kernel ends the monitor if the keeper is killed.
+//! The shim of a virtual machine monitor (VMM). The shim ends the monitor when its socket to the daemon closes, and the
+//! kernel ends the monitor if the shim is killed.
 
 use std::convert::Infallible;
 use std::fs;
@@ -13,25 +13,27 @@ use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{Init, root, take_plan};
+use super::mount;
+use super::supervisor::{Init, take_plan};
 use crate::wire::{SetupError, Step};
 use crate::{disk, sys, wire};
 
-/// The argument that makes the guest binary such a keeper. Its stdin is the daemon's socket, which brings
+/// The argument that makes the guest binary such a shim. Its stdin is the daemon's socket, which brings
 /// a [`Plan`] and takes back a `Result<(), SetupError>`. Its stdout and stderr become the monitor's.
 pub const MODE: &str = "monitor";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// Removed when the monitor has ended.
+    /// This folder is removed when the monitor has ended.
     pub folder: PathBuf,
-    /// The monitor's working folder, within that.
+    /// The monitor's working folder, within `folder`.
     pub home: PathBuf,
     /// Files for the monitor to read, by the names that they have in `home`.
-    pub shown: Vec<(String, PathBuf)>,
+    #[serde(rename = "shown")]
+    pub files: Vec<(String, PathBuf)>,
     pub program: PathBuf,
     pub arguments: Vec<String>,
-    /// The program is the jailer, which makes `home` the root and changes user.
+    /// Whether the program is the jailer, which makes `home` the root and changes user.
     pub is_jailer: bool,
 }
 
@@ -58,7 +60,7 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
     Init::watch(pid)
 }
 
-/// Returns only if a step fails.
+/// Runs the monitor in the forked child. Returns only if a step fails.
 fn become_monitor(plan: &Plan) -> Result<Infallible, SetupError> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the keeper")?;
     std::env::set_current_dir(&plan.home).step("enter the machine's folder")?;
@@ -67,21 +69,21 @@ fn become_monitor(plan: &Plan) -> Result<Infallible, SetupError> {
     let run = format!("run {}", plan.program.display());
     if !plan.is_jailer {
         let link = |(name, file): &(String, PathBuf)| std::os::unix::fs::symlink(file, name);
-        plan.shown.iter().try_for_each(link).step("link the machine's files")?;
+        plan.files.iter().try_for_each(link).step("link the machine's files")?;
         return Err(command.exec()).step(run);
     }
-    furnish_jail(plan)?;
+    prepare_jail(plan)?;
     // A change of user clears the signal set above. So this process stays, as the PID 1 that the monitor dies with.
     let status = command.status().step(run)?;
     Err(io::Error::other(status.to_string())).step("keep the monitor running")
 }
 
-fn furnish_jail(plan: &Plan) -> Result<(), SetupError> {
+fn prepare_jail(plan: &Plan) -> Result<(), SetupError> {
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .step("make mounts private")?;
-    for (name, file) in &plan.shown {
-        let tree = root::detach(file, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
-        root::attach(tree, name.as_ref()).step(format_args!("show {}", file.display()))?;
+    for (name, file) in &plan.files {
+        let tree = mount::detach(file, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+        mount::attach(tree, name.as_ref()).step(format_args!("show {}", file.display()))?;
     }
     // The jailer makes devices there, and the state folder's file system may forbid those.
     fs::create_dir("dev").step("make /dev")?;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
 
-/// A path that leads to an open file, whatever becomes of the file's name.
+/// Returns a path that leads to an open file, whatever becomes of the file's name.
 pub fn path_of(file: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
@@ -72,7 +72,7 @@ fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
     path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput.into())
 }
 
-/// Frees a name. What had it is kept beside it, as `NAME.moved-1` or the next free number.
+/// Frees a name. The entry that had the name is renamed to `NAME.moved-1`, or to the next free number.
 fn move_aside(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
     for number in 1.. {
         let mut aside = name.to_owned();

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{MountFlags, MoveMountFlags};
 
-use super::Overlay;
 use super::idmap::MappedFolders;
 use super::mount_point::{self, path_of};
+use super::plan::Overlay;
 
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 pub struct OpenOverlay {
-    /// From the top down.
+    /// The lower layers, from the top down.
     layers: Vec<OwnedFd>,
     upper: OwnedFd,
     within_upper: PathBuf,
@@ -24,7 +24,7 @@ pub struct OpenOverlay {
 }
 
 impl OpenOverlay {
-    /// `resolve` says how the paths of the layers are followed.
+    /// Opens the overlay's folders. `resolve` says how the paths of the layers are followed.
     pub fn of(overlay: &Overlay, resolve: ResolveFlags, mapped: &mut MappedFolders) -> io::Result<Self> {
         let open_layer = |layer: &PathBuf| match mapped.take(layer).transpose()? {
             // An overlay takes a layer only from a mount that is attached in this namespace.
@@ -43,7 +43,7 @@ impl OpenOverlay {
         })
     }
 
-    /// Descriptors keep the options short and free of commas.
+    /// Mounts the overlay. Its folders are named by descriptor, which keeps the options short and free of commas.
     pub fn mount(&self, at: &Path) -> io::Result<()> {
         let upper = mount_point::folder_in(self.upper.as_fd(), &self.within_upper)?;
         let layers = Vec::from_iter(self.layers.iter().map(|layer| path_of(layer).display().to_string()));

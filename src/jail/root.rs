@@ -7,19 +7,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, ResolveFlags};
-use rustix::mount::{
-    MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-};
+use rustix::fs::ResolveFlags;
+use rustix::mount::{MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags};
 
+use super::idmap::MappedFolders;
+use super::mount::{NOSUID_NODEV, attach, detach, hide, is_inaccessible};
 use super::mount_point::{self, path_of};
 use super::overlay::OpenOverlay;
-use super::{MappedFolders, Mount, Root};
+use super::plan::{Mount, Root};
 use crate::sys;
 use crate::wire::{SetupError, Step, WORKDIR};
 
 /// Where the new root is put together. Any folder does: this mount namespace is private.
-const STAGE: &str = "/tmp";
+const STAGING_FOLDER: &str = "/tmp";
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("dev/fd", "/proc/self/fd"),
@@ -30,21 +30,27 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 /// What a fresh /proc would still tell about the host and its user, or let a real root do to it.
 const HIDDEN_IN_PROC: [&str; 4] = ["proc/cmdline", "proc/keys", "proc/key-users", "proc/sysrq-trigger"];
-/// An image's root is writable, so these get a small file system of their own, which is then sealed.
+/// An image's root is writable, so these folders get a small file system of their own, which is then made read-only.
 const OWN_FOLDERS: [&str; 2] = ["dev", "sys"];
 
-const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
-
-const INERT_TREE: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
-const READ_ONLY_TREE: MountAttrFlags = INERT_TREE.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+const NOSUID_NODEV_TREE: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const READ_ONLY_TREE: MountAttrFlags = NOSUID_NODEV_TREE.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
 /// All that comes from the host, opened as the host's user. The trees are detached, and already restricted.
 pub struct Sources {
-    /// One for each mount of the plan, in its order.
+    /// One source for each mount of the plan, in the plan's order.
     mounts: Vec<Source>,
     devices: Vec<OwnedFd>,
     shared: Option<OwnedFd>,
     image: Option<OpenOverlay>,
+}
+
+/// Whether a sandbox's commands may run as its root user.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CommandUser {
+    MaybeRoot,
+    Unprivileged,
 }
 
 enum Source {
@@ -61,14 +67,14 @@ impl Sources {
         let shared = plan.shared.as_ref().map(|shared| match mapped.take(&shared.folder) {
             Some(tree) => tree
                 .step("give the sandbox's user the folder, which needs a file system with idmapped mounts"),
-            None => detach(&shared.folder, INERT_TREE),
+            None => detach(&shared.folder, NOSUID_NODEV_TREE),
         });
         let mut open_layers = |overlay, resolve| OpenOverlay::of(overlay, resolve, &mut mapped);
         let image = plan.overlay.as_ref().map(|overlay| open_layers(overlay, ResolveFlags::empty()));
         let mounts = plan.mounts.iter().map(|mount| {
             Ok(match mount {
                 Mount::ReadOnly { host, .. } => Source::Tree(detach(host, READ_ONLY_TREE)?),
-                Mount::Writable { host, .. } => Source::Tree(detach(host, INERT_TREE)?),
+                Mount::Writable { host, .. } => Source::Tree(detach(host, NOSUID_NODEV_TREE)?),
                 Mount::Layered { overlay, .. } => {
                     Source::Overlay(open_layers(overlay, ResolveFlags::empty()).step("open the layers")?)
                 }
@@ -93,68 +99,63 @@ impl Sources {
     }
 }
 
-pub fn detach(host: &Path, attributes: MountAttrFlags) -> Result<OwnedFd, SetupError> {
-    let flags =
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    let tree = rustix::mount::open_tree(CWD, host, flags).step(format_args!("open {}", host.display()))?;
-    sys::restrict_mount(tree.as_fd(), attributes.bits(), true)
-        .step(format_args!("restrict {}", host.display()))?;
-    Ok(tree)
-}
-
-/// Returns the caches that are read-only. `for_root` says that commands may run as root.
-pub fn build(plan: &Root, for_root: bool, sources: Sources) -> Result<Vec<PathBuf>, SetupError> {
+/// Builds the root file system and pivots into it. Returns the caches that could only be mounted read-only.
+pub fn build(
+    plan: &Root,
+    commands_run_as: CommandUser,
+    sources: Sources,
+) -> Result<Vec<PathBuf>, SetupError> {
     match &sources.image {
-        Some(image) => image.mount(STAGE.as_ref()).step("mount the image")?,
-        None => mount_tmpfs(STAGE).step("mount the root")?,
+        Some(image) => image.mount(STAGING_FOLDER.as_ref()).step("mount the image")?,
+        None => mount_tmpfs(STAGING_FOLDER).step("mount the root")?,
     }
-    std::env::set_current_dir(STAGE).step("enter the root")?;
-    let sealed = if sources.image.is_some() { &OWN_FOLDERS[..] } else { &["."] };
+    std::env::set_current_dir(STAGING_FOLDER).step("enter the root")?;
+    let read_only = if sources.image.is_some() { &OWN_FOLDERS[..] } else { &["."] };
     if sources.image.is_some() {
         OWN_FOLDERS.into_iter().try_for_each(mount_tmpfs).step("cover the image's /dev and /sys")?;
     }
     if let Some((shared, tree)) = plan.shared.as_ref().zip(sources.shared) {
-        let guard = || shared.guard(&path_of(&mount_point::existing(WORKDIR.as_ref())?));
-        attach(tree, WORKDIR.as_ref()).and_then(|()| guard()).step("share the folder")?;
+        let protect = || shared.protect(&path_of(&mount_point::existing(WORKDIR.as_ref())?));
+        attach(tree, WORKDIR.as_ref()).and_then(|()| protect()).step("share the folder")?;
     }
-    let mut added = Added::default();
+    let mut added = AddedMounts::default();
     for (mount, source) in plan.mounts.iter().zip(sources.mounts) {
         added.add(mount, source).step(format_args!("mount {}", mount.at().display()))?;
     }
     if let Some(workdir) = &plan.workdir {
-        let workspace = detach(WORKDIR.trim_start_matches('/').as_ref(), INERT_TREE)?;
+        let workspace = detach(WORKDIR.trim_start_matches('/').as_ref(), NOSUID_NODEV_TREE)?;
         attach(workspace, workdir).step(format_args!("mount the workspace at {}", workdir.display()))?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
-    add_proc(for_root).step("mount /proc")?;
-    added.covers.iter().try_for_each(seal_mount).step("seal the hidden folders")?;
-    sealed.iter().copied().try_for_each(seal).step("seal the root")?;
+    add_proc(commands_run_as).step("mount /proc")?;
+    added.covers.iter().try_for_each(make_mount_read_only).step("seal the hidden folders")?;
+    read_only.iter().copied().try_for_each(make_read_only).step("seal the root")?;
     pivot().step("leave the host's root")?;
     Ok(added.read_only_caches)
 }
 
 fn mount_tmpfs(at: &str) -> io::Result<()> {
-    Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT, c"mode=755")?)
+    Ok(rustix::mount::mount("tmpfs", at, "tmpfs", NOSUID_NODEV, c"mode=755")?)
 }
 
 /// Makes one mount read-only, and not those beneath it.
-fn seal(at: &str) -> io::Result<()> {
-    seal_mount(&File::open(at)?.into())
+fn make_read_only(at: &str) -> io::Result<()> {
+    make_mount_read_only(&File::open(at)?.into())
 }
 
-fn seal_mount(mount: &OwnedFd) -> io::Result<()> {
-    sys::restrict_mount(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), false)
+fn make_mount_read_only(mount: &OwnedFd) -> io::Result<()> {
+    sys::restrict_mount(mount.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY.bits(), sys::MountScope::Single)
 }
 
-/// What the plan's mounts have come to so far.
+/// The result of the plan's mounts so far.
 #[derive(Default)]
-struct Added {
+struct AddedMounts {
     /// The empty folders over hidden ones. They stay writable until they have the mount points that they need.
     covers: Vec<OwnedFd>,
     read_only_caches: Vec<PathBuf>,
 }
 
-impl Added {
+impl AddedMounts {
     fn add(&mut self, mount: &Mount, source: Source) -> io::Result<()> {
         let at = mount.at();
         match (mount, source) {
@@ -173,12 +174,12 @@ impl Added {
                 if link.is_symlink() {
                     fs::remove_file(&link)?;
                 }
-                unless_taken(symlink(target, link))
+                ignore_existing(symlink(target, link))
             }
             (Mount::File { content, .. }, _) => {
                 let (parent, name) = mount_point::parent(at)?;
                 let file = File::create_new(path_of(&parent).join(name));
-                unless_taken(file.and_then(|mut file| file.write_all(content.as_bytes())))
+                ignore_existing(file.and_then(|mut file| file.write_all(content.as_bytes())))
             }
             _ => self.cover(at),
         }
@@ -186,7 +187,7 @@ impl Added {
 
     fn cover(&mut self, at: &Path) -> io::Result<()> {
         let place = match mount_point::existing(at) {
-            Err(error) if is_out_of_reach(&error) => return Ok(()),
+            Err(error) if is_inaccessible(&error) => return Ok(()),
             place => place?,
         };
         hide(&path_of(&place), MountFlags::empty())?;
@@ -195,35 +196,8 @@ impl Added {
     }
 }
 
-fn unless_taken(made: io::Result<()>) -> io::Result<()> {
+fn ignore_existing(made: io::Result<()>) -> io::Result<()> {
     made.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
-}
-
-/// What this user cannot find now, with every capability, it never will.
-fn is_out_of_reach(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
-}
-
-/// `at` is a path in the working folder, as if that were `/`.
-pub(super) fn attach(tree: OwnedFd, at: &Path) -> io::Result<()> {
-    let place = match FileType::from_raw_mode(rustix::fs::fstat(&tree)?.st_mode) {
-        FileType::Directory => mount_point::folder(at)?,
-        _ => mount_point::file(at)?,
-    };
-    let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
-}
-
-/// Covers a folder with an empty one that has these flags, and anything else with /dev/null.
-pub fn hide(at: &Path, flags: MountFlags) -> io::Result<()> {
-    match fs::metadata(at) {
-        Ok(found) if found.is_dir() => {
-            Ok(rustix::mount::mount("tmpfs", at, "tmpfs", INERT | flags, c"mode=755")?)
-        }
-        Ok(_) => Ok(rustix::mount::mount_bind("/dev/null", at)?),
-        Err(error) if is_out_of_reach(&error) => Ok(()),
-        Err(error) => Err(error),
-    }
 }
 
 fn add_devices(devices: Vec<OwnedFd>, shm_bytes: u64) -> io::Result<()> {
@@ -236,16 +210,16 @@ fn add_devices(devices: Vec<OwnedFd>, shm_bytes: u64) -> io::Result<()> {
     rustix::mount::mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)?;
     fs::create_dir("dev/shm")?;
     let options = CString::new(format!("mode=1777,size={shm_bytes},nr_inodes=64k"))?;
-    Ok(rustix::mount::mount("tmpfs", "dev/shm", "tmpfs", INERT, options.as_c_str())?)
+    Ok(rustix::mount::mount("tmpfs", "dev/shm", "tmpfs", NOSUID_NODEV, options.as_c_str())?)
 }
 
-fn add_proc(for_root: bool) -> io::Result<()> {
+fn add_proc(commands_run_as: CommandUser) -> io::Result<()> {
     fs::create_dir_all("proc")?;
-    rustix::mount::mount("proc", "proc", "proc", INERT | MountFlags::NOEXEC, None)?;
+    rustix::mount::mount("proc", "proc", "proc", NOSUID_NODEV | MountFlags::NOEXEC, None)?;
     // The settings of the sandbox's own namespaces belong to its root.
-    if for_root {
+    if commands_run_as == CommandUser::MaybeRoot {
         rustix::mount::mount_bind("proc/sys", "proc/sys")?;
-        seal("proc/sys")?;
+        make_read_only("proc/sys")?;
     }
     HIDDEN_IN_PROC.iter().try_for_each(|at| hide(at.as_ref(), MountFlags::RDONLY))
 }

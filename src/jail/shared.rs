@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags};
 use serde::{Deserialize, Serialize};
 
+use super::mount::hide;
 use super::mount_point::path_of;
 use crate::sys;
 
@@ -21,14 +22,15 @@ const CLONE: OpenTreeFlags =
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Shared {
     pub folder: PathBuf,
-    /// Both are relative to it, and not always UTF-8.
+    /// The paths to make read-only and to hide. Both kinds are relative to `folder`, and not always UTF-8.
     pub sealed: Vec<Vec<u8>>,
     pub hidden: Vec<Vec<u8>>,
 }
 
 impl Shared {
-    /// For the folder as it is mounted `at`. It may be changing, so no link in it is followed.
-    pub fn guard(&self, at: &Path) -> io::Result<()> {
+    /// Hides and makes read-only the listed paths, in the folder as it is mounted `at`. The folder may be changing, so
+    /// no link in it is followed.
+    pub fn protect(&self, at: &Path) -> io::Result<()> {
         let top = File::open(at)?;
         let each = |paths: &[Vec<u8>], work: fn(OwnedFd) -> io::Result<()>| {
             paths.iter().try_for_each(|path| {
@@ -41,21 +43,21 @@ impl Shared {
                 }
             })
         };
-        // A folder that could be renamed would take its seals along, and leave their paths free.
+        // A folder that could be renamed would take the protected mounts along, and leave their paths free.
         let all = self.sealed.iter().chain(&self.hidden);
         let above = all.flat_map(|path| {
             (0..path.len()).filter(|&end| path[end] == b'/').map(|end| path[..end].to_vec())
         });
         each(&Vec::from_iter(BTreeSet::from_iter(above)), |place| bind(place, MountAttrFlags::empty()))?;
-        each(&self.hidden, |place| super::root::hide(&path_of(&place), MountFlags::RDONLY))?;
+        each(&self.hidden, |place| hide(&path_of(&place), MountFlags::RDONLY))?;
         each(&self.sealed, |place| bind(place, MountAttrFlags::MOUNT_ATTR_RDONLY))
     }
 }
 
-/// Onto itself.
+/// Bind-mounts a path onto itself, with these restrictions.
 fn bind(place: OwnedFd, restrictions: MountAttrFlags) -> io::Result<()> {
     let tree = rustix::mount::open_tree(&place, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
-    sys::restrict_mount(tree.as_fd(), restrictions.bits(), true)?;
+    sys::restrict_mount(tree.as_fd(), restrictions.bits(), sys::MountScope::Recursive)?;
     let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(rustix::mount::move_mount(tree, "", place, "", both)?)
 }

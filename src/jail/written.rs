@@ -8,20 +8,21 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use rustix::io::FdFlags;
 use rustix::mount::MountAttrFlags;
 
-use super::{Mount, Plan, root};
+use super::mount;
+use super::plan::{Mount, Plan};
 use crate::disk;
 use crate::wire::{SetupError, Step};
 
-pub struct Written {
+pub struct WrittenFolders {
     /// A read-only mount of the sandbox's folder, which is attached nowhere. No `..` leads out of it.
     tree: OwnedFd,
     folders: Vec<OwnedFd>,
 }
 
-impl Written {
+impl WrittenFolders {
     pub fn open(plan: &Plan) -> Result<Self, SetupError> {
-        let top = plan.kept.as_ref().unwrap_or(&plan.folder);
-        let tree = root::detach(top, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+        let top = plan.persistent_folder.as_ref().unwrap_or(&plan.folder);
+        let tree = mount::detach(top, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
         let mounted = plan.root.mounts.iter().filter_map(|mount| match mount {
             Mount::Writable { host, .. } => Some(host),
             Mount::Layered { overlay, .. } | Mount::Cache { overlay, .. } => Some(&overlay.upper),
@@ -33,8 +34,8 @@ impl Written {
         Ok(Self { folders: folders.collect::<Result<_, _>>().step("open the writable folders")?, tree })
     }
 
-    /// Keeps all of it open across the exec. Returns the descriptors of the mount and of the folders.
-    pub fn pass_on(&self) -> rustix::io::Result<(RawFd, Vec<RawFd>)> {
+    /// Keeps every descriptor open across the exec. Returns the descriptors of the mount and of the folders.
+    pub fn keep_across_exec(&self) -> rustix::io::Result<(RawFd, Vec<RawFd>)> {
         let pass = |own: &OwnedFd| rustix::io::fcntl_setfd(own, FdFlags::empty()).map(|()| own.as_raw_fd());
         Ok((pass(&self.tree)?, self.folders.iter().map(pass).collect::<Result<_, _>>()?))
     }

@@ -1,16 +1,16 @@
-//! Opening a page in the user's browser, by whichever of the usual ways is there.
+//! Opens a page in the user's browser, with whichever of the usual programs is there.
 
 use std::time::Duration;
 
-use super::desktop::program;
+use super::desktop::find_program;
 use crate::api::{Caller, Project};
 
 pub const VARIABLES: [&str; 5] =
     ["BROWSER", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_CURRENT_DESKTOP"];
-/// One that runs for longer is the browser itself.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// A program that runs for longer than this is taken to be the browser itself, and is left running.
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// False if no way worked.
+/// Opens the URL. Returns `false` if no program could.
 pub async fn open(caller: &Caller, project: &Project, url: &str) -> bool {
     const PORTAL: [&str; 5] = [
         "call",
@@ -20,20 +20,21 @@ pub async fn open(caller: &Caller, project: &Project, url: &str) -> bool {
         "OpenURI",
     ];
     let has_screen = caller.variable("DISPLAY").or(caller.variable("WAYLAND_DISPLAY")).is_some();
-    let ways = [
+    let launchers = [
         caller.variable("BROWSER").and_then(|list| list.split(':').next()).map(|own| (own, vec![url])),
         cfg!(target_os = "macos").then(|| ("open", vec![url])),
         Some(("wslview", vec![url])),
-        // Without a screen it would start a browser in the terminal.
+        // Without a screen, `xdg-open` would start a browser in the terminal.
         has_screen.then(|| ("xdg-open", vec![url])),
         // Some clients pass on no screen.
         Some(("busctl", [&["--user"][..], &PORTAL, &["ssa{sv}", "", url, "0"]].concat())),
     ];
-    for (name, arguments) in ways.into_iter().flatten() {
-        let Some(mut command) = program(caller, project, name) else { continue };
-        // So that Ctrl-C for the console does not end the browser.
+    for (name, arguments) in launchers.into_iter().flatten() {
+        let Some(command) = find_program(caller, project, name) else { continue };
+        let mut command = tokio::process::Command::from(command);
+        // With its own process group, the browser outlives a Ctrl-C that is meant for the console.
         command.args(arguments).process_group(0);
-        if tokio::time::timeout(PATIENCE, command.status())
+        if tokio::time::timeout(LAUNCH_TIMEOUT, command.status())
             .await
             .map_or(true, |status| status.is_ok_and(|status| status.success()))
         {

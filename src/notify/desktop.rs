@@ -1,48 +1,51 @@
-//! A desktop notification, by whichever of the usual programs is there. It may well reach nobody.
+//! Shows a desktop notification, with whichever of the usual programs is there. It may well reach nobody.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use tokio::process::Command;
 use tokio::time::timeout;
 
 use crate::api::{self, ApprovalId, Caller, Effect, Project};
-use crate::gate::Asker;
+use crate::gate::RequestContext;
 use crate::util;
 
 const TITLE: &str = "Fumehood needs your approval";
-const TIMEOUT: Duration = Duration::from_secs(5);
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 /// A notification that has not failed by now is on show.
 const SHOWN_AFTER: Duration = Duration::from_secs(1);
 
-pub fn message(asker: &Asker, id: &ApprovalId, effects: &[Effect]) -> String {
-    let wish = effects.iter().map(Effect::to_string).collect::<Vec<_>>().join(", and ");
-    format!("An agent wants to {}.\n{} approve {id}", api::abridged(&wish, 300), asker.caller().invocation)
+pub fn message(context: &RequestContext, id: &ApprovalId, effects: &[Effect]) -> String {
+    let summary = effects.iter().map(Effect::to_string).collect::<Vec<_>>().join(", and ");
+    format!(
+        "An agent wants to {}.\n{} approve {id}",
+        api::abridged(&summary, 300),
+        context.caller().invocation
+    )
 }
 
-/// One of the user's own, in their desktop's session.
-pub(super) fn program(caller: &Caller, project: &Project, name: &str) -> Option<Command> {
+/// Finds one of the user's own programs, and returns a command that runs it in their desktop's session.
+pub(super) fn find_program(caller: &Caller, project: &Project, name: &str) -> Option<Command> {
     let folders = caller.path_outside(project).into_iter().chain(["/usr/bin".into()]);
     let found = folders.map(|folder| folder.join(name)).find(|program| program.is_file())?;
     Some(in_session(Command::new(found), caller))
 }
 
 fn in_session(mut command: Command, caller: &Caller) -> Command {
-    // Some clients pass on neither this nor the bus's address.
+    // Some clients pass on neither this variable nor the bus's address.
     command.env("XDG_RUNTIME_DIR", format!("/run/user/{}", rustix::process::getuid().as_raw()));
     command.envs(&caller.variables).env("HOME", &caller.home);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     command
 }
 
-/// `console` is what a click is to run.
-pub async fn notify(asker: Asker, message: String, console: Option<std::process::Command>) {
+/// Shows the message. `console` is the command that a click runs.
+pub async fn notify(context: RequestContext, message: String, console: Option<Command>) {
     // A notification's body is markup, and notify-send reads escapes in it too.
     let markup =
         message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('\\', "&#92;");
     if let Some(console) = console {
-        let offer = util::spawn(offer(asker.clone(), markup.clone(), console));
-        if timeout(SHOWN_AFTER, offer).await.map_or(true, |shown| matches!(shown, Ok(true))) {
+        let shown = util::spawn(notify_clickable(context.clone(), markup.clone(), console));
+        if timeout(SHOWN_AFTER, shown).await.map_or(true, |shown| matches!(shown, Ok(true))) {
             return;
         }
     }
@@ -57,32 +60,37 @@ pub async fn notify(asker: Asker, message: String, console: Option<std::process:
         "-e",
         "end run",
     ];
-    let ways = [
+    let notifiers = [
         ("notify-send", vec!["--app-name=Fumehood", "--", TITLE, &markup]),
         ("busctl", [&call[..], &["Fumehood", "0", "", TITLE, &markup, "0", "0", "30000"]].concat()),
         ("osascript", [&script[..], &[TITLE, &message]].concat()),
     ];
-    for (name, arguments) in ways {
-        let Some(mut command) = program(asker.caller(), &asker.project, name) else { continue };
-        let status = timeout(TIMEOUT, command.args(arguments).kill_on_drop(true).status()).await;
-        if status.is_ok_and(|status| status.is_ok_and(|status| status.success())) {
+    for (name, arguments) in notifiers {
+        let Some(mut command) = find_program(context.caller(), &context.project, name) else { continue };
+        let output = util::program::output_async(command.args(arguments), NOTIFY_TIMEOUT).await;
+        if output.is_ok_and(|output| output.status.success()) {
             return;
         }
     }
 }
 
-/// Shows one that can be clicked, and waits for that while the request lasts. False if none was shown.
-async fn offer(asker: Asker, markup: String, console: std::process::Command) -> bool {
-    let Some(mut command) = program(asker.caller(), &asker.project, "notify-send") else { return false };
+/// Shows a notification that can be clicked, and waits for a click while the request lasts. Returns `false` if no
+/// notification was shown.
+async fn notify_clickable(context: RequestContext, markup: String, console: Command) -> bool {
+    let Some(command) = find_program(context.caller(), &context.project, "notify-send") else { return false };
+    // This child lives as long as the request, so it is not given the threads of `util::program`.
+    let mut command = tokio::process::Command::from(command);
     command.args(["--app-name=Fumehood", "--action=default=Review", "--", TITLE, &markup]).kill_on_drop(true);
-    let lifetime = Duration::from_secs(asker.policy.approvals.expire_seconds);
+    let lifetime = Duration::from_secs(context.policy.approvals.expire_seconds);
     let output = match timeout(lifetime, command.stdout(Stdio::piped()).stderr(Stdio::piped()).output()).await
     {
         Ok(Ok(output)) => output,
         ended => return ended.is_err(),
     };
-    if output.stdout.trim_ascii() == b"default" {
-        let _ = in_session(console.into(), asker.caller()).spawn();
+    if output.stdout.trim_ascii() == b"default"
+        && let Err(error) = tokio::process::Command::from(in_session(console, context.caller())).spawn()
+    {
+        tracing::warn!("cannot open the console from a notification: {error}");
     }
     output.status.success() || output.stderr.starts_with(b"Actions are not supported")
 }

@@ -1,4 +1,4 @@
-//! Telling others of what the audit log has just recorded: the user's desktop, and their webhooks.
+//! Tells the user's desktop and their webhooks of what the audit log has just recorded.
 //!
 //! Nothing waits for either, and neither can answer a request.
 
@@ -11,38 +11,43 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::sync::Semaphore;
 
-pub use self::webhook::key;
+pub use self::webhook::signing_key;
 use crate::api::Caller;
 use crate::api::audit::Event;
-use crate::gate::{Asker, Ledger, Listener, Written};
+use crate::gate::{AuditLog, Listener, RequestContext, WrittenRecord};
 use crate::util::BackgroundTasks;
 
-/// Posts that are under way at once. Any more are recorded as undelivered.
+/// The most posts that are under way at once. Any more are recorded as undelivered.
 const MAX_POSTS: usize = 128;
 
-pub struct Announcer {
+pub struct Notifier {
     state: PathBuf,
-    chores: BackgroundTasks,
-    room: Semaphore,
-    ledger: OnceLock<Weak<Ledger>>,
+    background: BackgroundTasks,
+    post_slots: Semaphore,
+    audit_log: OnceLock<Weak<AuditLog>>,
 }
 
-impl Announcer {
-    pub fn new(state: PathBuf, chores: BackgroundTasks) -> Arc<Self> {
-        Arc::new(Self { state, chores, room: Semaphore::new(MAX_POSTS), ledger: OnceLock::new() })
+impl Notifier {
+    pub fn new(state: PathBuf, background: BackgroundTasks) -> Arc<Self> {
+        Arc::new(Self {
+            state,
+            background,
+            post_slots: Semaphore::new(MAX_POSTS),
+            audit_log: OnceLock::new(),
+        })
     }
 
     pub fn listener(self: &Arc<Self>) -> Listener {
-        let announcer = self.clone();
-        Box::new(move |asker, written| announcer.announce(asker, written))
+        let notifier = self.clone();
+        Box::new(move |context, written| notifier.notify(context, written))
     }
 
-    /// Where a post that fails is recorded.
-    pub fn report_to(&self, ledger: &Arc<Ledger>) {
-        self.ledger.get_or_init(|| Arc::downgrade(ledger));
+    /// Sets the audit log in which a failed post is recorded.
+    pub fn report_to(&self, audit_log: &Arc<AuditLog>) {
+        self.audit_log.get_or_init(|| Arc::downgrade(audit_log));
     }
 
-    /// The command that opens the console on this daemon, under that caller's config.
+    /// Returns the command that opens the console on this daemon, under the caller's config.
     fn console(&self, caller: &Caller) -> Option<std::process::Command> {
         let mut command = crate::util::program::this_program().ok()?;
         command.arg("console").env("FUMEHOOD_HOME", &self.state).env("FUMEHOOD_MANAGED", &caller.managed);
@@ -50,24 +55,29 @@ impl Announcer {
         Some(command)
     }
 
-    fn announce(self: &Arc<Self>, asker: &Asker, Written { record, line }: &Written) {
-        if let (Event::ApprovalRequested { id, effects, .. }, true) =
-            (&record.event, asker.policy.approvals.notifies)
+    fn notify(self: &Arc<Self>, context: &RequestContext, WrittenRecord { record, line }: &WrittenRecord) {
+        if let Event::ApprovalRequested { id, effects, .. } = &record.event
+            && context.policy.approvals.notifies
         {
-            let message = desktop::message(asker, id, effects);
-            self.chores.spawn(desktop::notify(asker.clone(), message, self.console(asker.caller())));
+            let message = desktop::message(context, id, effects);
+            self.background.spawn(desktop::notify(context.clone(), message, self.console(context.caller())));
         }
-        for hook in asker.policy.webhooks.iter().filter(|hook| hook.wants(&record.event)) {
-            let (this, asker, hook, line) = (self.clone(), asker.clone(), hook.clone(), line.clone());
-            let (seq, sandbox) = (record.seq, record.sandbox_id.clone());
-            self.chores.spawn(async move {
-                let posted = match this.room.try_acquire() {
-                    Ok(_turn) => webhook::post(&asker, &hook, line.trim_ascii_end()).await,
+        for hook in context.policy.webhooks.iter().filter(|hook| hook.wants(&record.event)) {
+            let this = self.clone();
+            let context = context.clone();
+            let hook = hook.clone();
+            let line = line.clone();
+            let seq = record.seq;
+            let sandbox = record.sandbox_id.clone();
+            self.background.spawn(async move {
+                let posted = match this.post_slots.try_acquire() {
+                    Ok(_slot) => webhook::post(&context, &hook, line.trim_ascii_end()).await,
                     Err(_) => Err(format!("{MAX_POSTS} posts were under way")),
                 };
-                if let (Err(cause), Some(ledger)) = (posted, this.ledger.get().and_then(Weak::upgrade)) {
-                    ledger.note(
-                        &asker,
+                if let (Err(cause), Some(audit_log)) = (posted, this.audit_log.get().and_then(Weak::upgrade))
+                {
+                    audit_log.record_best_effort(
+                        &context,
                         sandbox.as_ref(),
                         Event::Undelivered { record: seq, host: hook.url.at.to_string(), cause },
                     );

@@ -1,4 +1,4 @@
-//! Posting one record, signed as Standard Webhooks has it.
+//! Posts an audit record to a webhook, signed as Standard Webhooks specifies.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,20 +7,23 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::{Client, NoProxy, Proxy, StatusCode};
 
 use crate::api::Digest;
-use crate::egress::relay::causes;
+use crate::egress::relay::error_chain;
 use crate::egress::roots;
-use crate::gate::Asker;
+use crate::gate::RequestContext;
 use crate::policy::Webhook;
+use crate::util::text::BOM;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-/// Before each try.
+const POST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The seconds to wait before each try.
 const PAUSES: [u64; 3] = [0, 1, 5];
 const SHORTEST_KEY: usize = 16;
 
-/// An error names neither the key nor the URL's path, which may be a secret too.
-pub async fn post(asker: &Asker, hook: &Webhook, body: &[u8]) -> Result<(), String> {
-    let (key, client) = (key(asker, hook)?, client(asker, hook)?);
-    let (id, mut failure) = (format!("msg_{:.32}", Digest::of(body).hex()), String::new());
+/// Posts the record, with retries. An error names neither the key nor the URL's path, which may be a secret too.
+pub async fn post(context: &RequestContext, hook: &Webhook, body: &[u8]) -> Result<(), String> {
+    let key = signing_key(context, hook)?;
+    let client = client(context, hook)?;
+    let id = format!("msg_{:.32}", Digest::of(body).hex());
+    let mut failure = String::new();
     for pause in PAUSES {
         tokio::time::sleep(Duration::from_secs(pause)).await;
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -36,18 +39,19 @@ pub async fn post(asker: &Asker, hook: &Webhook, body: &[u8]) -> Result<(), Stri
                 format!("it answered {status}")
             }
             Ok(status) => return Err(format!("it answered {status}")),
-            Err(error) => causes(&error.without_url()),
+            Err(error) => error_chain(&error.without_url()),
         };
     }
     Err(failure)
 }
 
-pub fn key(asker: &Asker, hook: &Webhook) -> Result<hmac::Key, String> {
-    let path = asker.caller().expand(&hook.secret_file.0);
+/// Reads the key with which a webhook's posts are signed.
+pub fn signing_key(context: &RequestContext, hook: &Webhook) -> Result<hmac::Key, String> {
+    let path = context.caller().expand(&hook.secret_file.0);
     let text = crate::store::read_settings(&path)
         .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     let text = String::from_utf8_lossy(&text);
-    let text = text.trim_start_matches('\u{feff}').trim();
+    let text = text.trim_start_matches(BOM).trim();
     let bytes =
         text.strip_prefix("whsec_").map_or(Some(text.into()), |encoded| BASE64_STANDARD.decode(encoded).ok());
     let bytes = bytes.filter(|bytes: &Vec<u8>| bytes.len() >= SHORTEST_KEY).ok_or_else(|| {
@@ -59,19 +63,22 @@ pub fn key(asker: &Asker, hook: &Webhook) -> Result<hmac::Key, String> {
     Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes))
 }
 
-fn client(Asker { policy, patron, .. }: &Asker, hook: &Webhook) -> Result<Client, String> {
+fn client(
+    RequestContext { policy, policy_source: patron, .. }: &RequestContext,
+    hook: &Webhook,
+) -> Result<Client, String> {
     let caller = patron.caller();
     let tls = roots::all(policy, caller).and_then(roots::client).map_err(|error| error.message)?;
     let mut client = Client::builder()
         .tls_backend_preconfigured(tls)
         .redirect(reqwest::redirect::Policy::none())
-        .timeout(TIMEOUT)
+        .timeout(POST_TIMEOUT)
         .no_proxy();
-    let proxy = policy.upstream(caller, "HTTPS_PROXY");
+    let proxy = policy.upstream_proxy(caller, "HTTPS_PROXY");
     if let Some(url) = proxy.filter(|_| !hook.url.at.host.is_loopback()) {
         let proxy = Proxy::https(url).map_err(|_| "the upstream proxy's URL is malformed")?;
         client =
             client.proxy(proxy.no_proxy(caller.proxy_variable("NO_PROXY").and_then(NoProxy::from_string)));
     }
-    client.build().map_err(|error| causes(&error))
+    client.build().map_err(|error| error_chain(&error))
 }

@@ -1,11 +1,11 @@
-//! A socket's owner on Linux: by `sock_diag`, or from the slower tables in /proc where the kernel lacks that.
+//! Finds a socket's owner on Linux: by `sock_diag`, or from the slower tables in /proc where the kernel lacks that.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use super::{Owner, canonical};
+use super::socket::{Owner, canonical};
 
 /// What the kernel says of one socket.
 #[derive(Debug, PartialEq)]

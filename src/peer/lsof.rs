@@ -1,14 +1,18 @@
-//! A socket's owner on macOS, from the system's `lsof`. An ordinary user is shown only their own sockets.
+//! Finds a socket's owner on macOS, with the system's `lsof`. An ordinary user is shown only their own sockets.
 
 use std::net::{IpAddr, SocketAddr};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use super::Owner;
+use super::socket::Owner;
+use crate::util::program;
 
-#[cfg(not(target_os = "linux"))]
+#[cfg_attr(target_os = "linux", expect(dead_code))]
 pub(super) fn owner(client: SocketAddr, server: SocketAddr) -> Owner {
-    let mut lsof = std::process::Command::new("/usr/sbin/lsof");
+    const LSOF_TIMEOUT: Duration = Duration::from_secs(60);
+    let mut lsof = Command::new("/usr/sbin/lsof");
     lsof.args(["-nPwb", "-Fun", &format!("-iTCP:{}", client.port())]).env_clear();
-    lsof.output()
+    program::output(lsof.stdin(Stdio::null()), LSOF_TIMEOUT)
         .map_or(Owner::Unknown, |output| find(&String::from_utf8_lossy(&output.stdout), client, server))
 }
 
@@ -46,7 +50,8 @@ mod tests {
 
     #[test]
     fn the_clients_end_is_told_from_the_servers() {
-        let (client, server) = (([127, 0, 0, 1], 50).into(), ([127, 0, 0, 1], 60).into());
+        let client = ([127, 0, 0, 1], 50).into();
+        let server = ([127, 0, 0, 1], 60).into();
         let servers = "p1\nu501\nf9\nn127.0.0.1:60->127.0.0.1:50\n";
         assert_eq!(find(servers, client, server), Owner::Unknown);
         for host in ["127.0.0.1", "[::127.0.0.1]", "[::ffff:127.0.0.1]"] {

@@ -1,4 +1,4 @@
-//! Which user's program made a TCP connection on loopback. The kernel is asked, so a client needs no token.
+//! Finds which user's program made a TCP connection on loopback. The kernel is asked, so a client needs no token.
 //!
 //! A connection whose owner cannot be found is refused.
 
@@ -6,6 +6,7 @@
 mod linux;
 #[cfg(any(test, not(target_os = "linux")))]
 mod lsof;
+mod socket;
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
@@ -14,24 +15,16 @@ use std::sync::LazyLock;
 use self::linux::owner;
 #[cfg(not(target_os = "linux"))]
 use self::lsof::owner;
+use self::socket::{Owner, canonical};
 use crate::util::blocking;
 
 /// Holds the id of the user who ran `sudo`.
 pub const SUDO_VARIABLE: &str = "SUDO_UID";
 
-#[derive(Debug, PartialEq)]
-enum Owner {
-    User(u32),
-    /// The client has no socket on this machine.
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    Absent,
-    Unknown,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Client {
     Own,
-    /// Under WSL, it may be a program of any Windows user, and has to show a secret.
+    /// Under WSL, the client may be a program of any Windows user, and has to show a secret.
     OnWindows,
     Other,
 }
@@ -43,7 +36,7 @@ pub fn is_wsl() -> bool {
     *IS_WSL
 }
 
-/// This process's user, root, and the user who became root to start this process.
+/// The users who may connect: this process's user, root, and the user who became root to start this process.
 #[derive(Clone, Copy)]
 pub struct Users([u32; 2]);
 
@@ -56,7 +49,7 @@ impl Users {
         }
     }
 
-    /// Goes by the owner of the client's end of a connection.
+    /// Identifies a client by the owner of its end of the connection.
     pub async fn identify(self, client: SocketAddr, server: SocketAddr) -> Client {
         let owner = blocking(move || Ok(owner(canonical(client), canonical(server)))).await;
         self.classify(&owner.unwrap_or(Owner::Unknown), is_wsl())
@@ -70,11 +63,6 @@ impl Users {
             _ => Client::Other,
         }
     }
-}
-
-/// An IPv6 socket reaches an IPv4 server through a mapped address.
-fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 #[cfg(test)]

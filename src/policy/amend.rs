@@ -1,38 +1,39 @@
-//! Adding an `always` to the user's config, with every other byte as it was.
+//! Adds the grants of an `always` answer to the text of the user's config, and leaves every other byte as it was.
 
 use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, Value};
 
 use super::config::Layer;
 use crate::api::{Error, Grant, Result, Scope};
+use crate::util::text::split_bom;
 
-const BOM: &str = "\u{feff}";
-
+/// Returns the config's text with each grant that it lacks. `source` names the file in errors.
 pub fn with_grants(source: &str, bytes: &[u8], grants: &[Grant]) -> Result<String> {
     let known = Layer::parse(Scope::User, source, bytes)?.keys.grants.unwrap_or_default();
     let text = String::from_utf8_lossy(bytes);
-    let (mark, text) = text.strip_prefix(BOM).map_or(("", &*text), |rest| (BOM, rest));
+    let (bom, text) = split_bom(&text);
     let mut document: DocumentMut = text.replace("\r\n", "\n").parse().map_err(Error::internal)?;
-    // In a file of nothing but comments, these would end up below what is added.
+    // In a file of nothing but comments, the comments would end up below what is added.
     let heading = if document.is_empty() { text.replace("\r\n", "\n") } else { String::new() };
     if document.is_empty() {
         document.set_trailing("");
     }
     for grant in grants.iter().filter(|grant| !known.contains(grant)) {
-        add(&mut document, grant).ok_or_else(|| Error::internal(format!("{source} cannot be amended")))?;
+        add_grant(&mut document, grant)
+            .ok_or_else(|| Error::internal(format!("{source} cannot be amended")))?;
     }
     let ending = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let gap = if heading.is_empty() || heading.ends_with('\n') { "" } else { "\n" };
-    let amended = format!("{mark}{heading}{gap}{document}").replace('\n', ending);
+    let amended = format!("{bom}{heading}{gap}{document}").replace('\n', ending);
     Layer::parse(Scope::User, source, amended.as_bytes()).map(|_| amended)
 }
 
-fn add(document: &mut DocumentMut, grant: &Grant) -> Option<()> {
+fn add_grant(document: &mut DocumentMut, grant: &Grant) -> Option<()> {
     let (table, key, entry) = match grant {
         Grant::Host(host) => ("network", "allow", host.to_string()),
         Grant::Folder(folder) => ("workspace", "roots", folder.clone()),
         Grant::Image(image) => ("images", "allow", image.clone()),
         _ => {
-            let table = table_of(grant)?;
+            let table = grant_table(grant)?;
             match document.entry("grants").or_insert(ArrayOfTables::new().into()) {
                 Item::ArrayOfTables(tables) => tables.push(table),
                 inline => inline.as_array_mut()?.push(table.into_inline_table()),
@@ -48,20 +49,22 @@ fn add(document: &mut DocumentMut, grant: &Grant) -> Option<()> {
     Some(())
 }
 
-/// Each value is on one line, whatever the file's line endings are. JSON's are TOML's too, but for one character.
-fn table_of(grant: &Grant) -> Option<Table> {
+/// Converts a grant to a table. Each value is on one line, whatever the file's line endings are. A JSON value is valid
+/// TOML too, once DEL is escaped.
+fn grant_table(grant: &Grant) -> Option<Table> {
     let serde_json::Value::Object(fields) = serde_json::to_value(grant).ok()? else { return None };
     let one_line =
         |value: serde_json::Value| value.to_string().replace('\x7f', r"\u007f").parse::<Value>().ok();
     fields.into_iter().map(|(key, value)| Some((key, one_line(value)?))).collect()
 }
 
-/// In a list of several lines, the new entry gets a line of its own, after any comment on the last.
+/// Appends an entry. In a list of several lines, the entry gets a line of its own, after any comment on the last entry.
 fn append(list: &mut Array, entry: Value) {
     let text =
         |raw: Option<&toml_edit::RawString>| raw.and_then(|raw| raw.as_str()).unwrap_or_default().to_owned();
     let Some(last) = list.iter_mut().last() else { return list.push(entry) };
-    let (before, after) = (text(last.decor().prefix()), text(last.decor().suffix()));
+    let before = text(last.decor().prefix());
+    let after = text(last.decor().suffix());
     last.decor_mut().set_suffix("");
     let after = after + &text(Some(list.trailing()));
     let (prefix, trailing) = match (before.rsplit_once('\n'), after.rsplit_once('\n')) {

@@ -1,4 +1,4 @@
-//! One config file's text. Anything unknown is an error with its line: a typo must never open a door.
+//! Parses one config file. Anything unknown is an error with its line, so that a typo never allows something.
 
 use std::path::Path;
 
@@ -6,14 +6,15 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 
 use super::keys::Keys;
-use super::network::Credential;
-use super::rules::Rule;
+use super::network::{Credential, CredentialSpec};
+use super::rules::{Rule, RuleSpec};
 use super::secret_text;
 use crate::api::{self, Error, Result, Scope};
 
 const MAX_SIZE: usize = 1 << 20;
-/// Secrets, host commands, and whatever could redirect a secret or hide an act.
-const NEVER_IN_A_PROJECT: [&str; 14] = [
+/// The keys that a project's file may not have: secrets, host commands, and whatever could redirect a secret or hide an
+/// action.
+const FORBIDDEN_IN_PROJECT: [&str; 14] = [
     "credentials",
     "webhooks",
     "grants",
@@ -30,42 +31,44 @@ const NEVER_IN_A_PROJECT: [&str; 14] = [
     "workspace.keep_days",
 ];
 
-/// One scope's file.
+/// The parsed config file of one scope.
 pub struct Layer {
     pub(super) scope: Scope,
-    /// What messages call it.
+    /// The file's name in messages.
     pub(super) source: String,
     pub(super) is_trusted: bool,
     pub(super) keys: Keys,
     pub(super) rules: Option<Vec<Rule>>,
-    /// Each with its line.
+    /// The credentials, each with its line number.
     pub(super) credentials: Option<Vec<(usize, Credential)>>,
-    written: toml::Table,
+    /// The file's values as they were written.
+    raw: toml::Table,
 }
 
 impl Layer {
-    /// A project's file begins untrusted.
+    /// Parses and validates a file. A project's file begins untrusted.
     pub fn parse(scope: Scope, source: &str, bytes: &[u8]) -> Result<Self> {
-        let (path, line_of) = (Path::new(source), |offset| line_at(bytes, offset));
+        let path = Path::new(source);
+        let line_of = |offset| line_at(bytes, offset);
         let mut keys: Keys = parse_toml(path, bytes)?;
-        if let Some((key, offset)) = misplaced(bytes).filter(|_| scope == Scope::Project) {
-            return Err(broken(
+        if let Some((key, offset)) = forbidden_project_key(bytes).filter(|_| scope == Scope::Project) {
+            return Err(error_at(
                 path,
                 line_of(offset),
                 &format!("`{key}` belongs in the user's config, and never in a project's"),
             ));
         }
-        let rule = |(spec, number): (Spanned<super::rules::RuleSpec>, usize)| {
+        let rule = |(spec, number): (Spanned<RuleSpec>, usize)| {
             let start = spec.span().start;
             let origin = format!("rule {number} in {source}");
-            spec.into_inner().compile(origin, scope).map_err(|cause| broken(path, line_of(start), &cause))
+            spec.into_inner().compile(origin, scope).map_err(|cause| error_at(path, line_of(start), &cause))
         };
-        let credential = |spec: Spanned<super::network::CredentialSpec>| {
+        let credential = |spec: Spanned<CredentialSpec>| {
             let line = line_of(spec.span().start);
             spec.into_inner()
                 .compile()
                 .map(|compiled| (line, compiled))
-                .map_err(|cause| broken(path, line, &cause))
+                .map_err(|cause| error_at(path, line, &cause))
         };
         Ok(Self {
             rules: keys
@@ -78,7 +81,7 @@ impl Layer {
                 .take()
                 .map(|specs| specs.into_iter().map(credential).collect())
                 .transpose()?,
-            written: parse_toml(path, bytes)?,
+            raw: parse_toml(path, bytes)?,
             is_trusted: scope != Scope::Project,
             source: source.into(),
             scope,
@@ -86,11 +89,12 @@ impl Layer {
         })
     }
 
+    /// Sets whether the user trusts the file.
     pub fn trusted(self, is_trusted: bool) -> Self {
         Self { is_trusted, ..self }
     }
 
-    /// The variables that its credentials are read from.
+    /// Returns the variables that the file's credentials are read from.
     pub fn secret_variables(&self) -> impl Iterator<Item = &str> {
         self.credentials.iter().flatten().filter_map(|(_, credential)| credential.source_variable())
     }
@@ -99,14 +103,14 @@ impl Layer {
         self.is_trusted && [Scope::User, Scope::Project].contains(&self.scope)
     }
 
-    pub(super) fn broken(&self, line: usize, cause: &str) -> Error {
-        broken(Path::new(&self.source), line, cause)
+    pub(super) fn error_at(&self, line: usize, cause: &str) -> Error {
+        error_at(Path::new(&self.source), line, cause)
     }
 
-    /// A value or an entry as it was written, but for what may be secret.
-    pub(super) fn shown(&self, key: &str, index: Option<usize>) -> Option<toml::Value> {
+    /// Returns the value of `key`, or one entry of that list, as it was written but without what may be secret.
+    pub(super) fn display_value(&self, key: &str, index: Option<usize>) -> Option<toml::Value> {
         let (first, rest) = key.split_once('.').map_or((key, None), |(first, rest)| (first, Some(rest)));
-        let value = self.written.get(first)?;
+        let value = self.raw.get(first)?;
         let value = rest.map_or(Some(value), |rest| value.get(rest))?;
         let mut value = index.map_or(Some(value), |index| value.get(index))?.clone();
         let url = match key {
@@ -116,14 +120,15 @@ impl Layer {
         };
         if let Some(toml::Value::String(url)) = url {
             let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
-            let place = rest.rsplit('@').next()?.split(['/', '?']).next()?;
-            *url = format!("{scheme}{place}");
+            let host = rest.rsplit('@').next()?.split(['/', '?']).next()?;
+            *url = format!("{scheme}{host}");
         }
         self.hide_secrets(&mut value);
         Some(value)
     }
 
-    /// A project's commands stay whole, since the user has to read them before they trust its file.
+    /// Redacts the secrets in a value. A project's commands stay whole, since the user has to read them before trusting
+    /// the project's file.
     fn hide_secrets(&self, value: &mut toml::Value) {
         match value {
             toml::Value::String(text) if self.scope != Scope::Project => *text = secret_text::redacted(text),
@@ -131,9 +136,9 @@ impl Layer {
             toml::Value::Table(table) => {
                 let variables =
                     table.get_mut("env").and_then(toml::Value::as_table_mut).into_iter().flatten();
-                variables
-                    .filter(|(_, value)| value.is_str())
-                    .for_each(|(_, value)| *value = secret_text::REDACTED.into());
+                for (_, value) in variables.filter(|(_, value)| value.is_str()) {
+                    *value = secret_text::REDACTED.into();
+                }
                 table.iter_mut().for_each(|(_, value)| self.hide_secrets(value));
             }
             _ => {}
@@ -141,10 +146,10 @@ impl Layer {
     }
 }
 
-/// The first key that no project may have, and where it is.
-fn misplaced(bytes: &[u8]) -> Option<(&'static str, usize)> {
+/// Returns the first key that no project may have, with its byte offset.
+fn forbidden_project_key(bytes: &[u8]) -> Option<(&'static str, usize)> {
     let document = toml_edit::Document::parse(str::from_utf8(bytes).ok()?).ok()?;
-    NEVER_IN_A_PROJECT.into_iter().find_map(|key| {
+    FORBIDDEN_IN_PROJECT.into_iter().find_map(|key| {
         let (table, name) = match key.split_once('.') {
             Some((table, name)) => (document.get(table)?, name),
             None => (document.as_item(), key),
@@ -153,21 +158,22 @@ fn misplaced(bytes: &[u8]) -> Option<(&'static str, usize)> {
     })
 }
 
-/// For editors.
+/// Returns the JSON Schema of a config file, for editors.
 pub fn schema() -> serde_json::Map<String, serde_json::Value> {
     let dialect = ("$schema".into(), "https://json-schema.org/draft/2020-12/schema".into());
     [dialect].into_iter().chain(api::schema::of_input::<Keys>()).collect()
 }
 
-/// Reads any of the user's TOML files.
+/// Parses any of the user's TOML files. An error names the file and the line.
 pub fn parse_toml<T: DeserializeOwned>(source: &Path, bytes: &[u8]) -> Result<T> {
-    let broken = |offset, cause: &str| broken(source, line_at(bytes, offset), cause);
+    let error_at = |offset, cause: &str| error_at(source, line_at(bytes, offset), cause);
     if bytes.len() > MAX_SIZE {
-        return Err(broken(MAX_SIZE, "the file is over the limit of 1 MiB"));
+        return Err(error_at(MAX_SIZE, "the file is over the limit of 1 MiB"));
     }
-    let text = str::from_utf8(bytes).map_err(|error| broken(error.valid_up_to(), "the file is not UTF-8"))?;
+    let text =
+        str::from_utf8(bytes).map_err(|error| error_at(error.valid_up_to(), "the file is not UTF-8"))?;
     toml::from_str(text).map_err(|error| {
-        broken(error.span().map_or(0, |span| span.start), &api::explain_unknown(error.message(), "key"))
+        error_at(error.span().map_or(0, |span| span.start), &api::explain_unknown(error.message(), "key"))
     })
 }
 
@@ -175,7 +181,7 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
-fn broken(source: &Path, line: usize, cause: &str) -> Error {
+fn error_at(source: &Path, line: usize, cause: &str) -> Error {
     let cause = secret_text::without_values(cause.trim_end());
     let cause = api::abridged(&cause, 400);
     Error::invalid(format!("{}, line {line}: {cause}. The user must correct that file", source.display()))

@@ -1,4 +1,4 @@
-//! Which images a caller may name. A pull sends the name to its registry, so a name can carry data out.
+//! Decides which images a caller may name. A pull sends the name to its registry, so a name can carry data out.
 
 use globset::{Glob, GlobMatcher};
 use schemars::JsonSchema;
@@ -6,13 +6,13 @@ use serde::Deserialize;
 
 use crate::api::ImageRef;
 
-/// Stands in for `*` while a pattern is parsed as a reference, so that both are read by the same rules.
+/// This text stands in for `*` while a pattern is parsed as a reference, so that both are read by the same rules.
 const WILDCARD: &str = "0wild0card0";
 
 #[derive(Debug, Default, Clone)]
 pub struct ImagePolicy {
     pub allow: Vec<ImagePattern>,
-    /// Serves the images whose names have no host.
+    /// The registry that serves the images whose names have no host.
     pub mirror: Option<Mirror>,
 }
 
@@ -22,7 +22,8 @@ impl ImagePolicy {
     }
 }
 
-// A reference in which `*` stands for any text within the host, the path or the tag. Alone, it is any image.
+// An image reference in which `*` stands for any text within the host, the path or the tag. `*` alone matches any
+// image.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String")]

@@ -1,4 +1,4 @@
-//! Which cluster sandboxes go to, and what its pods are like.
+//! The `[kubernetes]` section: which cluster sandboxes go to, and how their pods are set up.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,14 +10,15 @@ use crate::api::{ImageRef, Isolation, RuntimeChoice};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct KubernetesPolicy {
-    /// Without it the runtime is off, so no caller can put a pod on a cluster that the user merely has a login for.
+    /// The repository that images are pushed to. Without one the runtime is off, so no caller can put a pod on a
+    /// cluster that the user merely has a login for.
     pub registry: Option<Repository>,
     pub pull_secret: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub namespace: Option<String>,
     pub runtime_class: Option<String>,
-    /// What the class is taken to give. Each pod's agent checks that.
+    /// The isolation that the runtime class is assumed to give. Each pod's guest verifies the assumption.
     pub isolation: Isolation,
     pub storage_class: Option<String>,
     pub reserve_percent: u64,
@@ -27,13 +28,13 @@ pub struct KubernetesPolicy {
 }
 
 impl KubernetesPolicy {
-    /// The weakest that a runtime can give, with this cluster.
+    /// Returns the weakest isolation that a runtime can give, with this cluster.
     pub fn isolation_of(&self, runtime: RuntimeChoice) -> Isolation {
         if runtime == RuntimeChoice::Kubernetes { self.isolation } else { runtime.isolation() }
     }
 }
 
-/// By its name, since to read a RuntimeClass takes a right beyond the namespace.
+/// Infers a RuntimeClass's isolation from its name, since reading the class takes a permission beyond the namespace.
 pub fn isolation_of_class(class: Option<&str>) -> Isolation {
     let has = |word| class.is_some_and(|class| class.contains(word));
     if has("gvisor") || has("runsc") {
@@ -45,7 +46,7 @@ pub fn isolation_of_class(class: Option<&str>) -> Isolation {
     }
 }
 
-// The name of something in a cluster. It is safe in a URL's path.
+// The name of an object in a cluster. Such a name is safe in a URL's path.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct ObjectName(pub String);
@@ -60,9 +61,10 @@ impl TryFrom<String> for ObjectName {
                 && label.ends_with(is_plain)
                 && label.replace('-', "").chars().all(is_plain)
         };
-        match name.len() <= 253 && name.split('.').all(is_label) {
-            true => Ok(Self(name)),
-            false => Err(format!("{name:?} is no name in a cluster: those have a to z, digits, `-` and `.`")),
+        if name.len() <= 253 && name.split('.').all(is_label) {
+            Ok(Self(name))
+        } else {
+            Err(format!("{name:?} is no name in a cluster: those have a to z, digits, `-` and `.`"))
         }
     }
 }
@@ -96,7 +98,7 @@ mod tests {
     use crate::policy::Policy;
 
     #[test]
-    fn the_class_decides_which_floor_the_runtime_meets_and_sets() {
+    fn the_class_decides_which_minimum_isolation_the_runtime_meets_and_sets() {
         let policy = |text: &str| Policy::parse(Path::new("config.toml"), text.as_bytes()).unwrap();
         let meets = |keys| {
             let text = format!("min_isolation = 'user-kernel'\n[kubernetes]\n{keys}");
@@ -108,7 +110,10 @@ mod tests {
                 .all(meets)
         );
         assert!(!["", "runtime_class = 'crun'"].into_iter().any(meets));
-        assert_eq!(policy("runtime = 'kubernetes'\nkubernetes.runtime_class = 'kata'").floor, Isolation::Vm);
+        assert_eq!(
+            policy("runtime = 'kubernetes'\nkubernetes.runtime_class = 'kata'").min_isolation,
+            Isolation::Vm
+        );
     }
 
     #[test]

@@ -1,34 +1,33 @@
-//! `[[rules]]`: the strictest one that matches decides.
+//! The `[[rules]]` section. The strictest rule that matches decides.
 //!
-//! A rule on a command's text or on a path is a courtesy, not a wall: a script or a link walks past it.
+//! A rule on a command's text or on a path is not a security boundary: a script or a link bypasses it.
 
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::network::{Scope, Words};
-use super::shell::{self, spaced};
+use super::http_scope::{HttpScope, Words};
+use super::shell::{self, normalize_spaces};
 use crate::api::{
-    self, Apply, EditFile, Error, Exec, GuestPath, HostPattern, OPERATIONS, Operation, ReadFile, Result,
-    WriteFile,
+    self, Apply, EditFile, Error, Exec, GuestPath, HostPattern, Operation, ReadFile, Result, TOOLS, WriteFile,
 };
 
-/// Stands for the proxy where a tool is named.
+/// The name that stands for the proxy wherever a tool is named.
 pub const EGRESS: &str = "egress";
 
-/// What a rule can see of a call.
+/// The attributes of a call that a rule can match.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Facts<'a> {
+pub struct CallAttributes<'a> {
     pub command: Option<&'a str>,
     pub stdin: Option<&'a str>,
     pub path: Option<&'a GuestPath>,
-    /// The same file by the workspace's other name.
+    /// The path of the same file under the workspace's other name.
     pub same_path: Option<&'a GuestPath>,
-    /// It can do all that an `exec` can, so the rules on that bind it too.
+    /// Whether the call can do all that an `exec` can, so that the rules on `exec` apply to it too.
     pub runs_code: bool,
 }
 
-// Mildest first.
+// The variants are ordered from the mildest to the strictest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Action {
@@ -57,16 +56,16 @@ pub struct RuleSpec {
 
 #[derive(Debug, Clone)]
 pub struct Rule {
-    /// `None` is every tool.
+    /// The tool that the rule applies to. With `None` it applies to every tool.
     tool: Option<String>,
     subject: Subject,
     pub(super) action: Action,
     reason: Option<String>,
-    /// Its number and its file.
+    /// The rule's number and file, for messages.
     pub(super) origin: String,
     is_managed: bool,
-    /// On the network, what it allows or asks about needs no entry in `network.allow`.
-    opens: bool,
+    /// Whether the host that a network rule allows or asks about needs no entry in `network.allow`.
+    allows_host: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -74,43 +73,44 @@ enum Subject {
     Any,
     Command(Glob),
     Path(Glob),
-    Egress(Option<HostPattern>, Scope),
+    Egress(Option<HostPattern>, HttpScope),
 }
 
-/// A rule on the network. Unlike the others it is a wall.
+/// A rule on the network. Unlike the other rules, it is a security boundary.
 #[derive(Clone, Copy)]
 pub(super) struct EgressRule<'a> {
     pub host: &'a Option<HostPattern>,
-    pub scope: &'a Scope,
+    pub scope: &'a HttpScope,
     pub rule: &'a Rule,
 }
 
 impl<'a> EgressRule<'a> {
-    pub fn opened_host(self) -> Option<&'a HostPattern> {
-        self.host.as_ref().filter(|_| self.rule.opens)
+    /// Returns the hosts that the rule allows without an entry in `network.allow`.
+    pub fn allowed_host(self) -> Option<&'a HostPattern> {
+        self.host.as_ref().filter(|_| self.rule.allows_host)
     }
 }
 
-/// A rule that asks. An administrator's is the greater.
+/// A matching rule that asks for approval. An administrator's rule compares greater than a user's.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Caution {
-    /// No grant in the user's config lifts it.
+pub struct AskRule {
+    /// Whether the rule is from the managed file, so that no grant in the user's config lifts it.
     pub is_managed: bool,
-    /// Which it is, and its reason.
+    /// The rule's origin and reason.
     pub rule: String,
 }
 
 impl Rule {
-    /// The same rule from a file that may not loosen anything.
+    /// Returns the rule as it applies from a file that may not loosen anything, or `None` if the rule only allows.
     pub(super) fn only_tightening(&self) -> Option<Self> {
-        (self.action != Action::Allow).then(|| Self { opens: false, ..self.clone() })
+        (self.action != Action::Allow).then(|| Self { allows_host: false, ..self.clone() })
     }
 
-    /// The decision of the strictest among these.
+    /// Applies the strictest of the rules. Returns an error if that rule denies, and the rule if it asks.
     pub(super) fn decide<'a>(
         rules: impl Iterator<Item = &'a Self>,
         what: impl std::fmt::Display,
-    ) -> Result<Option<Caution>> {
+    ) -> Result<Option<AskRule>> {
         let Some(rule) = rules.min_by_key(|rule| std::cmp::Reverse((rule.action, rule.is_managed))) else {
             return Ok(None);
         };
@@ -118,7 +118,7 @@ impl Rule {
         let reason = rule.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         match rule.action {
             Action::Allow => Ok(None),
-            Action::Ask => Ok(Some(Caution { is_managed: *is_managed, rule: format!("{origin}{reason}") })),
+            Action::Ask => Ok(Some(AskRule { is_managed: *is_managed, rule: format!("{origin}{reason}") })),
             Action::Deny => Err(Error::denied(format!(
                 "{what} is not allowed{reason}. Do not work around it; tell the user, who can see {origin}"
             ))),
@@ -129,7 +129,7 @@ impl Rule {
 impl RuleSpec {
     pub fn compile(self, origin: String, scope_of_file: api::Scope) -> std::result::Result<Rule, String> {
         let tool = self.tool.filter(|tool| tool != "*");
-        let names = || OPERATIONS.iter().map(|operation| operation.name).chain([EGRESS]);
+        let names = || TOOLS.iter().map(|operation| operation.name).chain([EGRESS]);
         if let Some(tool) = tool.as_deref().filter(|tool| names().all(|name| name != *tool)) {
             return Err(format!(
                 "unknown tool `{tool}`; did you mean `{}`?",
@@ -140,7 +140,7 @@ impl RuleSpec {
         let glob = |pattern: &str, is_path| {
             GlobBuilder::new(pattern).literal_separator(is_path).build().map_err(|error| error.to_string())
         };
-        let scope = Scope::new(self.method, self.url_path)?;
+        let scope = HttpScope::new(self.method, self.url_path)?;
         let is_egress = self.host.is_some() || !scope.is_everything() || tool.as_deref() == Some(EGRESS);
         let subject = match (self.command, self.path) {
             (None, None) if is_egress && self.action == Action::Allow && self.host.is_none() => {
@@ -149,11 +149,12 @@ impl RuleSpec {
             (None, None) if is_egress && fits(&[EGRESS]) => Subject::Egress(self.host, scope),
             _ if is_egress => return Err("`host`, `method` and `url_path` go with no `tool`, `command` or `path`".into()),
             (None, None) => Subject::Any,
-            (Some(command), None) if fits(&[Exec::NAME]) && !command.trim().is_empty() => Subject::Command(glob(&spaced(&command), false)?),
+            (Some(command), None) if fits(&[Exec::NAME]) && !command.trim().is_empty() => Subject::Command(glob(&normalize_spaces(&command), false)?),
             (None, Some(path)) if fits(&[ReadFile::NAME, WriteFile::NAME, EditFile::NAME, Apply::NAME]) => Subject::Path(glob(&anchored(&path)?, true)?),
             _ => return Err("this rule can never match: `command` goes with exec, and `path` with read_file, write_file, edit_file or apply".into()),
         };
-        let (action, is_managed) = (self.action, scope_of_file == api::Scope::Managed);
+        let action = self.action;
+        let is_managed = scope_of_file == api::Scope::Managed;
         Ok(Rule {
             tool,
             subject,
@@ -161,13 +162,13 @@ impl RuleSpec {
             reason: self.reason.as_deref().map(crate::api::one_line),
             origin,
             is_managed,
-            opens: action != Action::Deny,
+            allows_host: action != Action::Deny,
         })
     }
 }
 
-/// As in gitignore, a pattern with no slash matches at any depth, and one that ends in a slash matches
-/// all that the folder holds. Any other is placed as a path argument is.
+/// Converts a rule's path to a glob. As in gitignore, a pattern with no slash matches at any depth, and a pattern that
+/// ends in a slash matches all that the folder holds. Any other pattern is resolved as a path argument is.
 fn anchored(pattern: &str) -> std::result::Result<String, String> {
     if let Some(folder) = pattern.strip_suffix('/') {
         Ok(format!("{}/**", if folder.is_empty() { String::new() } else { anchored(folder)? }))
@@ -184,20 +185,21 @@ fn anchored(pattern: &str) -> std::result::Result<String, String> {
 pub struct Rules {
     rules: Vec<Rule>,
     general: Vec<usize>,
-    commands: Index,
-    paths: Index,
+    commands: GlobIndex,
+    paths: GlobIndex,
 }
 
-/// Globs matched all at once, so that many rules cost little more than one.
+/// A set of globs that are matched all at once, so that many rules cost little more than one.
 #[derive(Debug, Default)]
-struct Index {
+struct GlobIndex {
     globs: GlobSet,
     rules: Vec<usize>,
 }
 
-impl Index {
+impl GlobIndex {
     fn new(rules: &[Rule], glob_of: fn(&Subject) -> Option<&Glob>) -> Result<Self> {
-        let (mut globs, mut numbers) = (GlobSetBuilder::new(), Vec::new());
+        let mut globs = GlobSetBuilder::new();
+        let mut numbers = Vec::new();
         for (number, rule) in rules.iter().enumerate() {
             if let Some(glob) = glob_of(&rule.subject) {
                 globs.add(glob.clone());
@@ -221,10 +223,10 @@ impl Rules {
             general: (0..rules.len())
                 .filter(|&number| matches!(rules[number].subject, Subject::Any))
                 .collect(),
-            commands: Index::new(&rules, |subject| {
+            commands: GlobIndex::new(&rules, |subject| {
                 if let Subject::Command(glob) = subject { Some(glob) } else { None }
             })?,
-            paths: Index::new(
+            paths: GlobIndex::new(
                 &rules,
                 |subject| if let Subject::Path(glob) = subject { Some(glob) } else { None },
             )?,
@@ -232,22 +234,22 @@ impl Rules {
         })
     }
 
-    /// A call that no rule matches is allowed: it stays inside its sandbox.
-    pub fn check(&self, tool: &str, facts: Facts<'_>) -> Result<Option<Caution>> {
-        let commands = match facts.command.filter(|_| !self.commands.rules.is_empty()) {
-            Some(line) => [shell::commands(line, facts.stdin)?, vec![spaced(line)]].concat(),
+    /// Applies the rules to a call. A call that no rule matches is allowed, since it stays inside its sandbox.
+    pub fn check(&self, tool: &str, call: CallAttributes<'_>) -> Result<Option<AskRule>> {
+        let commands = match call.command.filter(|_| !self.commands.rules.is_empty()) {
+            Some(line) => [shell::commands(line, call.stdin)?, vec![normalize_spaces(line)]].concat(),
             None => Vec::new(),
         };
-        let is_meant = |named| {
+        let names_this_tool = |named| {
             named == tool
                 || (named, tool) == (WriteFile::NAME, EditFile::NAME)
-                || named == Exec::NAME && facts.runs_code
+                || named == Exec::NAME && call.runs_code
         };
         let matching = (self.general.iter().copied())
             .chain(commands.iter().flat_map(|command| self.commands.matches(command)))
-            .chain(facts.path.into_iter().chain(facts.same_path).flat_map(|path| self.paths.matches(path)))
+            .chain(call.path.into_iter().chain(call.same_path).flat_map(|path| self.paths.matches(path)))
             .map(|number| &self.rules[number])
-            .filter(|rule| rule.tool.as_deref().is_none_or(is_meant));
+            .filter(|rule| rule.tool.as_deref().is_none_or(names_this_tool));
         Rule::decide(matching, format_args!("this {tool} call"))
     }
 
@@ -266,10 +268,10 @@ mod tests {
     use super::*;
     use crate::policy::Policy;
 
-    fn check(config: &str, tool: &str, command: Option<&str>, path: Option<&str>) -> Result<Option<Caution>> {
+    fn check(config: &str, tool: &str, command: Option<&str>, path: Option<&str>) -> Result<Option<AskRule>> {
         let policy = Policy::parse("config.toml".as_ref(), config.as_bytes()).unwrap();
         let path = path.map(|path| path.parse().unwrap());
-        policy.rules.check(tool, Facts { command, path: path.as_ref(), ..Facts::default() })
+        policy.rules.check(tool, CallAttributes { command, path: path.as_ref(), ..CallAttributes::default() })
     }
 
     #[test]
@@ -316,7 +318,7 @@ mod tests {
         fn the_strictest_match_wins_in_any_order(rules in prop::collection::vec(("exec|list|\\*", "allow|ask|deny"), 0..8)) {
             let config: String = rules.iter().map(|(tool, action)| format!("[[rules]]\ntool = '{tool}'\naction = '{action}'\n")).collect();
             let has = |wanted| rules.iter().any(|(tool, action)| tool != "list" && action == wanted);
-            let asks = check(&config, "exec", Some("true"), None).ok().map(|caution| caution.is_some());
+            let asks = check(&config, "exec", Some("true"), None).ok().map(|ask_rule| ask_rule.is_some());
             prop_assert_eq!(asks, (!has("deny")).then(|| has("ask")));
         }
     }

@@ -1,6 +1,6 @@
-//! Recognising the files that are well known to hold secrets.
+//! Recognises the files that are well known to hold secrets.
 //!
-//! This spares users the usual accidents. It is not a scanner: a token pasted into source code goes in.
+//! These checks spare users the usual accidents. They are not a scanner: a token pasted into source code goes in.
 
 mod settings;
 
@@ -11,11 +11,13 @@ use std::sync::LazyLock;
 use globset::{GlobBuilder, GlobSet};
 use regex::Regex;
 
-use self::settings::{gives_secret, is_literal_secret, spells_out_secret};
-use super::is_credential_folder;
+use self::settings::{contains_literal_secret, is_literal_secret, is_secret_setting};
+use super::host_paths::is_credential_folder;
+pub use super::secret_text::keywords::{has_random_word, is_secret_variable};
+use crate::util::text::strip_bom;
 
-/// How much of a file [`has_secret_content`] looks at.
-const SNIFFED: usize = 16 << 10;
+/// The number of bytes of a file that [`has_secret_content`] looks at.
+const SNIFF_LENGTH: usize = 16 << 10;
 
 #[rustfmt::skip]
 const SECRET_NAMES: &[&str] = &[
@@ -25,7 +27,7 @@ const SECRET_NAMES: &[&str] = &[
     "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx", "master.key",
     "[._]netrc", ".htpasswd", ".pgpass", ".pypirc", ".git-credentials", ".vault-token", "*.tfstate{,.backup}",
 ];
-/// What marks the samples that projects commit on purpose.
+/// These words mark the samples that projects commit on purpose.
 const SAMPLE_WORDS: &str = "example,sample,template,dist,defaults";
 
 /// Settings files that are secret only when they hold a login, and how a login looks in each.
@@ -53,25 +55,23 @@ const SETTINGS_FOLDERS: [&str; 15] = [
     ".amazonq", ".claude", ".codex", ".continue", ".cursor", ".gemini", ".junie", ".kilocode", ".kiro", ".opencode",
     ".qwen", ".roo", ".vscode", ".windsurf", ".zed",
 ];
-/// What the name of a variable or a setting has in it if its value is a secret.
-const SECRET_WORDS: [&str; 10] =
-    ["token", "secret", "pass", "pwd", "credential", "key", "auth", "private", "dsn", "salt"];
-/// How the keys of age, PuTTY, git-crypt and SSH2 begin.
-const KEY_STARTS: [&[u8]; 4] =
+/// The keys of age, PuTTY, git-crypt and SSH2 begin with these bytes.
+const KEY_PREFIXES: [&[u8]; 4] =
     [b"AGE-SECRET-KEY-", b"PuTTY-User-Key-File-", b"GITCRYPTKEY", b"---- BEGIN SSH2 ENCRYPTED PRIVATE"];
 
-fn names(patterns: &[&str]) -> GlobSet {
+fn glob_set(patterns: &[&str]) -> GlobSet {
     let globs = patterns
         .iter()
         .map(|pattern| GlobBuilder::new(pattern).case_insensitive(true).empty_alternates(true).build());
     globs.collect::<Result<Vec<_>, _>>().and_then(GlobSet::new).expect("the built-in patterns are valid")
 }
 
-static SECRET: LazyLock<GlobSet> = LazyLock::new(|| names(SECRET_NAMES));
+static SECRET: LazyLock<GlobSet> = LazyLock::new(|| glob_set(SECRET_NAMES));
 
+/// Returns whether the name alone marks a file or a folder as secret.
 pub fn has_secret_name(path: &Path, is_folder: bool) -> bool {
     static SAMPLE: LazyLock<GlobSet> =
-        LazyLock::new(|| names(&[&format!("*[-._]{{{SAMPLE_WORDS}}}"), "{example,sample,template}.env"]));
+        LazyLock::new(|| glob_set(&[&format!("*[-._]{{{SAMPLE_WORDS}}}"), "{example,sample,template}.env"]));
     if is_folder {
         return is_credential_folder(path);
     }
@@ -83,7 +83,7 @@ fn original_name(path: &Path) -> String {
     name_before_copying(path).to_ascii_lowercase()
 }
 
-/// A file's name, without what an editor, a file manager or a person adds for a copy of it.
+/// Returns a file's name, without what an editor, a file manager or a person adds for a copy of the file.
 pub fn name_before_copying(path: &Path) -> String {
     static INSERTED: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"^(?i-u:copy of )|(?:(?: -)? (?i-u:copy)| ?\([^)]*\)| [0-9]+)+(\.|$)")
@@ -104,20 +104,20 @@ pub fn name_before_copying(path: &Path) -> String {
     }
 }
 
-/// Text in any Unicode encoding as ASCII would have it, which is all that the marks of a secret need.
-fn narrowed(content: &[u8]) -> Cow<'_, [u8]> {
+/// Drops the byte order mark, and the zero bytes of UTF-16 or UTF-32. That leaves ASCII readable, which is all that the
+/// signs of a secret need. Unlike `util::text`, this function also handles wide text that has no mark.
+fn to_single_bytes(content: &[u8]) -> Cow<'_, [u8]> {
     match content {
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
         [0xff, 0xfe, rest @ ..]
         | [0xfe, 0xff, rest @ ..]
         | [0, 0, 0xfe, 0xff, rest @ ..]
         | rest @ ([0, ..] | [_, 0, ..]) => rest.iter().copied().filter(|&byte| byte != 0).collect(),
-        _ => content.into(),
+        _ => strip_bom(content).into(),
     }
 }
 
 fn is_settings_file(path: &Path, name: &str) -> bool {
-    static SETTINGS: LazyLock<GlobSet> = LazyLock::new(|| names(SETTINGS_NAMES));
+    static SETTINGS: LazyLock<GlobSet> = LazyLock::new(|| glob_set(SETTINGS_NAMES));
     let is_in_folder = || {
         path.parent()
             .and_then(Path::file_name)
@@ -127,12 +127,12 @@ fn is_settings_file(path: &Path, name: &str) -> bool {
         && (SETTINGS.is_match(name) || is_in_folder())
 }
 
-/// Whether a file of any name spells out a key or a token.
+/// Returns whether a file of any name spells out a key or a token.
 pub fn holds_secret(content: &[u8]) -> bool {
-    spells_out_secret(&String::from_utf8_lossy(&narrowed(content)))
+    contains_literal_secret(&String::from_utf8_lossy(&to_single_bytes(content)))
 }
 
-/// The value that follows an equals sign, without its quotes or a comment.
+/// Returns the value that follows an equals sign, without its quotes or a comment.
 fn assigned_value(rest: &str) -> &str {
     let rest = rest.trim();
     match rest.strip_prefix(['"', '\'']) {
@@ -141,7 +141,7 @@ fn assigned_value(rest: &str) -> &str {
     }
 }
 
-/// The values in an environment file that are secrets, and are long enough to be told from other text.
+/// Returns the values in an environment file that are secrets, and are long enough to be told from other text.
 pub fn secret_values(content: &[u8]) -> Vec<String> {
     const SHORTEST: usize = 8;
     let secret = |line: &str| {
@@ -151,24 +151,26 @@ pub fn secret_values(content: &[u8]) -> Vec<String> {
         let is_named = is_secret_variable(name) && !is_word && !value.contains("://");
         (value.len() >= SHORTEST
             && is_literal_secret(value)
-            && (is_named || has_login(value) || has_token(value)))
+            && (is_named || has_login(value) || has_random_word(value)))
         .then(|| value.to_owned())
     };
-    String::from_utf8_lossy(&narrowed(content)).lines().filter_map(secret).collect()
+    String::from_utf8_lossy(&to_single_bytes(content)).lines().filter_map(secret).collect()
 }
 
-/// `path` may be a bare name. With its folder, an agent's settings are known too.
+/// Returns whether the start of a file holds a key or a login. `path` may be a bare name, but an agent's settings are
+/// recognised by their folder too.
 pub fn has_secret_content(path: &Path, start: &[u8]) -> bool {
     let name = original_name(path);
     if is_settings_file(path, &name) && holds_secret(start) {
         return true;
     }
-    let (name, start) = (Path::new(&name), &*narrowed(&start[..start.len().min(SNIFFED)]));
+    let name = Path::new(&name);
+    let start = &*to_single_bytes(&start[..start.len().min(SNIFF_LENGTH)]);
     let extension = name.extension().and_then(|extension| extension.to_str());
-    // Source code may quote a key, so only comments may come before one.
+    // Source code may quote a key, so only comments may come before a real key.
     let mut lines = start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#")).unwrap_or_default();
-    if KEY_STARTS.iter().any(|key| first.starts_with(key)) {
+    if KEY_PREFIXES.iter().any(|key| first.starts_with(key)) {
         return true;
     }
     let holds_key = first.starts_with(b"-----BEGIN ") || matches!(extension, Some("pem" | "key" | "json"));
@@ -184,21 +186,15 @@ pub fn has_secret_content(path: &Path, start: &[u8]) -> bool {
     has_key || login.is_some_and(|(_, marks)| lines.any(|line| marks.iter().any(|mark| line.contains(mark))))
 }
 
-/// Whether a file's name alone gives cause to look for a key or a login in it.
-pub fn is_worth_reading(path: &Path) -> bool {
+/// Returns whether a file's name alone gives cause to look for a key or a login in it.
+pub fn may_hold_secret(path: &Path) -> bool {
     let name = original_name(path);
     matches!(name.rsplit_once('.'), Some((_, "pem" | "key")))
         || LOGINS.iter().any(|(file, _)| name == *file)
         || is_settings_file(path, &name)
 }
 
-/// Whether the name of a variable or a setting suggests that its value is a secret.
-pub fn is_secret_variable(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    SECRET_WORDS.iter().any(|word| name.contains(word))
-}
-
-/// Whether the text has a URL with a password or a token before its host.
+/// Returns whether the text has a URL with a password or a token before its host.
 pub fn has_login(text: &str) -> bool {
     static LOGIN: LazyLock<Regex> = LazyLock::new(|| {
         let part = r#"[[:graph:]&&[^/@"'$]]"#;
@@ -208,7 +204,7 @@ pub fn has_login(text: &str) -> bool {
     LOGIN.is_match(text)
 }
 
-/// A URL without its user, password and query. A token often stands where the user's name would.
+/// Returns a URL without its user, password and query. A token often stands where the user's name would.
 pub fn without_login(value: &str) -> String {
     let Some((scheme, rest)) = value.split_once("://") else { return value.to_owned() };
     let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
@@ -220,38 +216,33 @@ pub fn without_login(value: &str) -> String {
     format!("{scheme}://{user}{}", place.split(['?', '#']).next().unwrap_or_default())
 }
 
-/// Whether the text has a long word with digits in it, as a token is.
-pub fn has_token(text: &str) -> bool {
-    const TOKEN_LENGTH: usize = 20;
-    let is_random = |word: &str| word.len() >= TOKEN_LENGTH && word.contains(|c: char| c.is_ascii_digit());
-    text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
-}
-
-/// Whether the content is text that gives no secret a value, and whose other lines are comments or pass `is_plain`.
+/// Returns whether the content is text that gives no secret a value, and whose other lines are comments or pass
+/// `is_plain`.
 fn has_only_defaults(content: &[u8], is_plain: impl Fn(&str) -> bool) -> bool {
-    let content = narrowed(content);
+    let content = to_single_bytes(content);
     let text = String::from_utf8_lossy(&content);
     let is_harmless = |line: &str| match line.split_once('=') {
         Some((name, rest)) => {
-            let (name, value) =
-                (name.trim_end().rsplit([' ', '#']).next().unwrap_or_default(), assigned_value(rest));
-            !gives_secret(name, value) && (!has_token(value) || settings::names_digest(name))
+            let name = name.trim_end().rsplit([' ', '#']).next().unwrap_or_default();
+            let value = assigned_value(rest);
+            !is_secret_setting(name, value) && (!has_random_word(value) || settings::names_digest(name))
         }
         None => {
-            !has_token(line) && (line.is_empty() || line.starts_with("# ") || line == "#" || is_plain(line))
+            !has_random_word(line)
+                && (line.is_empty() || line.starts_with("# ") || line == "#" || is_plain(line))
         }
     };
-    !text.contains('\0') && !spells_out_secret(&text) && text.lines().map(str::trim).all(is_harmless)
+    !text.contains('\0') && !contains_literal_secret(&text) && text.lines().map(str::trim).all(is_harmless)
 }
 
-/// Whether a file's name says that it is a sample, as `.env.example` and `config.sample.py` do.
+/// Returns whether a file's name says that it is a sample, as `.env.example` and `config.sample.py` do.
 pub fn is_sample(path: &Path) -> bool {
     original_name(path)
         .split(['-', '.', '_'])
         .any(|word| SAMPLE_WORDS.split(',').any(|sample| sample == word))
 }
 
-/// Whether this version of a file is a sample or a list of settings, with no secret in it.
+/// Returns whether this version of a file is a sample or a list of settings, with no secret in it.
 pub fn is_plainly_harmless(path: &Path, content: &[u8]) -> bool {
     let is_setting = |line: &str| {
         line.starts_with(['#', '[', ']', '{', '}']) || line.contains(": ") || line.ends_with(':')
@@ -260,7 +251,7 @@ pub fn is_plainly_harmless(path: &Path, content: &[u8]) -> bool {
         && has_only_defaults(content, |line| is_sample(path) || is_setting(line))
 }
 
-/// Whether a script spells out a secret, as people have a wrapper or a virtual environment's `activate` do.
+/// Returns whether a script spells out a secret, as people have a wrapper or a virtual environment's `activate` do.
 pub fn script_holds_secret(script: &[u8]) -> bool {
     static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
         let pattern =
@@ -268,20 +259,23 @@ pub fn script_holds_secret(script: &[u8]) -> bool {
         Regex::new(pattern).expect("the pattern is valid")
     });
     ASSIGNMENT.captures_iter(&String::from_utf8_lossy(script)).any(|found| {
-        let (is_exported, name, value) = (found.get(1).is_some(), &found[2], &found[3]);
+        let is_exported = found.get(1).is_some();
+        let name = &found[2];
+        let value = &found[3];
         // A path may have a hash in it, and what is computed is no secret itself.
         let is_literal = !value.starts_with(['/', '~', '.']) && !value.contains(['$', '`', '(']);
         let is_switch = value.len() < 2 || ["true", "false", "yes", "no", "on", "off"].contains(&value);
-        let is_secret = match is_exported {
-            true => is_secret_variable(name) || has_token(value),
-            false => is_secret_variable(name) && has_token(value),
+        let is_secret = if is_exported {
+            is_secret_variable(name) || has_random_word(value)
+        } else {
+            is_secret_variable(name) && has_random_word(value)
         };
         has_login(value) || is_literal && is_secret && !is_switch && !name.starts_with("VIRTUAL_ENV")
     })
 }
 
-/// Whether a committed file that looks like a secret is test data, or an environment file of harmless defaults.
-pub fn is_meant_for_all(path: &Path, content: &[u8]) -> bool {
+/// Returns whether a committed file that looks like a secret is test data, or an environment file of harmless defaults.
+pub fn is_test_data_or_defaults(path: &Path, content: &[u8]) -> bool {
     #[rustfmt::skip]
     const TEST_FOLDERS: [&str; 10] =
         ["test", "tests", "__tests__", "spec", "fixtures", "__fixtures__", "testdata", "test-data", "example", "examples"];
@@ -394,7 +388,11 @@ mod tests {
             (".envrc", "export A=1 API_KEY=hunter22", false),
         ];
         for (path, content, expected) in cases {
-            assert_eq!(is_meant_for_all(path.as_ref(), content.as_bytes()), expected, "{path} {content}");
+            assert_eq!(
+                is_test_data_or_defaults(path.as_ref(), content.as_bytes()),
+                expected,
+                "{path} {content}"
+            );
         }
     }
 

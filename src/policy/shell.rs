@@ -1,6 +1,6 @@
-//! The commands that a shell line would run, as far as its text tells.
+//! Finds the commands that a shell line would run, as far as its text tells.
 //!
-//! It errs towards finding too many. What a variable, an alias or a script file holds is not seen.
+//! The search errs towards finding too many. It does not see what a variable, an alias or a script file holds.
 
 use std::ops::ControlFlow;
 
@@ -9,18 +9,18 @@ use tree_sitter::{Node, ParseOptions, Parser, Tree};
 use crate::api::{Error, Result};
 
 const SHELLS: [&str; 9] = ["sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "su", "script"];
-/// Each runs a command that begins at some later word.
+/// Each of these programs runs a command that begins at some later word.
 #[rustfmt::skip]
 const WRAPPERS: &[&str] = &[
     "env", "command", "builtin", "exec", "nohup", "time", "timeout", "nice", "ionice", "chrt", "taskset", "stdbuf",
     "setsid", "sudo", "doas", "xargs", "find", "flock", "watch", "busybox", "strace", "unshare", "chroot", "coproc",
 ];
-/// Bytes that one line may cost, with all that is nested in it.
+/// The most that one line may cost, in bytes, with all that is nested in the line.
 const BUDGET: usize = 16 << 20;
-/// What a hundred steps of the parser count for, and what starting it does.
+/// The cost of starting the parser, and of each hundred steps that it takes.
 const PARSER_COST: usize = 512;
 
-/// Each as its words with single spaces between, unquoted, with and without the program's folder.
+/// Returns each command as its unquoted words with single spaces between, with and without the program's folder.
 pub fn commands(line: &str, stdin: Option<&str>) -> Result<Vec<String>> {
     let mut search = Search {
         scripts: vec![line.into()],
@@ -40,7 +40,7 @@ struct Search {
     scripts: Vec<String>,
     /// Text that may reach a command's standard input.
     input: Vec<String>,
-    /// Some shell may take its commands from there.
+    /// Whether some shell may read its commands from `input`.
     runs_input: bool,
     found: Vec<String>,
     spent: usize,
@@ -51,7 +51,7 @@ impl Search {
         while let Some(script) = self.scripts.pop().or_else(|| self.input.pop_if(|_| self.runs_input)) {
             self.spend(script.len() + PARSER_COST)?;
             let tree = self.parse(&script)?;
-            // A shell runs the lines before its first syntax error, and the parser may have lost those.
+            // A shell runs the lines before its first syntax error, and the parser may have lost those lines.
             if tree.root_node().has_error() {
                 for part in script.split(['\n', ';', '&', '|', '(', ')', '`']) {
                     self.command(&Vec::from_iter(part.split_whitespace().map(unquoted)))?;
@@ -79,12 +79,14 @@ impl Search {
             }
             "pipeline" => {
                 self.spend(node.byte_range().len())?;
-                self.found.push(spaced(text(node)));
+                self.found.push(normalize_spaces(text(node)));
             }
             "heredoc_body" => {
-                // The grammar sees no backticks there.
+                // The grammar sees no backticks in a here-document.
                 let mut before = std::iter::successors(node.prev_sibling(), Node::prev_sibling);
-                if !before.any(|one| one.kind() == "heredoc_start" && text(one).contains(['\'', '"', '\\'])) {
+                if !before.any(|sibling| {
+                    sibling.kind() == "heredoc_start" && text(sibling).contains(['\'', '"', '\\'])
+                }) {
                     self.scripts.extend(text(node).split('`').skip(1).step_by(2).map(Into::into));
                 }
                 self.input.push(text(node).into());
@@ -98,12 +100,13 @@ impl Search {
     fn command(&mut self, words: &[String]) -> Option<()> {
         let is_wrapped = words.first().is_some_and(|first| WRAPPERS.contains(&program(first)));
         for start in 0..if is_wrapped { words.len() } else { words.len().min(1) } {
-            let (name, arguments) = (program(&words[start]), &words[start + 1..]);
+            let name = program(&words[start]);
+            let arguments = &words[start + 1..];
             let rest = arguments.join(" ");
             self.spend(rest.len() + name.len())?;
-            self.found.push(spaced(&format!("{name} {rest}")));
+            self.found.push(normalize_spaces(&format!("{name} {rest}")));
             if name != words[start] {
-                self.found.push(spaced(&format!("{} {rest}", words[start])));
+                self.found.push(normalize_spaces(&format!("{} {rest}", words[start])));
             }
             let operands = || arguments.iter().filter(|word| !word.starts_with('-')).cloned();
             let has_line = arguments
@@ -129,7 +132,7 @@ impl Search {
     }
 }
 
-/// Without recursion, since a line can be nested to any depth.
+/// Walks a tree without recursion, since a line can be nested to any depth.
 fn nodes(tree: &Tree) -> impl Iterator<Item = Node<'_>> {
     let mut cursor = tree.walk();
     std::iter::successors(Some(tree.root_node()), move |_| {
@@ -141,7 +144,7 @@ fn nodes(tree: &Tree) -> impl Iterator<Item = Node<'_>> {
     })
 }
 
-/// Of a command. In `a && b >file c`, the grammar gives `c` to a redirection of the whole list.
+/// Returns the words of a command. In `a && b >file c`, the grammar gives `c` to a redirection of the whole list.
 fn words<'a>(statement: Node<'a>) -> Vec<Node<'a>> {
     let children =
         |node, field| Vec::from_iter(Node::children_by_field_name(&node, field, &mut statement.walk()));
@@ -151,23 +154,25 @@ fn words<'a>(statement: Node<'a>) -> Vec<Node<'a>> {
         _ => None,
     };
     let command = std::iter::successors(Some(statement), last_part).last().unwrap_or(statement);
-    let strays = children(statement, "redirect")
+    let after_redirects = children(statement, "redirect")
         .into_iter()
         .flat_map(|node| children(node, "destination").into_iter().skip(1));
-    [children(command, "name"), children(command, "argument"), strays.collect()].concat()
+    [children(command, "name"), children(command, "argument"), after_redirects.collect()].concat()
 }
 
 fn program(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 
-pub fn spaced(text: &str) -> String {
+pub fn normalize_spaces(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// A word without its quotes and backslashes. Expansions stay as they were written.
+/// Returns a word without its quotes and backslashes. Expansions stay as they were written.
 fn unquoted(word: &str) -> String {
-    let (mut plain, mut quote, mut characters) = (String::new(), None, word.chars().peekable());
+    let mut plain = String::new();
+    let mut quote = None;
+    let mut characters = word.chars().peekable();
     while let Some(character) = characters.next() {
         match (character, quote) {
             (_, Some(open)) if character == open => quote = None,

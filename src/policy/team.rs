@@ -1,13 +1,13 @@
-//! What a user of a shared server gets of the operator's secrets: only those for which the config names that user.
+//! The `[team]` section. A user of a shared server gets only those of the operator's secrets for which the config names
+//! that user.
 
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Policy;
 use super::secret_text::{is_secret_value, service_holds_secret};
-use crate::api::{Env, Host, Project, Scope, Services, Standing};
+use crate::api::{Env, Host, Project, Scope, Services, Setting, Standing};
 
 const EVERY_AGENT: &str = "role:agent";
 
@@ -15,6 +15,14 @@ const EVERY_AGENT: &str = "role:agent";
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct User(String);
+
+impl User {
+    /// Returns the project's remote user, or `None` if the project is the operator's.
+    pub(super) fn of_project(project: &Project) -> Option<Self> {
+        let is_operator = !project.is_remote() || project.folder == Project::of_server().folder;
+        (!is_operator).then(|| Self(project.folder.to_string_lossy().into()))
+    }
+}
 
 impl TryFrom<String> for User {
     type Error = String;
@@ -55,73 +63,71 @@ pub struct TeamPolicy {
     pub withheld_services: Vec<String>,
     /// The variables of the config that this user does not get.
     pub(super) withheld_env: Env,
-    /// `None` for the operator, who has all.
+    /// The user whom the policy is for. It is `None` for the operator, who gets everything.
     pub(super) user: Option<User>,
 }
 
 impl TeamPolicy {
-    fn is_among(&self, named: &[User]) -> bool {
-        self.user.as_ref().is_none_or(|user| named.iter().any(|one| one == user || one.0 == EVERY_AGENT))
+    pub(super) fn is_user_among(&self, named: &[User]) -> bool {
+        self.user
+            .as_ref()
+            .is_none_or(|user| named.iter().any(|entry| entry == user || entry.0 == EVERY_AGENT))
     }
 
     fn is_named_for_variable(&self, name: &str) -> bool {
-        self.is_among(self.env.get(name).map_or(&[], Vec::as_slice))
+        self.is_user_among(self.env.get(name).map_or(&[], Vec::as_slice))
     }
 
-    /// The variables of one of the operator's templates, without the secrets that this user may not have.
+    /// Returns the variables of one of the operator's templates, without the secrets that this user may not have.
     pub fn shared_env(&self, env: &Env) -> Env {
         env.filter_map(|name, value| {
             (self.is_named_for_variable(name) || !is_secret_value(name, value)).then(|| value.into())
         })
     }
 
+    /// Moves the config's variables that this user may not have from `env` to `withheld_env`.
+    pub(super) fn withhold_env(&mut self, env: &mut Env, settings: &[Setting]) {
+        // Every account on the machine gets the administrator's variables.
+        let is_managed = |name: &str| {
+            settings.iter().any(|setting| {
+                (setting.key.as_str(), setting.scope, setting.standing)
+                    == ("env", Scope::Managed, Standing::Effective)
+                    && setting.value.as_str() == Some(name)
+            })
+        };
+        let is_kept = |name: &str| self.is_named_for_variable(name) || is_managed(name);
+        let kept = env.filter_map(|name, value| is_kept(name).then(|| value.into()));
+        let withheld = env.filter_map(|name, value| (!is_kept(name)).then(|| value.into()));
+        *env = kept;
+        self.withheld_env = withheld;
+    }
+
     /// Takes out each of the operator's services that holds a secret which this user may not have, and returns their
     /// names. A user can read all that a service in their sandbox is given.
     pub fn withhold_services(&self, services: &mut Services) -> Vec<String> {
         let withheld = services.extract_if(.., |name, spec| {
-            !self.is_among(self.services.get(&**name).map_or(&[], Vec::as_slice))
+            !self.is_user_among(self.services.get(&**name).map_or(&[], Vec::as_slice))
                 && service_holds_secret(spec, &self.withheld_env)
         });
         let withheld = Vec::from_iter(withheld.map(|(name, _)| name));
-        services.values_mut().for_each(|spec| spec.after.retain(|name| !withheld.contains(name)));
+        for spec in services.values_mut() {
+            spec.after.retain(|name| !withheld.contains(name));
+        }
         withheld.iter().map(ToString::to_string).collect()
     }
 
-    /// Whether the operator's login for a registry of packages or images may be used. `registry` may have a port.
+    /// Returns whether the operator's login for a registry of packages or images may be used. `registry` may have a
+    /// port.
     pub fn may_use_login(&self, registry: &str) -> bool {
         let named = RegistryHost::try_from(registry.to_owned()).ok().and_then(|host| self.logins.get(&host));
-        self.is_among(named.map_or(&[], Vec::as_slice))
-    }
-}
-
-impl Policy {
-    /// Takes out what a project's user may not have. The server's own token stands for the operator.
-    pub fn for_project(mut self, project: &Project) -> Self {
-        if !project.is_remote() || project.folder == Project::of_server().folder {
-            return self;
-        }
-        self.team.user = Some(User(project.folder.to_string_lossy().into()));
-        self.credentials.retain(|credential| self.team.is_among(&credential.users));
-        // Every account on the machine gets the administrator's variables.
-        let is_managed = |name: &str| {
-            self.settings.iter().any(|one| {
-                (one.key.as_str(), one.scope, one.standing) == ("env", Scope::Managed, Standing::Effective)
-                    && one.value.as_str() == Some(name)
-            })
-        };
-        let is_kept = |name: &str| self.team.is_named_for_variable(name) || is_managed(name);
-        let [kept, withheld] = [true, false]
-            .map(|side| self.env.filter_map(|name, value| (is_kept(name) == side).then(|| value.into())));
-        self.env = kept;
-        self.team.withheld_env = withheld;
-        self.team.withheld_services = self.team.withhold_services(&mut self.services);
-        self
+        self.is_user_among(named.map_or(&[], Vec::as_slice))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::Policy;
 
     const CONFIG: &str = "
         env = { OPEN = '1', CLOSED = '2' }

@@ -1,10 +1,10 @@
-//! `[[webhooks]]`.
+//! The `[[webhooks]]` section: where events are posted, and which events each webhook gets.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::keys::HostFile;
+use super::path_values::HostFile;
 use crate::api::Destination;
 use crate::api::audit::Event;
 
@@ -53,6 +53,7 @@ enum Topic {
 }
 
 impl Webhook {
+    /// Returns whether the webhook subscribes to this event.
     pub fn wants(&self, event: &Event) -> bool {
         let topic = match event {
             Event::Started { .. } => Topic::Started,

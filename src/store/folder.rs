@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use super::tokens::Tokens;
+
 #[derive(Debug, Clone)]
 pub struct StateFolder(pub PathBuf);
 
@@ -53,7 +55,7 @@ impl StateFolder {
         self.0.join("applies/v1")
     }
 
-    /// Of the files in projects that `install` and `init` replaced. Beside those, they could be committed.
+    /// Copies of the files in projects that `install` and `init` replaced. Beside those files, the copies could be committed.
     pub fn backups(&self) -> PathBuf {
         self.0.join("backups")
     }
@@ -63,8 +65,8 @@ impl StateFolder {
         self.0.join("token")
     }
 
-    pub fn tokens(&self) -> super::Tokens {
-        super::Tokens(self.0.join("tokens/v1"))
+    pub fn tokens(&self) -> Tokens {
+        Tokens(self.0.join("tokens/v1"))
     }
 
     pub fn images(&self) -> PathBuf {
@@ -77,8 +79,13 @@ impl StateFolder {
     }
 
     /// What a later daemon needs to take over each machine that would outlive this one.
-    pub fn tethers(&self) -> PathBuf {
+    pub fn reattach_records(&self) -> PathBuf {
         self.0.join("tethers/v1")
+    }
+
+    /// A file for each sandbox whose work would be lost with this daemon.
+    pub fn running(&self) -> PathBuf {
+        self.0.join("running")
     }
 
     pub fn engines(&self) -> PathBuf {

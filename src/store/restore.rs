@@ -1,57 +1,55 @@
-//! Reading a snapshot back, with every chunk checked against its hash.
+//! Reads a snapshot back, with every chunk checked against its hash.
 
 use rusqlite::{OptionalExtension, Row, params};
 
-use super::{Error, Store};
+use super::database::{Database, Error};
 use crate::api::SnapshotId;
 use crate::wire::{Area, CHUNK, Entry, EntryKind, Piece, Timestamp};
 
 /// Entries read at a time. The database is free for others while they are sent.
 const PAGE: i64 = 512;
 
-impl Store {
-    /// Gives each piece of the snapshot's tree to `send`, but for the final [`Piece::End`].
-    pub fn restore<E: From<Error>>(
-        &self,
-        id: &SnapshotId,
-        mut send: impl FnMut(Piece) -> Result<(), E>,
-    ) -> Result<(), E> {
-        for after in (0..).map(|page| page * PAGE) {
-            let page = self.page(id, after)?;
-            if page.is_empty() {
-                break;
-            }
-            for (entry, hashes) in page {
-                let path = String::from_utf8_lossy(&entry.path).into_owned();
-                send(Piece::Entry(entry))?;
-                for hash in hashes.chunks(blake3::OUT_LEN) {
-                    send(Piece::Data(self.chunk(hash, &path)?))?;
-                }
+/// Gives each piece of the snapshot's tree to `send`, but for the final [`Piece::End`].
+pub fn send_tree<E: From<Error>>(
+    database: &Database,
+    id: &SnapshotId,
+    mut send: impl FnMut(Piece) -> Result<(), E>,
+) -> Result<(), E> {
+    for after in (0..).map(|page| page * PAGE) {
+        let entries = page(database, id, after)?;
+        if entries.is_empty() {
+            break;
+        }
+        for (entry, hashes) in entries {
+            let path = String::from_utf8_lossy(&entry.path).into_owned();
+            send(Piece::Entry(entry))?;
+            for hash in hashes.chunks(blake3::OUT_LEN) {
+                send(Piece::Data(chunk(database, hash, &path)?))?;
             }
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    fn page(&self, id: &SnapshotId, after: i64) -> Result<Vec<(Entry, Vec<u8>)>, Error> {
-        let connection = self.connection();
-        let mut find = connection.prepare_cached("SELECT number FROM snapshots WHERE id = ? AND complete")?;
-        let number: i64 = find.query_row([&**id], |row| row.get(0)).optional()?.ok_or(Error::Gone)?;
-        let mut query = connection.prepare_cached(
-            "SELECT area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries
-             WHERE snapshot = ? AND position > ? ORDER BY position LIMIT ?",
-        )?;
-        query.query_and_then(params![number, after, PAGE], entry)?.collect()
-    }
+fn page(database: &Database, id: &SnapshotId, after: i64) -> Result<Vec<(Entry, Vec<u8>)>, Error> {
+    let connection = database.connection();
+    let mut find = connection.prepare_cached("SELECT number FROM snapshots WHERE id = ? AND complete")?;
+    let number: i64 = find.query_row([&**id], |row| row.get(0)).optional()?.ok_or(Error::Gone)?;
+    let mut query = connection.prepare_cached(
+        "SELECT area, path, kind, mode, seconds, nanos, body, uid, gid FROM entries
+         WHERE snapshot = ? AND position > ? ORDER BY position LIMIT ?",
+    )?;
+    query.query_and_then(params![number, after, PAGE], entry)?.collect()
+}
 
-    fn chunk(&self, hash: &[u8], path: &str) -> Result<Vec<u8>, Error> {
-        let data: Option<Vec<u8>> =
-            (self.connection().prepare_cached("SELECT data FROM chunks WHERE hash = ?")?)
-                .query_row([hash], |row| row.get(0))
-                .optional()?;
-        data.and_then(|data| zstd::bulk::decompress(&data, CHUNK).ok())
-            .filter(|bytes| blake3::hash(bytes).as_bytes() == hash)
-            .ok_or_else(|| Error::Damaged(format!("the content of {path:?} is missing or corrupt")))
-    }
+fn chunk(database: &Database, hash: &[u8], path: &str) -> Result<Vec<u8>, Error> {
+    let data: Option<Vec<u8>> =
+        (database.connection().prepare_cached("SELECT data FROM chunks WHERE hash = ?")?)
+            .query_row([hash], |row| row.get(0))
+            .optional()?;
+    data.and_then(|data| zstd::bulk::decompress(&data, CHUNK).ok())
+        .filter(|bytes| blake3::hash(bytes).as_bytes() == hash)
+        .ok_or_else(|| Error::Damaged(format!("the content of {path:?} is missing or corrupt")))
 }
 
 /// An entry, and the hashes of its content.

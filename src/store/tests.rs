@@ -1,12 +1,29 @@
-use std::sync::Arc;
+use std::path::Path;
 
 use proptest::prelude::*;
+use rusqlite::Connection;
 
+use super::database::MIGRATIONS;
 use super::*;
+use crate::api::{Env, SnapshotId, SnapshotInfo, SnapshotKind, Stack};
 use crate::wire::{Area, Entry, EntryKind, Piece, Timestamp};
 
-fn open(path: impl AsRef<Path>) -> Arc<Store> {
-    Arc::new(Store::open(path.as_ref()).unwrap())
+struct Store {
+    database: Database,
+    snapshots: SnapshotStore,
+}
+
+impl std::ops::Deref for Store {
+    type Target = SnapshotStore;
+
+    fn deref(&self) -> &SnapshotStore {
+        &self.snapshots
+    }
+}
+
+fn open(path: impl AsRef<Path>) -> Store {
+    let database = Database::open(path.as_ref()).unwrap();
+    Store { snapshots: SnapshotStore::open(database.clone()).unwrap(), database }
 }
 
 fn record(name: Option<&str>) -> SnapshotRecord {
@@ -21,6 +38,8 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         kept_until: None,
     };
     SnapshotRecord {
+        kind: StoredKind::User,
+        expires_at: None,
         basis: None,
         machine: None,
         dependencies_at: None,
@@ -47,9 +66,9 @@ fn file(content: &str) -> Vec<Piece> {
     vec![entry(b"a.txt", EntryKind::File), Piece::Data(content.into())]
 }
 
-fn save(store: &Arc<Store>, pieces: &[Piece], batch: usize) -> SnapshotId {
+fn save(store: &Store, pieces: &[Piece], batch: usize) -> SnapshotId {
     let record = record(None);
-    let mut draft = store.begin_for(&Purpose::Listed, &record).unwrap();
+    let mut draft = store.begin(&record).unwrap();
     pieces.chunks(batch).chain([&[Piece::End][..]]).for_each(|batch| draft.add(batch.to_vec()).unwrap());
     record.info.snapshot_id
 }
@@ -64,7 +83,7 @@ fn restore(store: &Store, id: &SnapshotId) -> Result<Vec<Piece>, Error> {
 }
 
 fn chunks(store: &Store) -> u32 {
-    store.connection().query_row("SELECT count(*) FROM chunks", [], |row| row.get(0)).unwrap()
+    store.database.connection().query_row("SELECT count(*) FROM chunks", [], |row| row.get(0)).unwrap()
 }
 
 #[test]
@@ -84,15 +103,15 @@ fn content_is_stored_once_and_goes_with_its_last_user() {
 fn a_snapshot_cut_short_by_a_crash_is_never_seen_and_is_swept() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path().join("db"));
-    let mut draft = store.begin_for(&Purpose::Listed, &record(Some("n"))).unwrap();
+    let mut draft = store.begin(&record(Some("n"))).unwrap();
     draft.add(file("half")).unwrap();
     std::mem::forget(draft);
-    assert!(store.snapshots(None, None).unwrap().is_empty());
-    assert!(matches!(store.begin_for(&Purpose::Listed, &record(Some("n"))), Err(Error::NameTaken(_))));
+    assert!(store.listed(None, None).unwrap().is_empty());
+    assert!(matches!(store.begin(&record(Some("n"))), Err(Error::NameTaken(_))));
 
     let store = open(folder.path().join("db"));
     assert_eq!(chunks(&store), 0);
-    assert!(store.begin_for(&Purpose::Listed, &record(Some("n"))).is_ok());
+    assert!(store.begin(&record(Some("n"))).is_ok());
 }
 
 #[test]
@@ -100,6 +119,7 @@ fn a_corrupt_chunk_is_found_and_its_file_named() {
     let store = open(":memory:");
     let id = save(&store, &file("right"), 10);
     store
+        .database
         .connection()
         .execute("UPDATE chunks SET data = ?", [zstd::bulk::compress(b"wrong", 1).unwrap()])
         .unwrap();
@@ -112,10 +132,10 @@ fn a_file_that_refers_to_an_earlier_snapshot_outlives_that() {
     let first = save(&store, &[file("one"), file("two")].concat(), 10);
     let again = |entry_number, size| {
         let record = record(None);
-        let mut draft = store.begin_for(&Purpose::Listed, &record).unwrap();
+        let mut draft = store.begin(&record).unwrap();
         assert!(draft.follow(&first).unwrap());
         let pieces =
-            vec![entry(b"a.txt", EntryKind::File), Piece::Again { entry: entry_number, size }, Piece::End];
+            vec![entry(b"a.txt", EntryKind::File), Piece::Reuse { entry: entry_number, size }, Piece::End];
         draft.add(pieces).map(|()| record.info.snapshot_id)
     };
     assert!(matches!(again(3, 3), Err(Error::Gone)) && matches!(again(2, 0), Err(Error::Malformed(_))));
@@ -130,10 +150,7 @@ fn a_malformed_tree_is_refused() {
     let stray = vec![entry(b"d", EntryKind::Folder), Piece::Data(vec![1])];
     let long = vec![entry(&[b'x'; 5000], EntryKind::Folder), Piece::End];
     for pieces in [stray, long] {
-        assert!(matches!(
-            store.begin_for(&Purpose::Listed, &record(None)).unwrap().add(pieces),
-            Err(Error::Malformed(_))
-        ));
+        assert!(matches!(store.begin(&record(None)).unwrap().add(pieces), Err(Error::Malformed(_))));
     }
 }
 
@@ -154,8 +171,11 @@ fn assert_opens_whole(format: usize) {
     MIGRATIONS[1..format].iter().for_each(|step| old.execute_batch(step).unwrap());
     old.execute_batch(&format!("PRAGMA user_version = {format}")).unwrap();
     let store = open(folder.path().join("db"));
-    assert!(store.approvals().unwrap().is_empty() && store.starts().unwrap().is_empty());
-    let [record] = &store.snapshots(None, None).unwrap()[..] else { panic!("one snapshot") };
+    assert!(
+        ApprovalStore(store.database.clone()).approvals().unwrap().is_empty()
+            && store.recording_starts().unwrap().is_empty()
+    );
+    let [record] = &store.listed(None, None).unwrap()[..] else { panic!("one snapshot") };
     let [Piece::Entry(entry)] = &restore(&store, &record.info.snapshot_id).unwrap()[..] else {
         panic!("one entry")
     };
@@ -164,10 +184,50 @@ fn assert_opens_whole(format: usize) {
 }
 
 #[test]
+fn each_snapshot_of_the_released_format_gets_its_kind_and_expiry() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = Connection::open(folder.path().join("db")).unwrap();
+    MIGRATIONS[..6].iter().for_each(|step| old.execute_batch(step).unwrap());
+    old.execute_batch(
+        "PRAGMA user_version = 6;
+         WITH given (id, name, kept_until, base_of, recording, role, label, part_of, resident) AS (VALUES
+             ('snap_1', 'setup-mine', NULL, NULL, NULL, NULL, NULL, NULL, NULL),
+             ('snap_2', 'setup-0123456789abcdef01234567', NULL, NULL, NULL, NULL, NULL, NULL, NULL),
+             ('snap_3', NULL, '2026-02-01T00:00:00Z', NULL, NULL, NULL, NULL, NULL, NULL),
+             ('snap_4', NULL, '2026-02-01T00:00:00Z', 'snap_3', NULL, NULL, NULL, NULL, NULL),
+             ('snap_5', NULL, NULL, NULL, 'sb_1', NULL, NULL, NULL, NULL),
+             ('snap_6', NULL, NULL, NULL, NULL, 'part', 'db', 'snap_1', NULL),
+             ('snap_7', NULL, NULL, NULL, NULL, 'checkpoint', 'sb_2', NULL, '{}'),
+             ('snap_8', NULL, NULL, NULL, NULL, 'volume', 'npm', NULL, NULL))
+         INSERT INTO snapshots (id, name, kept_until, base_of, recording, role, label, part_of, resident, project, template,
+             env, created_at, complete)
+         SELECT *, '/p', 'host', '{}', '2026-01-01T10:00:00Z', 1 FROM given;",
+    )
+    .unwrap();
+    let store = open(folder.path().join("db"));
+    let all = rows::select(&store.database, "1", []).unwrap();
+    let found = Vec::from_iter(all.iter().map(|record| (record.kind.clone(), record.expires_at.as_deref())));
+    let expected = [
+        (StoredKind::User, None),
+        (StoredKind::SetupCache, Some("2026-01-08T10:00:00Z")),
+        (StoredKind::RescuedChanges, Some("2026-02-01T00:00:00Z")),
+        (StoredKind::BaseOf("snap_3".parse().unwrap()), None),
+        (StoredKind::RecordingStart("sb_1".parse().unwrap()), None),
+        (StoredKind::Sidecar { of: "snap_1".parse().unwrap(), service: "db".parse().unwrap() }, None),
+        (StoredKind::Checkpoint { sandbox: "sb_2".parse().unwrap(), record: "{}".into() }, None),
+        (StoredKind::Volume("npm".parse().unwrap()), None),
+    ];
+    assert_eq!(found, expected);
+    let kept_until =
+        Vec::from_iter(store.listed(None, None).unwrap().into_iter().map(|record| record.info.kept_until));
+    assert_eq!(kept_until, [None, None, Some("2026-02-01T00:00:00Z".into())]);
+}
+
+#[test]
 fn a_later_format_is_left_alone() {
     let folder = tempfile::tempdir().unwrap();
-    open(folder.path().join("db")).connection().pragma_update(None, "user_version", 99).unwrap();
-    assert!(matches!(Store::open(&folder.path().join("db")), Err(Error::TooNew(99))));
+    open(folder.path().join("db")).database.connection().pragma_update(None, "user_version", 99).unwrap();
+    assert!(matches!(Database::open(&folder.path().join("db")), Err(Error::TooNew(99))));
 }
 
 #[test]

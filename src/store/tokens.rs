@@ -2,24 +2,24 @@
 //!
 //! A server reads the one file for each request, so a revocation holds at once, with no daemon in between.
 
-use std::fs::{self, File};
-use std::io;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use crate::api::{Digest, TokenInfo};
+use crate::util::atomic_file;
 
 #[derive(Clone)]
 pub struct Tokens(pub PathBuf);
 
 impl Tokens {
-    /// So that a scanner for secrets knows one.
+    /// Every token begins with this, so that a scanner for secrets can find it.
     pub const PREFIX: &str = "fumehood_key_";
 
     pub fn find(&self, digest: &Digest) -> Option<TokenInfo> {
         serde_json::from_slice(&fs::read(self.0.join(digest.hex())).ok()?).ok()
     }
 
-    /// By their names.
+    /// Returns all tokens, sorted by name.
     pub fn all(&self) -> io::Result<Vec<(Digest, TokenInfo)>> {
         let mut all = Vec::new();
         for file in fs::create_dir_all(&self.0).and_then(|()| fs::read_dir(&self.0))? {
@@ -31,15 +31,11 @@ impl Tokens {
     }
 
     pub fn add(&self, digest: &Digest, info: &TokenInfo) -> io::Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
-        serde_json::to_writer(&mut draft, info)?;
-        draft.as_file().sync_all()?;
-        draft.persist(self.0.join(digest.hex()))?;
-        File::open(&self.0)?.sync_all()
+        atomic_file::write(&self.0.join(digest.hex()), &serde_json::to_vec(info)?)
     }
 
     pub fn remove(&self, digest: &Digest) -> io::Result<()> {
         fs::remove_file(self.0.join(digest.hex()))?;
-        File::open(&self.0)?.sync_all()
+        atomic_file::sync_folder(&self.0)
     }
 }

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use rusqlite::{Connection, OptionalExtension, Transaction, params};
 
-use super::{Error, Store};
-use crate::api::SnapshotId;
+use super::database::Error;
+use super::rows::INSERT_USE;
 use crate::util::lock;
 
 /// The files that a sandbox had in a volume when it got or last saved that. It is empty where that is not known.
@@ -24,7 +24,7 @@ struct Stored {
     snapshot: i64,
     position: i64,
     is_folder: bool,
-    /// Of its kind, its mode and its content.
+    /// The hash of the entry's kind, mode and content.
     hash: u64,
     modified: (i64, i64),
 }
@@ -41,7 +41,8 @@ fn entries(connection: &Connection, snapshot: i64) -> rusqlite::Result<Entries> 
         "SELECT path, position, kind, mode, body, seconds, nanos FROM entries WHERE snapshot = ?",
     )?;
     let rows = query.query_map([snapshot], |row| {
-        let (path, kind) = (row.get::<_, Vec<u8>>(0)?, row.get::<_, String>(2)?);
+        let path: Vec<u8> = row.get(0)?;
+        let kind: String = row.get(2)?;
         let stored = Stored {
             snapshot,
             position: row.get(1)?,
@@ -58,17 +59,12 @@ fn files(entries: &Entries) -> Files {
     entries.iter().map(|(path, stored)| (hash(path), stored.hash)).collect()
 }
 
-impl Store {
-    /// Notes that a sandbox begins with this version of a volume.
-    pub fn begin_volume(&self, id: &SnapshotId, base: &VolumeBase) -> Result<(), Error> {
-        let connection = self.connection();
-        let (number, _) = super::save::find(&connection, id)?.ok_or(Error::Gone)?;
-        base.set(files(&entries(&connection, number)?));
+impl VolumeBase {
+    pub(super) fn load(&self, connection: &Connection, snapshot: i64) -> Result<(), Error> {
+        self.set(files(&entries(connection, snapshot)?));
         Ok(())
     }
-}
 
-impl VolumeBase {
     pub(super) fn set(&self, files: Files) {
         *lock(&self.0) = files;
     }
@@ -83,7 +79,7 @@ impl VolumeBase {
     ) -> Result<Files, Error> {
         let ours = entries(transaction, own)?;
         let query =
-            "SELECT other.number FROM snapshots AS other JOIN snapshots AS own USING (role, project, label)
+            "SELECT other.number FROM snapshots AS other JOIN snapshots AS own USING (kind, project, label)
                      WHERE own.number = ? AND other.complete ORDER BY other.number DESC";
         if let Some(latest) = transaction.query_row(query, [own], |row| row.get(0)).optional()? {
             let merged = merged(&lock(&self.0), &ours, &entries(transaction, latest)?);
@@ -93,7 +89,7 @@ impl VolumeBase {
             // Of two versions the later counts, and a draft that began later may have finished first.
             transaction.execute(
                 "UPDATE snapshots SET complete = 0 WHERE number > ?1
-                 AND (role, project, label) = (SELECT role, project, label FROM snapshots WHERE number = ?1)",
+                 AND (kind, project, label) = (SELECT kind, project, label FROM snapshots WHERE number = ?1)",
                 [own],
             )?;
         }
@@ -138,7 +134,8 @@ fn rewrite(transaction: &Transaction<'_>, own: i64, merged: &Entries) -> Result<
          WHERE snapshot = ? AND position = ? RETURNING iif(kind = 'file', body, x'')",
     )?;
     let mut frame = transaction.prepare("SELECT substr(data, 1, 18) FROM chunks WHERE hash = ?")?;
-    let (mut note_use, mut size) = (transaction.prepare_cached(super::save::USE)?, 0);
+    let mut note_use = transaction.prepare_cached(INSERT_USE)?;
+    let mut size = 0;
     for (stored, position) in merged.values().zip(1i64..) {
         let hashes: Vec<u8> =
             copy.query_row([own, -position, stored.snapshot, stored.position], |row| row.get(0))?;

@@ -9,9 +9,9 @@ const NETWORK_FILE_SYSTEMS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
 #[derive(Clone, Copy)]
 pub enum Lease {
-    /// It is refused while any process has the file open for writing.
+    /// A read lease is refused while any process has the file open for writing.
     Read,
-    /// It is refused while any other descriptor of the file is open.
+    /// A write lease is refused while any other descriptor of the file is open.
     Write,
 }
 
@@ -24,7 +24,8 @@ pub fn take(file: impl AsFd, lease: Lease) -> io::Result<()> {
         Lease::Read => libc::F_RDLCK,
         Lease::Write => libc::F_WRLCK,
     };
-    // The kernel announces such an `open` by a signal. Its usual one would end this process, and SIGURG is ignored.
+    // The kernel announces such an `open` by a signal. The default, SIGIO, would end this process, and SIGURG is
+    // ignored.
     for (command, value) in [(F_SETSIG, libc::SIGURG), (libc::F_SETLEASE, kind)] {
         // SAFETY: both commands take an integer, and the descriptor is open.
         super::check(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, value) }.into())?;

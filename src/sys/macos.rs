@@ -48,7 +48,7 @@ pub fn access_control_list(file: impl AsFd) -> io::Result<Option<Vec<u8>>> {
     Ok(Some(unsafe { CStr::from_ptr(text.0.as_ptr().cast()) }.to_bytes().into()))
 }
 
-/// `None` removes the file's list.
+/// Sets a file's list from its text. `None` removes the list.
 pub fn set_access_control_list(file: impl AsFd, text: Option<&[u8]>) -> io::Result<()> {
     let text = text.map(CString::new).transpose()?;
     // SAFETY: the text ends in a zero, and outlives the call.

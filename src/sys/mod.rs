@@ -1,6 +1,6 @@
 //! The only `unsafe` code: system calls that have no safe wrapper.
 //!
-//! All but `lease` runs in a small process of its own: the keeper, the guest, or the daemon's launcher.
+//! All but `lease` runs in a small process of its own: the shim, the guest, or the daemon's launcher.
 #![allow(unsafe_code)]
 
 pub mod landlock;
@@ -32,7 +32,7 @@ pub fn remove_shared_segment(id: i32) -> io::Result<()> {
     check(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }.into()).map(drop)
 }
 
-/// Forks into new namespaces, and into a v2 cgroup if one is given. The child gets `None`.
+/// Forks into new namespaces, and into a v2 cgroup if one is given. Returns the child's id, or `None` in the child.
 pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {
@@ -58,20 +58,33 @@ pub fn fork_into(namespaces: libc::c_int, cgroup: Option<BorrowedFd<'_>>) -> io:
     Ok(Pid::from_raw(i32::try_from(check(pid)?).map_err(io::Error::other)?))
 }
 
-/// Sets `MOUNT_ATTR_*` flags on a mount, and on all beneath it if `recursive`.
-pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -> io::Result<()> {
-    set_mount(mount, [attributes.into(), 0, 0, 0], recursive)
+/// Whether a change applies to one mount, or to the mounts beneath it too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MountScope {
+    Single,
+    Recursive,
 }
 
-/// Has a detached tree show its owners through a user namespace's map. It also becomes inert and private.
+/// Sets `MOUNT_ATTR_*` flags on a mount.
+pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, scope: MountScope) -> io::Result<()> {
+    set_mount(mount, [attributes.into(), 0, 0, 0], scope)
+}
+
+/// Makes a detached tree show its owners through a user namespace's map. The tree also becomes nosuid, nodev and
+/// private.
 pub fn map_mount(mount: BorrowedFd<'_>, users: BorrowedFd<'_>) -> io::Result<()> {
     let attributes = libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
-    set_mount(mount, [attributes, 0, libc::MS_PRIVATE, users.as_raw_fd().cast_unsigned().into()], true)
+    set_mount(
+        mount,
+        [attributes, 0, libc::MS_PRIVATE, users.as_raw_fd().cast_unsigned().into()],
+        MountScope::Recursive,
+    )
 }
 
-fn set_mount(mount: BorrowedFd<'_>, mount_attr: [u64; 4], recursive: bool) -> io::Result<()> {
-    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let (fd, size) = (mount.as_raw_fd(), size_of_val(&mount_attr));
+fn set_mount(mount: BorrowedFd<'_>, mount_attr: [u64; 4], scope: MountScope) -> io::Result<()> {
+    let flags = libc::AT_EMPTY_PATH | if scope == MountScope::Recursive { libc::AT_RECURSIVE } else { 0 };
+    let fd = mount.as_raw_fd();
+    let size = size_of_val(&mount_attr);
     // SAFETY: the array has the layout of `struct mount_attr`, and both pointers outlive the call.
     check(unsafe {
         libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, mount_attr.as_ptr(), size)
@@ -92,7 +105,7 @@ pub fn set_interface(target: BorrowedFd<'_>, name: &str, setting: Interface, val
     .map(drop)
 }
 
-/// The same numbers on every CPU that Fumehood runs on.
+/// The `ioctl` requests about an interface. Their numbers are the same on every CPU that Fumehood runs on.
 #[derive(Clone, Copy)]
 pub enum Interface {
     Flags = 0x8914,
@@ -102,7 +115,8 @@ pub enum Interface {
     CreateTun = 0x4004_54ca,
 }
 
-/// Leaves a tun device to go with its network namespace. Its last holder would wait for the kernel.
+/// Makes a tun device persistent, so that it goes with its network namespace. Otherwise its last holder would wait for
+/// the kernel.
 pub fn keep_tun(device: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the request takes a number, and no pointer.
     check(unsafe { libc::syscall(libc::SYS_ioctl, device.as_raw_fd(), libc::TUNSETPERSIST, 1usize) })
@@ -125,7 +139,7 @@ pub fn bind_vsock(socket: BorrowedFd<'_>, port: u32) -> io::Result<()> {
     .map(drop)
 }
 
-/// Has the kernel draw every later random number from this seed too. `device` is /dev/urandom.
+/// Makes the kernel draw every later random number from this seed too. `device` is /dev/urandom.
 pub fn reseed(device: BorrowedFd<'_>, seed: &[u8; 32]) -> io::Result<()> {
     const ADD_ENTROPY: usize = 0x4008_5203;
     const RESEED: usize = 0x5207;
@@ -150,7 +164,7 @@ pub fn kill_all_others() {
     }
 }
 
-/// The end of what `dmesg` prints.
+/// Returns the end of the kernel's log, as `dmesg` prints it.
 pub fn kernel_log() -> io::Result<Vec<u8>> {
     const READ_ALL: libc::c_int = 3;
     let mut log = vec![0u8; 4096];
@@ -162,8 +176,10 @@ pub fn kernel_log() -> io::Result<Vec<u8>> {
 
 /// Gives every signal but `SIGPIPE` its default action, and blocks none.
 pub fn reset_signals() {
-    // Direct calls, because libc will not reset the two signals that its own `posix_spawn` ignores.
-    let (zeros, unwanted, set_size) = ([0u64; 4], std::ptr::null_mut::<u64>(), size_of::<u64>());
+    // These are direct system calls, because libc will not reset the two signals that its own `posix_spawn` ignores.
+    let zeros = [0u64; 4];
+    let unwanted = std::ptr::null_mut::<u64>();
+    let set_size = size_of::<u64>();
     for signal in (1..=64).filter(|&signal| signal != libc::SIGPIPE) {
         // SAFETY: the kernel's `struct sigaction` fits in the array, and all zeros is the default action.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, zeros.as_ptr(), unwanted, set_size) };
@@ -171,7 +187,7 @@ pub fn reset_signals() {
     block_signals(0);
 }
 
-/// Exactly those whose bits are set.
+/// Blocks exactly the signals whose bits are set.
 fn block_signals(set: u64) {
     let unwanted = std::ptr::null_mut::<u64>();
     // SAFETY: the kernel reads no more than the size that it is given.

@@ -14,7 +14,7 @@ use super::{block_signals, check};
 pub const UNSUPERVISED: u32 = 0x756e_6e6f;
 #[cfg(target_arch = "x86_64")]
 pub const RENAMEAT: libc::c_long = libc::SYS_renameat;
-/// `libc` does not name it on this CPU.
+/// `libc` does not name this system call on this CPU.
 #[cfg(target_arch = "aarch64")]
 pub const RENAMEAT: libc::c_long = 38;
 
@@ -94,7 +94,7 @@ pub fn answer(listener: BorrowedFd<'_>, call: &Call, outcome: Option<rustix::io:
     unsafe { libc::syscall(libc::SYS_ioctl, listener.as_raw_fd(), SEND, &raw const response) };
 }
 
-/// A `renameat2` that the filter does not hold.
+/// Makes a `renameat2` call that the filter does not hold.
 pub fn rename_unsupervised(
     from_parent: &impl AsFd,
     from: &CStr,

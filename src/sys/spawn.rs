@@ -1,4 +1,4 @@
-//! Starting a command without copying the agent's memory.
+//! Starting a command without copying the guest's memory.
 //!
 //! The standard library must fork for a new session or a limit, and that costs a tenth of a short command's time.
 
@@ -13,23 +13,23 @@ use rustix::process::{Pid, Resource, Rlimit};
 
 use super::block_signals;
 
-/// The child makes a few system calls, and may take a signal.
+/// The size of the child's stack. The child makes a few system calls, and may take a signal.
 const STACK: usize = 64 << 10;
 
 pub struct Program {
-    /// The first is its path.
+    /// The first argument is the program's path.
     pub arguments: Vec<CString>,
-    /// All of them, as `NAME=value`.
+    /// The whole environment, each variable as `NAME=value`.
     pub variables: Vec<CString>,
     pub folder: CString,
-    /// Its stdin, stdout and stderr. None may be one of this process's own three.
+    /// The program's stdin, stdout and stderr. None may be one of this process's own three.
     pub streams: [OwnedFd; 3],
-    /// Its stdin is to be its controlling terminal.
+    /// Whether the program's stdin becomes its controlling terminal.
     pub has_terminal: bool,
     pub limit: (Resource, u64),
 }
 
-struct Errand<'a> {
+struct ChildContext<'a> {
     program: &'a Program,
     arguments: Vec<*const c_char>,
     variables: Vec<*const c_char>,
@@ -37,25 +37,27 @@ struct Errand<'a> {
 }
 
 impl Program {
-    /// In a session of its own. It returns once the exec is complete, with no signal blocked. The caller reaps the child, even after an error.
+    /// Starts the program in a session of its own, and returns once the exec is complete, with no signal blocked. The
+    /// caller reaps the child, even after an error.
     pub fn start(self) -> io::Result<Pid> {
         let pointers =
             |all: &[CString]| all.iter().map(|one| one.as_ptr()).chain([std::ptr::null()]).collect();
         let (mut outcome, failure) = io::pipe()?;
-        let (arguments, variables) = (pointers(&self.arguments), pointers(&self.variables));
-        let mut errand = Errand { program: &self, arguments, variables, failure };
+        let arguments = pointers(&self.arguments);
+        let variables = pointers(&self.variables);
+        let mut context = ChildContext { program: &self, arguments, variables, failure };
         let mut stack = [MaybeUninit::<u128>::uninit(); STACK / size_of::<u128>()];
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-        // gVisor would never deliver a signal that came while this thread stands still, nor any later one of its kind.
+        // gVisor would never deliver a signal that came while this thread is suspended, nor any later one of its kind.
         block_signals(u64::MAX);
-        // SAFETY: this thread stands still until the child has left its memory, so the stack and the errand outlive
+        // SAFETY: this thread is suspended until the child has left its memory, so the stack and the context outlive
         // their use. The child neither allocates, locks nor unwinds.
         let pid = unsafe {
-            libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut errand).cast())
+            libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut context).cast())
         };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
         block_signals(0);
-        drop(errand);
+        drop(context);
         let pid = pid?;
         let mut errno = [0; 4];
         match outcome.read_exact(&mut errno) {
@@ -65,16 +67,17 @@ impl Program {
     }
 }
 
-extern "C" fn child(errand: *mut c_void) -> c_int {
-    // SAFETY: `start` passes its errand, and leaves that alone meanwhile.
-    let errand = unsafe { &*errand.cast::<Errand<'_>>() };
-    let Err(errno) = errand.carry_out();
-    let _ = rustix::io::write(&errand.failure, &errno.raw_os_error().to_ne_bytes());
+extern "C" fn child(context: *mut c_void) -> c_int {
+    // SAFETY: `start` passes its context, and does not touch it meanwhile.
+    let context = unsafe { &*context.cast::<ChildContext<'_>>() };
+    let Err(errno) = context.exec();
+    // If this write fails, the exit code still shows the failure.
+    let _ = rustix::io::write(&context.failure, &errno.raw_os_error().to_ne_bytes());
     127
 }
 
-impl Errand<'_> {
-    fn carry_out(&self) -> Result<Infallible, Errno> {
+impl ChildContext<'_> {
+    fn exec(&self) -> Result<Infallible, Errno> {
         let Program {
             folder, streams: [stdin, stdout, stderr], has_terminal, limit: (resource, limit), ..
         } = self.program;

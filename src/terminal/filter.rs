@@ -1,17 +1,19 @@
-//! A sandbox's output for the user's own terminal: all that an editor needs to draw, and nothing that
-//! reaches past the screen.
+//! Filters a sandbox's output for the user's own terminal. All that an editor needs to draw passes, and nothing
+//! that reaches past the screen.
 //!
-//! So no title, clipboard, link, file transfer or window operation passes. Of the queries only the cursor's
-//! place does, whose answer is digits. What passes is written anew, so the terminal cannot read it another way.
+//! So no title, clipboard, link, file transfer or window operation passes. The only query that passes asks for the
+//! cursor's position, and its answer is digits. What passes is written anew, so the terminal cannot read it another
+//! way.
 
 use std::fmt::Write;
 
 use vte::{Params, Parser, Perform};
 
-/// Cursor keys, wrapping, the cursor's look, the mouse, the second screen and bracketed paste.
+/// The private modes that pass: cursor keys, wrapping, the cursor's look, the mouse, the alternate screen and
+/// bracketed paste.
 const MODES: [u16; 14] = [1, 6, 7, 12, 25, 47, 1000, 1002, 1003, 1006, 1047, 1048, 1049, 2004];
-const SECOND_SCREEN: [u16; 3] = [47, 1047, 1049];
-const USUAL_STATE: &str = "\x1b7\x1b[r\x1b[?6l\x1b8\x0f\x1b(B\x1b>\x1b[0m\x1b[4l\x1b[0 q\x1b[?7;25h\x1b[?1;1000;1002;1003;1006;2004l";
+const ALTERNATE_SCREEN: [u16; 3] = [47, 1047, 1049];
+const RESET: &str = "\x1b7\x1b[r\x1b[?6l\x1b8\x0f\x1b(B\x1b>\x1b[0m\x1b[4l\x1b[0 q\x1b[?7;25h\x1b[?1;1000;1002;1003;1006;2004l";
 
 #[derive(Default)]
 pub struct Filter {
@@ -22,7 +24,7 @@ pub struct Filter {
 #[derive(Default)]
 struct Passed {
     text: String,
-    is_on_second_screen: bool,
+    is_on_alternate_screen: bool,
 }
 
 impl Filter {
@@ -31,9 +33,9 @@ impl Filter {
         std::mem::take(&mut self.passed.text)
     }
 
-    /// Takes back whatever the sandbox has left switched on.
-    pub fn last_words(&self) -> String {
-        format!("{}{USUAL_STATE}", if self.passed.is_on_second_screen { "\x1b[?1049l" } else { "" })
+    /// Returns the sequence that resets whatever the sandbox has left switched on.
+    pub fn reset_sequence(&self) -> String {
+        format!("{}{RESET}", if self.passed.is_on_alternate_screen { "\x1b[?1049l" } else { "" })
     }
 }
 
@@ -46,10 +48,10 @@ impl Perform for Passed {
         self.text.extend((0x07..=0x0f).contains(&control).then_some(char::from(control)));
     }
 
-    fn csi_dispatch(&mut self, parameters: &Params, marks: &[u8], is_too_long: bool, action: char) {
+    fn csi_dispatch(&mut self, parameters: &Params, intermediates: &[u8], is_too_long: bool, action: char) {
         let numbers = Vec::from_iter(parameters.iter().flatten().copied());
         let mut kept = Vec::from_iter(parameters.iter());
-        let (before, after) = match (marks, action) {
+        let (before, after) = match (intermediates, action) {
             _ if is_too_long => return,
             ([], '@'..='M' | 'P' | 'S' | 'T' | 'X' | 'Z' | '`' | 'd' | 'f' | 'm' | 'r' | 's' | 'u') => {
                 ("", "")
@@ -60,8 +62,8 @@ impl Perform for Passed {
             ([b' '], 'q') => ("", " "),
             ([b'?'], 'h' | 'l') if numbers.iter().any(|mode| MODES.contains(mode)) => {
                 kept.retain(|mode| matches!(mode, [mode] if MODES.contains(mode)));
-                if numbers.iter().any(|mode| SECOND_SCREEN.contains(mode)) {
-                    self.is_on_second_screen = action == 'h';
+                if numbers.iter().any(|mode| ALTERNATE_SCREEN.contains(mode)) {
+                    self.is_on_alternate_screen = action == 'h';
                 }
                 ("?", "")
             }
@@ -73,14 +75,15 @@ impl Perform for Passed {
         } else {
             Vec::from_iter(kept.into_iter().map(spell)).join(";")
         };
+        // Writing to a string cannot fail.
         let _ = write!(self.text, "\x1b[{before}{kept}{after}{action}");
     }
 
-    fn esc_dispatch(&mut self, marks: &[u8], _: bool, action: u8) {
+    fn esc_dispatch(&mut self, intermediates: &[u8], _: bool, action: u8) {
         if let ([], b'7' | b'8' | b'D' | b'E' | b'M' | b'=' | b'>') | ([b'(' | b')'], b'0' | b'B') =
-            (marks, action)
+            (intermediates, action)
         {
-            self.text.extend([&[0x1b], marks, &[action]].concat().into_iter().map(char::from));
+            self.text.extend([&[0x1b], intermediates, &[action]].concat().into_iter().map(char::from));
         }
     }
 }
@@ -119,7 +122,8 @@ mod tests {
                 output in "(\x1b|\x1b\\[|[\\]P_\\\\?;: ]|[0-9]{1,4}|[hlmntqHc\x07\x18\u{9b}]){0,40}",
                 cut: prop::sample::Index,
             ) {
-                let (mut filter, (start, rest)) = (Filter::default(), output.as_bytes().split_at(cut.index(output.len() + 1)));
+                let mut filter = Filter::default();
+                let (start, rest) = output.as_bytes().split_at(cut.index(output.len() + 1));
                 let passed = filter.pass(start) + &filter.pass(rest);
                 let openings = ["\x1b]", "\x1bP", "\x1b_", "\u{9b}"];
     prop_assert!(!openings.iter().any(|opening| passed.contains(opening)));

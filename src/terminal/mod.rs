@@ -1,4 +1,4 @@
-//! What a sandbox writes to its terminal, made fit for a model or for the user's own terminal.
+//! Makes what a sandbox writes to its terminal fit for a model, or for the user's own terminal.
 
 mod filter;
 mod plain;

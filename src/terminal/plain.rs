@@ -1,4 +1,4 @@
-//! A terminal's output as the text that a reader would see, line by line.
+//! Turns a terminal's output into the text that a reader would see, line by line.
 
 use vte::{Params, Parser, Perform};
 
@@ -10,13 +10,13 @@ struct Page {
     text: String,
     line: Vec<char>,
     column: usize,
-    /// What may still be added by padding.
-    room: usize,
+    /// How many more spaces padding may add.
+    padding_left: usize,
 }
 
-/// Colours go, and what was overwritten within a line, as a progress bar is, goes too.
+/// Returns the text without colours, and without what was overwritten within a line, as a progress bar is.
 pub fn plain(output: &str) -> String {
-    let mut page = Page { room: output.len(), ..Page::default() };
+    let mut page = Page { padding_left: output.len(), ..Page::default() };
     Parser::new().advance(&mut page, output.as_bytes());
     page.text + &String::from_iter(page.line)
 }
@@ -33,8 +33,8 @@ impl Perform for Page {
         if character.is_control() && character != '\t' {
             return;
         }
-        let padding = self.column.saturating_sub(self.line.len()).min(self.room);
-        self.room -= padding;
+        let padding = self.column.saturating_sub(self.line.len()).min(self.padding_left);
+        self.padding_left -= padding;
         self.line.resize(self.line.len() + padding, ' ');
         self.column = self.column.min(self.line.len());
         match self.line.get_mut(self.column) {

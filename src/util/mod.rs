@@ -4,9 +4,13 @@
 
 pub mod atomic_file;
 mod locks;
+mod paths;
 pub mod program;
 mod tasks;
 pub mod text;
+mod time;
 
 pub use self::locks::{KeyedMutex, lock};
+pub use self::paths::resolve_links;
 pub use self::tasks::{BackgroundTasks, blocking, spawn};
+pub use self::time::{days, millis, timestamp};

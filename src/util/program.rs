@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdin, ChildStdout, Command, Output, Stdio};
+use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Output, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -10,6 +10,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 /// The most that is kept of a program's standard error.
 const MAX_STDERR: u64 = 1 << 20;
+/// How long standard error may stay open after the exit. A program may leave a daemon behind that has it too.
+const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A running program. It is killed, with all that it has started, at its timeout or when this is dropped.
 pub struct Program {
@@ -57,19 +59,19 @@ impl Program {
     pub fn finish(mut self, input: &[u8], max_stdout: u64) -> io::Result<Output> {
         let stdin = self.take_stdin();
         let stdout = self.take_stdout();
-        let stderr = self.child.stderr.take();
-        let (stdout, stderr) = std::thread::scope(|scope| {
+        let stderr = read_in_background(self.child.stderr.take());
+        let stdout = std::thread::scope(|scope| {
             // A program may exit without reading its input.
             stdin.map(|mut stdin| scope.spawn(move || stdin.write_all(input)));
-            let stderr = scope.spawn(|| read_start_and_drain(stderr));
-            (read_start(stdout, max_stdout), stderr.join().unwrap_or_else(|_| Ok(Vec::new())))
+            read_start(stdout, max_stdout)
         });
         let status = self.child.wait()?;
         if self.stop_timer(Order::Spare) {
             let cause = format!("it did not finish within {}", humantime::format_duration(self.timeout));
             return Err(io::Error::new(io::ErrorKind::TimedOut, cause));
         }
-        Ok(Output { status, stdout: stdout?, stderr: stderr? })
+        let stderr = std::iter::from_fn(|| stderr.recv_timeout(STDERR_TIMEOUT).ok()).flatten().collect();
+        Ok(Output { status, stdout: stdout?, stderr })
     }
 
     /// Does as [`Self::finish`] on another thread. Dropping the future kills the program.
@@ -110,10 +112,18 @@ fn read_start(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_start_and_drain(mut pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
-    let start = read_start(pipe.as_mut(), MAX_STDERR)?;
-    pipe.map(|mut pipe| io::copy(&mut pipe, &mut io::sink())).transpose()?;
-    Ok(start)
+/// Reads a pipe to its end, and passes its first bytes on as they come.
+fn read_in_background(pipe: Option<ChildStderr>) -> mpsc::Receiver<Vec<u8>> {
+    let (chunks, received) = mpsc::channel();
+    std::thread::spawn(move || {
+        let mut start = pipe?.take(MAX_STDERR);
+        let mut buffer = [0; 8192];
+        while let count @ 1.. = start.read(&mut buffer).ok()? {
+            chunks.send(buffer[..count].to_vec()).ok()?;
+        }
+        io::copy(&mut start.into_inner(), &mut io::sink()).ok()
+    });
+    received
 }
 
 /// Runs a program to its end, and returns all its output. The caller chooses its standard input.
@@ -159,6 +169,15 @@ mod tests {
     fn a_timeout_kills_the_children_that_hold_the_output_open() {
         let error = output(&mut shell("sleep 900 & sleep 900"), Duration::from_millis(50)).unwrap_err();
         assert_eq!(error.to_string(), "it did not finish within 50ms");
+    }
+
+    #[test]
+    fn a_daemon_that_keeps_standard_error_open_is_not_waited_for() {
+        let output = output(&mut shell("sleep 900 >/dev/null & echo $!; echo said >&2"), LONG).unwrap();
+        let daemon =
+            Pid::from_raw(String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()).unwrap();
+        rustix::process::kill_process(daemon, Signal::KILL).unwrap();
+        assert_eq!(output.stderr, b"said\n");
     }
 
     #[test]

@@ -13,11 +13,6 @@ pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
     (!is_malformed).then_some(text)
 }
 
-/// Does as [`decode`], but puts U+FFFD in the place of what is malformed.
-pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
-    UTF_8.decode(bytes).0
-}
-
 /// Drops a UTF-8 byte order mark, for a format that is read as bytes.
 pub fn strip_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix(BOM.as_bytes()).unwrap_or(bytes)
@@ -37,6 +32,6 @@ mod tests {
         let saved: [&[u8]; 4] =
             [b"a\xc3\xa9", b"\xef\xbb\xbfa\xc3\xa9", b"\xff\xfea\0\xe9\0", b"\xfe\xff\0a\0\xe9"];
         assert!(saved.into_iter().all(|bytes| decode(bytes).as_deref() == Some("aé")));
-        assert_eq!((decode(b"a\xe9"), decode_lossy(b"a\xe9").as_ref()), (None, "a\u{fffd}"));
+        assert_eq!(decode(b"a\xe9"), None);
     }
 }

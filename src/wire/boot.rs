@@ -31,6 +31,7 @@ pub struct SetupError {
     pub errno: Option<i32>,
 }
 
+/// Names the set-up step that an I/O error belongs to.
 pub trait Step<T> {
     fn step(self, name: impl std::fmt::Display) -> Result<T, SetupError>;
 }

@@ -13,7 +13,7 @@ use super::Error;
 
 const HEADER: usize = size_of::<u32>();
 
-/// One frame, header included.
+/// Encodes a message as one frame, header included.
 pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, Error> {
     let mut frame = postcard::to_extend(message, vec![0; HEADER])?;
     let size = frame.len() - HEADER;
@@ -104,31 +104,33 @@ impl Receiver {
         Self { stream: Box::new(stream), limit }
     }
 
-    /// The next frame. Not cancel-safe: after a dropped call, drop the channel too.
+    /// Reads the next frame. This is not cancel-safe: after a dropped call, drop the channel too.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
         receive(&mut self.stream, self.limit).await
     }
 
-    /// For a channel of many small frames, which will not go on as plain bytes.
+    /// Adds a read buffer, for a channel of many small frames that will not go on as plain bytes.
     pub fn buffered(self) -> Self {
         Self::new(tokio::io::BufReader::with_capacity(64 << 10, self.stream), self.limit)
     }
 
-    /// Resolves when the peer hangs up, or speaks when it has nothing left to say.
+    /// Resolves when the peer hangs up, or sends a byte when none is expected.
     pub async fn hung_up(&mut self) {
+        // A byte, an error and the end of the stream all mean the same here.
         let _ = self.stream.read(&mut [0]).await;
     }
 }
 
-/// One conversation. Dropping it tells the peer to stop. After its frames it may go on as plain bytes.
+/// The stream of one request. Dropping it tells the peer to stop. After its frames it may go on as plain bytes.
 pub struct Channel {
     pub tx: Sender,
     pub rx: Receiver,
-    /// Its places among those that may be open at once.
+    /// The permits that count this channel among those that may be open at once.
     pub(super) slots: Vec<OwnedSemaphorePermit>,
 }
 
 impl Channel {
+    /// Keeps a permit until the channel is dropped.
     pub fn hold(&mut self, slot: OwnedSemaphorePermit) {
         self.slots.push(slot);
     }

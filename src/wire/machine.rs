@@ -1,50 +1,54 @@
-//! What passes between the host and a virtual machine's first process, its steward.
+//! What passes between the host and a virtual machine's first process, the VM init.
 //!
-//! Each connection begins with a [`Greeting`], which is answered by a `Result<Abilities, SetupError>`.
+//! Each connection begins with an [`InitRequest`], which is answered by a `Result<KernelFeatures, SetupError>`.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Boot, Timestamp};
 
-/// The argument that makes the guest binary a steward.
+/// The argument that makes the guest binary the VM init.
 pub const MODE: &str = "machine";
 /// Where the initramfs has the guest, and the modules to load in the order of their names.
 pub const INIT_PATH: &str = "/fumehood-guest";
 pub const MODULES_PATH: &str = "/modules";
-/// The vsock port that the steward listens on.
+/// The vsock port that the VM init listens on.
 pub const PORT: u32 = 1024;
 
-/// Any of them may come again, if its connection was lost.
+/// A request to the VM init. The host may repeat any request whose connection was lost.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Greeting {
-    /// Builds the sandbox and starts its agent. It comes first.
-    Boot(Moment, Setup),
-    /// Stops every process of the sandbox. So a restored one runs no instruction before its `Wake`.
+#[serde(rename = "Greeting")]
+pub enum InitRequest {
+    /// Builds the sandbox and starts its guest. This request comes first.
+    Boot(ClockAndSeed, Setup),
+    /// Stops every process of the sandbox, so that a restored sandbox runs no instruction before its `Wake`.
     Freeze,
-    /// Lets them go on. The rest of the connection is the wire.
-    Wake(Moment),
+    /// Resumes the sandbox's processes. The rest of the connection is the wire.
+    Wake(ClockAndSeed),
 }
 
-/// What a machine that has been saved gets wrong: the time, and how random its random numbers are.
+/// The current time and fresh entropy, which a restored machine lacks.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Moment {
+#[serde(rename = "Moment")]
+pub struct ClockAndSeed {
     pub time: Timestamp,
     pub seed: [u8; 32],
 }
 
-/// Nothing in it is one sandbox's own, so a machine that was booted with it can become any of them.
+/// The settings that a machine boots with. None is specific to one sandbox, so a booted machine can become any sandbox
+/// that has the same settings.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Setup {
     pub boot: Boot,
     pub env: Vec<(String, String)>,
-    /// Of CPU time in each second.
+    /// The milliseconds of CPU time that the sandbox may use in each second.
     pub cpu_millis: u64,
-    /// Only the host may write /workspace.
+    /// Whether only the host may write /workspace.
     pub is_workspace_sealed: bool,
 }
 
 /// What the machine's kernel turned out to have.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Abilities {
+#[serde(rename = "Abilities")]
+pub struct KernelFeatures {
     pub has_tun: bool,
 }

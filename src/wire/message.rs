@@ -1,6 +1,6 @@
 //! What the host may ask of the guest, and what the guest may answer.
 //!
-//! An agent in a pod or in a saved machine may meet a later host, and postcard goes by position. So these types, and
+//! A guest in a pod or in a saved machine may meet a later host, and postcard goes by position. So these types, and
 //! all that they hold, change only by new variants at the end. A test holds them to `shape.txt`.
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ pub const EXCERPT_HEAD: usize = 8 << 10;
 pub const EXCERPT_TAIL: usize = 12 << 10;
 /// Bytes of each output that are kept in a file, counted from its start.
 pub const SPOOL_LIMIT: u64 = 16 << 20;
-/// The folder of those files, and of the network's. Snapshots leave it out.
+/// The folder of the spool files and of the network's files. Snapshots leave it out.
 pub const SPOOL_FOLDER: &str = "/tmp/.fumehood";
 
 /// How many of the processes that a command starts are reported, and how many bytes of each.
@@ -28,8 +28,8 @@ pub const HOSTNAME: &str = "sandbox";
 
 /// The host numbers processes, so that it can kill one whose start was never confirmed.
 pub type Pid = u32;
-/// The number that all of Fumehood's own commands have in turn. Callers' commands are numbered from one.
-pub const ASIDE: Pid = 0;
+/// The id that Fumehood's own commands use, one at a time. Callers' commands are numbered from one.
+pub const INTERNAL_PID: Pid = 0;
 
 /// The first frame on each channel. Paths are absolute, or begin with `~`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,65 +43,78 @@ pub enum Request {
     Watch { pid: Pid, from: Offsets, wait: Wait },
     /// Queues input for a process that was started to take more. Answered by `Done`.
     Feed { pid: Pid, input: Input },
-    /// Says this on a process's [`Plumbing::Dialogue`]. What it says comes back as `Data`, and its end as `Done`.
-    Converse { pid: Pid, said: ByteBuf },
+    /// Writes `data` to a process's [`StdioMode::Socket`]. What the process writes there comes back as `Data`, and its
+    /// end as `Done`.
+    #[serde(rename = "Converse")]
+    Exchange {
+        pid: Pid,
+        #[serde(rename = "said")]
+        data: ByteBuf,
+    },
     /// Signals the process and all that it started.
     Signal { pid: Pid, signal: i32 },
     /// Drops the records of these processes, and their spool files.
     Forget(Vec<Pid>),
-    /// Answered by `Folder`, or by any number of `Data` and then `File`.
+    /// Reads a file or lists a folder. Answered by `Folder`, or by any number of `Data` and then `File`.
     Read { path: String, range: Range, max_bytes: u64 },
-    /// Answered by `Written`.
+    /// Writes a file in place. Answered by `Written`.
     Write { path: String, content: ByteBuf, append: bool },
     /// The host sends a tree, and the guest answers `Done`.
-    Import(super::Manner),
-    /// The guest sends all at one path, in `Piece` replies.
+    Import(super::ImportMode),
+    /// The guest sends the whole tree at one path, in `Piece` replies.
     Export(String),
-    /// The same for all that the sandbox has written, while its processes stand still. If the guest's latest
-    /// such tree was named `after`, this one may refer to that.
+    /// The guest sends all that the sandbox has written as a tree, while its processes are frozen. If the guest's
+    /// latest such tree was named `after`, the new tree may refer to it.
     Capture { name: String, after: Option<String> },
-    /// Each folder of the workspace is answered by `Listed` replies. Then comes `Done`.
+    /// Lists folders of the workspace. Each is answered by `Listed` replies. Then comes `Done`.
     List(Vec<ByteBuf>),
-    /// Each path is answered by any `Data` and one `Fetched`. Then comes `Done`.
+    /// Reads files of the workspace. Each path is answered by any `Data` and one `Fetched`. Then comes `Done`.
     Fetch(Vec<ByteBuf>),
-    /// The host sends [`super::Amendment`]s, and the guest answers `Refused`.
-    Amend,
-    /// The guest lists the workspace's files in `Surveyed` replies, and ends with `Done`. Unless `whole`, it
-    /// gives the digests only of those that have changed since `HookUp`.
-    Survey { whole: bool },
-    /// Opens the ways to the host's proxy. Answered by `Done`.
-    HookUp(super::Hookup),
+    /// The host sends [`super::WorkspaceEdit`]s, and the guest answers `Refused`.
+    #[serde(rename = "Amend")]
+    Edit,
+    /// The guest lists the workspace's files in `Digests` replies, and ends with `Done`. Unless `whole`, it
+    /// gives the digests only of those that have changed since `ConfigureNetwork`.
+    #[serde(rename = "Survey")]
+    Digest { whole: bool },
+    /// Starts the listeners that lead to the host's proxy. Answered by `Done`.
+    #[serde(rename = "HookUp")]
+    ConfigureNetwork(super::NetworkConfig),
     /// Answered by `Done`, after which the channel is a connection to this port of the sandbox.
     Connect { port: u16 },
     /// Stops every process, or lets them go on. Answered by `Done`.
     Pause(bool),
-    /// Answered by `Listening`.
+    /// Asks which TCP ports commands listen on. Answered by `Listening`.
     Listening,
-    /// Answered by `Vitals`.
-    Vitals,
-    /// Answered by `Done`, by `Output` until the process ends, and then by a `Report`. The process waits for its
-    /// latest follower, who therefore misses nothing. With `start`, it is started first, as by `Start`.
+    /// Asks what the sandbox's commands have used. Answered by `ResourceUsage`.
+    #[serde(rename = "Vitals")]
+    ResourceUsage,
+    /// Streams a process's output. Answered by `Done`, by `Output` until the process ends, and then by a `Report`. The
+    /// process waits for its latest follower, who therefore misses nothing. With `start`, the process is started first,
+    /// as by `Start`.
     Follow { start: Option<(Command, ByteBuf)>, pid: Pid, from: Offsets },
-    /// [`Input`] frames follow. At their `End` the file takes its place, and the answer is `Written`.
+    /// Uploads a file. [`Input`] frames follow. At their `End` the file takes its place, and the answer is `Written`.
     Receive { path: String },
-    /// Answered by `File`, by `Data` for all of it after `skip`, and by `Done`.
+    /// Downloads a file. Answered by `File`, by `Data` for all of the file after `skip`, and by `Done`.
     Send { path: String, skip: u64 },
-    /// Answered by `Done`, and then by `Changed`. Folders whose names are in `skip` are not looked into.
+    /// Watches a folder for changes. Answered by `Done`, and then by `Changed`. Folders whose names are in `skip` are
+    /// not watched.
     Observe { path: String, skip: Vec<String> },
-    /// For a host that takes over from another. Answered by `Roll`.
-    Roll,
-    /// Replaces what `HookUp` gave, for the commands that start from now on. Answered by `Done`.
-    UpdateNetwork(super::Hookup),
+    /// Lists the guest's processes, for a host that reattaches. Answered by `Processes`.
+    #[serde(rename = "Roll")]
+    ListProcesses,
+    /// Replaces what `ConfigureNetwork` gave, for the commands that start from now on. Answered by `Done`.
+    UpdateNetwork(super::NetworkConfig),
     /// Names the workspace's dependency folders and build output. Answered by `Done`.
     Dependencies(Vec<ByteBuf>),
-    /// As `Export`, without what the sandbox shares with the host and has not changed.
+    /// Works as `Export` does, but leaves out what the sandbox shares with the host and has not changed.
     ExportWritten(String),
     /// Answered by `Times`, one for each of these paths of the workspace. A folder keeps its birth time from then on.
     Times(Vec<ByteBuf>),
 }
 
 impl Request {
-    /// How long the guest may hold its answer back.
+    /// Returns how long the guest may hold its answer back.
     pub fn wait_ms(&mut self) -> Option<&mut u64> {
         if let Self::Start { wait, .. } | Self::Watch { wait, .. } = self { Some(&mut wait.ms) } else { None }
     }
@@ -110,7 +123,7 @@ impl Request {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Wait {
     pub ms: u64,
-    /// It also ends once the process has written something, and seems to wait for input.
+    /// Whether the wait also ends once the process has written something, and seems to wait for input.
     pub ends_at_prompt: bool,
 }
 
@@ -123,24 +136,27 @@ impl Wait {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Command {
     pub pid: Pid,
-    /// Given to the shell exactly as it is.
+    /// The command line, which is given to the shell exactly as it is.
     pub line: String,
     pub cwd: String,
     pub env: Vec<(String, String)>,
-    pub plumbing: Plumbing,
+    #[serde(rename = "plumbing")]
+    pub stdio: StdioMode,
 }
 
 /// What a command's standard streams are.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Plumbing {
-    /// Pipes. Its input ends after what it was started with.
+#[serde(rename = "Plumbing")]
+pub enum StdioMode {
+    /// The streams are pipes, and the input ends after the bytes that the command was started with.
     Closed,
-    /// Pipes. More input may come.
+    /// The streams are pipes, and more input may come.
     Open,
-    /// One terminal for all three.
+    /// All three streams are one terminal.
     Terminal(Window),
-    /// Its input is a socket, on which it answers too.
-    Dialogue,
+    /// The input is a socket, on which the command answers too.
+    #[serde(rename = "Dialogue")]
+    Socket,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -153,7 +169,7 @@ pub struct Window {
 pub enum Input {
     Data(ByteBuf),
     Resize(Window),
-    /// On a terminal it is typed, and more may follow.
+    /// Ends the input. On a terminal it is typed as Ctrl-D, and more input may follow.
     End,
 }
 
@@ -170,7 +186,7 @@ pub struct Offsets {
 }
 
 impl Offsets {
-    /// Past all output: a `Watch` from here reports the exit alone.
+    /// The offsets past all output. A `Watch` from here reports the exit alone.
     pub const END: Self = Self { stdout: u64::MAX, stderr: u64::MAX };
 }
 
@@ -199,10 +215,12 @@ pub enum Reply {
     /// The numbers of the puts that found something else in their place.
     Refused(Vec<u32>),
     /// Each path, and the SHA-256 of its content or of its link.
-    Surveyed(Vec<(String, Option<[u8; 32]>)>),
+    #[serde(rename = "Surveyed")]
+    Digests(Vec<(String, Option<[u8; 32]>)>),
     /// The TCP ports that commands listen on.
     Listening(Vec<u16>),
-    Vitals(Vitals),
+    #[serde(rename = "Vitals")]
+    ResourceUsage(ResourceUsage),
     Output {
         is_stderr: bool,
         offset: u64,
@@ -210,8 +228,9 @@ pub enum Reply {
     },
     /// Each path is relative to the observed folder.
     Changed(Vec<(Change, String)>),
-    /// The processes that it has records of.
-    Roll(Vec<Pid>),
+    /// The processes that the guest has records of.
+    #[serde(rename = "Roll")]
+    Processes(Vec<Pid>),
     Times(Vec<super::Times>),
 }
 
@@ -220,13 +239,14 @@ pub enum Change {
     Created,
     Modified,
     Removed,
-    /// Anything may have changed.
+    /// Events were lost, so anything may have changed.
     Missed,
 }
 
 /// What a sandbox's commands have used.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Vitals {
+#[serde(rename = "Vitals")]
+pub struct ResourceUsage {
     pub cpu_ms: u64,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
@@ -234,15 +254,15 @@ pub struct Vitals {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// As a shell gives it: 128 plus the number of a fatal signal. `None` while the process runs.
+    /// The exit code as a shell gives it: 128 plus the number of a fatal signal. It is `None` while the process runs.
     pub exit_code: Option<i32>,
     pub stdout: Excerpt,
     pub stderr: Excerpt,
     /// Limits that any command has hit since the last report, where only the guest can tell.
     pub incidents: Vec<Incident>,
-    /// Once it has exited: the command lines that it was seen to start.
+    /// The command lines that the process was seen to start. The list is empty until the process has exited.
     pub started: Vec<String>,
-    /// As [`Reply::Listening`], unless only the exit was asked for.
+    /// The TCP ports that commands listen on, unless only the exit was asked for.
     pub listening: Vec<u16>,
 }
 
@@ -304,7 +324,7 @@ impl Failure {
         Self { kind, message: message.into() }
     }
 
-    /// An I/O error, and the path or act that it is about.
+    /// Makes a failure from an I/O error, and the path or action that the error is about.
     pub fn io(about: impl std::fmt::Display, error: impl Into<std::io::Error>) -> Self {
         let error = error.into();
         let kind = match error.raw_os_error().unwrap_or_default() {

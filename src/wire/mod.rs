@@ -19,14 +19,14 @@ pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SetupError, Step};
 pub use frame::{Batch, Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve, serve_and_dial};
-pub use network::{Hookup, OUTBOUND_LIMIT, Outbound};
+pub use network::{NetworkConfig, OUTBOUND_LIMIT, Outbound};
 pub use splice::splice;
-pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Manner, Piece, Times, Timestamp};
+pub use tree::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, ImportMode, Piece, Times, Timestamp};
 pub use workspace::*;
 
-/// Runs `main` to its end, with `side` beside it for as long as that takes. Feeding a command's input is
-/// such a side: its end, or its failure, must not cut off the output.
-pub async fn beside<T>(main: impl Future<Output = T>, side: impl Future) -> T {
+/// Runs `main` to its end, and polls `side` in the background meanwhile. Neither the end nor the failure of `side` ends
+/// `main`. For example, the end of a command's input must not cut off its output.
+pub async fn with_background<T>(main: impl Future<Output = T>, side: impl Future) -> T {
     let side = async {
         side.await;
         std::future::pending().await

@@ -10,10 +10,10 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 
 use super::{Channel, Error, OUTBOUND_LIMIT, Receiver, Sender};
 
-/// Channels that one side has open at once; further ones wait.
+/// The most channels that one side has open at once. Further callers wait.
 const OPEN_CHANNELS: usize = 256;
-/// What is accepted of a guest's at once. Its count runs a moment ahead of the host's.
-const GUESTS_CHANNELS: usize = OPEN_CHANNELS + 64;
+/// The most channels that the host accepts from a guest at once. The guest's count runs a moment ahead of the host's.
+const MAX_ACCEPTED_CHANNELS: usize = OPEN_CHANNELS + 64;
 const FRAME: usize = 64 << 10;
 
 /// Any byte stream that a runtime can dial.
@@ -29,7 +29,7 @@ fn connection<T: Transport>(transport: T, mode: yamux::Mode) -> Connection<T> {
     config.set_max_num_streams(streams);
     config.set_max_connection_receive_window(Some(streams * yamux::DEFAULT_CREDIT as usize + (8 << 20)));
     config.set_split_send_size(FRAME);
-    // Buffered, so that two whole frames and their headers cost one system call and one wake-up.
+    // The stream is buffered, so that two whole frames and their headers cost one system call and one wake-up.
     let buffered = BufStream::with_capacity(8 << 10, 2 * FRAME + 1024, transport);
     yamux::Connection::new(buffered.compat(), config, mode)
 }
@@ -45,7 +45,7 @@ pub async fn serve(transport: impl Transport, frame_limit: usize, accept: impl F
     serving.await;
 }
 
-/// As [`serve`], for a side that also opens channels.
+/// Works as [`serve`] does, and also returns a dialer with which this side opens channels.
 pub fn serve_and_dial(
     transport: impl Transport,
     frame_limit: usize,
@@ -56,30 +56,30 @@ pub fn serve_and_dial(
     (dialer, drive(connection(transport, yamux::Mode::Server), queue, accept))
 }
 
-type Wanted = oneshot::Sender<yamux::Stream>;
+type OpenRequest = oneshot::Sender<yamux::Stream>;
 
 /// Opens channels. The connection closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Dialer {
-    wanted: mpsc::UnboundedSender<Wanted>,
+    open_requests: mpsc::UnboundedSender<OpenRequest>,
     slots: Arc<Semaphore>,
     frame_limit: usize,
 }
 
 impl Dialer {
-    /// `frame_limit` caps each frame that the peer sends.
+    /// Makes a dialer that accepts no channel from the peer. `frame_limit` caps each frame that the peer sends.
     pub fn new(transport: impl Transport, frame_limit: usize) -> Self {
         Self::accepting(transport, frame_limit, drop)
     }
 
-    /// One that also hands `accept` the channels that the peer opens, up to a limit.
+    /// Makes a dialer that also hands `accept` the channels that the peer opens, up to a limit.
     pub fn accepting(
         transport: impl Transport,
         frame_limit: usize,
         accept: impl Fn(Channel) + Send + 'static,
     ) -> Self {
-        let ((dialer, queue), room) =
-            (Self::unconnected(frame_limit), Arc::new(Semaphore::new(GUESTS_CHANNELS)));
+        let (dialer, queue) = Self::unconnected(frame_limit);
+        let room = Arc::new(Semaphore::new(MAX_ACCEPTED_CHANNELS));
         tokio::spawn(drive(connection(transport, yamux::Mode::Client), queue, move |stream| {
             if let Ok(slot) = room.clone().try_acquire_owned() {
                 accept(channel(stream, OUTBOUND_LIMIT, Some(slot)));
@@ -88,30 +88,30 @@ impl Dialer {
         dialer
     }
 
-    fn unconnected(frame_limit: usize) -> (Self, mpsc::UnboundedReceiver<Wanted>) {
-        let (wanted, queue) = mpsc::unbounded_channel();
-        (Self { wanted, slots: Arc::new(Semaphore::new(OPEN_CHANNELS)), frame_limit }, queue)
+    fn unconnected(frame_limit: usize) -> (Self, mpsc::UnboundedReceiver<OpenRequest>) {
+        let (open_requests, queue) = mpsc::unbounded_channel();
+        (Self { open_requests, slots: Arc::new(Semaphore::new(OPEN_CHANNELS)), frame_limit }, queue)
     }
 
     pub async fn open(&self) -> Result<Channel, Error> {
         let slot = self.slots.clone().acquire_owned().await.map_err(|_| Error::Closed)?;
         let (reply, stream) = oneshot::channel();
-        self.wanted.send(reply).map_err(|_| Error::Closed)?;
+        self.open_requests.send(reply).map_err(|_| Error::Closed)?;
         Ok(channel(stream.await.map_err(|_| Error::Closed)?, self.frame_limit, Some(slot)))
     }
 
     pub fn is_closed(&self) -> bool {
-        self.wanted.is_closed()
+        self.open_requests.is_closed()
     }
 
     pub async fn closed(&self) {
-        self.wanted.closed().await;
+        self.open_requests.closed().await;
     }
 }
 
 async fn drive<T: Transport>(
     mut connection: Connection<T>,
-    mut queue: mpsc::UnboundedReceiver<Wanted>,
+    mut queue: mpsc::UnboundedReceiver<OpenRequest>,
     mut accept: impl FnMut(yamux::Stream),
 ) {
     let mut waiting = None;
@@ -127,7 +127,10 @@ async fn drive<T: Transport>(
             if waiting.is_some() {
                 match connection.poll_new_outbound(cx) {
                     Poll::Ready(Ok(stream)) => {
-                        drop(waiting.take().map(|reply| reply.send(stream)));
+                        if let Some(reply) = waiting.take() {
+                            // The caller may have stopped waiting, and then the stream closes.
+                            let _ = reply.send(stream);
+                        }
                         continue;
                     }
                     Poll::Ready(Err(_)) => return Poll::Ready(()),
@@ -148,7 +151,7 @@ async fn drive<T: Transport>(
 mod tests {
     use super::*;
 
-    /// A peer that echoes one number on each channel, and never reads on after a zero.
+    /// Dials a peer that echoes one number on each channel, and stops reading after a zero.
     fn echo() -> Dialer {
         let (near, far) = tokio::io::duplex(4096);
         tokio::spawn(serve(far, 64, |mut channel| {
@@ -192,25 +195,27 @@ mod tests {
 
     #[tokio::test]
     async fn a_guest_gets_only_so_many_channels() {
-        let ((near, far), (accepted, mut held)) = (tokio::io::duplex(4096), mpsc::unbounded_channel());
+        let (near, far) = tokio::io::duplex(4096);
+        let (accepted, mut held) = mpsc::unbounded_channel();
         let _host = Dialer::accepting(near, 64, move |channel| drop(accepted.send(channel)));
         let (guest, serving) = serve_and_dial(far, 64, drop);
         tokio::spawn(serving);
-        let (rogue, mut open) = (Dialer { slots: Arc::new(Semaphore::new(1000)), ..guest }, Vec::new());
-        for number in 0..=GUESTS_CHANNELS {
+        let rogue = Dialer { slots: Arc::new(Semaphore::new(1000)), ..guest };
+        let mut open = Vec::new();
+        for number in 0..=MAX_ACCEPTED_CHANNELS {
             let mut channel = rogue.open().await.unwrap();
             channel.tx.send(&number).await.unwrap();
-            if number < GUESTS_CHANNELS {
+            if number < MAX_ACCEPTED_CHANNELS {
                 let mut theirs = held.recv().await.unwrap();
                 theirs.tx.send(&number).await.unwrap();
                 open.push(theirs);
             }
-            assert_eq!(channel.rx.receive::<usize>().await.is_ok(), number < GUESTS_CHANNELS);
+            assert_eq!(channel.rx.receive::<usize>().await.is_ok(), number < MAX_ACCEPTED_CHANNELS);
             open.push(channel);
         }
     }
 
-    /// It answers the first channel with 7, opens one of its own, and pings.
+    /// Returns the frames of a peer that answers the first channel with 7, opens a channel of its own, and pings.
     fn peers_frames() -> Vec<u8> {
         let frame = |kind: u8, flags: u8, stream: u32, length: u32, body: &[u8]| {
             [&[0, kind, 0, flags], &stream.to_be_bytes(), &length.to_be_bytes(), body].concat()
@@ -225,21 +230,22 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn damaged_frames_end_at_most_their_connection(frames in crate::fuzz::damaged(vec![peers_frames()])) {
-            use tokio::io::AsyncWriteExt;
-            let heard = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-                let ((near, mut far), (wanted, queue)) = (tokio::io::duplex(4096), mpsc::unbounded_channel());
-                let (reply, stream) = oneshot::channel();
-                wanted.send(reply).unwrap();
-                far.write_all(&frames).await.and(far.shutdown().await).unwrap();
-                // A panic in it fails the test, and so would a connection that outlived its transport.
-                drive(connection(near, yamux::Mode::Client), queue, drop).await;
-                channel(stream.await.unwrap(), 64, None).rx.receive::<u8>().await
-            });
-            proptest::prop_assert!(frames != peers_frames() || matches!(heard, Ok(7)));
+            #[test]
+            fn damaged_frames_end_at_most_their_connection(frames in crate::fuzz::damaged(vec![peers_frames()])) {
+                use tokio::io::AsyncWriteExt;
+                let heard = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+                    let (near, mut far) = tokio::io::duplex(4096);
+    let (open_requests, queue) = mpsc::unbounded_channel();
+                    let (reply, stream) = oneshot::channel();
+                    open_requests.send(reply).unwrap();
+                    far.write_all(&frames).await.and(far.shutdown().await).unwrap();
+                    // A panic in `drive` fails the test, and so would a connection that outlived its transport.
+                    drive(connection(near, yamux::Mode::Client), queue, drop).await;
+                    channel(stream.await.unwrap(), 64, None).rx.receive::<u8>().await
+                });
+                proptest::prop_assert!(frames != peers_frames() || matches!(heard, Ok(7)));
+            }
         }
-    }
 }

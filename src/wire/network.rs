@@ -8,10 +8,11 @@ pub const OUTBOUND_LIMIT: usize = 1024;
 
 /// What programs need in order to find the proxy and to trust it. None of it is secret.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Hookup {
-    /// For every command, beneath its own. The guest adds those that name the proxy.
+#[serde(rename = "Hookup")]
+pub struct NetworkConfig {
+    /// Variables for every command, which its own override. The guest adds the variables that name the proxy.
     pub env: Vec<(String, String)>,
-    /// Paths are absolute, or begin with `~`.
+    /// Files to write. Paths are absolute, or begin with `~`.
     pub files: Vec<(String, ByteBuf)>,
     /// Registries on the host's loopback, and services' published ports, which get the same port on the sandbox's.
     pub loopback: Vec<(String, u16)>,

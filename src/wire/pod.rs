@@ -4,19 +4,23 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The arguments that make the guest binary each of a pod's programs. This one is the sandbox's PID 1. Its first
-/// connection brings a [`Setup`], and takes back a `Result<Findings, SetupError>`.
-pub const AGENT_MODE: &str = "pod-agent";
-/// The first process of the container beside it. The seconds that it waits for a host follow.
-pub const DOOR_MODE: &str = "pod-door";
-/// What an exec starts in that container. It writes [`OPEN`], and from then on its stdin and stdout are the wire.
+/// The argument that makes the guest binary the PID 1 of a pod's sandbox. Its first connection brings a [`Setup`], and
+/// takes back a `Result<IsolationReport, SetupError>`.
+pub const GUEST_MODE: &str = "pod-agent";
+/// The argument that makes the guest binary the pod gateway, which is the first process of the pod's other container.
+/// The next argument is the number of seconds that the gateway waits for a host.
+pub const GATEWAY_MODE: &str = "pod-door";
+/// The argument that makes the guest binary the relay, which an exec starts in the gateway's container. The relay
+/// writes [`RELAY_READY`], and from then on its stdin and stdout are the wire.
 pub const RELAY_MODE: &str = "pod-relay";
-/// Before the others start, makes the folder of a volume that is to be the workspace.
+/// The argument that makes the guest binary create the workspace's folder on a volume, before the other containers
+/// start.
 pub const VOLUME_MODE: &str = "pod-volume";
 
-pub const OPEN: u8 = b'>';
-/// What the relay writes to its stderr once the kubelet has told the pod to stop.
-pub const NOTICE: u8 = 0;
+/// The byte that the relay writes to its stdout once it is connected to the guest.
+pub const RELAY_READY: u8 = b'>';
+/// The byte that the relay writes to its stderr once the kubelet has told the pod to stop.
+pub const TERMINATION_NOTICE: u8 = 0;
 /// Where [`VOLUME_MODE`] has the volume, and the folder that it makes there.
 pub const VOLUME: (&str, &str) = ("/.fumehood/volume", "workspace");
 /// The variable that has the node's address.
@@ -28,26 +32,30 @@ pub const USER: u32 = 65532;
 pub struct Setup {
     pub boot: super::Boot,
     pub env: Vec<(String, String)>,
-    /// Only the host is to write the workspace.
+    /// Whether only the host may write the workspace.
     pub is_workspace_sealed: bool,
 }
 
-/// What the agent found before anything of the image had run.
+/// What the guest found out about its isolation, before anything of the image had run.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Findings {
-    pub wall: Wall,
+#[serde(rename = "Findings")]
+pub struct IsolationReport {
+    #[serde(rename = "wall")]
+    pub isolation: NetworkIsolation,
     pub kernel_age_seconds: u64,
 }
 
 /// What keeps commands from the pod's network.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Wall {
-    /// They have user, mount and network namespaces of their own, with only loopback.
+#[serde(rename = "Wall")]
+pub enum NetworkIsolation {
+    /// Commands have user, mount and network namespaces of their own, with only loopback.
     Namespace,
     /// The pod has only loopback.
     NoInterface,
     /// Neither the API server nor the kubelet answered.
-    Silence,
-    /// Nothing: this one answered.
+    #[serde(rename = "Silence")]
+    Unreachable,
+    /// Nothing isolates the commands. The text names what they could reach.
     Missing(String),
 }

@@ -7,7 +7,7 @@ pub const CHUNK: usize = 256 << 10;
 /// The least that any entry counts for, so that empty files cannot use up the host's inodes for free.
 pub const ENTRY_COST: u64 = 1024;
 
-/// Where a path starts. Naming the area lets a tree land in a sandbox whose home is elsewhere.
+/// Where a path starts. Naming the area lets a tree be imported into a sandbox whose home is elsewhere.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Area {
     Workspace,
@@ -15,25 +15,29 @@ pub enum Area {
     System,
 }
 
-/// How a tree meets the files that are in its way.
+/// What an import does with the files that are in its way.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Manner {
+#[serde(rename = "Manner")]
+pub enum ImportMode {
     /// Each entry takes the place of whatever has its name.
-    Over,
-    /// The same, but the tree came from this very template, and whatever it does not name in its folders was deleted.
+    #[serde(rename = "Over")]
+    Overwrite,
+    /// Overwrites too. The tree came from this very template, so whatever it does not name in its folders is deleted.
     Exact,
-    /// It only adds.
-    Around,
+    /// Only the entries whose names are free are added.
+    #[serde(rename = "Around")]
+    KeepExisting,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Piece {
-    /// A folder comes before what it holds.
+    /// A file, folder or link. A folder comes before what it holds.
     Entry(Entry),
     /// The next bytes of the latest file.
     Data(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The latest file has the bytes of an earlier tree's entry. Entries are counted from one.
-    Again { entry: u32, size: u64 },
+    #[serde(rename = "Again")]
+    Reuse { entry: u32, size: u64 },
     /// Something that a tree cannot carry, and why.
     Omitted(String),
     /// A stream that closes without this is incomplete.
@@ -43,7 +47,7 @@ pub enum Piece {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub area: Area,
-    /// Relative to the area, and empty for the area itself. Not always UTF-8.
+    /// The path is relative to the area, and empty for the area itself. It is not always UTF-8.
     #[serde(with = "serde_bytes")]
     pub path: Vec<u8>,
     pub kind: EntryKind,
@@ -60,7 +64,7 @@ pub enum EntryKind {
     Symlink(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Another name for an earlier file of the same area.
     HardLink(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// As the template has it. It is named only to show that it was not deleted.
+    /// The entry is as the template has it. It is named only to show that it was not deleted.
     Unchanged,
 }
 

@@ -1,4 +1,4 @@
-//! How the host looks at a sandbox's workspace, and brings its own edits there.
+//! How the host detects changes in a sandbox's workspace, and brings its own edits there.
 //!
 //! The guest keeps no index. It gives each file a stamp, and the host fetches those whose stamp it does not know.
 //! Paths are relative to the workspace, and not always UTF-8.
@@ -9,31 +9,33 @@ use serde_bytes::ByteBuf;
 use super::Timestamp;
 
 /// Where the host's version of a file waits, when both sides have changed it.
-pub const DISPUTED_FOLDER: &str = "/tmp/.fumehood/host";
+pub const CONFLICT_FOLDER: &str = "/tmp/.fumehood/host";
 
-/// Differs once a file has changed.
+/// A hash of a file's metadata, which differs once the file has changed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Stamp(#[serde(with = "postcard::fixint::le")] u64);
 
 impl Stamp {
-    /// Of a file that nothing has touched since the sandbox was filled. The host can work this one out.
+    /// Returns the stamp of a file that nothing has touched since the sandbox was filled. The host can compute this
+    /// stamp by itself.
     pub fn pristine(size: u64, is_executable: bool, modified: Timestamp) -> Self {
         Self(size).with([is_executable.into(), modified.seconds, modified.nanos])
     }
 
-    /// Of any other. No program can set `changed`.
+    /// Returns the stamp of a file that has been touched since. No program can set `changed`.
     pub fn touched(self, inode: u64, changed: Timestamp) -> Self {
         self.with([inode.cast_signed(), changed.seconds, changed.nanos])
     }
 
     fn with(self, values: [i64; 3]) -> Self {
-        let stir = |state: u64| (state ^ state >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        Self(values.into_iter().fold(stir(self.0), |state, value| stir(state ^ value.cast_unsigned())))
+        let mix = |state: u64| (state ^ state >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self(values.into_iter().fold(mix(self.0), |state, value| mix(state ^ value.cast_unsigned())))
     }
 
-    /// Whether the clock has moved on since a change, so that another would get another stamp.
-    pub fn is_settled(changed: Timestamp) -> bool {
-        let (now, tick) = (Timestamp::now(), if changed.nanos == 0 { 2_000_000_000 } else { 20_000_000 });
+    /// Returns whether the clock has moved on since a change, so that a further change would give another stamp.
+    pub fn is_stable(changed: Timestamp) -> bool {
+        let now = Timestamp::now();
+        let tick = if changed.nanos == 0 { 2_000_000_000 } else { 20_000_000 };
         let seconds = now.seconds.saturating_sub(changed.seconds);
         seconds.saturating_mul(1_000_000_000).saturating_add(now.nanos - changed.nanos) > tick
     }
@@ -41,7 +43,7 @@ impl Stamp {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Listing {
-    /// Any number of these, and then one of the others.
+    /// Some of a folder's entries. Any number of these come before one `Complete` or `Unreadable`.
     Children(Vec<(ByteBuf, Child)>),
     Complete,
     Unreadable,
@@ -49,7 +51,7 @@ pub enum Listing {
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Child {
-    /// One that was touched may have been renamed, which changes no stamp beneath it.
+    /// A folder. A touched folder may have been renamed, which changes no stamp beneath it.
     Folder { is_touched: bool },
     /// A file or a link.
     Leaf(Stamp),
@@ -60,22 +62,24 @@ pub enum Child {
 /// What was at a path. A file's content has come before it.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Fetched {
-    /// No file and no link.
+    /// Neither a file nor a link is at the path.
     Nothing,
     Unreadable,
     Leaf {
         stamp: Stamp,
-        is_settled: bool,
+        #[serde(rename = "is_settled")]
+        is_stable: bool,
         mode: u32,
         target: Option<ByteBuf>,
     },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Amendment {
+#[serde(rename = "Amendment")]
+pub enum WorkspaceEdit {
     /// The next bytes of the file that the next `Put` writes.
     Data(ByteBuf),
-    /// An absolute path is outside the workspace.
+    /// Changes one path. An absolute path is outside the workspace.
     Put {
         path: ByteBuf,
         expect: Expect,
@@ -84,7 +88,7 @@ pub enum Amendment {
     End,
 }
 
-/// What must be there, or the amendment is refused.
+/// What must be at a path, or the edit is refused.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Expect {
     Anything,
@@ -100,6 +104,6 @@ pub enum Put {
     Link(ByteBuf),
     NoLeaf,
     Folder,
-    /// It stays if it is not empty.
+    /// Removes a folder, unless the folder is not empty.
     NoFolder,
 }

@@ -1,4 +1,4 @@
-//! Which filter git's attributes give a file, and whether that filter encrypts. No filter is ever run.
+//! Finds which filter git's attributes give a file. No filter is ever run.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -7,22 +7,15 @@ use std::sync::Arc;
 use gix_glob::Pattern;
 use gix_glob::pattern::Case;
 
-use super::git_config::GitConfig;
 use super::ignore_file::matcher;
+use crate::util::text::strip_bom;
 
 pub const FILE: &str = ".gitattributes";
-
-/// Besides any word with `crypt` in it, these mark a filter that keeps a file's text out of commits.
-#[rustfmt::skip]
-const ENCRYPTING: [&str; 15] = [
-    "sops", "age", "rage", "agenix", "gpg", "gpg2", "pgp", "openssl", "vault", "secret", "secrets", "strongbox",
-    "redact", "ejson", "seal",
-];
 
 /// A filter's name, or `None` where a line takes the filter away.
 type Setting = Option<Arc<str>>;
 
-/// The lines of one file that are about the filter.
+/// The lines of one attributes file that set or unset the filter.
 struct Rules {
     folder: PathBuf,
     lines: Vec<(Pattern, Setting)>,
@@ -30,7 +23,7 @@ struct Rules {
 
 #[derive(Clone, Default)]
 pub struct Attributes {
-    /// Outermost first.
+    /// The rules of each attributes file, outermost first.
     files: Vec<Arc<Rules>>,
     /// The repository's `info/attributes`, which overrules the rest.
     overrides: Option<Arc<Rules>>,
@@ -52,7 +45,7 @@ impl Attributes {
     }
 
     fn parse(&mut self, folder: &Path, content: &[u8]) -> Option<Arc<Rules>> {
-        let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
+        let content = strip_bom(content);
         let all = Vec::from_iter(content.split(|&byte| byte == b'\n').filter_map(split_line));
         for (pattern, words) in &all {
             if let Some((name, setting)) = pattern.strip_prefix(b"[attr]").zip(self.setting(words)) {
@@ -76,7 +69,7 @@ impl Attributes {
         })
     }
 
-    /// Each filter that some line gives to files.
+    /// Returns each filter that some line gives to files.
     pub fn filters(&self) -> impl Iterator<Item = &str> {
         let lines = self.overrides.iter().chain(&self.files).flat_map(|rules| &rules.lines);
         lines.filter_map(|(_, setting)| setting.as_deref())
@@ -114,19 +107,6 @@ fn split_line(line: &[u8]) -> Option<(Vec<u8>, &[u8])> {
     }
 }
 
-/// Goes by the filter's name and by the commands that the settings give it.
-pub fn encrypts(filter: &str, config: Option<&GitConfig>) -> bool {
-    let commands = ["clean", "smudge", "process"].map(|key| config?.get(&format!("filter.{filter}.{key}")));
-    let arguments = commands.into_iter().flatten().flat_map(str::split_whitespace);
-    // The folders on the way to a program say nothing of it.
-    let names = arguments.filter_map(|argument| argument.rsplit('/').next()).chain([filter]);
-    let mut words = names.flat_map(|name| name.split(|c: char| !c.is_ascii_alphanumeric()));
-    words.any(|word| {
-        let word = word.to_ascii_lowercase();
-        word.contains("crypt") || ENCRYPTING.contains(&word.as_str())
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,17 +129,5 @@ mod tests {
         ] {
             assert_eq!(attributes.filter(&Path::new("/r").join(file), Case::Sensitive), filter, "{file}");
         }
-    }
-
-    #[test]
-    fn a_filter_encrypts_by_its_name_or_by_its_command() {
-        let config = GitConfig::parse(
-            b"filter.a.clean\n/bin/sops -e /dev/stdin\0filter.strip.clean\n/crypto/bin/python -m nbstripout\0",
-        );
-        let filters = ["git-crypt-team", "crypt", "git-agecrypt", "a", "strip", "lfs", "image"];
-        assert_eq!(
-            filters.map(|name| encrypts(name, Some(&config))),
-            [true, true, true, true, false, false, false]
-        );
     }
 }

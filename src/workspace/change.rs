@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use sha2::{Digest as _, Sha256};
 
-use super::merge::{lines, with_executable};
+use super::line_diff::lines;
+use super::merge::with_executable;
 use super::{Edit, Leaf};
 use crate::api::{Digest, Result, Status};
 
-/// Renames with edits are looked for among this many deleted files and as many added, of this size.
+/// Renames with edits are looked for among this many deleted files and as many added files, each of at most
+/// `MAX_COMPARED_SIZE`.
 const MAX_COMPARED: usize = 200;
 const MAX_COMPARED_SIZE: u64 = 256 << 10;
 
@@ -24,7 +26,8 @@ pub struct Change {
 }
 
 impl Change {
-    /// Of a sandbox's modes only the executable bit is taken, and for a new file its privacy.
+    /// Sorts the edits and pairs the renames. Of a sandbox's modes only the executable bit is taken, and for a new file
+    /// also whether others may read it.
     pub fn all(edits: Vec<Edit>) -> Result<Vec<Self>> {
         let mut changes = Vec::from_iter(edits.into_iter().map(|Edit { path, old, new }| Self {
             path,
@@ -74,24 +77,28 @@ impl Change {
 pub(super) fn hash(leaf: &Leaf) -> Result<blake3::Hash> {
     let mut hash = blake3::Hasher::new();
     hash.update(&[leaf.is_link.into()]);
-    leaf.content.chunks().try_for_each(|chunk| chunk.map(|chunk| _ = hash.update(&chunk)))?;
+    for chunk in leaf.content.chunks() {
+        hash.update(&chunk?);
+    }
     Ok(hash.finalize())
 }
 
-/// Differs with any path, byte or mode, before or after.
+/// Returns a digest that depends on every path, byte and mode, before and after the changes.
 pub fn digest<'a>(changes: impl IntoIterator<Item = &'a Change>) -> Result<Digest> {
     let mut digest = Sha256::new();
     for Edit { path, old, new } in changes.into_iter().flat_map(Change::edits) {
         digest.update([path.as_os_str().as_bytes(), b"\0"].concat());
         for leaf in [old, new] {
             digest.update(leaf.as_ref().map_or(u32::MAX, |leaf| leaf.mode).to_le_bytes());
-            leaf.as_ref().map(hash).transpose()?.inspect(|hash| digest.update(hash.as_bytes()));
+            if let Some(leaf) = &leaf {
+                digest.update(hash(leaf)?.as_bytes());
+            }
         }
     }
     Ok(Digest::from_sha256(digest.finalize().into()))
 }
 
-/// The places of deleted and added files that are the same, or that share half their lines.
+/// Pairs the indexes of deleted and added files that are the same, or that share half their lines.
 fn renames(changes: &[Change]) -> Result<Vec<(usize, usize)>> {
     fn alone<'a>(leaf: &'a Option<Leaf>, other: &Option<Leaf>) -> Option<&'a Leaf> {
         leaf.as_ref().filter(|leaf| other.is_none() && !leaf.is_link && leaf.content.size() > 0)
@@ -100,42 +107,44 @@ fn renames(changes: &[Change]) -> Result<Vec<(usize, usize)>> {
         changes
             .iter()
             .enumerate()
-            .filter_map(|(place, change)| Some((place, alone(&change.old, &change.new)?))),
+            .filter_map(|(index, change)| Some((index, alone(&change.old, &change.new)?))),
     );
     let added = Vec::from_iter(
         changes
             .iter()
             .enumerate()
-            .filter_map(|(place, change)| Some((place, alone(&change.new, &change.old)?))),
+            .filter_map(|(index, change)| Some((index, alone(&change.new, &change.old)?))),
     );
     if gone.is_empty() || added.is_empty() {
         return Ok(Vec::new());
     }
-    let (mut by_hash, mut pairs) = (HashMap::<_, Vec<usize>>::new(), Vec::new());
-    for (place, leaf) in gone.iter().rev() {
-        by_hash.entry(hash(leaf)?).or_default().push(*place);
+    let mut by_hash = HashMap::<_, Vec<usize>>::new();
+    let mut pairs = Vec::new();
+    for (index, leaf) in gone.iter().rev() {
+        by_hash.entry(hash(leaf)?).or_default().push(*index);
     }
-    for (place, leaf) in &added {
-        pairs.extend(by_hash.get_mut(&hash(leaf)?).and_then(Vec::pop).map(|gone| (gone, *place)));
+    for (index, leaf) in &added {
+        pairs.extend(by_hash.get_mut(&hash(leaf)?).and_then(Vec::pop).map(|gone| (gone, *index)));
     }
 
     let paired: HashSet<_> = pairs.iter().flat_map(|&(gone, added)| [gone, added]).collect();
     let line_sets = |leaves: &[(usize, &Leaf)]| -> Result<Vec<(usize, HashSet<Vec<u8>>)>> {
         let rest = leaves
             .iter()
-            .filter(|(place, leaf)| !paired.contains(place) && leaf.content.size() <= MAX_COMPARED_SIZE);
+            .filter(|(index, leaf)| !paired.contains(index) && leaf.content.size() <= MAX_COMPARED_SIZE);
         let set = |leaf: &Leaf| -> Result<_> {
             Ok(lines(&leaf.content.lines()?.unwrap_or_default().bytes).into_iter().map(Vec::from).collect())
         };
-        rest.take(MAX_COMPARED).map(|(place, leaf)| Ok((*place, set(leaf)?))).collect()
+        rest.take(MAX_COMPARED).map(|(index, leaf)| Ok((*index, set(leaf)?))).collect()
     };
     let mut gone = line_sets(&gone)?;
-    for (place, new) in line_sets(&added)? {
+    for (index, new) in line_sets(&added)? {
         let likeness =
             |old: &HashSet<_>| 100 * old.intersection(&new).count() / old.len().max(new.len()).max(1);
-        let best = gone.iter().enumerate().map(|(index, (_, old))| (likeness(old), index)).max();
+        let best = gone.iter().enumerate().map(|(candidate, (_, old))| (likeness(old), candidate)).max();
         pairs.extend(
-            best.filter(|(percent, _)| *percent >= 50).map(|(_, index)| (gone.remove(index).0, place)),
+            best.filter(|(percent, _)| *percent >= 50)
+                .map(|(_, candidate)| (gone.remove(candidate).0, index)),
         );
     }
     Ok(pairs)

@@ -8,7 +8,7 @@ use std::path::Path;
 use sha2::{Digest as _, Sha256};
 
 use super::git::{self, Repository};
-use super::{Blob, Leaf, View};
+use super::{Blob, Leaf, View, host_file};
 use crate::api::{Digest, Result};
 
 /// A larger blob is not read, and counts as other content.
@@ -16,14 +16,16 @@ const MAX_BLOB: u64 = 16 << 20;
 const MAX_READ: u64 = 256 << 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
-/// The commit that is checked out in a folder. Git's own files tell it sooner than git does, unless they are a reftable.
+/// Returns the commit that is checked out in a folder. Git's own files tell it sooner than git does, unless they are a
+/// reftable.
 pub fn head(view: &View) -> Option<String> {
     let repository = view.repository()?;
     let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim().to_owned();
-    let head = text(git::read_start(&repository.own, "HEAD").ok()?);
+    let head = text(host_file::read_start(&repository.own, "HEAD").ok()?);
     let id = match head.strip_prefix("ref: ").filter(|name| name.starts_with("refs/heads/")) {
-        Some(name) => git::read_start(&repository.shared, name).map(text).unwrap_or_else(|_| {
-            let packed = git::read_list(&repository.shared, "packed-refs").map(text).unwrap_or_default();
+        Some(name) => host_file::read_start(&repository.shared, name).map(text).unwrap_or_else(|_| {
+            let packed =
+                host_file::read_list(&repository.shared, "packed-refs").map(text).unwrap_or_default();
             packed
                 .lines()
                 .find_map(|line| line.strip_suffix(name)?.strip_suffix(' '))
@@ -35,10 +37,11 @@ pub fn head(view: &View) -> Option<String> {
     if id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Some(id);
     }
-    git::answer(repository.git(&view.source.caller).args(["rev-parse", "--verify", "HEAD"])).ok().map(text)
+    git::stdout(repository.git(&view.source.caller).args(["rev-parse", "--verify", "HEAD"])).ok().map(text)
 }
 
-/// Where git cannot be asked, it is taken to have no such file, so that the user's file counts as uncommitted.
+/// Git's versions of some files. If git cannot be asked, it is taken to have no such file, so that the user's file
+/// counts as uncommitted.
 #[derive(Default)]
 pub struct Committed<'a>(HashMap<&'a Path, File<'a>>);
 
@@ -56,13 +59,13 @@ fn id_of(leaf: Option<&Leaf>) -> Option<String> {
 }
 
 impl<'a> Committed<'a> {
-    /// For these paths of the folder, each with the user's own version.
+    /// Looks up these paths of the folder, each of which comes with the user's own version.
     pub fn find(view: &View, start: Option<&str>, files: &[(&'a Path, Option<&'a Leaf>)]) -> Self {
         let mut found = Self::default();
         if files.is_empty() {
             return found;
         }
-        let outer = view.repository().filter(|_| !view.start.is_ignored_by_git);
+        let outer = view.repository().filter(|_| !view.inherited.is_ignored_by_git);
         let mut repositories =
             Vec::from_iter(view.repositories().into_iter().map(|(_, inner)| inner).chain(outer));
         repositories.sort_by_key(|repository| std::cmp::Reverse(repository.top.as_os_str().len()));
@@ -86,11 +89,13 @@ impl<'a> Committed<'a> {
     fn add(&mut self, git: &Git<'_>, revisions: &[&str], files: &[(&'a Path, Option<&'a Leaf>)]) {
         let names =
             files.iter().flat_map(|(path, _)| revisions.iter().map(|revision| git.name(revision, path)));
-        let (objects, mut wanted, mut room) = (git.objects(names), Vec::new(), MAX_READ);
+        let objects = git.objects(names);
+        let mut wanted = Vec::new();
+        let mut budget = MAX_READ;
         for (number, &(path, own)) in files.iter().enumerate() {
             let own_id = id_of(own);
-            let places = number * revisions.len()..(number + 1) * revisions.len();
-            let mut others = Vec::from_iter(places.map(|place| objects.get(place).cloned().flatten()));
+            let indexes = number * revisions.len()..(number + 1) * revisions.len();
+            let mut others = Vec::from_iter(indexes.map(|index| objects.get(index).cloned().flatten()));
             let id_in_head = others[0].clone().map(|(id, _)| id);
             others.sort();
             others.dedup();
@@ -99,8 +104,8 @@ impl<'a> Committed<'a> {
                 &mut self.0.entry(path).or_insert(File { own, id_in_head, ..File::default() }).others;
             for object in others {
                 match object {
-                    Some((id, size)) if size <= MAX_BLOB.min(room) => {
-                        room -= size;
+                    Some((id, size)) if size <= MAX_BLOB.min(budget) => {
+                        budget -= size;
                         wanted.push((path, id, size));
                     }
                     Some((id, _)) => versions.push(Some(Blob::of(id))),
@@ -129,7 +134,7 @@ impl<'a> Committed<'a> {
         self.0.get(path).is_some_and(|file| file.is_outside_git)
     }
 
-    /// Those that differ from the user's own version. `None` is no file.
+    /// Returns git's versions that differ from the user's own. `None` stands for no file.
     pub fn versions(&self, path: &Path) -> Result<Vec<Option<Leaf>>> {
         let Some(File { own, others: blobs, .. }) = self.0.get(path) else { return Ok(Vec::new()) };
         let mut versions = Vec::new();
@@ -146,9 +151,9 @@ impl<'a> Committed<'a> {
     }
 }
 
-/// Whether a blob is Git LFS's pointer to this file.
+/// Returns whether a blob is Git LFS's pointer to this file.
 fn is_pointer_to(blob: &Blob, file: &Leaf) -> Result<bool> {
-    let pointer = blob.start()?;
+    let pointer = blob.read_start()?;
     if !pointer.starts_with(LFS_POINTER) {
         return Ok(false);
     }
@@ -163,7 +168,8 @@ struct Git<'a> {
 }
 
 impl Git<'_> {
-    /// A path that one line of input cannot carry gets a name that no object has.
+    /// Returns git's name for a path at a revision. A path that one line of input cannot carry gets a name that no
+    /// object has.
     fn name(&self, revision: &str, path: &Path) -> Vec<u8> {
         let host_path = self.view.source.folder.join(path);
         let inner = host_path.strip_prefix(&self.repository.top).unwrap_or(path).as_os_str().as_bytes();
@@ -171,7 +177,7 @@ impl Git<'_> {
         [revision.as_bytes(), b":", if is_plain { inner } else { git::FOLDER.as_bytes() }].concat()
     }
 
-    /// The id and size of each name's blob.
+    /// Returns the id and size of each name's blob.
     fn objects(&self, names: impl Iterator<Item = Vec<u8>>) -> Vec<Option<(String, u64)>> {
         let output = self.cat_file("--batch-check=%(objecttype) %(objectname) %(objectsize)", names);
         let object = |line: &str| {
@@ -182,13 +188,13 @@ impl Git<'_> {
     }
 
     fn cat_file(&self, mode: &str, names: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
-        let ask = || {
+        let run_git = || {
             let mut input = tempfile::tempfile().ok()?;
             input.write_all(&Vec::from_iter(names.flat_map(|name| name.into_iter().chain(*b"\n")))).ok()?;
             input.rewind().ok()?;
             let mut git = self.repository.git(&self.view.source.caller);
-            git::answer(git.args(["cat-file", "--buffer", mode]).stdin(input)).ok()
+            git::stdout(git.args(["cat-file", "--buffer", mode]).stdin(input)).ok()
         };
-        ask().unwrap_or_default()
+        run_git().unwrap_or_default()
     }
 }

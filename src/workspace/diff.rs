@@ -1,4 +1,4 @@
-//! Changes as git writes them.
+//! Formats changes as git's diffs and patches.
 
 use std::fmt::Write as _;
 use std::os::unix::ffi::OsStrExt;
@@ -8,25 +8,25 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
 use similar::DiffTag;
 
-use super::blob::unstored;
-use super::merge::{compare, lines};
+use super::blob::storage_error;
+use super::line_diff::{compare, lines};
 use super::text::Lines;
 use super::{Change, Leaf};
 use crate::api::Result;
 
 const CONTEXT: usize = 3;
-/// For all the files of one diff. Past it, their differences are still right, but coarse.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The time for comparing all the files of one diff. After it, the differences are still right, but coarse.
+const COMPARE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Differ<'a> {
-    /// For a patch: where the workspace is in its repository. Binary files are then written whole.
+    /// The workspace's path in its repository, if the output is a patch. Binary files are then written whole.
     patch_at: Option<&'a Path>,
     deadline: Instant,
 }
 
 impl<'a> Differ<'a> {
     pub fn new(patch_at: Option<&'a Path>) -> Self {
-        Self { patch_at, deadline: Instant::now() + PATIENCE }
+        Self { patch_at, deadline: Instant::now() + COMPARE_TIMEOUT }
     }
 
     pub fn of(&self, change: &Change) -> Result<String> {
@@ -53,7 +53,8 @@ impl<'a> Differ<'a> {
 
         let name =
             |leaf: &Option<Leaf>, side, path| leaf.as_ref().map_or("/dev/null".into(), |_| quote(side, path));
-        let (before, after) = (name(old, "a/", &before), name(new, "b/", &after));
+        let before = name(old, "a/", &before);
+        let after = name(new, "b/", &after);
         let content = |leaf: &Option<Leaf>| -> Result<_> {
             let text = leaf.as_ref().map_or(Ok(Some(Lines::default())), |leaf| leaf.content.lines())?;
             // A patch must give the same bytes.
@@ -90,9 +91,12 @@ impl<'a> Differ<'a> {
     }
 
     fn hunks(&self, old: &[u8], new: &[u8]) -> String {
-        let (old, new, mut text) = (lines(old), lines(new), String::new());
+        let old = lines(old);
+        let new = lines(new);
+        let mut text = String::new();
         // Where each operation begins is counted here, so that only their lengths are relied on.
-        let (mut rows, mut at) = (Vec::new(), (0, 0));
+        let mut rows = Vec::new();
+        let mut at = (0, 0);
         for op in compare(&old, &new, self.deadline) {
             let is_kept = op.tag() == DiffTag::Equal;
             for _ in op.old_range() {
@@ -135,7 +139,7 @@ pub(super) fn git_mode(leaf: &Leaf) -> &'static str {
     }
 }
 
-/// So that no name can pass for a line of the diff.
+/// Quotes a path as git does, so that no name can pass for a line of the diff.
 pub(super) fn quote(side: &str, path: &Path) -> String {
     let escape = |byte: &u8| match byte {
         b'"' | b'\\' => format!("\\{}", char::from(*byte)),
@@ -154,14 +158,14 @@ pub(super) fn object_id(leaf: &Option<Leaf>) -> Result<String> {
     Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
-/// Deflated, and in base 85. A letter gives the length of each line.
+/// Encodes a file for a binary patch: deflated, and in base 85. A letter gives the length of each line.
 fn literal(leaf: &Option<Leaf>) -> Result<String> {
     const DIGITS: &[u8; 85] =
         b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
     let mut deflated = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
-    leaf.iter().try_for_each(|leaf| leaf.content.write_to(&mut deflated)).map_err(unstored)?;
+    leaf.iter().try_for_each(|leaf| leaf.content.write_to(&mut deflated)).map_err(storage_error)?;
     let mut text = format!("literal {}\n", leaf.as_ref().map_or(0, |leaf| leaf.content.size()));
-    for line in deflated.finish().map_err(unstored)?.chunks(52) {
+    for line in deflated.finish().map_err(storage_error)?.chunks(52) {
         text.push(DIGITS[9 + line.len()].into());
         for group in line.chunks(4) {
             let number =
@@ -183,9 +187,11 @@ mod tests {
     use crate::fuzz::damaged;
     use crate::workspace::Blob;
 
-    /// As `patch` would, with no search for a hunk's place.
+    /// Applies a diff as `patch` would, with no search for a hunk's place.
     fn patched(old: &str, diff: &str) -> String {
-        let (mut old, mut new, mut at) = (old.split_inclusive('\n'), String::new(), 0);
+        let mut old = old.split_inclusive('\n');
+        let mut new = String::new();
+        let mut at = 0;
         let mut rows = diff.split_inclusive('\n').skip_while(|row| !row.starts_with("@@")).peekable();
         while let Some(row) = rows.next() {
             let is_last = rows.next_if(|next| next.starts_with('\\')).is_some();

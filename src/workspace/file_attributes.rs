@@ -14,13 +14,13 @@ use rustix::fs::{Gid, Mode, Uid, XattrFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{host, intake};
+use super::host;
 
-/// These vouch for the old content, or would give the new content privileges.
-const OF_CONTENT: [&str; 3] = ["security.capability", "security.ima", "security.evm"];
+/// These attributes vouch for the old content, or would give the new content privileges.
+const CONTENT_ATTRIBUTES: [&str; 3] = ["security.capability", "security.ima", "security.evm"];
 const ACL_PREFIX: &str = "system.posix_acl_";
 
-/// It is part of a stored format.
+/// The attributes of one file or folder. This type is part of a stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Attributes {
     user: u32,
@@ -48,10 +48,10 @@ impl Inode {
 }
 
 impl Attributes {
-    /// Of a file or a folder. A link has none.
+    /// Reads the attributes of a file or a folder. A link has none.
     pub fn at(folder: &Dir, name: &OsStr) -> io::Result<Option<Self>> {
         match folder.symlink_metadata(name)? {
-            found if found.is_file() => Self::of(intake::open_regular(folder, name)?.0).map(Some),
+            found if found.is_file() => Self::of(host::open_regular(folder, name)?.0).map(Some),
             found if found.is_dir() => {
                 Self::of(host::readable(host::descend(folder, name.as_ref())?)?).map(Some)
             }
@@ -60,8 +60,8 @@ impl Attributes {
     }
 
     fn of(file: impl AsFd) -> io::Result<Self> {
-        let (metadata, mut extended) =
-            (File::from(file.as_fd().try_clone_to_owned()?).metadata()?, BTreeMap::new());
+        let metadata = File::from(file.as_fd().try_clone_to_owned()?).metadata()?;
+        let mut extended = BTreeMap::new();
         let names = match read_sized(rustix::fs::flistxattr_query(&file), |buffer| {
             rustix::fs::flistxattr(&file, buffer)
         }) {
@@ -69,7 +69,7 @@ impl Attributes {
             names => names?,
         };
         for name in names.split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok()) {
-            if !name.is_empty() && !OF_CONTENT.contains(&name) {
+            if !name.is_empty() && !CONTENT_ATTRIBUTES.contains(&name) {
                 let size = rustix::fs::fgetxattr_query(&file, name);
                 extended.insert(
                     name.into(),
@@ -92,7 +92,8 @@ impl Attributes {
         })
     }
 
-    /// The caller then sets the mode, since most attributes can only be set on a file that may be written.
+    /// Gives these attributes to a file. The caller then sets the mode, since most attributes can only be set on a file
+    /// that may be written.
     pub fn give_to(&self, file: impl AsFd) -> io::Result<()> {
         let present = Self::of(&file)?;
         rustix::fs::fchmod(&file, Mode::RWXU)?;

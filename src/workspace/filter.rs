@@ -1,4 +1,4 @@
-//! What the user's patterns and git's ignore files say about a host path.
+//! Decides what the user's patterns and git's ignore files say about a host path.
 //!
 //! The caller chooses the folder to copy, so no answer here may depend on where the copy begins: naming a
 //! subfolder must not get round a pattern.
@@ -13,26 +13,29 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use super::Source;
 use super::attributes::{self, Attributes};
 use super::git::{self, Repository};
+use super::git_config;
+use super::host_file::{self, CachedStat};
 use super::ignore_file::IgnoreFile;
-use super::intake::Witness;
 use crate::api::{Error, Result};
 use crate::policy::secrets;
 
-/// A line that is no valid pattern matches nothing, as in git. If the rest are too much to compile,
-/// `at_most` stands in for them, so that no more goes in than would have.
-fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>, at_most: &str) -> Gitignore {
+/// Compiles patterns. A line that is no valid pattern matches nothing, as in git. If the rest are too much to compile,
+/// `fallback` stands in for them, so that no more goes in than would have.
+fn patterns(base: &Path, lines: impl IntoIterator<Item = impl AsRef<str>>, fallback: &str) -> Gitignore {
     let build = |lines: &mut dyn Iterator<Item = &str>| {
         let mut builder = GitignoreBuilder::new(base);
-        lines.for_each(|line| drop(builder.add_line(None, line)));
+        for line in lines {
+            builder.add_line(None, line).ok();
+        }
         builder.build()
     };
     let lines = Vec::from_iter(lines);
     build(&mut lines.iter().map(AsRef::as_ref))
-        .or_else(|_| build(&mut [at_most].into_iter()))
+        .or_else(|_| build(&mut [fallback].into_iter()))
         .unwrap_or_else(|_| Gitignore::empty())
 }
 
-/// `workspace.exclude` and `workspace.include`.
+/// The user's `workspace.exclude` and `workspace.include` patterns.
 pub struct UserFilter {
     exclude: Gitignore,
     include: Gitignore,
@@ -43,7 +46,7 @@ pub struct UserFilter {
 impl UserFilter {
     pub fn new(source: &Source) -> Self {
         let policy = &source.policy;
-        // Matched against the whole host path and at any depth, so it errs towards leaving out.
+        // A pattern is matched against the whole host path and at any depth, so it errs towards leaving out.
         let anywhere = |pattern| {
             format!("**/{}", source.caller.expand(pattern).to_string_lossy().trim_start_matches('/'))
         };
@@ -68,12 +71,12 @@ impl UserFilter {
         self.include.matched_path_or_any_parents(path, is_folder).is_ignore()
     }
 
-    /// Whether an `include` pattern spells out a path through this folder.
+    /// Returns whether an `include` pattern spells out a path through this folder.
     pub fn includes_under(&self, folder: &Path) -> bool {
         self.included_paths.iter().any(|path| path.starts_with(folder))
     }
 
-    /// Whether an `include` pattern is about this very name, and not just about all that a folder holds.
+    /// Returns whether an `include` pattern is about this very name, and not just about all that a folder holds.
     pub fn names(&self, path: &Path, is_folder: bool) -> bool {
         let Match::Ignore(pattern) = self.include.matched(path, is_folder) else { return false };
         let last = pattern.original().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
@@ -84,7 +87,7 @@ impl UserFilter {
 /// What one repository, or the lack of one, says about the files in it.
 #[derive(Clone, Default)]
 pub struct Scope {
-    /// Outermost first. The innermost that has an opinion decides.
+    /// The ignore files, outermost first. The innermost file with a matching pattern decides.
     ignores: Vec<Arc<IgnoreFile>>,
     pub attributes: Attributes,
     case: Case,
@@ -99,7 +102,9 @@ impl Scope {
             case: if repository.config.ignores_case() { Case::Fold } else { Case::Sensitive },
             repository: Some(repository.clone()),
         };
-        repository.ignore_files.iter().for_each(|content| scope.add_ignore_file(&repository.top, content));
+        for content in &repository.ignore_files {
+            scope.add_ignore_file(&repository.top, content);
+        }
         scope
     }
 
@@ -107,7 +112,7 @@ impl Scope {
         self.ignores.push(IgnoreFile::parse(folder, content).into());
     }
 
-    /// An empty scope that treats case as this one does.
+    /// Returns an empty scope that treats case as this one does.
     pub fn without_rules(&self) -> Self {
         Self { case: self.case, ..Self::default() }
     }
@@ -120,13 +125,13 @@ impl Scope {
         self.attributes.filter(file, self.case)
     }
 
-    /// The filter that would encrypt this file in a commit, as git-crypt's does.
+    /// Returns the filter that would encrypt this file in a commit, as git-crypt's does.
     pub fn encrypting_filter(&self, file: &Path) -> Option<&str> {
         let config = self.repository.as_ref().map(|repository| &repository.config);
-        self.filter(file).filter(|filter| attributes::encrypts(filter, config))
+        self.filter(file).filter(|filter| git_config::encrypts(filter, config))
     }
 
-    /// Whether git encrypts this file, or the file that its name says it is a copy of.
+    /// Returns whether git encrypts this file, or the file that its name says it is a copy of.
     pub fn is_decrypted(&self, file: &Path) -> bool {
         let is_copy = || {
             let original = file.with_file_name(secrets::name_before_copying(file));
@@ -140,25 +145,26 @@ impl Scope {
     }
 }
 
-/// How things stand at the folder to copy, given all that lies above it.
+/// The rules that the folder to copy inherits from the folders above it.
 #[derive(Default)]
-pub struct Start {
+pub struct InheritedRules {
     pub scope: Scope,
     pub ignored: bool,
-    /// Unlike `ignored`, it holds even if `workspace.include` names the folder.
+    /// Unlike `ignored`, this is true even if `workspace.include` names the folder.
     pub is_ignored_by_git: bool,
     pub warning: Option<String>,
-    witnesses: Vec<Witness>,
+    cached_stats: Vec<CachedStat>,
 }
 
-impl Start {
+impl InheritedRules {
     pub fn is_current(&self) -> bool {
-        self.witnesses.iter().all(Witness::holds)
+        self.cached_stats.iter().all(CachedStat::is_current)
             && self.scope.repository.iter().all(|outer| outer.is_current())
     }
 
     pub fn of(source: &Source, filter: &UserFilter) -> Result<Self> {
-        let (folder, root) = (source.folder.as_path(), source.root());
+        let folder = source.folder.as_path();
+        let root = source.root();
         let refuse = |why| {
             Err(Error::denied(format!(
                 "{} is not copied: {why}. Name the project's own folder",
@@ -171,14 +177,14 @@ impl Start {
         // A repository at the home folder holds settings, and says nothing of the projects below it.
         let mut outward = folder.ancestors().take_while(|above| !source.caller.home.starts_with(above));
         let top = outward.find(|above| git::has_repository(above) || git::is_git_folder(above));
-        let mut start = Self::default();
+        let mut inherited = Self::default();
         match top {
             Some(top) if !git::has_repository(top) => return refuse("it is part of git's own folder"),
-            Some(top) if top == folder => return Ok(start),
+            Some(top) if top == folder => return Ok(inherited),
             Some(top) => match Repository::open(top, source) {
-                Ok(repository) => start.scope = Scope::of(&repository.into()),
+                Ok(repository) => inherited.scope = Scope::of(&repository.into()),
                 Err(cause) => {
-                    start.warning = Some(format!(
+                    inherited.warning = Some(format!(
                         "the copy has no git history, because {} cannot be used: {cause}",
                         top.join(git::FOLDER).display()
                     ));
@@ -190,31 +196,33 @@ impl Start {
         let steps: Vec<_> =
             folder.ancestors().take_while(|above| above.starts_with(top.unwrap_or(root))).collect();
         let rule_files =
-            |above: &&Path| [".gitignore", attributes::FILE].map(|name| Witness::of(above.join(name)));
-        let witnesses = steps.iter().skip(1).flat_map(rule_files).collect();
+            |above: &&Path| [".gitignore", attributes::FILE].map(|name| CachedStat::of(above.join(name)));
+        let cached_stats = steps.iter().skip(1).flat_map(rule_files).collect();
         for pair in steps.windows(2).rev() {
-            let (child, parent) = (pair[0], pair[1]);
-            start
-                .scope
-                .add_ignore_file(parent, &git::read_rules(&parent.join(".gitignore")).unwrap_or_default());
-            start
+            let child = pair[0];
+            let parent = pair[1];
+            inherited.scope.add_ignore_file(
+                parent,
+                &host_file::read_rules(&parent.join(".gitignore")).unwrap_or_default(),
+            );
+            inherited
                 .scope
                 .attributes
-                .add_file(parent, &git::read_rules(&parent.join(attributes::FILE)).unwrap_or_default());
-            start.ignored |= start.scope.ignores(child, true);
+                .add_file(parent, &host_file::read_rules(&parent.join(attributes::FILE)).unwrap_or_default());
+            inherited.ignored |= inherited.scope.ignores(child, true);
             // The user has opened an ignored folder as a project of its own.
-            if start.ignored && root.starts_with(child) {
-                start = Self::default();
+            if inherited.ignored && root.starts_with(child) {
+                inherited = Self::default();
             }
         }
-        start.is_ignored_by_git = start.ignored;
-        start.ignored = start.ignored && !filter.includes(folder, true);
-        if start.ignored
-            && start.scope.tracked_under(folder).next().is_none()
+        inherited.is_ignored_by_git = inherited.ignored;
+        inherited.ignored = inherited.ignored && !filter.includes(folder, true);
+        if inherited.ignored
+            && inherited.scope.tracked_under(folder).next().is_none()
             && !filter.includes_under(folder)
         {
             return refuse("git ignores it, and workspace.include does not name it");
         }
-        Ok(Self { witnesses, ..start })
+        Ok(Self { cached_stats, ..inherited })
     }
 }

@@ -1,6 +1,6 @@
-//! Which changes the user must see before they land.
+//! Flags the changes that the user must see before they are applied.
 //!
-//! Any source file runs once the user runs it. These are the ones that run, or are obeyed, without that.
+//! Any source file runs once the user runs it. The flagged files run, or are obeyed, without that step.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -11,14 +11,15 @@ use std::sync::LazyLock;
 use globset::{Glob, GlobSet};
 
 use super::file_attributes::Inode;
-use super::merge::lines;
+use super::line_diff::lines;
 use super::names::{self, folded};
-use super::scripts::{Scripts, followed, may_name_scripts};
+use super::scripts::{Scripts, may_name_scripts, resolve_links};
 use super::text::Lines;
-use super::{Change, Leaf, Node, View, land, manifests};
+use super::{Change, Leaf, Node, View, apply, manifests};
 use crate::api::{self, ChangedFile, Flag, Result};
-use crate::gate::has_token;
+use crate::gate::has_known_token;
 use crate::policy::secrets;
+use crate::util::text::{BOM, strip_bom};
 
 /// Names in lower case, of a file or of any folder above it.
 #[rustfmt::skip]
@@ -61,7 +62,7 @@ const DEPENDENCIES: &[&str] = &[
 const LICENSES: &[&str] =
     &["{licen[cs]e,copying,unlicense}{,-*,.md,.txt,.rst,.lesser}", "{notice,copyright,patents}{,.md,.txt}"];
 
-/// Of each flagged file, in a request for approval.
+/// How many lines of each flagged file a request for approval shows.
 const SHOWN_LINES: usize = 8;
 const SHOWN_LINE: usize = 240;
 
@@ -74,31 +75,33 @@ fn set(patterns: &[&str]) -> GlobSet {
         .expect("the built-in patterns are valid")
 }
 
-fn has_running_name(path: &Path) -> bool {
+fn has_auto_run_name(path: &Path) -> bool {
     static NAMES: LazyLock<GlobSet> = LazyLock::new(|| set(RUNS_ON_HOST));
     // A folder called `head`, `configure` or `makefile` is just a folder.
-    let is_telling = |name: &String| {
+    let is_significant = |name: &String| {
         name.contains('.') || ["node_modules", "site-packages", "buildsrc"].contains(&name.as_str())
     };
     let mut names = path.iter().rev().map(folded);
-    names.next().into_iter().chain(names.filter(is_telling)).any(|name| NAMES.is_match(name))
+    names.next().into_iter().chain(names.filter(is_significant)).any(|name| NAMES.is_match(name))
 }
 
 fn is_manifest(path: &Path) -> bool {
     manifests::is_manifest(&folded(path.file_name().unwrap_or_default()))
 }
 
+/// A change with its flags.
 #[derive(Clone)]
 pub struct Reviewed {
     pub change: Change,
     pub file: ChangedFile,
-    /// Those that earned its flags.
+    /// The lines that caused the file's flags.
     pub lines: Vec<String>,
 }
 
+/// Flags changes to the files of one view.
 pub struct Inspector<'a> {
     view: &'a View,
-    /// What the user's git obeys, and what links with telling names lead to.
+    /// The paths that the user's git runs or reads as settings, and the targets of links whose names would be flagged.
     aliases: Vec<PathBuf>,
     /// Each folder's manifests are read when a path in it is first asked about.
     scripts: RefCell<(Scripts, HashSet<PathBuf>)>,
@@ -108,18 +111,22 @@ pub struct Inspector<'a> {
 
 impl<'a> Inspector<'a> {
     pub fn new(view: &'a View) -> Self {
-        let (folder, caller) = (&view.source.folder, &view.source.caller);
+        let folder = &view.source.folder;
+        let caller = &view.source.caller;
         let top = view.repository().map_or(folder, |repository| &repository.top);
         let mut scripts = Scripts::new(top, caller);
         let repositories = view.repositories().into_iter().map(|(_, inner)| inner).chain(view.repository());
-        let mut targets = Vec::from_iter(repositories.flat_map(|repository| repository.obeyed(caller)));
-        targets.iter().for_each(|hook| scripts.add_hook(hook));
+        let mut targets =
+            Vec::from_iter(repositories.flat_map(|repository| repository.hook_and_config_paths(caller)));
+        for hook in &targets {
+            scripts.add_hook(hook);
+        }
 
         let mut entries = view.left_out(|_| true);
         view.tree().walk(&mut |path, node| {
-            let is_telling = node.leaf().is_some_and(|leaf| leaf.is_link)
+            let is_significant = node.leaf().is_some_and(|leaf| leaf.is_link)
                 || path.file_name().is_some_and(may_name_scripts);
-            entries.extend(is_telling.then(|| path.into()));
+            entries.extend(is_significant.then(|| path.into()));
             true
         });
         let above = folder.ancestors().skip(1).take_while(|above| above.starts_with(top));
@@ -129,12 +136,12 @@ impl<'a> Inspector<'a> {
                 scripts.add_entry(&path);
             }
         }
-        let telling = entries
+        let significant = entries
             .iter()
-            .filter(|path| has_running_name(path) || is_manifest(path))
+            .filter(|path| has_auto_run_name(path) || is_manifest(path))
             .map(|path| folder.join(path));
-        targets.extend(telling.filter(|path| path.is_symlink()));
-        let inside = |target: &PathBuf| Some(followed(target).strip_prefix(folder).ok()?.into());
+        targets.extend(significant.filter(|path| path.is_symlink()));
+        let inside = |target: &PathBuf| Some(resolve_links(target).strip_prefix(folder).ok()?.into());
         Self {
             view,
             aliases: targets.iter().filter_map(inside).collect(),
@@ -145,14 +152,14 @@ impl<'a> Inspector<'a> {
 
     fn runs_on_host(&self, path: &Path) -> bool {
         // The workspace may itself be a folder such as `.github`.
-        has_running_name(&self.view.prefix().join(path))
+        has_auto_run_name(&self.view.prefix().join(path))
             || self.aliases.iter().any(|alias| path.starts_with(alias))
             || self.is_script(path)
     }
 
     fn is_script(&self, path: &Path) -> bool {
-        let ((scripts, asked), host_path) =
-            (&mut *self.scripts.borrow_mut(), self.view.source.folder.join(path));
+        let (scripts, asked) = &mut *self.scripts.borrow_mut();
+        let host_path = self.view.source.folder.join(path);
         let depth = self.view.prefix().iter().chain(path).count();
         for folder in host_path.ancestors().skip(1).take(depth).filter(|folder| asked.insert(folder.into())) {
             scripts.add_manifests(folder);
@@ -160,7 +167,8 @@ impl<'a> Inspector<'a> {
         scripts.contains(&host_path)
     }
 
-    /// Whether a write to this file of the user's reaches a name that is outside the folder, left out, or run by the host.
+    /// Returns whether a write to this file of the user's reaches a name that is outside the folder, left out, or run
+    /// by the host.
     fn has_hidden_link(&self, path: &Path, is_renamed: bool) -> bool {
         let describe = |path: &Path| self.view.source.folder.join(path).symlink_metadata().ok();
         let Some(file) = describe(path).filter(|file| file.is_file() && file.nlink() > 1) else {
@@ -182,31 +190,37 @@ impl<'a> Inspector<'a> {
         is_renamed || harmless < file.nlink()
     }
 
-    /// What a sandbox that has the folder itself must not write. A folder stands for all that it holds.
-    pub fn guarded(&self) -> BTreeSet<PathBuf> {
+    /// Returns the paths that a sandbox that has the folder itself must not write. A folder stands for all that it
+    /// holds.
+    pub fn protected_paths(&self) -> BTreeSet<PathBuf> {
         let mut paths = BTreeSet::from_iter(
             self.view.left_out(|_| true).into_iter().filter(|path| self.runs_on_host(path)),
         );
         self.view.tree().walk(&mut |path, node| {
-            let is_guarded = match node {
+            let is_protected = match node {
                 Node::Folder(_) => self.runs_on_host(&path.join("any")),
                 Node::Leaf(_) => self.runs_on_host(path) || is_manifest(path),
             };
-            paths.extend(is_guarded.then(|| path.into()));
-            !is_guarded
+            paths.extend(is_protected.then(|| path.into()));
+            !is_protected
         });
         paths
     }
 
-    /// The user sees the lines of a change that `reverts` their work, as they do for any other flag.
+    /// Flags one change. The user sees the lines of a change that `reverts` their work, as they do for any other flag.
     pub fn review(&self, change: Change, reverts: bool) -> Result<Reviewed> {
         let content = |leaf: &Option<Leaf>| {
-            leaf.as_ref().map_or(Result::Ok(Vec::new()), |leaf| Ok(Lines::of(leaf.content.start()?).bytes))
+            leaf.as_ref()
+                .map_or(Result::Ok(Vec::new()), |leaf| Ok(Lines::of(leaf.content.read_start()?).bytes))
         };
-        let (old, new) = (content(&change.old)?, content(&change.new)?);
-        let (old_lines, new_lines) = (lines(&old), lines(&new));
-        let (added, removed) = (missing_from(&old_lines, &new_lines), missing_from(&new_lines, &old_lines));
-        let (mut flags, mut shown) = (self.flags_of_place(&change)?, Vec::new());
+        let old = content(&change.old)?;
+        let new = content(&change.new)?;
+        let old_lines = lines(&old);
+        let new_lines = lines(&new);
+        let added = missing_from(&old_lines, &new_lines);
+        let removed = missing_from(&new_lines, &old_lines);
+        let mut flags = self.flags_of_path(&change)?;
+        let mut shown = Vec::new();
 
         let name = |path: &Path| folded(path.file_name().unwrap_or_default());
         for path in change.paths().filter(|path| manifests::is_manifest(&name(path))) {
@@ -218,9 +232,10 @@ impl<'a> Inspector<'a> {
             shown.extend(found.into_iter().map(|(_, line)| line));
         }
         let is_text = !new.contains(&0);
-        let hiding = Vec::from_iter(
-            added.iter().copied().filter(|line| is_text && has_invisible(line, new.starts_with(line))),
-        );
+        // A byte order mark may begin a file.
+        let hiding = Vec::from_iter(added.iter().copied().filter(|line| {
+            is_text && has_invisible(if new.starts_with(line) { strip_bom(line) } else { line })
+        }));
         let is_spdx = |line: &&[u8]| memchr::memmem::find(line, b"SPDX-License-Identifier").is_some();
         let is_key = |line: &&[u8]| {
             line.trim_ascii().starts_with(b"-----BEGIN ")
@@ -229,12 +244,12 @@ impl<'a> Inspector<'a> {
         let is_link = change.new.as_ref().is_some_and(|leaf| leaf.is_link);
         let findings = [
             (Flag::Reverts, reverts),
-            (Flag::Refused, added.iter().any(|line| super::objects::is_stand_in(line))),
+            (Flag::Refused, added.iter().any(|line| super::objects::is_placeholder(line))),
             (Flag::InvisibleUnicode, !hiding.is_empty()),
             (Flag::License, change.new.is_some() && removed.iter().any(is_spdx)),
             (
                 Flag::Secret,
-                added.iter().any(|line| has_token(line) || is_key(line))
+                added.iter().any(|line| has_known_token(line) || is_key(line))
                     || secrets::has_secret_content(name(&change.path).as_ref(), &new),
             ),
             (
@@ -275,16 +290,17 @@ impl<'a> Inspector<'a> {
         Ok(Reviewed { change, file, lines })
     }
 
-    /// Those that do not depend on what a file says.
-    fn flags_of_place(&self, change: &Change) -> Result<BTreeSet<Flag>> {
+    /// Returns the flags that do not depend on a file's content.
+    fn flags_of_path(&self, change: &Change) -> Result<BTreeSet<Flag>> {
         static NAMED: LazyLock<[GlobSet; 2]> = LazyLock::new(|| [DEPENDENCIES, LICENSES].map(set));
-        let (Change { path, from, old, new }, source) = (change, &self.view.source);
+        let Change { path, from, old, new } = change;
+        let source = &self.view.source;
         let any = |holds: &dyn Fn(&Path) -> bool| change.paths().any(|path| holds(path));
         let is_named =
             |names: &GlobSet| any(&|path| names.is_match(folded(path.file_name().unwrap_or_default())));
         let is_own = |path: &Path| {
             let fold = |path: &Path| PathBuf::from_iter(path.iter().map(folded));
-            path.iter().any(land::is_staging)
+            path.iter().any(apply::is_staging)
                 || source.own_paths.iter().any(|own| {
                     own.starts_with(&source.folder) && fold(&source.folder.join(path)).starts_with(fold(own))
                 })
@@ -292,7 +308,7 @@ impl<'a> Inspector<'a> {
         let link = new.as_ref().filter(|leaf| leaf.is_link).map(Leaf::target).transpose()?;
         let is_new = old.is_none() || from.is_some();
         let is_executable = |leaf: &Option<Leaf>| leaf.as_ref().is_some_and(Leaf::is_executable);
-        let is_odd = |name: &str| has_invisible(name.as_bytes(), false) || name.contains(char::is_control);
+        let is_odd = |name: &str| has_invisible(name.as_bytes()) || name.contains(char::is_control);
         let findings = [
             (
                 Flag::Refused,
@@ -324,13 +340,14 @@ impl<'a> Inspector<'a> {
     }
 }
 
-/// Whether a `.gitignore` has done more than gain patterns at its end or between the old ones. What it no
+/// Returns whether a `.gitignore` has done more than gain patterns at its end or between the old ones. What it no
 /// longer ignores would be copied into the sandbox.
 fn unignores(old: &[u8], new: &[u8]) -> bool {
-    let (old, text) = (String::from_utf8_lossy(old), String::from_utf8_lossy(new));
+    let old = String::from_utf8_lossy(old);
+    let text = String::from_utf8_lossy(new);
     let mut rest = old.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).peekable();
     let mut added = text.lines().filter(|line| rest.next_if_eq(line).is_none());
-    added.any(|line| line.trim_start_matches('\u{feff}').starts_with('!'))
+    added.any(|line| line.trim_start_matches(BOM).starts_with('!'))
         || rest.next().is_some()
         || new.len() > crate::wire::CHUNK
 }
@@ -340,10 +357,11 @@ fn missing_from<'a>(known: &[&[u8]], lines: &[&'a [u8]]) -> Vec<&'a [u8]> {
     lines.iter().filter(|line| !known.contains(line)).copied().collect()
 }
 
-/// A byte order mark may begin a file. Emoji and some scripts need joiners and selectors, one at a time.
-fn has_invisible(line: &[u8], is_first: bool) -> bool {
+/// Returns whether a line has invisible characters.  Emoji and some scripts need
+/// joiners and selectors, one at a time.
+fn has_invisible(line: &[u8]) -> bool {
     let text = String::from_utf8_lossy(line);
-    let text = text.strip_prefix('\u{feff}').filter(|_| is_first).unwrap_or(&text);
+
     let is_hidden = |(before, character): (char, char)| match character {
         '\u{200c}' | '\u{200d}' => before.is_ascii() || matches!(before, '\u{200c}' | '\u{200d}'),
         '\u{fe0e}' | '\u{fe0f}' => before.is_ascii_alphabetic() || matches!(before, '\u{fe00}'..='\u{fe0f}'),
@@ -375,11 +393,11 @@ mod tests {
             "app/config.js",
             "tests/test_x.py",
         ] {
-            assert!(!has_running_name(path.as_ref()), "{path}");
+            assert!(!has_auto_run_name(path.as_ref()), "{path}");
         }
         for line in ["\u{feff}plain", "👨\u{200d}👩 ❤\u{fe0f} 1\u{fe0f}\u{20e3}", "می\u{200c}روم"]
         {
-            assert!(!has_invisible(line.as_bytes(), true), "{line}");
+            assert!(!has_invisible(strip_bom(line.as_bytes())), "{line}");
         }
     }
 
@@ -394,7 +412,7 @@ mod tests {
             "\u{3164}",
             "❤\u{fe0f}\u{fe0f}",
         ] {
-            assert!(has_invisible(line.as_bytes(), true), "{line:?}");
+            assert!(has_invisible(strip_bom(line.as_bytes())), "{line:?}");
         }
     }
 
@@ -406,7 +424,7 @@ mod tests {
             above in "([a-z]{1,3}/){0,3}",
             name in r"(?i)(\.husky/x|\.envrc|\.github/workflows/a|\.vscode/tasks\.json|\.cursor/r|\.claude/s|\.mcp\.json|makefile|build\.rs|agents\.md)\.?",
         ) {
-            prop_assert!(has_running_name((above + &name).as_ref()));
+            prop_assert!(has_auto_run_name((above + &name).as_ref()));
         }
     }
 }

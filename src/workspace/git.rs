@@ -4,10 +4,10 @@
 //! worktree or a submodule becomes a repository of its own, since the folder that it shares is not there.
 
 use std::ffi::{OsStr, OsString};
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 use std::{fs, io};
 
 use cap_fs_ext::DirExt;
@@ -16,10 +16,10 @@ use rayon::prelude::*;
 
 use super::attributes::Attributes;
 use super::git_config::GitConfig;
-use super::intake::{self, Intake, MAX_DEPTH, Opened, Witness};
-use super::worktree::GitFolders;
+use super::host_file::{self, CachedStat, FileReader, MAX_DEPTH, OpenedFile};
 use super::{Blob, Leaf, Node, Source, Tree, host};
 use crate::api::{Caller, Error, Result};
+use crate::util::program::{self, Program};
 
 pub const FOLDER: &str = ".git";
 pub const OBJECTS: &str = "objects";
@@ -41,35 +41,70 @@ pub const WORKTREE_REFTABLE: &str = "worktree-reftable";
 const EXCLUDE: &str = "info/exclude";
 pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
-pub const HELD: u64 = 8 << 20;
+pub const KEEP_OPEN_SIZE: u64 = 8 << 20;
 pub const MAX_COMMITTED: u64 = 256 << 10;
+/// How long one git command may run. Some commands read or pack the whole history of a huge repository.
+const GIT_TIMEOUT: Duration = Duration::from_mins(30);
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
 }
 
-/// By its shape, as git itself tells: a bare repository has no telling name.
+/// Returns whether a folder is a git folder. Like git, this goes by its contents, since a bare repository may have any
+/// name.
 pub fn is_git_folder(folder: &Path) -> bool {
     folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
+}
+
+/// Where a working tree's `.git` leads.
+pub struct GitFolders {
+    /// This folder holds what the working tree has for itself.
+    pub own: PathBuf,
+    /// This folder holds what all worktrees of the repository share.
+    pub shared: PathBuf,
+}
+
+impl GitFolders {
+    pub fn of(top: &Path) -> Option<Self> {
+        let dot_git = top.join(FOLDER);
+        let is_folder = fs::symlink_metadata(&dot_git).is_ok_and(|found| found.is_dir());
+        let own = if is_folder { dot_git } else { follow(&dot_git, "gitdir: ")? };
+        let shared = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
+        Some(Self { own, shared })
+    }
+
+    /// Returns whether `top` is a real linked worktree, which has a folder inside its repository's, and is pointed back
+    /// at from there.
+    pub fn is_linked_worktree_at(&self, top: &Path) -> bool {
+        self.own.parent() == Some(&self.shared.join("worktrees"))
+            && follow(&self.own.join("gitdir"), "") == Some(top.join(FOLDER))
+    }
+}
+
+/// Returns the path that a one-line file of git's holds, resolved.
+fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
+    let content = host_file::read_small(file).ok()?;
+    let target = content.strip_prefix(prefix.as_bytes())?.trim_ascii_end();
+    file.parent()?.join(OsStr::from_bytes(target)).canonicalize().ok()
 }
 
 pub struct Repository {
     pub own: PathBuf,
     pub shared: PathBuf,
-    /// Of its working tree.
+    /// The top of the working tree.
     pub top: PathBuf,
     pub config: GitConfig,
-    /// Those that lie outside the working tree, weakest first.
+    /// The ignore files that lie outside the working tree, weakest first.
     pub ignore_files: Vec<Vec<u8>>,
-    /// Those that lie outside the working tree.
+    /// The attributes from files outside the working tree.
     pub attributes: Attributes,
-    /// Relative to the top, and sorted.
+    /// The tracked files, relative to the top and sorted.
     tracked: Vec<Box<[u8]>>,
-    pub witnesses: Vec<Witness>,
+    pub cached_stats: Vec<CachedStat>,
 }
 
 impl Repository {
-    /// The repository whose working tree begins at `top`, or why it cannot be used.
+    /// Opens the repository whose working tree begins at `top`. The error says why it cannot be used.
     pub fn open(top: &Path, source: &Source) -> std::result::Result<Self, String> {
         let caller = &source.caller;
         let folders = GitFolders::of(top).ok_or("it does not lead to a git folder")?;
@@ -83,9 +118,9 @@ impl Repository {
             caller.home.join(".gitconfig"),
             settings.join("config"),
         ];
-        let mut witnesses = Vec::from(watched.map(Witness::of));
+        let mut cached_stats = Vec::from(watched.map(CachedStat::of));
         let config =
-            GitConfig::parse(&answer(as_configured(&own, top, caller).args(["config", "--list", "-z"]))?);
+            GitConfig::parse(&stdout(as_configured(&own, top, caller).args(["config", "--list", "-z"]))?);
 
         // Whoever can edit the project can point these files at any repository of the user's. A real
         // worktree or submodule lies inside its repository's folder, and is pointed back at from there.
@@ -102,7 +137,7 @@ impl Repository {
             ));
         }
 
-        let listed = answer(command(&own, top, caller).args(["ls-files", "-z"]))?;
+        let listed = stdout(command(&own, top, caller).args(["ls-files", "-z"]))?;
         let mut tracked =
             Vec::from_iter(listed.split(|&byte| byte == 0).filter(|file| !file.is_empty()).map(Box::from));
         tracked.sort();
@@ -110,24 +145,24 @@ impl Repository {
             .get("core.excludesfile")
             .map_or_else(|| settings.join("ignore"), |file| caller.expand(file));
         let ignore_files = [global_ignores, shared.join(EXCLUDE)];
-        witnesses.extend(ignore_files.iter().map(Witness::of));
-        let ignore_files = ignore_files.iter().filter_map(|file| read_rules(file).ok()).collect();
+        cached_stats.extend(ignore_files.iter().map(CachedStat::of));
+        let ignore_files = ignore_files.iter().filter_map(|file| host_file::read_rules(file).ok()).collect();
         let global_attributes = config
             .get("core.attributesfile")
             .map_or_else(|| settings.join("attributes"), |file| top.join(caller.expand(file)));
         let [global, overrides] = [global_attributes, shared.join("info/attributes")].map(|file| {
-            witnesses.push(Witness::of(&file));
-            read_rules(&file).unwrap_or_default()
+            cached_stats.push(CachedStat::of(&file));
+            host_file::read_rules(&file).unwrap_or_default()
         });
         let attributes = Attributes::new(top, &global, &overrides);
-        Ok(Self { own, shared, top: top.into(), config, ignore_files, attributes, tracked, witnesses })
+        Ok(Self { own, shared, top: top.into(), config, ignore_files, attributes, tracked, cached_stats })
     }
 
     pub fn is_current(&self) -> bool {
-        self.witnesses.iter().all(Witness::holds)
+        self.cached_stats.iter().all(CachedStat::is_current)
     }
 
-    /// The tracked files at or beneath a host path, relative to the top.
+    /// Returns the tracked files at or beneath a host path, relative to the top.
     pub fn tracked_under<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
         path.strip_prefix(&self.top).into_iter().flat_map(|path| {
             let start = path.as_os_str().as_bytes();
@@ -137,23 +172,21 @@ impl Repository {
         })
     }
 
-    /// The content of a host path's blob in `HEAD`, with no filter applied. There is none if `HEAD` has no
-    /// such file, or if the file is larger than 256 KiB.
+    /// Returns the content of a host path's blob in `HEAD`, with no filter applied. There is none if `HEAD` has no such
+    /// file, or if the file is larger than 256 KiB.
     pub fn committed(&self, path: &Path, caller: &Caller) -> Option<Vec<u8>> {
         let mut name = OsString::from("HEAD:");
         name.push(path.strip_prefix(&self.top).ok()?);
         let mut git = self.git(caller);
-        git.args(["cat-file", "blob"]).arg(name).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut child = git.spawn().ok()?;
-        let mut content = Vec::new();
-        // The pipe closes after the read, which ends a git that has more to write.
-        let read = child.stdout.take().map(|output| output.take(MAX_COMMITTED + 1).read_to_end(&mut content));
-        let has_succeeded = child.wait().ok()?.success();
-        (has_succeeded && read?.ok()? as u64 <= MAX_COMMITTED).then_some(content)
+        git.args(["cat-file", "blob"]).arg(name);
+        // The pipe closes at the limit, which ends a git that has more to write.
+        let output = Program::spawn(&mut git, GIT_TIMEOUT).ok()?.finish(&[], MAX_COMMITTED + 1).ok()?;
+        (output.status.success() && output.stdout.len() as u64 <= MAX_COMMITTED).then_some(output.stdout)
     }
 
-    /// The host paths that it runs or obeys: its hooks, the settings that it includes, and any file that those name.
-    pub fn obeyed(&self, caller: &Caller) -> Vec<PathBuf> {
+    /// Returns the host paths that git runs or obeys: its hooks, the settings that it includes, and any file that those
+    /// name.
+    pub fn hook_and_config_paths(&self, caller: &Caller) -> Vec<PathBuf> {
         let hooks = self
             .config
             .get("core.hookspath")
@@ -171,22 +204,22 @@ impl Repository {
         paths.into_iter().chain([hooks]).collect()
     }
 
-    /// What a git that has failed leaves of its work.
-    pub fn debris(&self) -> Vec<PathBuf> {
+    /// Returns the temporary files that a failed git command leaves behind.
+    pub fn leftover_files(&self) -> Vec<PathBuf> {
         let entries = [self.shared.join("objects/pack"), self.own.clone()]
             .into_iter()
             .flat_map(fs::read_dir)
             .flatten()
             .flatten();
-        let is_debris = |entry: &fs::DirEntry| {
+        let is_leftover = |entry: &fs::DirEntry| {
             ["tmp_", "fast_import_crash_"]
                 .iter()
                 .any(|start| entry.file_name().as_bytes().starts_with(start.as_bytes()))
         };
-        entries.filter(is_debris).map(|entry| entry.path()).collect()
+        entries.filter(is_leftover).map(|entry| entry.path()).collect()
     }
 
-    /// Whether it borrows objects from another repository.
+    /// Returns whether the repository borrows objects from another repository.
     pub fn has_alternates(&self) -> bool {
         self.shared.join(ALTERNATES).exists()
     }
@@ -195,25 +228,26 @@ impl Repository {
         command(&self.own, &self.top, caller)
     }
 
-    /// A sandbox's `.git`, without objects. What is the same in `old` is not read again.
-    pub fn history_without_objects(&self, old: Option<&Tree>, intake: &Intake) -> Result<Tree> {
+    /// Builds a sandbox's `.git`, without objects. What is the same in `old` is not read again.
+    pub fn history_without_objects(&self, old: Option<&Tree>, reader: &FileReader) -> Result<Tree> {
         let open = |folder| host::open(folder).map_err(|error| unreadable(folder, &error));
-        let (shared, own) = (open(&self.shared)?, open(&self.own)?);
-        let split_indexes = intake::children(&own).into_iter().flatten().map(|(name, _)| PathBuf::from(name));
+        let shared = open(&self.shared)?;
+        let own = open(&self.own)?;
+        let split_indexes = host::children(&own).into_iter().flatten().map(|(name, _)| PathBuf::from(name));
         let split_indexes = split_indexes.filter(|name| name.file_stem() == Some("sharedindex".as_ref()));
         let parts = (SHARED.iter().map(|part| (&shared, PathBuf::from(part))))
             .chain(OWN.iter().map(PathBuf::from).chain(split_indexes).map(|part| (&own, part)));
         let mut tree = Tree::default();
         for (folder, part) in parts {
             if let Ok((parent, _)) = host::parent(folder, &part) {
-                tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), intake)?);
+                tree.set(&part, read_part(&parent, &part, old.and_then(|old| old.get(&part)), reader)?);
             }
         }
         if self.own != self.shared {
             let old = old.and_then(|old| old.get(WORKTREE_REFTABLE.as_ref()));
-            tree.set(WORKTREE_REFTABLE.as_ref(), read_part(&own, "reftable".as_ref(), old, intake)?);
+            tree.set(WORKTREE_REFTABLE.as_ref(), read_part(&own, "reftable".as_ref(), old, reader)?);
         }
-        // It keeps a commit that the user has dropped with `git reset`. Only `git am --abort` needs it.
+        // `ORIG_HEAD` keeps a commit that the user has dropped with `git reset`. Only `git am --abort` needs it.
         if tree.get("rebase-apply".as_ref()).is_none() {
             tree.set("ORIG_HEAD".as_ref(), None);
         }
@@ -234,25 +268,27 @@ impl Repository {
     }
 }
 
-/// A file or a whole folder of `parent`, if it is there. Links stay behind.
-fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, intake: &Intake) -> Result<Option<Node>> {
-    let (name, depth) = (path.file_name().unwrap_or_default(), path.iter().count());
+/// Reads a file or a whole folder of `parent`, if it is there. Links stay behind.
+fn read_part(parent: &Dir, path: &Path, old: Option<&Node>, reader: &FileReader) -> Result<Option<Node>> {
+    let name = path.file_name().unwrap_or_default();
+    let depth = path.iter().count();
     let read = || -> io::Result<Result<Option<Node>>> {
-        if let Some(leaf) = intake::unchanged(parent, name, old.and_then(Node::leaf)) {
+        if let Some(leaf) = host_file::unchanged(parent, name, old.and_then(Node::leaf)) {
             return Ok(Ok(Some(Node::Leaf(leaf.clone()))));
         }
         let metadata = parent.symlink_metadata(name)?;
         if metadata.is_file() {
-            let leaf = intake.file(Opened::new(parent, name)?);
+            let leaf = reader.file(OpenedFile::new(parent, name)?);
             return leaf.map_or_else(|fatal| Ok(Err(fatal)), |leaf| Ok(Ok(Some(Node::Leaf(leaf?)))));
         } else if !metadata.is_dir() || depth > MAX_DEPTH {
             return Ok(Ok(None));
         }
-        let (modified, old) = (intake::modified(&metadata), old.and_then(Node::folder));
+        let modified = host::modified(&metadata);
+        let old = old.and_then(Node::folder);
         let folder = parent.open_dir_nofollow(name)?;
-        let nodes = intake::children(&folder)?.into_par_iter().with_min_len(4).filter_map(|(name, _)| {
+        let nodes = host::children(&folder)?.into_par_iter().with_min_len(4).filter_map(|(name, _)| {
             let node =
-                read_part(&folder, &path.join(&name), old.and_then(|old| old.nodes.get(&name)), intake);
+                read_part(&folder, &path.join(&name), old.and_then(|old| old.nodes.get(&name)), reader);
             node.transpose().map(|node| Ok((name, node?)))
         });
         Ok(nodes
@@ -269,37 +305,7 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::denied(format!("cannot read {} of the workspace: {error}. Check its permissions", path.display()))
 }
 
-pub fn read_small(file: &Path) -> io::Result<Vec<u8>> {
-    Ok(open_through_links(file)?.start)
-}
-
-/// An ignore file or an attributes file, up to 16 MiB.
-pub fn read_rules(file: &Path) -> io::Result<Vec<u8>> {
-    open_through_links(file)?.list()
-}
-
-fn open_through_links(file: &Path) -> io::Result<Opened> {
-    let file = file.canonicalize()?;
-    let folder = Dir::open_ambient_dir(file.parent().unwrap_or(&file), cap_std::ambient_authority())?;
-    Opened::new(&folder, file.file_name().unwrap_or_default())
-}
-
-/// The first 256 KiB of a file at or beneath a folder, through no link.
-pub fn read_start(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
-    Ok(open_beneath(folder, path)?.start)
-}
-
-/// As [`read_start`], up to 16 MiB.
-pub fn read_list(folder: &Path, path: &str) -> io::Result<Vec<u8>> {
-    open_beneath(folder, path)?.list()
-}
-
-fn open_beneath(folder: &Path, path: &str) -> io::Result<Opened> {
-    let (parent, name) = host::parent(&host::open(folder)?, path.as_ref())?;
-    Opened::new(&parent, name)
-}
-
-/// The host's git, with the settings that could make it run something turned off.
+/// Returns a command for the host's git, with the settings that could make it run something turned off.
 fn command(folder: &Path, top: &Path, caller: &Caller) -> Command {
     let mut git = as_configured(folder, top, caller);
     git.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
@@ -317,19 +323,23 @@ fn as_configured(folder: &Path, top: &Path, caller: &Caller) -> Command {
     git
 }
 
-pub fn answer(git: &mut Command) -> std::result::Result<Vec<u8>, String> {
+/// Runs a git command for at most [`GIT_TIMEOUT`], and returns its standard output.
+pub fn stdout(git: &mut Command) -> std::result::Result<Vec<u8>, String> {
     stdout_of(run(git)?)
 }
 
-/// For a command that exits with 1, and says nothing, if what it is asked for does not exist.
-pub fn optional_answer(git: &mut Command) -> std::result::Result<Option<Vec<u8>>, String> {
+/// Runs a git command that exits with 1, and says nothing, if what it is asked for does not exist.
+pub fn optional_stdout(git: &mut Command) -> std::result::Result<Option<Vec<u8>>, String> {
     let output = run(git)?;
     let is_absent = output.status.code() == Some(1) && output.stderr.is_empty();
     (!is_absent).then(|| stdout_of(output)).transpose()
 }
 
 fn run(git: &mut Command) -> std::result::Result<Output, String> {
-    git.output().map_err(|error| format!("git cannot be run on the host ({error}). Install it"))
+    program::output(git, GIT_TIMEOUT).map_err(|error| match error.kind() {
+        io::ErrorKind::TimedOut => format!("the host's git was stopped: {error}"),
+        _ => format!("git cannot be run on the host ({error}). Install it"),
+    })
 }
 
 fn stdout_of(output: Output) -> std::result::Result<Vec<u8>, String> {

@@ -1,15 +1,14 @@
 //! A repository's settings, cut down to those that shape `git status` and `git commit`.
 //!
-//! It is a list of what may pass, because credentials hide in too many keys to list: helpers, extra
-//! headers, `insteadOf`, proxies and aliases.
+//! The keys are an allowlist, because credentials hide in too many keys to list: helpers, extra headers, `insteadOf`,
+//! proxies and aliases.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::attributes::encrypts;
 use crate::policy::secrets::without_login;
 
-/// `*` stands for a subsection.
+/// The keys that go into a sandbox. `*` stands for a subsection.
 #[rustfmt::skip]
 const KEPT: [&str; 30] = [
     "core.repositoryformatversion", "core.filemode", "core.autocrlf", "core.eol", "core.safecrlf",
@@ -25,6 +24,13 @@ const KEPT: [&str; 30] = [
 #[rustfmt::skip]
 const OF_WHOLE_REPOSITORY: [&str; 6] = [
     "remote.", "branch.", "submodule.", "core.sparsecheckout", "index.sparse", "extensions.partialclone",
+];
+
+/// Besides any word with `crypt` in it, these mark a filter that keeps a file's text out of commits.
+#[rustfmt::skip]
+const ENCRYPTING: [&str; 15] = [
+    "sops", "age", "rage", "agenix", "gpg", "gpg2", "pgp", "openssl", "vault", "secret", "secrets", "strongbox",
+    "redact", "ejson", "seal",
 ];
 
 /// Keys and values, from every scope, in the order that git applies them.
@@ -58,7 +64,7 @@ impl GitConfig {
             || self.of_remotes(".promisor").any(|value| value != "false")
     }
 
-    /// Whether it is a partial clone that is not known to leave out only blobs.
+    /// Returns whether the repository is a partial clone that is not known to leave out only blobs.
     pub fn may_lack_trees(&self) -> bool {
         let filters = Vec::from_iter(self.of_remotes(".partialclonefilter"));
         self.is_partial_clone()
@@ -71,7 +77,7 @@ impl GitConfig {
         entries.map(|(_, value)| value.as_str())
     }
 
-    /// The settings without which git cannot read the repository's objects.
+    /// Returns the settings without which git cannot read the repository's objects.
     pub fn object_format(&self) -> String {
         self.sanitized_where(|key| ["core.repositoryformatversion", "extensions.objectformat"].contains(&key))
     }
@@ -84,8 +90,8 @@ impl GitConfig {
         self.sanitized_where(|_| true)
     }
 
-    /// The settings that keep a plain `git fetch` and `git push` as they are when a remote is added. Git takes a
-    /// repository's only remote for the default, and `origin` if there are several.
+    /// Returns the settings that keep a plain `git fetch` and `git push` as they are when a remote is added. Git takes
+    /// a repository's only remote for the default, and `origin` if there are several.
     pub fn default_remote(&self) -> String {
         let names = self.0.iter().filter_map(|(key, _)| key.strip_prefix("remote.")?.strip_suffix(".url"));
         match Vec::from_iter(BTreeSet::from_iter(names))[..] {
@@ -96,16 +102,18 @@ impl GitConfig {
         }
     }
 
-    /// Each filter that encrypts becomes one that fails. Without any, git would commit such files in the clear.
-    /// A locked clone has no settings for its filter, so the names that its attributes use count too.
-    pub fn refusing_filters<'a>(&'a self, in_attributes: impl IntoIterator<Item = &'a str>) -> String {
+    /// Returns settings that replace each encrypting filter with a filter that fails. With no filter, git would commit
+    /// such files in the clear. A locked clone has no settings for its filter, so the names that its attributes use
+    /// count too.
+    pub fn failing_filters<'a>(&'a self, in_attributes: impl IntoIterator<Item = &'a str>) -> String {
         const REFUSAL: &str = "echo %f must be encrypted, so only the user can commit it. Add the other files by name. If git tracks this one, first run: git update-index --skip-worktree %f >&2; false";
         let names =
             self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0));
         let names = names.chain(in_attributes);
         let mut text = String::new();
         for name in BTreeSet::from_iter(names).into_iter().filter(|name| encrypts(name, Some(self))) {
-            let (name, clean) = (quoted(name), quoted(REFUSAL));
+            let name = quoted(name);
+            let clean = quoted(REFUSAL);
             let _ = writeln!(text, "[filter {name}]\n\tclean = {clean}\n\tsmudge = cat\n\trequired = true");
         }
         text
@@ -130,6 +138,19 @@ impl GitConfig {
     }
 }
 
+/// Returns whether a filter encrypts, judged by the filter's name and by the commands that the settings give it.
+pub fn encrypts(filter: &str, config: Option<&GitConfig>) -> bool {
+    let commands = ["clean", "smudge", "process"].map(|key| config?.get(&format!("filter.{filter}.{key}")));
+    let arguments = commands.into_iter().flatten().flat_map(str::split_whitespace);
+    // The folders on the way to a program say nothing of it.
+    let names = arguments.filter_map(|argument| argument.rsplit('/').next()).chain([filter]);
+    let mut words = names.flat_map(|name| name.split(|c: char| !c.is_ascii_alphanumeric()));
+    words.any(|word| {
+        let word = word.to_ascii_lowercase();
+        word.contains("crypt") || ENCRYPTING.contains(&word.as_str())
+    })
+}
+
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
@@ -150,6 +171,18 @@ mod tests {
         let text = sanitized(&[("remote.a.b.url", "ssh://git@example.com/r"), ("user.name", "A \"B\"\n[x]")]);
         assert!(text.contains("[remote \"a.b\"]\n\turl = \"ssh://git@example.com/r\""), "{text}");
         assert!(text.contains(r#"name = "A \"B\"\n[x]""#), "{text}");
+    }
+
+    #[test]
+    fn a_filter_encrypts_by_its_name_or_by_its_command() {
+        let config = GitConfig::parse(
+            b"filter.a.clean\n/bin/sops -e /dev/stdin\0filter.strip.clean\n/crypto/bin/python -m nbstripout\0",
+        );
+        let filters = ["git-crypt-team", "crypt", "git-agecrypt", "a", "strip", "lfs", "image"];
+        assert_eq!(
+            filters.map(|name| encrypts(name, Some(&config))),
+            [true, true, true, true, false, false, false]
+        );
     }
 
     proptest! {

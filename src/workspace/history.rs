@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use super::filter::UserFilter;
 use super::git::Repository;
-use super::intake::Intake;
+use super::host_file::{self, FileReader};
 use super::objects::{FilteredHistory, Rules, SavedGraph};
-use super::scan::{History, Skip};
-use super::scratch_repository::{Failure, Tools};
+use super::scan::{GitFolderState, SkipReason};
+use super::scratch_repository::{Failure, GitEnvironment};
 use super::subfolder::{Subfolder, SubfolderHistory};
 use super::{Node, Tree, View, git};
-use crate::api::Result;
+use crate::api::{Result, note_about_paths};
 
 /// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
 pub type Withheld = Vec<(String, Vec<String>)>;
@@ -20,7 +20,7 @@ pub type Withheld = Vec<(String, Vec<String>)>;
 #[derive(Default)]
 pub struct Histories {
     by_top: HashMap<PathBuf, CopiedHistory>,
-    /// There is one if the host folder lies below the top of its repository.
+    /// This is set if the host folder lies below the top of its repository.
     subfolder: Option<SubfolderHistory>,
 }
 
@@ -42,17 +42,62 @@ pub struct WithHistory {
     pub warnings: Vec<String>,
 }
 
+/// What a new sandbox gets.
+#[derive(Clone)]
+pub struct WorkspaceCopy {
+    pub view: View,
+    /// The view's tree, with each repository's `.git`.
+    pub tree: Tree,
+    pub withheld: Withheld,
+    pub warnings: Vec<String>,
+}
+
+impl WithHistory {
+    /// Adds the warnings about what was left out.
+    pub fn into_copy(self, view: &View) -> WorkspaceCopy {
+        let Self { tree, withheld, secrets, withheld_from_history, mut warnings } = self;
+        let tracked = Vec::from_iter(
+            withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
+        );
+        let remarks = [
+            note_about_paths(
+                &secrets,
+                "left out as secrets",
+                "The user can name any of them in workspace.include",
+            ),
+            note_about_paths(
+                &tracked,
+                "left out, but tracked by git",
+                "Git here has a one-line stand-in for their content",
+            ),
+            note_about_paths(
+                &withheld_from_history,
+                "withheld from git's history only, as old secrets or as files that are now ignored",
+                "A push to a remote that lacks those versions fails. The user can name any of them in workspace.include",
+            ),
+            note_about_paths(
+                &view.left_out(|skip| skip == SkipReason::Unreadable),
+                "left out because they cannot be read",
+                "Check their permissions on the host, and that they are at most 128 folders deep",
+            ),
+        ];
+        warnings.extend(remarks.into_iter().flatten());
+        WorkspaceCopy { view: view.clone(), tree, withheld, warnings }
+    }
+}
+
 impl Histories {
-    /// `scratch` is a folder of the daemon's own, for temporary files. `graphs` is one that outlasts the daemon.
+    /// Adds each repository's `.git` to a view's files. `scratch` is a folder of the daemon's own, for temporary files.
+    /// `graphs` is a folder that outlasts the daemon.
     pub fn add_to(
         &mut self,
         view: &View,
         filter: &UserFilter,
-        intake: &Intake,
+        reader: &FileReader,
         scratch: &Path,
         graphs: &Path,
     ) -> Result<WithHistory> {
-        let tools = Tools { caller: &view.source.caller, intake, scratch };
+        let environment = GitEnvironment { caller: &view.source.caller, reader, scratch };
         let mut copy = WithHistory {
             tree: view.tree().clone(),
             withheld: Vec::new(),
@@ -60,28 +105,30 @@ impl Histories {
             withheld_from_history: Vec::new(),
             warnings: warnings(view),
         };
-        self.update_subfolder(view, tools, &mut copy.warnings)?;
+        self.update_subfolder(view, environment, &mut copy.warnings)?;
         let mut repositories = Vec::new();
         for (top, repository) in view.repositories() {
             let old = self.by_top.get(&top).map(|old| &old.unfiltered);
-            repositories.push((repository.history_without_objects(old, intake)?, top, repository));
+            repositories.push((repository.history_without_objects(old, reader)?, top, repository));
         }
         if let Some((history, repository)) = self.subfolder.as_ref().zip(view.repository()) {
             repositories.push((history.git_folder.clone(), PathBuf::new(), repository));
         }
         self.by_top.retain(|known, _| repositories.iter().any(|(_, top, _)| top == known));
 
-        let left_out = view.left_out(Skip::is_kept_out);
+        let left_out = view.left_out(SkipReason::is_kept_out);
         let files = copy.secrets.iter().filter(|_| !repositories.is_empty());
-        let secrets =
-            Vec::from_iter(files.filter_map(|path| git::read_small(&view.source.folder.join(path)).ok()));
+        let secrets = Vec::from_iter(
+            files.filter_map(|path| host_file::read_small(&view.source.folder.join(path)).ok()),
+        );
         let named = HashSet::<PathBuf>::from_iter(left_out.iter().chain(&copy.secrets).cloned());
         for (unfiltered, top, repository) in repositories {
-            let (history, path) = (self.by_top.entry(top.clone()).or_default(), top.join(git::FOLDER));
+            let history = self.by_top.entry(top.clone()).or_default();
+            let path = top.join(git::FOLDER);
             history.unfiltered = unfiltered;
             let saved = SavedGraph::of(graphs, &view.source.folder.join(&path));
             let rules = Rules { view, repository, filter, secrets: &secrets, top: &top };
-            match history.filtered.update(&history.unfiltered, &rules, &saved, tools) {
+            match history.filtered.update(&history.unfiltered, &rules, &saved, environment) {
                 Ok(()) => {
                     let paths = history.filtered.withheld_paths.iter().map(|path| top.join(path));
                     copy.withheld_from_history.extend(paths.filter(|path| !path.ancestors().any(|above| named.contains(above))));
@@ -99,21 +146,26 @@ impl Histories {
         Ok(copy)
     }
 
-    /// What the latest copy's `.git` folders count for against a disk limit.
-    pub fn weight(&self) -> u64 {
-        self.by_top.values().map(|history| history.filtered.git_folder.weight()).sum()
+    /// Returns what the latest copy's `.git` folders count for against a disk limit.
+    pub fn disk_usage(&self) -> u64 {
+        self.by_top.values().map(|history| history.filtered.git_folder.disk_usage()).sum()
     }
 
-    fn update_subfolder(&mut self, view: &View, tools: Tools<'_>, warnings: &mut Vec<String>) -> Result<()> {
+    fn update_subfolder(
+        &mut self,
+        view: &View,
+        environment: GitEnvironment<'_>,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
         let old = self.subfolder.take();
         let folder = &view.source.folder;
         let Some(repository) = view.repository().filter(|repository| repository.top != *folder) else {
             return Ok(());
         };
-        let subfolder = Subfolder { repository, folder, is_ignored: view.start.is_ignored_by_git };
+        let subfolder = Subfolder { repository, folder, is_ignored: view.inherited.is_ignored_by_git };
         let history = match old.filter(|old| old.top == repository.top) {
             Some(old) if old.is_current() => Ok(old),
-            old => subfolder.history(old.as_ref(), tools),
+            old => subfolder.history(old.as_ref(), environment),
         };
         let whole = advice_on_whole_repository(view, repository);
         match history {
@@ -143,9 +195,9 @@ fn advice_on_whole_repository(view: &View, repository: &Repository) -> String {
 }
 
 fn warnings(view: &View) -> Vec<String> {
-    let mut warnings = Vec::from_iter(view.start.warning.clone());
+    let mut warnings = Vec::from_iter(view.inherited.warning.clone());
     view.each_folder(|path, folder| {
-        if let History::Unusable(cause) = &folder.history {
+        if let GitFolderState::Unusable(cause) = &folder.history {
             warnings.push(format!(
                 "{} was left out, so only .gitignore files were obeyed: {cause}",
                 path.join(git::FOLDER).display()
@@ -155,7 +207,8 @@ fn warnings(view: &View) -> Vec<String> {
     warnings
 }
 
-/// `top` is where the repository's `.git` is in the copy, and the files' paths start there.
+/// Returns one repository's entry of [`Withheld`]. `top` is where the repository's `.git` is in the copy, and the
+/// files' paths start there.
 fn withheld(
     view: &View,
     top: &Path,

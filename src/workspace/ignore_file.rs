@@ -57,7 +57,8 @@ mod tests {
 
     fn line() -> impl Strategy<Value = String> {
         let parts = prop::collection::vec(select(&PARTS[..]), 1..3);
-        let (starts, ends) = (["", "", "", "/", "!", "!/", " "], ["", "", "/", "  ", "\r", "/ \r"]);
+        let starts = ["", "", "", "/", "!", "!/", " "];
+        let ends = ["", "", "/", "  ", "\r", "/ \r"];
         (select(starts.to_vec()), parts, select(ends.to_vec()))
             .prop_map(|(start, parts, end)| format!("{start}{}{end}\n", parts.join("/")))
     }
@@ -74,8 +75,12 @@ mod tests {
         let folders = ["a", "B", "{{name}}", "ab/a"];
         let files =
             Vec::from_iter(folders.iter().flat_map(|folder| NAMES.map(|name| format!("{folder}/{name}"))));
-        folders.iter().for_each(|folder| fs::create_dir_all(top.path().join(folder)).unwrap());
-        files.iter().for_each(|file| fs::write(top.path().join(file), "").unwrap());
+        for folder in &folders {
+            fs::create_dir_all(top.path().join(folder)).unwrap();
+        }
+        for file in &files {
+            fs::write(top.path().join(file), "").unwrap();
+        }
 
         let content = (select(vec!["", "\u{feff}"]), prop::collection::vec(line(), 1..6));
         proptest!(crate::seeded(), |((mark, lines) in content, folds: bool)| {

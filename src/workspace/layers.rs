@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Audience, Laid, Tree};
+use super::{FileAccess, Materialized, Tree};
 use crate::api::Result;
 
 /// Each layer slows the lookup of a name a little.
@@ -16,32 +16,32 @@ const FEW_CHANGES: usize = 500;
 
 #[derive(Clone, Default)]
 pub struct Layers {
-    /// Lowest first, as are their paths.
+    /// The layers, lowest first, as are their paths.
     all: Vec<Arc<Layer>>,
     paths: Vec<PathBuf>,
 }
 
 struct Layer {
-    folder: Laid,
+    folder: Materialized,
     /// What an overlay shows of this layer and those beneath it.
     shows: Tree,
     changes: usize,
 }
 
 impl Layers {
-    /// Lowest first.
+    /// Returns the layers' folders, lowest first.
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
     }
 
-    /// Makes the layers show `tree`. New ones go in `shelf`. Blocks.
-    pub fn update(&mut self, tree: &Tree, shelf: &Path, audience: Audience) -> Result<()> {
-        self.write(tree, shelf, audience)?;
+    /// Makes the layers show `tree`. New layers go in the folder `storage`. This blocks.
+    pub fn update(&mut self, tree: &Tree, storage: &Path, access: FileAccess) -> Result<()> {
+        self.write(tree, storage, access)?;
         self.paths = self.all.iter().map(|layer| layer.folder.path.clone()).collect();
         Ok(())
     }
 
-    fn write(&mut self, tree: &Tree, shelf: &Path, audience: Audience) -> Result<()> {
+    fn write(&mut self, tree: &Tree, storage: &Path, access: FileAccess) -> Result<()> {
         if self.all.last().is_some_and(|top| top.shows.differences(tree).is_empty()) {
             return Ok(());
         }
@@ -49,7 +49,8 @@ impl Layers {
         if !is_in_use {
             // After an error there is no layer, and the next call begins afresh.
             let lowest = std::mem::take(&mut self.all).into_iter().next().and_then(Arc::into_inner);
-            let mut folder = lowest.map_or_else(|| Laid::new(shelf, audience), |lowest| Ok(lowest.folder))?;
+            let mut folder =
+                lowest.map_or_else(|| Materialized::new(storage, access), |lowest| Ok(lowest.folder))?;
             folder.update(tree)?;
             self.all.push(Arc::new(Layer { folder, shows: tree.clone(), changes: usize::MAX }));
             return Ok(());
@@ -59,14 +60,16 @@ impl Layers {
         }
         let beneath = self.all.last().map(|top| top.shows.clone()).unwrap_or_default();
         let differences = beneath.differences(tree);
-        let mut folder = Laid::new(shelf, audience)?;
+        let mut folder = Materialized::new(storage, access)?;
         folder.write_changes(&differences, tree)?;
         self.all.push(Arc::new(Layer { folder, shows: tree.clone(), changes: differences.edits.len() }));
         Ok(())
     }
 
-    /// Removes those that no sandbox has. It blocks, where a drop does not.
+    /// Removes the layers that no sandbox uses and waits for that, which a drop does not.
     pub fn remove(self) {
-        self.all.into_iter().filter_map(Arc::into_inner).for_each(|layer| layer.folder.remove());
+        for layer in self.all.into_iter().filter_map(Arc::into_inner) {
+            layer.folder.remove();
+        }
     }
 }

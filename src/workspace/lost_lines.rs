@@ -1,10 +1,10 @@
-//! Whether a new version of a file has lost an earlier edit, judged by its lines and words.
+//! Tells whether a new version of a file has lost an earlier edit, judged by its lines and words.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use super::Leaf;
-use super::merge::{hunks, lines};
+use super::line_diff::{hunks, lines};
 use crate::api::Result;
 
 /// A line's FNV-1a hash, without its white space and its style of quotes. It is part of a stored format.
@@ -54,7 +54,7 @@ impl Version {
         self.counts.get(&key).copied().unwrap_or(0)
     }
 
-    /// The lines that it has more often than `other` does.
+    /// Returns the lines that this version has more often than `other` does.
     pub fn beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = LineKey> + 'a {
         self.counts.iter().filter(|(key, count)| **count > other.count(**key)).map(|(key, _)| *key)
     }
@@ -63,7 +63,7 @@ impl Version {
         self.beyond(other).chain(other.beyond(self))
     }
 
-    /// The keys of its lines in order, between two that stand for the file's start and end.
+    /// Returns the keys of its lines in order, between two that stand for the file's start and end.
     fn keys(&self) -> Vec<LineKey> {
         [START].into_iter().chain(lines(&self.text).into_iter().filter_map(key_of)).chain([END]).collect()
     }
@@ -89,8 +89,8 @@ pub struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    /// Whether half the lines that the edit added are lost, or half of those that it deleted are back. What `base`
-    /// no longer has of the edit does not count.
+    /// Returns whether half the lines that the edit added are lost, or half of those that it deleted are back. What
+    /// `base` no longer has of the edit does not count.
     pub fn is_mostly_lost(&self) -> bool {
         let Self { before, after, base, new, .. } = self;
         let added = |key| after.count(key).min(base.count(key)).saturating_sub(before.count(key));
@@ -98,7 +98,8 @@ impl Comparison<'_> {
         let keys = Vec::from_iter(before.differing(after).filter(|key| !(self.is_exempt)(*key)));
         let sum = |count: &dyn Fn(LineKey) -> usize| keys.iter().map(|key| count(*key)).sum::<usize>();
         let is_half = |part: usize, all: usize| part > 0 && 2 * part >= all;
-        let (all_added, all_removed) = (sum(&added), sum(&removed));
+        let all_added = sum(&added);
+        let all_removed = sum(&removed);
         let back = sum(&|key| removed(key).min(new.count(key).saturating_sub(base.count(key))));
         if all_removed > all_added && is_half(back, all_removed) {
             return true;
@@ -111,7 +112,7 @@ impl Comparison<'_> {
         }
     }
 
-    /// Whether the later change has taken away a line that the edit added, and put it in no other file.
+    /// Returns whether the later change has taken away a line that the edit added, and put it in no other file.
     fn is_removed(&self, key: LineKey) -> bool {
         let Self { before, after, base, new, .. } = self;
         after.count(key) > before.count(key)
@@ -120,8 +121,9 @@ impl Comparison<'_> {
             && !(self.is_moved)(key)
     }
 
-    /// Whether one hunk of the edit reads as it did before, between the same two lines, as after `git checkout -p`.
-    pub fn has_hunk_turned_back(&self) -> bool {
+    /// Returns whether one hunk of the edit reads as it did before, between the same two lines, as after `git checkout
+    /// -p`.
+    pub fn has_hunk_reverted(&self) -> bool {
         let Self { before, after, base, new, .. } = self;
         let old = lines(&before.text);
         let key = |line: &&[u8]| key_of(line);
@@ -142,7 +144,7 @@ impl Comparison<'_> {
         })
     }
 
-    /// Whether a line that the edit added is gone, with most of its words.
+    /// Returns whether a line that the edit added is gone, with most of its words.
     pub fn has_line_dropped(&self) -> bool {
         let fresh = LazyCell::new(|| self.new.words_beyond(self.base));
         lines(&self.base.text).into_iter().any(|line| {
@@ -151,15 +153,15 @@ impl Comparison<'_> {
         })
     }
 
-    /// Whether a line that the edit added is not there letter for letter, or a line that it deleted is back. A line
-    /// counts as back even if it was edited since, as long as it has brought back the words that went with it.
+    /// Returns whether a line that the edit added is not there letter for letter, or a line that it deleted is back. A
+    /// line counts as back even if it was edited since, as long as it has brought back the words that went with it.
     pub fn has_line_changed(&self) -> bool {
         let versions = [self.before, self.after, self.base, self.new];
         let counts = versions.map(|version| {
             let mut counts = HashMap::<_, usize>::new();
-            lines(&version.text)
-                .into_iter()
-                .for_each(|line| *counts.entry(line.trim_ascii_end()).or_default() += 1);
+            for line in lines(&version.text) {
+                *counts.entry(line.trim_ascii_end()).or_default() += 1;
+            }
             counts
         });
         let [base_words, new_words] =
@@ -181,20 +183,20 @@ impl Comparison<'_> {
     /// that has come back from `before` is no rewording.
     fn reworded(&self) -> HashMap<LineKey, usize> {
         let Self { before, after, base, new, .. } = self;
-        let (old_words, edits_words) = (before.words_beyond(after), after.words_beyond(before));
+        let old_words = before.words_beyond(after);
+        let edits_words = after.words_beyond(before);
         let dropped = HashSet::<_>::from_iter(old_words.difference(&edits_words).copied());
-        let (old, mut counts) = (lines(&base.text), HashMap::new());
+        let old = lines(&base.text);
+        let mut counts = HashMap::new();
         let is_fresh = |line: &&[u8]| key_of(line).is_some_and(|key| before.count(key) <= base.count(key));
         for (range, replacement) in hunks(&old, &lines(&new.text)) {
             let is_superseded = self.is_committed
                 && !(dropped.is_empty() || replacement.is_empty())
                 && !replacement.iter().flat_map(|line| words(line)).any(|word| dropped.contains(word));
             let mut unused = HashMap::<_, usize>::new();
-            replacement
-                .into_iter()
-                .filter(is_fresh)
-                .flat_map(words)
-                .for_each(|word| *unused.entry(word).or_default() += 1);
+            for word in replacement.into_iter().filter(is_fresh).flat_map(words) {
+                *unused.entry(word).or_default() += 1;
+            }
             for line in &old[range] {
                 let brought = Vec::from_iter(words(line).filter(|word| !old_words.contains(word)));
                 let take = |word: &&&[u8]| {

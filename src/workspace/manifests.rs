@@ -1,10 +1,11 @@
-//! Files such as `package.json`, in which some keys run code, some name dependencies, and most do neither.
+//! Reads files such as `package.json`, in which some keys run code, some name dependencies, and most do neither.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
 use crate::api::Flag;
+use crate::util::text::BOM;
 
 const MAX_SIZE: usize = 2 << 20;
 const JSON: [&str; 4] = ["package.json", "composer.json", "deno.json", "deno.jsonc"];
@@ -17,7 +18,7 @@ const HARMLESS: [&str; 24] = [
     "repository", "private", "type", "main", "module", "browser", "types", "typings", "exports", "files", "engines",
     "sideeffects", "browserslist", "$schema",
 ];
-/// Parts of a key.
+/// A key that contains one of these words is about dependencies.
 const DEPENDING: [&str; 10] = [
     "dependenc",
     "require",
@@ -44,12 +45,12 @@ const RUNNING: [&str; 11] = [
     "entry-points",
 ];
 
-/// `name` is in lower case.
+/// Returns whether a file name, which must be in lower case, is a manifest's.
 pub fn is_manifest(name: &str) -> bool {
     JSON.contains(&name) || TOML.contains(&name)
 }
 
-/// The keys that changed and matter, each as a line. What cannot be parsed may be anything.
+/// Returns the keys that changed and matter, each as a line. What cannot be parsed may be anything.
 pub fn compare(name: &str, old: &[u8], new: &[u8]) -> Vec<(Flag, String)> {
     let is_json = JSON.contains(&name);
     let parse = |text: &[u8]| {
@@ -71,23 +72,24 @@ pub fn compare(name: &str, old: &[u8], new: &[u8]) -> Vec<(Flag, String)> {
     changed.filter_map(|key| Some((flag(key, is_json)?, line(key)))).collect()
 }
 
-/// `None` if the keys, each with all those above it, use up the `room`.
+/// Collects each value under its whole key. Returns `None` if the keys, each with all those above it, use up the
+/// `budget`.
 fn flatten(
     key: Vec<String>,
     value: Value,
     values: &mut BTreeMap<Vec<String>, Value>,
-    room: &mut usize,
+    budget: &mut usize,
 ) -> Option<()> {
-    *room = room.checked_sub(key.iter().map(|name| name.len() + size_of::<String>()).sum())?;
+    *budget = budget.checked_sub(key.iter().map(|name| name.len() + size_of::<String>()).sum())?;
     match value {
         Value::Object(table) => table
             .into_iter()
-            .try_for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values, room)),
+            .try_for_each(|(name, value)| flatten([key.clone(), vec![name]].concat(), value, values, budget)),
         value => values.insert(key, value).is_none().then_some(()),
     }
 }
 
-/// The commands that it runs unasked: at an install, from a git hook, or as a build script.
+/// Returns the commands that a manifest runs unasked: at an install, from a git hook, or as a build script.
 pub fn run_by(name: &str, text: &[u8]) -> Vec<String> {
     fn strings(value: &Value) -> Vec<String> {
         match value {
@@ -103,7 +105,7 @@ pub fn run_by(name: &str, text: &[u8]) -> Vec<String> {
     scripts.into_iter().chain(hooks).chain([&whole["package"]["build"]]).flat_map(strings).collect()
 }
 
-/// The commands that `npm run NAME` runs, from a `package.json`.
+/// Returns the commands that `npm run NAME` runs, from a `package.json`.
 pub fn script(text: &[u8], name: &str) -> Vec<String> {
     let whole = parse("package.json", text).unwrap_or_default();
     let command = |prefix| whole["scripts"][format!("{prefix}{name}")].as_str().map(Into::into);
@@ -111,14 +113,14 @@ pub fn script(text: &[u8], name: &str) -> Vec<String> {
 }
 
 fn parse(name: &str, text: &[u8]) -> Option<Value> {
-    match str::from_utf8(text).ok().filter(|text| text.len() <= MAX_SIZE)?.trim_start_matches('\u{feff}') {
+    match str::from_utf8(text).ok().filter(|text| text.len() <= MAX_SIZE)?.trim_start_matches(BOM) {
         "" => Some(Value::Object(Default::default())),
         text if JSON.contains(&name) => serde_json::from_str(text).ok(),
         text => serde_json::to_value(text.parse::<toml::Table>().ok()?).ok(),
     }
 }
 
-/// The outermost name that means something decides.
+/// Returns the flag for a changed key. The outermost name that means something decides.
 fn flag(key: &[String], is_json: bool) -> Option<Flag> {
     let of_name = |name: &str| match |parts: &[&str]| parts.iter().any(|part| name.contains(part)) {
         _ if name == "description" => None,
@@ -127,12 +129,13 @@ fn flag(key: &[String], is_json: bool) -> Option<Flag> {
         has => has(&RUNNING).then_some(Flag::RunsOnHost),
     };
     let mut names = key.iter().map(|name| name.to_lowercase());
-    match is_json {
-        true => names
+    if is_json {
+        names
             .next()
             .or(Some(String::new()))
             .filter(|top| !HARMLESS.contains(&top.as_str()))
-            .map(|top| of_name(&top).unwrap_or(Flag::RunsOnHost)),
-        false => names.find_map(|name| of_name(&name)),
+            .map(|top| of_name(&top).unwrap_or(Flag::RunsOnHost))
+    } else {
+        names.find_map(|name| of_name(&name))
     }
 }

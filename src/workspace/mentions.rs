@@ -1,4 +1,4 @@
-//! What the agent's calls say that it means to change. A change to any other file is a side effect.
+//! Tracks what the agent's calls say that it means to change. A change to any other file is a side effect.
 //!
 //! Commands are not parsed. A relative path counts from any folder, since the command may have changed to that.
 
@@ -20,16 +20,17 @@ const WRITERS: [&str; 18] = [
     "rm", "rmdir", "unlink", "mv", "truncate", "tee", "dd", "-delete", "remove", "rmtree", "rename", "rmSync",
     "unlinkSync", "write_text", "write_bytes", "writeFile", "writeFileSync", "open",
 ];
-/// These change their last argument.
+/// These programs change their last argument.
 const COPIERS: [&str; 4] = ["cp", "rsync", "ln", "install"];
-/// These edit lines, in files that the command need not name.
+/// These programs and options edit lines, in files that the command need not name.
 const FIXERS: [&str; 5] = ["--fix", "--write", "--in-place", "fix", "patch"];
-/// With these, git puts a committed version in the place of a file.
+/// With these subcommands, git puts a committed version in the place of a file.
 const GIT_RESTORERS: [&str; 6] = ["checkout", "restore", "stash", "reset", "switch", "apply"];
-/// These stand for the two switches among the stored paths.
+/// These names stand for the two switches among the stored paths.
 const STORED_SWITCHES: [&str; 2] = ["//fixer", "//git"];
 
-/// A path that begins with a slash starts at the top of the workspace. A path may be a file or a folder.
+/// The paths that the agent's calls have named. A path that begins with a slash starts at the top of the workspace. A
+/// path may be a file or a folder.
 #[derive(Clone, Default)]
 pub struct Mentions {
     paths: HashSet<String>,
@@ -43,7 +44,7 @@ fn words(command: &str) -> impl DoubleEndedIterator<Item = &str> {
     command.split(|c: char| c.is_whitespace() || "'\"`(){},=<>".contains(c)).filter(|word| !word.is_empty())
 }
 
-/// Each ending of a path that begins after a slash, and the path itself.
+/// Returns each ending of a path that begins after a slash, and the path itself.
 fn endings(path: &str) -> impl Iterator<Item = &str> {
     path.match_indices('/').map(|(slash, _)| &path[slash + 1..]).chain([path])
 }
@@ -73,18 +74,26 @@ impl Mentions {
                     .skip(1)
                     .any(|target| target.trim_start_matches([' ', '"']).starts_with('$'));
             if is_indirect {
-                words(listed).for_each(|word| self.add(word));
+                for word in words(listed) {
+                    self.add(word);
+                }
             } else if has(&["for", "find", "ls"]) {
                 listed = command;
             }
             if is_writer {
-                words(command).chain(quoted).for_each(|word| self.add(word));
-            } else if has(&COPIERS) {
-                words(command).next_back().inspect(|word| self.add(word));
+                for word in words(command).chain(quoted) {
+                    self.add(word);
+                }
+            } else if has(&COPIERS)
+                && let Some(last) = words(command).next_back()
+            {
+                self.add(last);
             }
             for target in command.split('>').skip(1).map(str::trim_start) {
                 let quoted = target.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next());
-                quoted.or(words(target).next()).inspect(|word| self.add(word));
+                if let Some(word) = quoted.or(words(target).next()) {
+                    self.add(word);
+                }
             }
         }
     }
@@ -104,11 +113,12 @@ impl Mentions {
         if !path.contains(|c| !"*?./".contains(c)) || path.len() > MAX_PATH {
             return;
         }
-        let (set, most) = match path.contains(['*', '?']) {
-            true => (&mut self.patterns, MAX_PATTERNS),
-            false => (&mut self.paths, MAX_PATHS),
+        let (set, limit) = if path.contains(['*', '?']) {
+            (&mut self.patterns, MAX_PATTERNS)
+        } else {
+            (&mut self.paths, MAX_PATHS)
         };
-        if set.len() >= most {
+        if set.len() >= limit {
             return;
         }
         if word.starts_with(['/', '~', '$']) {
@@ -129,7 +139,7 @@ impl Mentions {
         })
     }
 
-    /// Whether a call has named the file, or a folder above it, as something to change.
+    /// Returns whether a call has named the file, or a folder above it, as something to change.
     pub fn covers(&self, path: &Path) -> bool {
         path.ancestors().any(|part| !part.as_os_str().is_empty() && self.has(part))
     }
@@ -141,8 +151,8 @@ impl Mentions {
         self.has_restored_from_git |= other.has_restored_from_git;
     }
 
-    /// The paths in a tree that have been named, each followed by a zero. No other word is ever stored, since a word
-    /// of a command may be a secret.
+    /// Returns the paths in a tree that have been named, each followed by a zero. No other word is ever stored, since a
+    /// word of a command may be a secret.
     pub fn encode_for(&self, tree: &Tree) -> Vec<u8> {
         let switches = STORED_SWITCHES.into_iter().zip([self.has_run_fixer, self.has_restored_from_git]);
         let mut paths = Vec::from_iter(switches.filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned()));

@@ -1,26 +1,11 @@
-//! Joining two edits of one file. Where they touch the same lines, or neighbouring ones, nothing is guessed.
+//! Merges two edits of one file. Where they touch the same lines, or neighbouring ones, nothing is guessed.
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
-
-use similar::{Algorithm, DiffOp, DiffTag};
-
+use super::line_diff::{hunks, lines};
 use super::text::Lines;
 use super::{Blob, Leaf, is_same};
 use crate::api::Result;
 
-/// Past this, a difference is still right, but coarse.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-pub fn lines(text: &[u8]) -> Vec<&[u8]> {
-    text.split_inclusive(|&byte| byte == b'\n').collect()
-}
-
-pub fn compare(old: &[&[u8]], new: &[&[u8]], deadline: Instant) -> Vec<DiffOp> {
-    similar::capture_diff_slices_deadline(Algorithm::Myers, old, new, Some(deadline))
-}
-
-/// What is to be at a path, where `None` is no file. The outer `None` is a conflict.
+/// Returns what is to be at a path, where `None` is no file. The outer `None` is a conflict.
 ///
 /// If `ours` has the mode that `base` had, that of `theirs` is taken whole.
 pub fn merge(
@@ -59,30 +44,13 @@ pub fn merge(
     Ok(content.map(|content| Some(Leaf::file(content, mode))))
 }
 
-/// Whoever may read it may run it.
+/// Sets or clears a mode's executable bits. Whoever may read an executable file may run it.
 pub fn with_executable(mode: u32, is_executable: bool) -> u32 {
     match (mode & 0o100 != 0, is_executable) {
         (false, true) => mode | 0o100 | (mode & 0o444) >> 2,
         (true, false) => mode & !0o111,
         _ => mode,
     }
-}
-
-/// The ranges of `base` that change, each with what takes its place.
-pub fn hunks<'a>(base: &[&[u8]], new: &[&'a [u8]]) -> Vec<(Range<usize>, Vec<&'a [u8]>)> {
-    let (mut hunks, mut old_end, mut new_end) = (Vec::new(), 0, 0);
-    let kept =
-        compare(base, new, Instant::now() + PATIENCE).into_iter().filter(|op| op.tag() == DiffTag::Equal);
-    let kept = kept
-        .map(|op| (op.old_range(), op.new_range()))
-        .chain([(base.len()..base.len(), new.len()..new.len())]);
-    for (old, same) in kept {
-        if (old_end, new_end) != (old.start, same.start) {
-            hunks.push((old_end..old.start, new[new_end..same.start].to_vec()));
-        }
-        (old_end, new_end) = (old.end, same.end);
-    }
-    hunks
 }
 
 pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
@@ -93,7 +61,8 @@ pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     if all.windows(2).any(|pair| pair[0].0.end >= pair[1].0.start) {
         return None;
     }
-    let (mut merged, mut done) = (Vec::new(), 0);
+    let mut merged = Vec::new();
+    let mut done = 0;
     for (range, replacement) in all {
         merged.extend([&base[done..range.start], &replacement].concat());
         done = range.end;
@@ -129,7 +98,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn edits_of_two_halves_both_land(top in ["([ab]\n){0,6}", "([abc]\n){0,6}"], bottom in ["([xy]\n){0,6}", "([xyz]\n){0,6}z?"]) {
+        fn edits_of_two_halves_are_both_kept(top in ["([ab]\n){0,6}", "([abc]\n){0,6}"], bottom in ["([xy]\n){0,6}", "([xyz]\n){0,6}z?"]) {
             let text = |upper: usize, lower: usize| format!("{}1\n2\n3\n4\n5\n6\n7\n{}", top[upper], bottom[lower]).into_bytes();
             prop_assert_eq!(merge_text(&text(0, 0), &text(1, 0), &text(0, 1)), Some(text(1, 1)));
         }

@@ -8,79 +8,82 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::dependencies::Listings;
-use super::filter::{Start, UserFilter};
+use super::filter::{InheritedRules, UserFilter};
 use super::history::Histories;
-use super::intake::{Intake, check_size};
+use super::host_file::{FileReader, check_size};
 use super::objects::SavedGraph;
-use super::scan::{Place, Scan, Stop};
+use super::scan::{Cursor, Scan, ScanError};
 use super::watch::{Stale, Watcher};
-use super::{Audience, Copy, Dependencies, Laid, Layers, Packer, Source, Tree, View};
+use super::{BlobWriter, Dependencies, FileAccess, Layers, Materialized, Source, Tree, View, WorkspaceCopy};
 use crate::api::{Error, Result};
 use crate::util::lock;
 
-/// How long, and how many, stay with no sandbox.
+/// How long a mirror stays with no sandbox, and how many such mirrors stay.
 const KEPT_FOR: Duration = Duration::from_secs(600);
 const KEPT: usize = 4;
-/// From this weight on, a copy is slow enough for the daemon to stay.
+/// From this size on, a copy is slow enough that the daemon keeps running to avoid another.
 const LARGE: u64 = 4 << 20;
 
-/// What a set of layers holds. Each has its own, so that sandboxes of several kinds can take turns.
+/// What a set of layers holds. Each kind has its own layers, so that sandboxes of several kinds can take turns.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Layered {
+pub enum LayerContents {
     Files,
     FilesAndDependencies,
     Dependencies,
 }
 
+/// The daemon's mirrors, one for each source.
 pub struct Mirrors {
-    shelf: Arc<Shelf>,
-    /// Each with when it was last known to be in use. The latest comes first.
+    storage: Arc<Storage>,
+    /// Each mirror, with when it was last known to be in use. The latest comes first.
     all: Mutex<Vec<(Arc<Mirror>, Instant)>>,
 }
 
-struct Shelf {
+struct Storage {
     folder: PathBuf,
-    /// Beside `folder`, for what is known of long git histories.
+    /// The folder beside `folder` for the saved graphs of long git histories.
     graphs: PathBuf,
-    /// No scan sees half an apply.
-    landing: RwLock<()>,
+    /// An apply holds this lock for writing, so that no scan sees half an apply.
+    apply_lock: RwLock<()>,
 }
 
 impl Mirrors {
-    /// What an earlier daemon left in `folder` is removed.
+    /// Opens the mirrors' folder. What an earlier daemon left in `folder` is removed.
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
-        fs::read_dir(&folder)?.flatten().for_each(|entry| super::lay::discard(entry.path()));
+        for entry in fs::read_dir(&folder)?.flatten() {
+            super::materialize::discard(entry.path());
+        }
         let graphs = folder.with_file_name("histories");
         SavedGraph::prune(&graphs);
         Ok(Self {
-            shelf: Arc::new(Shelf { folder, graphs, landing: RwLock::default() }),
+            storage: Arc::new(Storage { folder, graphs, apply_lock: RwLock::default() }),
             all: Mutex::default(),
         })
     }
 
     pub fn of(&self, source: Source) -> Arc<Mirror> {
         let mut all = lock(&self.all);
-        let known = all.iter().position(|(mirror, _)| mirror.source.is_like(&source));
+        let known = all.iter().position(|(mirror, _)| mirror.source.gives_same_copy(&source));
         let mirror = known
-            .map_or_else(|| Arc::new(Mirror::new(source, self.shelf.clone())), |known| all.remove(known).0);
+            .map_or_else(|| Arc::new(Mirror::new(source, self.storage.clone())), |known| all.remove(known).0);
         all.insert(0, (mirror.clone(), Instant::now()));
         mirror
     }
 
-    pub fn packer(&self) -> Packer {
-        Packer::new(&self.shelf.folder)
+    pub fn blob_writer(&self) -> BlobWriter {
+        BlobWriter::new(&self.storage.folder)
     }
 
-    /// To be held while a host folder is written.
-    pub fn landing(&self) -> RwLockWriteGuard<'_, ()> {
-        self.shelf.landing.write().unwrap_or_else(PoisonError::into_inner)
+    /// Takes the lock that must be held while a host folder is written.
+    pub fn lock_for_apply(&self) -> RwLockWriteGuard<'_, ()> {
+        self.storage.apply_lock.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Drops those that have been idle for too long, or else all. It blocks.
+    /// Drops the mirrors that have been idle for too long, or all of them if `is_last`. This blocks.
     pub fn prune(&self, is_last: bool) {
         let mut idle = 0;
-        let is_spent = |(mirror, used): &mut (Arc<Mirror>, Instant)| {
+        let is_expired = |(mirror, used): &mut (Arc<Mirror>, Instant)| {
             if Arc::strong_count(mirror) > 1 {
                 *used = Instant::now();
                 return is_last;
@@ -88,16 +91,21 @@ impl Mirrors {
             idle += 1;
             is_last || idle > KEPT || used.elapsed() > KEPT_FOR
         };
-        let spent = Vec::from_iter(lock(&self.all).extract_if(.., is_spent));
-        for (mirror, _) in spent {
-            std::mem::take(&mut *lock(&mirror.layers)).into_values().for_each(Layers::remove);
+        let expired = Vec::from_iter(lock(&self.all).extract_if(.., is_expired));
+        for (mirror, _) in expired {
+            for layers in std::mem::take(&mut *lock(&mirror.layers)).into_values() {
+                layers.remove();
+            }
         }
     }
 
-    /// Whether the next `create` would be much slower without them.
+    /// Returns whether the next `create` would be much slower without the mirrors.
     pub fn are_worth_keeping(&self) -> bool {
-        let is_large = |state: &State| {
-            state.view.as_ref().is_some_and(|view| view.tree().weight() + state.histories.weight() >= LARGE)
+        let is_large = |state: &MirrorState| {
+            state
+                .view
+                .as_ref()
+                .is_some_and(|view| view.tree().disk_usage() + state.histories.disk_usage() >= LARGE)
         };
         let is_kept = |mirror: &Mirror| {
             let has_many_dependencies =
@@ -111,27 +119,35 @@ impl Mirrors {
 
 pub struct Mirror {
     pub source: Arc<Source>,
-    shelf: Arc<Shelf>,
+    storage: Arc<Storage>,
     filter: UserFilter,
     watcher: Watcher,
-    state: Mutex<State>,
+    state: Mutex<MirrorState>,
     dependencies: Mutex<Listings>,
-    layers: Mutex<HashMap<Layered, Layers>>,
+    layers: Mutex<HashMap<LayerContents, Layers>>,
 }
 
 #[derive(Default)]
-struct State {
+struct MirrorState {
     view: Option<View>,
     stale: Stale,
     histories: Histories,
 }
 
+/// What a scan does about git's index and settings, and about the ignore files above the folder.
+#[derive(Clone, Copy, PartialEq)]
+enum RuleFiles {
+    Reuse,
+    Reread,
+}
+
 impl Mirror {
-    fn new(source: Source, shelf: Arc<Shelf>) -> Self {
-        let (filter, watcher) = (UserFilter::new(&source), Watcher::new());
+    fn new(source: Source, storage: Arc<Storage>) -> Self {
+        let filter = UserFilter::new(&source);
+        let watcher = Watcher::new();
         Self {
             source: source.into(),
-            shelf,
+            storage,
             filter,
             watcher,
             state: Mutex::default(),
@@ -140,37 +156,45 @@ impl Mirror {
         }
     }
 
-    /// The latest view, if it is known at once that the folder has not changed.
+    /// Returns the latest view, if it is known at once that the folder has not changed.
     pub fn unchanged(&self) -> Option<View> {
         let mut state = self.state.try_lock().ok()?;
         self.watcher.drain(&mut state.stale);
         state.view.clone().filter(|_| !state.stale.reaches("".as_ref()))
     }
 
-    /// The folder as it is now. It blocks, as do all the rest.
+    /// Scans the folder as it is now. This blocks, as do all the methods below.
     pub fn view(&self, max_bytes: u64) -> Result<View> {
-        self.scan(&mut lock(&self.state), false, max_bytes)
+        self.scan(&mut lock(&self.state), RuleFiles::Reuse, max_bytes)
     }
 
-    /// As [`Self::view`], with git's index and settings and the ignore files above read afresh.
+    /// Does as [`Self::view`], with git's index and settings and the ignore files above read afresh.
     pub fn fresh_view(&self, max_bytes: u64) -> Result<View> {
         let mut state = lock(&self.state);
-        let is_fresh = !state.view.as_ref().is_some_and(View::has_current_rules);
+        let is_current = state.view.as_ref().is_some_and(View::has_current_rules);
+        let rule_files = if is_current { RuleFiles::Reuse } else { RuleFiles::Reread };
         state.stale.folders.insert(PathBuf::new());
-        self.scan(&mut state, is_fresh, max_bytes)
+        self.scan(&mut state, rule_files, max_bytes)
     }
 
-    pub fn copy(&self, max_bytes: u64) -> Result<Copy> {
-        self.look_for_unreported_writes();
-        let (view, mut state) = (self.fresh_view(max_bytes)?, lock(&self.state));
-        let intake = Intake::new(Packer::new(&self.shelf.folder), max_bytes);
-        let copied =
-            state.histories.add_to(&view, &self.filter, &intake, &self.shelf.folder, &self.shelf.graphs)?;
-        check_size(copied.tree.weight(), max_bytes).map(|()| view.copy(copied))
+    /// Returns what a new sandbox gets: the folder's files and their git history.
+    pub fn copy(&self, max_bytes: u64) -> Result<WorkspaceCopy> {
+        self.detect_unreported_writes();
+        let view = self.fresh_view(max_bytes)?;
+        let mut state = lock(&self.state);
+        let reader = FileReader::new(BlobWriter::new(&self.storage.folder), max_bytes);
+        let copied = state.histories.add_to(
+            &view,
+            &self.filter,
+            &reader,
+            &self.storage.folder,
+            &self.storage.graphs,
+        )?;
+        check_size(copied.tree.disk_usage(), max_bytes).map(|()| copied.into_copy(&view))
     }
 
     /// The kernel reports no write through a memory map, so each file's times are compared.
-    fn look_for_unreported_writes(&self) {
+    fn detect_unreported_writes(&self) {
         let state = &mut *lock(&self.state);
         self.watcher.drain(&mut state.stale);
         if let Some(view) = state.view.as_ref().filter(|_| !state.stale.is_all) {
@@ -178,16 +202,18 @@ impl Mirror {
         }
     }
 
-    fn scan(&self, state: &mut State, is_fresh: bool, max_bytes: u64) -> Result<View> {
-        let (source, _no_apply) =
-            (&self.source, self.shelf.landing.read().unwrap_or_else(PoisonError::into_inner));
+    fn scan(&self, state: &mut MirrorState, rule_files: RuleFiles, max_bytes: u64) -> Result<View> {
+        let source = &self.source;
+        let _no_apply = self.storage.apply_lock.read().unwrap_or_else(PoisonError::into_inner);
         self.watcher.drain(&mut state.stale);
-        let known = state.view.as_ref().filter(|_| !is_fresh);
+        let known = state.view.as_ref().filter(|_| rule_files == RuleFiles::Reuse);
         if let Some(view) = known.filter(|_| !state.stale.reaches("".as_ref())) {
             return Ok(view.clone());
         }
-        let start = known
-            .map_or_else(|| Start::of(source, &self.filter).map(Arc::new), |view| Ok(view.start.clone()))?;
+        let inherited = known.map_or_else(
+            || InheritedRules::of(source, &self.filter).map(Arc::new),
+            |view| Ok(view.inherited.clone()),
+        )?;
         let unreadable = |cause: &dyn std::fmt::Display| {
             Error::denied(format!("cannot read {}: {cause}. Check its permissions", source.folder.display()))
         };
@@ -195,50 +221,50 @@ impl Mirror {
         let scan = Scan {
             source,
             filter: &self.filter,
-            intake: &Intake::new(Packer::new(&self.shelf.folder), max_bytes),
+            reader: &FileReader::new(BlobWriter::new(&self.storage.folder), max_bytes),
             watcher: &self.watcher,
             stale: &state.stale,
             opens_repositories: known.is_none(),
         };
         let old = state.view.as_ref().map(|view| &view.top);
-        let top = Place {
+        let top = Cursor {
             folder,
             path: Path::new(""),
-            scope: &start.scope,
-            is_ignored: start.ignored,
+            scope: &inherited.scope,
+            is_ignored: inherited.ignored,
             old,
             is_forced: known.is_none(),
         };
         let top = scan.folder(top).map_err(|stop| {
-            if let Stop::Fatal(error) = stop { error } else { unreadable(&"it cannot be listed") }
+            if let ScanError::Fatal(error) = stop { error } else { unreadable(&"it cannot be listed") }
         })?;
-        check_size(top.tree.weight(), max_bytes)?;
+        check_size(top.tree.disk_usage(), max_bytes)?;
         state.stale = Stale::default();
-        Ok(state.view.insert(View { source: source.clone(), start, top }).clone())
+        Ok(state.view.insert(View { source: source.clone(), inherited, top }).clone())
     }
 
-    /// The dependencies among what a view of this folder ignores.
+    /// Returns the dependencies among what a view of this folder ignores.
     pub fn dependencies(&self, view: &View) -> Dependencies {
         lock(&self.dependencies).refresh(view, &self.filter)
     }
 
-    /// The tree as real files, for one sandbox.
-    pub fn lay(&self, tree: &Tree, audience: Audience) -> Result<Laid> {
-        let mut laid = Laid::new(&self.shelf.folder, audience)?;
-        laid.update(tree).map(|()| laid)
+    /// Writes the tree as real files, for one sandbox.
+    pub fn materialize(&self, tree: &Tree, access: FileAccess) -> Result<Materialized> {
+        let mut materialized = Materialized::new(&self.storage.folder, access)?;
+        materialized.update(tree).map(|()| materialized)
     }
 
-    /// The tree as the lower layers of an overlay.
-    pub fn layers(&self, tree: &Tree, holding: Layered) -> Result<Layers> {
+    /// Writes the tree as the lower layers of an overlay.
+    pub fn layers(&self, tree: &Tree, holding: LayerContents) -> Result<Layers> {
         // Root shares the files of the project's owner. Any other user can mount only their own.
         let user = rustix::process::geteuid();
         let owner = self.source.folder.metadata().ok().filter(|_| user.is_root());
-        let audience = match owner {
-            Some(owner) => Audience::Overlay(owner.uid(), owner.gid()),
-            None => Audience::Overlay(user.as_raw(), rustix::process::getegid().as_raw()),
+        let access = match owner {
+            Some(owner) => FileAccess::Overlay(owner.uid(), owner.gid()),
+            None => FileAccess::Overlay(user.as_raw(), rustix::process::getegid().as_raw()),
         };
         let mut all = lock(&self.layers);
         let layers = all.entry(holding).or_default();
-        layers.update(tree, &self.shelf.folder, audience).map(|()| layers.clone())
+        layers.update(tree, &self.storage.folder, access).map(|()| layers.clone())
     }
 }

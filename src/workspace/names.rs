@@ -8,14 +8,14 @@ use unicode_normalization::UnicodeNormalization;
 
 const MAX_NAME: usize = 255;
 
-/// One name, that leads nowhere else.
+/// Returns whether this is a single name, which leads nowhere else.
 pub fn is_plain_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..")
         && name.len() <= MAX_NAME
         && !name.iter().any(|byte| matches!(byte, b'/' | 0))
 }
 
-/// The same for any two names that macOS or Windows would take for one.
+/// Returns a form that is the same for any two names that macOS or Windows would take for one.
 pub fn folded(name: &OsStr) -> String {
     let is_overlooked = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     let name = name.to_string_lossy();
@@ -28,16 +28,17 @@ pub fn folded(name: &OsStr) -> String {
     folded.trim_end_matches(['.', ' ']).into()
 }
 
-/// Whether any name in it could stand for `.git`.
+/// Returns whether any name in the path could stand for `.git`.
 pub fn reaches_git(path: &Path) -> bool {
     let names = path.as_os_str().as_bytes().split(|byte| matches!(byte, b'/' | b'\\' | b':'));
     names.map(|name| folded(OsStr::from_bytes(name))).any(|name| name == ".git" || name == "git~1")
 }
 
-/// Where a link leads, if that is in the workspace and outside `.git`. A `..` after a name is refused, since
+/// Returns where a link leads, if that is in the workspace and outside `.git`. A `..` after a name is refused, since
 /// that name may be a link itself.
 pub fn destination(link: &Path, target: &Path) -> Option<PathBuf> {
-    let (mut place, mut has_descended) = (link.parent()?.to_owned(), false);
+    let mut place = link.parent()?.to_owned();
+    let mut has_descended = false;
     for part in target.components() {
         match part {
             Component::CurDir => {}

@@ -13,8 +13,8 @@ use tempfile::TempDir;
 
 use super::diff::quote;
 use super::git::{self, Repository};
-use super::intake::{self, Intake};
-use super::{Leaf, Node, Tree};
+use super::host_file::{self, FileReader};
+use super::{Leaf, Node, Tree, host};
 use crate::api::{Caller, Error};
 
 pub enum Failure {
@@ -40,25 +40,26 @@ impl From<String> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Self::Fatal(super::blob::unstored(error))
+        Self::Fatal(super::blob::storage_error(error))
     }
 }
 
-/// What the making of one copy's `.git` folders is handed.
+/// What is needed to build the `.git` folders of one copy.
 #[derive(Clone, Copy)]
-pub struct Tools<'a> {
+pub struct GitEnvironment<'a> {
     pub caller: &'a Caller,
-    pub intake: &'a Intake,
+    pub reader: &'a FileReader,
     /// A folder of the daemon's own, for temporary files.
     pub scratch: &'a Path,
 }
 
-impl Tools<'_> {
+impl GitEnvironment<'_> {
     /// Keeps a file of git's that never changes.
-    pub fn keep(&self, file: intake::Opened) -> Outcome<Leaf> {
-        let leaf = match file.metadata.len() >= git::HELD {
-            true => file.hold(),
-            false => self.intake.file(file).map_err(Failure::Fatal)??,
+    pub fn keep(&self, file: host_file::OpenedFile) -> Outcome<Leaf> {
+        let leaf = if file.metadata.len() >= git::KEEP_OPEN_SIZE {
+            file.into_open_leaf()
+        } else {
+            self.reader.file(file).map_err(Failure::Fatal)??
         };
         Ok(Leaf { stamp: None, ..leaf })
     }
@@ -67,13 +68,13 @@ impl Tools<'_> {
 pub struct ScratchRepository<'a> {
     folder: TempDir,
     origin: &'a Repository,
-    tools: Tools<'a>,
+    environment: GitEnvironment<'a>,
 }
 
 impl<'a> ScratchRepository<'a> {
     /// Makes an empty repository with the object format of `origin`.
-    pub fn new(origin: &'a Repository, tools: Tools<'a>) -> Outcome<Self> {
-        let scratch = Self { folder: tempfile::tempdir_in(tools.scratch)?, origin, tools };
+    pub fn new(origin: &'a Repository, environment: GitEnvironment<'a>) -> Outcome<Self> {
+        let scratch = Self { folder: tempfile::tempdir_in(environment.scratch)?, origin, environment };
         fs::create_dir(scratch.work_tree())?;
         for folder in ["objects/info", "objects/pack", "refs"] {
             fs::create_dir_all(scratch.git_folder().join(folder))?;
@@ -120,7 +121,7 @@ impl<'a> ScratchRepository<'a> {
         stdin.write_all(input.as_ref())?;
         stdin.rewind()?;
         let mut git = Command::new("git");
-        git.envs(self.tools.caller.variable("PATH").map(|path| ("PATH", path)))
+        git.envs(self.environment.caller.variable("PATH").map(|path| ("PATH", path)))
             .envs([("GIT_DIR", self.git_folder()), ("GIT_WORK_TREE", self.work_tree())])
             .envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1")])
             .envs([
@@ -129,7 +130,7 @@ impl<'a> ScratchRepository<'a> {
                 ("GIT_NO_REPLACE_OBJECTS", "1"),
             ])
             .current_dir(self.work_tree());
-        Ok(git::answer(git.args(["-c", "core.fsync=none"]).args(arguments).stdin(stdin))?)
+        Ok(git::stdout(git.args(["-c", "core.fsync=none"]).args(arguments).stdin(stdin))?)
     }
 
     /// Runs git with one line of input for each item, and returns the lines of its output.
@@ -151,7 +152,7 @@ impl<'a> ScratchRepository<'a> {
         )
     }
 
-    /// As [`Self::pack`], for any input that `git pack-objects` takes with these options.
+    /// Does as [`Self::pack`], for any input that `git pack-objects` takes with these options.
     pub fn pack_with(&self, options: &[&str], input: impl AsRef<[u8]>) -> Outcome<Tree> {
         let output = tempfile::tempdir_in(self.folder.path())?;
         let base = Path::new("..").join(output.path().file_name().unwrap_or_default()).join("pack");
@@ -162,14 +163,14 @@ impl<'a> ScratchRepository<'a> {
 
     pub fn index(&self) -> Outcome<Leaf> {
         let folder = Dir::open_ambient_dir(self.git_folder(), cap_std::ambient_authority())?;
-        Ok(Leaf { mode: 0o644, ..self.tools.keep(intake::Opened::new(&folder, "index")?)? })
+        Ok(Leaf { mode: 0o644, ..self.environment.keep(host_file::OpenedFile::new(&folder, "index")?)? })
     }
 
     fn read_packs(&self, path: &Path) -> Outcome<Tree> {
         let folder = Dir::open_ambient_dir(path, cap_std::ambient_authority())?;
         let mut files = Tree::default();
-        for (name, _) in intake::children(&folder)? {
-            let leaf = self.tools.keep(intake::Opened::new(&folder, &name)?)?;
+        for (name, _) in host::children(&folder)? {
+            let leaf = self.environment.keep(host_file::OpenedFile::new(&folder, &name)?)?;
             files.set_leaf(name.as_ref(), Some(Leaf { mode: 0o444, ..leaf }));
         }
         Ok(files)
@@ -184,7 +185,7 @@ pub fn next_object<'a>(output: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(object)
 }
 
-/// An `objects` folder with the files of these packs.
+/// Returns an `objects` folder with the files of these packs.
 pub fn objects_of<'a>(packs: impl IntoIterator<Item = &'a Tree>) -> Tree {
     let mut objects = Tree::default();
     objects.set("pack".as_ref(), Some(Node::Folder(Tree::default())));

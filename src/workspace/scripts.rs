@@ -12,14 +12,14 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::{git, manifests};
+use super::{host_file, manifests};
 use crate::api::Caller;
 
-/// Files that one review reads.
+/// The most files that one review reads.
 const MAX_READ: usize = 2000;
 const MAX_RECIPE: usize = 64 << 10;
 const MAX_LINKS: u8 = 8;
-/// The folders that a command names, and may change to.
+/// The most folders that a command may name, and change to.
 const MAX_FOLDERS: usize = 32;
 
 /// The beginnings of names. Each file in one of these folders is a hook.
@@ -55,9 +55,9 @@ const COMMAND_FILES: [&str; 12] = [
 ];
 const SETTINGS_FILES: [&str; 4] = [".mcp.json", "mcp.json", "opencode.json", ".devcontainer.json"];
 const INSTRUCTION_FILES: [&str; 4] = ["CLAUDE.md", "CLAUDE.local.md", "AGENTS.md", "GEMINI.md"];
-/// In the home folder. Their hooks run in whichever project is open.
+/// These files are in the home folder. Their hooks run in whichever project is open.
 const USER_HOOKS: [&str; 3] = [".claude/settings.json", ".cursor/hooks.json", ".gemini/settings.json"];
-/// In the home folder. Only an absolute path there is about this project.
+/// These files are in the home folder. Only an absolute path there is about this project.
 const USER_SERVERS: [&str; 4] =
     [".claude.json", ".cursor/mcp.json", ".codex/config.toml", ".codeium/windsurf/mcp_config.json"];
 
@@ -79,7 +79,7 @@ const INTERPRETERS: [&str; 16] = [
     "exec",
     "run",
 ];
-/// These do not run the files that they are given.
+/// These programs do not run the files that they are given.
 #[rustfmt::skip]
 const READERS: [&str; 19] = [
     "echo", "printf", "grep", "diff", "git", "ruff", "mypy", "pyright", "black", "isort", "flake8", "pylint", "eslint",
@@ -117,8 +117,8 @@ fn captures<'a>(pattern: &'a Regex, text: &'a [u8]) -> impl Iterator<Item = Stri
     pattern.captures_iter(text).filter_map(first)
 }
 
-/// With its links followed, even to where nothing is yet.
-pub fn followed(path: &Path) -> PathBuf {
+/// Returns the path with its links followed, even to where nothing is yet.
+pub fn resolve_links(path: &Path) -> PathBuf {
     fn follow(path: &Path, links: u8) -> PathBuf {
         let step = |place: PathBuf, name: &OsStr| match (place.join(name).read_link(), links.checked_sub(1)) {
             _ if name == ".." => place.parent().unwrap_or(&place).into(),
@@ -134,18 +134,25 @@ fn begins_with_any(name: &OsStr, starts: &[&str]) -> bool {
     starts.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-/// Whether [`Scripts::add_entry`] has a use for a file or folder of this name.
+/// Returns whether [`Scripts::add_entry`] has a use for a file or folder of this name.
 pub fn may_name_scripts(name: &OsStr) -> bool {
     [&HOOK_FOLDERS[..], &SETTINGS_FOLDERS, &COMMAND_FILES, &SETTINGS_FILES, &INSTRUCTION_FILES]
         .iter()
         .any(|starts| begins_with_any(name, starts))
 }
 
-/// All paths here are the host's, and absolute.
+/// How a command uses a file that it names.
+#[derive(Clone, Copy, PartialEq)]
+enum Usage {
+    Run,
+    Argument,
+}
+
+/// The files that the host runs without being asked. All paths here are the host's, and absolute.
 pub struct Scripts {
-    /// Of the repository, or else of the workspace.
+    /// The top of the repository, or else of the workspace.
     top: PathBuf,
-    /// They need not exist: a new file there would be run too.
+    /// The files that are run. They need not exist: a new file there would be run too.
     files: HashSet<PathBuf>,
     /// Whatever lies directly in one of these is run.
     folders: HashSet<PathBuf>,
@@ -158,9 +165,12 @@ impl Scripts {
         let mut scripts =
             Self { top: top.into(), files: HashSet::new(), folders: HashSet::new(), read: HashSet::new() };
         for name in USER_HOOKS {
-            scripts.add_settings(&git::read_small(&caller.home.join(name)).unwrap_or_default(), Some(top));
+            scripts
+                .add_settings(&host_file::read_small(&caller.home.join(name)).unwrap_or_default(), Some(top));
         }
-        for text in USER_SERVERS.iter().filter_map(|name| git::read_list(&followed(&caller.home), name).ok())
+        for text in USER_SERVERS
+            .iter()
+            .filter_map(|name| host_file::read_list(&resolve_links(&caller.home), name).ok())
         {
             if memchr::memmem::find(&text, top.as_os_str().as_encoded_bytes()).is_some() {
                 scripts.add_settings(&text, None);
@@ -176,19 +186,20 @@ impl Scripts {
     /// Reads a file or folder whose name [`may_name_scripts`].
     pub fn add_entry(&mut self, path: &Path) {
         static IMPORT: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:^|\s)@([\w./-]*\w)"));
-        let (name, folder) = (path.file_name().unwrap_or_default(), path.parent().unwrap_or(path));
+        let name = path.file_name().unwrap_or_default();
+        let folder = path.parent().unwrap_or(path);
         let inside =
             || Vec::from_iter(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
         if begins_with_any(name, &HOOK_FOLDERS) {
-            inside().iter().for_each(|hook| self.add_hook(hook));
+            for hook in &inside() {
+                self.add_hook(hook);
+            }
         } else if begins_with_any(name, &SETTINGS_FOLDERS) {
             for file in inside().into_iter().filter(|file| !file.ends_with("launch.json")) {
                 if file.ends_with("hooks") {
-                    fs::read_dir(file)
-                        .into_iter()
-                        .flatten()
-                        .flatten()
-                        .for_each(|hook| self.add_hook(&hook.path()));
+                    for hook in fs::read_dir(file).into_iter().flatten().flatten() {
+                        self.add_hook(&hook.path());
+                    }
                 } else if file.extension().is_some_and(|ending| ending == "json" || ending == "toml")
                     && let Some(text) = self.read(&file, "")
                     // Any other task waits for the user.
@@ -201,7 +212,7 @@ impl Scripts {
             if begins_with_any(name, &SETTINGS_FILES) {
                 self.add_settings(&text, Some(folder));
             } else if begins_with_any(name, &INSTRUCTION_FILES) {
-                self.files.extend(captures(&IMPORT, &text).map(|import| followed(&folder.join(import))));
+                self.files.extend(captures(&IMPORT, &text).map(|import| resolve_links(&folder.join(import))));
             } else {
                 self.add_commands(&String::from_utf8_lossy(&text), Some(folder));
             }
@@ -210,7 +221,7 @@ impl Scripts {
 
     pub fn add_hook(&mut self, path: &Path) {
         if path.extension() != Some("sample".as_ref()) {
-            self.add_program(&followed(path));
+            self.add_program(&resolve_links(path));
         }
     }
 
@@ -226,11 +237,11 @@ impl Scripts {
         }
     }
 
-    /// Nothing is read twice for the same `part`.
+    /// Reads the start of a file. Nothing is read twice for the same `part`.
     fn read(&mut self, file: &Path, part: &str) -> Option<Vec<u8>> {
         let is_due =
             file.is_file() && self.read.len() < MAX_READ && self.read.insert((file.into(), part.into()));
-        is_due.then(|| git::read_small(file).ok()).flatten()
+        is_due.then(|| host_file::read_small(file).ok()).flatten()
     }
 
     /// Takes the values of those keys that give a program or its arguments, in JSON or TOML.
@@ -247,7 +258,8 @@ impl Scripts {
         self.add_commands(&line.replace("\\\"", "\"").replace("\\/", "/").replace('\n', " "), folder);
     }
 
-    /// A relative path may start at `folder`, at any folder above it, or at a folder that the commands name.
+    /// Adds the files that some commands name. A relative path may start at `folder`, at any folder above it, or at a
+    /// folder that the commands name.
     fn add_commands(&mut self, text: &str, folder: Option<&Path>) {
         static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
             pattern(r#"(?:\$\{[^}]*\}|\$\w+|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))"?/"#)
@@ -288,15 +300,13 @@ impl Scripts {
         }
         for line in &lines {
             for place in Vec::from_iter(captures(&FOLDER, line).flat_map(|word| self.places(&word, &bases))) {
-                fs::read_dir(&place)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .for_each(|entry| self.add_file(entry.path(), false));
+                for entry in fs::read_dir(&place).into_iter().flatten().flatten() {
+                    self.add_file(entry.path(), Usage::Argument);
+                }
                 self.folders.insert(place);
             }
             for place in Vec::from_iter(captures(&QUOTED, line).flat_map(|word| self.places(&word, &bases))) {
-                self.add_file(place, false);
+                self.add_file(place, Usage::Argument);
             }
             for command in line.split(|byte| b";&|(`".contains(byte)) {
                 self.add_words(&Vec::from_iter(captures(&WORD, command)), &bases);
@@ -306,22 +316,28 @@ impl Scripts {
 
     fn add_words(&mut self, words: &[String], bases: &[PathBuf]) {
         let has = |names: &[&str]| words.iter().any(|word| names.contains(&word.as_str()));
-        let (has_scripts, has_targets) = (has(&PACKAGE_MANAGERS), has(&["make", "just"]));
-        let (mut is_run, mut is_only_read, mut option) = (false, false, "");
+        let has_scripts = has(&PACKAGE_MANAGERS);
+        let has_targets = has(&["make", "just"]);
+        let mut is_run = false;
+        let mut is_only_read = false;
+        let mut option = "";
         // With no target, make builds its first.
         if words
             .iter()
             .rfind(|word| !word.starts_with('-'))
             .is_some_and(|last| last == "make" || last == "just")
         {
-            bases.iter().for_each(|base| self.add_target(base, None));
+            for base in bases {
+                self.add_target(base, None);
+            }
         }
         for word in words {
             if word.starts_with('-') {
                 option = word;
                 continue;
             }
-            let (program, option) = (word.rsplit('/').next().unwrap_or(word), std::mem::take(&mut option));
+            let program = word.rsplit('/').next().unwrap_or(word);
+            let option = std::mem::take(&mut option);
             let is_setting = ["-c", "--config", "--rcfile", "--plugin", "--rulesdir"].contains(&option);
             if is_only_read && !is_setting || option.contains("exclude") || option.contains("ignore") {
                 continue;
@@ -334,7 +350,9 @@ impl Scripts {
             // A word after an option may be that option's value, with the program still to come.
             let is_value =
                 is_run && !["", "-m"].contains(&option) && !places.iter().any(|place| place.is_file());
-            places.into_iter().for_each(|place| self.add_file(place, is_run));
+            for place in places {
+                self.add_file(place, if is_run { Usage::Run } else { Usage::Argument });
+            }
             for base in bases {
                 if has_scripts {
                     self.add_package_script(base, word);
@@ -349,19 +367,22 @@ impl Scripts {
         }
     }
 
-    /// Those within the repository.
+    /// Returns the paths within the repository that a word may name.
     fn places(&self, word: &str, bases: &[PathBuf]) -> Vec<PathBuf> {
         let starts = if word.starts_with('/') { &[PathBuf::new()][..] } else { bases };
         Vec::from_iter(
-            starts.iter().map(|base| followed(&base.join(word))).filter(|place| place.starts_with(&self.top)),
+            starts
+                .iter()
+                .map(|base| resolve_links(&base.join(word)))
+                .filter(|place| place.starts_with(&self.top)),
         )
     }
 
-    /// A file that is only an argument is not read, unless it can be run as it is.
-    fn add_file(&mut self, path: PathBuf, is_run: bool) {
+    /// Adds a file. A file that is only an argument is not read, unless it can be run as it is.
+    fn add_file(&mut self, path: PathBuf, usage: Usage) {
         let is_executable =
             fs::metadata(&path).is_ok_and(|found| std::os::unix::fs::MetadataExt::mode(&found) & 0o100 != 0);
-        if is_run || is_executable || path.extension() == Some("sh".as_ref()) {
+        if usage == Usage::Run || is_executable || path.extension() == Some("sh".as_ref()) {
             self.add_program(&path);
         }
         self.files.insert(path);
@@ -383,13 +404,17 @@ impl Scripts {
         let bases = [folder.to_owned(), self.top.clone()];
         for name in imports(&text) {
             let endings = ENDINGS.iter().flat_map(|ending| self.places(&format!("{name}{ending}"), &bases));
-            Vec::from_iter(endings).into_iter().for_each(|place| self.add_file(place, true));
+            for place in Vec::from_iter(endings) {
+                self.add_file(place, Usage::Run);
+            }
         }
     }
 
     fn add_package_script(&mut self, folder: &Path, name: &str) {
         let text = self.read(&folder.join("package.json"), name).unwrap_or_default();
-        manifests::script(&text, name).iter().for_each(|command| self.add_commands(command, Some(folder)));
+        for command in &manifests::script(&text, name) {
+            self.add_commands(command, Some(folder));
+        }
     }
 
     /// Reads the recipe of a target of make or just, and those of its prerequisites.
@@ -397,14 +422,16 @@ impl Scripts {
         for name in ["Makefile", "makefile", "GNUmakefile", "justfile", "Justfile", ".justfile"] {
             let text = self.read(&folder.join(name), target.unwrap_or(":")).unwrap_or_default();
             if let Some((prerequisites, commands)) = rule(&String::from_utf8_lossy(&text), target) {
-                prerequisites.split_whitespace().for_each(|one| self.add_target(folder, Some(one)));
+                for one in prerequisites.split_whitespace() {
+                    self.add_target(folder, Some(one));
+                }
                 self.add_commands(&commands, Some(folder));
             }
         }
     }
 }
 
-/// The prerequisites and the recipe of a target in a makefile, or of its first, with its variables filled in.
+/// Returns the prerequisites and the recipe of a target in a makefile, or of its first, with its variables filled in.
 fn rule(makefile: &str, target: Option<&str>) -> Option<(String, String)> {
     let is_meant = |one: &str| target.map_or(!one.starts_with(['.', '#']), |target| one == target);
     let mut lines = makefile.lines();
@@ -430,7 +457,8 @@ fn rule(makefile: &str, target: Option<&str>) -> Option<(String, String)> {
     Some((prerequisites, commands))
 }
 
-/// The paths that a Python, JavaScript or Ruby program may import, without their endings, and the shell scripts that it names.
+/// Returns the paths that a Python, JavaScript or Ruby program may import, without their endings, and the shell scripts
+/// that it names.
 fn imports(program: &[u8]) -> Vec<String> {
     static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r#"(?:from|import|require|require_relative)\s*\(?\s*["']([\w./-]+)["']|([\w./-]+\.sh)\b"#)

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use similar::DiffTag;
 
-use super::merge::compare;
+use super::line_diff::compare;
+use crate::util::text::BOM;
 
-pub const MARK: char = '\u{feff}';
 const COMPARE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a file's characters are stored.
@@ -20,7 +20,8 @@ pub struct Charset {
 }
 
 impl Charset {
-    /// Of a file that begins with these bytes. A byte order mark wins over `named`, and the default is UTF-8.
+    /// Returns the charset of a file that begins with these bytes. A byte order mark wins over `named`, and the default
+    /// is UTF-8.
     pub fn of(start: &[u8], named: Option<&'static Encoding>) -> Self {
         let marked = Encoding::for_bom(start).map(|(encoding, _)| encoding);
         Self { encoding: marked.or(named).unwrap_or(UTF_8), has_mark: marked.is_some() }
@@ -30,16 +31,16 @@ impl Charset {
         self.encoding == UTF_8
     }
 
-    /// A whole file's text, without its mark. There is none unless encoding that text gives the same bytes.
+    /// Returns a whole file's text, without its mark. There is none unless encoding that text gives the same bytes.
     pub fn decode(self, bytes: &[u8]) -> Option<String> {
         let (text, has_errors) = self.encoding.decode_with_bom_removal(bytes);
         (!has_errors && (self.is_utf8() || self.encode(&text).is_ok_and(|again| again == bytes)))
             .then(|| text.into_owned())
     }
 
-    /// The error is a character that the encoding lacks.
+    /// Encodes text. The error is a character that the encoding lacks.
     pub fn encode(self, text: &str) -> Result<Vec<u8>, char> {
-        let text = if self.has_mark { &format!("{MARK}{text}") } else { text };
+        let text = if self.has_mark { &format!("{BOM}{text}") } else { text };
         if self.encoding == UTF_16LE {
             return Ok(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
         } else if self.encoding == UTF_16BE {
@@ -57,7 +58,7 @@ impl Charset {
 #[derive(Default)]
 pub struct Lines {
     pub bytes: Vec<u8>,
-    /// If the file is in UTF-16, which `bytes` then has as UTF-8.
+    /// The file's charset if that is UTF-16, in which case `bytes` holds the text as UTF-8.
     pub converted_from: Option<Charset>,
 }
 
@@ -70,7 +71,7 @@ impl Lines {
         }
     }
 
-    /// The file's bytes again.
+    /// Converts the text back to the file's encoding.
     pub fn into_stored(self) -> Option<Vec<u8>> {
         match self.converted_from {
             Some(charset) => charset.encode(str::from_utf8(&self.bytes).ok()?).ok(),
@@ -79,7 +80,7 @@ impl Lines {
     }
 }
 
-/// The ending that every line has. There is none if the text has several kinds, or no line that ends.
+/// Returns the ending that every line has. There is none if the text has several kinds, or no line that ends.
 pub fn only_ending(text: &str) -> Option<&'static str> {
     match (text.matches('\n').count(), text.matches("\r\n").count()) {
         (0, _) => text.contains('\r').then_some("\r"),
@@ -108,7 +109,9 @@ pub fn with_endings_of(old: &str, new: &str) -> String {
     let Some(last_ended) = ended.checked_sub(1) else { return new.into() };
     let [old_bodies, new_bodies] =
         [&old_lines, &new_lines].map(|lines| Vec::from_iter(lines.iter().map(|(body, _)| body.as_bytes())));
-    let (mut text, mut old_at, mut rest) = (String::new(), 0, new_lines.iter());
+    let mut text = String::new();
+    let mut old_at = 0;
+    let mut rest = new_lines.iter();
     for op in compare(&old_bodies, &new_bodies, Instant::now() + COMPARE_TIMEOUT) {
         let old_end = old_at + op.old_range().len();
         let last = if op.tag() == DiffTag::Insert { old_at.saturating_sub(1) } else { old_end - 1 };

@@ -1,6 +1,7 @@
 //! `fumehood cp`: the user's own copy of a file or a folder, as a stream, with no filter and no review.
 //!
-//! What comes out of a sandbox still lands in no `.git`, passes through no link, and makes none that leads outside.
+//! What comes out of a sandbox is still never written in a `.git` or through a link, and makes no link that leads
+//! outside.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -14,7 +15,7 @@ use cap_std::fs::{Dir, File, Metadata, OpenOptions};
 
 use super::file_attributes::Attributes;
 use super::merge::with_executable;
-use super::{Blob, Leaf, MAX_DEPTH, host, is_plain_name, names};
+use super::{Blob, Leaf, MAX_DEPTH, host, host_file, is_plain_name, names};
 use crate::api::{self, Copied, Error, Result};
 use crate::wire::{Area, CHUNK, ENTRY_COST, Entry, EntryKind, Piece, Timestamp};
 
@@ -31,15 +32,15 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
     }
 }
 
-struct Tally {
+struct Progress {
     copied: Copied,
-    room: u64,
+    budget: u64,
 }
 
-impl Tally {
+impl Progress {
     fn charge(&mut self, bytes: u64) -> Result<()> {
         let full = || Error::limit("it is larger than the sandbox's disk_mb, so the copy is incomplete");
-        self.room = self.room.checked_sub(bytes).ok_or_else(full)?;
+        self.budget = self.budget.checked_sub(bytes).ok_or_else(full)?;
         Ok(())
     }
 
@@ -59,17 +60,17 @@ pub fn send(
     from: &Path,
     (area, to): (Area, &Path),
     own: &Path,
-    room: u64,
+    budget: u64,
     send: &mut dyn FnMut(Piece) -> Result<()>,
 ) -> Result<Copied> {
-    let mut tally = Tally { copied: Copied::default(), room };
+    let mut progress = Progress { copied: Copied::default(), budget };
     let mut pending = vec![(from.canonicalize().map_err(failed(from))?, to.to_owned())];
     while let Some((from, to)) = pending.pop() {
         let metadata = fs::symlink_metadata(&from).map_err(failed(&from))?;
         let (kind, file) = if from.starts_with(own)
             || !(metadata.is_dir() || metadata.is_file() || metadata.is_symlink())
         {
-            tally.omit(format_args!("{}: it is Fumehood's own, or holds no data", from.display()))?;
+            progress.omit(format_args!("{}: it is Fumehood's own, or holds no data", from.display()))?;
             continue;
         } else if metadata.is_dir() {
             for child in fs::read_dir(&from).map_err(failed(&from))? {
@@ -85,22 +86,21 @@ pub fn send(
         } else {
             (EntryKind::File, Some(fs::File::open(&from).map_err(failed(&from))?))
         };
-        tally.charge(ENTRY_COST + metadata.len())?;
-        let (path, modified) = (
-            to.into_os_string().into_vec(),
-            Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() },
-        );
+        progress.charge(ENTRY_COST + metadata.len())?;
+        let path = to.into_os_string().into_vec();
+        let modified = Timestamp { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() };
         send(Piece::Entry(Entry { area, path, kind, mode: metadata.mode() & 0o777, owner: None, modified }))?;
         if let Some(file) = file {
-            let (mut rest, mut chunk) = (file.take(metadata.len()), Vec::new());
+            let mut rest = file.take(metadata.len());
+            let mut chunk = Vec::new();
             while rest.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(failed(&from))? > 0 {
-                tally.copied.bytes += chunk.len() as u64;
+                progress.copied.bytes += chunk.len() as u64;
                 send(Piece::Data(std::mem::take(&mut chunk)))?;
             }
-            tally.copied.files += 1;
+            progress.copied.files += 1;
         }
     }
-    Ok(tally.copied)
+    Ok(progress.copied)
 }
 
 /// Writes a guest's tree at one host path. Each file appears whole, in place of any that has its name.
@@ -109,7 +109,7 @@ pub struct Extraction {
     parent: Dir,
     name: PathBuf,
     umask: u32,
-    tally: Tally,
+    progress: Progress,
     open: Option<Incoming>,
 }
 
@@ -124,12 +124,13 @@ const INCOMING: &str = ".fumehood-incoming";
 
 impl Drop for Incoming {
     fn drop(&mut self) {
+        // The file is already gone if it was renamed into place.
         let _ = self.folder.remove_file(INCOMING);
     }
 }
 
 impl Extraction {
-    pub fn new(to: &Path, room: u64, umask: u16) -> Result<Self> {
+    pub fn new(to: &Path, budget: u64, umask: u16) -> Result<Self> {
         let (parent, name) = to
             .parent()
             .zip(to.file_name())
@@ -141,25 +142,31 @@ impl Extraction {
             ));
         }
         let copied = Copied { path: to.to_string_lossy().into(), ..Copied::default() };
-        Ok(Self { parent, name: name.into(), umask: umask.into(), tally: Tally { copied, room }, open: None })
+        Ok(Self {
+            parent,
+            name: name.into(),
+            umask: umask.into(),
+            progress: Progress { copied, budget },
+            open: None,
+        })
     }
 
     pub fn add(&mut self, piece: Piece) -> Result<()> {
-        self.tally.charge(if let Piece::Data(bytes) = &piece {
+        self.progress.charge(if let Piece::Data(bytes) = &piece {
             bytes.len().max(1) as u64
         } else {
             ENTRY_COST
         })?;
         match (piece, &mut self.open) {
             (Piece::Data(bytes), Some(Incoming { file: Some(file), path, .. })) => {
-                self.tally.copied.bytes += bytes.len() as u64;
+                self.progress.copied.bytes += bytes.len() as u64;
                 file.write_all(&bytes).map_err(failed(path))
             }
             (Piece::Data(_), _) | (Piece::End, None) => Ok(()),
-            (Piece::Omitted(what), _) => self.tally.omit(what),
+            (Piece::Omitted(what), _) => self.progress.omit(what),
             (Piece::Entry(entry), _) => self.close().and_then(|()| self.begin(entry)),
             (Piece::End, _) => self.close(),
-            (Piece::Again { .. }, _) => {
+            (Piece::Reuse { .. }, _) => {
                 Err(Error::unavailable("the sandbox withheld a file that was asked for"))
             }
         }
@@ -176,7 +183,7 @@ impl Extraction {
         let leaf = match kind {
             _ if names::reaches_git(inner.parent().unwrap_or(inner)) => return Ok(()),
             _ if names::reaches_git(inner) => {
-                return self.tally.omit(format_args!("{}: git would obey it", path.display()));
+                return self.progress.omit(format_args!("{}: git would obey it", path.display()));
             }
             EntryKind::Folder => {
                 let made = host::parent(&self.parent, &path).and_then(|(folder, name)| {
@@ -192,31 +199,34 @@ impl Extraction {
             }
             _ => {
                 return self
-                    .tally
+                    .progress
                     .omit(format_args!("{}: it links to something outside the copy", path.display()));
             }
         };
         let (folder, _) = host::parent(&self.parent, &path).map_err(failed(&path))?;
+        // An interrupted copy may have left this file. If it stays, the write below fails.
         let _ = folder.remove_file(INCOMING);
-        let file = host::write_leaf(&folder, INCOMING.as_ref(), &leaf).map_err(failed(&path))?;
+        let file = host_file::write_leaf(&folder, INCOMING.as_ref(), &leaf).map_err(failed(&path))?;
         self.open = Some(Incoming { folder, path, file, modified });
         Ok(())
     }
 
     fn close(&mut self) -> Result<()> {
         let Some(mut incoming) = self.open.take() else { return Ok(()) };
-        let (file, Incoming { folder, path, modified, .. }) = (incoming.file.take(), &incoming);
+        let file = incoming.file.take();
+        let Incoming { folder, path, modified, .. } = &incoming;
         let age = time::Duration::new(
             modified.seconds.try_into().unwrap_or(0),
             u32::try_from(modified.nanos).unwrap_or(0) % 1_000_000_000,
         );
-        self.tally.copied.files += u64::from(file.is_some());
-        let (file, name) = (file.map(File::into_std), path.file_name().unwrap_or_default());
+        self.progress.copied.files += u64::from(file.is_some());
+        let file = file.map(File::into_std);
+        let name = path.file_name().unwrap_or_default();
         place(folder, name, file, time::UNIX_EPOCH.checked_add(age)).map_err(failed(path))
     }
 
     pub fn finish(self) -> Copied {
-        self.tally.copied
+        self.progress.copied
     }
 }
 
@@ -227,7 +237,7 @@ fn place(
     file: Option<fs::File>,
     modified: Option<time::SystemTime>,
 ) -> io::Result<()> {
-    host::give_away(folder, INCOMING.as_ref(), folder)?;
+    host::chown_if_root(folder, INCOMING.as_ref(), folder)?;
     if let Some(file) = file {
         modified.map_or(Ok(()), |time| file.set_modified(time))?;
         if let Some(old) = folder.symlink_metadata(name).ok().filter(Metadata::is_file) {

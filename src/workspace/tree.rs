@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Blob, Packer};
+use super::{Blob, BlobWriter};
 use crate::api::Result;
 use crate::wire::{Area, ENTRY_COST, Entry, EntryKind, Piece, Stamp, Timestamp};
 
@@ -17,9 +17,9 @@ pub struct Leaf {
     pub is_link: bool,
     pub mode: u32,
     pub modified: Timestamp,
-    /// Git ignores it, and `workspace.include` brought it in. It is never a change.
+    /// Git ignores the file, and `workspace.include` brought it in. It is never a change.
     pub is_ignored: bool,
-    /// The host file's, unless it was so new that it could change again unseen.
+    /// The host file's stamp, unless the file was so new that it could change again unseen.
     pub stamp: Option<Stamp>,
 }
 
@@ -44,16 +44,16 @@ impl Leaf {
     }
 
     pub fn target(&self) -> Result<PathBuf> {
-        Ok(OsString::from_vec(self.content.start()?).into())
+        Ok(OsString::from_vec(self.content.read_start()?).into())
     }
 
-    /// What a guest says of its copy, until something touches that.
+    /// Returns the stamp that a guest reports for its copy, until something touches that copy.
     pub fn pristine_stamp(&self) -> Stamp {
         Stamp::pristine(self.content.size(), self.mode & 0o100 != 0, self.modified)
     }
 }
 
-/// As git has it: of a mode, only the executable bit counts.
+/// Returns whether two files are the same for git, to which only the executable bit of a mode counts.
 pub fn is_same(one: Option<&Leaf>, other: Option<&Leaf>) -> bool {
     let kind = |leaf: Option<&Leaf>| leaf.map(|leaf| (leaf.is_link, leaf.is_executable()));
     kind(one) == kind(other) && one.zip(other).is_none_or(|(one, other)| one.content.equals(&other.content))
@@ -74,8 +74,10 @@ impl Node {
         if let Self::Folder(tree) = self { Some(tree) } else { None }
     }
 
-    pub fn weight(&self) -> u64 {
-        ENTRY_COST + self.leaf().map_or(0, |leaf| leaf.content.size()) + self.folder().map_or(0, Tree::weight)
+    pub fn disk_usage(&self) -> u64 {
+        ENTRY_COST
+            + self.leaf().map_or(0, |leaf| leaf.content.size())
+            + self.folder().map_or(0, Tree::disk_usage)
     }
 }
 
@@ -87,12 +89,12 @@ pub struct Folder {
     pub nodes: BTreeMap<OsString, Node>,
     pub mode: u32,
     pub modified: Timestamp,
-    weight: u64,
+    disk_usage: u64,
 }
 
 impl Default for Folder {
     fn default() -> Self {
-        Self { nodes: BTreeMap::new(), mode: 0o755, modified: Timestamp::now(), weight: 0 }
+        Self { nodes: BTreeMap::new(), mode: 0o755, modified: Timestamp::now(), disk_usage: 0 }
     }
 }
 
@@ -111,11 +113,11 @@ pub struct Edit {
     pub new: Option<Leaf>,
 }
 
-/// In each list, a folder comes before what it holds.
+/// The differences between two trees. In each list, a folder comes before what it holds.
 #[derive(Debug, Clone, Default)]
 pub struct Differences {
     pub edits: Vec<Edit>,
-    /// Folders, with their modes.
+    /// The folders that are made and those that are gone, with their modes.
     pub made: Vec<(PathBuf, u32)>,
     pub gone: Vec<(PathBuf, u32)>,
 }
@@ -123,20 +125,20 @@ pub struct Differences {
 impl Tree {
     pub fn new(nodes: BTreeMap<OsString, Node>, mode: u32, modified: Timestamp) -> Self {
         Self(Arc::new(Folder {
-            weight: nodes.values().map(Node::weight).sum(),
+            disk_usage: nodes.values().map(Node::disk_usage).sum(),
             nodes,
             mode: mode & 0o777 | 0o700,
             modified,
         }))
     }
 
-    /// What it counts for against a disk limit.
-    pub fn weight(&self) -> u64 {
-        self.0.weight
+    /// Returns the bytes that the tree counts for against a disk limit.
+    pub fn disk_usage(&self) -> u64 {
+        self.0.disk_usage
     }
 
-    /// Whether one is a clone of the other.
-    pub fn is(&self, other: &Self) -> bool {
+    /// Returns whether the two trees are clones of each other.
+    pub fn ptr_eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
@@ -149,13 +151,14 @@ impl Tree {
         self.get(path)?.leaf()
     }
 
-    /// Makes the folders on the way, in place of any leaf.
+    /// Sets or removes the node at a path. This makes the folders on the way, in place of any leaf.
     pub fn set(&mut self, path: &Path, node: Option<Node>) {
         let mut names = path.iter();
         let Some(name) = names.next().filter(|_| node.is_some() || self.get(path).is_some()) else { return };
-        let (folder, rest) = (Arc::make_mut(&mut self.0), names.as_path());
+        let folder = Arc::make_mut(&mut self.0);
+        let rest = names.as_path();
         let old = folder.nodes.remove(name);
-        folder.weight -= old.as_ref().map_or(0, Node::weight);
+        folder.disk_usage -= old.as_ref().map_or(0, Node::disk_usage);
         let new = if rest.as_os_str().is_empty() {
             node
         } else {
@@ -163,18 +166,18 @@ impl Tree {
             inner.set(rest, node);
             Some(Node::Folder(inner))
         };
-        folder.weight += new.as_ref().map_or(0, Node::weight);
+        folder.disk_usage += new.as_ref().map_or(0, Node::disk_usage);
         folder.nodes.extend(new.map(|new| (name.into(), new)));
     }
 
-    /// `None` removes a leaf, and leaves a folder alone.
+    /// Sets the leaf at a path. `None` removes a leaf, and leaves a folder alone.
     pub fn set_leaf(&mut self, path: &Path, leaf: Option<Leaf>) {
         if leaf.is_some() || self.leaf(path).is_some() {
             self.set(path, leaf.map(Node::Leaf));
         }
     }
 
-    /// A folder comes before what it holds, which is passed over if `visit` says false.
+    /// Visits each node. A folder comes before what it holds, which is skipped if `visit` returns false.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&Path, &'a Node) -> bool) {
         self.walk_from(&mut PathBuf::new(), visit);
     }
@@ -189,7 +192,7 @@ impl Tree {
         }
     }
 
-    /// The nodes that are wanted, and the folders on the way to them.
+    /// Returns the nodes that are wanted, and the folders on the way to them.
     pub fn filter(&self, is_wanted: impl Fn(&Path, &Node) -> bool) -> Self {
         let mut kept = Self::default();
         self.walk(&mut |path, node| {
@@ -202,7 +205,8 @@ impl Tree {
         kept
     }
 
-    /// No content is read, so a file that was written again with the same bytes is among them.
+    /// Returns the differences from this tree to `new`. No content is read, so a file that was written again with the
+    /// same bytes is among them.
     pub fn differences(&self, new: &Self) -> Differences {
         let mut found = Differences::default();
         found.add(Path::new(""), Some(self), Some(new));
@@ -211,11 +215,15 @@ impl Tree {
 
     pub fn with(&self, Differences { edits, made, gone }: Differences) -> Self {
         let mut tree = self.clone();
-        gone.iter().for_each(|(path, _)| tree.set(path, None));
+        for (path, _) in &gone {
+            tree.set(path, None);
+        }
         for (path, mode) in made {
             tree.set(&path, Some(Node::Folder(Self::new(BTreeMap::new(), mode, Timestamp::now()))));
         }
-        edits.into_iter().for_each(|edit| tree.set_leaf(&edit.path, edit.new));
+        for edit in edits {
+            tree.set_leaf(&edit.path, edit.new);
+        }
         tree
     }
 
@@ -225,7 +233,7 @@ impl Tree {
             let (kind, mode, modified) = match node {
                 Node::Folder(inner) => (EntryKind::Folder, inner.mode, inner.modified),
                 Node::Leaf(leaf) if leaf.is_link => {
-                    (EntryKind::Symlink(leaf.content.start()?), leaf.mode, leaf.modified)
+                    (EntryKind::Symlink(leaf.content.read_start()?), leaf.mode, leaf.modified)
                 }
                 Node::Leaf(leaf) => (EntryKind::File, leaf.mode, leaf.modified),
             };
@@ -244,15 +252,16 @@ impl Tree {
         outcome
     }
 
-    /// The tree that [`Self::send`] sent.
+    /// Rebuilds the tree that [`Self::send`] sent.
     pub fn receive(
-        mut packer: Packer,
+        mut writer: BlobWriter,
         produce: impl FnOnce(&mut dyn FnMut(Piece) -> Result<()>) -> Result<()>,
     ) -> Result<Self> {
-        let (mut tree, mut leaves) = (Self::default(), Vec::<(PathBuf, Leaf)>::new());
+        let mut tree = Self::default();
+        let mut leaves = Vec::<(PathBuf, Leaf)>::new();
         produce(&mut |piece| {
             match (piece, leaves.last_mut()) {
-                (Piece::Data(bytes), Some((_, leaf))) => packer.extend(&mut leaf.content, &bytes)?,
+                (Piece::Data(bytes), Some((_, leaf))) => writer.extend(&mut leaf.content, &bytes)?,
                 (Piece::Entry(Entry { path, kind, mode, modified, .. }), _) => {
                     let path = PathBuf::from(OsString::from_vec(path));
                     match kind {
@@ -269,7 +278,9 @@ impl Tree {
             }
             Ok(())
         })?;
-        leaves.into_iter().for_each(|(path, leaf)| tree.set_leaf(&path, Some(leaf)));
+        for (path, leaf) in leaves {
+            tree.set_leaf(&path, Some(leaf));
+        }
         Ok(tree)
     }
 }
@@ -279,10 +290,10 @@ impl Differences {
         self.edits.is_empty() && self.made.is_empty() && self.gone.is_empty()
     }
 
-    /// `None` stands for no folder.
+    /// Adds the differences between two folders at `path`. `None` stands for no folder.
     pub fn add(&mut self, path: &Path, old: Option<&Tree>, new: Option<&Tree>) {
         match (old, new) {
-            (Some(old), Some(new)) if old.is(new) => return,
+            (Some(old), Some(new)) if old.ptr_eq(new) => return,
             (Some(old), None) => self.gone.push((path.into(), old.mode)),
             (None, Some(new)) => self.made.push((path.into(), new.mode)),
             _ => {}
@@ -296,7 +307,7 @@ impl Differences {
             let nodes = [child(old, name), child(new, name)];
             let [old, new] = nodes.map(|node| node?.leaf());
             let is_kept = |(old, new): (&Leaf, &Leaf)| {
-                old.content.is(&new.content) && (old.mode, old.modified) == (new.mode, new.modified)
+                old.content.ptr_eq(&new.content) && (old.mode, old.modified) == (new.mode, new.modified)
             };
             if old.or(new).is_some() && !old.zip(new).is_some_and(is_kept) {
                 self.edits.push(Edit { path: path.join(name), old: old.cloned(), new: new.cloned() });

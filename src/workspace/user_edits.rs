@@ -1,4 +1,4 @@
-//! Telling whether a change takes back work of the user's that the agent did not knowingly change.
+//! Tells whether a change takes back work of the user's that the agent did not knowingly change.
 //!
 //! That work is each edit that came into the sandbox, and whatever the user has not committed. It can be lost to
 //! `git checkout`, `git clean` or a write from an older text. The agent may change such lines on purpose, and what it
@@ -16,7 +16,7 @@ use super::mentions::Mentions;
 use super::{Blob, Change, Leaf, Node, Tree, View, git, is_same};
 use crate::api::Result;
 
-/// Of each file. Past that, the oldest two become one.
+/// The most edits that are kept for each file. Past that, the oldest two are merged.
 const MAX_EDITS: usize = 8;
 /// The edits of a larger file all become one.
 const MAX_SIZE: u64 = 1 << 20;
@@ -54,17 +54,17 @@ fn differing(old: Option<&Leaf>, new: Option<&Leaf>) -> Vec<LineKey> {
 }
 
 impl UserEdits {
-    /// Where they are in a stored base.
+    /// The folder of a stored base that holds the user's edits.
     pub const FOLDER: &str = git::FOLDER;
 
-    /// For when the user's version is replaced.
+    /// Records that the user's version is being replaced, and returns the file's history.
     fn replace(&mut self, path: &Path, old: Option<&Leaf>) -> &mut FileHistory {
         let file = self.files.entry(path.into()).or_default();
         file.first.get_or_insert_with(|| old.cloned());
         file
     }
 
-    pub fn note_edit(&mut self, path: &Path, old: Option<&Leaf>, new: Option<&Leaf>) {
+    pub fn record_edit(&mut self, path: &Path, old: Option<&Leaf>, new: Option<&Leaf>) {
         let edits = &mut self.replace(path, old).edits;
         edits.push([old.cloned(), new.cloned()]);
         while edits.len() > if new.is_some_and(is_large) { 1 } else { MAX_EDITS } {
@@ -74,33 +74,37 @@ impl UserEdits {
         self.forget_deliberate(path, old, new);
     }
 
-    /// For a change that the user has made or undone, whose lines are theirs again.
+    /// Forgets the agent's deliberate changes after a change that the user has made or undone, whose lines are theirs
+    /// again.
     pub fn forget_deliberate(&mut self, path: &Path, old: Option<&Leaf>, new: Option<&Leaf>) {
         if let Some(file) = self.files.get_mut(path).filter(|file| !file.deliberate.is_empty()) {
-            differing(old, new).iter().for_each(|key| _ = file.deliberate.remove(key));
+            for key in &differing(old, new) {
+                file.deliberate.remove(key);
+            }
             file.result = None;
         }
     }
 
-    /// For a change by a file tool.
-    pub fn note_deliberate(&mut self, path: &Path, old: &[u8], new: &[u8]) {
+    /// Records a change by a file tool.
+    pub fn record_deliberate(&mut self, path: &Path, old: &[u8], new: &[u8]) {
         let [old, new] = [old, new].map(|bytes| Leaf::file(Blob::of(bytes), 0o644));
         self.files.entry(path.into()).or_default().add_deliberate(Some(&old), Some(&new));
     }
 
-    pub fn note_applied(&mut self, path: &Path, old: Option<&Leaf>, new: Option<&Leaf>) {
+    pub fn record_applied(&mut self, path: &Path, old: Option<&Leaf>, new: Option<&Leaf>) {
         self.replace(path, old).add_deliberate(old, new);
     }
 
-    /// For a conflict that the agent has resolved, so that it knows the user's version.
-    pub fn note_resolved(&mut self, path: &Path, old: Option<&Leaf>, theirs: Option<&Leaf>) {
+    /// Records a conflict that the agent has resolved, so that it knows the user's version.
+    pub fn record_resolved(&mut self, path: &Path, old: Option<&Leaf>, theirs: Option<&Leaf>) {
         self.replace(path, old).deliberate.extend(differing(old, theirs));
     }
 
-    /// For each change, whether it takes back work of the user's.
+    /// Returns, for each change, whether it takes back work of the user's.
     pub fn reverted_by(&self, changes: &[Change], view: &View) -> Result<Vec<bool>> {
         // Each path that a change touches: the number of that change, and the content before and after.
-        let (mut doubtful, untouched) = (Vec::new(), FileHistory::default());
+        let mut undecided = Vec::new();
+        let untouched = FileHistory::default();
         for (number, Change { path, from, old, new }) in changes.iter().enumerate() {
             let sides = match from {
                 Some(from) => vec![(from, old.as_ref(), new.as_ref()), (path, None, new.as_ref())],
@@ -109,11 +113,11 @@ impl UserEdits {
             for (path, old, new) in sides {
                 let file = self.files.get(path).unwrap_or(&untouched);
                 if !file.is_all_deliberate(old, new) {
-                    doubtful.push((number, path.as_path(), file, old, new));
+                    undecided.push((number, path.as_path(), file, old, new));
                 }
             }
         }
-        let firsts = Vec::from_iter(doubtful.iter().map(|&(_, path, file, old, _)| (path, file.first(old))));
+        let firsts = Vec::from_iter(undecided.iter().map(|&(_, path, file, old, _)| (path, file.first(old))));
         let committed = Committed::find(view, self.start.as_deref(), &firsts);
         let added = LazyCell::new(|| {
             let added = |Change { old, new, .. }: &Change| {
@@ -123,25 +127,26 @@ impl UserEdits {
             HashSet::<_>::from_iter(changes.iter().flat_map(added))
         });
         let mut reverted = vec![false; changes.len()];
-        for (number, path, file, old, new) in doubtful {
+        for (number, path, file, old, new) in undecided {
             let git = InGit {
                 others: committed.versions(path)?,
                 has_latest: !file.edits.is_empty() && committed.is_in_head(path, old),
             };
-            let (mentions, is_outside_git) = (&self.mentions, committed.is_outside_git(path));
-            let knowledge = match mentions.covers(path) {
-                _ if mentions.has_restored_from_git && !is_outside_git => Knowledge::AfterRestore,
-                true if is_outside_git => Knowledge::OfAll,
-                false if !mentions.has_run_fixer => Knowledge::None,
-                _ => Knowledge::OfFile,
+            let mentions = &self.mentions;
+            let is_outside_git = committed.is_outside_git(path);
+            let intent = match mentions.covers(path) {
+                _ if mentions.has_restored_from_git && !is_outside_git => Intent::AfterRestore,
+                true if is_outside_git => Intent::WholeFile,
+                false if !mentions.has_run_fixer => Intent::None,
+                _ => Intent::SomeLines,
             };
-            reverted[number] |= file.is_reverted(&git, knowledge, [old, new], &|key| added.contains(&key))?;
+            reverted[number] |= file.is_reverted(&git, intent, [old, new], &|key| added.contains(&key))?;
         }
         Ok(reverted)
     }
 
-    /// What is known of these files alone.
-    pub fn about(&self, paths: &HashSet<&Path>) -> Self {
+    /// Returns what is known of these files alone.
+    pub fn subset(&self, paths: &HashSet<&Path>) -> Self {
         let known = paths.iter().filter_map(|&path| Some((path.into(), self.files.get(path)?.clone())));
         Self { files: known.collect(), start: self.start.clone(), mentions: self.mentions.clone() }
     }
@@ -156,7 +161,8 @@ impl UserEdits {
     /// `start` holds the commit's id, and `mentions` the names. Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
-        let (top, leaf) = (Path::new(git::FOLDER), |bytes: &[u8]| Leaf::file(Blob::of(bytes), 0o644));
+        let top = Path::new(git::FOLDER);
+        let leaf = |bytes: &[u8]| Leaf::file(Blob::of(bytes), 0o644);
         let node =
             |content: &Content| content.clone().map_or_else(|| Node::Folder(Tree::default()), Node::Leaf);
         let mentions = self.mentions.encode_for(&base);
@@ -176,11 +182,11 @@ impl UserEdits {
         base
     }
 
-    /// The inverse of [`Self::store_in`].
+    /// Takes out of a base what [`Self::store_in`] has put there.
     pub fn take_from(base: &mut Tree) -> Self {
         let top = base.get(git::FOLDER.as_ref()).and_then(Node::folder).cloned().unwrap_or_default();
         base.set(git::FOLDER.as_ref(), None);
-        let read = |folder: &Tree, name: &str| folder.leaf(name.as_ref())?.content.start().ok();
+        let read = |folder: &Tree, name: &str| folder.leaf(name.as_ref())?.content.read_start().ok();
         let content = |node: &Node| node.leaf().cloned();
         let file = |folder: &Tree| {
             let versions = folder.get("edits".as_ref()).and_then(Node::folder);
@@ -215,15 +221,15 @@ struct InGit {
 
 /// How far the agent meant to change a file as it was when the sandbox began.
 #[derive(Clone, Copy, PartialEq)]
-enum Knowledge {
+enum Intent {
     /// Git has been told to put committed versions back, which may have hit any file.
     AfterRestore,
     /// No call has named the file.
     None,
     /// A call has set out to change some of its lines.
-    OfFile,
+    SomeLines,
     /// A call has named it, and git has no other version that could take its place unnoticed.
-    OfAll,
+    WholeFile,
 }
 
 impl FileHistory {
@@ -236,7 +242,7 @@ impl FileHistory {
         self.result = new.filter(|leaf| !is_large(leaf)).cloned();
     }
 
-    /// Whether nothing but the file tools has changed the file, so that git need not be asked.
+    /// Returns whether nothing but the file tools has changed the file, so that git need not be asked.
     fn is_all_deliberate(&self, base: Option<&Leaf>, new: Option<&Leaf>) -> bool {
         self.result.as_ref().zip(new).is_some_and(|(result, new)| result.content.equals(&new.content)) && {
             let keys = differing(base, new);
@@ -247,24 +253,26 @@ impl FileHistory {
     fn is_reverted(
         &self,
         git: &InGit,
-        knowledge: Knowledge,
+        intent: Intent,
         [base, new]: [Option<&Leaf>; 2],
         is_moved: &dyn Fn(LineKey) -> bool,
     ) -> Result<bool> {
         // Each edit, and whether the agent may have meant to drop some of its lines.
-        let uncommitted = git.others.iter().filter(|_| knowledge != Knowledge::OfAll);
+        let uncommitted = git.others.iter().filter(|_| intent != Intent::WholeFile);
         let uncommitted =
-            uncommitted.map(|version| ([version.as_ref(), self.first(base)], knowledge == Knowledge::OfFile));
+            uncommitted.map(|version| ([version.as_ref(), self.first(base)], intent == Intent::SomeLines));
         let saved = self.edits.iter().map(|edit| (edit.each_ref().map(Option::as_ref), git.has_latest));
         let mut edits = Vec::from_iter(uncommitted.chain(saved));
         edits.retain(|([before, after], _)| !is_same(*before, *after));
         if edits.is_empty() {
             return Ok(false);
         }
-        let (base_lines, new_lines, result) =
-            (Version::of(base)?, Version::of(new)?, Version::of(self.result.as_ref())?);
+        let base_lines = Version::of(base)?;
+        let new_lines = Version::of(new)?;
+        let result = Version::of(self.result.as_ref())?;
         for ([old, edited], may_drop_lines) in edits {
-            let (before, after) = (&Version::of(old)?, &Version::of(edited)?);
+            let before = &Version::of(old)?;
+            let after = &Version::of(edited)?;
             let unknowing = Comparison {
                 before,
                 after,
@@ -277,12 +285,13 @@ impl FileHistory {
             let is_gone_since = |after| {
                 Comparison { after, base: after, is_exempt: &|_| false, ..unknowing }.is_mostly_lost()
             };
-            // The first is for an edit that made an empty file, or changed only white space, the order of lines or the mode.
+            // The first condition is for an edit that made an empty file, or changed only white space, the order of
+            // lines or the mode.
             if before.differing(after).next().is_none() && is_same(old, new) && is_same(edited, base)
                 || unknowing.is_mostly_lost()
-                || unknowing.has_hunk_turned_back()
+                || unknowing.has_hunk_reverted()
                 || !may_drop_lines && unknowing.has_line_dropped()
-                || !may_drop_lines && knowledge == Knowledge::AfterRestore && unknowing.has_line_changed()
+                || !may_drop_lines && intent == Intent::AfterRestore && unknowing.has_line_changed()
                 || self.result.is_some() && is_gone_since(after) && is_gone_since(&result)
             {
                 return Ok(true);
@@ -304,18 +313,18 @@ mod tests {
     }
 
     fn is_reverted(edits: &UserEdits, versions: [&str; 3]) -> bool {
-        is_reverted_with(Knowledge::OfFile, edits, versions)
+        is_reverted_with(Intent::SomeLines, edits, versions)
     }
 
-    fn is_reverted_with(knowledge: Knowledge, edits: &UserEdits, [committed, base, new]: [&str; 3]) -> bool {
+    fn is_reverted_with(intent: Intent, edits: &UserEdits, [committed, base, new]: [&str; 3]) -> bool {
         let git = InGit { others: vec![leaf(committed)], has_latest: committed == base };
         let file = edits.files.get(Path::new("f")).cloned().unwrap_or_default();
-        file.is_reverted(&git, knowledge, [leaf(base).as_ref(), leaf(new).as_ref()], &|_| false).unwrap()
+        file.is_reverted(&git, intent, [leaf(base).as_ref(), leaf(new).as_ref()], &|_| false).unwrap()
     }
 
     fn edited(old: &str, new: &str) -> UserEdits {
         let mut edits = UserEdits::default();
-        edits.note_edit("f".as_ref(), leaf(old).as_ref(), leaf(new).as_ref());
+        edits.record_edit("f".as_ref(), leaf(old).as_ref(), leaf(new).as_ref());
         edits
     }
 
@@ -360,7 +369,8 @@ mod tests {
 
     #[test]
     fn one_hunk_of_several_that_is_turned_back_is_seen() {
-        let (committed, edited) = ("a\nb\nc\nd\ne\n", "one\ntwo\nthree\na\nb\nmine\nc\ne\n");
+        let committed = "a\nb\nc\nd\ne\n";
+        let edited = "one\ntwo\nthree\na\nb\nmine\nc\ne\n";
         for new in ["one\ntwo\nthree\na\nb\nc\ne\n", "one\ntwo\nthree\na\nb\nmine\nc\nd\ne\n"] {
             assert!(is_reverted(&UserEdits::default(), [committed, edited, new]), "{new}");
         }
@@ -376,7 +386,7 @@ mod tests {
             ["a = f(1)\n  b = f(2)\nc = f(3)\n", "a = f(1)\nb = f(2)\nc = f(3)\nmore\n"],
         ] {
             let is_lost = |new: &str| {
-                is_reverted_with(Knowledge::AfterRestore, &UserEdits::default(), [committed, edited, new])
+                is_reverted_with(Intent::AfterRestore, &UserEdits::default(), [committed, edited, new])
             };
             let kept = format!("first\n{}", edited.replace("c = f(3)", "c = g(3)"));
             assert!(is_lost(new) && !is_lost(&kept), "{edited}");
@@ -385,15 +395,16 @@ mod tests {
 
     #[test]
     fn any_line_counts_unless_the_agent_named_a_file_that_had_it_from_the_start() {
-        let (none, versions) = (UserEdits::default(), ["-", "one\ntwo\nthree\n", "one\nthree\n"]);
-        assert!(is_reverted_with(Knowledge::None, &none, versions));
-        assert!(!is_reverted_with(Knowledge::OfFile, &none, versions));
-        assert!(!is_reverted_with(Knowledge::OfAll, &none, ["-", "one\n", "-"]));
-        assert!(is_reverted_with(Knowledge::OfAll, &edited("", versions[1]), versions));
+        let none = UserEdits::default();
+        let versions = ["-", "one\ntwo\nthree\n", "one\nthree\n"];
+        assert!(is_reverted_with(Intent::None, &none, versions));
+        assert!(!is_reverted_with(Intent::SomeLines, &none, versions));
+        assert!(!is_reverted_with(Intent::WholeFile, &none, ["-", "one\n", "-"]));
+        assert!(is_reverted_with(Intent::WholeFile, &edited("", versions[1]), versions));
         let rest = "1\n2\n3\n4\n5\n6\n7\n";
         let [old, new] = ["import b\nimport a\nf(\n x,\n)\nold(y)\n", "import a, b\nf(x)\nnew(y)\n"]
             .map(|code| format!("{code}{rest}"));
-        assert!(!is_reverted_with(Knowledge::None, &none, ["-", &old, &new]));
+        assert!(!is_reverted_with(Intent::None, &none, ["-", &old, &new]));
     }
 
     #[test]
@@ -405,20 +416,21 @@ mod tests {
 
     #[test]
     fn a_line_that_was_deleted_on_purpose_may_go_until_the_user_writes_it_again() {
-        let (mut edits, versions) = (UserEdits::default(), ["a\n", "a\nuser\n", "a\n"]);
-        edits.note_deliberate("f".as_ref(), b"a\nuser\n", b"a\n");
+        let mut edits = UserEdits::default();
+        let versions = ["a\n", "a\nuser\n", "a\n"];
+        edits.record_deliberate("f".as_ref(), b"a\nuser\n", b"a\n");
         assert!(!is_reverted(&edits, versions));
-        edits.note_edit("f".as_ref(), leaf("a\n").as_ref(), leaf("a\nuser\n").as_ref());
+        edits.record_edit("f".as_ref(), leaf("a\n").as_ref(), leaf("a\nuser\n").as_ref());
         assert!(is_reverted(&edits, versions));
     }
 
     #[test]
     fn what_the_agent_makes_of_the_users_lines_is_protected_in_their_place() {
         let mut edits = UserEdits::default();
-        edits.note_deliberate("f".as_ref(), b"one\n", b"two\n");
+        edits.record_deliberate("f".as_ref(), b"one\n", b"two\n");
         assert!(!is_reverted(&edits, ["-", "one\n", "two\nmore\n"]));
         assert!(is_reverted(&edits, ["-", "one\n", "-"]));
-        edits.note_applied("f".as_ref(), leaf("one\n").as_ref(), leaf("two\n").as_ref());
+        edits.record_applied("f".as_ref(), leaf("one\n").as_ref(), leaf("two\n").as_ref());
         assert!(is_reverted(&edits, ["-", "two\n", "-"]));
         assert!(!is_reverted(&edits, ["one\n", "two\n", "one\n"]), "the user had committed theirs");
     }
@@ -428,11 +440,12 @@ mod tests {
 
         #[test]
         fn any_older_text_is_flagged_and_the_latest_is_not(places in prop::collection::vec(0..20usize, 1..12), stale: prop::sample::Index) {
-            let (mut edits, mut versions) = (UserEdits::default(), vec![vec!["first\n".to_owned()]]);
+            let mut edits = UserEdits::default();
+            let mut versions = vec![vec!["first\n".to_owned()]];
             for (number, place) in places.into_iter().enumerate() {
                 let mut next = versions[number].clone();
                 next.insert(place % (next.len() + 1), format!("user{number}\n"));
-                edits.note_edit("f".as_ref(), leaf(&versions[number].concat()).as_ref(), leaf(&next.concat()).as_ref());
+                edits.record_edit("f".as_ref(), leaf(&versions[number].concat()).as_ref(), leaf(&next.concat()).as_ref());
                 versions.push(next);
             }
             let mut stored = edits.store_in(Tree::default());

@@ -1,4 +1,4 @@
-//! Which host folders have changed, as the kernel tells it.
+//! Tracks which host folders have changed, as the kernel tells it.
 //!
 //! An event is queued before the write that caused it returns, so reading the queue misses no finished edit.
 //! Where that does not hold, on macOS and on network file systems, every folder counts as changed.
@@ -18,7 +18,7 @@ pub struct Stale {
 }
 
 impl Stale {
-    /// Whether this folder is, or any beneath it.
+    /// Returns whether this folder, or any folder beneath it, is stale.
     pub fn reaches(&self, folder: &Path) -> bool {
         self.is_all
             || self.folders.range(folder.to_owned()..).next().is_some_and(|next| next.starts_with(folder))
@@ -34,7 +34,7 @@ impl Watcher {
         Self
     }
 
-    pub fn sparing() -> Self {
+    pub fn with_folder_limit() -> Self {
         Self
     }
 
@@ -68,12 +68,13 @@ mod linux {
     const LOCAL: [u32; 9] =
         [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630, 0xf15f];
 
-    /// Empty once any folder could not be watched, which gives the user's other programs the watches back.
+    /// An inotify queue. It is closed once any folder could not be watched, which gives the user's other programs the
+    /// watches back.
     pub struct Watcher {
         watches: Mutex<Option<Watches>>,
-        most_folders: usize,
+        max_folders: usize,
         /// Beyond this many, only files that already have another link are watched.
-        most_files: usize,
+        max_files: usize,
     }
 
     struct Watches {
@@ -83,7 +84,7 @@ mod linux {
         files: HashMap<i32, Vec<PathBuf>>,
     }
 
-    /// How many watches the user may have, in all programs.
+    /// Returns how many watches the user may have, in all programs.
     fn allowed() -> usize {
         let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").unwrap_or_default();
         allowed.trim().parse().unwrap_or(0)
@@ -94,17 +95,17 @@ mod linux {
             let queue = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
             let watches =
                 queue.map(|queue| Watches { queue, folders: HashMap::new(), files: HashMap::new() });
-            Self { watches: Mutex::new(watches), most_folders: usize::MAX, most_files: allowed() / 8 }
+            Self { watches: Mutex::new(watches), max_folders: usize::MAX, max_files: allowed() / 8 }
         }
 
-        /// A watcher that takes at most a quarter of the watches that the user may have.
-        pub fn sparing() -> Self {
-            Self { most_folders: allowed() / 4, ..Self::new() }
+        /// Returns a watcher that takes at most a quarter of the watches that the user may have.
+        pub fn with_folder_limit() -> Self {
+            Self { max_folders: allowed() / 4, ..Self::new() }
         }
 
-        /// To be called before the file is read. `path` is that of its folder.
+        /// Watches a file. Call this before reading the file. `path` is the path of its folder.
         pub fn add_file(&self, folder: &cap_std::fs::Dir, name: &OsStr, path: &Path) {
-            let has_room = lock(&self.watches).as_ref().map(|watches| watches.files.len() < self.most_files);
+            let has_room = lock(&self.watches).as_ref().map(|watches| watches.files.len() < self.max_files);
             let has_other_link = || folder.symlink_metadata(name).is_ok_and(|found| found.nlink() > 1);
             if !has_room.is_some_and(|has_room| has_room || has_other_link()) {
                 return;
@@ -126,7 +127,7 @@ mod linux {
             }
         }
 
-        /// To be called before the folder is listed.
+        /// Watches a folder. Call this before listing the folder.
         pub fn add(&self, folder: &cap_std::fs::Dir, path: &Path) {
             let is_local =
                 rustix::fs::fstatfs(folder).is_ok_and(|found| LOCAL.map(Into::into).contains(&found.f_type));
@@ -135,7 +136,7 @@ mod linux {
             let mut watches = lock(&self.watches);
             let Some(Watches { queue, folders, .. }) = &mut *watches else { return };
             match inotify::add_watch(&*queue, format!("/proc/self/fd/{}", folder.as_raw_fd()), events) {
-                Ok(watch) if is_local && folders.len() < self.most_folders => {
+                Ok(watch) if is_local && folders.len() < self.max_folders => {
                     drop(folders.insert(watch, path.into()))
                 }
                 _ => *watches = None,

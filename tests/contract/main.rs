@@ -31,7 +31,7 @@ macro_rules! cases {
 }
 
 fn main() -> std::process::ExitCode {
-    harness::stand_in::play_if_cast();
+    harness::fake_firecracker::run_if_invoked_as_fake();
     let (arguments, strict) = (Arguments::from_args(), std::env::var_os("FUMEHOOD_TEST_STRICT").is_some());
     let is_root = rustix::process::geteuid().is_root();
     let scratch = tempfile::Builder::new().prefix("fumehood-test-").tempdir().unwrap();
@@ -40,8 +40,8 @@ fn main() -> std::process::ExitCode {
     for target in TARGETS {
         // `auto` would take Firecracker wherever it finds a kernel that has booted.
         let library = libraries.join(if target.runtime == "firecracker" { target.name } else { "shared" });
-        // A survey pulls an image, so a target that the filter leaves out gets none.
-        let met = LazyCell::new(|| target.survey(&library));
+        // Probing a target pulls an image, so a target that the filter leaves out is not probed.
+        let met = LazyCell::new(|| target.probe(&library));
         for suite in suites::ALL.iter().filter(|suite| suite.is_for(target)) {
             let library = (!suite.has_own_images).then(|| library.clone());
             for case in suite.cases {

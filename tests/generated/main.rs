@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fumehood::frontends::mcp::tools;
-use fumehood::install::{Client, advice};
+use fumehood::install::{Client, instructions};
 use serde_json::json;
 
 fn in_checkout(path: &str) -> PathBuf {
@@ -65,14 +65,14 @@ fn the_wire_only_grows() {
 }
 
 #[test]
-fn each_clients_advice_matches_the_skill() {
-    check("claude-skill/cursor/fumehood.mdc", advice::cursor_rules());
-    check("claude-skill/windsurf/fumehood.md", advice::windsurf_rules());
+fn each_clients_instructions_match_the_skill() {
+    check("claude-skill/cursor/fumehood.mdc", instructions::cursor_rules());
+    check("claude-skill/windsurf/fumehood.md", instructions::windsurf_rules());
     for (client, path) in
         [(Client::ClaudeCode, "claude-code/settings.json"), (Client::Cursor, "cursor/permissions.json")]
     {
         let mut settings = json!({});
-        for (key, entries) in advice::permissions(client) {
+        for (key, entries) in instructions::permissions(client) {
             *key.iter().fold(&mut settings, |value, name| &mut value[name]) = json!(entries);
         }
         check(&format!("claude-skill/{path}"), pretty(&settings));

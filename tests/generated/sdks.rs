@@ -15,7 +15,7 @@ const ROOTS: [&str; 19] = [
 ];
 /// The console's, which takes its types from the TypeScript SDK.
 const CONSOLES: [&str; 4] = ["Bearer", "Overview", "Queue", "Timeline"];
-/// Each SDK settles these itself.
+/// Each SDK sets these arguments itself.
 const NOT_OPTIONS: [&str; 2] = ["wait_seconds", "background"];
 
 struct Type<'a> {
@@ -40,7 +40,7 @@ enum Shape<'a> {
     Plain(&'a str),
 }
 
-/// With whether it may be null.
+/// Returns a schema's shape, and whether its value may be null.
 fn shape(schema: &Value) -> (Shape<'_>, bool) {
     let (schema, is_nullable) =
         schema.get("anyOf").map_or((schema, schema["type"].is_array()), |choices| (&choices[0], true));

@@ -1,4 +1,4 @@
-//! The shape of the messages that may pass between one release's host and another's agent.
+//! The shape of the messages that may pass between one release's host and another's guest.
 
 use fumehood::wire::*;
 use serde_reflection::{Tracer, TracerConfig};
@@ -10,7 +10,7 @@ pub fn shape() -> String {
     macro_rules! trace {
         ($($kind:ty),+) => { $(tracer.trace_simple_type::<$kind>().unwrap();)+ };
     }
-    trace!(Plumbing, Input, Range, Manner, Request, Outbound, Expect, Put, Amendment);
+    trace!(StdioMode, Input, Range, ImportMode, Request, Outbound, Expect, Put, WorkspaceEdit);
     trace!(Area, EntryKind, Piece, Child, Listing, Fetched, Change, Incident, FileKind, FailureKind, Reply);
     let lines = |(name, shape)| {
         let shape = serde_json::to_value(shape).unwrap();

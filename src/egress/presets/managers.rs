@@ -1,4 +1,5 @@
-//! How each package manager is asked, how its answer is read, and how its twin in a sandbox is told.
+//! Knows how each package manager is asked for its settings, how its output is read, and how the same package
+//! manager in a sandbox is configured.
 //!
 //! No script touches the network. A login is taken out of every URL before the sandbox sees it.
 
@@ -7,12 +8,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::Settings;
+use super::resolved::Settings;
 use crate::api::{Destination, Preset, Secret};
-use crate::egress::hookup::place;
 use crate::policy::network::Credential;
+use crate::wire::SPOOL_FOLDER;
 
-/// Those of a client's environment that the managers read.
+/// The variables of a client's environment that the package managers read.
 pub const VARIABLES: [&str; 14] = [
     "PIP_INDEX_URL",
     "PIP_EXTRA_INDEX_URL",
@@ -29,7 +30,7 @@ pub const VARIABLES: [&str; 14] = [
     "GONOSUMDB",
     "GOENV",
 ];
-pub const FILES: [&str; 10] = [
+pub const SETTINGS_FILES: [&str; 10] = [
     "~/.config/pip/pip.conf",
     "~/.pip/pip.conf",
     "/etc/pip.conf",
@@ -41,12 +42,18 @@ pub const FILES: [&str; 10] = [
     "~/.mambarc",
     "~/.config/go/env",
 ];
-/// Between two parts of a script's output.
-const BREAK: &str = "\n#fumehood\n";
+/// The line between two parts of a script's output.
+const SEPARATOR: &str = "\n#fumehood\n";
 
+/// Returns the path in the guest of a file that belongs to its network config.
+pub fn guest_path(name: &str) -> String {
+    format!("{SPOOL_FOLDER}/{name}")
+}
+
+/// Returns the script that prints a package manager's settings.
 pub fn script(preset: Preset) -> &'static str {
     match preset {
-        // Only its help tells the default.
+        // Only pip's help tells its default index.
         Preset::Pip => {
             r#"pip() { command pip3 "$@" 2>/dev/null || python3 -m pip "$@"; }
             settings=$(pip config list) || exit; printf '%s\n#fumehood\n' "$settings"
@@ -87,7 +94,7 @@ pub fn without_settings(preset: Preset) -> Option<&'static str> {
 }
 
 /// Returns the preset of the package manager that sends this `User-Agent`.
-pub fn of_user_agent(user_agent: &str) -> Option<Preset> {
+pub fn preset_of_user_agent(user_agent: &str) -> Option<Preset> {
     match user_agent.split(['/', ' ']).next()?.to_ascii_lowercase().as_str() {
         "pip" | "uv" | "poetry" | "pdm" | "pipenv" => Some(Preset::Pip),
         "npm" | "pnpm" | "yarn" | "bun" => Some(Preset::Npm),
@@ -97,7 +104,7 @@ pub fn of_user_agent(user_agent: &str) -> Option<Preset> {
     }
 }
 
-/// `on_host` is the host's own output, if it gave one.
+/// Parses a script's output. `on_host` is the host's own output, if the host gave any.
 pub fn read(
     preset: Preset,
     output: &str,
@@ -114,7 +121,7 @@ pub fn read(
         env: vec![],
         files: vec![],
     };
-    let (first, second) = output.split_once(BREAK).unwrap_or((output, ""));
+    let (first, second) = output.split_once(SEPARATOR).unwrap_or((output, ""));
     let json = || serde_json::from_str(first).unwrap_or_default();
     match preset {
         Preset::Pip => settings.read_pip(first, second),
@@ -130,7 +137,8 @@ pub fn read(
 }
 
 impl Settings {
-    /// Notes a registry, and returns its URL as a sandbox may see it. `None` unless it is HTTP.
+    /// Notes a registry, and returns its URL as a sandbox may see it. Returns `None` unless the URL is HTTP or
+    /// HTTPS.
     fn add(&mut self, text: &str) -> Option<Url> {
         let mut url = Url::parse(text.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
         let at = Destination::of_url(&url)?;
@@ -138,7 +146,9 @@ impl Settings {
             let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
             let pair = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)));
             // The files may be anywhere on that host.
-            [url.path(), "/"].into_iter().for_each(|prefix| self.log_in(at.clone(), prefix, "Basic", &pair));
+            for prefix in [url.path(), "/"] {
+                self.add_login(at.clone(), prefix, "Basic", &pair);
+            }
             url.set_username("").and(url.set_password(None)).ok()?;
         }
         url.set_query(None);
@@ -148,7 +158,7 @@ impl Settings {
         Some(url)
     }
 
-    fn log_in(&mut self, at: Destination, prefix: &str, scheme: &str, secret: &str) {
+    fn add_login(&mut self, at: Destination, prefix: &str, scheme: &str, secret: &str) {
         self.logins.push((prefix.len(), Credential::of_registry(at, prefix, scheme, Secret::new(secret))));
     }
 
@@ -190,7 +200,7 @@ impl Settings {
 
     fn read_npm(&mut self, list: &Value, file: &str) {
         // An audit sends the project's whole tree, which is no download.
-        let mut own_file = String::from("audit=false\n");
+        let mut guest_file = String::from("audit=false\n");
         for (key, value) in list
             .as_object()
             .into_iter()
@@ -198,7 +208,7 @@ impl Settings {
             .filter(|(key, _)| *key == "registry" || key.ends_with(":registry"))
         {
             let Some(url) = value.as_str().and_then(|url| self.add(url)) else { continue };
-            own_file += &format!("{key}={url}\n");
+            guest_file += &format!("{key}={url}\n");
             if key == "registry" {
                 let url = url.as_str().trim_end_matches('/');
                 self.set(
@@ -212,8 +222,8 @@ impl Settings {
                 );
             }
         }
-        self.set(&["NPM_CONFIG_GLOBALCONFIG"], place("npmrc"));
-        self.files.push((place("npmrc"), own_file));
+        self.set(&["NPM_CONFIG_GLOBALCONFIG"], guest_path("npmrc"));
+        self.files.push((guest_path("npmrc"), guest_file));
         for (key, value) in file.lines().flat_map(|line| line.split_once('=')) {
             let (place, scheme) = match key.trim().trim_start_matches('/').rsplit_once(':') {
                 Some((place, "_authToken")) => (place, "Bearer"),
@@ -226,34 +236,37 @@ impl Settings {
             else {
                 continue;
             };
-            match value.contains("${") {
-                true => self.warnings.push(format!(
+            if value.contains("${") {
+                self.warnings.push(format!(
                     "npm's login for {at} is in a variable, and is not sent unless [[credentials]] names that"
-                )),
-                false => self.log_in(
+                ));
+            } else {
+                self.add_login(
                     at,
                     &format!("{}/", prefix.trim_end_matches('/')),
                     scheme,
                     value.trim().trim_matches('"'),
-                ),
+                );
             }
         }
     }
 
-    /// Only sparse registries: one in git would open all of its host.
+    /// Reads only sparse registries, because a registry in git would open all of its host.
     fn read_cargo(&mut self, file: &str, error: &str, home: &str) {
         let file: Value = toml::from_str(file).unwrap_or_default();
         let mut sparse =
             |index: &Value| Some(format!("sparse+{}", self.add(index.as_str()?.strip_prefix("sparse+")?)?));
-        let mut own_file = toml::Table::new();
+        let mut guest_file = toml::Table::new();
         let mut put = |table: &str, name: &str, key: &str, value: &str| {
-            let table = own_file.entry(table).or_insert_with(|| toml::Table::new().into()).as_table_mut();
-            table.map(|table| {
-                table.insert(name.into(), toml::Table::from_iter([(key.into(), value.into())]).into())
-            });
+            let table = guest_file.entry(table).or_insert_with(|| toml::Table::new().into()).as_table_mut();
+            if let Some(table) = table {
+                table.insert(name.into(), toml::Table::from_iter([(key.into(), value.into())]).into());
+            }
         };
         for (name, registry) in file["registries"].as_object().into_iter().flatten() {
-            sparse(&registry["index"]).inspect(|index| put("registries", name, "index", index));
+            if let Some(index) = sparse(&registry["index"]) {
+                put("registries", name, "index", &index);
+            }
         }
         let chain =
             std::iter::successors(Some("crates-io"), |name| file["source"][name]["replace-with"].as_str());
@@ -266,13 +279,15 @@ impl Settings {
         } else {
             error.split('`').find_map(|quoted| self.add(quoted.strip_suffix("config.json")?));
         }
-        self.files
-            .extend((!own_file.is_empty()).then(|| (format!("{home}/config.toml"), own_file.to_string())));
+        self.files.extend(
+            (!guest_file.is_empty()).then(|| (format!("{home}/config.toml"), guest_file.to_string())),
+        );
     }
 
     /// Where the host has a source for the same suite and component, the template is pointed at that.
     fn read_apt(&mut self, own: &str, on_host: &str) {
-        let (mut lines, mut is_moved) = (Vec::new(), false);
+        let mut lines = Vec::new();
+        let mut is_moved = false;
         for (own_url, what) in own.lines().flat_map(|line| line.split_once(' ')) {
             let mirror =
                 on_host.lines().flat_map(|line| line.split_once(' ')).find(|(_, theirs)| *theirs == what);
@@ -283,9 +298,9 @@ impl Settings {
             );
         }
         if is_moved {
-            let [list, parts] = ["sources.list", "sources.list.d"].map(place);
+            let [list, parts] = ["sources.list", "sources.list.d"].map(guest_path);
             self.files.push((
-                place("apt.conf"),
+                guest_path("apt.conf"),
                 format!("Dir::Etc::SourceList \"{list}\";\nDir::Etc::SourceParts \"{parts}\";\n"),
             ));
             self.files.extend([(list, lines.concat()), (format!("{parts}/none.list"), String::new())]);
@@ -293,7 +308,7 @@ impl Settings {
     }
 
     fn read_conda(&mut self, list: &Value) {
-        // Conda gives some as their parts. A token may stand in the path.
+        // Conda gives some channels as their parts. A token may stand in the path.
         let spelled = |channel: &Value| match (channel.as_str(), channel["location"].as_str()) {
             (Some(text), _) => Some(text.split_once("/t/").map_or(text.into(), |(start, rest)| {
                 format!("{start}/{}", rest.split_once('/').unwrap_or_default().1)
@@ -306,20 +321,24 @@ impl Settings {
             )),
         };
         let all = |key: &str| Vec::from_iter(list[key].as_array().into_iter().flatten().flat_map(spelled));
-        let mut shown = |channel: String| match channel.contains(['/', ':']) && Url::parse(&channel).is_ok() {
-            true => self.add(&channel).map(|url| url.as_str().trim_end_matches('/').to_owned()),
-            false => Some(channel),
+        let mut shown = |channel: String| {
+            if channel.contains(['/', ':']) && Url::parse(&channel).is_ok() {
+                self.add(&channel).map(|url| url.as_str().trim_end_matches('/').to_owned())
+            } else {
+                Some(channel)
+            }
         };
         let channels: Vec<_> = all("channels").into_iter().flat_map(&mut shown).collect();
-        let mut own_file = json!({"channels": channels});
+        let mut guest_file = json!({"channels": channels});
         if channels.is_empty() || channels.iter().any(|name| name == "defaults") {
-            own_file["default_channels"] = all("default_channels").into_iter().flat_map(&mut shown).collect();
+            guest_file["default_channels"] =
+                all("default_channels").into_iter().flat_map(&mut shown).collect();
         }
         if let Some(alias) = spelled(&list["channel_alias"]).and_then(shown) {
-            own_file["channel_alias"] = alias.into();
+            guest_file["channel_alias"] = alias.into();
         }
-        self.set(&["CONDARC"], place("condarc.yaml"));
-        self.files.push((place("condarc.yaml"), own_file.to_string()));
+        self.set(&["CONDARC"], guest_path("condarc.yaml"));
+        self.files.push((guest_path("condarc.yaml"), guest_file.to_string()));
     }
 
     fn read_go(&mut self, list: &Value) {
@@ -333,7 +352,7 @@ impl Settings {
         };
         let proxies: Vec<_> = proxies.split([',', '|']).filter_map(shown).collect();
         self.set(&["GOPROXY"], proxies.join(","));
-        // A name, then perhaps a key after `+`, then perhaps a URL.
+        // `GOSUMDB` is a name, then perhaps a key after `+`, then perhaps a URL.
         let (name, url) = sums.split_once(' ').map_or((sums, None), |(name, url)| (name, Some(url)));
         let url = url.and_then(|url| self.add(url));
         if url.is_none() && name != "off" {
@@ -414,7 +433,7 @@ mod tests {
             ("", None),
         ];
         for (user_agent, expected) in cases {
-            assert_eq!(of_user_agent(user_agent), expected, "{user_agent}");
+            assert_eq!(preset_of_user_agent(user_agent), expected, "{user_agent}");
         }
     }
 

@@ -92,7 +92,7 @@ fn all_that_would_weaken_a_sandbox_is_refused_at_once() {
 }
 
 #[test]
-fn what_asks_for_nothing_is_let_pass() {
+fn what_asks_for_nothing_is_accepted() {
     let text = "services:
   a: {image: a, ports: [80], network_mode: bridge, security_opt: ['no-new-privileges:true'], volumes: ['${PWD}/x:/x']}
   b: {image: b, ports: ['80:81', 82, '[::1]:80:81']}

@@ -1,15 +1,15 @@
-//! Compose's own small languages: `${NAME:-default}`, files of variables, and commands as one string.
+//! Parses Compose's own small languages: `${NAME:-default}`, files of variables, and commands as one string.
 
 use std::collections::BTreeMap;
 
 const MAX_DEPTH: usize = 16;
-/// Of a text with its variables filled in.
+/// The most bytes that a text may have with its variables filled in.
 const MAX_SIZE: usize = 120 << 10;
 
 #[derive(Default)]
 pub struct Variables {
     pub values: BTreeMap<String, String>,
-    /// Those that were wanted, with no default, and are not set.
+    /// The variables that were used with no default, and are not set.
     pub unset: Vec<String>,
 }
 
@@ -30,8 +30,8 @@ impl Variables {
                         .ok_or("a `${` is not closed, or lies too deep")?;
                     (self.evaluate(&rest[1..end], depth - 1)?, end + 1)
                 }
-                _ if name_in(rest).is_empty() => ("$".into(), 0),
-                _ => (self.evaluate(name_in(rest), 0)?, name_in(rest).len()),
+                _ if leading_name(rest).is_empty() => ("$".into(), 0),
+                _ => (self.evaluate(leading_name(rest), 0)?, leading_name(rest).len()),
             };
             expanded += &value;
             text = &rest[taken..];
@@ -43,13 +43,15 @@ impl Variables {
     }
 
     fn evaluate(&mut self, expression: &str, depth: usize) -> Result<String, String> {
-        let (name, rest) = expression.split_at(name_in(expression).len());
+        let (name, rest) = expression.split_at(leading_name(expression).len());
         let (rest, needs_text) = rest.strip_prefix(':').map_or((rest, false), |rest| (rest, true));
         let value = self.values.get(name).filter(|value| !(needs_text && value.is_empty())).cloned();
         match (rest.split_at_checked(1), value) {
             (None | Some(("-" | "?", _)), Some(value)) => Ok(value),
             (None, None) => {
-                self.unset.extend((!self.unset.iter().any(|known| known == name)).then(|| name.into()));
+                if !self.unset.iter().any(|known| known == name) {
+                    self.unset.push(name.into());
+                }
                 Ok(String::new())
             }
             (Some(("-", other)), None) | (Some(("+", other)), Some(_)) => self.expand_within(other, depth),
@@ -60,7 +62,7 @@ impl Variables {
     }
 }
 
-fn name_in(text: &str) -> &str {
+fn leading_name(text: &str) -> &str {
     let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(text.len());
     if text.starts_with(|c: char| c.is_ascii_digit()) { "" } else { &text[..end] }
 }
@@ -73,7 +75,7 @@ fn closing_brace(text: &str) -> Option<usize> {
     })
 }
 
-/// The assignments in an `env_file`.
+/// Returns the assignments in an `env_file`.
 pub fn assignments(text: &str) -> impl Iterator<Item = (String, String)> {
     text.lines().map(str::trim).filter(|line| !line.starts_with('#')).filter_map(|line| {
         let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
@@ -84,13 +86,19 @@ pub fn assignments(text: &str) -> impl Iterator<Item = (String, String)> {
     })
 }
 
-/// Split as a shell would, with no expansion.
+/// Splits a line into words as a shell would, with no expansion.
 pub fn words(line: &str) -> Result<Vec<String>, String> {
-    let (mut words, mut word, mut quote, mut characters) = (Vec::new(), None::<String>, None, line.chars());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
+    let mut characters = line.chars();
     while let Some(character) = characters.next() {
         match (character, quote) {
             ('\\', None | Some('"')) => word.get_or_insert_default().extend(characters.next()),
-            ('"' | '\'', None) => (quote, word) = (Some(character), word.or(Some(String::new()))),
+            ('"' | '\'', None) => {
+                quote = Some(character);
+                word.get_or_insert_default();
+            }
             (_, Some(open)) if character == open => quote = None,
             (_, None) if character.is_whitespace() => words.extend(word.take()),
             _ => word.get_or_insert_default().push(character),
@@ -129,13 +137,14 @@ mod tests {
 
         #[test]
         fn doubling_each_dollar_keeps_any_text(text in "[${}:AB?+é-]{0,24}") {
+            // The text may be malformed. This call only checks that nothing panics.
             let _ = expand(&text);
             prop_assert_eq!(expand(&text.replace('$', "$$")), Ok(text));
         }
 
         #[test]
         fn quoted_words_come_back(given in prop::collection::vec("[a '\"\\\\$é]{0,5}", 0..5)) {
-            prop_assert_eq!(words(&crate::formats::shell_line(given.clone())), Ok(given));
+            prop_assert_eq!(words(&crate::formats::values::shell_line(given.clone())), Ok(given));
         }
     }
 }

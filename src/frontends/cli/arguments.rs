@@ -230,7 +230,7 @@ pub enum Command {
         #[arg(long)]
         detach: bool,
     },
-    #[command(name = crate::workspace::land::COMMAND, hide = true)]
+    #[command(name = crate::workspace::apply::COMMAND, hide = true)]
     Land { record: PathBuf },
 }
 
@@ -241,7 +241,7 @@ pub struct Roots {
     pub root: Vec<PathBuf>,
 }
 
-/// A client with no folder open may pass an empty one.
+/// Parses a path that may be empty, as it is from a client with no folder open.
 fn any_path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)
 }
@@ -340,14 +340,16 @@ pub enum TemplateCommand {
 }
 
 impl TemplateCommand {
-    /// To be carried out in order.
+    /// Returns the daemon's tasks for this subcommand, in the order in which they must run.
     pub fn tasks(self) -> anyhow::Result<Vec<TemplateTask>> {
-        let whole = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
+        let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
         Ok(match self {
             Self::Ls => vec![TemplateTask::List],
             Self::Pull { template } => vec![TemplateTask::Pull(template)],
             Self::Build { name, context, file, runtime, kernel } => {
-                let (context, dockerfile, kernel) = (whole(context)?, whole(file)?, whole(kernel)?);
+                let context = absolute(context)?;
+                let dockerfile = absolute(file)?;
+                let kernel = absolute(kernel)?;
                 let built = name
                     .as_deref()
                     .filter(|_| runtime.is_none() || context.is_some() || dockerfile.is_some());
@@ -369,7 +371,7 @@ impl TemplateCommand {
     }
 }
 
-/// A colon after a slash belongs to a host path, as in `./a:b`.
+/// Parses the two arguments of `cp`. A colon after a slash belongs to a host path, as in `./a:b`.
 pub fn transfer(from: &str, to: &str) -> Result<Transfer> {
     fn inside(text: &str) -> Option<(&str, &str)> {
         text.split_once(':').filter(|(sandbox, _)| !sandbox.contains('/'))

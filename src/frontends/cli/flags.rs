@@ -87,7 +87,7 @@ fn assignment(text: &str) -> std::result::Result<(String, String), &'static str>
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }
 
-/// `NAME=VALUE`, or the name of a variable of this process.
+/// Parses `NAME=VALUE`, or takes the value of a bare `NAME` from this process's environment.
 pub fn secret(text: &str) -> std::result::Result<(String, crate::api::Secret), &'static str> {
     let inherited = |_| std::env::var(text).map(|value| (text.into(), value));
     let (name, value) = assignment(text)
@@ -164,7 +164,7 @@ impl CommandFlags {
         })
     }
 
-    /// For a person's own shell.
+    /// Returns the flags that start an interactive shell.
     pub fn shell() -> Self {
         let words = vec!["command -v bash >/dev/null && exec bash; exec sh".into()];
         Self { env: EnvFlags { env: Vec::new() }, cwd: None, timeout_seconds: None, tty: true, words }

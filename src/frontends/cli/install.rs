@@ -1,4 +1,4 @@
-//! `fumehood install` and `uninstall`.
+//! `fumehood install` and `uninstall`: edits the settings of the user's MCP clients, and reports each change.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,14 +6,14 @@ use std::process::ExitCode;
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use super::Shell;
-use super::progress::watcher;
-use super::terminal::{self, complain, remark, say};
-use crate::api::{Allowance, Caller, CheckStatus, Door, Error, Grant, Preset, Result};
-use crate::install::{self, Client, Machine, Program, Revision, Setup, wsl};
-use crate::policy::{self, Places};
-use crate::store::StateFolder;
-use crate::{daemon, frontends};
+use super::context::Context;
+use super::progress::reporter;
+use super::terminal::{self, print, print_error, print_note};
+use super::user_files::{check_project_folder, places, write};
+use crate::api::{Allowance, Caller, CheckStatus, Doctor, Error, Frontend, Grant, Preset, Result};
+use crate::daemon;
+use crate::install::{self, Client, ClientHost, Executable, FileEdit, Installation, wsl};
+use crate::policy::{self, HostPaths};
 
 /// Each preset, and the program whose presence suggests it.
 const MANAGERS: [(Preset, &str); 5] = [
@@ -69,9 +69,10 @@ enum Side {
 }
 
 impl Targets {
-    fn find(&self, caller: &Caller) -> Result<Vec<(Client, Machine)>> {
-        let (here, windows) =
-            (Machine::this(caller), wsl::windows().filter(|_| self.side != Some(Side::Linux)));
+    /// Returns the clients that were named, or else those that are installed, each with the system that it runs on.
+    fn find(&self, caller: &Caller) -> Result<Vec<(Client, ClientHost)>> {
+        let here = ClientHost::this(caller);
+        let windows = wsl::windows().filter(|_| self.side != Some(Side::Linux));
         if self.side == Some(Side::Windows) && windows.is_none() {
             return Err(Error::unavailable(
                 "Windows cannot be reached from here. Run this in WSL2, with cmd.exe on the PATH",
@@ -95,7 +96,7 @@ impl Targets {
             Client::value_variants()
                 .iter()
                 .map(place)
-                .filter(|(client, machine)| fits(*client) && machine.has(*client)),
+                .filter(|(client, host)| fits(*client) && host.has(*client)),
         );
         let names = Vec::from_iter(
             Client::value_variants()
@@ -110,54 +111,79 @@ impl Targets {
     }
 }
 
-/// What has been done so far. One client's failure does not stop the others.
-struct Progress<'a> {
-    shell: &'a Shell,
-    is_dry: bool,
+/// Collects the files that were written and the errors. One client's failure does not stop the others.
+struct Report<'a> {
+    context: &'a Context,
+    is_dry_run: bool,
     files: Vec<serde_json::Value>,
     errors: Vec<String>,
-    places: Places,
+    places: HostPaths,
 }
 
-impl<'a> Progress<'a> {
-    fn new(shell: &'a Shell, targets: &Targets) -> Result<Self> {
+impl<'a> Report<'a> {
+    fn new(context: &'a Context, targets: &Targets) -> Result<Self> {
         let places = places()?;
         if targets.scope == Scope::Project {
-            usable(&shell.project.folder, &places)?;
+            check_project_folder(&context.project.folder, &places)?;
         }
-        Ok(Self { shell, is_dry: targets.dry_run, files: Vec::new(), errors: Vec::new(), places })
+        Ok(Self { context, is_dry_run: targets.dry_run, files: Vec::new(), errors: Vec::new(), places })
     }
 
-    fn tell(&self, text: impl std::fmt::Display) {
-        let _ = (!self.shell.json).then(|| say(text));
+    fn print(&self, text: impl std::fmt::Display) {
+        if !self.context.json {
+            // A closed stdout must not leave the installation half done.
+            let _ = print(text);
+        }
     }
 
-    fn attempt<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.inspect_err(|error| self.errors.push(error.to_string())).map_err(complain).ok()
-    }
-
-    fn write(&mut self, heading: impl std::fmt::Display, revisions: Result<Vec<Revision>>) -> Option<()> {
-        self.tell(heading);
-        self.attempt(revisions)?.iter().try_for_each(|revision| {
-            let (action, path) = (revision.action(), &revision.path);
-            let backup = if self.is_dry { None } else { self.attempt(write(revision, &self.shell.project.folder, &self.places))? };
-            let beside = |backup: &'_ PathBuf| backup.strip_prefix(path.parent().unwrap_or(path)).unwrap_or(backup).to_owned();
-            let kept = backup.as_ref().map(|backup| format!(" (backup: {})", beside(backup).display()));
-            if revision.path.exists() || !revision.is_idle() {
-                self.tell(format_args!("  {}{action} {}{}", if self.is_dry && !revision.is_idle() { "would be " } else { "" }, path.display(), kept.unwrap_or_default()));
+    /// Returns the value, or prints the error and records it for the exit code.
+    fn record<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.errors.push(error.to_string());
+                print_error(error);
+                None
             }
-            if self.is_dry && !revision.is_idle() {
-                revision.edits.iter().for_each(|edit| self.tell(format_args!("    {edit}")));
+        }
+    }
+
+    fn write(&mut self, heading: impl std::fmt::Display, edits: Result<Vec<FileEdit>>) -> Option<()> {
+        self.print(heading);
+        self.record(edits)?.iter().try_for_each(|edit| self.write_file(edit))
+    }
+
+    fn write_file(&mut self, edit: &FileEdit) -> Option<()> {
+        let action = edit.action();
+        let path = &edit.path;
+        let backup = if self.is_dry_run {
+            None
+        } else {
+            self.record(write(edit, &self.context.project.folder, &self.places))?
+        };
+        let is_withheld = self.is_dry_run && !edit.is_noop();
+        if path.exists() || !edit.is_noop() {
+            let tense = if is_withheld { "would be " } else { "" };
+            let folder = path.parent().unwrap_or(path);
+            let kept = backup.as_ref().map(|backup| {
+                format!(" (backup: {})", backup.strip_prefix(folder).unwrap_or(backup).display())
+            });
+            self.print(format_args!("  {tense}{action} {}{}", path.display(), kept.unwrap_or_default()));
+        }
+        if is_withheld {
+            for line in &edit.summary {
+                self.print(format_args!("    {line}"));
             }
-            self.files.push(json!({"path": path.to_string_lossy(), "action": action, "backup": backup.as_deref().map(Path::to_string_lossy)}));
-            Some(())
-        })
+        }
+        let backup = backup.as_deref().map(Path::to_string_lossy);
+        self.files.push(json!({"path": path.to_string_lossy(), "action": action, "backup": backup}));
+        Some(())
     }
 
     fn finish(self) -> anyhow::Result<ExitCode> {
-        if self.shell.json {
-            self.shell.show(
-                &json!({"files": self.files, "dry_run": self.is_dry, "ok": self.errors.is_empty(), "errors": self.errors}),
+        if self.context.json {
+            self.context.show(
+                &json!({"files": self.files, "dry_run": self.is_dry_run, "ok": self.errors.is_empty(), "errors": self.errors}),
                 "",
                 &[],
             )?;
@@ -166,179 +192,155 @@ impl<'a> Progress<'a> {
     }
 }
 
-impl Shell {
-    fn setup<'a>(
-        &'a self,
-        targets: &Targets,
-        (client, machine): &'a (Client, Machine),
-        program: &'a Program,
-    ) -> Setup<'a> {
-        Setup {
-            client: *client,
-            machine,
-            program: &program.path,
-            project: (targets.scope == Scope::Project).then_some(&self.project.folder),
-        }
+fn installation<'a>(
+    context: &'a Context,
+    targets: &Targets,
+    (client, host): &'a (Client, ClientHost),
+    program: &'a Executable,
+) -> Installation<'a> {
+    Installation {
+        client: *client,
+        host,
+        program: &program.path,
+        project: (targets.scope == Scope::Project).then_some(&context.project.folder),
     }
+}
 
-    pub(super) fn uninstall(&self, targets: &Targets) -> anyhow::Result<ExitCode> {
-        let mut progress = Progress::new(self, targets)?;
-        let program = Program::find(&progress.places.state)?;
-        for found in &targets.find(&daemon::surroundings(Door::Cli)?.1)? {
-            progress.write(found.0, self.setup(targets, found, &program).uninstall());
-        }
-        progress.finish()
+pub fn uninstall(context: &Context, targets: &Targets) -> anyhow::Result<ExitCode> {
+    let mut report = Report::new(context, targets)?;
+    let program = Executable::find(&report.places.state)?;
+    for found in &targets.find(&daemon::state_and_caller(Frontend::Cli)?.1)? {
+        report.write(found.0, installation(context, targets, found, &program).uninstall());
     }
+    report.finish()
+}
 
-    pub(super) async fn install(&self, targets: &Targets, extras: Extras) -> anyhow::Result<ExitCode> {
-        let (caller, mut progress) = (daemon::surroundings(Door::Cli)?.1, Progress::new(self, targets)?);
-        let (found, may_ask) = (targets.find(&caller)?, !extras.yes && !self.json && terminal::is_attended());
-        let pinned = (self.has_project && targets.scope == Scope::User).then(|| self.project.folder.clone());
-        let roots = pinned
-            .iter()
-            .chain(&extras.root)
-            .map(|folder| usable(folder, &progress.places))
-            .collect::<Result<Vec<_>>>()?;
+pub async fn install(context: &Context, targets: &Targets, extras: Extras) -> anyhow::Result<ExitCode> {
+    let (_, caller) = daemon::state_and_caller(Frontend::Cli)?;
+    let mut report = Report::new(context, targets)?;
+    let found = targets.find(&caller)?;
+    let may_ask = !extras.yes && !context.json && terminal::is_interactive();
+    let pinned =
+        (context.is_project_named && targets.scope == Scope::User).then(|| context.project.folder.clone());
+    let roots = pinned
+        .iter()
+        .chain(&extras.root)
+        .map(|folder| check_project_folder(folder, &report.places))
+        .collect::<Result<Vec<_>>>()?;
 
-        let allowed =
-            if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
-        if !allowed.is_empty() {
-            let hosts = allowed.into_iter().filter(|host| *host != Allowance::Nothing);
-            let edits = Vec::from_iter(hosts.clone().map(|host| format!("+ network.allow: \"{host}\"")));
-            let grants = Vec::from_iter(hosts.map(Grant::Host));
-            let amend = |old: Option<&[u8]>| {
-                policy::with_grants(&caller.config.to_string_lossy(), old.unwrap_or_default(), &grants)
-                    .map(Some)
-            };
-            let revision =
-                Revision::new(&caller.config, amend).map(|revision| vec![revision.described(edits)]);
-            progress.write("Fumehood", revision);
-        }
-        let program = Program::find(&progress.places.state)?;
-        if program.is_copy() && !targets.dry_run {
-            daemon::secure_folder(&progress.places.state)?;
-            program.install()?;
-            progress.tell(format_args!(
-                "Clients will start a copy of Fumehood, {}, since this package may be removed. Run `fumehood install` again after an upgrade.",
-                program.path.display()
+    let allowed = if extras.allow.is_empty() { offer_presets(&caller, may_ask).await? } else { extras.allow };
+    if !allowed.is_empty() {
+        let hosts = allowed.into_iter().filter(|host| *host != Allowance::Nothing);
+        let summary = Vec::from_iter(hosts.clone().map(|host| format!("+ network.allow: \"{host}\"")));
+        let grants = Vec::from_iter(hosts.map(Grant::Host));
+        let amend = |old: Option<&[u8]>| {
+            policy::with_grants(&caller.config.to_string_lossy(), old.unwrap_or_default(), &grants).map(Some)
+        };
+        let edit = FileEdit::new(&caller.config, amend).map(|edit| vec![edit.with_summary(summary)]);
+        report.write("Fumehood", edit);
+    }
+    let program = Executable::find(&report.places.state)?;
+    if program.is_copy() && !targets.dry_run {
+        daemon::secure_folder(&report.places.state)?;
+        program.install()?;
+        report.print(format_args!(
+            "Clients will start a copy of Fumehood, {}, since this package may be removed. Run `fumehood install` again after an upgrade.",
+            program.path.display()
+        ));
+    }
+    for target in &found {
+        let client = target.0;
+        let installation = installation(context, targets, target, &program);
+        let kept = Vec::from_iter(
+            installation.folders().iter().flat_map(|folder| check_project_folder(folder, &report.places)),
+        );
+        let folders = match client {
+            _ if !roots.is_empty() => roots.clone(),
+            Client::ClaudeDesktop if installation.project.is_none() => {
+                claude_desktop_folders(context, kept, &report.places, may_ask).await?
+            }
+            _ => kept,
+        };
+        let question = format!("Let {client} use Fumehood's tools without asking, all but `apply`?");
+        let with_permissions = extras.permissions
+            || may_ask && installation.permissions_file().is_some() && terminal::confirm(question).await?;
+        if extras.permissions && installation.permissions_file().is_none() {
+            print_note(format_args!(
+                "--permissions is for Claude Code and Cursor. {client} has its own settings for that"
             ));
         }
-        for one in &found {
-            let (setup, client) = (self.setup(targets, one, &program), one.0);
-            let kept =
-                Vec::from_iter(setup.folders().iter().flat_map(|folder| usable(folder, &progress.places)));
-            let folders = match client {
-                _ if !roots.is_empty() => roots.clone(),
-                Client::ClaudeDesktop if setup.project.is_none() => {
-                    self.desktops_folders(kept, &progress.places, may_ask).await?
-                }
-                _ => kept,
-            };
-            let question = format!("Let {client} use Fumehood's tools without asking, all but `apply`?");
-            let with_permissions = extras.permissions
-                || may_ask && setup.permissions_file().is_some() && terminal::confirm(question).await?;
-            if extras.permissions && setup.permissions_file().is_none() {
-                remark(format_args!(
-                    "--permissions is for Claude Code and Cursor. {client} has its own settings for that"
+        if report.write(client, installation.install(&folders, with_permissions)).is_some()
+            && !targets.dry_run
+        {
+            let started =
+                async { install::probe(client, &installation.installed()?, &context.project.folder).await };
+            if let Some(tools) = report.record(started.await) {
+                report.print(format_args!(
+                    "  The server starts, with {tools} tools. Restart {client} to use it."
                 ));
             }
-            if progress.write(client, setup.install(&folders, with_permissions)).is_some() && !targets.dry_run
-            {
-                let started =
-                    async { install::probe(client, &setup.installed()?, &self.project.folder).await };
-                progress.attempt(started.await).inspect(|tools| {
-                    progress.tell(format_args!(
-                        "  The server starts, with {tools} tools. Restart {client} to use it."
-                    ))
-                });
-                setup.cautions().into_iter().for_each(remark);
-            }
+            install::warnings(&installation).into_iter().for_each(print_note);
         }
-        if !targets.dry_run && progress.errors.is_empty() {
-            for check in self
-                .client
-                .doctor(&self.project, watcher())
-                .await?
-                .iter()
-                .filter(|check| check.name == "sandbox" || check.status == CheckStatus::Failed)
-            {
-                match check.status {
-                    CheckStatus::Ok => progress.tell(format_args!("A sandbox {}.", check.detail)),
-                    CheckStatus::Warning => complain(&check.detail),
-                    CheckStatus::Failed => {
-                        progress.attempt::<()>(Err(Error::unavailable(&check.detail)));
-                    }
+    }
+    if !targets.dry_run && report.errors.is_empty() {
+        for check in context
+            .client
+            .call(&context.project, Doctor, reporter())
+            .await?
+            .iter()
+            .filter(|check| check.name == "sandbox" || check.status == CheckStatus::Failed)
+        {
+            match check.status {
+                CheckStatus::Ok => report.print(format_args!("A sandbox {}.", check.detail)),
+                CheckStatus::Warning => print_error(&check.detail),
+                CheckStatus::Failed => {
+                    report.record::<()>(Err(Error::unavailable(&check.detail)));
                 }
             }
         }
-        progress.finish()
     }
+    report.finish()
+}
 
-    /// It has no open folder. Unless the user says otherwise, it keeps those that it has, or gets this one.
-    async fn desktops_folders(
-        &self,
-        mut usual: Vec<PathBuf>,
-        places: &Places,
-        may_ask: bool,
-    ) -> anyhow::Result<Vec<PathBuf>> {
-        if usual.is_empty() {
-            usual.extend(usable(&self.project.folder, places));
+/// Chooses the folders for Claude Desktop, which has no open folder. Unless the user types others, it keeps the folders
+/// that it has, or else gets the current project.
+async fn claude_desktop_folders(
+    context: &Context,
+    mut defaults: Vec<PathBuf>,
+    places: &HostPaths,
+    may_ask: bool,
+) -> anyhow::Result<Vec<PathBuf>> {
+    if defaults.is_empty() {
+        defaults.extend(check_project_folder(&context.project.folder, places));
+    }
+    let mut typed = Vec::new();
+    let shown = Vec::from_iter(defaults.iter().map(|folder| folder.to_string_lossy())).join(", ");
+    loop {
+        let question = match (typed.is_empty(), shown.is_empty()) {
+            _ if !may_ask => break,
+            (true, false) => format!("A project folder for Claude Desktop [{shown}]:"),
+            (true, true) => "A project folder for Claude Desktop:".into(),
+            (false, _) => "Another, or Enter to go on:".into(),
+        };
+        match terminal::ask_verbatim(question).await?.trim_matches(['\'', '"']) {
+            "" => break,
+            folder => typed.extend(check_project_folder(folder.as_ref(), places).map_err(print_note)),
         }
-        let (mut typed, shown) =
-            (Vec::new(), Vec::from_iter(usual.iter().map(|folder| folder.to_string_lossy())).join(", "));
-        loop {
-            let question = match (typed.is_empty(), shown.is_empty()) {
-                _ if !may_ask => break,
-                (true, false) => format!("A project folder for Claude Desktop [{shown}]:"),
-                (true, true) => "A project folder for Claude Desktop:".into(),
-                (false, _) => "Another, or Enter to go on:".into(),
-            };
-            match terminal::ask_exactly(question).await?.trim_matches(['\'', '"']) {
-                "" => break,
-                folder => typed.extend(usable(folder.as_ref(), places).map_err(remark)),
-            }
+    }
+    let folders = if typed.is_empty() { defaults } else { typed };
+    match folders.first() {
+        Some(first) => {
+            print_note(format_args!("Claude Desktop's project is {}. --root names others", first.display()))
         }
-        let folders = if typed.is_empty() { usual } else { typed };
-        match folders.first() {
-            Some(first) => {
-                remark(format_args!("Claude Desktop's project is {}. --root names others", first.display()))
-            }
-            None => remark(
-                "Claude Desktop has no project, so each folder will need your approval. Name some with --root",
-            ),
-        }
-        Ok(folders)
+        None => print_note(
+            "Claude Desktop has no project, so each folder will need your approval. Name some with --root",
+        ),
     }
+    Ok(folders)
 }
 
-pub(super) fn places() -> Result<Places> {
-    let (state, Caller { home, config, .. }) = daemon::surroundings(Door::Cli)?;
-    Ok(Places { home: home.canonicalize().unwrap_or(home), state, config })
-}
-
-/// Returns the backup. That of a project's file may hold tokens, so it is kept where git does not look.
-pub(super) fn write(revision: &Revision, project: &Path, places: &Places) -> Result<Option<PathBuf>> {
-    if !revision.path.starts_with(project) || places.objection(project).is_some() {
-        return revision.write(None);
-    }
-    daemon::secure_folder(&places.state).map_err(Error::internal)?;
-    revision.write(Some(&StateFolder(places.state.clone()).backups()))
-}
-
-pub(super) fn usable(given: &Path, places: &Places) -> Result<PathBuf> {
-    let folder = frontends::project_in(&[given.into()])
-        .map_err(|_| Error::not_found(format!("{} is not a folder. Check its path", given.display())))?
-        .folder;
-    match places.objection(&folder) {
-        Some(objection) => Err(Error::denied(format!(
-            "{} cannot be a project: {objection}. Name a project's own folder",
-            folder.display()
-        ))),
-        None => Ok(folder),
-    }
-}
-
-/// Those that the user's config does not mention yet.
+/// Offers the presets of the user's package managers that the config does not mention yet. Returns those that were
+/// accepted.
 async fn offer_presets(caller: &Caller, may_ask: bool) -> anyhow::Result<Vec<Allowance>> {
     let config = std::fs::read_to_string(&caller.config).unwrap_or_default();
     let is_new = |(preset, program): &(Preset, &str)| {
@@ -348,7 +350,7 @@ async fn offer_presets(caller: &Caller, may_ask: bool) -> anyhow::Result<Vec<All
         Vec::from_iter(MANAGERS.into_iter().filter(is_new).map(|(preset, _)| Allowance::Preset(preset)));
     let names = Vec::from_iter(offered.iter().map(Allowance::to_string)).join(",");
     if !offered.is_empty() && !may_ask {
-        remark(format_args!(
+        print_note(format_args!(
             "to let sandboxes download from your package registries, add --allow {names}, or run `fumehood init` in a project"
         ));
     }

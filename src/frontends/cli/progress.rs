@@ -1,55 +1,60 @@
-//! Slow work, shown on stderr: a bar on a terminal that can draw one, and elsewhere a line for each step.
+//! Shows progress on stderr: a bar on a terminal that can draw one, and elsewhere a line for each step.
 
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::terminal::remark;
+use super::terminal::print_note;
 use crate::api::{self, Lines, Progress};
 
 const WITH_TOTAL: &str = "{wide_msg} [{bar:24}] {bytes}/{total_bytes}, {bytes_per_sec}";
 const WITHOUT_TOTAL: &str = "{wide_msg} {bytes}";
 
-/// Shows what it is given, and clears up when it is dropped.
-pub fn watcher() -> impl FnMut(Progress) {
-    let mut gauge = Gauge::default();
-    move |progress| gauge.show(progress)
+/// Returns a callback that shows progress. Dropping the callback clears its bar.
+pub fn reporter() -> impl FnMut(Progress) {
+    let mut reporter = Reporter::default();
+    move |progress| reporter.show(progress)
 }
 
 #[derive(Default)]
-struct Gauge {
+struct Reporter {
     step: String,
     bar: Option<ProgressBar>,
 }
 
-impl Gauge {
+impl Reporter {
     fn show(&mut self, progress: Progress) {
         let (what, done, total) = match progress {
             Progress::Step { what, done, total } => (what, done, total),
             Progress::Line(line) => {
                 self.clear();
-                let shown = if line.is_empty() { Lines::default() } else { Lines::barred(&line) };
+                let shown = if line.is_empty() { Lines::default() } else { Lines::log_line(&line) };
+                // A closed stderr must not fail the call.
                 let _ = writeln!(io::stderr(), "{}", shown.text());
                 return;
             }
-            Progress::Asking(_) => {
+            Progress::AwaitingApproval(_) => {
                 self.clear();
-                return remark(progress);
+                return print_note(progress);
             }
         };
         if what != self.step {
             self.clear();
             self.bar = Some(bar(&what, total)).filter(|bar| !bar.is_hidden());
             if self.bar.is_none() {
-                remark(&what);
+                print_note(&what);
             }
             self.step = what;
         }
-        self.bar.iter().for_each(|bar| bar.set_position(done));
+        if let Some(bar) = &self.bar {
+            bar.set_position(done);
+        }
     }
 
     fn clear(&mut self) {
-        self.bar.take().inspect(ProgressBar::finish_and_clear);
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
     }
 }
 
@@ -59,7 +64,7 @@ fn bar(what: &str, total: u64) -> ProgressBar {
     ProgressBar::new(total).with_style(style).with_message(api::one_line(what))
 }
 
-impl Drop for Gauge {
+impl Drop for Reporter {
     fn drop(&mut self) {
         self.clear();
     }

@@ -1,10 +1,10 @@
-//! Results laid out for a person.
+//! Formats results as text and tables for a person.
 
 use std::time::Duration;
 
 use crate::api::{
-    self, Check, CheckStatus, Collected, Created, Difference, Lines, Listing, Name, Replayed, ReplayedStep,
-    Ruling, StepOutcome, TemplateInfo, TokenInfo, Usage, size,
+    self, Check, CheckStatus, Collected, Created, Difference, Lines, Listing, Name, PolicyCheckResult,
+    Replayed, ReplayedStep, StepOutcome, TemplateInfo, TokenInfo, Usage, size,
 };
 
 pub fn listing(listing: &Listing) -> Lines {
@@ -12,7 +12,7 @@ pub fn listing(listing: &Listing) -> Lines {
     let sandboxes = listing.sandboxes.iter().map(|sandbox| {
         let left = humantime::format_duration(Duration::from_secs(sandbox.expires_in_seconds));
         let state = match (&sandbox.service_of, sandbox.persistent) {
-            (Some(head), _) => format!("{}, for {head}", sandbox.state),
+            (Some(owner), _) => format!("{}, for {owner}", sandbox.state),
             (None, true) => format!("{}, persistent", sandbox.state),
             (None, false) => format!("{}, ends in {left}", sandbox.state),
         };
@@ -59,7 +59,7 @@ pub fn listing(listing: &Listing) -> Lines {
     Lines::paragraphs(tables.into_iter().chain(table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes)))
 }
 
-/// What is to be said of a new sandbox.
+/// Returns the notes on a new sandbox: its warnings, its services' addresses and its URLs.
 pub fn creation(Created { warnings, services, urls, .. }: &Created) -> Vec<String> {
     let servers = services.iter().filter(|service| !service.addresses.is_empty());
     let servers = servers
@@ -112,7 +112,8 @@ pub fn tokens(tokens: &[TokenInfo]) -> Lines {
         .unwrap_or_else(|| "There is no token.".into())
 }
 
-/// Later lines of a remedy start at the margin, so that they can be pasted into a shell.
+/// Formats the checks of `doctor`. Later lines of a remedy start at the margin, so that they can be pasted into a
+/// shell.
 pub fn checks(checks: &[Check]) -> Lines {
     /// These checks read only this machine, and their remedies have commands.
     const WITH_COMMANDS: [&str; 2] = ["kernel", "gvisor"];
@@ -128,7 +129,7 @@ pub fn checks(checks: &[Check]) -> Lines {
     checks.iter().map(line).collect()
 }
 
-/// `None` if there are no rows.
+/// Aligns rows under a header. Returns `None` if there are no rows.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<Lines> {
     let rows = rows.map(|row| row.map(|cell| api::one_line(&cell)));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
@@ -141,13 +142,13 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     (rows.len() > 1).then(|| rows.iter().map(line).collect())
 }
 
-pub fn ruling(Ruling { action, reason, notes, .. }: &Ruling) -> Lines {
+pub fn ruling(PolicyCheckResult { action, reason, notes, .. }: &PolicyCheckResult) -> Lines {
     let notes = notes.iter().map(|note| format!("  {note}"));
     [format!("{action}: {reason}")].into_iter().chain(notes).collect()
 }
 
 pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> Lines {
-    const NAMED: usize = 50;
+    const MAX_LISTED_FILES: usize = 50;
     let code = |code: Option<i32>| code.map_or("none".into(), |code| code.to_string());
     let step =
         |(ReplayedStep { what, recorded, replayed, outcome, notes }, number): (&ReplayedStep, usize)| {
@@ -163,7 +164,7 @@ pub fn replay(Replayed { sandbox_id, is_same, steps, files, .. }: &Replayed) -> 
         };
     let mut lines: Vec<_> = steps.iter().zip(1..).flat_map(step).collect();
     let differing = files.as_deref().unwrap_or_default();
-    lines.extend(differing.iter().take(NAMED).map(|file| {
+    lines.extend(differing.iter().take(MAX_LISTED_FILES).map(|file| {
         let how = match file.difference {
             Difference::Content => "differs",
             Difference::OnlyRecorded => "is only in the original",

@@ -1,5 +1,5 @@
-//! The user's terminal. What comes from a sandbox is shown there as text, and never drives it.
-//! All that is said there is [`Lines`], so no such text can begin a line either.
+//! Prints to the user's terminal, and prompts there. Output from a sandbox is shown as text, and never controls the
+//! terminal. Every message is [`Lines`], so a sandbox's text cannot begin a line either.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -13,57 +13,60 @@ use tokio::io::AsyncReadExt;
 use crate::api::{self, CommandResult, Error, Lines, printable};
 use crate::daemon::Output;
 
-/// As a shell reports a program whose reader has gone.
+/// The exit code that a shell reports for a program that SIGPIPE has killed.
 const BROKEN_PIPE: i32 = 128 + 13;
 
-pub fn say(text: impl Into<Lines>) -> io::Result<()> {
+pub fn print(text: impl Into<Lines>) -> io::Result<()> {
     writeln!(io::stdout(), "{}", text.into().text())
 }
 
-/// JSON escapes most controls itself. This escapes the rest, in a way that is still JSON.
-pub fn say_json(json: &str) -> io::Result<()> {
+/// Prints JSON to stdout. JSON escapes most control characters itself, and this escapes the rest as JSON would.
+pub fn print_json(json: &str) -> io::Result<()> {
     let escape =
         |c: char| if api::is_printable(c) { c.to_string() } else { format!("\\u{:04x}", u32::from(c)) };
     writeln!(io::stdout(), "{}", json.chars().map(escape).collect::<String>())
 }
 
-pub fn remark(text: impl Into<Lines>) {
+/// Prints a line to stderr. A failure is ignored, since there is nowhere left to report it.
+pub fn print_note(text: impl Into<Lines>) {
     let _ = writeln!(io::stderr(), "fumehood: {}", text.into().text());
 }
 
-/// For an error, which may end with a log.
-pub fn complain(error: impl Display) {
-    remark(Lines::message(error));
+/// Prints an error to stderr. The error may end with the lines of a log.
+pub fn print_error(error: impl Display) {
+    print_note(Lines::message(error));
 }
 
-/// Whether a person is there to be asked.
-pub fn is_attended() -> bool {
-    io::stdin().is_terminal() && keyboard().is_ok()
+/// Returns whether there is a terminal on which to prompt the user.
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && open_tty().is_ok()
 }
 
-/// While a question is open, it alone reads the terminal, and no sandbox writes there.
-static IS_ASKING: AtomicBool = AtomicBool::new(false);
+/// While a prompt is open, only the prompt reads the terminal, and no sandbox writes there.
+static IS_PROMPTING: AtomicBool = AtomicBool::new(false);
 
-struct Asking;
+struct PromptGuard;
 
-impl Drop for Asking {
+impl Drop for PromptGuard {
     fn drop(&mut self) {
-        IS_ASKING.store(false, Ordering::Relaxed);
+        IS_PROMPTING.store(false, Ordering::Relaxed);
     }
 }
 
-fn keyboard() -> io::Result<File> {
+fn open_tty() -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty")
 }
 
-/// It polls, since macOS cannot wait for this device. So dropping the future takes no later line.
-async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
-    let (mut keyboard, mut line) = (keyboard()?, [0; 4096]);
+/// Reads a line from the terminal. It polls, since macOS cannot wait on this device, so a dropped future consumes no
+/// later line.
+async fn read_line(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
+    let mut tty = open_tty()?;
+    let mut line = [0; 4096];
     loop {
         // In the background, a read would stop this process.
-        let is_behind =
-            rustix::termios::tcgetpgrp(&keyboard).is_ok_and(|group| group != rustix::process::getpgrp());
-        match (may_read() && !is_behind).then(|| keyboard.read(&mut line)) {
+        let is_in_background =
+            rustix::termios::tcgetpgrp(&tty).is_ok_and(|group| group != rustix::process::getpgrp());
+        match (may_read() && !is_in_background).then(|| tty.read(&mut line)) {
             Some(Ok(read)) => return Ok(line[..read].into()),
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => tokio::time::sleep(Duration::from_millis(20)).await,
@@ -71,19 +74,20 @@ async fn typed(may_read: impl Fn() -> bool) -> io::Result<Vec<u8>> {
     }
 }
 
-/// A line in lower case.
+/// Prompts the user, and returns the reply in lower case.
 pub async fn ask(question: impl Into<Lines>) -> io::Result<String> {
-    ask_exactly(question).await.map(|line| line.to_lowercase())
+    ask_verbatim(question).await.map(|line| line.to_lowercase())
 }
 
-/// Nothing typed before the question counts.
-pub async fn ask_exactly(question: impl Into<Lines>) -> io::Result<String> {
-    let (mut keyboard, _asking) = (keyboard()?, Asking);
-    IS_ASKING.store(true, Ordering::Relaxed);
-    while keyboard.read(&mut [0; 256]).is_ok_and(|read| read > 0) {}
+/// Prompts the user, and returns the reply as it was typed. Input from before the prompt is discarded.
+pub async fn ask_verbatim(question: impl Into<Lines>) -> io::Result<String> {
+    let mut tty = open_tty()?;
+    let _prompt = PromptGuard;
+    IS_PROMPTING.store(true, Ordering::Relaxed);
+    while tty.read(&mut [0; 256]).is_ok_and(|read| read > 0) {}
     let question = format!("{} ", question.into().text());
     File::options().write(true).open("/dev/tty")?.write_all(question.as_bytes())?;
-    Ok(String::from_utf8_lossy(&typed(|| true).await?).trim().into())
+    Ok(String::from_utf8_lossy(&read_line(|| true).await?).trim().into())
 }
 
 pub async fn confirm(question: impl Into<Lines>) -> io::Result<bool> {
@@ -92,38 +96,42 @@ pub async fn confirm(question: impl Into<Lines>) -> io::Result<bool> {
         .map(|reply| ["y", "yes"].contains(&reply.as_str()))
 }
 
+/// Returns the next input for a command, or `None` at the end of the input.
 pub async fn next_input() -> Option<Vec<u8>> {
-    if is_attended() {
-        return typed(|| !IS_ASKING.load(Ordering::Relaxed)).await.ok().filter(|line| !line.is_empty());
+    if is_interactive() {
+        return read_line(|| !IS_PROMPTING.load(Ordering::Relaxed))
+            .await
+            .ok()
+            .filter(|line| !line.is_empty());
     }
     let mut bytes = Vec::with_capacity(64 << 10);
     tokio::io::stdin().read_buf(&mut bytes).await.ok().filter(|&read| read > 0).map(|_| bytes)
 }
 
-/// A command's two outputs: byte for byte into a pipe or file, and made safe for a terminal.
+/// Writes a command's stdout and stderr: byte for byte to a pipe or file, and sanitized to a terminal.
 pub struct Streams {
-    stdout: Option<Screen>,
-    stderr: Option<Screen>,
+    stdout: Option<Sanitizer>,
+    stderr: Option<Sanitizer>,
 }
 
 impl Streams {
     pub fn new() -> Self {
         Self {
-            stdout: io::stdout().is_terminal().then(Screen::default),
-            stderr: io::stderr().is_terminal().then(Screen::default),
+            stdout: io::stdout().is_terminal().then(Sanitizer::default),
+            stderr: io::stderr().is_terminal().then(Sanitizer::default),
         }
     }
 
-    /// Waits while a question is open, which a command's output could otherwise push off the screen or mimic.
+    /// Writes output once no prompt is open, since the output could push a prompt off the screen or mimic it.
     pub async fn write(&mut self, output: Output) -> api::Result<()> {
-        while IS_ASKING.load(Ordering::Relaxed) {
+        while IS_PROMPTING.load(Ordering::Relaxed) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        let (screen, bytes, target): (_, _, &mut dyn Write) = match output {
+        let (sanitizer, bytes, target): (_, _, &mut dyn Write) = match output {
             Output::Stdout(bytes) => (&mut self.stdout, bytes, &mut io::stdout()),
             Output::Stderr(bytes) => (&mut self.stderr, bytes, &mut io::stderr()),
         };
-        let bytes = screen.as_mut().map(|screen| screen.text(&bytes).into_bytes()).unwrap_or(bytes);
+        let bytes = sanitizer.as_mut().map(|sanitizer| sanitizer.text(&bytes).into_bytes()).unwrap_or(bytes);
         match target.write_all(&bytes).and_then(|()| target.flush()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(BROKEN_PIPE),
             written => written
@@ -132,15 +140,15 @@ impl Streams {
     }
 }
 
-/// A command's two outputs, gathered for `--json`.
+/// A command's stdout and stderr, captured for `--json`.
 #[derive(Default)]
-pub struct Gathered {
+pub struct CapturedOutput {
     stdout: Vec<u8>,
     stderr: Vec<u8>,
     truncated: bool,
 }
 
-impl Gathered {
+impl CapturedOutput {
     pub fn add(&mut self, output: Output) {
         let (kept, bytes) = match output {
             Output::Stdout(bytes) => (&mut self.stdout, bytes),
@@ -159,17 +167,18 @@ impl Gathered {
 }
 
 #[derive(Default)]
-struct Screen {
+struct Sanitizer {
     /// The beginning of a character whose end has yet to come.
     pending: Vec<u8>,
 }
 
-impl Screen {
-    /// Carriage returns pass, because progress bars are made of them.
+impl Sanitizer {
+    /// Returns the complete characters so far, with controls escaped. Carriage returns pass, because progress bars need
+    /// them.
     fn text(&mut self, bytes: &[u8]) -> String {
         self.pending.extend(bytes);
         let whole: Vec<_> =
-            self.pending.drain(..self.pending.len() - api::unfinished(&self.pending)).collect();
+            self.pending.drain(..self.pending.len() - api::incomplete_utf8_len(&self.pending)).collect();
         String::from_utf8_lossy(&whole).split('\r').map(printable).collect::<Vec<_>>().join("\r")
     }
 }
@@ -180,8 +189,8 @@ mod tests {
 
     #[test]
     fn a_terminal_gets_whole_characters_and_no_escape_codes() {
-        let mut screen = Screen::default();
-        assert_eq!(screen.text(b"\x1b]0;title\x07 50%\r\xe2\x82"), "\\u{1b}]0;title\\u{7} 50%\r");
-        assert_eq!(screen.text(b"\xac\n"), "€\n");
+        let mut sanitizer = Sanitizer::default();
+        assert_eq!(sanitizer.text(b"\x1b]0;title\x07 50%\r\xe2\x82"), "\\u{1b}]0;title\\u{7} 50%\r");
+        assert_eq!(sanitizer.text(b"\xac\n"), "€\n");
     }
 }

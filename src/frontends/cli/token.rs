@@ -1,7 +1,8 @@
-//! `fumehood token`.
+//! `fumehood token`: creates, lists and revokes the tokens of a shared server.
 
-use super::{Shell, report};
-use crate::api::{Minted, Name, Role, TokenInfo, TokenTask};
+use super::context::Context;
+use super::report;
+use crate::api::{CreateToken, ListTokens, Minted, Name, RevokeToken, Role, TokenInfo};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,35 +26,28 @@ pub enum Command {
     Revoke { name: Name },
 }
 
-impl Shell {
-    pub(super) async fn token(&self, command: Command) -> anyhow::Result<()> {
-        let Self { client, project, .. } = self;
-        match command {
-            Command::Create { name, user, role, expires } => {
-                let task = TokenTask::Create {
-                    user: user.unwrap_or(name.clone()),
-                    name,
-                    role,
-                    seconds: expires.as_secs(),
-                };
-                let minted: Minted = client.token(project, task).await?;
-                let TokenInfo { user, expires_at, .. } = &minted.info;
-                let remark =
-                    format!("this is {user}'s, as {role}, until {expires_at}. It cannot be shown again");
-                self.show(&minted, minted.token.reveal(), &[remark])
-            }
-            Command::Ls => {
-                let tokens: Vec<TokenInfo> = client.token(project, TokenTask::List).await?;
-                self.show(&tokens, report::tokens(&tokens), &[])
-            }
-            Command::Revoke { name } => {
-                let revoked: TokenInfo = client.token(project, TokenTask::Revoke(name)).await?;
-                self.show(
-                    &revoked,
-                    format_args!("{} is revoked. Its user's sandboxes stay.", revoked.name),
-                    &[],
-                )
-            }
+pub async fn token(context: &Context, command: Command) -> anyhow::Result<()> {
+    let Context { client, project, .. } = context;
+    match command {
+        Command::Create { name, user, role, expires } => {
+            let task =
+                CreateToken { user: user.unwrap_or(name.clone()), name, role, seconds: expires.as_secs() };
+            let minted: Minted = client.call(project, task, drop).await?;
+            let TokenInfo { user, expires_at, .. } = &minted.info;
+            let note = format!("this is {user}'s, as {role}, until {expires_at}. It cannot be shown again");
+            context.show(&minted, minted.token.reveal(), &[note])
+        }
+        Command::Ls => {
+            let tokens: Vec<TokenInfo> = client.call(project, ListTokens, drop).await?;
+            context.show(&tokens, report::tokens(&tokens), &[])
+        }
+        Command::Revoke { name } => {
+            let revoked: TokenInfo = client.call(project, RevokeToken(name), drop).await?;
+            context.show(
+                &revoked,
+                format_args!("{} is revoked. Its user's sandboxes stay.", revoked.name),
+                &[],
+            )
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a request's body within its limits, and bounding a response's life.
+//! Reads a request's body within its limits, and bounds how long a response's body lasts.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,43 +14,44 @@ use hyper::body::{Frame, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::reply::{closing, come_back, is_event_stream, refusal};
+use super::reply::{close_connection, error_response, is_event_stream, retry_later};
 use crate::api::Error;
 use crate::frontends::mcp::MAX_MESSAGE;
 
-/// For a whole body, or for each part of an upload.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a whole body, or each part of an upload, may take to arrive.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the rest of a refused body is read. A client that is cut off in mid-send never sees the answer.
-const DRAINED_FOR: Duration = Duration::from_secs(2);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn incomplete() -> Error {
     Error::invalid("the body did not arrive whole. Send it again")
 }
 
-/// With its share of `room`, which counts bytes.
-pub async fn gather(
+/// Reads a whole body. Returns it with a permit for its size from `budget`, which counts bytes.
+pub async fn read_whole(
     headers: &HeaderMap,
     mut body: Body,
-    room: &Arc<Semaphore>,
+    budget: &Arc<Semaphore>,
 ) -> Result<(Bytes, Option<OwnedSemaphorePermit>), Box<Response>> {
-    let (mut bytes, mut held) = (Vec::new(), None::<OwnedSemaphorePermit>);
-    let late = || refusal(StatusCode::REQUEST_TIMEOUT, incomplete());
+    let mut bytes = Vec::new();
+    let mut held: Option<OwnedSemaphorePermit> = None;
+    let timed_out = || error_response(StatusCode::REQUEST_TIMEOUT, incomplete());
     let read = async {
         while bytes.len() as u64 + body.size_hint().lower() <= MAX_MESSAGE as u64 {
             let data = match body.frame().await {
                 Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
-                Some(Err(_)) => return Some(late()),
+                Some(Err(_)) => return Some(timed_out()),
                 None => return None,
             };
-            let Ok(share) = room.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX))
+            let Ok(permit) = budget.clone().try_acquire_many_owned(data.len().try_into().unwrap_or(u32::MAX))
             else {
-                return Some(come_back(Error::limit(
+                return Some(retry_later(Error::limit(
                     "too many of your large requests are under way. Send fewer at once",
                 )));
             };
             match &mut held {
-                Some(earlier) => earlier.merge(share),
-                None => held = Some(share),
+                Some(earlier) => earlier.merge(permit),
+                None => held = Some(permit),
             }
             bytes.extend_from_slice(&data);
         }
@@ -58,21 +59,22 @@ pub async fn gather(
             "the message is over the limit of {} MiB. Send less at once",
             MAX_MESSAGE >> 20
         ));
-        Some(refusal(StatusCode::PAYLOAD_TOO_LARGE, error))
+        Some(error_response(StatusCode::PAYLOAD_TOO_LARGE, error))
     };
-    match timeout(PATIENCE, read).await.unwrap_or_else(|_| Some(late())) {
+    match timeout(READ_TIMEOUT, read).await.unwrap_or_else(|_| Some(timed_out())) {
         None => Ok((bytes.into(), held)),
-        Some(refusal) => {
+        Some(response) => {
             if !(headers.contains_key(header::EXPECT) && bytes.is_empty()) {
                 discard(&mut body).await;
             }
-            Err(closing(refusal).into())
+            Err(close_connection(response).into())
         }
     }
 }
 
+/// Reads and drops the rest of a body, but gives up after a short time.
 pub async fn discard(body: &mut Body) {
-    let _ = timeout(DRAINED_FOR, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+    let _ = timeout(DISCARD_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
 /// Keeps `held` for as long as the body lasts, and cuts that off at `end`.
@@ -84,7 +86,8 @@ pub fn bound(response: Response, held: impl Send + Unpin + 'static, end: BoxFutu
 struct Bounded<T> {
     body: Body,
     end: BoxFuture<'static, ()>,
-    /// Any other body must be seen to be cut short.
+    /// Whether the body may end cleanly, as an event stream may. Any other body ends in an error, so that the client
+    /// sees the cut.
     may_end: bool,
     _held: T,
 }
@@ -100,7 +103,8 @@ impl<T: Unpin> HttpBody for Bounded<T> {
         if self.end.as_mut().poll(cx).is_pending() {
             return Pin::new(&mut self.body).poll_frame(cx);
         }
-        (self.body, self.end) = (Body::empty(), Box::pin(std::future::pending()));
+        self.body = Body::empty();
+        self.end = Box::pin(std::future::pending());
         Poll::Ready((!self.may_end).then(|| Err(axum::Error::new("it was cut off"))))
     }
 

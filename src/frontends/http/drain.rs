@@ -1,4 +1,4 @@
-//! Ending a server without cutting a call short. Its sandboxes stay with the daemon.
+//! Shuts a server down without cutting a call short. Its sandboxes stay with the daemon.
 
 use std::io;
 use std::time::Duration;
@@ -9,15 +9,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::util::BackgroundTasks;
 
-/// For the last bytes of the last answers.
-const FLUSH: Duration = Duration::from_secs(1);
+/// How long connections get to send the last bytes of their responses.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub struct Drain {
     pub calls: BackgroundTasks,
     pub streams: BackgroundTasks,
     pub connections: BackgroundTasks,
-    /// No call is left, or none is waited for any longer.
+    /// This is cancelled once no call is left, or the wait for calls has ended.
     pub finished: CancellationToken,
 }
 
@@ -42,17 +42,18 @@ impl Drain {
         self.calls.is_closed()
     }
 
-    /// A further signal cuts it short.
-    pub async fn run(&self, patience: Duration, signals: &mut Signals) {
+    /// Refuses new calls, and waits up to `grace_period` for the open ones. A further signal ends the wait.
+    pub async fn run(&self, grace_period: Duration, signals: &mut Signals) {
         self.calls.close();
         tracing::info!(calls = self.calls.len(), "draining");
         tokio::select! {
-            _ = timeout(patience, self.calls.wait()) => {}
+            _ = timeout(grace_period, self.calls.wait()) => {}
             () = signals.next() => {}
         }
         tracing::info!(cut_off = self.calls.len(), "stopping");
         self.finished.cancel();
         self.connections.close();
-        let _ = timeout(FLUSH, self.connections.wait()).await;
+        // A connection that is still open then ends with the process.
+        let _ = timeout(FLUSH_TIMEOUT, self.connections.wait()).await;
     }
 }

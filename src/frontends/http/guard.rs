@@ -1,4 +1,4 @@
-//! What keeps other sites' pages out: the Host and Origin of a request, and the headers of a response.
+//! Keeps other sites' pages out: checks a request's Host and Origin, and adds security headers to the response.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,13 +9,13 @@ use axum::response::{IntoResponse, Response};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
-use super::Site;
-use super::reply::closing;
+use super::reply::close_connection;
 use crate::api::{self, Error};
 
 const LOOPBACK: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
-/// Unless a response has its own. No other page may frame, embed or keep a hold of it, and nothing in it runs.
-const DEFENCES: [(&str, &str); 6] = [
+/// Each response gets these unless it has its own. No other page may frame it, embed it or keep a reference to it, and
+/// nothing in it runs.
+const SECURITY_HEADERS: [(&str, &str); 6] = [
     ("content-security-policy", "default-src 'none'; frame-ancestors 'none'; sandbox"),
     ("cross-origin-opener-policy", "same-origin"),
     ("cross-origin-resource-policy", "same-origin"),
@@ -24,14 +24,19 @@ const DEFENCES: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
+/// How clients reach the server. TLS may be the server's own or a proxy's.
+pub enum Scheme {
+    Http,
+    Https,
+}
+
 pub struct Guard {
     hosts: Vec<String>,
     origins: Vec<String>,
-    /// Clients reach it by TLS, its own or a proxy's.
-    is_secure: bool,
+    scheme: Scheme,
 }
 
-/// In lower case, without a port or a final dot.
+/// Returns a host's name in lower case, without a port or a final dot.
 pub fn host_name(text: &str) -> Result<String, &'static str> {
     let authority = text.parse::<Authority>().ok().filter(|_| !text.contains('@'));
     authority
@@ -39,30 +44,34 @@ pub fn host_name(text: &str) -> Result<String, &'static str> {
         .ok_or("give a name alone, such as agents.example.com")
 }
 
-/// `None` if it is there twice, or is not text.
-pub fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+/// Returns a header's value, or `None` if the header is missing, repeated or not text.
+pub fn single_header<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
     headers.get(name).filter(|_| headers.get_all(name).iter().count() == 1)?.to_str().ok()
 }
 
 impl Guard {
-    pub fn new(address: SocketAddr, hosts: &[String], origins: &[String], is_secure: bool) -> Self {
+    pub fn new(address: SocketAddr, hosts: &[String], origins: &[String], scheme: Scheme) -> Self {
         let own = host_name(&address.to_string()).ok().filter(|_| !address.ip().is_unspecified());
         Self {
             hosts: LOOPBACK.map(String::from).into_iter().chain(own).chain(hosts.to_vec()).collect(),
             origins: origins.iter().map(|origin| origin.trim_end_matches('/').to_lowercase()).collect(),
-            is_secure,
+            scheme,
         }
     }
 
-    /// The server's own, as the sender of a request that has passed knows it.
+    /// Returns the server's origin, as the sender of an accepted request knows it.
     pub fn origin(&self, headers: &HeaderMap) -> String {
-        let scheme = if self.is_secure { "https" } else { "http" };
-        format!("{scheme}://{}", only(headers, &header::HOST).unwrap_or_default().to_lowercase())
+        let scheme = match self.scheme {
+            Scheme::Http => "http",
+            Scheme::Https => "https",
+        };
+        format!("{scheme}://{}", single_header(headers, &header::HOST).unwrap_or_default().to_lowercase())
     }
 
-    /// A page that a sandbox serves is on loopback too, so an origin must have this very port.
-    fn check_place(&self, headers: &HeaderMap) -> api::Result<()> {
-        let host = only(headers, &header::HOST).unwrap_or_default().to_lowercase();
+    /// Checks the Host and Origin headers. A page that a sandbox serves is on loopback too, so an origin must have the
+    /// server's own port.
+    fn check_host_and_origin(&self, headers: &HeaderMap) -> api::Result<()> {
+        let host = single_header(headers, &header::HOST).unwrap_or_default().to_lowercase();
         if !host_name(&host).is_ok_and(|name| self.hosts.contains(&name)) {
             return Err(Error::denied(
                 "this server does not go by that Host. If it should, start it with --allow-host",
@@ -73,7 +82,7 @@ impl Guard {
                 || ["http", "https"].iter().any(|scheme| *origin == format!("{scheme}://{host}"))
         };
         if headers.contains_key(header::ORIGIN)
-            && !only(headers, &header::ORIGIN).map(str::to_lowercase).as_ref().is_some_and(is_known)
+            && !single_header(headers, &header::ORIGIN).map(str::to_lowercase).as_ref().is_some_and(is_known)
         {
             return Err(Error::denied(
                 "this server takes no request from that Origin. If it should, start it with --allow-origin",
@@ -83,12 +92,12 @@ impl Guard {
     }
 }
 
-pub async fn screen(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
-    let mut response = match site.guard.check_place(request.headers()) {
+pub async fn check_request(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let mut response = match guard.check_host_and_origin(request.headers()) {
         Ok(()) => next.run(request).await,
-        Err(error) => closing(error.into_response()),
+        Err(error) => close_connection(error.into_response()),
     };
-    for (name, value) in DEFENCES {
+    for (name, value) in SECURITY_HEADERS {
         response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
     }
     response
@@ -101,9 +110,11 @@ mod tests {
     use super::*;
 
     fn passes(host: &str, origin: Option<&str>) -> bool {
-        let guard = Guard::new(([127, 0, 0, 1], 7).into(), &[], &[], false);
+        let guard = Guard::new(([127, 0, 0, 1], 7).into(), &[], &[], Scheme::Http);
         let headers = [(header::HOST, host)].into_iter().chain(origin.map(|origin| (header::ORIGIN, origin)));
-        guard.check_place(&headers.map(|(name, value)| (name, value.parse().unwrap())).collect()).is_ok()
+        guard
+            .check_host_and_origin(&headers.map(|(name, value)| (name, value.parse().unwrap())).collect())
+            .is_ok()
     }
 
     #[test]

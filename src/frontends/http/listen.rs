@@ -1,4 +1,4 @@
-//! Connections: how many, how slow, and in TLS or not.
+//! Accepts connections, with or without TLS, and limits how many there are and how slow they may be.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -22,10 +22,10 @@ use super::drain::Drain;
 use crate::api::{Error, Result};
 
 const MAX_HEADERS: usize = 64 << 10;
-/// For a handshake, and for each request's headers.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a TLS handshake, or a request's headers, may take.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A bare port is on loopback.
+/// Parses the address to listen on. A bare port is on loopback.
 pub fn address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
     let local = format!("127.0.0.1:{}", text.strip_prefix("localhost:").unwrap_or(text));
     text.parse()
@@ -48,9 +48,9 @@ pub fn tls((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
     Ok(Arc::new(config.map_err(|error| unusable(chain, &error))?).into())
 }
 
-/// On a request: the two ends of its connection.
+/// A request extension with the two addresses of the request's connection.
 #[derive(Clone, Copy)]
-pub struct Ends {
+pub struct ConnectionAddresses {
     pub client: SocketAddr,
     pub server: SocketAddr,
 }
@@ -74,24 +74,28 @@ impl Listener {
         format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
     }
 
-    /// A connection beyond `most` waits until another has closed.
-    pub async fn accept(&self, routes: Router, most: usize, drain: &Drain) -> Infallible {
-        let room = Arc::new(Semaphore::new(most));
+    /// Serves connections for ever. A connection beyond `max_connections` waits until another has closed.
+    pub async fn accept(&self, routes: Router, max_connections: usize, drain: &Drain) -> Infallible {
+        let slots = Arc::new(Semaphore::new(max_connections));
         loop {
-            let (slot, Ok((stream, client))) =
-                (room.clone().acquire_owned().await, self.socket.accept().await)
-            else {
+            let slot = slots.clone().acquire_owned().await;
+            let Ok((stream, client)) = self.socket.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (tls, routes, _) = (self.tls.clone(), routes.clone(), stream.set_nodelay(true));
-            let (ends, finished) = (Ends { client, server: self.address }, drain.finished.clone());
+            // Without this option the connection is only slower.
+            let _ = stream.set_nodelay(true);
+            let tls = self.tls.clone();
+            let routes = routes.clone();
+            let addresses = ConnectionAddresses { client, server: self.address };
+            let finished = drain.finished.clone();
             drain.connections.spawn(async move {
                 match tls {
-                    None => converse(stream, ends, routes, finished).await,
+                    None => serve_connection(stream, addresses, routes, finished).await,
                     Some(tls) => {
-                        if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
-                            converse(stream, ends, routes, finished).await;
+                        if let Ok(Ok(stream)) = tokio::time::timeout(HEADER_TIMEOUT, tls.accept(stream)).await
+                        {
+                            serve_connection(stream, addresses, routes, finished).await;
                         }
                     }
                 }
@@ -101,16 +105,16 @@ impl Listener {
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    ends: Ends,
+    addresses: ConnectionAddresses,
     routes: Router,
     finished: CancellationToken,
 ) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADERS);
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_HEADERS);
     let service = hyper::service::service_fn(|mut request: http::Request<_>| {
-        request.extensions_mut().insert(ends);
+        request.extensions_mut().insert(addresses);
         routes.clone().call(request)
     });
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));

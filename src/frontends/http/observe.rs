@@ -1,4 +1,4 @@
-//! Each request as a line of the log, in the metrics, and as a span. None of them holds a token, a query or a body.
+//! Records each request in the log, in the metrics and as a span. None of them holds a token, a query or a body.
 
 use std::io::{self, Write};
 use std::sync::{Arc, mpsc};
@@ -15,11 +15,10 @@ use prometheus_client::registry::{Registry, Unit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use super::Site;
 use super::traces::Traces;
 use crate::api::{self, Code, Error, Result};
 
-/// Lines that may wait for stderr. A reader that stalls loses the rest, and holds up no request.
+/// The most lines that may wait for stderr. A reader that stalls loses the rest, and holds up no request.
 const BACKLOG: usize = 4096;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -29,7 +28,7 @@ pub enum LogFormat {
     Off,
 }
 
-/// On a response: whom it is for.
+/// A response extension that names the user.
 #[derive(Clone)]
 pub struct User(pub String);
 
@@ -44,7 +43,8 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(traces: Option<Traces>) -> Self {
-        let (mut registry, requests) = (Registry::with_prefix("fumehood_http"), Family::default());
+        let mut registry = Registry::with_prefix("fumehood_http");
+        let requests = Family::default();
         let durations =
             Family::<_, _>::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 3.0, 11)));
         registry.register("requests", "Requests that were answered", requests.clone());
@@ -57,19 +57,20 @@ impl Observer {
         Self { registry, requests, durations, traces }
     }
 
-    /// After the daemon's own.
+    /// Appends the server's metrics to the daemon's, which are in `text`.
     pub fn metrics(&self, mut text: String) -> Result<String> {
         prometheus_client::encoding::text::encode(&mut text, &self.registry).map_err(Error::internal)?;
         Ok(text)
     }
 }
 
-pub async fn observe(State(site): State<Arc<Site>>, request: Request, next: Next) -> Response {
-    let (began, Observer { requests, durations, traces, .. }) = (Instant::now(), &site.observer);
+pub async fn observe(State(observer): State<Arc<Observer>>, request: Request, next: Next) -> Response {
+    let began = Instant::now();
+    let Observer { requests, durations, traces, .. } = &*observer;
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let is_usual =
+    let is_known_method =
         [Method::GET, Method::POST, Method::PUT, Method::DELETE, Method::HEAD].contains(request.method());
-    let method = if is_usual { request.method().as_str() } else { "other" }.to_owned();
+    let method = if is_known_method { request.method().as_str() } else { "other" }.to_owned();
     let path =
         api::one_line(&api::abridged(&crate::policy::secret_text::redacted(request.uri().path()), 200));
     let is_probe = route == "/healthz";
@@ -79,12 +80,13 @@ pub async fn observe(State(site): State<Arc<Site>>, request: Request, next: Next
         .map(|traces| traces.begin(request.headers(), &method, &route, &path));
 
     let response = next.run(request).await;
-    let (status, took) = (response.status(), began.elapsed());
+    let status = response.status();
+    let took = began.elapsed();
     let user = response.extensions().get::<User>().map(|user| user.0.as_str());
     let trace_id = traces.as_ref().zip(span).map(|(traces, span)| traces.end(span, status, user));
     if !(is_probe && status.is_success()) {
-        let (code, ms) =
-            (response.extensions().get::<Code>().map(Code::to_string), took.as_micros() as f64 / 1e3);
+        let code = response.extensions().get::<Code>().map(Code::to_string);
+        let ms = took.as_micros() as f64 / 1e3;
         tracing::info!(method, path, status = status.as_u16(), ms, user, code, trace_id, "request");
     }
     let mut labels = vec![("method", method), ("route", route)];
@@ -94,12 +96,14 @@ pub async fn observe(State(site): State<Arc<Site>>, request: Request, next: Next
     response
 }
 
-/// The way to stderr. An empty line is answered once all before it is written.
+/// Queues log lines for the thread that writes stderr. An empty line asks that thread to confirm that all earlier lines
+/// are written.
 #[derive(Clone)]
-struct Lines(mpsc::SyncSender<Vec<u8>>);
+struct QueueWriter(mpsc::SyncSender<Vec<u8>>);
 
-impl Write for Lines {
+impl Write for QueueWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // The line is dropped if the backlog is full.
         let _ = self.0.try_send(line.into());
         Ok(line.len())
     }
@@ -109,42 +113,50 @@ impl Write for Lines {
     }
 }
 
-/// Dropping it waits a moment for the last lines.
-pub struct Log(Lines, mpsc::Receiver<()>);
+/// The server's log. Dropping it waits a moment for the last lines.
+pub struct Log {
+    writer: QueueWriter,
+    confirmations: mpsc::Receiver<()>,
+}
 
 impl Log {
     pub fn start(format: LogFormat) -> Self {
-        let ((lines, waiting), (flushed, told)) = (mpsc::sync_channel::<Vec<u8>>(BACKLOG), mpsc::channel());
+        let (lines, waiting) = mpsc::sync_channel::<Vec<u8>>(BACKLOG);
+        let (flushed, confirmations) = mpsc::channel();
         std::thread::spawn(move || {
             for line in waiting {
-                let _ = if line.is_empty() {
-                    flushed.send(()).is_ok()
+                // The log has nowhere to report its own failures.
+                if line.is_empty() {
+                    let _ = flushed.send(());
                 } else {
-                    io::stderr().write_all(&line).is_ok()
-                };
+                    let _ = io::stderr().write_all(&line);
+                }
             }
         });
-        let (writer, ours) =
-            (Lines(lines.clone()), Targets::new().with_target("fumehood", LevelFilter::INFO));
+        let writer = QueueWriter(lines.clone());
+        let targets = Targets::new().with_target("fumehood", LevelFilter::INFO);
         let log = tracing_subscriber::fmt().with_writer(move || writer.clone()).with_target(false);
         match format {
-            LogFormat::Text => log.finish().with(ours).init(),
+            LogFormat::Text => log.finish().with(targets).init(),
             LogFormat::Json => log
                 .json()
                 .flatten_event(true)
                 .with_current_span(false)
                 .with_span_list(false)
                 .finish()
-                .with(ours)
+                .with(targets)
                 .init(),
             LogFormat::Off => {}
         }
-        Self(Lines(lines), told)
+        Self { writer: QueueWriter(lines), confirmations }
     }
 }
 
 impl Drop for Log {
     fn drop(&mut self) {
-        let _ = self.0.write(&[]).map(|_| self.1.recv_timeout(Duration::from_secs(1)));
+        if self.writer.write(&[]).is_ok() {
+            // A stalled stderr must not hold up the exit.
+            let _ = self.confirmations.recv_timeout(Duration::from_secs(1));
+        }
     }
 }

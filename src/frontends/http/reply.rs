@@ -1,4 +1,4 @@
-//! Results and errors as HTTP responses.
+//! Converts results and errors into HTTP responses.
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode, header};
@@ -19,23 +19,23 @@ pub fn status_of(code: Code) -> StatusCode {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        refusal(status_of(self.code), self)
+        error_response(status_of(self.code), self)
     }
 }
 
-pub fn refusal(status: StatusCode, error: Error) -> Response {
+pub fn error_response(status: StatusCode, error: Error) -> Response {
     let mut response = (status, json_text(serde_json::json!(error).to_string())).into_response();
     response.extensions_mut().insert(error.code);
     response
 }
 
-/// For a request that was not looked at, and may be sent again as it is.
-pub fn come_back(error: Error) -> Response {
+/// Refuses a request that was not processed, and that may be sent again as it is.
+pub fn retry_later(error: Error) -> Response {
     ([(header::RETRY_AFTER, "1")], error).into_response()
 }
 
-/// So that a stranger holds no connection.
-pub fn closing(mut response: Response) -> Response {
+/// Closes the connection after this response, so that a refused client holds none open.
+pub fn close_connection(mut response: Response) -> Response {
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }

@@ -1,18 +1,19 @@
-//! `fumehood serve`: for a team, or with `--private` for one program.
+//! `fumehood serve`: runs the HTTP server for a team, or with `--private` for one program.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::auth::oidc::{self, Oidc};
-use super::auth::{Auth, own};
+use super::auth::{Auth, server_token};
 use super::drain::Signals;
-use super::guard::{self, Guard};
+use super::guard::{self, Guard, Scheme};
 use super::listen::{self, Listener};
 use super::observe::{Log, LogFormat};
+use super::server::{ServerSettings, ServerState};
 use super::traces::Traces;
-use super::{Setup, Site, console};
-use crate::api::{self, Door, Error, Project, Result, Role};
+use super::{console, router};
+use crate::api::{self, Error, Frontend, Project, Result, Role};
 use crate::daemon;
 use crate::store::StateFolder;
 
@@ -58,13 +59,20 @@ pub struct Options {
     oidc: oidc::Options,
 }
 
+/// The project's folder and its other roots.
+pub struct Folders {
+    pub paths: Vec<PathBuf>,
+    /// Whether the user chose the folders. Otherwise the project is the working folder.
+    pub is_named: bool,
+}
+
 /// What the user needs to connect a client.
 #[derive(serde::Serialize)]
 pub struct Listening {
     pub url: String,
-    /// `None` if the server's own token can name no folder.
+    /// The project of the server's own token, or `None` if that token can name no folder.
     pub project: Option<PathBuf>,
-    /// `None` if the token is the variable's, or is told here.
+    /// The file with the server's own token, or `None` if the token comes from the environment or is in `token`.
     pub token_file: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
@@ -88,35 +96,38 @@ impl Options {
     }
 }
 
-/// Serves until it is told to stop. `is_project_named` if the user chose the first of the folders.
+/// Serves until a signal comes, or for a private server until stdin closes. Calls `announce` once it listens.
 pub async fn serve(
     options: Options,
-    (folders, is_project_named): (&[PathBuf], bool),
-    tell: impl FnOnce(Listening) -> anyhow::Result<()>,
+    folders: Folders,
+    announce: impl FnOnce(Listening) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     options.check()?;
     let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref()).map(listen::tls).transpose()?;
-    let (is_private, state) = (options.private, StateFolder(daemon::surroundings(Door::Http)?.0));
+    let is_private = options.private;
+    let state = StateFolder(daemon::state_and_caller(Frontend::Http)?.0);
     let is_remote = !options.listen.ip().is_loopback() || options.behind_tls_proxy;
-    let project = match is_remote && !is_project_named {
-        true => Project::of_server(),
-        false => crate::frontends::project_in(folders)?,
+    let project = if is_remote && !folders.is_named {
+        Project::of_server()
+    } else {
+        crate::frontends::project_in(&folders.paths)?
     };
     let (token, token_file) =
-        if is_private { (api::random_secret()?, None) } else { own::find(&state, is_remote)? };
+        if is_private { (api::random_secret()?, None) } else { server_token::find(&state, is_remote)? };
     let _log = (!is_private).then(|| Log::start(options.log_format));
     let mut auth = Auth::new(&token, Role::Agent, project.clone());
-    (auth.named, auth.oidc) = ((!is_private).then(|| state.tokens()), Oidc::discover(options.oidc).await?);
+    auth.named = (!is_private).then(|| state.tokens());
+    auth.oidc = Oidc::discover(options.oidc).await?;
 
-    let site = Site::new(Setup {
+    let server = ServerState::new(ServerSettings {
         guard: Guard::new(
             options.listen,
             &options.allow_host,
             &options.allow_origin,
-            tls.is_some() || options.behind_tls_proxy,
+            if tls.is_some() || options.behind_tls_proxy { Scheme::Https } else { Scheme::Http },
         ),
         auth,
-        door: if is_private { Door::Sdk } else { Door::Rest },
+        frontend: if is_private { Frontend::Sdk } else { Frontend::Rest },
         per_second: if is_private { u32::MAX } else { options.rate_limit },
         trusts_dialogs: options.trust_dialogs,
         traces: if is_private { None } else { Traces::start()? },
@@ -124,21 +135,27 @@ pub async fn serve(
     let listener =
         Listener::bind(if is_private { (Ipv4Addr::LOCALHOST, 0).into() } else { options.listen }, tls)
             .await?;
-    let (routes, mut signals) = (site.routes(console::pages()?), Signals::new()?);
+    let routes = router::routes(&server, console::pages()?);
+    let mut signals = Signals::new()?;
     let project = (!project.is_remote()).then_some(project.folder);
-    tell(Listening { url: listener.url(), project, token_file, token: is_private.then_some(token) })?;
+    announce(Listening { url: listener.url(), project, token_file, token: is_private.then_some(token) })?;
 
-    let life = async {
+    let until_stopped = async {
         if is_private {
-            // Ctrl-C reaches its program too, which may still have use for it.
+            // Ctrl-C reaches the parent program too, which may still need the server. So only the end of stdin, or an
+            // error there, stops it.
             let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await;
         } else {
             signals.next().await;
-            site.drain.run(Duration::from_secs(options.drain_seconds.into()), &mut signals).await;
+            server.drain.run(Duration::from_secs(options.drain_seconds.into()), &mut signals).await;
         }
     };
-    crate::wire::beside(life, listener.accept(routes, options.max_connections.into(), &site.drain)).await;
-    if let Some(traces) = &site.observer.traces {
+    crate::wire::with_background(
+        until_stopped,
+        listener.accept(routes, options.max_connections.into(), &server.drain),
+    )
+    .await;
+    if let Some(traces) = &server.observer.traces {
         traces.stop().await;
     }
     Ok(())

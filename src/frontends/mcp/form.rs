@@ -1,4 +1,4 @@
-//! A request for approval as an elicitation, and the client's reply as an answer.
+//! Converts a request for approval into an elicitation form, and the client's reply into an answer.
 
 use rmcp::model::{ElicitRequest, ElicitRequestParams};
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ pub fn question(approval: &Approval) -> Option<ElicitRequest> {
     Some(ElicitRequest::new(params))
 }
 
-/// Whatever is not a clear yes or no leaves the request waiting.
+/// Reads the client's reply. Anything but a clear yes or no leaves the request waiting.
 pub fn answer(reply: &Value) -> Answer {
     match (reply["action"].as_str(), &reply["content"][FIELD]) {
         (Some("decline"), _) | (Some("accept"), Value::Bool(false)) => Answer::Decline,

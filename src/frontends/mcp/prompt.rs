@@ -3,7 +3,7 @@
 use rmcp::ErrorData;
 use rmcp::model::{GetPromptResult, ListPromptsResult, Prompt, PromptMessage, Role};
 
-use crate::install::advice;
+use crate::install::instructions;
 
 const NAME: &str = "sandbox";
 
@@ -14,7 +14,7 @@ pub fn list() -> ListPromptsResult {
 
 pub fn get(name: &str) -> Result<GetPromptResult, ErrorData> {
     match name {
-        NAME => Ok(GetPromptResult::new(vec![PromptMessage::new_text(Role::User, advice::body())])),
+        NAME => Ok(GetPromptResult::new(vec![PromptMessage::new_text(Role::User, instructions::body())])),
         _ => Err(ErrorData::invalid_params(format!("not_found: the only prompt is `{NAME}`"), None)),
     }
 }

@@ -6,7 +6,9 @@ use rmcp::ErrorData;
 use rmcp::model::{Resource, ResourceContents, ResourceTemplate};
 use serde_json::json;
 
-use crate::api::{self, Changes, Code, Error, FileContent, List, Project, ReadFile, Result, SandboxInfo};
+use crate::api::{
+    self, Changes, Code, Error, FileContent, History, List, Project, ReadFile, Result, SandboxInfo,
+};
 use crate::daemon::Client;
 use crate::frontends::timeline;
 
@@ -14,7 +16,7 @@ const SCHEME: &str = "fumehood://sandboxes/";
 const MAX_FILE: u64 = 8 << 20;
 const MAX_DIFF_PAGES: u64 = 8;
 
-/// The end of the URI, a name, what it is, and its type.
+/// Each kind of resource: the end of its URI, its name, its description and its media type.
 const KINDS: [(&str, &str, &str, Option<&str>); 3] = [
     ("files/", "files", "A file, or a folder's entries. A relative path starts at /workspace", None),
     ("diff", "diff", "The changes that `apply` would write, as a unified diff", Some("text/x-diff")),
@@ -32,17 +34,18 @@ pub fn templates() -> Vec<ResourceTemplate> {
     KINDS.map(template).into()
 }
 
-/// Clients ask at once, and often only to see that the server works, so this starts no daemon.
+/// Lists the sandboxes' resources. It starts no daemon, since clients call it at start-up, often only to see that the
+/// server works.
 pub async fn list(client: &Client, project: &Project) -> Result<Vec<Resource>> {
     if !client.has_daemon().await {
         return Ok(Vec::new());
     }
     let of = |SandboxInfo { sandbox_id, name, workspace, .. }: SandboxInfo| {
-        let called = name.map_or(sandbox_id.to_string(), |name| name.to_string());
+        let label = name.map_or(sandbox_id.to_string(), |name| name.to_string());
         KINDS.into_iter().filter(move |(end, ..)| *end != "diff" || workspace.is_some()).map(
             move |(end, name, about, kind)| {
                 let mut resource =
-                    Resource::new(format!("{SCHEME}{sandbox_id}/{end}"), format!("{called} {name}"))
+                    Resource::new(format!("{SCHEME}{sandbox_id}/{end}"), format!("{label} {name}"))
                         .with_description(about);
                 resource.mime_type = kind.map(Into::into);
                 resource
@@ -63,7 +66,9 @@ pub async fn read(client: &Client, project: &Project, uri: &str) -> Result<Resou
     let text = |text, kind| ResourceContents::text(text, uri).with_mime_type(kind);
     match rest.split_once('/').unwrap_or((rest, "")) {
         ("audit", "") => Ok(text(
-            timeline::of(&client.history(project, sandbox.parse().map_err(Error::invalid)?).await?),
+            timeline::of(
+                &client.call(project, History(sandbox.parse().map_err(Error::invalid)?), drop).await?,
+            ),
             "text/plain",
         )),
         ("diff", "") => Ok(text(diff(client, project, sandbox).await?, "text/x-diff")),
@@ -110,7 +115,7 @@ async fn diff(client: &Client, project: &Project, sandbox: &str) -> Result<Strin
     Ok(format!("{diff}\n[cut here: `changes` has the rest, from page {}]\n", MAX_DIFF_PAGES + 1))
 }
 
-pub fn refusal(error: &Error, uri: Option<&str>) -> ErrorData {
+pub fn to_mcp_error(error: &Error, uri: Option<&str>) -> ErrorData {
     let about = uri.map(|uri| json!({"uri": api::abridged(uri, 2000)}));
     match error.code {
         Code::NotFound => ErrorData::resource_not_found(error.to_string(), about),

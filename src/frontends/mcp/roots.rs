@@ -1,4 +1,4 @@
-//! Which project a client is in: `--project`, else the client's roots, else the working folder.
+//! Finds a client's project: `--project`, else the client's roots, else the working folder.
 #![expect(
     deprecated,
     reason = "the 2026 revision deprecates roots, but clients still say where they are with them"
@@ -14,84 +14,95 @@ use rmcp::model::{InputRequest, InputRequiredResult, InputResponses, ListRootsRe
 use rmcp::service::RequestContext;
 use tokio::sync::Mutex;
 
+use super::protocol::is_stateless;
 use crate::api::Project;
 use crate::install::wsl;
 
-const QUESTION: &str = "roots";
+const INPUT_KEY: &str = "roots";
 /// Some clients declare roots and then never answer.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LIST_ROOTS_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(PartialEq)]
+pub enum ProjectSource {
+    /// The project is given, so the client is not asked.
+    Fixed,
+    /// The client's roots, if it has any, replace the given project.
+    ClientRoots,
+}
 
 pub struct Roots {
     fallback: Project,
-    /// The user named the project, so the client is not asked.
-    fixed: bool,
-    known: Mutex<Known>,
+    source: ProjectSource,
+    cache: Mutex<Cache>,
 }
 
 #[derive(Default)]
-struct Known {
+struct Cache {
     project: Option<Project>,
     is_current: bool,
 }
 
-pub enum Answer {
+pub enum Resolution {
     Project(Project),
     AskClient(InputRequiredResult),
 }
 
 impl Roots {
-    pub fn new(fallback: Project, fixed: bool) -> Self {
-        Self { fallback, fixed, known: Mutex::default() }
+    pub fn new(fallback: Project, source: ProjectSource) -> Self {
+        Self { fallback, source, cache: Mutex::default() }
     }
 
-    pub async fn forget(&self) {
-        self.known.lock().await.is_current = false;
+    pub async fn invalidate(&self) {
+        self.cache.lock().await.is_current = false;
     }
 
-    /// For a request that cannot be answered with a question.
-    pub async fn unasked(&self, context: &RequestContext<RoleServer>) -> Project {
+    /// Returns the project for a request whose response cannot be a question to the client.
+    pub async fn project_or_fallback(&self, context: &RequestContext<RoleServer>) -> Project {
         match self.project(None, context).await {
-            Answer::Project(project) => project,
-            Answer::AskClient(_) => self.fallback.clone(),
+            Resolution::Project(project) => project,
+            Resolution::AskClient(_) => self.fallback.clone(),
         }
     }
 
+    /// Returns the project, or the question that asks a stateless client for its roots.
     pub async fn project(
         &self,
         responses: Option<InputResponses>,
         context: &RequestContext<RoleServer>,
-    ) -> Answer {
-        if self.fixed || context.client_capabilities().is_none_or(|capabilities| capabilities.roots.is_none())
+    ) -> Resolution {
+        if self.source == ProjectSource::Fixed
+            || context.client_capabilities().is_none_or(|capabilities| capabilities.roots.is_none())
         {
-            return Answer::Project(self.fallback.clone());
+            return Resolution::Project(self.fallback.clone());
         }
-        let mut known = self.known.lock().await;
-        if !known.is_current {
+        let mut cache = self.cache.lock().await;
+        if !cache.is_current {
             let listed = match responses {
                 Some(mut responses) => {
-                    responses.remove(QUESTION).and_then(|roots| serde_json::from_value(roots).ok())
+                    responses.remove(INPUT_KEY).and_then(|roots| serde_json::from_value(roots).ok())
                 }
-                None if super::is_stateless(context) => {
+                None if is_stateless(context) => {
                     let question =
-                        [(QUESTION.to_owned(), InputRequest::ListRoots(ListRootsRequest::default()))];
-                    return Answer::AskClient(InputRequiredResult::from_input_requests(question.into()));
+                        [(INPUT_KEY.to_owned(), InputRequest::ListRoots(ListRootsRequest::default()))];
+                    return Resolution::AskClient(InputRequiredResult::from_input_requests(question.into()));
                 }
-                None => {
-                    tokio::time::timeout(PATIENCE, context.peer.list_roots()).await.ok().and_then(Result::ok)
-                }
+                None => tokio::time::timeout(LIST_ROOTS_TIMEOUT, context.peer.list_roots())
+                    .await
+                    .ok()
+                    .and_then(Result::ok),
             };
             // Without an answer the project stays as it was, and so do the client's sandboxes.
             if let Some(listed) = listed {
-                known.project = project_of(&listed, known.project.as_ref());
+                cache.project = project_of(&listed, cache.project.as_ref());
             }
-            known.is_current = true;
+            cache.is_current = true;
         }
-        Answer::Project(known.project.as_ref().unwrap_or(&self.fallback).clone())
+        Resolution::Project(cache.project.as_ref().unwrap_or(&self.fallback).clone())
     }
 }
 
-/// The first root is the project. When roots change it stays so while it is among them, since the
-/// client's sandboxes belong to it.
+/// Makes a project of the client's roots. The first root is the project, but an earlier project stays while it is among
+/// them, since the client's sandboxes belong to it.
 fn project_of(listed: &ListRootsResult, before: Option<&Project>) -> Option<Project> {
     let folders =
         listed.roots.iter().filter_map(|root| wsl::linux_path(&path_of(&root.uri)?).canonicalize().ok());
@@ -103,7 +114,7 @@ fn project_of(listed: &ListRootsResult, before: Option<&Project>) -> Option<Proj
     (!other_roots.is_empty()).then(|| Project { folder: other_roots.remove(main), other_roots })
 }
 
-/// Some clients send a bare path where the URI should be.
+/// Returns the local path of a root. Some clients send a bare path where the URI should be.
 fn path_of(uri: &str) -> Option<PathBuf> {
     let path = match uri.strip_prefix("file://") {
         Some(rest) => percent_encoding::percent_decode_str(rest.trim_start_matches("localhost")).collect(),

@@ -1,7 +1,7 @@
 //! MCP's stdio transport, with an answer for every bad message.
 //!
-//! rmcp's own drops what it cannot parse, which leaves a client waiting for ever on a call whose argument
-//! is nested too deeply. This one finds the id all the same, and names the cause.
+//! rmcp's transport drops what it cannot parse, which leaves a client waiting for ever on a call whose argument is
+//! nested too deeply. This transport still finds the id, and names the cause.
 
 use std::io;
 use std::sync::Arc;
@@ -26,12 +26,14 @@ pub struct Stdio {
     output: Arc<Mutex<StdioWriter>>,
 }
 
-/// The transport, and a token that is set when stdin closes.
+/// Returns the transport, and a token that is cancelled when stdin closes.
 pub fn open() -> (Stdio, CancellationToken) {
     let (input, output) = stdio_pipes();
-    let (output, closed) = (Arc::new(Mutex::new(output)), CancellationToken::new());
+    let output = Arc::new(Mutex::new(output));
+    let closed = CancellationToken::new();
     let (deliver, incoming) = mpsc::channel(16);
-    let (replies, guard) = (output.clone(), closed.clone().drop_guard());
+    let replies = output.clone();
+    let guard = closed.clone().drop_guard();
     util::spawn(async move {
         let mut input = BufReader::with_capacity(64 << 10, input);
         while let Ok(Some(line)) = next_line(&mut input, MAX_MESSAGE).await {
@@ -62,8 +64,8 @@ impl Transport<RoleServer> for Stdio {
         message: ServerJsonRpcMessage,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let output = self.output.clone();
-        // A task of its own, because rmcp drops the send of a cancelled call, and half a line would
-        // spoil the next.
+        // The write is a task of its own, because rmcp drops the send of a cancelled call, and half a line would
+        // corrupt the next.
         async move { util::spawn(async move { write(&output, &message).await }).await? }
     }
 
@@ -103,12 +105,12 @@ async fn next_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> io:
     }
 }
 
-/// As [`interpret`], for another transport's whole message.
-pub fn understand(message: Vec<u8>) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessage>> {
+/// Does as [`interpret`] for a whole message from another transport.
+pub fn parse_message(message: Vec<u8>) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessage>> {
     interpret(&Line::Whole(message))
 }
 
-/// A message, or the error to send back, or nothing if the line calls for no answer.
+/// Returns the message, or the error to send back, or `None` if the line calls for no answer.
 fn interpret(line: &Line) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMessage>> {
     let (envelope, error) = match line {
         Line::Oversized(outline) => {
@@ -119,7 +121,7 @@ fn interpret(line: &Line) -> Option<Result<ClientJsonRpcMessage, ServerJsonRpcMe
             (outline.envelope(), ErrorData::invalid_request(cause, None))
         }
         Line::Whole(bytes) => {
-            let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+            let bytes = util::text::strip_bom(bytes).trim_ascii();
             let error = match serde_json::from_slice(bytes) {
                 Ok(message) => return Some(Ok(message)),
                 Err(_) if bytes.is_empty() => return None,
@@ -159,7 +161,8 @@ struct Envelope {
     error: Option<IgnoredAny>,
 }
 
-/// A JSON object with all that is nested in it emptied, in constant memory however large or deep it is.
+/// The top level of a JSON object, with nested values emptied. It takes constant memory however large or deep the
+/// object is.
 #[derive(Default)]
 struct Outline {
     text: Vec<u8>,

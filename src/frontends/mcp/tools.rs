@@ -5,16 +5,16 @@ use std::sync::{Arc, LazyLock};
 use rmcp::ErrorData;
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 
-use crate::api::{self, Call, Description, Impact, OPERATIONS, schema};
+use crate::api::{self, Call, Impact, TOOLS, ToolDescription, schema};
 
-/// In the order of [`OPERATIONS`].
-static TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| OPERATIONS.iter().map(tool).collect());
+/// The tools, in the order of [`TOOLS`].
+static MCP_TOOLS: LazyLock<Vec<Tool>> = LazyLock::new(|| TOOLS.iter().map(tool).collect());
 
 pub fn all() -> Vec<Tool> {
-    TOOLS.clone()
+    MCP_TOOLS.clone()
 }
 
-fn tool(operation: &Description) -> Tool {
+fn tool(operation: &ToolDescription) -> Tool {
     let mut input = (operation.input_schema)();
     let description = input.shift_remove("description").and_then(|text| text.as_str().map(str::to_owned));
     let annotations = ToolAnnotations::new()
@@ -28,12 +28,12 @@ fn tool(operation: &Description) -> Tool {
         .with_annotations(annotations)
 }
 
-/// An unknown tool is the protocol's error. Bad arguments are the tool's own, which the model gets to see.
+/// Parses a tool call. An unknown tool is a protocol error. Bad arguments are the tool's own error, which the model
+/// gets to see.
 pub fn parse(name: &str, mut arguments: JsonObject) -> Result<api::Result<Call>, ErrorData> {
-    let Some((operation, tool)) =
-        OPERATIONS.iter().zip(&*TOOLS).find(|(operation, _)| operation.name == name)
+    let Some((operation, tool)) = TOOLS.iter().zip(&*MCP_TOOLS).find(|(operation, _)| operation.name == name)
     else {
-        let known: Vec<_> = OPERATIONS.iter().map(|operation| operation.name).collect();
+        let known: Vec<_> = TOOLS.iter().map(|operation| operation.name).collect();
         let message = format!(
             "not_found: there is no tool `{}`. The tools are {}",
             api::abridged(name, 64),

@@ -1,9 +1,9 @@
 //! Running commands and code, and giving them input.
 
-use super::{Act, about, names, text};
+use super::act::{Act, about, names, text};
 use crate::api::audit::Arguments;
 use crate::api::{self, Env, Exec, Operation, Process, RunCode};
-use crate::policy::Facts;
+use crate::policy::CallAttributes;
 
 impl Act for Exec {
     const TOOL: &'static str = Self::NAME;
@@ -18,8 +18,12 @@ impl Act for Exec {
         }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { command: Some(&self.command), stdin: self.stdin.as_deref(), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes {
+            command: Some(&self.command),
+            stdin: self.stdin.as_deref(),
+            ..CallAttributes::default()
+        }
     }
 
     fn details(&self) -> Vec<String> {
@@ -28,7 +32,7 @@ impl Act for Exec {
         self.cwd.iter().map(|cwd| format!("cwd {cwd}")).chain(variables).chain(input).collect()
     }
 
-    fn particulars(&self) -> Option<String> {
+    fn approval_key(&self) -> Option<String> {
         text(&self.stdin)
     }
 
@@ -51,8 +55,12 @@ impl Act for Process {
     }
 
     /// Whatever reads the input may be a shell.
-    fn facts(&self) -> Facts<'_> {
-        Facts { command: self.input.as_deref(), runs_code: self.input.is_some(), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes {
+            command: self.input.as_deref(),
+            runs_code: self.input.is_some(),
+            ..CallAttributes::default()
+        }
     }
 
     fn details(&self) -> Vec<String> {
@@ -67,7 +75,7 @@ impl Act for Process {
             .collect()
     }
 
-    fn particulars(&self) -> Option<String> {
+    fn approval_key(&self) -> Option<String> {
         text(&self.input)
     }
 }
@@ -76,12 +84,13 @@ impl Act for RunCode {
     const TOOL: &'static str = Self::NAME;
 
     fn arguments(&self) -> Arguments {
-        let (command, language) = (Some(self.code.to_string()), Some(self.language.unwrap_or_default()));
+        let command = Some(self.code.to_string());
+        let language = Some(self.language.unwrap_or_default());
         Arguments { command, language, ..about(&self.sandbox_id) }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { runs_code: true, ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes { runs_code: true, ..CallAttributes::default() }
     }
 
     fn script(&self) -> Option<&str> {

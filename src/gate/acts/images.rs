@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Act, Doubts};
+use super::act::{Act, Concerns};
 use crate::api::audit::Arguments;
 use crate::api::{Effect, ImageRef, Name, Result, RuntimeChoice};
 use crate::policy::Policy;
@@ -22,9 +22,9 @@ impl Act for Pull {
         Arguments { image: Some(self.image.to_string()), source: self.mirror.clone(), ..Arguments::default() }
     }
 
-    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+    fn check(&self, policy: &Policy, concerns: &mut Concerns) -> Result<()> {
         if !self.is_chosen {
-            doubts.effects.extend(policy.check_image(&self.image)?);
+            concerns.effects.extend(policy.check_image(&self.image)?);
         }
         Ok(())
     }
@@ -38,7 +38,7 @@ pub struct Build {
     pub name: Name,
     pub context: PathBuf,
     pub dockerfile: PathBuf,
-    /// For `docker build`, each as `--flag=value`.
+    /// The options for `docker build`, each as `--flag=value`.
     pub options: Vec<String>,
 }
 
@@ -84,12 +84,12 @@ impl Act for Remove {
 }
 
 /// Giving a runtime what it needs besides images.
-pub struct Equip {
+pub struct InstallKernel {
     pub runtime: RuntimeChoice,
     pub kernel: Option<PathBuf>,
 }
 
-impl Act for Equip {
+impl Act for InstallKernel {
     const TOOL: &'static str = Build::TOOL;
 
     fn arguments(&self) -> Arguments {
@@ -97,7 +97,7 @@ impl Act for Equip {
         Arguments { runtime: Some(self.runtime), source, ..Arguments::default() }
     }
 
-    fn check(&self, policy: &Policy, _: &mut Doubts) -> Result<()> {
+    fn check(&self, policy: &Policy, _: &mut Concerns) -> Result<()> {
         policy.check_runtime(self.runtime)
     }
 }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Act, Doubts};
+use super::act::{Act, Concerns};
 use crate::api::audit::Arguments;
 use crate::api::{self, Effect, Result};
-use crate::policy::network::{Attempt, Reach, Use};
+use crate::policy::network::{Attempt, NetworkAccess, TrafficKind};
 use crate::policy::{EGRESS, Policy};
 
 /// Something that a sandbox would send out.
 pub struct Outbound {
     pub attempt: Attempt,
-    pub reach: Arc<Reach>,
+    pub reach: Arc<NetworkAccess>,
     /// The names of those that the proxy would add.
     pub credentials: Vec<String>,
     /// What the proxy has found wrong with it, apart from where it goes.
@@ -35,11 +35,11 @@ impl Act for Outbound {
             ..Arguments::default()
         };
         match kind {
-            Use::Unknown => of(if port.is_some() { "connect" } else { "lookup" }),
-            Use::Uninspected => of("uninspected"),
-            Use::Tcp => of("tcp"),
-            Use::Address(address) => Arguments { address: Some(*address), ..of("address") },
-            Use::Http(request) => Arguments {
+            TrafficKind::Unknown => of(if port.is_some() { "connect" } else { "lookup" }),
+            TrafficKind::Uninspected => of("uninspected"),
+            TrafficKind::Tcp => of("tcp"),
+            TrafficKind::Address(address) => Arguments { address: Some(*address), ..of("address") },
+            TrafficKind::Http(request) => Arguments {
                 method: Some(api::abridged(&request.methods.join("/"), 40).into()),
                 url_path: Some(api::abridged(request.path(), 500).into()),
                 credentials: Some(self.credentials.clone()).filter(|names| !names.is_empty()),
@@ -48,17 +48,17 @@ impl Act for Outbound {
         }
     }
 
-    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
-        let caution = policy.judge(&self.reach, &self.attempt)?.caution;
+    fn check(&self, policy: &Policy, concerns: &mut Concerns) -> Result<()> {
+        let ask_rule = policy.check_egress(&self.reach, &self.attempt)?.ask_rule;
         self.objection.clone().map_or(Ok(()), Err)?;
-        doubts.caution = doubts.caution.take().max(caution);
-        let sends = !matches!(self.attempt.kind, Use::Unknown | Use::Address(_));
-        if sends && self.effect.is_none() && doubts.caution.is_some() {
+        concerns.ask_rule = concerns.ask_rule.take().max(ask_rule);
+        let sends = !matches!(self.attempt.kind, TrafficKind::Unknown | TrafficKind::Address(_));
+        if sends && self.effect.is_none() && concerns.ask_rule.is_some() {
             return Err(api::Error::unavailable(
                 "the user's rules changed during this request. Send it again",
             ));
         }
-        doubts.effects.extend(self.effect.clone().filter(|_| self.is_outward));
+        concerns.effects.extend(self.effect.clone().filter(|_| self.is_outward));
         Ok(())
     }
 
@@ -68,9 +68,9 @@ impl Act for Outbound {
 
     fn change_outside(&self) -> Option<String> {
         let may_write = match &self.attempt.kind {
-            Use::Http(request) => request.is_write(),
-            Use::Tcp | Use::Uninspected => true,
-            Use::Unknown | Use::Address(_) => false,
+            TrafficKind::Http(request) => request.is_write(),
+            TrafficKind::Tcp | TrafficKind::Uninspected => true,
+            TrafficKind::Unknown | TrafficKind::Address(_) => false,
         };
         may_write.then(|| self.attempt.to_string())
     }

@@ -1,11 +1,11 @@
 //! Streamed calls. Each passes for the tool that does the same at once, so that the same rules bind it.
 
-use super::{Act, about, text};
+use super::act::{Act, about, text};
 use crate::api::audit::Arguments;
 use crate::api::{
     Download, Events, Follow, Operation, Process, ProcessAction, ReadFile, Upload, Watch, WriteFile,
 };
-use crate::policy::Facts;
+use crate::policy::CallAttributes;
 
 fn kind(way: &str, is_archive: bool) -> Option<String> {
     Some(if is_archive { format!("{way} archive") } else { way.into() })
@@ -35,8 +35,8 @@ impl Act for Upload {
         }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { path: Some(&self.path), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes { path: Some(&self.path), ..CallAttributes::default() }
     }
 }
 
@@ -51,8 +51,8 @@ impl Act for Download {
         }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { path: Some(&self.path), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes { path: Some(&self.path), ..CallAttributes::default() }
     }
 }
 
@@ -63,8 +63,8 @@ impl Act for Watch {
         Arguments { path: text(&self.path), kind: kind("watch", false), ..about(&self.sandbox_id) }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { path: self.path.as_ref(), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes { path: self.path.as_ref(), ..CallAttributes::default() }
     }
 }
 

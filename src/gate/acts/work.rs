@@ -1,12 +1,12 @@
 //! Editing a sandbox's work, looking at it, and taking it to the user's folder.
 
-use super::{Act, Doubts, about, text};
+use super::act::{Act, Concerns, about, text};
 use crate::api::audit::Arguments;
 use crate::api::{
     self, Apply, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result, Transfer,
     UndoId,
 };
-use crate::policy::{ApplyPolicy, Facts, Policy};
+use crate::policy::{ApplyPolicy, CallAttributes, Policy};
 
 impl Act for EditFile {
     const TOOL: &'static str = Self::NAME;
@@ -15,8 +15,8 @@ impl Act for EditFile {
         Arguments { path: Some(self.path.to_string()), ..about(&self.sandbox_id) }
     }
 
-    fn facts(&self) -> Facts<'_> {
-        Facts { path: Some(&self.path), ..Facts::default() }
+    fn facts(&self) -> CallAttributes<'_> {
+        CallAttributes { path: Some(&self.path), ..CallAttributes::default() }
     }
 
     fn details(&self) -> Vec<String> {
@@ -24,7 +24,7 @@ impl Act for EditFile {
         texts.map(|(name, text)| format!("{name} {}", api::abridged(text, 1000))).into()
     }
 
-    fn particulars(&self) -> Option<String> {
+    fn approval_key(&self) -> Option<String> {
         Some(format!("{self:?}"))
     }
 }
@@ -37,7 +37,7 @@ impl Act for Changes {
     }
 }
 
-/// An `apply`, before its changes are known. This is only ever refused: a [`Delivery`] is what passes.
+/// An `apply`, before its changes are known. This is only ever refused: a [`ApplyPlan`] is what passes.
 impl Act for Apply {
     const TOOL: &'static str = Self::NAME;
 
@@ -45,13 +45,13 @@ impl Act for Apply {
         Arguments { branch: text(&self.branch), ..about(&self.sandbox_id) }
     }
 
-    fn check(&self, policy: &Policy, _: &mut Doubts) -> Result<()> {
+    fn check(&self, policy: &Policy, _: &mut Concerns) -> Result<()> {
         policy.check_apply()
     }
 }
 
 /// An `apply`, and the changes that it has been found to mean.
-pub struct Delivery<T> {
+pub struct ApplyPlan<T> {
     pub request: Apply,
     pub folder: String,
     /// The folder is the project's or in the user's roots, and was not just approved for a copy.
@@ -63,23 +63,25 @@ pub struct Delivery<T> {
     pub content: T,
 }
 
-impl<T: Send + Sync> Act for Delivery<T> {
+impl<T: Send + Sync> Act for ApplyPlan<T> {
     const TOOL: &'static str = Apply::NAME;
 
     fn arguments(&self) -> Arguments {
         Arguments { workspace: Some(self.folder.clone()), ..self.request.arguments() }
     }
 
-    fn check(&self, policy: &Policy, doubts: &mut Doubts) -> Result<()> {
+    fn check(&self, policy: &Policy, concerns: &mut Concerns) -> Result<()> {
         policy.check_apply()?;
         for path in self.files.iter().flat_map(|(file, _)| file.from.iter().chain([&file.path])) {
             let path: GuestPath = format!("./{path}").parse().map_err(api::Error::invalid)?;
-            let caution = policy.rules.check(Self::TOOL, Facts { path: Some(&path), ..Facts::default() })?;
-            doubts.caution = doubts.caution.take().max(caution);
+            let ask_rule = policy
+                .rules
+                .check(Self::TOOL, CallAttributes { path: Some(&path), ..CallAttributes::default() })?;
+            concerns.ask_rule = concerns.ask_rule.take().max(ask_rule);
         }
         let is_flagged = self.files.iter().any(|(file, _)| !file.flags.is_empty());
         if is_flagged || !self.is_rooted || policy.apply == ApplyPolicy::AskAlways {
-            doubts.effects.extend(self.as_effect());
+            concerns.effects.extend(self.as_effect());
         }
         Ok(())
     }

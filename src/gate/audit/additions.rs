@@ -1,4 +1,4 @@
-//! What the audit log keeps of an applied diff: its headers, and what the agent added.
+//! Reduces an applied diff to what the audit log keeps: its headers, and the lines that the agent added.
 //!
 //! The other lines are the user's. Any word of them may be a secret that has no known form, also where an added
 //! line carries it over.
@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use crate::policy::secret_text::{self, Found, looks_secret};
+use crate::policy::secret_text::{self, SecretMatch, looks_secret};
 
-/// A word that more removed lines have does not help to tell which of them an added line comes from.
+/// A word that occurs in more removed lines than this does not help to tell which of them an added line comes from.
 const MAX_LINES_PER_WORD: usize = 16;
 
 static WORD: LazyLock<Regex> = LazyLock::new(|| compile(r"(?-u)[\w\x80-\xff]+"));
@@ -24,7 +24,7 @@ fn words(line: &str) -> HashSet<&str> {
     WORD.find_iter(line.as_bytes()).map(|word| &line[word.range()]).collect()
 }
 
-/// The insides of the line's quoted strings, but for the shortest.
+/// Returns the ranges inside the line's quoted strings, except for the shortest strings.
 fn strings(line: &str) -> impl Iterator<Item = std::ops::Range<usize>> {
     STRING
         .find_iter(line.as_bytes())
@@ -32,13 +32,14 @@ fn strings(line: &str) -> impl Iterator<Item = std::ops::Range<usize>> {
         .filter(|inside| inside.len() >= 4)
 }
 
+/// An index of the diff's removed lines and context lines, which the user wrote.
 #[derive(Default)]
 struct UsersText<'a> {
     /// Each word of a removed line, with the first removed lines that have it.
     removed: HashMap<&'a str, Vec<usize>>,
     /// How many words each removed line has.
     lengths: Vec<usize>,
-    /// The strings, and the words that are not plain, of removed lines and context lines.
+    /// The quoted strings and secret-looking words of the removed lines and context lines.
     unusual: HashSet<&'a str>,
 }
 
@@ -50,24 +51,33 @@ impl<'a> UsersText<'a> {
         if line.starts_with('-') {
             for word in &words {
                 let lines = self.removed.entry(word).or_default();
-                lines.extend((lines.len() < MAX_LINES_PER_WORD).then_some(self.lengths.len()));
+                if lines.len() < MAX_LINES_PER_WORD {
+                    lines.push(self.lengths.len());
+                }
             }
             self.lengths.push(words.len());
         }
     }
 
-    /// Whether half of the line's words were removed, or it has half of the words of one removed line.
+    /// Returns whether an added line is an edit of the user's text: half of its words were removed, or it has half of
+    /// the words of one removed line.
     fn is_edited(&self, line: &str) -> bool {
-        let (words, mut shared) = (words(line), HashMap::<usize, usize>::new());
+        let words = words(line);
+        let mut shared = HashMap::<usize, usize>::new();
         let carried = Vec::from_iter(words.iter().filter_map(|word| self.removed.get(word)));
-        carried.iter().copied().flatten().for_each(|&removed| *shared.entry(removed).or_default() += 1);
+        for &removed in carried.iter().copied().flatten() {
+            *shared.entry(removed).or_default() += 1;
+        }
         2 * carried.len() >= words.len()
             || shared.iter().any(|(&removed, count)| 2 * count >= self.lengths[removed])
     }
 
-    /// An edited line keeps only its new words. Hidden neighbours become one, with the punctuation between them.
+    /// Redacts the user's text in an added line. An edited line keeps only its new words. Adjacent redacted words are
+    /// merged, with the punctuation between them.
     fn hide_in(&self, line: &str) -> String {
-        let (is_edited, mut ranges, mut run_start) = (self.is_edited(line), Vec::new(), None);
+        let is_edited = self.is_edited(line);
+        let mut ranges = Vec::new();
+        let mut run_start = None;
         for range in WORD.find_iter(line.as_bytes()).map(|word| word.range()) {
             let word = &line[range.clone()];
             let is_users = self.unusual.contains(word) || is_edited && self.removed.contains_key(word);
@@ -77,13 +87,15 @@ impl<'a> UsersText<'a> {
         ranges.extend(strings(line).filter(|inside| self.unusual.contains(&line[inside.clone()])));
         secret_text::hide(
             line,
-            ranges.into_iter().map(|range| Found { range, name: String::new() }).collect(),
+            ranges.into_iter().map(|range| SecretMatch { range, name: String::new() }).collect(),
         )
     }
 }
 
 pub fn only_additions(diff: &str) -> String {
-    let (mut is_in_hunk, mut users, mut kept) = (false, UsersText::default(), Vec::new());
+    let mut is_in_hunk = false;
+    let mut users = UsersText::default();
+    let mut kept = Vec::new();
     for line in diff.split_inclusive('\n') {
         is_in_hunk = line.starts_with("@@") || is_in_hunk && !line.starts_with("diff ");
         if !is_in_hunk || line.starts_with(['@', '+']) {

@@ -1,20 +1,21 @@
-//! Reading the log, and checking its chain. A daemon may be writing meanwhile.
+//! Reads the log, and verifies its hash chain. A daemon may be writing to it meanwhile.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{CURRENT, FORMAT, Tip, read_head, unseal};
+use super::{CURRENT, ChainPosition, FORMAT, parse_line, read_head};
 use crate::api::audit::{Event, Record, Verification};
 use crate::api::{Error, Result};
 
 const MAX_FAULTS: usize = 50;
 
-pub struct Log(pub PathBuf);
+/// Reads the audit log in a folder.
+pub struct AuditReader(pub PathBuf);
 
 pub struct Line<'a> {
-    /// With its newline, unless it is still being written.
+    /// The line with its newline, which is missing only if the line is still being written.
     pub bytes: &'a [u8],
     file: &'a Path,
     number: usize,
@@ -25,18 +26,18 @@ impl Line<'_> {
         serde_json::from_slice(self.bytes).ok()
     }
 
-    /// Much quicker than reading the whole record.
+    /// Returns the record's sequence number, much faster than parsing the whole record would.
     pub fn seq(&self) -> Option<u64> {
         let field = self.bytes.split(|&byte| byte == b',').nth(1)?.strip_prefix(br#""seq":"#)?;
         str::from_utf8(field).ok()?.parse().ok()
     }
 
-    pub fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("{}, line {}", self.file.file_name().unwrap_or_default().display(), self.number)
     }
 }
 
-impl Log {
+impl AuditReader {
     /// Gives each line to `visit`, oldest first.
     pub fn read<E: From<Error>>(
         &self,
@@ -45,7 +46,7 @@ impl Log {
         self.read_while(0, |line| visit(line).map(|()| true))
     }
 
-    /// The first records after a number that pass a test, up to `most` of them.
+    /// Returns up to `most` records that come after the number `seq` and pass `test`.
     pub fn after(&self, seq: u64, most: usize, test: impl Fn(&Record) -> bool) -> Result<Vec<Record>> {
         let mut records = Vec::new();
         self.read_while(seq, |line| {
@@ -55,7 +56,8 @@ impl Log {
         Ok(records)
     }
 
-    /// It leaves out most of what comes before the record `from`, and numbers lines from where it begins.
+    /// Gives lines to `visit` until it returns false. Most lines before the record `from` are skipped, and line numbers
+    /// count from where the reading begins.
     fn read_while<E: From<Error>>(
         &self,
         from: u64,
@@ -65,8 +67,8 @@ impl Log {
         let (older, newest) = self.files(&current, from).map_err(|error| self.unreadable(error))?;
         let older = older.into_iter().map(|path| (File::open(&path), path));
         for (file, path) in older.chain(newest.map(|file| (Ok(file), current))) {
-            let (mut reader, mut bytes) =
-                (BufReader::new(file.map_err(|error| self.unreadable(error))?), Vec::new());
+            let mut reader = BufReader::new(file.map_err(|error| self.unreadable(error))?);
+            let mut bytes = Vec::new();
             skip_towards(&mut reader, from).map_err(|error| self.unreadable(error))?;
             for number in 1.. {
                 bytes.clear();
@@ -80,7 +82,8 @@ impl Log {
         Ok(())
     }
 
-    /// The current file is opened first, so that it is read once even if it is set aside just then.
+    /// Returns the paths of the rotated files and the open current file. The current file is opened first, so that it
+    /// is read exactly once even if it is rotated just then.
     fn files(&self, current: &Path, from: u64) -> io::Result<(Vec<PathBuf>, Option<File>)> {
         let newest = match File::open(current) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -101,29 +104,30 @@ impl Log {
         Ok((older, newest))
     }
 
-    /// `noted` is a hash from an earlier check, which must still be in the chain. `visit` sees each line too.
+    /// Verifies the whole log, and gives each line to `visit`. `noted` is a hash from an earlier check, which must
+    /// still be in the chain.
     pub fn verify(&self, mut noted: Option<&str>, mut visit: impl FnMut(&Line<'_>)) -> Result<Verification> {
         let head = read_head(&self.0).map_err(|error| self.unreadable(error))?;
-        let mut check = Check { head, ..Check::default() };
+        let mut verifier = Verifier { head, ..Verifier::default() };
         self.read(|line| {
-            if let Some(fault) = check.follow(&line) {
-                check.fault(format!("{}: {fault}", line.place()));
+            if let Some(fault) = verifier.check_line(&line) {
+                verifier.fault(format!("{}: {fault}", line.location()));
             }
-            noted.take_if(|noted| *noted == check.tip.hash);
+            noted.take_if(|noted| *noted == verifier.tip.hash);
             visit(&line);
             Result::Ok(())
         })?;
-        match &check.head {
-            None => check.fault("the head is gone, so the log's end cannot be checked".into()),
-            Some(head) if head.seq > check.tip.seq => {
-                check.fault(format!("the log was cut off: {}", missing(check.tip.seq + 1, head.seq)));
+        match &verifier.head {
+            None => verifier.fault("the head is gone, so the log's end cannot be checked".into()),
+            Some(head) if head.seq > verifier.tip.seq => {
+                verifier.fault(format!("the log was cut off: {}", missing(verifier.tip.seq + 1, head.seq)));
             }
             Some(_) => {}
         }
         if let Some(noted) = noted {
-            check.fault(format!("no record has the hash {noted}, so the log was rewritten or is another"));
+            verifier.fault(format!("no record has the hash {noted}, so the log was rewritten or is another"));
         }
-        Ok(Verification { hash: (check.tip.seq > 0).then_some(check.tip.hash), ..check.found })
+        Ok(Verification { hash: (verifier.tip.seq > 0).then_some(verifier.tip.hash), ..verifier.found })
     }
 
     fn unreadable(&self, error: io::Error) -> Error {
@@ -131,36 +135,44 @@ impl Log {
     }
 }
 
-/// Goes to the start of a line that is shortly before a record, by halving.
+/// Seeks to the start of a line shortly before the record `seq`, by binary search.
 fn skip_towards(reader: &mut BufReader<File>, seq: u64) -> io::Result<()> {
-    let (mut low, mut high) = (0, if seq == 0 { 0 } else { reader.get_ref().metadata()?.len() });
+    let mut low = 0;
+    let mut high = if seq == 0 { 0 } else { reader.get_ref().metadata()?.len() };
     while high.saturating_sub(low) > 4096 {
-        let (middle, mut bytes) = (low.midpoint(high), Vec::new());
+        let middle = low.midpoint(high);
+        let mut bytes = Vec::new();
         let start = reader.seek(SeekFrom::Start(middle))? + reader.skip_until(b'\n')? as u64;
         reader.read_until(b'\n', &mut bytes)?;
         let own = Line { bytes: &bytes, file: "".as_ref(), number: 0 }.seq();
-        (low, high) = if own.is_some_and(|own| own <= seq) { (start, high) } else { (low, middle) };
+        if own.is_some_and(|own| own <= seq) {
+            low = start;
+        } else {
+            high = middle;
+        }
     }
     reader.seek(SeekFrom::Start(low)).map(drop)
 }
 
 #[derive(Default)]
-struct Check {
-    head: Option<Tip>,
-    tip: Tip,
+struct Verifier {
+    head: Option<ChainPosition>,
+    tip: ChainPosition,
     found: Verification,
 }
 
-impl Check {
-    fn follow(&mut self, line: &Line<'_>) -> Option<String> {
+impl Verifier {
+    /// Checks the next line against the chain so far, and returns its fault if it has one.
+    fn check_line(&mut self, line: &Line<'_>) -> Option<String> {
         let is_anchored = self.head.as_ref().is_none_or(|head| self.tip.seq < head.seq);
         if !line.bytes.ends_with(b"\n") && !is_anchored {
             return None;
         }
-        let Some((link, is_intact)) = unseal(line.bytes) else {
+        let Some((link, is_intact)) = parse_line(line.bytes) else {
             return Some("this is not a whole record".into());
         };
-        let (seq, due) = (link.seq, self.tip.seq + 1);
+        let seq = link.seq;
+        let expected = self.tip.seq + 1;
         let is_unanchored = || line.record().is_some_and(|record| matches!(record.event, Event::Unanchored));
         let fault = if link.v > FORMAT {
             Some(format!("record {seq} is from a later Fumehood. Upgrade this one"))
@@ -168,9 +180,9 @@ impl Check {
             || self.head.as_ref().is_some_and(|head| head.seq == seq && head.hash != link.hash)
         {
             Some(format!("record {seq} was edited"))
-        } else if seq > due {
-            Some(missing(due, seq - 1))
-        } else if seq < due {
+        } else if seq > expected {
+            Some(missing(expected, seq - 1))
+        } else if seq < expected {
             Some(format!("record {seq} is repeated or out of place"))
         } else if link.prev != self.tip.hash {
             Some(format!("record {seq} does not follow the one before it, so one of them was replaced"))
@@ -181,7 +193,7 @@ impl Check {
         };
         self.found.records += 1;
         // An edited record's number cannot be believed.
-        self.tip = Tip { seq: if is_intact { seq } else { due }, hash: link.hash };
+        self.tip = ChainPosition { seq: if is_intact { seq } else { expected }, hash: link.hash };
         fault
     }
 

@@ -1,4 +1,4 @@
-//! Keeping secrets out of all that the daemon stores or sends on.
+//! Keeps secrets out of everything that the daemon stores or passes on.
 //!
 //! A secret is known by its value, if it is a credential, a variable's value or was spelled out in an earlier command.
 //! Any other is found by its form. Values are remembered in memory only, and for each project apart, so that one
@@ -12,42 +12,44 @@ use memchr::memmem;
 
 use crate::api::{Env, Secret};
 use crate::policy::secret_text::{
-    self, Found, SHORTEST_UNNAMED, Structure, Syntax, is_common_word, is_secret_value, looks_secret,
+    self, SHORTEST_UNNAMED, SecretMatch, Structure, Syntax, is_common_word, is_secret_value, looks_secret,
 };
 use crate::util::lock;
 
-/// For one project, and for the user's credentials. The oldest values are forgotten first.
+/// The limits on the values that are remembered for one project, and for the user's credentials. The oldest values are
+/// forgotten first.
 const MAX_VALUES: usize = 2048;
 const MAX_BYTES: usize = 4 << 20;
-/// A shorter value would blot out ordinary words, whatever its name says.
-const SHORTEST: usize = 4;
-/// A value that is shorter than this counts only as a whole word. So much of a value counts where a text was cut.
-const DISTINCT: usize = 8;
+/// Redacting a shorter value would hide ordinary words, whatever the variable's name says.
+const MIN_VALUE_LEN: usize = 4;
+/// A value that is shorter than this matches only as a whole word. Where a text was cut, a part of a value matches if
+/// it is at least this long.
+const MIN_SUBSTRING_LEN: usize = 8;
 /// No message keeps more than this of a text that it cuts.
 const MAX_PART: usize = 4096;
 const ELLIPSIS: &[u8] = "…".as_bytes();
 
 #[derive(Default)]
 pub struct Redactor {
-    credentials: Mutex<Values>,
-    projects: Mutex<HashMap<String, Values>>,
+    credentials: Mutex<KnownSecrets>,
+    projects: Mutex<HashMap<String, KnownSecrets>>,
 }
 
 #[derive(Default)]
-struct Values {
-    /// The latest comes first.
-    known: VecDeque<Arc<Known>>,
-    /// How many have ever been added.
+struct KnownSecrets {
+    /// The remembered values, newest first.
+    known: VecDeque<Arc<KnownSecret>>,
+    /// How many values have ever been added.
     added: u64,
 }
 
-struct Known {
+struct KnownSecret {
     name: String,
     value: Secret,
     spellings: Vec<Secret>,
 }
 
-impl Values {
+impl KnownSecrets {
     fn add(&mut self, name: &str, value: &str) {
         if self.known.iter().any(|known| known.value.reveal() == value) {
             return;
@@ -56,7 +58,11 @@ impl Values {
         if spellings.is_empty() {
             return;
         }
-        self.known.push_front(Arc::new(Known { name: name.into(), value: Secret::new(value), spellings }));
+        self.known.push_front(Arc::new(KnownSecret {
+            name: name.into(),
+            value: Secret::new(value),
+            spellings,
+        }));
         self.added += 1;
         self.known.truncate(MAX_VALUES);
         let mut bytes = 0;
@@ -67,10 +73,11 @@ impl Values {
     }
 }
 
-/// The value in each encoding, as a shell and a host's name write it, each of its long lines, and any secret inside it.
+/// Returns the forms in which a value may appear: in each encoding, as a shell quotes it, as a host name spells it,
+/// each of its long lines, and any secret inside it.
 fn spellings(value: &str) -> Vec<String> {
     const MAX_PARTS: usize = 64;
-    let is_distinct = |spelling: &str| spelling.len() >= SHORTEST && !is_common_word(spelling);
+    let is_distinct = |spelling: &str| spelling.len() >= MIN_VALUE_LEN && !is_common_word(spelling);
     if !is_distinct(value.trim()) {
         return Vec::new();
     }
@@ -79,7 +86,7 @@ fn spellings(value: &str) -> Vec<String> {
         if value.contains(['/', ' ']) { value.into() } else { value.to_ascii_lowercase() },
         value.trim().into(),
     ];
-    let lines = value.lines().map(str::trim).filter(|line| line.len() >= 2 * DISTINCT);
+    let lines = value.lines().map(str::trim).filter(|line| line.len() >= 2 * MIN_SUBSTRING_LEN);
     let inner = secret_text::find(value.as_bytes()).into_iter().filter_map(|found| value.get(found.range));
     let parts = inner.chain(lines).take(MAX_PARTS).map(String::from);
     let mut all = Vec::from_iter(parts.chain(respelled).chain(secret_text::encodings(value)));
@@ -89,7 +96,7 @@ fn spellings(value: &str) -> Vec<String> {
     all
 }
 
-/// Where the value is in the text, and where a part of it is that ends or begins at a cut.
+/// Returns the ranges of the text that hold the value, or a part of the value that ends or begins at a cut.
 fn occurrences(text: &[u8], value: &[u8], cuts: &[usize]) -> Vec<Range<usize>> {
     let is_word = |at: Option<usize>| at.and_then(|at| text.get(at)).is_some_and(u8::is_ascii_alphanumeric);
     let stands_alone = |range: &Range<usize>| {
@@ -97,11 +104,12 @@ fn occurrences(text: &[u8], value: &[u8], cuts: &[usize]) -> Vec<Range<usize>> {
         (follows_option || !is_word(range.start.checked_sub(1))) && !is_word(Some(range.end))
     };
     let whole = memmem::find_iter(text, value).map(|start| start..start + value.len());
-    let mut found = Vec::from_iter(whole.filter(|range| value.len() >= DISTINCT || stands_alone(range)));
+    let mut found =
+        Vec::from_iter(whole.filter(|range| value.len() >= MIN_SUBSTRING_LEN || stands_alone(range)));
     for &cut in cuts {
         let (before, after) = (&text[..cut], &text[cut + ELLIPSIS.len()..]);
         let longest = |most: usize, fits: &dyn Fn(usize) -> bool| {
-            (DISTINCT..value.len().min(most.min(MAX_PART) + 1)).rfind(|&length| fits(length))
+            (MIN_SUBSTRING_LEN..value.len().min(most.min(MAX_PART) + 1)).rfind(|&length| fits(length))
         };
         let head = longest(before.len(), &|length| before.ends_with(&value[..length]));
         let tail = longest(after.len(), &|length| after.starts_with(&value[value.len() - length..]));
@@ -112,7 +120,7 @@ fn occurrences(text: &[u8], value: &[u8], cuts: &[usize]) -> Vec<Range<usize>> {
 }
 
 impl Redactor {
-    /// One of the user's own credentials, which is a secret in every project.
+    /// Remembers one of the user's own credentials, which is a secret in every project.
     pub fn learn(&self, secret: &Secret) {
         if secret.reveal().trim().len() >= SHORTEST_UNNAMED {
             lock(&self.credentials).add("credential", secret.reveal());
@@ -125,32 +133,34 @@ impl Redactor {
         }
     }
 
-    /// What `DB_PASS=x make` spells out may come again without its name, such as in the processes that it starts.
-    /// A plain word is not learned, since it would be hidden in every later command.
+    /// Remembers the secrets in a command. A value such as that in `DB_PASS=x make` may appear again without its name,
+    /// for example in the processes that the command starts. A plain word is not remembered, since it would be hidden
+    /// in every later command.
     pub fn learn_command(&self, project: &str, command: &str) {
         const MAX_FOUND: usize = 64;
-        for Found { range, name } in secret_text::find(command.as_bytes()).into_iter().take(MAX_FOUND) {
+        for SecretMatch { range, name } in secret_text::find(command.as_bytes()).into_iter().take(MAX_FOUND) {
             if let Some(value) = command.get(range).filter(|value| looks_secret(value)) {
                 lock(&self.projects).entry(project.into()).or_default().add(&name, value);
             }
         }
     }
 
-    /// It grows whenever the project's text may have a secret that [`Self::find_known`] did not find before.
+    /// Returns a counter that grows whenever [`Self::find_known`] may find a secret in the project's text that it did
+    /// not find before.
     pub fn generation(&self, project: &str) -> u64 {
         let own = lock(&self.projects).get(project).map_or(0, |values| values.added);
         own + lock(&self.credentials).added
     }
 
-    /// The secrets that are known by their value. With a syntax the text is a command, and no value that an agent
-    /// could have chosen counts where it names a program or spans several words.
-    pub fn find_known(&self, project: &str, text: &[u8], syntax: Option<Syntax>) -> Vec<Found> {
+    /// Finds the secrets that are known by their value. If `syntax` is given, the text is a command, and a value that
+    /// an agent could have chosen does not match where it names a program or spans several words.
+    pub fn find_known(&self, project: &str, text: &[u8], syntax: Option<Syntax>) -> Vec<SecretMatch> {
         let own = lock(&self.projects).get(project).map(|own| own.known.clone()).unwrap_or_default();
         let credentials = lock(&self.credentials).known.clone();
         let mut found = find_values(&own, text);
         if let Some(syntax) = syntax.filter(|_| !found.is_empty()) {
             let structure = Structure::of(text, syntax);
-            found.retain(|one| !structure.overlaps(&one.range));
+            found.retain(|secret| !structure.overlaps(&secret.range));
         }
         [found, find_values(&credentials, text)].concat()
     }
@@ -164,15 +174,18 @@ impl Redactor {
     }
 }
 
-fn find_values(known: &VecDeque<Arc<Known>>, text: &[u8]) -> Vec<Found> {
+fn find_values(known: &VecDeque<Arc<KnownSecret>>, text: &[u8]) -> Vec<SecretMatch> {
     const MAX_CUTS: usize = 4;
     if known.is_empty() {
         return Vec::new();
     }
     let cuts = Vec::from_iter(memmem::find_iter(text, ELLIPSIS).take(MAX_CUTS));
-    let of_value = |known: &Arc<Known>| {
-        let ranges = known.spellings.iter().flat_map(|one| occurrences(text, one.reveal().as_bytes(), &cuts));
-        Vec::from_iter(ranges.map(|range| Found { range, name: known.name.clone() }))
+    let of_value = |known: &Arc<KnownSecret>| {
+        let ranges = known
+            .spellings
+            .iter()
+            .flat_map(|spelling| occurrences(text, spelling.reveal().as_bytes(), &cuts));
+        Vec::from_iter(ranges.map(|range| SecretMatch { range, name: known.name.clone() }))
     };
     known.iter().flat_map(of_value).collect()
 }

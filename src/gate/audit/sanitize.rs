@@ -1,4 +1,4 @@
-//! Taking out of an event, or of a request for approval, all that must not be stored.
+//! Removes everything that must not be stored from an event or from a request for approval.
 
 use super::Redactor;
 use super::additions::only_additions;
@@ -31,7 +31,9 @@ impl Sanitizer<'_> {
             Event::Synced { paths, .. } | Event::Flagged { paths } => self.texts(paths),
             Event::Traffic { host, .. } => self.host(host),
             Event::ApprovalRequested { effects, reason, .. } => {
-                effects.iter_mut().for_each(|effect| self.effect(effect));
+                for effect in effects {
+                    self.effect(effect);
+                }
                 self.texts(reason);
             }
             Event::Started { .. }
@@ -45,8 +47,8 @@ impl Sanitizer<'_> {
         }
     }
 
-    /// For the copy that a later daemon reads. A sandbox's request cannot be answered then, so it keeps no more than
-    /// the log does. Any other still has to show what it is for.
+    /// Sanitizes the copy of a request that a later daemon reads. A sandbox's request cannot be answered by then, so it
+    /// keeps no more than the log does. Any other request must still show what it is for.
     pub fn approval(&self, Approval { sandbox_id, effects, reason, .. }: &mut Approval) {
         self.texts(reason);
         for effect in effects {
@@ -64,7 +66,9 @@ impl Sanitizer<'_> {
     }
 
     fn texts_in<'t>(&self, syntax: Option<Syntax>, texts: impl IntoIterator<Item = &'t mut String>) {
-        texts.into_iter().for_each(|text| self.redactor.redact(self.project, text, syntax));
+        for text in texts {
+            self.redactor.redact(self.project, text, syntax);
+        }
     }
 
     fn arguments(
@@ -74,10 +78,13 @@ impl Sanitizer<'_> {
     ) {
         self.texts_in(Some(if tool == "run_code" { Syntax::Code } else { Syntax::Shell }), command);
         self.texts([cwd, path, url_path, source, method].into_iter().flatten());
-        host.iter_mut().for_each(|host| self.host(host));
+        if let Some(host) = host {
+            self.host(host);
+        }
     }
 
-    /// A domain or an address always stays, so that no variable can hide where a sandbox sent something.
+    /// Redacts the subdomains of a host. A domain or an address always stays, so that no variable can hide where a
+    /// sandbox sent something.
     fn host(&self, host: &mut String) {
         let end = match host.rmatch_indices('.').nth(1) {
             _ if host.contains(':') || host.parse::<std::net::Ipv4Addr>().is_ok() => return,

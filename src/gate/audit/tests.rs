@@ -3,18 +3,18 @@ use proptest::prelude::*;
 use super::*;
 use crate::api::audit::Event;
 
-/// Enough for several files.
+/// This many records fill several files.
 const RECORDS: usize = 30;
 
 fn write(folder: &Path, count: usize) {
-    let audit = Audit::open(folder).unwrap();
+    let audit = AuditWriter::open(folder).unwrap();
     for _ in 0..count {
         audit.write("/p", None, Event::Ended { cause: "a\nb".into(), recording: None }).unwrap();
     }
 }
 
 fn faults(folder: &Path) -> String {
-    Log(folder.into()).verify(None, |_| ()).unwrap().faults.join("\n")
+    AuditReader(folder.into()).verify(None, |_| ()).unwrap().faults.join("\n")
 }
 
 fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {
@@ -27,12 +27,12 @@ fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 fn the_chain_runs_across_files_and_daemons() {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path(), RECORDS);
-    let noted = Log(folder.path().into()).verify(None, |_| ()).unwrap().hash;
+    let noted = AuditReader(folder.path().into()).verify(None, |_| ()).unwrap().hash;
     write(folder.path(), RECORDS);
-    let found = Log(folder.path().into()).verify(noted.as_deref(), |_| ()).unwrap();
+    let found = AuditReader(folder.path().into()).verify(noted.as_deref(), |_| ()).unwrap();
     assert_eq!((found.records, found.faults), (2 * RECORDS as u64, vec![]));
     assert!(fs::read_dir(folder.path()).unwrap().count() > 4);
-    assert_eq!(Log(folder.path().into()).verify(Some("0"), |_| ()).unwrap().faults.len(), 1);
+    assert_eq!(AuditReader(folder.path().into()).verify(Some("0"), |_| ()).unwrap().faults.len(), 1);
 }
 
 #[test]
@@ -61,7 +61,8 @@ fn a_lost_head_is_a_fault_for_good() {
 #[test]
 fn a_file_removed_under_the_daemon_loses_no_later_record() {
     let folder = tempfile::tempdir().unwrap();
-    let (audit, event) = (Audit::open(folder.path()).unwrap(), || Event::Recovered { dropped_bytes: 0 });
+    let audit = AuditWriter::open(folder.path()).unwrap();
+    let event = || Event::Recovered { dropped_bytes: 0 };
     audit.write("", None, event()).unwrap();
     fs::remove_file(folder.path().join(CURRENT)).unwrap();
     audit.write("", None, event()).unwrap();
@@ -71,8 +72,11 @@ fn a_file_removed_under_the_daemon_loses_no_later_record() {
 #[test]
 fn a_reader_takes_a_long_file_up_at_any_record() {
     let folder = tempfile::tempdir().unwrap();
-    let (audit, log) = (Audit::open(folder.path()).unwrap(), Log(folder.path().into()));
-    (0..300).for_each(|_| drop(audit.write("", None, Event::Recovered { dropped_bytes: 0 }).unwrap()));
+    let audit = AuditWriter::open(folder.path()).unwrap();
+    let log = AuditReader(folder.path().into());
+    for _ in 0..300 {
+        audit.write("", None, Event::Recovered { dropped_bytes: 0 }).unwrap();
+    }
     for seq in 0..299 {
         let page = log.after(seq, 2, |_| true).unwrap();
         assert_eq!([page[0].seq, page[1].seq], [seq + 1, seq + 2]);
@@ -90,7 +94,8 @@ proptest! {
         files.retain(|path| !path.ends_with(HEAD));
         files.sort();
         edit(&files[file.index(files.len())], |bytes| {
-            let (at, mut lines) = (at.index(bytes.len() - 1), Vec::from_iter(bytes.split_inclusive(|&byte| byte == b'\n').map(<[u8]>::to_vec)));
+            let at = at.index(bytes.len() - 1);
+            let mut lines = Vec::from_iter(bytes.split_inclusive(|&byte| byte == b'\n').map(<[u8]>::to_vec));
             let line = at % lines.len();
             match kind {
                 0 => return bytes[at] ^= 1,
@@ -99,7 +104,7 @@ proptest! {
                 _ => {
                     let mut object = lines[line].split_last_chunk::<76>().unwrap().0.to_vec();
                     object.extend(b" }");
-                    seal(&mut object);
+                    append_hash(&mut object);
                     lines[line] = object;
                 }
             }

@@ -1,4 +1,4 @@
-//! Appending to the log. A record is in the file before its act begins, and on disk soon after.
+//! Appends to the log. A record is in the file before its operation begins, and on disk soon after.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,51 +7,52 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, SystemTime};
 
-use super::{CURRENT, FORMAT, HEAD, Tip, read_head, seal, unseal};
+use super::{CURRENT, ChainPosition, FORMAT, HEAD, append_hash, parse_line, read_head};
 use crate::api::SandboxId;
 use crate::api::audit::{Event, Record};
-use crate::util::lock;
+use crate::util::{atomic_file, lock};
 
-/// A file this large is set aside under the number of its last record. None is ever deleted.
+/// A file of this size is rotated: it is renamed to the number of its last record. No file is ever deleted.
 const ROTATE_AT: u64 = if cfg!(test) { 2 << 10 } else { 64 << 20 };
-/// The most that a power cut can lose. A crash of the daemon alone loses nothing.
+/// A power cut loses at most this much of the log. A crash of the daemon alone loses nothing.
 const SYNC_EVERY: Duration = Duration::from_millis(500);
-/// How much of the file's end is read to find its last record. It is more than the longest.
+/// This much of the file's end is read to find its last record. It is more than the longest record.
 const TAIL: u64 = 2 << 20;
 /// The head is always this long, so one write within one sector replaces it.
 const HEAD_SIZE: usize = 127;
 
-pub struct Audit {
+pub struct AuditWriter {
     shared: Arc<Shared>,
     to_sync: mpsc::SyncSender<()>,
 }
 
-pub struct Written {
+pub struct WrittenRecord {
     pub record: Record,
     pub line: Vec<u8>,
 }
 
 struct Shared {
     folder: PathBuf,
-    /// `None` until the log has been opened.
+    /// The current file, or `None` until the first use opens it.
     chain: Mutex<Option<Chain>>,
-    /// The number in the head.
+    /// The sequence number in the head file.
     anchored: Mutex<u64>,
 }
 
 struct Chain {
-    tip: Tip,
+    tip: ChainPosition,
     file: Arc<File>,
     inode: u64,
     size: u64,
 }
 
-impl Audit {
+impl AuditWriter {
     pub fn open(folder: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         let shared =
             Arc::new(Shared { folder: folder.into(), chain: Mutex::new(None), anchored: Mutex::new(0) });
-        let ((to_sync, written), weak) = (mpsc::sync_channel(1), Arc::downgrade(&shared));
+        let (to_sync, written) = mpsc::sync_channel(1);
+        let weak = Arc::downgrade(&shared);
         std::thread::Builder::new().name("audit-sync".into()).spawn(move || {
             for () in written {
                 if let Some(Err(error)) = weak.upgrade().map(|shared| shared.sync()) {
@@ -67,31 +68,38 @@ impl Audit {
         &self.shared.folder
     }
 
-    pub fn write(&self, project: &str, sandbox: Option<&SandboxId>, event: Event) -> io::Result<Written> {
+    pub fn write(
+        &self,
+        project: &str,
+        sandbox: Option<&SandboxId>,
+        event: Event,
+    ) -> io::Result<WrittenRecord> {
         let written = self.shared.with_chain(|chain| chain.append(project, sandbox, event))?;
         // A full queue already holds a sync that will cover this write.
         let _ = self.to_sync.try_send(());
         Ok(written)
     }
 
-    /// Puts all that was written on disk, and under the head.
+    /// Syncs all records to disk, and updates the head file.
     pub fn sync(&self) -> io::Result<()> {
         self.shared.with_chain(|_| Ok(()))?;
         self.shared.sync()
     }
 }
 
-impl Drop for Audit {
+impl Drop for AuditWriter {
     fn drop(&mut self) {
+        // The records are in the file even if this sync fails, and the next daemon moves the head on.
         let _ = self.shared.sync();
-        // A sync that its thread has begun must not write the head once the log may be another's.
+        // A sync that the background thread has begun must not write the head once another daemon may own the log.
         *lock(&self.shared.anchored) = u64::MAX;
     }
 }
 
 impl Shared {
     fn with_chain<T>(&self, work: impl FnOnce(&mut Chain) -> io::Result<T>) -> io::Result<T> {
-        let (mut slot, path) = (lock(&self.chain), self.folder.join(CURRENT));
+        let mut slot = lock(&self.chain);
+        let path = self.folder.join(CURRENT);
         let chain = match &mut *slot {
             Some(chain) => chain,
             None => slot.insert(self.recover()?),
@@ -108,7 +116,7 @@ impl Shared {
         work(chain)
     }
 
-    /// Takes up the chain where an earlier daemon left it.
+    /// Opens the chain where an earlier daemon left it, and drops what a crash left half written.
     fn recover(&self) -> io::Result<Chain> {
         let head = read_head(&self.folder)?;
         let mut chain = Chain::open(&self.folder.join(CURRENT), head.clone().unwrap_or_default())?;
@@ -116,10 +124,13 @@ impl Shared {
         let start = chain.size - tail.len() as u64;
         chain.file.read_exact_at(&mut tail, start)?;
         // A power cut can leave zeros where lines were, and any crash half a line.
-        let unspoilt = &tail[..memchr::memchr(0, &tail).unwrap_or(tail.len())];
-        let whole = &unspoilt[..memchr::memrchr(b'\n', unspoilt).map_or(0, |end| end + 1)];
-        let last =
-            whole.split_inclusive(|&byte| byte == b'\n').rev().find_map(unseal).map(|(link, _)| link.tip());
+        let before_zeros = &tail[..memchr::memchr(0, &tail).unwrap_or(tail.len())];
+        let whole = &before_zeros[..memchr::memrchr(b'\n', before_zeros).map_or(0, |end| end + 1)];
+        let last = whole
+            .split_inclusive(|&byte| byte == b'\n')
+            .rev()
+            .find_map(parse_line)
+            .map(|(link, _)| link.tip());
         let is_beyond_head = match &last {
             Some(last) => last.seq >= chain.tip.seq,
             // Either the file was begun just before the crash, or the anchored record is the damaged one.
@@ -151,8 +162,9 @@ impl Shared {
         latest.map_or(Ok(()), |(file, tip)| self.anchor(&file, &tip))
     }
 
-    /// The head never runs ahead of the disk, so a power cut is not taken for tampering.
-    fn anchor(&self, file: &File, tip: &Tip) -> io::Result<()> {
+    /// Syncs the file, and then writes `tip` to the head. The head never runs ahead of the disk, so a power cut is not
+    /// mistaken for tampering.
+    fn anchor(&self, file: &File, tip: &ChainPosition) -> io::Result<()> {
         file.sync_data()?;
         let mut anchored = lock(&self.anchored);
         if tip.seq >= *anchored {
@@ -168,17 +180,18 @@ impl Shared {
 }
 
 impl Chain {
-    fn open(path: &Path, tip: Tip) -> io::Result<Self> {
+    fn open(path: &Path, tip: ChainPosition) -> io::Result<Self> {
         let file = File::options().read(true).append(true).create(true).open(path)?;
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other(format!("{CURRENT} is not a regular file")));
         } else if let Some(folder) = path.parent().filter(|_| metadata.len() == 0) {
-            File::open(folder)?.sync_all()?;
+            atomic_file::sync_folder(folder)?;
         }
         Ok(Self { tip, file: Arc::new(file), inode: metadata.ino(), size: metadata.len() })
     }
 
+    /// Returns whether `path` is still this file, at the size that this writer left it.
     fn is_at(&self, path: &Path) -> bool {
         fs::metadata(path).is_ok_and(|found| (found.ino(), found.len()) == (self.inode, self.size))
     }
@@ -189,7 +202,12 @@ impl Chain {
         if last == [b'\n'] { Ok(()) } else { self.add(b"\n") }
     }
 
-    fn append(&mut self, project: &str, sandbox: Option<&SandboxId>, event: Event) -> io::Result<Written> {
+    fn append(
+        &mut self,
+        project: &str,
+        sandbox: Option<&SandboxId>,
+        event: Event,
+    ) -> io::Result<WrittenRecord> {
         let record = Record {
             v: FORMAT,
             seq: self.tip.seq + 1,
@@ -200,13 +218,13 @@ impl Chain {
             prev: self.tip.hash.clone(),
         };
         let mut line = serde_json::to_vec(&record)?;
-        let hash = seal(&mut line);
+        let hash = append_hash(&mut line);
         self.add(&line)?;
-        self.tip = Tip { seq: record.seq, hash };
-        Ok(Written { record, line })
+        self.tip = ChainPosition { seq: record.seq, hash };
+        Ok(WrittenRecord { record, line })
     }
 
-    /// All of it or none, on a full disk too.
+    /// Appends all of the bytes or none of them, even on a full disk.
     fn add(&mut self, bytes: &[u8]) -> io::Result<()> {
         (&*self.file).write_all(bytes).inspect_err(|_| drop(self.file.set_len(self.size)))?;
         self.size += bytes.len() as u64;

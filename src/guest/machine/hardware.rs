@@ -15,6 +15,12 @@ pub const IMAGE: &str = "/image";
 /// The disk that takes all that the sandbox writes.
 pub const DISK: &str = "/disk";
 
+#[derive(PartialEq)]
+enum Access {
+    ReadOnly,
+    Writable,
+}
+
 pub fn bring_up() -> Result<(), SetupError> {
     leave_first_root().step("leave the kernel's own root")?;
     for (kind, at) in
@@ -23,14 +29,15 @@ pub fn bring_up() -> Result<(), SetupError> {
         mount(kind.as_ref(), at, kind, MountFlags::empty(), c"")?;
     }
     load_modules().step("load the kernel's modules")?;
-    let [image, disk] =
-        [true, false].map(|is_read_only| find_disk(is_read_only).step("find the virtio disks"));
+    let image = find_disk(Access::ReadOnly).step("find the virtio disks");
+    let disk = find_disk(Access::Writable).step("find the virtio disks");
     mount(&image?, IMAGE, "squashfs", MountFlags::RDONLY, c"")?;
     // The disk is a sparse file, so its tables are zeros already.
     mount(&disk?, DISK, "ext4", MountFlags::NOATIME, c"noinit_itable")
 }
 
-/// No process can pivot away from that root, as the agent will. It can from a bind mount of it.
+/// Moves to a bind mount of the initramfs. The guest will pivot, and no process can pivot away from the initramfs
+/// itself.
 fn leave_first_root() -> io::Result<()> {
     fs::create_dir("/again")?;
     rustix::mount::mount_bind("/", "/again")?;
@@ -52,7 +59,7 @@ fn load_modules() -> io::Result<()> {
         fs::read_dir(MODULES_PATH)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     modules.sort();
     for module in modules {
-        // Some suit only some CPUs. One that is needed is missed by a later step.
+        // Some modules suit only some CPUs. If a needed module fails to load, a later step fails.
         if let Err(error) = rustix::system::finit_module(File::open(&module)?, c"", 0) {
             eprintln!("fumehood-guest: {}: {error}", module.display());
         }
@@ -61,8 +68,9 @@ fn load_modules() -> io::Result<()> {
     Ok(())
 }
 
-/// Their order is up to the monitor.
-fn find_disk(is_read_only: bool) -> io::Result<PathBuf> {
+/// Finds a virtio disk by whether it is writable, since the order of the disks is up to the monitor.
+fn find_disk(access: Access) -> io::Result<PathBuf> {
+    let is_read_only = access == Access::ReadOnly;
     let fits = |name: &&str| {
         fs::read(format!("/sys/block/{name}/ro")).is_ok_and(|flag| flag.starts_with(b"1") == is_read_only)
     };

@@ -1,20 +1,20 @@
-//! A virtual machine's first process: the steward. It stays outside the sandbox, and keeps its powers.
+//! The VM init: a virtual machine's first process. It stays outside the sandbox, and keeps its capabilities.
 //!
-//! It starts the agent in namespaces and a cgroup of its own, hands it each connection from the host, and
-//! does what the agent may not: sets the clock, reseeds the kernel and freezes the sandbox. None of this is
-//! the wall. The machine is.
+//! It starts the guest in namespaces and a cgroup of its own, hands it each connection from the host, and does what the
+//! guest may not: sets the clock, reseeds the kernel and freezes the sandbox. None of this is the security boundary.
+//! The machine is.
 
-pub mod agent;
+mod cgroup;
+pub mod guest;
 mod hardware;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -23,43 +23,47 @@ use rustix::system::RebootCommand;
 use rustix::thread::UnshareFlags;
 use rustix::time::{ClockId, Timespec};
 
-use super::door;
+use super::control_socket;
 use crate::jail::network;
 use crate::sys;
-use crate::wire::machine::{self, Abilities, Greeting, Moment, Setup};
+use crate::wire::machine::{self, ClockAndSeed, InitRequest, KernelFeatures, Setup};
 use crate::wire::{self, SetupError, Step, Timestamp};
 
-const CGROUP: &str = "/sys/fs/cgroup/sandbox";
-/// How long a greeting may take to arrive, and the sandbox to stop.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a request may take to arrive.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn main() -> io::Result<()> {
     let Err(error) = serve();
     eprintln!("fumehood-guest: {error}");
-    // That ends the monitor. An exit would too, but with a panic that buries the line above.
+    // A reboot ends the monitor. An exit would too, but with a kernel panic that buries the line above.
     Ok(rustix::system::reboot(RebootCommand::Restart)?)
 }
 
 #[derive(Default)]
-struct Steward {
-    /// The agent's, once it runs.
-    door: Option<UnixStream>,
-    /// The clock is never set to before the boot: changes are told from the image's files by their time.
+struct VmInit {
+    /// The guest's control socket, once the guest runs.
+    control: Option<UnixStream>,
+    /// The time of the boot. The clock is never set to before it, because changes are told from the image's files by
+    /// their time.
     booted_at: Option<Timestamp>,
 }
 
 fn serve() -> Result<std::convert::Infallible, SetupError> {
     hardware::bring_up()?;
     let listener = listen().step("listen on vsock")?;
-    let (mut steward, abilities) = (Steward::default(), Abilities { has_tun: network::can_make_tun() });
+    let mut init = VmInit::default();
+    let features = KernelFeatures { has_tun: network::can_make_tun() };
     loop {
-        let mut host = File::from(steward.accept(&listener).step("go on")?);
+        let mut host = File::from(init.accept(&listener).step("go on")?);
         // A host that gave up waiting has dialled again.
-        let Ok(greeting) = wire::decode(&host, wire::REQUEST_LIMIT) else { continue };
-        let outcome = steward.obey(&greeting).map(|()| abilities);
-        let is_told = wire::encode(&outcome).is_ok_and(|frame| host.write_all(&frame).is_ok());
-        if let (Greeting::Wake(_), Ok(_), true, Some(agent)) = (greeting, outcome, is_told, &steward.door) {
-            let _ = door::hand_in(agent, host.as_fd());
+        let Ok(request) = wire::decode(&host, wire::REQUEST_LIMIT) else { continue };
+        let outcome = init.handle(&request).map(|()| features);
+        let is_answered = wire::encode(&outcome).is_ok_and(|frame| host.write_all(&frame).is_ok());
+        if let (InitRequest::Wake(_), Ok(_), true, Some(control)) =
+            (request, outcome, is_answered, &init.control)
+        {
+            // If this fails, the connection closes, and the host sees that.
+            let _ = control_socket::send_connection(control, host.as_fd());
         }
     }
 }
@@ -71,38 +75,38 @@ fn listen() -> io::Result<OwnedFd> {
     Ok(rustix::net::listen(&socket, 16).map(|()| socket)?)
 }
 
-impl Steward {
-    /// Fails once the agent has ended.
+impl VmInit {
+    /// Waits for the host's next connection. Fails once the guest has ended.
     fn accept(&self, listener: &OwnedFd) -> io::Result<OwnedFd> {
         let mut events = vec![PollFd::new(listener, PollFlags::IN)];
-        events.extend(self.door.as_ref().map(|door| PollFd::new(door, PollFlags::IN)));
+        events.extend(self.control.as_ref().map(|control| PollFd::new(control, PollFlags::IN)));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, None))?;
-        if events[1..].iter().any(|door| !door.revents().is_empty()) {
+        if events[1..].iter().any(|control| !control.revents().is_empty()) {
             return Err(io::Error::other(
                 "the sandbox's first process has ended, most likely for lack of memory",
             ));
         }
         let host = rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?;
-        Ok(set_socket_timeout(&host, Timeout::Recv, Some(PATIENCE)).map(|()| host)?)
+        Ok(set_socket_timeout(&host, Timeout::Recv, Some(REQUEST_TIMEOUT)).map(|()| host)?)
     }
 
-    fn obey(&mut self, greeting: &Greeting) -> Result<(), SetupError> {
-        match greeting {
-            Greeting::Boot(..) if self.door.is_some() => Ok(()),
-            Greeting::Boot(moment, setup) => {
-                self.catch_up(moment)?;
-                make_cgroup(setup).step("make the sandbox's cgroup")?;
-                start_agent(setup).map(|door| self.door = Some(door))
+    fn handle(&mut self, request: &InitRequest) -> Result<(), SetupError> {
+        match request {
+            InitRequest::Boot(..) if self.control.is_some() => Ok(()),
+            InitRequest::Boot(clock, setup) => {
+                self.sync_clock_and_seed(clock)?;
+                cgroup::create(setup).step("make the sandbox's cgroup")?;
+                start_guest(setup).map(|control| self.control = Some(control))
             }
-            Greeting::Freeze => freeze().step("freeze the sandbox"),
-            Greeting::Wake(moment) => {
-                self.catch_up(moment)?;
-                set("cgroup.freeze", 0).step("thaw the sandbox")
+            InitRequest::Freeze => cgroup::freeze().step("freeze the sandbox"),
+            InitRequest::Wake(clock) => {
+                self.sync_clock_and_seed(clock)?;
+                cgroup::thaw().step("thaw the sandbox")
             }
         }
     }
 
-    fn catch_up(&mut self, Moment { time, seed }: &Moment) -> Result<(), SetupError> {
+    fn sync_clock_and_seed(&mut self, ClockAndSeed { time, seed }: &ClockAndSeed) -> Result<(), SetupError> {
         let booted_at = *self.booted_at.get_or_insert(*time);
         let time =
             if *time < booted_at { Timestamp { seconds: booted_at.seconds + 1, nanos: 0 } } else { *time };
@@ -117,40 +121,16 @@ impl Steward {
     }
 }
 
-fn set(file: &str, value: impl ToString) -> io::Result<()> {
-    fs::write(Path::new(CGROUP).join(file), value.to_string())
-}
-
-fn make_cgroup(Setup { boot, cpu_millis, .. }: &Setup) -> io::Result<()> {
-    fs::create_dir(CGROUP)?;
-    set("../cgroup.subtree_control", "+cpu +memory +pids")?;
-    set("cpu.max", format!("{} 100000", cpu_millis * 100))?;
-    set("memory.max", boot.memory_bytes)?;
-    set("pids.max", boot.pids)
-}
-
-fn start_agent(setup: &Setup) -> Result<UnixStream, SetupError> {
-    let (mut door, far_door) = UnixStream::pair().step("make a socket pair")?;
+fn start_guest(setup: &Setup) -> Result<UnixStream, SetupError> {
+    let (mut control, far_control) = UnixStream::pair().step("make a socket pair")?;
     sys::unshare(UnshareFlags::NEWPID).step("make a PID namespace")?;
     let mut command = Command::new(machine::INIT_PATH);
-    command.arg0("fumehood-guest").arg(agent::MODE).env_clear().stdin(OwnedFd::from(far_door));
+    command.arg0("fumehood-guest").arg(guest::MODE).env_clear().stdin(OwnedFd::from(far_control));
     command.spawn().step("start the agent")?;
     drop(command);
     let mut ask = || -> Result<Result<(), SetupError>, wire::Error> {
-        door.write_all(&wire::encode(setup)?)?;
-        wire::decode(&door, wire::REPLY_LIMIT)
+        control.write_all(&wire::encode(setup)?)?;
+        wire::decode(&control, wire::REPLY_LIMIT)
     };
-    ask().map_err(io::Error::other).step("hear from the agent")?.map(|()| door)
-}
-
-fn freeze() -> io::Result<()> {
-    let started = Instant::now();
-    set("cgroup.freeze", 1)?;
-    while !fs::read_to_string(Path::new(CGROUP).join("cgroup.events"))?.contains("frozen 1") {
-        if started.elapsed() > PATIENCE {
-            return set("cgroup.freeze", 0).and(Err(io::ErrorKind::TimedOut.into()));
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    Ok(())
+    ask().map_err(io::Error::other).step("hear from the agent")?.map(|()| control)
 }

@@ -13,10 +13,11 @@ pub struct Query {
 }
 
 impl Query {
-    /// `None` for all but a standard query with one question.
+    /// Parses a packet. Returns `None` for all but a standard query with one question.
     pub fn parse(packet: &[u8]) -> Option<Self> {
         let [_, _, flags, _, 0, 1, ..] = *packet.first_chunk::<HEADER>()? else { return None };
-        let (mut labels, mut at) = (Vec::new(), HEADER);
+        let mut labels = Vec::new();
+        let mut at = HEADER;
         while let length @ 1.. = usize::from(*packet.get(at)?) {
             let label = packet.get(at + 1..at + 1 + length).filter(|_| length < 64 && at < 255)?;
             let is_plain = |byte: &u8| byte.is_ascii_graphic() && *byte != b'.';
@@ -27,7 +28,7 @@ impl Query {
         Some(Self { name: labels.join(".").to_ascii_lowercase(), start })
     }
 
-    /// A name with an address has no record of any other type. The answer lasts a second.
+    /// Builds the answer, which may be cached for a second. A name with an address has no record of any other type.
     pub fn answer(mut self, address: Option<Ipv4Addr>) -> Vec<u8> {
         let record = address.filter(|_| self.start.ends_with(&A_IN));
         let flags = [0x84 | self.start[2] & 1, 0x80 | if address.is_some() { 0 } else { NO_SUCH_NAME }];

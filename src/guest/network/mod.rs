@@ -5,7 +5,7 @@
 
 mod dns;
 pub mod ports;
-pub mod tun;
+mod tun;
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -20,27 +20,24 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::task::spawn_local;
 
 use self::ports::Ports;
-use super::Layout;
-use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, Hookup, Outbound, Reply};
+use super::layout::Layout;
+use crate::jail::network::{LOOPBACK_NAME_SERVER, TUN_ADDRESS};
+use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, NetworkConfig, Outbound, Reply};
 
-/// How long a program may be silent once the host has finished. The other way round, the host keeps time.
+/// How long a program may be silent once the host has finished. In the other direction, the host applies the timeout.
 const LINGER: Duration = Duration::from_secs(2);
-
-pub fn name_server(has_tun: bool) -> Ipv4Addr {
-    if has_tun { tun::NAME_SERVER } else { Ipv4Addr::new(127, 0, 0, 53) }
-}
 
 #[derive(Default)]
 pub struct Network {
     has_tun: bool,
     device: Cell<Option<OwnedFd>>,
     host: RefCell<Option<Dialer>>,
-    /// In the order of their numbers.
+    /// The host names that have been looked up, in the order of their numbers.
     names: RefCell<Vec<String>>,
-    /// The agent's own, which nothing from outside may be let into.
+    /// The guest's own ports, to which the host may not connect.
     own_ports: RefCell<Vec<u16>>,
     pub ports: Ports,
-    /// A fork is hooked up again, and its processes know this one.
+    /// The proxy's port. A fork's network is configured again, and its processes already know this port.
     proxy_port: Cell<Option<u16>>,
     env: RefCell<Vec<(String, String)>>,
     files: RefCell<Vec<(PathBuf, Vec<u8>)>>,
@@ -55,8 +52,9 @@ impl Network {
         self.host.replace(Some(host));
     }
 
-    pub fn hook_up(self: &Rc<Self>, layout: &Layout, hookup: Hookup) -> Result<(), Failure> {
-        let Hookup { mut env, files, loopback, unproxied } = hookup;
+    /// Starts the listeners, and takes the variables and files that lead commands to the proxy.
+    pub fn configure(self: &Rc<Self>, layout: &Layout, config: NetworkConfig) -> Result<(), Failure> {
+        let NetworkConfig { mut env, files, loopback, unproxied } = config;
         for (host, port) in loopback {
             let address = (host.parse().unwrap_or(Ipv4Addr::LOCALHOST), port).into();
             let listening =
@@ -69,7 +67,8 @@ impl Network {
 
         if let Some(names) = unproxied {
             let own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
-            let (proxy, local) = (format!("http://127.0.0.1:{proxy}"), [vec![own], names].concat().join(","));
+            let proxy = format!("http://127.0.0.1:{proxy}");
+            let local = [vec![own], names].concat().join(",");
             for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &local)] {
                 env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.clone())));
             }
@@ -89,10 +88,12 @@ impl Network {
         })
     }
 
-    /// Gives a command the network's variables, and puts back any of its files that an earlier one removed.
-    pub fn equip(&self, command: &mut Command) {
+    /// Gives a command the network's variables, and puts back any of the network's files that an earlier command
+    /// removed.
+    pub fn prepare_command(&self, command: &mut Command) {
         command.env.splice(..0, self.env.borrow().iter().cloned());
         for (path, content) in self.files.borrow().iter().filter(|(path, _)| !path.exists()) {
+            // The command should start even if the file cannot be restored.
             let _ = write(path, content);
         }
     }
@@ -101,24 +102,24 @@ impl Network {
         let port = self.listen((Ipv4Addr::LOCALHOST, 0).into(), |_| Some(Outbound::Proxy))?;
         self.own_ports.borrow_mut().push(port);
         self.proxy_port.set(Some(port));
-        self.catch_the_rest().map(|()| port)
+        self.intercept_direct_connections().map(|()| port)
     }
 
-    fn catch_the_rest(self: &Rc<Self>) -> io::Result<()> {
+    fn intercept_direct_connections(self: &Rc<Self>) -> io::Result<()> {
         let Some(device) = self.device.take() else {
-            return self.answer_queries((name_server(false), 53).into()).map(drop);
+            return self.answer_queries((LOOPBACK_NAME_SERVER, 53).into()).map(drop);
         };
         let network = self.clone();
-        let tcp = self.listen((tun::OWN, 0).into(), move |peer| {
+        let tcp = self.listen((TUN_ADDRESS, 0).into(), move |peer| {
             let SocketAddr::V4(peer) = peer else { return None };
-            let (number, port) = tun::read(*peer.ip());
+            let (number, port) = tun::decode_address(*peer.ip());
             let host =
                 network.names.borrow().get(usize::from(number.checked_sub(tun::NUMBERS.start)?))?.clone();
             Some(Outbound::Direct { host, port })
         })?;
         spawn_local(tun::run(
             device,
-            tun::Listeners { tcp, dns: self.answer_queries((tun::OWN, 0).into())? },
+            tun::Listeners { tcp, dns: self.answer_queries((TUN_ADDRESS, 0).into())? },
         ));
         Ok(())
     }
@@ -134,7 +135,7 @@ impl Network {
         socket.bind(at)?;
         let (listener, network): (TcpListener, _) = (socket.listen(1024)?, self.clone());
         let port = listener.local_addr()?.port();
-        self.ports.leave_out((at.ip(), port).into());
+        self.ports.exclude((at.ip(), port).into());
         spawn_local(async move {
             loop {
                 let Ok((program, peer)) = listener.accept().await else {
@@ -163,14 +164,16 @@ impl Network {
         socket.set_nonblocking(true)?;
         // So that a name server in the sandbox, which asks the same, can bind every address.
         rustix::net::sockopt::set_socket_reuseaddr(&socket, at.port() != 0)?;
-        let (port, socket, network) =
-            (socket.local_addr()?.port(), Rc::new(UdpSocket::from_std(socket)?), self.clone());
+        let port = socket.local_addr()?.port();
+        let socket = Rc::new(UdpSocket::from_std(socket)?);
+        let network = self.clone();
         spawn_local(async move {
             let mut packet = [0; 512];
             loop {
                 let Ok((size, peer)) = socket.recv_from(&mut packet).await else { continue };
                 let Some(query) = dns::Query::parse(&packet[..size]) else { continue };
-                let (socket, network) = (socket.clone(), network.clone());
+                let socket = socket.clone();
+                let network = network.clone();
                 // Each waiting query holds the socket. In a flood the rest go unanswered.
                 if Rc::strong_count(&socket) < 64 {
                     spawn_local(async move {
@@ -200,7 +203,7 @@ impl Network {
         let address = Ipv4Addr::new(127, 64 + high, low, 1);
         for port in ports {
             let host = name.to_owned();
-            // It fails where this is listening already, or a server has taken the port on every address.
+            // This fails where the guest is listening already, or a server has taken the port on every address.
             let _ = self
                 .listen((address, port).into(), move |_| Some(Outbound::Direct { host: host.clone(), port }));
         }
@@ -218,7 +221,7 @@ impl Network {
     }
 
     /// Joins a channel from the host to a server in the sandbox.
-    pub async fn let_in(&self, mut channel: Channel, port: u16) {
+    pub async fn connect_inbound(&self, mut channel: Channel, port: u16) {
         let addresses: [SocketAddr; 2] =
             [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
         let is_own = self.own_ports.borrow().contains(&port);
@@ -238,6 +241,7 @@ fn write(path: &Path, content: &[u8]) -> io::Result<()> {
 }
 
 async fn relay(channel: Channel, program: TcpStream) {
+    // The connection works without this option too.
     let _ = program.set_nodelay(true);
     wire::splice(channel, program, [LINGER, Duration::MAX]).await;
 }

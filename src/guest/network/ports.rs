@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
-use crate::guest::family::commands;
+use crate::guest::process_tree::commands;
 
 const MAX_PORTS: usize = 64;
 /// The longest that a listener goes unseen, if another socket has closed as it opened.
-pub const LATELY: Duration = Duration::from_secs(1);
+pub const MAX_CACHE_AGE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Ports {
-    /// The agent's listeners, which are left out.
+    /// The guest's listeners, which are left out.
     own: RefCell<Vec<SocketAddr>>,
     last: RefCell<Option<Reading>>,
 }
@@ -30,13 +30,15 @@ struct Reading {
 }
 
 impl Ports {
-    pub fn leave_out(&self, own: SocketAddr) {
+    pub fn exclude(&self, own: SocketAddr) {
         self.own.borrow_mut().push(own);
     }
 
-    /// While the number of sockets stays the same, an answer serves again up to `max_age`.
+    /// Returns the ports that commands listen on. While the number of sockets stays the same, an earlier answer is
+    /// reused up to `max_age`.
     pub fn listening(&self, max_age: Duration) -> Vec<u16> {
-        let (commands, mut last) = (commands(), self.last.borrow_mut());
+        let commands = commands();
+        let mut last = self.last.borrow_mut();
         let counts = if commands.is_empty() { None } else { count_sockets() };
         let still_holds =
             |last: &Reading| counts.is_some() && last.counts == counts && last.at.elapsed() < max_age;
@@ -50,7 +52,7 @@ impl Ports {
 
     fn read(&self, commands: &[Pid], counts: Option<[usize; 2]>) -> Vec<u16> {
         let own = self.own.borrow();
-        // Under gVisor the agent's own folder is covered.
+        // Under gVisor the guest's own folder is covered.
         let table =
             |name| commands.iter().find_map(|pid| fs::read_to_string(format!("/proc/{pid}/net/{name}")).ok());
         let [has_ipv4, has_ipv6] = counts.map_or([true; 2], |[ipv4, ipv6]| [ipv4 != own.len(), ipv6 != 0]);
@@ -65,7 +67,8 @@ impl Ports {
     }
 }
 
-/// Those that listen or are connected, by IPv4 and by IPv6. gVisor counts none, not even the agent's.
+/// Counts the TCP sockets that listen or are connected, for IPv4 and for IPv6. gVisor counts none, not even the
+/// guest's.
 fn count_sockets() -> Option<[usize; 2]> {
     let count = |file, label| {
         let text = fs::read_to_string(format!("/proc/self/net/{file}")).ok()?;
@@ -75,7 +78,7 @@ fn count_sockets() -> Option<[usize; 2]> {
     Some([first, count("sockstat6", "TCP6: inuse").unwrap_or(0)])
 }
 
-/// Of an IPv6 address only the port is kept.
+/// Parses a line of /proc/net/tcp or tcp6, if its socket listens. Of an IPv6 address only the port is kept.
 fn listener(line: &str) -> Option<SocketAddr> {
     const LISTEN: &str = "0A";
     let mut fields = line.split_whitespace().skip(1);

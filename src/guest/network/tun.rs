@@ -1,8 +1,8 @@
 //! Catching connections to any port without listening on it, so that servers in the sandbox can have them all.
 //!
-//! Each name gets a number, and an address behind a tun device. A packet to that address is handed straight
-//! back to the kernel, now addressed to the agent's one listener, and from an address that spells out the
-//! number and the port. Replies are turned back the same way. So there is no table, and the kernel does TCP.
+//! Each name gets a number, and an address behind a tun device. A packet to that address is handed straight back to the
+//! kernel, now addressed to the guest's one listener, and from an address that encodes the number and the port. Replies
+//! are rewritten the same way. So there is no table, and the kernel does TCP.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -10,17 +10,15 @@ use std::os::fd::OwnedFd;
 
 use tokio::net::unix::pipe;
 
-/// All of 240.0.0.0/4, which no real network uses: twelve bits for the number, and sixteen for the port.
-pub const NETMASK: Ipv4Addr = Ipv4Addr::new(240, 0, 0, 0);
-pub const OWN: Ipv4Addr = address(0);
-pub const NAME_SERVER: Ipv4Addr = address(1);
+use crate::jail::network::{TUN_ADDRESS, TUN_NAME_SERVER, TUN_NETMASK};
+
 /// The numbers that names may have.
 pub const NUMBERS: std::ops::Range<u16> = 2..4095;
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 
-/// Where the agent listens, on [`OWN`].
+/// The ports on which the guest listens, at [`TUN_ADDRESS`].
 #[derive(Clone, Copy)]
 pub struct Listeners {
     pub tcp: u16,
@@ -28,27 +26,28 @@ pub struct Listeners {
 }
 
 pub const fn address(number: u16) -> Ipv4Addr {
-    spell(number, 1)
+    encode_address(number, 1)
 }
 
-const fn spell(number: u16, port: u16) -> Ipv4Addr {
-    Ipv4Addr::from_bits(NETMASK.to_bits() | (number as u32) << 16 | port as u32)
+const fn encode_address(number: u16, port: u16) -> Ipv4Addr {
+    Ipv4Addr::from_bits(TUN_NETMASK.to_bits() | (number as u32) << 16 | port as u32)
 }
 
-/// The number and the port that a connection from this address was made to.
-pub fn read(spelled: Ipv4Addr) -> (u16, u16) {
-    let [a, b, c, d] = spelled.octets();
+/// Returns the number and the port that a connection from this address was made to.
+pub fn decode_address(address: Ipv4Addr) -> (u16, u16) {
+    let [a, b, c, d] = address.octets();
     (u16::from_be_bytes([a & 0x0f, b]), u16::from_be_bytes([c, d]))
 }
 
 pub async fn run(device: OwnedFd, listeners: Listeners) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&device, true)?;
-    let (device, mut packet) = (pipe::Receiver::from_owned_fd_unchecked(device)?, vec![0; 1 << 16]);
+    let device = pipe::Receiver::from_owned_fd_unchecked(device)?;
+    let mut packet = vec![0; 1 << 16];
     loop {
         device.readable().await?;
         // Each read is one packet, so a short one does not mean that no more are waiting.
         while let Ok(size) = device.try_read(&mut packet) {
-            if turn(&mut packet[..size], listeners).is_some() {
+            if rewrite(&mut packet[..size], listeners).is_some() {
                 // A lost packet is sent again.
                 let _ = rustix::io::write(&device, &packet[..size]);
             }
@@ -57,37 +56,40 @@ pub async fn run(device: OwnedFd, listeners: Listeners) -> io::Result<()> {
     }
 }
 
-/// `None` for a packet to drop: all but whole IPv4 packets of TCP, and of UDP for the name server.
-fn turn(packet: &mut [u8], listeners: Listeners) -> Option<()> {
+/// Rewrites a packet's addresses and ports in place. Returns `None` for a packet to drop, which is any but a whole IPv4
+/// packet of TCP, or of UDP for the name server.
+fn rewrite(packet: &mut [u8], listeners: Listeners) -> Option<()> {
     let head: [u8; 28] = *packet.first_chunk()?;
     let word = |at: usize| u16::from_be_bytes([head[at], head[at + 1]]);
     let end = |at: usize, port| {
         SocketAddrV4::new([head[at], head[at + 1], head[at + 2], head[at + 3]].into(), word(port))
     };
-    let (from, to) = (end(12, 20), end(16, 22));
+    let from = end(12, 20);
+    let to = end(16, 22);
     let (listener, checksum) = match head[9] {
-        _ if head[0] != 0x45 || word(6) & 0x3fff != 0 || *from.ip() != OWN => return None,
+        _ if head[0] != 0x45 || word(6) & 0x3fff != 0 || *from.ip() != TUN_ADDRESS => return None,
         TCP if packet.len() >= 40 => (listeners.tcp, 36),
-        UDP if from.port() == listeners.dns || to == SocketAddrV4::new(NAME_SERVER, 53) => {
+        UDP if from.port() == listeners.dns || to == SocketAddrV4::new(TUN_NAME_SERVER, 53) => {
             (listeners.dns, 26)
         }
         _ => return None,
     };
-    let (number, port) = read(*to.ip());
-    let (source, ports) = match from.port() == listener {
-        true => (address(number), [port, to.port()]),
-        false => (spell(number, to.port()), [from.port(), listener]),
+    let (number, port) = decode_address(*to.ip());
+    let (source, ports) = if from.port() == listener {
+        (address(number), [port, to.port()])
+    } else {
+        (encode_address(number, to.port()), [from.port(), listener])
     };
-    packet[12..20].copy_from_slice(&[source.octets(), OWN.octets()].concat());
+    packet[12..20].copy_from_slice(&[source.octets(), TUN_ADDRESS.octets()].concat());
     packet[20..24].copy_from_slice(&ports.map(u16::to_be_bytes).concat());
-    let turned: [u8; 24] = *packet.first_chunk()?;
-    mend(&mut packet[10..12], &head[12..20], &turned[12..20]);
-    mend(&mut packet[checksum..][..2], &head[12..24], &turned[12..24]);
+    let rewritten: [u8; 24] = *packet.first_chunk()?;
+    update_checksum(&mut packet[10..12], &head[12..20], &rewritten[12..20]);
+    update_checksum(&mut packet[checksum..][..2], &head[12..24], &rewritten[12..24]);
     Some(())
 }
 
 /// Corrects a checksum for a change to the bytes that it covers, as RFC 1624 has it.
-fn mend(checksum: &mut [u8], old: &[u8], new: &[u8]) {
+fn update_checksum(checksum: &mut [u8], old: &[u8], new: &[u8]) {
     let word = |pair: &[u8]| u16::from_be_bytes([pair[0], pair[1]]);
     let words = old.chunks(2).chain([&*checksum]).map(|pair| !word(pair)).chain(new.chunks(2).map(word));
     // To UDP a zero means no checksum, so it takes its other spelling.
@@ -124,25 +126,30 @@ mod tests {
         packet
     }
 
+    #[test]
+    fn the_device_and_the_name_server_have_the_reserved_numbers() {
+        assert_eq!([TUN_ADDRESS, TUN_NAME_SERVER], [address(0), address(1)]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_packet_reaches_the_listener_and_its_reply_comes_from_the_name(number in NUMBERS, port: u16, own in 9u16.., data: u16) {
-            let mut out = segment((OWN, own), (address(number), port), data);
-            turn(&mut out, LISTENERS).unwrap();
-            prop_assert_eq!(out, segment((spell(number, port), own), (OWN, LISTENERS.tcp), data));
-            prop_assert_eq!(read(spell(number, port)), (number, port));
-            let mut back = segment((OWN, LISTENERS.tcp), (spell(number, port), own), data);
-            turn(&mut back, LISTENERS).unwrap();
-            prop_assert_eq!(back, segment((address(number), port), (OWN, own), data));
+            let mut out = segment((TUN_ADDRESS, own), (address(number), port), data);
+            rewrite(&mut out, LISTENERS).unwrap();
+            prop_assert_eq!(out, segment((encode_address(number, port), own), (TUN_ADDRESS, LISTENERS.tcp), data));
+            prop_assert_eq!(decode_address(encode_address(number, port)), (number, port));
+            let mut back = segment((TUN_ADDRESS, LISTENERS.tcp), (encode_address(number, port), own), data);
+            rewrite(&mut back, LISTENERS).unwrap();
+            prop_assert_eq!(back, segment((address(number), port), (TUN_ADDRESS, own), data));
         }
 
         #[test]
         fn a_damaged_packet_is_dropped_or_stays_inside(length in 0..42usize, at in 0..42usize, byte: u8) {
-            let mut packet = segment((OWN, 9), (address(2), 80), 0);
+            let mut packet = segment((TUN_ADDRESS, 9), (address(2), 80), 0);
             packet[at] = byte;
-            prop_assert!(turn(&mut packet[..length], LISTENERS).is_none() || packet[16..20] == OWN.octets());
+            prop_assert!(rewrite(&mut packet[..length], LISTENERS).is_none() || packet[16..20] == TUN_ADDRESS.octets());
         }
     }
 }

@@ -1,14 +1,14 @@
-//! The programs of a pod, which has two containers: the sandbox, and its door.
+//! The programs of a pod, which has two containers: the sandbox, and the gateway.
 //!
-//! What an exec starts has none of the agent's walls around it. So nothing is ever started in the sandbox's container,
-//! where a command could replace or trace it. The host's [`relay`] runs in the other, whose [`doorman`] hands each
-//! connection in to the [`agent`].
+//! What an exec starts has none of the guest's isolation. So nothing is ever started in the sandbox's container, where
+//! a command could replace or trace it. The host's [`relay`] runs in the other container, whose [`gateway`] passes each
+//! connection to the [`guest`].
 
-pub mod agent;
-pub mod doorman;
+pub mod gateway;
+pub mod guest;
+mod isolation;
 pub mod relay;
-mod top;
-mod wall;
+mod root;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -19,15 +19,17 @@ use std::time::{Duration, Instant};
 
 use crate::wire::pod::VOLUME;
 
-/// In the network namespace that the containers share. It takes one connection, before any command has run.
-const AGENTS_SOCKET: &str = "fumehood-agent";
-/// In the door's own files.
-const RELAYS_SOCKET: &str = "/.fumehood/door";
+/// The abstract socket by which the guest reaches the gateway, in the network namespace that the containers share. It
+/// takes one connection, before any command has run.
+const GUEST_SOCKET: &str = "fumehood-agent";
+/// The socket by which a relay reaches the gateway. It is among the files of the gateway's container.
+const RELAY_SOCKET: &str = "/.fumehood/door";
 
-/// A volume's top is root's, and may hold a `lost+found`. A folder that the kubelet made would be root's too.
+/// Creates the workspace's folder on a volume. A volume's top is root's, and may hold a `lost+found`. A folder that the
+/// kubelet made would be root's too.
 pub fn make_workspace() -> io::Result<()> {
     let folder = Path::new(VOLUME.0).join(VOLUME.1);
-    // A command may have closed it in an earlier life.
+    // A command of an earlier pod may have made the folder unreadable.
     let mode = match fs::create_dir(&folder) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             fs::metadata(&folder)?.permissions().mode()
@@ -37,12 +39,12 @@ pub fn make_workspace() -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(mode | 0o700))
 }
 
-/// The doorman may not be listening yet.
-fn knock(connect: impl Fn() -> io::Result<UnixStream>) -> io::Result<UnixStream> {
-    let give_up = Instant::now() + Duration::from_secs(60);
+/// Connects to the gateway, which may not be listening yet.
+fn connect_with_retry(connect: impl Fn() -> io::Result<UnixStream>) -> io::Result<UnixStream> {
+    let deadline = Instant::now() + Duration::from_secs(60);
     loop {
         match connect() {
-            Err(_) if Instant::now() < give_up => std::thread::sleep(Duration::from_millis(20)),
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
             connected => return connected,
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! Nothing here may bring a credential into view, or let a sandbox's write reach the host.
 
+mod context;
 mod packaged;
 mod private;
 mod programs;
@@ -14,11 +15,11 @@ mod view;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use self::context::HostContext;
 use self::recipe::{Listings, Location, RECIPE, Toolchain, expand};
 use self::view::Builder;
 pub use self::view::{Part, View};
-use crate::api::{Caller, remark};
-use crate::policy::Places;
+use crate::api::{Caller, note_about_paths};
 use crate::store::StateFolder;
 
 pub const NAME: &str = "host";
@@ -29,13 +30,13 @@ pub fn description() -> &'static str {
     &RECIPE.description
 }
 
-/// The variables of a client's environment that the template depends on.
+/// Returns the variables of a client's environment that the template depends on.
 pub fn variables() -> impl Iterator<Item = &'static str> {
     let passed_on = RECIPE.variables.iter().chain(&RECIPE.folder_variables).map(String::as_str);
     RECIPE.toolchains.iter().flat_map(Toolchain::variables).chain(passed_on)
 }
 
-/// The folders in which the user's toolchains and the system have their programs.
+/// Returns the folders in which the user's toolchains and the system have their programs.
 pub fn usual_path(caller: &Caller) -> Vec<PathBuf> {
     toolchain_path(caller).chain(RECIPE.path.iter().cloned()).collect()
 }
@@ -44,32 +45,21 @@ fn toolchain_path(caller: &Caller) -> impl Iterator<Item = PathBuf> {
     RECIPE.toolchains.iter().filter_map(|toolchain| toolchain.programs(&toolchain.locate(caller)?.folder))
 }
 
-/// The host, as one caller has it.
-pub struct Machine<'a> {
-    pub caller: &'a Caller,
-    pub places: &'a Places,
-    /// The caller is this machine's user, and not a user of a shared server.
-    pub is_local: bool,
-    /// The caller's project, which is hidden even where it lies under `/usr`.
-    pub project: &'a Path,
-    /// The host folder that the sandbox has at its own path.
-    pub workdir: Option<&'a Path>,
-    /// Further folders that the user wants shown.
-    pub extra: &'a [PathBuf],
-    pub secret_files: &'a [PathBuf],
-}
-
 impl View {
-    /// Blocks.
-    pub fn of(machine: &Machine<'_>) -> Self {
-        let view = Self { env: super::quiet_env(), ..Self::default() };
-        let mut builder = Builder { machine, view, unshown: Vec::new(), partly_shown: Vec::new() };
+    /// Works out what a sandbox of this caller sees of the host. This call blocks.
+    pub fn of(host: &HostContext<'_>) -> Self {
+        let view = Self { env: super::default_env::noninteractive_env(), ..Self::default() };
+        let mut builder = Builder { host, view, unshown: Vec::new(), partly_shown: Vec::new() };
         builder.add_system();
         builder.add_home();
-        machine.extra.iter().for_each(|folder| builder.show(folder));
-        RECIPE.toolchains.iter().for_each(|toolchain| builder.add_toolchain(toolchain));
+        for folder in host.extra {
+            builder.show(folder);
+        }
+        for toolchain in &RECIPE.toolchains {
+            builder.add_toolchain(toolchain);
+        }
         builder.add_path();
-        if machine.is_local {
+        if host.is_local {
             builder.add_version_files();
             builder.add_variables();
             builder.add_packages_above();
@@ -88,8 +78,7 @@ impl Builder<'_> {
         for path in RECIPE.show.iter().flat_map(|pattern| expand(pattern, listings)) {
             self.show(&path);
         }
-        let Some(copy) =
-            packaged::copy_in(&StateFolder(self.machine.places.state.clone()).packaged_settings())
+        let Some(copy) = packaged::copy_in(&StateFolder(self.host.places.state.clone()).packaged_settings())
         else {
             return;
         };
@@ -102,19 +91,19 @@ impl Builder<'_> {
         self.view.add(PACKAGED.as_ref(), Part::ReadOnly(copy));
     }
 
-    /// The sandbox's home has the path of the user's, because builds and scripts hold that path.
+    /// Adds the sandbox's home. It has the path of the user's home, because builds and scripts hold that path.
     fn add_home(&mut self) {
-        let Machine { caller, places, is_local, .. } = self.machine;
+        let HostContext { caller, places, is_local, .. } = self.host;
         let fits_passwd = places.home.to_str().is_some_and(|home| !home.contains([':', '\n']));
         if *is_local && fits_passwd && places.home.is_dir() && crate::api::may_be_mounted_at(&places.home) {
-            self.view.add(&places.home, Part::Own);
+            self.view.add(&places.home, Part::Writable);
             self.view.home = Some(places.home.clone());
             self.add_links_to(&caller.home);
         }
     }
 
     fn add_toolchain(&mut self, toolchain: &Toolchain) {
-        let Machine { caller, is_local, .. } = *self.machine;
+        let HostContext { caller, is_local, .. } = *self.host;
         let Some(Location { folder, is_default }) = toolchain.locate(caller) else { return };
         let parts = |parts: &[PathBuf]| {
             Vec::from_iter(parts.iter().map(|part| PathBuf::from_iter(folder.join(part).components())))
@@ -125,26 +114,37 @@ impl Builder<'_> {
         if !writable.is_empty()
             && !writable.contains(&folder)
             && let Some(real) = self.add_links_to(&folder)
-            && !matches!(self.view.part_over(&real), Some((_, Part::Own | Part::Overlay)))
+            && !matches!(self.view.part_over(&real), Some((_, Part::Writable | Part::Overlay)))
             && !self.is_in_project(&real)
             && crate::api::may_be_mounted_at(&real)
         {
-            self.view.add(&real, Part::Own);
+            self.view.add(&real, Part::Writable);
         }
-        parts(&toolchain.show).iter().for_each(|part| self.show(part));
-        writable.iter().for_each(|part| self.add_overlay(part));
+        for part in &parts(&toolchain.show) {
+            self.show(part);
+        }
+        for part in &writable {
+            self.add_overlay(part);
+        }
         let listings = &mut Listings::new();
         for secret in parts(&toolchain.hide).iter().flat_map(|pattern| expand(pattern, listings)) {
             self.hide(&secret);
         }
-        parts(&toolchain.mixed).iter().for_each(|part| self.hide_secrets_in(part, 2));
-        parts(&toolchain.environments).iter().for_each(|part| self.hide_private_in_environments(part, 3));
+        for part in &parts(&toolchain.mixed) {
+            self.hide_secrets_in(part, 2);
+        }
+        for part in &parts(&toolchain.environments) {
+            self.hide_private_in_environments(part, 3);
+        }
         for file in parts(&toolchain.copy) {
             self.add_file(&file, settings::read_text(&file));
         }
         for settings in toolchain.settings.iter().filter(|_| is_local) {
             let file = folder.join(&settings.file);
-            self.add_file(&file, settings::read_text(&file).and_then(|text| settings.filter(&text)));
+            self.add_file(
+                &file,
+                settings::read_text(&file).and_then(|text| settings.filter(&text, &RECIPE.variables)),
+            );
         }
         if let Some(variable) = &toolchain.variable
             && (toolchain.export || is_local && !(is_default && self.view.home.is_some()))
@@ -154,9 +154,10 @@ impl Builder<'_> {
         self.view.env.extend(toolchain.env.clone());
     }
 
-    /// The client's own order decides between versions. A client that has a bare `PATH` gets the toolchains first.
+    /// Builds the sandbox's `PATH`. The client's own order decides between versions. A client that has a bare `PATH`
+    /// gets the toolchains first.
     fn add_path(&mut self) {
-        let Machine { caller, places, is_local, .. } = *self.machine;
+        let HostContext { caller, places, is_local, .. } = *self.host;
         let clients = Vec::from_iter(std::env::split_paths(caller.variable("PATH").unwrap_or_default()));
         let is_bare = clients.iter().all(|folder| {
             !folder.starts_with(&caller.home) && RECIPE.path.contains(folder)
@@ -166,14 +167,13 @@ impl Builder<'_> {
         let home = self.view.home_inside();
         let installs = Vec::from_iter(RECIPE.install_path.iter().map(|folder| home.join(folder)));
         let toolchains = Vec::from_iter(toolchain_path(caller));
-        let in_order = match is_bare {
-            true => [&installs[..], &toolchains, &clients, &RECIPE.path].concat(),
-            false => {
-                // What the sandbox installs comes first, unless the host's programs would come first with it.
-                let is_new = |folder: &&PathBuf| !clients.contains(folder) && !self.view.shows(folder);
-                let first = Vec::from_iter(installs.iter().filter(is_new).cloned());
-                [&first[..], &clients, &installs, &toolchains, &RECIPE.path].concat()
-            }
+        let in_order = if is_bare {
+            [&installs[..], &toolchains, &clients, &RECIPE.path].concat()
+        } else {
+            // What the sandbox installs comes first, unless the host's programs would come first with it.
+            let is_new = |folder: &&PathBuf| !clients.contains(folder) && !self.view.shows(folder);
+            let first = Vec::from_iter(installs.iter().filter(is_new).cloned());
+            [&first[..], &clients, &installs, &toolchains, &RECIPE.path].concat()
         };
         for folder in in_order {
             if self.view.path.contains(&folder) || folder.as_os_str().is_empty() {
@@ -181,8 +181,8 @@ impl Builder<'_> {
             }
             let is_projects = folder.is_relative() || self.is_in_project(&folder);
             // An agent may have had a hand in the links of its own project.
-            let is_callers = folder.starts_with(self.machine.project)
-                && places.objection(self.machine.project).is_none()
+            let is_callers = folder.starts_with(self.host.project)
+                && places.refusal_reason(self.host.project).is_none()
                 && !RECIPE.path.contains(&folder);
             let is_wanted = is_bare || clients.contains(&folder) || RECIPE.path.contains(&folder);
             if is_local && is_wanted && !is_projects && !is_callers {
@@ -203,8 +203,8 @@ impl Builder<'_> {
     }
 
     fn add_version_files(&mut self) {
-        let above_project = self.machine.workdir.into_iter().flat_map(|workdir| workdir.ancestors().skip(1));
-        for folder in above_project.chain([self.machine.places.home.as_path()]) {
+        let above_project = self.host.workdir.into_iter().flat_map(|workdir| workdir.ancestors().skip(1));
+        for folder in above_project.chain([self.host.places.home.as_path()]) {
             for file in RECIPE.version_files.iter().map(|name| folder.join(name)) {
                 self.add_file(&file, settings::read_text(&file));
             }
@@ -212,7 +212,7 @@ impl Builder<'_> {
     }
 
     fn add_variables(&mut self) {
-        let caller = self.machine.caller;
+        let caller = self.host.caller;
         for name in &RECIPE.variables {
             let value = caller.variable(name).filter(|value| !crate::policy::secrets::has_login(value));
             self.view.env.extend(value.map(|value| (name.clone(), value.into())));
@@ -220,10 +220,7 @@ impl Builder<'_> {
         for name in &RECIPE.folder_variables {
             let Some(value) = caller.variable(name) else { continue };
             let folder = Path::new(value);
-            if folder.is_absolute()
-                && !self.is_in_project(folder)
-                && !folder.starts_with(self.machine.project)
-            {
+            if folder.is_absolute() && !self.is_in_project(folder) && !folder.starts_with(self.host.project) {
                 self.add_named_installation(folder);
             }
             let has_part = |real: PathBuf| {
@@ -236,19 +233,22 @@ impl Builder<'_> {
         }
     }
 
-    /// The folders above the project, up to the top of its repository. It is empty if the project is that top.
+    /// Returns the folders above the project, up to the top of its repository. There are none if the project is that
+    /// top.
     fn folders_above(&self) -> Vec<PathBuf> {
-        let folders = self.machine.workdir.into_iter().flat_map(Path::ancestors);
+        let folders = self.host.workdir.into_iter().flat_map(Path::ancestors);
         let folders =
-            Vec::from_iter(folders.take_while(|folder| self.machine.places.objection(folder).is_none()));
+            Vec::from_iter(folders.take_while(|folder| self.host.places.refusal_reason(folder).is_none()));
         let top = folders.iter().position(|folder| folder.join(".git").exists()).unwrap_or_default();
         folders.iter().skip(1).take(top).map(PathBuf::from).collect()
     }
 
-    /// A workspace of several packages installs what they all need at its top.
+    /// Shows the packages installed above the project. A workspace of several packages installs what they all need at
+    /// its top.
     fn add_packages_above(&mut self) {
         for above in self.folders_above() {
-            let (modules, environment) = (above.join("node_modules"), above.join(".venv"));
+            let modules = above.join("node_modules");
+            let environment = above.join(".venv");
             if !modules.is_symlink() {
                 self.add_overlay(&modules);
                 self.hide_secrets_in(&modules, 1);
@@ -263,8 +263,8 @@ impl Builder<'_> {
 
     /// Takes the client's virtual environment if that is the project's, or else the one at the project's top.
     fn activate_virtual_environment(&mut self) {
-        let Some(workdir) = self.machine.workdir else { return };
-        let clients = self.machine.caller.variable("VIRTUAL_ENV").map(PathBuf::from);
+        let Some(workdir) = self.host.workdir else { return };
+        let clients = self.host.caller.variable("VIRTUAL_ENV").map(PathBuf::from);
         let usual = [".venv", "venv", "env", ".env"].map(|name| workdir.join(name));
         let is_environment = |folder: &PathBuf| folder.join("pyvenv.cfg").is_file();
         let only_other = || {
@@ -305,7 +305,7 @@ impl Builder<'_> {
     }
 
     fn hide_private_paths(&mut self) {
-        let Machine { places, project, secret_files, .. } = *self.machine;
+        let HostContext { places, project, secret_files, .. } = *self.host;
         let own = [&places.home, &places.state, &places.config].into_iter().chain(secret_files);
         for path in RECIPE.hide.iter().chain(own) {
             self.hide(path);
@@ -326,12 +326,12 @@ impl Builder<'_> {
     }
 
     fn finish(self) -> View {
-        let unshown = remark(
+        let unshown = note_about_paths(
             &self.unshown,
             "these are on the user's PATH, and cannot be shown safely",
             "A program of the same name inside is another one",
         );
-        let partly_shown = remark(
+        let partly_shown = note_about_paths(
             &self.partly_shown,
             "the programs in these folders are without the rest of their repository",
             "The user can name that in host.show",

@@ -1,4 +1,5 @@
-//! The files in /etc that are still as their packages shipped them. Programs need them, and they tell nothing of the user.
+//! Copies the files in /etc that are still as their packages shipped them. Programs need them, and they tell nothing
+//! about the user.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -20,7 +21,7 @@ pub fn copy_in(cache: &Path) -> Option<PathBuf> {
     let status = fs::metadata(DPKG_STATUS).ok()?;
     let copy = cache.join(format!("{}-{}", status.mtime(), status.mtime_nsec()));
     if !copy.exists() {
-        // Another `create` may have made it meanwhile.
+        // Another `create` may have made the copy meanwhile. Without a copy, the sandbox only lacks these files.
         let _ = make(cache, &copy);
     }
     copy.exists().then_some(copy)
@@ -52,7 +53,7 @@ fn make(cache: &Path, copy: &Path) -> io::Result<()> {
     fs::rename(draft.path(), copy)
 }
 
-/// Each wanted file's path from /etc, and its MD5 as shipped.
+/// Returns each wanted file's path from /etc, and its MD5 as shipped.
 fn conffiles(status: &str) -> impl Iterator<Item = (&Path, &str)> {
     status.lines().filter_map(|line| {
         let (file, digest) = line.strip_prefix(" /etc/")?.split_once(' ')?;

@@ -1,4 +1,4 @@
-//! Hiding what the user may have put among installed programs and packages.
+//! Hides the secrets that the user may have put among installed programs and packages.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -15,8 +15,8 @@ const PRIVATE_IN_INSTALLATION: [&str; 12] = [
     "pip.conf", "uv.toml", ".env", ".condarc", "condarc", "etc/conda", "etc/npmrc", "conda-meta/state", "conda-meta/history",
     "pkgs", "conf/settings.xml", "init.d",
 ];
-/// People have these scripts of a virtual environment set their secrets.
-const ACTIVATORS: [&str; 3] = ["bin/activate", "bin/postactivate", "bin/preactivate"];
+/// People set their secrets in these scripts of a virtual environment.
+const ACTIVATION_SCRIPTS: [&str; 3] = ["bin/activate", "bin/postactivate", "bin/preactivate"];
 
 fn entries(folder: &Path) -> impl Iterator<Item = (PathBuf, bool)> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -25,15 +25,18 @@ fn entries(folder: &Path) -> impl Iterator<Item = (PathBuf, bool)> + use<> {
 
 impl Builder<'_> {
     pub(super) fn hide_private_in_installation(&mut self, prefix: &Path) {
-        PRIVATE_IN_INSTALLATION.iter().for_each(|name| self.hide(&prefix.join(name)));
-        for script in ACTIVATORS.map(|name| prefix.join(name)) {
+        for name in PRIVATE_IN_INSTALLATION {
+            self.hide(&prefix.join(name));
+        }
+        for script in ACTIVATION_SCRIPTS.map(|name| prefix.join(name)) {
             if read_text(&script).is_some_and(|text| script_holds_secret(text.as_bytes())) {
                 self.hide(&script);
             }
         }
     }
 
-    /// A read-only mount does not stop a connection to a socket in it, and only a recent kernel's Landlock does.
+    /// Hides the host's sockets. A read-only mount does not stop a connection to a socket in it, and only a recent
+    /// kernel's Landlock does.
     pub(super) fn hide_sockets(&mut self) {
         let table = fs::read("/proc/net/unix").unwrap_or_default();
         let paths = table.split(|&byte| byte == b'\n').filter_map(|line| {
@@ -60,7 +63,7 @@ impl Builder<'_> {
 
     /// Looks for virtual environments down to this many levels, and hides what is private in each.
     pub(super) fn hide_private_in_environments(&mut self, folder: &Path, levels: usize) {
-        // A Python's own `lib` and `share` are large, and hold none.
+        // A Python's own `lib` and `share` are large, and hold no virtual environment.
         let may_hold =
             |inner: &Path| !["lib", "share", "include", "bin"].iter().any(|name| inner.ends_with(name));
         for (inner, _) in entries(folder).filter(|(inner, is_folder)| *is_folder && may_hold(inner)) {

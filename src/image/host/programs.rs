@@ -1,4 +1,4 @@
-//! Showing the programs on the user's `PATH`, with what each needs of its installation and nothing else.
+//! Shows the programs on the user's `PATH`, with what each needs of its installation and nothing else.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -17,9 +17,9 @@ use crate::util::lock;
 
 /// Each program that is shown alone, and each file that is hidden beside programs, is a mount.
 const MAX_MOUNTS: usize = 256;
-/// How long the list of a folder that has not changed is relied on. Its scripts and links may have.
+/// How long the listing of an unchanged folder is relied on. Its scripts and links may have changed meanwhile.
 const LISTED_FOR: Duration = Duration::from_secs(60);
-const SNIFFED: usize = 4096;
+const SNIFF_BYTES: usize = 4096;
 
 /// A folder that holds one of these is one program's installation and nothing else.
 const INSTALLATION_MARKS: [&str; 7] =
@@ -36,7 +36,7 @@ struct Listing {
     /// Each program that is a link or a script, with the program that it runs.
     references: Vec<(PathBuf, PathBuf)>,
     secrets: Vec<PathBuf>,
-    /// Data and folders.
+    /// Data files and folders.
     others: Vec<PathBuf>,
 }
 
@@ -94,9 +94,10 @@ impl Listing {
 }
 
 fn start_of(file: &Path) -> Vec<u8> {
-    let mut start = Vec::with_capacity(SNIFFED);
+    let mut start = Vec::with_capacity(SNIFF_BYTES);
     if file.is_file() {
-        let _ = File::open(file).and_then(|file| file.take(SNIFFED as u64).read_to_end(&mut start));
+        // A file that cannot be read counts as empty.
+        let _ = File::open(file).and_then(|file| file.take(SNIFF_BYTES as u64).read_to_end(&mut start));
     }
     start
 }
@@ -116,7 +117,7 @@ fn is_binary(file: &Path) -> bool {
     start_of(file).starts_with(b"\x7fELF")
 }
 
-/// The interpreter of a script, and the programs that it hands over to by their full paths.
+/// Returns the interpreter of a script, and the programs that the script execs by their full paths.
 fn programs_run_by(script: &str, home: &Path) -> Vec<PathBuf> {
     static RUN: LazyLock<Regex> = LazyLock::new(|| {
         let pattern =
@@ -145,13 +146,13 @@ impl Builder<'_> {
     /// Shows a folder of the user's `PATH`. Whatever cannot be shown is noted in `unshown`.
     pub(super) fn add_programs(&mut self, folder: &Path) {
         let Some((real, _)) = links_to(folder).filter(|(real, _)| real.is_dir()) else { return };
-        // Windows programs and snaps need services of the host's, and the first are slow to list.
+        // Windows programs and snaps need services of the host's, and Windows folders are slow to list.
         let is_windows = real.starts_with("/mnt") && real.iter().nth(2).is_some_and(|drive| drive.len() == 1);
         if is_windows || real.starts_with("/snap") || self.is_private(&real) {
             self.unshown.push(folder.into());
             return;
         }
-        let listing = Listing::cached(&real, &self.machine.caller.home);
+        let listing = Listing::cached(&real, &self.host.caller.home);
         if !self.view.shows(&real) && !self.add_folder_of_programs(&real, &listing) {
             self.unshown.push(folder.into());
             return;
@@ -170,13 +171,15 @@ impl Builder<'_> {
         }
     }
 
-    /// Returns false if the folder holds too much to be shown safely.
+    /// Shows a folder of programs. Returns false if the folder holds too much to be shown safely.
     fn add_folder_of_programs(&mut self, folder: &Path, Listing { programs, others, .. }: &Listing) -> bool {
         match folder.parent().filter(|_| is_bin(folder)) {
             Some(prefix) if is_installation(prefix) && self.add_installation(prefix) => {}
             Some(prefix) if others.len() <= MAX_MOUNTS => {
                 self.add_writable_if_at_home(folder);
-                others.iter().for_each(|other| self.hide(other));
+                for other in others {
+                    self.hide(other);
+                }
                 self.add_beside_bin(prefix);
             }
             // Any other folder is the user's own, and only its programs go in.
@@ -214,7 +217,7 @@ impl Builder<'_> {
         self.add_links_to(program);
         // The interpreter of a tool's virtual environment may be installed anywhere.
         let script = String::from_utf8_lossy(&start_of(&real)).into_owned();
-        let interpreters = programs_run_by(&script, &self.machine.caller.home);
+        let interpreters = programs_run_by(&script, &self.host.caller.home);
         interpreters.iter().filter(|program| is_binary(program)).all(|program| self.add_program(program))
     }
 
@@ -240,8 +243,10 @@ impl Builder<'_> {
                 self.show(folder);
                 self.hide_secrets_in(folder, 1);
             }
-            _ if is_binary(program) && self.machine.places.objection(folder).is_none() => {
-                ["lib", "_internal"].iter().for_each(|name| self.show(&folder.join(name)));
+            _ if is_binary(program) && self.host.places.refusal_reason(folder).is_none() => {
+                for name in ["lib", "_internal"] {
+                    self.show(&folder.join(name));
+                }
             }
             _ => {}
         }
@@ -256,10 +261,10 @@ impl Builder<'_> {
         }
     }
 
-    /// Returns false if the folder is more than an installation.
+    /// Shows an installation. Returns false if the folder is more than an installation.
     fn add_installation(&mut self, prefix: &Path) -> bool {
         // `python -m venv .` puts the mark in a project.
-        let is_users = prefix.join(".git").exists() || self.machine.places.objection(prefix).is_some();
+        let is_users = prefix.join(".git").exists() || self.host.places.refusal_reason(prefix).is_some();
         if !self.view.shows(prefix) && !is_users {
             self.add_writable_if_at_home(prefix);
             self.hide_private_in_installation(prefix);
@@ -270,14 +275,12 @@ impl Builder<'_> {
     fn add_beside_bin(&mut self, prefix: &Path) {
         let is_visible = |rest: &Path| !rest.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
         // A checkout among the user's files is a project of theirs, and its source stays out.
-        if prefix.join(".git").exists()
-            && prefix.strip_prefix(&self.machine.places.home).is_ok_and(is_visible)
-        {
+        if prefix.join(".git").exists() && prefix.strip_prefix(&self.host.places.home).is_ok_and(is_visible) {
             self.partly_shown.push(prefix.join("bin"));
             return;
         }
         // In a home folder, `share` has every program's data, and `lib` may be anything.
-        let names = match self.machine.places.objection(prefix) {
+        let names = match self.host.places.refusal_reason(prefix) {
             None => &BESIDE_BIN[..],
             Some(_) => &["libexec"],
         };

@@ -1,4 +1,4 @@
-//! `sandboxes/host.toml`, which lists what the `host` template shows.
+//! Parses `sandboxes/host.toml`, which lists what the `host` template shows.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +14,7 @@ pub static RECIPE: LazyLock<Recipe> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../sandboxes/host.toml")).expect("the built-in template is valid")
 });
 
-/// The file's comments describe each key.
+/// The content of `sandboxes/host.toml`, whose comments describe each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recipe {
@@ -52,7 +52,7 @@ pub struct Toolchain {
 /// Where a toolchain is installed.
 pub struct Location {
     pub folder: PathBuf,
-    /// The toolchain finds this folder without any variable.
+    /// Whether the toolchain finds this folder without any variable.
     pub is_default: bool,
 }
 
@@ -62,7 +62,7 @@ fn variable_of(folder: &str) -> Option<(&str, &str)> {
 }
 
 impl Toolchain {
-    /// The client's variables that lead to this toolchain.
+    /// Returns the client's variables that lead to this toolchain.
     pub fn variables(&self) -> impl Iterator<Item = &str> {
         let in_folders = self.folders.iter().filter_map(|folder| Some(variable_of(folder)?.0));
         self.variable.as_deref().into_iter().chain(in_folders)
@@ -82,7 +82,7 @@ impl Toolchain {
         })
     }
 
-    /// The folder of its programs, in the newest version if it has several.
+    /// Returns the folder of the toolchain's programs, in its newest version if it has several.
     pub fn programs(&self, folder: &Path) -> Option<PathBuf> {
         expand(&folder.join(self.path.as_ref()?), &mut Listings::new()).pop().filter(|found| found.is_dir())
     }
@@ -91,7 +91,7 @@ impl Toolchain {
 /// The names in each folder that has been listed.
 pub type Listings = BTreeMap<String, Vec<String>>;
 
-/// What a pattern with at most one `*` matches, lowest version first. Each folder is listed once.
+/// Returns what a pattern with at most one `*` matches, lowest version first. Each folder is listed once.
 pub fn expand(pattern: &Path, listings: &mut Listings) -> Vec<PathBuf> {
     let Some((before, after)) = pattern.to_str().and_then(|text| text.split_once('*')) else {
         return vec![pattern.into()];

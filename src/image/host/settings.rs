@@ -1,4 +1,4 @@
-//! A build tool's settings, cut down to what decides whether its caches fit: mirrors, flags and versions.
+//! Cuts a build tool's settings down to what decides whether its caches fit: mirrors, flags and versions.
 //!
 //! Only listed keys go in, and under those no secret's name and no login in a URL.
 
@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::recipe::RECIPE;
-use crate::policy::secrets::{has_login, has_token, is_secret_variable, without_login};
+use crate::policy::secrets::{has_login, has_random_word, is_secret_variable, without_login};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,14 +34,15 @@ pub fn read_text(file: &Path) -> Option<String> {
 }
 
 impl SettingsFile {
-    /// Returns `None` if the text cannot be parsed, or has nothing to keep.
-    pub fn filter(&self, text: &str) -> Option<String> {
+    /// Returns the settings that a sandbox may have, or `None` if the text cannot be parsed or has nothing to keep. Of
+    /// a TOML file's `env` table, only `harmless_variables` stay.
+    pub fn filter(&self, text: &str, harmless_variables: &[String]) -> Option<String> {
         let kept = match self.format {
             Format::Toml => {
                 let mut table: toml::Table = text.parse().ok()?;
                 table.retain(|key, value| self.keep.iter().any(|kept| kept == key) && scrub(value));
                 if let Some(toml::Value::Table(variables)) = table.get_mut("env") {
-                    variables.retain(|name, _| RECIPE.variables.iter().any(|harmless| harmless == name));
+                    variables.retain(|name, _| harmless_variables.iter().any(|harmless| harmless == name));
                 }
                 table.to_string()
             }
@@ -64,16 +64,17 @@ impl SettingsFile {
     }
 }
 
-/// Whether any name before a `=` is a secret's.
+/// Returns whether any name before a `=` is a secret's.
 fn names_secret(word: &str) -> bool {
     word.rsplit('=').skip(1).any(is_secret_variable)
 }
 
-/// Some registries take a token as a part of a URL's path.
+/// Removes a URL's login, and any token in its path, where some registries take one.
 fn scrubbed(text: &str) -> String {
     let text = without_login(text);
     let Some((scheme, place)) = text.split_once("://") else { return text };
-    let parts = Vec::from_iter(place.split('/').map(|part| if has_token(part) { "hidden" } else { part }));
+    let parts =
+        Vec::from_iter(place.split('/').map(|part| if has_random_word(part) { "hidden" } else { part }));
     format!("{scheme}://{}", parts.join("/"))
 }
 
@@ -88,11 +89,13 @@ fn scrub(value: &mut toml::Value) -> bool {
     true
 }
 
-/// Maven notes where each artifact came from, and takes it from its cache only while that repository is known.
+/// Returns Maven settings with only the mirrors and repositories. Maven notes where each artifact came from, and takes
+/// it from its cache only while that repository is known.
 fn maven_repositories(document: &roxmltree::Document<'_>) -> String {
     let all = |name: &str, fields: &[&str]| {
         let mut xml = String::new();
         for node in document.descendants().filter(|node| node.tag_name().name() == name) {
+            // Writing to a string cannot fail.
             let _ = write!(xml, "<{name}>");
             for child in node.children().filter(|child| fields.contains(&child.tag_name().name())) {
                 let text = scrubbed(child.text().unwrap_or_default().trim());
@@ -124,7 +127,7 @@ mod tests {
 
     fn filtered(format: Format, keep: &[&str], text: &str) -> String {
         let keep = keep.iter().map(ToString::to_string).collect();
-        SettingsFile { file: PathBuf::new(), format, keep }.filter(text).unwrap()
+        SettingsFile { file: PathBuf::new(), format, keep }.filter(text, &["CC".into()]).unwrap()
     }
 
     proptest! {

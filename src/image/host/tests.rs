@@ -1,7 +1,8 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use super::*;
-use crate::api::Door;
+use crate::api::Frontend;
+use crate::policy::HostPaths;
 
 struct Home {
     path: PathBuf,
@@ -30,14 +31,15 @@ impl Home {
 
     fn view_for(&self, path: &str, is_local: bool, extra: &[PathBuf]) -> View {
         let variables = [("PATH".into(), path.replace('~', self.path.to_str().unwrap()))].into();
-        let caller = Caller { door: Door::Mcp, home: self.path.clone(), variables, ..Caller::default() };
-        let places = Places {
+        let caller =
+            Caller { frontend: Frontend::Mcp, home: self.path.clone(), variables, ..Caller::default() };
+        let places = HostPaths {
             home: self.path.clone(),
             state: self.path.join("opt/state"),
             config: self.path.join("config"),
         };
         let project = &self.path.join("project");
-        View::of(&Machine {
+        View::of(&HostContext {
             caller: &caller,
             places: &places,
             is_local,
@@ -52,7 +54,7 @@ impl Home {
         self.view_for(path, true, &[])
     }
 
-    /// Those of the paths whose content a sandbox could read.
+    /// Returns those of the paths whose content a sandbox could read.
     fn readable<'a>(&self, view: &View, paths: &[&'a str]) -> Vec<&'a str> {
         let is_readable =
             |path: &&str| self.path.join(path).canonicalize().is_ok_and(|real| view.shows(&real));

@@ -1,13 +1,13 @@
-//! What a `host` sandbox has at each path, and the steps that all who add to that share.
+//! What a `host` sandbox has at each path, and the basic steps that build that view.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use super::Machine;
+use super::context::HostContext;
 use crate::policy::is_credential_folder;
 
-/// As the kernel has it.
+/// The most links that a path may lead through, as in the kernel.
 const MAX_LINKS: usize = 40;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -17,7 +17,7 @@ pub enum Part {
     /// The host's folder of the same path, where the sandbox's writes stay its own.
     Overlay,
     /// An empty folder of the sandbox's own.
-    Own,
+    Writable,
     /// Covers what a part above it shows.
     Hidden,
     Link(PathBuf),
@@ -28,7 +28,7 @@ pub enum Part {
 pub struct View {
     /// The user's own home path, unless the sandbox is another user's or that path cannot be used.
     pub home: Option<PathBuf>,
-    /// In the order in which they are mounted. No path here leads through a link.
+    /// The parts, in the order in which they are mounted. No path here leads through a link.
     pub parts: BTreeMap<PathBuf, Part>,
     pub path: Vec<PathBuf>,
     pub env: BTreeMap<String, String>,
@@ -40,20 +40,20 @@ impl View {
         self.home.as_deref().unwrap_or(crate::api::SANDBOX_HOME.as_ref())
     }
 
-    /// The nearest part at or above a path.
+    /// Returns the nearest part at or above a path.
     pub fn part_over<'a>(&'a self, path: &'a Path) -> Option<(&'a Path, &'a Part)> {
         path.ancestors().find_map(|above| Some((above, self.parts.get(above)?)))
     }
 
-    /// Whether the sandbox has what the host has at this path.
+    /// Returns whether the sandbox has what the host has at this path.
     pub fn shows(&self, path: &Path) -> bool {
         matches!(self.part_over(path), Some((_, Part::ReadOnly(_) | Part::Overlay | Part::Link(_))))
     }
 
-    /// An earlier part at the same path stays.
+    /// Adds a part. An earlier part at the same path stays.
     pub(super) fn add(&mut self, path: &Path, part: Part) {
         if matches!(part, Part::ReadOnly(_) | Part::Overlay) && !self.parts.contains_key(path) {
-            // These would be made inside the host's folder, which has them already.
+            // Such links and files would be created inside the host's folder, which has them already.
             self.parts.retain(|inner, part| {
                 !(inner.starts_with(path) && matches!(part, Part::Link(_) | Part::File(_)))
             });
@@ -86,20 +86,20 @@ pub fn links_to(path: &Path) -> Option<(PathBuf, Vec<(PathBuf, PathBuf)>)> {
     }
 }
 
-/// A view in the making.
+/// A view that is being built.
 pub(super) struct Builder<'a> {
-    pub machine: &'a Machine<'a>,
+    pub host: &'a HostContext<'a>,
     pub view: View,
     /// Programs and folders on the user's `PATH` that the sandbox lacks.
     pub unshown: Vec<PathBuf>,
-    /// Folders on it whose programs may need more than the sandbox has.
+    /// Folders on the user's `PATH` whose programs may need more than the sandbox has.
     pub partly_shown: Vec<PathBuf>,
 }
 
 impl Builder<'_> {
-    /// Whether no rule may bring this path into view.
+    /// Returns whether no rule may bring this path into view.
     pub fn is_private(&self, path: &Path) -> bool {
-        let Machine { places, secret_files, .. } = self.machine;
+        let HostContext { places, secret_files, .. } = self.host;
         path.ancestors().any(is_credential_folder)
             || [&places.state, &places.config]
                 .into_iter()
@@ -109,7 +109,7 @@ impl Builder<'_> {
     }
 
     pub fn is_in_project(&self, path: &Path) -> bool {
-        self.machine.workdir.is_some_and(|workdir| path.starts_with(workdir))
+        self.host.workdir.is_some_and(|workdir| path.starts_with(workdir))
     }
 
     /// Adds the links on the way to a path, and returns where they lead.
@@ -124,9 +124,9 @@ impl Builder<'_> {
     }
 
     /// Returns where a path leads, if that may be added to the view.
-    fn reach(&mut self, path: &Path) -> Option<PathBuf> {
+    fn resolve_if_allowed(&mut self, path: &Path) -> Option<PathBuf> {
         let real = path.canonicalize().ok()?;
-        let is_too_much = self.machine.places.home.starts_with(&real);
+        let is_too_much = self.host.places.home.starts_with(&real);
         if self.is_private(&real) || self.is_in_project(&real) || is_too_much {
             return None;
         }
@@ -134,7 +134,7 @@ impl Builder<'_> {
     }
 
     pub fn show(&mut self, path: &Path) {
-        if let Some(real) = self.reach(path).filter(|real| !self.view.shows(real)) {
+        if let Some(real) = self.resolve_if_allowed(path).filter(|real| !self.view.shows(real)) {
             self.view.add(&real, Part::ReadOnly(real.clone()));
         }
     }
@@ -142,18 +142,17 @@ impl Builder<'_> {
     /// Shows a folder, and lets the sandbox write over it.
     pub fn add_overlay(&mut self, folder: &Path) {
         let is_new = |view: &View, real: &Path| !matches!(view.part_over(real), Some((_, Part::Overlay)));
-        if let Some(real) = self.reach(folder).filter(|real| real.is_dir() && is_new(&self.view, real)) {
+        if let Some(real) =
+            self.resolve_if_allowed(folder).filter(|real| real.is_dir() && is_new(&self.view, real))
+        {
             self.view.add(&real, Part::Overlay);
         }
     }
 
-    /// The user can install into what is in their home folder, so the sandbox can too.
+    /// Shows a folder, and makes it writable if it is in the home folder. The user can install there, so the sandbox
+    /// can too.
     pub fn add_writable_if_at_home(&mut self, folder: &Path) {
-        if folder.starts_with(&self.machine.places.home) {
-            self.add_overlay(folder)
-        } else {
-            self.show(folder)
-        }
+        if folder.starts_with(&self.host.places.home) { self.add_overlay(folder) } else { self.show(folder) }
     }
 
     pub fn hide(&mut self, path: &Path) {

@@ -1,113 +1,35 @@
-//! What a project needs of a sandbox, told from its files: for `fumehood init`.
+//! Detects from a project's files what it needs of a sandbox, for `fumehood init`.
 //!
 //! The files are only read. Of what they hold, only paths and versions reach a command, and each is quoted.
 //! Every command must work whether or not the host's dependency folders have come into the sandbox.
 
+mod component;
 mod node;
 mod python;
 
-use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
+pub use self::component::Component;
+use self::component::Folder;
 use crate::api::{Preset, shell_word};
-use crate::store::read_settings;
 
-/// Where a manifest is not one of the project's own parts.
-const PASSED_OVER: [&str; 9] =
+/// A manifest in these folders is not one of the project's own components.
+const SKIPPED_FOLDERS: [&str; 9] =
     ["node_modules", "vendor", "target", "venv", "docs", "examples", "example", "tests", "third_party"];
-const MAX_PARTS: usize = 8;
-/// The longest version, or range of versions, that is taken from a file.
-const MAX_VERSION: usize = 64;
-
-/// One language's side of a project, in one folder.
-pub struct Part {
-    pub preset: Preset,
-    /// The built-in template that has its tools.
-    pub template: Option<&'static str>,
-    /// Succeeds where they are.
-    pub check: &'static str,
-    pub setup: Vec<String>,
-    /// All that `setup` reads. `None` if that may be anything.
-    inputs: Option<Vec<String>>,
-}
-
-struct Folder<'a>(&'a Path);
-
-impl Folder<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.0.join(name).is_file()
-    }
-
-    fn text(&self, name: &str) -> Option<String> {
-        let bytes = read_settings(&self.0.join(name)).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\0', ""))
-    }
-
-    /// Whether its part of this language takes in the folders below.
-    fn covers(&self, part: &Part) -> bool {
-        match part.preset {
-            Preset::Npm => {
-                self.has("pnpm-workspace.yaml")
-                    || self.text("package.json").is_some_and(|text| text.contains("\"workspaces\""))
-            }
-            Preset::Pip => !part.setup.is_empty(),
-            _ => true,
-        }
-    }
-
-    /// Cargo fetches what it needs as it builds, and could not do so beforehand from its manifests alone.
-    fn rust(&self) -> Option<Part> {
-        self.has("Cargo.toml").then_some(Part {
-            preset: Preset::Cargo,
-            template: Some("rust"),
-            check: "cargo --version",
-            setup: Vec::new(),
-            inputs: None,
-        })
-    }
-
-    fn go(&self) -> Option<Part> {
-        let inputs = Some(["go.mod", "go.sum", "go.work*"].map(Into::into).into());
-        self.has("go.mod").then(|| Part {
-            preset: Preset::Go,
-            template: Some("go"),
-            check: "go version",
-            setup: vec!["go mod download".into()],
-            inputs,
-        })
-    }
-
-    fn conda(&self) -> Option<Part> {
-        let is_used = self.has("environment.yml") || self.has("environment.yaml");
-        is_used.then_some(Part {
-            preset: Preset::Conda,
-            template: None,
-            check: "true",
-            setup: Vec::new(),
-            inputs: None,
-        })
-    }
-}
-
-/// Whether the text is a version or a range of versions, and so names no URL, path or other package.
-fn is_version(text: &str) -> bool {
-    text.len() <= MAX_VERSION
-        && text
-            .trim_start_matches(['^', '~', '<', '>', '=', '!', ' '])
-            .starts_with(|first: char| first.is_ascii_digit())
-        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-^~<>=!*|, ".contains(letter))
-}
+const MAX_COMPONENTS: usize = 8;
 
 /// Returns the project's wrapper for a JVM build tool, if it has one.
 pub fn jvm_wrapper(project: &Path) -> Option<&'static str> {
     ["gradlew", "mvnw"].into_iter().find(|name| Folder(project).has(name))
 }
 
-/// A language that the top folder does not cover is looked for one folder down.
-pub fn parts(project: &Path) -> Vec<Part> {
+/// Finds a project's components. A language that the top folder does not cover is looked for one folder down.
+pub fn components(project: &Path) -> Vec<Component> {
     let is_own = |name: &String| {
-        !name.starts_with('.') && !PASSED_OVER.contains(&name.as_str()) && !name.contains(char::is_control)
+        !name.starts_with('.')
+            && !SKIPPED_FOLDERS.contains(&name.as_str())
+            && !name.contains(char::is_control)
     };
     let folders = fs::read_dir(project)
         .into_iter()
@@ -117,62 +39,72 @@ pub fn parts(project: &Path) -> Vec<Part> {
     let mut names =
         Vec::from_iter(folders.filter_map(|entry| entry.file_name().into_string().ok()).filter(is_own));
     names.sort();
-    let languages: [fn(&Folder<'_>) -> Option<Part>; 5] =
-        [node::part, python::part, |at| at.rust(), |at| at.go(), |at| at.conda()];
-    let each = |find: fn(&Folder<'_>) -> Option<Part>| {
+    let languages: [fn(&Folder<'_>) -> Option<Component>; 5] = [
+        node::component,
+        python::component,
+        |folder| folder.rust(),
+        |folder| folder.go(),
+        |folder| folder.conda(),
+    ];
+    let each = |find: fn(&Folder<'_>) -> Option<Component>| {
         let below = |name: &String| {
-            let part = find(&Folder(&project.join(name)))?;
-            Some(Part {
+            let component = find(&Folder(&project.join(name)))?;
+            Some(Component {
                 setup: Vec::from_iter(
-                    part.setup
+                    component
+                        .setup
                         .iter()
                         .map(|line| format!("cd {} && {line}", shell_word(&format!("./{name}")))),
                 ),
                 // A pattern with a slash starts at the top.
-                inputs: part.inputs.map(|all| {
+                inputs: component.inputs.map(|all| {
                     all.into_iter()
-                        .map(|one| if one.contains('/') { format!("**/{one}") } else { one })
+                        .map(|input| if input.contains('/') { format!("**/{input}") } else { input })
                         .collect()
                 }),
-                ..part
+                ..component
             })
         };
         let top = find(&Folder(project));
-        let most = if top.as_ref().is_some_and(|part| Folder(project).covers(part)) { 0 } else { MAX_PARTS };
-        Vec::from_iter(top.into_iter().chain(names.iter().filter_map(below).take(most)))
+        let limit = if top.as_ref().is_some_and(|component| Folder(project).covers(component)) {
+            0
+        } else {
+            MAX_COMPONENTS
+        };
+        Vec::from_iter(top.into_iter().chain(names.iter().filter_map(below).take(limit)))
     };
     languages.into_iter().flat_map(each).collect()
 }
 
-/// The project's file. A `template` of `None` leaves the choice to the user's config.
-pub fn proposal(parts: &[&Part], presets: &[Preset], template: Option<&str>) -> String {
+/// Returns the text of the project's config file. A `template` of `None` leaves the choice to the user's config.
+pub fn proposal(components: &[&Component], presets: &[Preset], template: Option<&str>) -> String {
     let list = |items: Vec<String>| {
-        let distinct = items.iter().enumerate().filter(|(place, item)| !items[..*place].contains(item));
+        let distinct = items.iter().enumerate().filter(|(index, item)| !items[..*index].contains(item));
         toml::Value::from(Vec::from_iter(distinct.map(|(_, item)| item.as_str())))
     };
     let mut text = "# Sandboxes for this project. After each edit, run `fumehood policy trust`.\n".to_owned();
     text.extend(template.map(|name| format!("template = \"{name}\"\n")));
-    let with_setup = Vec::from_iter(parts.iter().filter(|part| !part.setup.is_empty()));
+    let with_setup = Vec::from_iter(components.iter().filter(|component| !component.setup.is_empty()));
     if !with_setup.is_empty() {
-        let _ = writeln!(
-            text,
-            "\n# Run before the agent starts, and cached.\nsetup = [\n{}]",
+        text += &format!(
+            "\n# Run before the agent starts, and cached.\nsetup = [\n{}]\n",
             String::from_iter(
                 with_setup
                     .iter()
-                    .flat_map(|part| &part.setup)
+                    .flat_map(|component| &component.setup)
                     .map(|line| format!("    {},\n", toml::Value::from(line.as_str())))
             )
         );
-        if let Some(inputs) = with_setup.iter().map(|part| part.inputs.clone()).collect::<Option<Vec<_>>>() {
-            let _ = writeln!(text, "setup_inputs = {}", list(inputs.concat()));
+        if let Some(inputs) =
+            with_setup.iter().map(|component| component.inputs.clone()).collect::<Option<Vec<_>>>()
+        {
+            text += &format!("setup_inputs = {}\n", list(inputs.concat()));
         }
     }
     if !presets.is_empty() {
         let allowed = list(presets.iter().map(|preset| format!("@{preset}")).collect());
-        let _ = writeln!(
-            text,
-            "\n[network]\n# Downloads from the registries that your own package managers use.\nallow = {allowed}"
+        text += &format!(
+            "\n[network]\n# Downloads from the registries that your own package managers use.\nallow = {allowed}\n"
         );
     }
     text
@@ -180,6 +112,7 @@ pub fn proposal(parts: &[&Part], presets: &[Preset], template: Option<&str>) -> 
 
 #[cfg(test)]
 mod tests {
+    use super::component::is_version;
     use super::*;
     use crate::policy::Policy;
 
@@ -189,7 +122,7 @@ mod tests {
             fs::create_dir_all(project.path().join(path).parent().unwrap()).unwrap();
             fs::write(project.path().join(path), content).unwrap();
         }
-        let text = proposal(&Vec::from_iter(&parts(project.path())), &[Preset::Npm], None);
+        let text = proposal(&Vec::from_iter(&components(project.path())), &[Preset::Npm], None);
         let policy = Policy::parse("c".as_ref(), text.as_bytes()).unwrap();
         (policy.setup.iter().map(ToString::to_string).collect(), policy.setup_inputs)
     }

@@ -1,11 +1,12 @@
-//! Which package manager a Node project uses, at which version, and the command that installs with it.
+//! Detects a Node project's package manager and its version, and builds the command that installs with it.
 
 use serde_json::Value;
 
-use super::{Folder, Part, is_version};
+use super::component::{Component, Folder, is_version};
 use crate::api::{Preset, shell_word};
 
-/// Its prefix lies outside the project, where `devEngines` would make npm refuse to start another manager.
+/// Runs a package with npx. The prefix lies outside the project, where `devEngines` would make npm refuse to start
+/// another manager.
 const NPX: &str = "npx --yes --prefix /tmp";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +17,7 @@ enum Manager {
     Bun,
 }
 
-/// Where there are several, the first decides. npm's come last, since a stray `npm install` leaves one.
+/// Of several lock files, the first here decides. npm's come last, since a stray `npm install` leaves one.
 const LOCK_FILES: [(&str, Manager); 6] = [
     ("pnpm-lock.yaml", Manager::Pnpm),
     ("bun.lock", Manager::Bun),
@@ -41,7 +42,7 @@ impl Manager {
     }
 }
 
-pub fn part(folder: &Folder<'_>) -> Option<Part> {
+pub fn component(folder: &Folder<'_>) -> Option<Component> {
     let text = folder.text("package.json")?;
     let manifest: Value = serde_json::from_str(&text).unwrap_or_default();
     let declared = declared(&manifest);
@@ -75,7 +76,7 @@ pub fn part(folder: &Folder<'_>) -> Option<Part> {
             .iter()
             .any(|file| folder.has(file));
     let inputs = ["package.json", ".npmrc"].into_iter().chain(lock.map(|(file, _)| file));
-    Some(Part {
+    Some(Component {
         preset: Preset::Npm,
         template: Some("node"),
         check: if manager == Manager::Bun && !setup.starts_with(NPX) {
@@ -103,7 +104,7 @@ fn fetched(package: &str, version: &str) -> String {
     format!("{NPX} {}", shell_word(&format!("{package}@{version}")))
 }
 
-/// Where the project names no version, the user's own program is the best guess.
+/// Returns a command that prefers the user's own program, which is the best guess where the project names no version.
 fn installed_or_fetched(name: &str, version: &str, arguments: &str) -> String {
     format!(
         "if command -v {name} >/dev/null; then {name} {arguments}; else {} {arguments}; fi",
@@ -119,12 +120,14 @@ fn value_in(folder: &Folder<'_>, file: &str, key: &str) -> Option<String> {
     Some(value.trim_matches([' ', '"', '\'', ',']).into())
 }
 
-/// `npm ci` would delete a `node_modules` that has come from the host, and download all of it again.
+/// Returns npm's command. `npm ci` would delete a `node_modules` that has come from the host, and download all of it
+/// again.
 fn npm(version: Option<&str>, is_locked: bool) -> String {
     let npm = version.map_or("npm".into(), |version| fetched("npm", version));
-    match is_locked {
-        true => format!("if [ -d node_modules ]; then {npm} install --no-save; else {npm} ci; fi"),
-        false => format!("{npm} install --no-package-lock"),
+    if is_locked {
+        format!("if [ -d node_modules ]; then {npm} install --no-save; else {npm} ci; fi")
+    } else {
+        format!("{npm} install --no-package-lock")
     }
 }
 

@@ -1,12 +1,12 @@
-//! Which package manager a Python project uses, at which version, and the commands that install with it.
+//! Detects a Python project's package manager and its version, and builds the commands that install with it.
 
 use serde_json::{Value, json};
 
-use super::{Folder, Part, is_version};
+use super::component::{Component, Folder, is_version};
 use crate::api::{Preset, shell_word};
 
-/// The first two hold all that a project needs, and the rest may hold only its tools.
-const LISTS: [&str; 8] = [
+/// The first two files hold all that a project needs, and the rest may hold only its tools.
+const REQUIREMENTS_FILES: [&str; 8] = [
     "requirements.txt",
     "requirements/base.txt",
     "requirements/dev.txt",
@@ -20,14 +20,14 @@ const LISTS: [&str; 8] = [
 /// A package manager other than pip.
 struct Manager {
     name: &'static str,
-    /// It is installed at this version only where the sandbox lacks the user's own.
+    /// The version to install, only where the sandbox lacks the user's own copy of the manager.
     version: Option<String>,
-    /// They never remove a package from an environment that has come from the host.
+    /// The arguments that install. They never remove a package from an environment that has come from the host.
     arguments: &'static str,
     check: &'static str,
 }
 
-pub fn part(folder: &Folder<'_>) -> Option<Part> {
+pub fn component(folder: &Folder<'_>) -> Option<Component> {
     let manifest = table(folder, "pyproject.toml");
     let (setup, inputs, check) = match manager(folder, &manifest) {
         Some(manager) => (manager.commands(), None, manager.check),
@@ -36,15 +36,16 @@ pub fn part(folder: &Folder<'_>) -> Option<Part> {
             (setup, inputs, "python3 -m pip --version || python3 -m ensurepip --version")
         }
     };
-    Some(Part { preset: Preset::Pip, template: Some("python"), check, setup, inputs })
+    Some(Component { preset: Preset::Pip, template: Some("python"), check, setup, inputs })
 }
 
-/// It is null if there is no such file.
+/// Reads a TOML file as JSON. Returns null if there is no such file.
 fn table(folder: &Folder<'_>, file: &str) -> Value {
     json!(folder.text(file).map(|text| text.parse::<toml::Table>().unwrap_or_default()))
 }
 
-/// A lock file decides. Without one, only Poetry's and Pipenv's manifests are beyond pip.
+/// Returns the manager, unless it is pip. A lock file decides. Without one, only Poetry's and Pipenv's manifests are
+/// beyond pip.
 fn manager(folder: &Folder<'_>, manifest: &Value) -> Option<Manager> {
     let text = |value: &Value| value.as_str().map(str::to_owned);
     let poetry = || {
@@ -89,12 +90,14 @@ fn manager(folder: &Folder<'_>, manifest: &Value) -> Option<Manager> {
     } else if manifest["tool"]["poetry"].is_object() {
         Some(poetry())
     } else {
-        (folder.has("Pipfile") && !folder.has(LISTS[0])).then(|| pipenv("install --dev --skip-lock"))
+        (folder.has("Pipfile") && !folder.has(REQUIREMENTS_FILES[0]))
+            .then(|| pipenv("install --dev --skip-lock"))
     }
 }
 
 impl Manager {
-    /// A missing manager gets an environment of its own, so that its dependencies do not mix with the project's.
+    /// Returns the set-up commands. A missing manager gets an environment of its own, so that its dependencies do not
+    /// mix with the project's.
     fn commands(&self) -> Vec<String> {
         let Self { name, version, arguments, .. } = self;
         let requirement = match version.as_deref().filter(|version| is_version(version)) {
@@ -113,9 +116,10 @@ impl Manager {
     }
 }
 
-/// Returns the commands, and all that they read if that is known. It is `None` unless this is a Python project.
+/// Returns pip's commands, and the files that they read if those are known. Returns `None` unless this is a Python
+/// project.
 fn pip(folder: &Folder<'_>, manifest: &Value) -> Option<(Vec<String>, Option<Vec<String>>)> {
-    let lists = Vec::from_iter(LISTS.into_iter().filter(|list| folder.has(list)));
+    let lists = Vec::from_iter(REQUIREMENTS_FILES.into_iter().filter(|list| folder.has(list)));
     let is_package =
         folder.has("setup.py") || manifest.get("project").or(manifest.get("build-system")).is_some();
     if lists.is_empty() && !is_package {
@@ -130,7 +134,7 @@ fn pip(folder: &Folder<'_>, manifest: &Value) -> Option<(Vec<String>, Option<Vec
     let install =
         lists.iter().fold(format!("{python} -m pip install"), |line, list| format!("{line} -r {list}"));
 
-    if is_package && !lists.iter().any(|list| LISTS[..2].contains(list)) {
+    if is_package && !lists.iter().any(|list| REQUIREMENTS_FILES[..2].contains(list)) {
         let extras = ["dev", "test", "tests"]
             .into_iter()
             .filter(|extra| manifest["project"]["optional-dependencies"].get(extra).is_some());

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use rustix::thread::ThreadNameSpaceType;
 
 use super::process::Process;
-use super::{bytes, figure, read};
+use super::procfs::{bytes, number_after, read};
 use crate::disk;
 
 pub struct SharedMemory {
@@ -25,16 +25,16 @@ pub struct SharedMemory {
 }
 
 #[derive(Default)]
-pub struct Shared {
+pub struct SharedUsage {
     pub bytes: u64,
-    /// The id and the size of each.
+    /// The id and the size of each System V segment that no process has attached.
     pub detached_segments: Vec<(i32, u64)>,
 }
 
 /// An object that is mapped or open, and whose size cannot be asked for.
 #[derive(Default)]
 struct Unmeasured {
-    /// It has at least the pages that are in page tables, and at most the length that is mapped.
+    /// The object has at least the pages that are in page tables, and at most the length that is mapped.
     resident: u64,
     length: u64,
     holders: Vec<usize>,
@@ -52,7 +52,7 @@ impl SharedMemory {
         let mut shared = Self {
             dev_shm,
             device: rustix::fs::fstat(&sample)?.st_dev,
-            mount: figure(&read(CWD, &format!("/proc/self/fdinfo/{}", sample.as_raw_fd())), "mnt_id:"),
+            mount: number_after(&read(CWD, &format!("/proc/self/fdinfo/{}", sample.as_raw_fd())), "mnt_id:"),
             on_machine: 0,
             least_on_machine: u64::MAX,
         };
@@ -60,7 +60,7 @@ impl SharedMemory {
         Ok(shared)
     }
 
-    /// No less than the sandbox has, and far quicker to find.
+    /// Returns the machine's shared and swapped memory. That is no less than the sandbox has, and far quicker to find.
     pub fn of_whole_machine(&mut self) -> u64 {
         let memory = read(CWD, "/proc/meminfo");
         self.on_machine = bytes(&memory, &["Shmem:"]);
@@ -68,12 +68,13 @@ impl SharedMemory {
         self.on_machine + bytes(&memory, &["SwapTotal:"]).saturating_sub(bytes(&memory, &["SwapFree:"]))
     }
 
-    /// Also sets what each process holds.
-    pub fn measure(&self, proc: &OwnedFd, processes: &mut [Process]) -> Shared {
+    /// Measures the sandbox's shared memory, and sets how much of it each process holds.
+    pub fn measure(&self, proc: &OwnedFd, processes: &mut [Process]) -> SharedUsage {
         let mut shared = segments();
         shared.bytes += rustix::fs::fstatvfs(&self.dev_shm)
             .map_or(0, |status| status.f_blocks.saturating_sub(status.f_bfree) * status.f_frsize);
-        let (mut open, mut others) = (HashMap::new(), HashMap::new());
+        let mut open = HashMap::new();
+        let mut others = HashMap::new();
         for (index, process) in processes.iter_mut().enumerate() {
             let own = self.open_files(proc, process, index, &mut others);
             process.shared = own.values().sum::<u64>().max(process.resident_shared());
@@ -89,7 +90,9 @@ impl SharedMemory {
             let unmapped = length.saturating_sub(resident).min(unexplained);
             unexplained -= unmapped;
             shared.bytes += unmapped;
-            holders.into_iter().for_each(|index| processes[index].shared += unmapped);
+            for index in holders {
+                processes[index].shared += unmapped;
+            }
         }
         shared
     }
@@ -112,8 +115,10 @@ impl SharedMemory {
         // Of an undumpable process's descriptors, only the mount and the inode can be seen.
         if let Ok(descriptions) = disk::open_folder(proc, format!("{}/fdinfo", process.path)) {
             let texts = disk::names(&descriptions).map(|name| read(&descriptions, &name.to_string_lossy()));
-            for text in texts.filter(|text| self.mount.is_some() && figure(text, "mnt_id:") == self.mount) {
-                others.entry(figure(&text, "ino:").unwrap_or(0)).or_default().hold(index, u64::MAX);
+            for text in
+                texts.filter(|text| self.mount.is_some() && number_after(text, "mnt_id:") == self.mount)
+            {
+                others.entry(number_after(&text, "ino:").unwrap_or(0)).or_default().hold(index, u64::MAX);
             }
         }
         HashMap::new()
@@ -152,7 +157,8 @@ impl Unmeasured {
     }
 }
 
-/// For a line of `maps` on this device that is no System V segment: the inode, and where in it the mapping ends.
+/// Parses a line of `maps`. Returns the inode and the offset at which the mapping ends, if the mapping is on this
+/// device and is no System V segment.
 fn mapping(line: &str, device: &str) -> Option<(u64, u64)> {
     let [range, _, offset, on, inode, name] = Vec::from_iter(line.split_whitespace().take(6))[..] else {
         return None;
@@ -162,8 +168,8 @@ fn mapping(line: &str, device: &str) -> Option<(u64, u64)> {
     Some((inode.parse().ok()?, offset?.saturating_add(end?.checked_sub(start?)?)))
 }
 
-fn segments() -> Shared {
-    let mut shared = Shared::default();
+fn segments() -> SharedUsage {
+    let mut shared = SharedUsage::default();
     for line in read(CWD, "/proc/sysvipc/shm").lines() {
         if let [_, id, _, _, _, _, attached, .., resident, swapped] =
             Vec::from_iter(line.split_whitespace())[..]

@@ -1,8 +1,9 @@
-//! The address guard: which addresses lead to the user's own machine or network, and not to the internet.
+//! The address guard's table, which tells the addresses of the user's own machine or network from those of the
+//! internet.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-const INNER_V4: [([u8; 4], u32, &str); 13] = [
+const NON_PUBLIC_V4: [([u8; 4], u32, &str); 13] = [
     ([0, 0, 0, 0], 8, "a loopback"),
     ([127, 0, 0, 0], 8, "a loopback"),
     ([10, 0, 0, 0], 8, "a private"),
@@ -19,31 +20,32 @@ const INNER_V4: [([u8; 4], u32, &str); 13] = [
     ([240, 0, 0, 0], 4, "a reserved"),
 ];
 
-/// What kind of address it is, with its article, unless it is a public one.
-pub fn inner_kind(address: IpAddr) -> Option<&'static str> {
+/// Returns the kind of the address with its article, such as "a private", or `None` for a public address.
+pub fn non_public_kind(address: IpAddr) -> Option<&'static str> {
     match address.to_canonical() {
-        IpAddr::V4(address) => of_v4(address),
-        IpAddr::V6(address) => of_v6(address),
+        IpAddr::V4(address) => kind_of_v4(address),
+        IpAddr::V6(address) => kind_of_v6(address),
     }
 }
 
-fn of_v4(address: Ipv4Addr) -> Option<&'static str> {
+fn kind_of_v4(address: Ipv4Addr) -> Option<&'static str> {
     let is_in =
         |network, length: u32| (address.to_bits() ^ u32::from_be_bytes(network)) >> (32 - length) == 0;
-    INNER_V4.iter().find(|(network, length, _)| is_in(*network, *length)).map(|(.., kind)| *kind)
+    NON_PUBLIC_V4.iter().find(|(network, length, _)| is_in(*network, *length)).map(|(.., kind)| *kind)
 }
 
-fn of_v6(address: Ipv6Addr) -> Option<&'static str> {
-    let carried = |high: u16, low: u16| of_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)));
+fn kind_of_v6(address: Ipv6Addr) -> Option<&'static str> {
+    let embedded =
+        |high: u16, low: u16| kind_of_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)));
     match address.segments() {
         [0, 0, 0, 0, 0, 0, 0, 0 | 1] => Some("a loopback"),
         // NAT64, 6to4 and ISATAP each carry an IPv4 address.
         [0x64, 0xff9b, 0, 0, 0, 0, high, low]
         | [0x2002, high, low, ..]
-        | [0x2003..=0x3fff, _, _, _, 0 | 0x200, 0x5efe, high, low] => carried(high, low),
+        | [0x2003..=0x3fff, _, _, _, 0 | 0x200, 0x5efe, high, low] => embedded(high, low),
         [0xfc00..=0xfdff, ..] => Some("a private"),
         [0xfe80..=0xfebf, ..] => Some("a link-local"),
-        // Teredo is among these.
+        // Teredo is among these addresses.
         [0x2001, 0..0x200, ..] => Some("a reserved"),
         [0x2000..=0x3fff, ..] => None,
         _ => Some("a reserved"),
@@ -65,7 +67,7 @@ mod tests {
             2001::1 64:ff9b:1::1 2001:db8::1/ 64:ff9b::c000:201/";
         for word in inner.split_whitespace() {
             let address = word.trim_end_matches('/').parse().unwrap();
-            assert_eq!(inner_kind(address).is_none(), word.ends_with('/'), "{word}");
+            assert_eq!(non_public_kind(address).is_none(), word.ends_with('/'), "{word}");
         }
     }
 
@@ -79,14 +81,14 @@ mod tests {
         ) {
             let address = Ipv4Addr::new(a, b, c, d);
             let (whole, high, low) = (address.to_bits(), u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]));
-            prop_assert!(!(address.is_private() || address.is_loopback() || address.is_link_local()) || of_v4(address).is_some());
+            prop_assert!(!(address.is_private() || address.is_loopback() || address.is_link_local()) || kind_of_v4(address).is_some());
             let spellings = [
                 format!("{whole}"), format!("0x{whole:X}"), format!("0{a:o}.0x{b:x}.{low}"), format!("[::ffff:{address}]"),
                 format!("[64:ff9b::{address}]"), format!("[2002:{high:x}:{low:x}::1]"), format!("[2600::5efe:{address}]"),
             ];
             for spelling in spellings {
                 let Ok(Host::Address(parsed)) = spelling.parse() else { panic!("{spelling} is an address") };
-                prop_assert_eq!(inner_kind(parsed), of_v4(address), "{}", spelling);
+                prop_assert_eq!(non_public_kind(parsed), kind_of_v4(address), "{}", spelling);
             }
         }
     }

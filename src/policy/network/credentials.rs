@@ -1,4 +1,4 @@
-//! `[[credentials]]`: where each secret comes from, and which requests may carry it.
+//! The `[[credentials]]` section: where each secret comes from, and which requests may carry it.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,10 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::scope::{Scope, Words};
-use super::{Phase, Request};
+use super::sandbox::Phase;
 use crate::api::{Destination, HostPattern, Secret};
-use crate::policy::keys::HostFile;
+use crate::policy::http_scope::{HttpScope, Request, Words};
+use crate::policy::path_values::HostFile;
 use crate::policy::team::User;
 
 #[derive(Deserialize, JsonSchema)]
@@ -39,11 +39,11 @@ pub struct CredentialSpec {
 pub struct Credential {
     pub host: HostPattern,
     pub source: SecretSource,
-    /// The variable that holds the placeholder inside.
+    /// The variable that holds the placeholder inside the sandbox.
     pub variable: Option<String>,
     pub header: HeaderName,
     format: String,
-    scope: Scope,
+    scope: HttpScope,
     phase: Option<Phase>,
     pub(in crate::policy) users: Vec<User>,
 }
@@ -52,9 +52,9 @@ pub struct Credential {
 pub enum SecretSource {
     Env(String),
     File(PathBuf),
-    /// A program and its arguments.
+    /// The secret is the output of this program with these arguments.
     Command(Vec<String>),
-    /// Found in a package manager's settings.
+    /// The secret was found in a package manager's settings.
     Known(Secret),
 }
 
@@ -89,7 +89,7 @@ impl CredentialSpec {
         if format.matches("{}").count() != 1 || format.contains(char::is_control) {
             return Err("a credential's `format` is one line, with `{}` once for the secret".into());
         }
-        let scope = Scope::new(self.methods, self.paths)?;
+        let scope = HttpScope::new(self.methods, self.paths)?;
         Ok(Credential {
             host: self.host,
             source,
@@ -104,7 +104,7 @@ impl CredentialSpec {
 }
 
 impl Credential {
-    /// A registry's login, for downloads whose path begins with `prefix`. `scheme` is `Basic` or `Bearer`.
+    /// Builds a registry's login, for downloads whose path begins with `prefix`. `scheme` is `Basic` or `Bearer`.
     pub fn of_registry(registry: Destination, prefix: &str, scheme: &str, secret: Secret) -> Self {
         Self {
             host: registry.into(),
@@ -112,18 +112,19 @@ impl Credential {
             variable: None,
             header: http::header::AUTHORIZATION,
             format: format!("{scheme} {{}}").trim_start().into(),
-            scope: Scope::downloads(prefix),
+            scope: HttpScope::downloads(prefix),
             phase: None,
             users: Vec::new(),
         }
     }
 
-    /// For the audit log and for messages.
+    /// Returns the credential's name in the audit log and in messages.
     pub fn name(&self) -> String {
         self.variable.clone().unwrap_or_else(|| format!("the credential for {}", self.host))
     }
 
-    /// It is no secret, and the same in every sandbox, so a file that holds it works after a restore.
+    /// Returns the text that a sandbox holds in place of the secret. The text is not secret, and is the same in every
+    /// sandbox, so a file that holds it works after a restore.
     pub fn placeholder(&self) -> Option<String> {
         self.variable.as_ref().map(|name| format!("fumehood_placeholder_{}", name.to_ascii_lowercase()))
     }
@@ -136,7 +137,7 @@ impl Credential {
         if let SecretSource::File(file) = &self.source { Some(file) } else { None }
     }
 
-    /// Whether the user has named the methods that it is for, and so need not be asked about them.
+    /// Returns whether the user has named the credential's methods, and so need not be asked about them.
     pub fn names_methods(&self) -> bool {
         self.scope.names_methods()
     }
@@ -150,6 +151,6 @@ impl Credential {
     }
 
     pub fn covers(&self, phase: Phase, request: &Request) -> bool {
-        self.is_for(phase) && self.scope.surely_holds(request)
+        self.is_for(phase) && self.scope.surely_matches(request)
     }
 }

@@ -3,29 +3,37 @@ use std::path::Path;
 use proptest::prelude::*;
 
 use super::*;
+use crate::api::{Allowance, Destination, Host, HostPattern, Preset};
+use crate::policy::Policy;
 
 fn policy(text: &str) -> Policy {
     Policy::parse(Path::new("config.toml"), text.as_bytes()).unwrap()
 }
 
-/// From `[TCP|TLS|METHOD] host:port[/path]`.
+/// Parses an attempt from `[TCP|TLS|METHOD] host:port[/path]`.
 pub fn attempt(text: &str) -> Attempt {
     let (method, rest) = text.split_once(' ').unwrap();
     let (place, target) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let (host, port) = Host::with_port(place).unwrap();
     let kind = match method {
-        "TCP" => Use::Tcp,
-        "TLS" => Use::Uninspected,
-        _ => Use::Http(Request { methods: vec![method.into()], target: target.into(), ..Default::default() }),
+        "TCP" => TrafficKind::Tcp,
+        "TLS" => TrafficKind::Uninspected,
+        _ => TrafficKind::Http(Request {
+            methods: vec![method.into()],
+            target: target.into(),
+            ..Default::default()
+        }),
     };
     Attempt { host, port, kind }
 }
 
 #[track_caller]
-fn expect(config: &str, reach: &Reach, allowed: &[&str], refused: &[&str]) {
+fn expect(config: &str, access: &NetworkAccess, allowed: &[&str], refused: &[&str]) {
     let policy = policy(config);
-    allowed.iter().for_each(|text| assert_eq!(policy.judge(reach, &attempt(text)).err(), None, "{text}"));
-    refused.iter().for_each(|text| assert!(policy.judge(reach, &attempt(text)).is_err(), "{text}"));
+    allowed
+        .iter()
+        .for_each(|text| assert_eq!(policy.check_egress(access, &attempt(text)).err(), None, "{text}"));
+    refused.iter().for_each(|text| assert!(policy.check_egress(access, &attempt(text)).is_err(), "{text}"));
 }
 
 fn list(entries: &[&str]) -> Vec<Allowance> {
@@ -36,7 +44,7 @@ fn list(entries: &[&str]) -> Vec<Allowance> {
 fn plain_tcp_needs_its_host_and_port_named() {
     let config = "network.allow = ['db.test:5432', '*.wide.test:5432', 'web.test', 'named.test:443']";
     let refused = ["TCP db.test:5433", "TCP a.wide.test:5432", "TCP web.test:443", "TCP named.test:443"];
-    expect(config, &Reach::default(), &["TCP db.test:5432", "GET a.wide.test:5432/"], &refused);
+    expect(config, &NetworkAccess::default(), &["TCP db.test:5432", "GET a.wide.test:5432/"], &refused);
 }
 
 #[test]
@@ -56,7 +64,7 @@ fn rules_narrow_and_widen_by_method_and_path_and_cannot_be_tunnelled_round() {
         "TCP narrow.test:81",
         "TLS narrow.test:81",
     ];
-    expect(config, &Reach::default(), &allowed, &refused);
+    expect(config, &NetworkAccess::default(), &allowed, &refused);
 }
 
 #[test]
@@ -65,15 +73,15 @@ fn a_preset_allows_downloads_and_a_redirect_only_its_own_url() {
         preset: Preset::Npm,
         at: Destination { host: name.parse().unwrap(), port: 443 },
         is_pinned: only.is_none(),
-        only: only.map(Into::into),
+        redirect_target: only.map(Into::into),
     };
-    let reach = Reach {
+    let access = NetworkAccess {
         registries: vec![registry("10.0.0.1", None), registry("cdn.test", Some("/a?b"))],
-        ..Reach::default()
+        ..NetworkAccess::default()
     };
     let refused = ["PUT 10.0.0.1:443/a", "GET 10.0.0.1:80/a", "TLS 10.0.0.1:443", "GET cdn.test:443/a?c"];
-    expect("network.allow = ['@npm']", &reach, &["GET 10.0.0.1:443/a", "GET cdn.test:443/a?b"], &refused);
-    expect("network.setup_allow = ['@npm']", &reach, &[], &["GET 10.0.0.1:443/a"]);
+    expect("network.allow = ['@npm']", &access, &["GET 10.0.0.1:443/a", "GET cdn.test:443/a?b"], &refused);
+    expect("network.setup_allow = ['@npm']", &access, &[], &["GET 10.0.0.1:443/a"]);
 }
 
 #[test]
@@ -83,26 +91,26 @@ fn only_a_pin_lets_an_address_be_private() {
     );
     let at = |name: &str, address: [u8; 4]| {
         policy
-            .judge(
-                &Reach::default(),
-                &Attempt { kind: Use::Address(address.into()), ..attempt(&format!("GET {name}:80")) },
+            .check_egress(
+                &NetworkAccess::default(),
+                &Attempt { kind: TrafficKind::Address(address.into()), ..attempt(&format!("GET {name}:80")) },
             )
             .is_ok()
     };
     assert!(at("a.test", [10, 0, 0, 1]) && at("x.y.b.test", [10, 0, 0, 1]) && at("c.test", [192, 0, 2, 1]));
     assert!(!at("a.test", [10, 0, 0, 2]) && !at("b.test", [10, 0, 0, 1]) && !at("x.a.test", [10, 0, 0, 1]));
-    assert!(policy.judge(&Reach::default(), &attempt("GET 10.0.0.1:80/")).is_err());
+    assert!(policy.check_egress(&NetworkAccess::default(), &attempt("GET 10.0.0.1:80/")).is_err());
 }
 
 #[test]
-fn a_page_gets_only_hosts_that_are_allowed_without_reserve() {
+fn a_page_gets_only_hosts_that_are_allowed_without_restriction() {
     let policy = policy(
         "credentials = [{ host = 'api.test', from_env = 'A' }]
         rules = [{ host = 'part.test', method = 'GET', action = 'allow' }]
         [network]\nallow = ['cdn.test', 'api.test', '*.some.test', '*:81', '10.0.0.1', '@npm']\ndeny = ['a.some.test']",
     );
     assert_eq!(
-        Vec::from_iter(policy.open_to_pages(&Reach::default()).iter().map(ToString::to_string)),
+        Vec::from_iter(policy.hosts_for_browser(&NetworkAccess::default()).iter().map(ToString::to_string)),
         ["cdn.test"]
     );
 }
@@ -142,11 +150,13 @@ proptest! {
         lists in prop::array::uniform3(prop::collection::vec(r"(\*|(\*\.)?(a\.|b\.)?a)(:80|:22)?", 0..3)),
         text in r"(GET|TCP|TLS) (a\.|b\.){0,2}a:(80|22|443)",
     ) {
-        let ([allow, deny, only], attempt) = (lists, attempt(&text));
-        let passes = |config: String, reach: &Reach| policy(&config).judge(reach, &attempt).is_ok();
+        let [allow, deny, only] = lists;
+        let attempt = attempt(&text);
+        let passes = |config: String, access: &NetworkAccess| policy(&config).check_egress(access, &attempt).is_ok();
         let only = list(&Vec::from_iter(only.iter().map(String::as_str)));
-        let (usual, narrowed) = (Reach::default(), Reach { only: Some(only.clone()), ..Reach::default() });
-        let is_denied = deny.iter().any(|text| HostPattern::try_from(text.clone()).unwrap().concerns(&attempt.host, attempt.port));
+        let usual = NetworkAccess::default();
+        let narrowed = NetworkAccess { allow_hosts: Some(only.clone()), ..NetworkAccess::default() };
+        let is_denied = deny.iter().any(|text| HostPattern::try_from(text.clone()).unwrap().restricts(&attempt.host, attempt.port));
         let by_allow = passes(format!("network.allow = {allow:?}"), &usual);
         let by_caller = only.iter().any(|entry| passes(format!("network.allow = ['{entry}']"), &usual));
         let whole = format!("network.allow = {allow:?}\nnetwork.deny = {deny:?}\nnetwork.setup_allow = ['*']");

@@ -8,7 +8,7 @@ const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').r
 /// A shorter stretch of base64 or hex would turn up in innocent data.
 pub const SHORTEST_ENCODED: usize = 8;
 
-/// The secret as it is, and as it would stand in a URL, in JSON, in HTML, in hex and at any place in base64.
+/// Returns the secret as it is, and as it would stand in a URL, in JSON, in HTML, in hex and at any place in base64.
 pub fn encodings(secret: &str) -> Vec<String> {
     let json = serde_json::Value::from(secret).to_string();
     let json = &json[1..json.len() - 1];

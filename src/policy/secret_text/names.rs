@@ -1,7 +1,9 @@
-//! Judging from a name, or from a value's spelling, whether the value is a secret.
+//! Judges from a name, or from a value's spelling, whether the value is a secret.
 
-use super::{REDACTED, SHORTEST_UNNAMED, find};
-use crate::policy::secrets::{has_token, is_secret_variable};
+use super::matches::REDACTED;
+
+/// A shorter value is a secret only if its name or its place says so.
+pub const SHORTEST_UNNAMED: usize = 6;
 
 /// How surely a name introduces a secret.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
@@ -18,7 +20,8 @@ pub enum Certainty {
 fn words(name: &str) -> Vec<&str> {
     let mut words = Vec::new();
     for run in name.split(|c: char| !c.is_ascii_alphabetic()).filter(|run| !run.is_empty()) {
-        let (bytes, mut start) = (run.as_bytes(), 0);
+        let bytes = run.as_bytes();
+        let mut start = 0;
         for at in 1..bytes.len() {
             let is_beside_lowercase =
                 bytes[at - 1].is_ascii_lowercase() || bytes.get(at + 1).is_some_and(u8::is_ascii_lowercase);
@@ -32,16 +35,17 @@ fn words(name: &str) -> Vec<&str> {
     words
 }
 
-/// Whether the word is in a list that has spaces between its words. Case does not count.
+/// Returns whether the word is in a list that has spaces between its words. Case does not count.
 pub(super) fn is_among(word: &str, list: &str) -> bool {
-    list.split(' ').any(|one| one.eq_ignore_ascii_case(word))
+    list.split(' ').any(|entry| entry.eq_ignore_ascii_case(word))
 }
 
 pub(super) fn is_uppercase(name: &str) -> bool {
     !name.contains(|c: char| c.is_ascii_lowercase())
 }
 
-/// `None` for a name such as `author`, `max_tokens`, `BYPASS` or `TOKEN_FILE`.
+/// Returns how surely the name introduces a secret, or `None` for a name such as `author`, `max_tokens`, `BYPASS` or
+/// `TOKEN_FILE`.
 pub fn certainty(name: &str) -> Option<Certainty> {
     const ENDINGS: &str = "password passwd passphrase passcode secret token apikey secretkey accesskey masterauth \
         credential credentials pass pw pwd";
@@ -77,7 +81,7 @@ pub fn certainty(name: &str) -> Option<Certainty> {
     }
 }
 
-/// Whether the value is one word that is no plain word, identifier, path or version.
+/// Returns whether the value is one word that is no plain word, identifier, path or version.
 pub fn looks_secret(value: &str) -> bool {
     const NUMBERED: &str =
         "sha md utf base int uint float bytes oauth http ipv ed rsa aes pbkdf argon python token key arg";
@@ -111,43 +115,11 @@ pub fn looks_secret(value: &str) -> bool {
         && (is_mixed || !parts().all(is_plain))
 }
 
-/// Whether a variable's value must be kept out of what is stored. Every value must, but a plain setting.
-pub fn is_secret_value(name: &str, value: &str) -> bool {
-    let is_named =
-        is_secret_variable(name) && !["PWD", "OLDPWD"].contains(&name) || certainty(name).is_some();
-    let names_folders = ["PATH", "DIR", "HOME", "ROOT", "PWD"].iter().any(|end| name.ends_with(end))
-        && value.starts_with(['/', '.', '~']);
-    let is_harmless = value.len() < SHORTEST_UNNAMED || is_common_word(value) || names_folders;
-    !(value.trim().is_empty() || is_switch(value) || is_harmless && !is_named || is_setting(name, value))
-}
-
-/// Whether the name is of a well-known family of settings, and the value holds nothing like a secret.
-fn is_setting(name: &str, value: &str) -> bool {
-    /// Their values have digits and punctuation, as `clang-18` and `en_US.UTF-8` do.
-    const TECHNICAL: &str = "region zone flags opts options args cc cxx cpp fc ld ar rustc compiler linker wrapper toolchain \
-        target arch platform os goos goarch generator lang language locale encoding pythonioencoding tz timezone term \
-        colorterm shell editor visual pager frontend log level loglevel debug backtrace warnings pythonwarnings version \
-        port timeout interval ttl jobs threads workers concurrency retries size limit devices display";
-    /// Their values are words.
-    const DESCRIPTIVE: &str = "mode env environment stage profile type format color backend driver provider engine \
-        adapter module features app project service name namespace branch browser";
-    let last = name.rsplit('_').next().unwrap_or(name);
-    let is_technical = is_among(last, TECHNICAL)
-        || last.ends_with("FLAGS")
-        || ["LC_", "CC_", "CXX_", "CFLAGS_"].iter().any(|start| name.starts_with(start))
-            && !is_secret_variable(name);
-    let is_plain = match is_technical && !is_secret_variable(name) {
-        true => !value.split(|c: char| !c.is_ascii_alphanumeric()).any(has_token),
-        false => (is_technical || is_among(last, DESCRIPTIVE)) && !value.split(' ').any(looks_secret),
-    };
-    is_plain && certainty(name).is_none() && find(value.as_bytes()).is_empty()
-}
-
 pub(super) fn is_switch(value: &str) -> bool {
     is_among(value, "0 1 true false yes no on off none null nil undefined")
 }
 
-/// Hiding one of these everywhere would hide ordinary text, and protect nothing.
+/// Returns whether the value is so common that hiding it everywhere would hide ordinary text, and protect nothing.
 pub fn is_common_word(value: &str) -> bool {
     const WORDS: &str = "production development staging test testing local release debug verbose warning default always \
         enabled disabled localhost 127.0.0.1 0.0.0.0 utf-8 password pass secret token example admin root user postgres \

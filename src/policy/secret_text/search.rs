@@ -1,16 +1,18 @@
-//! The forms, assignments and options that mark a secret in a text.
+//! Searches a text for the patterns, assignments and options that mark a secret.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use regex::bytes::Regex;
+use regex::bytes::{Regex, RegexBuilder};
 
-use super::names::{Certainty, certainty, is_among, is_common_word, is_switch, is_uppercase, looks_secret};
-use super::{Found, SHORTEST_UNNAMED, compile};
+use super::matches::SecretMatch;
+use super::names::{
+    Certainty, SHORTEST_UNNAMED, certainty, is_among, is_common_word, is_switch, is_uppercase, looks_secret,
+};
 
-/// Each is a secret wherever it stands.
+/// Each of these patterns matches a secret wherever it stands.
 const TOKENS: [&str; 3] = [
     r"\b(?:fumehood_key_|gh[pousr]_|github_pat_|glpat-|npm_|pypi-|hf_|hv[sbr]\.|xox[abeprs]-|sk-|[sr]k_(?:live|test)_|AIza|ya29\.)[\w-]{16,}",
     r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
@@ -18,7 +20,7 @@ const TOKENS: [&str; 3] = [
 ];
 const PRIVATE_KEY: &str = r"PRIVATE KEY(?: BLOCK)?-----((?:(?:\s|\\n)*(?:[A-Za-z0-9+/=]{16,}|[\w-]+: [\w,-]+))+(?:(?:\s|\\n)+[A-Za-z0-9+/=]+)?)";
 
-/// Each has one group, which is a secret because of what surrounds it.
+/// Each of these patterns has one group, which is a secret because of what surrounds it.
 const FORMS: [&str; 8] = [
     r"://[\w.%+@-]*:([^\s'\x22`/${](?:[^\s'\x22`/$]|\$[^\s'\x22`/(])*\$?)@",
     // A password with a slash, which a port and a path are not.
@@ -30,27 +32,27 @@ const FORMS: [&str; 8] = [
     r"\bhooks\.slack\.com/services/([\w/]+)",
     r"\bmachine \S+\s+login \S+\s+password ([^\s'\x22`$\\]+)",
 ];
-/// Each has one group, which is a secret if it looks like one.
+/// Each of these patterns has one group, which is a secret if it looks like one.
 const POSSIBLE_FORMS: [&str; 2] = [
     r"(?i:authorization['\x22]?\]? *[:=,] *f?['\x22]?(?:\w+ +)?|bearer +)([\w.+/=~:-]{6,})",
     r"[?&](?i:key|sig|signature|x-amz-signature)=([\w.%+/=~-]{6,})",
 ];
 
-/// Each ends where a quoted secret begins.
-const INTRODUCTIONS: [&str; 3] = [
+/// Each of these patterns ends where a quoted secret begins.
+const SECRET_PREFIXES: [&str; 3] = [
     r"(?i:\bidentified +(?:with +\w+ +)?by +)",
     r"(?i:\b(?:user|role|with|login|encrypted) +(?:\S+ +)?password +)",
     r"(?i:auth) *[=(] *\(? *['\x22][^'\x22\n]*['\x22], *",
 ];
-/// Each ends where an argument begins that is a secret.
+/// Each of these patterns ends where a secret argument begins.
 const COMMANDS: [&str; 3] = [
     r"\bhtpasswd +-\w*b\w* +(?:[^\s;&|]+ +){2}",
     r"\b(?:cargo|vault) +login +(?:--registry +[\w-]+ +|-[\w=:/.-]+ +)*",
     r"-pass(?:in|out)? +pass:",
 ];
-/// What reads a secret from its input.
-const READERS: &str = r"(?:--password-stdin|--with-token|--passphrase-fd|\bsudo -S|\bchpasswd|\bpasswd|\b(?:cargo|vault) login)";
-/// In a sentence about an option or a command, one of these follows it.
+/// These commands and options read a secret from standard input.
+const STDIN_READERS: &str = r"(?:--password-stdin|--with-token|--passphrase-fd|\bsudo -S|\bchpasswd|\bpasswd|\b(?:cargo|vault) login)";
+/// In a sentence about an option or a command, one of these words follows its name.
 const PROSE: &str =
     "option flag argument parameter to is and or for in with when from as on was now the fails support";
 
@@ -72,14 +74,20 @@ const PROGRAMS: [(&[&str], &[&str]); 12] = [
 ];
 const OPTIONS_OF_ANY_PROGRAM: [&str; 3] = ["--user:", "--proxy-user:", "-u:"];
 
+pub(super) fn compile(pattern: &str) -> Regex {
+    RegexBuilder::new(pattern).unicode(false).build().expect("the pattern is valid")
+}
+
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| compile(&TOKENS.join("|")));
 
-pub fn has_token(text: &[u8]) -> bool {
+/// Returns whether the text has a token of a well-known format.
+pub fn has_known_token(text: &[u8]) -> bool {
     TOKEN.is_match(text)
 }
 
-/// The well-known tokens and the private keys in the text. It is quick, and fit for files and bulk input.
-pub fn find_tokens(text: &[u8]) -> Vec<Found> {
+/// Finds the well-known tokens and the private keys in the text. This search is quick, and fit for files and bulk
+/// input.
+pub fn find_tokens(text: &[u8]) -> Vec<SecretMatch> {
     static KEY: LazyLock<Regex> = LazyLock::new(|| compile(PRIVATE_KEY));
     // `npm_config_ignore_scripts` only begins as a token does.
     let is_random =
@@ -87,11 +95,11 @@ pub fn find_tokens(text: &[u8]) -> Vec<Found> {
     let tokens = TOKEN.find_iter(text).filter(|token| is_random(token.as_bytes()));
     let keys = memchr::memmem::find(text, b"PRIVATE KEY").into_iter().flat_map(|_| KEY.captures_iter(text));
     let all = tokens.chain(keys.filter_map(|groups| groups.get(1)));
-    all.map(|one| Found { range: one.range(), name: "secret".into() }).collect()
+    all.map(|secret| SecretMatch { range: secret.range(), name: "secret".into() }).collect()
 }
 
-/// The secrets in the text. They are in no order, and may overlap.
-pub fn find(text: &[u8]) -> Vec<Found> {
+/// Finds the secrets in the text. The matches are in no order, and may overlap.
+pub fn find(text: &[u8]) -> Vec<SecretMatch> {
     let mut search = Search {
         text,
         lowercase: text.to_ascii_lowercase(),
@@ -99,7 +107,7 @@ pub fn find(text: &[u8]) -> Vec<Found> {
         found: find_tokens(text),
     };
     search.forms();
-    search.introductions();
+    search.prefixed_secrets();
     search.assignments();
     search.options();
     search.piped_passwords();
@@ -112,13 +120,13 @@ struct Search<'a> {
     lowercase: Vec<u8>,
     /// For each byte, whether an odd number of `'` and of `"` stand before it on its line.
     open_quotes: OnceCell<Vec<[bool; 2]>>,
-    found: Vec<Found>,
+    found: Vec<SecretMatch>,
 }
 
 impl<'a> Search<'a> {
     fn add(&mut self, range: Range<usize>, name: &str) {
         if !range.is_empty() && !is_switch(&String::from_utf8_lossy(&self.text[range.clone()])) {
-            self.found.push(Found { range, name: name.trim_start_matches('-').into() });
+            self.found.push(SecretMatch { range, name: name.trim_start_matches('-').into() });
         }
     }
 
@@ -126,7 +134,8 @@ impl<'a> Search<'a> {
         String::from_utf8_lossy(&self.text[range.clone()])
     }
 
-    /// A pattern is compiled and run only for a text that has one of its words, which most commands do not.
+    /// Returns whether the text has one of the words. A pattern is compiled and run only for a text that has one of its
+    /// words, which most commands do not.
     fn mentions(&self, words: &str) -> bool {
         words.split(' ').any(|word| memchr::memmem::find(&self.lowercase, word.as_bytes()).is_some())
     }
@@ -150,16 +159,17 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn introductions(&mut self) {
-        static INTRODUCTION: LazyLock<Regex> = LazyLock::new(|| {
+    fn prefixed_secrets(&mut self) {
+        static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
             compile(&format!(
-                r"({}|{READERS}[^|;&\n<]*<<< *)|{}",
+                r"({}|{STDIN_READERS}[^|;&\n<]*<<< *)|{}",
                 COMMANDS.join("|"),
-                INTRODUCTIONS.join("|")
+                SECRET_PREFIXES.join("|")
             ))
         });
-        let (mut from, is_needed) = (0, self.mentions("identified pass auth login <<<"));
-        while is_needed && let Some(groups) = INTRODUCTION.captures_at(self.text, from) {
+        let is_needed = self.mentions("identified pass auth login <<<");
+        let mut from = 0;
+        while is_needed && let Some(groups) = PREFIX.captures_at(self.text, from) {
             let start = groups.get_match().end();
             let value = self.value_at(start);
             let word = self.string(&value);
@@ -174,8 +184,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// `NAME=value`, `name: value`, `name: Type = "value"`, `"name": "value"`, `env["NAME"] = "value"`,
-    /// `set("NAME", "value")` and `<name>value</name>`.
+    /// Finds secrets in `NAME=value`, `name: value`, `name: Type = "value"`, `"name": "value"`, `env["NAME"] =
+    /// "value"`, `set("NAME", "value")` and `<name>value</name>`.
     fn assignments(&mut self) {
         static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
             let name = r"[\w.-]*(?i:pass|pw|secret|token|key|auth|cred|pat|pin|salt|dsn)[\w.-]*";
@@ -183,9 +193,12 @@ impl<'a> Search<'a> {
                 r"({name})(=>?|(?:\\?['\x22]\]?| string|\?)?[ \t]*(?:=>|[:?]?=|:)[ \t]*|['\x22], *|>)"
             ))
         });
-        let (mut from, is_needed) = (0, self.mentions("pass pw secret token key auth cred pat pin salt dsn"));
+        let is_needed = self.mentions("pass pw secret token key auth cred pat pin salt dsn");
+        let mut from = 0;
         while is_needed && let Some(groups) = ASSIGNMENT.captures_at(self.text, from) {
-            let (name, sign, whole) = (String::from_utf8_lossy(&groups[1]), &groups[2], groups.get_match());
+            let name = String::from_utf8_lossy(&groups[1]);
+            let sign = &groups[2];
+            let whole = groups.get_match();
             let before = &self.text[..whole.start()];
             from = whole.end();
             let is_operator = matches!(self.text.get(from), Some(b'=' | b':'));
@@ -217,11 +230,12 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Whether a name and one bare word are all of a line, as in YAML or an INI file, and the word is no type.
+    /// Returns whether a name and one bare word are all of a line, as in YAML or an INI file, and the word is no type.
     fn is_setting_line(&self, before: &[u8], name: &str, value: &Range<usize>) -> bool {
         const TYPES: &str = "str string bytes int bool boolean number text any object unknown optional";
         let indent = before.iter().rev().take_while(|byte| b" \t-".contains(byte)).count();
-        let (before, rest) = (&before[..before.len() - indent], &self.text[value.end..]);
+        let before = &before[..before.len() - indent];
+        let rest = &self.text[value.end..];
         let rest = &rest[rest.iter().take_while(|byte| b" \t".contains(byte)).count()..];
         let word = self.string(value);
         // In the argument of `printf`, `\n` ends a line, and its `n` has been taken for a part of the name.
@@ -252,7 +266,8 @@ impl<'a> Search<'a> {
         end.filter(|&end| self.value_at(end).start > end).unwrap_or(at)
     }
 
-    /// The text of the XML element whose start tag ends here. It is empty if it could hold a command.
+    /// Returns the text of the XML element whose start tag ends at `at`. The range is empty if the text could hold a
+    /// command.
     fn element_at(&self, at: usize, name: &str) -> Range<usize> {
         static TEXT: LazyLock<Regex> =
             LazyLock::new(|| compile(r"^((?:[^\s<>;&|`(]|&amp;)+|[^\n<>;&|`(]+)</([\w.-]+)>"));
@@ -260,25 +275,25 @@ impl<'a> Search<'a> {
         at..at + groups.map_or(0, |groups| groups[1].len())
     }
 
-    /// Whether `name=value` is a variable, an option or a setting, and not a keyword argument or a statement in code.
+    /// Returns whether `name=value` is a variable, an option or a setting, and not a keyword argument or a statement
+    /// in code.
     fn is_shell_assignment(&self, before: &[u8], name: &str, value: &Range<usize>) -> bool {
         let rest = &self.text[value.end..];
         let next = rest.strip_prefix(b"'").or(rest.strip_prefix(b"\"")).unwrap_or(rest).first();
         let is_in_list = matches!(before.trim_ascii_end().last(), Some(b'(' | b','));
         let ends_item = matches!(next, Some(b')' | b',')) || self.text[value.clone()].ends_with(b",");
-        match name.starts_with('-') || is_uppercase(name) {
-            true => !(is_in_list && ends_item) && next != Some(&b'('),
-            false => {
-                let is_field = name.starts_with("self.") || name.starts_with("this.");
-                let is_quoted = self.text[before.len() + name.len() + 1..value.start]
-                    .iter()
-                    .any(|byte| b"'\"".contains(byte));
-                !is_in_list && !is_field && (is_quoted || !self.is_expression(value))
-            }
+        if name.starts_with('-') || is_uppercase(name) {
+            !(is_in_list && ends_item) && next != Some(&b'(')
+        } else {
+            let is_field = name.starts_with("self.") || name.starts_with("this.");
+            let is_quoted = self.text[before.len() + name.len() + 1..value.start]
+                .iter()
+                .any(|byte| b"'\"".contains(byte));
+            !is_in_list && !is_field && (is_quoted || !self.is_expression(value))
         }
     }
 
-    /// Whether a bare word is code: a call, an index, a generic type, a collection, a template or a field.
+    /// Returns whether a bare word is code: a call, an index, a generic type, a collection, a template or a field.
     fn is_expression(&self, value: &Range<usize>) -> bool {
         let word = self.string(value);
         let is_index = word.split_once('[').is_some_and(|(name, _)| !looks_secret(name));
@@ -293,7 +308,8 @@ impl<'a> Search<'a> {
             || is_field
     }
 
-    /// In `-e "NAME=two words"` the value runs to the quote, and in `sh -c "NAME=word command"` it does not.
+    /// Extends a value to the end of its quoted argument. In `-e "NAME=two words"` the value runs to the quote, and in
+    /// `sh -c "NAME=word command"` it does not.
     fn whole_if_argument(&self, name_at: usize, value: Range<usize>) -> Range<usize> {
         let Some((b'\'' | b'"', before)) = self.text[..name_at].split_last() else { return value };
         let is_argument =
@@ -302,13 +318,16 @@ impl<'a> Search<'a> {
         value.start..quoted.map_or(0, |(inside, _)| inside.end).max(value.end)
     }
 
-    /// `--password value`, `config set NAME value`, and the options in [`PROGRAMS`].
+    /// Finds secrets in `--password value`, `config set NAME value`, and the options in [`PROGRAMS`].
     fn options(&mut self) {
         static WORD: LazyLock<Regex> = LazyLock::new(|| compile(r"\\\n|[;&|\n]|[^\s;&|'\x22`,()\[\]\\]+"));
         static GAP: LazyLock<Regex> =
             LazyLock::new(|| compile(r"^(?:['\x22],\s*|['\x22]?(?:[ \t]|\\\n)+|=)"));
+        let mut from = 0;
+        let mut previous = "";
         // The options of each program that the command has named so far, and the quotes that were open at the first.
-        let (mut from, mut previous, mut options, mut quotes) = (0, "", Vec::new(), [false; 2]);
+        let mut options = Vec::new();
+        let mut quotes = [false; 2];
         while let Some(found) = WORD.find_at(self.text, from) {
             let word = str::from_utf8(found.as_bytes()).unwrap_or_default();
             let before = std::mem::replace(&mut previous, word);
@@ -327,7 +346,8 @@ impl<'a> Search<'a> {
                     match options_of(word, before) {
                         Some([]) => options.clear(),
                         Some(more) if options.is_empty() => {
-                            (options, quotes) = (more.into(), self.quotes_at(from - 1))
+                            options = more.into();
+                            quotes = self.quotes_at(from - 1);
                         }
                         Some(more) if !options.contains(&more[0]) => options.extend(more),
                         None if !options.is_empty() && (word == "\n" || is_end()) => options.clear(),
@@ -370,11 +390,11 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// `echo value | docker login --password-stdin`, and its like.
+    /// Finds secrets in `echo value | docker login --password-stdin` and similar pipelines.
     fn piped_passwords(&mut self) {
         static PIPED: LazyLock<Regex> = LazyLock::new(|| {
             compile(&format!(
-                r"\b(?:echo|printf) +(?:-\w+ +|['\x22]?%s(?:\\n)?['\x22]? +)*([^|\n]{{1,2}})[^|\n]*\|[^|;&\n]*{READERS}"
+                r"\b(?:echo|printf) +(?:-\w+ +|['\x22]?%s(?:\\n)?['\x22]? +)*([^|\n]{{1,2}})[^|\n]*\|[^|;&\n]*{STDIN_READERS}"
             ))
         });
         if !self.mentions("|") || !self.mentions("pass token sudo login") {
@@ -386,7 +406,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// `host:port:database:user:password`, in a command that names the file for such lines.
+    /// Finds the password of `host:port:database:user:password`, in a command that names the file for such lines.
     fn password_file(&mut self) {
         static LINE: LazyLock<Regex> =
             LazyLock::new(|| compile(r"[\w*}]:(?:\d+|\*|\$[\w{}]+):[\w*${}-]+:[\w*${}.@-]+:"));
@@ -404,7 +424,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Whether the byte is a quote that begins a string, and not one that ends a string.
+    /// Returns whether the byte is a quote that begins a string, and not one that ends a string.
     fn opens_quote(&self, at: usize) -> bool {
         let Some(quote @ (b'\'' | b'"')) = self.text.get(at) else { return false };
         !self.quotes_at(at)[usize::from(*quote == b'"')]
@@ -412,7 +432,8 @@ impl<'a> Search<'a> {
 
     fn quotes_at(&self, at: usize) -> [bool; 2] {
         let open = self.open_quotes.get_or_init(|| {
-            let (mut open, mut is_escaped) = ([false; 2], false);
+            let mut open = [false; 2];
+            let mut is_escaped = false;
             let step = |byte: &u8| {
                 let before = open;
                 match byte {
@@ -429,14 +450,16 @@ impl<'a> Search<'a> {
         open[at]
     }
 
-    /// The inside of the string that begins here, and where the string ends. It stops short at a substitution.
+    /// Returns the inside of the string that begins at `at`, and where the string ends. Both stop short at a
+    /// substitution.
     fn quoted_at(&self, at: usize) -> Option<(Range<usize>, usize)> {
         let is_escaped = self.text[at..].starts_with(b"\\\"");
         let quote = &self.text[at..self.text.len().min(at + 1 + usize::from(is_escaped))];
         if !is_escaped && !self.opens_quote(at) {
             return None;
         }
-        let (start, mut end) = (at + quote.len(), at + quote.len());
+        let start = at + quote.len();
+        let mut end = start;
         loop {
             match self.text.get(end..)? {
                 rest if rest.starts_with(quote) => return Some((start..end, end + quote.len())),
@@ -449,13 +472,15 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The word that begins here, without its outer quotes. It is empty if the word only names a variable.
+    /// Returns the word that begins at `at`, without its outer quotes. The range is empty if the word only names a
+    /// variable.
     fn value_at(&self, at: usize) -> Range<usize> {
         static VARIABLE: LazyLock<Regex> =
             LazyLock::new(|| compile(r"^(?:\$(?:[A-Za-z_]\w*|\{\w+\}|\d)?)+$"));
         let has_prefix = matches!(self.text[at..], [b'$' | b'b' | b'r', b'\'', ..] | [b'b' | b'r', b'"', ..]);
         let first = at + usize::from(has_prefix && self.opens_quote(at + 1));
-        let (mut value, mut next) = (first..first, first);
+        let mut value = first..first;
+        let mut next = first;
         loop {
             if let Some((inside, end)) = self.quoted_at(next) {
                 value = if next == first { inside } else { value.start..inside.end };
@@ -482,7 +507,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Whether a string in code is a secret. A marker such as `<pad>`, a template, a pattern, a color and a lexer's
+/// Returns whether a string in code is a secret. A marker such as `<pad>`, a template, a pattern, a color and a lexer's
 /// short token are not.
 fn is_secret_literal(name: &str, certainty: Certainty, literal: &str) -> bool {
     let is_marker = [("<", ">"), ("[", "]"), ("{", "}"), ("${", "}"), ("%", "s")]
@@ -503,7 +528,7 @@ fn is_option(word: &str, option: &str) -> bool {
     word.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('=') || takes_attached)
 }
 
-/// The options of the program that the word names. `before` is the word before it.
+/// Returns the secret options of the program that the word names. `before` is the previous word.
 fn options_of(word: &str, before: &str) -> Option<&'static [&'static str]> {
     const WITH_LOGIN: [&str; 12] = [
         "docker", "podman", "buildah", "skopeo", "nerdctl", "oras", "crane", "registry", "az", "acr", "oc",

@@ -1,4 +1,4 @@
-//! The bytes of a command that say what runs: the names of its programs, and what separates its words.
+//! Marks the bytes of a command that say what runs: the names of its programs, and what separates its words.
 //!
 //! An agent chooses its variables' values. If a value could hide these bytes, the agent could hide any command.
 
@@ -8,19 +8,21 @@ use super::names::is_among;
 
 const MAX_DEPTH: usize = 32;
 const SHELLS: &str = "sh bash dash zsh ksh ash su";
-/// The program's name comes after each of these.
+/// The program's name comes after each of these words.
 const PREFIXES: &str = "sudo doas env exec command builtin nohup setsid time timeout nice stdbuf xargs busybox \
     if then elif else while until do ! {";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Syntax {
     Shell,
-    /// Another language. Only what separates words outside its strings counts.
+    /// The text is in another language. Only what separates words outside its strings counts.
     Code,
-    /// A process's arguments with spaces between, which may be part of an argument. Only the first word counts.
+    /// The text is a process's arguments with spaces between, and a space may be part of an argument. Only the first
+    /// word counts.
     Process,
 }
 
+/// A text, with a mark on each byte that says what runs.
 pub struct Structure<'a> {
     text: &'a [u8],
     is_marked: Vec<bool>,
@@ -46,7 +48,7 @@ impl<'a> Structure<'a> {
         self.is_marked[range].fill(true);
     }
 
-    /// Returns where the commands end, which is after `closer` if that comes.
+    /// Marks the commands in a range. Returns where they end, which is after `closer` if that byte comes.
     fn commands(
         &mut self,
         Range { start: mut at, end }: Range<usize>,
@@ -57,8 +59,12 @@ impl<'a> Structure<'a> {
             self.mark(at..end);
             return end;
         }
-        let (text, mut heredocs, mut open) = (&self.text[..end], Vec::new(), 0usize);
-        let (mut program, mut previous, mut takes_scripts) = (None, "", false);
+        let text = &self.text[..end];
+        let mut heredocs = Vec::new();
+        let mut open = 0usize;
+        let mut program = None;
+        let mut previous = "";
+        let mut takes_scripts = false;
         while let Some(&byte) = text.get(at) {
             if byte == b'#' {
                 at = line_end(text, at);
@@ -79,14 +85,17 @@ impl<'a> Structure<'a> {
                 }
             } else {
                 let range = at..self.word(at..end, closer, depth);
-                let (word, before) =
-                    (str::from_utf8(&text[range.clone()]).unwrap_or_default(), text[..at].trim_ascii_end());
-                let (name, is_shell) = (word.rsplit('/').next().unwrap_or(word), takes_scripts);
+                let word = str::from_utf8(&text[range.clone()]).unwrap_or_default();
+                let before = text[..at].trim_ascii_end();
+                let name = word.rsplit('/').next().unwrap_or(word);
+                let is_shell = takes_scripts;
                 let is_input = before.ends_with(b"<<<");
                 let is_script =
                     is_shell && (is_input || previous.starts_with('-') && previous.ends_with('c'));
                 if before.ends_with(b"<<") && !is_input {
-                    heredocs.extend((!is_shell && self.has_programs).then_some(word));
+                    if !is_shell && self.has_programs {
+                        heredocs.push(word);
+                    }
                 } else if is_script || program == Some("eval") {
                     let quote = usize::from(word.len() > 1 && word.starts_with(['\'', '"']));
                     self.commands(at + quote..range.end - quote, None, depth + 1);
@@ -97,7 +106,8 @@ impl<'a> Structure<'a> {
                     program = None;
                 }
                 takes_scripts |= is_among(name, SHELLS);
-                (at, previous) = (range.end, word);
+                at = range.end;
+                previous = word;
             }
         }
         end
@@ -164,7 +174,7 @@ fn line_end(text: &[u8], at: usize) -> usize {
     memchr::memchr(b'\n', &text[at..]).map_or(text.len(), |length| at + length)
 }
 
-/// An assignment, or an option or a duration of a prefix such as `sudo` or `timeout`.
+/// Returns whether the word is an assignment, or an option or a duration of a prefix such as `sudo` or `timeout`.
 fn precedes_program(word: &str, previous: &str) -> bool {
     let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     word.trim_start_matches(['\'', '"']).split_once('=').is_some_and(|(name, _)| is_name(name))

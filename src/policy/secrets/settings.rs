@@ -1,11 +1,11 @@
-//! Telling a setting whose value is a secret from one that only names, locates or stands in for a secret.
+//! Tells a setting whose value is a secret from a setting that only names, locates or stands in for a secret.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{SECRET_WORDS, has_token};
 use crate::policy::secret_text;
+use crate::policy::secret_text::keywords::{SECRET_WORDS, has_random_word};
 
 /// In running text, a shorter value is not taken for a secret.
 const SHORTEST: usize = 6;
@@ -20,20 +20,20 @@ const PLACEHOLDERS: [&str; 13] = [
     "your", "xxxx", "example", "changeme", "change-me", "change_me", "placeholder", "replace", "_here", "-here", "${",
     "op://", "env:",
 ];
-/// How source code reads a variable.
+/// Source code reads a variable with one of these prefixes.
 const LOOKUPS: [&str; 5] = ["os.", "process.env", "env(", "getenv(", "ENV["];
 
 fn compile(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is valid")
 }
 
-/// The words of a name in any case style, in lower case.
+/// Splits a name in any case style into its words, in lower case.
 fn words(name: &str) -> Vec<String> {
     static WORD: LazyLock<Regex> = LazyLock::new(|| compile("[A-Z][a-z]+|[A-Z]+|[a-z]+"));
     WORD.find_iter(name).map(|word| word.as_str().to_ascii_lowercase()).collect()
 }
 
-/// `dbpassword` and `credentials` are such words, but `author` and `keycloak` are not.
+/// Returns whether a word names a secret. `dbpassword` and `credentials` do, but `author` and `keycloak` do not.
 fn is_secret_word(word: &str) -> bool {
     let endings = ["", "s", "word", "wd", "phrase", "code", "orization"];
     let mut stems = endings.iter().filter_map(|ending| word.strip_suffix(ending));
@@ -45,7 +45,7 @@ fn is_variable(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_')
 }
 
-/// Whether a name says that its value is a commit's id or a checksum.
+/// Returns whether a name says that its value is a commit's id or a checksum.
 pub fn names_digest(name: &str) -> bool {
     const DIGESTS: [&str; 8] = ["commit", "sha", "rev", "revision", "ref", "digest", "checksum", "version"];
     let words = words(name);
@@ -53,7 +53,7 @@ pub fn names_digest(name: &str) -> bool {
         && !words.iter().any(|word| is_secret_word(word))
 }
 
-/// Whether some part of a value is no word and no number.
+/// Returns whether some part of a value is no word and no number.
 fn looks_random(value: &str) -> bool {
     value.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| {
         let count = |is_kind: fn(&u8) -> bool| part.bytes().filter(is_kind).count();
@@ -62,7 +62,8 @@ fn looks_random(value: &str) -> bool {
     })
 }
 
-/// Whether a secret setting's value is the secret itself, and no reference, path, switch, default or placeholder.
+/// Returns whether a secret setting's value is the secret itself, and no reference, path, switch, default or
+/// placeholder.
 pub fn is_literal_secret(value: &str) -> bool {
     static OTHER: LazyLock<Regex> = LazyLock::new(|| {
         let forms = [
@@ -89,8 +90,8 @@ pub fn is_literal_secret(value: &str) -> bool {
         || PLACEHOLDERS.iter().any(|mark| lower.contains(mark)))
 }
 
-/// Whether a setting's name and value together make it a secret. A URL is judged by its own parts instead.
-pub fn gives_secret(name: &str, value: &str) -> bool {
+/// Returns whether a setting's name and value together make it a secret. A URL is judged by its own parts instead.
+pub fn is_secret_setting(name: &str, value: &str) -> bool {
     let words = words(name);
     let Some((last, before)) = words.split_last() else { return false };
     if !words.iter().any(|word| is_secret_word(word)) || value.contains("://") || !is_literal_secret(value) {
@@ -101,7 +102,7 @@ pub fn gives_secret(name: &str, value: &str) -> bool {
     } else if is_variable(name) {
         !DESCRIPTIONS.contains(&last.as_str())
     } else if matches!(last.as_str(), "key" | "keys") {
-        // Most keys in settings are those of a table or a keyboard, and Kubernetes names one of a secret's so.
+        // Most keys in settings are those of a table or a keyboard, and Kubernetes calls an entry of a Secret a key.
         let is_kind = |kind: &str| before.last().is_some_and(|word| word == kind);
         ["api", "access", "private", "license"].into_iter().any(is_kind)
             || is_kind("secret") && !self::words(value).iter().any(|word| is_secret_word(word))
@@ -111,7 +112,7 @@ pub fn gives_secret(name: &str, value: &str) -> bool {
     is_plain || looks_random(value)
 }
 
-/// Whether a URL has a password that is no default, or a token as its user or in its path.
+/// Returns whether a URL has a password that is no default, or a token as its user or in its path.
 fn has_secret_url(text: &str) -> bool {
     static URL: LazyLock<Regex> = LazyLock::new(|| {
         compile(
@@ -127,13 +128,13 @@ fn has_secret_url(text: &str) -> bool {
         let mut parts = path.split(|c: char| !c.is_ascii_alphanumeric());
         is_literal_secret(password)
             || (user.len() >= 16 || looks_random(user)) && is_literal_secret(user)
-            || parts.any(|part| has_token(part) && (is_mcp_server || !is_digest(part)))
+            || parts.any(|part| has_random_word(part) && (is_mcp_server || !is_digest(part)))
             || is_mcp_server && UUID.is_match(path)
     })
 }
 
-/// Whether text spells out a key or a token: as a setting, a variable, a header, an argument or part of a URL.
-pub fn spells_out_secret(text: &str) -> bool {
+/// Returns whether text spells out a key or a token: as a setting, a variable, a header, an argument or part of a URL.
+pub fn contains_literal_secret(text: &str) -> bool {
     /// No more of a value is looked at, so a long line takes linear time.
     const LONGEST: usize = 512;
     static NAME: LazyLock<Regex> =
@@ -158,15 +159,17 @@ pub fn spells_out_secret(text: &str) -> bool {
         let value = scheme.map_or(value, |(_, token)| token);
         let is_token = || {
             let first = value.split(['/', ':', ' ']).next().unwrap_or_default();
-            is_variable(name) && has_token(first) && !names_digest(name) && is_literal_secret(value)
+            is_variable(name) && has_random_word(first) && !names_digest(name) && is_literal_secret(value)
         };
         // In a list, only an option is followed by its value.
         value.len() >= SHORTEST
             && (!between.contains(',') || name.starts_with('-'))
-            && (gives_secret(name, value) || is_token())
+            && (is_secret_setting(name, value) || is_token())
     };
     text.contains("PRIVATE KEY-----")
         || has_secret_url(text)
         || NAME.find_iter(text).any(is_secret)
-        || TOKEN.find_iter(text).any(|found| has_token(found.as_str()) && is_literal_secret(found.as_str()))
+        || TOKEN
+            .find_iter(text)
+            .any(|found| has_random_word(found.as_str()) && is_literal_secret(found.as_str()))
 }

@@ -1,8 +1,9 @@
-//! Building a Dockerfile, by the user's own `docker` command: only that knows BuildKit, `.dockerignore` and
-//! their logins as they expect. A build's steps run outside any sandbox, with the engine's network.
+//! Builds a Dockerfile with the user's own `docker` command, since only that command handles BuildKit, `.dockerignore`
+//! and logins as the user expects. A build's steps run outside any sandbox, with the engine's network.
 
 use std::io;
 use std::process::Stdio;
+use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
@@ -13,9 +14,10 @@ use crate::api::{Caller, Error, Progress, Result};
 use crate::gate::{Build, Permit};
 
 const MAX_LINE: u64 = 4096;
+const BUILD_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 impl Engine {
-    /// Returns a tag for the new image, which is the caller's to remove. Dropping the future ends the build.
+    /// Builds the image and returns its tag, which the caller must remove. Dropping the future ends the build.
     pub async fn build(
         &self,
         caller: &Caller,
@@ -24,6 +26,7 @@ impl Engine {
     ) -> Result<String> {
         let Build { context, dockerfile, options, .. } = permit.into_inner();
         let tag = format!("fumehood.invalid/build:{:x}", getrandom::u64().map_err(Error::internal)?);
+        // `util::program` cannot stream standard output and standard error as one, in the order they were written.
         let run = async {
             let (lines, both) = io::pipe()?;
             let mut command = self.command(caller);
@@ -42,12 +45,20 @@ impl Engine {
             let mut lines = BufReader::new(tokio::net::unix::pipe::Receiver::from_owned_fd(lines.into())?);
             let mut line = Vec::new();
             while (&mut lines).take(MAX_LINE).read_until(b'\n', &mut line).await? > 0 {
+                // The build goes on even if nobody reads its output.
                 let _ = output.send(Progress::Line(String::from_utf8_lossy(&line).trim_end().into())).await;
                 line.clear();
             }
             child.wait().await
         };
-        let status = run.await.map_err(|error: io::Error| {
+        let outcome = tokio::time::timeout(BUILD_TIMEOUT, run).await.map_err(|_| {
+            Error::unavailable(format!(
+                "the build of {} did not finish within {}. Its output says where it stopped",
+                dockerfile.display(),
+                humantime::format_duration(BUILD_TIMEOUT)
+            ))
+        })?;
+        let status = outcome.map_err(|error: io::Error| {
             Error::unavailable(format!(
                 "a build needs the `docker` command, which cannot be run: {error}. Put it on PATH"
             ))
@@ -60,7 +71,7 @@ impl Engine {
         })
     }
 
-    /// The command, pointed at this very engine.
+    /// Returns the `docker` or `podman` command, pointed at this engine.
     fn command(&self, caller: &Caller) -> Command {
         let path = caller.variable("PATH").unwrap_or_default();
         let has_docker = std::env::split_paths(path).any(|folder| folder.join("docker").is_file());

@@ -1,19 +1,20 @@
-//! What `doctor` says of the engine, and the steps that mend it.
-
-use std::sync::Arc;
+//! Checks the container engine for `fumehood doctor`.
 
 use super::container::Container;
+use super::oci_runtime::{Kernel, OciRuntime};
 use super::settings::Settings;
-use super::{Docker, Engine, Fleet, Kernel, images};
+use super::{ContainerTracker, Engine, images};
 use crate::api::{Caller, Check, CheckStatus, Error, Limits, Result, SandboxId, Whole};
-use crate::image::Meter;
-use crate::runtime::{Machine, is_older};
+use crate::image::ProgressMeter;
+use crate::runtime::Machine;
+use crate::runtime::version::is_older;
 
 /// The first runc without CVE-2024-21626.
 const SAFE_RUNC: [u32; 3] = [1, 1, 12];
 
-/// An engine is optional, so nothing here fails. If the config needs one, the trial sandbox does.
-pub async fn probe(caller: &Caller, fleet: &Arc<Fleet>) -> Vec<Check> {
+/// Returns the findings about the engine. An engine is optional, so no finding is a failure. If the config needs an
+/// engine, the health check's sandbox fails.
+pub async fn probe(caller: &Caller, tracker: &ContainerTracker) -> Vec<Check> {
     let engine = match Engine::find(caller).await {
         Ok(engine) => engine,
         Err(error) => return vec![Check::new("docker", CheckStatus::Warning, error.message)],
@@ -29,7 +30,7 @@ pub async fn probe(caller: &Caller, fleet: &Arc<Fleet>) -> Vec<Check> {
         );
         checks.push(Check::new("runc", CheckStatus::Warning, detail));
     }
-    checks.push(match try_gvisor(engine, fleet).await {
+    checks.push(match try_gvisor(engine, tracker).await {
         Ok(()) => {
             Check::new("gvisor", CheckStatus::Ok, "started a container, and found gVisor as its kernel")
         }
@@ -38,9 +39,9 @@ pub async fn probe(caller: &Caller, fleet: &Arc<Fleet>) -> Vec<Check> {
     checks
 }
 
-/// With an image of the guest alone, so that nothing need be pulled.
-async fn try_gvisor(engine: Engine, fleet: &Arc<Fleet>) -> Result<()> {
-    let docker = Docker::new(engine, Kernel::Gvisor, fleet.clone())?;
+/// Starts and ends a gVisor container. Its image holds the guest alone, so that nothing has to be pulled.
+async fn try_gvisor(engine: Engine, tracker: &ContainerTracker) -> Result<()> {
+    let oci = OciRuntime::select(engine, Kernel::Gvisor)?;
     let limits = Limits {
         cpus: 1.0.try_into().map_err(Error::internal)?,
         memory_mb: Whole::of::<512>(),
@@ -48,35 +49,13 @@ async fn try_gvisor(engine: Engine, fleet: &Arc<Fleet>) -> Result<()> {
         pids: Whole::of::<256>(),
         ttl_seconds: Whole::of::<60>(),
     };
-    let settings = Settings::new(&docker, &SandboxId::random()?, None, limits);
-    docker.engine.load(None, &Meter::new("")).await?;
-    let started = Container::start(&docker.engine, fleet, settings).await;
+    let settings = Settings::new(&oci, tracker, &SandboxId::random()?, None, limits);
+    oci.engine.load(None, &ProgressMeter::new("")).await?;
+    let started = Container::start(&oci.engine, tracker, settings).await;
     if let Ok(container) = &started {
         container.kill();
         container.ended().await;
     }
-    docker.engine.untag(&images::tag(None)).await;
+    oci.engine.untag(&images::tag(None)).await;
     started.map(drop)
-}
-
-pub fn no_runsc(engine: &Engine) -> String {
-    const INSTALL: &str = "# Debian 12: add `-t bookworm-backports`. Other systems: https://gvisor.dev/docs/user_guide/install/\n\
-                           sudo apt-get install runsc";
-    let is_rootless = engine.info.security_options.iter().flatten().any(|option| option.contains("rootless"));
-    let is_appliance =
-        ["Docker Desktop", "OrbStack"].map(Some).contains(&engine.info.operating_system.as_deref());
-    let steps = if is_appliance || engine.is_podman() {
-        "It cannot be relied on to run gVisor. Use Docker Engine, or name the weaker runtime `docker-runc`"
-            .into()
-    } else if is_rootless {
-        format!(
-            "The user can add it:\n{INSTALL}\nrunsc install --config_file ~/.config/docker/daemon.json -- --ignore-cgroups\n\
-             systemctl --user restart docker"
-        )
-    } else {
-        format!(
-            "The user can add it, on the engine's machine:\n{INSTALL}\nsudo runsc install\nsudo systemctl reload docker"
-        )
-    };
-    format!("the engine at {} has no runsc, gVisor's runtime. {steps}", engine.endpoint)
 }

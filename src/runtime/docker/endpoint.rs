@@ -1,4 +1,5 @@
-//! Where the engine is. What the user has told the `docker` command decides; failing that, the usual sockets.
+//! Finds the engine's address. The user's settings for the `docker` command decide. Without any, the usual sockets are
+//! tried.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -7,13 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Caller, Digest, Error, Result};
 use crate::image::docker_folder;
+use crate::util::text::strip_bom;
 
 pub const VARIABLES: [&str; 5] =
     ["DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "CONTAINER_HOST"];
 
-/// Docker, Docker Desktop, Colima, OrbStack, Rancher Desktop, rootless Docker, and Podman. A relative one is
-/// in the user's runtime folder.
-const USUAL_SOCKETS: [&str; 11] = [
+/// The sockets of Docker, Docker Desktop, Colima, OrbStack, Rancher Desktop, rootless Docker, and Podman. A relative
+/// path is in the user's runtime folder.
+const DEFAULT_SOCKETS: [&str; 11] = [
     "/var/run/docker.sock",
     "~/.docker/run/docker.sock",
     "~/.docker/desktop/docker.sock",
@@ -32,7 +34,7 @@ pub struct Endpoint {
     pub address: String,
     /// Holds ca.pem, cert.pem and key.pem, if the engine speaks TLS.
     pub certificates: Option<PathBuf>,
-    /// What led to it.
+    /// Where the address came from, for messages.
     pub origin: String,
 }
 
@@ -42,13 +44,14 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// What to try, in order. An engine that the user named is the only one.
+/// Returns the endpoints to try, in order. An engine that the user has named is the only candidate.
 pub fn candidates(caller: &Caller) -> Result<Vec<Endpoint>> {
-    let (folder, plain) = (docker_folder(caller), |address: &str, origin: &str| Endpoint {
+    let folder = docker_folder(caller);
+    let plain = |address: &str, origin: &str| Endpoint {
         address: address.into(),
         certificates: None,
         origin: origin.into(),
-    });
+    };
     if let Some(address) = caller.variable("DOCKER_HOST") {
         let certificates = caller.variable("DOCKER_CERT_PATH").map_or(folder, |path| caller.expand(path));
         let certificates = caller.variable("DOCKER_TLS_VERIFY").map(|_| certificates);
@@ -63,7 +66,7 @@ pub fn candidates(caller: &Caller) -> Result<Vec<Endpoint>> {
     }
     let usual_runtime_folder = format!("/run/user/{}", rustix::process::getuid().as_raw());
     let runtime_folder = Path::new(caller.variable("XDG_RUNTIME_DIR").unwrap_or(&usual_runtime_folder));
-    let sockets = USUAL_SOCKETS.iter().map(|socket| runtime_folder.join(caller.expand(socket)));
+    let sockets = DEFAULT_SOCKETS.iter().map(|socket| runtime_folder.join(caller.expand(socket)));
     Ok(sockets
         .filter(|socket| socket.exists())
         .map(|socket| plain(&format!("unix://{}", socket.display()), "a usual place"))
@@ -87,7 +90,7 @@ fn of_context(contexts: &Path, name: &str) -> Result<Endpoint> {
 
 fn json(file: &Path) -> Option<serde_json::Value> {
     let text = crate::store::read_settings(file).ok()?;
-    serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text)).ok()
+    serde_json::from_slice(strip_bom(&text)).ok()
 }
 
 #[cfg(test)]
@@ -95,11 +98,11 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::api::Door;
+    use crate::api::Frontend;
 
     fn addresses(home: &Path, variables: &[(&str, &str)]) -> Result<Vec<String>> {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        let caller = Caller { door: Door::Cli, home: home.into(), variables, ..Caller::default() };
+        let caller = Caller { frontend: Frontend::Cli, home: home.into(), variables, ..Caller::default() };
         Ok(candidates(&caller)?.into_iter().map(|endpoint| endpoint.address).collect())
     }
 
@@ -111,9 +114,12 @@ mod tests {
     #[test]
     fn the_variable_beats_the_context_and_the_context_beats_the_usual_places() {
         let scratch = tempfile::tempdir().unwrap();
-        let (home, run) = (scratch.path(), scratch.path().join("run"));
+        let home = scratch.path();
+        let run = scratch.path().join("run");
         let usual = [".colima/default/docker.sock", "run/podman/podman.sock"];
-        usual.iter().for_each(|socket| write(home, socket, ""));
+        for socket in &usual {
+            write(home, socket, "");
+        }
         let mut found = addresses(home, &[("XDG_RUNTIME_DIR", run.to_str().unwrap())]).unwrap();
         found.retain(|address| address.contains(home.to_str().unwrap()));
         assert_eq!(found, usual.map(|socket| format!("unix://{}", home.join(socket).display())));

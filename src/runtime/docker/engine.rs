@@ -1,25 +1,26 @@
-//! An engine that has answered, and what it says of itself.
+//! Connects to a container engine, and reads what it reports about itself.
 
 use std::error::Error as _;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bollard::errors::Error as Fault;
+use bollard::errors::Error as ClientError;
 use bollard::models::{SystemInfo, SystemVersion};
 use bollard::{API_DEFAULT_VERSION, Docker as Client};
 
 use super::endpoint::{self, Endpoint};
 use crate::api::{self, Caller, Error, Result};
 use crate::image::ARCHITECTURE;
-use crate::runtime::is_older;
+use crate::runtime::version::is_older;
 
 const OLDEST_API: [u32; 2] = [1, 41];
-/// For an engine's first answer. A frozen virtual machine accepts the connection and then says nothing.
-const FIRST_ANSWER: Duration = Duration::from_secs(10);
-/// For the start of any later answer, in seconds. That to a load comes only when the load is done.
-const LATER_ANSWERS: u64 = 1800;
+/// The wait for an engine's first answer. A frozen virtual machine accepts the connection and then says nothing.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The wait for any later answer to begin. The answer to an image load comes only when the load is done.
+const REQUEST_TIMEOUT_SECONDS: u64 = 1800;
 
+/// A container engine that has answered.
 #[derive(Clone)]
 pub struct Engine {
     pub(super) client: Client,
@@ -29,6 +30,7 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// Connects to the first of the caller's engines that answers.
     pub async fn find(caller: &Caller) -> Result<Self> {
         let mut first_failure = None;
         for endpoint in endpoint::candidates(caller)? {
@@ -44,7 +46,7 @@ impl Engine {
         }))
     }
 
-    /// Whether the user has named one, or a socket for one is there.
+    /// Returns whether the user has named an engine, or an engine's socket exists.
     pub fn is_expected(caller: &Caller) -> bool {
         !endpoint::candidates(caller).is_ok_and(|found| found.is_empty())
     }
@@ -52,13 +54,22 @@ impl Engine {
     pub(super) async fn connect(endpoint: Endpoint) -> Result<Self> {
         let Endpoint { address, certificates, .. } = &endpoint;
         let client = match (address.split_once("://"), certificates) {
-            (Some(("unix", _)), _) => Client::connect_with_unix(address, LATER_ANSWERS, API_DEFAULT_VERSION),
+            (Some(("unix", _)), _) => {
+                Client::connect_with_unix(address, REQUEST_TIMEOUT_SECONDS, API_DEFAULT_VERSION)
+            }
             (Some(("tcp", _)), None) => {
-                Client::connect_with_http(address, LATER_ANSWERS, API_DEFAULT_VERSION)
+                Client::connect_with_http(address, REQUEST_TIMEOUT_SECONDS, API_DEFAULT_VERSION)
             }
             (Some(("tcp", _)), Some(folder)) => {
                 let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|file| folder.join(file));
-                Client::connect_with_ssl(address, &key, &cert, &ca, LATER_ANSWERS, API_DEFAULT_VERSION)
+                Client::connect_with_ssl(
+                    address,
+                    &key,
+                    &cert,
+                    &ca,
+                    REQUEST_TIMEOUT_SECONDS,
+                    API_DEFAULT_VERSION,
+                )
             }
             _ => {
                 return Err(Error::unavailable(format!(
@@ -71,14 +82,16 @@ impl Engine {
             let (version, info) = tokio::try_join!(client.version(), client.info())?;
             Ok((client, version, info))
         };
-        let answer = tokio::time::timeout(FIRST_ANSWER, ask).await.unwrap_or(Err(Fault::RequestTimeoutError));
-        let (client, version, info) = answer.map_err(|fault| explain(&endpoint, "answer", &fault))?;
+        let answer =
+            tokio::time::timeout(CONNECT_TIMEOUT, ask).await.unwrap_or(Err(ClientError::RequestTimeoutError));
+        let (client, version, info) = answer.map_err(|error| explain(&endpoint, "answer", &error))?;
         let engine = Self { client, endpoint, version: Arc::new(version), info: Arc::new(info) };
-        engine.check_fitness().map(|()| engine)
+        engine.check_compatibility().map(|()| engine)
     }
 
-    fn check_fitness(&self) -> Result<()> {
-        let (endpoint, SystemVersion { api_version, os, arch, .. }) = (&self.endpoint, &*self.version);
+    fn check_compatibility(&self) -> Result<()> {
+        let endpoint = &self.endpoint;
+        let SystemVersion { api_version, os, arch, .. } = &*self.version;
         let [api, os, arch] = [api_version, os, arch].map(|text| text.as_deref().unwrap_or("unknown"));
         if is_older(api, &OLDEST_API) {
             return Err(Error::unavailable(format!(
@@ -92,7 +105,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The name of its gVisor runtime. Only a look from inside proves that it is one.
+    /// Returns the name of the engine's gVisor runtime. Only a check from inside a container proves that it is gVisor.
     pub(super) fn runsc(&self) -> Option<String> {
         let is_installed = |path: &Option<String>| !self.is_podman() || path.is_some();
         let runtimes = self.info.runtimes.iter().flatten().filter(|(_, runtime)| is_installed(&runtime.path));
@@ -101,7 +114,8 @@ impl Engine {
         names.min_by_key(|name| (*name != "runsc", *name)).cloned()
     }
 
-    /// `None` leaves it to the engine, as for Podman, whose own is crun.
+    /// Returns the name of the engine's runc. `None` leaves the choice to the engine, as for Podman, whose default is
+    /// crun.
     pub(super) fn runc(&self) -> Option<String> {
         let is_listed = self.info.runtimes.iter().any(|runtimes| runtimes.contains_key("runc"));
         (is_listed && !self.is_podman()).then(|| "runc".into())
@@ -111,36 +125,37 @@ impl Engine {
         self.component("Podman Engine").is_some()
     }
 
-    /// The version of one of its parts.
+    /// Returns the version of one of the engine's components.
     pub(super) fn component(&self, name: &str) -> Option<&str> {
         let found = self.version.components.iter().flatten().find(|component| component.name == name);
         found.map(|component| component.version.as_str())
     }
 
-    /// `act` ends the sentence "the engine did not …".
-    pub(super) fn failed(&self, act: &str, fault: &Fault) -> Error {
-        explain(&self.endpoint, act, fault)
+    /// Turns a client error into a message with a remedy. `act` ends the sentence "the engine did not …".
+    pub(super) fn failed(&self, act: &str, error: &ClientError) -> Error {
+        explain(&self.endpoint, act, error)
     }
 }
 
-pub fn has_status(fault: &Fault, status: u16) -> bool {
-    matches!(fault, Fault::DockerResponseServerError { status_code, .. } if *status_code == status)
+pub fn has_status(error: &ClientError, status: u16) -> bool {
+    matches!(error, ClientError::DockerResponseServerError { status_code, .. } if *status_code == status)
 }
 
-fn explain(endpoint: &Endpoint, act: &str, fault: &Fault) -> Error {
-    let causes = std::iter::successors(fault.source(), |error| (*error).source());
+fn explain(endpoint: &Endpoint, act: &str, failure: &ClientError) -> Error {
+    let causes = std::iter::successors(failure.source(), |error| (*error).source());
     let system = causes.filter_map(|error| error.downcast_ref::<io::Error>()).last();
-    let (cause, remedy) = match (fault, system) {
+    let (cause, remedy) = match (failure, system) {
         (_, Some(error)) if error.kind() == io::ErrorKind::PermissionDenied => (
             "this user may not use its socket".into(),
             "Run `sudo usermod -aG docker $USER`, log in again and run `fumehood shutdown`; or use rootless Docker",
         ),
-        (Fault::SocketNotFoundError(_), _) => {
+        (ClientError::SocketNotFoundError(_), _) => {
             ("there is no such socket".into(), "The user must start Docker")
         }
         (_, Some(error)) => (error.to_string(), "The user must start Docker"),
         (
-            Fault::DockerResponseServerError { message, .. } | Fault::DockerStreamError { error: message },
+            ClientError::DockerResponseServerError { message, .. }
+            | ClientError::DockerStreamError { error: message },
             _,
         ) => {
             let remedy = if message.contains("root network namespace") {
@@ -150,7 +165,7 @@ fn explain(endpoint: &Endpoint, act: &str, fault: &Fault) -> Error {
             };
             (message.clone(), remedy)
         }
-        _ => (fault.to_string(), "Check that `docker info` works"),
+        _ => (failure.to_string(), "Check that `docker info` works"),
     };
     let cause = api::printable(&api::abridged(cause.trim(), 600));
     Error::unavailable(format!("the engine at {endpoint} did not {act}: {cause}. {remedy}"))

@@ -1,16 +1,17 @@
-//! Sandboxes in a container engine: Docker or Podman, with gVisor or, by name only, with runc.
+//! Runs sandboxes in a container engine: Docker or Podman, with gVisor or, only when named, with runc.
 //!
-//! A container gets no network and nothing of the engine. The engine may be on another machine, so only a
-//! read-only workspace, which is the one mount that a container can have, needs it to share a file with this one.
+//! A container gets no network and nothing of the engine. The engine may be on another machine. It needs to share files
+//! with this host only for a read-only workspace, which is the one mount that a container can have.
 
 mod build;
 mod container;
 mod doctor;
 mod endpoint;
 mod engine;
-mod fleet;
 mod images;
+mod oci_runtime;
 mod settings;
+mod tracker;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,79 +22,70 @@ use self::container::Container;
 pub use self::doctor::probe;
 pub use self::endpoint::VARIABLES;
 pub use self::engine::Engine;
-pub use self::fleet::Fleet;
+pub use self::oci_runtime::Kernel;
+use self::oci_runtime::OciRuntime;
 use self::settings::Settings;
-use super::{Runtime, Seat, Spec, Started};
+pub use self::tracker::ContainerTracker;
+use super::{MachineSpec, Runtime, Started, WorkspaceMount};
 use crate::api::{Error, ImageRef, Result, RuntimeChoice};
-use crate::image::{Image, Meter, Template};
+use crate::image::{Image, ProgressMeter, Template};
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Kernel {
-    Gvisor,
-    /// The engine's own.
-    Shared,
-}
-
+/// The `docker` or `docker-runc` runtime, on one engine.
 pub struct Docker {
-    engine: Engine,
-    kernel: Kernel,
-    /// The engine's name for the OCI runtime that gives that kernel.
-    oci_runtime: Option<String>,
-    fleet: Arc<Fleet>,
+    oci: OciRuntime,
+    tracker: Arc<ContainerTracker>,
 }
 
 impl Docker {
-    pub fn new(engine: Engine, kernel: Kernel, fleet: Arc<Fleet>) -> Result<Self> {
-        let oci_runtime = match kernel {
-            Kernel::Gvisor => {
-                Some(engine.runsc().ok_or_else(|| Error::unavailable(doctor::no_runsc(&engine)))?)
-            }
-            Kernel::Shared => engine.runc(),
-        };
-        Ok(Self { engine, kernel, oci_runtime, fleet })
+    pub fn new(engine: Engine, kernel: Kernel, tracker: Arc<ContainerTracker>) -> Result<Self> {
+        Ok(Self { oci: OciRuntime::select(engine, kernel)?, tracker })
     }
 }
 
 #[async_trait]
 impl Runtime for Docker {
     fn name(&self) -> RuntimeChoice {
-        match self.kernel {
+        match self.oci.kernel {
             Kernel::Gvisor => RuntimeChoice::Docker,
             Kernel::Shared => RuntimeChoice::DockerRunc,
         }
     }
 
-    fn shelf(&self) -> String {
-        self.engine.endpoint.address.clone()
+    fn image_store(&self) -> String {
+        self.oci.engine.endpoint.address.clone()
     }
 
     async fn has(&self, image: &Image) -> Result<bool> {
-        self.engine.has_image(&images::tag(Some(&image.id))).await
+        self.oci.engine.has_image(&images::tag(Some(&image.id))).await
     }
 
-    async fn install(&self, image: &Arc<Image>, meter: &Meter) -> Result<()> {
-        self.engine.load(Some(image.clone()), meter).await
+    async fn install(&self, image: &Arc<Image>, meter: &ProgressMeter) -> Result<()> {
+        self.oci.engine.load(Some(image.clone()), meter).await
     }
 
-    async fn export(&self, image: &ImageRef, to: &Path, meter: &Meter) -> Result<bool> {
+    async fn export(&self, image: &ImageRef, to: &Path, meter: &ProgressMeter) -> Result<bool> {
         let name = image.to_string();
-        Ok(self.engine.has_image(&name).await? && self.engine.save(&name, to, meter).await.map(|()| true)?)
+        Ok(self.oci.engine.has_image(&name).await?
+            && self.oci.engine.save(&name, to, meter).await.map(|()| true)?)
     }
 
-    async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
-        let Template::Image(fitted) = spec.template else {
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Started> {
+        let Template::Image(configured) = spec.template else {
             return Err(Error::internal("a container needs an image"));
         };
-        let mut settings = Settings::new(self, spec.id, Some(fitted), spec.limits);
-        match spec.seat {
-            Seat::Empty => {}
-            Seat::ReadOnly(folder) => settings.show_as_workspace(folder),
-            Seat::Sealed | Seat::Adopted(..) | Seat::Layered(_) | Seat::Shared { .. } => {
+        let mut settings = Settings::new(&self.oci, &self.tracker, spec.id, Some(configured), spec.limits);
+        match spec.workspace_mount {
+            WorkspaceMount::Empty => {}
+            WorkspaceMount::ReadOnly(folder) => settings.mount_read_only_workspace(folder),
+            WorkspaceMount::Sealed
+            | WorkspaceMount::Prepared(..)
+            | WorkspaceMount::Layered(_)
+            | WorkspaceMount::Shared { .. } => {
                 return Err(Error::internal("a container has no such workspace"));
             }
         }
-        let (limits, warnings) = settings::enforced(self, spec.limits);
-        let machine = Box::new(Container::start(&self.engine, &self.fleet, settings).await?);
+        let (limits, warnings) = settings::enforced(&self.oci, spec.limits);
+        let machine = Box::new(Container::start(&self.oci.engine, &self.tracker, settings).await?);
         Ok(Started { machine, isolation: self.name().isolation(), limits, reserves_ports: true, warnings })
     }
 }

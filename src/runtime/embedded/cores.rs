@@ -1,4 +1,4 @@
-//! The CPU limit where there is no cgroup: the sandbox may run on only so many cores.
+//! Limits CPU use where there is no cgroup, by pinning the sandbox to a few cores.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -8,13 +8,13 @@ use rustix::thread::CpuSet;
 use crate::api::Cpus;
 
 pub struct Pinning {
-    /// `None` if the limit leaves the sandbox every core that the daemon has.
+    /// The cores to run on, or `None` if the limit leaves the sandbox every core that the daemon has.
     pub cores: Option<Vec<usize>>,
-    /// The sandbox gets no more than its limit. A fraction of a core is rounded up.
+    /// Whether the sandbox gets no more than its limit. A fraction of a core is rounded up.
     pub is_exact: bool,
 }
 
-/// Sandboxes take the cores in turn, so that they do not all share the first ones.
+/// Picks the cores for a new sandbox. Sandboxes take the cores in turn, so that they do not all share the first ones.
 pub fn pinning(limit: Cpus) -> Pinning {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let own = rustix::thread::sched_getaffinity(None).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! What a sandbox's file system and environment look like from inside.
+//! Lays out a sandbox's file system and environment, as they look from inside.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -7,18 +7,18 @@ use std::path::{Path, PathBuf};
 
 use super::unpack;
 use crate::api::{Error, Result, SANDBOX_HOME};
-use crate::guest::account::{Account, NAME};
-use crate::guest::furnish;
 use crate::image::host::{Part, View};
-use crate::image::{Fitted, Template};
+use crate::image::{ConfiguredImage, Template};
+use crate::jail::account::{Account, NAME};
+use crate::jail::prepare;
 use crate::jail::{Mount, Overlay};
-use crate::runtime::{Footing, Seat, Spec};
+use crate::runtime::{MachineSpec, WorkspaceMount, WritableLayer};
 use crate::wire::{HOSTNAME, WORKDIR};
 
 /// The user and group of the `host` template. Not root, so commands hold no capability even in their own
 /// namespaces, and servers that refuse root will start.
 const USER_ID: u32 = 1000;
-/// In a sandbox's folder.
+/// The name of the workspace in a sandbox's host folder.
 pub const WORKSPACE: &str = "workspace";
 
 pub struct Layout {
@@ -29,84 +29,96 @@ pub struct Layout {
     pub folders: Folders,
 }
 
-/// What to make on the host, in order, with each one's mode.
+/// The folders to create on the host, in order, each with its mode.
 pub struct Folders(Vec<(PathBuf, u32)>);
 
 /// Where a sandbox's folders are on the host.
 #[derive(Clone, Copy)]
-pub struct Places<'a> {
+pub struct HostFolders<'a> {
     /// Holds all that the sandbox writes.
     pub files: &'a Path,
-    /// Is removed with the sandbox, even if that is persistent.
+    /// Holds overlays' work folders. It is removed with the sandbox, even if the sandbox is persistent.
     pub scratch: &'a Path,
 }
 
 impl Layout {
-    pub fn of(spec: &Spec<'_>, places: Places<'_>, has_tun: bool) -> Result<Self> {
+    pub fn of(spec: &MachineSpec<'_>, host_folders: HostFolders<'_>, has_tun: bool) -> Result<Self> {
         let mut layout = match spec.template {
-            Template::Host(view) => Self::of_host(view, places, has_tun),
-            Template::Image(fitted) => Self::of_image(fitted, places.files)?,
+            Template::Host(view) => Self::of_host(view, host_folders, has_tun),
+            Template::Image(configured) => Self::of_image(configured, host_folders.files)?,
         };
         layout.env.extend(layout.account.variables());
-        let own = places.files.join(WORKSPACE);
+        let own = host_folders.files.join(WORKSPACE);
         let at = WORKDIR.into();
-        let workspace = match spec.seat {
-            Seat::Empty | Seat::Adopted(..) => Some(Mount::Writable { host: own.clone(), at }),
-            Seat::Layered(layers) => {
-                let work = layout.folders.add_work(places.scratch);
+        let workspace = match spec.workspace_mount {
+            WorkspaceMount::Empty | WorkspaceMount::Prepared(..) => {
+                Some(Mount::Writable { host: own.clone(), at })
+            }
+            WorkspaceMount::Layered(layers) => {
+                let work = layout.folders.add_work(host_folders.scratch);
                 Some(Mount::Layered { overlay: Overlay::new(layers.into(), own.clone(), work), at })
             }
-            Seat::ReadOnly(host) => Some(Mount::ReadOnly { host: host.into(), at }),
-            Seat::Shared { .. } => None,
-            Seat::Sealed => return Err(Error::internal("a jail has no such workspace")),
+            WorkspaceMount::ReadOnly(host) => Some(Mount::ReadOnly { host: host.into(), at }),
+            WorkspaceMount::Shared { .. } => None,
+            WorkspaceMount::Sealed => return Err(Error::internal("a jail has no such workspace")),
         };
         layout.mounts.splice(..0, workspace);
-        layout.folders.0.extend(matches!(spec.seat, Seat::Empty | Seat::Layered(_)).then_some((own, 0o755)));
-        match (spec.footing, &mut layout.overlay) {
-            (Footing::Over(mould), _) => layout.lay_over(mould, places),
-            (Footing::Lasting(_), Some(root)) => root.is_durable = true,
+        layout.folders.0.extend(
+            matches!(spec.workspace_mount, WorkspaceMount::Empty | WorkspaceMount::Layered(_))
+                .then_some((own, 0o755)),
+        );
+        match (spec.writable_layer, &mut layout.overlay) {
+            (WritableLayer::OverSharedLower(shared_lower), _) => {
+                layout.add_shared_lower_layer(shared_lower, host_folders)
+            }
+            (WritableLayer::Persistent(_), Some(root)) => root.is_durable = true,
             _ => {}
         }
         Ok(layout)
     }
 
-    /// Puts its like in the mould beneath each folder that the sandbox writes.
-    fn lay_over(&mut self, mould: &Path, places: Places<'_>) {
-        let like = |own: &Path| mould.join(own.file_name().unwrap_or_default());
-        self.overlay.iter_mut().for_each(|root| root.layers.push(like(&root.upper)));
+    /// Puts the matching folder of the shared lower layer beneath each folder that the sandbox writes.
+    fn add_shared_lower_layer(&mut self, shared_lower: &Path, host_folders: HostFolders<'_>) {
+        let lower_for = |own: &Path| shared_lower.join(own.file_name().unwrap_or_default());
+        if let Some(root) = &mut self.overlay {
+            root.layers.push(lower_for(&root.upper));
+        }
         for mount in &mut self.mounts {
             match mount {
-                Mount::Writable { host, at } if like(host).exists() => {
-                    let overlay =
-                        Overlay::new(vec![like(host)], host.clone(), self.folders.add_work(places.scratch));
+                Mount::Writable { host, at } if lower_for(host).exists() => {
+                    let overlay = Overlay::new(
+                        vec![lower_for(host)],
+                        host.clone(),
+                        self.folders.add_work(host_folders.scratch),
+                    );
                     *mount = Mount::Layered { overlay, at: at.clone() };
                 }
-                Mount::Layered { overlay, .. } => overlay.layers.push(like(&overlay.upper)),
-                // The folder around it is now an upper layer, and no two overlays may share one.
+                Mount::Layered { overlay, .. } => overlay.layers.push(lower_for(&overlay.upper)),
+                // The folder around the cache is now an upper layer, and no two overlays may share an upper layer.
                 Mount::Cache { overlay, at } => {
-                    let written = like(&overlay.upper).join(std::mem::take(&mut overlay.within_upper));
+                    let written = lower_for(&overlay.upper).join(std::mem::take(&mut overlay.within_upper));
                     overlay.layers.extend(written.exists().then_some(written));
-                    overlay.upper = self.folders.add(places.files.join(name_for("cache", at)), 0o755);
+                    overlay.upper = self.folders.add(host_folders.files.join(name_for("cache", at)), 0o755);
                 }
                 _ => {}
             }
         }
     }
 
-    fn of_host(view: &View, places: Places<'_>, has_tun: bool) -> Self {
+    fn of_host(view: &View, host_folders: HostFolders<'_>, has_tun: bool) -> Self {
         let home = view.home.as_deref().unwrap_or(SANDBOX_HOME.as_ref());
         let mut parts = view.parts.clone();
-        parts.extend(made_up(home, has_tun));
-        parts.extend([home, "/tmp".as_ref(), "/var/tmp".as_ref()].map(|at| (at.to_owned(), Part::Own)));
+        parts.extend(synthetic_etc_files(home, has_tun));
+        parts.extend([home, "/tmp".as_ref(), "/var/tmp".as_ref()].map(|at| (at.to_owned(), Part::Writable)));
         if !parts.keys().any(|at| at.starts_with(SANDBOX_HOME)) && !Path::new(SANDBOX_HOME).starts_with(home)
         {
             parts.insert(SANDBOX_HOME.into(), Part::Link(home.into()));
         }
         let folder_for = |at: &Path| match at.to_str() {
-            _ if at == home => (places.files.join("home"), 0o755),
-            Some("/tmp") => (places.files.join("tmp"), 0o1777),
-            Some("/var/tmp") => (places.files.join("var-tmp"), 0o1777),
-            _ => (places.files.join(name_for("own", at)), 0o755),
+            _ if at == home => (host_folders.files.join("home"), 0o755),
+            Some("/tmp") => (host_folders.files.join("tmp"), 0o1777),
+            Some("/var/tmp") => (host_folders.files.join("var-tmp"), 0o1777),
+            _ => (host_folders.files.join(name_for("own", at)), 0o755),
         };
         let mut folders = Folders(Vec::new());
         let mut mount_of = |(at, part): (&PathBuf, &Part)| {
@@ -116,21 +128,22 @@ impl Layout {
                 Part::Hidden => Mount::Hide { at },
                 Part::Link(target) => Mount::Link { at, target },
                 Part::File(content) => Mount::File { at, content },
-                Part::Own => {
+                Part::Writable => {
                     let (host, mode) = folder_for(&at);
                     Mount::Writable { host: folders.add(host, mode), at }
                 }
-                // What is written there lies where it would without the overlay, so it stays in view if that goes.
+                // Writes are stored where they would be without the overlay, so they stay in view if the overlay goes.
                 Part::Overlay => {
                     let nearest = at.ancestors().skip(1).find_map(|above| parts.get_key_value(above));
-                    let own = nearest.filter(|(_, part)| **part == Part::Own).map_or(&at, |(own, _)| own);
+                    let own =
+                        nearest.filter(|(_, part)| **part == Part::Writable).map_or(&at, |(own, _)| own);
                     let (upper, mode) = folder_for(own);
                     let overlay = Overlay {
                         within_upper: at.strip_prefix(own).unwrap_or(&at).into(),
                         ..Overlay::new(
                             vec![at.clone()],
                             folders.add(upper, mode),
-                            folders.add_work(places.scratch),
+                            folders.add_work(host_folders.scratch),
                         )
                     };
                     Mount::Cache { overlay, at }
@@ -154,11 +167,11 @@ impl Layout {
         }
     }
 
-    fn of_image(Fitted { image, user, env }: &Fitted, folder: &Path) -> Result<Self> {
+    fn of_image(ConfiguredImage { image, user, env }: &ConfiguredImage, folder: &Path) -> Result<Self> {
         let [passwd, group] = ["passwd", "group"].map(|name| unpack::account_file(image, name));
         let account = Account::find(user, env.get("HOME").map(String::as_str), &passwd, &group)
             .map_err(|error| Error::invalid(format!("{error}. Correct the template's `user`")))?;
-        // An overlay takes no layer twice, and only the upper of the two can show.
+        // An overlay takes no layer twice, and only the upper copy of a repeated layer can show.
         let is_topmost = |(place, layer): &(usize, _)| !image.layers[place + 1..].contains(layer);
         let layers = image.layers.iter().cloned().enumerate().filter(is_topmost);
         let layers = layers.map(|(_, layer)| image.library.unpacked(&layer)).collect();
@@ -174,7 +187,7 @@ impl Layout {
     }
 }
 
-/// The name in a sandbox's folder that goes with a path inside. Persistent sandboxes store it.
+/// Returns the name in a sandbox's host folder that goes with a path inside. Persistent sandboxes store these names.
 fn name_for(kind: &str, at: &Path) -> String {
     format!("{kind}-{:.16}", blake3::hash(at.as_os_str().as_encoded_bytes()).to_hex().as_str())
 }
@@ -192,7 +205,8 @@ impl Folders {
         self.add(scratch.join(format!("work-{}", self.0.len())), 0o755)
     }
 
-    /// One that an earlier sandbox has left stays as it is. A link in its place could lead out to the host.
+    /// Creates the folders. A folder that an earlier sandbox left stays as it is. A link in its place is an error,
+    /// because it could lead out to the host.
     pub fn make(&self, (user, group): (u32, u32)) -> io::Result<()> {
         self.0.iter().try_for_each(|(path, mode)| {
             match fs::create_dir(path) {
@@ -205,8 +219,8 @@ impl Folders {
     }
 }
 
-/// The files in /etc that would tell of the host, were they the host's.
-fn made_up(home: &Path, has_tun: bool) -> impl Iterator<Item = (PathBuf, Part)> {
+/// Returns stand-ins for the files in /etc that would reveal facts about the host.
+fn synthetic_etc_files(home: &Path, has_tun: bool) -> impl Iterator<Item = (PathBuf, Part)> {
     let home = home.display();
     let files = [
         (
@@ -216,10 +230,10 @@ fn made_up(home: &Path, has_tun: bool) -> impl Iterator<Item = (PathBuf, Part)> 
             ),
         ),
         ("group", format!("root:x:0:\n{NAME}:x:{USER_ID}:\nnogroup:x:65534:\n")),
-        ("hosts", furnish::hosts()),
+        ("hosts", prepare::hosts()),
         ("hostname", format!("{HOSTNAME}\n")),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
-        ("resolv.conf", furnish::resolver(has_tun)),
+        ("resolv.conf", prepare::resolver(has_tun)),
     ];
     let files = files.map(|(name, content)| (Path::new("/etc").join(name), Part::File(content)));
     files.into_iter().chain([("/etc/mtab".into(), Part::Link("/proc/self/mounts".into()))])

@@ -1,4 +1,4 @@
-//! The daemon's hold on one keeper, and through it on one sandbox.
+//! The daemon's handle on one shim, and through the shim on one embedded sandbox.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,25 +10,25 @@ use async_trait::async_trait;
 use rustix::net::RecvFlags;
 
 use crate::api::{Error, Result};
-use crate::guest::{Counters, door};
+use crate::guest::{Counters, control_socket};
 use crate::jail::{self, Plan};
-use crate::runtime::keeper::{Keeper, Keepers, asynchronous};
-use crate::runtime::{Machine, RUNAWAY};
+use crate::runtime::machine::{DISK_LIMIT_EXCEEDED, Machine};
+use crate::runtime::shim::{Shim, Shims, into_tokio};
 use crate::wire::{Incident, SetupError, Transport};
 
-pub struct Jailed {
-    keeper: Keeper,
-    /// Each new connection is passed to the agent over this.
-    door: UnixStream,
+pub struct JailedMachine {
+    shim: Shim,
+    /// Each new connection is passed to the guest over this socket.
+    connection_socket: UnixStream,
     counters: Counters,
 }
 
-impl Jailed {
-    /// `prepare` makes what the plan refers to. It runs while the keeper loads.
+impl JailedMachine {
+    /// Starts a shim and sends it the plan. `prepare` creates what the plan refers to, and runs while the shim loads.
     ///
-    /// The inner result has the caches that are read-only, or the step that the keeper failed at.
+    /// The inner result has the caches that are read-only, or the step that the shim failed at.
     pub async fn start(
-        keepers: &Keepers,
+        shims: &Shims,
         plan: &Plan,
         prepare: impl FnOnce() -> io::Result<()>,
         counters: Counters,
@@ -39,23 +39,24 @@ impl Jailed {
             ))
         };
         let spawn = || -> io::Result<Self> {
-            let (door, far_door) = UnixStream::pair()?;
-            let far_door = OwnedFd::from(far_door).into();
-            let keeper = keepers.spawn(jail::MODE, plan.folder.clone(), far_door, Stdio::inherit())?;
-            prepare().map(|()| Self { keeper, door, counters })
+            let (connection_socket, guest_end) = UnixStream::pair()?;
+            let guest_end = OwnedFd::from(guest_end).into();
+            let shim = shims.spawn(jail::MODE, plan.folder.clone(), guest_end, Stdio::inherit())?;
+            prepare().map(|()| Self { shim, connection_socket, counters })
         };
         let jailed = spawn().map_err(|error| failed(&error))?;
-        let outcome: jail::Outcome = jailed.keeper.hand_over(plan).await.map_err(|error| failed(&error))?;
+        let outcome: jail::Outcome = jailed.shim.send_plan(plan).await.map_err(|error| failed(&error))?;
         Ok(outcome.map(|read_only_caches| (jailed, read_only_caches)))
     }
 }
 
 #[async_trait]
-impl Machine for Jailed {
+impl Machine for JailedMachine {
     async fn dial(&self) -> Result<Box<dyn Transport>> {
         let connect = || {
             let (near, far) = UnixStream::pair()?;
-            door::hand_in(&self.door, far.as_fd()).and_then(|()| asynchronous(near))
+            control_socket::send_connection(&self.connection_socket, far.as_fd())
+                .and_then(|()| into_tokio(near))
         };
         let connection = connect()
             .map_err(|error| Error::unavailable(format!("the sandbox cannot be reached: {error}")))?;
@@ -64,27 +65,31 @@ impl Machine for Jailed {
 
     fn incidents(&self) -> Vec<Incident> {
         let mut incidents = self.counters.incidents();
-        let mut news = [0; 1024];
-        let _ = rustix::net::recv(&self.keeper.lifeline, &mut news, RecvFlags::DONTWAIT);
+        let mut events = [0; 1024];
+        // The read fails when the shim has reported nothing new.
+        let _ = rustix::net::recv(&self.shim.control_socket, &mut events, RecvFlags::DONTWAIT);
         let kinds = [(jail::OUT_OF_MEMORY, Incident::OutOfMemory), (jail::DISK_FULL, Incident::DiskFull)];
         incidents.extend(
-            kinds.into_iter().filter_map(|(byte, incident)| news.contains(&byte).then_some(incident)),
+            kinds.into_iter().filter_map(|(byte, incident)| events.contains(&byte).then_some(incident)),
         );
         incidents
     }
 
     fn kill(&self) {
-        self.keeper.let_go();
+        self.shim.stop();
     }
 
     async fn ended(&self) {
-        self.keeper.ended.cancelled().await;
+        self.shim.ended.cancelled().await;
     }
 
-    fn fate(&self) -> Option<String> {
-        self.keeper.ended.is_cancelled().then(|| match self.incidents().contains(&Incident::DiskFull) {
-            true => RUNAWAY.into(),
-            false => "its first process was killed, most likely for lack of memory".into(),
-        })
+    fn exit_cause(&self) -> Option<String> {
+        if !self.shim.ended.is_cancelled() {
+            None
+        } else if self.incidents().contains(&Incident::DiskFull) {
+            Some(DISK_LIMIT_EXCEEDED.into())
+        } else {
+            Some("its first process was killed, most likely for lack of memory".into())
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! Sandboxes made of Linux namespaces, with no other software and no root.
+//! The embedded runtime: sandboxes made of Linux namespaces, with no other software and no root.
 //!
-//! This side decides what a sandbox gets. The walls are built by its keeper, in [`crate::jail`].
+//! This module decides what a sandbox gets. The sandbox's shim sets up the isolation, in [`crate::jail`].
 
 mod cgroup;
 mod cores;
@@ -18,30 +18,30 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::cgroup::Hierarchy;
-use self::layout::{Layout, Places};
-use self::machine::Jailed;
+use self::layout::{HostFolders, Layout};
+use self::machine::JailedMachine;
 use self::overlays::Overlays;
-use super::keeper::{CGROUPS_FILE, Keepers};
-use super::{Footing, Runtime, Seat, Spec, Started};
+use super::shim::{CGROUPS_FILE, Shims};
+use super::{MachineSpec, Runtime, Started, WorkspaceMount, WritableLayer};
 use crate::api::{
-    Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, remark,
+    Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, note_about_paths,
 };
-use crate::image::{Image, Meter};
+use crate::image::{Image, ProgressMeter};
 use crate::jail::{self, Plan, Root, Shared};
 use crate::util::blocking;
 
 pub struct Embedded {
-    keepers: Arc<Keepers>,
+    shims: Arc<Shims>,
     hierarchy: Hierarchy,
     has_tun: bool,
     overlays: Overlays,
 }
 
 impl Embedded {
-    pub fn new(keepers: Arc<Keepers>) -> Self {
+    pub fn new(shims: Arc<Shims>) -> Self {
         Self {
-            overlays: Overlays::probe(&keepers.folder),
-            keepers,
+            overlays: Overlays::probe(&shims.folder),
+            shims,
             hierarchy: Hierarchy::find(),
             has_tun: jail::network::can_make_tun(),
         }
@@ -50,12 +50,12 @@ impl Embedded {
     pub fn probe() -> Check {
         match remedy::old_kernel() {
             Some(remedy) => Check::new("kernel", CheckStatus::Failed, remedy),
-            None => Check::new("kernel", CheckStatus::Ok, super::kernel_release()),
+            None => Check::new("kernel", CheckStatus::Ok, super::version::kernel_release()),
         }
     }
 }
 
-/// When a folder that outlives its sandbox was first used. It is made if need be.
+/// Returns when a folder that outlives its sandbox was first used. Creates the folder if it is missing.
 fn epoch_of(kept: &Path) -> Result<(i64, i64)> {
     let mark = kept.join("epoch");
     let make = |_| fs::create_dir_all(kept).and_then(|()| fs::File::create(&mark)?.metadata());
@@ -71,23 +71,23 @@ impl Runtime for Embedded {
         RuntimeChoice::Embedded
     }
 
-    fn shelf(&self) -> String {
+    fn image_store(&self) -> String {
         self.name().to_string()
     }
 
-    fn adopts_from(&self) -> Option<(u32, u32)> {
-        Some(self.keepers.host_ids)
+    fn prepared_workspace_owner(&self) -> Option<(u32, u32)> {
+        Some(self.shims.host_ids)
     }
 
     fn has_overlays(&self) -> bool {
-        self.overlays.work()
+        self.overlays.are_supported()
     }
 
     fn mounts_workdir(&self) -> bool {
         true
     }
 
-    fn keeps_folders(&self) -> bool {
+    fn supports_layer_folders(&self) -> bool {
         true
     }
 
@@ -96,41 +96,48 @@ impl Runtime for Embedded {
     }
 
     async fn has(&self, image: &Image) -> Result<bool> {
-        Ok(unpack::is_done(image))
+        Ok(unpack::is_unpacked(image))
     }
 
-    async fn install(&self, image: &Arc<Image>, meter: &Meter) -> Result<()> {
-        let (image, owner, meter) = (image.clone(), self.keepers.host_ids, meter.clone());
+    async fn install(&self, image: &Arc<Image>, meter: &ProgressMeter) -> Result<()> {
+        let image = image.clone();
+        let owner = self.shims.host_ids;
+        let meter = meter.clone();
         blocking(move || unpack::unpack(&image, owner, &meter)).await
     }
 
-    async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Started> {
         if let Some(remedy) = remedy::old_kernel() {
             return Err(Error::unavailable(remedy));
         }
-        let (limits, folder) = (spec.limits, self.keepers.folder.join(&**spec.id));
+        let limits = spec.limits;
+        let folder = self.shims.folder.join(&**spec.id);
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
-        let (kept, epoch) = match spec.footing {
-            Footing::Usual => (None, None),
-            Footing::Lasting(kept) | Footing::Mould(kept) => (Some(kept.to_owned()), Some(epoch_of(kept)?)),
-            Footing::Over(mould) => (None, Some(epoch_of(mould)?)),
-            Footing::Claimed(_) => return Err(Error::internal("the embedded runtime has no claims")),
+        let (kept, epoch) = match spec.writable_layer {
+            WritableLayer::Temporary => (None, None),
+            WritableLayer::Persistent(kept) | WritableLayer::SharedLower(kept) => {
+                (Some(kept.to_owned()), Some(epoch_of(kept)?))
+            }
+            WritableLayer::OverSharedLower(shared_lower) => (None, Some(epoch_of(shared_lower)?)),
+            WritableLayer::VolumeClaim(_) => {
+                return Err(Error::internal("the embedded runtime has no claims"));
+            }
         };
         let files = kept.clone().unwrap_or_else(|| folder.clone());
         let Layout { account, overlay, mounts, env, folders } =
-            Layout::of(spec, Places { files: &files, scratch: &folder }, self.has_tun)?;
+            Layout::of(spec, HostFolders { files: &files, scratch: &folder }, self.has_tun)?;
         let bytes =
             |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let root = Root {
-            shared: match spec.seat {
-                Seat::Shared { folder, sealed, hidden } => {
+            shared: match spec.workspace_mount {
+                WorkspaceMount::Shared { folder, sealed, hidden } => {
                     Some(Shared { folder: folder.into(), sealed: bytes(sealed), hidden: bytes(hidden) })
                 }
                 _ => None,
             },
             overlay,
             workdir: spec.workdir.map(Into::into),
-            has_layered_workspace: matches!(spec.seat, Seat::Layered(_)),
+            has_layered_workspace: matches!(spec.workspace_mount, WorkspaceMount::Layered(_)),
             mounts: [
                 mounts,
                 group.mounts(),
@@ -143,19 +150,19 @@ impl Runtime for Embedded {
         let pinning = (!group.limits_cpu()).then(|| cores::pinning(limits.cpus));
         let enforces_cpus = pinning.as_ref().is_none_or(|pinning| pinning.is_exact);
         let plan = Plan {
-            used_bytes: match (spec.seat, spec.footing) {
-                (Seat::Adopted(_, bytes), _) => bytes,
-                (_, Footing::Lasting(_)) => limits.disk_mb.get() << 20,
+            used_bytes: match (spec.workspace_mount, spec.writable_layer) {
+                (WorkspaceMount::Prepared(_, bytes), _) => bytes,
+                (_, WritableLayer::Persistent(_)) => limits.disk_mb.get() << 20,
                 _ => 0,
             },
-            kept,
+            persistent_folder: kept,
             epoch,
             account,
             root,
             env,
             folder,
-            trash: self.keepers.trash.join(SandboxId::random()?.replace('_', "-")),
-            host_ids: self.keepers.host_ids,
+            trash: self.shims.trash.join(SandboxId::random()?.replace('_', "-")),
+            host_ids: self.shims.host_ids,
             cgroups: group.cgroups(),
             has_tun: self.has_tun,
             pids: limits.pids.get(),
@@ -177,20 +184,20 @@ impl Runtime for Embedded {
         let prepare = || {
             fs::create_dir(&plan.folder)?;
             folders.make(plan.host_ids)?;
-            if let Seat::Adopted(ready, _) = spec.seat {
+            if let WorkspaceMount::Prepared(ready, _) = spec.workspace_mount {
                 fs::rename(ready, files.join(layout::WORKSPACE))?;
             }
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)
         };
-        let started = Jailed::start(&self.keepers, &plan, prepare, group.counters()).await?;
+        let started = JailedMachine::start(&self.shims, &plan, prepare, group.counters()).await?;
         let (machine, read_only_caches) = started.map_err(|failure| {
             if plan.root.has_layered_workspace {
-                self.overlays.note(&failure);
+                self.overlays.record_failure(&failure);
             }
             Error::unavailable(remedy::for_setup(&failure))
         })?;
-        warnings.extend(remark(
+        warnings.extend(note_about_paths(
             &read_only_caches,
             "these folders are read-only, because this machine cannot mount an overlay on them",
             "Install elsewhere",

@@ -1,21 +1,24 @@
-//! Turning a refusal by the kernel into the next step for the user.
+//! Turns a refusal by the kernel into the next step for the user.
 
 use std::fs;
 
 use rustix::process::Resource;
 
-use crate::runtime::{is_older, kernel_release};
+use crate::runtime::version::{is_older, kernel_release};
 use crate::wire::SetupError;
 
 /// Linux counts processes for each user namespace from this version on.
 const OLDEST_KERNEL: [u32; 2] = [5, 14];
 
+/// Returns the remedy if the host's kernel is too old.
 pub fn old_kernel() -> Option<String> {
-    let (release, [major, minor]) = (kernel_release(), OLDEST_KERNEL);
+    let release = kernel_release();
+    let [major, minor] = OLDEST_KERNEL;
     is_older(&release, &OLDEST_KERNEL).then(|| format!("the embedded runtime needs Linux {major}.{minor} or later, and this is {release}. Upgrade the kernel"))
 }
 
-/// What the daemon took over from the client that started it and cannot shed, so that every sandbox has it.
+/// Returns a warning about the resource limits and niceness that the daemon inherited from the client that started it.
+/// The daemon cannot shed them, so every sandbox has them too.
 pub fn inherited_restrictions() -> Option<String> {
     let limits = [
         (Resource::Cpu, "ulimit -t"),
@@ -32,6 +35,7 @@ pub fn inherited_restrictions() -> Option<String> {
     })
 }
 
+/// Returns the message, with its remedy, for a set-up step that failed.
 pub fn for_setup(error: &SetupError) -> String {
     let setting = |name: &str| fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
     let program = std::env::current_exe().unwrap_or_default();

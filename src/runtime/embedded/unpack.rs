@@ -1,7 +1,7 @@
-//! Layers as folders that an overlay can stack. Each is unpacked once, and shared by all that use it.
+//! Unpacks layers into folders that an overlay can stack. Each layer is unpacked once, and shared by all its sandboxes.
 //!
-//! Every write goes through a handle on the new folder, which no path can leave. Everything belongs to the
-//! sandboxes' one user, so owners, set-id bits, devices and extended attributes are dropped.
+//! Every write goes through a handle on the new folder, which no path can leave. Everything belongs to the sandboxes'
+//! one user, so owners, set-id bits, devices and extended attributes are dropped.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -16,17 +16,17 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, Timespec, Timestamps, Uid, XattrF
 
 use crate::api::{Digest, Error, Result};
 use crate::image::layer::{self, Entry, Kind};
-use crate::image::{Image, Meter};
+use crate::image::{Image, ProgressMeter};
 
 /// The most that is read of an image's /etc/passwd or /etc/group.
-const MAX_ACCOUNTS: u64 = 4 << 20;
+const MAX_ACCOUNT_FILE_BYTES: u64 = 4 << 20;
 
-pub fn is_done(image: &Image) -> bool {
+pub fn is_unpacked(image: &Image) -> bool {
     image.layers.iter().all(|layer| image.library.unpacked(layer).exists())
 }
 
-/// Blocks.
-pub fn unpack(image: &Image, owner: (u32, u32), meter: &Meter) -> Result<()> {
+/// Unpacks the layers of an image that are not unpacked yet. This call blocks.
+pub fn unpack(image: &Image, owner: (u32, u32), meter: &ProgressMeter) -> Result<()> {
     let library = &image.library;
     let is_missing = |layer: &&Digest| !library.unpacked(layer).exists();
     meter.begin(
@@ -35,9 +35,10 @@ pub fn unpack(image: &Image, owner: (u32, u32), meter: &Meter) -> Result<()> {
     );
     let scratch = library.scratch()?;
     for layer in image.layers.iter().filter(is_missing) {
-        let (folder, place) = (scratch.path.join(layer.hex()), library.unpacked(layer));
+        let folder = scratch.path.join(layer.hex());
+        let place = library.unpacked(layer);
         let unpack = || {
-            if extract(meter.over(File::open(library.layer(layer))?), &folder, owner)? != *layer {
+            if extract(meter.reader(File::open(library.layer(layer))?), &folder, owner)? != *layer {
                 return Err(io::Error::other("it has changed on disk"));
             }
             rustix::fs::syncfs(File::open(&folder)?)?;
@@ -66,6 +67,7 @@ fn extract(archive: impl Read, folder: &Path, (user, group): (u32, u32)) -> io::
     tree.close().map(|()| digest)
 }
 
+/// The folder that one layer is being unpacked into.
 struct Tree {
     root: Dir,
     owner: (Option<Uid>, Option<Gid>),
@@ -83,7 +85,7 @@ impl Tree {
             (Kind::Folder | Kind::Opaque, Some(found)) if found.is_dir() => {}
             // A whiteout hides only what is below this layer.
             (Kind::Whiteout, Some(found)) => {
-                return if found.is_dir() { self.hide_below(path) } else { Ok(()) };
+                return if found.is_dir() { self.mark_opaque(path) } else { Ok(()) };
             }
             (_, Some(found)) if found.is_dir() => {
                 parent.remove_dir_all(name)?;
@@ -91,9 +93,9 @@ impl Tree {
             }
             (_, Some(_)) => {
                 parent.remove_file(name)?;
-                // What was deleted and made again has nothing of the old one in it.
+                // A folder that was deleted and created again has none of its old content.
                 if kind == Kind::Folder {
-                    self.hide_below(path)?;
+                    self.mark_opaque(path)?;
                 }
             }
             (_, None) => {}
@@ -104,7 +106,7 @@ impl Tree {
                 self.folders.insert(path.into(), (mode & 0o1777, modified));
                 return Ok(());
             }
-            Kind::Opaque => return self.hide_below(path),
+            Kind::Opaque => return self.mark_opaque(path),
             Kind::HardLink(original) => return self.root.hard_link(original, &parent, name),
             Kind::File => {
                 let mut file =
@@ -117,10 +119,10 @@ impl Tree {
                 rustix::fs::mknodat(&parent, name, FileType::CharacterDevice, Mode::empty(), 0)?;
             }
         }
-        self.stamp(&parent, name.as_ref(), modified)
+        self.set_owner_and_time(&parent, name.as_ref(), modified)
     }
 
-    /// Opens a folder, and makes it and those above it where the archive left them out.
+    /// Opens a folder. Creates the folder and its parents where the archive left them out.
     fn folder(&mut self, path: &Path) -> io::Result<Dir> {
         let unknown: Vec<_> =
             path.ancestors().take_while(|above| !self.folders.contains_key(*above)).collect();
@@ -131,12 +133,12 @@ impl Tree {
         self.root.open_dir_nofollow(Path::new(".").join(path))
     }
 
-    fn hide_below(&mut self, path: &Path) -> io::Result<()> {
+    fn mark_opaque(&mut self, path: &Path) -> io::Result<()> {
         let folder = crate::disk::open_folder(self.folder(path)?, ".")?;
         Ok(rustix::fs::fsetxattr(folder, "user.overlay.opaque", b"y", XattrFlags::empty())?)
     }
 
-    fn stamp(&self, parent: impl AsFd, name: &Path, modified: u64) -> io::Result<()> {
+    fn set_owner_and_time(&self, parent: impl AsFd, name: &Path, modified: u64) -> io::Result<()> {
         let time = Timespec { tv_sec: modified.try_into().unwrap_or(0), tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
         rustix::fs::chownat(&parent, name, self.owner.0, self.owner.1, AtFlags::SYMLINK_NOFOLLOW)?;
@@ -147,20 +149,21 @@ impl Tree {
         self.folders.iter().rev().try_for_each(|(path, &(mode, modified))| {
             let folder =
                 crate::disk::open_folder(self.root.open_dir_nofollow(Path::new(".").join(path))?, ".")?;
-            self.stamp(&folder, ".".as_ref(), modified)?;
+            self.set_owner_and_time(&folder, ".".as_ref(), modified)?;
             Ok(rustix::fs::fchmod(folder, Mode::from_raw_mode(mode))?)
         })
     }
 }
 
-/// The topmost /etc/`name` that the layers have, or nothing.
+/// Returns the topmost /etc/`name` that the layers have, or an empty string.
 pub fn account_file(image: &Image, name: &str) -> String {
     let path = Path::new("etc").join(name);
     let layers = image.layers.iter().rev().flat_map(|layer| File::open(image.library.unpacked(layer)));
     let top = layers.map(Dir::from_std_file).find(|layer| layer.symlink_metadata(&path).is_ok());
     let mut text = Vec::new();
     if let Some(file) = top.filter(|layer| layer.is_file(&path)).and_then(|layer| layer.open(&path).ok()) {
-        let _ = file.take(MAX_ACCOUNTS).read_to_end(&mut text);
+        // An unreadable file counts as an empty one, and the lookup of the user then reports what is missing.
+        let _ = file.take(MAX_ACCOUNT_FILE_BYTES).read_to_end(&mut text);
     }
     String::from_utf8_lossy(&text).into_owned()
 }
@@ -176,7 +179,7 @@ mod tests {
 
     fn extracted(entries: &[(&str, EntryType, &str)], folder: &Path) -> io::Result<Digest> {
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        extract(&layer::forged(entries)[..], folder, owner)
+        extract(&layer::raw_archive(entries)[..], folder, owner)
     }
 
     #[test]
@@ -202,26 +205,27 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn no_archive_touches_anything_outside(
-            entries in prop::collection::vec(
-                ("(a|b|\\.\\.|\\.wh\\.a)(/(a|b|canary)){0,2}", 0..4usize, "(\\.\\.|a|\\.\\./canary|OUT|OUT/canary)"),
-                1..6,
-            ),
-        ) {
-            let scratch = tempfile::tempdir().unwrap();
-            let (top, canary) = (scratch.path().join("layer"), scratch.path().join("canary"));
-            fs::write(&canary, "alive").unwrap();
-            let state = || fs::metadata(&canary).map(|file| (file.ctime_nsec(), file.mode(), file.nlink(), file.len())).unwrap();
-            let before = state();
-            let targets: Vec<_> = entries.iter().map(|entry| entry.2.replace("OUT", scratch.path().to_str().unwrap())).collect();
-            let kinds = [Regular, Directory, Symlink, Link];
-            let entries = entries.iter().zip(&targets).map(|((path, kind, _), target)| (&path[..], kinds[*kind], &target[..]));
-            let _ = extracted(&entries.collect::<Vec<_>>(), &top);
-            crate::disk::remove(&top).unwrap();
-            prop_assert_eq!((state(), fs::read_dir(scratch.path()).unwrap().count()), (before, 1));
+            #[test]
+            fn no_archive_touches_anything_outside(
+                entries in prop::collection::vec(
+                    ("(a|b|\\.\\.|\\.wh\\.a)(/(a|b|canary)){0,2}", 0..4usize, "(\\.\\.|a|\\.\\./canary|OUT|OUT/canary)"),
+                    1..6,
+                ),
+            ) {
+                let scratch = tempfile::tempdir().unwrap();
+                let top = scratch.path().join("layer");
+    let canary = scratch.path().join("canary");
+                fs::write(&canary, "alive").unwrap();
+                let state = || fs::metadata(&canary).map(|file| (file.ctime_nsec(), file.mode(), file.nlink(), file.len())).unwrap();
+                let before = state();
+                let targets: Vec<_> = entries.iter().map(|entry| entry.2.replace("OUT", scratch.path().to_str().unwrap())).collect();
+                let kinds = [Regular, Directory, Symlink, Link];
+                let entries = entries.iter().zip(&targets).map(|((path, kind, _), target)| (&path[..], kinds[*kind], &target[..]));
+                let _ = extracted(&entries.collect::<Vec<_>>(), &top);
+                crate::disk::remove(&top).unwrap();
+                prop_assert_eq!((state(), fs::read_dir(scratch.path()).unwrap().count()), (before, 1));
+            }
         }
-    }
 }

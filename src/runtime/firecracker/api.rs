@@ -1,6 +1,6 @@
-//! The requests that Firecracker is sent. Its answers are untrusted: a guest may have taken it over.
+//! Sends requests to Firecracker's API. Its answers are untrusted: a guest may have taken it over.
 //!
-//! None adds a network device, and none names a path outside the machine's own folder.
+//! No request adds a network device, or names a path outside the machine's own folder.
 
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
@@ -19,9 +19,9 @@ pub enum Request {
     BootSource { kernel_image_path: &'static str, initrd_path: &'static str, boot_args: String },
     Drive { drive_id: &'static str, path_on_host: &'static str, is_root_device: bool, is_read_only: bool },
     Vsock { guest_cid: u32, uds_path: &'static str },
-    Act { action_type: Action },
-    Become { state: State },
-    Save { snapshot_type: Extent, snapshot_path: &'static str, mem_file_path: &'static str },
+    Action { action_type: Action },
+    SetState { state: VmState },
+    Save { snapshot_type: SnapshotType, snapshot_path: &'static str, mem_file_path: &'static str },
     Load { snapshot_path: &'static str, mem_backend: Memory, track_dirty_pages: bool, resume_vm: bool },
 }
 
@@ -31,13 +31,13 @@ pub enum Action {
 }
 
 #[derive(Serialize)]
-pub enum State {
+pub enum VmState {
     Paused,
     Resumed,
 }
 
 #[derive(Serialize)]
-pub enum Extent {
+pub enum SnapshotType {
     Full,
     /// Only the pages that were written since the boot, the load or the last save.
     Diff,
@@ -55,22 +55,22 @@ struct Fault {
 }
 
 impl Request {
-    /// Its method and its path.
+    /// Returns the request's HTTP method and path.
     pub fn route(&self) -> (&'static str, String) {
         let path = match self {
-            Self::Become { .. } => return ("PATCH", "/vm".into()),
+            Self::SetState { .. } => return ("PATCH", "/vm".into()),
             Self::Drive { drive_id, .. } => &format!("/drives/{drive_id}"),
             Self::Machine { .. } => "/machine-config",
             Self::BootSource { .. } => "/boot-source",
             Self::Vsock { .. } => "/vsock",
-            Self::Act { .. } => "/actions",
+            Self::Action { .. } => "/actions",
             Self::Save { .. } => "/snapshot/create",
             Self::Load { .. } => "/snapshot/load",
         };
         ("PUT", path.into())
     }
 
-    /// The inner error is Firecracker's own refusal, fit to be shown.
+    /// Sends the request. The inner error is Firecracker's own refusal, made safe to show.
     pub async fn send(
         &self,
         socket: UnixStream,
@@ -89,6 +89,6 @@ impl Request {
             };
             Ok(if head.status.is_success() { Ok(()) } else { Err(printable(&abridged(&cause(), 600))) })
         };
-        crate::wire::beside(exchange, connection).await
+        crate::wire::with_background(exchange, connection).await
     }
 }

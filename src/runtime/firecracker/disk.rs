@@ -1,18 +1,22 @@
-//! Sparse files: a machine's writable disk, and copies of that and of its memory.
+//! Formats and copies sparse files: a machine's writable disk, and the saved copies of its disk and memory.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::api::{Error, Result};
+use crate::util::program;
 
-/// One disk is in use for minutes or hours, and a crash of its machine is the end of it. So it has no
-/// journal and no spare superblocks, and next to nothing is written until the guest does.
+const MKFS_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+
+/// The options of mkfs.ext4. A disk is in use for minutes or hours, and does not outlive a crash of its machine. So it
+/// has no journal and no spare superblocks, and next to nothing is written until the guest writes.
 const FORMAT: [&str; 14] = [
     "-qF",
     "-b",
@@ -30,7 +34,8 @@ const FORMAT: [&str; 14] = [
     "--",
 ];
 
-pub fn formatter() -> Result<PathBuf> {
+/// Returns the path of mkfs.ext4.
+pub fn mkfs() -> Result<PathBuf> {
     let places = ["/usr/sbin", "/sbin", "/usr/bin"].map(|folder| Path::new(folder).join("mkfs.ext4"));
     let found = places.into_iter().find(|place| place.exists());
     found.ok_or_else(|| {
@@ -38,36 +43,39 @@ pub fn formatter() -> Result<PathBuf> {
     })
 }
 
-/// The most that a machine can make the host store. It leaves room for the file system's own tables, and
-/// for a sandbox to pass its limit and be told so.
+/// Returns the size of the disk, which is the most that a machine can make the host store. The size leaves room for the
+/// file system's own tables, and for a sandbox to pass its limit and be told so.
 pub fn size_for(disk_bytes: u64) -> u64 {
     (disk_bytes + disk_bytes / 16 + (64 << 20)).next_multiple_of(1 << 20)
 }
 
-/// Blocks.
-pub fn format(formatter: &Path, disk: &File, size: u64) -> io::Result<()> {
+/// Makes an ext4 file system of `size` bytes in the file. This call blocks.
+pub fn format(mkfs: &Path, disk: &File, size: u64) -> io::Result<()> {
     disk.set_len(size)?;
-    let mut command = Command::new(formatter);
-    let output = command.args(FORMAT).arg("/dev/stdin").stdin(Stdio::from(disk.try_clone()?)).output()?;
-    match output.status.success() {
-        true => Ok(()),
-        false => {
-            Err(io::Error::other(format!("mkfs.ext4: {}", String::from_utf8_lossy(&output.stderr).trim())))
-        }
+    let mut command = Command::new(mkfs);
+    command.args(FORMAT).arg("/dev/stdin").stdin(Stdio::from(disk.try_clone()?));
+    let output = program::output(&mut command, MKFS_TIMEOUT)?;
+    if !output.status.success() {
+        return Err(io::Error::other(format!(
+            "mkfs.ext4: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
     }
+    Ok(())
 }
 
-/// A path to a file that may have lost its name.
-pub fn by_handle(file: &File) -> String {
+/// Returns a path to an open file, which works even if the file has been unlinked.
+pub fn proc_fd_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-/// Blocks. Holes stay holes, and where the file system can share blocks, nothing is copied.
+/// Copies a file. Holes stay holes, and where the file system can share blocks, nothing is copied. This call blocks.
 pub fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
     if rustix::fs::ioctl_ficlone(to, from).is_ok() {
         return Ok(());
     }
-    let (size, mut end) = (from.metadata()?.len(), 0);
+    let size = from.metadata()?.len();
+    let mut end = 0;
     to.set_len(size)?;
     while end < size {
         let start = match rustix::fs::seek(from, SeekFrom::Data(end)) {
@@ -90,11 +98,14 @@ mod tests {
 
     #[test]
     fn a_copy_has_every_byte_and_stays_sparse() {
-        let (from, to) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        let from = tempfile::tempfile().unwrap();
+        let to = tempfile::tempfile().unwrap();
         from.set_len(9 << 20).unwrap();
-        [0, 4095, 5 << 20].into_iter().for_each(|at| from.write_all_at(b"data", at).unwrap());
+        for at in [0, 4095, 5 << 20] {
+            from.write_all_at(b"data", at).unwrap();
+        }
         copy(&from, &to).unwrap();
-        assert!(std::fs::read(by_handle(&from)).unwrap() == std::fs::read(by_handle(&to)).unwrap());
+        assert!(std::fs::read(proc_fd_path(&from)).unwrap() == std::fs::read(proc_fd_path(&to)).unwrap());
         assert!(to.metadata().unwrap().blocks() * 512 < 1 << 20);
     }
 }

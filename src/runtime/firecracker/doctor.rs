@@ -1,4 +1,4 @@
-//! What `doctor` says of Firecracker, KVM and the kernel for machines.
+//! Checks Firecracker, KVM and the machines' kernel for `fumehood doctor`.
 
 use super::disk;
 use super::installation::{self, Installation};
@@ -8,7 +8,8 @@ use crate::image::Library;
 
 const BUILD: &str = "Run `fumehood template build --runtime firecracker`";
 
-/// The runtime is optional, so nothing here fails. If the config needs it, the trial sandbox does.
+/// Returns the findings. The runtime is optional, so no finding is a failure. If the config needs the runtime, the
+/// health check's sandbox fails.
 pub async fn probe(caller: &Caller, library: &Library) -> Vec<Check> {
     let check = |name, finding: Result<String, String>| match finding {
         Ok(detail) => Check::new(name, CheckStatus::Ok, detail),
@@ -21,10 +22,10 @@ pub async fn probe(caller: &Caller, library: &Library) -> Vec<Check> {
         Err(error) => return vec![kvm, check("firecracker", Err(error.message))],
     };
     let found =
-        disk::formatter().map(|_| format!("{} at {}", installation.version, installation.binary.display()));
+        disk::mkfs().map(|_| format!("{} at {}", installation.version, installation.binary.display()));
     let jailer = installation.jailer.as_ref().map(|jailer| jailer.display().to_string());
     let kernel = match Kernel::of(library) {
-        Some(kernel) if kernel.is_proven() => Ok(format!("Linux {}", kernel.release)),
+        Some(kernel) if kernel.has_booted() => Ok(format!("Linux {}", kernel.release)),
         Some(kernel) => {
             Err(format!("Linux {} has never booted. {BUILD}, with --kernel for another", kernel.release))
         }

@@ -1,24 +1,26 @@
-//! Finding Firecracker, its jailer and KVM, and the remedy for each that is missing.
+//! Finds Firecracker, its jailer and KVM, and gives the remedy for each that is missing.
 
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::Access;
 
 use crate::api::{Caller, Error, Result, abridged, printable};
-use crate::runtime::is_older;
-use crate::util::lock;
+use crate::runtime::version::is_older;
+use crate::util::{lock, program};
 
-const BINARY: &str = "FUMEHOOD_FIRECRACKER";
-/// Replaces /dev/kvm in the check that comes before a start, and nowhere else.
+const BINARY_VARIABLE: &str = "FUMEHOOD_FIRECRACKER";
+/// Names a device that replaces /dev/kvm in the check before a start, and nowhere else.
 const DEVICE: &str = "FUMEHOOD_KVM";
-const PATIENCE: &str = "FUMEHOOD_BOOT_SECONDS";
-pub const VARIABLES: [&str; 3] = [BINARY, DEVICE, PATIENCE];
+const TIMEOUT_VARIABLE: &str = "FUMEHOOD_BOOT_SECONDS";
+pub const VARIABLES: [&str; 3] = [BINARY_VARIABLE, DEVICE, TIMEOUT_VARIABLE];
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Before it, a restored guest's own connections could hang.
+/// The oldest Firecracker that works. In earlier versions, a restored guest's own connections could hang.
 const OLDEST: [u32; 3] = [1, 16, 1];
 const INSTALL: &str = "Put `firecracker` and `jailer` from https://github.com/firecracker-microvm/firecracker/releases \
                        in /usr/local/bin, or name the first in FUMEHOOD_FIRECRACKER";
@@ -27,10 +29,10 @@ const INSTALL: &str = "Put `firecracker` and `jailer` from https://github.com/fi
 pub struct Installation {
     pub binary: PathBuf,
     pub version: String,
-    /// Or why it is not used.
+    /// The jailer's path, or the reason why the jailer is not used.
     pub jailer: std::result::Result<PathBuf, String>,
     /// How long a boot, or a request to the monitor, may take.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Installation {
@@ -43,14 +45,16 @@ impl Installation {
                 binary.display()
             )));
         }
-        let seconds = caller.variable(PATIENCE).map_or(Ok(20), str::parse::<u16>).map_err(|_| {
-            Error::invalid(format!("{PATIENCE} must be a whole number of seconds. The user must correct it"))
+        let seconds = caller.variable(TIMEOUT_VARIABLE).map_or(Ok(20), str::parse::<u16>).map_err(|_| {
+            Error::invalid(format!(
+                "{TIMEOUT_VARIABLE} must be a whole number of seconds. The user must correct it"
+            ))
         })?;
         Ok(Self {
             jailer: jailer_for(&binary),
             binary,
             version,
-            patience: Duration::from_secs(seconds.into()),
+            timeout: Duration::from_secs(seconds.into()),
         })
     }
 
@@ -62,11 +66,14 @@ impl Installation {
     }
 }
 
-/// `PATH` is not searched: it may hold a folder of the project's, and the daemon may be root.
+/// Returns the path of the binary. `PATH` is not searched: it may hold a folder of the project's, and the daemon may be
+/// root.
 fn locate(caller: &Caller) -> Result<PathBuf> {
-    if let Some(named) = caller.variable(BINARY).map(|named| caller.expand(named)) {
+    if let Some(named) = caller.variable(BINARY_VARIABLE).map(|named| caller.expand(named)) {
         return Some(named).filter(|named| named.is_absolute() && named.is_file()).ok_or_else(|| {
-            Error::unavailable(format!("{BINARY} is not the whole path of a file. The user must correct it"))
+            Error::unavailable(format!(
+                "{BINARY_VARIABLE} is not the whole path of a file. The user must correct it"
+            ))
         });
     }
     let folders = ["~/.local/bin", "~/bin", "/usr/local/bin", "/usr/local/sbin", "/usr/bin", "/usr/sbin"];
@@ -83,12 +90,12 @@ async fn version_of(binary: &Path) -> Result<String> {
     if let Some((.., version)) = lock(&LAST).as_ref().filter(|last| last.0 == binary && last.1 == modified) {
         return Ok(version.clone());
     }
-    let mut command = tokio::process::Command::new(binary);
-    let asked = command.arg("--version").stdin(Stdio::null()).kill_on_drop(true).output();
-    let said = match tokio::time::timeout(Duration::from_secs(10), asked).await {
-        Ok(Ok(output)) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "no answer".into(),
+    let mut command = Command::new(binary);
+    command.arg("--version").stdin(Stdio::null());
+    let said = match program::output_async(&mut command, VERSION_TIMEOUT).await {
+        Ok(output) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => "no answer".into(),
+        Err(error) => error.to_string(),
     };
     let version = said
         .strip_prefix("Firecracker v")
@@ -104,7 +111,7 @@ async fn version_of(binary: &Path) -> Result<String> {
     Ok(version.into())
 }
 
-/// A release names the two alike, as in `firecracker-v1.16.1-x86_64`.
+/// Finds the jailer beside the binary. A release gives both the same suffix, as in `firecracker-v1.16.1-x86_64`.
 fn jailer_for(binary: &Path) -> std::result::Result<PathBuf, String> {
     let beside = |binary: PathBuf| {
         let ending = binary.file_name()?.to_str()?.strip_prefix("firecracker")?;
@@ -117,7 +124,7 @@ fn jailer_for(binary: &Path) -> std::result::Result<PathBuf, String> {
     found.ok_or_else(|| format!("there is no `jailer` beside {}", binary.display()))
 }
 
-/// The device, if this user may open it.
+/// Returns the KVM device, if this user may open it.
 pub fn kvm(caller: &Caller) -> Result<&str> {
     let device = caller.variable(DEVICE).unwrap_or("/dev/kvm");
     match rustix::fs::access(device, Access::READ_OK | Access::WRITE_OK) {

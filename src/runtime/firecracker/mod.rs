@@ -1,7 +1,7 @@
-//! Sandboxes in Firecracker microVMs, each with a kernel of its own and no network device.
+//! Runs sandboxes in Firecracker microVMs, each with a kernel of its own and no network device.
 //!
-//! The first machine of a template boots, and is saved before anything of a sandbox's is in it. Later ones
-//! are restored from that. No file of a machine's is ever mounted or parsed on the host.
+//! The first machine of a template boots, and is saved before anything of a sandbox's is in it. Later machines are
+//! restored from that boot snapshot. No file of a machine's is ever mounted or parsed on the host.
 
 mod api;
 mod disk;
@@ -23,66 +23,67 @@ pub use self::doctor::probe;
 use self::installation::Installation;
 pub use self::installation::VARIABLES;
 use self::kernel::{Kernel, Origin};
-use self::machine::Vm;
+use self::machine::{Launcher, Vm};
 use self::monitor::failed;
-use self::saved::{Booted, Maker};
-use super::keeper::Keepers;
-use super::{Machine, Probation, Runtime, Seat, Spec, Started, guest_binary};
+use self::saved::BootSnapshot;
+use super::guest::{boot_config, guest_binary};
+use super::shim::Shims;
+use super::{Machine, MachineSpec, PendingChange, Runtime, Started, WorkspaceMount};
 use crate::api::{Caller, EnforcedLimits, Error, Isolation, Result, RuntimeChoice};
-use crate::image::{Fitted, Image, Library, Meter, Template};
+use crate::image::{ConfiguredImage, Image, Library, ProgressMeter, Template};
 use crate::util::blocking;
 use crate::wire;
-use crate::wire::machine::{Abilities, Setup};
+use crate::wire::machine::{KernelFeatures, Setup};
 
 pub struct Firecracker {
-    installation: Installation,
+    launcher: Launcher,
     caller: Caller,
     library: Library,
-    keepers: Arc<Keepers>,
 }
 
 impl Firecracker {
-    pub async fn find(caller: &Caller, library: Library, keepers: Arc<Keepers>) -> Result<Self> {
+    pub async fn find(caller: &Caller, library: Library, shims: Arc<Shims>) -> Result<Self> {
         installation::kvm(caller)?;
-        Ok(Self { installation: Installation::find(caller).await?, caller: caller.clone(), library, keepers })
+        let launcher = Launcher { installation: Installation::find(caller).await?, shims };
+        Ok(Self { launcher, caller: caller.clone(), library })
     }
 
-    /// Whether a machine has booted here, so that the user may be counting on it.
+    /// Returns whether a machine has booted here, so that the user may be counting on Firecracker.
     pub fn is_expected(library: &Library) -> bool {
         Kernel::has_any_booted(library)
     }
 
-    fn maker(&self) -> Maker {
-        Maker::here(&self.installation.version)
+    async fn replace_kernel(&self, origin: Origin, meter: &ProgressMeter) -> Result<kernel::PendingKernel> {
+        let library = self.library.clone();
+        let caller = self.caller.clone();
+        let meter = meter.clone();
+        blocking(move || Kernel::replace(&library, &origin, &caller, &meter)).await
     }
 
-    async fn adopt(&self, origin: Origin, meter: &Meter) -> Result<kernel::Probation> {
-        let (library, caller, meter) = (self.library.clone(), self.caller.clone(), meter.clone());
-        blocking(move || Kernel::adopt(&library, &origin, &caller, &meter)).await
-    }
-
-    /// With a warning, if later machines will be slow to start.
-    async fn afresh(
+    /// Restores the template's boot snapshot, or else boots a machine and saves one. Also returns a warning if later
+    /// machines will be slow to start.
+    async fn start_new(
         &self,
-        spec: &Spec<'_>,
+        spec: &MachineSpec<'_>,
         image: &Image,
         setup: Setup,
-    ) -> Result<((Vm, Abilities), Option<String>)> {
+    ) -> Result<((Vm, KernelFeatures), Option<String>)> {
         static GUEST_DIGEST: LazyLock<blake3::Hash> = LazyLock::new(|| blake3::hash(&guest_binary()));
         let kernel = Kernel::of(&self.library).ok_or_else(|| failed("its kernel has gone"))?;
-        let all = wire::encode(&(&setup, &kernel, self.maker(), GUEST_DIGEST.as_bytes()))
+        let all = wire::encode(&(&setup, &kernel, self.launcher.manifest(), GUEST_DIGEST.as_bytes()))
             .map_err(Error::internal)?;
-        let booted = Booted::of(&self.library.for_machines(&image.id), &all);
-        if kernel.is_proven() && booted.mark_used() {
-            match Vm::restore(self, spec.id, root::place(image), &booted.0, &setup).await {
+        let boot_snapshot = BootSnapshot::of(&self.library.for_machines(&image.id), &all);
+        if kernel.has_booted() && boot_snapshot.mark_used() {
+            match Vm::restore(&self.launcher, spec.id, root::place(image), &boot_snapshot.0, &setup).await {
                 Ok(restored) => return Ok((restored, None)),
-                // If the fault is not the saved machine's, the boot meets it too.
-                Err(_) => booted.discard(),
+                // If the snapshot is not at fault, the boot meets the same error.
+                Err(_) => boot_snapshot.discard(),
             }
         }
-        let (vm, abilities) = Vm::boot(self, spec.id, root::place(image), kernel.clone(), setup).await?;
-        kernel.mark_proven();
-        match self.keep_booted(&vm, booted).await {
+        let (vm, abilities) =
+            Vm::boot(&self.launcher, spec.id, root::place(image), kernel.clone(), setup).await?;
+        kernel.mark_booted();
+        match self.cache_boot_snapshot(&vm, boot_snapshot).await {
             Err(error) if vm.has_ended() => Err(error),
             kept => {
                 let warning = |error: Error| {
@@ -93,40 +94,42 @@ impl Firecracker {
         }
     }
 
-    async fn keep_booted(&self, vm: &Vm, booted: Booted) -> Result<()> {
-        // Of many that boot at once, one is enough.
-        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let Some(_turn) = TURN.try_lock().ok().filter(|_| !booted.0.exists()) else { return Ok(()) };
+    async fn cache_boot_snapshot(&self, vm: &Vm, boot_snapshot: BootSnapshot) -> Result<()> {
+        // When many machines boot at once, only one needs to be saved.
+        static SAVING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let Some(_saving) = SAVING.try_lock().ok().filter(|_| !boot_snapshot.0.exists()) else {
+            return Ok(());
+        };
         let scratch = self.library.scratch()?;
         Machine::save(vm, &scratch.path).await?;
-        blocking(move || booted.take(&scratch.path).map_err(failed)).await
+        blocking(move || boot_snapshot.insert(&scratch.path).map_err(failed)).await
     }
 
     async fn resume(
         &self,
-        spec: &Spec<'_>,
+        spec: &MachineSpec<'_>,
         image: &Image,
         folder: &Path,
         setup: &Setup,
-    ) -> Result<(Vm, Abilities)> {
-        self.maker().check(folder)?;
-        let restored = Vm::restore(self, spec.id, root::place(image), folder, setup).await;
+    ) -> Result<(Vm, KernelFeatures)> {
+        self.launcher.manifest().check(folder)?;
+        let restored = Vm::restore(&self.launcher, spec.id, root::place(image), folder, setup).await;
         restored.map_err(|error| saved::unrestorable(&error.message))
     }
 }
 
-fn setup(spec: &Spec<'_>, fitted: &Fitted) -> Setup {
+fn setup(spec: &MachineSpec<'_>, configured: &ConfiguredImage) -> Setup {
     let limits = spec.limits;
     Setup {
-        boot: super::boot_of(Some(fitted), limits, false),
-        env: fitted.env.clone().into_iter().collect(),
+        boot: boot_config(Some(configured), limits),
+        env: configured.env.clone().into_iter().collect(),
         cpu_millis: limits.cpus.share_of(Duration::from_secs(1)).as_millis().try_into().unwrap_or(u64::MAX),
-        is_workspace_sealed: matches!(spec.seat, Seat::Sealed),
+        is_workspace_sealed: matches!(spec.workspace_mount, WorkspaceMount::Sealed),
     }
 }
 
-impl Probation for kernel::Probation {
-    fn pass(self: Box<Self>) {
+impl PendingChange for kernel::PendingKernel {
+    fn commit(self: Box<Self>) {
         self.keep();
     }
 }
@@ -137,7 +140,7 @@ impl Runtime for Firecracker {
         RuntimeChoice::Firecracker
     }
 
-    fn shelf(&self) -> String {
+    fn image_store(&self) -> String {
         self.name().to_string()
     }
 
@@ -145,10 +148,14 @@ impl Runtime for Firecracker {
         false
     }
 
-    async fn equip(&self, kernel: Option<PathBuf>, meter: &Meter) -> Result<Option<Box<dyn Probation>>> {
-        let is_due = || !Kernel::of(&self.library).is_some_and(|kernel| kernel.is_proven());
+    async fn install_kernel(
+        &self,
+        kernel: Option<PathBuf>,
+        meter: &ProgressMeter,
+    ) -> Result<Option<Box<dyn PendingChange>>> {
+        let is_due = || !Kernel::of(&self.library).is_some_and(|kernel| kernel.has_booted());
         match kernel.map(Origin::File).or_else(|| is_due().then_some(Origin::Distribution)) {
-            Some(origin) => Ok(Some(Box::new(self.adopt(origin, meter).await?))),
+            Some(origin) => Ok(Some(Box::new(self.replace_kernel(origin, meter).await?))),
             None => Ok(None),
         }
     }
@@ -157,23 +164,27 @@ impl Runtime for Firecracker {
         Ok(root::place(image).exists() && Kernel::of(&self.library).is_some())
     }
 
-    async fn install(&self, image: &Arc<Image>, meter: &Meter) -> Result<()> {
+    async fn install(&self, image: &Arc<Image>, meter: &ProgressMeter) -> Result<()> {
         if Kernel::of(&self.library).is_none() {
-            self.adopt(Origin::Host, meter).await?.keep();
+            self.replace_kernel(Origin::Host, meter).await?.keep();
         }
-        let (image, meter) = (image.clone(), meter.clone());
+        let image = image.clone();
+        let meter = meter.clone();
         blocking(move || if root::place(&image).exists() { Ok(()) } else { root::build(&image, &meter) })
             .await
     }
 
-    async fn start(&self, spec: &Spec<'_>) -> Result<Started> {
-        let (Template::Image(fitted), Seat::Empty | Seat::Sealed) = (spec.template, spec.seat) else {
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Started> {
+        let (Template::Image(configured), WorkspaceMount::Empty | WorkspaceMount::Sealed) =
+            (spec.template, spec.workspace_mount)
+        else {
             return Err(Error::internal("a virtual machine needs an image, and shares no folder"));
         };
-        let (setup, limits) = (setup(spec, fitted), spec.limits);
+        let setup = setup(spec, configured);
+        let limits = spec.limits;
         let ((vm, abilities), warning) = match spec.saved {
-            Some(folder) => (self.resume(spec, &fitted.image, folder, &setup).await?, None),
-            None => self.afresh(spec, &fitted.image, setup).await?,
+            Some(folder) => (self.resume(spec, &configured.image, folder, &setup).await?, None),
+            None => self.start_new(spec, &configured.image, setup).await?,
         };
         Ok(Started {
             machine: Box::new(vm),
@@ -186,7 +197,7 @@ impl Runtime for Firecracker {
                 ttl_seconds: limits.ttl_seconds,
             },
             reserves_ports: !abilities.has_tun,
-            warnings: self.installation.warning().into_iter().chain(warning).collect(),
+            warnings: self.launcher.installation.warning().into_iter().chain(warning).collect(),
         })
     }
 }

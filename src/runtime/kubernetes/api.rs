@@ -1,4 +1,4 @@
-//! Calls to one namespace of an API server, and what to tell whoever it refuses.
+//! Calls one namespace of an API server, and turns its refusals into remedies.
 
 use std::fmt::{self, Debug};
 use std::sync::Mutex;
@@ -19,7 +19,7 @@ use crate::util::{blocking, lock};
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Api {
-    /// With the fingerprint of the kubeconfig that it is from.
+    /// The client, with the fingerprint of the kubeconfig that it was made from.
     client: Mutex<(Client, blake3::Hash)>,
     name: String,
 }
@@ -38,22 +38,23 @@ impl Api {
         })
     }
 
-    /// Takes up a new login, if the kubeconfig has changed or a plugin's certificate has run out. One for another
-    /// address is passed over, since the pods are still at this one.
+    /// Logs in again if the kubeconfig has changed or a plugin's certificate has expired. A login for another address
+    /// is ignored, since the pods are still at this address.
     pub async fn renew(&self, destination: &Destination) -> Result<()> {
-        let is_over = self.client().valid_until().is_some_and(|end| end < Timestamp::now());
+        let has_expired = self.client().valid_until().is_some_and(|end| end < Timestamp::now());
         if destination.to_string() == self.name
-            && (is_over || lock(&self.client).1 != destination.fingerprint)
+            && (has_expired || lock(&self.client).1 != destination.fingerprint)
         {
             let client = log_in(destination).await?;
-            self.prove(kube::Api::default_namespaced(client.clone())).await?;
+            self.check_permissions(kube::Api::default_namespaced(client.clone())).await?;
             *lock(&self.client) = (client, destination.fingerprint);
         }
         Ok(())
     }
 
-    /// That a login can do what running sandboxes depend on. Rights are checked before a pod is looked for.
-    async fn prove(&self, pods: kube::Api<Pod>) -> Result<()> {
+    /// Checks that a login can do what running sandboxes depend on. The API server checks rights before it looks for a
+    /// pod.
+    async fn check_permissions(&self, pods: kube::Api<Pod>) -> Result<()> {
         const ABSENT: &str = "fumehood-absent";
         self.call("list pods", pods.list_metadata(&ListParams::default().limit(1))).await?;
         self.try_to("exec in a pod", &[404], pods.get_subresource("exec", ABSENT)).await?;
@@ -68,7 +69,7 @@ impl Api {
         kube::Api::default_namespaced(self.client())
     }
 
-    /// Those of the agent-sandbox project.
+    /// Returns the API of the agent-sandbox project's Sandbox resources.
     pub fn sandboxes(&self) -> kube::Api<DynamicObject> {
         let kind = GroupVersionKind::gvk("agents.x-k8s.io", "v1beta1", "Sandbox");
         kube::Api::default_namespaced_with(
@@ -77,54 +78,55 @@ impl Api {
         )
     }
 
-    /// `None` if the answer has one of the `expected` status codes.
+    /// Runs a call with a timeout. Returns `None` if the answer has one of the `expected` status codes.
     pub async fn try_to<T>(
         &self,
-        doing: &str,
+        action: &str,
         expected: &[u16],
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<Option<T>> {
         match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(answer)) => Ok(Some(answer)),
             Ok(Err(kube::Error::Api(status))) if expected.contains(&status.code) => Ok(None),
-            Ok(Err(kube::Error::Api(status))) => Err(self.refusal(doing, status.code, &status.message)),
-            // Its own words would quote what the plugin printed.
+            Ok(Err(kube::Error::Api(status))) => Err(self.refusal(action, status.code, &status.message)),
+            // The error's own text would quote what the plugin printed.
             Ok(Err(kube::Error::Auth(_))) => Err(no_login()),
-            Ok(Err(fault)) => {
-                Err(self.unreachable(doing, &causes(std::error::Error::source(&fault).unwrap_or(&fault))))
+            Ok(Err(error)) => {
+                Err(self.unreachable(action, &causes(std::error::Error::source(&error).unwrap_or(&error))))
             }
-            Err(_) => Err(self.unreachable(doing, "the API server does not answer")),
+            Err(_) => Err(self.unreachable(action, "the API server does not answer")),
         }
     }
 
-    pub async fn call<T>(&self, doing: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-        self.try_to(doing, &[], call).await?.ok_or_else(|| Error::internal("no answer"))
+    pub async fn call<T>(&self, action: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        self.try_to(action, &[], call).await?.ok_or_else(|| Error::internal("no answer"))
     }
 
-    /// False if it was not there.
+    /// Deletes an object. Returns false if it was not there.
     pub async fn delete<K: Clone + Debug + DeserializeOwned>(
         &self,
-        among: kube::Api<K>,
+        resource: kube::Api<K>,
         name: &str,
     ) -> Result<bool> {
-        let deleted = self.try_to("delete", &[404], among.delete(name, &DeleteParams::background())).await;
+        let deleted = self.try_to("delete", &[404], resource.delete(name, &DeleteParams::background())).await;
         deleted.map(|answer| answer.is_some())
     }
 
-    fn unreachable(&self, doing: &str, cause: &str) -> Error {
+    fn unreachable(&self, action: &str, cause: &str) -> Error {
         Error::unavailable(format!(
-            "cannot {doing} in {self}: {cause}. Check that the cluster is up, and try again"
+            "cannot {action} in {self}: {cause}. Check that the cluster is up, and try again"
         ))
     }
 
-    fn refusal(&self, doing: &str, code: u16, reason: &str) -> Error {
-        let told = |remedy| format!("cannot {doing} in {self}: {}. {remedy}", super::status::quoted(reason));
+    fn refusal(&self, action: &str, code: u16, reason: &str) -> Error {
+        let message =
+            |remedy| format!("cannot {action} in {self}: {}. {remedy}", super::status::quoted(reason));
         if reason.contains("exceeded quota") {
-            return Error::limit(told(
+            return Error::limit(message(
                 "Destroy a sandbox, ask for lower limits, or have the user raise that quota",
             ));
         }
-        Error::unavailable(told(match code {
+        Error::unavailable(message(match code {
             401 => "The user must renew the kubeconfig's login",
             403 if reason.contains("RuntimeClass") => {
                 "The user must add that class, or correct kubernetes.runtime_class"
@@ -139,15 +141,15 @@ impl Api {
     }
 }
 
-/// It may run a credential plugin.
+/// Creates a client, which may run a credential plugin.
 async fn log_in(destination: &Destination) -> Result<Client> {
     let config = destination.config.clone();
     let client = blocking(|| {
-        Client::try_from(config).map_err(|fault| match fault {
+        Client::try_from(config).map_err(|error| match error {
             kube::Error::Auth(_) => no_login(),
-            fault => Error::unavailable(format!(
+            error => Error::unavailable(format!(
                 "the kubeconfig is unusable: {}. The user must mend it",
-                causes(&fault)
+                causes(&error)
             )),
         })
     });

@@ -1,47 +1,46 @@
-//! The volume claims of persistent sandboxes.
+//! Creates, finds and deletes the volume claims of persistent sandboxes.
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim as Claim;
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, CreateMode};
 use super::manifest::name_of;
 use crate::api::{Error, Result, SandboxId};
-use crate::runtime::Claims;
+use crate::runtime::VolumeClaims;
 use crate::util::lock;
 
-impl Cluster {
-    pub(super) async fn make_claim(&self, manifest: &Value) -> Result<()> {
-        let claim: Claim = serde_json::from_value(manifest.clone()).map_err(Error::internal)?;
-        lock(&self.home.held).claims.insert(claim.name_any());
-        // A full quota would refuse it before anyone saw that it exists.
-        if !self.has_claim(&claim.name_any()).await? {
-            self.create("make a volume claim", self.api.of(), &claim, false).await?;
-        }
-        Ok(())
+/// Creates the claim that `manifest` describes, unless it exists.
+pub async fn create_if_absent(cluster: &Cluster, manifest: &Value) -> Result<()> {
+    let claim: Claim = serde_json::from_value(manifest.clone()).map_err(Error::internal)?;
+    lock(&cluster.inventory.owned).claims.insert(claim.name_any());
+    // A full quota would refuse the claim before the API server noticed that it exists.
+    if !exists(cluster, &claim.name_any()).await? {
+        cluster.create("make a volume claim", cluster.api.of(), &claim, CreateMode::Persist).await?;
     }
+    Ok(())
+}
 
-    async fn has_claim(&self, name: &str) -> Result<bool> {
-        let found =
-            self.api.try_to("look for a volume claim", &[404], self.api.of::<Claim>().get(name)).await?;
-        Ok(found.is_some_and(|claim| claim.metadata.deletion_timestamp.is_none()))
-    }
+async fn exists(cluster: &Cluster, name: &str) -> Result<bool> {
+    let api = &cluster.api;
+    let found = api.try_to("look for a volume claim", &[404], api.of::<Claim>().get(name)).await?;
+    Ok(found.is_some_and(|claim| claim.metadata.deletion_timestamp.is_none()))
 }
 
 #[async_trait]
-impl Claims for Cluster {
-    fn place(&self) -> String {
+impl VolumeClaims for Cluster {
+    fn location(&self) -> String {
         self.id.clone()
     }
 
-    async fn has(&self, sandbox: &SandboxId, place: &str) -> Result<bool> {
-        if self.has_claim(&name_of(sandbox)).await? {
-            // So this is that place, whatever its address was.
-            lock(&self.home.held).stop_awaiting(place);
+    async fn has(&self, sandbox: &SandboxId, location: &str) -> Result<bool> {
+        if exists(self, &name_of(sandbox)).await? {
+            // The claim is here, so this cluster is that location, whatever its address was.
+            lock(&self.inventory.owned).stop_awaiting(location);
             return Ok(true);
-        } else if let Some(route) = self.home.route_to(place).filter(|_| place != self.id)
-            && let Some(other) = route.follow().await.ok().filter(|other| other.id() != self.id)
+        } else if let Some(route) = self.inventory.route_to(location).filter(|_| location != self.id)
+            && let Some(other) = route.resolve().await.ok().filter(|other| other.id() != self.id)
         {
             return Err(Error::unavailable(format!(
                 "its workspace is on a volume claim in {other}, and the kubeconfig now leads to {}. The user must \
@@ -53,8 +52,10 @@ impl Claims for Cluster {
     }
 
     async fn release(&self, sandbox: &SandboxId) {
-        let _chore = self.home.chores.token();
-        lock(&self.home.held).claims.remove(&name_of(sandbox));
-        let _ = self.api.delete(self.api.of::<Claim>(), &name_of(sandbox)).await;
+        let _task_token = self.inventory.background.token();
+        lock(&self.inventory.owned).claims.remove(&name_of(sandbox));
+        if let Err(error) = self.api.delete(self.api.of::<Claim>(), &name_of(sandbox)).await {
+            tracing::warn!(%sandbox, error = error.message, "a volume claim stays until the next start");
+        }
     }
 }

@@ -1,7 +1,7 @@
-//! Making an image fit for a pod, and putting it where the nodes can pull it.
+//! Rewrites an image for a pod, and pushes it to where the nodes can pull it.
 //!
 //! A restricted pod has no root. So each layer is written anew with one owner, who is the pod's user, and one more
-//! holds the guest. Pods name the result by its digest.
+//! layer holds the guest. Pods name the result by its digest.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,60 +11,67 @@ use std::sync::{Arc, LazyLock, Mutex};
 use tar::EntryType;
 
 use crate::api::{Digest, ImageRef, Result};
-use crate::gate::Asker;
-use crate::image::depot::{Depot, Parcel};
+use crate::gate::RequestContext;
 use crate::image::layer::{self, Entry, Kind};
-use crate::image::{Image, Meter};
-use crate::runtime::top_layer::{self, header};
+use crate::image::push::{CompressedLayer, PushTarget};
+use crate::image::{Image, ProgressMeter};
+use crate::runtime::guest_layer::{self, header};
 use crate::util::{blocking, lock};
 use crate::wire::pod::USER;
 
-/// `/` stays root's whatever a layer says, so the agent could not add these to an image that lacks them.
-static TOP: LazyLock<(Vec<u8>, Digest)> = LazyLock::new(|| {
-    top_layer::of(USER, &[("/etc", 0o755), ("/home", 0o755), ("/root", 0o700), ("/var", 0o755)])
+/// The guest's layer. `/` stays root's whatever a layer says, so the guest could not add these folders to an image that
+/// lacks them.
+static GUEST_LAYER: LazyLock<(Vec<u8>, Digest)> = LazyLock::new(|| {
+    guest_layer::build(USER, &[("/etc", 0o755), ("/home", 0o755), ("/root", 0o700), ("/var", 0o755)])
 });
 
-/// What each repository is known to have for each image.
+/// The digest that each repository is known to have for each image.
 pub type Pushed = Arc<Mutex<HashMap<(String, Digest), Digest>>>;
 
-pub struct Shelf {
-    asker: Asker,
+/// The images that one caller has in the cluster's registry.
+pub struct PodImages {
+    context: RequestContext,
     repository: ImageRef,
     pushed: Pushed,
 }
 
-impl Shelf {
-    pub fn new(asker: Asker, repository: ImageRef, pushed: Pushed) -> Self {
-        Self { asker, repository, pushed }
+impl PodImages {
+    pub fn new(context: RequestContext, repository: ImageRef, pushed: Pushed) -> Self {
+        Self { context, repository, pushed }
     }
 
     pub fn name(&self) -> String {
         format!("{}/{}", self.repository.registry(), self.repository.repository())
     }
 
-    /// What a pod calls the image, if it has been pushed with this build's guest.
+    /// Returns the reference that a pod uses for the image, if the image has been pushed with this build's guest.
     pub async fn find(&self, image: &Digest) -> Result<Option<String>> {
         let mut found = lock(&self.pushed).get(&(self.name(), image.clone())).cloned();
         if found.is_none() {
-            found = self.depot(image).await?.find().await?.inspect(|digest| self.note(image, digest));
+            found = self.push_target(image).await?.find().await?;
+            if let Some(digest) = &found {
+                self.remember(image, digest);
+            }
         }
         Ok(found.map(|digest| format!("{}@{digest}", self.name())))
     }
 
-    /// The registry is asked again the next time.
-    pub fn doubt(&self, image: &Digest) {
+    /// Forgets that the image was pushed, so that the registry is asked again the next time.
+    pub fn invalidate(&self, image: &Digest) {
         lock(&self.pushed).remove(&(self.name(), image.clone()));
     }
 
-    pub async fn push(&self, image: Arc<Image>, meter: &Meter) -> Result<()> {
-        let (depot, id, own_meter) = (self.depot(&image.id).await?, image.id.clone(), meter.clone());
+    pub async fn push(&self, image: Arc<Image>, meter: &ProgressMeter) -> Result<()> {
+        let push_target = self.push_target(&image.id).await?;
+        let id = image.id.clone();
+        let own_meter = meter.clone();
         meter.begin("making the image fit for a pod", image.size());
         let (_scratch, layers) = blocking(move || {
             let scratch = image.library.scratch()?;
             let pack = |(number, layer): (usize, Option<&Digest>)| {
-                Parcel::pack(&scratch.path.join(number.to_string()), |to| match layer {
-                    Some(layer) => give_to_user(own_meter.over(File::open(image.library.layer(layer))?), to),
-                    None => to.write_all(&TOP.0),
+                CompressedLayer::pack(&scratch.path.join(number.to_string()), |to| match layer {
+                    Some(layer) => chown_layer(own_meter.reader(File::open(image.library.layer(layer))?), to),
+                    None => to.write_all(&GUEST_LAYER.0),
                 })
             };
             let layers: io::Result<Vec<_>> =
@@ -72,20 +79,25 @@ impl Shelf {
             Ok((scratch, layers.map_err(|error| image.library.failed(error))?))
         })
         .await?;
-        depot.push(&layers, meter).await.map(|digest| self.note(&id, &digest))
+        push_target.push(&layers, meter).await.map(|digest| self.remember(&id, &digest))
     }
 
-    async fn depot(&self, image: &Digest) -> Result<Depot> {
-        Depot::reach(&self.asker, &self.repository, format!("{:.32}-{:.16}", image.hex(), TOP.1.hex())).await
+    async fn push_target(&self, image: &Digest) -> Result<PushTarget> {
+        PushTarget::connect(
+            &self.context,
+            &self.repository,
+            format!("{:.32}-{:.16}", image.hex(), GUEST_LAYER.1.hex()),
+        )
+        .await
     }
 
-    fn note(&self, image: &Digest, pushed: &Digest) {
+    fn remember(&self, image: &Digest, pushed: &Digest) {
         lock(&self.pushed).insert((self.name(), image.clone()), pushed.clone());
     }
 }
 
-/// Devices and set-id bits are left out.
-fn give_to_user(layer: impl Read, to: impl Write) -> io::Result<()> {
+/// Rewrites a layer with the pod's user as the owner of everything. Devices and set-id bits are left out.
+fn chown_layer(layer: impl Read, to: impl Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(to);
     layer::walk(layer, |Entry { path, kind, mode, modified, size, content, .. }| {
         let header = |kind, size, mode| {
@@ -94,11 +106,12 @@ fn give_to_user(layer: impl Read, to: impl Write) -> io::Result<()> {
             header.set_mtime(modified);
             header
         };
-        let (mode, mut marker) = (mode & 0o1777, header(EntryType::Regular, 0, 0o600));
+        let mode = mode & 0o1777;
+        let mut marker = header(EntryType::Regular, 0, 0o600);
         match kind {
             Kind::Special => Ok(()),
             Kind::Folder if path.as_os_str().is_empty() => Ok(()),
-            // Root could have written in any.
+            // Root could have written in any folder.
             Kind::Folder => {
                 archive.append_data(&mut header(EntryType::Directory, 0, mode | 0o700), path, io::empty())
             }
@@ -126,7 +139,7 @@ mod tests {
 
     #[test]
     fn a_layer_means_the_same_with_one_owner() {
-        let original = layer::forged(&[
+        let original = layer::raw_archive(&[
             ("./", EntryType::Directory, ""),
             ("bin", EntryType::Directory, ""),
             ("bin/su", EntryType::Regular, "program"),
@@ -136,8 +149,9 @@ mod tests {
             ("opt/.wh..wh..opq", EntryType::Regular, ""),
             ("null", EntryType::Char, ""),
         ]);
-        let (mut given, mut seen) = (Vec::new(), Vec::new());
-        give_to_user(&original[..], &mut given).unwrap();
+        let mut given = Vec::new();
+        let mut seen = Vec::new();
+        chown_layer(&original[..], &mut given).unwrap();
         let note = |Entry { path, kind, mode, owner, content, .. }: Entry<'_>| {
             assert_eq!(owner, (USER, USER));
             seen.push(format!("{} {kind:?} {mode:o} {}", path.display(), io::read_to_string(content)?));

@@ -1,25 +1,25 @@
-//! All that a pod is given. It meets the `restricted` Pod Security Standard.
+//! Builds the manifests of a pod and its claim. The pod meets the `restricted` Pod Security Standard.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::status::LAST_MINUTES;
+use super::status::SAVE_PERIOD;
 use crate::api::{Isolation, Limits, SandboxId};
 use crate::image::ARCHITECTURE;
 use crate::policy::KubernetesPolicy;
-use crate::wire::pod::{AGENT_MODE, DOOR_MODE, NODE_VARIABLE, USER, VOLUME, VOLUME_MODE};
+use crate::wire::pod::{GATEWAY_MODE, GUEST_MODE, NODE_VARIABLE, USER, VOLUME, VOLUME_MODE};
 use crate::wire::{GUEST_PATH, HOSTNAME, WORKDIR};
 
-pub const DOOR: &str = "door";
-/// With no host for this much longer than its `ttl_seconds`, a pod ends itself.
-const LENIENCE_SECONDS: u64 = 15;
-/// For the work of an evicted sandbox to be saved in. A pod that its host has left ends at once.
+pub const GATEWAY_CONTAINER: &str = "door";
+/// A pod ends itself once it has had no host for this much longer than its `ttl_seconds`.
+const ORPHAN_MARGIN_SECONDS: u64 = 15;
+/// The time in which the work of an evicted sandbox is saved. A pod that its host has left ends at once.
 const GRACE_SECONDS: u64 = 60;
-/// Above the memory limit, for the moment before the agent kills a command. gVisor needs as much again for itself.
+/// The memory above the limit, for the moment before the guest kills a command. gVisor needs as much again for itself.
 const HEADROOM_MB: u64 = 256;
-/// The agent keeps the disk limit. Past twice that and this, the kubelet evicts the pod.
+/// The guest enforces the disk limit. The kubelet evicts the pod past twice that limit plus this margin.
 const DISK_MARGIN_MB: u64 = 8 << 10;
 
 pub struct Manifest<'a> {
@@ -32,7 +32,7 @@ pub struct Manifest<'a> {
     pub claim: Option<&'a SandboxId>,
 }
 
-/// Of a sandbox's pod, and of its claim.
+/// Returns the name of a sandbox's pod, which is also the name of its claim.
 pub fn name_of(id: &SandboxId) -> String {
     format!("fumehood-{}", id.replace('_', "-"))
 }
@@ -42,9 +42,9 @@ impl Manifest<'_> {
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": self.metadata(self.id), "spec": self.spec()})
     }
 
-    /// The same as an agent-sandbox resource, whose controller makes the pod.
+    /// Returns the same pod as an agent-sandbox resource, whose controller creates the pod.
     pub fn sandbox(&self) -> Value {
-        let end = SystemTime::now() + self.settings.lifetime + LAST_MINUTES;
+        let end = SystemTime::now() + self.settings.lifetime + SAVE_PERIOD;
         json!({
             "apiVersion": "agents.x-k8s.io/v1beta1", "kind": "Sandbox", "metadata": self.metadata(self.id),
             "spec": {
@@ -73,14 +73,14 @@ impl Manifest<'_> {
 
     fn spec(&self) -> Value {
         let settings = self.settings;
-        let patience = (self.limits.ttl_seconds.get() + LENIENCE_SECONDS).to_string();
-        let mut sandbox = self.container("sandbox", &[AGENT_MODE], self.resources());
+        let orphan_timeout = (self.limits.ttl_seconds.get() + ORPHAN_MARGIN_SECONDS).to_string();
+        let mut sandbox = self.container("sandbox", &[GUEST_MODE], self.resources());
         sandbox["env"] =
             json!([{"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}]);
         let mut spec = json!({
-            "containers": [self.container(DOOR, &[DOOR_MODE, &patience], little()), sandbox],
+            "containers": [self.container(GATEWAY_CONTAINER, &[GATEWAY_MODE, &orphan_timeout], helper_resources()), sandbox],
             "restartPolicy": "Never",
-            "activeDeadlineSeconds": (settings.lifetime + LAST_MINUTES).as_secs(),
+            "activeDeadlineSeconds": (settings.lifetime + SAVE_PERIOD).as_secs(),
             "terminationGracePeriodSeconds": GRACE_SECONDS,
             "runtimeClassName": settings.runtime_class,
             "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": ARCHITECTURE},
@@ -88,7 +88,7 @@ impl Manifest<'_> {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "hostname": HOSTNAME,
-            // The agent is the name server.
+            // The guest is the name server.
             "dnsPolicy": "None",
             "dnsConfig": {"nameservers": ["127.0.0.53"]},
             "securityContext": {
@@ -98,7 +98,7 @@ impl Manifest<'_> {
             },
         });
         if let Some(claim) = self.claim {
-            let mut helper = self.container("volume", &[VOLUME_MODE], little());
+            let mut helper = self.container("volume", &[VOLUME_MODE], helper_resources());
             helper["volumeMounts"] = json!([{"name": "workspace", "mountPath": VOLUME.0}]);
             spec["initContainers"] = json!([helper]);
             spec["containers"][1]["volumeMounts"] =
@@ -123,7 +123,8 @@ impl Manifest<'_> {
 
     fn resources(&self) -> Value {
         let millicpus = self.limits.cpus.share_of(Duration::from_secs(1)).as_millis().try_into().unwrap_or(0);
-        let (memory, disk) = (self.limits.memory_mb.get(), self.limits.disk_mb.get());
+        let memory = self.limits.memory_mb.get();
+        let disk = self.limits.disk_mb.get();
         let headroom = HEADROOM_MB * if self.settings.isolation == Isolation::UserKernel { 2 } else { 1 };
         let share = |whole: u64| (whole * self.settings.reserve_percent).div_ceil(100);
         json!({
@@ -133,8 +134,8 @@ impl Manifest<'_> {
     }
 }
 
-/// For a container that runs only the guest. All of a sandbox's traffic passes the door.
-fn little() -> Value {
+/// Returns the resources of a container that runs only the guest binary. All of a sandbox's traffic passes the gateway.
+fn helper_resources() -> Value {
     json!({"requests": amounts(10, 16, 1), "limits": amounts(500, 64, 64)})
 }
 

@@ -1,4 +1,4 @@
-//! From the user's kubeconfig, or from a pod's service account, to a client.
+//! Finds the way to a cluster, from the user's kubeconfig or from a pod's service account.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::api::{Error, Result};
-use crate::gate::Asker;
+use crate::gate::RequestContext;
 use crate::image::registry::causes;
 use crate::store::read_settings;
 
@@ -19,7 +19,7 @@ const FOR_PLUGINS: [&str; 4] =
     ["AWS_PROFILE", "CLOUDSDK_CONFIG", "XDG_CONFIG_HOME", "DBUS_SESSION_BUS_ADDRESS"];
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// It is stored, so that a later daemon can find the same cluster. It holds no secret.
+/// How to reach a cluster. It is stored, so that a later daemon can find the same cluster, and it holds no secret.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Route {
     source: Source,
@@ -32,21 +32,21 @@ pub struct Route {
 #[serde(rename_all = "snake_case")]
 enum Source {
     Files(Vec<PathBuf>),
-    /// From a pod, at this URL.
+    /// The service account of the pod that the daemon runs in, with the API server's URL.
     Inside(String),
 }
 
 /// Where a route leads today.
 pub struct Destination {
-    /// With its context and its namespace named, since the user may switch to others.
+    /// The route with its context and its namespace filled in, since the user may switch to others.
     pub route: Route,
     pub config: Config,
-    /// Changes when a login may have.
+    /// A hash that changes whenever the login may have changed.
     pub fingerprint: blake3::Hash,
 }
 
 impl Destination {
-    /// It is stored, so what it is made from must never change.
+    /// Identifies the namespace and its API server. The id is stored, so what it is made from must never change.
     pub fn id(&self) -> String {
         let place = format!("{} {}", self.address(), self.config.default_namespace);
         format!("{:.16}", blake3::hash(place.as_bytes()).to_hex())
@@ -66,8 +66,9 @@ impl fmt::Display for Destination {
 }
 
 impl Route {
-    pub fn of(asker: &Asker) -> Result<Self> {
-        let (caller, settings) = (asker.caller(), &asker.policy.kubernetes);
+    pub fn of(context: &RequestContext) -> Result<Self> {
+        let caller = context.caller();
+        let settings = &context.policy.kubernetes;
         let usual = caller.home.join(".kube/config");
         let [listed, host, port] = VARIABLES.map(|name| caller.variable(name));
         let source = match (&settings.kubeconfig, listed, host.zip(port)) {
@@ -82,7 +83,7 @@ impl Route {
             (.., Some((host, port))) => Source::Inside(format!("https://{host}:{port}")),
             _ => return Err(unusable(format!("{} does not exist, and this is no pod", usual.display()))),
         };
-        let path = std::env::join_paths(caller.path_outside(&asker.project)).unwrap_or_default();
+        let path = std::env::join_paths(caller.path_outside(&context.project)).unwrap_or_default();
         let own = [("HOME", caller.home.to_string_lossy()), ("PATH", path.to_string_lossy())];
         let passed = FOR_PLUGINS.into_iter().filter_map(|name| Some((name, caller.variable(name)?.into())));
         let plugin_env =
@@ -95,7 +96,7 @@ impl Route {
         })
     }
 
-    pub async fn follow(mut self) -> Result<Destination> {
+    pub async fn resolve(mut self) -> Result<Destination> {
         let (kubeconfig, mut login) = match &self.source {
             Source::Files(files) => read(files)?,
             Source::Inside(server) => (of_account(server)?, blake3::Hasher::new()),
@@ -119,9 +120,11 @@ impl Route {
     }
 }
 
-/// As for kubectl, the first to set a value wins, and a file that is absent is passed over.
+/// Merges kubeconfig files, and hashes them. As in kubectl, the first file to set a value wins, and an absent file is
+/// skipped.
 fn read(files: &[PathBuf]) -> Result<(Kubeconfig, blake3::Hasher)> {
-    let (mut merged, mut hash) = (None::<Kubeconfig>, blake3::Hasher::new());
+    let mut merged = None::<Kubeconfig>;
+    let mut hash = blake3::Hasher::new();
     for file in files.iter().filter(|file| !file.as_os_str().is_empty()) {
         let broken = |cause: &str| unusable(format!("{}: {cause}", file.display()));
         if file.is_relative() {

@@ -1,4 +1,4 @@
-//! Finding the build output that holds a value from an environment file that stays out.
+//! Finds the build output that holds a value from an environment file that stays out.
 //!
 //! A file is read once for each change. Intermediate objects and libraries are most of a build, and are read only
 //! if another file of the same build has such a value, as its programs or the compiler's records then do.
@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 use aho_corasick::AhoCorasick;
 use rayon::prelude::*;
 
-use super::Kind;
 use crate::policy::{secret_text, secrets};
 use crate::wire::Stamp;
+use crate::workspace::dependency_kind::Kind;
 use crate::workspace::filter::UserFilter;
-use crate::workspace::scan::Skip;
-use crate::workspace::{Blob, Leaf, Node, View, git};
+use crate::workspace::scan::SkipReason;
+use crate::workspace::{Blob, Leaf, Node, View, host_file};
 
 /// The most values that are looked for.
 const MAX_VALUES: usize = 256;
 /// A build's programs and libraries lie at most this deep in it, as `target/debug/app` does.
-const PRODUCT_DEPTH: usize = 2;
+const OUTPUT_DEPTH: usize = 2;
 /// Bundlers and generators write these in `node_modules`.
 const CACHES_AMONG_PACKAGES: [&str; 3] = [".cache", ".prisma", ".vite"];
 /// Such a file cannot be searched, and is made from the build's other files. It stays out if one of those does.
@@ -34,7 +34,7 @@ pub struct InlinedSecrets {
 }
 
 impl InlinedSecrets {
-    /// Takes such files out of the builds among `roots`, and returns their paths.
+    /// Takes the files that hold a secret value out of the builds among `roots`, and returns their paths.
     pub fn remove_from(
         &mut self,
         roots: &mut Vec<(PathBuf, Kind, Node)>,
@@ -62,7 +62,7 @@ impl InlinedSecrets {
         let mut removed = BTreeSet::new();
         for (top, node) in builds {
             let is_intermediate = |(path, leaf): &(PathBuf, &Leaf)| {
-                path.iter().count() > top.iter().count() + PRODUCT_DEPTH
+                path.iter().count() > top.iter().count() + OUTPUT_DEPTH
                     && matches!(&leaf.content, Blob::Host(file) if file.may_be_linked)
                     && !top.iter().any(|name| name == "node_modules")
             };
@@ -84,17 +84,16 @@ impl InlinedSecrets {
         roots.retain(|(root, ..)| !removed.contains(root));
         for (root, _, node) in roots {
             if let Node::Folder(tree) = node {
-                removed
-                    .iter()
-                    .filter_map(|path| path.strip_prefix(&*root).ok())
-                    .for_each(|inner| tree.set(inner, None));
+                for inner in removed.iter().filter_map(|path| path.strip_prefix(&*root).ok()) {
+                    tree.set(inner, None);
+                }
             }
         }
         removed.into_iter().collect()
     }
 }
 
-/// A value in each encoding, and in UTF-16, as .NET and Windows programs keep their strings.
+/// Returns a value in each encoding, and in UTF-16, as .NET and Windows programs keep their strings.
 fn forms(value: &str) -> impl Iterator<Item = Vec<u8>> + use<> {
     let wide = Vec::from_iter(value.encode_utf16().flat_map(u16::to_le_bytes));
     secret_text::encodings(value).into_iter().map(String::into_bytes).chain([wide])
@@ -104,7 +103,7 @@ fn is_compressed(path: &Path) -> bool {
     path.extension().is_some_and(|found| COMPRESSED.iter().any(|known| found == *known))
 }
 
-/// The parts of a dependency that a build has written.
+/// Returns the parts of a dependency that a build has written.
 fn builds<'a>(root: &Path, kind: Kind, node: &'a Node) -> Vec<(PathBuf, &'a Node)> {
     if kind == Kind::Build {
         return vec![(root.into(), node)];
@@ -113,19 +112,21 @@ fn builds<'a>(root: &Path, kind: Kind, node: &'a Node) -> Vec<(PathBuf, &'a Node
     CACHES_AMONG_PACKAGES.iter().filter_map(cache).collect()
 }
 
-/// The secret values of the files that are left out, without those that a sample beside them has too.
+/// Returns the secret values of the files that are left out, without those that a sample beside them has too.
 fn values(view: &View) -> BTreeSet<String> {
-    let (mut values, mut samples) = (BTreeSet::new(), BTreeSet::new());
+    let mut values = BTreeSet::new();
+    let mut samples = BTreeSet::new();
     view.each_folder(|path, folder| {
         for (name, skip) in &folder.left_out {
-            if *skip == Skip::Secret || secrets::has_secret_name(name.as_ref(), false) {
-                let content = git::read_small(&view.source.folder.join(path).join(name)).unwrap_or_default();
+            if *skip == SkipReason::Secret || secrets::has_secret_name(name.as_ref(), false) {
+                let content =
+                    host_file::read_small(&view.source.folder.join(path).join(name)).unwrap_or_default();
                 values.extend(secrets::secret_values(&content));
             }
         }
         let files = folder.tree.nodes.iter().filter(|(name, _)| name.as_encoded_bytes().starts_with(b".env"));
         for leaf in files.filter_map(|(_, node)| node.leaf()) {
-            samples.extend(secrets::secret_values(&leaf.content.start().unwrap_or_default()));
+            samples.extend(secrets::secret_values(&leaf.content.read_start().unwrap_or_default()));
         }
     });
     values.difference(&samples).take(MAX_VALUES).cloned().collect()

@@ -1,4 +1,4 @@
-//! Listing what dependency folders hold. Only the folders that have changed are listed again.
+//! Lists what dependency folders hold. Only the folders that have changed are listed again.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -10,30 +10,32 @@ use cap_fs_ext::DirExt;
 use cap_std::fs::{Dir, Metadata, MetadataExt};
 use rayon::prelude::*;
 
+use super::Dependencies;
+use super::find::{self, PrivatePaths};
 use super::inlined::InlinedSecrets;
-use super::{Dependencies, Kind, Private, kinds};
-use crate::api::remark;
+use crate::api::note_about_paths;
 use crate::policy::secrets;
 use crate::wire::Stamp;
 use crate::workspace::blob::HostFile;
+use crate::workspace::dependency_kind::{self, Kind};
 use crate::workspace::filter::UserFilter;
-use crate::workspace::intake::{self, MAX_DEPTH, Opened};
+use crate::workspace::host_file::{self, MAX_DEPTH, OpenedFile};
 use crate::workspace::watch::{Stale, Watcher};
 use crate::workspace::{Blob, Leaf, Node, Source, Tree, View, git, host};
 
 /// The most files and folders in all of a project's dependencies. The daemon holds some 300 bytes for each.
 const MAX_ENTRIES: usize = 2_000_000;
-/// From this many on, listing them anew is slow enough for the daemon to stay.
+/// With this many entries, a new listing is slow enough that the daemon keeps running to avoid it.
 const MANY_ENTRIES: usize = 2000;
 /// In the `.git` of a dependency, these may hold a URL with a login.
 const PRIVATE_IN_GIT: [&str; 3] = ["config", "FETCH_HEAD", "logs"];
 
 /// The latest listing of each dependency of one host folder.
 pub struct Listings {
-    /// It is apart from the source's, so that a build on the host costs a running sandbox nothing.
+    /// This watcher is separate from the source's, so that a build on the host costs a running sandbox nothing.
     watcher: Watcher,
     roots: HashMap<PathBuf, Listed>,
-    private_names: Private,
+    private_names: PrivatePaths,
     inlined: InlinedSecrets,
 }
 
@@ -49,7 +51,7 @@ struct Folder {
     tree: Tree,
     identity: (u64, u64),
     folders: BTreeMap<OsString, Arc<Folder>>,
-    /// These two cover every depth.
+    /// `secrets` and `entries` cover every depth.
     secrets: Vec<PathBuf>,
     entries: usize,
 }
@@ -57,9 +59,9 @@ struct Folder {
 impl Listings {
     pub fn new() -> Self {
         Self {
-            watcher: Watcher::sparing(),
+            watcher: Watcher::with_folder_limit(),
             roots: HashMap::new(),
-            private_names: Private::new(),
+            private_names: PrivatePaths::new(),
             inlined: InlinedSecrets::default(),
         }
     }
@@ -68,18 +70,17 @@ impl Listings {
         self.roots.values().map(Listed::entries).sum::<usize>() >= MANY_ENTRIES
     }
 
-    /// Blocks.
+    /// Lists again what has changed, and returns the view's dependencies. This blocks.
     pub fn refresh(&mut self, view: &View, filter: &UserFilter) -> Dependencies {
         let mut stale = Stale::default();
         self.watcher.drain(&mut stale);
         let source = &*view.source;
-        let found = super::find(view);
-        let private_names = super::private_names(view, &found);
+        let found = find::find(view);
+        let private_names = find::private_names(view, &found);
         if private_names != self.private_names {
-            found
-                .iter()
-                .filter(|(_, kind)| *kind == Kind::Build)
-                .for_each(|(path, _)| drop(self.roots.remove(path)));
+            for (path, _) in found.iter().filter(|(_, kind)| *kind == Kind::Build) {
+                self.roots.remove(path);
+            }
             self.private_names = private_names;
         }
         let Self { watcher, private_names, .. } = &*self;
@@ -90,25 +91,25 @@ impl Listings {
             let host: Arc<Path> = source.folder.join(roots[0].0.parent().unwrap_or(Path::new(""))).into();
             let parent = host::open(&host).ok();
             Vec::from_iter(roots.iter().filter_map(|(path, kind)| {
-                let place =
-                    Place { folder: parent.as_ref()?, host: &host, kind: *kind, depth: 0, is_moved: false };
-                Some((path, *kind, scan.entry(place, path, self.roots.get(path).cloned())?))
+                let cursor =
+                    Cursor { folder: parent.as_ref()?, host: &host, kind: *kind, depth: 0, is_moved: false };
+                Some((path, *kind, scan.entry(cursor, path, self.roots.get(path).cloned())?))
             }))
         });
         let listed: Vec<_> = listed.collect();
         // A listing that was cut short may lack anything.
-        let mut room = if scan.listed.into_inner() > MAX_ENTRIES { 0 } else { MAX_ENTRIES };
+        let mut budget = if scan.listed.into_inner() > MAX_ENTRIES { 0 } else { MAX_ENTRIES };
 
         let mut roots = Vec::new();
         let mut secrets = Vec::new();
         let mut too_many = Vec::new();
         self.roots.clear();
         for (path, kind, listed) in listed {
-            let Some(left) = room.checked_sub(listed.entries()) else {
+            let Some(left) = budget.checked_sub(listed.entries()) else {
                 too_many.push(path);
                 continue;
             };
-            room = left;
+            budget = left;
             secrets.extend(listed.secrets(path));
             roots.extend(listed.node().map(|node| (path.clone(), kind, node)));
             self.roots.insert(path.clone(), listed);
@@ -116,17 +117,17 @@ impl Listings {
         secrets.extend(self.inlined.remove_from(&mut roots, view, filter));
         let dependencies = Dependencies { roots, warnings: Vec::new() };
         let warnings = [
-            remark(
+            note_about_paths(
                 &dependencies.links_out(&source.folder),
                 "links to packages outside the project, which the sandbox lacks",
                 "Set `workspace` to a folder that holds both",
             ),
-            remark(
+            note_about_paths(
                 &secrets,
                 "left out of the dependencies as secrets",
                 "The user can name any of them in workspace.include",
             ),
-            remark(
+            note_about_paths(
                 &too_many,
                 &format!("left out, because the dependencies have over {MAX_ENTRIES} files"),
                 "The user can name the largest in workspace.exclude",
@@ -162,105 +163,107 @@ struct Scan<'a> {
     source: &'a Source,
     filter: &'a UserFilter,
     watcher: &'a Watcher,
-    private_names: &'a Private,
+    private_names: &'a PrivatePaths,
     stale: &'a Stale,
     listed: AtomicUsize,
 }
 
 /// The folder whose entries are being listed.
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct Cursor<'a> {
     folder: &'a Dir,
     host: &'a Arc<Path>,
     kind: Kind,
-    /// It is 0 for the dependency itself.
+    /// The depth is 0 for the dependency itself.
     depth: usize,
-    /// A folder above has been replaced, which no watch beneath it tells.
+    /// A folder above has been replaced, which no watch beneath it reports.
     is_moved: bool,
 }
 
-impl Place<'_> {
-    /// Whether its files came with a package, where samples and test keys are common and none is the user's.
+impl Cursor<'_> {
+    /// Returns whether the folder's files came with a package, where samples and test keys are common and none is the
+    /// user's.
     fn is_inside_package(&self) -> bool {
         self.kind == Kind::Packages && self.depth > 1
     }
 }
 
 impl Scan<'_> {
-    /// Whether it may hold a secret, and is made anew by whatever needs it.
-    fn is_private(&self, place: Place<'_>, name: &OsStr) -> bool {
+    /// Returns whether an entry may hold a secret, and is made anew by whatever needs it.
+    fn is_private(&self, cursor: Cursor<'_>, name: &OsStr) -> bool {
         let module = || Path::new(Path::new(name).file_prefix().unwrap_or_default()).with_extension("py");
-        PRIVATE_IN_GIT.map(OsStr::new).contains(&name) && place.host.ends_with(git::FOLDER)
-            || name == "configuration-cache" && place.host.ends_with(".gradle")
-            || place.kind == Kind::Build
-                && place.host.ends_with("__pycache__")
+        PRIVATE_IN_GIT.map(OsStr::new).contains(&name) && cursor.host.ends_with(git::FOLDER)
+            || name == "configuration-cache" && cursor.host.ends_with(".gradle")
+            || cursor.kind == Kind::Build
+                && cursor.host.ends_with("__pycache__")
                 && self.private_names.contains_key(module().as_os_str())
     }
 
-    /// Whether a build's file has the name of a private file, or its place in a folder that has a private folder's name.
-    fn is_copy_of_private(&self, place: Place<'_>, path: &Path) -> bool {
-        let namesakes = |path: &Path| path.file_name().and_then(|name| self.private_names.get(name));
+    /// Returns whether a build's file has the name of a private file, or its place in a folder that has a private
+    /// folder's name.
+    fn is_copy_of_private(&self, cursor: Cursor<'_>, path: &Path) -> bool {
+        let with_same_name = |path: &Path| path.file_name().and_then(|name| self.private_names.get(name));
         // Builds have files of their own with such bare names as `output`.
-        let by_name = || path.extension().is_some() && namesakes(path).is_some();
+        let by_name = || path.extension().is_some() && with_same_name(path).is_some();
         let by_folder = |folder: &Path| {
             let Ok(rest) = path.strip_prefix(folder) else { return false };
-            namesakes(folder).into_iter().flatten().any(|private| private.join(rest).is_file())
+            with_same_name(folder).into_iter().flatten().any(|private| private.join(rest).is_file())
         };
-        place.kind == Kind::Build
-            && place.depth > 0
-            && (by_name() || path.ancestors().take(place.depth).skip(1).any(by_folder))
+        cursor.kind == Kind::Build
+            && cursor.depth > 0
+            && (by_name() || path.ancestors().take(cursor.depth).skip(1).any(by_folder))
     }
 
     /// Returns `None` for what is gone, unreadable, excluded, or neither file, link nor folder.
-    fn entry(&self, place: Place<'_>, path: &Path, old: Option<Listed>) -> Option<Listed> {
-        let is_current = || place.depth > 0 && !place.is_moved && !self.stale.reaches(path);
+    fn entry(&self, cursor: Cursor<'_>, path: &Path, old: Option<Listed>) -> Option<Listed> {
+        let is_current = || cursor.depth > 0 && !cursor.is_moved && !self.stale.reaches(path);
         if matches!(old, Some(Listed::Folder(_))) && is_current() {
             return old;
         }
         let name = path.file_name()?;
-        let host = place.host.join(name);
-        let metadata = place.folder.symlink_metadata(name).ok()?;
-        if self.is_private(place, name)
+        let host = cursor.host.join(name);
+        let metadata = cursor.folder.symlink_metadata(name).ok()?;
+        if self.is_private(cursor, name)
             || self.source.own_paths.contains(&host)
             || self.filter.excludes(&host, metadata.is_dir())
         {
             return None;
         } else if metadata.is_dir() {
-            return self.folder(place, path, &metadata, old);
+            return self.folder(cursor, path, &metadata, old);
         }
-        // The change time is no part of it, because each hard link moves that.
-        let modified = intake::modified(&metadata);
+        // The stamp leaves out the change time, because each new hard link updates that.
+        let modified = host::modified(&metadata);
         let stamp = Stamp::pristine(metadata.len(), false, modified).touched(metadata.ino(), modified);
         if matches!(&old, Some(Listed::Leaf(old)) if old.stamp == Some(stamp) && old.mode == metadata.mode() & 0o777)
         {
             return old;
         }
         let leaf = if metadata.is_symlink() {
-            intake::link(place.folder, name).ok()?
+            host_file::read_link(cursor.folder, name).ok()?
         } else if !metadata.is_file() {
             return None;
-        } else if (self.is_copy_of_private(place, path) || is_secret(place, name))
+        } else if (self.is_copy_of_private(cursor, path) || is_secret(cursor, name))
             && !self.filter.names(&host, false)
         {
-            return (!place.is_inside_package() || place.host.ends_with("bin")).then_some(Listed::Secret);
+            return (!cursor.is_inside_package() || cursor.host.ends_with("bin")).then_some(Listed::Secret);
         } else {
             let file = HostFile {
-                folder: place.host.clone(),
+                folder: cursor.host.clone(),
                 name: name.into(),
                 size: metadata.len(),
                 owner: (metadata.uid(), metadata.gid()),
-                may_be_linked: place.is_inside_package() && !place.host.ends_with("bin")
-                    || kinds::is_replaced_whole(path, metadata.mode(), metadata.len()),
+                may_be_linked: cursor.is_inside_package() && !cursor.host.ends_with("bin")
+                    || dependency_kind::is_replaced_whole(path, metadata.mode(), metadata.len()),
             };
             Leaf::file(Blob::Host(file.into()), metadata.mode())
         };
-        let stamp = Stamp::is_settled(modified).then_some(stamp);
+        let stamp = Stamp::is_stable(modified).then_some(stamp);
         Some(Listed::Leaf(Leaf { modified, is_ignored: true, stamp, ..leaf }))
     }
 
     fn folder(
         &self,
-        place: Place<'_>,
+        cursor: Cursor<'_>,
         path: &Path,
         metadata: &Metadata,
         old: Option<Listed>,
@@ -268,20 +271,20 @@ impl Scan<'_> {
         let name = path.file_name()?;
         let identity = (metadata.dev(), metadata.ino());
         let old = if let Some(Listed::Folder(old)) = old { Some(old) } else { None };
-        let is_moved = place.is_moved || old.as_ref().is_none_or(|old| old.identity != identity);
+        let is_moved = cursor.is_moved || old.as_ref().is_none_or(|old| old.identity != identity);
         if !is_moved && !self.stale.reaches(path) {
             return old.map(Listed::Folder);
         } else if name.as_encoded_bytes().starts_with(b".") && secrets::has_secret_name(path, true) {
-            return (!place.is_inside_package()).then_some(Listed::Secret);
+            return (!cursor.is_inside_package()).then_some(Listed::Secret);
         } else if path.iter().count() > MAX_DEPTH || self.listed.load(Ordering::Relaxed) > MAX_ENTRIES {
             return None;
         }
-        let folder = &place.folder.open_dir_nofollow(name).ok()?;
+        let folder = &cursor.folder.open_dir_nofollow(name).ok()?;
         self.watcher.add(folder, path);
-        let children = intake::children(folder).ok()?;
+        let children = host::children(folder).ok()?;
         self.listed.fetch_add(children.len(), Ordering::Relaxed);
-        let host = &place.host.join(name).into();
-        let within = Place { folder, host, depth: place.depth + 1, is_moved, ..place };
+        let host = &cursor.host.join(name).into();
+        let within = Cursor { folder, host, depth: cursor.depth + 1, is_moved, ..cursor };
         let earlier = |name: &OsStr| {
             let old = old.as_ref()?;
             let folder = old.folders.get(name).cloned().map(Listed::Folder);
@@ -300,24 +303,25 @@ impl Scan<'_> {
                 made.folders.insert(name, inner);
             }
         }
-        made.tree = Tree::new(nodes.into_iter().collect(), metadata.mode(), intake::modified(metadata));
+        made.tree = Tree::new(nodes.into_iter().collect(), metadata.mode(), host::modified(metadata));
         Some(Listed::Folder(made.into()))
     }
 }
 
-/// A build copies the project's secrets to any depth. Among packages, only what the user may have put there counts.
-fn is_secret(place: Place<'_>, name: &OsStr) -> bool {
+/// Returns whether a file is a secret. A build copies the project's secrets to any depth. Among packages, only what the
+/// user may have put there counts.
+fn is_secret(cursor: Cursor<'_>, name: &OsStr) -> bool {
     let file = Path::new(name);
-    let content = || Opened::new(place.folder, name).map(|file| file.start).unwrap_or_default();
+    let content = || OpenedFile::new(cursor.folder, name).map(|file| file.start).unwrap_or_default();
     let by_name = || {
         secrets::has_secret_name(file, false)
-            || secrets::is_worth_reading(file) && secrets::has_secret_content(file, &content())
+            || secrets::may_hold_secret(file) && secrets::has_secret_content(file, &content())
     };
-    if (name == "activate" || name == "postactivate") && place.host.ends_with("bin") {
+    if (name == "activate" || name == "postactivate") && cursor.host.ends_with("bin") {
         secrets::script_holds_secret(&content())
-    } else if place.is_inside_package() {
+    } else if cursor.is_inside_package() {
         [&b"."[..], b"id_"].iter().any(|start| name.as_encoded_bytes().starts_with(start)) && by_name()
-    } else if place.kind == Kind::Packages {
+    } else if cursor.kind == Kind::Packages {
         by_name() || secrets::has_login(&String::from_utf8_lossy(&content()))
     } else {
         by_name()

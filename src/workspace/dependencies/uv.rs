@@ -1,7 +1,7 @@
-//! Keeping a project that uv has installed into its virtual environment fresh in a copy.
+//! Keeps a project that uv has installed into its virtual environment fresh in a copy.
 //!
-//! uv notes when the project's manifests last changed and when its `src` folder was made, and builds the project
-//! again if either time differs. No copy can keep those times, so the note is rewritten with the copy's own.
+//! uv records when the project's manifests last changed and when its `src` folder was made, and builds the project
+//! again if either time differs. No copy can keep those times, so uv's cache file is rewritten with the copy's own.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -10,23 +10,23 @@ use serde_json::{Value, json};
 
 use super::Dependencies;
 use crate::wire::{Times, Timestamp};
-use crate::workspace::{Tree, git};
+use crate::workspace::{Tree, host_file};
 
-const NOTE: &str = "uv_cache.json";
+const CACHE_FILE: &str = "uv_cache.json";
 const ORIGIN: &str = "direct_url.json";
 const MANIFESTS: [&str; 3] = ["pyproject.toml", "setup.py", "setup.cfg"];
 
 /// A package from a folder of the project, which is up to date on the host. Its paths are from the project's top.
 #[derive(Clone)]
 pub struct UvInstall {
-    pub note: PathBuf,
+    pub cache_file: PathBuf,
     /// The manifests, and then `src` if there is one.
     pub inputs: Vec<PathBuf>,
     content: Value,
 }
 
 impl UvInstall {
-    /// Blocks.
+    /// Finds the project's packages that are installed and up to date in its virtual environments. This blocks.
     pub fn find(top: &Path, dependencies: &Dependencies) -> Vec<Self> {
         let environments = (dependencies.roots.iter()).filter_map(|(path, _, node)| {
             Some((path.join("lib"), node.folder()?.get("lib".as_ref())?.folder()?))
@@ -41,12 +41,12 @@ impl UvInstall {
 
     fn read(top: &Path, package: &Path) -> Option<Self> {
         let parse = |name| {
-            serde_json::from_slice::<Value>(&git::read_small(&top.join(package).join(name)).ok()?).ok()
+            serde_json::from_slice::<Value>(&host_file::read_small(&top.join(package).join(name)).ok()?).ok()
         };
         let source = url::Url::parse(parse(ORIGIN)?["url"].as_str()?).ok()?.to_file_path().ok()?;
         let folder = source.strip_prefix(top).ok()?;
         // Such a project has uv go by other files.
-        let manifest = git::read_small(&source.join(MANIFESTS[0])).unwrap_or_default();
+        let manifest = host_file::read_small(&source.join(MANIFESTS[0])).unwrap_or_default();
         if String::from_utf8_lossy(&manifest).contains("cache-keys") {
             return None;
         }
@@ -55,26 +55,26 @@ impl UvInstall {
         let inputs = Vec::from_iter(manifests.chain(src).map(|name| folder.join(name)));
         let times_on_host = |path: &PathBuf| top.join(path).metadata().ok().map(|found| Times::of(&found));
         let times: Vec<_> = inputs.iter().map(times_on_host).collect::<Option<_>>()?;
-        let install = Self { note: package.join(NOTE), inputs, content: parse(NOTE)? };
-        (install.note_for(&times) == install.content).then_some(install)
+        let install = Self { cache_file: package.join(CACHE_FILE), inputs, content: parse(CACHE_FILE)? };
+        (install.cache_info_for(&times) == install.content).then_some(install)
     }
 
-    /// The note that uv would write where the inputs have these times.
-    pub fn note_for(&self, times: &[Times]) -> Value {
+    /// Returns the cache info that uv would write where the inputs have these times.
+    pub fn cache_info_for(&self, times: &[Times]) -> Value {
         let as_json =
             |time: Timestamp| json!({"secs_since_epoch": time.seconds, "nanos_since_epoch": time.nanos});
-        let mut note = self.content.clone();
+        let mut info = self.content.clone();
         let mut latest = Timestamp::default();
         for (input, times) in self.inputs.iter().zip(times) {
             if !input.ends_with("src") {
                 latest = if times.changed > latest { times.changed } else { latest };
-            } else if let Some(src) = note.pointer_mut("/directories/src") {
+            } else if let Some(src) = info.pointer_mut("/directories/src") {
                 *src = as_json(times.born);
             }
         }
-        let Some(timestamp) = note.get_mut("timestamp") else { return Value::Null };
+        let Some(timestamp) = info.get_mut("timestamp") else { return Value::Null };
         *timestamp = as_json(latest);
-        note
+        info
     }
 }
 

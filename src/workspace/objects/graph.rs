@@ -1,4 +1,4 @@
-//! Which objects a repository's roots reach, and every path at which each blob has ever been.
+//! Finds which objects a repository's roots reach, and every path at which each blob has ever been.
 //!
 //! Each commit is compared with its parents once. A later copy reads only the commits that are new.
 
@@ -11,8 +11,7 @@ use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::id::Id;
-use super::lines;
+use super::id::{Id, lines};
 use super::roots::{Origin, Roots};
 use crate::util::lock;
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
@@ -26,7 +25,7 @@ const BATCH: (usize, usize) = (200, 5000);
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Entry {
     pub id: Id,
-    /// Its number among the [`Paths`].
+    /// The path's number among the [`Paths`].
     pub path: usize,
 }
 
@@ -79,7 +78,9 @@ impl Listing {
 
     fn parse(output: &[u8], paths: &mut Paths) -> Self {
         let mut listing = Self::default();
-        records(output).for_each(|(mode, id, path)| listing.add(mode, id, path, paths));
+        for (mode, id, path) in records(output) {
+            listing.add(mode, id, path, paths);
+        }
         listing
     }
 }
@@ -96,9 +97,9 @@ pub fn records(output: &[u8]) -> impl Iterator<Item = (&[u8], Id, &[u8])> {
 #[derive(Serialize, Deserialize)]
 struct Commit {
     parents: Vec<Id>,
-    /// What it has that none of its parents has at the same path.
+    /// What the commit has that none of its parents has at the same path.
     added: Listing,
-    /// The paths that it creates, if it has one parent and also deletes a file.
+    /// The paths that the commit creates, if it has one parent and also deletes a file.
     rename_targets: Vec<usize>,
 }
 
@@ -117,7 +118,7 @@ pub struct Reached {
 }
 
 impl Reached {
-    /// What is committed must be added first.
+    /// Adds a listing. What is committed must be added first.
     fn add(&mut self, origin: Origin, Listing { trees, blobs }: &Listing) {
         self.objects.extend(trees.iter().chain(blobs.iter().map(|entry| &entry.id)));
         match origin {
@@ -137,7 +138,7 @@ impl Reached {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Graph {
     pub paths: Paths,
-    /// With each commit, it has all of that commit's ancestors.
+    /// With each commit, the map has all of that commit's ancestors.
     commits: HashMap<Id, Commit>,
     tips: Vec<Id>,
     /// The `shallow` file that the commits were read under.
@@ -149,7 +150,7 @@ impl Graph {
         self.commits.len()
     }
 
-    /// The commits that may have renamed a file to one of these paths.
+    /// Returns the commits that may have renamed a file to one of these paths.
     pub fn commits_that_may_rename_to(&self, targets: &HashSet<usize>, reached: &Reached) -> Vec<Id> {
         let creates = |commit: &Commit| commit.rename_targets.iter().any(|path| targets.contains(path));
         let commits =
@@ -185,7 +186,8 @@ impl Graph {
         self.add_trees_and_index(scratch, roots, reached)
     }
 
-    /// For a clone whose commits cannot all be compared. Git then gives one path for each blob that is there.
+    /// Does as [`Self::reach`] for a clone whose commits cannot all be compared. Git then gives one path for each blob
+    /// that is there.
     pub fn reach_without_all_trees(
         &mut self,
         scratch: &ScratchRepository<'_>,
@@ -264,7 +266,8 @@ impl Graph {
     }
 }
 
-/// `listed` has two lines for each commit: `commit` and its id, then its tree and its parents.
+/// Compares commits with their parents. `listed` has two lines for each commit: `commit` and its id, then its tree and
+/// its parents.
 fn compare(
     scratch: &ScratchRepository<'_>,
     listed: &[String],
@@ -272,7 +275,8 @@ fn compare(
 ) -> Outcome<Vec<(Id, Commit)>> {
     let commit = |pair: &[String]| {
         let mut ids = pair.iter().flat_map(|line| line.split(' ')).filter_map(Id::parse);
-        let (id, tree) = (ids.next()?, ids.next()?);
+        let id = ids.next()?;
+        let tree = ids.next()?;
         let added = Listing { trees: vec![tree], blobs: Vec::new() };
         Some((id, Commit { parents: ids.collect(), added, rename_targets: Vec::new() }))
     };
@@ -296,7 +300,8 @@ fn compare(
     Ok(commits)
 }
 
-/// A change has a colon for each parent, the parents' modes and its own, their ids and its own, and then its path.
+/// Parses the output of `git diff-tree`. A change has a colon for each parent, the parents' modes and its own, their
+/// ids and its own, and then its path.
 fn read_changes(output: &[u8], commits: &mut [(Id, Commit)], paths: &mut Paths) -> Option<()> {
     let mut fields = output.split(|&byte| byte == 0).peekable();
     for (id, commit) in commits {
@@ -305,7 +310,8 @@ fn read_changes(output: &[u8], commits: &mut [(Id, Commit)], paths: &mut Paths) 
         while let Some(change) = fields.next_if(|field| field.starts_with(b":")) {
             let parents = change.iter().take_while(|&&byte| byte == b':').count();
             let mut words = change.split(|&byte| byte == b' ');
-            let (mode, id) = (words.nth(parents)?, Id::parse(words.nth(parents)?)?);
+            let mode = words.nth(parents)?;
+            let id = Id::parse(words.nth(parents)?)?;
             let known = commit.added.blobs.len();
             commit.added.add(mode, id, fields.next()?, paths);
             match words.next()? {

@@ -24,9 +24,10 @@ impl Id {
         matches!(raw.len(), 20 | 32).then_some(Self { bytes, is_sha256: raw.len() == 32 })
     }
 
-    /// Reads a whole id. A shorter one could be a guess at an object of another repository.
+    /// Parses a whole id. A shorter id could be a guess at an object of another repository.
     pub fn parse(digits: impl AsRef<[u8]>) -> Option<Self> {
-        let (digits, mut bytes) = (digits.as_ref(), [0; 32]);
+        let digits = digits.as_ref();
+        let mut bytes = [0; 32];
         if !matches!(digits.len(), 40 | 64) {
             return None;
         }
@@ -65,4 +66,13 @@ impl fmt::Display for Id {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&String::from_iter(self.digits().map(char::from)))
     }
+}
+
+/// Returns one line of input for each id.
+pub fn lines<'a>(ids: impl IntoIterator<Item = &'a Id>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for id in ids {
+        text.extend(id.digits().chain([b'\n']));
+    }
+    text
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 
 use super::graph::{Entry, Paths, Reached, records};
-use super::rules::Verdict;
+use super::rules::Withholding;
 use crate::workspace::Tree;
 use crate::workspace::scratch_repository::{Outcome, ScratchRepository};
 
@@ -17,11 +17,11 @@ pub fn rewrite(
     scratch: &ScratchRepository<'_>,
     paths: &Paths,
     reached: &Reached,
-    verdict: &mut Verdict,
+    withholding: &mut Withholding,
     git_folder: &mut Tree,
 ) -> Outcome<HashSet<PathBuf>> {
-    let is_withheld = |entry: &&Entry| verdict.withheld.contains(&entry.id);
-    if verdict.missing.is_empty() && !reached.indexed.iter().any(|entry| is_withheld(&entry)) {
+    let is_withheld = |entry: &&Entry| withholding.withheld.contains(&entry.id);
+    if withholding.missing.is_empty() && !reached.indexed.iter().any(|entry| is_withheld(&entry)) {
         return Ok(HashSet::default());
     }
     let staged = reached.indexed.iter().filter(|entry| reached.uncommitted.contains(entry));
@@ -37,19 +37,19 @@ pub fn rewrite(
     for (_, id, path) in records(&scratch.run(&["ls-files", "-z", "--stage"], "")?) {
         let path = Path::new(OsStr::from_bytes(path));
         unstaged.remove(path);
-        skipped.extend(verdict.withheld.contains(&id).then(|| path.to_owned()));
+        skipped.extend(withholding.withheld.contains(&id).then(|| path.to_owned()));
     }
     let command =
         ["update-index", "--no-split-index", "--clear-resolve-undo", "--skip-worktree", "-z", "--stdin"];
     scratch.run(&command, terminated(&skipped))?;
     // Libgit2 takes a missing file for deleted unless it has this mark too.
-    let missing = verdict.missing.iter().filter(|path| !unstaged.contains(*path));
+    let missing = withholding.missing.iter().filter(|path| !unstaged.contains(*path));
     let unchanged = HashSet::from_iter(skipped.iter().chain(missing).cloned());
     scratch.run(&["update-index", "--assume-unchanged", "-z", "--stdin"], terminated(&unchanged))?;
     git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
     // A checkout takes the mark off any file that the sparse patterns let in.
-    skipped.retain(|path| !path.ancestors().any(|above| verdict.absent.contains(above)));
-    verdict.absent.extend(skipped);
+    skipped.retain(|path| !path.ancestors().any(|above| withholding.absent.contains(above)));
+    withholding.absent.extend(skipped);
     Ok(unstaged)
 }
 

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use foldhash::HashSet;
 
-use super::id::Id;
-use super::{PACKS, file, lines};
+use super::git_folder::{PACKS, file};
+use super::id::{Id, lines};
 use crate::workspace::git::{self, Repository};
-use crate::workspace::intake::{self, Opened};
-use crate::workspace::scratch_repository::{Outcome, ScratchRepository, Tools};
+use crate::workspace::host_file::OpenedFile;
+use crate::workspace::scratch_repository::{GitEnvironment, Outcome, ScratchRepository};
 use crate::workspace::{Leaf, Tree, host};
 
 /// Each change adds a pack. Beyond this many, the small ones are packed afresh.
@@ -21,7 +21,7 @@ pub struct Packs {
     allowed: HashSet<Id>,
     /// The allowed objects that `files` lacks.
     needed: HashSet<Id>,
-    /// For `objects/pack`.
+    /// The files for `objects/pack`.
     files: Tree,
 }
 
@@ -45,17 +45,19 @@ impl Packs {
     fn add(&mut self, name: &Path, index: Leaf, pack: Leaf, ids: &[Id]) {
         self.files.set_leaf(name, Some(index));
         self.files.set_leaf(&name.with_extension("pack"), Some(pack));
-        ids.iter().for_each(|id| _ = self.needed.remove(id));
+        for id in ids {
+            self.needed.remove(id);
+        }
     }
 
-    /// `known` is an `objects/pack` folder that the daemon holds.
+    /// Reuses the usable packs of `known`, which is an `objects/pack` folder that the daemon holds.
     pub fn reuse(&mut self, known: &Tree) -> Outcome<()> {
         let names = Vec::from_iter(known.nodes.keys().map(Path::new).filter(|name| is_index(name)));
         for name in &names {
             let Some((index, pack)) = known.leaf(name).zip(known.leaf(&name.with_extension("pack"))) else {
                 continue;
             };
-            if names.len() <= MAX_PACKS || pack.content.size() >= git::HELD {
+            if names.len() <= MAX_PACKS || pack.content.size() >= git::KEEP_OPEN_SIZE {
                 let mut content = Vec::new();
                 index.content.write_to(&mut content)?;
                 if let Some(ids) = self.usable(name, &content) {
@@ -66,23 +68,27 @@ impl Packs {
         Ok(())
     }
 
-    /// A pack that cannot be opened is passed over, since git may be replacing it.
-    pub fn reuse_from_host(&mut self, repository: &Repository, tools: Tools<'_>) -> Outcome<()> {
+    /// Reuses the host's usable packs. A pack that cannot be opened is passed over, since git may be replacing it.
+    pub fn reuse_from_host(
+        &mut self,
+        repository: &Repository,
+        environment: GitEnvironment<'_>,
+    ) -> Outcome<()> {
         let Ok(folder) = host::open(&repository.shared.join(PACKS)) else { return Ok(()) };
-        for (name, _) in intake::children(&folder).unwrap_or_default() {
+        for (name, _) in host::children(&folder).unwrap_or_default() {
             let name = Path::new(&name);
             if !is_index(name) || self.files.leaf(name).is_some() {
                 continue;
             }
-            let open = |extension| Opened::new(&folder, name.with_extension(extension));
-            let (Ok(index), Ok(pack), Ok(Opened { mut file, mut start, .. })) =
+            let open = |extension| OpenedFile::new(&folder, name.with_extension(extension));
+            let (Ok(index), Ok(pack), Ok(OpenedFile { mut file, mut start, .. })) =
                 (open("idx"), open("pack"), open("idx"))
             else {
                 continue;
             };
             file.read_to_end(&mut start)?;
             if let Some(ids) = self.usable(name, &start) {
-                self.add(name, tools.keep(index)?, tools.keep(pack)?, &ids);
+                self.add(name, environment.keep(index)?, environment.keep(pack)?, &ids);
             }
         }
         Ok(())
@@ -109,7 +115,7 @@ fn is_index(name: &Path) -> bool {
     name.extension().is_some_and(|extension| extension == "idx")
 }
 
-/// Git accepts that an object is missing only if a pack with such a mark names it.
+/// Marks each pack as a promisor pack. Git accepts that an object is missing only if a pack with such a mark names it.
 pub fn mark_as_promisor_packs(packs: &mut Tree) {
     for name in packs.clone().nodes.keys().map(Path::new).filter(|name| is_index(name)) {
         packs.set_leaf(&name.with_extension("promisor"), Some(file("")));

@@ -1,26 +1,28 @@
-//! A reftable's refs as ordinary files. The tables hold every reflog, of which only the stash's may go in.
+//! Converts a reftable's refs to ordinary files. The tables hold every reflog, of which only the stash's may go in.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::file;
+use super::git_folder::file;
 use crate::workspace::git::{Repository, WORKTREE_REFTABLE};
-use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, Tools};
+use crate::workspace::scratch_repository::{Failure, GitEnvironment, Outcome, ScratchRepository};
 use crate::workspace::{Leaf, Node, Tree};
 
 const FOLDER: &str = "reftable";
 
-/// Returns a `.git` that has no reftable as it is.
-pub fn to_files(repository: &Repository, copied: &Tree, tools: Tools<'_>) -> Outcome<Tree> {
+/// Returns `copied` with its refs as files. A `.git` that has no reftable is returned as it is.
+pub fn to_files(repository: &Repository, copied: &Tree, environment: GitEnvironment<'_>) -> Outcome<Tree> {
     let mut git_folder = copied.clone();
     let Some(shared) = copied.get(FOLDER.as_ref()) else { return Ok(git_folder) };
-    [FOLDER, WORKTREE_REFTABLE].iter().for_each(|part| git_folder.set(part.as_ref(), None));
+    for part in [FOLDER, WORKTREE_REFTABLE] {
+        git_folder.set(part.as_ref(), None);
+    }
     // A reftable that the settings do not name is only left over.
     if repository.config.get("extensions.refstorage") != Some(FOLDER) {
         return Ok(git_folder);
     }
     git_folder.set("refs".as_ref(), Some(Node::Folder(Tree::default())));
-    let scratch = ScratchRepository::new(repository, tools)?;
+    let scratch = ScratchRepository::new(repository, environment)?;
     let config = repository.config.object_format() + "[extensions]\n\trefstorage = reftable\n";
     scratch.write("config".as_ref(), &Node::Leaf(file(config)))?;
     scratch.write(FOLDER.as_ref(), shared)?;
@@ -29,10 +31,10 @@ pub fn to_files(repository: &Repository, copied: &Tree, tools: Tools<'_>) -> Out
     let mut refs = list(&scratch)?;
     let mut packed = Vec::new();
     for (name, value) in refs.iter().filter(|(name, _)| name.starts_with(b"refs/")) {
-        match value.starts_with(b"ref: ") {
-            true => git_folder
-                .set_leaf(OsStr::from_bytes(name).as_ref(), Some(file([value, &b"\n"[..]].concat()))),
-            false => packed.extend([value, &b" "[..], name, b"\n"].concat()),
+        if value.starts_with(b"ref: ") {
+            git_folder.set_leaf(OsStr::from_bytes(name).as_ref(), Some(file([value, &b"\n"[..]].concat())));
+        } else {
+            packed.extend([value, &b" "[..], name, b"\n"].concat());
         }
     }
     git_folder.set_leaf("packed-refs".as_ref(), Some(file(packed)));
@@ -61,7 +63,7 @@ pub fn to_files(repository: &Repository, copied: &Tree, tools: Tools<'_>) -> Out
     Ok(git_folder)
 }
 
-/// Each ref's name, with the line that a file of that name would hold.
+/// Returns each ref's name, with the line that a file of that name would hold.
 fn list(scratch: &ScratchRepository<'_>) -> Outcome<Vec<(Vec<u8>, Vec<u8>)>> {
     let format = "--format=%(refname) %(if)%(symref)%(then)ref: %(symref)%(else)%(objectname)%(end)";
     let output = scratch.run(&["for-each-ref", "--include-root-refs", format], "")?;
@@ -74,7 +76,8 @@ fn list(scratch: &ScratchRepository<'_>) -> Outcome<Vec<(Vec<u8>, Vec<u8>)>> {
 fn stash_log(scratch: &ScratchRepository<'_>) -> Outcome<String> {
     let command =
         ["log", "--walk-reflogs", "--date=raw", "--format=%H %gD %gn <%ge>%x09%gs", "refs/stash", "--"];
-    let (mut log, mut previous) = (String::new(), None);
+    let mut log = String::new();
+    let mut previous = None;
     for line in scratch.run_on_lines(&command, [""; 0])?.iter().rev() {
         let parts = line.split_once(" refs/stash@{").and_then(|(id, rest)| {
             let (time, rest) = rest.split_once("} ")?;

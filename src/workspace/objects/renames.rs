@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashSet;
 
 use super::graph::{Entry, Graph, Reached};
-use super::id::Id;
-use super::lines;
+use super::id::{Id, lines};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
 
 /// A file that is gone is taken for an earlier name of a withheld file if it had a withheld blob of another file's,
@@ -20,7 +19,8 @@ pub fn follow(
     out: &mut HashSet<Entry>,
     withheld: &mut BTreeSet<Id>,
 ) -> Outcome<()> {
-    let (mut compared, mut renames) = (HashSet::default(), Vec::new());
+    let mut compared = HashSet::default();
+    let mut renames = Vec::new();
     while !withheld.is_empty() {
         let ids = HashSet::<Id>::from_iter(withheld.iter().copied());
         let same = reached.entries().filter(|entry| ids.contains(&entry.id) && !out.contains(entry));
@@ -45,7 +45,7 @@ pub fn follow(
     Ok(())
 }
 
-/// The old path and the new entry of each file that these commits rename, with or without edits.
+/// Returns the old path and the new entry of each file that these commits rename, with or without edits.
 fn find(scratch: &ScratchRepository<'_>, graph: &Graph, commits: &[Id]) -> Outcome<Vec<(usize, Entry)>> {
     if commits.is_empty() {
         return Ok(Vec::new());

@@ -39,7 +39,7 @@ impl Origin {
 
 #[derive(Default)]
 pub struct Roots {
-    /// The committed ones come first.
+    /// The commits, with those of [`Origin::Committed`] first.
     pub commits: BTreeSet<(Origin, Id)>,
     pub head: Option<Id>,
     pub trees: BTreeSet<Id>,
@@ -49,7 +49,7 @@ pub struct Roots {
 }
 
 impl Roots {
-    /// A ref to an object that is missing reaches nothing.
+    /// Finds the roots of a `.git`. A ref to an object that is missing reaches nothing.
     pub fn of(scratch: &ScratchRepository<'_>, git_folder: &Tree) -> Outcome<Self> {
         let mut names = vec![(Origin::Committed, "HEAD".to_owned())];
         for line in scratch.run_on_lines(&["for-each-ref", "--format=%(objectname) %(refname)"], [""; 0])? {
@@ -59,7 +59,7 @@ impl Roots {
             [(Origin::Committed, &OPERATION_FILES[..]), (Origin::Uncommitted, &STASH_FILES)]
         {
             for leaf in files.iter().filter_map(|path| git_folder.leaf(path.as_ref())) {
-                let content = leaf.content.start().unwrap_or_default();
+                let content = leaf.content.read_start().unwrap_or_default();
                 // A reflog's line begins with the old id and the new one.
                 let words = content
                     .split(|&byte| byte == b'\n')
@@ -86,7 +86,7 @@ impl Roots {
         Ok(roots)
     }
 
-    /// The tags' own objects, and all that the index names, with the trees that it has cached.
+    /// Returns the tags' own objects, and all that the index names, with the trees that it has cached.
     pub fn tags_and_indexed_objects(&self, scratch: &ScratchRepository<'_>) -> Outcome<Vec<Id>> {
         let listed = scratch.run_on_lines(
             &[

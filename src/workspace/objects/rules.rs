@@ -1,4 +1,5 @@
-//! Which blobs are withheld: each that has been, in any commit, stash or index, a file that stays out of the copy.
+//! Decides which blobs are withheld: each that has been, in any commit, stash or index, a file that stays out of the
+//! copy.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -8,14 +9,15 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
+use super::generated::is_generated;
+use super::git_folder::LFS_OBJECTS;
 use super::graph::{Entry, Graph, Paths, Reached};
-use super::id::Id;
-use super::products::is_product;
-use super::{LFS_OBJECTS, lines, renames};
+use super::id::{Id, lines};
+use super::renames;
 use crate::policy::secrets;
 use crate::workspace::filter::UserFilter;
 use crate::workspace::git::{MAX_COMMITTED, Repository};
-use crate::workspace::scan::{Scanned, Skip};
+use crate::workspace::scan::{ScannedFolder, SkipReason};
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, next_object};
 use crate::workspace::{Node, Tree, View, dependencies};
 
@@ -33,7 +35,7 @@ const DATA_EXTENSIONS: [&str; 16] = [
     "bak", "csv", "db", "docx", "dump", "har", "jsonl", "mbox", "parquet", "pdf", "sql", "sqlite", "sqlite3", "tsv", "xls", "xlsx",
 ];
 /// A larger version of an ignored build file is withheld unread.
-const MAX_PRODUCT_SIZE: u64 = 1 << 20;
+const MAX_GENERATED_SIZE: u64 = 1 << 20;
 /// How many bytes of blobs one process reads.
 const BATCH_SIZE: u64 = 16 << 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
@@ -50,13 +52,13 @@ pub struct Rules<'a> {
 }
 
 /// What a path alone says of its versions.
-enum Class {
+enum PathClass {
     /// No version goes in, because this file or folder stays out.
     Out(PathBuf),
-    /// The user has named it in `workspace.include`.
+    /// The user has named the path in `workspace.include`.
     Named,
     /// A build file, an editor's file or a deleted file that is now ignored. Each committed version goes in unless it holds a secret.
-    Product,
+    Generated,
     Open {
         has_secret_name: bool,
         is_worth_reading: bool,
@@ -68,13 +70,14 @@ enum Class {
 
 /// What a blob is read as, which decides how much in it counts as a secret.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Reading {
+pub enum BlobRole {
     Committed,
     Uncommitted,
-    Product,
+    Generated,
 }
 
-pub struct Verdict {
+/// What the rules withhold from one repository's history.
+pub struct Withholding {
     pub withheld: BTreeSet<Id>,
     /// The files that have a withheld version.
     pub paths: BTreeSet<PathBuf>,
@@ -85,15 +88,16 @@ pub struct Verdict {
 }
 
 impl Rules<'_> {
-    /// The settings that stop git from committing this repository's encrypted files in the clear.
-    pub(super) fn refusing_filters(&self) -> String {
-        let (own, mut names) = (&self.nearest("".as_ref()).scope.repository, BTreeSet::new());
+    /// Returns the settings that stop git from committing this repository's encrypted files in the clear.
+    pub(super) fn failing_filters(&self) -> String {
+        let own = &self.nearest("".as_ref()).scope.repository;
+        let mut names = BTreeSet::new();
         self.view.each_folder(|_, folder| {
             if folder.scope.repository.as_ref().map(Arc::as_ptr) == own.as_ref().map(Arc::as_ptr) {
                 names.extend(folder.scope.attributes.filters());
             }
         });
-        self.repository.config.refusing_filters(names)
+        self.repository.config.failing_filters(names)
     }
 
     fn is_excluded(&self, path: &Path) -> bool {
@@ -109,8 +113,8 @@ impl Rules<'_> {
         self.view.tree().leaf(&self.top.join(path)).is_some()
     }
 
-    /// The innermost folder of the view on the way to a path.
-    fn nearest(&self, path: &Path) -> &Scanned {
+    /// Returns the innermost folder of the view on the way to a path.
+    fn nearest(&self, path: &Path) -> &ScannedFolder {
         let mut folder = &*self.view.top;
         for name in self.top.iter().chain(path) {
             let Some(inner) = folder.folders.get(name) else { break };
@@ -119,12 +123,14 @@ impl Rules<'_> {
         folder
     }
 
-    fn class(&self, path: &Path) -> Class {
-        let (nearest, file) = (self.nearest(path), self.host_path(path));
+    fn class(&self, path: &Path) -> PathClass {
+        let nearest = self.nearest(path);
+        let file = self.host_path(path);
         let mut is_ignored = nearest.is_ignored;
         let mut is_untracked = false;
         let mut folder = Some(self.nearest("".as_ref()));
-        let (mut part, mut host) = (PathBuf::new(), self.host_path("".as_ref()));
+        let mut part = PathBuf::new();
+        let mut host = self.host_path("".as_ref());
         for name in path {
             part.push(name);
             host.push(name);
@@ -140,35 +146,35 @@ impl Rules<'_> {
                     && secrets::has_secret_name(&self.top.join(&part), true)
                     && !self.filter.names(&host, true)
             {
-                return Class::Out(part);
-            } else if skip == Some(&Skip::Ignored) && file.is_file() {
+                return PathClass::Out(part);
+            } else if skip == Some(&SkipReason::Ignored) && file.is_file() {
                 is_untracked = true;
             }
             is_ignored = is_ignored || nearest.scope.ignores(&host, is_folder);
         }
         // Even if the user has named an encrypted file, its plain text must not pass for a change to commit.
         if nearest.scope.is_decrypted(&file) {
-            Class::Out(path.into())
+            PathClass::Out(path.into())
         } else if self.filter.names(&file, false) {
-            Class::Named
+            PathClass::Named
         } else {
-            Class::Open {
+            PathClass::Open {
                 has_secret_name: secrets::has_secret_name(path, false),
-                is_worth_reading: secrets::is_worth_reading(&file),
+                is_worth_reading: secrets::may_hold_secret(&file),
                 is_ignored: is_ignored && !self.goes_in(path),
                 is_untracked,
             }
         }
     }
 
-    fn classes(&self, paths: &Paths, reached: &Reached) -> Vec<Class> {
+    fn classes(&self, paths: &Paths, reached: &Reached) -> Vec<PathClass> {
         let mut classes: Vec<_> =
             (0..paths.count()).into_par_iter().map(|number| self.class(paths.get(number))).collect();
         // To untrack and ignore a file is the usual way to take it back. A dependency goes in all the same.
         let dependencies = LazyCell::new(|| HashSet::<PathBuf>::from_iter(dependencies::paths(self.view)));
         let indexed = LazyCell::new(|| HashSet::from_iter(reached.indexed.iter().map(|entry| entry.path)));
         for (number, class) in classes.iter_mut().enumerate() {
-            let Class::Open { has_secret_name, is_ignored, is_untracked, .. } = *class else { continue };
+            let PathClass::Open { has_secret_name, is_ignored, is_untracked, .. } = *class else { continue };
             let path = paths.get(number);
             // A file that only another branch tracks has not been taken back.
             let is_deleted = !is_untracked
@@ -177,31 +183,33 @@ impl Rules<'_> {
                 && !indexed.contains(&number);
             let is_dependency = || self.top.join(path).ancestors().any(|above| dependencies.contains(above));
             if is_untracked && !is_dependency() {
-                let is_harmless = !has_secret_name && is_product(path);
-                *class = if is_harmless { Class::Product } else { Class::Out(path.into()) };
-            } else if is_deleted && !has_secret_name && !is_product(path) && !is_dependency() {
+                let is_harmless = !has_secret_name && is_generated(path);
+                *class = if is_harmless { PathClass::Generated } else { PathClass::Out(path.into()) };
+            } else if is_deleted && !has_secret_name && !is_generated(path) && !is_dependency() {
                 // Most such files are a tool's old settings or output, and withholding any blob costs the clone some of git.
                 if has_extension(path, &DATA_EXTENSIONS) {
-                    *class = Class::Out(path.into());
+                    *class = PathClass::Out(path.into());
                 } else if !is_source(path) {
-                    *class = Class::Product;
+                    *class = PathClass::Generated;
                 }
             }
         }
         classes
     }
 
-    /// `known` keeps, from one copy to the next, whether each blob that was read is a secret.
-    pub(super) fn judge(
+    /// Decides what is withheld. `known` keeps, from one copy to the next, whether each blob that was read is a secret.
+    pub(super) fn find_withheld(
         &self,
         scratch: &ScratchRepository<'_>,
         graph: &Graph,
         reached: &Reached,
-        known: &mut HashMap<(Entry, Reading), bool>,
-    ) -> Outcome<Verdict> {
+        known: &mut HashMap<(Entry, BlobRole), bool>,
+    ) -> Outcome<Withholding> {
         let paths = &graph.paths;
         let mut versions = vec![0; paths.count()];
-        reached.entries().for_each(|entry| versions[entry.path] += 1);
+        for entry in reached.entries() {
+            versions[entry.path] += 1;
+        }
         let classes = self.classes(paths, reached);
 
         let mut out = self.entries_that_stay_out(scratch, paths, reached, &classes, known)?;
@@ -222,44 +230,45 @@ impl Rules<'_> {
             let indexed = HashSet::from_iter(reached.indexed.iter().map(|entry| entry.path));
             let is_gone = |path: usize| {
                 !indexed.contains(&path)
-                    && !matches!(classes[path], Class::Named)
+                    && !matches!(classes[path], PathClass::Named)
                     && !self.goes_in(paths.get(path))
             };
             renames::follow(scratch, graph, reached, is_gone, &public, &mut out, &mut withheld)?;
         }
 
         let is_missing = |entry: &&Entry| {
-            matches!(classes[entry.path], Class::Out(_))
+            matches!(classes[entry.path], PathClass::Out(_))
                 && !self.goes_in(paths.get(entry.path))
                 && !reached.conflicted.iter().any(|other| other.path == entry.path)
                 && self.host_path(paths.get(entry.path)).exists()
         };
         let missing =
             reached.indexed.iter().filter(is_missing).map(|entry| paths.get(entry.path).into()).collect();
-        let mut verdict = Verdict { withheld, paths: BTreeSet::new(), absent: BTreeSet::new(), missing };
+        let mut withholding =
+            Withholding { withheld, paths: BTreeSet::new(), absent: BTreeSet::new(), missing };
         for entry in
-            reached.entries().filter(|entry| out.contains(entry) || verdict.withheld.contains(&entry.id))
+            reached.entries().filter(|entry| out.contains(entry) || withholding.withheld.contains(&entry.id))
         {
             let path = paths.get(entry.path);
-            verdict.paths.insert(path.into());
+            withholding.paths.insert(path.into());
             versions[entry.path] -= 1;
         }
         // What `versions` now counts goes in.
         for entry in reached.committed.iter().chain(&reached.indexed) {
             let path = || paths.get(entry.path);
             match &classes[entry.path] {
-                Class::Out(part) => _ = verdict.absent.insert(part.clone()),
+                PathClass::Out(part) => _ = withholding.absent.insert(part.clone()),
                 _ if versions[entry.path] == 0 && !self.goes_in(path()) => {
-                    _ = verdict.absent.insert(path().into())
+                    _ = withholding.absent.insert(path().into())
                 }
                 _ => {}
             }
         }
-        Ok(verdict)
+        Ok(withholding)
     }
 
-    /// The withheld blobs that are also plainly harmless versions of a sample or of a file that goes in.
-    /// What the user has excluded is never among them.
+    /// Returns the withheld blobs that are also plainly harmless versions of a sample or of a file that goes in. What
+    /// the user has excluded is never among them.
     fn harmless_versions(
         &self,
         scratch: &ScratchRepository<'_>,
@@ -279,82 +288,83 @@ impl Rules<'_> {
             }
         }
         shared.retain(|entry| ids.contains(&entry.id));
-        let questions = Vec::from_iter(shared.iter().map(|entry| (entry.id, MAX_COMMITTED)));
-        let answers = read_blobs(scratch, &questions, |position, content| {
+        let requests = Vec::from_iter(shared.iter().map(|entry| (entry.id, MAX_COMMITTED)));
+        let answers = read_blobs(scratch, &requests, |position, content| {
             let Entry { id, path } = *shared[position];
             secrets::is_plainly_harmless(paths.get(path), content?).then_some(id)
         })?;
         Ok(answers.into_iter().flatten().flatten().collect())
     }
 
-    /// The files that have a withheld version, though the user has not excluded them.
-    pub(super) fn withheld_unasked(
+    /// Returns the files that have a withheld version, though the user has not excluded them.
+    pub(super) fn withheld_not_excluded(
         &self,
         paths: &Paths,
         reached: &Reached,
-        verdict: &Verdict,
+        withholding: &Withholding,
     ) -> Vec<PathBuf> {
-        let withheld = reached.entries().filter(|entry| verdict.withheld.contains(&entry.id));
+        let withheld = reached.entries().filter(|entry| withholding.withheld.contains(&entry.id));
         let files = BTreeSet::from_iter(withheld.map(|entry| paths.get(entry.path)));
         files.into_iter().filter(|path| !self.is_excluded(path)).map(PathBuf::from).collect()
     }
 
-    /// Goes by each entry's path, and reads its blob only if that leaves a doubt. `classes` is by path.
+    /// Returns the entries that stay out. This goes by each entry's path, and reads its blob only if that leaves a
+    /// doubt. `classes` is by path.
     fn entries_that_stay_out(
         &self,
         scratch: &ScratchRepository<'_>,
         paths: &Paths,
         reached: &Reached,
-        classes: &[Class],
-        known: &mut HashMap<(Entry, Reading), bool>,
+        classes: &[PathClass],
+        known: &mut HashMap<(Entry, BlobRole), bool>,
     ) -> Outcome<HashSet<Entry>> {
         let mut out = HashSet::<Entry>::from_iter(reached.converted.iter().copied());
-        let mut doubtful = Vec::new();
+        let mut undecided = Vec::new();
         let committed = reached.committed.iter().map(|entry| (*entry, true));
         for (entry, is_committed) in committed.chain(reached.uncommitted.iter().map(|entry| (*entry, false)))
         {
             let path = paths.get(entry.path);
-            let reading = if is_committed { Reading::Committed } else { Reading::Uncommitted };
+            let role = if is_committed { BlobRole::Committed } else { BlobRole::Uncommitted };
             match classes[entry.path] {
-                Class::Named => {}
-                Class::Product if is_committed => {
-                    doubtful.push(((entry, Reading::Product), MAX_PRODUCT_SIZE))
+                PathClass::Named => {}
+                PathClass::Generated if is_committed => {
+                    undecided.push(((entry, BlobRole::Generated), MAX_GENERATED_SIZE))
                 }
-                Class::Out(_) | Class::Product => _ = out.insert(entry),
-                Class::Open { has_secret_name, is_ignored, .. }
+                PathClass::Out(_) | PathClass::Generated => _ = out.insert(entry),
+                PathClass::Open { has_secret_name, is_ignored, .. }
                     if !is_committed
                         && (has_secret_name || is_ignored && !reached.indexed.contains(&entry)) =>
                 {
                     out.insert(entry);
                 }
-                Class::Open { has_secret_name, is_worth_reading, .. } => {
+                PathClass::Open { has_secret_name, is_worth_reading, .. } => {
                     let is_scanned = || reached.indexed.contains(&entry) && self.goes_in(path);
                     if has_secret_name || is_worth_reading {
-                        doubtful.push(((entry, reading), MAX_COMMITTED));
+                        undecided.push(((entry, role), MAX_COMMITTED));
                     } else if !is_committed || !is_source(path) && !is_scanned() {
-                        doubtful.push(((entry, reading), MAX_KEY_SIZE));
+                        undecided.push(((entry, role), MAX_KEY_SIZE));
                     }
                 }
             }
         }
-        let unread = Vec::from_iter(doubtful.iter().filter(|(key, _)| !known.contains_key(key)));
-        let questions = Vec::from_iter(unread.iter().map(|((entry, _), most)| (entry.id, *most)));
-        let answers = read_blobs(scratch, &questions, |position, content| {
-            let (entry, reading) = unread[position].0;
-            self.is_secret(paths.get(entry.path), content, reading != Reading::Uncommitted)
-                || reading == Reading::Product && content.is_none_or(secrets::holds_secret)
+        let unread = Vec::from_iter(undecided.iter().filter(|(key, _)| !known.contains_key(key)));
+        let requests = Vec::from_iter(unread.iter().map(|((entry, _), limit)| (entry.id, *limit)));
+        let answers = read_blobs(scratch, &requests, |position, content| {
+            let (entry, role) = unread[position].0;
+            self.is_secret(paths.get(entry.path), content, role != BlobRole::Uncommitted)
+                || role == BlobRole::Generated && content.is_none_or(secrets::holds_secret)
         })?;
         known.extend(unread.iter().zip(answers).filter_map(|((key, _), answer)| Some((*key, answer?))));
         let has_secret_name =
-            |entry: &Entry| matches!(classes[entry.path], Class::Open { has_secret_name: true, .. });
-        let secret = doubtful
+            |entry: &Entry| matches!(classes[entry.path], PathClass::Open { has_secret_name: true, .. });
+        let secret = undecided
             .iter()
             .filter(|(key, _)| known.get(key).copied().unwrap_or_else(|| has_secret_name(&key.0)));
         out.extend(secret.map(|((entry, _), _)| *entry));
         Ok(out)
     }
 
-    /// `content` is `None` for a blob that is too large to read.
+    /// Returns whether a blob is a secret. `content` is `None` for a blob that is too large to read.
     fn is_secret(&self, path: &Path, content: Option<&[u8]>, is_committed: bool) -> bool {
         let host = self.host_path(path);
         let has_secret_name = secrets::has_secret_name(path, false);
@@ -363,17 +373,17 @@ impl Rules<'_> {
         };
         let from_top = host.strip_prefix(&self.repository.top).unwrap_or(path);
         (has_secret_name || secrets::has_secret_content(&host, content))
-            && !(is_committed && secrets::is_meant_for_all(from_top, content))
+            && !(is_committed && secrets::is_test_data_or_defaults(from_top, content))
     }
 
-    /// The hashes of the Git LFS files whose pointers go in.
+    /// Returns the hashes of the Git LFS files whose pointers go in.
     pub(super) fn lfs_objects(
         &self,
         scratch: &ScratchRepository<'_>,
         git_folder: &Tree,
         paths: &Paths,
         reached: &Reached,
-        verdict: &Verdict,
+        withholding: &Withholding,
     ) -> Outcome<HashSet<String>> {
         const MAX_POINTER: u64 = 1024;
         let Some(files) = git_folder.get(LFS_OBJECTS.as_ref()).and_then(Node::folder) else {
@@ -381,8 +391,9 @@ impl Rules<'_> {
         };
         let has_filter = |path| self.nearest(path).scope.filter(&self.host_path(path)) == Some("lfs");
         let is_pointer = Vec::from_iter((0..paths.count()).map(|number| has_filter(paths.get(number))));
-        let pointers =
-            reached.entries().filter(|entry| is_pointer[entry.path] && !verdict.withheld.contains(&entry.id));
+        let pointers = reached
+            .entries()
+            .filter(|entry| is_pointer[entry.path] && !withholding.withheld.contains(&entry.id));
         let hashes = read_blobs(
             scratch,
             &Vec::from_iter(pointers.map(|entry| (entry.id, MAX_POINTER))),
@@ -397,7 +408,8 @@ impl Rules<'_> {
         let mut hashes = HashSet::from_iter(hashes.into_iter().flatten().flatten());
 
         // Another commit may have other attributes. A file's hash and size give the pointer that it would have there.
-        let (mut others, mut pointers) = (Vec::new(), Vec::new());
+        let mut others = Vec::new();
+        let mut pointers = Vec::new();
         files.walk(&mut |path, node| {
             let hash = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             if let Some(size) =
@@ -409,7 +421,7 @@ impl Rules<'_> {
             }
             true
         });
-        let goes_in = |id: &Id| reached.objects.contains(id) && !verdict.withheld.contains(id);
+        let goes_in = |id: &Id| reached.objects.contains(id) && !withholding.withheld.contains(id);
         let others = others.into_iter().zip(blob_ids(scratch, &pointers)?);
         hashes.extend(others.filter(|(_, id)| goes_in(id)).map(|(hash, _)| hash));
         Ok(hashes)
@@ -424,7 +436,7 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|one| found.eq_ignore_ascii_case(one)))
 }
 
-/// The id that each content would have as a blob.
+/// Returns the id that each content would have as a blob.
 fn blob_ids(scratch: &ScratchRepository<'_>, contents: &[Vec<u8>]) -> Outcome<Vec<Id>> {
     if contents.is_empty() {
         return Ok(Vec::new());
@@ -474,6 +486,8 @@ fn read_blobs<T: Send>(
         visited.collect::<Option<Vec<_>>>().ok_or_else(|| Failure::unexpected("cat-file"))
     };
     let batches: Outcome<Vec<_>> = small.par_chunk_by(|one, next| one.0 == next.0).map(read).collect();
-    batches?.into_iter().flatten().for_each(|(position, result)| results[position] = Some(result));
+    for (position, result) in batches?.into_iter().flatten() {
+        results[position] = Some(result);
+    }
     Ok(results)
 }

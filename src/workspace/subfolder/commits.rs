@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::graph::{self, Commit, Kept};
-use crate::workspace::git::{self, Repository};
+use crate::workspace::git::Repository;
 use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository, next_object};
-use crate::workspace::{Blob, Leaf, Node, Tree};
+use crate::workspace::{Blob, Leaf, Node, Tree, host_file};
 
 /// The most commits that a folder's history has.
 const MAX_COMMITS: usize = 1000;
@@ -21,7 +21,7 @@ const CUT_MESSAGE: &str = "Add the folder as it was where this history begins\n"
 
 #[derive(Clone, Default)]
 pub struct Commits {
-    /// There is none if no commit has ever had the folder.
+    /// The newest commit. There is none if no commit has ever had the folder.
     pub tip: Option<String>,
     /// The tip's tree, unless that is empty.
     pub tree: Option<String>,
@@ -41,14 +41,15 @@ struct Search {
 }
 
 impl Commits {
-    /// `prefix` is the folder's path from the top, and `head` is the id of the repository's `HEAD`.
+    /// Rewrites the folder's history. `prefix` is the folder's path from the top, and `head` is the id of the
+    /// repository's `HEAD`.
     pub fn of(
         repository: &Repository,
         prefix: &Path,
         head: &str,
         scratch: &ScratchRepository<'_>,
     ) -> Outcome<Self> {
-        let shallow = git::read_list(&repository.shared, "shallow").unwrap_or_default();
+        let shallow = host_file::read_list(&repository.shared, "shallow").unwrap_or_default();
         scratch.write("shallow".as_ref(), &Node::Leaf(Leaf::file(Blob::of(&shallow), 0o644)))?;
         // Where trees may be missing, a commit that lacks the folder cannot be told from one that has it.
         let limit = if repository.config.may_lack_trees() { 0 } else { MAX_SEARCHED };

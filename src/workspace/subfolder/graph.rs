@@ -1,4 +1,5 @@
-//! Which commits change a folder, and how they descend from each other. It agrees with `git log -- folder`.
+//! Finds which commits change a folder, and how they descend from each other. The result agrees with `git log --
+//! folder`.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +19,7 @@ pub struct Kept {
     pub has_lost_parents: bool,
 }
 
-/// The newest `limit` commits that change the folder. Parents come before their children, so the tip is last.
+/// Returns the newest `limit` commits that change the folder. Parents come before their children, so the tip is last.
 pub fn simplify(commits: &[Commit], limit: usize) -> Vec<Kept> {
     let order = parents_first(commits);
     // For each commit, the kept commit that last changed the folder.
@@ -52,7 +53,8 @@ pub fn simplify(commits: &[Commit], limit: usize) -> Vec<Kept> {
     order.into_iter().filter(|number| chosen.contains(number)).map(keep).collect()
 }
 
-/// Dates do not give this order, since a commit may be dated before its parent.
+/// Orders the commits with parents before their children. Dates do not give this order, since a commit may be dated
+/// before its parent.
 fn parents_first(commits: &[Commit]) -> Vec<usize> {
     let mut order = Vec::new();
     let mut is_seen = vec![false; commits.len()];

@@ -38,13 +38,14 @@ pub fn write(
     caller: &Caller,
     scratch: &ScratchRepository<'_>,
 ) -> Outcome<()> {
-    let ask = |arguments: &[&str]| git::answer(repository.git(caller).current_dir(folder).args(arguments));
-    let listing = ask(&["ls-files", "-z", "-v", "--stage"])?;
+    let run_git =
+        |arguments: &[&str]| git::stdout(repository.git(caller).current_dir(folder).args(arguments));
+    let listing = run_git(&["ls-files", "-z", "-v", "--stage"])?;
     let entries = listing.split(|&byte| byte == 0).filter_map(Entry::parse);
 
     // No listing marks what `git add --intent-to-add` has added, but this comparison leaves those files out.
     let empty_tree = scratch.run_on_lines(&["hash-object", "-t", "tree", "--stdin"], [""; 0])?.concat();
-    let added = ask(&[
+    let added = run_git(&[
         "diff-index",
         "--cached",
         "--ita-invisible-in-index",
@@ -80,7 +81,7 @@ fn set_flag<'a>(
     Ok(())
 }
 
-/// Git records that intent only for a file that exists, so each gets an empty stand-in.
+/// Marks the entries as intent-to-add. Git records that only for a file that exists, so each gets an empty file.
 fn intend_to_add(scratch: &ScratchRepository<'_>, entries: &[Entry<'_>]) -> Outcome<()> {
     let mut paths = Vec::new();
     for entry in entries {

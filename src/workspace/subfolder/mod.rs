@@ -14,14 +14,14 @@ use std::path::{Path, PathBuf};
 
 use self::commits::Commits;
 use super::git::{self, Repository};
-use super::intake::Witness;
-use super::scratch_repository::{Failure, Outcome, ScratchRepository, Tools, objects_of};
+use super::host_file::{self, CachedStat};
+use super::scratch_repository::{Failure, GitEnvironment, Outcome, ScratchRepository, objects_of};
 use super::{Blob, Leaf, Node, Tree};
 use crate::api::Caller;
 
 /// The attributes from above the folder. In `info/attributes` they would overrule the folder's own.
 const OUTER_ATTRIBUTES: &str = "info/outer-attributes";
-/// For a detached `HEAD` with no commit of the folder to point at.
+/// The branch for a detached `HEAD` with no commit of the folder to point at.
 const FALLBACK_BRANCH: &str = "refs/heads/main";
 
 pub struct Subfolder<'a> {
@@ -33,14 +33,14 @@ pub struct Subfolder<'a> {
 
 pub struct SubfolderHistory {
     pub git_folder: Tree,
-    /// The top of the repository that it was made from.
+    /// The top of the repository that this history was made from.
     pub top: PathBuf,
     commits: Commits,
     /// The repository's `HEAD` that `commits` were made from.
     head: Option<String>,
     /// The files that can make the same `HEAD` give other commits.
-    depth_witnesses: Vec<Witness>,
-    witnesses: Vec<Witness>,
+    depth_stats: Vec<CachedStat>,
+    cached_stats: Vec<CachedStat>,
 }
 
 impl SubfolderHistory {
@@ -48,16 +48,16 @@ impl SubfolderHistory {
         self.commits.warning.as_ref()
     }
 
-    /// Tells without starting a process whether making it again would give the same.
+    /// Returns whether building the history again would give the same result. This starts no process.
     pub fn is_current(&self) -> bool {
-        self.witnesses.iter().chain(&self.depth_witnesses).all(Witness::holds)
+        self.cached_stats.iter().chain(&self.depth_stats).all(CachedStat::is_current)
     }
 }
 
 struct Head {
-    /// There is none if it is detached.
+    /// The branch, unless `HEAD` is detached.
     branch: Option<PathBuf>,
-    /// There is none if it is unborn.
+    /// The commit, unless `HEAD` is unborn.
     commit: Option<String>,
 }
 
@@ -66,21 +66,25 @@ impl Subfolder<'_> {
         self.folder.strip_prefix(&self.repository.top).unwrap_or(self.folder)
     }
 
-    /// The commits of `old` are used again if `HEAD` has not moved.
-    pub fn history(&self, old: Option<&SubfolderHistory>, tools: Tools<'_>) -> Outcome<SubfolderHistory> {
+    /// Builds the folder's `.git`. The commits of `old` are used again if `HEAD` has not moved.
+    pub fn history(
+        &self,
+        old: Option<&SubfolderHistory>,
+        environment: GitEnvironment<'_>,
+    ) -> Outcome<SubfolderHistory> {
         let repository = self.repository;
-        let mut witnesses = repository.witnesses.clone();
-        let mut depth_witnesses = vec![Witness::of(repository.shared.join("shallow"))];
+        let mut cached_stats = repository.cached_stats.clone();
+        let mut depth_stats = vec![CachedStat::of(repository.shared.join("shallow"))];
         if repository.config.is_partial_clone() {
-            depth_witnesses.push(Witness::of(repository.shared.join("objects/pack")));
+            depth_stats.push(CachedStat::of(repository.shared.join("objects/pack")));
         }
-        let head = self.head(tools.caller, &mut witnesses)?;
+        let head = self.head(environment.caller, &mut cached_stats)?;
 
-        let scratch = ScratchRepository::new(repository, tools)?;
-        index::write(repository, self.folder, tools.caller, &scratch)?;
+        let scratch = ScratchRepository::new(repository, environment)?;
+        index::write(repository, self.folder, environment.caller, &scratch)?;
         scratch.borrow_objects()?;
         let known =
-            old.filter(|old| old.head == head.commit && old.depth_witnesses.iter().all(Witness::holds));
+            old.filter(|old| old.head == head.commit && old.depth_stats.iter().all(CachedStat::is_current));
         let commits = match (known, &head.commit) {
             (Some(known), _) => known.commits.clone(),
             (None, Some(commit)) => Commits::of(repository, self.prefix(), commit, &scratch)?,
@@ -93,7 +97,7 @@ impl Subfolder<'_> {
         git_folder.set("objects".as_ref(), Some(Node::Folder(objects_of([&commits.pack, &staged]))));
         git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
         add_refs(&mut git_folder, head.branch.as_deref(), &commits);
-        self.add_rules(&mut git_folder, tools.caller, &mut witnesses);
+        self.add_rules(&mut git_folder, environment.caller, &mut cached_stats);
         let attributes = format!("[core]\n\tattributesFile = {}/{OUTER_ATTRIBUTES}\n", git::FOLDER);
         add_file(&mut git_folder, "config", repository.config.sanitized_for_subfolder() + &attributes);
         Ok(SubfolderHistory {
@@ -101,12 +105,12 @@ impl Subfolder<'_> {
             top: repository.top.clone(),
             commits,
             head: head.commit,
-            depth_witnesses,
-            witnesses,
+            depth_stats,
+            cached_stats,
         })
     }
 
-    fn head(&self, caller: &Caller, witnesses: &mut Vec<Witness>) -> Outcome<Head> {
+    fn head(&self, caller: &Caller, cached_stats: &mut Vec<CachedStat>) -> Outcome<Head> {
         let Repository { own, shared, .. } = self.repository;
         let mut watch = |file: PathBuf| {
             // With such a link and an alternate, whoever can edit the project could read another repository.
@@ -116,10 +120,10 @@ impl Subfolder<'_> {
                     file.display()
                 )));
             }
-            witnesses.push(Witness::of(file));
+            cached_stats.push(CachedStat::of(file));
             Ok(())
         };
-        let ask = |arguments: &[&str]| git::optional_answer(self.repository.git(caller).args(arguments));
+        let run_git = |arguments: &[&str]| git::optional_stdout(self.repository.git(caller).args(arguments));
         let tables = "reftable/tables.list";
         [
             own.join("HEAD"),
@@ -130,10 +134,10 @@ impl Subfolder<'_> {
         ]
         .into_iter()
         .try_for_each(&mut watch)?;
-        let branch = ask(&["symbolic-ref", "--quiet", "HEAD"])?;
+        let branch = run_git(&["symbolic-ref", "--quiet", "HEAD"])?;
         let branch = branch.map(|name| PathBuf::from(OsStr::from_bytes(name.trim_ascii_end())));
         branch.iter().try_for_each(|branch| watch(shared.join(branch)))?;
-        let commit = ask(&["rev-parse", "--quiet", "--verify", "HEAD"])?;
+        let commit = run_git(&["rev-parse", "--quiet", "--verify", "HEAD"])?;
         Ok(Head {
             branch: branch.filter(|branch| branch.starts_with("refs/heads")),
             commit: commit.map(|id| String::from_utf8_lossy(&id).trim().to_owned()),
@@ -141,11 +145,11 @@ impl Subfolder<'_> {
     }
 
     /// Adds the ignore rules and the attributes that reach the folder from outside it, weakest first.
-    fn add_rules(&self, git_folder: &mut Tree, caller: &Caller, witnesses: &mut Vec<Witness>) {
+    fn add_rules(&self, git_folder: &mut Tree, caller: &Caller, cached_stats: &mut Vec<CachedStat>) {
         let Repository { top, shared, .. } = self.repository;
         let mut read = |folder: &Path, name: &str| {
-            witnesses.push(Witness::of(folder.join(name)));
-            git::read_start(folder, name).unwrap_or_default()
+            cached_stats.push(CachedStat::of(folder.join(name)));
+            host_file::read_start(folder, name).unwrap_or_default()
         };
         let mut ignores = patterns::rebase_ignores(&self.users_ignores(caller), self.prefix());
         ignores += &patterns::rebase_ignores(&read(shared, "info/exclude"), self.prefix());
@@ -163,16 +167,17 @@ impl Subfolder<'_> {
         add_file(git_folder, "info/attributes", overrides);
     }
 
-    /// The repository's own settings may name any file as this one, so only the user's choice is read.
+    /// Reads the user's global ignore file. The repository's own settings may name any file for that, so only the
+    /// user's choice is read.
     fn users_ignores(&self, caller: &Caller) -> Vec<u8> {
         let key = "core.excludesfile";
         let Some(named) = self.repository.config.get(key) else {
-            return git::read_small(&caller.settings_folder().join("git/ignore")).unwrap_or_default();
+            return host_file::read_small(&caller.settings_folder().join("git/ignore")).unwrap_or_default();
         };
         let users =
-            git::answer(self.repository.git(caller).args(["config", "--global", "--includes", "--get", key]));
+            git::stdout(self.repository.git(caller).args(["config", "--global", "--includes", "--get", key]));
         let is_users = users.is_ok_and(|users| users.trim_ascii_end() == named.as_bytes());
-        is_users.then(|| git::read_small(&caller.expand(named)).ok()).flatten().unwrap_or_default()
+        is_users.then(|| host_file::read_small(&caller.expand(named)).ok()).flatten().unwrap_or_default()
     }
 }
 
@@ -183,7 +188,9 @@ fn add_refs(git_folder: &mut Tree, branch: Option<&Path>, commits: &Commits) {
     } else {
         let branch = branch.unwrap_or(FALLBACK_BRANCH.as_ref());
         add_file(git_folder, "HEAD", [b"ref: ", branch.as_os_str().as_bytes(), b"\n"].concat());
-        commits.tip.iter().for_each(|tip| add_file(git_folder, branch, format!("{tip}\n")));
+        if let Some(tip) = &commits.tip {
+            add_file(git_folder, branch, format!("{tip}\n"));
+        }
     }
     if !commits.shallow.is_empty() {
         add_file(git_folder, "shallow", commits.shallow.join("\n") + "\n");

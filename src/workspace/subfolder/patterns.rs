@@ -9,7 +9,9 @@ use std::path::Path;
 
 use gix_glob::wildmatch::Mode;
 
-/// `below` is the path from the file's own folder down to the new root.
+use crate::util::text::BOM;
+
+/// Rewrites the file's patterns for the new root. `below` is the path from the file's own folder down to the new root.
 pub fn rebase_ignores(content: &[u8], below: &Path) -> String {
     let mut text = String::new();
     for line in lines(&String::from_utf8_lossy(content)) {
@@ -20,7 +22,7 @@ pub fn rebase_ignores(content: &[u8], below: &Path) -> String {
     text
 }
 
-/// `below` is the path from the file's own folder down to the new root.
+/// Rewrites the file's patterns for the new root. `below` is the path from the file's own folder down to the new root.
 pub fn rebase_attributes(content: &[u8], below: &Path) -> String {
     let mut text = String::new();
     for line in lines(&String::from_utf8_lossy(content)).map(str::trim_start) {
@@ -37,12 +39,10 @@ pub fn rebase_attributes(content: &[u8], below: &Path) -> String {
 }
 
 fn lines(text: &str) -> impl Iterator<Item = &str> {
-    text.trim_start_matches('\u{feff}')
-        .lines()
-        .filter(|line| !line.trim().is_empty() && !line.starts_with('#'))
+    text.trim_start_matches(BOM).lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'))
 }
 
-/// The patterns that together match in the new root what `pattern` matched there.
+/// Returns the patterns that together match in the new root what `pattern` matched there.
 fn rebase(pattern: &str, below: &Path) -> Vec<String> {
     let (body, ending) = pattern.strip_suffix('/').map_or((pattern, ""), |body| (body, "/"));
     if !body.contains('/') {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::world::succeed;
 use super::{Mcp, World, eventually};
 
-/// The output of a `docker` command that must succeed.
+/// Runs a `docker` command that must succeed, and returns its output.
 #[track_caller]
 pub fn docker(socket: &Path, arguments: &[&str]) -> String {
     succeed(client(socket).args(arguments)).trim_end().into()
@@ -23,7 +23,7 @@ fn client(socket: &Path) -> Command {
     command
 }
 
-/// It has no bridge, and leaves the firewall alone.
+/// A private `dockerd`, which has no bridge and leaves the firewall alone.
 pub struct OwnEngine {
     pub socket: PathBuf,
     folder: PathBuf,
@@ -82,7 +82,7 @@ impl OwnEngine {
     }
 }
 
-/// In a mount namespace of its own, so that its mounts go with it.
+/// Starts `dockerd` in a mount namespace of its own, so that its mounts end with it.
 fn spawn(folder: &Path) -> Child {
     let mut command = Command::new("unshare");
     command.args(["--mount", "/usr/sbin/dockerd", "--config-file"]).arg(folder.join("daemon.json"));

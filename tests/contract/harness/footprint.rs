@@ -1,4 +1,4 @@
-//! What a world's daemon holds of the machine.
+//! Measures the host resources that a world's daemon holds.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use rustix::process::Pid;
 use super::{World, docker, eventually, setting};
 
 impl World {
-    /// The ids of all that runs for it, spares too.
+    /// Returns the ids of all the world's machines, pooled ones included.
     pub fn machines(&self) -> Vec<String> {
         let folders = fs::read_dir(self.state.join("sandboxes")).into_iter().flatten().flatten();
         let mut ids = Vec::from_iter(folders.map(|folder| folder.file_name().into_string().unwrap()));
@@ -24,11 +24,11 @@ impl World {
         ids
     }
 
-    /// Waits for the one machine that is not among these.
+    /// Waits until exactly one machine is not among `known`, and returns its id.
     #[track_caller]
-    pub fn spare(&self, known: &[&str]) -> String {
+    pub fn pooled_machine(&self, known: &[&str]) -> String {
         let others = || Vec::from_iter(self.machines().into_iter().filter(|id| !known.contains(&&**id)));
-        eventually("there is one spare", || others().len() == 1);
+        eventually("there is one pooled machine", || others().len() == 1);
         others().remove(0)
     }
 
@@ -51,7 +51,7 @@ impl World {
         fs::read_dir(format!("/proc/{}/fd", self.daemon().unwrap())).unwrap().count()
     }
 
-    /// A line of its status, such as `RssAnon`.
+    /// Returns a figure from the daemon's `/proc/PID/status`, such as `RssAnon`.
     pub fn daemon_kilobytes(&self, name: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.daemon().unwrap())).unwrap();
         status
@@ -60,14 +60,11 @@ impl World {
             .unwrap()
     }
 
-    /// The keeper and the agent of an embedded sandbox, while it has them.
-    pub fn keeper_and_agent(&self, id: &str) -> Option<[Pid; 2]> {
-        self.children_of_daemon().into_iter().find_map(|keeper| {
-            let agent = super::world::children_of(keeper).pop()?;
-            fs::read_to_string(format!("/proc/{agent}/mountinfo"))
-                .ok()?
-                .contains(id)
-                .then_some([keeper, agent])
+    /// Returns the process ids of an embedded sandbox's shim and guest, while they run.
+    pub fn shim_and_guest(&self, id: &str) -> Option<[Pid; 2]> {
+        self.children_of_daemon().into_iter().find_map(|shim| {
+            let guest = super::world::children_of(shim).pop()?;
+            fs::read_to_string(format!("/proc/{guest}/mountinfo")).ok()?.contains(id).then_some([shim, guest])
         })
     }
 }

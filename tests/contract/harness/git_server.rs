@@ -1,4 +1,4 @@
-//! `git http-backend`, as a web server would run it.
+//! Runs `git http-backend` as a web server would.
 
 use std::path::Path;
 use std::process::Stdio;

@@ -1,3 +1,5 @@
+//! An MCP client on stdio, and a handle for one of its sandboxes.
+
 use std::cell::{Cell, RefCell};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdin, Command, Stdio};
@@ -8,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::text;
 
-const HANG: Duration = Duration::from_secs(120);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A client that speaks raw JSON-RPC, so that it can say anything, and sees all that is said to it.
 pub struct Mcp {
@@ -21,7 +23,7 @@ pub struct Mcp {
 }
 
 impl Mcp {
-    /// A server that has heard nothing yet.
+    /// Starts a server, and does not initialize it.
     pub fn spawn(command: &mut Command) -> Self {
         let mut server = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (stdin, stdout) = (server.stdin.take(), server.stdout.take().unwrap());
@@ -66,14 +68,14 @@ impl Mcp {
         self.stdin.take();
     }
 
-    /// The first message that fits. Anything on stdout that is not protocol fails the test.
+    /// Waits for the first message that fits. Anything on stdout that is not JSON-RPC fails the test.
     pub fn expect(&self, fits: impl Fn(&Value) -> bool) -> Value {
         let mut backlog = self.backlog.borrow_mut();
         loop {
             if let Some(position) = backlog.iter().position(&fits) {
                 return backlog.remove(position);
             }
-            let line = self.lines.recv_timeout(HANG).expect("the server answers");
+            let line = self.lines.recv_timeout(REPLY_TIMEOUT).expect("the server answers");
             let message: Value = serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}"));
             assert_eq!(message["jsonrpc"], "2.0", "{line}");
             backlog.push(message);
@@ -99,7 +101,7 @@ impl Mcp {
         self.begin("tools/call", json!({"name": tool, "arguments": arguments}))
     }
 
-    /// A tool's result, or its error's text.
+    /// Waits for a tool call, and returns its result or its error's text.
     pub fn finish_call(&self, id: u64) -> Result<Value, String> {
         let reply = self.reply_to(id);
         let result = reply.get("result").unwrap_or_else(|| panic!("a protocol error: {reply}"));
@@ -116,7 +118,7 @@ impl Mcp {
         Ok(result["structuredContent"].clone())
     }
 
-    /// Kills the server, and returns the call's result if that had left it.
+    /// Kills the server, and returns the call's result if the server had already sent it.
     pub fn kill_during(&self, call: u64) -> Option<Value> {
         self.server.borrow_mut().kill().unwrap();
         let mut replies = self.lines.iter().flat_map(|line| serde_json::from_str::<Value>(&line));
@@ -132,7 +134,7 @@ impl Mcp {
         self.try_call(tool, arguments).unwrap()
     }
 
-    /// The text of an error that must have this code.
+    /// Makes a call that must fail with this code, and returns the error's text.
     #[track_caller]
     pub fn refusal(&self, code: &str, tool: &str, arguments: Value) -> String {
         let error = self.try_call(tool, arguments).expect_err("the call is refused");
@@ -140,7 +142,8 @@ impl Mcp {
         error
     }
 
-    /// As an agent would, it asks again if a busy machine makes an image or a set-up outlast one call.
+    /// Creates a sandbox. If a pull or a set-up outlasts the call on a busy machine, the error says to call again, and
+    /// this does so as an agent would.
     #[track_caller]
     pub fn create(&self, arguments: Value) -> Sandbox<'_> {
         let mut outcome = self.try_call("create", arguments.clone());
@@ -181,12 +184,12 @@ impl<'a> Sandbox<'a> {
         Self { mcp, id: text(&created["sandbox_id"]).into(), created }
     }
 
-    /// One that another client has made, by its id or name.
+    /// Refers to a sandbox that another client has made, by its id or name.
     pub fn called(mcp: &'a Mcp, reference: &str) -> Self {
         Self::of(mcp, json!({"sandbox_id": reference}))
     }
 
-    /// What `list` says of it.
+    /// Returns the sandbox's entry in `list`, or null if it has none.
     #[track_caller]
     pub fn listed(&self) -> Value {
         let all = self.mcp.call("list", json!({}))["sandboxes"].take();
@@ -194,7 +197,7 @@ impl<'a> Sandbox<'a> {
         all.as_array().unwrap().iter().find(is_it).cloned().unwrap_or_default()
     }
 
-    /// The arguments, with this sandbox's id among them.
+    /// Adds this sandbox's id to the arguments.
     pub fn with(&self, mut arguments: Value) -> Value {
         arguments["sandbox_id"] = self.id.clone().into();
         arguments
@@ -215,7 +218,7 @@ impl<'a> Sandbox<'a> {
         self.call("exec", json!({"command": command}))
     }
 
-    /// A result of `run_code`, in Python.
+    /// Runs Python with `run_code`, and returns the result.
     #[track_caller]
     pub fn python(&self, code: &str) -> Value {
         self.call("run_code", json!({"code": code}))
@@ -231,7 +234,7 @@ impl<'a> Sandbox<'a> {
         self.mcp.finish_call(call).unwrap()
     }
 
-    /// The output of a command that must succeed.
+    /// Runs a command that must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&self, command: &str) -> String {
         let result = self.exec(command);
@@ -248,7 +251,7 @@ impl<'a> Sandbox<'a> {
         );
     }
 
-    /// Each as `status path flags…`.
+    /// Returns the changed files, each as `status path flags…`.
     #[track_caller]
     pub fn changed(&self) -> Vec<String> {
         let line = |file: &Value| {
@@ -263,7 +266,7 @@ impl<'a> Sandbox<'a> {
         self.call("apply", json!({}))
     }
 
-    /// How many `sleep`s of exactly this length are running.
+    /// Counts the running `sleep` commands of exactly this length.
     pub fn sleepers(&self, seconds: u32) -> usize {
         let listing = self.sh(r"for p in /proc/[0-9]*; do tr '\0' ' ' <$p/cmdline; echo; done 2>/dev/null");
         listing.lines().filter(|line| line.trim_end() == format!("sleep {seconds}")).count()

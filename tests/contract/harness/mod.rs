@@ -1,16 +1,16 @@
-//! A scratch world for each test, and a real MCP conversation with the real binary in it.
+//! The test harness. Each test gets a scratch environment, a [`World`], and speaks real MCP to the real binary in it.
 
 pub mod cluster;
-mod dice;
 mod engine;
+pub mod fake_firecracker;
 mod footprint;
 mod git_server;
 mod mcp;
 mod registry;
 mod rest;
+mod rng;
 mod served;
 mod site;
-pub mod stand_in;
 mod terminal;
 mod world;
 
@@ -23,14 +23,14 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use self::cluster::Cluster;
-pub use self::dice::{Dice, short_or_long};
 pub use self::engine::{OwnEngine, docker};
+pub use self::fake_firecracker::FakeFirecracker;
 pub use self::mcp::{Mcp, Sandbox};
 pub use self::registry::{Image, Layer, Registry};
 pub use self::rest::{Events, Rest};
+pub use self::rng::{Rng, short_or_long};
 pub use self::served::Served;
 pub use self::site::Site;
-pub use self::stand_in::StandIn;
 pub use self::terminal::Terminal;
 pub use self::world::World;
 
@@ -47,16 +47,16 @@ pub const TARGETS: &[Target] = &[
     Target { name: "embedded-image", runtime: "embedded", has_image: true },
     Target { name: "docker", runtime: "docker", has_image: true },
     Target { name: "docker-runc", runtime: "docker-runc", has_image: true },
-    // What Firecracker would boot, in QEMU.
+    // QEMU boots what Firecracker would boot.
     Target { name: "microvm", runtime: "firecracker", has_image: true },
     Target { name: "firecracker", runtime: "firecracker", has_image: true },
-    // A real control plane, whose node is a stand-in.
+    // This target has a real control plane and a fake node.
     Target { name: "kubernetes", runtime: "kubernetes", has_image: true },
-    // The one in `FUMEHOOD_TEST_KUBECONFIG`.
+    // This target is the cluster in `FUMEHOOD_TEST_KUBECONFIG`.
     Target { name: "cluster", runtime: "kubernetes", has_image: true },
 ];
 
-/// By target. They end when this is cleared.
+/// The running clusters, by the name of their target. Clearing this map stops them.
 pub static CLUSTERS: Mutex<BTreeMap<&str, Arc<Cluster>>> = Mutex::new(BTreeMap::new());
 
 /// A real component that some tests cannot do without.
@@ -68,7 +68,7 @@ pub enum Need {
     ProcessLimit,
     /// Namespaces of the sandbox's own, which a plain pod lacks: for a root, and for a read-only workspace.
     Namespaces,
-    /// In the sandbox, as are those up to `Ssh`.
+    /// This program, and those down to `Ssh`, must be installed in the sandbox.
     Git,
     Python,
     Pip,
@@ -77,9 +77,9 @@ pub enum Need {
     Npm,
     Go,
     Java,
-    /// With Debian's plugins for it, and JUnit.
+    /// Maven, with Debian's plugins for it, and JUnit.
     Maven,
-    /// With make and a C compiler.
+    /// CMake, with make and a C compiler.
     Cmake,
     Twine,
     Ssh,
@@ -93,7 +93,7 @@ pub enum Need {
     Sdks,
     /// `openssl`.
     Openssl,
-    /// What the release script calls.
+    /// The programs that the release script calls.
     Packers,
     /// `dbus-daemon`, `dbus-monitor` and `notify-send`.
     Desktop,
@@ -117,17 +117,17 @@ pub enum Need {
 }
 
 impl Target {
-    /// It needs KVM, so no machine can be blamed for lacking it.
+    /// Returns whether the target runs the real Firecracker, which needs KVM.
     pub fn is_real_vm(&self) -> bool {
         self.name == "firecracker"
     }
 
-    /// Nor for lacking a real node.
+    /// Returns whether the target may be missing even in strict mode, because it needs KVM or a real node.
     pub fn is_optional(&self) -> bool {
         self.is_real_vm() || self.name == "cluster"
     }
 
-    /// The one that all its tests share.
+    /// Returns the cluster that all of the target's tests share, and starts it at the first use.
     pub fn cluster(&self) -> Option<Arc<Cluster>> {
         let make = match self.name {
             "kubernetes" => own_cluster,
@@ -143,26 +143,27 @@ impl Target {
         match self.name {
             "kubernetes" => ["KUBERNETES", "REGISTRY", "DOCKER"].iter().all(|name| setting(name).is_some()),
             "cluster" => ["KUBERNETES", "REGISTRY", "KUBECONFIG"].iter().all(|name| setting(name).is_some()),
-            "microvm" => {
-                setting("KERNEL").and(setting("VSOCK")).is_some_and(|vsock| stand_in::can_boot(&vsock))
-            }
+            "microvm" => setting("KERNEL")
+                .and(setting("VSOCK"))
+                .is_some_and(|vsock| fake_firecracker::can_boot(&vsock)),
             _ => !self.is_real_vm() || setting("FIRECRACKER").is_some(),
         }
     }
 
     pub fn template(&self) -> String {
-        match self.has_image {
-            true => setting("IMAGE")
+        if self.has_image {
+            setting("IMAGE")
                 .or(self.is_optional().then(|| "python".into()))
                 .unwrap_or_default()
                 .display()
-                .to_string(),
-            false => "host".into(),
+                .to_string()
+        } else {
+            "host".into()
         }
     }
 
-    /// The needs that this machine meets. It leaves the target's image in `library`.
-    pub fn survey(&'static self, library: &Path) -> Vec<Need> {
+    /// Returns the needs that this machine meets. It leaves the target's image in `library`.
+    pub fn probe(&'static self, library: &Path) -> Vec<Need> {
         if self.template().is_empty() || !self.is_set_up() {
             return Vec::new();
         }
@@ -246,7 +247,7 @@ fn is_installed(programs: &[&str]) -> bool {
     programs.iter().all(|program| Path::new("/usr/bin").join(program).exists())
 }
 
-/// A path from `FUMEHOOD_TEST_<name>`.
+/// Returns the value of `FUMEHOOD_TEST_<name>`, as a path.
 pub fn setting(name: &str) -> Option<PathBuf> {
     std::env::var_os(format!("FUMEHOOD_TEST_{name}")).map(PathBuf::from)
 }
@@ -277,14 +278,15 @@ pub fn unlock(folder: &Path) {
     let _ = Command::new("chmod").args(["-Rf", "u+rwX"]).arg(folder).status();
 }
 
-/// Waits for something that must come about. The bound is against hangs, and measures no speed.
+/// Polls until a condition holds. The timeout guards against hangs, and measures no speed. `holds` must not repeat the
+/// action under test, or the test would pass as soon as any one attempt did.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         let waited = start.elapsed();
         assert!(waited < Duration::from_secs(50), "never happened: {what}");
-        // Ever more rarely, since on a busy machine the asking starves what is waited for.
+        // The polls get rarer, because on a busy machine they starve the work that they wait for.
         std::thread::sleep((waited / 8).clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
 }

@@ -17,7 +17,7 @@ const BUSYBOX: &str = "/bin/busybox";
 pub struct Layer(Vec<u8>);
 
 impl Layer {
-    /// A system like Alpine: busybox, and no bash, C library or /tmp.
+    /// Returns a system like Alpine, which has busybox, and no bash, C library or /tmp.
     pub fn busybox() -> Self {
         let layer = Self::default().add("bin/busybox", EntryType::Regular, fs::read(BUSYBOX).unwrap(), "");
         let applets = ["sh", "cat", "id", "ls", "rm", "sleep", "touch"];
@@ -63,12 +63,12 @@ pub struct Image {
 }
 
 impl Image {
-    /// Busybox, with these layers above it.
+    /// Returns an image of busybox with these layers above it.
     pub fn of(layers: impl IntoIterator<Item = Layer>) -> Self {
         Self { layers: [Layer::busybox()].into_iter().chain(layers).collect(), settings: json!({}) }
     }
 
-    /// One whose /mark holds this.
+    /// Returns an image whose file /mark holds this text.
     pub fn marked(mark: &str) -> Self {
         Self::of([Layer::default().file("mark", mark)])
     }
@@ -86,7 +86,7 @@ impl Registry {
         Path::new(BUSYBOX).exists() && super::is_installed(&["docker-registry", "htpasswd"])
     }
 
-    /// Starts one, and has the world's config allow all its images.
+    /// Starts a registry, and makes the world's config allow all its images.
     pub fn start(world: &World) -> Self {
         Self::with(world, "")
     }
@@ -119,7 +119,7 @@ impl Registry {
         registry
     }
 
-    /// A line for each request.
+    /// Returns the registry's log, which has a line for each request.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
@@ -160,7 +160,7 @@ impl Registry {
         (format!("{}/{name}", self.host), digest)
     }
 
-    /// The file that the registry serves for this content.
+    /// Returns the file that the registry serves for this content.
     pub fn blob(&self, content: &[u8]) -> PathBuf {
         let hex = &digest(content)["sha256:".len()..];
         self.storage.join("blobs/sha256").join(&hex[..2]).join(hex).join("data")

@@ -26,7 +26,7 @@ impl Rest {
         }
     }
 
-    /// `line` is a method and a path.
+    /// Starts a request. `line` is a method and a path.
     pub fn request(&self, line: &str) -> RequestBuilder {
         let (method, path) = line.split_once(' ').unwrap();
         self.client.request(method.parse().unwrap(), format!("{}{path}", self.url)).bearer_auth(&self.token)
@@ -36,7 +36,7 @@ impl Rest {
         self.request(line).body(if body.is_null() { String::new() } else { body.to_string() }).send().unwrap()
     }
 
-    /// The status and the body.
+    /// Returns a response's status and body.
     pub fn read(response: Response) -> (u16, Value) {
         (response.status().as_u16(), response.text().map(|text| text.parse().unwrap_or(text.into())).unwrap())
     }
@@ -57,7 +57,7 @@ impl Rest {
         self.call(&format!("GET {path}"), Value::Null)
     }
 
-    /// Returns the error.
+    /// Sends a request that must be refused with this status, and returns the error.
     #[track_caller]
     pub fn refused(&self, status: u16, line: &str, body: Value) -> Value {
         let answer = self.answer(line, body);
@@ -65,13 +65,13 @@ impl Rest {
         answer.1
     }
 
-    /// Returns its path.
+    /// Creates a sandbox, and returns its path in the API.
     #[track_caller]
     pub fn create(&self, arguments: Value) -> String {
         format!("/v1/sandboxes/{}", text(&self.call("POST /v1/sandboxes", arguments)["sandbox_id"]))
     }
 
-    /// The output of a command that must succeed.
+    /// Runs a command that must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&self, sandbox: &str, command: &str) -> String {
         let result = self.call(&format!("POST {sandbox}/exec"), json!({"command": command}));
@@ -99,7 +99,7 @@ impl Events {
 }
 
 impl Iterator for Events {
-    /// A name, and data.
+    /// An event's name and data.
     type Item = (String, Value);
 
     fn next(&mut self) -> Option<Self::Item> {

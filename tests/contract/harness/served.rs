@@ -19,7 +19,7 @@ impl Served {
         Self::by(world, world.fumehood(), flags)
     }
 
-    /// Its log is `~/serve.log`.
+    /// Starts a server with this command. The server's log is `~/serve.log`.
     pub fn by(world: &World, mut command: Command, flags: &[&str]) -> Self {
         command.args(["serve", "--json", "--listen", "127.0.0.1:0"]).args(flags).stdout(Stdio::piped());
         command.stderr(std::fs::File::create(world.home.join("serve.log")).unwrap());
@@ -31,12 +31,12 @@ impl Served {
         Self { url: text(&told["url"]).into(), token: token.trim().into(), server }
     }
 
-    /// With the server's own token.
+    /// Returns a client that has the server's own token.
     pub fn rest(&self) -> Rest {
         Rest::new(&self.url, &self.token)
     }
 
-    /// With a new token, made by these words of `token create`.
+    /// Returns a client that has a new token, made by these arguments of `token create`.
     pub fn user(&self, world: &World, words: &str) -> Rest {
         Rest::new(
             &self.url,
@@ -48,7 +48,8 @@ impl Served {
         rustix::process::kill_process(Pid::from_child(&self.server), Signal::TERM).unwrap();
     }
 
-    /// The output of a script that has `$URL` and `$FUMEHOOD_TOKEN`. Its `ask` is curl with what MCP wants.
+    /// Runs a script that has `$URL` and `$FUMEHOOD_TOKEN`, and returns its output. In the script, `ask` is curl with
+    /// the headers that MCP needs.
     #[track_caller]
     pub fn sh(&self, world: &World, script: &str) -> String {
         let headers = "-H \"Authorization: Bearer $FUMEHOOD_TOKEN\" -H 'Content-Type: application/json' -H 'Accept: application/json, text/event-stream'";

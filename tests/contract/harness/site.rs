@@ -22,22 +22,22 @@ use super::World;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
-/// Every name under `example.test` leads here, once [`Site::configure`] has pinned them.
+/// Every name under `example.test` leads here, once [`Backend::configure`] has pinned them.
 pub struct Site {
     pub http: u16,
     pub https: u16,
-    /// Echoes bytes. The next one says `220 hello` first.
+    /// A port that echoes bytes. The next field's port says `220 hello` first.
     pub echo: u16,
     pub greeter: u16,
-    /// The authority of its certificate.
+    /// The authority that signed the site's certificate.
     pub authority: PathBuf,
     state: Arc<State>,
     _runtime: Runtime,
 }
 
 struct State {
-    /// Served under `/files`, and under `/private` to those who send [`Site::TOKEN`]. Its
-    /// repositories are under `/git`, where a push needs that token too.
+    /// This folder is served under `/files`, and under `/private` to those who send [`Backend::TOKEN`]. Its repositories
+    /// are under `/git`, where a push needs that token too.
     folder: PathBuf,
     https: u16,
     seen: Mutex<Vec<Value>>,
@@ -104,7 +104,7 @@ impl Site {
         ports.iter().fold(text.into(), |text: String, (name, port)| text.replace(name, &port.to_string()))
     }
 
-    /// Each request as JSON, and each burst of plain bytes as a string.
+    /// Returns what the site has received: each request as JSON, and each burst of plain bytes as a string.
     pub fn seen(&self) -> Vec<Value> {
         self.state.seen.lock().unwrap().clone()
     }
@@ -158,7 +158,7 @@ impl State {
         }
     }
 
-    /// It is a company's proxy too, for which every host is this site.
+    /// Answers a request. The site also acts as a company's proxy, which leads every host to this site.
     async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, hyper::Error> {
         let (upgrade, (head, body)) = (hyper::upgrade::on(&mut request), request.into_parts());
         let body = body.collect().await?.to_bytes();

@@ -11,12 +11,12 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// `arguments` are read by a shell.
+    /// Starts Fumehood on a terminal. A shell reads `arguments`.
     pub fn start(world: &World, arguments: &str) -> Self {
         Self::after(world, "", arguments)
     }
 
-    /// That shell first runs `before`.
+    /// Does what [`Self::start`] does, but the shell first runs `before`.
     pub fn after(world: &World, before: &str, arguments: &str) -> Self {
         let mut command = world.command("timeout");
         command.args([
@@ -53,7 +53,7 @@ impl Terminal {
         }
     }
 
-    /// All that was shown, by a command that must succeed.
+    /// Waits for the command, which must succeed, and returns all that it showed.
     #[track_caller]
     pub fn finish(mut self) -> String {
         self.script.stdout.as_mut().unwrap().read_to_end(&mut self.screen).unwrap();

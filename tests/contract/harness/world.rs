@@ -1,13 +1,16 @@
+//! The scratch environment of one test, and the ways to run the real binary in it.
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
 use super::cluster::{Cluster, Namespace};
-use super::{Mcp, StandIn, Target, binary, docker, eventually, setting, text};
+use super::{FakeFirecracker, Mcp, Target, binary, docker, eventually, setting, text};
 
 /// A home folder, a project and a state folder that only one test knows. Every destructive test aims here.
 pub struct World {
@@ -16,13 +19,13 @@ pub struct World {
     pub project: PathBuf,
     pub state: PathBuf,
     pub library: PathBuf,
-    /// Its own, if its target is a cluster.
+    /// The world's own Kubernetes namespace, if its target is a cluster.
     pub namespace: Option<Namespace>,
     scratch: tempfile::TempDir,
 }
 
 impl World {
-    /// Without a `library` of images to share, it has an empty one of its own.
+    /// Creates a world. Without a shared `library` of images, it gets an empty one of its own.
     pub fn new(target: &'static Target, library: Option<&Path>) -> Self {
         Self::in_cluster(target, library, target.cluster())
     }
@@ -44,7 +47,7 @@ impl World {
         }
         world.configure("");
         if target.name == "microvm" {
-            world.stand_in().direct(json!({"guest": "qemu", "vsock": setting("VSOCK")}));
+            world.fake_firecracker().set_script(json!({"guest": "qemu", "vsock": setting("VSOCK")}));
         }
         world
     }
@@ -62,12 +65,13 @@ impl World {
         fs::read_to_string(self.project.join(path)).unwrap()
     }
 
-    /// Every name, mode, owner, link and byte in the project.
+    /// Lists every name, mode, owner, link and checksum in the project.
     pub fn inventory(&self) -> String {
         self.sh(r"(find . -printf '%p %m %U %l\n'; find . -type f -exec cksum {} +) | LC_ALL=C sort | cat -v")
     }
 
-    /// Off the embedded runtime it has no pool unless it asks, since each test would pay for a spare.
+    /// Writes the user's config. On runtimes other than embedded the pool is off unless `config` mentions it, since
+    /// each test would pay for a pooled machine.
     pub fn configure(&self, config: &str) {
         let has_pool = self.target.runtime == "embedded" || config.contains("pool");
         let pool = if has_pool { "" } else { "pool.size = 0\n" };
@@ -84,7 +88,7 @@ impl World {
         );
     }
 
-    /// Those that the config leaves out.
+    /// Returns the Kubernetes settings that the target needs and `config` leaves out.
     pub fn cluster_settings(&self, config: &str) -> String {
         let class =
             setting("RUNTIME_CLASS").or((self.target.name == "kubernetes").then(|| "unfiltered".into()));
@@ -101,24 +105,24 @@ impl World {
         settings.into_iter().filter(|_| self.namespace.is_some()).filter_map(line).collect()
     }
 
-    /// A program with this world's home, in its project.
+    /// Returns a command that runs with this world's home, in its project.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("HOME", &self.home).env("PATH", "/usr/local/bin:/usr/bin:/bin");
         command.env("FUMEHOOD_RUNTIME", self.target.runtime).current_dir(&self.project).stdin(Stdio::null());
-        // Never the engine, the desktop or the managed config of whoever runs the tests.
+        // A test must never use the engine, the desktop or the managed config of whoever runs it.
         command.env("DBUS_SESSION_BUS_ADDRESS", format!("unix:path={}", self.bus().display()));
         command.env("FUMEHOOD_MANAGED", self.home.join("managed.toml"));
         let engine = setting("DOCKER").unwrap_or_else(|| self.home.join("no-engine"));
         command
             .env("DOCKER_HOST", format!("unix://{}", engine.display()))
             .env("FUMEHOOD_IMAGES", &self.library);
-        let patience = setting("BOOT_SECONDS").unwrap_or_else(|| "60".into());
-        command.env("FUMEHOOD_BOOT_SECONDS", patience);
+        let boot_seconds = setting("BOOT_SECONDS").unwrap_or_else(|| "60".into());
+        command.env("FUMEHOOD_BOOT_SECONDS", boot_seconds);
         match setting("FIRECRACKER").filter(|_| self.target.is_real_vm()) {
             Some(real) => command.env("FUMEHOOD_FIRECRACKER", real),
             None => command
-                .env("FUMEHOOD_FIRECRACKER", self.stand_in().program())
+                .env("FUMEHOOD_FIRECRACKER", self.fake_firecracker().program())
                 .env("FUMEHOOD_KVM", "/dev/null"),
         };
         command
@@ -128,12 +132,12 @@ impl World {
         self.namespace.as_ref().unwrap()
     }
 
-    /// What this world has for Firecracker, once it has been given a script.
-    pub fn stand_in(&self) -> StandIn {
-        StandIn(self.home.with_file_name("stand-in"))
+    /// Returns this world's fake Firecracker, which works once it has been given a script.
+    pub fn fake_firecracker(&self) -> FakeFirecracker {
+        FakeFirecracker(self.home.with_file_name("stand-in"))
     }
 
-    /// Where its desktop's message bus would listen.
+    /// Returns the path at which this world's desktop message bus would listen.
     pub fn bus(&self) -> PathBuf {
         self.home.with_file_name("bus")
     }
@@ -150,13 +154,13 @@ impl World {
         self.fumehood().args(arguments).output().unwrap()
     }
 
-    /// The output of a Fumehood command that must succeed.
+    /// Runs a Fumehood command that must succeed, and returns its output.
     #[track_caller]
     pub fn cli_ok(&self, arguments: &[&str]) -> String {
         succeed(self.fumehood().args(arguments)).trim_end().into()
     }
 
-    /// The output of a script on the host, which must succeed.
+    /// Runs a script on the host, which must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         let identity = ["GIT_AUTHOR", "GIT_COMMITTER"].into_iter();
@@ -166,7 +170,7 @@ impl World {
         succeed(self.command("sh").args(["-ec", script]).envs(identity))
     }
 
-    /// A line for a script, after which `node` is the tests' own, and `$MODULES` has its packages.
+    /// Returns a line of shell that puts the tests' own `node` on the `PATH`, and its packages in `$MODULES`.
     pub fn with_node(&self) -> String {
         let _ = std::os::unix::fs::symlink(setting("NODE_MODULES").unwrap(), self.home.join("node_modules"));
         format!(
@@ -185,9 +189,9 @@ impl World {
         serde_json::from_slice(&self.cli(&[arguments, &["--json"]].concat()).stdout).unwrap()
     }
 
-    /// All that a Fumehood command says, which must fail.
+    /// Runs a Fumehood command that must fail, and returns its stdout and stderr.
     #[track_caller]
-    pub fn complaint(&self, arguments: &[&str]) -> String {
+    pub fn cli_err(&self, arguments: &[&str]) -> String {
         let output = self.cli(arguments);
         assert_eq!(output.status.code(), Some(1), "{output:?}");
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
@@ -205,7 +209,7 @@ impl World {
         request
     }
 
-    /// Answers it with these words of the command line, and returns what the user is shown.
+    /// Answers the one request for approval with these words of the command line, and returns what the user is shown.
     #[track_caller]
     pub fn answer(&self, words: &str) -> String {
         let request = self.request();
@@ -214,6 +218,13 @@ impl World {
 
     pub fn events(&self, kind: &str) -> Vec<Value> {
         self.audit().into_iter().filter(|record| record["event"] == kind).collect()
+    }
+
+    /// Returns when the latest complete checkpoint was begun, rounded down to a second.
+    pub fn latest_checkpoint(&self) -> SystemTime {
+        let store = rusqlite::Connection::open(self.state.join("state.db")).unwrap();
+        let query = "SELECT max(created_at) FROM snapshots WHERE role = 'checkpoint' AND complete";
+        humantime::parse_rfc3339(&store.query_row(query, [], |row| row.get::<_, String>(0)).unwrap()).unwrap()
     }
 
     pub fn daemon(&self) -> Option<Pid> {
@@ -232,8 +243,8 @@ impl World {
         rustix::process::kill_process(self.daemon().unwrap(), Signal::KILL).unwrap();
     }
 
-    /// Whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups or its folder, a container, or a pod.
-    /// Its recording is meant to stay.
+    /// Lists whatever the host still has of a sandbox: files, cgroups, mounts, processes in its cgroups or its folder,
+    /// a container, or a pod. The sandbox's recording is meant to stay, and is not listed.
     pub fn traces_of(&self, id: &str) -> Vec<String> {
         let mut traces = Vec::new();
         for folder in [&self.state, Path::new("/sys/fs/cgroup")] {
@@ -258,7 +269,7 @@ impl World {
                 |file| fs::read_to_string(format!("/proc/{pid}/{file}")).is_ok_and(|text| text.contains(id));
             let works_there =
                 fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.to_string_lossy().contains(id));
-            // The stand-in's own children are killed a moment after it. Firecracker has none.
+            // The fake's own children are killed a moment after it. Firecracker has none.
             let is_emulator = fs::read_to_string(format!("/proc/{pid}/comm"))
                 .is_ok_and(|name| name.starts_with("qemu-system") || name.starts_with("vhost-device"));
             traces.extend(
@@ -308,7 +319,7 @@ impl Drop for World {
         let log = fs::read_to_string(self.state.join("daemon.log")).unwrap_or_default();
         if !std::thread::panicking() {
             assert_eq!(log, "", "the daemon in {} complained", self.scratch.path().display());
-            assert_eq!(self.stand_in().violations(), "");
+            assert_eq!(self.fake_firecracker().violations(), "");
         } else if !log.is_empty() {
             eprintln!("the daemon's log:\n{log}");
         }

@@ -33,7 +33,7 @@ fn a_second_apply_holds_only_the_second_edit(world: &World) {
     assert_eq!(sandbox.sh("cat a"), "0\n", "the user's own way of taking it back comes in");
 }
 
-fn only_what_was_reviewed_or_approved_lands(world: &World) {
+fn only_what_was_reviewed_or_approved_is_applied(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
     sandbox.sh("echo good >Makefile");
@@ -88,7 +88,7 @@ fn no_name_or_link_leads_out_of_the_folder_or_into_git(world: &World) {
         let sandbox = mcp.on_project();
         sandbox.sh(&format!("touch plain; {plant}"));
         assert_mentions!(sandbox.refusal("denied", "apply", json!({})), "never applied");
-        world.complaint(&["changes", &sandbox.id, "--patch"]);
+        world.cli_err(&["changes", &sandbox.id, "--patch"]);
     }
     for plant in [
         "touch README",
@@ -133,12 +133,12 @@ fn undo_keeps_later_edits_and_goes_back_one_apply_at_a_time(world: &World) {
     sandbox.apply();
     world.sh("sed -i s/9/user/ f; echo mine >a/b/c");
     world.cli_ok(&["shutdown"]);
-    assert_mentions!(world.complaint(&["undo"]), "CONFLICT a/b/c");
+    assert_mentions!(world.cli_err(&["undo"]), "CONFLICT a/b/c");
     world.write("a/b/c", "new\n");
     world.cli_ok(&["undo"]);
     world.cli_ok(&["undo", text(&first)]);
     assert_eq!(world.sh("ls -A; xargs <f"), "f\n1 2 3 4 5 6 7 8 user\n");
-    assert_mentions!(world.complaint(&["undo"]), "not_found");
+    assert_mentions!(world.cli_err(&["undo"]), "not_found");
 }
 
 fn a_kill_in_mid_apply_leaves_the_folder_wholly_old_or_wholly_new(world: &World) {
@@ -198,7 +198,7 @@ fn a_full_disk_leaves_the_folder_as_it_was(world: &World) {
 
 cases! {
     a_second_apply_holds_only_the_second_edit [Git],
-    only_what_was_reviewed_or_approved_lands,
+    only_what_was_reviewed_or_approved_is_applied,
     the_policy_decides_what_asks,
     no_name_or_link_leads_out_of_the_folder_or_into_git [Git],
     a_file_that_was_left_out_is_never_overwritten [Git],

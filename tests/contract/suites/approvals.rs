@@ -32,7 +32,7 @@ fn an_approval_serves_the_same_call_once(world: &World) {
     }
     assert_eq!(sandbox.call("exec", touch("a"))["exit_code"], 0);
     sandbox.refusal("approval_pending", "exec", touch("a"));
-    assert_mentions!(world.complaint(&Vec::from_iter(command.split(' ').skip(1))), "not_found: ");
+    assert_mentions!(world.cli_err(&Vec::from_iter(command.split(' ').skip(1))), "not_found: ");
     assert_eq!(sandbox.sh("ls"), "a\n");
 }
 

@@ -123,7 +123,7 @@ fn verify_finds_an_edit_a_removal_and_a_cut(world: &World) {
         (whole[..whole.len() - 9].into(), "not a whole record"),
     ] {
         fs::write(&path, tampered).unwrap();
-        assert_mentions!(world.complaint(&["audit", "verify"]), fault);
+        assert_mentions!(world.cli_err(&["audit", "verify"]), fault);
     }
     fs::write(&path, whole).unwrap();
     world.cli_ok(&["audit", "verify"]);

@@ -257,7 +257,7 @@ fn a_request_may_reach_its_limit(world: &World) {
     let days = stated("tokens", "3,650 days");
     world.cli_ok(&["token", "create", "most", &format!("--expires={days}d")]);
     let longer = format!("--expires={days}d 1s");
-    assert_mentions!(world.complaint(&["token", "create", "more", &longer]), INVALID, "3650 days");
+    assert_mentions!(world.cli_err(&["token", "create", "more", &longer]), INVALID, "3650 days");
 }
 
 cases! {

@@ -42,7 +42,7 @@ fn a_branch_adds_objects_and_one_ref_and_runs_nothing(world: &World) {
     assert_eq!(world.sh("git branch --list 'agent/*'"), "");
 }
 
-fn a_subfolders_work_lands_at_its_place_in_the_repository(world: &World) {
+fn a_subfolders_work_is_applied_at_its_place_in_the_repository(world: &World) {
     world.sh("git init -q; mkdir app; echo 1 >app/f; git add -A; git commit -qm one; echo untracked >app/u");
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"workspace": "app"}));
@@ -68,6 +68,6 @@ fn a_branch_needs_a_commit_and_stays_out_of_submodules(world: &World) {
 
 cases! {
     a_branch_adds_objects_and_one_ref_and_runs_nothing [Git],
-    a_subfolders_work_lands_at_its_place_in_the_repository [Git],
+    a_subfolders_work_is_applied_at_its_place_in_the_repository [Git],
     a_branch_needs_a_commit_and_stays_out_of_submodules [Git],
 }

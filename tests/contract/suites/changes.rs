@@ -3,7 +3,7 @@ use serde_json::json;
 use crate::harness::{World, text};
 use crate::{assert_mentions, cases};
 
-fn every_kind_of_change_is_listed_and_lands(world: &World) {
+fn every_kind_of_change_is_listed_and_applied(world: &World) {
     world.sh(r"mkdir -p d/e; seq 50 >moved; seq 100 140 >d/e/edited; for f in a gone mode kind same; do echo $f >$f; done; printf '\0\1' >bin; ln -s a link");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
@@ -282,7 +282,7 @@ cases! {
     taking_back_the_users_later_edit_is_flagged [Git],
     a_folder_in_anothers_place_is_seen_though_no_stamp_differs,
     what_a_telling_name_leads_to_is_flagged_too [Git],
-    every_kind_of_change_is_listed_and_lands,
+    every_kind_of_change_is_listed_and_applied,
     ignored_files_caches_and_git_are_left_out [Git],
     what_the_host_would_run_or_obey_is_flagged [Git],
     a_large_change_comes_in_pages,

@@ -28,7 +28,7 @@ fn a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing(world:
     restored.sh("ls /usr/bin/mine ~/mine");
     restored.call("destroy", json!({}));
 
-    // Its agent has no more rights than a command.
+    // Its guest has no more rights than a command.
     let sandbox = mcp.create(json!({"disk_mb": 10, "persistent": true}));
     sandbox.sh("head -c 3M /dev/zero >~/restored");
     let hidden = "mkdir -m 300 e; chmod 300 .; for n in 1 2 3; do head -c 5M /dev/zero >e/$n; done; sleep 20";
@@ -57,7 +57,7 @@ fn a_class_that_is_not_what_it_claims_is_refused(world: &World) {
     assert_mentions!(refused(world, "denied", "min_isolation = 'vm'", json!({})), "gives shared-kernel");
 }
 
-fn under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice(world: &World) {
+fn under_gvisor_a_pod_is_isolated_and_outlasts_its_notice(world: &World) {
     let site = Site::start(world);
     site.configure(world, &format!("{}\nnetwork.allow = ['a.example.test:{{http}}']", class("gvisor")));
     world.write("f", "old\n");
@@ -362,7 +362,7 @@ fn the_servers_manifests_are_admitted(world: &World) {
 cases! {
     a_pod_with_an_interface_needs_silence_and_a_policy_that_allows_nothing [Registry],
     a_class_that_is_not_what_it_claims_is_refused,
-    under_gvisor_a_pod_has_its_walls_and_outlasts_its_notice [Curl],
+    under_gvisor_a_pod_is_isolated_and_outlasts_its_notice [Curl],
     a_change_of_the_kubeconfig_costs_no_pod_and_no_claim,
     a_new_route_serves_when_a_sandboxs_own_has_gone,
     a_login_that_is_refused_costs_no_other_its_sandboxes,

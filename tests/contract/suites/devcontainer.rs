@@ -84,7 +84,7 @@ fn a_templates_set_up_runs_once_as_root_and_becomes_its_image(world: &World) {
     define("second");
     assert_mentions!(look(), "second 0");
     define("; false #");
-    assert_mentions!(world.complaint(&["create", "--template", "ours"]), "belongs to the template `ours`");
+    assert_mentions!(world.cli_err(&["create", "--template", "ours"]), "belongs to the template `ours`");
     assert_eq!(world.cli_json(&["ls"])["snapshots"], json!([]));
 }
 

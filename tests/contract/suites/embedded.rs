@@ -1,4 +1,4 @@
-//! What only the embedded runtime has: the `host` template, and keepers.
+//! What only the embedded runtime has: the `host` template, and shims.
 
 mod no_cgroup;
 
@@ -64,12 +64,12 @@ fn the_user_inside_has_no_power_and_is_not_the_hosts_root(world: &World) {
     }
 }
 
-fn a_sandbox_does_not_outlive_a_killed_keeper(world: &World) {
+fn a_sandbox_does_not_outlive_a_killed_shim(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh("mkdir d; touch d/f; chmod 0 d; setsid sleep 300 &");
-    let [keeper, _] = world.keeper_and_agent(&sandbox.id).unwrap();
-    rustix::process::kill_process(keeper, rustix::process::Signal::KILL).unwrap();
+    let [shim, _] = world.shim_and_guest(&sandbox.id).unwrap();
+    rustix::process::kill_process(shim, rustix::process::Signal::KILL).unwrap();
     eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
     eventually("it is not listed", || mcp.call("list", json!({}))["sandboxes"] == json!([]));
 }
@@ -134,7 +134,7 @@ cases! {
     without_a_cgroup_every_kind_of_memory_counts [Python],
     without_a_cgroup_memory_that_is_shared_or_only_reserved_is_not_held_against_it [Python],
     without_a_cgroup_processes_and_cores_are_limited [Python],
-    a_sandbox_does_not_outlive_a_killed_keeper,
+    a_sandbox_does_not_outlive_a_killed_shim,
     a_toolchain_runs_without_its_credentials_and_no_write_reaches_it,
     the_user_can_show_a_folder_but_never_their_home,
     the_user_inside_has_no_power_and_is_not_the_hosts_root,

@@ -55,7 +55,7 @@ fn the_next_daemon_removes_our_orphans_and_no_other_container(world: &World) {
     let image = docker(&socket, &["inspect", "--format", "{{.Image}}", &name]);
     let labels = ["--label", "fumehood.state=/another", "--label", &format!("fumehood.sandbox={id}")];
     let neighbour = docker(&socket, &[&["create"], &labels[..], &[&image, "sh"]].concat());
-    // A paused agent cannot exit when its daemon dies.
+    // A paused guest cannot exit when its daemon dies.
     docker(&socket, &["pause", &name]);
     world.kill_daemon();
     eventually("the daemon is gone", || world.daemon().is_none());

@@ -50,7 +50,7 @@ fn no_secret_of_the_config_is_printed(world: &World) {
     }
     for broken in ["env = 'A=CANARY'", "env.A = 'CANARY", "env.A = CANARY", "env.A = 424242"] {
         world.configure(broken);
-        let said = world.complaint(&["doctor"]);
+        let said = world.cli_err(&["doctor"]);
         assert!(said.contains(", line ") && !said.contains("CANARY") && !said.contains("424242"), "{said}");
     }
 }

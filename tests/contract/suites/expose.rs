@@ -1,4 +1,4 @@
-//! The one way in.
+//! Exposed ports, which are the only way into a sandbox's network.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;

@@ -94,19 +94,12 @@ fn an_app_is_brought_up_forked_plotted_and_found_again(world: &World) {
     sandbox.sh("psql -c 'INSERT INTO sales VALUES (4, 1000)'");
     // Where it has no folder of its own, its checkpoint follows in a while.
     let asked_at = std::time::SystemTime::now() + Duration::from_secs(1);
-    while world.target.runtime != "embedded" && latest_checkpoint(world) < asked_at {
+    while world.target.runtime != "embedded" && world.latest_checkpoint() < asked_at {
         sandbox.sh("sleep 1");
     }
     world.kill_daemon();
     eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
     assert_eq!(visit(world, &sandbox), "total 1030, visit 2");
-}
-
-/// When it began.
-fn latest_checkpoint(world: &World) -> std::time::SystemTime {
-    let store = rusqlite::Connection::open(world.state.join("state.db")).unwrap();
-    let query = "SELECT max(created_at) FROM snapshots WHERE role = 'checkpoint' AND complete";
-    humantime::parse_rfc3339(&store.query_row(query, [], |row| row.get::<_, String>(0)).unwrap()).unwrap()
 }
 
 cases! {

@@ -1,4 +1,4 @@
-//! The real daemon against an agent that has been taken over. The stand-in for Firecracker plays it.
+//! The real daemon against a guest that has been taken over. The fake Firecracker provides that guest.
 
 use serde_json::json;
 
@@ -6,7 +6,7 @@ use super::monitor;
 use crate::harness::{World, eventually};
 use crate::{assert_mentions, cases};
 
-fn a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything(world: &World) {
+fn a_hostile_guest_costs_bounded_memory_and_no_other_sandbox_anything(world: &World) {
     let mcp = monitor::set_up(world);
     let neighbour_client = world.mcp();
     let neighbour = neighbour_client.create(json!({"template": "host"}));
@@ -22,11 +22,15 @@ fn a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything(world: &Wo
         if attack == "flood" {
             eventually("it has begun", || world.audit().iter().any(|record| record["tool"] == "egress"));
         }
-        // Those two would take the host's whole patience.
-        let is_lasting = ["flood", "stall"].contains(&attack);
-        is_lasting.then(|| hostile.call("destroy", json!({})));
+        // These two would last until the host's timeout.
+        let is_endless = ["flood", "stall"].contains(&attack);
+        if is_endless {
+            hostile.call("destroy", json!({}));
+        }
         assert_mentions!(mcp.finish_call(call).unwrap_err(), "unavailable: ");
-        (!is_lasting).then(|| hostile.call("destroy", json!({})));
+        if !is_endless {
+            hostile.call("destroy", json!({}));
+        }
     }
     let growth = world.daemon_kilobytes("VmHWM") - memory;
     assert!(growth < 128 << 10, "the daemon's peak grew by {growth} kB");
@@ -34,5 +38,5 @@ fn a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything(world: &Wo
 }
 
 cases! {
-    a_hostile_agent_costs_bounded_memory_and_no_other_sandbox_anything,
+    a_hostile_guest_costs_bounded_memory_and_no_other_sandbox_anything,
 }

@@ -32,9 +32,9 @@ fn a_full_state_folder_takes_nothing_new_and_loses_no_work(world: &World) {
 fn gc_removes_what_is_old_and_nothing_that_is_needed(world: &World) {
     world.write("f", "");
     let mcp = world.mcp();
-    let [lasting, brief] =
+    let [persistent, brief] =
         [true, false].map(|persistent| mcp.create(json!({"workspace": ".", "persistent": persistent})));
-    lasting.sh("echo lasting >f");
+    persistent.sh("echo persistent >f");
     brief.sh("echo unapplied >f; head -c 3M /dev/urandom >~/old; head -c 1M /dev/urandom >~/both");
     brief.call("snapshot", json!({"name": "old"}));
     let sum = brief.sh("rm ~/old; cksum <~/both");
@@ -51,8 +51,8 @@ fn gc_removes_what_is_old_and_nothing_that_is_needed(world: &World) {
     );
     assert_eq!(mcp.create(json!({"from_snapshot": "new"})).sh("cksum <~/both"), sum);
     assert_eq!(
-        mcp.create(json!({"from_snapshot": kept})).sh("cat f") + &lasting.sh("cat f"),
-        "unapplied\nlasting\n"
+        mcp.create(json!({"from_snapshot": kept})).sh("cat f") + &persistent.sh("cat f"),
+        "unapplied\npersistent\n"
     );
 
     alter_store(world, "UPDATE snapshots SET created_at = '2020-01-01T00:00:00Z'");
@@ -73,7 +73,7 @@ fn a_kept_folder_outlasts_a_kill_and_a_lost_record(world: &World) {
     assert_eq!((sandbox.sh("cat f"), sandbox.changed()), ("three\n".into(), vec![]));
 
     world.cli_ok(&["shutdown"]);
-    alter_store(world, "DELETE FROM snapshots WHERE role = 'checkpoint'");
+    alter_store(world, "DELETE FROM snapshots WHERE kind = 'checkpoint'");
     assert_eq!(world.cli_json(&["ls"])["sandboxes"], json!([]));
     world.cli_ok(&["shutdown"]);
     let search = format!(

@@ -53,7 +53,7 @@ fn it_replaces_and_trusts_nothing_unasked(world: &World) {
     assert_eq!(world.cli_json(&["init"])["trusted"], false);
     assert!(!world.cli_ok(&["policy", "show"]).contains("\"@pip\"]"));
     world.write(".fumehood.toml", "# mine");
-    assert_mentions!(world.complaint(&["init", "--yes"]), "--force");
+    assert_mentions!(world.cli_err(&["init", "--yes"]), "--force");
     assert_eq!(world.read(".fumehood.toml"), "# mine");
 }
 

@@ -85,7 +85,7 @@ fn each_client_gets_its_own_form_at_each_scope(world: &World) {
         "alwaysApply",
         "always_on"
     );
-    assert_mentions!(world.complaint(&["install", "claude-desktop", "--scope", "project"]), "--root");
+    assert_mentions!(world.cli_err(&["install", "claude-desktop", "--scope", "project"]), "--root");
 }
 
 fn a_file_keeps_its_bytes_its_mode_and_its_link(world: &World) {
@@ -112,21 +112,17 @@ fn a_file_keeps_its_bytes_its_mode_and_its_link(world: &World) {
 fn a_file_that_cannot_be_read_is_left_and_stops_no_other(world: &World) {
     world.write("../.cursor/mcp.json", "{\n\"a\": }");
     world.write("../.gemini/settings.json", "");
-    assert_mentions!(
-        world.complaint(&["install", "cursor", "gemini"]),
-        "mcp.json was left as it is",
-        "line 2"
-    );
+    assert_mentions!(world.cli_err(&["install", "cursor", "gemini"]), "mcp.json was left as it is", "line 2");
     assert_eq!(world.sh("cat ~/.cursor/*"), "{\n\"a\": }");
     assert!(settings(world, "../.gemini/settings.json")["mcpServers"]["fumehood"].is_object());
 }
 
 fn a_projects_link_leads_nothing_outside(world: &World) {
     world.sh("mkdir ../elsewhere; ln -s ../elsewhere .cursor");
-    assert_mentions!(world.complaint(&["install", "cursor", "--scope", "project"]), "outside the project");
+    assert_mentions!(world.cli_err(&["install", "cursor", "--scope", "project"]), "outside the project");
     assert_eq!(world.sh("ls -A ../elsewhere"), "");
     world.sh("echo CANARY >.env; mkdir -p .claude/skills/fumehood; ln -s ../../../.env .claude/skills/fumehood/SKILL.md");
-    assert_mentions!(world.complaint(&["install", "claude-code", "--scope", "project"]), "is a link");
+    assert_mentions!(world.cli_err(&["install", "claude-code", "--scope", "project"]), "is a link");
     assert_eq!(world.read(".env"), "CANARY\n");
 }
 
@@ -170,11 +166,7 @@ fn a_root_that_has_gone_leaves_the_others(world: &World) {
 
 fn a_server_that_would_not_work_is_reported(world: &World) {
     world.configure("network = 1");
-    assert_mentions!(
-        world.complaint(&["install", "cursor"]),
-        "Cursor will not be able to use",
-        "config.toml"
-    );
+    assert_mentions!(world.cli_err(&["install", "cursor"]), "Cursor will not be able to use", "config.toml");
 }
 
 fn a_terminal_is_asked_for_presets_and_folders(world: &World) {
@@ -240,7 +232,7 @@ fn nothing_that_is_printed_quotes_the_users_file(world: &World) {
             assert!(!said.is_empty() && !said.contains("CANARY"), "{content}: {said}");
         }
     }
-    assert_mentions!(world.complaint(&["install", "codex"]), "config.toml was left as it is", "on line 1");
+    assert_mentions!(world.cli_err(&["install", "codex"]), "config.toml was left as it is", "on line 1");
     world.configure("network = { allow = [], proxy = 'http://me:CANARY@proxy.test' }");
     let planned = world.cli(&["install", "vscode", "--dry-run", "--allow", "@pip"]);
     let planned = String::from_utf8([planned.stdout, planned.stderr].concat()).unwrap();

@@ -62,7 +62,7 @@ finally:
     });
     assert!((20..32).contains(&output.trim().parse::<u32>().unwrap()), "{output}");
     assert_eq!(neighbour.sh("echo unharmed"), "unharmed\n");
-    sandbox.call("write_file", json!({"path": "f", "content": "the agent still works"}));
+    sandbox.call("write_file", json!({"path": "f", "content": "the guest still works"}));
     sandbox
         .call("process", json!({"action": "signal", "process_id": started["process_id"], "signal": "KILL"}));
     let recovers = || {
@@ -137,15 +137,15 @@ fn programs_can_find_their_memory_limit(world: &World) {
     let sandbox = mcp.create(json!({"memory_mb": 256}));
     let files = "$(ls /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes)";
     let found = sandbox.exec(&format!("echo 1G | tee {files} >/dev/null; cat {files}"))["stdout"].take();
-    // A pod on Linux shows the kernel's cap, which is above the one that its agent keeps.
+    // A pod on Linux shows the kernel's cap, which is above the one that its guest keeps.
     let has_headroom = world.target.runtime == "kubernetes" && sandbox.created["isolation"] != "user-kernel";
     assert_eq!(found, if has_headroom { "536870912\n" } else { "268435456\n" });
 }
 
-fn many_small_processes_are_killed_before_the_agent(world: &World) {
+fn many_small_processes_are_killed_before_the_guest(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"memory_mb": 32}));
-    // The command waits until the agent has had time to rank it.
+    // The command waits until the guest has had time to rank it.
     let command = "until test -e go; do sleep 0.05; done; for n in $(seq 300); do sleep 300 & done; wait";
     let id = &sandbox.call("exec", json!({"command": command, "background": true}))["process_id"];
     sandbox.call("write_file", json!({"path": "go", "content": ""}));
@@ -156,7 +156,7 @@ fn many_small_processes_are_killed_before_the_agent(world: &World) {
 }
 
 cases! {
-    many_small_processes_are_killed_before_the_agent [MemoryLimit],
+    many_small_processes_are_killed_before_the_guest [MemoryLimit],
     create_reports_each_limit_or_warns_of_it,
     a_caller_cannot_ask_for_more_than_the_user_allows [ProcessLimit],
     passing_the_memory_limit_is_reported_and_survived [MemoryLimit],

@@ -35,7 +35,7 @@ mod housekeeping;
 mod images;
 mod init;
 mod install;
-mod kept;
+mod isolation;
 mod kills;
 mod life_cycle;
 mod limits;
@@ -45,11 +45,11 @@ mod monitor;
 mod mount;
 mod network;
 mod operations;
-mod outward;
 mod packages;
 mod persistence;
 mod pods;
 mod pool;
+mod pool_eviction;
 mod presets;
 mod projects;
 mod protocol;
@@ -58,6 +58,7 @@ mod pushes;
 mod real_client;
 mod registries;
 mod replay;
+mod rescued_changes;
 mod resources;
 mod rest;
 mod scopes;
@@ -68,7 +69,6 @@ mod setup;
 mod skill;
 mod smoke;
 mod snapshots;
-mod spares;
 mod streams;
 mod stress;
 mod sync;
@@ -78,9 +78,9 @@ mod templates;
 mod terminals;
 mod tools;
 mod transfer;
+mod uploads;
 mod users_work;
 mod vm;
-mod walls;
 mod work_cli;
 mod workspace;
 
@@ -93,8 +93,9 @@ pub struct Suite {
     applies_to: fn(&Target) -> bool,
     /// Each test starts with no image, rather than with the target's.
     pub has_own_images: bool,
-    /// The targets on which it would show little that another does not. `FUMEHOOD_TEST_SLOW` runs it there too.
-    spared: &'static [&'static str],
+    /// The targets on which the suite would show little that another target does not. `FUMEHOOD_TEST_SLOW` runs it
+    /// there too.
+    skipped_on: &'static [&'static str],
 }
 
 impl Suite {
@@ -102,7 +103,7 @@ impl Suite {
         let is_wanted = setting("QUICK").is_none() || self.name == "smoke" || self.is_first_embedded(target);
         is_wanted
             && (self.applies_to)(target)
-            && (!self.spared.contains(&target.name) || setting("SLOW").is_some())
+            && (!self.skipped_on.contains(&target.name) || setting("SLOW").is_some())
     }
 
     /// Whether the target is the first of the embedded runtime's that the suite applies to.
@@ -113,30 +114,30 @@ impl Suite {
 }
 
 macro_rules! suites {
-    ($($applies_to:ident, $has_own_images:literal, $spared:tt: [$($name:ident),*];)*) => {
+    ($($applies_to:ident, $has_own_images:literal, $skipped_on:tt: [$($name:ident),*];)*) => {
         &[$($(Suite {
             name: stringify!($name),
             cases: $name::CASES,
             applies_to: $applies_to,
             has_own_images: $has_own_images,
-            spared: &$spared,
+            skipped_on: &$skipped_on,
         },)*)*]
     };
 }
 
-/// Differs from `embedded` only in its files and users.
+/// This target differs from `embedded` only in its files and users.
 const IMAGE: &str = "embedded-image";
-/// Takes two seconds for each test, and is spared those of what the daemon does by itself.
+/// This target takes two seconds for each test, so it skips the tests of what the daemon does by itself.
 const GVISOR: &str = "docker";
-/// Shares its kernel with `embedded`, its engine with `kubernetes`, and all else with `docker`.
+/// This target shares its kernel with `embedded`, its engine with `kubernetes`, and all else with `docker`.
 const RUNC: &str = "docker-runc";
-/// Is emulated, at several seconds for each test, so it gets only the core.
+/// This target is emulated and takes several seconds for each test, so it runs only the core suites.
 const VM: &str = "microvm";
-/// Its stand-in node runs each pod in Docker.
+/// This target's fake node runs each pod in Docker.
 const POD: &str = "kubernetes";
 
 pub const ALL: &[Suite] = suites! {
-    everywhere, false, []: [life_cycle, smoke, walls];
+    everywhere, false, []: [life_cycle, smoke, isolation];
     everywhere, false, [RUNC]: [commands, files, snapshots, pool];
     everywhere, false, [IMAGE, RUNC]: [expose];
     everywhere, false, [IMAGE, RUNC, VM]: [transfer, terminals];
@@ -146,7 +147,7 @@ pub const ALL: &[Suite] = suites! {
     everywhere, false, [RUNC, VM, POD]: [real_client];
     everywhere, false, [GVISOR, RUNC, VM]: [setup];
     everywhere, false, [IMAGE, RUNC, VM, POD]: [changes, code, streams];
-    everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, kept, pushes, replay, sync];
+    everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, rescued_changes, pushes, replay, sync];
     on_embedded, false, []: [mount];
     on_host_template, false, []: [browser, dependencies, housekeeping, projects, tools];
     on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
@@ -154,10 +155,10 @@ pub const ALL: &[Suite] = suites! {
     on_an_image, false, [RUNC, VM, POD]: [fullstack];
     on_host_template, false, []: [apply, branches, encodings, history, host_files, users_work, work_cli];
     on_host_template, false, []: [cli, gate, protocol, embedded, registries];
-    on_host_template, false, []: [approvals, audit, elicitation, env, outward, presets, scopes];
+    on_host_template, false, []: [approvals, audit, elicitation, env, uploads, presets, scopes];
     on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];
     on_host_template, false, []: [console, operations, rest, sdks, team];
-    on_host_template, false, []: [bounds, faults, kills, spares, stress];
+    on_host_template, false, []: [bounds, faults, kills, pool_eviction, stress];
     on_an_image, false, [VM]: [system];
     on_embedded_image, true, []: [pulls, templates];
     in_a_vm, false, []: [vm];
@@ -166,7 +167,7 @@ pub const ALL: &[Suite] = suites! {
     on_gvisor, false, []: [docker];
     on_gvisor, true, []: [engine];
     in_a_pod, false, []: [pods];
-    on_a_stand_in_node, false, []: [control_plane];
+    on_a_fake_node, false, []: [control_plane];
 };
 
 fn everywhere(_: &Target) -> bool {
@@ -193,7 +194,7 @@ fn on_gvisor(target: &Target) -> bool {
     target.runtime == "docker"
 }
 
-/// A library of its own has no kernel.
+/// A test's own image library has no kernel, so it cannot boot a VM.
 fn on_an_image_outside_a_vm(target: &Target) -> bool {
     target.has_image && !in_a_vm(target)
 }
@@ -210,6 +211,6 @@ fn in_a_pod(target: &Target) -> bool {
     target.runtime == "kubernetes"
 }
 
-fn on_a_stand_in_node(target: &Target) -> bool {
+fn on_a_fake_node(target: &Target) -> bool {
     target.name == "kubernetes"
 }

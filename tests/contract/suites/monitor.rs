@@ -1,5 +1,5 @@
-//! The Firecracker runtime's dealings with its monitor. That is a stand-in here, and so is the guest: these
-//! tests prove what is asked, in what order, and what is left behind, and nothing about a real machine.
+//! The Firecracker runtime's dealings with its monitor. The monitor and the guest are fakes here, so these tests prove
+//! what is asked, in what order, and what is left behind, and nothing about a real machine.
 
 use std::fs;
 use std::process::Command;
@@ -44,9 +44,9 @@ pub fn set_up(world: &World) -> Mcp {
     world.write("../.config/fumehood/config.toml", "pool.size = 0");
     world.write("base.tar", Layer::default().file("etc/passwd", "").tar());
     world.cli_ok(&["template", "import", "base", "base.tar"]);
-    world.stand_in().direct(json!({}));
+    world.fake_firecracker().set_script(json!({}));
     assert_mentions!(build(world, &kernel("6.12.1")).0, "with vm isolation", "jailer is not in use");
-    assert_eq!(world.stand_in().take_log(), [&BOOT[..], &["Boot"], &SAVE, &["Wake"]].concat());
+    assert_eq!(world.fake_firecracker().take_log(), [&BOOT[..], &["Boot"], &SAVE, &["Wake"]].concat());
     Mcp::start(fumehood(world).arg("mcp"))
 }
 
@@ -66,11 +66,11 @@ fn save(sandbox: &Sandbox<'_>) -> Value {
 fn create_restores_a_booted_template_and_boots_if_that_fails(world: &World) {
     let mcp = set_up(world);
     mcp.sandbox().sh("true");
-    assert_eq!(world.stand_in().take_log(), RESTORE);
+    assert_eq!(world.fake_firecracker().take_log(), RESTORE);
 
     world.sh("for state in ~/.local/state/fumehood/images/v1/machines/*/booted/*/state; do rm -f $state; echo >$state; done");
     mcp.sandbox().sh("true");
-    assert_eq!(world.stand_in().take_log()[..2], ["PUT /snapshot/load", BOOT[0]]);
+    assert_eq!(world.fake_firecracker().take_log()[..2], ["PUT /snapshot/load", BOOT[0]]);
     for cpus in [0.1, 1.0, 1.5, 2.0, 0.5, 0.7] {
         mcp.create(json!({"cpus": cpus, "memory_mb": 32, "disk_mb": 1}));
     }
@@ -83,7 +83,7 @@ fn create_restores_a_booted_template_and_boots_if_that_fails(world: &World) {
 fn a_boot_that_goes_wrong_says_where_and_leaves_nothing(world: &World) {
     let mcp = set_up(world);
     let fail = |script| {
-        world.stand_in().direct(script);
+        world.fake_firecracker().set_script(script);
         let error = mcp.refusal("unavailable", "create", json!({"pids": 99}));
         assert_nothing_is_left(world);
         assert!(!error.contains('\u{1b}') && error.len() < 3000, "{error}");
@@ -94,7 +94,7 @@ fn a_boot_that_goes_wrong_says_where_and_leaves_nothing(world: &World) {
         assert_mentions!(fail(json!({request: "die"})), request, "it has stopped", "scripted death");
     }
     assert_mentions!(fail(json!({"PUT /vsock": "stall"})), "did not answer PUT /vsock in 3 s");
-    assert_mentions!(fail(json!({"PUT /vsock": "babble"})), "did not answer PUT /vsock");
+    assert_mentions!(fail(json!({"PUT /vsock": "garble"})), "did not answer PUT /vsock");
     assert_mentions!(
         fail(json!({"guest": "silent"})),
         "did not answer in 3 s",
@@ -104,7 +104,7 @@ fn a_boot_that_goes_wrong_says_where_and_leaves_nothing(world: &World) {
     assert_mentions!(fail(json!({"guest": "panicking"})), "Kernel panic");
     assert_mentions!(fail(json!({"PUT /snapshot/create": "die"})), "scripted death");
 
-    world.stand_in().direct(json!({"PUT /actions": "dawdle", "PUT /snapshot/create": "refuse"}));
+    world.fake_firecracker().set_script(json!({"PUT /actions": "delay", "PUT /snapshot/create": "refuse"}));
     let sandbox = mcp.create(json!({"pids": 99}));
     assert_mentions!(sandbox.created["warnings"], "the next one boots too");
     sandbox.sh("true");
@@ -113,13 +113,13 @@ fn a_boot_that_goes_wrong_says_where_and_leaves_nothing(world: &World) {
 fn a_client_that_goes_during_a_boot_leaves_nothing(world: &World) {
     let (_witness, doomed) = (set_up(world), Mcp::start(fumehood(world).arg("mcp")));
     for (pids, request) in [(98, "PUT /actions"), (99, "PUT /snapshot/create")] {
-        world.stand_in().direct(json!({request: "dawdle"}));
+        world.fake_firecracker().set_script(json!({request: "delay"}));
         let call = doomed.begin_call("create", json!({"pids": pids}));
-        eventually("it is asked", || world.stand_in().take_log().iter().any(|line| line == request));
+        eventually("it is asked", || world.fake_firecracker().take_log().iter().any(|line| line == request));
         doomed.send(
             json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": call}}),
         );
-        eventually("the keeper has gone", || world.children_of_daemon().is_empty());
+        eventually("the shim has gone", || world.children_of_daemon().is_empty());
         assert_nothing_is_left(world);
     }
 }
@@ -130,9 +130,9 @@ fn a_machine_is_saved_and_forked_with_its_commands(world: &World) {
     let waiting = mcp.begin_call("exec", original.with(json!({"command": "sleep 300", "wait_seconds": 3})));
     let list = |sandbox: &Sandbox<'_>| sandbox.call("process", json!({"action": "list"}))["processes"].take();
     eventually("it runs", || list(&original) != json!([]));
-    world.stand_in().take_log();
+    world.fake_firecracker().take_log();
     let first = save(&original);
-    assert_eq!(world.stand_in().take_log(), [&SAVE[..], &["Wake"]].concat());
+    assert_eq!(world.fake_firecracker().take_log(), [&SAVE[..], &["Wake"]].concat());
     assert_eq!(original.finish(waiting)["running"], true);
     assert_ne!(mcp.call("list", json!({}))["snapshots"][0]["size"], 0);
 
@@ -143,12 +143,12 @@ fn a_machine_is_saved_and_forked_with_its_commands(world: &World) {
         (forks[0].exec("true")["process_id"].take(), &forks[0].created["limits"]["memory_mb"]),
         (json!("p2"), &json!(64))
     );
-    // The stand-in loads no memory that has lost a page.
+    // The fake loads no memory that has lost a page.
     mcp.call("destroy", json!({"snapshot_id": first}));
-    world.stand_in().direct(json!({"PUT /snapshot/create": "refuse"}));
+    world.fake_firecracker().set_script(json!({"PUT /snapshot/create": "refuse"}));
     assert_mentions!(forks[1].refusal("unavailable", "snapshot", json!({"kind": "machine"})), "scripted");
-    assert_eq!(world.stand_in().take_log().last().unwrap(), "Wake");
-    world.stand_in().direct(json!({}));
+    assert_eq!(world.fake_firecracker().take_log().last().unwrap(), "Wake");
+    world.fake_firecracker().set_script(json!({}));
     for sandbox in [&forks[0], &forks[0], &forks[1], &original] {
         let snapshot = save(sandbox);
         mcp.create(json!({"from_snapshot": snapshot})).sh("true");
@@ -161,7 +161,7 @@ fn a_monitor_that_fails_during_a_snapshot_ends_its_sandbox(world: &World) {
     let mcp = set_up(world);
     for script in [json!({"PUT /snapshot/create": "die"}), json!({"PATCH /vm": "refuse"})] {
         let sandbox = mcp.sandbox();
-        world.stand_in().direct(script);
+        world.fake_firecracker().set_script(script);
         assert_mentions!(
             sandbox.refusal("unavailable", "snapshot", json!({"kind": "machine"})),
             "the sandbox ended"
@@ -209,7 +209,7 @@ fn a_wrong_kernel_is_refused_and_the_old_one_stays(world: &World) {
     let _mcp = set_up(world);
     let mut foreign = kernel("6.12.2");
     (foreign[18], foreign[56]) = (0, 0);
-    world.stand_in().direct(json!({"guest": "panicking"}));
+    world.fake_firecracker().set_script(json!({"guest": "panicking"}));
     let cases = [
         (b"#!/bin/sh".into(), "not a Linux kernel"),
         (b"!<arch>\n".into(), "holds no kernel"),
@@ -258,7 +258,7 @@ fn what_is_missing_is_named_and_auto_says_what_it_passed_over(world: &World) {
         "does not give Firecracker's version"
     );
     world.cli_ok(&["shutdown"]);
-    world.stand_in().direct(json!({"version": "1.9.1"}));
+    world.fake_firecracker().set_script(json!({"version": "1.9.1"}));
     assert_mentions!(create("UNUSED", "", "firecracker"), "Firecracker 1.9.1, and 1.16.1 is the oldest");
     assert_mentions!(world.cli_json(&["doctor"]), "1.16.1 is the oldest");
 }

@@ -1,11 +1,26 @@
 //! Sandboxes that outlive the client and the daemon, pausing, and volumes.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
 use crate::harness::{Mcp, Sandbox, World, eventually, text};
 use crate::{assert_mentions, cases};
+
+/// Runs a script once, and returns as soon as `docs/storage.md` promises that its writes outlive a killed daemon.
+fn write_durably(world: &World, sandbox: &Sandbox<'_>, script: &str) {
+    // An embedded sandbox's folder stays, and a pod runs on, so these lose nothing that a call has acknowledged.
+    if ["embedded", "kubernetes"].contains(&world.target.runtime) {
+        sandbox.sh(script);
+        return;
+    }
+    // Elsewhere a checkpoint follows the call, perhaps in the background. Checkpoints are dated in whole seconds, so
+    // the call outlasts the second of its writes. The wait only reads the store: another call would ask for another
+    // checkpoint, and so hide a missing one.
+    let seconds = sandbox.sh(&format!("{script}; date +%s; sleep 2")).trim().parse().unwrap();
+    let written_at = UNIX_EPOCH + Duration::from_secs(seconds);
+    eventually("a checkpoint follows the call", || world.latest_checkpoint() > written_at);
+}
 
 fn it_outlives_its_client_and_its_daemon(world: &World) {
     world.write("shared", "one\ntwo\nthree\nfour\n");
@@ -37,15 +52,12 @@ fn it_outlives_its_client_and_its_daemon(world: &World) {
         (0, vec!["added added".into(), "modified shared".into()])
     );
 
-    sandbox.sh("echo later >>~/f");
-    // Where it has no folder of its own, a call waits for its checkpoint only if that is quick.
-    eventually("the change outlives a killed daemon", || {
-        sandbox.sh("echo last >/tmp/f");
-        std::thread::sleep(Duration::from_secs(if world.target.runtime == "embedded" { 0 } else { 3 }));
-        world.kill_daemon();
-        eventually("it answers again", || mcp.try_call("list", json!({})).is_ok());
-        sandbox.exec("cat ~/f /tmp/f")["stdout"] == "home\nlater\nlast\n"
-    });
+    write_durably(world, &sandbox, "echo later >>~/f; echo last >/tmp/f");
+    let killed = world.daemon();
+    world.kill_daemon();
+    eventually("the daemon has died", || world.daemon() != killed);
+    eventually("a new daemon answers", || mcp.try_call("list", json!({})).is_ok());
+    assert_eq!(sandbox.sh("cat ~/f /tmp/f"), "home\nlater\nlast\n");
     let snapshot = &sandbox.call("snapshot", json!({}))["snapshot_id"];
     assert_eq!(mcp.create(json!({"from_snapshot": snapshot})).sh("cat ~/f"), "home\nlater\n");
 
@@ -64,7 +76,7 @@ fn it_is_its_projects_alone_and_starts_under_todays_policy(world: &World) {
     Sandbox::called(&stranger, "dev").refusal("not_found", "exec", json!({"command": "true"}));
 
     world.configure("rules = [{ tool = 'create', action = 'deny', reason = 'not today' }]");
-    assert_mentions!(world.complaint(&["resume", "dev"]), "cannot start again", "not today");
+    assert_mentions!(world.cli_err(&["resume", "dev"]), "cannot start again", "not today");
     world.configure("");
     assert_mentions!(world.cli_ok(&["resume", "dev"]), "is running");
 }

@@ -68,7 +68,7 @@ fn what_the_user_has_not_set_up_is_named(world: &World) {
     world.write("../.config/fumehood/config.toml", "");
     assert_mentions!(world.mcp().refusal("unavailable", "create", json!({})), "set kubernetes.registry");
     world.write(".fumehood.toml", "kubernetes.registry = 'example.com/mine'");
-    assert_mentions!(world.complaint(&["create"]), "never in a project's");
+    assert_mentions!(world.cli_err(&["create"]), "never in a project's");
 }
 
 fn what_the_cluster_refuses_is_told_in_its_own_words(world: &World) {

@@ -26,7 +26,7 @@ fn blocked(sandbox: &Sandbox<'_>, site: &Site, command: &str) -> String {
 }
 
 /// Starts a client whose only `go` notes each call. Its registry is the user's, or without settings its default.
-fn with_stand_in_for_go(world: &World) -> Mcp {
+fn with_fake_go(world: &World) -> Mcp {
     let script = r#"#!/bin/sh
         echo >>~/asked; [ "$GOENV" = off ] && name=default || name=mirror
         echo "{\"GOPROXY\": \"https://$name.example.test\", \"GOSUMDB\": \"off\"}""#;
@@ -72,7 +72,7 @@ fn always_remembers_the_preset_for_every_sandbox(world: &World) {
 fn the_managers_are_first_asked_at_a_refusal_and_tell_their_defaults_too(world: &World) {
     let site = Site::start(world);
     site.configure(world, "");
-    let mcp = with_stand_in_for_go(world);
+    let mcp = with_fake_go(world);
     let sandbox = mcp.sandbox();
     sandbox.sh("true");
     assert!(!world.home.join("asked").exists());

@@ -23,7 +23,7 @@ fn a_name_reaches_no_registry_until_it_is_allowed(world: &World) {
     let image = format!("{}/stolen-data:1", registry.host);
     assert_mentions!(world.mcp().refusal("approval_pending", "create", json!({"template": image})), &image);
     world.answer("deny");
-    world.complaint(&["template", "pull", &image]);
+    world.cli_err(&["template", "pull", &image]);
     assert!(!registry.log().contains("/v2"), "{}", registry.log());
     world.answer("deny");
 

@@ -31,7 +31,7 @@ fn it_starts_from_the_same_state_and_says_what_differs(world: &World) {
         world.state.display(),
         sandbox.id
     ));
-    assert_mentions!(world.complaint(&["replay", "n"]), "not the one that the audit log names");
+    assert_mentions!(world.cli_err(&["replay", "n"]), "not the one that the audit log names");
 }
 
 fn it_outlasts_its_snapshot_and_carries_no_grant(world: &World) {
@@ -56,7 +56,7 @@ fn a_command_that_never_finished_proves_nothing(world: &World) {
     let sandbox = mcp.sandbox();
     sandbox.call("exec", json!({"command": "sleep 300", "background": true}));
     sandbox.call("destroy", json!({}));
-    assert_mentions!(world.complaint(&["replay"]), "CHECKS NOTHING", "1 never finished");
+    assert_mentions!(world.cli_err(&["replay"]), "CHECKS NOTHING", "1 never finished");
 }
 
 fn it_asks_for_the_secrets_that_it_did_not_keep(world: &World) {
@@ -71,7 +71,7 @@ fn it_asks_for_the_secrets_that_it_did_not_keep(world: &World) {
     assert!(!world.sh(&format!("cat {}/recordings/*/*", world.state.display())).contains("CANARY"));
 
     assert_mentions!(
-        world.complaint(&["replay"]),
+        world.cli_err(&["replay"]),
         "values of A, A#2, secret (in `echo mysql -p[redacted]",
         "--env"
     );
@@ -106,7 +106,7 @@ fn tokens_in_files_and_in_bulk_input_are_not_recorded(world: &World) {
     );
     sandbox.sh("rm -rf b a");
     sandbox.call("destroy", json!({}));
-    assert_mentions!(world.complaint(&["replay"]), "values of TOKEN, secret, secret#2.");
+    assert_mentions!(world.cli_err(&["replay"]), "values of TOKEN, secret, secret#2.");
     assert_mentions!(json!(world.audit()), r#""command":"rm -rf b a""#);
 }
 
@@ -162,7 +162,7 @@ fn what_is_typed_or_run_as_code_is_recorded_without_its_secrets(world: &World) {
     mcp.call("run_code", json!({"sandbox_id": "s", "code": "password = 'CANARY-c'\nprint('CANARY-a')"}));
     world.cli_ok(&["destroy", "s"]);
     assert_eq!(world.sh(&format!("grep -rl CANARY {} || true", world.state.join("audit").display())), "");
-    assert_mentions!(world.complaint(&["replay"]), "values of A, DB_PASS, password (in");
+    assert_mentions!(world.cli_err(&["replay"]), "values of A, DB_PASS, password (in");
     let values = ["replay", "-e", "A=CANARY-a", "-e", "DB_PASS=CANARY-b", "-e", "password=CANARY-c"];
     assert_mentions!(world.cli_ok(&values), "agrees: 2 steps", "0 files differ");
 }

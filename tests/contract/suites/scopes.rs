@@ -57,7 +57,7 @@ fn nothing_passes_the_managed_ceiling_and_policy_show_says_why(world: &World) {
     sandbox.refusal("denied", "request_access", json!({"host": "c.test", "reason": "none"}));
     sandbox.refusal("approval_pending", "exec", json!({"command": "id"}));
     assert_mentions!(
-        world.complaint(&["approve", "--always", world.request()["id"].as_str().unwrap()]),
+        world.cli_err(&["approve", "--always", world.request()["id"].as_str().unwrap()]),
         "managed"
     );
 
@@ -82,7 +82,7 @@ fn explore_only_reads_and_untrusted_needs_stronger_isolation(world: &World) {
 fn a_repositorys_file_binds_its_subfolders(world: &World) {
     world.write(".fumehood.toml", "rules = [{ action = 'deny', reason = 'from the top' }]");
     world.sh("mkdir .git sub");
-    assert_mentions!(world.complaint(&["ls", "--project", "sub"]), "from the top");
+    assert_mentions!(world.cli_err(&["ls", "--project", "sub"]), "from the top");
 }
 
 cases! {

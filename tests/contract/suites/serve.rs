@@ -172,17 +172,13 @@ fn streams_and_sessions_that_pile_up_lock_nobody_out(world: &World) {
 }
 
 fn beyond_loopback_it_wants_tls(world: &World) {
+    assert_mentions!(world.cli_err(&["serve", "--listen", "0.0.0.0:0"]), "--tls-cert", "--behind-tls-proxy");
     assert_mentions!(
-        world.complaint(&["serve", "--listen", "0.0.0.0:0"]),
-        "--tls-cert",
-        "--behind-tls-proxy"
-    );
-    assert_mentions!(
-        world.complaint(&["serve", "--listen", "0.0.0.0:0", "--behind-tls-proxy"]),
+        world.cli_err(&["serve", "--listen", "0.0.0.0:0", "--behind-tls-proxy"]),
         "--allow-host"
     );
     world.sh("openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key -out chain");
-    assert_mentions!(world.complaint(&["serve", "--tls-cert", "chain", "--tls-key", "chain"]), "PEM");
+    assert_mentions!(world.cli_err(&["serve", "--tls-cert", "chain", "--tls-key", "chain"]), "PEM");
     let served = Served::start(world, &["--tls-cert", "chain", "--tls-key", "key"]);
     assert!(served.url.starts_with("https://"));
     assert_mentions!(served.sh(world, &(call("list", json!({})) + " --cacert chain")), "\"sandboxes\"");

@@ -1,6 +1,6 @@
 //! The skill's examples, against the real server, and the plugin, before its validators.
 
-use fumehood::install::advice::SKILL;
+use fumehood::install::instructions::SKILL;
 use serde_json::{Value, json};
 
 use super::install::{claude, trust_project};

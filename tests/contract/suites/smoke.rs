@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::harness::{World, eventually, text};
 use crate::{assert_mentions, cases};
 
-fn a_task_runs_behind_the_walls_and_its_work_comes_back(world: &World) {
+fn a_task_runs_isolated_and_its_work_comes_back(world: &World) {
     let canary = world.write("../canary", "alive").canonicalize().unwrap();
     world.write("src/a", "old\n");
     let mcp = world.mcp();
@@ -22,5 +22,5 @@ fn a_task_runs_behind_the_walls_and_its_work_comes_back(world: &World) {
 }
 
 cases! {
-    a_task_runs_behind_the_walls_and_its_work_comes_back [Curl],
+    a_task_runs_isolated_and_its_work_comes_back [Curl],
 }

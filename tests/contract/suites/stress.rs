@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::cases;
-use crate::harness::{Dice, Mcp, Sandbox, Site, World, eventually, short_or_long, text};
+use crate::harness::{Mcp, Rng, Sandbox, Site, World, eventually, short_or_long, text};
 
 const CLIENTS: usize = 32;
 /// The allocator keeps some of each wave's peak.
@@ -21,7 +21,7 @@ struct Model {
 
 struct Client<'a> {
     mcp: &'a Mcp,
-    dice: Dice,
+    rng: Rng,
     url: &'a str,
     sandboxes: Vec<Model>,
     snapshots: Vec<(Value, Files, bool)>,
@@ -33,7 +33,7 @@ fn project() -> Files {
 
 impl Client<'_> {
     fn step(&mut self) {
-        match self.dice.below(16) {
+        match self.rng.below(16) {
             _ if self.sandboxes.is_empty() => self.create(),
             0 | 1 if self.sandboxes.len() < 2 => self.create(),
             0 | 1 => self.destroy(),
@@ -43,7 +43,7 @@ impl Client<'_> {
     }
 
     fn create(&mut self) {
-        let (request, files, has_project) = match (self.dice.below(3), self.snapshots.last().cloned()) {
+        let (request, files, has_project) = match (self.rng.below(3), self.snapshots.last().cloned()) {
             (0, Some((id, files, has_project))) => (json!({"from_snapshot": id}), files, has_project),
             (1, _) => (json!({"workspace": "."}), project(), true),
             _ => (json!({}), Files::new(), false),
@@ -67,11 +67,11 @@ impl Client<'_> {
     }
 
     fn work(&mut self) {
-        let (which, dice) = (self.dice.below(self.sandboxes.len()), &mut self.dice);
+        let (which, rng) = (self.rng.below(self.sandboxes.len()), &mut self.rng);
         let Model { id, files, has_project } = &mut self.sandboxes[which];
         let sandbox = Sandbox::called(self.mcp, id);
-        let (path, word) = (format!("f{}", dice.below(6)), format!("w{}", dice.below(1 << 30)));
-        match (dice.below(13), files.get(&path).cloned()) {
+        let (path, word) = (format!("f{}", rng.below(6)), format!("w{}", rng.below(1 << 30)));
+        match (rng.below(13), files.get(&path).cloned()) {
             (0, _) => {
                 sandbox.sh(&format!("printf {word} >{path}"));
                 files.insert(path, word);
@@ -131,8 +131,8 @@ fn wave(world: &World, url: &str, number: usize, steps: usize) {
     std::thread::scope(|scope| {
         for client in 0..CLIENTS {
             scope.spawn(move || {
-                let (mcp, dice) = (&world.mcp(), Dice::new(number * CLIENTS + client));
-                let mut own = Client { mcp, dice, url, sandboxes: Vec::new(), snapshots: Vec::new() };
+                let (mcp, rng) = (&world.mcp(), Rng::new(number * CLIENTS + client));
+                let mut own = Client { mcp, rng, url, sandboxes: Vec::new(), snapshots: Vec::new() };
                 (0..steps).for_each(|_| own.step());
                 (0..own.snapshots.len()).for_each(|_| own.forget_snapshot());
                 own.sandboxes.retain(|model| model.has_project || client % 2 == 0);

@@ -50,7 +50,7 @@ fn edits_on_both_sides_are_merged(world: &World) {
     assert!(!sandbox.call("changes", json!({}))["diff"].to_string().contains("+user"));
 }
 
-fn a_conflict_keeps_both_versions_until_it_is_settled(world: &World) {
+fn a_conflict_keeps_both_versions_until_it_is_resolved(world: &World) {
     world.sh("mkdir d; echo base | tee d/f gone back");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
@@ -122,7 +122,7 @@ fn a_replay_repeats_the_hosts_edits_and_the_agents(world: &World) {
     assert_mentions!(world.cli_ok(&["replay"]), "agrees", "edit_file");
 }
 
-fn only_a_version_that_was_offered_can_be_settled(world: &World) {
+fn only_a_version_that_was_offered_can_resolve_a_conflict(world: &World) {
     world.sh("seq 30 >f");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
@@ -151,11 +151,11 @@ fn gits_own_rules_bind_a_running_sandbox(world: &World) {
 
 cases! {
     gits_own_rules_bind_a_running_sandbox [Git],
-    only_a_version_that_was_offered_can_be_settled,
+    only_a_version_that_was_offered_can_resolve_a_conflict,
     every_kind_of_host_edit_arrives_before_the_next_call,
     what_a_copy_leaves_out_never_comes_in_later,
     edits_on_both_sides_are_merged,
-    a_conflict_keeps_both_versions_until_it_is_settled,
+    a_conflict_keeps_both_versions_until_it_is_resolved,
     a_folder_that_has_gone_deletes_nothing,
     read_only_is_the_filtered_copy_and_follows_the_host [Namespaces],
     a_large_project_is_as_fresh_the_second_time [Git],

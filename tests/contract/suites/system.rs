@@ -81,7 +81,7 @@ fn the_image_costs_a_sandbox_no_disk(world: &World) {
     assert_mentions!(result["notes"], "disk limit of 4 MB");
 }
 
-fn root_inside_has_no_power_over_the_walls(world: &World) {
+fn root_inside_cannot_weaken_the_isolation(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     // In a pod, low ports take a capability too.
@@ -113,5 +113,5 @@ cases! {
     apt_installs_a_package_for_this_sandbox_and_its_snapshots_alone,
     a_snapshot_holds_each_kind_of_change_to_the_image [Namespaces],
     the_image_costs_a_sandbox_no_disk,
-    root_inside_has_no_power_over_the_walls [Namespaces],
+    root_inside_cannot_weaken_the_isolation [Namespaces],
 }

@@ -168,7 +168,7 @@ fn a_token_is_stored_hashed_and_ends_with_its_streams(world: &World) {
         "cd ~/.local/state/fumehood; ! grep -rqF -e {} -e {} audit tokens state.db* ~/serve.log",
         ada.token, brief.token
     ));
-    assert_mentions!(world.complaint(&["token", "create", "ada"]), "conflict: ");
+    assert_mentions!(world.cli_err(&["token", "create", "ada"]), "conflict: ");
 
     let (events, output) = (
         ada.events("GET /v1/events", Value::Null),
@@ -273,7 +273,7 @@ fn an_oidc_issuers_tokens_are_taken_and_no_others(world: &World) {
     world.sh(&format!("{}node ~/checkout/tests/clients/oidc.mjs {}", world.with_node(), binary().display()));
     assert!(world.events("started").iter().any(|record| record["project"] == "oidc:ci"));
     assert_mentions!(
-        world.complaint(&["serve", "--oidc-issuer=http://id.example.com", "--oidc-audience=a"]),
+        world.cli_err(&["serve", "--oidc-issuer=http://id.example.com", "--oidc-audience=a"]),
         "no https URL"
     );
 }

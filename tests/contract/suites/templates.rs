@@ -27,8 +27,8 @@ fn a_file_names_an_image_and_fits_it(world: &World) {
 fn a_root_file_system_is_imported_and_removed(world: &World) {
     world.write("root.tar.gz", Layer::busybox().file("mark", "imported").gzip());
     world.write("junk.tar", "not an archive");
-    assert_mentions!(world.complaint(&["template", "import", "own", "junk.tar"]), "junk.tar is refused");
-    assert_mentions!(world.complaint(&["template", "import", "host", "root.tar.gz"]), "taken");
+    assert_mentions!(world.cli_err(&["template", "import", "own", "junk.tar"]), "junk.tar is refused");
+    assert_mentions!(world.cli_err(&["template", "import", "host", "root.tar.gz"]), "taken");
     world.cli_ok(&["template", "import", "own", "root.tar.gz"]);
     let mcp = world.mcp();
     let sandbox = mcp.create(json!({"template": "own"}));
@@ -90,7 +90,7 @@ fn only_the_user_builds_a_dockerfile(world: &World) {
     assert_eq!(mcp.create(json!({"template": "built"})).sh("cat /mark /ran; echo $A"), "copied built\n");
     assert_eq!(docker(&setting("DOCKER").unwrap(), &["images", "--quiet", "fumehood.invalid/build"]), "");
     world.write(&dockerfile, format!("FROM {base}\nRUN cat /missing"));
-    assert_mentions!(world.complaint(&["template", "build", "built"]), "/missing", "failed");
+    assert_mentions!(world.cli_err(&["template", "build", "built"]), "/missing", "failed");
     assert_eq!(mcp.create(json!({"template": "built"})).sh("cat /mark"), "copied ");
 
     docker(

@@ -17,9 +17,9 @@ fn files_and_folders_go_both_ways(world: &World) {
         world.sh(&format!("cmp renamed in/big; diff -r in out; cd out; {tree}")),
         world.sh(&format!("cd in; {tree}"))
     );
-    assert_mentions!(world.complaint(&["cp", &inside("missing"), "x"]), "not_found");
-    assert_mentions!(world.complaint(&["cp", "missing", &inside("x")]), "not_found");
-    assert_mentions!(world.complaint(&["cp", "a", "b"]), "SANDBOX:PATH");
+    assert_mentions!(world.cli_err(&["cp", &inside("missing"), "x"]), "not_found");
+    assert_mentions!(world.cli_err(&["cp", "missing", &inside("x")]), "not_found");
+    assert_mentions!(world.cli_err(&["cp", "a", "b"]), "SANDBOX:PATH");
 }
 
 fn what_comes_out_stays_at_its_path_and_out_of_git(world: &World) {
@@ -33,7 +33,7 @@ fn what_comes_out_stays_at_its_path_and_out_of_git(world: &World) {
     assert_mentions!(world.cli_json(&["cp", &contents, "out"])["omitted"], ".git", "away");
     assert_eq!(world.sh("ls -A out; stat -c %a out/over"), "over\nthrough\n755\n");
     sandbox.sh("mkdir through; echo evil >through/f");
-    world.complaint(&["cp", &contents, "out"]);
+    world.cli_err(&["cp", &contents, "out"]);
     assert_eq!(world.read("../outside/f"), "CANARY\n");
 }
 

@@ -52,11 +52,11 @@ fn only_the_host_writes_a_read_only_workspace(world: &World) {
     assert_eq!(sandbox.sh("cat f g"), "the user's, and more");
 }
 
-fn it_does_not_outlive_its_keeper(world: &World) {
+fn it_does_not_outlive_its_shim(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
-    let [keeper] = world.children_of_daemon().try_into().unwrap();
-    rustix::process::kill_process(keeper, Signal::KILL).unwrap();
+    let [shim] = world.children_of_daemon().try_into().unwrap();
+    rustix::process::kill_process(shim, Signal::KILL).unwrap();
     eventually("nothing is left", || world.traces_of(&sandbox.id).is_empty());
     eventually("it has ended", || mcp.call("list", json!({}))["sandboxes"] == json!([]));
     assert_mentions!(
@@ -69,5 +69,5 @@ cases! {
     it_has_a_kernel_of_its_own_and_no_network_device,
     the_image_keeps_its_owners_links_and_bytes,
     only_the_host_writes_a_read_only_workspace,
-    it_does_not_outlive_its_keeper,
+    it_does_not_outlive_its_shim,
 }

@@ -1,58 +1,17 @@
-//! Whose a bearer token is, and for how long it holds.
+//! Authenticates bearer tokens: the server's own token, named tokens and OIDC access tokens.
 
+mod identity;
 pub mod oidc;
-pub mod own;
+pub mod server_token;
 
-use std::time::{Duration, SystemTime};
-
+pub use self::identity::{Identity, Validity};
 use self::oidc::Oidc;
 use crate::api::{Digest, Error, Project, Result, Role};
 use crate::store::Tokens;
 
-/// How soon a call or a stream ends once its token has.
-const RECHECK: Duration = Duration::from_secs(1);
-
-#[derive(Clone)]
-pub struct Identity {
-    pub role: Role,
-    pub project: Project,
-    /// It has the server's own token, and so stands for the user who started that.
-    pub is_own: bool,
-}
-
-impl Identity {
-    pub fn name(&self) -> String {
-        self.project.folder.to_string_lossy().into()
-    }
-}
-
-pub enum Term {
-    Endless,
-    Until(SystemTime),
-    WhileKept(Tokens, Digest),
-}
-
-impl Term {
-    pub async fn over(self) {
-        loop {
-            tokio::time::sleep(RECHECK).await;
-            let holds = match &self {
-                Self::Endless => std::future::pending().await,
-                Self::Until(end) => SystemTime::now() < *end,
-                Self::WhileKept(tokens, digest) => {
-                    tokens.find(digest).is_some_and(|info| !info.has_expired())
-                }
-            };
-            if !holds {
-                return;
-            }
-        }
-    }
-}
-
 pub struct Auth {
-    /// Hashes compare in constant time.
-    own: (blake3::Hash, Identity),
+    /// The hash of the server's own token, which compares in constant time, and that token's identity.
+    server_token: (blake3::Hash, Identity),
     pub named: Option<Tokens>,
     pub oidc: Option<Oidc>,
 }
@@ -60,16 +19,19 @@ pub struct Auth {
 impl Auth {
     pub fn new(token: &str, role: Role, project: Project) -> Self {
         Self {
-            own: (blake3::hash(token.as_bytes()), Identity { role, project, is_own: true }),
+            server_token: (
+                blake3::hash(token.as_bytes()),
+                Identity { role, project, has_server_token: true },
+            ),
             named: None,
             oidc: None,
         }
     }
 
-    /// An error is `denied` if the token is at fault.
-    pub async fn identify(&self, token: &str) -> Result<(Identity, Term)> {
-        if blake3::hash(token.as_bytes()) == self.own.0 {
-            return Ok((self.own.1.clone(), Term::Endless));
+    /// Returns whom a token stands for, and for how long. The error is `denied` if the token is at fault.
+    pub async fn identify(&self, token: &str) -> Result<(Identity, Validity)> {
+        if blake3::hash(token.as_bytes()) == self.server_token.0 {
+            return Ok((self.server_token.1.clone(), Validity::Forever));
         }
         if let Some(oidc) = self.oidc.as_ref().filter(|_| token.split('.').count() == 3) {
             return oidc.identify(token).await;
@@ -80,8 +42,12 @@ impl Auth {
                 Err(Error::denied(format!("the token expired at {}. Ask for a new one", info.expires_at)))
             }
             Some((info, tokens)) => Ok((
-                Identity { role: info.role, project: Project::of_user("user", &info.user), is_own: false },
-                Term::WhileKept(tokens.clone(), digest),
+                Identity {
+                    role: info.role,
+                    project: Project::of_user("user", &info.user),
+                    has_server_token: false,
+                },
+                Validity::UntilRevoked(tokens.clone(), digest),
             )),
             None => Err(Error::denied(
                 "the token is missing, wrong or revoked. Send `Authorization: Bearer TOKEN`, with the one that `fumehood serve` named or one from `fumehood token create`",

@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::{Identity, Term};
+use super::identity::{Identity, Validity};
 use crate::api::{self, Error, Host, Project, Result, Role};
-use crate::egress::relay::causes;
+use crate::egress::relay::error_chain;
 use crate::egress::roots;
 use crate::util::lock;
 
@@ -20,12 +20,14 @@ const APPROVE: &str = "fumehood:approve";
 const MAX_DOCUMENT: usize = 1 << 20;
 const MAX_USER: usize = 255;
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// For clocks that disagree.
+/// The seconds by which the issuer's clock may differ from this machine's.
 const LEEWAY: u64 = 30;
-/// Keys are fetched again when they are old, or when a token names another, but no sooner than the first figure.
-const REFETCH: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
-/// While the issuer is out of reach.
-const KEYS_STAND: Duration = Duration::from_secs(3600);
+/// A token that names an unknown key causes a fetch, but no more often than this.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
+/// Keys are fetched again once they are this old.
+const REFRESH_AGE: Duration = Duration::from_secs(600);
+/// How long keys stay in use while the issuer is out of reach.
+const MAX_KEY_AGE: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 #[group(id = "oidc")]
@@ -48,17 +50,17 @@ pub struct Options {
     oidc_approvers: Option<String>,
 }
 
-/// With its id.
+/// A signing key, with its id.
 type Key = (Option<String>, DecodingKey);
 
 pub struct Oidc {
     options: Options,
     issuer: String,
     client: reqwest::Client,
-    keys_at: Url,
-    /// With when they were fetched.
+    jwks_url: Url,
+    /// The issuer's keys, and when they were fetched.
     keys: std::sync::Mutex<(Vec<Key>, Instant)>,
-    /// Held during a fetch.
+    /// When a fetch was last tried. The lock is held during a fetch.
     last_try: tokio::sync::Mutex<Instant>,
 }
 
@@ -88,8 +90,9 @@ async fn fetch<T: DeserializeOwned>(client: &reqwest::Client, url: &Url) -> Resu
     let failed =
         |cause: String| Error::unavailable(format!("the OIDC issuer's {url} cannot be read: {cause}"));
     let sent = client.get(url.clone()).send().await.and_then(reqwest::Response::error_for_status);
-    let (mut response, mut body) = (sent.map_err(|error| failed(causes(&error)))?, Vec::new());
-    while let Some(chunk) = response.chunk().await.map_err(|error| failed(causes(&error)))? {
+    let mut response = sent.map_err(|error| failed(error_chain(&error)))?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| failed(error_chain(&error)))? {
         body.extend(chunk);
         if body.len() > MAX_DOCUMENT {
             return Err(failed("it is over 1 MiB".into()));
@@ -98,17 +101,18 @@ async fn fetch<T: DeserializeOwned>(client: &reqwest::Client, url: &Url) -> Resu
     serde_json::from_slice(&body).map_err(|error| failed(error.to_string()))
 }
 
-/// A claim that holds a list, or words with spaces between.
-fn lists(claims: &Map<String, Value>, names: [&str; 2], wanted: &str) -> bool {
+/// Returns whether one of the named claims holds `wanted`. A claim is a list, a single value or, for scopes, words with
+/// spaces between.
+fn claim_contains(claims: &Map<String, Value>, names: [&str; 2], wanted: &str) -> bool {
     names.into_iter().filter_map(|name| claims.get(name)).any(|claim| match claim {
         Value::Array(items) => items.iter().any(|item| item == wanted),
         Value::String(words) if names.contains(&"scope") => words.split(' ').any(|word| word == wanted),
-        one => one == wanted,
+        single => single == wanted,
     })
 }
 
 impl Oidc {
-    /// `None` if no issuer is named.
+    /// Reads the issuer's configuration and keys. Returns `None` if no issuer is named.
     pub async fn discover(options: Options) -> Result<Option<Self>> {
         let Some(issuer) = options.oidc_issuer.clone() else { return Ok(None) };
         safe_url(&issuer)?;
@@ -126,13 +130,14 @@ impl Oidc {
                 api::quoted(&found.issuer)
             )));
         }
-        let (keys_at, now) = (safe_url(&found.jwks_uri)?, Instant::now());
+        let jwks_url = safe_url(&found.jwks_uri)?;
+        let now = Instant::now();
         let oidc =
-            Self { options, issuer, client, keys_at, keys: (Vec::new(), now).into(), last_try: now.into() };
+            Self { options, issuer, client, jwks_url, keys: (Vec::new(), now).into(), last_try: now.into() };
         oidc.fetch_keys().await.map(|()| Some(oidc))
     }
 
-    /// RFC 9728's, by which an MCP client finds the issuer.
+    /// Returns the protected resource metadata of RFC 9728, by which an MCP client finds the issuer.
     pub fn metadata(&self, resource: &str) -> Value {
         let mut metadata = json!({
             "resource": resource,
@@ -140,7 +145,9 @@ impl Oidc {
             "authorization_servers": [self.issuer],
             "bearer_methods_supported": ["header"],
         });
-        self.options.oidc_scope.iter().for_each(|scope| metadata["scopes_supported"] = json!([scope]));
+        if let Some(scope) = &self.options.oidc_scope {
+            metadata["scopes_supported"] = json!([scope]);
+        }
         metadata
     }
 
@@ -150,38 +157,39 @@ impl Oidc {
             let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
             (jwk.common.public_key_use != Some(PublicKeyUse::Encryption)).then_some((jwk.common.key_id, key))
         };
-        let KeySet { keys } = fetch(&self.client, &self.keys_at).await?;
+        let KeySet { keys } = fetch(&self.client, &self.jwks_url).await?;
         *lock(&self.keys) = (keys.into_iter().filter_map(usable).collect(), Instant::now());
         Ok(())
     }
 
     async fn key(&self, id: Option<&str>) -> Result<Option<DecodingKey>> {
-        let known = |most: Duration| {
+        let known = |max_age: Duration| {
             let (keys, fetched) = &*lock(&self.keys);
-            let found = keys.iter().find(|(own, _)| own.as_deref() == id || id.is_none() && keys.len() == 1);
-            (fetched.elapsed() < most).then(|| found.map(|(_, key)| key.clone()))
+            let found =
+                keys.iter().find(|(key_id, _)| key_id.as_deref() == id || id.is_none() && keys.len() == 1);
+            (fetched.elapsed() < max_age).then(|| found.map(|(_, key)| key.clone()))
         };
-        if let Some(Some(key)) = known(REFETCH.1) {
+        if let Some(Some(key)) = known(REFRESH_AGE) {
             return Ok(Some(key));
         }
-        // While one call fetches, the others do with the keys that there are.
-        let turn = match known(KEYS_STAND) {
+        // While one call fetches, the others use the cached keys.
+        let fetch_lock = match known(MAX_KEY_AGE) {
             Some(Some(_)) => self.last_try.try_lock().ok(),
             _ => Some(self.last_try.lock().await),
         };
-        if let Some(mut last_try) = turn.filter(|last_try| last_try.elapsed() >= REFETCH.0) {
+        if let Some(mut last_try) = fetch_lock.filter(|last_try| last_try.elapsed() >= MIN_FETCH_INTERVAL) {
             *last_try = Instant::now();
-            self.fetch_keys()
-                .await
-                .unwrap_or_else(|error| tracing::warn!(%error, "the issuer's keys were not renewed"));
+            if let Err(error) = self.fetch_keys().await {
+                tracing::warn!(%error, "the issuer's keys were not renewed");
+            }
             *last_try = Instant::now();
         }
-        known(KEYS_STAND).ok_or_else(|| {
+        known(MAX_KEY_AGE).ok_or_else(|| {
             Error::unavailable("the OIDC issuer has been out of reach for an hour. Try again later")
         })
     }
 
-    pub async fn identify(&self, token: &str) -> Result<(Identity, Term)> {
+    pub async fn identify(&self, token: &str) -> Result<(Identity, Validity)> {
         let refused = |cause: &dyn std::fmt::Display| {
             Error::denied(format!(
                 "the token is not valid here: {}. Get a new one from the issuer",
@@ -195,7 +203,8 @@ impl Oidc {
         checks.set_issuer(&[&self.issuer]);
         checks.set_audience(&self.options.oidc_audience);
         checks.set_required_spec_claims(&["exp", "iss", "aud"]);
-        (checks.leeway, checks.validate_nbf) = (LEEWAY, true);
+        checks.leeway = LEEWAY;
+        checks.validate_nbf = true;
         let claims: Map<_, _> =
             jsonwebtoken::decode(token, &key, &checks).map_err(|error| refused(&error))?.claims;
 
@@ -205,12 +214,12 @@ impl Oidc {
             .and_then(Value::as_str)
             .filter(|user| (1..=MAX_USER).contains(&user.len()));
         let user = user.ok_or_else(|| refused(&format!("it names no user in `{oidc_user_claim}`")))?;
-        let has_scope = |scope| lists(&claims, ["scope", "scp"], scope);
+        let has_scope = |scope| claim_contains(&claims, ["scope", "scp"], scope);
         let role = match (has_scope(APPROVE), oidc_scope) {
             (true, _)
                 if oidc_approvers
                     .as_ref()
-                    .is_some_and(|group| lists(&claims, ["groups", "roles"], group)) =>
+                    .is_some_and(|group| claim_contains(&claims, ["groups", "roles"], group)) =>
             {
                 Role::Approver
             }
@@ -225,8 +234,9 @@ impl Oidc {
         let end = claims["exp"]
             .as_f64()
             .and_then(|seconds| Duration::try_from_secs_f64(seconds + LEEWAY as f64).ok());
-        let term =
-            end.and_then(|end| SystemTime::UNIX_EPOCH.checked_add(end)).map_or(Term::Endless, Term::Until);
-        Ok((Identity { role, project: Project::of_user("oidc", user), is_own: false }, term))
+        let validity = end
+            .and_then(|end| SystemTime::UNIX_EPOCH.checked_add(end))
+            .map_or(Validity::Forever, Validity::Until);
+        Ok((Identity { role, project: Project::of_user("oidc", user), has_server_token: false }, validity))
     }
 }

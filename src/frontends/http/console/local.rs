@@ -10,19 +10,21 @@ use axum::{Extension, Router};
 use http::{HeaderMap, HeaderName};
 use tokio::time::Instant;
 
-use crate::api::{self, Door, Error, Project, Result, Role};
+use super::assets::pages;
+use crate::api::{self, Error, Frontend, Project, Result, Role};
 use crate::daemon;
 use crate::frontends::http::auth::Auth;
 use crate::frontends::http::drain::Drain;
-use crate::frontends::http::guard::{Guard, only};
-use crate::frontends::http::listen::{Ends, Listener};
-use crate::frontends::http::{Setup, Site, reply};
+use crate::frontends::http::guard::{Guard, Scheme, single_header};
+use crate::frontends::http::listen::{ConnectionAddresses, Listener};
+use crate::frontends::http::server::{ServerSettings, ServerState};
+use crate::frontends::http::{reply, router};
 use crate::notify::browser;
 use crate::peer::{self, Users};
 use crate::util::lock;
 
-/// It ends when no page has been open for this long.
-const LINGER: Duration = Duration::from_secs(300);
+/// The console exits when no page has been open for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_CONNECTIONS: usize = 256;
 
 #[derive(clap::Args)]
@@ -35,49 +37,52 @@ pub struct Options {
     port: u16,
 }
 
-/// The link's code, and the token that it is good for.
+/// The hash of the link's code, and the token that the code is exchanged for, once.
 type Login = Arc<Mutex<Option<(blake3::Hash, String)>>>;
 
-/// `tell` gets the link.
+/// Serves the console until it is idle. Calls `announce` with the login link.
 pub async fn open(
     options: Options,
     project: Project,
-    tell: impl FnOnce(&str) -> anyhow::Result<()>,
+    announce: impl FnOnce(&str) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (code, token, address) =
-        (api::random_secret()?, api::random_secret()?, ([127, 0, 0, 1], options.port).into());
-    let site = Site::new(Setup {
-        guard: Guard::new(address, &[], &[], false),
+    let code = api::random_secret()?;
+    let token = api::random_secret()?;
+    let address = ([127, 0, 0, 1], options.port).into();
+    let server = ServerState::new(ServerSettings {
+        guard: Guard::new(address, &[], &[], Scheme::Http),
         auth: Auth::new(&token, Role::Approver, project.clone()),
-        door: Door::Console,
+        frontend: Frontend::Console,
         per_second: u32::MAX,
         trusts_dialogs: false,
         traces: None,
     })?;
-    site.client.check_health().await?;
+    server.client.check_health().await?;
     let listener = Listener::bind(address, None)
         .await
         .map_err(|error| Error { message: error.message.replace("--listen", "--port"), ..error })?;
     let login = Login::new(Some((blake3::hash(code.as_bytes()), token)).into());
-    let routes = site
-        .routes(super::pages()?.merge(Router::new().route("/console/login", post(log_in)).with_state(login)));
-    // The query keeps the browser's cache out of it, and a fragment is in no request or log.
+    let routes = router::routes(
+        &server,
+        pages()?.merge(Router::new().route("/console/login", post(log_in)).with_state(login)),
+    );
+    // The random query defeats the browser's cache. The code is in the fragment, which reaches no request or log.
     let link = format!("{}/?{:.8}#login={code}", listener.url(), api::random_secret()?);
-    tell(&link)?;
-    let life = async {
+    announce(&link)?;
+    let until_idle = async {
         if !options.no_open {
-            browser::open(&daemon::surroundings(Door::Console)?.1, &project, &link).await;
+            browser::open(&daemon::state_and_caller(Frontend::Console)?.1, &project, &link).await;
         }
-        unwatched(&site.drain).await;
+        wait_until_idle(&server.drain).await;
         Ok(())
     };
-    crate::wire::beside(life, listener.accept(routes, MAX_CONNECTIONS, &site.drain)).await
+    crate::wire::with_background(until_idle, listener.accept(routes, MAX_CONNECTIONS, &server.drain)).await
 }
 
-async fn unwatched(drain: &Drain) {
+async fn wait_until_idle(drain: &Drain) {
     let mut seen = Instant::now();
-    while seen.elapsed() < LINGER {
-        tokio::time::sleep(LINGER / 60).await;
+    while seen.elapsed() < IDLE_TIMEOUT {
+        tokio::time::sleep(IDLE_TIMEOUT / 60).await;
         if !drain.streams.is_empty() {
             seen = Instant::now();
         }
@@ -86,18 +91,19 @@ async fn unwatched(drain: &Drain) {
 
 async fn log_in(
     State(login): State<Login>,
-    Extension(ends): Extension<Ends>,
+    Extension(addresses): Extension<ConnectionAddresses>,
     headers: HeaderMap,
 ) -> Result<Response> {
     // The link was on the browser's command line, which the machine's other users can read.
     let users = Users::with_sudo_user(std::env::var(peer::SUDO_VARIABLE).ok().as_deref());
-    if users.identify(ends.client, ends.server).await == peer::Client::Other {
+    if users.identify(addresses.client, addresses.server).await == peer::Client::Other {
         return Err(Error::denied("this console is another user's. Run `fumehood console` yourself"));
     }
-    let given =
-        blake3::hash(only(&headers, &HeaderName::from_static("x-login")).unwrap_or_default().as_bytes());
-    let spent =
+    let given = blake3::hash(
+        single_header(&headers, &HeaderName::from_static("x-login")).unwrap_or_default().as_bytes(),
+    );
+    let used =
         || Error::denied("this link has been used, or is another console's. Run `fumehood console` again");
-    let (_, token) = lock(&login).take_if(|(code, _)| *code == given).ok_or_else(spent)?;
+    let (_, token) = lock(&login).take_if(|(code, _)| *code == given).ok_or_else(used)?;
     reply::json(&serde_json::json!({"token": token}))
 }

@@ -22,8 +22,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::api::Error;
-use crate::frontends::http::reply::refusal;
-use crate::frontends::mcp::{Server, understand};
+use crate::frontends::http::reply::error_response;
+use crate::frontends::mcp::{Server, parse_message};
 use crate::util::{self, lock};
 
 pub const MESSAGES: &str = "/messages";
@@ -33,7 +33,7 @@ struct Sessions {
     inboxes: Mutex<HashMap<String, mpsc::Sender<ClientJsonRpcMessage>>>,
 }
 
-/// Dropped with its stream.
+/// A session, which is dropped with its event stream.
 struct Session {
     id: String,
     sessions: Arc<Sessions>,
@@ -49,18 +49,19 @@ impl Drop for Session {
 
 pub fn routes(server: Server) -> Router {
     let sessions = Arc::new(Sessions { server, inboxes: Mutex::default() });
-    // The guard has the limit.
+    // The `admit` middleware has limited the body's size already.
     Router::new()
         .route("/sse", get(open))
-        .route(MESSAGES, post(deliver))
+        .route(MESSAGES, post(post_message))
         .layer(DefaultBodyLimit::disable())
         .with_state(sessions)
 }
 
 async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
     let id = rmcp::transport::common::server_side_http::session_id().to_string();
-    let ((inbox, incoming), (outgoing, outbox), calls) =
-        (mpsc::channel(4), mpsc::channel(16), CancellationToken::new());
+    let (inbox, incoming) = mpsc::channel(4);
+    let (outgoing, outbox) = mpsc::channel(16);
+    let calls = CancellationToken::new();
     lock(&sessions.inboxes).insert(id.clone(), inbox);
     let serving = sessions.server.clone().serve_with_ct(Channels { incoming, outgoing }, calls.clone());
     util::spawn(async move { serving.await.ok()?.waiting().await.ok() });
@@ -76,17 +77,18 @@ async fn open(State(sessions): State<Arc<Sessions>>) -> Response {
         .into_response()
 }
 
-async fn deliver(
+async fn post_message(
     State(sessions): State<Arc<Sessions>>,
     Query(query): Query<HashMap<String, String>>,
     body: Bytes,
 ) -> Response {
-    let unknown =
-        || refusal(StatusCode::NOT_FOUND, Error::not_found("there is no such session. Open /sse again"));
+    let unknown = || {
+        error_response(StatusCode::NOT_FOUND, Error::not_found("there is no such session. Open /sse again"))
+    };
     let Some(inbox) = query.get("session_id").and_then(|id| lock(&sessions.inboxes).get(id).cloned()) else {
         return unknown();
     };
-    match understand(body.into()) {
+    match parse_message(body.into()) {
         Some(Ok(message)) => {
             inbox.send(message).await.map_or_else(|_| unknown(), |()| StatusCode::ACCEPTED.into_response())
         }
@@ -96,7 +98,7 @@ async fn deliver(
             serde_json::json!(error).to_string(),
         )
             .into_response(),
-        None => refusal(StatusCode::BAD_REQUEST, Error::invalid("the body is not an MCP message")),
+        None => error_response(StatusCode::BAD_REQUEST, Error::invalid("the body is not an MCP message")),
     }
 }
 

@@ -16,9 +16,9 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use crate::frontends::mcp::{MAX_MESSAGE, Server};
 use crate::util::lock;
 
-/// One more ends the one that has been idle longest. Its client gets 404, and begins another.
+/// A session beyond this number evicts the least recently used session, whose client gets 404 and begins another.
 const MAX_SESSIONS: usize = 512;
-const SESSION_IDLE: Duration = Duration::from_secs(1800);
+const SESSION_IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 struct Streamable {
     service: StreamableHttpService<Server, LocalSessionManager>,
@@ -28,7 +28,7 @@ struct Streamable {
 
 pub fn routes(server: Server) -> Router {
     let mut sessions = LocalSessionManager::default();
-    sessions.session_config.keep_alive = Some(SESSION_IDLE);
+    sessions.session_config.keep_alive = Some(SESSION_IDLE_TIMEOUT);
     let sessions = Arc::new(sessions);
     // The guard has checked the host already, for every route alike.
     let config = StreamableHttpServerConfig::default()
@@ -50,22 +50,24 @@ async fn handle(State(state): State<Arc<Streamable>>, request: Request) -> Respo
     }
     let response = state.service.handle(request).await;
     if let Some(id) = session_in(response.headers()).filter(|_| known.is_none()) {
-        state.make_room_for(id).await;
+        state.register_and_evict(id).await;
     }
     response.into_response()
 }
 
 impl Streamable {
-    async fn make_room_for(&self, id: SessionId) {
-        let idlest = {
-            let (open, mut last_used) = (self.sessions.sessions.read().await, lock(&self.last_used));
+    async fn register_and_evict(&self, id: SessionId) {
+        let least_recent = {
+            let open = self.sessions.sessions.read().await;
+            let mut last_used = lock(&self.last_used);
             last_used.retain(|id, _| open.contains_key(id));
             last_used.insert(id, Instant::now());
-            let idlest =
+            let least_recent =
                 last_used.iter().min_by_key(|(_, used)| **used).filter(|_| last_used.len() > MAX_SESSIONS);
-            idlest.map(|(id, _)| id.clone()).and_then(|id| last_used.remove_entry(&id))
+            least_recent.map(|(id, _)| id.clone()).and_then(|id| last_used.remove_entry(&id))
         };
-        if let Some((id, _)) = idlest {
+        if let Some((id, _)) = least_recent {
+            // The session may have ended by itself meanwhile.
             let _ = self.sessions.close_session(&id).await;
         }
     }

@@ -4,8 +4,8 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::route::Visit;
-use crate::api::{Answer, Approval, ApprovalId, Effect, Extent, Result, Role};
+use super::route::RouteRequest;
+use crate::api::{Answer, AnswerApproval, Approval, ApprovalId, Effect, Extent, ListApprovals, Result, Role};
 use crate::frontends::http::reply::json;
 
 #[derive(Deserialize, JsonSchema)]
@@ -66,7 +66,7 @@ pub struct Bearer {
     version: &'static str,
 }
 
-pub async fn list(Visit { tenant, .. }: Visit, _: Nothing) -> Result<Response> {
+pub async fn list(RouteRequest { tenant, .. }: RouteRequest, _: Nothing) -> Result<Response> {
     let wish = |effect: &Effect| Wish { summary: effect.to_string(), details: effect.details() };
     let explained = |approval: Approval| PendingApproval {
         wishes: approval.effects.iter().map(wish).collect(),
@@ -74,29 +74,39 @@ pub async fn list(Visit { tenant, .. }: Visit, _: Nothing) -> Result<Response> {
         approval,
     };
     json(&Queue {
-        approvals: tenant.client.approvals(tenant.project()).await?.into_iter().map(explained).collect(),
+        approvals: tenant
+            .client
+            .call(tenant.project(), ListApprovals, drop)
+            .await?
+            .into_iter()
+            .map(explained)
+            .collect(),
     })
 }
 
-pub async fn approve(visit: Visit, Approve { approval_id, extent }: Approve) -> Result<Response> {
-    answer(visit, approval_id, Answer::Approve(extent)).await
+pub async fn approve(incoming: RouteRequest, Approve { approval_id, extent }: Approve) -> Result<Response> {
+    answer(incoming, approval_id, Answer::Approve(extent)).await
 }
 
-pub async fn deny(visit: Visit, Deny { approval_id }: Deny) -> Result<Response> {
-    answer(visit, approval_id, Answer::Deny).await
+pub async fn deny(incoming: RouteRequest, Deny { approval_id }: Deny) -> Result<Response> {
+    answer(incoming, approval_id, Answer::Deny).await
 }
 
 async fn answer(
-    Visit { tenant, headers, .. }: Visit,
+    RouteRequest { tenant, headers, .. }: RouteRequest,
     approval_id: ApprovalId,
     answer: Answer,
 ) -> Result<Response> {
     let via = if headers.contains_key("sec-fetch-site") { "the console" } else { "the REST API" };
-    let approved = tenant.client.answer(tenant.project(), &approval_id, answer, via).await?.approved;
+    let approved = tenant
+        .client
+        .call(tenant.project(), AnswerApproval { id: approval_id.clone(), answer, via: via.into() }, drop)
+        .await?
+        .approved;
     json(&Verdict { approval_id, approved })
 }
 
-pub async fn whoami(Visit { tenant, .. }: Visit, _: Nothing) -> Result<Response> {
+pub async fn whoami(RouteRequest { tenant, .. }: RouteRequest, _: Nothing) -> Result<Response> {
     json(&Bearer {
         project: tenant.identity.name(),
         role: tenant.identity.role,

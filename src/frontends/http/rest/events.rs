@@ -11,13 +11,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::route::Visit;
+use super::route::RouteRequest;
 use super::sandboxes::Target;
 use crate::api::audit::Record;
 use crate::api::{
-    self, Count, Error, Events, Exec, Follow, Parcel, ProcessId, Progress, Result, SandboxId, StreamTask,
-    Watch,
+    self, Count, Error, Events, Exec, Follow, Parcel, ProcessId, Progress, Result, SandboxId, Watch,
 };
+use crate::api::{Call, ExecStream, History};
 use crate::daemon::Next;
 use crate::frontends::http::reply::json;
 use crate::frontends::timeline;
@@ -83,34 +83,38 @@ pub struct Timeline {
     records: Vec<LogEntry>,
 }
 
-pub async fn timeline(Visit { tenant, .. }: Visit, Target { sandbox_id }: Target) -> Result<Response> {
-    let records = tenant.client.history(tenant.project(), sandbox_id).await?;
+pub async fn timeline(
+    RouteRequest { tenant, .. }: RouteRequest,
+    Target { sandbox_id }: Target,
+) -> Result<Response> {
+    let records = tenant.client.call(tenant.project(), History(sandbox_id), drop).await?;
     json(&Timeline { records: records.into_iter().map(Into::into).collect() })
 }
 
-pub async fn exec(visit: Visit, request: Exec) -> Result<Response> {
-    respond(visit, StreamTask::Exec(request), Default::default()).await
+pub async fn exec(incoming: RouteRequest, request: Exec) -> Result<Response> {
+    respond(incoming, ExecStream(request).into(), Default::default()).await
 }
 
-pub async fn follow(visit: Visit, mut request: Follow) -> Result<Response> {
-    if let Some([stdout, stderr]) = last_id(&visit.headers)? {
-        (request.stdout_offset, request.stderr_offset) = (Some(stdout), Some(stderr));
+pub async fn follow(incoming: RouteRequest, mut request: Follow) -> Result<Response> {
+    if let Some([stdout, stderr]) = last_id(&incoming.headers)? {
+        request.stdout_offset = Some(stdout);
+        request.stderr_offset = Some(stderr);
     }
-    let from =
-        [request.stdout_offset, request.stderr_offset].map(|offset| Joiner::at(offset.map_or(0, Count::get)));
-    respond(visit, StreamTask::Follow(request), Translator(from)).await
+    let from = [request.stdout_offset, request.stderr_offset]
+        .map(|offset| Utf8Buffer::at(offset.map_or(0, Count::get)));
+    respond(incoming, request.into(), EventEncoder(from)).await
 }
 
-pub async fn watch(visit: Visit, request: Watch) -> Result<Response> {
-    respond(visit, StreamTask::Watch(request), Default::default()).await
+pub async fn watch(incoming: RouteRequest, request: Watch) -> Result<Response> {
+    respond(incoming, request.into(), Default::default()).await
 }
 
-pub async fn events(visit: Visit, request: Events) -> Result<Response> {
-    let after = last_id(&visit.headers)?.map(|[seq]| seq).or(request.after);
-    respond(visit, StreamTask::Events(Events { after, ..request }), Default::default()).await
+pub async fn events(incoming: RouteRequest, request: Events) -> Result<Response> {
+    let after = last_id(&incoming.headers)?.map(|[seq]| seq).or(request.after);
+    respond(incoming, Events { after, ..request }.into(), Default::default()).await
 }
 
-/// An id is so many numbers, with `-` between.
+/// Parses the `Last-Event-ID` header, which is `N` numbers with `-` between them.
 fn last_id<const N: usize>(headers: &HeaderMap) -> Result<Option<[Count; N]>> {
     let numbers = |id: &http::HeaderValue| {
         id.to_str()
@@ -121,24 +125,25 @@ fn last_id<const N: usize>(headers: &HeaderMap) -> Result<Option<[Count; N]>> {
             .try_into()
             .ok()
     };
-    let foreign = || Error::invalid(format!("{LAST_ID} is not the id of one of this route's events"));
-    headers.get(LAST_ID).filter(|id| !id.is_empty()).map(|id| numbers(id).ok_or_else(foreign)).transpose()
+    let invalid = || Error::invalid(format!("{LAST_ID} is not the id of one of this route's events"));
+    headers.get(LAST_ID).filter(|id| !id.is_empty()).map(|id| numbers(id).ok_or_else(invalid)).transpose()
 }
 
-/// A refusal is the response's own status. A later error is its last event.
+/// Streams a task as server-sent events. A refusal becomes the response's status, and a later error becomes its last
+/// event.
 async fn respond(
-    Visit { tenant, .. }: Visit,
-    task: StreamTask,
-    mut translator: Translator,
+    RouteRequest { tenant, .. }: RouteRequest,
+    task: Call,
+    mut encoder: EventEncoder,
 ) -> Result<Response> {
-    let has_result = matches!(task, StreamTask::Exec(_) | StreamTask::Follow(_));
+    let has_result = matches!(task, Call::ExecStream(_) | Call::Follow(_));
     let mut stream = tenant.client.stream(tenant.project(), task).await?;
-    let opening = translator.parcel(stream.opening().await?);
-    let rest = stream::unfold(Some((stream, translator)), move |state| async move {
-        let (mut stream, mut translator) = state?;
+    let opening = encoder.parcel(stream.opening().await?);
+    let rest = stream::unfold(Some((stream, encoder)), move |state| async move {
+        let (mut stream, mut encoder) = state?;
         let events = match stream.next().await {
-            Ok(Next::Parcel(parcel)) => translator.parcel(parcel),
-            Ok(Next::Progress(Progress::Asking(approval))) => vec![event("approval", &approval)],
+            Ok(Next::Parcel(parcel)) => encoder.parcel(parcel),
+            Ok(Next::Progress(Progress::AwaitingApproval(approval))) => vec![event("approval", &approval)],
             Ok(Next::Progress(_)) => Vec::new(),
             Ok(Next::Done(result)) => {
                 let last = if has_result {
@@ -147,16 +152,16 @@ async fn respond(
                     event("end", &Nothing {})
                 };
                 return Some((
-                    [0, 1].into_iter().filter_map(|index| translator.flush(index)).chain([last]).collect(),
+                    [0, 1].into_iter().filter_map(|index| encoder.flush(index)).chain([last]).collect(),
                     None,
                 ));
             }
             Err(error) => return Some((vec![event("error", &error)], None)),
         };
-        Some((events, Some((stream, translator))))
+        Some((events, Some((stream, encoder))))
     });
     let all = stream::iter([opening]).chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
-    // For nginx, which would hold them back.
+    // Without this header nginx would buffer the events.
     Ok(([("x-accel-buffering", "no")], Sse::new(all).keep_alive(KeepAlive::default())).into_response())
 }
 
@@ -164,13 +169,13 @@ fn event(name: &str, data: &impl Serialize) -> Event {
     Event::default().event(name).data(serde_json::to_string(data).unwrap_or_default())
 }
 
-/// It knows how far stdout and stderr have come.
+/// Converts the daemon's stream into events, and tracks the offsets of stdout and stderr.
 #[derive(Default)]
-struct Translator([Joiner; 2]);
+struct EventEncoder([Utf8Buffer; 2]);
 
-impl Translator {
+impl EventEncoder {
     fn parcel(&mut self, parcel: Parcel) -> Vec<Event> {
-        let one = match parcel {
+        let single = match parcel {
             Parcel::Output { is_stderr, offset, bytes } => {
                 let index = usize::from(is_stderr);
                 let before_gap = if self.0[index].is_next(offset) { None } else { self.flush(index) };
@@ -178,7 +183,11 @@ impl Translator {
                 return before_gap.into_iter().chain(chunk.map(|chunk| self.output(index, &chunk))).collect();
             }
             Parcel::Ready(last) => {
-                last.into_iter().fold(event("ready", &Nothing {}), |ready, seq| ready.id(seq.to_string()))
+                let ready = event("ready", &Nothing {});
+                match last {
+                    Some(seq) => ready.id(seq.to_string()),
+                    None => ready,
+                }
             }
             Parcel::Started(process_id) => event("started", &Started { process_id }),
             Parcel::Change(change) => event("change", &change),
@@ -192,7 +201,7 @@ impl Translator {
             },
             Parcel::Bytes(_) => return Vec::new(),
         };
-        vec![one]
+        vec![single]
     }
 
     fn flush(&mut self, index: usize) -> Option<Event> {
@@ -206,13 +215,13 @@ impl Translator {
 
 /// Holds back the beginning of a character until its end has come.
 #[derive(Default)]
-struct Joiner {
+struct Utf8Buffer {
     sent: u64,
     skipped: u64,
     held: Vec<u8>,
 }
 
-impl Joiner {
+impl Utf8Buffer {
     fn at(sent: u64) -> Self {
         Self { sent, ..Self::default() }
     }
@@ -221,17 +230,17 @@ impl Joiner {
         offset == self.sent + self.skipped + self.held.len() as u64
     }
 
-    /// Nothing may be held, unless it `is_next`.
+    /// Adds bytes, and returns the complete characters. The caller must flush first unless the offset `is_next`.
     fn add(&mut self, offset: u64, bytes: &[u8]) -> Option<OutputChunk> {
         if !self.is_next(offset) {
             self.skipped = offset.saturating_sub(self.sent);
         }
         self.held.extend(bytes);
-        self.take(api::unfinished(&self.held))
+        self.take(api::incomplete_utf8_len(&self.held))
     }
 
-    fn take(&mut self, but: usize) -> Option<OutputChunk> {
-        let bytes = Some(Vec::from_iter(self.held.drain(..self.held.len() - but)))
+    fn take(&mut self, held_back: usize) -> Option<OutputChunk> {
+        let bytes = Some(Vec::from_iter(self.held.drain(..self.held.len() - held_back)))
             .filter(|bytes| !bytes.is_empty())?;
         let skipped = std::mem::take(&mut self.skipped);
         self.sent += skipped + bytes.len() as u64;
@@ -257,9 +266,9 @@ mod tests {
 
         #[test]
         fn text_stays_text_wherever_it_is_cut(text in "[a€😀]{0,12}", size in 1usize..6, gap in 0u64..3) {
-            let mut joiner = Joiner::at(7);
+            let mut buffer = Utf8Buffer::at(7);
             let pieces = text.as_bytes().chunks(size).zip((7 + gap..).step_by(size));
-            let chunks = Vec::from_iter(pieces.filter_map(|(bytes, offset)| joiner.add(offset, bytes)));
+            let chunks = Vec::from_iter(pieces.filter_map(|(bytes, offset)| buffer.add(offset, bytes)));
             prop_assert_eq!(String::from_iter(chunks.iter().map(|chunk| &*chunk.text)), text.clone());
             if let Some(last) = chunks.last() {
                 prop_assert_eq!((chunks[0].skipped.unwrap_or(0), last.offset), (gap, 7 + gap + text.len() as u64));

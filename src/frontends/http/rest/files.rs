@@ -8,14 +8,14 @@ use http_body_util::BodyExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::route::Visit;
-use super::{BYTES, TAR};
-use crate::api::{
-    Code, Count, Download, Error, GuestPath, Parcel, Reference, Result, StreamTask, Upload, WORKDIR,
-};
+use super::route::RouteRequest;
+use crate::api::{Code, Count, Download, Error, GuestPath, Parcel, Reference, Result, Upload, WORKDIR};
 use crate::daemon::Next;
-use crate::frontends::http::body::{self, PATIENCE};
-use crate::frontends::http::reply::{closing, json_text, refusal, status_of};
+use crate::frontends::http::body::{self, READ_TIMEOUT};
+use crate::frontends::http::reply::{close_connection, error_response, json_text, status_of};
+
+pub const BYTES: &str = "application/octet-stream";
+pub const TAR: &str = "application/x-tar";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -46,33 +46,37 @@ fn or_workspace(path: Option<GuestPath>) -> Result<GuestPath> {
     path.map_or_else(|| WORKDIR.parse().map_err(Error::internal), Ok)
 }
 
-pub async fn upload(visit: Visit, File { sandbox_id, path }: File) -> Result<Response> {
-    receive(visit, Upload { sandbox_id, path, is_archive: false, size: None }).await
+pub async fn upload(incoming: RouteRequest, File { sandbox_id, path }: File) -> Result<Response> {
+    receive(incoming, Upload { sandbox_id, path, is_archive: false, size: None }).await
 }
 
-pub async fn upload_archive(visit: Visit, Folder { sandbox_id, path }: Folder) -> Result<Response> {
-    receive(visit, Upload { sandbox_id, path: or_workspace(path)?, is_archive: true, size: None }).await
+pub async fn upload_archive(incoming: RouteRequest, Folder { sandbox_id, path }: Folder) -> Result<Response> {
+    receive(incoming, Upload { sandbox_id, path: or_workspace(path)?, is_archive: true, size: None }).await
 }
 
-pub async fn download(visit: Visit, Part { sandbox_id, path, offset }: Part) -> Result<Response> {
-    send(visit, Download { sandbox_id, path, is_archive: false, offset: offset.map_or(0, Count::get) }).await
+pub async fn download(incoming: RouteRequest, Part { sandbox_id, path, offset }: Part) -> Result<Response> {
+    send(incoming, Download { sandbox_id, path, is_archive: false, offset: offset.map_or(0, Count::get) })
+        .await
 }
 
-pub async fn download_archive(visit: Visit, Folder { sandbox_id, path }: Folder) -> Result<Response> {
-    send(visit, Download { sandbox_id, path: or_workspace(path)?, is_archive: true, offset: 0 }).await
+pub async fn download_archive(
+    incoming: RouteRequest,
+    Folder { sandbox_id, path }: Folder,
+) -> Result<Response> {
+    send(incoming, Download { sandbox_id, path: or_workspace(path)?, is_archive: true, offset: 0 }).await
 }
 
-async fn receive(Visit { tenant, mut body, .. }: Visit, upload: Upload) -> Result<Response> {
-    let task = StreamTask::Upload(Upload { size: body.size_hint().exact(), ..upload });
+async fn receive(RouteRequest { tenant, mut body, .. }: RouteRequest, upload: Upload) -> Result<Response> {
+    let task = Upload { size: body.size_hint().exact(), ..upload };
     let content = stream::try_unfold(&mut body, |body| async {
-        match tokio::time::timeout(PATIENCE, body.frame()).await {
+        match tokio::time::timeout(READ_TIMEOUT, body.frame()).await {
             Ok(Some(Ok(frame))) => Ok(Some((frame.into_data().unwrap_or_default(), body))),
             Ok(None) => Ok(None),
             Ok(Some(Err(_))) | Err(_) => Err(body::incomplete()),
         }
     });
     let mut stream = tenant.client.stream(tenant.project(), task).await?;
-    // Once it has been let in, the only limit left is its size.
+    // Once the upload has been admitted, the only limit left is its size.
     let (status, error) = match stream.opening().await {
         Err(error) => {
             drop(content);
@@ -85,13 +89,13 @@ async fn receive(Visit { tenant, mut body, .. }: Visit, upload: Upload) -> Resul
         },
     };
     body::discard(&mut body).await;
-    Ok(closing(refusal(status, error)))
+    Ok(close_connection(error_response(status, error)))
 }
 
-/// After an error the connection breaks, so that no part passes for the whole.
-async fn send(Visit { tenant, .. }: Visit, download: Download) -> Result<Response> {
+/// Streams a download. An error breaks the connection, so that the client cannot take a part for the whole.
+async fn send(RouteRequest { tenant, .. }: RouteRequest, download: Download) -> Result<Response> {
     let kind = if download.is_archive { TAR } else { BYTES };
-    let mut stream = tenant.client.stream(tenant.project(), StreamTask::Download(download)).await?;
+    let mut stream = tenant.client.stream(tenant.project(), download).await?;
     let size = if let Parcel::Ready(size) = stream.opening().await? { size } else { None };
     let content = stream::try_unfold(stream, |mut stream| async {
         loop {

@@ -1,4 +1,4 @@
-//! The OpenAPI document, from the table of routes and the types that those name.
+//! Builds the OpenAPI document from the table of routes and the types that they name.
 
 use std::collections::BTreeSet;
 
@@ -6,8 +6,8 @@ use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
-use super::route::{Answer, Route};
-use crate::api::{Error, OPERATIONS};
+use super::route::{ResponseBody, Route};
+use crate::api::{Error, TOOLS};
 
 const SCHEMAS: &str = "#/components/schemas/";
 const ERRORS: [(u16, &str); 9] = [
@@ -33,8 +33,9 @@ pub fn document() -> Value {
         .with(|settings| settings.definitions_path = "/components/schemas".into());
     let [inputs, outputs] =
         [settings.clone().for_deserialize(), settings.for_serialize()].map(SchemaSettings::into_generator);
-    let (mut generators, mut paths) = (Generators { inputs, outputs, requests: Map::new() }, json!({}));
-    for route in super::table() {
+    let mut generators = Generators { inputs, outputs, requests: Map::new() };
+    let mut paths = json!({});
+    for route in super::table::table() {
         paths[&route.path][route.method.as_str().to_lowercase()] = generators.operation(&route);
     }
     let error = json!({"application/json": {"schema": generators.outputs.subschema_for::<Error>()}});
@@ -61,16 +62,16 @@ pub fn document() -> Value {
         "paths": paths,
         "components": {"securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}, "responses": responses, "schemas": named},
     });
-    tidy(&mut document, &plain);
+    inline_plain_schemas(&mut document, &plain);
     document
 }
 
 impl Generators {
     fn operation(&mut self, route: &Route) -> Value {
         let title =
-            OPERATIONS.iter().find(|operation| operation.name == route.name).map(|operation| operation.title);
+            TOOLS.iter().find(|operation| operation.name == route.name).map(|operation| operation.title);
         let mut arguments = (route.arguments)(&mut self.inputs).to_value();
-        let mut operation = json!({"operationId": route.name, "summary": route.summary.or(title), "x-roles": route.who.roles()});
+        let mut operation = json!({"operationId": route.name, "summary": route.summary.or(title), "x-roles": route.audience.roles()});
         if let Some(description) =
             arguments.as_object_mut().and_then(|schema| schema.shift_remove("description"))
         {
@@ -91,7 +92,7 @@ impl Generators {
                 json!({"required": is_required, "content": {"application/json": {"schema": schema}}});
             self.requests.insert(name, arguments);
         }
-        operation["responses"][route.status.as_str()] = self.success(&route.answer);
+        operation["responses"][route.status.as_str()] = self.success(&route.response);
         for (status, _) in ERRORS {
             operation["responses"][status.to_string()] =
                 json!({"$ref": format!("#/components/responses/{status}")});
@@ -99,15 +100,15 @@ impl Generators {
         operation
     }
 
-    fn success(&mut self, answer: &Answer) -> Value {
-        match answer {
-            Answer::Json(describe) => {
+    fn success(&mut self, response: &ResponseBody) -> Value {
+        match response {
+            ResponseBody::Json(describe) => {
                 json!({"description": "The result", "content": {"application/json": {"schema": describe(&mut self.outputs)}}})
             }
-            Answer::Bytes(kind) => {
+            ResponseBody::Bytes(kind) => {
                 json!({"description": "The content", "content": {*kind: {"schema": binary()}}})
             }
-            Answer::Events(events) => {
+            ResponseBody::Events(events) => {
                 let events = events
                     .iter()
                     .map(|(name, describe)| (name.to_string(), describe(&mut self.outputs).to_value()));
@@ -124,12 +125,13 @@ fn binary() -> Value {
     json!({"type": "string", "format": "binary"})
 }
 
-/// Leaves the arguments that go in the body.
+/// Removes and returns the path and query parameters, and leaves the arguments that go in the body.
 fn take_parameters(route: &Route, arguments: &mut Value) -> Vec<Value> {
     let mut required = BTreeSet::<String>::from_iter(
         arguments["required"].as_array().into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())),
     );
-    let (mut parameters, mut rest) = (Vec::new(), Map::new());
+    let mut parameters = Vec::new();
+    let mut rest = Map::new();
     for (name, mut schema) in arguments["properties"].as_object().cloned().unwrap_or_default() {
         let is_in_path = route.path.contains(&format!("{{{name}}}"));
         if is_in_path || route.method != http::Method::POST {
@@ -142,32 +144,33 @@ fn take_parameters(route: &Route, arguments: &mut Value) -> Vec<Value> {
             rest.insert(name, schema);
         }
     }
-    (arguments["properties"], arguments["required"]) = (rest.into(), json!(required));
+    arguments["properties"] = rest.into();
+    arguments["required"] = json!(required);
     parameters
 }
 
-/// In a result, an optional field is absent, and never null.
+/// Removes `null` from the types of optional fields, since in a result such a field is absent and never null.
 fn drop_nulls(schema: &mut Value) {
     let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
     let properties = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
-    properties
-        .filter(|(name, _)| !required.contains(&name.as_str().into()))
-        .for_each(|(_, field)| without_null(field));
+    for (_, field) in properties.filter(|(name, _)| !required.contains(&name.as_str().into())) {
+        without_null(field);
+    }
 }
 
 fn without_null(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else { return };
-    if let Some(Value::Object(only)) = schema.shift_remove("anyOf").map(|mut choices| choices[0].take()) {
-        schema.extend(only);
+    if let Some(Value::Object(inner)) = schema.shift_remove("anyOf").map(|mut choices| choices[0].take()) {
+        schema.extend(inner);
     } else if let Some(kinds) = schema.get_mut("type").filter(|kinds| kinds.is_array()) {
         *kinds = kinds[0].take();
     }
 }
 
-/// Puts the plain schemas in place of their references, and drops what is Rust's own.
-fn tidy(value: &mut Value, plain: &Map<String, Value>) {
+/// Puts the plain schemas in place of their references, and drops the formats and line breaks that come from Rust.
+fn inline_plain_schemas(value: &mut Value, plain: &Map<String, Value>) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| tidy(item, plain)),
+        Value::Array(items) => items.iter_mut().for_each(|item| inline_plain_schemas(item, plain)),
         Value::Object(members) => {
             let name = members.get("$ref").and_then(|target| target.as_str()?.strip_prefix(SCHEMAS));
             if let Some(Value::Object(schema)) = name.and_then(|name| plain.get(name)) {
@@ -178,7 +181,7 @@ fn tidy(value: &mut Value, plain: &Map<String, Value>) {
             if let Some(Value::String(description)) = members.get_mut("description") {
                 *description = description.replace('\n', " ");
             }
-            members.values_mut().for_each(|member| tidy(member, plain));
+            members.values_mut().for_each(|member| inline_plain_schemas(member, plain));
         }
         _ => {}
     }

@@ -17,27 +17,29 @@ use serde_json::{Map, Value};
 
 use crate::api::{self, Error, Result, Role, schema};
 use crate::frontends::http::tenants::Tenant;
+use crate::util::text;
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
-type Handler = Box<dyn Fn(Visit, Value) -> BoxFuture<'static, Result<Response>> + Send + Sync>;
+type Handler = Box<dyn Fn(RouteRequest, Value) -> BoxFuture<'static, Result<Response>> + Send + Sync>;
 
-/// The rest of a request.
-pub struct Visit {
+/// What a handler gets of a request, besides its arguments.
+pub struct RouteRequest {
     pub tenant: Arc<Tenant>,
     pub headers: HeaderMap,
-    /// Empty unless it is an upload.
+    /// The body, which is empty unless the request is an upload.
     pub body: Body,
 }
 
+/// The roles that may call a route.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Who {
+pub enum Audience {
     Agents,
     Approvers,
     Both,
     Anyone,
 }
 
-impl Who {
+impl Audience {
     pub fn roles(self) -> &'static [Role] {
         match self {
             Self::Agents => &[Role::Agent],
@@ -48,11 +50,11 @@ impl Who {
     }
 }
 
-pub enum Answer {
+pub enum ResponseBody {
     Json(Describe),
-    /// Of this media type.
+    /// Bytes of this media type.
     Bytes(&'static str),
-    /// Server-sent, each by its name.
+    /// Server-sent events, each with its name and schema.
     Events(Vec<(&'static str, Describe)>),
 }
 
@@ -60,16 +62,16 @@ pub struct Route {
     pub name: &'static str,
     pub method: Method,
     pub path: String,
-    /// `None` for a tool, which has its own title.
+    /// The summary, or `None` for a tool, which has its own title.
     pub summary: Option<&'static str>,
-    pub who: Who,
+    pub audience: Audience,
     pub arguments: Describe,
-    /// Its name, and what it does.
+    /// A header that the route reads, and the header's description.
     pub header: Option<(&'static str, &'static str)>,
     /// The media type of an upload.
     pub upload: Option<&'static str>,
     pub status: StatusCode,
-    pub answer: Answer,
+    pub response: ResponseBody,
     flat_arguments: fn() -> Map<String, Value>,
     handler: Handler,
 }
@@ -79,7 +81,7 @@ impl Route {
         name: &'static str,
         method: &Method,
         path: impl Into<String>,
-        handler: fn(Visit, A) -> F,
+        handler: fn(RouteRequest, A) -> F,
     ) -> Self
     where
         A: DeserializeOwned + JsonSchema + 'static,
@@ -90,15 +92,15 @@ impl Route {
             method: method.clone(),
             path: path.into(),
             summary: None,
-            who: Who::Agents,
+            audience: Audience::Agents,
             arguments: A::json_schema,
             header: None,
             upload: None,
             status: StatusCode::OK,
-            answer: Answer::Events(Vec::new()),
+            response: ResponseBody::Events(Vec::new()),
             flat_arguments: schema::of_input::<A>,
-            handler: Box::new(move |visit, arguments| match api::parse(arguments) {
-                Ok(arguments) => handler(visit, arguments).boxed(),
+            handler: Box::new(move |request, arguments| match api::parse(arguments) {
+                Ok(arguments) => handler(request, arguments).boxed(),
                 Err(error) => std::future::ready(Err(error)).boxed(),
             }),
         }
@@ -108,8 +110,8 @@ impl Route {
         Self { summary: Some(summary), ..self }
     }
 
-    pub fn open_to(self, who: Who) -> Self {
-        Self { who, ..self }
+    pub fn open_to(self, audience: Audience) -> Self {
+        Self { audience, ..self }
     }
 
     pub fn header(self, name: &'static str, about: &'static str) -> Self {
@@ -125,39 +127,39 @@ impl Route {
     }
 
     pub fn json<T: JsonSchema>(self) -> Self {
-        Self { answer: Answer::Json(SchemaGenerator::subschema_for::<T>), ..self }
+        Self { response: ResponseBody::Json(SchemaGenerator::subschema_for::<T>), ..self }
     }
 
     pub fn bytes(self, kind: &'static str) -> Self {
-        Self { answer: Answer::Bytes(kind), ..self }
+        Self { response: ResponseBody::Bytes(kind), ..self }
     }
 
     pub fn event<T: JsonSchema>(mut self, name: &'static str) -> Self {
-        if let Answer::Events(events) = &mut self.answer {
+        if let ResponseBody::Events(events) = &mut self.response {
             events.push((name, SchemaGenerator::subschema_for::<T>));
         }
         self
     }
 
     pub fn add_to(self, routes: Router) -> Router {
-        let (path, method) =
-            (self.path.clone(), MethodFilter::try_from(self.method.clone()).expect("it is a usual method"));
+        let path = self.path.clone();
+        let method = MethodFilter::try_from(self.method.clone()).expect("it is a usual method");
         let route = Arc::new(self);
         routes.route(
             &path,
-            on(method, async move |request: Request| route.answer(request).await.into_response()),
+            on(method, async move |request: Request| route.handle(request).await.into_response()),
         )
     }
 
-    async fn answer(&self, request: Request) -> Result<Response> {
+    async fn handle(&self, request: Request) -> Result<Response> {
         let (mut parts, mut body) = request.into_parts();
         let tenant = parts
             .extensions
             .remove::<Arc<Tenant>>()
             .ok_or_else(|| Error::internal("a request has no user"))?;
         let role = tenant.identity.role;
-        if !self.who.roles().contains(&role) {
-            let wanted = self.who.roles()[0];
+        if !self.audience.roles().contains(&role) {
+            let wanted = self.audience.roles()[0];
             return Err(Error::denied(format!(
                 "this needs a token with the role `{wanted}`, and yours has the role `{role}`"
             )));
@@ -183,7 +185,7 @@ impl Route {
             }
         }
         let mut response =
-            (self.handler)(Visit { tenant, headers: parts.headers, body }, arguments.into()).await?;
+            (self.handler)(RouteRequest { tenant, headers: parts.headers, body }, arguments.into()).await?;
         if response.status() == StatusCode::OK {
             *response.status_mut() = self.status;
         }
@@ -191,8 +193,9 @@ impl Route {
     }
 
     fn query(&self, parts: &Parts) -> Result<Map<String, Value>> {
-        let (Query(pairs), mut arguments) =
-            (Query::<Vec<(String, String)>>::try_from_uri(&parts.uri).map_err(Error::invalid)?, Map::new());
+        let Query(pairs) =
+            Query::<Vec<(String, String)>>::try_from_uri(&parts.uri).map_err(Error::invalid)?;
+        let mut arguments = Map::new();
         let schema = if pairs.is_empty() { Map::new() } else { (self.flat_arguments)() };
         for (name, text) in pairs {
             let kind = schema.get("properties").and_then(|properties| properties[&name]["type"].as_str());
@@ -216,5 +219,5 @@ fn object(body: &[u8]) -> Result<Map<String, Value>> {
     let malformed = |error: serde_json::Error| {
         Error::invalid(format!("the body is not a JSON object: {}", api::abridged(&error.to_string(), 300)))
     };
-    serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)).map_err(malformed)
+    serde_json::from_slice(text::strip_bom(body)).map_err(malformed)
 }

@@ -4,15 +4,15 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::route::Visit;
+use super::route::RouteRequest;
 use crate::api::{
-    self, Applied, ChangeList, Changes, Create, Destroy, Error, List, Operation, Pause, Reference, Result,
-    UndoId, WorkTask,
+    self, Changes, Create, CreateOnce, Destroy, Diff, Error, List, Operation, Pause, Reference, Result,
+    UndoApply, UndoId,
 };
-use crate::daemon::Patience;
+use crate::daemon::ApprovalWait;
 use crate::frontends::http::reply::{json, json_text};
 
-pub const KEY: &str = "Idempotency-Key";
+pub const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -40,22 +40,33 @@ pub struct Undo {
     undo_id: UndoId,
 }
 
-pub async fn tool<O: Operation>(Visit { tenant, .. }: Visit, request: O) -> Result<Response> {
-    tenant.client.call_json(tenant.project(), request.into(), Patience::Usual, drop).await.map(json_text)
+pub async fn tool<O: Operation>(RouteRequest { tenant, .. }: RouteRequest, request: O) -> Result<Response> {
+    tenant
+        .client
+        .call_json(tenant.project(), request.into(), ApprovalWait::AsConfigured, drop)
+        .await
+        .map(json_text)
 }
 
-pub async fn create(visit: Visit, request: Create) -> Result<Response> {
-    let Some(key) = visit.headers.get(KEY) else { return tool(visit, request).await };
-    // Byte for character, so that no two keys become one.
+pub async fn create(incoming: RouteRequest, request: Create) -> Result<Response> {
+    let Some(key) = incoming.headers.get(IDEMPOTENCY_KEY) else { return tool(incoming, request).await };
+    // Each byte becomes one character, so that different keys stay different.
     let key = String::from_iter(key.as_bytes().iter().map(|&byte| char::from(byte)));
-    let (key, tenant) =
-        (key.try_into().map_err(|cause| Error::invalid(format!("{KEY}: {cause}")))?, visit.tenant);
-    tenant.client.create_once(tenant.project(), request, key).await.map(json_text)
+    let key = key.try_into().map_err(|cause| Error::invalid(format!("{IDEMPOTENCY_KEY}: {cause}")))?;
+    let tenant = incoming.tenant;
+    tenant
+        .client
+        .call_json(tenant.project(), CreateOnce { request, key }.into(), ApprovalWait::AsConfigured, drop)
+        .await
+        .map(json_text)
 }
 
-pub async fn get(Visit { tenant, .. }: Visit, Target { sandbox_id }: Target) -> Result<Response> {
+pub async fn get(
+    RouteRequest { tenant, .. }: RouteRequest,
+    Target { sandbox_id }: Target,
+) -> Result<Response> {
     let mut all = tenant.client.call(tenant.project(), List {}, drop).await?.sandboxes;
-    all.retain(|info| info.answers_to(&sandbox_id));
+    all.retain(|info| info.has_id_or_name(&sandbox_id));
     match (&all[..], api::abridged(&sandbox_id, 80)) {
         ([info], _) => json(info),
         ([], name) => Err(Error::not_found(format!(
@@ -65,29 +76,32 @@ pub async fn get(Visit { tenant, .. }: Visit, Target { sandbox_id }: Target) -> 
     }
 }
 
-pub async fn destroy(visit: Visit, Doomed { sandbox_id, force }: Doomed) -> Result<Response> {
-    tool(visit, Destroy { sandbox_id: Some(sandbox_id), snapshot_id: None, force }).await
+pub async fn destroy(incoming: RouteRequest, Doomed { sandbox_id, force }: Doomed) -> Result<Response> {
+    tool(incoming, Destroy { sandbox_id: Some(sandbox_id), snapshot_id: None, force }).await
 }
 
 pub async fn destroy_snapshot(
-    visit: Visit,
+    incoming: RouteRequest,
     DoomedSnapshot { snapshot_id }: DoomedSnapshot,
 ) -> Result<Response> {
-    tool(visit, Destroy { snapshot_id: Some(snapshot_id), ..Destroy::default() }).await
+    tool(incoming, Destroy { snapshot_id: Some(snapshot_id), ..Destroy::default() }).await
 }
 
-pub async fn pause<const IS_WANTED: bool>(
-    Visit { tenant, .. }: Visit,
+pub async fn pause<const IS_PAUSED: bool>(
+    RouteRequest { tenant, .. }: RouteRequest,
     Target { sandbox_id }: Target,
 ) -> Result<Response> {
-    json(&tenant.client.pause(tenant.project(), Pause { sandbox_id, is_wanted: IS_WANTED }).await?)
+    json(&tenant.client.call(tenant.project(), Pause { sandbox_id, is_paused: IS_PAUSED }, drop).await?)
 }
 
-pub async fn diff(Visit { tenant, .. }: Visit, Target { sandbox_id }: Target) -> Result<Response> {
-    let task = WorkTask::Diff(Changes { sandbox_id, paths: None, page: None });
-    json(&tenant.client.work::<ChangeList>(tenant.project(), task, drop).await?)
+pub async fn diff(
+    RouteRequest { tenant, .. }: RouteRequest,
+    Target { sandbox_id }: Target,
+) -> Result<Response> {
+    let task = Diff(Changes { sandbox_id, paths: None, page: None });
+    json(&tenant.client.call(tenant.project(), task, drop).await?)
 }
 
-pub async fn undo(Visit { tenant, .. }: Visit, Undo { undo_id }: Undo) -> Result<Response> {
-    json(&tenant.client.work::<Applied>(tenant.project(), WorkTask::Undo(Some(undo_id)), drop).await?)
+pub async fn undo(RouteRequest { tenant, .. }: RouteRequest, Undo { undo_id }: Undo) -> Result<Response> {
+    json(&tenant.client.call(tenant.project(), UndoApply(Some(undo_id)), drop).await?)
 }

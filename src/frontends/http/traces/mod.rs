@@ -2,6 +2,7 @@
 
 mod otlp;
 mod settings;
+mod span;
 
 use std::time::{Duration, SystemTime};
 
@@ -11,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::settings::Settings;
+use self::span::Span;
 use crate::api::{Error, Result};
 use crate::egress::roots;
 use crate::util;
@@ -22,19 +24,6 @@ pub struct Traces {
     queue: mpsc::Sender<Span>,
     stopping: CancellationToken,
     exporter: Shared<BoxFuture<'static, ()>>,
-}
-
-pub struct Span {
-    trace_id: u128,
-    id: u64,
-    parent: Option<u64>,
-    trace_state: String,
-    is_sampled: bool,
-    name: String,
-    attributes: Vec<(&'static str, String)>,
-    start: SystemTime,
-    end: SystemTime,
-    status: StatusCode,
 }
 
 /// What a `traceparent` header says.

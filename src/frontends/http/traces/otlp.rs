@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Span;
+use super::span::Span;
 
 const KIND_SERVER: u64 = 2;
 const STATUS_ERROR: u64 = 2;

@@ -1,4 +1,4 @@
-//! Finding, or asking systemd for, a cgroup in which this daemon may make others.
+//! Finds, or asks systemd for, a cgroup in which this daemon may create others.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,15 +8,18 @@ use std::time::{Duration, Instant};
 use rustix::fs::Access;
 
 use super::{Group, set};
+use crate::util::program;
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
-const SCOPE_PATIENCE: Duration = Duration::from_secs(2);
+const BUSCTL_TIMEOUT: Duration = Duration::from_secs(60);
+const SCOPE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The parent of every sandbox's cgroups.
 pub struct Hierarchy(Group);
 
 impl Hierarchy {
-    /// On v2 this may move the daemon into another cgroup, so it runs before the daemon has children.
+    /// Finds the parent cgroup. On v2 this may move the daemon into another cgroup, so it runs before the daemon has
+    /// children.
     pub fn find() -> Self {
         let [cpu, memory, pids] = CONTROLLERS.map(|controller| own_cgroup(Some(controller)));
         if memory.is_some() {
@@ -29,7 +32,7 @@ impl Hierarchy {
                 pids: usable(pids),
             });
         }
-        let parent = claim_own().or_else(|| enter_scope().and_then(|()| claim_own()));
+        let parent = prepare_own_cgroup().or_else(|| enter_scope().and_then(|()| prepare_own_cgroup()));
         let [cpu, memory, pids] = CONTROLLERS.map(|controller| {
             parent
                 .clone()
@@ -42,7 +45,7 @@ impl Hierarchy {
         self.0.child(name)
     }
 
-    /// Why a controller is missing, and how to get it.
+    /// Explains why a controller is missing, and how to get it.
     pub fn remedy(&self) -> &'static str {
         if !self.0.unified {
             "this machine has cgroup v1, which gives an ordinary user no limits. Boot it with systemd.unified_cgroup_hierarchy=1"
@@ -59,9 +62,9 @@ fn writable(folder: &Path) -> bool {
     rustix::fs::access(folder, Access::WRITE_OK).is_ok()
 }
 
-/// This process's v2 cgroup, if it can be made a parent. Only the root may hold both processes and
-/// limited children, so anywhere else the daemon must be alone, and steps down into a leaf.
-fn claim_own() -> Option<PathBuf> {
+/// Returns this process's v2 cgroup, if it can be made a parent. Only the root cgroup may hold both processes and
+/// limited children, so anywhere else the daemon must be alone, and moves into a leaf.
+fn prepare_own_cgroup() -> Option<PathBuf> {
     let own = own_cgroup(None).filter(|own| writable(own))?;
     if !own.join("cgroup.type").exists() {
         return Some(own);
@@ -78,9 +81,11 @@ fn claim_own() -> Option<PathBuf> {
 /// Has systemd move this process into a delegated scope of its own. That also takes it out of the IDE's
 /// scope, which is killed whole when the IDE closes. `busctl` is wherever systemd is.
 fn enter_scope() -> Option<()> {
-    let (user, pid) = (rustix::process::geteuid(), std::process::id().to_string());
+    let user = rustix::process::geteuid();
+    let pid = std::process::id().to_string();
     let scope = format!("fumehood-{pid}.scope");
-    let status = Command::new("busctl")
+    let mut command = Command::new("busctl");
+    command
         .args([if user.is_root() { "--system" } else { "--user" }, "--timeout=2", "call"])
         .args(["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"])
         .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "5"])
@@ -91,14 +96,12 @@ fn enter_scope() -> Option<()> {
         .args(["Description", "s", "Fumehood's daemon and sandboxes"])
         .args(["CollectMode", "s", "inactive-or-failed", "0"])
         .env("XDG_RUNTIME_DIR", format!("/run/user/{}", user.as_raw()))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .status();
-    status.ok().filter(|status| status.success())?;
+        .stdin(Stdio::null());
+    program::output(&mut command, BUSCTL_TIMEOUT).ok().filter(|output| output.status.success())?;
     // The call only queues a job.
     let started = Instant::now();
     while !own_cgroup(None)?.ends_with(&scope) {
-        if started.elapsed() > SCOPE_PATIENCE {
+        if started.elapsed() > SCOPE_TIMEOUT {
             return None;
         }
         std::thread::sleep(Duration::from_millis(2));
@@ -106,7 +109,7 @@ fn enter_scope() -> Option<()> {
     Some(())
 }
 
-/// The folder of this process's cgroup: in a v1 controller's hierarchy, or else in the v2 one.
+/// Returns the folder of this process's cgroup: in a v1 controller's hierarchy, or else in the v2 hierarchy.
 fn own_cgroup(controller: Option<&str>) -> Option<PathBuf> {
     let read = |file| fs::read_to_string(file).ok();
     locate(controller, &read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)

@@ -1,6 +1,7 @@
-//! CPU, memory and process limits through cgroups, v1 or v2.
+//! Limits CPU, memory and processes through cgroups, v1 or v2.
 //!
-//! A sandbox's cgroup is always made beneath the daemon's own, so a cap on that covers it too.
+//! A sandbox's cgroup is always created beneath the daemon's own, so a cap on the daemon's cgroup covers the sandbox
+//! too.
 
 mod find;
 
@@ -17,7 +18,7 @@ use crate::jail::{Cgroups, Mount};
 
 const CPU_PERIOD: Duration = Duration::from_millis(100);
 
-/// One sandbox's cgroup for each controller that can be had. On v2 they are all one folder.
+/// One sandbox's cgroup for each controller that is available. On v2 they are all one folder.
 #[derive(Debug, Default, Clone, PartialEq)]
 pub struct Group {
     unified: bool,
@@ -53,7 +54,7 @@ impl Group {
         }
     }
 
-    /// The sandbox's own cgroups, where runtimes look to size their heaps and thread pools.
+    /// Returns mounts of the sandbox's own cgroups, where language runtimes look to size their heaps and thread pools.
     pub fn mounts(&self) -> Vec<Mount> {
         let shown = |host: &PathBuf, name| Mount::ReadOnly {
             host: host.clone(),
@@ -68,7 +69,7 @@ impl Group {
         }
     }
 
-    /// Without a cgroup for memory, a plain file stands where runtimes look for the limit.
+    /// Returns a plain file that shows the memory limit to language runtimes, if there is no memory cgroup.
     pub fn memory_limit_file(&self, bytes: u64) -> Option<Mount> {
         let name = if self.unified { "memory.max" } else { "memory/memory.limit_in_bytes" };
         (!self.limits_memory() && self.cgroups().v2.is_none()).then(|| Mount::File {
@@ -89,26 +90,28 @@ impl Group {
         for folder in self.folders() {
             let made = fs::create_dir(&folder)
                 .and_then(|()| fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)));
-            made.map_err(|error| about(&folder, error))?;
+            made.map_err(|error| with_path(&folder, error))?;
         }
         if let Some(folder) = &self.cpu {
-            let (quota, period) = (limits.cpus.share_of(CPU_PERIOD).as_micros(), CPU_PERIOD.as_micros());
+            let quota = limits.cpus.share_of(CPU_PERIOD).as_micros();
+            let period = CPU_PERIOD.as_micros();
             if self.unified {
                 set(folder, "cpu.max", format!("{quota} {period}"))?;
             } else {
-                // v1 refuses a quota above its parent's, and then the parent's lower one holds.
-                unless(io::ErrorKind::InvalidInput, set(folder, "cpu.cfs_quota_us", quota))?;
+                // v1 refuses a quota above the parent's, and the parent's lower quota then applies.
+                ignoring(io::ErrorKind::InvalidInput, set(folder, "cpu.cfs_quota_us", quota))?;
             }
         }
         if let Some(folder) = &self.memory {
             let bytes = limits.memory_mb.get() << 20;
-            let (memory, swap, swap_bytes) = match self.unified {
-                true => ("memory.max", "memory.swap.max", 0),
-                false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
+            let (memory, swap, swap_bytes) = if self.unified {
+                ("memory.max", "memory.swap.max", 0)
+            } else {
+                ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes)
             };
             set(folder, memory, bytes)?;
             // A kernel that does not account for swap lacks the file.
-            unless(io::ErrorKind::NotFound, set(folder, swap, swap_bytes))?;
+            ignoring(io::ErrorKind::NotFound, set(folder, swap, swap_bytes))?;
         }
         self.pids.iter().try_for_each(|folder| set(folder, "pids.max", limits.pids))
     }
@@ -124,13 +127,13 @@ fn set(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
         .write(true)
         .open(&path)
         .and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()));
-    written.map_err(|error| about(&path, error))
+    written.map_err(|error| with_path(&path, error))
 }
 
-fn unless(harmless: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
+fn ignoring(harmless: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
 }
 
-fn about(path: &Path, error: io::Error) -> io::Error {
+fn with_path(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

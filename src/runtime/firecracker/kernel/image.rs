@@ -1,19 +1,19 @@
-//! From a kernel as distributions ship it to the plain image that Firecracker boots.
+//! Turns a kernel, as distributions ship it, into the plain image that Firecracker boots.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use crate::image::layer;
-use crate::runtime::is_older;
+use crate::runtime::version::is_older;
 
 /// The most that a kernel or a module may come to, unpacked.
 const MAX_BYTES: u64 = 1 << 30;
 const OLDEST: [u32; 2] = [5, 14];
 
-/// The image, and its release.
+/// Returns the plain image and its release.
 pub fn read(path: &Path) -> io::Result<(Vec<u8>, String)> {
-    let image = unwrap(whole(File::open(path)?)?)?;
+    let image = extract_payload(decompress(File::open(path)?)?)?;
     let release = release(&image).ok_or_else(|| io::Error::other("it is not a Linux kernel"))?;
     if !is_for_this_cpu(&image) {
         return Err(io::Error::other(format!("it is not a kernel for {}", std::env::consts::ARCH)));
@@ -23,7 +23,7 @@ pub fn read(path: &Path) -> io::Result<(Vec<u8>, String)> {
     Ok((image, release))
 }
 
-/// The plain bytes of a stream, in any form that kernels, modules and packages come in.
+/// Returns the plain bytes of a stream, in any form that kernels, modules and packages come in.
 pub fn inflate<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(256 << 10, source);
     Ok(match source.fill_buf()? {
@@ -33,7 +33,7 @@ pub fn inflate<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     })
 }
 
-pub fn whole(source: impl Read) -> io::Result<Vec<u8>> {
+pub fn decompress(source: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match inflate(source)?.take(MAX_BYTES).read_to_end(&mut bytes)? as u64 {
         MAX_BYTES => Err(io::Error::other("it is over the limit of 1 GiB")),
@@ -41,8 +41,8 @@ pub fn whole(source: impl Read) -> io::Result<Vec<u8>> {
     }
 }
 
-/// What a self-extracting kernel has inside. Any other file comes back as it is.
-fn unwrap(file: Vec<u8>) -> io::Result<Vec<u8>> {
+/// Returns the payload of a self-extracting kernel. Any other file comes back as it is.
+fn extract_payload(file: Vec<u8>) -> io::Result<Vec<u8>> {
     let number = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
     let has = |at: usize, magic: &[u8]| file.get(at..).is_some_and(|rest| rest.starts_with(magic));
     let place = if has(0x202, b"HdrS") {
@@ -55,9 +55,9 @@ fn unwrap(file: Vec<u8>) -> io::Result<Vec<u8>> {
     let payload = place.and_then(|(start, length)| file.get(start..)?.get(..length));
     let payload =
         payload.filter(|payload| payload.len() > 4).ok_or_else(|| io::Error::other("it is cut short"))?;
-    // On x86 the plain size follows the stream. Only to gzip is that a part of it.
+    // On x86 the plain size follows the stream. Only gzip counts that size as a part of its stream.
     let is_followed = has(0x202, b"HdrS") && !payload.starts_with(&[0x1f, 0x8b]);
-    whole(&payload[..payload.len() - if is_followed { 4 } else { 0 }])
+    decompress(&payload[..payload.len() - if is_followed { 4 } else { 0 }])
 }
 
 fn is_for_this_cpu(image: &[u8]) -> bool {
@@ -68,7 +68,7 @@ fn is_for_this_cpu(image: &[u8]) -> bool {
     }
 }
 
-/// It names a folder, so it has only plain characters.
+/// Returns the release in the kernel's banner. The release names a folder, so only plain characters are taken.
 fn release(image: &[u8]) -> Option<String> {
     const BANNER: &[u8] = b"Linux version ";
     memchr::memmem::find_iter(image, BANNER).find_map(|at| {
@@ -107,7 +107,10 @@ mod tests {
         let followed = [zstd::encode_all(&plain[..], 1).unwrap(), lz4]
             .map(|stream| [stream, vec![65, 0, 0, 0]].concat());
         for payload in followed.into_iter().chain([gzip.finish().unwrap()]) {
-            assert_eq!(unwrap(bz_image(&payload, 0, payload.len().try_into().unwrap())).unwrap(), plain);
+            assert_eq!(
+                extract_payload(bz_image(&payload, 0, payload.len().try_into().unwrap())).unwrap(),
+                plain
+            );
         }
         assert_eq!(release(plain).unwrap(), "6.12.1+deb12-cloud");
     }
@@ -118,7 +121,7 @@ mod tests {
         #[test]
         fn no_header_leads_outside_its_file(payload: Vec<u8>, offset in 0..120u32, length in 0..120u32) {
             let fits = (offset + length) as usize <= payload.len() && length > 4;
-            prop_assert!(unwrap(bz_image(&payload, offset, length)).is_err() || fits);
+            prop_assert!(extract_payload(bz_image(&payload, offset, length)).is_err() || fits);
         }
     }
 }

@@ -1,10 +1,10 @@
-//! A machine's first root, as a cpio archive: the guest, the kernel's modules and a console.
+//! Writes a machine's initramfs, which is a cpio archive of the guest, the kernel's modules and a console.
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use crate::runtime::guest_binary;
+use crate::runtime::guest::guest_binary;
 use crate::wire::machine::{INIT_PATH, MODULES_PATH};
 
 const FOLDER: usize = 0o040_755;
@@ -15,8 +15,8 @@ const CONSOLE: [usize; 2] = [5, 1];
 pub fn write(modules: &Path, to: impl Write) -> io::Result<()> {
     let mut out = BufWriter::new(to);
     let mut add = |path: &str, mode, content: &[u8]| {
-        let (name, [major, minor]) =
-            (path.trim_start_matches('/'), if mode == DEVICE { CONSOLE } else { [0, 0] });
+        let name = path.trim_start_matches('/');
+        let [major, minor] = if mode == DEVICE { CONSOLE } else { [0, 0] };
         let fields = [0, mode, 0, 0, 1, 0, content.len(), 0, 0, major, minor, name.len() + 1, 0];
         let header = format!("070701{}{name}\0", fields.map(|field| format!("{field:08x}")).concat());
         [header.as_bytes(), content].into_iter().try_for_each(|part| {

@@ -1,4 +1,4 @@
-//! The kernel that machines boot: taken from this machine, a package or a file, and kept in the library.
+//! Manages the kernel that machines boot. It is taken from this host, a package or a file, and kept in the library.
 
 mod image;
 mod initramfs;
@@ -15,20 +15,20 @@ use serde::{Deserialize, Serialize};
 
 use self::package::Package;
 use crate::api::{Caller, Digest, Error, Result};
-use crate::image::{Library, Meter, Scratch};
+use crate::image::{Library, ProgressMeter, Scratch};
 
 const IMAGE: &str = "vmlinux";
 const MODULES: &str = "modules";
-const ABOUT: &str = "about.json";
-/// Present once a machine has booted it.
-const PROVEN: &str = "proven";
-/// Marks a name beside the kernel's folder, which stays whichever kernel is in that.
-const EVER_BOOTED: &str = "booted";
+const METADATA: &str = "about.json";
+/// This file exists once a machine has booted the kernel.
+const BOOTED_MARKER: &str = "proven";
+/// The extension of a marker beside the kernel's folder, which stays when the kernel is replaced.
+const EVER_BOOTED_EXTENSION: &str = "booted";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kernel {
     pub release: String,
-    /// Of the image and its modules.
+    /// The digest of the image and its modules.
     pub digest: Digest,
     #[serde(skip)]
     folder: PathBuf,
@@ -36,54 +36,67 @@ pub struct Kernel {
 
 /// Where a kernel comes from.
 pub enum Origin {
-    /// The one that this machine runs.
+    /// The kernel that this host runs.
     Host,
-    /// That, or else one from the distribution's packages.
+    /// The host's kernel, or else a kernel from the distribution's packages.
     Distribution,
-    /// A package, or an image.
+    /// A package or a kernel image in this file.
     File(PathBuf),
 }
 
-/// A kernel that has just taken another's place, or none's. Dropped, it gives that place back.
-pub struct Probation {
+/// A kernel that has just been installed. Dropping this value puts back the former kernel, if there was one, and
+/// removes the new kernel.
+pub struct PendingKernel {
     place: PathBuf,
     former: Scratch,
-    is_over: bool,
+    is_kept: bool,
 }
 
 impl Kernel {
+    /// Returns the library's kernel, if it has one.
     pub fn of(library: &Library) -> Option<Self> {
         let folder = library.kernel();
-        let about: Self = serde_json::from_slice(&fs::read(folder.join(ABOUT)).ok()?).ok()?;
-        Some(Self { folder, ..about })
+        let metadata: Self = serde_json::from_slice(&fs::read(folder.join(METADATA)).ok()?).ok()?;
+        Some(Self { folder, ..metadata })
     }
 
     pub fn image(&self) -> PathBuf {
         self.folder.join(IMAGE)
     }
 
-    /// Blocks.
+    /// Writes the initramfs, with the guest and this kernel's modules. This call blocks.
     pub fn write_initramfs(&self, to: &File) -> io::Result<()> {
         initramfs::write(&self.folder.join(MODULES), to)
     }
 
-    pub fn is_proven(&self) -> bool {
-        self.folder.join(PROVEN).exists()
+    pub fn has_booted(&self) -> bool {
+        self.folder.join(BOOTED_MARKER).exists()
     }
 
-    pub fn mark_proven(&self) {
-        let marks = [self.folder.join(PROVEN), self.folder.with_extension(EVER_BOOTED)];
-        marks.iter().for_each(|mark| drop(File::create(mark)));
+    pub fn mark_booted(&self) {
+        let marks = [self.folder.join(BOOTED_MARKER), self.folder.with_extension(EVER_BOOTED_EXTENSION)];
+        for mark in &marks {
+            if let Err(error) = File::create(mark) {
+                tracing::warn!(file = %mark.display(), %error, "cannot record that the kernel has booted");
+            }
+        }
     }
 
     pub fn has_any_booted(library: &Library) -> bool {
-        library.kernel().with_extension(EVER_BOOTED).exists()
+        library.kernel().with_extension(EVER_BOOTED_EXTENSION).exists()
     }
 
-    /// Blocks.
-    pub fn adopt(library: &Library, origin: &Origin, caller: &Caller, meter: &Meter) -> Result<Probation> {
-        let (scratch, place) = (library.scratch()?, library.kernel());
-        let (work, draft) = (scratch.path.join("work"), scratch.path.join("kernel"));
+    /// Installs a kernel from `origin` in place of the library's. This call blocks.
+    pub fn replace(
+        library: &Library,
+        origin: &Origin,
+        caller: &Caller,
+        meter: &ProgressMeter,
+    ) -> Result<PendingKernel> {
+        let scratch = library.scratch()?;
+        let place = library.kernel();
+        let work = scratch.path.join("work");
+        let draft = scratch.path.join("kernel");
         [&work, &draft].into_iter().try_for_each(fs::create_dir).map_err(|error| library.failed(error))?;
         let file = match (origin, of_host()) {
             (Origin::File(file), _) => file.clone(),
@@ -104,25 +117,27 @@ impl Kernel {
             ))
         })?;
         swap(&draft, &place).map_err(|error| library.failed(error))?;
-        Ok(Probation { place, former: scratch, is_over: false })
+        Ok(PendingKernel { place, former: scratch, is_kept: false })
     }
 }
 
-impl Probation {
+impl PendingKernel {
     pub fn keep(mut self) {
-        self.is_over = true;
+        self.is_kept = true;
     }
 }
 
-impl Drop for Probation {
+impl Drop for PendingKernel {
     fn drop(&mut self) {
-        if !self.is_over {
-            let _ = swap(&self.place, &self.former.path.join("kernel"));
+        if !self.is_kept
+            && let Err(error) = swap(&self.place, &self.former.path.join("kernel"))
+        {
+            tracing::warn!(%error, "cannot put the former kernel back");
         }
     }
 }
 
-/// `other` need not exist.
+/// Exchanges two folders. `other` need not exist.
 fn swap(one: &Path, other: &Path) -> io::Result<()> {
     match rustix::fs::renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE) {
         Err(rustix::io::Errno::NOENT) => fs::rename(one, other),
@@ -131,12 +146,12 @@ fn swap(one: &Path, other: &Path) -> io::Result<()> {
 }
 
 fn of_host() -> Option<PathBuf> {
-    let release = crate::runtime::kernel_release();
+    let release = crate::runtime::version::kernel_release();
     let places = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
     places.into_iter().map(PathBuf::from).find(|place| File::open(place).is_ok())
 }
 
-fn prepare(file: &Path, work: &Path, draft: &Path, meter: &Meter) -> io::Result<()> {
+fn prepare(file: &Path, work: &Path, draft: &Path, meter: &ProgressMeter) -> io::Result<()> {
     let size = Some(fs::metadata(file)?)
         .filter(fs::Metadata::is_file)
         .ok_or(io::Error::other("it is not a file"))?
@@ -144,22 +159,23 @@ fn prepare(file: &Path, work: &Path, draft: &Path, meter: &Meter) -> io::Result<
     meter.begin("preparing the kernel", size);
     let package = Package::unpack(file, work, meter)?;
     let (image, release) = image::read(package.as_ref().map_or(file, |package| &package.image))?;
-    // A package's own, those of a root file system that the file is in the /boot of, and this machine's.
+    // The modules are the package's own, those of the root file system whose /boot holds the file, or this host's.
     let beside = file.parent().unwrap_or(file);
     let folders = ["../lib", "../usr/lib", "/lib"].map(|lib| beside.join(lib).join("modules").join(&release));
     let mut folders = package.map(|package| package.modules).into_iter().chain(folders);
     fs::create_dir(draft.join(MODULES))?;
-    // Without any, the kernel has to have everything built in.
+    // Without any modules, the kernel has to have everything built in.
     if let Some(folder) = folders.find(|folder| folder.join(modules::BUILT_IN).exists()) {
-        modules::gather(&folder, &draft.join(MODULES))?;
+        modules::collect(&folder, &draft.join(MODULES))?;
     }
     let modules = fs::read_dir(draft.join(MODULES))?
         .map(|module| Ok(Digest::of(&fs::read(module?.path())?).to_string()));
-    let mut parts = modules.chain([Ok(Digest::of(&image).to_string())]).collect::<io::Result<Vec<_>>>()?;
-    parts.sort();
-    let about = Kernel { release, digest: Digest::of(parts.concat().as_bytes()), folder: PathBuf::new() };
+    let mut digests = modules.chain([Ok(Digest::of(&image).to_string())]).collect::<io::Result<Vec<_>>>()?;
+    digests.sort();
+    let metadata =
+        Kernel { release, digest: Digest::of(digests.concat().as_bytes()), folder: PathBuf::new() };
     fs::write(draft.join(IMAGE), image)?;
     fs::set_permissions(draft.join(IMAGE), fs::Permissions::from_mode(0o444))?;
-    fs::write(draft.join(ABOUT), serde_json::to_vec(&about)?)?;
+    fs::write(draft.join(METADATA), serde_json::to_vec(&metadata)?)?;
     Ok(rustix::fs::syncfs(File::open(draft)?)?)
 }

@@ -1,4 +1,4 @@
-//! Picking the few modules that a machine needs out of a kernel's thousands.
+//! Picks the few modules that a machine needs out of a kernel's thousands.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -10,43 +10,44 @@ use super::image;
 /// Lists the modules that are a part of the kernel's image.
 pub const BUILT_IN: &str = "modules.builtin";
 
-const NEEDED: [&str; 6] =
+const REQUIRED: [&str; 6] =
     ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "ext4", "overlay"];
-/// Ext4 asks for its checksum by name, and nothing in a machine would load it. Without `tun`, ports are reserved.
-const WELCOME: [&str; 3] = ["crc32c_generic", "unix", "tun"];
+/// The modules that are loaded if the kernel has them. Ext4 asks for its checksum by name, and nothing in a machine
+/// would load that module. Without `tun`, ports are reserved.
+const OPTIONAL: [&str; 3] = ["crc32c_generic", "unix", "tun"];
 
-/// Copies them into `to`, unpacked, under names that sort in the order to load them in.
-pub fn gather(folder: &Path, to: &Path) -> io::Result<()> {
+/// Copies the modules into `to`, unpacked, under names that sort in the order to load them in.
+pub fn collect(folder: &Path, to: &Path) -> io::Result<()> {
     let files = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
         .build()
         .flatten()
         .map(|entry| entry.into_path());
     let built_in = fs::read_to_string(folder.join(BUILT_IN))?;
-    let mut gathering = Gathering {
+    let mut collector = Collector {
         files: files.filter_map(|file| Some((name_of(&file)?, file))).collect(),
         present: built_in.lines().filter_map(|line| name_of(line.as_ref())).collect(),
         count: 0,
         to,
     };
-    let welcome = Vec::from_iter(WELCOME.into_iter().filter(|name| gathering.files.contains_key(*name)));
-    welcome.into_iter().chain(NEEDED).try_for_each(|name| gathering.add(name))
+    let optional = Vec::from_iter(OPTIONAL.into_iter().filter(|name| collector.files.contains_key(*name)));
+    optional.into_iter().chain(REQUIRED).try_for_each(|name| collector.add(name))
 }
 
-/// As the kernel spells it.
+/// Returns the name of the module in a file, as the kernel spells it.
 pub fn name_of(file: &Path) -> Option<String> {
     let (name, ending) = file.file_name()?.to_str()?.split_once(".ko")?;
     ["", ".gz", ".xz", ".zst"].contains(&ending).then(|| name.replace('-', "_"))
 }
 
-struct Gathering<'a> {
+struct Collector<'a> {
     files: HashMap<String, PathBuf>,
     present: HashSet<String>,
     count: usize,
     to: &'a Path,
 }
 
-impl Gathering<'_> {
+impl Collector<'_> {
     fn add(&mut self, name: &str) -> io::Result<()> {
         if !self.present.insert(name.into()) {
             return Ok(());
@@ -55,14 +56,15 @@ impl Gathering<'_> {
             .files
             .get(name)
             .ok_or_else(|| io::Error::other(format!("it has no `{name}`, built in or as a module")))?;
-        let module = image::whole(File::open(file)?)?;
+        let module = image::decompress(File::open(file)?)?;
         dependencies(&module).iter().try_for_each(|other| self.add(other))?;
         self.count += 1;
         fs::write(self.to.join(format!("{:02}-{name}.ko", self.count)), module)
     }
 }
 
-/// A package has no table of these, so they are read from the module's own `.modinfo`.
+/// Returns the modules that a module needs. A package has no table of them, so they are read from the module's
+/// `.modinfo`.
 fn dependencies(module: &[u8]) -> Vec<String> {
     let list = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
     let names = list.unwrap_or_default().split(|&byte| byte == b',').filter(|name| !name.is_empty());
@@ -75,7 +77,8 @@ mod tests {
 
     #[test]
     fn modules_come_after_what_they_need_and_a_missing_one_is_named() {
-        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let from = tempfile::tempdir().unwrap();
+        let to = tempfile::tempdir().unwrap();
         let write = |name, content: &[u8]| fs::write(from.path().join(name), content).unwrap();
         write(BUILT_IN, b"kernel/virtio_mmio.ko\nkernel/virtio_blk.ko\nfs/squashfs.ko\nfs/ext4.ko\n");
         write(
@@ -83,9 +86,9 @@ mod tests {
             &zstd::encode_all(&b"\0depends=v-sock,ext4\0"[..], 1).unwrap(),
         );
         write("v-sock.ko", b"\0depends=\0");
-        assert!(gather(from.path(), to.path()).unwrap_err().to_string().contains("no `overlay`"));
+        assert!(collect(from.path(), to.path()).unwrap_err().to_string().contains("no `overlay`"));
         write("overlay.ko", b"");
-        gather(from.path(), to.path()).unwrap();
+        collect(from.path(), to.path()).unwrap();
         let mut names = Vec::from_iter(fs::read_dir(&to).unwrap().map(|entry| entry.unwrap().file_name()));
         names.sort();
         assert_eq!(names, ["01-v_sock.ko", "02-vmw_vsock_virtio_transport.ko", "03-overlay.ko"]);

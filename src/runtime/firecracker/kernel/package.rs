@@ -1,25 +1,30 @@
-//! Kernel packages in Debian's format. Nothing in one is installed or run.
+//! Downloads and unpacks kernel packages in Debian's format. Nothing in a package is installed or run.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use super::{image, modules};
 use crate::api::{Caller, Error, Result, abridged};
 use crate::image::layer::{self, Kind};
-use crate::image::{ARCHITECTURE, Meter};
-use crate::runtime::kernel_release;
+use crate::image::{ARCHITECTURE, ProgressMeter};
+use crate::runtime::version::kernel_release;
+use crate::util::program;
+
+/// Allows for a kernel package of some hundred megabytes on a slow line.
+const APT_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 
 pub struct Package {
     pub image: PathBuf,
-    /// All in one folder. It is empty if they come in another package.
+    /// The one folder that holds all the modules. It is empty if they come in another package.
     pub modules: PathBuf,
 }
 
 impl Package {
-    /// `None` if the file is no package.
-    pub fn unpack(file: &Path, work: &Path, meter: &Meter) -> io::Result<Option<Self>> {
+    /// Unpacks the kernel and its modules into `work`. Returns `None` if the file is not a package.
+    pub fn unpack(file: &Path, work: &Path, meter: &ProgressMeter) -> io::Result<Option<Self>> {
         let mut magic = Vec::new();
         File::open(file)?.take(8).read_to_end(&mut magic)?;
         if magic != b"!<arch>\n" {
@@ -27,18 +32,18 @@ impl Package {
         }
         let package = Self { image: work.join("vmlinuz"), modules: work.join("modules") };
         fs::create_dir(&package.modules)?;
-        let mut members = ar::Archive::new(meter.over(File::open(file)?));
+        let mut members = ar::Archive::new(meter.reader(File::open(file)?));
         while let Some(member) = members.next_entry().transpose()? {
             if member.header().identifier().starts_with(b"data.tar") {
                 layer::walk(image::inflate(member)?, |entry| package.take(entry))?;
             }
         }
-        match package.image.exists() {
-            true => Ok(Some(package)),
-            false => {
-                Err(io::Error::other("that package holds no kernel; it may only depend on one that does"))
-            }
+        if !package.image.exists() {
+            return Err(io::Error::other(
+                "that package holds no kernel; it may only depend on one that does",
+            ));
         }
+        Ok(Some(package))
     }
 
     fn take(&self, entry: layer::Entry<'_>) -> io::Result<()> {
@@ -56,12 +61,13 @@ impl Package {
 }
 
 /// Has the user's own apt fetch the running kernel's package, or else Debian's for virtual machines.
-pub fn download(work: &Path, caller: &Caller, meter: &Meter) -> Result<PathBuf> {
+pub fn download(work: &Path, caller: &Caller, meter: &ProgressMeter) -> Result<PathBuf> {
     meter.begin("downloading a kernel with apt", 0);
-    let apt = |program: &str, arguments: [&str; 2]| {
-        let mut command = Command::new(Path::new("/usr/bin").join(program));
+    let apt = |tool: &str, arguments: [&str; 2]| {
+        let mut command = Command::new(Path::new("/usr/bin").join(tool));
         command.args(arguments).current_dir(work).envs(&caller.variables).env("LC_ALL", "C");
-        let output = command.stdin(Stdio::null()).output().map_err(|error| format!("{program}: {error}"))?;
+        let output = program::output(command.stdin(Stdio::null()), APT_TIMEOUT)
+            .map_err(|error| format!("{tool}: {error}"))?;
         let said = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         if output.status.success() { Ok(said(&output.stdout)) } else { Err(said(&output.stderr)) }
     };

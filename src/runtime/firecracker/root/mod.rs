@@ -1,7 +1,7 @@
-//! An image's layers as one read-only disk, written with no root and no other program.
+//! Writes an image's layers as one read-only disk, with no root and no other program.
 //!
-//! No path of the image ever touches the host's file system. The same layers always give the same bytes,
-//! which a saved machine depends on: it remembers where on this disk its open files are.
+//! No path of the image ever touches the host's file system. The same layers always give the same bytes, which a saved
+//! machine depends on: it remembers where on this disk its open files are.
 
 mod squashfs;
 
@@ -14,24 +14,28 @@ use std::path::{Path, PathBuf};
 use self::squashfs::{Body, Node, Writer};
 use crate::api::{Digest, Error, Result};
 use crate::image::layer::{self, Entry, Kind};
-use crate::image::{Image, Meter};
+use crate::image::{Image, ProgressMeter};
+use crate::util::atomic_file::sync_folder;
 
-/// A change to what is written needs a new name, and the old writer kept for the snapshots that name this one.
+/// The root image's file name. A change to what is written needs a new name, and the old writer must stay for the
+/// snapshots that use this name.
 const NAME: &str = "root-1.squashfs";
 
+/// Returns the path of an image's root disk in the library.
 pub fn place(image: &Image) -> PathBuf {
     image.library.for_machines(&image.id).join(NAME)
 }
 
-/// Blocks.
-pub fn build(image: &Image, meter: &Meter) -> Result<()> {
-    let (library, scratch) = (&image.library, image.library.scratch()?);
+/// Writes the image's root disk. This call blocks.
+pub fn build(image: &Image, meter: &ProgressMeter) -> Result<()> {
+    let library = &image.library;
+    let scratch = image.library.scratch()?;
     meter.begin("making the root image", image.size());
     let build = || {
         let file = File::create_new(scratch.path.join(NAME))?;
         let mut stack = Stack::new(BufWriter::with_capacity(1 << 20, &file))?;
         for layer in &image.layers {
-            if stack.add_layer(meter.over(File::open(library.layer(layer))?))? != *layer {
+            if stack.add_layer(meter.reader(File::open(library.layer(layer))?))? != *layer {
                 return Err(io::Error::other(format!("the layer {layer} has changed on disk")));
             }
         }
@@ -39,7 +43,8 @@ pub fn build(image: &Image, meter: &Meter) -> Result<()> {
         file.set_permissions(fs::Permissions::from_mode(0o444))?;
         file.sync_all()?;
         fs::create_dir_all(library.for_machines(&image.id))?;
-        fs::rename(scratch.path.join(NAME), place(image))
+        fs::rename(scratch.path.join(NAME), place(image))?;
+        sync_folder(&library.for_machines(&image.id))
     };
     build().map_err(|error| {
         Error::unavailable(format!(
@@ -95,13 +100,16 @@ impl<W: io::Write + io::Seek> Stack<W> {
             Kind::HardLink(original) => {
                 let found =
                     self.paths.get(&original).filter(|(node, _)| self.nodes[*node].body != Body::Folder);
-                self.put(path, found.ok_or_else(|| layer::refusal("it is a hard link to no file"))?.0);
+                self.put(
+                    path,
+                    found.ok_or_else(|| layer::invalid_archive("it is a hard link to no file"))?.0,
+                );
             }
         }
         Ok(())
     }
 
-    /// What is in the way of a folder gives way to it.
+    /// Makes a path and its parents folders, and replaces whatever else is in their way.
     fn make_folders(&mut self, path: &Path) {
         let is_due = |above: &&Path| {
             self.paths
@@ -126,12 +134,12 @@ impl<W: io::Write + io::Seek> Stack<W> {
         self.paths.insert(path.into(), (node, self.layer));
     }
 
-    /// Removes what the layers below this one have at a path, and beneath it.
+    /// Removes what the layers under `below` have at a path, and beneath that path.
     fn remove(&mut self, path: &Path, below: usize) {
         let beneath = self.paths.range(path.to_owned()..).take_while(|(other, _)| other.starts_with(path));
-        let doomed =
+        let removed =
             Vec::from_iter(beneath.filter(|(_, (_, layer))| *layer < below).map(|(path, _)| path.clone()));
-        for path in doomed {
+        for path in removed {
             self.paths.remove(&path);
         }
     }
@@ -151,7 +159,7 @@ mod tests {
 
     fn stacked(layers: &[Vec<(&str, EntryType, &str)>]) -> io::Result<Stack<io::Cursor<Vec<u8>>>> {
         let mut stack = Stack::new(io::Cursor::default())?;
-        layers.iter().try_for_each(|layer| stack.add_layer(&layer::forged(layer)[..]).map(drop))?;
+        layers.iter().try_for_each(|layer| stack.add_layer(&layer::raw_archive(layer)[..]).map(drop))?;
         Ok(stack)
     }
 

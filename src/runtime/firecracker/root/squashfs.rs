@@ -1,4 +1,4 @@
-//! Writing SquashFS 4.0, which every distribution's kernel reads, and Firecracker's own too.
+//! Writes SquashFS 4.0, which every distribution's kernel reads, and Firecracker's own too.
 //!
 //! Nothing is compressed: the host caches the disk once, and no guest spends time inflating it.
 
@@ -7,13 +7,13 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::image::layer::refusal;
+use crate::image::layer::invalid_archive;
 
 const BLOCK_LOG: u16 = 17;
 const BLOCK: u64 = 1 << BLOCK_LOG;
 const SUPERBLOCK: usize = 96;
-/// Tables are cut into pieces of this size, each behind a header of two bytes.
-const PIECE: usize = 8192;
+/// Tables are cut into metadata blocks of this size, each behind a header of two bytes.
+const METADATA_BLOCK: usize = 8192;
 const NONE: u32 = u32::MAX;
 
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub enum Body {
 }
 
 impl Node {
-    /// One that no archive describes.
+    /// A folder that no archive describes.
     pub const FOLDER: Self = Self { body: Body::Folder, mode: 0o755, owner: (0, 0), modified: 0 };
 }
 
@@ -42,7 +42,7 @@ macro_rules! put {
 }
 
 fn fit<T: TryFrom<U>, U>(number: U) -> io::Result<T> {
-    T::try_from(number).map_err(|_| refusal("it has more owners or files than a root image can hold"))
+    T::try_from(number).map_err(|_| invalid_archive("it has more owners or files than a root image can hold"))
 }
 
 pub struct Writer<W> {
@@ -56,30 +56,34 @@ impl<W: Write + Seek> Writer<W> {
     }
 
     pub fn add_content(&mut self, content: &mut dyn Read) -> io::Result<Body> {
-        let (start, size) = (self.position, io::copy(content, &mut self.out)?);
+        let start = self.position;
+        let size = io::copy(content, &mut self.out)?;
         self.position += size;
         Ok(Body::File { start, size })
     }
 
-    /// `paths` has each one's node, is sorted, and begins with the root.
+    /// Writes the tables and the superblock. `paths` pairs each path with its node, is sorted, and begins with the
+    /// root.
     pub fn finish(mut self, nodes: &[Node], paths: &[(&Path, usize)]) -> io::Result<()> {
         let Tables { inodes, listings, ids, places, .. } = Tables::of(nodes, paths)?;
-        let (inode_table, listing_table) = (self.add_table(&inodes)?, self.add_table(&listings)?);
+        let inode_table = self.add_table(&inodes)?;
+        let listing_table = self.add_table(&listings)?;
         let id_bytes = Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes()));
         let id_table = self.add_table(&id_bytes)?;
         let id_index = self.position;
-        for piece in 0..id_bytes.len().div_ceil(PIECE) {
-            self.add_bytes(&(id_table + (piece * (PIECE + 2)) as u64).to_le_bytes())?;
+        for block in 0..id_bytes.len().div_ceil(METADATA_BLOCK) {
+            self.add_bytes(&(id_table + (block * (METADATA_BLOCK + 2)) as u64).to_le_bytes())?;
         }
         let used = self.position;
         self.add_bytes(&vec![0; fit(used.next_multiple_of(4096) - used)?])?;
 
         const GZIP: u16 = 1;
         const PLAIN_AND_WITHOUT_FRAGMENTS_OR_XATTRS: u16 = 0x0a1b;
-        let (mut head, (piece, offset)) = (b"hsqs".to_vec(), locate(places[&paths[0].1])?);
+        let mut head = b"hsqs".to_vec();
+        let (block, offset) = locate(places[&paths[0].1])?;
         put!(head, fit::<u32, _>(nodes.len())?, 0u32, 1u32 << BLOCK_LOG, 0u32, GZIP, BLOCK_LOG);
         put!(head, PLAIN_AND_WITHOUT_FRAGMENTS_OR_XATTRS, fit::<u16, _>(ids.len())?, 4u16, 0u16);
-        put!(head, u64::from(piece) << 16 | u64::from(offset), used, id_index, u64::MAX);
+        put!(head, u64::from(block) << 16 | u64::from(offset), used, id_index, u64::MAX);
         put!(head, inode_table, listing_table, id_table, u64::MAX);
         self.out.rewind()?;
         self.out.write_all(&head).and_then(|()| self.out.flush())
@@ -89,23 +93,23 @@ impl<W: Write + Seek> Writer<W> {
         self.add_content(&mut bytes).map(drop)
     }
 
-    /// Returns where it starts.
+    /// Appends a table, and returns where it starts.
     fn add_table(&mut self, table: &[u8]) -> io::Result<u64> {
         const PLAIN: u16 = 1 << 15;
         let start = self.position;
-        for piece in table.chunks(PIECE) {
-            self.add_bytes(&[&(fit::<u16, _>(piece.len())? | PLAIN).to_le_bytes(), piece].concat())?;
+        for block in table.chunks(METADATA_BLOCK) {
+            self.add_bytes(&[&(fit::<u16, _>(block.len())? | PLAIN).to_le_bytes(), block].concat())?;
         }
         Ok(start)
     }
 }
 
-/// For a place in a table: where its piece starts on disk, and its offset in that.
+/// For a position in a table, returns where its metadata block starts on disk, and its offset in that block.
 fn locate(place: usize) -> io::Result<(u32, u16)> {
-    Ok((fit(place / PIECE * (PIECE + 2))?, fit(place % PIECE)?))
+    Ok((fit(place / METADATA_BLOCK * (METADATA_BLOCK + 2))?, fit(place % METADATA_BLOCK)?))
 }
 
-/// A node's inode number.
+/// Returns a node's inode number.
 fn number(node: usize) -> io::Result<u32> {
     fit(node + 1)
 }
@@ -122,10 +126,13 @@ struct Tables<'a> {
 
 impl<'a> Tables<'a> {
     fn of(nodes: &'a [Node], paths: &[(&Path, usize)]) -> io::Result<Self> {
-        let (mut tables, mut links) = (Self { nodes, ..Self::default() }, vec![0u32; nodes.len()]);
-        paths.iter().for_each(|&(_, node)| links[node] += 1);
+        let mut tables = Self { nodes, ..Self::default() };
+        let mut links = vec![0u32; nodes.len()];
+        for &(_, node) in paths {
+            links[node] += 1;
+        }
         let mut children: HashMap<&Path, Vec<(&[u8], usize)>> = HashMap::new();
-        // Backwards, because a folder's listing says where its children's inodes are.
+        // The paths are taken backwards, because a folder's listing says where its children's inodes are.
         for &(path, node) in paths.iter().rev() {
             if !tables.places.contains_key(&node) {
                 let parent = path
@@ -152,16 +159,18 @@ impl<'a> Tables<'a> {
         const LONG_FILE: u16 = 9;
         const SYMLINK: u16 = 3;
         const PLAIN: u32 = 1 << 24;
-        let (Node { body, mode, owner, modified }, mut rest) = (&self.nodes[node], Vec::new());
+        let Node { body, mode, owner, modified } = &self.nodes[node];
+        let mut rest = Vec::new();
         let kind = match body {
             Body::Folder => {
                 let folders =
                     children.iter().filter(|(_, child)| self.nodes[*child].body == Body::Folder).count();
-                let ((piece, offset), start) = (locate(self.listings.len())?, self.listings.len());
+                let (block, offset) = locate(self.listings.len())?;
+                let start = self.listings.len();
                 self.add_listing(children)?;
-                // The three stand for `.` and `..`.
+                // The three extra bytes stand for `.` and `..`.
                 let size: u32 = fit(self.listings.len() - start + 3)?;
-                put!(rest, fit::<u32, _>(2 + folders)?, size, piece, number(parent)?, 0u16, offset, NONE);
+                put!(rest, fit::<u32, _>(2 + folders)?, size, block, number(parent)?, 0u16, offset, NONE);
                 LONG_FOLDER
             }
             Body::File { start, size } => {
@@ -177,7 +186,8 @@ impl<'a> Tables<'a> {
                 SYMLINK
             }
         };
-        let (user, group) = (self.id(owner.0)?, self.id(owner.1)?);
+        let user = self.id(owner.0)?;
+        let group = self.id(owner.1)?;
         self.places.insert(node, self.inodes.len());
         put!(self.inodes, kind, fit::<u16, _>(*mode)?, user, group, modified, number(node)?);
         self.inodes.extend(rest);
@@ -190,11 +200,12 @@ impl<'a> Tables<'a> {
         fit(index)
     }
 
-    /// A run of entries shares a header, with the piece that holds their inodes and a number near theirs.
+    /// Appends a folder's listing. A run of entries shares a header, which has the block that holds their inodes and an
+    /// inode number near theirs.
     fn add_listing(&mut self, mut children: Vec<(&[u8], usize)>) -> io::Result<()> {
         const NEAR: usize = 1 << 15;
         children.sort();
-        let run_of = |(_, node): &(&[u8], usize)| (self.places[node] / PIECE, node / NEAR);
+        let run_of = |(_, node): &(&[u8], usize)| (self.places[node] / METADATA_BLOCK, node / NEAR);
         for run in children.chunk_by(|a, b| run_of(a) == run_of(b)).flat_map(|run| run.chunks(256)) {
             let first = run[0].1 / NEAR * NEAR;
             put!(
@@ -209,8 +220,8 @@ impl<'a> Tables<'a> {
                     Body::File { .. } => 2,
                     Body::Symlink(_) => 3,
                 };
-                let length =
-                    u8::try_from(name.len()).map_err(|_| refusal("a name in it is over 255 bytes"))?;
+                let length = u8::try_from(name.len())
+                    .map_err(|_| invalid_archive("a name in it is over 255 bytes"))?;
                 put!(
                     self.listings,
                     locate(self.places[&node])?.1,

@@ -1,9 +1,9 @@
-//! The stand-in node's one route, by which the API server passes an exec on.
+//! The fake node's one route, by which the API server passes an exec on.
 
 use std::process::Stdio;
 use std::sync::Arc;
 
-use fumehood::wire::pod::{Findings, OPEN, Setup, Wall};
+use fumehood::wire::pod::{IsolationReport, NetworkIsolation, RELAY_READY, Setup};
 use fumehood::wire::{self, Channel, SetupError};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
@@ -15,7 +15,7 @@ use tokio_tungstenite::tungstenite::handshake::server;
 use super::blank;
 use super::node::{Node, SCRIPTED, class_of, container};
 
-/// Returns the port.
+/// Starts serving execs, and returns the port.
 pub async fn listen(node: Arc<Node>) -> u16 {
     let rcgen::CertifiedKey { cert, signing_key } =
         rcgen::generate_simple_self_signed(["node".into()]).unwrap();
@@ -53,7 +53,7 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
     let (pod, (near, far)) = (node.pod(namespace, name)?, tokio::io::duplex(128 << 10));
     let mut complaints: Box<dyn AsyncRead + Send + Unpin> = Box::new(tokio::io::empty());
     if class_of(&pod) == SCRIPTED {
-        tokio::spawn(play(far));
+        tokio::spawn(run_guest(far));
     } else {
         let words = url::form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "command");
         let mut command = node.client();
@@ -99,12 +99,18 @@ async fn exec(node: Arc<Node>, tls: TlsAcceptor, stream: TcpStream) -> Option<()
     }
 }
 
-/// Plays a [`blank`] guest.
-async fn play(mut host: DuplexStream) -> Result<(), wire::Error> {
-    host.write_u8(OPEN).await?;
+/// Answers the host as a [`blank`] guest.
+async fn run_guest(mut host: DuplexStream) -> Result<(), wire::Error> {
+    host.write_u8(RELAY_READY).await?;
     wire::receive::<Setup>(&mut host, wire::REQUEST_LIMIT).await?;
-    wire::send(&mut host, &Ok::<_, SetupError>(Findings { wall: Wall::Namespace, kernel_age_seconds: 0 }))
-        .await?;
+    wire::send(
+        &mut host,
+        &Ok::<_, SetupError>(IsolationReport {
+            isolation: NetworkIsolation::Namespace,
+            kernel_age_seconds: 0,
+        }),
+    )
+    .await?;
     let answer = async |mut channel: Channel| {
         let reply = blank::reply(channel.rx.receive().await?, &mut channel).await?;
         channel.tx.send(&reply).await

@@ -26,7 +26,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Whichever that kubeconfig names. It must be an administrator's.
+    /// Uses the cluster that a kubeconfig names. The kubeconfig must be an administrator's.
     pub fn at(programs: &Path, kubeconfig: &Path) -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
@@ -42,7 +42,7 @@ impl Cluster {
         }
     }
 
-    /// A real control plane on loopback, with one [`Node`] that stands in for a real one.
+    /// Starts a real control plane on loopback, with one fake [`Node`].
     pub fn start(programs: &Path, engine: &Path) -> Self {
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let ports = listeners.map(|listener| listener.local_addr().unwrap().port().to_string());
@@ -76,7 +76,7 @@ impl Cluster {
         toggle();
     }
 
-    /// Its `items`, if it is a list.
+    /// Gets an object from the API server. For a list, returns its `items`.
     pub fn get(&self, path: &str) -> Value {
         let mut answer =
             self.runtime.block_on(call(&self.client, "GET", path, Value::Null)).unwrap_or_default();
@@ -127,7 +127,7 @@ async fn call(client: &kube::Client, method: &str, path: &str, body: Value) -> k
 pub struct Namespace {
     pub cluster: Arc<Cluster>,
     pub name: String,
-    /// With the token of the one account that has the manifests' role.
+    /// A kubeconfig with the token of the one account that has the manifests' role.
     pub kubeconfig: Value,
 }
 
@@ -167,7 +167,7 @@ impl Namespace {
             .kubectl(&Vec::from_iter(["--namespace", &self.name].into_iter().chain(words.split(' '))), "")
     }
 
-    /// As a node that shuts down does. The API server learns nothing of it until the pod has ended.
+    /// Stops a pod as a node does when it shuts down. The API server learns nothing until the pod has ended.
     pub fn tell_to_stop(&self, pod: &str) {
         let node = self.cluster.node.as_ref().unwrap();
         self.cluster.runtime.block_on(node.tell_to_stop(&node.pod(&self.name, pod).unwrap()));
@@ -178,13 +178,13 @@ impl Namespace {
         self.wait_until(|| self.get("resourcequotas/fumehood")["status"]["hard"][resource] == most);
     }
 
-    /// The names of its pods, or of its objects of another kind.
+    /// Returns the names of the namespace's objects of one kind, such as `pods`.
     pub fn names(&self, kind: &str) -> Vec<String> {
         let name = |object: &Value| object["metadata"]["name"].as_str().unwrap().into();
         self.get(kind).as_array().into_iter().flatten().map(name).collect()
     }
 
-    /// All that the API server has logged of that account's calls, each as `create pods`.
+    /// Returns the calls of that account that the API server has logged, each in the form `create pods`.
     pub fn calls(&self) -> Vec<String> {
         let log = std::fs::read_to_string(self.cluster.kubeconfig.with_file_name("audit.log")).unwrap();
         let call = |line: &str| {

@@ -1,4 +1,4 @@
-//! A stand-in for a node: it runs the pods that the real scheduler gives it in a Docker engine, with no network.
+//! A fake node: it runs the pods that the real scheduler gives it in a Docker engine, with no network.
 //!
 //! It proves nothing about a kubelet, a container runtime, a network plugin or a storage driver. A pod's RuntimeClass
 //! says what it pretends:
@@ -6,7 +6,7 @@
 //! | class | the pod |
 //! | --- | --- |
 //! | `unfiltered` | has no system call filter, as under gVisor or Kata |
-//! | `gvisor` | runs under real gVisor, with its door in the sandbox's container, since an engine cannot join two |
+//! | `gvisor` | runs under real gVisor, with its gateway in the sandbox's container, since an engine cannot join two |
 //! | `wired` | has an interface, where nothing answers |
 //! | `leaky` | has an interface, and something answers at the API server's address |
 //! | `offline` | is asked for by a digest that the registry lacks |
@@ -32,7 +32,7 @@ use super::{call, kubelet};
 pub const SCRIPTED: &str = "scripted";
 const GVISOR: &str = "gvisor";
 const NAME: &str = "stand-in";
-/// Both are only ever on a pod's own loopback.
+/// This address and the next exist only on a pod's own loopback.
 const API_SERVER: &str = "198.51.100.1";
 const OWN_ADDRESS: &str = "127.0.0.1";
 
@@ -40,15 +40,15 @@ pub struct Node {
     client: kube::Client,
     engine: PathBuf,
     pub(super) volumes: PathBuf,
-    /// By namespace and name.
+    /// The node's pods, by namespace and name.
     pods: Mutex<HashMap<String, (Value, CancellationToken)>>,
-    /// Drops every exec.
+    /// Notifying this drops every exec connection.
     pub hang_up: Notify,
 }
 
 impl Node {
     pub async fn join(client: kube::Client, engine: &Path, folder: &Path) -> Arc<Self> {
-        // As in a cluster, they are on another file system than the containers.
+        // As in a real cluster, volumes are on another file system than the containers.
         let (engine, volumes) = (engine.into(), Path::new("/dev/shm").join(folder.file_name().unwrap()));
         let node = Arc::new(Self { client, engine, volumes, pods: Mutex::default(), hang_up: Notify::new() });
         let room = json!({"cpu": "1000", "memory": "8Ti", "ephemeral-storage": "100Ti", "pods": "5000"});
@@ -69,8 +69,8 @@ impl Node {
             let class = json!({"metadata": {"name": class}, "handler": class});
             node.send("POST", "/apis/node.k8s.io/v1/runtimeclasses", class).await;
         }
-        tokio::spawn(node.clone().each::<Pod>(Self::see_pod));
-        tokio::spawn(node.clone().each::<PersistentVolumeClaim>(Self::see_claim));
+        tokio::spawn(node.clone().each::<Pod>(Self::on_pod_event));
+        tokio::spawn(node.clone().each::<PersistentVolumeClaim>(Self::on_claim_event));
         node
     }
 
@@ -102,7 +102,7 @@ impl Node {
         }
     }
 
-    /// It waits for an API server that is away.
+    /// Sends a request to the API server, and waits for the server if it is down.
     async fn send(&self, method: &str, path: &str, body: Value) {
         loop {
             match call(&self.client, method, path, body.clone()).await {
@@ -116,8 +116,8 @@ impl Node {
         }
     }
 
-    /// Gives it a volume, unless it names a class.
-    fn see_claim(self: &Arc<Self>, claim: Value, _is_gone: bool) {
+    /// Gives a claim a volume, unless the claim names a storage class.
+    fn on_claim_event(self: &Arc<Self>, claim: Value, _is_gone: bool) {
         let (node, Value::Object(spec), about) = (self.clone(), &claim["spec"], &claim["metadata"]) else {
             return;
         };
@@ -130,12 +130,12 @@ impl Node {
         }
     }
 
-    fn see_pod(self: &Arc<Self>, pod: Value, is_gone: bool) {
+    fn on_pod_event(self: &Arc<Self>, pod: Value, is_gone: bool) {
         let (key, mut pods) = (key_of(&pod), self.pods.lock().unwrap());
         if pod["spec"]["nodeName"] == NAME && !pods.contains_key(&key) {
             let deleted = CancellationToken::new();
             pods.insert(key.clone(), (pod.clone(), deleted.clone()));
-            tokio::spawn(self.clone().see_through(pod.clone(), deleted));
+            tokio::spawn(self.clone().run_pod(pod.clone(), deleted));
         }
         if let Some((_, deleted)) =
             pods.get(&key).filter(|_| is_gone || pod["metadata"]["deletionTimestamp"].is_string())
@@ -147,12 +147,12 @@ impl Node {
         }
     }
 
-    /// By the path of an exec.
+    /// Finds the pod that an exec's path names.
     pub(super) fn pod(&self, namespace: &str, name: &str) -> Option<Value> {
         Some(self.pods.lock().unwrap().get(&format!("{namespace}/pods/{name}"))?.0.clone())
     }
 
-    async fn see_through(self: Arc<Self>, pod: Value, deleted: CancellationToken) {
+    async fn run_pod(self: Arc<Self>, pod: Value, deleted: CancellationToken) {
         let path = format!("/api/v1/namespaces/{}", key_of(&pod));
         let tell = async |phase: &str, states: [Value; 2]| {
             let own = pod["spec"]["containers"].as_array().unwrap().iter().zip(states);
@@ -178,8 +178,11 @@ impl Node {
                         deleted.cancelled().await;
                         self.tell_to_stop(&pod).await
                     };
-                    let codes =
-                        fumehood::wire::beside(self.docker(&["wait", &names[0], &names[1]]), pass_on).await;
+                    let codes = fumehood::wire::with_background(
+                        self.docker(&["wait", &names[0], &names[1]]),
+                        pass_on,
+                    )
+                    .await;
                     let codes = Vec::from_iter(
                         codes.iter().flat_map(|codes| codes.lines()).flat_map(str::parse::<i32>),
                     );
@@ -203,10 +206,10 @@ impl Node {
     }
 
     pub(super) async fn tell_to_stop(&self, pod: &Value) {
-        let [door, sandbox] = ["door", "sandbox"].map(|name| container(pod, name));
-        let _ = self.docker(&["kill", "--signal=TERM", &sandbox, &door]).await;
+        let [gateway, sandbox] = ["door", "sandbox"].map(|name| container(pod, name));
+        let _ = self.docker(&["kill", "--signal=TERM", &sandbox, &gateway]).await;
         if class_of(pod) == GVISOR {
-            let _ = self.docker(&["exec", &door, "pkill", "--full", "[p]od-door"]).await;
+            let _ = self.docker(&["exec", &gateway, "pkill", "--full", "[p]od-door"]).await;
         }
     }
 
@@ -244,20 +247,22 @@ impl Node {
         }
         if class == GVISOR {
             self.run(pod, &spec["containers"][1], &format!("--detach --runtime=runsc {own_network}")).await?;
-            let (name, door) = (container(pod, "door"), command_of(&spec["containers"][0]));
-            self.docker(&Vec::from_iter(["exec", "--detach", &name].into_iter().chain(door))).await.unwrap();
+            let (name, gateway) = (container(pod, "door"), command_of(&spec["containers"][0]));
+            self.docker(&Vec::from_iter(["exec", "--detach", &name].into_iter().chain(gateway)))
+                .await
+                .unwrap();
             return Ok(());
         }
         self.run(pod, &spec["containers"][0], &format!("--detach {own_network}")).await?;
         if ["wired", "leaky"].contains(&class) {
-            self.wire_up(pod, &image, &in_pod).await;
+            self.add_interface(pod, &image, &in_pod).await;
         }
         let service = format!("--env=KUBERNETES_SERVICE_HOST={API_SERVER} --env=KUBERNETES_SERVICE_PORT=443");
         self.run(pod, &spec["containers"][1], &format!("--detach {in_pod} {service}")).await
     }
 
-    /// Returns once the interface is there, and any server listens.
-    async fn wire_up(&self, pod: &Value, image: &str, in_pod: &str) {
+    /// Gives a pod a network interface. Returns once the interface is up, and its server, if it has one, listens.
+    async fn add_interface(&self, pod: &Value, image: &str, in_pod: &str) {
         let name = container(pod, "wire");
         let flags = format!(
             "run --detach --name={name} {in_pod} --cap-add=NET_ADMIN --volume=/bin/busybox:/busybox:ro"

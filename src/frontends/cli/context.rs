@@ -1,0 +1,88 @@
+//! What every subcommand that talks to the daemon is given: the client, the project and the output format.
+
+use serde::Serialize;
+use tokio::sync::mpsc;
+
+use super::progress::reporter;
+use super::terminal::{self, print, print_error, print_note};
+use crate::api::{
+    Answer, AnswerApproval, Approval, AwaitAnswer, Lines, Operation, Progress, Project, Result,
+};
+use crate::daemon::Client;
+
+/// How the audit log names the place where an approval was answered.
+pub const VIA: &str = "the command line";
+
+pub struct Context {
+    pub client: Client,
+    pub project: Project,
+    /// Whether the user gave `--project`.
+    pub is_project_named: bool,
+    /// Whether the user gave `--json`.
+    pub json: bool,
+}
+
+impl Context {
+    /// Calls an operation, with progress and approval prompts.
+    pub async fn call<O: Operation>(&self, request: O) -> Result<O::Output> {
+        self.with_prompts(|watch| self.client.call(&self.project, request, watch)).await
+    }
+
+    /// Makes a call and shows its progress. On a terminal, prompts the user for each approval that the call waits for.
+    pub async fn with_prompts<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl FnOnce(Box<dyn FnMut(Progress)>) -> F,
+    ) -> Result<T> {
+        let (asked, mut questions) = mpsc::unbounded_channel();
+        let mut show = reporter();
+        let watch = move |progress| match progress {
+            Progress::AwaitingApproval(approval) if terminal::is_interactive() => {
+                show(Progress::Line(String::new()));
+                // The receiver lasts as long as the call.
+                let _ = asked.send(*approval);
+            }
+            other => show(other),
+        };
+        let ask = async {
+            while let Some(approval) = questions.recv().await {
+                tokio::select! {
+                    _ = self.client.call(&self.project, AwaitAnswer { id: approval.id.clone(), extends_wait: true }, drop) => print_note("it was settled elsewhere"),
+                    answer = prompt(&approval) => {
+                        if let Err(error) = self.client.call(&self.project, AnswerApproval { id: approval.id.clone(), answer, via: VIA.into() }, drop).await {
+                            print_error(error);
+                        }
+                    }
+                }
+            }
+        };
+        crate::wire::with_background(call(Box::new(watch)), ask).await
+    }
+
+    /// Prints `result` as JSON under `--json`. Otherwise prints `notes` to stderr and `text` to stdout.
+    pub fn show(
+        &self,
+        result: &impl Serialize,
+        text: impl Into<Lines>,
+        notes: &[String],
+    ) -> anyhow::Result<()> {
+        if self.json {
+            return Ok(terminal::print_json(&serde_json::to_string_pretty(result)?)?);
+        }
+        notes.iter().for_each(print_note);
+        Ok(print(text)?)
+    }
+}
+
+async fn prompt(approval: &Approval) -> Answer {
+    let choices = approval.choices.iter().map(|&extent| format!("  {extent}: {}", approval.meaning(extent)));
+    let question = Lines::trusted(approval)
+        .and("Type one of these to approve it. Anything else denies it.")
+        .and(Lines::from_iter(choices))
+        .and(">");
+    let Ok(reply) = terminal::ask(question).await else {
+        return Answer::Dismiss;
+    };
+    let chosen =
+        approval.choices.iter().find(|extent| !reply.is_empty() && extent.to_string().starts_with(&reply));
+    chosen.map_or(Answer::Deny, |&extent| Answer::Approve(Some(extent)))
+}

@@ -1,0 +1,85 @@
+//! `fumehood run`, `exec` and `shell`: runs a command with this process's input and output.
+
+use std::process::ExitCode;
+
+use super::context::Context;
+use super::flags::{CommandFlags, SandboxFlags};
+use super::terminal::{self, CapturedOutput, Streams, print_note};
+use super::work::{self, Disposition};
+use super::{raw_mode, report};
+use crate::api::{self, Attach, CommandResult, Exec, ListApprovals};
+use crate::wire::Input;
+
+// These exit codes are those of `timeout` and `docker run`, which stand apart from a command's own.
+const TIMED_OUT: u8 = 124;
+pub const COULD_NOT_RUN: u8 = 125;
+
+/// Runs a command in a new sandbox, and then ends the sandbox. The changes of a failed command are never applied
+/// unasked.
+pub async fn run(
+    context: &Context,
+    sandbox: SandboxFlags,
+    command: CommandFlags,
+    disposition: Disposition,
+) -> anyhow::Result<ExitCode> {
+    let Context { client, project, .. } = context;
+    let mut request = sandbox.request(None);
+    if request.from_snapshot.is_none() && request.workspace.is_none() {
+        request.workspace = ".".parse().ok();
+    }
+    let created = context.call(request).await?;
+    report::creation(&created).iter().for_each(print_note);
+    // The sandbox ends when this process does, however that comes about.
+    let outcome = exec(context, command.request(created.sandbox_id.clone().into())?).await;
+    let waiting = client.call(project, ListApprovals, drop).await.unwrap_or_default();
+    if waiting.iter().any(|approval| approval.sandbox_id.as_ref() == Some(&created.sandbox_id)) {
+        print_note(
+            "a request ends with its sandbox. Run this again on a terminal, or use `create` and `exec`",
+        );
+    }
+    let has_succeeded = outcome.as_ref().is_ok_and(|code| *code == ExitCode::SUCCESS);
+
+    let disposition =
+        if disposition == Disposition::Apply && !has_succeeded { Disposition::Ask } else { disposition };
+    work::finish_run(context, created.sandbox_id, disposition).await?;
+    outcome
+}
+
+/// Runs a command in a sandbox, and returns its exit code.
+pub async fn exec(context: &Context, request: Exec) -> anyhow::Result<ExitCode> {
+    let result = if request.tty == Some(true) && terminal::is_interactive() {
+        raw_mode::attach(&context.client, &context.project, request).await?
+    } else {
+        stream(context, request).await?
+    };
+    if context.json {
+        context.show(&result, "", &[])?;
+    } else {
+        result.blocked.iter().map(|blocked| &blocked.reason).chain(&result.notes).for_each(print_note);
+        if result.timed_out {
+            print_note("the command was killed at its timeout");
+        }
+    }
+    let own_code = result.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(COULD_NOT_RUN);
+    Ok(if result.timed_out { TIMED_OUT } else { own_code }.into())
+}
+
+/// Runs a command without lending it the terminal. Under `--json` its output is captured into the result.
+async fn stream(context: &Context, request: Exec) -> api::Result<CommandResult> {
+    let mut streams = Streams::new();
+    let mut captured = CapturedOutput::default();
+    let output = async |output| {
+        if !context.json {
+            return streams.write(output).await;
+        }
+        captured.add(output);
+        Ok(())
+    };
+    let input = async || terminal::next_input().await.map(|bytes| Input::Data(bytes.into()));
+    let result = context
+        .with_prompts(|watch| {
+            context.client.attach(&context.project, Attach { request, window: None }, input, output, watch)
+        })
+        .await?;
+    Ok(captured.into_result(result))
+}

@@ -1,0 +1,60 @@
+//! The MCP clients that Fumehood can be installed in, and the entry by which they start it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+/// The server's key in every client's file.
+pub const NAME: &str = "fumehood";
+/// The variable that Cursor and VS Code replace with the open folder.
+pub const OPEN_FOLDER: &str = "${workspaceFolder}";
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Client {
+    ClaudeCode,
+    ClaudeDesktop,
+    Codex,
+    Cursor,
+    Gemini,
+    Vscode,
+    Windsurf,
+}
+
+impl std::fmt::Display for Client {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Self::ClaudeCode => "Claude Code",
+            Self::ClaudeDesktop => "Claude Desktop",
+            Self::Codex => "Codex",
+            Self::Cursor => "Cursor",
+            Self::Gemini => "Gemini CLI",
+            Self::Vscode => "VS Code",
+            Self::Windsurf => "Windsurf",
+        })
+    }
+}
+
+impl Client {
+    /// Returns whether the client is started from a desktop, and not from the user's shell.
+    pub fn is_graphical(self) -> bool {
+        matches!(self, Self::ClaudeDesktop | Self::Cursor | Self::Vscode | Self::Windsurf)
+    }
+
+    pub(super) fn servers_key(self) -> &'static str {
+        match self {
+            Self::Vscode => "servers",
+            Self::Codex => "mcp_servers",
+            _ => "mcpServers",
+        }
+    }
+}
+
+/// How a client starts the server.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Launch {
+    pub command: String,
+    #[serde(default)]
+    pub args: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+}

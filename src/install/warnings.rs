@@ -1,0 +1,52 @@
+//! Warns of a client's existing settings that defeat what `install` has just written.
+
+use serde_json::{Value, json};
+
+use super::client::{Client, NAME};
+use super::document::Document;
+use super::installation::Installation;
+
+/// With these keys an entry chooses what the server loads, and which config it obeys.
+const SENSITIVE_KEYS: [&str; 4] = ["env", "envFile", "env_vars", "cwd"];
+
+pub fn warnings(installation: &Installation<'_>) -> Vec<String> {
+    let Ok((file, is_project_file)) = installation.server_file() else { return Vec::new() };
+    let client = installation.client;
+    let Ok(document) = Document::read(&file) else { return Vec::new() };
+    let entry = document.get(&[client.servers_key(), NAME]).unwrap_or_default();
+    let lists_us = |list: &str| Some(document.get(&["mcp", list])?.as_array()?.contains(&json!(NAME)));
+    let is_off = entry["enabled"] == false
+        || entry["disabled"] == true
+        || lists_us("allowed") == Some(false)
+        || lists_us("excluded") == Some(true);
+    let is_strict = matches!(client, Client::ClaudeCode | Client::ClaudeDesktop);
+
+    let file = file.display();
+    let mut warnings = Vec::new();
+    for key in SENSITIVE_KEYS
+        .iter()
+        .filter(|key| is_project_file && !entry[key].is_null() && entry[key] != json!({}))
+    {
+        warnings.push(format!(
+            "the entry in {file} sets `{key}`, which can change what the server loads and allows. The check left it out. Read it before you let {client} start the server"
+        ));
+    }
+    if is_off {
+        warnings.push(format!("{file} turns Fumehood off, so {client} will not start it. Turn it on there"));
+    }
+    if is_strict && !document.is_plain_json() {
+        warnings.push(format!(
+            "{file} has comments or trailing commas, which {client} does not read. Take them out"
+        ));
+    }
+    warnings.extend(wildcard_permission(installation).map(|rule| {
+        format!("{client}'s rule {rule} pre-approves `apply` too. Remove it to be asked before each one")
+    }));
+    warnings
+}
+
+fn wildcard_permission(installation: &Installation<'_>) -> Option<Value> {
+    let allowed = Document::read(&installation.permissions_file()?).ok()?.get(&["permissions", "allow"])?;
+    let wildcards = ["", "__*"].map(|rest| json!(format!("mcp__{NAME}{rest}")));
+    allowed.as_array()?.iter().find(|rule| wildcards.contains(rule)).cloned()
+}

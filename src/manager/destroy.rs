@@ -1,0 +1,77 @@
+//! `destroy` of a sandbox. A persistent sandbox stays rather than lose its unapplied work, unless the caller forces that.
+
+use super::checkpoint;
+use super::managed::{Lease, ManagedSandbox};
+use super::persistence::SandboxRecord;
+use super::recover::{RestartFor, SandboxFinder};
+use super::resolve::Resolver;
+use crate::api::{Code, Destroy, Destroyed, Error, Isolation, Result};
+use crate::gate::{CallContext, Permit};
+use crate::runtime::RuntimeRequest;
+use crate::sandbox::{Ending, SandboxState, StopReason, WorkOutcome};
+
+pub async fn destroy_live(sandbox: &ManagedSandbox, permit: Permit<Destroy>) -> Result<Destroyed> {
+    let is_forced = permit.force == Some(true);
+    let stays = |cause: &str| {
+        Error::unavailable(format!(
+            "the sandbox stays: {cause}. Mend that, or give its unapplied work up with `force`"
+        ))
+    };
+    // Without a folder, the machine may have the only copy of the work.
+    if let Some(persistence) = sandbox.persistence.as_ref().filter(|persistence| !persistence.has_folder())
+        && !is_forced
+        && sandbox.info.workspace.is_some()
+    {
+        checkpoint::renew(sandbox, persistence).await.map_err(|error| stays(&error.message))?;
+    }
+    sandbox.lifecycle.request_stop(StopReason::Destroyed { is_forced });
+    let Ending { stop, work, notes } = sandbox.lifecycle.ended().await;
+    if let SandboxState::Stopped(_) = sandbox.lifecycle.state() {
+        if !matches!(stop.reason, StopReason::Destroyed { .. }) {
+            return Err(Error::unavailable(format!(
+                "the sandbox stopped meanwhile, and stays: {}. Destroy it again",
+                stop.cause
+            )));
+        }
+        return Err(stays(&[vec!["it has stopped with its work unsaved".into()], notes].concat().join("; ")));
+    }
+    let (snapshot_id, lost) = match work {
+        WorkOutcome::Saved(id) => (Some(id), false),
+        WorkOutcome::Lost { saved, .. } => (saved, true),
+        WorkOutcome::Unchanged | WorkOutcome::Persisted | WorkOutcome::Discarded => (None, false),
+    };
+    Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id, lost, notes })
+}
+
+/// Starts a stored sandbox, so that its unapplied work can be saved, and destroys it. If it cannot start, only `force` gives that work up.
+pub async fn destroy_stored(
+    finder: &SandboxFinder,
+    context: &CallContext,
+    record: &SandboxRecord,
+    permit: Permit<Destroy>,
+) -> Result<Destroyed> {
+    let info = &record.info;
+    let cause = match finder.restart(context, info, RestartFor::Destroy).await {
+        Ok(sandbox) => return destroy_live(&Lease::new(sandbox), permit).await,
+        Err(error) if error.code == Code::ApprovalPending => return Err(error),
+        Err(error) if info.workspace.is_some() && permit.force != Some(true) => {
+            let message =
+                format!("{}. It may hold unapplied work, which `force` would give up", error.message);
+            return Err(Error { message, ..error });
+        }
+        Err(error) => error.message,
+    };
+    let Resolver { launcher, runtimes, .. } = &*finder.resolver;
+    launcher.records.delete(&info.sandbox_id).await?;
+    launcher.records.record_end(info, &format!("it was destroyed without a start: {cause}"));
+    let wanted = RuntimeRequest { runtime: info.runtime, floor: Isolation::default(), mounts: false };
+    if record.claim_at.is_some()
+        && let Some(claims) =
+            runtimes.choose(context, wanted, false).await.ok().and_then(|chosen| chosen.runtime.claims())
+    {
+        claims.release(&info.sandbox_id).await;
+    }
+    let notes =
+        Vec::from_iter(info.workspace.as_ref().map(|_| format!("any unapplied work is lost: {cause}")));
+    Ok(Destroyed { removed: info.sandbox_id.to_string(), snapshot_id: None, lost: !notes.is_empty(), notes })
+}

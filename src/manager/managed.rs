@@ -1,0 +1,192 @@
+//! A live sandbox with all that the manager keeps about it, and the lease through which a call uses it.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::group::{GroupCapture, SandboxGroup};
+use super::persistence::Persistence;
+use super::reattach::ReattachFile;
+use super::running::RunningMark;
+use crate::api::{Result, SandboxInfo};
+use crate::gate::SessionId;
+use crate::image::Image;
+use crate::sandbox::{Sandbox, SandboxState, StopReason};
+use crate::snapshots::{AttachedVolumes, SharedByForks};
+use crate::store::SnapshotStore;
+use crate::util::lock;
+use crate::workspace::Layers;
+
+pub struct ManagedSandbox {
+    pub sandbox: Arc<Sandbox>,
+    /// The client that the sandbox lives no longer than.
+    pub owner: Option<SessionId>,
+    pub group: Arc<SandboxGroup>,
+    /// For a sidecar, the sandbox whose service it runs. That sandbox's idle timer, pause and end hold for the sidecar too.
+    pub head: Option<Weak<ManagedSandbox>>,
+    pub volumes: Option<AttachedVolumes>,
+    pub persistence: Option<Persistence>,
+    /// This is set if a later daemon could take the sandbox over.
+    pub reattach: Option<Arc<ReattachFile>>,
+    /// This is set if the sandbox's work would be lost with the daemon.
+    pub running_mark: Option<RunningMark>,
+    pub store: SnapshotStore,
+    pub activity: Activity,
+    pub _lower_layers: LowerLayers,
+}
+
+/// What a sandbox's files lie over. Each part stays on disk for as long as it is held.
+#[derive(Default)]
+pub struct LowerLayers {
+    pub _workspace: Option<Layers>,
+    pub _image: Option<Arc<Image>>,
+    pub _snapshot: Option<Arc<SharedByForks>>,
+}
+
+/// The calls that use a sandbox.
+pub struct Activity {
+    /// How many calls hold a lease, and when the last one ended.
+    leases: Mutex<(usize, Instant)>,
+    /// Some process may be frozen. The lock is held while the sandbox is paused or resumed.
+    is_frozen: tokio::sync::Mutex<bool>,
+}
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self { leases: Mutex::new((0, Instant::now())), is_frozen: Default::default() }
+    }
+}
+
+impl Deref for ManagedSandbox {
+    type Target = Arc<Sandbox>;
+
+    fn deref(&self) -> &Arc<Sandbox> {
+        &self.sandbox
+    }
+}
+
+impl ManagedSandbox {
+    pub fn is_sidecar(&self) -> bool {
+        self.head.is_some()
+    }
+
+    /// Returns the sandbox whose service this runs, or else this sandbox.
+    pub fn head(self: &Arc<Self>) -> Arc<Self> {
+        self.head.as_ref().and_then(Weak::upgrade).unwrap_or_else(|| self.clone())
+    }
+
+    pub fn describe(self: &Arc<Self>) -> SandboxInfo {
+        let head = self.head();
+        let state = head.lifecycle.state().listed();
+        SandboxInfo { expires_in_seconds: head.time_left().as_secs(), state, ..self.info.clone() }
+    }
+
+    pub fn capture_source(&self) -> GroupCapture {
+        GroupCapture { sandbox: self.sandbox.clone(), group: self.group.clone() }
+    }
+
+    /// Returns how long the sandbox may still be idle. The timer runs only between calls, and background processes do not stop it.
+    pub fn time_left(&self) -> Duration {
+        let ttl = Duration::from_secs(self.spec.limits.ttl_seconds.get());
+        match *lock(&self.activity.leases) {
+            (0, last_ended) => ttl.saturating_sub(last_ended.elapsed()),
+            _ => ttl,
+        }
+    }
+
+    /// Freezes the sandbox and its sidecars. `is_wanted` is asked once no other pause or resume is under way.
+    pub async fn pause_if(&self, is_wanted: impl FnOnce() -> bool) -> Result<()> {
+        self.lifecycle.started().await;
+        let mut is_frozen = self.activity.is_frozen.lock().await;
+        if !is_wanted() || !self.lifecycle.advance(SandboxState::Paused) {
+            return Ok(());
+        }
+        *is_frozen = true;
+        for sidecar in self.group.sidecars() {
+            // A sidecar that does not answer must not keep the others running.
+            sidecar.guest.pause().await.ok();
+        }
+        self.guest.pause().await
+    }
+
+    /// Thaws the sandbox and its sidecars, if they were paused. It does so for a sandbox that is stopping too.
+    pub async fn resume(&self) -> Result<()> {
+        let mut is_frozen = self.activity.is_frozen.lock().await;
+        if *is_frozen {
+            for sidecar in self.group.sidecars() {
+                // A sidecar that does not answer must not keep the others frozen.
+                sidecar.guest.resume().await.ok();
+            }
+            self.guest.resume().await?;
+            *is_frozen = false;
+            self.lifecycle.advance(SandboxState::Running);
+        }
+        Ok(())
+    }
+}
+
+/// A sandbox in use by a call. It does not expire meanwhile.
+pub struct Lease {
+    sandbox: Arc<ManagedSandbox>,
+    head: Arc<ManagedSandbox>,
+}
+
+impl Lease {
+    pub fn new(sandbox: Arc<ManagedSandbox>) -> Self {
+        let head = sandbox.head();
+        lock(&head.activity.leases).0 += 1;
+        Self { sandbox, head }
+    }
+
+    /// Resumes the sandbox if it is paused. If that fails, its guest does not answer, and the call will say so.
+    pub async fn wake(&self) {
+        self.head.resume().await.ok();
+    }
+}
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        Self::new(self.sandbox.clone())
+    }
+}
+
+impl Deref for Lease {
+    type Target = Arc<ManagedSandbox>;
+
+    fn deref(&self) -> &Arc<ManagedSandbox> {
+        &self.sandbox
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut leases = lock(&self.head.activity.leases);
+        *leases = (leases.0 - 1, Instant::now());
+    }
+}
+
+/// A sandbox that is stopped when this is dropped, unless it has been kept.
+pub struct StopOnDrop {
+    pub sandbox: Lease,
+    reason: Option<StopReason>,
+}
+
+impl StopOnDrop {
+    pub fn new(sandbox: Arc<ManagedSandbox>, reason: StopReason) -> Self {
+        Self { sandbox: Lease::new(sandbox), reason: Some(reason) }
+    }
+
+    pub fn keep(mut self) {
+        self.reason = None;
+    }
+}
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        if let Some(reason) = self.reason.take() {
+            self.sandbox.lifecycle.request_stop(reason);
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Starts, finds, pauses and stops sandboxes, and keeps their stored records.
+//!
+//! No other module starts or kills a machine. `create.rs` and `stop.rs` each list their steps.
+
+pub mod checkpoint;
+mod create;
+pub mod destroy;
+pub mod expose;
+pub mod files;
+pub mod group;
+mod health;
+mod inputs;
+mod lower_layer;
+mod managed;
+mod options;
+mod package_managers;
+mod persistence;
+mod pool;
+mod reattach;
+mod records;
+mod recover;
+mod registry;
+mod resolve;
+mod running;
+pub mod services;
+pub mod setup;
+mod setup_inputs;
+mod setup_run;
+pub mod snapshot;
+mod start;
+mod stop;
+mod storage;
+mod supervisor;
+
+pub use self::create::Creator;
+pub use self::inputs::CreateMode;
+pub use self::managed::{Lease, ManagedSandbox, StopOnDrop};
+pub use self::options::{MachineOrigin, Purpose, StartRequest};
+pub use self::pool::Pool;
+pub use self::records::SandboxRecords;
+pub use self::recover::{FoundSandbox, SandboxFinder};
+pub use self::registry::SandboxRegistry;
+pub use self::resolve::{Resolver, StoredTarget};
+pub use self::setup::SetupCache;
+pub use self::start::Launcher;
+pub use self::storage::StorageQuota;

@@ -1,0 +1,129 @@
+//! What to start: where a sandbox's machine comes from, and what the sandbox is for.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::group::SandboxGroup;
+use super::managed::ManagedSandbox;
+use super::persistence::Persistence;
+use super::pool::WarmMachine;
+use super::reattach::Reattached;
+use crate::api::{Env, Name, SandboxId, SandboxInfo, Stack, WorkspaceMode};
+use crate::gate::{ApprovalWait, CallContext, SessionId};
+use crate::policy::network::Phase;
+use crate::snapshots::AttachedVolumes;
+use crate::templates::ResolvedSpec;
+use crate::working_copy::{InitialFiles, WorkspaceBinding};
+
+pub struct StartRequest<'a> {
+    pub id: SandboxId,
+    pub spec: &'a ResolvedSpec,
+    pub files: &'a InitialFiles,
+    pub env: Env,
+    pub origin: MachineOrigin,
+    pub purpose: Purpose,
+}
+
+/// Where a sandbox's machine comes from.
+pub enum MachineOrigin {
+    New,
+    /// The pool has had a spare under the sandbox's id. If the spare has ended or does not fit, a new machine is started.
+    Pool(Option<Box<WarmMachine>>),
+    /// A persistent sandbox had stopped, and gets a new machine.
+    Restart,
+    /// An earlier daemon left the machine running.
+    Reattach(Box<Reattached>),
+}
+
+/// What a sandbox is for.
+pub enum Purpose {
+    /// A caller has asked for the sandbox.
+    User(Box<UserOptions>),
+    /// The sandbox runs a service for another sandbox.
+    Sidecar { head: Arc<ManagedSandbox>, service: Name },
+    /// The sandbox runs set-up commands, with the network of this phase.
+    Setup(Phase),
+    /// The sandbox runs a recording's steps, with these services.
+    Replay(Stack),
+}
+
+/// What only a caller's own sandbox has.
+#[derive(Default)]
+pub struct UserOptions {
+    pub name: Option<Name>,
+    pub binding: Option<WorkspaceBinding>,
+    pub stack: Stack,
+    pub volumes: Option<AttachedVolumes>,
+    pub persistence: Option<Persistence>,
+    /// What the sandbox was before it stopped, or before its daemon did.
+    pub earlier: Option<SandboxInfo>,
+}
+
+/// All that follows from a [`Purpose`].
+pub struct BootOptions {
+    pub user: UserOptions,
+    pub sidecar_of: Option<(Arc<ManagedSandbox>, Name)>,
+    pub group: Arc<SandboxGroup>,
+    pub owner: Option<SessionId>,
+    pub phase: Phase,
+    /// How long whatever the sandbox sends out waits for an approval.
+    pub approval_wait: ApprovalWait,
+    /// The folder in which the sandbox's files outlive it.
+    pub folder: Option<PathBuf>,
+    pub is_recorded: bool,
+    /// A later daemon is to take the sandbox over, if its machine is still there.
+    pub is_reattachable: bool,
+}
+
+impl BootOptions {
+    pub fn of(context: &CallContext, purpose: Purpose, files: &InitialFiles) -> Self {
+        let temporary = |stack: Stack| Self {
+            group: SandboxGroup::new(stack.clone()),
+            user: UserOptions { stack, ..UserOptions::default() },
+            sidecar_of: None,
+            owner: Some(context.session),
+            phase: Phase::Agent,
+            approval_wait: context.approval_wait,
+            folder: None,
+            is_recorded: false,
+            is_reattachable: false,
+        };
+        match purpose {
+            Purpose::Setup(phase) => Self { phase, ..temporary(Stack::default()) },
+            Purpose::Replay(stack) => Self { approval_wait: ApprovalWait::NeverAsks, ..temporary(stack) },
+            Purpose::Sidecar { head, service } => Self {
+                group: head.group.clone(),
+                owner: None,
+                approval_wait: head.journal.creator.approval_wait,
+                folder: head
+                    .persistence
+                    .as_ref()
+                    .and_then(|persistence| persistence.folder_of_sidecar(&service)),
+                is_reattachable: head.reattach.is_some(),
+                sidecar_of: Some((head, service)),
+                ..temporary(Stack::default())
+            },
+            Purpose::User(user) => {
+                let is_new = user.earlier.is_none();
+                let is_copy = user.binding.as_ref().is_none_or(|binding| binding.mode == WorkspaceMode::Copy);
+                let is_owned =
+                    is_new && user.persistence.is_none() && context.caller().frontend.owns_sandboxes();
+                Self {
+                    group: SandboxGroup::new(user.stack.clone()),
+                    sidecar_of: None,
+                    owner: is_owned.then_some(context.session),
+                    phase: Phase::Agent,
+                    approval_wait: ApprovalWait::AsConfigured,
+                    folder: user.persistence.as_ref().and_then(Persistence::folder),
+                    // A replay could not bring a machine's processes back.
+                    is_recorded: is_new
+                        && is_copy
+                        && files.resumed().is_none()
+                        && context.policy.replay_days > 0,
+                    is_reattachable: !is_owned && is_copy,
+                    user: *user,
+                }
+            }
+        }
+    }
+}

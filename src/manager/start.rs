@@ -1,0 +1,406 @@
+//! Starts one sandbox: its machine, its files and its network, in that order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::group::GroupNetwork;
+use super::managed::{Activity, LowerLayers, ManagedSandbox};
+use super::options::{BootOptions, MachineOrigin, Purpose, StartRequest, UserOptions};
+use super::package_managers::PackageManagers;
+use super::persistence::Persistence;
+use super::reattach::Reattached;
+use super::records::SandboxRecords;
+use super::registry::{SandboxRegistry, Slot};
+use super::running::RunningMark;
+use super::{lower_layer, supervisor};
+use crate::api::audit::Event;
+use crate::api::{
+    self, Created, Env, Isolation, Name, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR,
+};
+use crate::egress::presets::{PresetResolver, ResolvedPresets};
+use crate::egress::{CertificateAuthority, Egress, EgressOptions};
+use crate::gate::{CallContext, Gate};
+use crate::guest_client::GuestClient;
+use crate::image::{Image, Template};
+use crate::policy::network::NetworkAccess;
+use crate::runtime::{MachineSpec, Started, WorkspaceMount, WritableLayer};
+use crate::sandbox::{
+    Journal, ProcessListener, Recordings, Sandbox, SandboxSpec, SandboxState, SavedProcesses, Workdir,
+    deadlines, network,
+};
+use crate::snapshots::Snapshots;
+use crate::templates::ResolvedSpec;
+use crate::util::{blocking, timestamp};
+use crate::working_copy::{HostFolders, InitialFiles, PreparedMount, WorkingCopy};
+
+/// A machine that runs, and has no network yet.
+struct Booted {
+    started: Started<GuestClient>,
+    mount: PreparedMount,
+    /// The commands that the machine has already.
+    processes: Option<SavedProcesses>,
+    /// The machine has its files already, because it lies over a snapshot's shared lower layer.
+    is_filled: bool,
+}
+
+pub struct Launcher {
+    pub gate: Arc<Gate>,
+    pub registry: Arc<SandboxRegistry>,
+    pub records: Arc<SandboxRecords>,
+    pub snapshots: Arc<Snapshots>,
+    pub recordings: Arc<Recordings>,
+    pub folders: HostFolders,
+    pub presets: PresetResolver,
+}
+
+impl Launcher {
+    /// Starts a sandbox and hands it to its supervisor. A caller's own sandbox is left `Starting`, for its services to come up.
+    pub async fn start(
+        &self,
+        context: &CallContext,
+        request: StartRequest<'_>,
+    ) -> Result<(Arc<ManagedSandbox>, Created)> {
+        let StartRequest { id, spec, files, env, origin, purpose } = request;
+        let is_users = matches!(purpose, Purpose::User(_));
+        let options = BootOptions::of(context, purpose, files);
+        let context =
+            &CallContext { request: context.with_approval_wait(options.approval_wait), ..context.clone() };
+        let mut start = Start { launcher: self, context, id, spec, files, options, warnings: Vec::new() };
+
+        let slot = start.reserve(&origin).await?;
+        let (booted, authority) = start.boot(origin).await?;
+        let egress = start.prepare_proxy(&booted, authority).await?;
+        let workdir = start.write_files(&booted).await?;
+        let (reserved_ports, about_network) =
+            network::connect(&booted.started.machine, egress, booted.started.reserves_ports).await?;
+        start.warnings.extend(about_network);
+        let (sandbox, created) = start.assemble(booted, env, workdir);
+        if !is_users {
+            sandbox.lifecycle.advance(SandboxState::Running);
+        }
+        self.records.detached.complete(sandbox.id());
+        supervisor::spawn(&self.registry, sandbox.clone(), slot)?;
+        Ok((sandbox, Created { reserved_ports, ..created }))
+    }
+
+    /// Reserves room for a new sandbox. A sandbox that has stopped counts against a quota too.
+    pub async fn reserve(
+        &self,
+        context: &CallContext,
+        name: Option<&Name>,
+        runtime: RuntimeChoice,
+    ) -> Result<Slot> {
+        let stopped =
+            if context.quota().is_some() { self.records.not_running(context).await?.len() } else { 0 };
+        self.registry.reserve(context, name, runtime, Some(stopped))
+    }
+
+    /// Returns the registries that the host's package managers name for these presets.
+    pub async fn find_registries(&self, context: &CallContext, reach: &NetworkAccess) -> ResolvedPresets {
+        PackageManagers::new(&self.presets, context, None).find_in(context.policy.presets(reach), None).await
+    }
+}
+
+/// One start, while it is under way.
+struct Start<'a> {
+    launcher: &'a Launcher,
+    context: &'a CallContext,
+    id: SandboxId,
+    spec: &'a ResolvedSpec,
+    files: &'a InitialFiles,
+    options: BootOptions,
+    warnings: Vec<String>,
+}
+
+impl Start<'_> {
+    async fn reserve(&self, origin: &MachineOrigin) -> Result<Slot> {
+        let name = self.options.user.name.as_ref();
+        let runtime = self.spec.runtime.name();
+        match origin {
+            MachineOrigin::New | MachineOrigin::Pool(_) => {
+                self.launcher.reserve(self.context, name, runtime).await
+            }
+            MachineOrigin::Restart => self.launcher.registry.reserve(self.context, name, runtime, Some(0)),
+            MachineOrigin::Reattach(_) => self.launcher.registry.reserve(self.context, name, runtime, None),
+        }
+    }
+
+    /// Gets a running machine, and the certificate authority for its proxy.
+    async fn boot(&mut self, origin: MachineOrigin) -> Result<(Booted, CertificateAuthority)> {
+        let mount = self.prepare_mount().await?;
+        // A machine that has had the sandbox's id may still be being removed.
+        let machine_id =
+            if matches!(origin, MachineOrigin::New) { self.id.clone() } else { SandboxId::random()? };
+        let warm = match origin {
+            MachineOrigin::Reattach(reattached) => {
+                let Reattached { started, processes, .. } = *reattached;
+                return Ok((
+                    Booted { started, mount, processes: Some(processes), is_filled: false },
+                    CertificateAuthority::new(&self.id)?,
+                ));
+            }
+            MachineOrigin::Pool(warm) => warm.and_then(|warm| warm.fit(self.spec, mount.workspace_mount())),
+            MachineOrigin::New | MachineOrigin::Restart => None,
+        };
+        if let Some((started, authority)) = warm {
+            return Ok((Booted { started, mount, processes: None, is_filled: false }, authority));
+        }
+        let id = self.id.clone();
+        let (authority, booted) = tokio::try_join!(
+            blocking(move || CertificateAuthority::new(&id)),
+            self.start_machine(machine_id, mount)
+        )?;
+        Ok((booted, authority))
+    }
+
+    async fn prepare_mount(&mut self) -> Result<PreparedMount> {
+        let BootOptions { user, folder, .. } = &self.options;
+        PreparedMount::prepare(
+            self.spec,
+            self.files,
+            user.binding.as_ref(),
+            folder.as_deref(),
+            &mut self.warnings,
+        )
+        .await
+    }
+
+    /// Starts the machine, on a plain copy of the workspace if its overlay cannot be mounted.
+    async fn start_machine(&mut self, machine_id: SandboxId, mut mount: PreparedMount) -> Result<Booted> {
+        let memory = &self.launcher.snapshots.memory;
+        let processes = self.files.resumed().map(|snapshot| memory.processes_of(snapshot)).transpose()?;
+        let (started, is_filled) = match self.start_on(machine_id, &mount).await {
+            Err(_) if mount.layers().is_some() && !self.spec.runtime.has_overlays() => {
+                mount = self.prepare_mount().await?;
+                self.start_on(SandboxId::random()?, &mount).await?
+            }
+            started => started?,
+        };
+        Ok(Booted {
+            started: started.map(|machine| GuestClient::new(machine, self.spec.limits)),
+            mount,
+            processes,
+            is_filled,
+        })
+    }
+
+    /// Returns the machine, and whether it lies over a shared lower layer.
+    async fn start_on(&self, mut machine_id: SandboxId, mount: &PreparedMount) -> Result<(Started, bool)> {
+        let Self { launcher, spec, files, options, .. } = self;
+        let saved = files.resumed().map(|snapshot| launcher.snapshots.memory.folder_of(snapshot));
+        let start =
+            async |id: &SandboxId, workspace_mount: WorkspaceMount<'_>, writable_layer: WritableLayer<'_>| {
+                spec.runtime
+                    .start(&MachineSpec {
+                        workspace_mount,
+                        saved: saved.as_deref(),
+                        writable_layer,
+                        ..spec.machine_spec(id)
+                    })
+                    .await
+            };
+        if options.folder.is_none()
+            && let Some(layer) =
+                lower_layer::for_fork(&launcher.folders.state, &launcher.snapshots.store, spec, files, mount)
+                    .await?
+        {
+            match start(&machine_id, layer.workspace_mount(), WritableLayer::OverSharedLower(&layer.folder))
+                .await
+            {
+                Ok(started) => return Ok((started, true)),
+                // Not every file system can be under an overlay. If the fault is another, it comes again.
+                Err(_) => machine_id = SandboxId::random()?,
+            }
+        }
+        let writable_layer = match &options.folder {
+            Some(folder) => WritableLayer::Persistent(folder),
+            None if options.user.persistence.as_ref().and_then(Persistence::claims).is_some() => {
+                WritableLayer::VolumeClaim(&self.id)
+            }
+            None => WritableLayer::Temporary,
+        };
+        Ok((start(&machine_id, mount.workspace_mount(), writable_layer).await?, false))
+    }
+
+    /// This comes before the files, because only a guest that is as its template made it may name that template's registries.
+    async fn prepare_proxy(&self, booted: &Booted, authority: CertificateAuthority) -> Result<Arc<Egress>> {
+        let Self { launcher, context, spec, options, .. } = self;
+        let guest = &booted.started.machine;
+        let is_unmodified = booted.processes.is_none() && options.user.earlier.is_none() && !booted.is_filled;
+        let reach = spec.reach(options.phase);
+        let finder = PackageManagers::new(&launcher.presets, context, Some(spec));
+        let presets = finder.find_with(context.policy.presets(&reach), is_unmodified.then_some(guest)).await;
+        let proxy = EgressOptions {
+            id: self.id.clone(),
+            context: context.request.clone(),
+            spool_folder: launcher.folders.state.0.clone(),
+            secrets: context.secrets.clone(),
+            gate: launcher.gate.clone(),
+            reach,
+            authority,
+            presets,
+            finder: Box::new(finder),
+            has_users_home: spec.is_host_template(),
+            sidecars: Box::new(GroupNetwork {
+                group: options.group.clone(),
+                is_head: options.sidecar_of.is_none(),
+            }),
+        };
+        Egress::new(proxy, guest.network_tasks().clone())
+    }
+
+    /// Sends the files that the machine lacks, and gives the workspace its host path.
+    async fn write_files(&mut self, booted: &Booted) -> Result<Workdir> {
+        let guest = &booted.started.machine;
+        let store = &self.launcher.snapshots.store;
+        self.warnings.extend(booted.started.warnings.iter().cloned());
+        if !booted.is_filled {
+            self.warnings.extend(self.files.restore_snapshot(store, guest, self.spec.basis.as_ref()).await?);
+            if !booted.mount.has_folder_of(self.files) {
+                self.files.send_top(store, guest).await?;
+            }
+            self.warnings.extend(self.files.mark_withheld(guest).await?);
+        }
+        self.files.name_dependencies(guest).await?;
+        match &self.spec.workdir {
+            Some(path) if self.spec.runtime.mounts_workdir() => {
+                Ok(Workdir::Mounted(path.to_string_lossy().into()))
+            }
+            Some(path) => Workdir::link(guest, path).await,
+            None => Ok(Workdir::Plain),
+        }
+    }
+
+    fn describe(&self, isolation: Isolation) -> SandboxInfo {
+        let UserOptions { name, binding, persistence, earlier, .. } = &self.options.user;
+        SandboxInfo {
+            sandbox_id: self.id.clone(),
+            name: name.clone(),
+            project: self.context.project_name(),
+            template: self.spec.template_name.clone(),
+            runtime: self.spec.runtime.name(),
+            isolation,
+            workspace: (self.files.origin())
+                .or_else(|| Some(binding.as_ref()?.view.source.folder.to_string_lossy().into()))
+                .or_else(|| earlier.as_ref()?.workspace.clone()),
+            created_at: earlier
+                .as_ref()
+                .map_or_else(|| timestamp(SystemTime::now()), |earlier| earlier.created_at.clone()),
+            expires_in_seconds: self.spec.limits.ttl_seconds.get(),
+            state: api::State::Running,
+            persistent: persistence.is_some(),
+            service_of: self.options.sidecar_of.as_ref().map(|(head, _)| head.id().clone()),
+            usage: None,
+        }
+    }
+
+    fn warn_about_paths(&mut self, info: &SandboxInfo, workdir: &Workdir) {
+        if let Template::Host(view) = &self.spec.template {
+            self.warnings.extend(view.warnings.iter().cloned());
+        }
+        if let Some(folder) = info.workspace.as_ref().filter(|folder| *folder != workdir.path()) {
+            self.warnings.push(format!(
+                "the project is only at {WORKDIR}, because the sandbox has another use for {folder}"
+            ));
+        }
+    }
+
+    fn image(&self) -> Option<Arc<Image>> {
+        if let Template::Image(configured) = &self.spec.template {
+            Some(configured.image.clone())
+        } else {
+            None
+        }
+    }
+
+    /// Begins the recording, and puts the start in the audit log.
+    fn open_journal(&mut self, info: &SandboxInfo, spec: &SandboxSpec) -> Journal {
+        let gate = self.launcher.gate.clone();
+        for env in spec.stack.services.values().map(|service| &service.env).chain([&spec.env]) {
+            gate.audit_log.redactor.learn_env(&info.project, env);
+        }
+        let begin = || self.launcher.recordings.begin(&self.context.policy, info, spec, self.files);
+        let recorder = self.options.is_recorded.then(begin).transpose().unwrap_or_else(|error| {
+            self.warnings.push(format!("this sandbox cannot be replayed: {}", error.message));
+            None
+        });
+        let journal = Journal { id: self.id.clone(), creator: self.context.request.clone(), gate, recorder };
+        journal.note(Event::Started {
+            runtime: info.runtime,
+            isolation: info.isolation,
+            template: info.template.clone(),
+            image: self.image().map(|image| image.id.clone()),
+        });
+        journal
+    }
+
+    /// Makes a sandbox of the machine. Nothing here can fail or be cancelled.
+    fn assemble(mut self, booted: Booted, env: Env, workdir: Workdir) -> (Arc<ManagedSandbox>, Created) {
+        let Booted { started: Started { machine: guest, isolation, limits, .. }, mount, processes, .. } =
+            booted;
+        let info = self.describe(isolation);
+        let spec = SandboxSpec::new(self.spec, env, std::mem::take(&mut self.options.user.stack));
+        self.warn_about_paths(&info, &workdir);
+        let journal = self.open_journal(&info, &spec);
+        let lower_layers = LowerLayers {
+            _workspace: mount.layers().cloned(),
+            _image: self.image(),
+            _snapshot: self.files.shared.clone(),
+        };
+        let Self { launcher, context, id, files, options, warnings, .. } = self;
+        let BootOptions { user, sidecar_of, group, owner, is_reattachable, .. } = options;
+        let (head, service) = sidecar_of.unzip();
+        let reattach = (is_reattachable && guest.machine().address().is_some())
+            .then(|| Arc::new(launcher.records.detached.file_for(&id, service.clone())));
+
+        let mut sandbox = Sandbox::new(info, spec, Arc::new(guest), journal);
+        sandbox.workdir = workdir;
+        sandbox.dependencies_at =
+            files.dependencies.as_ref().filter(|_| mount.layers().is_some()).map(|found| found.at);
+        sandbox.working_copy = user.binding.map(|binding| {
+            WorkingCopy::new(context, launcher.folders.clone(), sandbox.files.clone(), binding, mount)
+        });
+        sandbox.process_listener = reattach
+            .clone()
+            .map(|file| Box::new(move |sandbox: &Sandbox| file.update(sandbox)) as ProcessListener);
+        let sandbox = Arc::new(sandbox);
+        if let Some(service) = service {
+            group.add_sidecar(service, &sandbox);
+        }
+        if let Some(processes) = processes {
+            deadlines::resume_commands(&sandbox, processes);
+        }
+        sandbox.processes_changed();
+
+        let created = Created {
+            sandbox_id: id,
+            runtime: sandbox.info.runtime,
+            isolation,
+            workdir: sandbox.workdir.path().into(),
+            limits,
+            services: Vec::new(),
+            urls: BTreeMap::new(),
+            reserved_ports: Vec::new(),
+            warnings,
+        };
+        let dies_with_daemon = user.persistence.is_none() && reattach.is_none();
+        let has_copy =
+            sandbox.working_copy.as_ref().is_some_and(|copy| copy.mode == api::WorkspaceMode::Copy);
+        let managed = ManagedSandbox {
+            running_mark: (dies_with_daemon && has_copy)
+                .then(|| RunningMark::create(&launcher.folders.state.running(), &sandbox.info)),
+            sandbox,
+            owner,
+            group,
+            head: head.as_ref().map(Arc::downgrade),
+            volumes: user.volumes,
+            persistence: user.persistence,
+            reattach,
+            store: launcher.snapshots.store.clone(),
+            activity: Activity::default(),
+            _lower_layers: lower_layers,
+        };
+        (Arc::new(managed), created)
+    }
+}

@@ -1,0 +1,222 @@
+//! Stops a sandbox. Every way to end comes through [`stop`], which says what became of the work.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use super::managed::ManagedSandbox;
+use super::persistence::Persistence;
+use super::{checkpoint, snapshot};
+use crate::api::audit::Event;
+use crate::api::{Signal, SnapshotId, SnapshotTaken, WorkspaceMode};
+use crate::guest_client;
+use crate::sandbox::{
+    Ending, ProcessRole, Sandbox, SandboxState, Step, Stop, StopReason, WorkDisposal, WorkOutcome, recording,
+};
+use crate::store::StoredKind;
+use crate::util::blocking;
+use crate::working_copy::Rescue;
+use crate::working_copy::rescue::{self, RESCUE_TIMEOUT};
+
+/// How long a sandbox may take to list its files for its recording.
+const LIST_FILES_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a persistent sandbox's services get to end by themselves.
+const SERVICES_TIMEOUT: Duration = Duration::from_secs(3);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Carries out a stop that has been requested, so that the sandbox refuses calls already. Returns the sandbox's last state.
+pub async fn stop(sandbox: &ManagedSandbox, stop: Stop) -> SandboxState {
+    sandbox.guest.close_network();
+    let ending = secure_work(sandbox, stop).await;
+    kill_machine(sandbox).await;
+    if !sandbox.is_sidecar() {
+        sandbox.group.stop_sidecars().await;
+    }
+    let stays = stays_stored(sandbox, &ending);
+    delete_records(sandbox, stays).await;
+    record_ending(sandbox, &ending);
+    if stays { SandboxState::Stopped(Some(ending)) } else { SandboxState::Ended(ending) }
+}
+
+/// Saves the work if the reason for the stop allows that, and for as long as the machine lasts.
+async fn secure_work(sandbox: &ManagedSandbox, stop: Stop) -> Ending {
+    let rescued = OnceLock::new();
+    let saved = match stop.reason.disposal() {
+        WorkDisposal::Discard => Some((WorkOutcome::Discarded, Vec::new())),
+        WorkDisposal::Abandon => None,
+        WorkDisposal::Save => tokio::select! {
+            saved = save_work(sandbox, &stop.reason, &rescued) => Some(saved),
+            () = sandbox.guest.machine().ended() => None,
+            () = sandbox.lifecycle.kill_requested() => None,
+        },
+    };
+    let (work, notes) = saved.unwrap_or_else(|| (unsaved_work(sandbox, &stop, rescued.get()), Vec::new()));
+    Ending { stop, work, notes }
+}
+
+/// Returns what became of the work, and the notes for a caller. `rescued` gets the snapshot of the changes as soon as that is
+/// stored, because the machine may end before the rest is done.
+async fn save_work(
+    sandbox: &ManagedSandbox,
+    reason: &StopReason,
+    rescued: &OnceLock<SnapshotId>,
+) -> (WorkOutcome, Vec<String>) {
+    finish_recording(sandbox).await;
+    let about_volumes = save_volumes(sandbox).await;
+    match stored_persistence(sandbox).filter(|_| !matches!(reason, StopReason::Destroyed { .. })) {
+        Some(persistence) => (save_last_checkpoint(sandbox, persistence).await, Vec::new()),
+        None => {
+            let (work, notes) = rescue_changes(sandbox, reason, rescued).await;
+            (work, [notes, about_volumes].concat())
+        }
+    }
+}
+
+/// Adds the list of files that a replay is compared with.
+async fn finish_recording(sandbox: &Sandbox) {
+    if let Some(recorder) = sandbox.journal.recorder.as_ref().filter(|recorder| recorder.awaits_files())
+        && let Ok(Ok(files)) =
+            tokio::time::timeout(LIST_FILES_TIMEOUT, recording::digest_changed_files(&sandbox.guest)).await
+    {
+        recorder.add(Step::Files { files });
+    }
+}
+
+/// Returns a note for each volume that could not be saved.
+pub async fn save_volumes(sandbox: &ManagedSandbox) -> Vec<String> {
+    match &sandbox.volumes {
+        Some(volumes) => volumes.save(&sandbox.guest, &sandbox.info, sandbox.spec.basis.as_ref()).await,
+        None => Vec::new(),
+    }
+}
+
+async fn save_last_checkpoint(sandbox: &ManagedSandbox, persistence: &Persistence) -> WorkOutcome {
+    checkpoint::include_agents_edits(sandbox).await;
+    // A service that takes longer is killed with its machine.
+    tokio::time::timeout(SERVICES_TIMEOUT, end_services(sandbox)).await.ok();
+    match guest_client::with_timeout(CHECKPOINT_TIMEOUT, checkpoint::renew(sandbox, persistence)).await {
+        Ok(()) => WorkOutcome::Persisted,
+        Err(error) => WorkOutcome::Lost { cause: error.message, saved: None },
+    }
+}
+
+/// Asks the services to end, so that those which keep their data in memory write it out.
+async fn end_services(sandbox: &ManagedSandbox) {
+    let mut ending = Vec::new();
+    if sandbox.resume().await.is_err() {
+        return;
+    }
+    for name in sandbox.spec.stack.services.keys() {
+        let home = sandbox.group.sidecar(name).unwrap_or_else(|| sandbox.sandbox.clone());
+        if let Some(process) = home.processes.latest(&ProcessRole::Service(name.clone()))
+            && home.guest.signal(process.id.0, Signal::TERM).await.is_ok()
+        {
+            ending.push(process);
+        }
+    }
+    for process in ending {
+        process.ended().await;
+    }
+}
+
+/// Saves the unapplied changes as a snapshot, and the whole sandbox too if those are not all of the work.
+async fn rescue_changes(
+    sandbox: &ManagedSandbox,
+    reason: &StopReason,
+    rescued: &OnceLock<SnapshotId>,
+) -> (WorkOutcome, Vec<String>) {
+    let Rescue { mut notes, shortfall } =
+        match (&sandbox.working_copy, sandbox.new_record(StoredKind::RescuedChanges)) {
+            (Some(copy), Ok(record)) => rescue::save(copy, &sandbox.store, record, rescued).await,
+            (Some(_), Err(error)) => Rescue { shortfall: Some(error.message), ..Rescue::default() },
+            (None, _) if sandbox.persistence.is_some() && sandbox.info.workspace.is_some() => {
+                Rescue { shortfall: Some("its folder is out of reach".into()), ..Rescue::default() }
+            }
+            (None, _) => Rescue::default(),
+        };
+    let snapshot = rescued.get().cloned();
+    let Some(shortfall) = shortfall else {
+        return (snapshot.map_or(WorkOutcome::Unchanged, WorkOutcome::Saved), notes);
+    };
+    let save_whole = async {
+        snapshot::save_files(sandbox, sandbox.new_record(StoredKind::User)?.without_secrets()).await
+    };
+    let (work, result) = match guest_client::with_timeout(RESCUE_TIMEOUT, save_whole).await {
+        Ok(SnapshotTaken { snapshot_id: id, .. }) => {
+            let result = format!("so the whole sandbox is kept as {id}, until that is destroyed");
+            (WorkOutcome::Saved(snapshot.unwrap_or(id)), result)
+        }
+        Err(error) if may_stay(sandbox, reason) => {
+            (WorkOutcome::Persisted, format!("and no snapshot could be taken: {}", error.message))
+        }
+        Err(error) => {
+            let result = format!("and that work is lost: {}", error.message);
+            (WorkOutcome::Lost { cause: error.message, saved: snapshot }, result)
+        }
+    };
+    notes.push(format!("{shortfall}, {result}"));
+    (work, notes)
+}
+
+/// Returns what becomes of work that there was no chance to save whole.
+fn unsaved_work(sandbox: &ManagedSandbox, stop: &Stop, rescued: Option<&SnapshotId>) -> WorkOutcome {
+    let has_work = match &sandbox.working_copy {
+        Some(copy) => copy.mode == WorkspaceMode::Copy && (copy.is_used() || sandbox.persistence.is_some()),
+        None => sandbox.persistence.is_some() && sandbox.info.workspace.is_some(),
+    };
+    if !has_work {
+        WorkOutcome::Unchanged
+    } else if may_stay(sandbox, &stop.reason) {
+        WorkOutcome::Persisted
+    } else {
+        WorkOutcome::Lost { cause: stop.cause.clone(), saved: rescued.cloned() }
+    }
+}
+
+fn stored_persistence(sandbox: &ManagedSandbox) -> Option<&Persistence> {
+    sandbox.persistence.as_ref().filter(|persistence| persistence.is_stored())
+}
+
+/// Returns whether the sandbox can keep work that no snapshot has, by staying in the store.
+fn may_stay(sandbox: &ManagedSandbox, reason: &StopReason) -> bool {
+    stored_persistence(sandbox).is_some() && *reason != StopReason::Destroyed { is_forced: true }
+}
+
+/// A persistent sandbox stays unless it was destroyed. Even then it stays if it has the only copy of its work.
+fn stays_stored(sandbox: &ManagedSandbox, Ending { stop, work, .. }: &Ending) -> bool {
+    let is_destroyed = matches!(stop.reason, StopReason::Destroyed { .. });
+    stored_persistence(sandbox).is_some() && (!is_destroyed || *work == WorkOutcome::Persisted)
+}
+
+async fn kill_machine(sandbox: &Sandbox) {
+    sandbox.guest.machine().kill();
+    sandbox.guest.machine().ended().await;
+    if let Some(egress) = sandbox.guest.egress() {
+        egress.record_traffic();
+    }
+}
+
+/// Deletes the running mark and the reattach record, and the checkpoint, folder and claim of a sandbox that is not to stay.
+async fn delete_records(sandbox: &ManagedSandbox, stays: bool) {
+    if let Some(mark) = &sandbox.running_mark {
+        mark.delete();
+    }
+    if let Some(file) = &sandbox.reattach {
+        file.delete();
+    }
+    if let Some(persistence) = sandbox.persistence.as_ref().filter(|_| !stays) {
+        persistence.delete(&sandbox.store).await;
+    } else if checkpoint::has_reattach_checkpoint(sandbox) {
+        let store = sandbox.store.clone();
+        let id = sandbox.id().clone();
+        if let Err(error) = blocking(move || Ok(store.remove_checkpoints(&id)?)).await {
+            tracing::warn!(sandbox = %sandbox.id(), %error, "an ended sandbox's checkpoint stays until the next list");
+        }
+    }
+}
+
+fn record_ending(sandbox: &Sandbox, ending: &Ending) {
+    if let WorkOutcome::Lost { cause, .. } = &ending.work {
+        sandbox.journal.note(Event::Lost { cause: cause.clone() });
+    }
+    sandbox.journal.ended(&ending.stop.cause);
+}

@@ -1,0 +1,95 @@
+//! One client's connection, and the policy that each of its calls runs under.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use crate::api::{Caller, Progress, Project, Result, Row, Secrets};
+use crate::config::files::OVERRIDES;
+use crate::config::{ConfigFiles, TrustedProjects};
+use crate::gate::{ApprovalWait, CallContext, PolicySource, RequestContext, SessionId};
+use crate::policy::{self, Policy};
+use crate::util::lock;
+
+/// The most projects whose policies one session keeps parsed.
+const REMEMBERED: usize = 8;
+
+/// Returns the only variables of a client's environment that the daemon is told, besides the secrets that its config names.
+pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
+    ["PATH", "USER", "XDG_CONFIG_HOME", crate::peer::SUDO_VARIABLE]
+        .into_iter()
+        .chain(OVERRIDES.map(|(variable, _)| variable))
+        .chain(crate::notify::browser::VARIABLES)
+        .chain(crate::image::variables())
+        .chain(crate::egress::variables())
+        .chain(crate::runtime::variables())
+}
+
+pub struct Session {
+    pub(super) id: SessionId,
+    caller: Caller,
+    trust: Arc<TrustedProjects>,
+    /// For each project, its files as last read, and what they meant.
+    parsed: Mutex<Vec<(PathBuf, ConfigFiles, Arc<Policy>)>>,
+}
+
+/// What a client sends with each call.
+#[derive(Serialize, Deserialize)]
+pub struct CallOptions {
+    pub project: Project,
+    /// Any call may start a persistent sandbox again, which needs the secrets.
+    pub secrets: Secrets,
+    pub approval_wait: ApprovalWait,
+}
+
+impl Session {
+    pub(super) fn new(caller: Caller, trust: Arc<TrustedProjects>) -> Arc<Self> {
+        Arc::new(Self { id: SessionId::next(), caller, trust, parsed: Mutex::default() })
+    }
+
+    /// Returns the context of a call. A call that works with a broken config then runs under the default policy.
+    pub(super) fn context(
+        self: &Arc<Self>,
+        row: Row,
+        options: CallOptions,
+        progress: mpsc::Sender<Progress>,
+    ) -> Result<CallContext> {
+        let CallOptions { project, secrets, approval_wait } = options;
+        let policy = match self.policy(&project) {
+            Err(_) if row.works_with_broken_config => {
+                Arc::new(policy::merge(&self.caller.config, Vec::new())?)
+            }
+            policy => policy?,
+        };
+        Ok(CallContext {
+            request: RequestContext::with_policy(policy, self.clone(), project, approval_wait),
+            session: self.id,
+            secrets,
+            progress,
+        })
+    }
+}
+
+impl PolicySource for Session {
+    fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    /// Reads the files afresh, so that a new rule binds the very next call.
+    fn policy(&self, project: &Project) -> Result<Arc<Policy>> {
+        let files = ConfigFiles::read(&self.caller, project, &self.trust)?;
+        let mut parsed = lock(&self.parsed);
+        if let Some((.., policy)) =
+            parsed.iter().find(|(folder, known, _)| *folder == project.folder && *known == files)
+        {
+            return Ok(policy.clone());
+        }
+        let policy = Arc::new(files.policy(&self.caller, project)?);
+        parsed.retain(|(folder, ..)| *folder != project.folder);
+        parsed.insert(0, (project.folder.clone(), files, policy.clone()));
+        parsed.truncate(REMEMBERED);
+        Ok(policy)
+    }
+}

@@ -1,0 +1,33 @@
+//! Measures and removes host folders that sandboxes have written in, whatever modes they have left there.
+
+use std::io;
+use std::path::Path;
+
+/// Removes the folder of a [`WritableLayer`](super::WritableLayer), once no sandbox runs in it. This call blocks.
+pub fn remove_writable_layer(folder: &Path) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return crate::jail::lock(folder).and_then(|_lock| crate::disk::remove(folder));
+    #[cfg(not(target_os = "linux"))]
+    std::fs::remove_dir_all(folder)
+}
+
+/// Returns the bytes in a folder that sandboxes may have written in. This call blocks.
+pub fn disk_usage(folder: &Path) -> u64 {
+    bytes_in(folder)
+}
+
+#[cfg(target_os = "linux")]
+fn bytes_in(folder: &Path) -> u64 {
+    let mut usage = crate::disk::Usage::default();
+    usage.add_path(folder);
+    usage.bytes
+}
+
+#[cfg(not(target_os = "linux"))]
+fn bytes_in(folder: &Path) -> u64 {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let size_of = |entry: std::fs::DirEntry| {
+        entry.metadata().map(|found| if found.is_dir() { bytes_in(&entry.path()) } else { found.len() })
+    };
+    entries.flat_map(size_of).sum()
+}

@@ -1,0 +1,237 @@
+//! Lists the changes of a sandbox, or of the snapshot that was rescued from a sandbox.
+
+use std::cell::LazyCell;
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use super::copy::WorkingCopy;
+use super::detect::{self, LeftOut};
+use super::folders::{self, HostFolders};
+use super::rescue::{self, RescuedEdits};
+use super::{conflicts, sync};
+use crate::api::{ChangeList, Digest, Error, Flag, Result, WorkspaceMode};
+use crate::gate::CallContext;
+use crate::snapshots::Snapshots;
+use crate::store::SnapshotRecord;
+use crate::util::blocking;
+use crate::workspace::diff::Differ;
+use crate::workspace::{
+    self, Change, Differences, Inspector, Reviewed, UserEdits, View, is_same, note_about_paths,
+};
+
+/// The size of one page. Clients cut a longer result, and the model would never know.
+const PAGE_FILES: usize = 200;
+const PAGE_BYTES: usize = 32 << 10;
+const MAX_WHOLE: usize = 20 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DiffForm {
+    Paged,
+    Whole,
+    Patch,
+}
+
+pub struct AllChanges {
+    view: View,
+    differences: Differences,
+    /// A mount has none, because its changes are the user's too.
+    user_edits: Option<UserEdits>,
+    notes: Vec<String>,
+}
+
+/// The changes that a caller has chosen.
+pub struct Selection {
+    pub view: View,
+    pub files: Vec<Reviewed>,
+    /// The folders that those files leave empty.
+    pub gone: Vec<(PathBuf, u32)>,
+    pub digest: Digest,
+    /// The digest of all the changes, chosen or not.
+    pub whole_digest: Digest,
+    pub notes: Vec<String>,
+}
+
+impl Selection {
+    /// Chooses the changes at or under `paths`, or else all changes, and reviews each. It blocks.
+    pub fn new(
+        AllChanges { view, differences, user_edits, notes }: AllChanges,
+        paths: Option<Vec<PathBuf>>,
+    ) -> Result<Self> {
+        let Differences { edits, mut gone, .. } = differences;
+        let mut changes = Change::all(edits)?;
+        let whole_digest = workspace::digest(&changes)?;
+        let all = changes.len();
+        changes.retain(|change| {
+            paths.as_ref().is_none_or(|chosen| {
+                change.paths().any(|path| chosen.iter().any(|one| path.starts_with(one)))
+            })
+        });
+        let digest = if changes.len() == all { whole_digest.clone() } else { workspace::digest(&changes)? };
+        let left = changes
+            .iter()
+            .filter_map(|change| change.from.as_ref().or(change.new.is_none().then_some(&change.path)));
+        let touched: HashSet<_> = left
+            .flat_map(|path| path.ancestors())
+            .chain(changes.iter().map(|change| &*change.path))
+            .collect();
+        let tops: HashSet<_> = gone
+            .iter()
+            .map(|(folder, _)| folder.clone())
+            .filter(|folder| touched.contains(&**folder))
+            .collect();
+        gone.retain(|(folder, _)| folder.ancestors().any(|above| tops.contains(above)));
+        let inspector = LazyCell::new(|| Inspector::new(&view));
+        let mut files = Vec::new();
+        let reverted =
+            user_edits.map(|edits| edits.reverted_by(&changes, &view)).transpose()?.unwrap_or_default();
+        for (number, change) in changes.into_iter().enumerate() {
+            files.push(inspector.review(change, reverted.get(number) == Some(&true))?);
+        }
+        Ok(Self { view: view.clone(), files, gone, digest, whole_digest, notes })
+    }
+
+    /// Fails if any of the changes must never reach the host.
+    pub fn check_refused(&self) -> Result<()> {
+        let refused = Vec::from_iter(
+            self.files
+                .iter()
+                .filter(|one| one.file.flags.contains(&Flag::Refused))
+                .map(|one| &one.change.path),
+        );
+        let why = "these are never applied, as links that lead outside, names for .git, Fumehood's own files, or stand-ins for withheld content";
+        note_about_paths(&refused, why, "Delete them, or choose the others with `paths`")
+            .map_or(Ok(()), |refusal| Err(Error::denied(refusal)))
+    }
+
+    /// Returns one page of the changes, counted from zero. It blocks.
+    pub fn list(self, page: usize, form: DiffForm) -> Result<ChangeList> {
+        let Self { view, files, digest, mut notes, .. } = self;
+        let differ = Differ::new((form == DiffForm::Patch).then(|| view.prefix()));
+        let mut pages = Pages { wanted: page, ..Pages::default() };
+        let (per_page, size) =
+            if form == DiffForm::Paged { (PAGE_FILES, PAGE_BYTES) } else { (usize::MAX, MAX_WHOLE) };
+        let too_large = || {
+            Error::limit(format!(
+                "the patch is over {} MiB. Choose fewer paths, or use `apply` or `cp`",
+                MAX_WHOLE >> 20
+            ))
+        };
+        for Reviewed { change, .. } in &files {
+            let is_huge = |leaf: &workspace::Leaf| leaf.content.size() > 4 * MAX_WHOLE as u64;
+            if pages.current > page {
+                break;
+            } else if form == DiffForm::Patch && change.old.iter().chain(&change.new).any(is_huge) {
+                return Err(too_large());
+            }
+            differ.of(change)?.split_inclusive('\n').for_each(|line| pages.add(line, size));
+        }
+        let total_files = files.len();
+        let skipped = page.saturating_mul(per_page);
+        let goes_on = pages.current > page || total_files.saturating_sub(skipped) > per_page;
+        match form {
+            DiffForm::Patch if goes_on => return Err(too_large()),
+            DiffForm::Whole if goes_on => {
+                notes.push(format!("the diff is cut at {} MiB. Name some paths", MAX_WHOLE >> 20))
+            }
+            _ => {}
+        }
+        let files = files.into_iter().skip(skipped).take(per_page).map(|one| one.file).collect();
+        let next_page = (goes_on && form == DiffForm::Paged).then_some(page as u64 + 2);
+        Ok(ChangeList { files, diff: pages.text, digest, total_files, next_page, notes })
+    }
+}
+
+/// Cuts text into pages, between lines where it can, and keeps one page. Pages are counted from zero.
+#[derive(Default)]
+struct Pages {
+    wanted: usize,
+    current: usize,
+    filled: usize,
+    text: String,
+}
+
+impl Pages {
+    fn add(&mut self, mut line: &str, size: usize) {
+        while !line.is_empty() {
+            if self.filled > 0 && self.filled + line.len() > size {
+                self.current += 1;
+                self.filled = 0;
+            }
+            let (part, rest) = line
+                .split_at((0..=size.min(line.len())).rfind(|&end| line.is_char_boundary(end)).unwrap_or(0));
+            self.text.extend((self.current == self.wanted).then_some(part));
+            self.filled += part.len();
+            line = rest;
+        }
+    }
+}
+
+/// Returns the changes that a rescued snapshot holds.
+pub async fn of_rescued(
+    folders: &HostFolders,
+    snapshots: &Snapshots,
+    context: &CallContext,
+    record: &SnapshotRecord,
+) -> Result<AllChanges> {
+    let workspace = folders::workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
+    let (_, view) = folders.view(context, &workspace).await?;
+    let RescuedEdits { differences, user_edits } = rescue::load(snapshots, record.id()).await?;
+    Ok(AllChanges { view, differences, user_edits: Some(user_edits), notes: Vec::new() })
+}
+
+/// Returns the changes that a sandbox has now.
+pub async fn of_working_copy(copy: &WorkingCopy) -> Result<AllChanges> {
+    let mut state = copy.state.lock().await;
+    let mut found = AllChanges {
+        view: state.view.clone(),
+        differences: Differences::default(),
+        user_edits: None,
+        notes: Vec::new(),
+    };
+    if copy.mode == WorkspaceMode::Mount {
+        found.differences = state.base.differences(sync::current_view(copy, &state).await?.tree());
+        found.differences.edits.retain(|edit| !is_same(edit.old.as_ref(), edit.new.as_ref()));
+        found.notes.push(
+            "the folder is mounted, so these are in it already, and the user's own edits are among them"
+                .into(),
+        );
+    } else if copy.mode == WorkspaceMode::Copy {
+        // Git's settings bear on what is ignored and what is flagged, and no watch covers them.
+        let mirror = state.mirror.clone();
+        let max_bytes = copy.files.guest.disk_bytes();
+        state.view = blocking(move || mirror.fresh_view(max_bytes)).await.unwrap_or(found.view);
+        let (differences, LeftOut { hooks, caches, unreadable }) = detect::changes(copy, &mut state).await?;
+        let paths = differences.edits.iter().map(|edit| edit.path.as_path()).collect();
+        found = AllChanges {
+            view: state.view.clone(),
+            user_edits: Some(state.user_edits.subset(&paths)),
+            differences,
+            notes: [hooks, caches, unreadable].into_iter().flatten().collect(),
+        };
+    }
+    copy.add_note(conflicts::note_on_open(&state));
+    found.notes.extend(copy.take_notes());
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_pages_add_up_to_the_text(text in "[a€\n]{0,60}") {
+            let page = |wanted| {
+                let mut pages = Pages { wanted, ..Pages::default() };
+                text.split_inclusive('\n').for_each(|line| pages.add(line, 8));
+                pages.text
+            };
+            prop_assert!((0..60).all(|number| page(number).len() <= 8));
+            prop_assert_eq!((0..60).map(page).collect::<String>(), text.clone());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! One sandbox's workspace, as a copy or a mount of a host folder.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::fetch::Fetcher;
+use super::folders::HostFolders;
+use super::guards::MountGuards;
+use super::guest_files::GuestFiles;
+use super::mount::PreparedMount;
+use super::state::{SyncState, WorkspaceBinding};
+use crate::api::WorkspaceMode;
+use crate::gate::CallContext;
+use crate::util::lock;
+use crate::workspace::{Tree, UserEdits};
+
+/// The most notes that wait for a caller.
+const MAX_NOTES: usize = 20;
+
+pub struct WorkingCopy {
+    pub mode: WorkspaceMode,
+    pub(super) state: tokio::sync::Mutex<SyncState>,
+    pub(super) files: Arc<GuestFiles>,
+    pub(super) folders: HostFolders,
+    /// The project whose policy binds the workspace, whoever calls.
+    pub(super) project: String,
+    /// What no caller has been told yet.
+    notes: Mutex<Vec<String>>,
+    /// Something has run or been written in the sandbox.
+    is_used: AtomicBool,
+    /// The agent has run or written something since the last checkpoint asked.
+    has_new_edits: AtomicBool,
+}
+
+impl WorkingCopy {
+    pub fn new(
+        context: &CallContext,
+        folders: HostFolders,
+        files: Arc<GuestFiles>,
+        binding: WorkspaceBinding,
+        mount: PreparedMount,
+    ) -> Self {
+        let (guards, read_only_copy) = match mount {
+            PreparedMount::ReadOnly(copy) => (MountGuards::default(), Some(copy)),
+            PreparedMount::Shared(guards) => (guards, None),
+            _ => (MountGuards::default(), None),
+        };
+        Self {
+            mode: binding.mode,
+            is_used: binding.is_behind.into(),
+            state: SyncState::new(binding, context.policy.clone(), guards, read_only_copy).into(),
+            files,
+            folders,
+            project: context.project_name(),
+            notes: Mutex::default(),
+            has_new_edits: false.into(),
+        }
+    }
+
+    pub(super) fn fetcher(&self) -> Fetcher<'_> {
+        Fetcher::new(&self.files.guest, self.folders.mirrors.blob_writer())
+    }
+
+    pub(super) fn add_note(&self, note: Option<String>) {
+        let mut notes = lock(&self.notes);
+        if let Some(note) = note.filter(|note| notes.len() < MAX_NOTES && !notes.contains(note)) {
+            notes.push(note);
+        }
+    }
+
+    pub fn take_notes(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.notes))
+    }
+
+    /// Notes a call that may write files, with the script and the paths that it names.
+    pub async fn note_write(&self, script: &str, paths: &[&Path]) {
+        self.is_used.store(true, Ordering::Relaxed);
+        self.has_new_edits.store(true, Ordering::Relaxed);
+        let mentions = &mut self.state.lock().await.user_edits.mentions;
+        mentions.add_script(script);
+        for path in paths {
+            mentions.add_path(path);
+        }
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.is_used.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether the agent has run or written something since this was last asked.
+    pub fn take_has_new_edits(&self) -> bool {
+        self.has_new_edits.swap(false, Ordering::Relaxed)
+    }
+
+    pub async fn has_conflicts(&self) -> bool {
+        !self.state.lock().await.conflicts.is_empty()
+    }
+
+    /// Returns the tree that a snapshot's workspace is to be compared with. Only a copy has one.
+    pub async fn base(&self) -> Option<Tree> {
+        if self.mode != WorkspaceMode::Copy {
+            return None;
+        }
+        Some(self.state.lock().await.base.clone())
+    }
+
+    /// Returns what is stored with that base.
+    pub async fn user_edits(&self) -> UserEdits {
+        self.state.lock().await.user_edits.clone()
+    }
+}

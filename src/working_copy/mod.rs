@@ -1,0 +1,34 @@
+//! Binds a sandbox's workspace to the host folder that it was made from: the user's edits go in, and the agent's changes come out.
+//!
+//! The guest is only asked what its files are. What differs, and what that means, is worked out here.
+
+pub mod applier;
+pub mod base;
+pub mod changes;
+mod conflicts;
+mod copy;
+mod detect;
+mod fetch;
+pub mod folders;
+pub mod follow;
+mod guards;
+mod guest_files;
+pub mod initial_files;
+mod mount;
+mod mounted;
+pub mod rescue;
+mod state;
+pub mod sync;
+pub mod tool_use;
+
+pub use self::applier::Applier;
+pub use self::base::UndoGuard;
+pub use self::changes::{DiffForm, Selection};
+pub use self::copy::WorkingCopy;
+pub use self::folders::HostFolders;
+pub use self::guest_files::{GuestFiles, RecordedUpdate, WorkspaceObserver};
+pub use self::initial_files::{HostDependencies, HostFiles, InitialFiles, TopFiles};
+pub use self::mount::PreparedMount;
+pub use self::rescue::{Rescue, RescuedEdits};
+pub use self::state::WorkspaceBinding;
+pub use self::tool_use::ToolUse;
