@@ -39,7 +39,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// `patience` is that of a call that must wait for the user.
+    /// `approval_wait` says how long a call waits for the user to decide.
     pub fn new(frontend: Frontend, approval_wait: ApprovalWait) -> Result<Self> {
         let (state, caller) = environment::state_and_caller(frontend)?;
         Ok(Self { state, caller, approval_wait, dialer: Mutex::new(None), secrets: Default::default() })

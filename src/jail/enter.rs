@@ -31,7 +31,7 @@ pub fn become_guest(
     mut shim: &UnixStream,
 ) -> Result<Infallible, SetupError> {
     join_cgroups(plan).step("join the cgroups")?;
-    shim.read_exact(&mut [0]).step("wait for the keeper")?;
+    shim.read_exact(&mut [0]).step("wait for the shim")?;
     network::set_up_loopback().step("set up the loopback network")?;
     let tun = plan.has_tun.then(network::open_tun).transpose().step("make a tun device")?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
@@ -42,7 +42,7 @@ pub fn become_guest(
     let user = if plan.account.uid == 0 { CommandUser::MaybeRoot } else { CommandUser::Unprivileged };
     let read_only_caches = root::build(&plan.root, user, sources)?;
     let report = wire::encode(&Outcome::Ok(read_only_caches.clone())).map_err(io::Error::other);
-    report.and_then(|frame| shim.write_all(&frame)).step("report to the keeper")?;
+    report.and_then(|frame| shim.write_all(&frame)).step("report to the shim")?;
     let mut start = plan.epoch.unwrap_or_else(disk::coarse_now);
     if plan.root.overlay.is_some() {
         start = plan.epoch.unwrap_or(disk::change_time(&fs::metadata("/").step("date the root")?));
@@ -54,7 +54,7 @@ pub fn become_guest(
     confine::set_limits(Some(plan.pids), plan.disk_bytes).step("set resource limits")?;
     plan.cores.as_deref().map_or(Ok(()), confine::pin_to_cores).step("pin the sandbox to its cores")?;
     // This must follow the change of user, which clears the signal.
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the keeper")?;
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the shim")?;
     // The exec takes away every capability that is not kept here.
     let kept = if plan.account.uid == 0 { capabilities::ROOT_SET } else { CapabilitySet::empty() };
     capabilities::limit_bounding_set(kept).step("drop privileges")?;

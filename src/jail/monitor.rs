@@ -62,7 +62,7 @@ fn start(plan: &Plan) -> Result<Init, SetupError> {
 
 /// Runs the monitor in the forked child. Returns only if a step fails.
 fn become_monitor(plan: &Plan) -> Result<Infallible, SetupError> {
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the keeper")?;
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).step("follow the shim")?;
     std::env::set_current_dir(&plan.home).step("enter the machine's folder")?;
     let mut command = Command::new(&plan.program);
     command.args(&plan.arguments).stdin(Stdio::null());

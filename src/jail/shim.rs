@@ -92,7 +92,7 @@ fn start(plan: &Plan) -> Result<(Init, Vec<PathBuf>), SetupError> {
     // If PID 1 has already failed, its own report follows.
     let _ = socket.write_all(&[0]);
     // From here on only the guest holds the control socket, so the daemon sees when the guest dies.
-    rustix::stdio::dup2_stdout(io::stderr()).step("close the door")?;
+    rustix::stdio::dup2_stdout(io::stderr()).step("give up the control socket")?;
     let mut read_only_caches = Vec::new();
     loop {
         match wire::decode::<Outcome>(&socket, wire::REPLY_LIMIT) {

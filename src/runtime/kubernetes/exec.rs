@@ -58,7 +58,7 @@ pub async fn dial(
         Ok(Err(_)) => carrying.await.ok().flatten(),
         _ => None,
     };
-    let cause = cause.unwrap_or("its door does not answer".into());
+    let cause = cause.unwrap_or("its guest does not answer".into());
     Err(Error::unavailable(format!("cannot exec in the pod {pod}: {cause}. Try again")))
 }
 
