@@ -223,7 +223,7 @@ impl World {
     /// Returns when the latest complete checkpoint was begun, rounded down to a second.
     pub fn latest_checkpoint(&self) -> SystemTime {
         let store = rusqlite::Connection::open(self.state.join("state.db")).unwrap();
-        let query = "SELECT max(created_at) FROM snapshots WHERE role = 'checkpoint' AND complete";
+        let query = "SELECT max(created_at) FROM snapshots WHERE kind = 'checkpoint' AND complete";
         humantime::parse_rfc3339(&store.query_row(query, [], |row| row.get::<_, String>(0)).unwrap()).unwrap()
     }
 
