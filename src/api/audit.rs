@@ -88,6 +88,10 @@ pub enum Event {
     Flagged {
         paths: Vec<String>,
     },
+    /// At this port, the user chose to open the sandbox's pages in a browser that cannot confine them.
+    Unconfined {
+        port: u16,
+    },
     /// A sandbox ended with changes that were not applied.
     Kept {
         snapshot: SnapshotId,

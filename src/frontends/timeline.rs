@@ -71,6 +71,9 @@ pub fn describe(event: &Event) -> Option<String> {
         Event::Applied { undo_id, folder, files, .. } => {
             format!("  {undo_id} WRITES {files} files in {}", quoted(folder))
         }
+        Event::Unconfined { port } => {
+            format!("  port {port} was opened in a browser that cannot confine its pages")
+        }
         Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", quoted_list(paths)),
         Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
         Event::Lost { cause } => format!("  any unapplied files were LOST: {}", quoted(cause)),

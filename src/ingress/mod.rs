@@ -4,6 +4,7 @@
 //! isolation. So the page is kept to the hosts that the sandbox could reach itself, and is not handed the cookies
 //! of the user's other local programs.
 
+mod browser;
 mod page;
 
 use std::collections::VecDeque;
@@ -38,6 +39,9 @@ pub trait Backend: Send + Sync + 'static {
     async fn dial(&self) -> Result<Channel>;
 
     fn reach(&self) -> PageReach;
+
+    /// Notes that the user has chosen to open the sandbox's pages in a browser that cannot confine them.
+    fn allow_unconfined_pages(&self);
 }
 
 struct ReverseProxy<S> {
@@ -114,8 +118,17 @@ impl<S: Backend> ReverseProxy<S> {
         if client == Client::OnWindows && !reach.is_named_by(request.headers()) {
             return refusal_of_other_user();
         }
+        if let Err(error) = reach.check_request(request.headers()) {
+            return relay::refusal(&error);
+        }
+        if !reach.is_unconfined_allowed && browser::would_run_unconfined(request.headers()) {
+            if !browser::is_consent(&request) {
+                return browser::question();
+            }
+            self.backend.allow_unconfined_pages();
+            return browser::on_to_page(&request);
+        }
         let checked = async {
-            reach.check_request(request.headers())?;
             let authority = request.headers()[header::HOST].to_str().unwrap_or_default().to_owned();
             let response = self.forward(request).await?;
             if response.status().is_redirection() {

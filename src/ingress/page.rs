@@ -24,6 +24,8 @@ pub struct PageReach {
     pub own_host: String,
     /// The sandbox's exposed ports on the host's loopback.
     pub own_ports: Vec<u16>,
+    /// The user has chosen to open the pages in a browser that cannot keep them to this reach.
+    pub is_unconfined_allowed: bool,
 }
 
 fn loopback_port(authority: &str) -> Option<Option<u16>> {
@@ -141,7 +143,12 @@ mod tests {
 
     fn reach() -> PageReach {
         let hosts = vec![serde_json::from_str(r#""*.example.com""#).unwrap()];
-        PageReach { hosts, own_host: "4f1c09.localhost".into(), own_ports: vec![4000, 4001] }
+        PageReach {
+            hosts,
+            own_host: "4f1c09.localhost".into(),
+            own_ports: vec![4000, 4001],
+            ..PageReach::default()
+        }
     }
 
     fn with(name: HeaderName, value: &'static str) -> HeaderMap {

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 
 use super::checkpoint;
 use super::managed::{Lease, ManagedSandbox};
+use crate::api::audit::Event;
 use crate::api::{Error, Expose, Exposed, Result, WorkspaceMode};
 use crate::gate::{CallContext, Permit};
 use crate::ingress::{Backend, PageReach};
@@ -75,5 +76,12 @@ impl Backend for Server {
 
     fn reach(&self) -> PageReach {
         self.sandbox.upgrade().map(|sandbox| sandbox.ports.page_reach(&sandbox.guest)).unwrap_or_default()
+    }
+
+    fn allow_unconfined_pages(&self) {
+        if let Some(sandbox) = self.sandbox.upgrade() {
+            sandbox.journal.note(Event::Unconfined { port: self.port });
+            sandbox.ports.allow_unconfined_pages();
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The ports of a sandbox that are exposed on the host's loopback, and connections to its servers.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::sync::Semaphore;
@@ -20,6 +21,7 @@ pub struct ExposedPorts {
     ports: Mutex<Vec<(u16, u16)>>,
     host_name: OnceLock<String>,
     connections: Arc<Semaphore>,
+    is_unconfined_allowed: AtomicBool,
 }
 
 /// A port that is exposed.
@@ -35,6 +37,7 @@ impl Default for ExposedPorts {
             ports: Mutex::default(),
             host_name: OnceLock::new(),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            is_unconfined_allowed: false.into(),
         }
     }
 }
@@ -78,7 +81,12 @@ impl ExposedPorts {
             hosts: hosts.unwrap_or_default(),
             own_host: self.host_name.get().cloned().unwrap_or_default(),
             own_ports: lock(&self.ports).iter().map(|(_, on_host)| *on_host).collect(),
+            is_unconfined_allowed: self.is_unconfined_allowed.load(Ordering::Relaxed),
         }
+    }
+
+    pub fn allow_unconfined_pages(&self) {
+        self.is_unconfined_allowed.store(true, Ordering::Relaxed);
     }
 
     /// Connects to a server in the sandbox.

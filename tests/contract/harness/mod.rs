@@ -104,6 +104,7 @@ pub enum Need {
     /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
     FullRoot,
     Chromium,
+    Firefox,
     /// Debian's `libfaketime`.
     FakeTime,
     /// `setfacl` and `setfattr`.
@@ -229,6 +230,7 @@ impl Target {
             (Need::Registry, Registry::is_installed()),
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
+            (Need::Firefox, is_installed(&["firefox-esr"])),
             (Need::FakeTime, fake_time().exists()),
             (Need::Acl, is_installed(&["setfacl", "setfattr"])),
             (Need::Systemd, is_installed(&["systemd-analyze"])),

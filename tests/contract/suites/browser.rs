@@ -85,7 +85,50 @@ fn a_page_cannot_navigate_to_a_host_that_the_sandbox_may_not_reach(world: &World
     assert_eq!(outside.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }
 
+/// Firefox's own calls go to a proxy that is not there.
+const FIREFOX_SETTINGS: &str = r#"
+user_pref("network.proxy.type", 1);
+user_pref("network.proxy.socks", "127.0.0.1");
+user_pref("network.proxy.socks_port", 1);
+user_pref("network.proxy.socks_remote_dns", true);
+user_pref("network.proxy.failover_direct", false);
+user_pref("network.proxy.allow_bypass", false);
+user_pref("network.dns.disabled", true);
+"#;
+
+fn firefox_runs_a_page_only_once_the_user_has_agreed(world: &World) {
+    world.write("index.html", "<img src='/ran'>");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let server = sandbox
+        .call("exec", json!({"command": "python3 -m http.server -b 127.0.0.1 8000", "background": true}));
+    let read = || sandbox.call("process", json!({"action": "read", "process_id": server["process_id"]}));
+    eventually("it listens", || read()["listening"] == json!([8000]));
+    let url = sandbox.call("expose", json!({"port": 8000}))["url"].take();
+    let url = text(&url);
+    world.sh(&format!("mkdir ~/profile && cat >~/profile/user.js <<'END'{FIREFOX_SETTINGS}END"));
+    // The screenshot is taken once the page has loaded.
+    let open = || {
+        world.sh(&format!(
+            "timeout 90 firefox-esr --headless --profile ~/profile --screenshot ~/page.png {url} 2>&1"
+        ));
+        text(&read()["stderr"]).to_owned()
+    };
+    assert_eq!(open(), "");
+
+    let press = |origin: &str| {
+        let browser = "-A Mozilla/5.0 -H 'Sec-Fetch-Mode: navigate'";
+        world.sh(&format!("curl -si {browser} -H 'Origin: {origin}' -d '' '{url}//a?b'"))
+    };
+    assert_mentions!(press("http://other.test"), "403");
+    assert_eq!(world.events("unconfined").len(), 0);
+    assert_mentions!(press(url), "303", &format!("{url}//a?b"));
+    assert_eq!(world.events("unconfined").len(), 1);
+    assert_mentions!(open(), "GET /ran ");
+}
+
 cases! {
+    firefox_runs_a_page_only_once_the_user_has_agreed [Python, Firefox],
     a_page_cannot_navigate_to_a_host_that_the_sandbox_may_not_reach [Python, Chromium],
     vite_serves_a_live_page_through_expose [NodeClients, Chromium],
 }
