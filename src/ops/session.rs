@@ -18,7 +18,7 @@ const REMEMBERED: usize = 8;
 
 /// Returns the only variables of a client's environment that the daemon is told, besides the secrets that its config names.
 pub fn wanted_variables() -> impl Iterator<Item = &'static str> {
-    ["PATH", "USER", "XDG_CONFIG_HOME", crate::peer::SUDO_VARIABLE]
+    ["PATH", "USER", "XDG_CONFIG_HOME", "SSH_AUTH_SOCK", "GNUPGHOME", crate::peer::SUDO_VARIABLE]
         .into_iter()
         .chain(OVERRIDES.map(|(variable, _)| variable))
         .chain(crate::notify::browser::VARIABLES)

@@ -105,6 +105,10 @@ pub enum Need {
     FullRoot,
     Chromium,
     Firefox,
+    /// `git-lfs`, `git-crypt`, `gpg` and `ssh-keygen`, on the host.
+    GitTools,
+    /// OpenSSH's server and client, on the host.
+    Sshd,
     /// Debian's `libfaketime`.
     FakeTime,
     /// `setfacl` and `setfattr`.
@@ -231,6 +235,8 @@ impl Target {
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
             (Need::Firefox, is_installed(&["firefox-esr"])),
+            (Need::GitTools, is_installed(&["git-lfs", "git-crypt", "gpg", "ssh-keygen"])),
+            (Need::Sshd, is_installed(&["../sbin/sshd", "ssh", "ssh-keygen"])),
             (Need::FakeTime, fake_time().exists()),
             (Need::Acl, is_installed(&["setfacl", "setfattr"])),
             (Need::Systemd, is_installed(&["systemd-analyze"])),
