@@ -43,6 +43,7 @@ impl Sanitizer<'_> {
             | Event::ApprovalExpired { .. }
             | Event::Trusted { .. }
             | Event::Recovered { .. }
+            | Event::Unconfined { .. }
             | Event::Unanchored => {}
         }
     }
