@@ -83,6 +83,9 @@ pub enum Event {
         /// The diff's headers, and the range of each hunk. Older records have the files' lines too.
         diff: String,
         is_diff_cut: bool,
+        /// The ids that the newest 200 commits of an apply to a branch have in the sandbox.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        commits: Vec<String>,
     },
     /// In a mounted folder, these flagged paths are new or changed.
     Flagged {

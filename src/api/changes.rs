@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::macros::display_as_serialized;
 use super::{Branch, Digest, GuestPath, Reference, UndoId, Whole};
 
-/// Show how /workspace differs from the user's folder: each file, and a unified diff. Ignored files and
-/// .git are left out. A file with `flags` needs the user's approval at `apply`.
+/// Show how /workspace differs from the user's folder: each file, a unified diff, and your new commits.
+/// Ignored files are left out. A file with `flags` needs the user's approval at `apply`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Changes {
@@ -23,11 +23,14 @@ pub struct Changes {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ChangeList {
     pub files: Vec<ChangedFile>,
+    /// Those that the user lacks, oldest first.
+    #[serde(default)]
+    pub commits: Vec<CommitSummary>,
     pub diff: String,
     /// Of the changes on all pages. Give it to `apply`.
     pub digest: Digest,
     pub total_files: usize,
-    /// Present while `files` or `diff` goes on.
+    /// Present while `files`, `commits` or `diff` goes on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_page: Option<u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -45,6 +48,17 @@ pub struct ChangedFile {
     pub flags: Vec<Flag>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CommitSummary {
+    pub id: String,
+    pub subject: String,
+    pub author: String,
+    pub flags: Vec<Flag>,
+    /// Its first 10 flagged paths.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flagged: Vec<String>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
@@ -54,7 +68,7 @@ pub enum Status {
     Renamed,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     Refused,
@@ -72,11 +86,21 @@ pub enum Flag {
 
 display_as_serialized!(Status, Flag);
 
+/// Formats flags as ` [runs_on_host, executable]`. Returns an empty string if there are none.
+fn labels(flags: &[Flag]) -> String {
+    let names = Vec::from_iter(flags.iter().map(Flag::to_string));
+    if names.is_empty() { String::new() } else { format!(" [{}]", names.join(", ")) }
+}
+
 impl ChangedFile {
-    /// Formats the file's flags as ` [runs_on_host, executable]`. Returns an empty string if there are none.
     pub fn labels(&self) -> String {
-        let names = Vec::from_iter(self.flags.iter().map(Flag::to_string));
-        if names.is_empty() { String::new() } else { format!(" [{}]", names.join(", ")) }
+        labels(&self.flags)
+    }
+}
+
+impl CommitSummary {
+    pub fn labels(&self) -> String {
+        labels(&self.flags)
     }
 }
 
@@ -90,7 +114,7 @@ pub struct Apply {
     pub paths: Option<Vec<GuestPath>>,
     /// From `changes`: apply exactly what it showed, or nothing.
     pub digest: Option<Digest>,
-    /// Commit to this new branch instead, leaving the user's files alone.
+    /// Put your commits and uncommitted work on this branch instead, leaving the user's files alone.
     pub branch: Option<Branch>,
 }
 
@@ -98,11 +122,13 @@ pub struct Apply {
 pub struct Applied {
     /// The first 200 paths.
     pub applied: Vec<String>,
+    #[serde(default)]
+    pub total_files: usize,
     pub conflicts: Vec<Conflict>,
     /// For `fumehood undo`. Absent if nothing was written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undo_id: Option<UndoId>,
-    /// On the new branch.
+    /// The branch's new tip.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::macros::display_as_serialized;
-use super::{Allowance, ChangedFile, Destination, Digest, Place, quoted};
+use super::{Allowance, ChangedFile, CommitSummary, Destination, Digest, Place, quoted};
 
 /// A long list shows this many items, and a count of the rest.
 const MAX_LISTED: usize = 40;
@@ -65,6 +65,8 @@ pub enum Effect {
         total_files: usize,
         /// The changed files, flagged ones first, each with the lines that matter for the review.
         files: Vec<(ChangedFile, Vec<String>)>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        branch_move: Option<BranchMove>,
     },
     /// A tool call that a rule holds for approval.
     Call {
@@ -74,6 +76,17 @@ pub enum Effect {
         /// The call's other arguments.
         details: Vec<String>,
     },
+}
+
+/// What an apply does to its branch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BranchMove {
+    /// The branch's tip, or `None` if the branch is new.
+    pub from: Option<String>,
+    pub total_commits: usize,
+    /// The newest of the sandbox's commits that the branch gets.
+    pub commits: Vec<CommitSummary>,
+    pub loss: Option<Loss>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -266,18 +279,19 @@ impl Effect {
                     "it can change and delete your files directly, and read all that git ignores".into();
                 [vec![general], each("it reveals", reveals)].concat()
             }
-            Self::Apply { files, total_files, .. } => {
+            Self::Apply { files, branch_move, total_files, .. } => {
                 let line = |(file, lines): &(ChangedFile, Vec<String>)| {
                     let lines: String =
                         lines.iter().map(|line| format!("\n      {}", quoted(line))).collect();
                     format!("{} {}{}{lines}", file.status, quoted(&file.path), file.labels())
                 };
-                let rest = total_files.saturating_sub(MAX_LISTED.min(files.len()));
+                let rest = files.len().max(*total_files).saturating_sub(MAX_LISTED.min(files.len()));
                 let flagged =
                     files.iter().skip(MAX_LISTED).filter(|(file, _)| !file.flags.is_empty()).count();
                 let rest = (rest > 0)
                     .then(|| format!("and {rest} more ({flagged} flagged), which `fumehood changes` shows"));
-                files.iter().take(MAX_LISTED).map(line).chain(rest).collect()
+                let commits = branch_move.iter().flat_map(BranchMove::lines);
+                commits.chain(files.iter().take(MAX_LISTED).map(line)).chain(rest).collect()
             }
             Self::Call { details, .. } => each("with", details),
             Self::Image { .. } => Vec::new(),
@@ -314,12 +328,17 @@ impl fmt::Display for Effect {
             Self::Host { host } => format!("reach {}", quoted(&host.to_string())),
             Self::Folder { folder, .. } => format!("copy the folder {} into a sandbox", quoted(folder)),
             Self::Mount { folder, .. } => format!("work directly in the folder {}", quoted(folder)),
-            Self::Apply { folder, branch, total_files, files, .. } => {
+            Self::Apply { folder, branch, total_files, files, branch_move, .. } => {
                 let what = match &files[..] {
-                    [(file, _)] if *total_files == 1 => format!("a change to {}", quoted(&file.path)),
+                    [(file, _), ..] if *total_files == 1 => format!("a change to {}", quoted(&file.path)),
                     _ => format!("changes to {total_files} files"),
                 };
-                let branch = branch.as_ref().map(|name| format!(", on the new branch {}", quoted(name)));
+                let how = match branch_move {
+                    Some(BranchMove { loss: Some(_), .. }) => "rewriting the branch",
+                    Some(BranchMove { from: Some(_), .. }) => "on the branch",
+                    _ => "on the new branch",
+                };
+                let branch = branch.as_ref().map(|name| format!(", {how} {}", quoted(name)));
                 format!("apply {what} in {}{}", quoted(folder), branch.unwrap_or_default())
             }
             Self::Image { image } => format!("fetch and run the image {}", quoted(image)),
@@ -383,6 +402,25 @@ impl fmt::Display for RefUpdate {
                 }
             }
         }
+    }
+}
+
+impl BranchMove {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        if let Some(Loss::Commits { count, newest }) = &self.loss {
+            lines.extend(newest.iter().map(|commit| format!("removes the commit {}", quoted(commit))));
+            lines.extend(
+                (*count > newest.len()).then(|| format!("and removes {} more", count - newest.len())),
+            );
+        }
+        lines.extend(self.commits.iter().map(|commit| {
+            let summary = format!("{:.12} {} ({})", commit.id, commit.subject, commit.author);
+            format!("adds the commit {}{}", quoted(&summary), commit.labels())
+        }));
+        let rest = self.total_commits.saturating_sub(self.commits.len());
+        lines.extend((rest > 0).then(|| format!("and adds {rest} more, which `fumehood changes` shows")));
+        lines
     }
 }
 

@@ -7,7 +7,7 @@ use super::trust::TrustedProjects;
 use crate::api::{
     self, Caller, Digest, Error, Project, ProjectFile, Result, Scope, Secret, Secrets, Standing,
 };
-use crate::gate::CallContext;
+use crate::gate::{CallContext, ProjectFileKeeper};
 use crate::policy::{self, Layer, PROJECT_FILE, Policy};
 use crate::store::read_settings;
 
@@ -25,23 +25,20 @@ pub struct ConfigFiles {
 }
 
 impl ConfigFiles {
-    pub fn read(caller: &Caller, project: &Project, trust: &TrustedProjects) -> Result<Self> {
-        let own = project_file(caller, project);
-        let has_folder = !project.is_remote() && project.folder.is_dir();
-        // An error would quote whatever file of the user's the link led to.
-        if has_folder && own.is_symlink() {
-            return Err(Error::invalid(format!(
-                "{} is a link. The user must put the file itself there",
-                own.display()
-            )));
-        }
+    pub fn read(
+        caller: &Caller,
+        project: &Project,
+        trust: &TrustedProjects,
+        keeper: Option<&ProjectFileKeeper>,
+    ) -> Result<Self> {
+        let content = read_project_file(caller, project);
+        let content = keeper.map_or(content.clone(), |keeper| keeper.choose(content))?;
         let managed = read_optional(&caller.managed)?;
         let user = if caller.config_required {
             Some(read_required(&caller.config)?)
         } else {
             read_optional(&caller.config)?
         };
-        let content = if has_folder { read_optional(&own)? } else { None };
         let is_trusted =
             content.as_ref().is_some_and(|content| trust.is_trusted(&project.folder, &Digest::of(content)));
         Ok(Self { managed, user, project: content, is_trusted })
@@ -72,6 +69,20 @@ impl ConfigFiles {
         layers.extend(own.map(|layer| layer.trusted(self.is_trusted)));
         Ok(policy::merge(&caller.config, layers)?.for_project(project))
     }
+}
+
+fn read_project_file(caller: &Caller, project: &Project) -> Result<Option<Vec<u8>>> {
+    let own = project_file(caller, project);
+    if project.is_remote() || !project.folder.is_dir() {
+        return Ok(None);
+    } else if own.is_symlink() {
+        // An error would quote whatever file of the user's the link led to.
+        return Err(Error::invalid(format!(
+            "{} is a link. The user must put the file itself there",
+            own.display()
+        )));
+    }
+    read_optional(&own)
 }
 
 /// Returns the nearest file in the project's repository, so that working in a subfolder sheds no rule.

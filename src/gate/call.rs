@@ -61,7 +61,8 @@ impl CallContext {
         }
         let project = Arc::new(Project { folder: folder.into(), other_roots: Vec::new() });
         Ok(Self {
-            request: RequestContext { project, ..self.request.clone() }.with_current_policy()?,
+            request: RequestContext { project, project_file: None, ..self.request.clone() }
+                .with_current_policy()?,
             ..self.clone()
         })
     }

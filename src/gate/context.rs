@@ -1,10 +1,11 @@
 //! Who makes a request, under which policy, and how long they wait for an approval.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use crate::api::{Caller, Project, Result};
 use crate::policy::Policy;
+use crate::util::lock;
 
 /// One client's connection, which knows where its config files are.
 pub trait PolicySource: Send + Sync {
@@ -12,6 +13,39 @@ pub trait PolicySource: Send + Sync {
 
     /// Returns the policy as its files are at this moment.
     fn policy(&self, project: &Project) -> Result<Arc<Policy>>;
+
+    /// Does as [`Self::policy`], with the project's file as the keeper has it.
+    fn kept_policy(&self, project: &Project, _: &Arc<ProjectFileKeeper>) -> Result<Arc<Policy>> {
+        self.policy(project)
+    }
+}
+
+/// Keeps the project's config file as it last was on a sandbox's branch, while the user has another checkout.
+pub struct ProjectFileKeeper {
+    /// It returns `None` while git may be between two checkouts.
+    is_user_away: Box<dyn Fn() -> Option<bool> + Send + Sync>,
+    /// The inner `None` is no file.
+    content: Mutex<Option<Option<Vec<u8>>>>,
+}
+
+impl ProjectFileKeeper {
+    pub fn new(is_user_away: impl Fn() -> Option<bool> + Send + Sync + 'static) -> Self {
+        Self { is_user_away: Box::new(is_user_away), content: Mutex::default() }
+    }
+
+    /// Returns the content that binds the sandbox, given what has just been read.
+    pub fn choose(&self, read: Result<Option<Vec<u8>>>) -> Result<Option<Vec<u8>>> {
+        let mut content = lock(&self.content);
+        let is_user_away = content
+            .as_ref()
+            .filter(|kept| read.as_ref() != Ok(kept))
+            .map(|kept| (kept, (self.is_user_away)()));
+        match is_user_away {
+            Some((kept, Some(true))) => Ok(kept.clone()),
+            Some((_, None)) => read,
+            _ => Ok(content.insert(read?).clone()),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -22,6 +56,8 @@ pub struct RequestContext {
     pub approval_wait: ApprovalWait,
     /// The other name that the call's sandbox has for /workspace. A rule on a path holds under both.
     pub workdir: Option<Arc<str>>,
+    /// The project's file comes from here, for a sandbox that follows a branch.
+    pub project_file: Option<Arc<ProjectFileKeeper>>,
     /// Tells one call from another.
     pub id: u64,
 }
@@ -62,6 +98,7 @@ impl RequestContext {
             policy,
             approval_wait,
             workdir: None,
+            project_file: None,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
         }
     }
@@ -72,7 +109,19 @@ impl RequestContext {
 
     /// Returns the same context under the policy as it is now.
     pub fn with_current_policy(&self) -> Result<Self> {
-        Ok(Self { policy: self.policy_source.policy(&self.project)?, ..self.clone() })
+        let policy = match &self.project_file {
+            Some(keeper) => self.policy_source.kept_policy(&self.project, keeper),
+            None => self.policy_source.policy(&self.project),
+        };
+        Ok(Self { policy: policy?, ..self.clone() })
+    }
+
+    /// Returns the same context with the project's file as a sandbox has it.
+    pub fn with_project_file(&self, project_file: Option<Arc<ProjectFileKeeper>>) -> Result<Self> {
+        if project_file.as_ref().map(Arc::as_ptr) == self.project_file.as_ref().map(Arc::as_ptr) {
+            return Ok(self.clone());
+        }
+        Self { project_file, ..self.clone() }.with_current_policy()
     }
 
     pub fn with_approval_wait(&self, approval_wait: ApprovalWait) -> Self {

@@ -22,6 +22,6 @@ pub use self::admission::{Gate, Permit, Receipt};
 pub use self::audit::{AuditReader, WrittenRecord};
 pub use self::audit_log::{AuditLog, Listener};
 pub use self::call::{CallContext, SessionId};
-pub use self::context::{ApprovalWait, PolicySource, RequestContext};
+pub use self::context::{ApprovalWait, PolicySource, ProjectFileKeeper, RequestContext};
 pub use self::queue::unknown_request;
 pub use crate::policy::secret_text::has_known_token;

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::Connection;
 use super::replies::{REPLY_TIMEOUT, next, protocol_error, receive, with_timeout};
-use crate::api::{Code, DiskMb, Limits, Result, Signal, Usage};
+use crate::api::{self, Code, DiskMb, Error, Limits, Result, Signal, Usage};
 use crate::egress::Egress;
 use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
@@ -191,6 +191,59 @@ impl GuestClient {
             self.signal(pid, Signal::KILL).await?;
         }
         Ok(report)
+    }
+
+    /// Runs a command of Fumehood's own in the workspace, and gives all of its output to `keep`. A failure is an error.
+    pub async fn stream_internal(
+        &self,
+        line: &str,
+        stdin: Vec<u8>,
+        timeout: Duration,
+        mut keep: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        const MAX_ERROR: usize = 600;
+        let _only_command = self.internal_command.lock().await;
+        let pid = wire::INTERNAL_PID;
+        let command = Command {
+            pid,
+            line: line.into(),
+            cwd: wire::WORKDIR.into(),
+            env: Vec::new(),
+            stdio: StdioMode::Open,
+        };
+        let mut channel = self.open(&Request::Attach(command)).await?;
+        let feed = async {
+            for chunk in stdin.chunks(wire::CHUNK) {
+                channel.tx.send(&Input::Data(chunk.to_vec().into())).await?;
+            }
+            channel.tx.send(&Input::End).await
+        };
+        let mut errors = Vec::new();
+        let read = async {
+            loop {
+                match receive(&mut channel.rx).await? {
+                    Reply::Stdout(bytes) => keep(&bytes)?,
+                    Reply::Stderr(bytes) => errors.extend(bytes.iter().take(MAX_ERROR - errors.len())),
+                    Reply::Report(Report { exit_code: Some(code), incidents, .. }) => {
+                        self.add_incidents(&incidents);
+                        return Ok(code);
+                    }
+                    _ => return Err(protocol_error()),
+                }
+            }
+        };
+        match with_timeout(timeout, wire::with_background(read, feed)).await {
+            Ok(0) => Ok(()),
+            Ok(code) => {
+                let text = api::one_line(String::from_utf8_lossy(&errors).trim());
+                Err(Error::unavailable(if text.is_empty() {
+                    format!("a command there ended with {code}")
+                } else {
+                    text
+                }))
+            }
+            Err(error) => self.signal(pid, Signal::KILL).await.and(Err(error)),
+        }
     }
 
     pub async fn signal(&self, pid: Pid, signal: Signal) -> Result<()> {

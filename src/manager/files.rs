@@ -9,6 +9,7 @@ use crate::util::blocking;
 use crate::working_copy::{
     HostDependencies, HostFiles, HostFolders, InitialFiles, TopFiles, WorkspaceBinding,
 };
+use crate::workspace::commits::Followed;
 use crate::workspace::{Tree, View};
 
 /// Returns the files of a sandbox that is made from a host folder.
@@ -21,13 +22,13 @@ pub async fn of_folder(
 ) -> Result<(InitialFiles, Option<WorkspaceBinding>)> {
     let Some(workspace) = &plan.workspace else { return Ok(Default::default()) };
     let mode = plan.request.workspace_mode.unwrap_or_default();
-    let binding = |mirror, view: View| {
-        Some(WorkspaceBinding { mode, mirror, base: view.tree().clone(), view, is_behind: false })
+    let binding = |mirror, view: View, followed| {
+        Some(WorkspaceBinding { mode, mirror, base: view.tree().clone(), view, is_behind: false, followed })
     };
     if mode == WorkspaceMode::Mount {
         let (mirror, view) = folders.view(context, workspace).await?;
         warnings.push("/workspace is the user's own folder: writes there are not reviewed, cannot be undone, and do not count against disk_mb. .git and flagged files are read-only".into());
-        return Ok((InitialFiles::default(), binding(mirror, view)));
+        return Ok((InitialFiles::default(), binding(mirror, view, None)));
     }
     let mirror = folders.mirror(context, workspace)?;
     let max_bytes = plan.limits.disk_mb.get() << 20;
@@ -35,9 +36,10 @@ pub async fn of_folder(
     let read = move || {
         let copy = mirror.copy(max_bytes)?;
         let dependencies = is_host.then(|| HostDependencies::of(mirror.clone(), &copy.view, None));
-        Ok((copy, dependencies, mirror))
+        let followed = (mode == WorkspaceMode::Copy).then(|| Followed::of(&copy)).flatten();
+        Ok((copy, dependencies, mirror, followed))
     };
-    let (copy, dependencies, mirror) = blocking(read).await?;
+    let (copy, dependencies, mirror, followed) = blocking(read).await?;
     warnings.extend(
         copy.warnings.into_iter().chain(dependencies.iter().flat_map(|found| found.usable.warnings.clone())),
     );
@@ -47,7 +49,7 @@ pub async fn of_folder(
         withheld: copy.withheld,
         ..InitialFiles::default()
     };
-    Ok((files, binding(mirror, copy.view)))
+    Ok((files, binding(mirror, copy.view, followed)))
 }
 
 /// Returns the files of a sandbox that is made from a whole snapshot.
@@ -102,5 +104,12 @@ pub async fn bind_again(
 ) -> Result<Option<WorkspaceBinding>> {
     let Some((base, folder)) = base.zip(record.workspace.as_ref()) else { return Ok(None) };
     let (mirror, view) = folders.view_for_snapshot(context, record, folder).await?;
-    Ok(Some(WorkspaceBinding { mode: WorkspaceMode::Copy, mirror, view, base, is_behind: false }))
+    Ok(Some(WorkspaceBinding {
+        mode: WorkspaceMode::Copy,
+        mirror,
+        view,
+        base,
+        is_behind: false,
+        followed: None,
+    }))
 }

@@ -64,8 +64,18 @@ impl Launcher {
         let StartRequest { id, spec, files, env, origin, purpose } = request;
         let is_users = matches!(purpose, Purpose::User(_));
         let options = BootOptions::of(context, purpose, files);
-        let context =
-            &CallContext { request: context.with_approval_wait(options.approval_wait), ..context.clone() };
+        let keeper = options
+            .user
+            .binding
+            .as_ref()
+            .and_then(|binding| binding.project_file_keeper(&context.project.folder));
+        let request = context.with_approval_wait(options.approval_wait);
+        let request = match request.with_project_file(keeper.map(Arc::new)) {
+            // A stopped sandbox is started to be destroyed even if the config is broken.
+            Err(_) if request.project_file.is_none() => request,
+            request => request?,
+        };
+        let context = &CallContext { request, ..context.clone() };
         let mut start = Start { launcher: self, context, id, spec, files, options, warnings: Vec::new() };
 
         let slot = start.reserve(&origin).await?;

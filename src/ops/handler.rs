@@ -63,6 +63,14 @@ macro_rules! with_notes {
 with_notes!(CommandResult: Writes, CodeResult: Writes, FileWritten: Writes, FileEdited: Writes, Uploaded: Writes);
 with_notes!(FileContent: Reads, Downloaded: Reads);
 
+/// Returns a call's context under the policy that binds a sandbox, whoever calls.
+pub fn context_of(sandbox: &ManagedSandbox, context: &CallContext) -> Result<CallContext> {
+    match &sandbox.working_copy {
+        Some(copy) => copy.context(context),
+        None => context.in_project(&sandbox.info.project),
+    }
+}
+
 /// Finds a sandbox, takes the act through the gate, wakes the sandbox, does the work, and records any failure.
 pub async fn in_sandbox<A: Act, T, F: Future<Output = Result<T>>>(
     components: &Components,
@@ -78,7 +86,7 @@ pub async fn in_sandbox<A: Act, T, F: Future<Output = Result<T>>>(
         .find(context, &reference)
         .await
         .map_err(|cause| gate.refuse(context, &act, cause))?;
-    let mut context = context.in_project(&found.info.project)?;
+    let mut context = context_of(&found, context)?;
     context.request.workdir = Some(found.workdir.path().into());
     let sandbox = Lease::new(found.clone());
     let permit = gate.admit(&context, Some(found.id()), act).await?;

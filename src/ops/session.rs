@@ -1,7 +1,7 @@
 //! One client's connection, and the policy that each of its calls runs under.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use crate::api::{Caller, Progress, Project, Result, Row, Secrets};
 use crate::config::files::OVERRIDES;
 use crate::config::{ConfigFiles, TrustedProjects};
-use crate::gate::{ApprovalWait, CallContext, PolicySource, RequestContext, SessionId};
+use crate::gate::{ApprovalWait, CallContext, PolicySource, ProjectFileKeeper, RequestContext, SessionId};
 use crate::policy::{self, Policy};
 use crate::util::lock;
 
@@ -33,6 +33,8 @@ pub struct Session {
     trust: Arc<TrustedProjects>,
     /// For each project, its files as last read, and what they meant.
     parsed: Mutex<Vec<(PathBuf, ConfigFiles, Arc<Policy>)>>,
+    /// The keeper of the project's file for the sandbox that was last used, with its project.
+    keeper: Mutex<(PathBuf, Weak<ProjectFileKeeper>)>,
 }
 
 /// What a client sends with each call.
@@ -46,7 +48,13 @@ pub struct CallOptions {
 
 impl Session {
     pub(super) fn new(caller: Caller, trust: Arc<TrustedProjects>) -> Arc<Self> {
-        Arc::new(Self { id: SessionId::next(), caller, trust, parsed: Mutex::default() })
+        Arc::new(Self {
+            id: SessionId::next(),
+            caller,
+            trust,
+            parsed: Mutex::default(),
+            keeper: Mutex::default(),
+        })
     }
 
     /// Returns the context of a call. A call that works with a broken config then runs under the default policy.
@@ -57,14 +65,24 @@ impl Session {
         progress: mpsc::Sender<Progress>,
     ) -> Result<CallContext> {
         let CallOptions { project, secrets, approval_wait } = options;
-        let policy = match self.policy(&project) {
+        let mut project_file = None;
+        // Another checkout's file may be broken, as in a merge, and must not stop the calls on a sandbox that keeps its own.
+        let policy = self.policy(&project).or_else(|error| {
+            let (folder, keeper) = lock(&self.keeper).clone();
+            project_file = keeper.upgrade().filter(|_| folder == project.folder);
+            project_file.as_ref().map_or(Err(error), |keeper| self.kept_policy(&project, keeper))
+        });
+        let policy = match policy {
             Err(_) if row.works_with_broken_config => {
                 Arc::new(policy::merge(&self.caller.config, Vec::new())?)
             }
             policy => policy?,
         };
         Ok(CallContext {
-            request: RequestContext::with_policy(policy, self.clone(), project, approval_wait),
+            request: RequestContext {
+                project_file,
+                ..RequestContext::with_policy(policy, self.clone(), project, approval_wait)
+            },
             session: self.id,
             secrets,
             progress,
@@ -77,9 +95,20 @@ impl PolicySource for Session {
         &self.caller
     }
 
-    /// Reads the files afresh, so that a new rule binds the very next call.
     fn policy(&self, project: &Project) -> Result<Arc<Policy>> {
-        let files = ConfigFiles::read(&self.caller, project, &self.trust)?;
+        self.read_policy(project, None)
+    }
+
+    fn kept_policy(&self, project: &Project, keeper: &Arc<ProjectFileKeeper>) -> Result<Arc<Policy>> {
+        *lock(&self.keeper) = (project.folder.clone(), Arc::downgrade(keeper));
+        self.read_policy(project, Some(keeper))
+    }
+}
+
+impl Session {
+    /// Reads the files afresh, so that a new rule binds the very next call.
+    fn read_policy(&self, project: &Project, keeper: Option<&ProjectFileKeeper>) -> Result<Arc<Policy>> {
+        let files = ConfigFiles::read(&self.caller, project, &self.trust, keeper)?;
         let mut parsed = lock(&self.parsed);
         if let Some((.., policy)) =
             parsed.iter().find(|(folder, known, _)| *folder == project.folder && *known == files)
@@ -87,7 +116,6 @@ impl PolicySource for Session {
             return Ok(policy.clone());
         }
         let policy = Arc::new(files.policy(&self.caller, project)?);
-        parsed.retain(|(folder, ..)| *folder != project.folder);
         parsed.insert(0, (project.folder.clone(), files, policy.clone()));
         parsed.truncate(REMEMBERED);
         Ok(policy)

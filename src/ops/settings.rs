@@ -14,7 +14,8 @@ impl Handler for PolicyTask {
         let caller = context.caller();
         let project = &context.project;
         if let Self::Trust(wanted) = self {
-            let file = ConfigFiles::read(caller, project, &components.trust)?.project_file(caller, project);
+            let file =
+                ConfigFiles::read(caller, project, &components.trust, None)?.project_file(caller, project);
             if wanted.is_some() && wanted != file.map(|file| file.digest) {
                 return Err(Error::conflict(format!(
                     "{PROJECT_FILE} has changed since it was shown. Look at it again"
@@ -31,7 +32,7 @@ impl Handler for PolicyTask {
                 None => components.trust.distrust(&project.folder)?,
             }
         }
-        let files = ConfigFiles::read(caller, project, &components.trust)?;
+        let files = ConfigFiles::read(caller, project, &components.trust, None)?;
         Ok(Settings {
             settings: files.policy(caller, project)?.settings,
             project_file: files.project_file(caller, project),

@@ -1,34 +1,26 @@
 //! Writes changes into the user's folder or onto a branch, and takes them back. Each write is in the audit log first.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::branch_plan::BranchPlan;
 use super::changes::Selection;
 use super::folders::HostFolders;
 use crate::api::audit::Event;
-use crate::api::{Applied, Apply, ChangedFile, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId};
+use crate::api::{Applied, ChangedFile, Conflict, Digest, Error, Flag, Result, SandboxId, UndoId, quoted};
 use crate::gate::{ApplyPlan, AuditLog, CallContext, Permit, Undo};
-use crate::store::StateFolder;
 use crate::workspace::apply::{self, ApplyRecords, KeptAttributes, Record, RecordHeader};
-use crate::workspace::branch::{Branches, Draft};
+use crate::workspace::commits::Written;
 use crate::workspace::diff::Differ;
-use crate::workspace::{
-    self, Change, Differences, Edit, Inspector, Mirrors, Reviewed, View, note_about_paths,
-};
+use crate::workspace::{self, Change, Differences, Edit, Inspector, Mirrors, Reviewed, View};
 
 /// The most files or conflicts that a result names.
 pub const LISTED: usize = 200;
 const MAX_AUDITED: usize = 256 << 10;
 
-enum Plan {
-    Files(Differences),
-    Commit(Draft),
-    Blocked(Vec<Conflict>),
-}
-
 /// Every method blocks.
 pub struct Applier {
-    state: StateFolder,
     mirrors: Arc<Mirrors>,
     audit_log: Arc<AuditLog>,
     applies: ApplyRecords,
@@ -37,29 +29,38 @@ pub struct Applier {
 impl Applier {
     pub fn open(folders: HostFolders, audit_log: Arc<AuditLog>) -> std::io::Result<Self> {
         let HostFolders { state, mirrors } = folders;
-        Ok(Self { applies: ApplyRecords::open(state.applies())?, state, mirrors, audit_log })
+        Ok(Self { applies: ApplyRecords::open(state.applies())?, mirrors, audit_log })
     }
 
-    /// Returns the conflicts that would stop an apply now.
-    pub fn conflicts(&self, selection: &Selection, request: &Apply) -> Result<Option<Vec<Conflict>>> {
-        Ok(if let Plan::Blocked(conflicts) = self.plan(selection, request)? { Some(conflicts) } else { None })
-    }
-
-    fn plan(&self, Selection { view, files, gone, .. }: &Selection, request: &Apply) -> Result<Plan> {
+    /// Returns what an apply would write into the folder now, or its conflicts.
+    pub fn plan(&self, selection: &Selection) -> Result<std::result::Result<Differences, Vec<Conflict>>> {
+        let Selection { view, files, gone, history, .. } = selection;
+        if let Some(place) = history.current_absence() {
+            let start = history.followed.as_ref().and_then(|followed| followed.start.name.as_deref());
+            let start =
+                start.map_or("another checkout".into(), |name| format!("the branch {}", quoted(name)));
+            return Err(Error::conflict(format!(
+                "nothing was written: the user is {place}, and this work was made on {start}. Apply it with a `branch`, or once the user is back there"
+            )));
+        }
         let edits = files.iter().flat_map(|one| one.change.edits()).collect();
         let view = self.mirrors.of(view.source.as_ref().clone()).view(u64::MAX)?;
         let wanted = Differences { edits, made: Vec::new(), gone: gone.clone() };
-        Ok(match &request.branch {
-            Some(branch) => {
-                Branches::of(&view)?.draft(branch, &wanted.edits)?.map_or_else(Plan::Blocked, Plan::Commit)
-            }
-            None => apply::plan(
-                &view.source.folder,
-                &wanted,
-                &|path| view.leaves_out(path),
-                self.mirrors.blob_writer(),
-            )?
-            .map_or_else(Plan::Blocked, Plan::Files),
+        apply::plan(&view.source.folder, &wanted, &|path| view.leaves_out(path), self.mirrors.blob_writer())
+    }
+
+    fn header(context: &CallContext, sandbox: Option<SandboxId>, view: &View) -> Result<RecordHeader> {
+        Ok(RecordHeader {
+            id: UndoId::random()?,
+            project: context.project_name(),
+            folder: view.source.folder.clone(),
+            sandbox,
+            made: SystemTime::now(),
+            keep_days: context.policy.keep_days,
+            branch: None,
+            former_tip: None,
+            undoes: None,
+            umask: Some(context.caller().umask),
         })
     }
 
@@ -72,54 +73,57 @@ impl Applier {
     ) -> Result<Applied> {
         let Selection { view, files, digest, .. } = &*permit.content;
         let _only_writer = self.applies.lock();
-        let header = RecordHeader {
-            id: UndoId::random()?,
-            project: context.project_name(),
-            folder: view.source.folder.clone(),
-            sandbox,
-            made: SystemTime::now(),
-            keep_days: context.policy.keep_days,
-            branch: None,
-            undoes: None,
-            umask: Some(context.caller().umask),
-        };
-        let paths = files.iter().take(LISTED).map(|one| one.file.path.clone()).collect();
-        let mut applied = Applied { applied: paths, undo_id: Some(header.id.clone()), ..Applied::default() };
-        match (self.plan(&permit.content, &permit.request)?, permit.request.branch.clone()) {
-            (Plan::Blocked(conflicts), _) => applied = Applied { conflicts, ..Applied::default() },
-            (Plan::Files(differences), _) if differences.edits.is_empty() => {
+        let header = Self::header(context, sandbox, view)?;
+        let mut applied = listed(files.iter(), &header);
+        match self.plan(&permit.content)? {
+            Err(conflicts) => applied = Applied { conflicts, ..Applied::default() },
+            Ok(differences) if differences.edits.is_empty() => {
                 applied.undo_id = None;
                 applied.notes = vec!["the user's folder had these changes already".into()];
             }
-            (Plan::Files(differences), _) => {
-                self.audit(context, permit.call, &header, digest, files)?;
+            Ok(differences) => {
+                self.audit(context, permit.call, &header, digest, files, Vec::new())?;
                 let mut attributes = KeptAttributes::default().with_removed(&header.folder, &differences);
                 for Reviewed { change, .. } in files {
                     change.from.iter().for_each(|from| attributes.rename(from, &change.path));
                 }
                 self.write(&Record { header, differences, attributes })?;
             }
-            (Plan::Commit(draft), branch) => {
-                let branch = branch.ok_or_else(|| Error::internal("a commit needs a branch"))?;
-                self.audit(context, permit.call, &header, digest, files)?;
-                let message = format!("Apply a sandbox's changes\n\nFumehood-Digest: {digest}\n");
-                let commit = Branches::of(view)?.commit(&branch, &draft, &message, &self.state.copies())?;
-                let record = Record {
-                    header: RecordHeader { branch: Some((branch, commit.clone())), ..header },
-                    differences: Differences::default(),
-                    attributes: KeptAttributes::default(),
-                };
-                applied.undo_id = applied.undo_id.filter(|_| self.applies.save(&record).is_ok());
-                applied.notes.extend(note_about_paths(
-                    &draft.with_uncommitted_work,
-                    "these are committed whole",
-                    "They hold work that the user had not committed",
-                ));
-                applied.commit = Some(commit);
-            }
         }
         self.applies.prune();
         Ok(applied)
+    }
+
+    /// Puts the work on a branch, unless that has moved while the user thought it over.
+    pub fn apply_to_branch(
+        &self,
+        context: &CallContext,
+        sandbox: Option<SandboxId>,
+        permit: &Permit<ApplyPlan<BranchPlan>>,
+    ) -> Result<(Applied, Option<Written>)> {
+        let plan @ BranchPlan { selection, git, draft, .. } = &permit.content;
+        let header = Self::header(context, sandbox, &selection.view)?;
+        let commits =
+            selection.commits.iter().rev().take(LISTED).map(|commit| commit.summary.id.clone()).collect();
+        self.audit(context, permit.call, &header, &selection.digest, &selection.files, commits)?;
+        let written = match draft.write(git, &selection.digest)? {
+            Ok(written) => written,
+            Err(conflicts) => return Ok((Applied { conflicts, ..Applied::default() }, None)),
+        };
+        let mut applied = listed(plan.files(), &header);
+        applied.commit = Some(written.tip.to_string());
+        applied.notes.extend(plan.notes(&written));
+        let header = RecordHeader {
+            branch: Some((draft.name.clone(), written.tip.to_string())),
+            former_tip: draft.former.map(|id| id.to_string()),
+            ..header
+        };
+        let record =
+            Record { header, differences: Differences::default(), attributes: KeptAttributes::default() };
+        let _only_writer = self.applies.lock();
+        applied.undo_id = applied.undo_id.filter(|_| self.applies.save(&record).is_ok());
+        self.applies.prune();
+        Ok((applied, Some(written)))
     }
 
     fn write(&self, record: &Record) -> Result<()> {
@@ -134,6 +138,7 @@ impl Applier {
         header: &RecordHeader,
         digest: &Digest,
         files: &[Reviewed],
+        commits: Vec<String>,
     ) -> Result<()> {
         let differ = Differ::new(None);
         let mut diff = String::new();
@@ -161,6 +166,7 @@ impl Applier {
             files: files.len(),
             diff,
             is_diff_cut,
+            commits,
         };
         self.audit_log.record(context, header.sandbox.as_ref(), event)?;
         self.audit_log.sync()
@@ -190,15 +196,16 @@ impl Applier {
         let Undo(id) = &**permit;
         let _only_writer = self.applies.lock();
         if let Some((branch, commit)) = &record.header.branch {
-            Branches::of(view)?.delete(branch, commit)?;
+            let former = record.header.former_tip.as_deref();
+            let git = self
+                .mirrors
+                .git(view, context.caller())
+                .ok_or_else(|| Error::not_found("the repository has gone"))?;
+            git.undo_branch(branch, commit, former)?;
             self.applies.remove(id);
-            return Ok((
-                Applied {
-                    notes: vec![format!("the branch {branch} was deleted. It was at {commit}")],
-                    ..Applied::default()
-                },
-                Vec::new(),
-            ));
+            let outcome = former.map_or("was deleted".into(), |former| format!("is back at {former}"));
+            let notes = vec![format!("the branch {branch} {outcome}. It was at {commit}")];
+            return Ok((Applied { notes, ..Applied::default() }, Vec::new()));
         }
         let differences = match apply::plan(
             &record.header.folder,
@@ -223,11 +230,19 @@ impl Applier {
         };
         let attributes = record.attributes.clone().with_removed(&header.folder, &differences);
         let inverse = Record { header, differences, attributes };
-        self.audit(context, permit.call, &inverse.header, &digest, &files)?;
+        self.audit(context, permit.call, &inverse.header, &digest, &files, Vec::new())?;
         self.write(&inverse)?;
         self.applies.remove(id);
         self.applies.remove(&inverse.header.id);
-        let applied = files.into_iter().take(LISTED).map(|one| one.file.path).collect();
-        Ok((Applied { applied, ..Applied::default() }, inverse.differences.edits))
+        Ok((Applied { undo_id: None, ..listed(files.iter(), &inverse.header) }, inverse.differences.edits))
     }
+}
+
+/// Returns the result of an apply of these files.
+fn listed<'a>(files: impl Iterator<Item = &'a Reviewed>, header: &RecordHeader) -> Applied {
+    let mut seen = HashSet::new();
+    let mut paths = files.map(|one| &one.file.path).filter(|path| seen.insert(*path));
+    let applied = Vec::from_iter(paths.by_ref().take(LISTED).cloned());
+    let total_files = applied.len() + paths.count();
+    Applied { applied, total_files, undo_id: Some(header.id.clone()), ..Applied::default() }
 }

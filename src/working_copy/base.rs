@@ -8,13 +8,15 @@ use super::changes::Selection;
 use super::copy::WorkingCopy;
 use super::state::SyncState;
 use super::{conflicts, sync};
-use crate::api::Applied;
+use crate::api::{Applied, Branch};
+use crate::workspace::apply::RecordHeader;
+use crate::workspace::commits::{Id, Written};
 use crate::workspace::{Edit, is_same};
 
-/// Notes what an apply did. What was applied is no longer a change, and the user's version of each conflict is to come in again.
+/// Notes what an apply to the folder did. What was applied is no longer a change, and the user's version of each conflict is to come in again.
 pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Applied) {
     let conflicts: HashSet<_> = applied.conflicts.iter().map(|conflict| conflict.path.as_str()).collect();
-    let is_in_folder = conflicts.is_empty() && applied.commit.is_none();
+    let is_in_folder = conflicts.is_empty();
     let mut state = copy.state.lock().await;
     for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
         if !is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
@@ -26,14 +28,31 @@ pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Ap
             state.set_common_version(&edit.path, edit.old);
         }
     }
-    if applied.commit.is_some() {
-        state.on_branch = Some(selection.digest.clone());
+}
+
+/// Notes that the work is on a branch, which the sandbox follows from now on.
+pub async fn after_branch_apply(copy: &WorkingCopy, selection: &Selection, name: &Branch, written: &Written) {
+    let mut state = copy.state.lock().await;
+    state.on_branch = written.is_whole.then(|| selection.digest.clone());
+    let edits = selection.files.iter().flat_map(|one| one.change.edits());
+    state.on_branch_files.extend(edits.map(|edit| (edit.path, edit.new)));
+    if let Some(followed) = &mut state.user_edits.followed {
+        followed.set_branch(name, written.tip);
+        selection
+            .history
+            .tip
+            .into_iter()
+            .chain([written.tip])
+            .for_each(|commit| followed.add_applied(commit));
     }
+    copy.mark_for_checkpoint();
 }
 
 /// Returns the notes for an apply that met conflicts, once the user's versions have come in.
 pub async fn conflict_notes(copy: &WorkingCopy) -> Vec<String> {
-    copy.add_note(conflicts::note_on_open(&*copy.state.lock().await));
+    let state = copy.state.lock().await;
+    copy.add_note(conflicts::note_on_open(&state));
+    copy.add_note(state.following.held.note.clone());
     copy.take_notes()
 }
 
@@ -49,9 +68,15 @@ impl<'a> UndoGuard<'a> {
         Self(state)
     }
 
-    pub fn finish(self, edits: &[Edit]) {
+    pub fn finish(self, header: &RecordHeader, edits: &[Edit]) {
         let Self(mut state) = self;
         state.on_branch = None;
+        if let Some(((name, _), followed)) = header.branch.as_ref().zip(state.user_edits.followed.as_mut()) {
+            match header.former_tip.as_ref().and_then(Id::parse) {
+                Some(tip) => followed.set_branch(name, tip),
+                None => followed.branches.retain(|(known, _)| *known != **name),
+            }
+        }
         for edit in edits {
             if is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
                 state.note_undone(edit);

@@ -3,20 +3,24 @@
 use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::copy::WorkingCopy;
 use super::detect::{self, LeftOut};
 use super::folders::{self, HostFolders};
+use super::guest_git::GuestGit;
 use super::rescue::{self, RescuedEdits};
-use super::{conflicts, sync};
-use crate::api::{ChangeList, Digest, Error, Flag, Result, WorkspaceMode};
+use super::state::SyncState;
+use super::{commits, conflicts, sync, user_commits};
+use crate::api::{ChangeList, Conflict, Digest, Error, Flag, Result, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::snapshots::Snapshots;
 use crate::store::SnapshotRecord;
 use crate::util::blocking;
+use crate::workspace::commits::{CheckoutReader, Commits, Followed, Id, ReviewedCommit, UserGit};
 use crate::workspace::diff::Differ;
 use crate::workspace::{
-    self, Change, Differences, Inspector, Reviewed, UserEdits, View, is_same, note_about_paths,
+    self, Change, Differences, Edit, Inspector, Reviewed, UserEdits, View, is_same, note_about_paths,
 };
 
 /// The size of one page. Clients cut a longer result, and the model would never know.
@@ -31,12 +35,70 @@ pub enum DiffForm {
     Patch,
 }
 
+/// What the changes are wanted for. Each needs more of the commits than the one before.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Purpose {
+    Files,
+    Review,
+    Branch,
+}
+
 pub struct AllChanges {
     view: View,
-    differences: Differences,
+    pub(super) differences: Differences,
     /// A mount has none, because its changes are the user's too.
-    user_edits: Option<UserEdits>,
+    pub(super) user_edits: Option<UserEdits>,
+    pub(super) history: History,
     notes: Vec<String>,
+}
+
+/// The sandbox's commits, and how they stand to the user's repository.
+#[derive(Default)]
+pub struct History {
+    /// There is none outside a repository.
+    pub git: Option<UserGit>,
+    pub followed: Option<Followed>,
+    /// The sandbox's `HEAD`, unless that is the user's commit that the files began as.
+    pub tip: Option<Id>,
+    pub commits: Option<Arc<Commits>>,
+    /// Why there is a tip and no commits.
+    pub failure: Option<Error>,
+    /// The files that differ from the tip though they are no change.
+    pub uncommitted: Vec<Edit>,
+    /// The files that lack an edit of the user's, because that could not be merged.
+    pub conflicts: Vec<Conflict>,
+    /// Where the user is, while their folder does not show the branch that the sandbox began on.
+    pub absence: Option<String>,
+}
+
+impl History {
+    pub fn count(&self) -> usize {
+        self.commits.as_ref().map_or(0, |commits| commits.count())
+    }
+
+    /// Does as `absence`, for this very moment.
+    pub fn current_absence(&self) -> Option<String> {
+        let start = &self.followed.as_ref()?.start;
+        CheckoutReader::of(&self.git.as_ref()?.view)?.absence_from(start)
+    }
+
+    /// Returns what an apply of files says about the commits.
+    pub fn note_on_commits(&self) -> Option<String> {
+        let count = self.count();
+        let commits = if count == 1 { "a commit".into() } else { format!("{count} commits") };
+        (count > 0).then(|| format!("the sandbox has {commits} that the user's repository lacks. `apply` with a `branch`, and no `paths`, brings commits as they are"))
+    }
+
+    fn set_commits(&mut self, commits: Result<Arc<Commits>>) {
+        (self.commits, self.failure) =
+            commits.map_or_else(|error| (None, Some(error)), |commits| (Some(commits), None));
+    }
+
+    /// Returns a digest of these changes and the commits.
+    pub(super) fn digest(&self, changes: &[Change]) -> Result<Digest> {
+        let files = workspace::digest(changes)?;
+        Ok(self.tip.map_or(files.clone(), |tip| Digest::of(format!("{files} {tip}").as_bytes())))
+    }
 }
 
 /// The changes that a caller has chosen.
@@ -48,18 +110,22 @@ pub struct Selection {
     pub digest: Digest,
     /// The digest of all the changes, chosen or not.
     pub whole_digest: Digest,
+    pub history: History,
+    /// The commits that the user's repository lacks, the oldest first. They are reviewed only if all paths are chosen.
+    pub commits: Vec<ReviewedCommit>,
     pub notes: Vec<String>,
 }
 
 impl Selection {
     /// Chooses the changes at or under `paths`, or else all changes, and reviews each. It blocks.
     pub fn new(
-        AllChanges { view, differences, user_edits, notes }: AllChanges,
+        AllChanges { view, differences, user_edits, mut history, notes }: AllChanges,
         paths: Option<Vec<PathBuf>>,
+        purpose: Purpose,
     ) -> Result<Self> {
         let Differences { edits, mut gone, .. } = differences;
         let mut changes = Change::all(edits)?;
-        let whole_digest = workspace::digest(&changes)?;
+        let whole_digest = history.digest(&changes)?;
         let all = changes.len();
         changes.retain(|change| {
             paths.as_ref().is_none_or(|chosen| {
@@ -82,12 +148,27 @@ impl Selection {
         gone.retain(|(folder, _)| folder.ancestors().any(|above| tops.contains(above)));
         let inspector = LazyCell::new(|| Inspector::new(&view));
         let mut files = Vec::new();
-        let reverted =
-            user_edits.map(|edits| edits.reverted_by(&changes, &view)).transpose()?.unwrap_or_default();
+        let reverted = user_edits
+            .map(|edits| edits.reverted_by(&changes, &view, history.absence.is_some()))
+            .transpose()?
+            .unwrap_or_default();
         for (number, change) in changes.into_iter().enumerate() {
             files.push(inspector.review(change, reverted.get(number) == Some(&true))?);
         }
-        Ok(Self { view: view.clone(), files, gone, digest, whole_digest, notes })
+        let wanted = history
+            .commits
+            .as_ref()
+            .zip(history.git.as_ref())
+            .filter(|_| purpose > Purpose::Files && paths.is_none());
+        let reviewed = wanted
+            .filter(|(commits, _)| commits.count() > 0)
+            .map(|(commits, git)| commits.review(git, &inspector));
+        let commits = reviewed.transpose().unwrap_or_else(|error| {
+            history.set_commits(Err(commits::unreadable(error)));
+            None
+        });
+        let commits = commits.unwrap_or_default();
+        Ok(Self { view: view.clone(), files, gone, digest, whole_digest, history, commits, notes })
     }
 
     /// Fails if any of the changes must never reach the host.
@@ -98,14 +179,26 @@ impl Selection {
                 .filter(|one| one.file.flags.contains(&Flag::Refused))
                 .map(|one| &one.change.path),
         );
+        let committed = self.commits.iter().flat_map(|commit| &commit.files);
+        let committed = Vec::from_iter(
+            committed.filter(|one| one.file.flags.contains(&Flag::Refused)).map(|one| &one.change.path),
+        );
         let why = "these are never applied, as links that lead outside, names for .git, Fumehood's own files, or stand-ins for withheld content";
         note_about_paths(&refused, why, "Delete them, or choose the others with `paths`")
+            .or_else(|| {
+                note_about_paths(
+                    &committed,
+                    why,
+                    "Take them out of the commits that `changes` flags as refused",
+                )
+            })
             .map_or(Ok(()), |refusal| Err(Error::denied(refusal)))
     }
 
     /// Returns one page of the changes, counted from zero. It blocks.
     pub fn list(self, page: usize, form: DiffForm) -> Result<ChangeList> {
-        let Self { view, files, digest, mut notes, .. } = self;
+        let Self { view, files, digest, history, commits, mut notes, .. } = self;
+        notes.extend(history.failure.map(|error| error.message));
         let differ = Differ::new((form == DiffForm::Patch).then(|| view.prefix()));
         let mut pages = Pages { wanted: page, ..Pages::default() };
         let (per_page, size) =
@@ -127,7 +220,8 @@ impl Selection {
         }
         let total_files = files.len();
         let skipped = page.saturating_mul(per_page);
-        let goes_on = pages.current > page || total_files.saturating_sub(skipped) > per_page;
+        let goes_on =
+            pages.current > page || total_files.max(commits.len()).saturating_sub(skipped) > per_page;
         match form {
             DiffForm::Patch if goes_on => return Err(too_large()),
             DiffForm::Whole if goes_on => {
@@ -137,7 +231,8 @@ impl Selection {
         }
         let files = files.into_iter().skip(skipped).take(per_page).map(|one| one.file).collect();
         let next_page = (goes_on && form == DiffForm::Paged).then_some(page as u64 + 2);
-        Ok(ChangeList { files, diff: pages.text, digest, total_files, next_page, notes })
+        let commits = commits.into_iter().skip(skipped).take(per_page).map(|commit| commit.summary).collect();
+        Ok(ChangeList { files, commits, diff: pages.text, digest, total_files, next_page, notes })
     }
 }
 
@@ -175,17 +270,31 @@ pub async fn of_rescued(
 ) -> Result<AllChanges> {
     let workspace = folders::workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
     let (_, view) = folders.view(context, &workspace).await?;
-    let RescuedEdits { differences, user_edits } = rescue::load(snapshots, record.id()).await?;
-    Ok(AllChanges { view, differences, user_edits: Some(user_edits), notes: Vec::new() })
+    let RescuedEdits { differences, mut user_edits } = rescue::load(snapshots, record.id()).await?;
+    let followed = user_edits.followed.clone();
+    let git = folders.mirrors.git(&view, context.caller());
+    let mut history = History { git: git.clone(), followed: followed.clone(), ..History::default() };
+    history.absence = history.current_absence();
+    if let Some((kept, git)) = user_edits.kept_commits.take().zip(git) {
+        history.tip = Some(kept.bundle.tip);
+        history.uncommitted = kept.uncommitted;
+        history.set_commits(commits::of_bundle(git, followed.unwrap_or_default(), kept.bundle).await);
+    }
+    Ok(AllChanges { view, differences, user_edits: Some(user_edits), history, notes: Vec::new() })
 }
 
 /// Returns the changes that a sandbox has now.
-pub async fn of_working_copy(copy: &WorkingCopy) -> Result<AllChanges> {
+pub async fn of_working_copy(
+    copy: &WorkingCopy,
+    context: &CallContext,
+    purpose: Purpose,
+) -> Result<AllChanges> {
     let mut state = copy.state.lock().await;
     let mut found = AllChanges {
         view: state.view.clone(),
         differences: Differences::default(),
         user_edits: None,
+        history: History::default(),
         notes: Vec::new(),
     };
     if copy.mode == WorkspaceMode::Mount {
@@ -199,19 +308,58 @@ pub async fn of_working_copy(copy: &WorkingCopy) -> Result<AllChanges> {
         // Git's settings bear on what is ignored and what is flagged, and no watch covers them.
         let mirror = state.mirror.clone();
         let max_bytes = copy.files.guest.disk_bytes();
-        state.view = blocking(move || mirror.fresh_view(max_bytes)).await.unwrap_or(found.view);
-        let (differences, LeftOut { hooks, caches, unreadable }) = detect::changes(copy, &mut state).await?;
-        let paths = differences.edits.iter().map(|edit| edit.path.as_path()).collect();
-        found = AllChanges {
-            view: state.view.clone(),
-            user_edits: Some(state.user_edits.subset(&paths)),
-            differences,
-            notes: [hooks, caches, unreadable].into_iter().flatten().collect(),
-        };
+        let fresh = blocking(move || mirror.fresh_view(max_bytes)).await.unwrap_or(found.view);
+        if state.absence().is_none() {
+            state.view = fresh.clone();
+        }
+        let left_out;
+        (found, left_out) = of_copy(copy, &mut state, purpose).await?;
+        found.notes.extend([left_out.hooks, left_out.caches, left_out.unreadable].into_iter().flatten());
+        found.history.git =
+            copy.folders.mirrors.git(&state.view, context.caller()).map(|git| git.with_settings_of(&fresh));
     }
     copy.add_note(conflicts::note_on_open(&state));
     found.notes.extend(copy.take_notes());
     Ok(found)
+}
+
+/// Returns the files and the commits of a copy, and what was left out of the files.
+pub(super) async fn of_copy(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    purpose: Purpose,
+) -> Result<(AllChanges, LeftOut)> {
+    let mut history = History { git: copy.user_git(state), absence: state.absence(), ..History::default() };
+    let mut added = Vec::new();
+    if let Some(git) = history.git.clone() {
+        // If this fails, the user's commits that the agent has taken are among its changes, which merge as they are.
+        user_commits::update_base(copy, state).await.ok();
+        let head = GuestGit(copy).head().await?;
+        history.followed = state.user_edits.followed.clone();
+        let base = history.followed.as_ref().and_then(|followed| followed.base);
+        // A subfolder's commits mean nothing without the commit that they began on.
+        history.tip = head.commit.filter(|tip| base.map_or(git.is_whole(), |base| base.inside != *tip));
+        if let Some(tip) = history.tip {
+            history.set_commits(commits::up_to(copy, state, git, tip).await);
+        }
+        added = commits::added_files(copy, state, &head).await;
+    }
+    let (differences, left_out) = detect::changes(copy, state, added).await?;
+    if history.commits.is_some() && purpose == Purpose::Branch {
+        match commits::unchanged_but_uncommitted(copy, state, &differences.edits).await {
+            Ok(files) => history.uncommitted = files,
+            Err(error) => history.set_commits(Err(error)),
+        }
+    }
+    let reason = "the user changed it too, and the sandbox has not merged their version";
+    let conflict = |path: &PathBuf| Conflict { path: path.to_string_lossy().into(), reason: reason.into() };
+    history.conflicts = state.conflicts.keys().map(conflict).collect();
+    let user_edits =
+        Some(state.user_edits.subset(&differences.edits.iter().map(|edit| edit.path.as_path()).collect()));
+    Ok((
+        AllChanges { view: state.view.clone(), differences, user_edits, history, notes: Vec::new() },
+        left_out,
+    ))
 }
 
 #[cfg(test)]

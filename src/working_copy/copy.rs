@@ -10,9 +10,10 @@ use super::guards::MountGuards;
 use super::guest_files::GuestFiles;
 use super::mount::PreparedMount;
 use super::state::{SyncState, WorkspaceBinding};
-use crate::api::WorkspaceMode;
-use crate::gate::CallContext;
+use crate::api::{Result, WorkspaceMode};
+use crate::gate::{CallContext, ProjectFileKeeper};
 use crate::util::lock;
+use crate::workspace::commits::UserGit;
 use crate::workspace::{Tree, UserEdits};
 
 /// The most notes that wait for a caller.
@@ -25,6 +26,7 @@ pub struct WorkingCopy {
     pub(super) folders: HostFolders,
     /// The project whose policy binds the workspace, whoever calls.
     pub(super) project: String,
+    project_file: Option<Arc<ProjectFileKeeper>>,
     /// What no caller has been told yet.
     notes: Mutex<Vec<String>>,
     /// Something has run or been written in the sandbox.
@@ -53,9 +55,25 @@ impl WorkingCopy {
             files,
             folders,
             project: context.project_name(),
+            project_file: context.project_file.clone(),
             notes: Mutex::default(),
             has_new_edits: false.into(),
         }
+    }
+
+    /// Returns a call's context under the policy that binds this workspace.
+    pub fn context(&self, context: &CallContext) -> Result<CallContext> {
+        let context = context.in_project(&self.project)?;
+        Ok(CallContext { request: context.with_project_file(self.project_file.clone())?, ..context })
+    }
+
+    pub(super) fn user_git(&self, state: &SyncState) -> Option<UserGit> {
+        self.folders.mirrors.git(&state.view, &state.view.source.caller)
+    }
+
+    /// Has the next checkpoint store what is known of the user's branch.
+    pub(super) fn mark_for_checkpoint(&self) {
+        self.has_new_edits.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn fetcher(&self) -> Fetcher<'_> {

@@ -43,6 +43,8 @@ struct Scan<'a> {
     found: Differences,
     known: HashMap<PathBuf, (Stamp, Leaf)>,
     unknown: Vec<PathBuf>,
+    /// The files that the sandbox's git has begun to track.
+    added: Vec<PathBuf>,
     room_for_rules: usize,
     hook_folders: Vec<PathBuf>,
     caches: Vec<PathBuf>,
@@ -56,13 +58,19 @@ pub struct LeftOut {
     pub unreadable: Option<String>,
 }
 
-pub async fn changes(copy: &WorkingCopy, state: &mut SyncState) -> Result<(Differences, LeftOut)> {
+/// The `added` files are changes even if they are ignored, or lie in a cache.
+pub async fn changes(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    added: Vec<PathBuf>,
+) -> Result<(Differences, LeftOut)> {
     let mut scan = Scan {
         state,
         fetcher: copy.fetcher(),
         found: Differences::default(),
         known: HashMap::new(),
         unknown: Vec::new(),
+        added,
         room_for_rules: MAX_RULES,
         hook_folders: Vec::new(),
         caches: Vec::new(),
@@ -125,7 +133,18 @@ impl Scan<'_> {
                 )));
             }
         }
-        let unknown = std::mem::take(&mut self.unknown);
+        let mut unknown = std::mem::take(&mut self.unknown);
+        let mut added = std::mem::take(&mut self.added);
+        added.retain(|path| {
+            self.state.base.leaf(path).is_none()
+                && !self.known.contains_key(path)
+                && path.iter().count() <= MAX_DEPTH
+        });
+        if !added.is_empty() {
+            unknown.extend(added.into_iter().take(MAX_CHANGED));
+            unknown.sort();
+            unknown.dedup();
+        }
         for (got, path) in self.fetcher.fetch(&unknown).await?.into_iter().zip(unknown) {
             match got {
                 FetchedFile::Unreadable => self.unreadable.push(path),

@@ -47,22 +47,21 @@ pub async fn poll(copy: &WorkingCopy, context: &CallContext, is_paused: impl Fn(
 /// Brings in whatever has changed, under the policy as it is now.
 async fn catch_up(copy: &WorkingCopy, context: &CallContext, is_paused: impl Fn() -> bool) -> Result<Poll> {
     let mut state = copy.state.lock().await;
-    let context = context.in_project(&copy.project)?;
+    let context = copy.context(context)?;
     sync::rebind(copy, &CallContext { request: context.with_current_policy()?, ..context }, &mut state)?;
     let began = Instant::now();
-    let view = sync::current_view(copy, &state).await?;
+    let Some(view) = sync::view_to_follow(copy, &mut state).await? else { return Ok(Poll::IDLE) };
     // A mirror that is still unsure right after a scan gets no events, or its folder is being written without a break.
     let pause = if state.mirror.unchanged().is_some() { INTERVAL } else { scan_pause(began.elapsed()) };
-    let has_edits =
-        !view.tree().ptr_eq(&state.seen) && !is_paused() && sync::to_view(copy, &mut state, view).await?;
+    let has_edits = !state.has_seen(&view) && !is_paused() && sync::to_view(copy, &mut state, view).await?;
     Ok(Poll { has_edits, pause })
 }
 
 /// Checks the host folder with one read of the kernel's queue. It returns false while a call has the workspace.
 fn may_be_behind(copy: &WorkingCopy) -> bool {
-    copy.state
-        .try_lock()
-        .is_ok_and(|state| state.mirror.unchanged().is_none_or(|view| !view.tree().ptr_eq(&state.seen)))
+    copy.state.try_lock().is_ok_and(|state| {
+        state.mirror.unchanged().is_none_or(|view| !state.has_seen(&view)) && state.absence().is_none()
+    })
 }
 
 fn scan_pause(scan: Duration) -> Duration {

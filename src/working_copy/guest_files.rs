@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -17,6 +18,7 @@ use crate::workspace::{Blob, Leaf, Tree};
 
 /// An update of more bytes than this at once ends a recording.
 const MAX_RECORDED: u64 = 32 << 20;
+pub const SCRIPT_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// How a workspace tells its sandbox what has happened.
 pub trait WorkspaceObserver: Send + Sync {
@@ -133,6 +135,13 @@ impl GuestFiles {
             .collect())
     }
 
+    /// Runs a script of Fumehood's own that changes the workspace.
+    pub async fn run(&self, script: String) -> Result<()> {
+        self.guest.stream_internal(&script, Vec::new(), SCRIPT_TIMEOUT, |_| Ok(())).await?;
+        self.observer.files_updated(&|| Some(vec![RecordedUpdate::Script { script: script.clone() }]));
+        Ok(())
+    }
+
     /// Removes the files of a tree that the sandbox began with, and has not touched. Returns the paths of the others.
     pub async fn remove_untouched(&self, tree: &Tree) -> Result<HashSet<PathBuf>> {
         let mut updates = Vec::new();
@@ -152,16 +161,24 @@ impl GuestFiles {
 
     /// Makes the updates that a recording has.
     pub async fn replay(&self, files: Vec<RecordedUpdate>) -> Result<()> {
-        let update = |file| match file {
-            RecordedUpdate::Leaf { path, is_link, mode, base64 } => {
-                let content = Blob::of(BASE64_STANDARD.decode(base64).unwrap_or_default());
-                FileUpdate::new(path, Update::Leaf(Some(Leaf { is_link, ..Leaf::file(content, mode) })))
-            }
-            RecordedUpdate::NoLeaf { path } => FileUpdate::new(path, Update::Leaf(None)),
-            RecordedUpdate::Folder { path } => FileUpdate::new(path, Update::Folder),
-            RecordedUpdate::NoFolder { path } => FileUpdate::new(path, Update::NoFolder),
-        };
-        self.update(files.into_iter().map(update).collect()).await.map(drop)
+        let mut updates = Vec::new();
+        for file in files {
+            updates.push(match file {
+                RecordedUpdate::Leaf { path, is_link, mode, base64 } => {
+                    let content = Blob::of(BASE64_STANDARD.decode(base64).unwrap_or_default());
+                    FileUpdate::new(path, Update::Leaf(Some(Leaf { is_link, ..Leaf::file(content, mode) })))
+                }
+                RecordedUpdate::NoLeaf { path } => FileUpdate::new(path, Update::Leaf(None)),
+                RecordedUpdate::Folder { path } => FileUpdate::new(path, Update::Folder),
+                RecordedUpdate::NoFolder { path } => FileUpdate::new(path, Update::NoFolder),
+                // A script may name commits that have other ids in a replay. The later steps show what differs.
+                RecordedUpdate::Script { script } => {
+                    self.run(script).await.ok();
+                    continue;
+                }
+            });
+        }
+        self.update(updates).await.map(drop)
     }
 }
 
@@ -177,6 +194,7 @@ pub enum RecordedUpdate {
     NoLeaf { path: String },
     Folder { path: String },
     NoFolder { path: String },
+    Script { script: String },
 }
 
 impl RecordedUpdate {

@@ -220,7 +220,7 @@ impl InitialFiles {
 }
 
 /// Tells the sandbox's own git that these files are absent on purpose. Returns false if git fails.
-async fn mark_absent(guest: &GuestClient, repository: &str, files: &[String]) -> Result<bool> {
+pub(super) async fn mark_absent(guest: &GuestClient, repository: &str, files: &[String]) -> Result<bool> {
     let stdin = files.iter().flat_map(|file| [file.as_bytes(), b"\0"].concat()).collect();
     let cwd = Path::new(WORKDIR).join(repository);
     Ok(guest

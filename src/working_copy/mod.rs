@@ -4,7 +4,9 @@
 
 pub mod applier;
 pub mod base;
+mod branch_plan;
 pub mod changes;
+mod commits;
 mod conflicts;
 mod copy;
 mod detect;
@@ -13,6 +15,8 @@ pub mod folders;
 pub mod follow;
 mod guards;
 mod guest_files;
+mod guest_git;
+mod held;
 pub mod initial_files;
 mod mount;
 mod mounted;
@@ -20,10 +24,12 @@ pub mod rescue;
 mod state;
 pub mod sync;
 pub mod tool_use;
+mod user_commits;
 
 pub use self::applier::Applier;
 pub use self::base::UndoGuard;
-pub use self::changes::{DiffForm, Selection};
+pub use self::branch_plan::BranchPlan;
+pub use self::changes::{DiffForm, Purpose, Selection};
 pub use self::copy::WorkingCopy;
 pub use self::folders::HostFolders;
 pub use self::guest_files::{GuestFiles, RecordedUpdate, WorkspaceObserver};

@@ -7,24 +7,22 @@ use std::collections::BTreeSet;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use super::changes::{self, AllChanges, Purpose};
 use super::copy::WorkingCopy;
-use super::detect::{self, LeftOut};
+use super::detect::LeftOut;
 use super::guest_files::{FileUpdate, GuestFiles, Update};
-use super::sync;
+use super::guest_git::GuestGit;
+use super::{commits, sync};
 use crate::api::audit::Event;
-use crate::api::{Error, Result, SnapshotId, WORKDIR, WorkspaceMode};
+use crate::api::{Error, Result, SnapshotId, WorkspaceMode};
 use crate::guest_client;
 use crate::snapshots::{Snapshots, capture, retention};
 use crate::store::{SnapshotRecord, SnapshotStore};
 use crate::util::blocking;
-use crate::workspace::{self, Change, Differences, Edit, Tree, UserEdits, note_about_paths};
+use crate::workspace::commits::KeptCommits;
+use crate::workspace::{Change, Differences, Edit, Tree, UserEdits, note_about_paths};
 
 pub const RESCUE_TIMEOUT: Duration = Duration::from_secs(120);
-/// Succeeds if a branch or the stash has new commits that are neither checked out nor pushed. A copy begins with no
-/// reflog but the stash's, so one that is newer than its config was written in the sandbox.
-const HAS_UNSHOWN_COMMITS: &str = r#"test -e .git/logs/HEAD && git for-each-ref --format='%(refname)' refs/heads refs/stash | while read -r ref; do
-    test -e ".git/logs/$ref" && { test "$ref" != refs/stash || test .git/logs/refs/stash -nt .git/config; } && git rev-list -1 "$ref" --not HEAD --remotes
-done | grep -q ."#;
 
 /// What a rescue has to tell.
 #[derive(Default)]
@@ -67,10 +65,12 @@ pub async fn save(
             }
         };
     rescue.notes.extend(left_out.caches);
-    let commits =
-        copy.files.guest.run_internal(HAS_UNSHOWN_COMMITS, WORKDIR, Vec::new()).await.ok().flatten();
-    rescue.shortfall = (left_out.unreadable.map(|_| "some of its files could not be read".into()))
-        .or(commits.map(|_| "it had commits or a stash that its files did not show".into()));
+    let applied =
+        copy.state.lock().await.user_edits.followed.as_ref().map(|followed| followed.applied.clone());
+    let has_other_commits = GuestGit(copy).has_other_commits(&applied.unwrap_or_default()).await;
+    rescue.shortfall = (rescue.shortfall)
+        .or(left_out.unreadable.map(|_| "some of its files could not be read".into()))
+        .or(has_other_commits.then(|| "it had commits or a stash that its files did not show".into()));
     rescue
 }
 
@@ -85,18 +85,28 @@ async fn save_changes(
         // The agent may have resolved a conflict. If this fails, the file is saved as still in conflict.
         sync::sync(copy, &mut state).await.ok();
     }
-    let (Differences { edits, .. }, left_out) = detect::changes(copy, &mut state).await?;
+    let (AllChanges { differences: Differences { edits, .. }, user_edits, history, .. }, left_out) =
+        changes::of_copy(copy, &mut state, Purpose::Branch).await?;
+    let shortfall = history.failure.as_ref().map(|_| "its commits could not be read".into());
+    let count = history.count();
     let expiry = retention::expiry_of_rescued_changes(&state.policy);
     record.expires_at = Some(expiry.clone());
     let id = record.id().clone();
     let files = edits.len();
     let on_branch = state.on_branch.clone();
-    let user_edits = state.user_edits.subset(&edits.iter().map(|edit| edit.path.as_path()).collect());
+    let mut user_edits = user_edits.unwrap_or_default();
+    user_edits.kept_commits = (history.commits.as_ref()).map(|commits| KeptCommits {
+        bundle: commits.bundle.clone(),
+        uncommitted: history.uncommitted.clone(),
+    });
     let store = store.clone();
     let is_saved = blocking(move || {
-        if edits.is_empty()
-            || on_branch.is_some() && on_branch == Some(workspace::digest(&Change::all(edits.clone())?)?)
-        {
+        let is_on_branch = || {
+            Result::Ok(
+                on_branch.is_some() && on_branch == Some(history.digest(&Change::all(edits.clone())?)?),
+            )
+        };
+        if count == 0 && (edits.is_empty() || is_on_branch()?) {
             return Ok(false);
         }
         let mut old = Tree::default();
@@ -109,14 +119,15 @@ async fn save_changes(
         store.save(&record, |send| new.send(send)).map(|()| true)
     });
     if !is_saved.await? {
-        return Ok((Rescue::default(), left_out));
+        return Ok((Rescue { shortfall, ..Rescue::default() }, left_out));
     }
     saved.get_or_init(|| id.clone());
     copy.files.observer.note(Event::Kept { snapshot: id.clone(), files });
+    let commits = if count > 0 { " and commits" } else { "" };
     let note = format!(
-        "its unapplied changes are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"
+        "its unapplied changes{commits} are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"
     );
-    Ok((Rescue { notes: vec![note], shortfall: None }, left_out))
+    Ok((Rescue { notes: vec![note], shortfall }, left_out))
 }
 
 pub async fn load(snapshots: &Snapshots, id: &SnapshotId) -> Result<RescuedEdits> {
@@ -128,28 +139,39 @@ pub async fn load(snapshots: &Snapshots, id: &SnapshotId) -> Result<RescuedEdits
     Ok(RescuedEdits { differences: old.differences(&snapshots.load_tree(id.clone()).await?), user_edits })
 }
 
-/// Makes rescued edits in a new sandbox, and returns any warning. The user's own edits since then come in as any others do.
+/// Makes rescued edits in a new sandbox, and returns any warnings. The user's own edits since then come in as any others do.
 pub async fn restore(
     files: &GuestFiles,
     copy: Option<&WorkingCopy>,
     rescued: RescuedEdits,
-) -> Result<Option<String>> {
+) -> Result<Vec<String>> {
     let RescuedEdits { differences: Differences { edits, gone, .. }, user_edits } = rescued;
+    let mut warnings = Vec::new();
     let folders = gone.into_iter().map(|(path, _)| FileUpdate::new(path, Update::NoFolder));
     let updates =
         edits.iter().map(|edit| FileUpdate::new(&edit.path, Update::Leaf(edit.new.clone()))).chain(folders);
     let refused = files.update(updates.collect()).await?;
     if let Some(copy) = copy {
         let mut state = copy.state.lock().await;
+        if let Some(kept) = &user_edits.kept_commits {
+            let restored = commits::restore(copy, &mut state, user_edits.followed.as_ref(), kept).await;
+            warnings.extend(restored.unwrap_or_else(|error| {
+                Some(format!(
+                    "the kept commits were not restored: {}. The snapshot still holds them",
+                    error.message
+                ))
+            }));
+        }
         state.user_edits.extend(user_edits);
         for Edit { path, old, .. } in edits.into_iter().filter(|edit| !refused.contains(&edit.path)) {
             state.set_common_version(&path, old);
         }
     }
     let refused = Vec::from_iter(BTreeSet::from_iter(refused));
-    Ok(note_about_paths(
+    warnings.extend(note_about_paths(
         &refused,
         "not restored, since the user's folder now has something else in their way",
         "The snapshot still holds them",
-    ))
+    ));
+    Ok(warnings)
 }

@@ -6,10 +6,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::commits;
 use super::guards::MountGuards;
+use super::user_commits::Following;
 use crate::api::{Digest, WorkspaceMode};
+use crate::gate::ProjectFileKeeper;
 use crate::policy::Policy;
 use crate::wire::Stamp;
+use crate::workspace::commits::{CheckoutReader, Followed};
 use crate::workspace::{Edit, Leaf, Materialized, Mirror, Node, Tree, UserEdits, View, committed, is_same};
 
 /// The host folder, as a new sandbox begins with it.
@@ -20,6 +24,22 @@ pub struct WorkspaceBinding {
     pub base: Tree,
     /// The sandbox has run before, and the user's edits since its base are still to come in.
     pub is_behind: bool,
+    /// The branch and commit that a new copy has. A stored base has its own.
+    pub followed: Option<Followed>,
+}
+
+impl WorkspaceBinding {
+    /// Returns what keeps the project's settings as they are while the user has another checkout.
+    pub fn project_file_keeper(&self, project: &Path) -> Option<ProjectFileKeeper> {
+        let start =
+            self.followed.clone().or_else(|| UserEdits::take_from(&mut self.base.clone()).followed)?.start;
+        let reader = CheckoutReader::of(&self.view).filter(|reader| reader.holds(project))?;
+        Some(ProjectFileKeeper::new(move || {
+            let is_changing = reader.is_changing();
+            let is_away = reader.absence_from(&start).is_some();
+            (is_away || !is_changing).then_some(is_away)
+        }))
+    }
 }
 
 pub struct SyncState {
@@ -37,11 +57,17 @@ pub struct SyncState {
     pub last_reads: HashMap<PathBuf, LastRead>,
     /// The host's files, as far as their edits have been dealt with.
     pub seen: Tree,
+    /// The host's latest files and the `seen` that they gave, where some files are held back.
+    pub settled: Option<[Tree; 2]>,
+    pub following: Following,
+    pub git: commits::Known,
     /// The sandbox's files that have been fetched.
     pub known: HashMap<PathBuf, (Stamp, Leaf)>,
     pub conflicts: BTreeMap<PathBuf, OpenConflict>,
     /// The digest of the changes that the user has on a branch.
     pub on_branch: Option<Digest>,
+    /// The versions of files that went on a branch. If one comes back as the user's, the sandbox has it or has gone further.
+    pub on_branch_files: HashMap<PathBuf, Option<Leaf>>,
     /// In `read_only` mode, the files that the sandbox sees, unless they are sent to it.
     pub read_only_copy: Option<Arc<Mutex<Materialized>>>,
     /// In `mount` mode, the paths that are guarded.
@@ -73,9 +99,11 @@ impl SyncState {
         guards: MountGuards,
         read_only_copy: Option<Materialized>,
     ) -> Self {
-        let WorkspaceBinding { mirror, view, mut base, is_behind, .. } = binding;
+        let WorkspaceBinding { mirror, view, mut base, is_behind, followed, .. } = binding;
         let mut user_edits = UserEdits::take_from(&mut base);
         user_edits.start = user_edits.start.or_else(|| committed::head(&view));
+        user_edits.followed = user_edits.followed.or(followed);
+        let following = Following::of(user_edits.followed.as_ref().and_then(|_| CheckoutReader::of(&view)));
         let mut seen = if is_behind { &base } else { view.tree() }.clone();
         if is_behind {
             // No stored base has the ignored files.
@@ -96,12 +124,25 @@ impl SyncState {
             last_reads: HashMap::new(),
             base,
             seen,
+            settled: None,
+            following,
+            git: commits::Known::default(),
             known: HashMap::new(),
             conflicts: BTreeMap::new(),
             on_branch: None,
+            on_branch_files: HashMap::new(),
             read_only_copy: read_only_copy.map(|copy| Arc::new(copy.into())),
             reported: guards.sealed.iter().cloned().collect(),
             guards: guards.into(),
+        }
+    }
+
+    /// Returns whether all of the edits in this view have been dealt with.
+    pub fn has_seen(&self, view: &View) -> bool {
+        match &self.settled {
+            _ if self.following.held.is_empty() => view.tree().ptr_eq(&self.seen),
+            Some([files, seen]) => files.ptr_eq(view.tree()) && seen.ptr_eq(&self.seen),
+            None => false,
         }
     }
 

@@ -3,26 +3,32 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::copy::WorkingCopy;
 use super::fetch::{FetchedFile, Fetcher};
 use super::guest_files::{FileUpdate, Update};
 use super::state::{OpenConflict, SyncState};
-use super::{conflicts, mounted};
+use super::{conflicts, mounted, user_commits};
 use crate::api::audit::Event;
-use crate::api::{Result, WorkspaceMode};
+use crate::api::{Error, Result, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::util::{blocking, lock};
 use crate::wire::Expect;
 use crate::workspace::{Differences, Leaf, Source, Tree, View, is_same, merge, note_about_paths};
 
 const NAMED_IN_AUDIT: usize = 20;
+/// How long a call waits for a git command of the user's to finish writing files.
+const CHECKOUT_WAIT: Duration = Duration::from_secs(1);
+const CHECKOUT_POLL: Duration = Duration::from_millis(10);
 
 /// Brings the user's latest edits in. A failure does not stop the call that follows: it is told in a note, and tried again.
 pub async fn bring_in_edits(copy: &WorkingCopy, context: &CallContext) {
     let mut state = copy.state.lock().await;
     let synced = async {
-        rebind(copy, &context.in_project(&copy.project)?, &mut state)?;
+        rebind(copy, &copy.context(context)?, &mut state)?;
         sync(copy, &mut state).await
     };
     let cause = synced.await.err().map(|error| error.message);
@@ -43,16 +49,43 @@ pub(super) fn rebind(copy: &WorkingCopy, context: &CallContext, state: &mut Sync
 
 pub(super) async fn sync(copy: &WorkingCopy, state: &mut SyncState) -> Result<()> {
     mounted::enforce_guards(copy, state);
-    let view = current_view(copy, state).await?;
-    if view.tree().ptr_eq(&state.seen) && state.conflicts.is_empty() {
-        return Ok(());
+    match view_to_follow(copy, state).await? {
+        Some(view) if !state.has_seen(&view) || !state.conflicts.is_empty() => {
+            to_view(copy, state, view).await.map(drop)
+        }
+        _ => Ok(()),
     }
-    to_view(copy, state, view).await.map(drop)
+}
+
+/// Brings the user's commits in, and returns their folder, unless that shows another checkout.
+pub(super) async fn view_to_follow(copy: &WorkingCopy, state: &mut SyncState) -> Result<Option<View>> {
+    let began = Instant::now();
+    loop {
+        let checkout = state.checkout();
+        if !user_commits::follow(copy, state).await {
+            return Ok(None);
+        }
+        let view = current_view(copy, state).await?;
+        let is_changing = || state.following.reader.as_ref().is_some_and(|reader| reader.is_changing());
+        if state.has_seen(&view) || !is_changing() && state.checkout() == checkout {
+            return Ok(Some(view));
+        } else if began.elapsed() > CHECKOUT_WAIT && is_changing() {
+            return Err(Error::conflict(
+                "a git command of theirs is still writing files, or has left .git/index.lock behind",
+            ));
+        }
+        tokio::time::sleep(CHECKOUT_POLL).await;
+    }
 }
 
 /// Brings the sandbox up to this view of the host folder. Returns whether any file or folder differed.
 pub(super) async fn to_view(copy: &WorkingCopy, state: &mut SyncState, view: View) -> Result<bool> {
-    let differences = state.seen.differences(view.tree());
+    let mut files = view.tree().clone();
+    if !state.following.held.is_empty() {
+        let (held, seen) = (state.following.held.clone(), state.seen.clone());
+        files = blocking(move || held.take_out_of(&files, &seen)).await?;
+    }
+    let differences = state.seen.differences(&files);
     let has_edits =
         !(differences.edits.is_empty() && differences.made.is_empty() && differences.gone.is_empty());
     match copy.mode {
@@ -62,7 +95,8 @@ pub(super) async fn to_view(copy: &WorkingCopy, state: &mut SyncState, view: Vie
         WorkspaceMode::Copy | WorkspaceMode::ReadOnly => merge_edits(copy, state, &view, differences).await?,
         WorkspaceMode::Mount => mounted::report_flagged(copy, state, &view, differences).await?,
     }
-    state.seen = view.tree().clone();
+    state.settled = Some([view.tree().clone(), files.clone()]);
+    state.seen = files;
     state.view = view;
     Ok(has_edits)
 }
@@ -109,7 +143,18 @@ async fn merge_edits(
     let fresh =
         edits.into_iter().filter(|edit| !view.leaves_out(&edit.path)).map(|edit| (edit.path, edit.new));
     let open = state.conflicts.iter().map(|(path, conflict)| (path.clone(), conflict.theirs.clone()));
-    let decisions = decide_all(&mut fetcher, state.base.clone(), former, open.chain(fresh).collect()).await?;
+    let edits: Versions = open.chain(fresh).collect();
+    let mut base = state.base.clone();
+    for (path, theirs) in &edits {
+        if state
+            .on_branch_files
+            .remove(path)
+            .is_some_and(|applied| is_same(applied.as_ref(), theirs.as_ref()))
+        {
+            base.set_leaf(path, theirs.clone());
+        }
+    }
+    let decisions = decide_all(&mut fetcher, base, former, edits).await?;
 
     let put = |Decision { path, theirs, verdict }: &Decision| match (verdict, theirs) {
         (Verdict::Taken(expect), leaf) | (Verdict::Merged(expect, leaf), _) => {

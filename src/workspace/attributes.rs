@@ -28,6 +28,7 @@ pub struct Attributes {
     /// The repository's `info/attributes`, which overrules the rest.
     overrides: Option<Arc<Rules>>,
     macros: Arc<HashMap<Vec<u8>, Setting>>,
+    may_recode: bool,
 }
 
 impl Attributes {
@@ -48,6 +49,8 @@ impl Attributes {
         let content = strip_bom(content);
         let all = Vec::from_iter(content.split(|&byte| byte == b'\n').filter_map(split_line));
         for (pattern, words) in &all {
+            let is_recoding = |word: &[u8]| word == b"ident" || word.starts_with(b"working-tree-encoding=");
+            self.may_recode |= words.split(u8::is_ascii_whitespace).any(is_recoding);
             if let Some((name, setting)) = pattern.strip_prefix(b"[attr]").zip(self.setting(words)) {
                 Arc::make_mut(&mut self.macros).insert(name.into(), setting);
             }
@@ -67,6 +70,11 @@ impl Attributes {
                 None => self.macros.get(word).cloned(),
             },
         })
+    }
+
+    /// Returns whether some line has git change a file's bytes in a way that is neither a filter nor a line ending.
+    pub fn may_recode(&self) -> bool {
+        self.may_recode
     }
 
     /// Returns each filter that some line gives to files.

@@ -5,39 +5,18 @@ use std::io::{Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sha2::{Digest as _, Sha256};
-
+use super::commits::{Pointer, tip_of};
 use super::git::{self, Repository};
-use super::{Blob, Leaf, View, host_file};
-use crate::api::{Digest, Result};
+use super::{Blob, Leaf, View};
+use crate::api::Result;
 
 /// A larger blob is not read, and counts as other content.
 const MAX_BLOB: u64 = 16 << 20;
 const MAX_READ: u64 = 256 << 20;
-const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
-/// Returns the commit that is checked out in a folder. Git's own files tell it sooner than git does, unless they are a
-/// reftable.
+/// Returns the commit that is checked out in a folder.
 pub fn head(view: &View) -> Option<String> {
-    let repository = view.repository()?;
-    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim().to_owned();
-    let head = text(host_file::read_start(&repository.own, "HEAD").ok()?);
-    let id = match head.strip_prefix("ref: ").filter(|name| name.starts_with("refs/heads/")) {
-        Some(name) => host_file::read_start(&repository.shared, name).map(text).unwrap_or_else(|_| {
-            let packed =
-                host_file::read_list(&repository.shared, "packed-refs").map(text).unwrap_or_default();
-            packed
-                .lines()
-                .find_map(|line| line.strip_suffix(name)?.strip_suffix(' '))
-                .unwrap_or_default()
-                .into()
-        }),
-        None => head,
-    };
-    if id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Some(id);
-    }
-    git::stdout(repository.git(&view.source.caller).args(["rev-parse", "--verify", "HEAD"])).ok().map(text)
+    tip_of(view.repository()?, &view.source.caller, "HEAD").map(|id| id.to_string())
 }
 
 /// Git's versions of some files. If git cannot be asked, it is taken to have no such file, so that the user's file
@@ -59,8 +38,14 @@ fn id_of(leaf: Option<&Leaf>) -> Option<String> {
 }
 
 impl<'a> Committed<'a> {
-    /// Looks up these paths of the folder, each of which comes with the user's own version.
-    pub fn find(view: &View, start: Option<&str>, files: &[(&'a Path, Option<&'a Leaf>)]) -> Self {
+    /// Looks up these paths of the folder, each of which comes with the user's own version. While the user has another
+    /// checkout, `head` stands for `HEAD` and the index.
+    pub fn find(
+        view: &View,
+        start: Option<&str>,
+        head: Option<&str>,
+        files: &[(&'a Path, Option<&'a Leaf>)],
+    ) -> Self {
         let mut found = Self::default();
         if files.is_empty() {
             return found;
@@ -75,7 +60,12 @@ impl<'a> Committed<'a> {
                 |(path, _): &mut (&Path, _)| view.source.folder.join(path).starts_with(&repository.top);
             let own = Vec::from_iter(rest.extract_if(.., is_inside));
             let is_outer = outer.is_some_and(|outer| outer.top == repository.top);
-            let revisions = Vec::from_iter(["HEAD", ":0"].into_iter().chain(start.filter(|_| is_outer)));
+            let revisions = Vec::from_iter(
+                head.filter(|_| is_outer)
+                    .map_or(["HEAD", ":0"], |head| [head; 2])
+                    .into_iter()
+                    .chain(start.filter(|_| is_outer)),
+            );
             if !own.is_empty() {
                 found.add(&Git { repository, view }, &revisions, &own);
             }
@@ -153,13 +143,7 @@ impl<'a> Committed<'a> {
 
 /// Returns whether a blob is Git LFS's pointer to this file.
 fn is_pointer_to(blob: &Blob, file: &Leaf) -> Result<bool> {
-    let pointer = blob.read_start()?;
-    if !pointer.starts_with(LFS_POINTER) {
-        return Ok(false);
-    }
-    let mut hash = Sha256::new();
-    file.content.chunks().try_for_each(|chunk| chunk.map(|chunk| hash.update(chunk)))?;
-    Ok(memchr::memmem::find(&pointer, Digest::from_sha256(hash.finalize().into()).as_bytes()).is_some())
+    Pointer::of(blob).map_or(Ok(false), |pointer| pointer.stands_for(&file.content))
 }
 
 struct Git<'a> {

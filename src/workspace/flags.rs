@@ -332,6 +332,7 @@ impl<'a> Inspector<'a> {
                         || path.ancestors().any(|above| secrets::has_secret_name(above, true))
                 }),
             ),
+            (Flag::Unignores, is_new && self.view.ignores_new_file(path)),
             (Flag::Dependencies, is_named(&NAMED[0])),
             (Flag::License, is_named(&NAMED[1])),
             (Flag::InvisibleUnicode, is_new && path.to_str().is_none_or(is_odd)),

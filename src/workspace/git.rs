@@ -39,12 +39,18 @@ const OWN: [&str; 13] = [
 /// Where a linked worktree's own reftable, which has its `HEAD`, is put beside the shared one.
 pub const WORKTREE_REFTABLE: &str = "worktree-reftable";
 const EXCLUDE: &str = "info/exclude";
+/// The attributes from outside the copy. In `info/attributes` they would overrule the copy's own.
+pub const OUTER_ATTRIBUTES: &str = "info/outer-attributes";
 pub const ALTERNATES: &str = "objects/info/alternates";
 /// An object file of this size is kept open, and not copied. Git never changes one.
 pub const KEEP_OPEN_SIZE: u64 = 8 << 20;
 pub const MAX_COMMITTED: u64 = 256 << 10;
 /// How long one git command may run. Some commands read or pack the whole history of a huge repository.
 const GIT_TIMEOUT: Duration = Duration::from_mins(30);
+
+pub fn outer_attributes_setting() -> String {
+    format!("[core]\n\tattributesFile = {FOLDER}/{OUTER_ATTRIBUTES}\n")
+}
 
 pub fn has_repository(folder: &Path) -> bool {
     folder.join(FOLDER).symlink_metadata().is_ok()
@@ -98,6 +104,8 @@ pub struct Repository {
     pub ignore_files: Vec<Vec<u8>>,
     /// The attributes from files outside the working tree.
     pub attributes: Attributes,
+    /// The content of the user's own attributes file.
+    pub users_attributes: Vec<u8>,
     /// The tracked files, relative to the top and sorted.
     tracked: Vec<Box<[u8]>>,
     pub cached_stats: Vec<CachedStat>,
@@ -155,7 +163,17 @@ impl Repository {
             host_file::read_rules(&file).unwrap_or_default()
         });
         let attributes = Attributes::new(top, &global, &overrides);
-        Ok(Self { own, shared, top: top.into(), config, ignore_files, attributes, tracked, cached_stats })
+        Ok(Self {
+            own,
+            shared,
+            top: top.into(),
+            config,
+            ignore_files,
+            attributes,
+            users_attributes: global,
+            tracked,
+            cached_stats,
+        })
     }
 
     pub fn is_current(&self) -> bool {
@@ -252,12 +270,20 @@ impl Repository {
             tree.set("ORIG_HEAD".as_ref(), None);
         }
         // The sandbox lacks the user's global ignore file, and its git would take what that ignores for work.
-        let excluded = Leaf::file(Blob::of(self.ignore_files.join(&b'\n')), 0o644);
-        let known = old
-            .and_then(|old| old.leaf(EXCLUDE.as_ref()))
-            .filter(|old| old.content.equals(&excluded.content));
-        tree.set_leaf(EXCLUDE.as_ref(), Some(known.cloned().unwrap_or(excluded)));
-        let config = Leaf::file(Blob::of(self.config.sanitized()), 0o644);
+        let mut set = |path: &str, content: &[u8]| {
+            let leaf = Leaf::file(Blob::of(content), 0o644);
+            let known =
+                old.and_then(|old| old.leaf(path.as_ref())).filter(|old| old.content.equals(&leaf.content));
+            tree.set_leaf(path.as_ref(), Some(known.cloned().unwrap_or(leaf)));
+        };
+        set(EXCLUDE, &self.ignore_files.join(&b'\n'));
+        let mut config = self.config.sanitized();
+        // Without the user's attributes, it would commit other line endings.
+        if !self.users_attributes.is_empty() {
+            set(OUTER_ATTRIBUTES, &self.users_attributes);
+            config += &outer_attributes_setting();
+        }
+        let config = Leaf::file(Blob::of(config), 0o644);
         // A stash that is newer than the config is taken for the sandbox's own work.
         let logs = ["logs/refs/stash", "reftable/tables.list"];
         let stashed = logs.iter().find_map(|log| tree.leaf(log.as_ref())).map(|log| log.modified);

@@ -54,9 +54,17 @@ impl GitConfig {
     }
 
     pub fn ignores_case(&self) -> bool {
-        let is_false =
-            |value: &str| ["false", "no", "off", "0", ""].iter().any(|word| value.eq_ignore_ascii_case(word));
-        self.get("core.ignorecase").is_some_and(|value| !is_false(value))
+        self.is_true("core.ignorecase")
+    }
+
+    pub fn is_true(&self, key: &str) -> bool {
+        self.get(key).is_some() && !self.is_false(key)
+    }
+
+    pub fn is_false(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| {
+            ["false", "no", "off", "0", ""].iter().any(|word| value.eq_ignore_ascii_case(word))
+        })
     }
 
     pub fn is_partial_clone(&self) -> bool {

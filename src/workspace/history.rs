@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use super::commits::{Id, News, Position};
 use super::filter::UserFilter;
 use super::git::Repository;
 use super::host_file::{self, FileReader};
@@ -11,7 +12,7 @@ use super::scan::{GitFolderState, SkipReason};
 use super::scratch_repository::{Failure, GitEnvironment};
 use super::subfolder::{Subfolder, SubfolderHistory};
 use super::{Node, Tree, View, git};
-use crate::api::{Result, note_about_paths};
+use crate::api::{Error, Result, note_about_paths};
 
 /// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
 pub type Withheld = Vec<(String, Vec<String>)>;
@@ -39,6 +40,7 @@ pub struct WithHistory {
     pub secrets: Vec<PathBuf>,
     /// The files that have a withheld version, though they are neither such secrets nor excluded.
     pub withheld_from_history: Vec<PathBuf>,
+    pub head: Option<Position>,
     pub warnings: Vec<String>,
 }
 
@@ -49,13 +51,15 @@ pub struct WorkspaceCopy {
     /// The view's tree, with each repository's `.git`.
     pub tree: Tree,
     pub withheld: Withheld,
+    /// The commit that is checked out at the top of the tree.
+    pub head: Option<Position>,
     pub warnings: Vec<String>,
 }
 
 impl WithHistory {
     /// Adds the warnings about what was left out.
     pub fn into_copy(self, view: &View) -> WorkspaceCopy {
-        let Self { tree, withheld, secrets, withheld_from_history, mut warnings } = self;
+        let Self { tree, withheld, secrets, withheld_from_history, head, mut warnings } = self;
         let tracked = Vec::from_iter(
             withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
         );
@@ -82,7 +86,7 @@ impl WithHistory {
             ),
         ];
         warnings.extend(remarks.into_iter().flatten());
-        WorkspaceCopy { view: view.clone(), tree, withheld, warnings }
+        WorkspaceCopy { view: view.clone(), tree, withheld, head, warnings }
     }
 }
 
@@ -103,6 +107,7 @@ impl Histories {
             withheld: Vec::new(),
             secrets: view.left_out_secrets(),
             withheld_from_history: Vec::new(),
+            head: None,
             warnings: warnings(view),
         };
         self.update_subfolder(view, environment, &mut copy.warnings)?;
@@ -130,6 +135,10 @@ impl Histories {
             let rules = Rules { view, repository, filter, secrets: &secrets, top: &top };
             match history.filtered.update(&history.unfiltered, &rules, &saved, environment) {
                 Ok(()) => {
+                    if let Some(inside) = history.filtered.head.filter(|_| top == Path::new("")) {
+                        let real = self.subfolder.as_ref().and_then(|subfolder| Id::parse(subfolder.head.as_ref()?));
+                        copy.head = Some(Position { host: real.unwrap_or(inside), inside });
+                    }
                     let paths = history.filtered.withheld_paths.iter().map(|path| top.join(path));
                     copy.withheld_from_history.extend(paths.filter(|path| !path.ancestors().any(|above| named.contains(above))));
                     copy.tree.set(&path, Some(Node::Folder(history.filtered.git_folder.clone())));
@@ -144,6 +153,30 @@ impl Histories {
             }
         }
         Ok(copy)
+    }
+
+    /// Returns what these refs reach in the repository at the top of the latest copy, without what `known` reach.
+    pub fn news(
+        &self,
+        copy: WorkspaceCopy,
+        environment: GitEnvironment<'_>,
+        refs: &[String],
+        known: &[Id],
+    ) -> Result<News> {
+        let unreadable =
+            |cause: &str| Error::unavailable(format!("the user's history cannot be read: {cause}"));
+        let history =
+            self.by_top.get(Path::new("")).filter(|_| copy.tree.get(git::FOLDER.as_ref()).is_some());
+        let (history, repository) =
+            history.zip(copy.view.repository()).ok_or_else(|| unreadable("run `git fsck` on the host"))?;
+        match history.filtered.news(repository, environment, refs, known) {
+            Ok(news) => {
+                let real_head = copy.head.filter(|_| self.subfolder.is_some()).map(|head| head.host);
+                Ok(News { real_head, absent: copy.withheld, ..news })
+            }
+            Err(Failure::Git(cause)) => Err(unreadable(&cause)),
+            Err(Failure::Fatal(error)) => Err(error),
+        }
     }
 
     /// Returns what the latest copy's `.git` folders count for against a disk limit.

@@ -7,15 +7,17 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use super::commits::{Id, News, UserGit};
 use super::dependencies::Listings;
 use super::filter::{InheritedRules, UserFilter};
 use super::history::Histories;
 use super::host_file::{FileReader, check_size};
 use super::objects::SavedGraph;
 use super::scan::{Cursor, Scan, ScanError};
+use super::scratch_repository::GitEnvironment;
 use super::watch::{Stale, Watcher};
 use super::{BlobWriter, Dependencies, FileAccess, Layers, Materialized, Source, Tree, View, WorkspaceCopy};
-use crate::api::{Error, Result};
+use crate::api::{Caller, Error, Result};
 use crate::util::lock;
 
 /// How long a mirror stays with no sandbox, and how many such mirrors stay.
@@ -73,6 +75,11 @@ impl Mirrors {
 
     pub fn blob_writer(&self) -> BlobWriter {
         BlobWriter::new(&self.storage.folder)
+    }
+
+    /// Returns the user's git, if the view is in a repository.
+    pub fn git(&self, view: &View, caller: &Caller) -> Option<UserGit> {
+        UserGit::of(view, caller, &self.storage.folder)
     }
 
     /// Takes the lock that must be held while a host folder is written.
@@ -180,17 +187,32 @@ impl Mirror {
     /// Returns what a new sandbox gets: the folder's files and their git history.
     pub fn copy(&self, max_bytes: u64) -> Result<WorkspaceCopy> {
         self.detect_unreported_writes();
+        self.with_copy(max_bytes, |copy, _, _| Ok(copy))
+    }
+
+    /// Returns what a running sandbox needs of these refs, if it has the `known` commits.
+    pub fn news(&self, max_bytes: u64, refs: &[String], known: &[Id]) -> Result<News> {
+        self.with_copy(max_bytes, |copy, histories, environment| {
+            histories.news(copy, environment, refs, known)
+        })
+    }
+
+    fn with_copy<T>(
+        &self,
+        max_bytes: u64,
+        finish: impl FnOnce(WorkspaceCopy, &Histories, GitEnvironment<'_>) -> Result<T>,
+    ) -> Result<T> {
         let view = self.fresh_view(max_bytes)?;
-        let mut state = lock(&self.state);
-        let reader = FileReader::new(BlobWriter::new(&self.storage.folder), max_bytes);
-        let copied = state.histories.add_to(
-            &view,
-            &self.filter,
-            &reader,
-            &self.storage.folder,
-            &self.storage.graphs,
-        )?;
-        check_size(copied.tree.disk_usage(), max_bytes).map(|()| copied.into_copy(&view))
+        let histories = &mut lock(&self.state).histories;
+        let Storage { folder: scratch, graphs, .. } = &*self.storage;
+        let reader = &FileReader::new(BlobWriter::new(scratch), max_bytes);
+        let copied = histories.add_to(&view, &self.filter, reader, scratch, graphs)?;
+        check_size(copied.tree.disk_usage(), max_bytes)?;
+        finish(
+            copied.into_copy(&view),
+            histories,
+            GitEnvironment { caller: &self.source.caller, reader, scratch },
+        )
     }
 
     /// The kernel reports no write through a memory map, so each file's times are compared.

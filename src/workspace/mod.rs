@@ -1,13 +1,13 @@
 //! A host folder as a tree for a sandbox, and the checked way back for what the sandbox changes.
 //!
-//! The host folder is opened by directory handle, and no link in it is followed. Only `apply`, `branch` and `transfer`
-//! write there. The host's git never reads a guest's files as settings, and runs no hook or filter.
+//! The host folder is opened by directory handle, and no link in it is followed. Only `apply`, `commits` and `transfer`
+//! write there. The host's git never reads a guest's files as settings, and runs no hook. Only `commits` runs the user's filters.
 
 pub mod apply;
 mod attributes;
 mod blob;
-pub mod branch;
 mod change;
+pub mod commits;
 pub mod committed;
 mod dependencies;
 mod dependency_kind;

@@ -10,6 +10,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::commits::{Followed, KeptCommits};
 use super::committed::Committed;
 use super::lost_lines::{Comparison, LineKey, Version};
 use super::mentions::Mentions;
@@ -30,6 +31,10 @@ pub struct UserEdits {
     /// The commit that was checked out when the sandbox began.
     pub start: Option<String>,
     pub mentions: Mentions,
+    /// There is none outside a repository.
+    pub followed: Option<Followed>,
+    /// Only a snapshot of unapplied work has these.
+    pub kept_commits: Option<KeptCommits>,
 }
 
 #[derive(Clone, Default)]
@@ -101,7 +106,7 @@ impl UserEdits {
     }
 
     /// Returns, for each change, whether it takes back work of the user's.
-    pub fn reverted_by(&self, changes: &[Change], view: &View) -> Result<Vec<bool>> {
+    pub fn reverted_by(&self, changes: &[Change], view: &View, is_user_away: bool) -> Result<Vec<bool>> {
         // Each path that a change touches: the number of that change, and the content before and after.
         let mut undecided = Vec::new();
         let untouched = FileHistory::default();
@@ -118,7 +123,9 @@ impl UserEdits {
             }
         }
         let firsts = Vec::from_iter(undecided.iter().map(|&(_, path, file, old, _)| (path, file.first(old))));
-        let committed = Committed::find(view, self.start.as_deref(), &firsts);
+        let tip = self.followed.as_ref().and_then(|followed| followed.tips.last()).filter(|_| is_user_away);
+        let tip = tip.map(|tip| tip.host.to_string());
+        let committed = Committed::find(view, self.start.as_deref(), tip.as_deref(), &firsts);
         let added = LazyCell::new(|| {
             let added = |Change { old, new, .. }: &Change| {
                 let [old, new] = [old, new].map(|leaf| Version::of(leaf.as_ref()).unwrap_or_default());
@@ -148,7 +155,13 @@ impl UserEdits {
     /// Returns what is known of these files alone.
     pub fn subset(&self, paths: &HashSet<&Path>) -> Self {
         let known = paths.iter().filter_map(|&path| Some((path.into(), self.files.get(path)?.clone())));
-        Self { files: known.collect(), start: self.start.clone(), mentions: self.mentions.clone() }
+        Self {
+            files: known.collect(),
+            start: self.start.clone(),
+            mentions: self.mentions.clone(),
+            followed: self.followed.clone(),
+            kept_commits: None,
+        }
     }
 
     pub fn extend(&mut self, other: Self) {
@@ -158,7 +171,8 @@ impl UserEdits {
     }
 
     /// Puts all of this in a base that is about to be stored, under `.git`, which no base has. It is a stored format.
-    /// `start` holds the commit's id, and `mentions` the names. Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
+    /// `start` holds the commit's id, `mentions` the names, `followed` a [`Followed`], and `commits` a [`KeptCommits`].
+    /// Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
         let top = Path::new(git::FOLDER);
@@ -168,6 +182,9 @@ impl UserEdits {
         let mentions = self.mentions.encode_for(&base);
         base.set_leaf(&top.join("mentions"), Some(leaf(&mentions)));
         base.set_leaf(&top.join("start"), self.start.as_ref().map(|id| leaf(id.as_bytes())));
+        let followed = self.followed.as_ref().and_then(|followed| serde_json::to_vec(followed).ok());
+        base.set_leaf(&top.join("followed"), followed.map(|json| leaf(&json)));
+        base.set(&top.join("commits"), self.kept_commits.as_ref().map(|kept| Node::Folder(kept.to_tree())));
         for (number, (path, file)) in self.files.iter().enumerate() {
             let folder = top.join(number.to_string());
             let keys = Vec::from_iter(file.deliberate.iter().flat_map(|key| key.to_le_bytes()));
@@ -208,7 +225,13 @@ impl UserEdits {
         };
         let files = top.nodes.values().filter_map(Node::folder).filter_map(file).collect();
         let mentions = Mentions::decode(&read(&top, "mentions").unwrap_or_default());
-        Self { files, start: read(&top, "start").and_then(|id| id.try_into().ok()), mentions }
+        Self {
+            files,
+            start: read(&top, "start").and_then(|id| id.try_into().ok()),
+            mentions,
+            followed: read(&top, "followed").and_then(|json| serde_json::from_slice(&json).ok()),
+            kept_commits: top.get("commits".as_ref()).and_then(Node::folder).and_then(KeptCommits::from_tree),
+        }
     }
 }
 

@@ -34,11 +34,39 @@ impl View {
 
     /// Returns whether the host has something there, or above, that is kept from sandboxes.
     pub fn leaves_out(&self, path: &Path) -> bool {
-        let step = |folder: &'_ Arc<ScannedFolder>, name| match folder.folders.get(name) {
-            Some(inner) => Ok(inner.clone()),
-            None => Err(folder.left_out.contains_key(name)),
-        };
-        path.iter().try_fold(self.top.clone(), |folder, name| step(&folder, name)).err().unwrap_or(false)
+        self.nearest(path).1.is_some()
+    }
+
+    /// Does as [`Self::leaves_out`], for what stays out even if git tracks it.
+    pub fn withholds(&self, path: &Path) -> bool {
+        self.nearest(path).1.is_some_and(SkipReason::is_kept_out)
+    }
+
+    /// Returns the innermost folder on the way to a path, and why the next name is left out of that folder, if it is.
+    fn nearest(&self, path: &Path) -> (&ScannedFolder, Option<SkipReason>) {
+        let mut folder = &*self.top;
+        for name in path {
+            match folder.folders.get(name) {
+                Some(inner) => folder = inner,
+                None => return (folder, folder.left_out.get(name).copied()),
+            }
+        }
+        (folder, None)
+    }
+
+    /// Returns the filter with which the user's git would encrypt a file at this path.
+    pub(super) fn encrypting_filter(&self, path: &Path) -> Option<&str> {
+        self.nearest(path).0.scope.encrypting_filter(&self.source.folder.join(path))
+    }
+
+    /// Returns whether git would ignore a new file at this path.
+    pub(super) fn ignores_new_file(&self, path: &Path) -> bool {
+        let (folder, _) = self.nearest(path);
+        let is_new = |part: &&Path| self.tree().get(part).is_none();
+        let mut parts = path.ancestors().filter(|part| part.parent().is_some()).take_while(is_new).peekable();
+        parts.peek().is_some()
+            && (folder.is_ignored
+                || parts.any(|part| folder.scope.ignores(&self.source.folder.join(part), part != path)))
     }
 
     /// Returns the paths that are left out for the wanted reasons. Each `.git` counts as ignored.

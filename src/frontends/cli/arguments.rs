@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use super::flags::{CommandFlags, EnvFlags, SandboxFlags};
 use super::{init, install, token};
 use crate::api::{
-    ApprovalId, Branch, Digest, Error, GuestPath, Name, Port, Reference, Result, RuntimeChoice, SnapshotKind,
+    ApprovalId, Branch, Digest, Error, Name, Port, Reference, Result, RuntimeChoice, SnapshotKind,
     TemplateTask, Transfer, UndoId,
 };
 use crate::frontends::http;
@@ -103,8 +103,8 @@ pub enum Command {
     Changes {
         /// The sandbox's id or name, or the snapshot that keeps an ended one's work
         sandbox: Reference,
-        /// Only these files and folders
-        paths: Option<Vec<GuestPath>>,
+        /// Only these files and folders, from your current folder
+        paths: Option<Vec<String>>,
         /// Write only a patch, for `git apply`
         #[arg(long, conflicts_with = "list")]
         patch: bool,
@@ -116,12 +116,12 @@ pub enum Command {
     Apply {
         /// The sandbox's id or name, or the snapshot that keeps an ended one's work
         sandbox: Reference,
-        /// Only these files and folders
-        paths: Option<Vec<GuestPath>>,
+        /// Only these files and folders, from your current folder
+        paths: Option<Vec<String>>,
         /// Apply exactly what `changes` showed with this digest, or nothing
         #[arg(long)]
         digest: Option<Digest>,
-        /// Commit to this new branch instead, and leave your files alone
+        /// Put the sandbox's commits and uncommitted work on this branch instead, and leave your files alone
         #[arg(long, value_name = "NAME")]
         branch: Option<Branch>,
     },

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use crate::api::{self, ChangedFile};
+use crate::api::{self, ChangedFile, CommitSummary};
 
 pub fn one_line(text: &str) -> String {
     api::one_line(&escape_invisible(text))
@@ -54,6 +54,21 @@ impl Painter {
 
     pub fn files(self, files: &[ChangedFile]) -> String {
         files.iter().map(|file| self.file(file) + "\n").collect()
+    }
+
+    pub fn commits(self, commits: &[CommitSummary]) -> String {
+        let line = |commit: &CommitSummary| {
+            let flagged =
+                Vec::from_iter(commit.flagged.iter().map(|path| format!(" {}", one_line(path)))).join(",");
+            let id = self.coloured("33", one_line(&format!("{:.12}", commit.id)));
+            let labels = self.coloured("1;33", commit.labels());
+            format!(
+                "commit   {id} {} ({}){labels}{flagged}\n",
+                one_line(&commit.subject),
+                one_line(&commit.author)
+            )
+        };
+        commits.iter().map(line).collect()
     }
 
     pub fn diff(self, diff: &str) -> String {

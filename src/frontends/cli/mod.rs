@@ -158,9 +158,11 @@ async fn dispatch_to_daemon(context: &Context, command: Command) -> anyhow::Resu
                 (_, true) => View::Names,
                 _ => View::Full,
             };
+            let paths = work::chosen_paths(context, &sandbox, paths).await?;
             work::changes(context, Changes { sandbox_id: sandbox, paths, page: None }, view).await?;
         }
         Command::Apply { sandbox, paths, digest, branch } => {
+            let paths = work::chosen_paths(context, &sandbox, paths).await?;
             return work::apply(context, Apply { sandbox_id: sandbox, paths, digest, branch }).await;
         }
         Command::Undo { id } => return work::undo(context, id).await,

@@ -1,14 +1,15 @@
 //! A sandbox's work on the command line: `changes`, `apply`, `undo`, `cp`, and the end of a `run`.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::context::Context;
 use super::diff_view::{Painter, one_line};
 use super::terminal::{self, print_note};
 use crate::api::{
-    self, Applied, Apply, ChangeList, Changes, Copied, Destroy, Destroyed, Diff, Lines, List, Patch,
-    Reference, SandboxId, Transfer, UndoApply, UndoId,
+    self, Applied, Apply, ChangeList, Changes, Copied, Destroy, Destroyed, Diff, GuestPath, Lines, List,
+    Name, Patch, Reference, SandboxId, Transfer, UndoApply, UndoId,
 };
 
 /// The most files that are listed at the end of a `run`.
@@ -33,6 +34,26 @@ pub enum Disposition {
     Ask,
 }
 
+/// Returns paths as the user has typed them in their current folder. Outside the sandbox's folder, they start at its top.
+pub async fn chosen_paths(
+    context: &Context,
+    sandbox: &Reference,
+    typed: Option<Vec<String>>,
+) -> anyhow::Result<Option<Vec<GuestPath>>> {
+    let Some(typed) = typed else { return Ok(None) };
+    let listed = context.call(List {}).await?;
+    let is_meant =
+        |id: &str, name: Option<&Name>| id == &**sandbox || name.is_some_and(|name| **name == **sandbox);
+    let sandboxes = listed.sandboxes.iter().filter(|one| is_meant(&one.sandbox_id, one.name.as_ref()));
+    let snapshots = listed.snapshots.iter().filter(|one| is_meant(&one.snapshot_id, None));
+    let mut folders =
+        sandboxes.filter_map(|one| one.workspace.as_ref()).chain(snapshots.map(|one| &one.project));
+    let current = std::env::current_dir()?;
+    let start = if folders.any(|folder| current.starts_with(folder)) { current } else { PathBuf::new() };
+    let parse = |path: &String| start.join(path).to_string_lossy().parse().map_err(api::Error::invalid);
+    Ok(Some(typed.iter().map(parse).collect::<Result<_, _>>()?))
+}
+
 pub async fn changes(context: &Context, request: Changes, view: View) -> anyhow::Result<()> {
     let list: ChangeList = if view == View::Patch {
         context.call(Patch(request)).await
@@ -52,10 +73,11 @@ pub async fn changes(context: &Context, request: Changes, view: View) -> anyhow:
             }
             if stdout.is_terminal() { painter.diff(&list.diff) } else { list.diff }
         }
-        _ if list.files.is_empty() => "No changes.\n".into(),
+        _ if list.files.is_empty() && list.commits.is_empty() => "No changes.\n".into(),
         View::Names => painter.files(&list.files),
         View::Full => {
-            format!("{}\n{}\nDigest: {}\n", painter.files(&list.files), painter.diff(&list.diff), list.digest)
+            let names = painter.commits(&list.commits) + &painter.files(&list.files);
+            format!("{names}\n{}\nDigest: {}\n", painter.diff(&list.diff), list.digest)
         }
     };
     match stdout.write_all(text.as_bytes()) {
@@ -132,6 +154,15 @@ pub async fn finish_run(
                 print_notes();
                 anyhow::bail!("the changes were not applied");
             }
+            let kept: ChangeList =
+                context.call(Changes { sandbox_id: reference.clone(), paths: None, page: None }).await?;
+            if !kept.commits.is_empty() {
+                notes.iter().filter(|note| !note.contains(&*snapshot)).for_each(print_note);
+                print_note(format!(
+                    "the command's commits are kept. To get them: fumehood apply {snapshot} --branch NAME"
+                ));
+                return Ok(());
+            }
         }
         Disposition::Discard => {}
     }
@@ -146,8 +177,9 @@ async fn ask(list: &ChangeList) -> io::Result<Disposition> {
     let rest = if rest.is_empty() { String::new() } else { format!("and {} more\n", rest.len()) };
     write!(
         io::stderr(),
-        "\nThe command changed {}:\n{}{rest}",
+        "\nThe command changed {}:\n{}{}{rest}",
         count(list.total_files as u64),
+        painter.commits(&list.commits[list.commits.len().saturating_sub(MAX_LISTED)..]),
         painter.files(named)
     )?;
     loop {
@@ -167,14 +199,18 @@ fn count(files: u64) -> String {
     format!("{files} file{}", if files == 1 { "" } else { "s" })
 }
 
-fn outcome(Applied { applied, conflicts, undo_id, commit, .. }: &Applied, verb: &str) -> Lines {
+fn outcome(Applied { applied, total_files, conflicts, undo_id, commit, .. }: &Applied, verb: &str) -> Lines {
     let conflicts = conflicts
         .iter()
         .map(|conflict| format!("CONFLICT {}: {}", one_line(&conflict.path), one_line(&conflict.reason)));
-    let paths = applied.iter().map(|path| format!("  {}", one_line(path)));
+    let rest = total_files.saturating_sub(applied.len());
+    let paths = applied
+        .iter()
+        .map(|path| format!("  {}", one_line(path)))
+        .chain((rest > 0).then(|| format!("  and {rest} more")));
     let mut lines =
         Vec::from_iter(applied.first().map(|_| format!("{verb}:")).into_iter().chain(paths).chain(conflicts));
-    lines.extend(commit.iter().map(|commit| format!("as the commit {commit}")));
+    lines.extend(commit.iter().map(|commit| format!("The branch is at the commit {commit}")));
     lines.extend(undo_id.iter().map(|id| format!("To take it back: fumehood undo {id}")));
     lines.extend(lines.is_empty().then(|| "No file was written.".into()));
     lines.into_iter().collect()

@@ -1,10 +1,12 @@
 //! Editing a sandbox's work, looking at it, and taking it to the user's folder.
 
+use std::collections::HashSet;
+
 use super::act::{Act, Concerns, about, text};
 use crate::api::audit::Arguments;
 use crate::api::{
-    self, Apply, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result, Transfer,
-    UndoId,
+    self, Apply, BranchMove, ChangedFile, Changes, Digest, EditFile, Effect, GuestPath, Operation, Result,
+    Transfer, UndoId,
 };
 use crate::policy::{ApplyPolicy, CallAttributes, Policy};
 
@@ -57,10 +59,18 @@ pub struct ApplyPlan<T> {
     /// The folder is the project's or in the user's roots, and was not just approved for a copy.
     pub is_rooted: bool,
     pub digest: Digest,
-    /// The flagged ones first, each with the lines that matter.
+    /// The flagged ones first, each with the lines that matter. A file comes again for each commit that flags other lines.
     pub files: Vec<(ChangedFile, Vec<String>)>,
+    pub branch_move: Option<BranchMove>,
     /// What the digest stands for.
     pub content: T,
+}
+
+impl ApplyPlan<()> {
+    pub fn with<T>(self, content: T) -> ApplyPlan<T> {
+        let Self { request, folder, is_rooted, digest, files, branch_move, content: () } = self;
+        ApplyPlan { request, folder, is_rooted, digest, files, branch_move, content }
+    }
 }
 
 impl<T: Send + Sync> Act for ApplyPlan<T> {
@@ -80,7 +90,8 @@ impl<T: Send + Sync> Act for ApplyPlan<T> {
             concerns.ask_rule = concerns.ask_rule.take().max(ask_rule);
         }
         let is_flagged = self.files.iter().any(|(file, _)| !file.flags.is_empty());
-        if is_flagged || !self.is_rooted || policy.apply == ApplyPolicy::AskAlways {
+        let loses_commits = self.branch_move.as_ref().is_some_and(|moved| moved.loss.is_some());
+        if is_flagged || loses_commits || !self.is_rooted || policy.apply == ApplyPolicy::AskAlways {
             concerns.effects.extend(self.as_effect());
         }
         Ok(())
@@ -92,7 +103,8 @@ impl<T: Send + Sync> Act for ApplyPlan<T> {
             folder: self.folder.clone(),
             branch: text(&self.request.branch),
             digest: self.digest.clone(),
-            total_files: self.files.len(),
+            total_files: HashSet::<_>::from_iter(self.files.iter().map(|(file, _)| &file.path)).len(),
+            branch_move: self.branch_move.clone(),
             files: self.files.iter().take(LISTED).cloned().collect(),
         })
     }

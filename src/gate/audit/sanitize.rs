@@ -3,7 +3,7 @@
 use super::Redactor;
 use super::additions::only_additions;
 use crate::api::audit::{Arguments, Event};
-use crate::api::{Approval, Effect, Payload, Place};
+use crate::api::{Approval, BranchMove, CommitSummary, Effect, Loss, Payload, Place};
 use crate::policy::secret_text::Syntax;
 
 /// One project's view of the redactor.
@@ -125,7 +125,15 @@ impl Sanitizer<'_> {
                 self.place(url);
                 self.texts(files.iter_mut().chain(version));
             }
-            Effect::Apply { files, .. } => {
+            Effect::Apply { files, branch_move, .. } => {
+                if let Some(BranchMove { commits, loss, .. }) = branch_move {
+                    for CommitSummary { subject, author, flagged, .. } in commits {
+                        self.texts(flagged.iter_mut().chain([subject, author]));
+                    }
+                    if let Some(Loss::Commits { newest, .. }) = loss {
+                        self.texts(newest);
+                    }
+                }
                 files.truncate(100);
                 for (file, lines) in files {
                     lines.clear();

@@ -29,8 +29,11 @@ pub struct RecordHeader {
     pub sandbox: Option<SandboxId>,
     pub made: SystemTime,
     pub keep_days: u64,
-    /// The branch and its commit, if the apply made a branch and moved no file.
+    /// The branch and its commit, if the apply went to a branch and moved no file.
     pub branch: Option<(Branch, String)>,
+    /// The commit that the branch was at before, if it existed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_tip: Option<String>,
     /// The earlier apply that this apply undid.
     pub undoes: Option<UndoId>,
     /// The user's umask, under which new files and folders are made. Without it they get exactly their recorded modes.

@@ -140,6 +140,7 @@ impl Fixture {
             made,
             keep_days: 1,
             branch: None,
+            former_tip: None,
             undoes: None,
             umask: None,
         };

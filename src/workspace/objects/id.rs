@@ -3,16 +3,16 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde_bytes::ByteArray;
 
 const EMPTY_BLOBS: [&str; 2] = [
     "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391",
     "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813",
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id {
-    #[serde(with = "serde_bytes")]
     bytes: [u8; 32],
     is_sha256: bool,
 }
@@ -42,9 +42,16 @@ impl Id {
         Some(Self { bytes, is_sha256: digits.len() == 64 })
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..if self.is_sha256 { 32 } else { 20 }]
+    }
+
+    pub fn abbreviated(&self) -> String {
+        self.digits().take(12).map(char::from).collect()
+    }
+
     pub fn digits(&self) -> impl Iterator<Item = u8> {
-        let bytes = &self.bytes[..if self.is_sha256 { 32 } else { 20 }];
-        bytes
+        self.as_bytes()
             .iter()
             .flat_map(|byte| [byte >> 4, byte & 15])
             .map(|half| b"0123456789abcdef"[usize::from(half)])
@@ -52,6 +59,27 @@ impl Id {
 
     pub fn empty_blobs() -> impl Iterator<Item = Self> {
         EMPTY_BLOBS.into_iter().filter_map(Self::parse)
+    }
+}
+
+/// JSON has the hex digits, and a saved graph the bytes.
+impl Serialize for Id {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            return serializer.collect_str(self);
+        }
+        (ByteArray::new(self.bytes), self.is_sha256).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            return Self::parse(String::deserialize(deserializer)?)
+                .ok_or_else(|| de::Error::custom("not an object id"));
+        }
+        let (bytes, is_sha256) = <(ByteArray<32>, bool)>::deserialize(deserializer)?;
+        Ok(Self { bytes: bytes.into_array(), is_sha256 })
     }
 }
 

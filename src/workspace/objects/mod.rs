@@ -8,6 +8,7 @@ mod git_folder;
 mod graph;
 mod id;
 mod index;
+mod news;
 mod packs;
 mod placeholders;
 mod reftable;
@@ -24,6 +25,9 @@ use foldhash::{HashMap, HashSet};
 
 use self::git_folder::{LFS_OBJECTS, PACKS, add_settings, content, file};
 use self::graph::{Entry, Graph};
+pub use self::id::Id;
+pub use self::news::News;
+pub use self::packs::ids_in_index;
 pub use self::placeholders::is_placeholder;
 use self::roots::Roots;
 pub use self::rules::Rules;
@@ -48,6 +52,9 @@ pub struct FilteredHistory {
     pub withheld_paths: Vec<PathBuf>,
     /// What `git_folder` was made from. There is none before the first success.
     inputs: Option<Inputs>,
+    withholding: Option<Withholding>,
+    /// The commit that `git_folder` has checked out.
+    pub head: Option<Id>,
     graph: Graph,
     /// Whether each blob that has been read is a secret, by its path and by what it was read as.
     secrets: HashMap<(Entry, BlobRole), bool>,
@@ -142,6 +149,8 @@ impl FilteredHistory {
         }
         git_folder.set(PACKS.as_ref(), Some(Node::Folder(packs)));
         self.git_folder = git_folder;
+        self.withholding = Some(withholding);
+        self.head = roots.head;
         self.inputs =
             Some(Inputs { git_folder: copied.clone(), left_out, kept_out, secrets, filters, fetched });
         Ok(())

@@ -35,10 +35,8 @@ impl Packs {
         let length =
             name.file_stem()?.to_str()?.strip_prefix("pack-").filter(|hash| Id::parse(hash).is_some())?.len()
                 / 2;
-        let (counts, rest) = index.strip_prefix(INDEX_HEADER)?.split_at_checked(1024)?;
-        let count = usize::try_from(u32::from_be_bytes(*counts.last_chunk()?)).ok()?;
-        let ids = rest.get(..count * length)?.chunks(length).map(Id::from_bytes);
-        let ids: Vec<_> = ids.map(|id| id.filter(|id| self.allowed.contains(id))).collect::<Option<_>>()?;
+        let ids = ids_in_index(index, length)?.map(|id| self.allowed.contains(&id).then_some(id));
+        let ids: Vec<_> = ids.collect::<Option<_>>()?;
         ids.iter().any(|id| self.needed.contains(id)).then_some(ids)
     }
 
@@ -109,6 +107,13 @@ impl Packs {
         }
         Ok(self.files)
     }
+}
+
+/// Returns the ids in a pack's index, each of which has `length` bytes.
+pub fn ids_in_index(index: &[u8], length: usize) -> Option<impl Iterator<Item = Id>> {
+    let (counts, rest) = index.strip_prefix(INDEX_HEADER)?.split_at_checked(1024)?;
+    let count = usize::try_from(u32::from_be_bytes(*counts.last_chunk()?)).ok()?;
+    Some(rest.get(..count * length)?.chunks(length).filter_map(Id::from_bytes))
 }
 
 fn is_index(name: &Path) -> bool {

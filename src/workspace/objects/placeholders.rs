@@ -17,7 +17,7 @@ use crate::workspace::scratch_repository::{Failure, Outcome, ScratchRepository};
 const LINE: (&str, &str) = ("Fumehood withholds ", " from the sandbox.");
 /// Git tries each pattern on each file. With more, the checkout is not sparse.
 const MAX_PATTERNS: usize = 2000;
-const SPARSE_PATTERNS: &str = "info/sparse-checkout";
+pub const SPARSE_PATTERNS: &str = "info/sparse-checkout";
 
 /// Before a diff, git fetches each missing blob even if that is replaced, and stops if the fetch fails.
 /// So this remote's helper reports success and brings nothing.
@@ -67,16 +67,23 @@ pub fn add(
     );
     git_folder.set_leaf("packed-refs".as_ref(), Some(file(packed)));
 
-    if (1..=MAX_PATTERNS).contains(&withholding.absent.len()) {
-        let is_sparse =
+    if is_sparse(withholding) {
+        let was_sparse =
             String::from_utf8_lossy(&content(git_folder, "config")?).contains("sparsecheckout = \"true\"");
-        let mut patterns = if is_sparse { content(git_folder, SPARSE_PATTERNS)? } else { b"/*".into() };
+        let mut patterns = if was_sparse { content(git_folder, SPARSE_PATTERNS)? } else { b"/*".into() };
         patterns.extend(withholding.absent.iter().flat_map(|path| exclusion(path)).chain([b'\n']));
         git_folder.set_leaf(SPARSE_PATTERNS.as_ref(), Some(file(patterns)));
-        add_settings(git_folder, SPARSE)?;
     }
-    add_settings(git_folder, REMOTE)?;
+    add_settings(git_folder, &settings(withholding))?;
     Ok(placeholders)
+}
+
+fn is_sparse(withholding: &Withholding) -> bool {
+    (1..=MAX_PATTERNS).contains(&withholding.absent.len())
+}
+
+pub fn settings(withholding: &Withholding) -> String {
+    [if is_sparse(withholding) { SPARSE } else { "" }, REMOTE].concat()
 }
 
 /// Returns a new line with the pattern that leaves this path out of the checkout.

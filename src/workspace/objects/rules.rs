@@ -77,6 +77,7 @@ pub enum BlobRole {
 }
 
 /// What the rules withhold from one repository's history.
+#[derive(Default)]
 pub struct Withholding {
     pub withheld: BTreeSet<Id>,
     /// The files that have a withheld version.

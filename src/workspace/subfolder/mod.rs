@@ -13,14 +13,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use self::commits::Commits;
-use super::git::{self, Repository};
+use super::git::{self, OUTER_ATTRIBUTES, Repository};
 use super::host_file::{self, CachedStat};
 use super::scratch_repository::{Failure, GitEnvironment, Outcome, ScratchRepository, objects_of};
 use super::{Blob, Leaf, Node, Tree};
 use crate::api::Caller;
 
-/// The attributes from above the folder. In `info/attributes` they would overrule the folder's own.
-const OUTER_ATTRIBUTES: &str = "info/outer-attributes";
 /// The branch for a detached `HEAD` with no commit of the folder to point at.
 const FALLBACK_BRANCH: &str = "refs/heads/main";
 
@@ -37,7 +35,7 @@ pub struct SubfolderHistory {
     pub top: PathBuf,
     commits: Commits,
     /// The repository's `HEAD` that `commits` were made from.
-    head: Option<String>,
+    pub head: Option<String>,
     /// The files that can make the same `HEAD` give other commits.
     depth_stats: Vec<CachedStat>,
     cached_stats: Vec<CachedStat>,
@@ -98,7 +96,7 @@ impl Subfolder<'_> {
         git_folder.set_leaf("index".as_ref(), Some(scratch.index()?));
         add_refs(&mut git_folder, head.branch.as_deref(), &commits);
         self.add_rules(&mut git_folder, environment.caller, &mut cached_stats);
-        let attributes = format!("[core]\n\tattributesFile = {}/{OUTER_ATTRIBUTES}\n", git::FOLDER);
+        let attributes = git::outer_attributes_setting();
         add_file(&mut git_folder, "config", repository.config.sanitized_for_subfolder() + &attributes);
         Ok(SubfolderHistory {
             git_folder,
@@ -153,7 +151,7 @@ impl Subfolder<'_> {
         };
         let mut ignores = patterns::rebase_ignores(&self.users_ignores(caller), self.prefix());
         ignores += &patterns::rebase_ignores(&read(shared, "info/exclude"), self.prefix());
-        let mut attributes = String::new();
+        let mut attributes = patterns::rebase_attributes(&self.repository.users_attributes, self.prefix());
         let above =
             Vec::from_iter(self.folder.ancestors().skip(1).take_while(|above| above.starts_with(top)));
         for above in above.into_iter().rev() {

@@ -1,0 +1,271 @@
+//! Handlers that apply a sandbox's changes to the user's folder or to a branch, and undo that.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::changes::ChangeSource;
+use super::components::Components;
+use super::handler::{Handler, Invocation, sync_workspace};
+use crate::api::{
+    Applied, Apply, Branch, BranchMove, Code, Conflict, Error, Result, UndoApply, WorkspaceMode,
+};
+use crate::gate::{ApplyPlan, CallContext, Gate, Permit, Undo};
+use crate::manager::{ManagedSandbox, checkpoint};
+use crate::util::blocking;
+use crate::working_copy::applier::LISTED;
+use crate::working_copy::{Applier, BranchPlan, HostFolders, Purpose, Selection, UndoGuard, base, folders};
+use crate::workspace::Reviewed;
+use crate::workspace::apply::RecordHeader;
+
+/// What the user approves is held on the host from then on, so nothing in the sandbox can change it.
+#[async_trait]
+impl Handler for Apply {
+    async fn handle(self, Invocation { components, context, .. }: Invocation<'_>) -> Result<Self::Output> {
+        let (source, context) = ChangeSource::find(components, context, &self.sandbox_id, &self).await?;
+        let selection = select_to_apply(components, &context, &source, &self).await;
+        let selection = Arc::new(selection.map_err(|cause| components.gate.refuse(&context, &self, cause))?);
+        let branch = self.branch.clone();
+        let apply = Applying { gate: components.gate.clone(), context, source, selection, request: self };
+        match branch {
+            Some(branch) => apply.onto_branch(components, branch).await,
+            None => apply.into_folder(components).await,
+        }
+    }
+}
+
+async fn select_to_apply(
+    components: &Components,
+    context: &CallContext,
+    source: &ChangeSource,
+    request: &Apply,
+) -> Result<Selection> {
+    context.policy.check_apply()?;
+    if let Some((sandbox, copy)) = source.working_copy() {
+        if copy.mode != WorkspaceMode::Copy {
+            return Err(Error::invalid(format!(
+                "a sandbox with the workspace_mode `{}` has nothing to apply",
+                copy.mode
+            )));
+        }
+        // Only a conflict that may have been resolved calls for a sync, since a sync can change what a digest stands for.
+        if copy.has_conflicts().await {
+            sync_workspace(context, sandbox).await;
+        }
+    }
+    let purpose = if request.branch.is_some() { Purpose::Branch } else { Purpose::Files };
+    let selection = source.select(components, context, request.paths.as_deref(), purpose).await?;
+    if request
+        .digest
+        .as_ref()
+        .is_some_and(|digest| ![&selection.digest, &selection.whole_digest].contains(&digest))
+    {
+        return Err(Error::conflict(
+            "these are no longer the changes that this digest stands for, so nothing was written. Call `changes` again",
+        ));
+    }
+    selection.check_refused().map(|()| selection)
+}
+
+/// An apply whose changes are known.
+struct Applying {
+    gate: Arc<Gate>,
+    context: CallContext,
+    source: ChangeSource,
+    selection: Arc<Selection>,
+    request: Apply,
+}
+
+impl Applying {
+    async fn into_folder(mut self, components: &Components) -> Result<Applied> {
+        let (applier, selection) = (components.applier.clone(), self.selection.clone());
+        let planned = blocking(move || applier.plan(&selection).map(|planned| planned.err())).await;
+        if let Some(conflicts) = planned.map_err(|cause| self.refuse(cause))? {
+            return self.give_up("it has conflicts", conflicts).await;
+        } else if self.selection.files.is_empty() {
+            return self.give_up("there are no such changes", Vec::new()).await;
+        }
+        let plan = self
+            .describe(&components.folders, self.selection.files.iter(), None)
+            .with(self.selection.clone());
+        let permit = Arc::new(self.gate.admit(&self.context, self.source.id(), plan).await?);
+        let applier = components.applier.clone();
+        // The write is not cancelled with its call.
+        self.context = self.context.detached();
+        let write = async move {
+            let (context, id, held) = (self.context.clone(), self.source.id().cloned(), permit.clone());
+            let outcome = blocking(move || applier.apply(&context, id, &held)).await;
+            self.record_outcome(&permit, outcome.as_ref());
+            Ok(self.conclude(outcome?).await)
+        };
+        components.background.spawn(write).await.map_err(Error::internal)?
+    }
+
+    async fn onto_branch(mut self, components: &Components, name: Branch) -> Result<Applied> {
+        let (selection, branch, is_partial) =
+            (self.selection.clone(), name.clone(), self.request.paths.is_some());
+        let planned = blocking(move || BranchPlan::new(selection, &branch, is_partial)).await;
+        let plan = match planned.map_err(|cause| self.refuse(cause))? {
+            Err(conflicts) => return self.give_up("it has conflicts", conflicts).await,
+            Ok(plan) if plan.draft.is_empty => {
+                let why = if plan.draft.former.is_some() {
+                    "the branch has this work already"
+                } else {
+                    "there are no such changes"
+                };
+                return self.give_up(why, Vec::new()).await;
+            }
+            Ok(plan) => plan,
+        };
+        let plan = self.describe(&components.folders, plan.files(), Some(plan.describe())).with(plan);
+        let permit = Arc::new(self.gate.admit(&self.context, self.source.id(), plan).await?);
+        let applier = components.applier.clone();
+        // The write is not cancelled with its call.
+        self.context = self.context.detached();
+        let write = async move {
+            let (context, id, held) = (self.context.clone(), self.source.id().cloned(), permit.clone());
+            let outcome = blocking(move || applier.apply_to_branch(&context, id, &held)).await;
+            self.record_outcome(&permit, outcome.as_ref().map(|(applied, _)| applied));
+            let (applied, written) = outcome?;
+            if let Some(((sandbox, copy), written)) = self.source.working_copy().zip(written) {
+                base::after_branch_apply(copy, &self.selection, &name, &written).await;
+                checkpoint::include_agents_edits(sandbox).await;
+            }
+            Ok(self.conclude(applied).await)
+        };
+        components.background.spawn(write).await.map_err(Error::internal)?
+    }
+
+    fn refuse(&self, cause: Error) -> Error {
+        self.gate.refuse(&self.context, &self.request, cause)
+    }
+
+    /// Nobody is asked about what cannot be done.
+    async fn give_up(&self, why: &str, conflicts: Vec<Conflict>) -> Result<Applied> {
+        let refusal = self.refuse(Error::conflict(format!("nothing was written: {why}")));
+        if refusal.code != Code::Conflict {
+            return Err(refusal);
+        }
+        Ok(self.conclude(Applied { conflicts, notes: vec![refusal.message], ..Applied::default() }).await)
+    }
+
+    fn describe<'a>(
+        &self,
+        folders: &HostFolders,
+        files: impl Iterator<Item = &'a Reviewed>,
+        branch_move: Option<BranchMove>,
+    ) -> ApplyPlan<()> {
+        let mut seen = HashSet::new();
+        let files = files.filter(|one| seen.insert((&one.file.path, &one.file.flags, &one.lines)));
+        let mut files = Vec::from_iter(files.map(|one| (one.file.clone(), one.lines.clone())));
+        files
+            .sort_by_key(|(file, _)| file.flags.first().copied().map_or((1, None), |worst| (0, Some(worst))));
+        let Self { context, selection, request, .. } = self;
+        let source = &selection.view.source;
+        let folder = source.folder.to_string_lossy().into_owned();
+        // The approval that a `create` waited for may have made its folder a root since.
+        let is_rooted = source.is_in_allowed_root()
+            || folders.needs_approval(context, &folders::workspace_at(context, &folder, None)) == Ok(false);
+        let digest = selection.digest.clone();
+        ApplyPlan { request: request.clone(), folder, is_rooted, digest, files, branch_move, content: () }
+    }
+
+    /// An apply that has written nothing is on record as failed, and keeps its approval.
+    fn record_outcome<T: Send + Sync>(
+        &self,
+        permit: &Permit<ApplyPlan<T>>,
+        outcome: std::result::Result<&Applied, &Error>,
+    ) {
+        let conflict = Error::conflict("nothing was written: it has conflicts");
+        if let Some(error) =
+            outcome.map_or_else(Some, |applied| (!applied.conflicts.is_empty()).then_some(&conflict))
+        {
+            self.gate.record_failure(&self.context, self.source.id(), permit.call, error);
+            self.gate.refund(permit);
+        }
+    }
+
+    /// Moves the sandbox's base past what was applied, and gives the sandbox the user's version of each conflict to merge.
+    async fn conclude(&self, mut applied: Applied) -> Applied {
+        let Self { context, source, selection, request, .. } = self;
+        applied.notes.extend(selection.notes.iter().filter(|_| applied.conflicts.is_empty()).cloned());
+        applied.notes.extend(selection.history.note_on_commits().filter(|_| request.branch.is_none()));
+        if let Some((sandbox, copy)) = source.working_copy() {
+            if request.branch.is_none() {
+                base::after_apply(copy, selection, &applied).await;
+            }
+            checkpoint::after_exchange(sandbox).await;
+            if !applied.conflicts.is_empty() {
+                sync_workspace(context, sandbox).await;
+                applied.notes.extend(base::conflict_notes(copy).await);
+            }
+        }
+        let unlisted = applied.conflicts.len().saturating_sub(LISTED);
+        applied.notes.extend((unlisted > 0).then(|| format!("{unlisted} more files are in conflict")));
+        applied.conflicts.truncate(LISTED);
+        applied
+    }
+}
+
+#[async_trait]
+impl Handler for UndoApply {
+    async fn handle(self, Invocation { components, context, .. }: Invocation<'_>) -> Result<Self::Output> {
+        let applier = components.applier.clone();
+        let project = context.project_name();
+        let record = blocking(move || applier.find(&project, self.0.as_ref())).await?;
+        let RecordHeader { id, project, sandbox, .. } = record.header.clone();
+        let context = context.in_project(&project)?;
+        let permit = components.gate.admit(&context, sandbox.as_ref(), Undo(id)).await?;
+        let call = permit.call;
+        let gate = components.gate.clone();
+        // A persistent sandbox that has stopped is started, since its base must go back too.
+        let live =
+            match async { Some(components.finder.find(&context, &sandbox.clone()?.into()).await) }.await {
+                Some(Err(error)) if error.code == Code::NotFound => None,
+                found => found
+                    .transpose()
+                    .inspect_err(|error| gate.record_failure(&context, sandbox.as_ref(), call, error))?,
+            };
+        let context = context.detached();
+        let undo = undo_apply(
+            components.folders.clone(),
+            components.applier.clone(),
+            context.clone(),
+            live,
+            record,
+            permit,
+        );
+        // The write is not cancelled with its call.
+        let undo = async move {
+            undo.await.inspect_err(|error| gate.record_failure(&context, sandbox.as_ref(), call, error))
+        };
+        components.background.spawn(undo).await.map_err(Error::internal)?
+    }
+}
+
+async fn undo_apply(
+    folders: HostFolders,
+    applier: Arc<Applier>,
+    context: CallContext,
+    sandbox: Option<Arc<ManagedSandbox>>,
+    record: crate::workspace::apply::Record,
+    permit: Permit<Undo>,
+) -> Result<Applied> {
+    let guard = match sandbox.as_ref().and_then(|sandbox| sandbox.working_copy.as_ref()) {
+        Some(copy) => Some(UndoGuard::begin(copy).await),
+        None => None,
+    };
+    let workspace = folders::workspace_at(&context, &record.header.folder.to_string_lossy(), None);
+    let (_, view) = folders.view(&context, &workspace).await?;
+    let header = record.header.clone();
+    let (applied, edits) = blocking(move || applier.undo(&context, &view, &record, &permit)).await?;
+    if let Some(guard) = guard {
+        guard.finish(&header, &edits);
+    }
+    if let Some(sandbox) = &sandbox {
+        checkpoint::after_exchange(sandbox).await;
+        checkpoint::after_write(sandbox).await;
+    }
+    Ok(applied)
+}

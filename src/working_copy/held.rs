@@ -1,0 +1,211 @@
+//! Keeps the user's newer commits out of a sandbox's files until the sandbox's own git has taken them.
+//!
+//! Otherwise they would be uncommitted changes there, and git would refuse to rebase. What the user has not committed still
+//! comes in, in these files too.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::conflicts;
+use super::copy::WorkingCopy;
+use super::fetch::FetchedFile;
+use super::guest_files::{FileUpdate, Update};
+use super::guest_git::{GuestGit, host_ref};
+use super::state::SyncState;
+use crate::api::{Result, note_about_paths, shell_word};
+use crate::util::blocking;
+use crate::wire::Expect;
+use crate::workspace::commits::{CommittedChanges, Id, Position, UserGit, Version};
+use crate::workspace::{Leaf, Tree, is_same, merge};
+
+#[derive(Clone, Default)]
+pub struct HeldFiles {
+    /// The sandbox's base and the user's tip, between which these files differ.
+    between: Option<(Position, Position)>,
+    files: Vec<HeldFile>,
+    /// What the agent has been told.
+    pub note: Option<String>,
+}
+
+#[derive(Clone)]
+struct HeldFile {
+    path: PathBuf,
+    /// The file without the newer commits.
+    kept: Option<Leaf>,
+    at_tip: Version,
+}
+
+impl HeldFiles {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Returns the user's files without their newer commits. `seen` is what was returned last. It blocks.
+    pub fn take_out_of(&self, files: &Tree, seen: &Tree) -> Result<Tree> {
+        let mut tree = files.clone();
+        for HeldFile { path, kept, at_tip } in &self.files {
+            let merged = at_tip
+                .as_ref()
+                .map(|at_tip| merge(at_tip.as_ref(), kept.as_ref(), files.leaf(path)))
+                .transpose()?;
+            let known = seen.leaf(path);
+            let is_new = |merged: &Option<Leaf>| !is_same(merged.as_ref(), known);
+            tree.set_leaf(path, merged.flatten().filter(is_new).unwrap_or(known.cloned()));
+            for folder in path.ancestors().skip(1).filter(|folder| seen.get(folder).is_none()) {
+                if tree.get(folder).and_then(|node| node.folder()).is_some_and(|inner| inner.nodes.is_empty())
+                {
+                    tree.set(folder, None);
+                }
+            }
+        }
+        Ok(tree)
+    }
+}
+
+/// Reads what two commits change, with the versions that `read` finds for those files. A blob is read only if the user's
+/// branch has it and sandboxes may see it.
+async fn read_changes<T: Send + 'static>(
+    copy: &WorkingCopy,
+    state: &SyncState,
+    git: &UserGit,
+    [old, new]: [Position; 2],
+    read: impl FnOnce(&UserGit, &CommittedChanges, &[&Tree], &BTreeSet<Id>) -> Result<T> + Send + 'static,
+) -> Result<(Vec<PathBuf>, T)> {
+    let (mirror, base, git) = (state.mirror.clone(), state.base.clone(), git.clone());
+    let max_bytes = copy.files.guest.disk_bytes();
+    blocking(move || {
+        let withheld = mirror.news(max_bytes, &[], &[])?.withheld;
+        let files = mirror.view(max_bytes)?;
+        let changes = CommittedChanges::between(&git, old.host, new.host)?;
+        Ok((changes.paths().cloned().collect(), read(&git, &changes, &[&base, files.tree()], &withheld)?))
+    })
+    .await
+}
+
+/// Moves the base to another commit of the user's, because the sandbox's git has moved the files there.
+pub async fn move_base(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    git: &UserGit,
+    old: Position,
+    new: Position,
+) -> Result<()> {
+    let tip = state.user_edits.followed.as_ref().and_then(|followed| followed.tips.last().copied());
+    let (paths, versions) =
+        read_changes(copy, state, git, [old, new], move |git, changes, likely, withheld| {
+            let is_on_branch = tip.is_some_and(|tip| git.is_ancestor(new.host, tip.host));
+            changes.new_versions(git, likely, &|id| is_on_branch && !withheld.contains(&id))
+        })
+        .await?;
+    for (path, version) in paths.iter().zip(versions).filter_map(|(path, version)| Some((path, version?))) {
+        state.set_users_version(path, version.clone());
+        state.seen.set_leaf(path, version);
+    }
+    drop_conflicts(copy, state, &paths).await
+}
+
+/// Has the files of these commits come in as edits, even if they are older than the sandbox, as they are in a fork.
+pub async fn expect_edits(state: &mut SyncState, git: &UserGit, old: Position, new: Position) -> Result<()> {
+    let git = git.clone();
+    for path in blocking(move || CommittedChanges::between(&git, old.host, new.host)).await?.paths() {
+        if !state.conflicts.contains_key(path) {
+            state.seen.set_leaf(path, state.base.leaf(path).cloned());
+        }
+    }
+    Ok(())
+}
+
+/// Holds the files that differ between the base and the tip, and tells the agent once.
+pub async fn hold(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    git: &UserGit,
+    base: Position,
+    tip: Position,
+) -> Result<()> {
+    if state.following.held.between == Some((base, tip)) {
+        return Ok(());
+    }
+    state.following.held = HeldFiles { between: Some((base, tip)), ..HeldFiles::default() };
+    state.settled = None;
+    if base.inside == tip.inside {
+        return Ok(());
+    }
+    let (paths, (olds, news, is_on_branch)) =
+        read_changes(copy, state, git, [base, tip], move |git, changes, likely, withheld| {
+            let is_on_branch = git.is_ancestor(base.host, tip.host);
+            let olds = changes.old_versions(git, likely, &|id| is_on_branch && !withheld.contains(&id))?;
+            Ok((olds, changes.new_versions(git, likely, &|id| !withheld.contains(&id))?, is_on_branch))
+        })
+        .await?;
+    drop_conflicts(copy, state, &paths).await?;
+    let arrived = paths.iter().zip(olds).filter_map(|(path, old)| Some((path.clone(), old?)));
+    let arrived = Vec::from_iter(arrived.filter(|(path, old)| !is_same(state.base.leaf(path), old.as_ref())));
+    let taken = take_back(copy, state, arrived).await;
+    for (path, at_tip) in paths.into_iter().zip(news) {
+        let kept = state.base.leaf(&path).cloned();
+        state.seen.set_leaf(&path, kept.clone());
+        state.following.held.files.push(HeldFile { path, kept, at_tip });
+    }
+    let branch = state.user_edits.followed.as_ref().and_then(|followed| followed.start.name.as_deref());
+    let name = shell_word(host_ref(branch).trim_start_matches("refs/"));
+    let onto =
+        if is_on_branch { name.clone() } else { format!("--onto {name} {}", base.inside.abbreviated()) };
+    state.following.held.note = Some(format!(
+        "the user's branch has new commits, up to {}. It is {name} here, and your files get those commits with `git rebase {onto}`",
+        tip.inside.abbreviated()
+    ));
+    copy.add_note(state.following.held.note.clone());
+    let why = "the user has committed their changes to these files, so those are no longer uncommitted changes here";
+    copy.add_note(note_about_paths(&taken?, why, "They come back with the user's commits"));
+    Ok(())
+}
+
+/// Takes edits that the user has since committed out of the sandbox's files, and returns those files. Each comes with its
+/// version before the edit. An edit that the agent has committed too, or has built on, stays.
+async fn take_back(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    files: Vec<(PathBuf, Option<Leaf>)>,
+) -> Result<Vec<PathBuf>> {
+    if files.is_empty() {
+        return Ok(Vec::new());
+    }
+    let paths = Vec::from_iter(files.iter().map(|(path, _)| path.clone()));
+    let _writing = copy.files.write_lock.lock().await;
+    let committed = GuestGit(copy).committed_versions(&paths).await?;
+    let ours = copy.fetcher().fetch(&paths).await?;
+    let base = state.base.clone();
+    let decide = move || {
+        let mut decided = Vec::new();
+        for (((path, old), committed), ours) in files.into_iter().zip(committed).zip(ours) {
+            let (ours, expect) = match ours {
+                FetchedFile::Unreadable => continue,
+                FetchedFile::Nothing => (None, Expect::Nothing),
+                FetchedFile::Leaf { leaf, stamp, .. } => (Some(leaf), Expect::Leaf(stamp)),
+            };
+            let without_edit = |file: &Option<Leaf>| merge(base.leaf(&path), file.as_ref(), old.as_ref());
+            if without_edit(&committed)?.is_some_and(|without| is_same(without.as_ref(), committed.as_ref()))
+                && let Some(new) = without_edit(&ours)?
+            {
+                decided
+                    .push((FileUpdate { path: path.clone(), expect, what: Update::Leaf(new) }, (path, old)));
+            }
+        }
+        Ok(decided)
+    };
+    let (updates, mut versions): (Vec<_>, Vec<_>) = blocking(decide).await?.into_iter().unzip();
+    let refused = copy.files.update(updates).await?;
+    versions.retain(|(path, _)| !refused.contains(path));
+    for (path, old) in &versions {
+        state.set_common_version(path, old.clone());
+    }
+    Ok(versions.into_iter().map(|(path, _)| path).collect())
+}
+
+/// Once the user has committed a file, the sandbox's git meets any conflict in it.
+async fn drop_conflicts(copy: &WorkingCopy, state: &mut SyncState, paths: &[PathBuf]) -> Result<()> {
+    let dropped = paths.iter().filter(|path| state.conflicts.remove(*path).is_some());
+    let copies = dropped.map(|path| FileUpdate::new(conflicts::copy_of(path), Update::Leaf(None)));
+    copy.files.update(copies.collect()).await.map(drop)
+}

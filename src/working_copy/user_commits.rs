@@ -1,0 +1,310 @@
+//! Brings the user's new commits into a sandbox as commits, and tells when the user's folder shows another checkout.
+//!
+//! A sandbox that has no commit of its own moves along with the user's branch. Any other gets a ref to rebase onto, and
+//! its files stay without those commits until it has.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::copy::WorkingCopy;
+use super::guest_files::{FileUpdate, Update};
+use super::guest_git::{GuestGit, Head, host_ref};
+use super::held::{self, HeldFiles};
+use super::initial_files::mark_absent;
+use super::state::SyncState;
+use crate::api::{Result, quoted, shell_word};
+use crate::util::blocking;
+use crate::workspace::commits::{
+    Checkout, CheckoutReader, Followed, Id, News, Position, StartBranch, UserGit,
+};
+use crate::workspace::{Blob, Leaf, Withheld};
+
+/// What is known of the user's checkout only while the sandbox runs.
+#[derive(Default)]
+pub struct Following {
+    pub reader: Option<CheckoutReader>,
+    /// Where the user is, while their folder does not show the start branch.
+    pub absence: Option<String>,
+    /// The tips of the user's that have been dealt with, whether or not they could be brought in.
+    offered: BTreeMap<Option<String>, Id>,
+    /// The sandbox's `HEAD` when its base was last worked out.
+    judged: Option<Head>,
+    /// The sandbox has yet to be moved to the latest tip, if it has no commit of its own.
+    is_move_due: bool,
+    /// The tracked files that the latest tip has, and the sandbox must not miss.
+    absent: Withheld,
+    pub held: HeldFiles,
+}
+
+impl Following {
+    pub fn of(reader: Option<CheckoutReader>) -> Self {
+        Self { reader, ..Self::default() }
+    }
+}
+
+impl SyncState {
+    /// Reads the user's checkout, if the sandbox follows one.
+    pub fn checkout(&self) -> Option<Checkout> {
+        let followed = self.user_edits.followed.as_ref()?;
+        let names = followed.branches.iter().map(|(name, _)| name).chain(&followed.start.name);
+        Some(self.following.reader.as_ref()?.read(&Vec::from_iter(names.map(String::as_str))))
+    }
+
+    /// Returns where the user is now, if their folder does not show the start branch.
+    pub fn absence(&self) -> Option<String> {
+        self.checkout()?.absence_from(&self.user_edits.followed.as_ref()?.start)
+    }
+}
+
+/// Brings new commits in, and returns whether the user's files are to be followed now.
+pub async fn follow(copy: &WorkingCopy, state: &mut SyncState) -> bool {
+    let (Some(checkout), Some(followed)) = (state.checkout(), &mut state.user_edits.followed) else {
+        return true;
+    };
+    let absence = checkout.absence_from(&followed.start);
+    if absence.is_none() && !checkout.is_in_operation() {
+        followed.start = checkout.current.clone();
+    }
+    if absence.is_some() != state.following.absence.is_some() {
+        copy.add_note(Some(note_on_absence(&followed.start, absence.as_deref())));
+    }
+    state.following.absence = absence;
+    let brought = async {
+        if !checkout.is_in_operation() {
+            offer_tips(copy, state, &checkout).await?;
+        }
+        update_base(copy, state).await
+    };
+    let cause = brought.await.err().map(|error| error.message);
+    copy.add_note(
+        cause.map(|cause| format!("the user's new commits were not brought in as commits: {cause}")),
+    );
+    state.following.absence.is_none()
+}
+
+fn note_on_absence(start: &StartBranch, absence: Option<&str>) -> String {
+    let home = start.name.as_ref().map_or("their earlier checkout".into(), |name| quoted(name));
+    match absence {
+        Some(place) => format!(
+            "the user is {place}, so the sandbox's files and project settings stay as they are until they are back on {home}. Until then, `apply` needs a `branch`"
+        ),
+        None => format!("the user is back on {home}, and their edits come in again"),
+    }
+}
+
+/// Sends the start branch, and each branch of the sandbox's work, if the user has moved it.
+async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checkout) -> Result<()> {
+    let Some(followed) = &state.user_edits.followed else { return Ok(()) };
+    let mut is_new = |name: Option<&String>, tip: Id, known: Option<Id>| {
+        state.following.offered.insert(name.cloned(), tip) != Some(tip) && known != Some(tip)
+    };
+    let latest = followed.tips.last().copied();
+    let is_start_new = state.following.absence.is_none()
+        && checkout.head.is_some_and(|tip| is_new(None, tip, latest.map(|latest| latest.host)));
+    let moved = followed.branches.iter().filter(|(name, known)| {
+        checkout.tips.get(name).copied().flatten().is_some_and(|tip| is_new(Some(name), tip, Some(*known)))
+    });
+    let mut moved = Vec::from_iter(moved.map(|(name, _)| name.clone()));
+    let Some(git) = (is_start_new || !moved.is_empty()).then(|| copy.user_git(state)).flatten() else {
+        return Ok(());
+    };
+    moved.retain(|_| git.is_whole());
+
+    let name = followed.start.name.clone();
+    let start_ref = name.as_ref().map_or("HEAD".into(), |name| format!("refs/heads/{name}"));
+    let upstream = name.as_ref().and_then(|name| git.upstream_of(name)).filter(|_| is_start_new);
+    let mut refs =
+        Vec::from_iter(moved.iter().map(|name| format!("refs/heads/{name}")).chain(upstream.clone()));
+    refs.extend(is_start_new.then(|| start_ref.clone()));
+    let known = Vec::from_iter(followed.base.into_iter().chain(latest).map(|known| known.inside));
+    let mirror = state.mirror.clone();
+    let max_bytes = copy.files.guest.disk_bytes();
+    let news = blocking(move || mirror.news(max_bytes, &refs, &known)).await?;
+
+    let mut script = String::new();
+    let moved = Vec::from_iter(
+        moved.into_iter().filter_map(|name| Some((*news.tips.get(&format!("refs/heads/{name}"))?, name))),
+    );
+    for (tip, name) in &moved {
+        script += &format!("g update-ref {} {tip} || exit\n", shell_word(&host_ref(Some(name))));
+    }
+    if let Some((name, tip)) = upstream.and_then(|name| Some((shell_word(&name), news.tips.get(&name)?))) {
+        script +=
+            &format!("! g merge-base --is-ancestor {name} {tip} 2>/dev/null || g update-ref {name} {tip}\n");
+    }
+    let tip =
+        news.tips.get(&start_ref).map(|&inside| Position { host: news.real_head.unwrap_or(inside), inside });
+    let tip = tip.filter(|_| is_start_new);
+    if let Some(tip) = tip {
+        script += &start_branch_script(name.as_deref(), latest, tip.inside);
+    }
+    let sent = send(copy, &news, &script).await;
+    let Some(followed) = &mut state.user_edits.followed else { return Ok(()) };
+    copy.mark_for_checkpoint();
+    if let Err(error) = sent {
+        // The commits come in as edits, so the sandbox's `HEAD` stands for them from now on.
+        if let Some((tip, base)) = tip.zip(followed.base) {
+            *followed = Followed {
+                base: Some(Position { host: tip.host, ..base }),
+                tips: Vec::new(),
+                ..followed.clone()
+            };
+            state.following.held = HeldFiles::default();
+        }
+        return Err(error);
+    }
+    for (tip, name) in moved {
+        followed.set_branch(&name, tip);
+        let name = host_ref(Some(&name));
+        let short = name.trim_start_matches("refs/");
+        copy.add_note(Some(format!(
+            "the user has changed the branch that you applied to. It is {} here. Rebase onto it or merge it before you apply again",
+            quoted(short)
+        )));
+    }
+    if let Some(tip) = tip {
+        followed.add_tip(tip);
+        state.following.absent = news.absent;
+        state.following.is_move_due = true;
+        state.following.judged = None;
+    }
+    Ok(())
+}
+
+/// The branch of the same name moves too, unless it is checked out or has commits of the agent's.
+fn start_branch_script(name: Option<&str>, former: Option<Position>, tip: Id) -> String {
+    let mut script = format!("g update-ref {} {tip} || exit\n", shell_word(&host_ref(name)));
+    if let Some((name, former)) = name.zip(former) {
+        let (short, full, former) =
+            (shell_word(name), shell_word(&format!("refs/heads/{name}")), former.inside);
+        script += &format!(
+            "if g merge-base --is-ancestor {full} {former} || g merge-base --is-ancestor {full} {tip}; then g branch --force -- {short} {tip}; fi 2>/dev/null\n"
+        );
+    }
+    script
+}
+
+async fn send(copy: &WorkingCopy, news: &News, script: &str) -> Result<()> {
+    let guest = GuestGit(copy);
+    guest.change("g rev-parse --git-dir").await?;
+    let mut files = news.files.clone();
+    let mut first = String::new();
+    if !news.replacements.is_empty() {
+        for (name, text) in [("incoming-refs", &news.replacements), ("incoming-settings", &news.settings)] {
+            files.set_leaf(name.as_ref(), Some(Leaf::file(Blob::of(text), 0o644)));
+        }
+        // The config keeps its time, by which the sandbox's own stashes are told from the user's.
+        first += "touch -r .git/config .git/incoming-refs
+            g config remote.withheld.url >/dev/null || { cat .git/incoming-settings >>.git/config; touch -r .git/incoming-refs .git/config; }
+            g update-ref --stdin <.git/incoming-refs; rm .git/incoming-refs .git/incoming-settings\n";
+    }
+    let mut updates = Vec::new();
+    files.walk(&mut |path, node| {
+        updates.extend(
+            node.leaf()
+                .map(|leaf| FileUpdate::new(Path::new(".git").join(path), Update::Leaf(Some(leaf.clone())))),
+        );
+        true
+    });
+    copy.files.update(updates).await?;
+    guest.change(&format!("{first}{script}:")).await
+}
+
+/// Finds the user's newest commit that the sandbox's `HEAD` has, and moves the base there.
+pub async fn update_base(copy: &WorkingCopy, state: &mut SyncState) -> Result<()> {
+    let Some(followed) = &state.user_edits.followed else { return Ok(()) };
+    let Some(&tip) = followed
+        .tips
+        .last()
+        .filter(|_| followed.tips.len() > 1 || followed.base.as_ref() != followed.tips.last())
+    else {
+        return Ok(());
+    };
+    let guest = GuestGit(copy);
+    let head = Head { index: None, ..guest.head().await? };
+    if state.following.judged.as_ref() == Some(&head) {
+        return Ok(());
+    }
+    let (followed, Some(git)) = (followed.clone(), copy.user_git(state)) else { return Ok(()) };
+    let Some(mut base) = followed.base else { return take_first_commit(copy, state, &head, tip).await };
+    state.following.judged = Some(head.clone());
+    if let Some(commit) = head.commit.filter(|_| !head.is_in_operation) {
+        let meeting = guest.meeting(commit, tip.inside, base.inside).await?;
+        let (found, has_dropped_work) = blocking({
+            let git = git.clone();
+            let followed = followed.clone();
+            move || {
+                // The user has merged the agent's work, and then taken it off their branch.
+                let is_dropped = |id: &Id| git.is_ancestor(*id, base.host) && !git.is_ancestor(*id, tip.host);
+                let has_dropped_work =
+                    !git.is_ancestor(base.host, tip.host) && followed.applied.iter().any(is_dropped);
+                let found = if has_dropped_work { meeting.with_tip } else { meeting.with_either };
+                Ok((
+                    found.and_then(|id| users_commit(&git, &followed, id, has_dropped_work)),
+                    has_dropped_work,
+                ))
+            }
+        })
+        .await?;
+        if let Some(found) = found.filter(|found| *found != base) {
+            held::move_base(copy, state, &git, base, found).await?;
+            base = found;
+        }
+        let may_move = head.branch.is_some() || followed.start.name.is_none();
+        if std::mem::take(&mut state.following.is_move_due)
+            && commit == base.inside
+            && may_move
+            && !has_dropped_work
+            && base != tip
+        {
+            match guest.move_head(commit, tip.inside).await {
+                Ok(()) => {
+                    held::expect_edits(state, &git, base, tip).await?;
+                    mark_left_out(copy, state).await?;
+                    base = tip;
+                }
+                // A git command of the agent's may hold the index.
+                Err(_) => state.following.is_move_due = true,
+            }
+        }
+        if let Some(followed) = &mut state.user_edits.followed {
+            followed.base = Some(base);
+            if has_dropped_work {
+                followed.tips = vec![base, tip];
+            }
+        }
+        copy.mark_for_checkpoint();
+    }
+    held::hold(copy, state, &git, base, tip).await
+}
+
+/// Returns a commit that the sandbox has named, if it is one of the user's branch from the sandbox's start on.
+fn users_commit(git: &UserGit, followed: &Followed, id: Id, may_be_older: bool) -> Option<Position> {
+    let (base, tip) = followed.base.zip(followed.tips.last().copied())?;
+    let known = followed.known().into_iter().rfind(|known| known.inside == id);
+    let is_between = || (may_be_older || git.is_ancestor(base.host, id)) && git.is_ancestor(id, tip.host);
+    known.or_else(|| (git.is_whole() && is_between()).then_some(Position { host: id, inside: id }))
+}
+
+/// A repository that began with no commit takes the user's first, unless it has its own by now.
+async fn take_first_commit(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    head: &Head,
+    tip: Position,
+) -> Result<()> {
+    state.following.judged = Some(head.clone());
+    if head.commit.is_none() {
+        GuestGit(copy).change(&format!("g update-ref HEAD {0} '' && g read-tree {0}", tip.inside)).await?;
+        mark_left_out(copy, state).await?;
+        state.user_edits.followed.iter_mut().for_each(|followed| followed.base = Some(tip));
+    }
+    Ok(())
+}
+
+async fn mark_left_out(copy: &WorkingCopy, state: &SyncState) -> Result<()> {
+    for (repository, files) in state.following.absent.iter().filter(|(repository, _)| repository.is_empty()) {
+        mark_absent(&copy.files.guest, repository, files).await?;
+    }
+    Ok(())
+}
