@@ -221,10 +221,13 @@ checked_string!(Content, |text| check_size(
 checked_string!(NameList, |text| check_c_string(text, 4096, ""));
 checked_string!(Reason, |text| check_c_string(text, 500, "; say it in a sentence"));
 checked_string!(
-    /// A URL in its normal form, with no login, query or fragment.
+    /// A URL in its normal form, with no login, query or fragment. An `ssh://` URL may name a user.
     Place,
     |text| match url::Url::parse(&text) {
-        Ok(mut url) if url.username().is_empty() && url.query().or(url.fragment()).or(url.password()).is_none() => {
+        Ok(mut url)
+            if (url.username().is_empty() || url.scheme() == "ssh")
+                && url.query().or(url.fragment()).or(url.password()).is_none() =>
+        {
             let host = url.host_str().and_then(|host| host.parse::<super::Host>().ok()).ok_or("a URL needs a host")?;
             url.set_host(Some(&host.to_string())).map_err(|error| error.to_string())?;
             Ok(url.into())

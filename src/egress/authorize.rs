@@ -81,7 +81,7 @@ impl Authorizer {
         let policy = &context.policy;
         let reach = act.reach.clone();
         let logins = self.registries.presets().logins();
-        let credentials = credentials::of_host(policy, &logins, &target.to);
+        let credentials = credentials::of_target(policy, &logins, target);
         let is_secure_path = credentials::is_secure_path(policy, &reach, target);
         let plan = InjectionPlan::new(&credentials, reach.phase, is_secure_path, &seen, request.headers());
         let mut push = None;

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use http::header::{self, HeaderMap, HeaderValue};
 use http::{Method, Request, Response, StatusCode, Version};
-use hyper::body::Incoming;
 
 use super::admission::Admission;
 use super::credentials::{self, InjectionPlan};
@@ -12,6 +11,7 @@ use super::mask::Mask;
 use super::presets::Registries;
 use super::relay::{self, Body};
 use super::secrets::SecretReader;
+use super::ssh::bridge::SshBridge;
 use super::target::Target;
 use super::upstream::{HttpVersion, Upstream};
 use crate::api::{Error, Result};
@@ -26,6 +26,7 @@ pub struct HttpClient {
     upstream: Arc<Upstream>,
     secrets: Arc<SecretReader>,
     registries: Arc<Registries>,
+    ssh: SshBridge,
 }
 
 impl HttpClient {
@@ -34,8 +35,9 @@ impl HttpClient {
         upstream: Arc<Upstream>,
         secrets: Arc<SecretReader>,
         registries: Arc<Registries>,
+        ssh: SshBridge,
     ) -> Self {
-        Self { admission, upstream, secrets, registries }
+        Self { admission, upstream, secrets, registries, ssh }
     }
 
     /// Sends a request to the path that its permit names.
@@ -46,7 +48,10 @@ impl HttpClient {
         version: HttpVersion,
         mut request: Request<Body>,
         mask: Option<&Mask>,
-    ) -> Result<Response<Incoming>> {
+    ) -> Result<Response<Body>> {
+        if let Some(server) = &target.ssh {
+            return self.ssh.send(permit, server, request).await;
+        }
         let TrafficKind::Http(seen) = &permit.attempt.kind else {
             return Err(Error::internal("not a request's permit"));
         };
@@ -67,16 +72,17 @@ impl HttpClient {
             }
         }
         self.registries.learn_from(target, seen, &response, mask);
-        Ok(response)
+        Ok(response.map(relay::boxed))
     }
 
     /// Sends a read of the proxy's own, if the sandbox could send the same request without approval.
-    pub async fn query(&self, target: &Target, mut request: Request<Body>) -> Option<Response<Incoming>> {
+    pub async fn query(&self, target: &Target, mut request: Request<Body>) -> Option<Response<Body>> {
         let seen = network::Request {
             methods: vec![request.method().to_string()],
             target: request.uri().to_string(),
             sends_data: request.method() == Method::POST,
             is_query: request.method() == Method::POST,
+            is_over_ssh: target.ssh.is_some(),
         };
         let act = self.admission.outbound(Attempt::new(&target.to, TrafficKind::Http(seen.clone())), None);
         let policy = self.admission.policy().ok()?;
@@ -85,7 +91,7 @@ impl HttpClient {
             .check_egress_with_general_rules(&act.reach, &act.attempt)
             .ok()
             .filter(|pass| pass.ask_rule.is_none())?;
-        let known = credentials::of_host(&policy, &logins, &target.to);
+        let known = credentials::of_target(&policy, &logins, target);
         let is_secure_path = credentials::is_secure_path(&policy, &act.reach, target);
         let plan =
             InjectionPlan::new(&known, act.reach.phase, is_secure_path, &seen, request.headers()).ok()?;
@@ -97,7 +103,7 @@ impl HttpClient {
 
     /// Returns the `Proxy-Authorization` header that a request to `target` carries for the upstream proxy.
     pub fn proxy_login(&self, target: &Target, version: HttpVersion) -> Result<Option<HeaderValue>> {
-        self.upstream.proxy_login(target, version)
+        if target.ssh.is_some() { Ok(None) } else { self.upstream.proxy_login(target, version) }
     }
 }
 

@@ -305,7 +305,7 @@ impl Connection {
 fn target_of(source: &RequestSource, request: &Request<Incoming>) -> Result<Target> {
     let uri = request.uri();
     let (is_tls, usual_port) = match (source, uri.scheme_str()) {
-        (RequestSource::Tunnel { to, is_tls }, _) => return Ok(Target { to: to.clone(), is_tls: *is_tls }),
+        (RequestSource::Tunnel { to, is_tls }, _) => return Ok(Target::new(to.clone(), *is_tls)),
         (_, Some("http" | "ws")) => (false, Some(80)),
         (_, Some("https" | "wss")) => (true, Some(443)),
         _ => (false, None),
@@ -315,5 +315,5 @@ fn target_of(source: &RequestSource, request: &Request<Incoming>) -> Result<Targ
     };
     let (host, port) =
         Host::with_port(uri.authority().ok_or_else(no_destination)?.as_str()).map_err(Error::invalid)?;
-    Ok(Target { to: Destination { host, port: port.or(usual_port).ok_or_else(no_destination)? }, is_tls })
+    Ok(Target::new(Destination { host, port: port.or(usual_port).ok_or_else(no_destination)? }, is_tls))
 }

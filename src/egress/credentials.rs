@@ -30,8 +30,13 @@ pub fn of_host<'a>(policy: &'a Policy, logins: &'a [Credential], to: &Destinatio
     policy.credentials.iter().chain(logins).filter(|credential| credential.host.allows(to)).collect()
 }
 
+/// Does as [`of_host`] for a request. Only the user's key goes with a request over SSH.
+pub fn of_target<'a>(policy: &'a Policy, logins: &'a [Credential], target: &Target) -> Vec<&'a Credential> {
+    if target.ssh.is_some() { Vec::new() } else { of_host(policy, logins, &target.to) }
+}
+
 /// Returns whether nobody could read a secret on its way to the target.
-pub fn is_secure_path(policy: &Policy, reach: &NetworkAccess, Target { to, is_tls }: &Target) -> bool {
+pub fn is_secure_path(policy: &Policy, reach: &NetworkAccess, Target { to, is_tls, .. }: &Target) -> bool {
     let is_own_registry = || {
         to.host.is_loopback()
             && reach.registries.iter().any(|registry| registry.is_pinned && registry.at == *to)

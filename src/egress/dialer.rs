@@ -123,7 +123,7 @@ impl Dialer {
         if let Ok(addresses) = self.look_up(to, PROXIED_LOOKUP_TIMEOUT).await {
             self.allowed_addresses(to, addresses).await?;
         }
-        let Target { to: at, is_tls } = Target::of(proxy.uri()).map_err(Error::invalid)?;
+        let Target { to: at, is_tls, .. } = Target::of(proxy.uri()).map_err(Error::invalid)?;
         let addresses = self.look_up(&at, CONNECT_TIMEOUT).await.map_err(|error| unreachable(&at, &error))?;
         self.wrap_in_tls(self.connect(&at, addresses, to).await?, &at, is_tls.then(Vec::new)).await
     }

@@ -132,7 +132,7 @@ impl Discovery {
     }
 
     async fn fetch(&self, page: &Url) -> Option<hyper::body::Bytes> {
-        let target = Target { to: Destination::of_url(page)?, is_tls: page.scheme() == "https" };
+        let target = Target::new(Destination::of_url(page)?, page.scheme() == "https");
         let seen = network::Request {
             methods: vec!["GET".into()],
             target: page.path().into(),
@@ -149,6 +149,6 @@ impl Discovery {
         let response =
             self.client.send(permit, &target, HttpVersion::Any, request, mask.as_ref()).await.ok()?;
         let body = response.status().is_success().then(|| response.into_body())?;
-        Some(Limited::new(body, MAX_PAGE).collect().await.ok()?.to_bytes())
+        Some(relay::boxed(Limited::new(body, MAX_PAGE)).collect().await.ok()?.to_bytes())
     }
 }

@@ -105,13 +105,14 @@ fn parse_question(PolicyCheck { target, method, .. }: &PolicyCheck) -> Result<(T
     };
     let is_bare = !target.contains('/') && !WEB_PORTS.contains(&to.port);
     if is_bare || !["http", "https", "ws", "wss"].contains(&url.scheme()) {
-        return Ok((Target { to, is_tls: false }, TrafficKind::Tcp));
+        return Ok((Target::new(to, false), TrafficKind::Tcp));
     }
     let request = Request {
         methods: vec![method.to_ascii_uppercase()],
         target: url[Position::BeforePath..Position::AfterQuery].into(),
         sends_data: url.scheme().starts_with("ws"),
         is_query: url.path().ends_with("/git-upload-pack"),
+        is_over_ssh: false,
     };
-    Ok((Target { to, is_tls: matches!(url.scheme(), "https" | "wss") }, TrafficKind::Http(request)))
+    Ok((Target::new(to, matches!(url.scheme(), "https" | "wss")), TrafficKind::Http(request)))
 }

@@ -19,6 +19,7 @@ use super::discovery::Discovery;
 use super::mask::{self, Mask};
 use super::relay::{self, Body, Tasks};
 use super::revalidation;
+use super::ssh::router::{self, SshRouter};
 use super::target::Target;
 use super::upstream::HttpVersion;
 use crate::api::{Destination, Error, Host, Result, Secret};
@@ -36,6 +37,7 @@ pub struct Forwarder {
     discovery: Arc<Discovery>,
     authorizer: Arc<Authorizer>,
     client: Arc<HttpClient>,
+    ssh: SshRouter,
     tasks: Tasks,
     request_slots: Arc<Semaphore>,
 }
@@ -46,6 +48,7 @@ impl Forwarder {
         discovery: Arc<Discovery>,
         authorizer: Arc<Authorizer>,
         client: Arc<HttpClient>,
+        ssh: SshRouter,
         tasks: Tasks,
     ) -> Self {
         Self {
@@ -53,6 +56,7 @@ impl Forwarder {
             discovery,
             authorizer,
             client,
+            ssh,
             tasks,
             request_slots: Arc::new(Semaphore::new(MAX_REQUESTS)),
         }
@@ -62,14 +66,20 @@ impl Forwarder {
     pub async fn forward(
         &self,
         slot: &ConnectionSlot,
-        target: Target,
+        mut target: Target,
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>> {
         let near = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
         let objection = slot.limit_error.clone().or(check_head(&head, &target.to).err());
+        if router::is_for_ssh(&target.to) {
+            match self.ssh.route(&target.to, &mut head).await {
+                Ok(real) => target = real,
+                Err(refusal) => return Ok(refusal),
+            }
+        }
         let is_websocket = relay::strip_hop_by_hop(&mut head.headers);
-        let seen = describe(&head, is_websocket || !body.is_end_stream());
+        let seen = describe(&head, &target, is_websocket || !body.is_end_stream());
         let request_slot = self.request_slots.clone().try_acquire_owned().map_err(|_| {
             Error::limit(format!(
                 "this sandbox has {MAX_REQUESTS} requests under way, which is the most. Let some finish"
@@ -81,8 +91,10 @@ impl Forwarder {
             _ => HttpVersion::Any,
         };
         let attempt = Attempt::new(&target.to, TrafficKind::Http(seen.clone()));
-        self.discovery.guess_preset(&target.to, &head.headers);
-        self.discovery.discover_for(&attempt).await;
+        if target.ssh.is_none() {
+            self.discovery.guess_preset(&target.to, &head.headers);
+            self.discovery.discover_for(&attempt).await;
+        }
         let objection = objection.or(request_slot.as_ref().err().cloned());
         if objection.is_none() && revalidation::applies(&self.admission, &attempt, &head.headers) {
             return Ok(revalidation::answer_not_modified(&self.admission, attempt, &head.headers).await);
@@ -180,7 +192,7 @@ fn check_head(head: &Parts, to: &Destination) -> Result<()> {
 }
 
 /// Describes a request for the policy. `sends` says whether it has a body or opens a WebSocket.
-fn describe(head: &Parts, sends: bool) -> network::Request {
+fn describe(head: &Parts, target: &Target, sends: bool) -> network::Request {
     let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
     let methods =
         [head.method.as_str()].into_iter().chain(overrides.map(|method| method.to_str().unwrap_or("?")));
@@ -190,5 +202,6 @@ fn describe(head: &Parts, sends: bool) -> network::Request {
         target: format!("{}{query}", head.uri.path()),
         sends_data: sends,
         is_query: false,
+        is_over_ssh: target.ssh.is_some(),
     }
 }

@@ -11,6 +11,7 @@
 //! - `authorize` inspects a request, gets its permit and adds its credentials.
 //! - `overwrites` finds what a push or an upload would remove from the server.
 //! - `client` sends a permitted request over the pools in `upstream`, whose sockets `dialer` opens.
+//! - `ssh` finds the project's SSH remote that a request is for, and carries a permitted request there.
 //! - `admission` submits each attempt to the gate.
 
 mod admission;
@@ -38,6 +39,7 @@ pub mod roots;
 mod secrets;
 mod sidecars;
 mod sniff;
+mod ssh;
 mod stream;
 mod target;
 mod traffic;
@@ -60,12 +62,16 @@ use self::presets::{Registries, RegistryFinder, ResolvedPresets};
 use self::relay::Tasks;
 use self::secrets::SecretReader;
 pub use self::sidecars::SidecarNetwork;
+use self::ssh::bridge::SshBridge;
+use self::ssh::remotes::SshRemotes;
+use self::ssh::router::SshRouter;
 use self::upstream::Upstream;
 use crate::api::{Blocked, Preset, Result, SandboxId, Secrets};
 use crate::gate::{Gate, RequestContext};
 use crate::policy::Policy;
 use crate::policy::network::{NetworkAccess, Registry};
 use crate::wire::Channel;
+use crate::workspace::remotes::Remotes;
 
 /// Says whose sandbox the proxy serves, and what that sandbox was given.
 pub struct EgressOptions {
@@ -82,6 +88,8 @@ pub struct EgressOptions {
     pub has_users_home: bool,
     pub sidecars: Box<dyn SidecarNetwork>,
     pub secrets: Secrets,
+    /// The remotes of the host's repository. Git may reach those that are for SSH with the user's key.
+    pub remotes: Remotes,
     pub gate: Arc<Gate>,
     /// The folder in which a request's body is kept while it waits for approval.
     pub spool_folder: PathBuf,
@@ -97,6 +105,7 @@ pub struct Egress {
     registries: Arc<Registries>,
     secrets: Arc<SecretReader>,
     discovery: Arc<Discovery>,
+    ssh_remotes: Arc<SshRemotes>,
     server: Arc<Server>,
 }
 
@@ -105,6 +114,7 @@ impl Egress {
     pub fn new(options: EgressOptions, tasks: Tasks) -> Result<Arc<Self>> {
         let secrets = Arc::new(SecretReader::new(options.secrets, options.gate.audit_log.clone()));
         let reach = NetworkAccess { registries: options.presets.registries(), ..options.reach };
+        let ssh_remotes = Arc::new(SshRemotes::new(options.remotes, &options.context));
         let admission = Arc::new(Admission::new(options.id, options.context, options.gate, reach));
         let registries = Arc::new(Registries::new(admission.clone(), options.presets));
         let upstream = Arc::new(Upstream::new(admission.clone(), tasks.clone()));
@@ -113,6 +123,7 @@ impl Egress {
             upstream.clone(),
             secrets.clone(),
             registries.clone(),
+            SshBridge::new(admission.clone(), tasks.clone()),
         ));
         let authorizer = Arc::new(Authorizer::new(
             admission.clone(),
@@ -129,8 +140,9 @@ impl Egress {
             options.finder.into(),
             tasks.clone(),
         ));
+        let ssh = SshRouter::new(admission.clone(), ssh_remotes.clone());
         let forwarder =
-            Forwarder::new(admission.clone(), discovery.clone(), authorizer, client, tasks.clone());
+            Forwarder::new(admission.clone(), discovery.clone(), authorizer, client, ssh, tasks.clone());
         let server = Arc::new(Server {
             admission: admission.clone(),
             discovery: discovery.clone(),
@@ -148,6 +160,7 @@ impl Egress {
             registries,
             secrets,
             discovery,
+            ssh_remotes,
             server,
         }))
     }
@@ -209,6 +222,7 @@ impl Egress {
             &self.server.authority,
             &self.secrets,
             &*self.server.sidecars,
+            &self.ssh_remotes,
         )
     }
 

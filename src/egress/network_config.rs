@@ -8,7 +8,8 @@ use super::authority::CertificateAuthority;
 use super::presets::{ResolvedPresets, guest_path};
 use super::secrets::SecretReader;
 use super::sidecars::SidecarNetwork;
-use super::{dialer, roots};
+use super::ssh::remotes::SshRemotes;
+use super::{dialer, roots, ssh};
 use crate::api::Result;
 use crate::policy::network::SecretSource;
 use crate::wire::NetworkConfig;
@@ -31,7 +32,11 @@ const BUNDLE_VARIABLES: [&str; 12] = [
 
 /// Returns the variables of a client's environment that the proxy depends on.
 pub fn variables() -> impl Iterator<Item = &'static str> {
-    dialer::VARIABLES.into_iter().chain([roots::VARIABLE]).chain(super::presets::VARIABLES)
+    dialer::VARIABLES
+        .into_iter()
+        .chain([roots::VARIABLE])
+        .chain(super::presets::VARIABLES)
+        .chain(ssh::program::VARIABLES)
 }
 
 /// All that the guest is to be told about its network.
@@ -50,6 +55,7 @@ pub fn build(
     authority: &CertificateAuthority,
     secrets: &SecretReader,
     sidecars: &dyn SidecarNetwork,
+    ssh_remotes: &SshRemotes,
 ) -> Result<GuestSettings> {
     let policy = admission.policy()?;
     let reach = admission.reach();
@@ -76,7 +82,15 @@ pub fn build(
         (store, java_store(&trusted)),
     ];
 
+    if !ssh_remotes.git_config.is_empty() {
+        // This is how git passes `-c` on. Every version reads it, and it replaces no file and no `GIT_CONFIG_COUNT`.
+        let path = guest_path("gitconfig");
+        env.push(("GIT_CONFIG_PARAMETERS".into(), format!("'include.path={path}'")));
+        files.push((path, ssh_remotes.git_config.clone().into_bytes()));
+    }
+
     let mut warnings = presets.warnings.clone();
+    warnings.extend(ssh_remotes.warning.clone());
     for settings in &presets.settings {
         env.extend(settings.env.iter().cloned());
         for (path, content) in &settings.files {

@@ -33,6 +33,7 @@ use crate::snapshots::Snapshots;
 use crate::templates::ResolvedSpec;
 use crate::util::{blocking, timestamp};
 use crate::working_copy::{HostFolders, InitialFiles, PreparedMount, WorkingCopy};
+use crate::workspace::remotes::Remotes;
 
 /// A machine that runs, and has no network yet.
 struct Booted {
@@ -241,11 +242,14 @@ impl Start<'_> {
         let reach = spec.reach(options.phase);
         let finder = PackageManagers::new(&launcher.presets, context, Some(spec));
         let presets = finder.find_with(context.policy.presets(&reach), is_unmodified.then_some(guest)).await;
+        // Only a caller's own sandbox has a binding, so no set-up, replay or sidecar gets the user's SSH key.
+        let remotes = options.user.binding.as_ref().map(|binding| Remotes::of(&binding.view));
         let proxy = EgressOptions {
             id: self.id.clone(),
             context: context.request.clone(),
             spool_folder: launcher.folders.state.0.clone(),
             secrets: context.secrets.clone(),
+            remotes: remotes.unwrap_or_default(),
             gate: launcher.gate.clone(),
             reach,
             authority,

@@ -19,6 +19,8 @@ pub struct Request {
     pub sends_data: bool,
     /// Whether the request is a POST that only reads, as a git fetch is.
     pub is_query: bool,
+    /// Whether the request is git's, and the host's ssh would carry it to one of the project's own remotes.
+    pub is_over_ssh: bool,
 }
 
 impl Request {

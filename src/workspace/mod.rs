@@ -31,6 +31,7 @@ mod merge;
 mod mirror;
 mod names;
 mod objects;
+pub mod remotes;
 mod scan;
 mod scratch_repository;
 mod scripts;

@@ -102,7 +102,7 @@ mod tests {
             methods: vec![method.into()],
             target: target.into(),
             sends_data: method != "GET",
-            is_query: false,
+            ..Request::default()
         };
         RequestKind::of(&request, &[(header::CONTENT_TYPE, kind.parse().unwrap())].into_iter().collect())
     }

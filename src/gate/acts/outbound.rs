@@ -43,12 +43,16 @@ impl Act for Outbound {
                 method: Some(api::abridged(&request.methods.join("/"), 40).into()),
                 url_path: Some(api::abridged(request.path(), 500).into()),
                 credentials: Some(self.credentials.clone()).filter(|names| !names.is_empty()),
-                ..of("http")
+                ..of(if request.is_over_ssh { "ssh" } else { "http" })
             },
         }
     }
 
     fn check(&self, policy: &Policy, concerns: &mut Concerns) -> Result<()> {
+        if let Some(objection) = self.objection.as_ref().filter(|_| self.attempt.is_over_ssh()) {
+            // No entry of the allowlist would help, so the policy's advice to ask for one must not come first.
+            return Err(objection.clone());
+        }
         let ask_rule = policy.check_egress(&self.reach, &self.attempt)?.ask_rule;
         self.objection.clone().map_or(Ok(()), Err)?;
         concerns.ask_rule = concerns.ask_rule.take().max(ask_rule);

@@ -35,6 +35,10 @@ impl Attempt {
         Self { host: to.host.clone(), port: Some(to.port), kind }
     }
 
+    pub fn is_over_ssh(&self) -> bool {
+        matches!(&self.kind, TrafficKind::Http(request) if request.is_over_ssh)
+    }
+
     pub(super) fn is_within(&self, pattern: &HostPattern) -> bool {
         let is_named =
             pattern.exact().is_some() && pattern.port.is_some_and(|port| !WEB_PORTS.contains(&port));
@@ -98,6 +102,9 @@ impl fmt::Display for Attempt {
         let authority = self.port.map_or(self.host.to_string(), |port| format!("{}:{port}", self.host));
         match &self.kind {
             TrafficKind::Unknown | TrafficKind::Address(_) => authority.fmt(formatter),
+            TrafficKind::Http(request) if request.is_over_ssh => {
+                write!(formatter, "git over SSH to {authority}")
+            }
             TrafficKind::Http(request) => write!(
                 formatter,
                 "{} {authority}{}",

@@ -40,7 +40,8 @@ impl Denylist<'_> {
             Host::Address(address) => Some(*address),
             Host::Name(_) => host.is_loopback().then(|| Ipv4Addr::LOCALHOST.into()),
         };
-        if let Some(address) = known.filter(|_| port.is_some()) {
+        // The user's own settings name an SSH remote, so it may have a private address.
+        if let Some(address) = known.filter(|_| port.is_some() && !attempt.is_over_ssh()) {
             self.check_address(access, attempt, self.network.pin(host).unwrap_or(address))?;
         }
         let only_reads = matches!(kind, TrafficKind::Unknown)

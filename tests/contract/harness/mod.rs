@@ -11,6 +11,7 @@ mod rest;
 mod rng;
 mod served;
 mod site;
+mod sshd;
 mod terminal;
 mod world;
 
@@ -31,6 +32,7 @@ pub use self::rest::{Events, Rest};
 pub use self::rng::{Rng, short_or_long};
 pub use self::served::Served;
 pub use self::site::Site;
+pub use self::sshd::Sshd;
 pub use self::terminal::Terminal;
 pub use self::world::World;
 

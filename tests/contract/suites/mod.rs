@@ -69,6 +69,7 @@ mod setup;
 mod skill;
 mod smoke;
 mod snapshots;
+mod ssh_remotes;
 mod streams;
 mod stress;
 mod sync;
@@ -148,6 +149,7 @@ pub const ALL: &[Suite] = suites! {
     everywhere, false, [GVISOR, RUNC, VM]: [setup];
     everywhere, false, [IMAGE, RUNC, VM, POD]: [changes, code, streams];
     everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, rescued_changes, pushes, replay, sync];
+    everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [ssh_remotes];
     on_embedded, false, []: [mount];
     on_host_template, false, []: [browser, dependencies, housekeeping, projects, tools];
     on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
