@@ -39,8 +39,13 @@ impl SshRemotes {
         list.retain(|remote| {
             !remote.url_in_sandbox.is_empty() && !remote.url_in_sandbox.contains(char::is_control)
         });
-        let (mut over_ssh, others): (Vec<_>, Vec<_>) =
-            list.into_iter().partition(|remote| ssh_urls(remote).next().is_some());
+        // Where the key is not to be used, an HTTPS URL that the host rewrites to SSH may still work as it is.
+        let is_over_ssh = |remote: &Remote| {
+            ssh_urls(remote).next().is_some()
+                && (context.policy.network.uses_credentials
+                    || SshUrl::parse(&remote.url_in_sandbox).is_some())
+        };
+        let (mut over_ssh, others): (Vec<_>, Vec<_>) = list.into_iter().partition(is_over_ssh);
         if over_ssh.is_empty() || context.project.is_remote() {
             return Self::default();
         } else if !is_users_own {

@@ -200,7 +200,7 @@ fn the_hosts_settings_choose_the_url_the_key_and_the_program(world: &World) {
     agent.kill().unwrap();
     agent.wait().unwrap();
     assert_eq!([&results[0]["exit_code"], &results[1]["exit_code"]], [0, 0], "{results:?}");
-    assert_mentions!(asked[0], "/server/it's%20a%20fork");
+    assert_mentions!(asked[0], "/server/it%27s%20a%20fork%21");
     assert_mentions!(world.read("../ssh/wrapped"), "used");
     let commands = sshd.take_commands().join("\n");
     assert_mentions!(
@@ -210,6 +210,9 @@ fn the_hosts_settings_choose_the_url_the_key_and_the_program(world: &World) {
         "git-receive-pack '/"
     );
     assert!(!commands.contains("with an agent"), "{commands}");
+
+    world.configure("network.use_credentials = false");
+    assert_eq!(mcp.on_project().sh("git remote get-url origin"), "https://git.example.test/r.git\n");
 }
 
 fn each_failure_of_ssh_names_its_cause(world: &World) {
