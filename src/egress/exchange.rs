@@ -19,7 +19,7 @@ use super::discovery::Discovery;
 use super::mask::{self, Mask};
 use super::relay::{self, Body, Tasks};
 use super::revalidation;
-use super::ssh::router::{self, SshRouter};
+use super::ssh_router::{self, SshRouter};
 use super::target::Target;
 use super::upstream::HttpVersion;
 use crate::api::{Destination, Error, Host, Result, Secret};
@@ -72,7 +72,7 @@ impl Forwarder {
         let near = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
         let objection = slot.limit_error.clone().or(check_head(&head, &target.to).err());
-        if router::is_for_ssh(&target.to) {
+        if ssh_router::is_for_ssh(&target.to) {
             match self.ssh.route(&target.to, &mut head).await {
                 Ok(real) => target = real,
                 Err(refusal) => return Ok(refusal),

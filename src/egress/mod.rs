@@ -11,7 +11,7 @@
 //! - `authorize` inspects a request, gets its permit and adds its credentials.
 //! - `overwrites` finds what a push or an upload would remove from the server.
 //! - `client` sends a permitted request over the pools in `upstream`, whose sockets `dialer` opens.
-//! - `ssh` finds the project's SSH remote that a request is for, and carries a permitted request there.
+//! - `ssh_router` finds the project's SSH remote that a request is for, and `ssh` carries a permitted request there.
 //! - `admission` submits each attempt to the gate.
 
 mod admission;
@@ -40,6 +40,7 @@ mod secrets;
 mod sidecars;
 mod sniff;
 mod ssh;
+mod ssh_router;
 mod stream;
 mod target;
 mod traffic;
@@ -64,7 +65,7 @@ use self::secrets::SecretReader;
 pub use self::sidecars::SidecarNetwork;
 use self::ssh::bridge::SshBridge;
 use self::ssh::remotes::SshRemotes;
-use self::ssh::router::SshRouter;
+use self::ssh_router::SshRouter;
 use self::upstream::Upstream;
 use crate::api::{Blocked, Preset, Result, SandboxId, Secrets};
 use crate::gate::{Gate, RequestContext};

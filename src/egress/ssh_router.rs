@@ -10,13 +10,13 @@ use http_body_util::Full;
 use percent_encoding::utf8_percent_encode;
 use tokio::sync::Semaphore;
 
-use super::bridge::{PROTOCOL_HEADER, VERSION_2};
-use super::remotes::{ENCODED_IN_PATH, PROXY_HOST, SshRemotes};
-use super::service::GitRequest;
+use super::admission::Admission;
+use super::relay::{self, Body};
+use super::ssh::bridge::{PROTOCOL_HEADER, VERSION_2};
+use super::ssh::remotes::{ENCODED_IN_PATH, PROXY_HOST, SshRemotes};
+use super::ssh::service::GitRequest;
+use super::target::Target;
 use crate::api::{Destination, Error, Host, Result};
-use crate::egress::admission::Admission;
-use crate::egress::relay::{self, Body};
-use crate::egress::target::Target;
 use crate::policy::network::{Attempt, Request, TrafficKind};
 
 /// The most runs of `ssh -G` at once.
