@@ -25,6 +25,8 @@ const CACHES: [&str; 3] = ["__pycache__", "node_modules", ".egg-info"];
 const MARKS: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
 /// Bytes of the sandbox's own ignore files that are obeyed, since they are slow to compile.
 const MAX_RULES: usize = 256 << 10;
+/// Git LFS writes these hooks by itself, wherever it runs.
+const LFS_HOOKS: [&str; 4] = ["post-checkout", "post-commit", "post-merge", "pre-push"];
 const IGNORE_FILE: &str = ".gitignore";
 
 type Children = Vec<(OsString, Child)>;
@@ -263,10 +265,12 @@ impl Scan<'_> {
     async fn hooks(&mut self) -> Result<Vec<PathBuf>> {
         let folders = Vec::from_iter(self.hook_folders.iter().take(BATCH).map(PathBuf::as_path));
         let listings = if folders.is_empty() { Vec::new() } else { self.fetcher.list(&folders).await? };
-        let each = folders
-            .iter()
-            .zip(listings)
-            .flat_map(|(folder, hooks)| hooks.into_iter().flatten().map(|(name, _)| folder.join(name)));
+        let each = folders.iter().zip(listings).flat_map(|(folder, hooks)| {
+            let hooks = hooks.unwrap_or_default();
+            let has_lfs = LFS_HOOKS.iter().all(|name| find(&hooks, name.as_ref()).is_some());
+            let is_agents = move |name: &OsString| !(has_lfs && LFS_HOOKS.iter().any(|known| name == known));
+            hooks.into_iter().map(|(name, _)| name).filter(is_agents).map(|name| folder.join(name))
+        });
         Ok(each.filter(|hook| hook.extension() != Some("sample".as_ref())).collect())
     }
 }

@@ -163,7 +163,7 @@ impl GuestGit<'_> {
 
     /// Returns the tracked files that may differ from `HEAD`.
     pub async fn uncommitted(&self) -> Result<Vec<PathBuf>> {
-        self.paths("g diff --name-only --no-renames --no-ext-diff --ignore-submodules=all -z HEAD --").await
+        self.paths("g diff-index --name-only --no-renames --ignore-submodules=all -z HEAD --").await
     }
 
     /// Returns these files as a checkout of `HEAD` would write them.

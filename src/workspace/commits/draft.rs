@@ -148,7 +148,9 @@ impl Draft {
     ) -> Result<Id> {
         let git = objects.git;
         let entry = |leaf: &Option<Leaf>| {
-            leaf.as_ref().map(|leaf| Result::Ok(Entry::of(leaf, id_of(git, Kind::Blob, &leaf.content)?))).transpose()
+            leaf.as_ref()
+                .map(|leaf| Result::Ok(Entry::of(leaf, id_of(git, Kind::Blob, &leaf.content)?)))
+                .transpose()
         };
         let files = edits
             .into_par_iter()

@@ -34,7 +34,7 @@ pub use self::served::Served;
 pub use self::site::Site;
 pub use self::sshd::Sshd;
 pub use self::terminal::Terminal;
-pub use self::world::World;
+pub use self::world::{World, succeed};
 
 /// One way of making sandboxes. A new runtime adds a line here, and no test changes.
 pub struct Target {

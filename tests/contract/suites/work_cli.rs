@@ -1,4 +1,5 @@
-use crate::harness::{Terminal, World};
+use crate::harness::{Terminal, World, succeed};
+
 use crate::{assert_mentions, cases};
 
 fn changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs(world: &World) {
@@ -97,7 +98,30 @@ fn no_name_or_reason_begins_a_line(world: &World) {
     assert_mentions!(said, r"is not allowed: a\nFORGED\rFORGED", r"linka\nFORGED");
 }
 
+fn paths_start_in_the_current_folder_and_a_long_list_is_counted(world: &World) {
+    world.sh("git init -q; mkdir src; echo 1 | tee util.rs >src/util.rs");
+    world.cli_ok(&["create", "--name", "dev", "--workspace", "."]);
+    world.cli_ok(&[
+        "exec",
+        "dev",
+        "--",
+        "sh",
+        "-c",
+        "echo 2 | tee -a util.rs src/util.rs; mkdir many; cd many; touch $(seq 250)",
+    ]);
+    let from = |folder: &std::path::Path, arguments: &[&str]| {
+        succeed(world.fumehood().current_dir(folder).args(arguments))
+    };
+    let source = world.project.join("src");
+    assert_eq!(from(&source, &["changes", "dev", "--list", "util.rs"]), "modified src/util.rs\n");
+    assert_eq!(from(&source, &["changes", "dev", "--list", "../util.rs"]), "modified util.rs\n");
+    assert_eq!(from(&world.home, &["changes", "dev", "--list", "util.rs"]), "modified util.rs\n");
+    assert_mentions!(from(&source, &["apply", "dev", "../many"]), "and 50 more");
+    assert_mentions!(world.cli_ok(&["undo"]), "and 50 more");
+}
+
 cases! {
+    paths_start_in_the_current_folder_and_a_long_list_is_counted [Git],
     no_name_or_reason_begins_a_line,
     changes_has_colour_on_a_terminal_and_no_codes_of_the_sandboxs,
     git_takes_the_patch [Git],
