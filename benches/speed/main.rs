@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod branches;
 mod build;
 mod client;
 mod docker;
@@ -24,12 +25,13 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 12] = [
+const PARTS: [(&str, fn()); 13] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("build", build::measure),
     ("scale", scale::measure),
     ("workspace", workspace::measure),
+    ("branches", branches::measure),
     ("project", project::measure),
     ("network", network::measure),
     ("rest", rest::measure),

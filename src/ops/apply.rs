@@ -157,7 +157,8 @@ impl Applying {
         branch_move: Option<BranchMove>,
     ) -> ApplyPlan<()> {
         let mut seen = HashSet::new();
-        let files = files.filter(|one| seen.insert((&one.file.path, &one.file.flags, &one.lines)));
+        let files =
+            files.filter(|one| seen.insert((&one.file.path, one.file.status, &one.file.flags, &one.lines)));
         let mut files = Vec::from_iter(files.map(|one| (one.file.clone(), one.lines.clone())));
         files
             .sort_by_key(|(file, _)| file.flags.first().copied().map_or((1, None), |worst| (0, Some(worst))));

@@ -94,7 +94,7 @@ fn git_crypt_encrypts_every_version(world: &World) {
         "rotate\nf\ng\n"
     );
     sandbox.sh("echo first-text >a.key; git -c filter.git-crypt.clean=cat add a.key; git -c filter.git-crypt.clean=cat commit -qm key; echo second-text >a.key");
-    to_branch_approved(world, &sandbox, "b");
+    to_branch(&sandbox, "b");
     assert_eq!(world.sh("git cat-file --batch-all-objects --batch | grep -ac -e -text || true; git switch -q b; cat a.key; git switch -q main"), "0\nsecond-text\n");
 
     world.sh("git crypt lock");

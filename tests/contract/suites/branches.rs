@@ -121,13 +121,13 @@ fn flags_cover_every_commit(world: &World) {
     world.sh(REPOSITORY);
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
-    sandbox.sh("echo 'touch x' >.envrc; git add -A; git commit -qm \"$(printf 'add\\033[2J')\"; git rm -q .envrc; git commit -qm remove");
+    sandbox.sh("echo 'touch x' >Makefile; git add -A; git commit -qm \"$(printf 'add\\033[2J')\"; git rm -q Makefile; git commit -qm remove");
     let listed = sandbox.call("changes", json!({}));
-    assert_eq!((&listed["files"], &listed["commits"][0]["flagged"]), (&json!([]), &json!([".envrc"])));
+    assert_eq!((&listed["files"], &listed["commits"][0]["flagged"]), (&json!([]), &json!(["Makefile"])));
     let printed = world.cli_ok(&["changes", &sandbox.id]);
-    assert!(printed.contains("[runs_on_host, secret] .envrc") && !printed.contains('\x1b'), "{printed}");
+    assert!(printed.contains("[runs_on_host] Makefile") && !printed.contains('\x1b'), "{printed}");
     assert_mentions!(sandbox.apply()["notes"], "2 commits", "`branch`");
-    assert_mentions!(to_branch_approved(world, &sandbox, "b"), ".envrc", "touch x");
+    assert_mentions!(to_branch_approved(world, &sandbox, "b"), "Makefile", "touch x");
 
     sandbox.sh("git commit -q --allow-empty -m late");
     sandbox.refusal("conflict", "apply", json!({"branch": "b", "digest": listed["digest"]}));

@@ -81,6 +81,8 @@ fn work_that_the_user_commits_or_takes_back_stays_in_the_sandbox(world: &World) 
     }
     assert_eq!(sandbox.changed(), ["modified f reverts", "modified g"]);
 
+    sandbox.refusal("approval_pending", "apply", json!({}));
+    world.answer("approve");
     sandbox.apply();
     world.sh("git commit -qm squashed f; sed -i s/9/later/ f");
     assert_eq!(sandbox.sh("xargs <f"), "agent 2 3 4 5 6 7 8 later\n");
