@@ -331,6 +331,7 @@ impl fmt::Display for Effect {
             Self::Apply { folder, branch, total_files, files, branch_move, .. } => {
                 let what = match &files[..] {
                     [(file, _), ..] if *total_files == 1 => format!("a change to {}", quoted(&file.path)),
+                    [] if *total_files == 0 => "commits".into(),
                     _ => format!("changes to {total_files} files"),
                 };
                 let how = match branch_move {

@@ -1,6 +1,6 @@
 //! Who makes a request, under which policy, and how long they wait for an approval.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::api::{Caller, Project, Result};
@@ -26,11 +26,17 @@ pub struct ProjectFileKeeper {
     is_user_away: Box<dyn Fn() -> Option<bool> + Send + Sync>,
     /// The inner `None` is no file.
     content: Mutex<Option<Option<Vec<u8>>>>,
+    is_keeping: AtomicBool,
 }
 
 impl ProjectFileKeeper {
     pub fn new(is_user_away: impl Fn() -> Option<bool> + Send + Sync + 'static) -> Self {
-        Self { is_user_away: Box::new(is_user_away), content: Mutex::default() }
+        Self { is_user_away: Box::new(is_user_away), content: Mutex::default(), is_keeping: false.into() }
+    }
+
+    /// Returns whether the file that was read last differs from the one that binds the sandbox.
+    pub fn is_keeping(&self) -> bool {
+        self.is_keeping.load(Ordering::Relaxed)
     }
 
     /// Returns the content that binds the sandbox, given what has just been read.
@@ -40,6 +46,7 @@ impl ProjectFileKeeper {
             .as_ref()
             .filter(|kept| read.as_ref() != Ok(kept))
             .map(|kept| (kept, (self.is_user_away)()));
+        self.is_keeping.store(matches!(is_user_away, Some((_, Some(true)))), Ordering::Relaxed);
         match is_user_away {
             Some((kept, Some(true))) => Ok(kept.clone()),
             Some((_, None)) => read,

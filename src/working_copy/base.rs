@@ -17,6 +17,7 @@ use crate::workspace::{Edit, is_same};
 pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Applied) {
     let conflicts: HashSet<_> = applied.conflicts.iter().map(|conflict| conflict.path.as_str()).collect();
     let is_in_folder = conflicts.is_empty();
+    let committed = selection.history.commits.as_ref().map(|commits| commits.paths()).unwrap_or_default();
     let mut state = copy.state.lock().await;
     for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
         if !is_same(state.base.leaf(&edit.path), edit.old.as_ref()) {
@@ -24,6 +25,9 @@ pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Ap
         }
         if is_in_folder {
             state.note_applied(&edit);
+            if state.user_edits.followed.is_some() {
+                state.user_edits.applied.record(&edit, committed.contains(&*edit.path));
+            }
         } else if conflicts.contains(&*edit.path.to_string_lossy()) {
             state.set_common_version(&edit.path, edit.old);
         }
@@ -34,8 +38,9 @@ pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Ap
 pub async fn after_branch_apply(copy: &WorkingCopy, selection: &Selection, name: &Branch, written: &Written) {
     let mut state = copy.state.lock().await;
     state.on_branch = written.is_whole.then(|| selection.digest.clone());
-    let edits = selection.files.iter().flat_map(|one| one.change.edits());
-    state.on_branch_files.extend(edits.map(|edit| (edit.path, edit.new)));
+    for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
+        state.user_edits.applied.record(&edit, true);
+    }
     if let Some(followed) = &mut state.user_edits.followed {
         followed.set_branch(name, written.tip);
         selection

@@ -1,11 +1,14 @@
 //! An apply to a branch, as it is put to the gate and reported to the caller.
 
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::changes::Selection;
+use super::history::IN_OPERATION;
 use crate::api::{Branch, BranchMove, Conflict, Error, Result, note_about_paths};
-use crate::workspace::Reviewed;
 use crate::workspace::commits::{Draft, UserGit, Work, Written};
+use crate::workspace::{Reviewed, UnmergedWork};
 
 /// The most commits that a request for approval lists.
 const LISTED_COMMITS: usize = 20;
@@ -15,6 +18,8 @@ pub struct BranchPlan {
     pub git: UserGit,
     pub draft: Draft,
     is_partial: bool,
+    /// The files whose earlier work is only in the user's folder.
+    in_folder_only: Vec<PathBuf>,
 }
 
 impl BranchPlan {
@@ -34,17 +39,29 @@ impl BranchPlan {
         if let Some(failure) = history.failure.clone().filter(|_| !is_partial) {
             return Err(failure);
         }
-        let is_chosen = |conflict: &&Conflict| files.iter().any(|one| one.file.path == conflict.path);
-        let conflicts = Vec::from_iter(history.conflicts.iter().filter(is_chosen).cloned());
-        if !conflicts.is_empty() {
-            return Ok(Err(conflicts));
+        if history.is_in_operation && !is_partial {
+            return Err(Error::conflict(format!("nothing was written: {IN_OPERATION}")));
         }
+        let is_chosen = |conflict: &&Conflict| files.iter().any(|one| one.file.path == conflict.path);
+        let unmerged = Vec::from_iter(history.conflicts.iter().filter(is_chosen).cloned());
         let mut edits = Vec::from_iter(files.iter().flat_map(|one| one.change.edits()));
         edits.extend(history.uncommitted.iter().filter(|_| !is_partial).cloned());
+        // Work that has been on a branch stays there while the user tries it out in their folder.
+        let UnmergedWork { in_git, mut in_folder_only } =
+            if is_partial { UnmergedWork::default() } else { history.applied.unmerged_in(&history.base)? };
+        let mut earlier =
+            HashMap::<_, _>::from_iter(in_git.into_iter().map(|edit| (edit.path.clone(), edit)));
+        for edit in &mut edits {
+            edit.old = earlier.remove(&edit.path).map_or(edit.old.take(), |earlier| earlier.old);
+        }
+        edits.extend(earlier.into_values());
         let commits = history.commits.clone().filter(|_| !is_partial);
-        let draft =
-            Draft::new(&git, name, Work { commits, followed: history.followed.as_ref(), edits, is_partial })?;
-        Ok(draft.map(|draft| Self { selection, git, draft, is_partial }))
+        let committed = commits.as_ref().map(|commits| commits.paths()).unwrap_or_default();
+        in_folder_only.retain(|path| !committed.contains(&**path));
+        drop(committed);
+        let followed = history.followed.as_ref();
+        let draft = Draft::new(&git, name, Work { commits, followed, edits, unmerged, is_partial })?;
+        Ok(draft.map(|draft| Self { selection, git, draft, is_partial, in_folder_only }))
     }
 
     /// Returns each change that is new to the branch: those of the files as they are now, and then those of each commit.
@@ -72,10 +89,17 @@ impl BranchPlan {
             .filter(|_| !self.is_partial)
             .map_or(0, |commits| commits.missing_lfs_files().len());
         let other_ids = "the commits have other ids on the branch, since the user's git signed, filtered or moved them. Go on from your own";
+        let whole = HashSet::<_>::from_iter(&written.with_users_work);
+        let lacking = Vec::from_iter(self.in_folder_only.iter().filter(|path| !whole.contains(path)));
         let notes = [
+            note_about_paths(
+                &lacking,
+                "the branch lacks the work in these files that an earlier apply wrote to the user's folder",
+                "Commit them in the sandbox to have that on the branch too",
+            ),
             history.note_on_commits().filter(|_| self.is_partial),
             written.has_other_ids.then(|| other_ids.into()),
-            note_about_paths(&written.with_users_work, "these are committed whole", "They hold work that the user had not committed"),
+            note_about_paths(&written.with_users_work, "these are committed whole", "They hold changes that are uncommitted in the user's folder"),
             note_about_paths(
                 &self.draft.in_submodules,
                 "the branch has only the commit ids of the submodules that hold these files",

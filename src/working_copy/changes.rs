@@ -3,12 +3,12 @@
 use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use super::copy::WorkingCopy;
 use super::detect::{self, LeftOut};
 use super::folders::{self, HostFolders};
 use super::guest_git::GuestGit;
+use super::history::{History, IN_OPERATION};
 use super::rescue::{self, RescuedEdits};
 use super::state::SyncState;
 use super::{commits, conflicts, sync, user_commits};
@@ -17,10 +17,10 @@ use crate::gate::CallContext;
 use crate::snapshots::Snapshots;
 use crate::store::SnapshotRecord;
 use crate::util::blocking;
-use crate::workspace::commits::{CheckoutReader, Commits, Followed, Id, ReviewedCommit, UserGit};
+use crate::workspace::commits::ReviewedCommit;
 use crate::workspace::diff::Differ;
 use crate::workspace::{
-    self, Change, Differences, Edit, Inspector, Reviewed, UserEdits, View, is_same, note_about_paths,
+    self, Change, Differences, Inspector, Reviewed, UserEdits, View, is_same, note_about_paths,
 };
 
 /// The size of one page. Clients cut a longer result, and the model would never know.
@@ -52,55 +52,6 @@ pub struct AllChanges {
     notes: Vec<String>,
 }
 
-/// The sandbox's commits, and how they stand to the user's repository.
-#[derive(Default)]
-pub struct History {
-    /// There is none outside a repository.
-    pub git: Option<UserGit>,
-    pub followed: Option<Followed>,
-    /// The sandbox's `HEAD`, unless that is the user's commit that the files began as.
-    pub tip: Option<Id>,
-    pub commits: Option<Arc<Commits>>,
-    /// Why there is a tip and no commits.
-    pub failure: Option<Error>,
-    /// The files that differ from the tip though they are no change.
-    pub uncommitted: Vec<Edit>,
-    /// The files that lack an edit of the user's, because that could not be merged.
-    pub conflicts: Vec<Conflict>,
-    /// Where the user is, while their folder does not show the branch that the sandbox began on.
-    pub absence: Option<String>,
-}
-
-impl History {
-    pub fn count(&self) -> usize {
-        self.commits.as_ref().map_or(0, |commits| commits.count())
-    }
-
-    /// Does as `absence`, for this very moment.
-    pub fn current_absence(&self) -> Option<String> {
-        let start = &self.followed.as_ref()?.start;
-        CheckoutReader::of(&self.git.as_ref()?.view)?.absence_from(start)
-    }
-
-    /// Returns what an apply of files says about the commits.
-    pub fn note_on_commits(&self) -> Option<String> {
-        let count = self.count();
-        let commits = if count == 1 { "a commit".into() } else { format!("{count} commits") };
-        (count > 0).then(|| format!("the sandbox has {commits} that the user's repository lacks. `apply` with a `branch`, and no `paths`, brings commits as they are"))
-    }
-
-    fn set_commits(&mut self, commits: Result<Arc<Commits>>) {
-        (self.commits, self.failure) =
-            commits.map_or_else(|error| (None, Some(error)), |commits| (Some(commits), None));
-    }
-
-    /// Returns a digest of these changes and the commits.
-    pub(super) fn digest(&self, changes: &[Change]) -> Result<Digest> {
-        let files = workspace::digest(changes)?;
-        Ok(self.tip.map_or(files.clone(), |tip| Digest::of(format!("{files} {tip}").as_bytes())))
-    }
-}
-
 /// The changes that a caller has chosen.
 pub struct Selection {
     pub view: View,
@@ -119,7 +70,7 @@ pub struct Selection {
 impl Selection {
     /// Chooses the changes at or under `paths`, or else all changes, and reviews each. It blocks.
     pub fn new(
-        AllChanges { view, differences, user_edits, mut history, notes }: AllChanges,
+        AllChanges { view, differences, user_edits, mut history, mut notes }: AllChanges,
         paths: Option<Vec<PathBuf>>,
         purpose: Purpose,
     ) -> Result<Self> {
@@ -168,6 +119,10 @@ impl Selection {
             None
         });
         let commits = commits.unwrap_or_default();
+        if !commits.is_empty() {
+            notes.extend(history.note_on_users_work().ok().flatten());
+        }
+        notes.extend(history.is_in_operation.then(|| IN_OPERATION.into()));
         Ok(Self { view: view.clone(), files, gone, digest, whole_digest, history, commits, notes })
     }
 
@@ -275,6 +230,9 @@ pub async fn of_rescued(
     let git = folders.mirrors.git(&view, context.caller());
     let mut history = History { git: git.clone(), followed: followed.clone(), ..History::default() };
     history.absence = history.current_absence();
+    history.applied = std::mem::take(&mut user_edits.applied);
+    history.base = view.tree().clone();
+    differences.edits.iter().for_each(|edit| history.base.set_leaf(&edit.path, edit.old.clone()));
     if let Some((kept, git)) = user_edits.kept_commits.take().zip(git) {
         history.tip = Some(kept.bundle.tip);
         history.uncommitted = kept.uncommitted;
@@ -315,6 +273,13 @@ pub async fn of_working_copy(
         let left_out;
         (found, left_out) = of_copy(copy, &mut state, purpose).await?;
         found.notes.extend([left_out.hooks, left_out.caches, left_out.unreadable].into_iter().flatten());
+        let is_empty = found.differences.edits.is_empty() && found.history.count() == 0;
+        let applied = found.history.followed.as_ref().map(|followed| &followed.applied[..]);
+        if let Some(applied) = applied.filter(|_| is_empty && copy.is_used())
+            && GuestGit(copy).has_other_commits(applied).await
+        {
+            found.notes.push("the sandbox has commits or a stash that are not checked out. Switch to them there to list or apply them".into());
+        }
         found.history.git =
             copy.folders.mirrors.git(&state.view, context.caller()).map(|git| git.with_settings_of(&fresh));
     }
@@ -336,6 +301,7 @@ pub(super) async fn of_copy(
         user_commits::update_base(copy, state).await.ok();
         let head = GuestGit(copy).head().await?;
         history.followed = state.user_edits.followed.clone();
+        history.is_in_operation = head.is_in_operation;
         let base = history.followed.as_ref().and_then(|followed| followed.base);
         // A subfolder's commits mean nothing without the commit that they began on.
         history.tip = head.commit.filter(|tip| base.map_or(git.is_whole(), |base| base.inside != *tip));
@@ -350,6 +316,9 @@ pub(super) async fn of_copy(
             Ok(files) => history.uncommitted = files,
             Err(error) => history.set_commits(Err(error)),
         }
+    }
+    if purpose == Purpose::Branch {
+        (history.base, history.applied) = (state.base.clone(), state.user_edits.applied.clone());
     }
     let reason = "the user changed it too, and the sandbox has not merged their version";
     let conflict = |path: &PathBuf| Conflict { path: path.to_string_lossy().into(), reason: reason.into() };

@@ -147,7 +147,11 @@ pub async fn restore(
     let base = |followed: Option<&Followed>| followed.and_then(|followed| followed.base);
     let unmoved = base(earlier).filter(|earlier| Some(*earlier) == base(state.user_edits.followed.as_ref()));
     let guest = GuestGit(copy);
-    guest.change(r#"for pack in .git/kept-*.pack; do g index-pack --stdin <"$pack" >/dev/null && rm "$pack" || exit; done"#).await?;
+    if !guest.add_kept_packs(tip).await? {
+        return Ok(Some(
+            "the kept commits rest on a commit that no branch of the user's has now, so only their files are here, as uncommitted changes. `apply` of the snapshot with a `branch` brings the commits".into(),
+        ));
+    }
     match unmoved {
         Some(base) => {
             guest.move_head(base.inside, tip).await?;

@@ -67,6 +67,11 @@ impl WorkingCopy {
         Ok(CallContext { request: context.with_project_file(self.project_file.clone())?, ..context })
     }
 
+    /// Returns whether the user's other checkout has a project file that differs from the one that binds this workspace.
+    pub(super) fn keeps_earlier_project_file(&self) -> bool {
+        self.project_file.as_ref().is_some_and(|keeper| keeper.is_keeping())
+    }
+
     pub(super) fn user_git(&self, state: &SyncState) -> Option<UserGit> {
         self.folders.mirrors.git(&state.view, &state.view.source.caller)
     }

@@ -47,6 +47,18 @@ pub fn host_ref(branch: Option<&str>) -> String {
     format!("refs/host/{}", branch.unwrap_or("HEAD"))
 }
 
+/// Returns a script that moves the checked-out branch and the index from one commit to another, and leaves the files alone.
+/// What is staged stays, unless the move changes that very file.
+pub fn move_head_script(from: Id, to: Id) -> String {
+    format!(
+        r#"test "$(g rev-parse HEAD)" = {from} || exit
+        g read-tree -i -m {from} {to} 2>/dev/null ||
+            g diff-tree -r -z --name-only --no-renames {from} {to} | g reset --quiet {to} --pathspec-from-file=- --pathspec-file-nul || exit
+        g update-ref -m "the user's commits" HEAD {to} {from} || exit
+        test "$(g config --bool core.sparseCheckout)" != true || g sparse-checkout reapply; :"#
+    )
+}
+
 pub struct GuestGit<'a>(pub &'a WorkingCopy);
 
 impl GuestGit<'_> {
@@ -189,6 +201,17 @@ impl GuestGit<'_> {
             .collect())
     }
 
+    /// Adds the packs `.git/kept-*.pack`, and returns whether the repository has all of the commits below `tip`. If not, the
+    /// packs are taken out again.
+    pub async fn add_kept_packs(&self, tip: Id) -> Result<bool> {
+        let script = format!(
+            r#"for pack in .git/kept-*.pack; do added="$added $(g index-pack --stdin <"$pack")" && rm "$pack" || exit; done
+            g rev-list --quiet {tip} --not --all 2>/dev/null || for name in $added; do rm -f ".git/objects/pack/pack-$name".*; done"#
+        );
+        self.change(&script).await?;
+        Ok(self.text(&format!("g rev-list --quiet {tip} --not --all"), "").await.is_ok())
+    }
+
     pub async fn meeting(&self, head: Id, tip: Id, base: Id) -> Result<Meeting> {
         let script =
             format!(r#"echo "$(g merge-base {head} {tip} {base})"; echo "$(g merge-base {head} {tip})""#);
@@ -197,17 +220,8 @@ impl GuestGit<'_> {
         Ok(Meeting { with_either: ids.next().flatten(), with_tip: ids.next().flatten() })
     }
 
-    /// Moves the checked-out branch and the index from one commit to another, and leaves the files alone. What is staged
-    /// stays, unless the move changes that very file.
     pub async fn move_head(&self, from: Id, to: Id) -> Result<()> {
-        self.change(&format!(
-            r#"test "$(g rev-parse HEAD)" = {from} || exit
-            g read-tree -i -m {from} {to} 2>/dev/null ||
-                g diff-tree -r -z --name-only --no-renames {from} {to} | g reset --quiet {to} --pathspec-from-file=- --pathspec-file-nul || exit
-            g update-ref -m "the user's commits" HEAD {to} {from} || exit
-            test "$(g config --bool core.sparseCheckout)" != true || g sparse-checkout reapply; :"#
-        ))
-        .await
+        self.change(&move_head_script(from, to)).await
     }
 
     /// Succeeds if a branch or the stash has new commits that are neither checked out, pushed nor among the `known`. A copy

@@ -3,6 +3,7 @@
 //! Otherwise they would be uncommitted changes there, and git would refuse to rebase. What the user has not committed still
 //! comes in, in these files too.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -15,7 +16,7 @@ use super::state::SyncState;
 use crate::api::{Result, note_about_paths, shell_word};
 use crate::util::blocking;
 use crate::wire::Expect;
-use crate::workspace::commits::{CommittedChanges, Id, Position, UserGit, Version};
+use crate::workspace::commits::{CommittedChanges, Id, Position, UserGit, Version, Wanted};
 use crate::workspace::{Leaf, Tree, is_same, merge};
 
 #[derive(Clone, Default)]
@@ -74,7 +75,7 @@ async fn read_changes<T: Send + 'static>(
     let (mirror, base, git) = (state.mirror.clone(), state.base.clone(), git.clone());
     let max_bytes = copy.files.guest.disk_bytes();
     blocking(move || {
-        let withheld = mirror.news(max_bytes, &[], &[])?.withheld;
+        let withheld = mirror.news(max_bytes, &Wanted::default())?.withheld;
         let files = mirror.view(max_bytes)?;
         let changes = CommittedChanges::between(&git, old.host, new.host)?;
         Ok((changes.paths().cloned().collect(), read(&git, &changes, &[&base, files.tree()], &withheld)?))
@@ -82,32 +83,72 @@ async fn read_changes<T: Send + 'static>(
     .await
 }
 
-/// Moves the base to another commit of the user's, because the sandbox's git has moved the files there.
+/// Returns the files that differ in the commit that the base moves to, and notes which applied work that commit has.
+async fn read_move(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    git: &UserGit,
+    [old, new]: [Position; 2],
+) -> Result<(Vec<PathBuf>, Vec<Version>)> {
+    let tip = state.user_edits.followed.as_ref().and_then(|followed| followed.tips.last().copied());
+    let mut applied = state.user_edits.applied.clone();
+    let (paths, versions);
+    (paths, (versions, state.user_edits.applied)) =
+        read_changes(copy, state, git, [old, new], move |git, changes, likely, withheld| {
+            let is_on_branch = tip.is_some_and(|tip| git.is_ancestor(new.host, tip.host));
+            let versions =
+                changes.new_versions(git, likely, &|id| is_on_branch && !withheld.contains(&id))?;
+            let is_later = LazyCell::new(|| git.is_ancestor(old.host, new.host));
+            for (path, version) in changes.paths().zip(&versions) {
+                if let Some(version) = version.as_ref().filter(|_| applied.has(path)) {
+                    applied.note_commit(path, version.as_ref(), *is_later)?;
+                }
+            }
+            Ok((versions, applied))
+        })
+        .await?;
+    Ok((paths, versions))
+}
+
+/// Why the base moves to another commit of the user's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Move {
+    /// The sandbox's git has moved the files there.
+    WithFiles,
+    /// The user has taken the agent's commits off their branch, so those are changes again.
+    BelowWork,
+}
+
 pub async fn move_base(
     copy: &WorkingCopy,
     state: &mut SyncState,
     git: &UserGit,
-    old: Position,
-    new: Position,
+    between: [Position; 2],
+    how: Move,
 ) -> Result<()> {
-    let tip = state.user_edits.followed.as_ref().and_then(|followed| followed.tips.last().copied());
-    let (paths, versions) =
-        read_changes(copy, state, git, [old, new], move |git, changes, likely, withheld| {
-            let is_on_branch = tip.is_some_and(|tip| git.is_ancestor(new.host, tip.host));
-            changes.new_versions(git, likely, &|id| is_on_branch && !withheld.contains(&id))
-        })
-        .await?;
+    let (paths, versions) = read_move(copy, state, git, between).await?;
     for (path, version) in paths.iter().zip(versions).filter_map(|(path, version)| Some((path, version?))) {
-        state.set_users_version(path, version.clone());
-        state.seen.set_leaf(path, version);
+        if how == Move::WithFiles {
+            state.set_users_version(path, version.clone());
+        }
+        state.set_common_version(path, version);
     }
     drop_conflicts(copy, state, &paths).await
 }
 
 /// Has the files of these commits come in as edits, even if they are older than the sandbox, as they are in a fork.
-pub async fn expect_edits(state: &mut SyncState, git: &UserGit, old: Position, new: Position) -> Result<()> {
-    let git = git.clone();
-    for path in blocking(move || CommittedChanges::between(&git, old.host, new.host)).await?.paths() {
+pub async fn expect_edits(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    git: &UserGit,
+    [old, new]: [Position; 2],
+) -> Result<()> {
+    let reader = git.clone();
+    let changes = blocking(move || CommittedChanges::between(&reader, old.host, new.host)).await?;
+    if changes.paths().any(|path| state.user_edits.applied.has(path)) {
+        read_move(copy, state, git, [old, new]).await?;
+    }
+    for path in changes.paths() {
         if !state.conflicts.contains_key(path) {
             state.seen.set_leaf(path, state.base.leaf(path).cloned());
         }
@@ -152,7 +193,7 @@ pub async fn hold(
     let onto =
         if is_on_branch { name.clone() } else { format!("--onto {name} {}", base.inside.abbreviated()) };
     state.following.held.note = Some(format!(
-        "the user's branch has new commits, up to {}. It is {name} here, and your files get those commits with `git rebase {onto}`",
+        "the user's branch has moved to {}. It is {name} here, and your files follow it with `git rebase --autostash {onto}`",
         tip.inside.abbreviated()
     ));
     copy.add_note(state.following.held.note.clone());
@@ -162,7 +203,7 @@ pub async fn hold(
 }
 
 /// Takes edits that the user has since committed out of the sandbox's files, and returns those files. Each comes with its
-/// version before the edit. An edit that the agent has committed too, or has built on, stays.
+/// version before the edit. An edit that the agent has committed too, or has built on, stays. So does its own applied work.
 async fn take_back(
     copy: &WorkingCopy,
     state: &mut SyncState,
@@ -175,32 +216,41 @@ async fn take_back(
     let _writing = copy.files.write_lock.lock().await;
     let committed = GuestGit(copy).committed_versions(&paths).await?;
     let ours = copy.fetcher().fetch(&paths).await?;
-    let base = state.base.clone();
+    let (base, applied) = (state.base.clone(), state.user_edits.applied.clone());
     let decide = move || {
-        let mut decided = Vec::new();
+        let (mut updates, mut versions) = (Vec::new(), Vec::new());
         for (((path, old), committed), ours) in files.into_iter().zip(committed).zip(ours) {
             let (ours, expect) = match ours {
                 FetchedFile::Unreadable => continue,
                 FetchedFile::Nothing => (None, Expect::Nothing),
                 FetchedFile::Leaf { leaf, stamp, .. } => (Some(leaf), Expect::Leaf(stamp)),
             };
-            let without_edit = |file: &Option<Leaf>| merge(base.leaf(&path), file.as_ref(), old.as_ref());
+            let wanted = applied.put_back(&path, base.leaf(&path), old.as_ref())?.unwrap_or(old.clone());
+            let without_edit = |file: &Option<Leaf>| merge(base.leaf(&path), file.as_ref(), wanted.as_ref());
             if without_edit(&committed)?.is_some_and(|without| is_same(without.as_ref(), committed.as_ref()))
                 && let Some(new) = without_edit(&ours)?
             {
-                decided
-                    .push((FileUpdate { path: path.clone(), expect, what: Update::Leaf(new) }, (path, old)));
+                if !is_same(new.as_ref(), ours.as_ref()) {
+                    updates.push(FileUpdate { path: path.clone(), expect, what: Update::Leaf(new) });
+                }
+                versions.push((path, old));
             }
         }
-        Ok(decided)
+        Ok((updates, versions))
     };
-    let (updates, mut versions): (Vec<_>, Vec<_>) = blocking(decide).await?.into_iter().unzip();
+    let (mut updates, versions) = blocking(decide).await?;
+    let mut taken = Vec::from_iter(updates.iter().map(|update| update.path.clone()));
+    // A folder that the edits made may stand where a file was.
+    let removed = updates.iter().filter(|update| matches!(update.what, Update::Leaf(None)));
+    let folders = removed.flat_map(|update| update.path.ancestors().skip(1)).filter(|folder| *folder != "");
+    let folders = BTreeSet::from_iter(folders.map(PathBuf::from));
+    updates.extend(folders.into_iter().map(|folder| FileUpdate::new(folder, Update::NoFolder)));
     let refused = copy.files.update(updates).await?;
-    versions.retain(|(path, _)| !refused.contains(path));
-    for (path, old) in &versions {
-        state.set_common_version(path, old.clone());
+    for (path, old) in versions.into_iter().filter(|(path, _)| !refused.contains(path)) {
+        state.set_common_version(&path, old);
     }
-    Ok(versions.into_iter().map(|(path, _)| path).collect())
+    taken.retain(|path| !refused.contains(path));
+    Ok(taken)
 }
 
 /// Once the user has committed a file, the sandbox's git meets any conflict in it.

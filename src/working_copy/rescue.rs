@@ -87,7 +87,8 @@ async fn save_changes(
     }
     let (AllChanges { differences: Differences { edits, .. }, user_edits, history, .. }, left_out) =
         changes::of_copy(copy, &mut state, Purpose::Branch).await?;
-    let shortfall = history.failure.as_ref().map(|_| "its commits could not be read".into());
+    let shortfall = (history.failure.as_ref().map(|_| "its commits could not be read".into()))
+        .or(history.is_in_operation.then(|| "its git was in the middle of a rebase or a merge".into()));
     let count = history.count();
     let expiry = retention::expiry_of_rescued_changes(&state.policy);
     record.expires_at = Some(expiry.clone());

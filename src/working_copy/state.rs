@@ -66,8 +66,6 @@ pub struct SyncState {
     pub conflicts: BTreeMap<PathBuf, OpenConflict>,
     /// The digest of the changes that the user has on a branch.
     pub on_branch: Option<Digest>,
-    /// The versions of files that went on a branch. If one comes back as the user's, the sandbox has it or has gone further.
-    pub on_branch_files: HashMap<PathBuf, Option<Leaf>>,
     /// In `read_only` mode, the files that the sandbox sees, unless they are sent to it.
     pub read_only_copy: Option<Arc<Mutex<Materialized>>>,
     /// In `mount` mode, the paths that are guarded.
@@ -130,7 +128,6 @@ impl SyncState {
             known: HashMap::new(),
             conflicts: BTreeMap::new(),
             on_branch: None,
-            on_branch_files: HashMap::new(),
             read_only_copy: read_only_copy.map(|copy| Arc::new(copy.into())),
             reported: guards.sealed.iter().cloned().collect(),
             guards: guards.into(),

@@ -11,13 +11,15 @@ use super::copy::WorkingCopy;
 use super::fetch::{FetchedFile, Fetcher};
 use super::guest_files::{FileUpdate, Update};
 use super::state::{OpenConflict, SyncState};
-use super::{conflicts, mounted, user_commits};
+use super::{conflicts, mounted, submodules, user_commits};
 use crate::api::audit::Event;
 use crate::api::{Error, Result, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::util::{blocking, lock};
 use crate::wire::Expect;
-use crate::workspace::{Differences, Leaf, Source, Tree, View, is_same, merge, note_about_paths};
+use crate::workspace::{
+    AppliedWork, Differences, Leaf, Source, Tree, View, is_same, merge, note_about_paths,
+};
 
 const NAMED_IN_AUDIT: usize = 20;
 /// How long a call waits for a git command of the user's to finish writing files.
@@ -98,6 +100,9 @@ pub(super) async fn to_view(copy: &WorkingCopy, state: &mut SyncState, view: Vie
     state.settled = Some([view.tree().clone(), files.clone()]);
     state.seen = files;
     state.view = view;
+    if has_edits {
+        submodules::follow(copy, state).await;
+    }
     Ok(has_edits)
 }
 
@@ -144,17 +149,13 @@ async fn merge_edits(
         edits.into_iter().filter(|edit| !view.leaves_out(&edit.path)).map(|edit| (edit.path, edit.new));
     let open = state.conflicts.iter().map(|(path, conflict)| (path.clone(), conflict.theirs.clone()));
     let edits: Versions = open.chain(fresh).collect();
-    let mut base = state.base.clone();
-    for (path, theirs) in &edits {
-        if state
-            .on_branch_files
-            .remove(path)
-            .is_some_and(|applied| is_same(applied.as_ref(), theirs.as_ref()))
-        {
-            base.set_leaf(path, theirs.clone());
-        }
+    let mut edits = Edits { base: state.base.clone(), new: edits, without_work: Versions::new() };
+    if edits.new.keys().any(|path| state.user_edits.applied.has(path)) {
+        let applied = state.user_edits.applied.clone();
+        edits = blocking(move || edits.keeping(&applied)).await?;
     }
-    let decisions = decide_all(&mut fetcher, base, former, edits).await?;
+    let Edits { base, new, mut without_work } = edits;
+    let decisions = decide_all(&mut fetcher, base, former, new).await?;
 
     let put = |Decision { path, theirs, verdict }: &Decision| match (verdict, theirs) {
         (Verdict::Taken(expect), leaf) | (Verdict::Merged(expect, leaf), _) => {
@@ -170,8 +171,11 @@ async fn merge_edits(
 
     let mut taken = Vec::new();
     let mut merged = Vec::new();
+    let mut kept = Vec::new();
     let mut spent_copies = Vec::new();
     for Decision { path, theirs, verdict } in decisions {
+        let has_kept_work = without_work.contains_key(&path);
+        let theirs = without_work.remove(&path).unwrap_or(theirs);
         if matches!(verdict, Verdict::Conflict) || refused.contains(&path) {
             state.conflicts.entry(path).or_insert(OpenConflict { theirs: None, offered: None }).theirs =
                 theirs;
@@ -183,6 +187,10 @@ async fn merge_edits(
                 .remove(&path)
                 .map(|_| FileUpdate::new(conflicts::copy_of(&path), Update::Leaf(None))),
         );
+        if has_kept_work {
+            state.base.set_leaf(&path, theirs.clone());
+            kept.push(path.clone());
+        }
         // The time by which an untouched file is known stays.
         let unchanged = state
             .base
@@ -205,11 +213,35 @@ async fn merge_edits(
         "the user changed these files too, and their edits were merged with yours",
         "Read them again before you write them",
     ));
+    let why = "the user has taken your applied work out of these files";
+    copy.add_note(note_about_paths(&kept, why, "It stays here, and is a change again"));
     copy.files.update(spent_copies).await?;
     conflicts::offer_copies(state, &copy.files).await.map(|note| copy.add_note(note))
 }
 
 type Versions = BTreeMap<PathBuf, Option<Leaf>>;
+
+/// The user's edits, as they are merged into the sandbox's files.
+struct Edits {
+    base: Tree,
+    new: Versions,
+    /// The user's true versions, where `new` has the agent's work put back.
+    without_work: Versions,
+}
+
+impl Edits {
+    /// Leaves out whatever only brings the agent's applied work into the user's files, or takes it out. It blocks.
+    fn keeping(mut self, applied: &AppliedWork) -> Result<Self> {
+        for (path, new) in &mut self.new {
+            if applied.is_brought(path, self.base.leaf(path), new.as_ref()) {
+                self.base.set_leaf(path, new.clone());
+            } else if let Some(with_work) = applied.put_back(path, self.base.leaf(path), new.as_ref())? {
+                self.without_work.insert(path.clone(), std::mem::replace(new, with_work));
+            }
+        }
+        Ok(self)
+    }
+}
 
 /// Decides what becomes of each edit. A file that is back at its `former` base has given its own edit up.
 async fn decide_all(

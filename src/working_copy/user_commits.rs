@@ -4,20 +4,17 @@
 //! its files stay without those commits until it has.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use super::copy::WorkingCopy;
-use super::guest_files::{FileUpdate, Update};
 use super::guest_git::{GuestGit, Head, host_ref};
-use super::held::{self, HeldFiles};
-use super::initial_files::mark_absent;
+use super::held::{self, HeldFiles, Move};
 use super::state::SyncState;
+use super::{news, submodules};
 use crate::api::{Result, quoted, shell_word};
+use crate::policy::PROJECT_FILE;
 use crate::util::blocking;
-use crate::workspace::commits::{
-    Checkout, CheckoutReader, Followed, Id, News, Position, StartBranch, UserGit,
-};
-use crate::workspace::{Blob, Leaf, Withheld};
+use crate::workspace::Withheld;
+use crate::workspace::commits::{Checkout, CheckoutReader, Followed, Id, Position, StartBranch, UserGit};
 
 /// What is known of the user's checkout only while the sandbox runs.
 #[derive(Default)]
@@ -27,6 +24,8 @@ pub struct Following {
     pub absence: Option<String>,
     /// The tips of the user's that have been dealt with, whether or not they could be brought in.
     offered: BTreeMap<Option<String>, Id>,
+    /// The same for the `HEAD` of each submodule.
+    pub offered_inner: BTreeMap<String, Id>,
     /// The sandbox's `HEAD` when its base was last worked out.
     judged: Option<Head>,
     /// The sandbox has yet to be moved to the latest tip, if it has no commit of its own.
@@ -67,6 +66,7 @@ pub async fn follow(copy: &WorkingCopy, state: &mut SyncState) -> bool {
     }
     if absence.is_some() != state.following.absence.is_some() {
         copy.add_note(Some(note_on_absence(&followed.start, absence.as_deref())));
+        state.following.offered.retain(|name, _| name.is_none());
     }
     state.following.absence = absence;
     let brought = async {
@@ -108,7 +108,19 @@ async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checko
     let Some(git) = (is_start_new || !moved.is_empty()).then(|| copy.user_git(state)).flatten() else {
         return Ok(());
     };
-    moved.retain(|_| git.is_whole());
+    let start_tip = checkout.head.filter(|_| is_start_new).or(latest.map(|latest| latest.host));
+    moved.retain(|name| {
+        let known = followed.branches.iter().find(|(known, _)| known == name).map(|(_, tip)| *tip);
+        let cause = why_kept_back(copy, &git, name, known.into_iter().chain(start_tip));
+        let changed =
+            format!("the user has changed the branch {}, and its new commits stay outside", quoted(name));
+        copy.add_note(
+            cause.map(|cause| {
+                format!("{changed} {cause}. Apply to another branch until the user has merged it")
+            }),
+        );
+        cause.is_none()
+    });
 
     let name = followed.start.name.clone();
     let start_ref = name.as_ref().map_or("HEAD".into(), |name| format!("refs/heads/{name}"));
@@ -117,9 +129,7 @@ async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checko
         Vec::from_iter(moved.iter().map(|name| format!("refs/heads/{name}")).chain(upstream.clone()));
     refs.extend(is_start_new.then(|| start_ref.clone()));
     let known = Vec::from_iter(followed.base.into_iter().chain(latest).map(|known| known.inside));
-    let mirror = state.mirror.clone();
-    let max_bytes = copy.files.guest.disk_bytes();
-    let news = blocking(move || mirror.news(max_bytes, &refs, &known)).await?;
+    let news = news::read(copy, state, "", refs, known).await?;
 
     let mut script = String::new();
     let moved = Vec::from_iter(
@@ -138,7 +148,7 @@ async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checko
     if let Some(tip) = tip {
         script += &start_branch_script(name.as_deref(), latest, tip.inside);
     }
-    let sent = send(copy, &news, &script).await;
+    let sent = news::send(copy, "", &news, &script).await;
     let Some(followed) = &mut state.user_edits.followed else { return Ok(()) };
     copy.mark_for_checkpoint();
     if let Err(error) = sent {
@@ -158,7 +168,7 @@ async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checko
         let name = host_ref(Some(&name));
         let short = name.trim_start_matches("refs/");
         copy.add_note(Some(format!(
-            "the user has changed the branch that you applied to. It is {} here. Rebase onto it or merge it before you apply again",
+            "the user has changed the branch that you applied to. It is {} here. Commit your work, and rebase onto it or merge it, before you apply again",
             quoted(short)
         )));
     }
@@ -167,8 +177,25 @@ async fn offer_tips(copy: &WorkingCopy, state: &mut SyncState, checkout: &Checko
         state.following.absent = news.absent;
         state.following.is_move_due = true;
         state.following.judged = None;
+        submodules::follow(copy, state).await;
     }
     Ok(())
+}
+
+/// Returns why the sandbox does not get a branch that it has applied to. It may, if the project's settings there are those of
+/// one of the `trusted` commits, since others could withhold more.
+fn why_kept_back(
+    copy: &WorkingCopy,
+    git: &UserGit,
+    branch: &str,
+    mut trusted: impl Iterator<Item = Id>,
+) -> Option<&'static str> {
+    if !git.is_whole() {
+        return Some("since the sandbox has only a part of the repository");
+    }
+    let is_same =
+        !copy.keeps_earlier_project_file() && trusted.any(|id| git.agrees_on(PROJECT_FILE, id, branch));
+    (!is_same).then_some("since the project's settings differ there")
 }
 
 /// The branch of the same name moves too, unless it is checked out or has commits of the agent's.
@@ -182,32 +209,6 @@ fn start_branch_script(name: Option<&str>, former: Option<Position>, tip: Id) ->
         );
     }
     script
-}
-
-async fn send(copy: &WorkingCopy, news: &News, script: &str) -> Result<()> {
-    let guest = GuestGit(copy);
-    guest.change("g rev-parse --git-dir").await?;
-    let mut files = news.files.clone();
-    let mut first = String::new();
-    if !news.replacements.is_empty() {
-        for (name, text) in [("incoming-refs", &news.replacements), ("incoming-settings", &news.settings)] {
-            files.set_leaf(name.as_ref(), Some(Leaf::file(Blob::of(text), 0o644)));
-        }
-        // The config keeps its time, by which the sandbox's own stashes are told from the user's.
-        first += "touch -r .git/config .git/incoming-refs
-            g config remote.withheld.url >/dev/null || { cat .git/incoming-settings >>.git/config; touch -r .git/incoming-refs .git/config; }
-            g update-ref --stdin <.git/incoming-refs; rm .git/incoming-refs .git/incoming-settings\n";
-    }
-    let mut updates = Vec::new();
-    files.walk(&mut |path, node| {
-        updates.extend(
-            node.leaf()
-                .map(|leaf| FileUpdate::new(Path::new(".git").join(path), Update::Leaf(Some(leaf.clone())))),
-        );
-        true
-    });
-    copy.files.update(updates).await?;
-    guest.change(&format!("{first}{script}:")).await
 }
 
 /// Finds the user's newest commit that the sandbox's `HEAD` has, and moves the base there.
@@ -247,7 +248,8 @@ pub async fn update_base(copy: &WorkingCopy, state: &mut SyncState) -> Result<()
         })
         .await?;
         if let Some(found) = found.filter(|found| *found != base) {
-            held::move_base(copy, state, &git, base, found).await?;
+            let how = if has_dropped_work { Move::BelowWork } else { Move::WithFiles };
+            held::move_base(copy, state, &git, [base, found], how).await?;
             base = found;
         }
         let may_move = head.branch.is_some() || followed.start.name.is_none();
@@ -259,8 +261,12 @@ pub async fn update_base(copy: &WorkingCopy, state: &mut SyncState) -> Result<()
         {
             match guest.move_head(commit, tip.inside).await {
                 Ok(()) => {
-                    held::expect_edits(state, &git, base, tip).await?;
-                    mark_left_out(copy, state).await?;
+                    held::expect_edits(copy, state, &git, [base, tip]).await?;
+                    copy.add_note((!git.is_ancestor(base.host, tip.host)).then(|| {
+                        let [old, new] = [base, tip].map(|commit| commit.inside.abbreviated());
+                        format!("the user has left the commit {old} for {new}, and your files have followed")
+                    }));
+                    news::mark_left_out(copy, "", &state.following.absent).await?;
                     base = tip;
                 }
                 // A git command of the agent's may hold the index.
@@ -296,15 +302,8 @@ async fn take_first_commit(
     state.following.judged = Some(head.clone());
     if head.commit.is_none() {
         GuestGit(copy).change(&format!("g update-ref HEAD {0} '' && g read-tree {0}", tip.inside)).await?;
-        mark_left_out(copy, state).await?;
+        news::mark_left_out(copy, "", &state.following.absent).await?;
         state.user_edits.followed.iter_mut().for_each(|followed| followed.base = Some(tip));
-    }
-    Ok(())
-}
-
-async fn mark_left_out(copy: &WorkingCopy, state: &SyncState) -> Result<()> {
-    for (repository, files) in state.following.absent.iter().filter(|(repository, _)| repository.is_empty()) {
-        mark_absent(&copy.files.guest, repository, files).await?;
     }
     Ok(())
 }

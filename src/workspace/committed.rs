@@ -38,8 +38,8 @@ fn id_of(leaf: Option<&Leaf>) -> Option<String> {
 }
 
 impl<'a> Committed<'a> {
-    /// Looks up these paths of the folder, each of which comes with the user's own version. While the user has another
-    /// checkout, `head` stands for `HEAD` and the index.
+    /// Looks up these paths of the folder, each of which comes with the user's own version. If there is a
+    /// `head`, that commit stands for `HEAD` and the index.
     pub fn find(
         view: &View,
         start: Option<&str>,

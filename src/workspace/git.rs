@@ -222,21 +222,6 @@ impl Repository {
         paths.into_iter().chain([hooks]).collect()
     }
 
-    /// Returns the temporary files that a failed git command leaves behind.
-    pub fn leftover_files(&self) -> Vec<PathBuf> {
-        let entries = [self.shared.join("objects/pack"), self.own.clone()]
-            .into_iter()
-            .flat_map(fs::read_dir)
-            .flatten()
-            .flatten();
-        let is_leftover = |entry: &fs::DirEntry| {
-            ["tmp_", "fast_import_crash_"]
-                .iter()
-                .any(|start| entry.file_name().as_bytes().starts_with(start.as_bytes()))
-        };
-        entries.filter(is_leftover).map(|entry| entry.path()).collect()
-    }
-
     /// Returns whether the repository borrows objects from another repository.
     pub fn has_alternates(&self) -> bool {
         self.shared.join(ALTERNATES).exists()

@@ -1,9 +1,9 @@
 //! The git history that goes into a copy, beside its files.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::commits::{Id, News, Position};
+use super::commits::{Id, News, Position, Wanted};
 use super::filter::UserFilter;
 use super::git::Repository;
 use super::host_file::{self, FileReader};
@@ -41,6 +41,7 @@ pub struct WithHistory {
     /// The files that have a withheld version, though they are neither such secrets nor excluded.
     pub withheld_from_history: Vec<PathBuf>,
     pub head: Option<Position>,
+    pub inner_heads: BTreeMap<String, Id>,
     pub warnings: Vec<String>,
 }
 
@@ -53,13 +54,15 @@ pub struct WorkspaceCopy {
     pub withheld: Withheld,
     /// The commit that is checked out at the top of the tree.
     pub head: Option<Position>,
+    /// The commit that is checked out in each repository below the top, such as a submodule.
+    pub inner_heads: BTreeMap<String, Id>,
     pub warnings: Vec<String>,
 }
 
 impl WithHistory {
     /// Adds the warnings about what was left out.
     pub fn into_copy(self, view: &View) -> WorkspaceCopy {
-        let Self { tree, withheld, secrets, withheld_from_history, head, mut warnings } = self;
+        let Self { tree, withheld, secrets, withheld_from_history, head, inner_heads, mut warnings } = self;
         let tracked = Vec::from_iter(
             withheld.iter().flat_map(|(top, files)| files.iter().map(move |file| Path::new(top).join(file))),
         );
@@ -86,7 +89,7 @@ impl WithHistory {
             ),
         ];
         warnings.extend(remarks.into_iter().flatten());
-        WorkspaceCopy { view: view.clone(), tree, withheld, head, warnings }
+        WorkspaceCopy { view: view.clone(), tree, withheld, head, inner_heads, warnings }
     }
 }
 
@@ -108,6 +111,7 @@ impl Histories {
             secrets: view.left_out_secrets(),
             withheld_from_history: Vec::new(),
             head: None,
+            inner_heads: BTreeMap::new(),
             warnings: warnings(view),
         };
         self.update_subfolder(view, environment, &mut copy.warnings)?;
@@ -139,6 +143,8 @@ impl Histories {
                         let real = self.subfolder.as_ref().and_then(|subfolder| Id::parse(subfolder.head.as_ref()?));
                         copy.head = Some(Position { host: real.unwrap_or(inside), inside });
                     }
+                    let folder = top.to_str().filter(|top| !top.is_empty()).map(String::from);
+                    copy.inner_heads.extend(folder.zip(history.filtered.head));
                     let paths = history.filtered.withheld_paths.iter().map(|path| top.join(path));
                     copy.withheld_from_history.extend(paths.filter(|path| !path.ancestors().any(|above| named.contains(above))));
                     copy.tree.set(&path, Some(Node::Folder(history.filtered.git_folder.clone())));
@@ -155,23 +161,27 @@ impl Histories {
         Ok(copy)
     }
 
-    /// Returns what these refs reach in the repository at the top of the latest copy, without what `known` reach.
+    /// Returns what a running sandbox needs of one repository of the latest copy.
     pub fn news(
         &self,
         copy: WorkspaceCopy,
         environment: GitEnvironment<'_>,
-        refs: &[String],
-        known: &[Id],
+        wanted: &Wanted,
     ) -> Result<News> {
         let unreadable =
             |cause: &str| Error::unavailable(format!("the user's history cannot be read: {cause}"));
-        let history =
-            self.by_top.get(Path::new("")).filter(|_| copy.tree.get(git::FOLDER.as_ref()).is_some());
+        let top = &wanted.top;
+        let history = self.by_top.get(top).filter(|_| copy.tree.get(&top.join(git::FOLDER)).is_some());
+        let repository = match top == "" {
+            true => copy.view.repository(),
+            false => copy.view.repositories().into_iter().find(|(at, _)| at == top).map(|(_, inner)| inner),
+        };
         let (history, repository) =
-            history.zip(copy.view.repository()).ok_or_else(|| unreadable("run `git fsck` on the host"))?;
-        match history.filtered.news(repository, environment, refs, known) {
+            history.zip(repository).ok_or_else(|| unreadable("run `git fsck` on the host"))?;
+        match history.filtered.news(repository, environment, wanted) {
             Ok(news) => {
-                let real_head = copy.head.filter(|_| self.subfolder.is_some()).map(|head| head.host);
+                let real_head =
+                    copy.head.filter(|_| self.subfolder.is_some() && top == "").map(|head| head.host);
                 Ok(News { real_head, absent: copy.withheld, ..news })
             }
             Err(Failure::Git(cause)) => Err(unreadable(&cause)),

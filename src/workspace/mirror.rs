@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use super::commits::{Id, News, UserGit};
+use super::commits::{News, UserGit, Wanted};
 use super::dependencies::Listings;
 use super::filter::{InheritedRules, UserFilter};
 use super::history::Histories;
@@ -190,11 +190,9 @@ impl Mirror {
         self.with_copy(max_bytes, |copy, _, _| Ok(copy))
     }
 
-    /// Returns what a running sandbox needs of these refs, if it has the `known` commits.
-    pub fn news(&self, max_bytes: u64, refs: &[String], known: &[Id]) -> Result<News> {
-        self.with_copy(max_bytes, |copy, histories, environment| {
-            histories.news(copy, environment, refs, known)
-        })
+    /// Returns what a running sandbox needs of the user's newer commits.
+    pub fn news(&self, max_bytes: u64, wanted: &Wanted) -> Result<News> {
+        self.with_copy(max_bytes, |copy, histories, environment| histories.news(copy, environment, wanted))
     }
 
     fn with_copy<T>(

@@ -3,6 +3,7 @@
 //! The host folder is opened by directory handle, and no link in it is followed. Only `apply`, `commits` and `transfer`
 //! write there. The host's git never reads a guest's files as settings, and runs no hook. Only `commits` runs the user's filters.
 
+mod applied_work;
 pub mod apply;
 mod attributes;
 mod blob;
@@ -45,6 +46,7 @@ mod view;
 mod watch;
 pub mod worktree;
 
+pub use self::applied_work::{AppliedWork, UnmergedWork};
 pub use self::blob::{Blob, BlobWriter};
 pub use self::change::{Change, digest};
 pub use self::dependencies::{Dependencies, UvInstall};

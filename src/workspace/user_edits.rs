@@ -10,8 +10,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::applied_work::AppliedWork;
 use super::commits::{Followed, KeptCommits};
-use super::committed::Committed;
+use super::committed::{self, Committed};
 use super::lost_lines::{Comparison, LineKey, Version};
 use super::mentions::Mentions;
 use super::{Blob, Change, Leaf, Node, Tree, View, git, is_same};
@@ -33,6 +34,7 @@ pub struct UserEdits {
     pub mentions: Mentions,
     /// There is none outside a repository.
     pub followed: Option<Followed>,
+    pub applied: AppliedWork,
     /// Only a snapshot of unapplied work has these.
     pub kept_commits: Option<KeptCommits>,
 }
@@ -123,9 +125,10 @@ impl UserEdits {
             }
         }
         let firsts = Vec::from_iter(undecided.iter().map(|&(_, path, file, old, _)| (path, file.first(old))));
-        let tip = self.followed.as_ref().and_then(|followed| followed.tips.last()).filter(|_| is_user_away);
-        let tip = tip.map(|tip| tip.host.to_string());
-        let committed = Committed::find(view, self.start.as_deref(), tip.as_deref(), &firsts);
+        // What the user has committed since the sandbox's base is no part of its files.
+        let base = self.followed.as_ref().and_then(|followed| Some(followed.base?.host.to_string()));
+        let base = base.filter(|base| is_user_away || committed::head(view).as_ref() != Some(base));
+        let committed = Committed::find(view, self.start.as_deref(), base.as_deref(), &firsts);
         let added = LazyCell::new(|| {
             let added = |Change { old, new, .. }: &Change| {
                 let [old, new] = [old, new].map(|leaf| Version::of(leaf.as_ref()).unwrap_or_default());
@@ -160,18 +163,24 @@ impl UserEdits {
             start: self.start.clone(),
             mentions: self.mentions.clone(),
             followed: self.followed.clone(),
+            applied: self.applied.clone(),
             kept_commits: None,
         }
     }
 
     pub fn extend(&mut self, other: Self) {
+        let base = |edits: &Self| edits.followed.as_ref().and_then(|followed| followed.base);
+        if base(self) == base(&other) {
+            self.applied = other.applied;
+        }
         self.files.extend(other.files);
         self.mentions.extend(other.mentions);
         self.start = other.start.or(self.start.take());
     }
 
     /// Puts all of this in a base that is about to be stored, under `.git`, which no base has. It is a stored format.
-    /// `start` holds the commit's id, `mentions` the names, `followed` a [`Followed`], and `commits` a [`KeptCommits`].
+    /// `start` holds the commit's id, `mentions` the names, `followed` a [`Followed`], `applied` an [`AppliedWork`], and
+    /// `commits` a [`KeptCommits`].
     /// Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
@@ -184,6 +193,7 @@ impl UserEdits {
         base.set_leaf(&top.join("start"), self.start.as_ref().map(|id| leaf(id.as_bytes())));
         let followed = self.followed.as_ref().and_then(|followed| serde_json::to_vec(followed).ok());
         base.set_leaf(&top.join("followed"), followed.map(|json| leaf(&json)));
+        base.set(&top.join("applied"), Some(Node::Folder(self.applied.to_tree())));
         base.set(&top.join("commits"), self.kept_commits.as_ref().map(|kept| Node::Folder(kept.to_tree())));
         for (number, (path, file)) in self.files.iter().enumerate() {
             let folder = top.join(number.to_string());
@@ -230,6 +240,11 @@ impl UserEdits {
             start: read(&top, "start").and_then(|id| id.try_into().ok()),
             mentions,
             followed: read(&top, "followed").and_then(|json| serde_json::from_slice(&json).ok()),
+            applied: top
+                .get("applied".as_ref())
+                .and_then(Node::folder)
+                .map(AppliedWork::from_tree)
+                .unwrap_or_default(),
             kept_commits: top.get("commits".as_ref()).and_then(Node::folder).and_then(KeptCommits::from_tree),
         }
     }

@@ -139,6 +139,13 @@ impl CheckoutReader {
     }
 }
 
+/// Returns the commit that is checked out now in each repository of a view, by its folder.
+pub fn inner_heads(view: &View) -> impl Iterator<Item = (String, Id)> {
+    view.repositories().into_iter().filter_map(|(top, repository)| {
+        Some((top.to_str()?.into(), tip_of(repository, &view.source.caller, "HEAD")?))
+    })
+}
+
 fn uses_reftable(repository: &Repository) -> bool {
     repository.config.get("extensions.refstorage") == Some("reftable")
 }

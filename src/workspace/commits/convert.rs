@@ -129,10 +129,7 @@ impl<'a> Conversions<'a> {
         let names =
             Vec::from_iter(paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()));
         let add = ["update-index", "--add", "--replace", "-z", "--stdin"];
-        let failed = |error: Error| {
-            Error::unavailable(format!("no branch was changed, since {}. Correct that", error.message))
-        };
-        self.git.run(self.command(&folder).args(add), names).map_err(failed)?;
+        self.git.add_objects(self.command(&folder).args(add), names)?;
         let listing = self.git.run(self.command(&folder).args(["ls-files", "--stage", "-z"]), "")?;
         let staged = BTreeMap::from_iter(listing.split(|&byte| byte == 0).filter_map(staged_file));
         let lost =

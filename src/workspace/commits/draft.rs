@@ -1,6 +1,6 @@
 //! Puts a sandbox's work on a branch: its commits, and then one commit of what it has not committed.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use super::objects::{Kind, Objects, id_of};
 use super::rewrite::{self, Trees};
 use super::trees::Entry;
 use super::user_git::{ids_in, revisions};
+use super::users_work::merged;
 use super::{Commits, Followed, Id, Position, Refs, UserGit, tip_of};
 use crate::api::{Branch, Conflict, Digest, Error, Loss, Result};
-use crate::workspace::{Blob, Edit, Leaf, is_same, merge};
+use crate::workspace::{Blob, Edit, Leaf, is_same};
 
 /// How many of the commits that a branch would lose are named.
 const NAMED_COMMITS: usize = 5;
@@ -25,6 +26,8 @@ pub struct Work<'a> {
     pub commits: Option<Arc<Commits>>,
     pub followed: Option<&'a Followed>,
     pub edits: Vec<Edit>,
+    /// The edited files that lack an edit of the user's, because that could not be merged.
+    pub unmerged: Vec<Conflict>,
     /// Only some paths are chosen, so they are added to whatever the branch has.
     pub is_partial: bool,
 }
@@ -46,7 +49,7 @@ pub struct Draft {
     files: Vec<File>,
     /// What the branch would lose, besides earlier uncommitted work of the same sandbox.
     pub loss: Option<Loss>,
-    /// The edited paths whose content the branch or the base has already.
+    /// The edited paths whose content the branch, the base or another commit of the user's has already.
     pub known_paths: HashSet<PathBuf>,
     /// The files in submodules whose new commit is on the branch. A commit here cannot hold them.
     pub in_submodules: Vec<PathBuf>,
@@ -76,7 +79,7 @@ impl Draft {
     pub fn new(
         git: &UserGit,
         name: &Branch,
-        Work { commits, followed, edits, is_partial }: Work<'_>,
+        Work { commits, followed, edits, unmerged, is_partial }: Work<'_>,
     ) -> Outcome<Self> {
         let known_base = followed.and_then(|followed| followed.base);
         let current = || {
@@ -118,7 +121,7 @@ impl Draft {
             }
         };
         let mut conflicts = commits.iter().flat_map(|commits| commits.conflicts.clone()).collect();
-        let tree = draft.add_files(&mut objects, parent, edits, &mut conflicts)?;
+        let tree = draft.add_files(&mut objects, parent, edits, &unmerged, &mut conflicts)?;
         if !conflicts.is_empty() {
             return Ok(Err(conflicts));
         }
@@ -144,6 +147,7 @@ impl Draft {
         objects: &mut Objects<'_>,
         parent: Id,
         edits: Vec<Edit>,
+        unmerged: &[Conflict],
         conflicts: &mut Vec<Conflict>,
     ) -> Result<Id> {
         let git = objects.git;
@@ -158,10 +162,18 @@ impl Draft {
             .map(|edit| Ok(File { old: entry(&edit.old)?, new: entry(&edit.new)?, edit }));
         let base = self.base_tree(objects)?;
         let former = self.former.map(|former| objects.workspace_tree(former)).transpose()?;
+        let commits = self.commits.clone();
+        let in_commits = commits.as_ref().map(|commits| commits.paths());
+        let unmerged = HashMap::<_, _>::from_iter(unmerged.iter().map(|one| (Path::new(&one.path), one)));
         for file in files.collect::<Result<Vec<_>>>()? {
             let path = &file.edit.path;
             let [committed, at_base] = [objects.file(parent, path)?, objects.file(base, path)?];
+            // A commit on the version that the user had before their edit loses nothing of it.
+            if committed != file.new || at_base != file.old {
+                conflicts.extend(unmerged.get(&**path).copied().cloned());
+            }
             if at_base == file.new
+                || committed == file.new && in_commits.as_ref().is_some_and(|paths| !paths.contains(&**path))
                 || former.map(|tree| objects.file(tree, path)).transpose()? == Some(file.new)
             {
                 self.known_paths.insert(path.clone());
@@ -364,21 +376,4 @@ fn as_added<'a>(
         entries[number] = entries[number].map(|entry| Entry { id, ..entry });
     }
     Ok(entries)
-}
-
-/// Merges the second and third version, of which the first is the base. The outer `None` is a conflict.
-fn merged(objects: &mut Objects<'_>, versions: [Option<Entry>; 3]) -> Result<Option<Option<Entry>>> {
-    let mut leaves = Vec::new();
-    for version in versions {
-        let content = version.map(|entry| objects.whole_blob(entry.id)).transpose()?;
-        match version.zip(content) {
-            Some((_, None)) => return Ok(None),
-            found => leaves.push(found.and_then(|(entry, content)| Some(entry.with_content(content?)))),
-        }
-    }
-    let Some(leaf) = merge(leaves[0].as_ref(), leaves[1].as_ref(), leaves[2].as_ref())? else {
-        return Ok(None);
-    };
-    let entry = leaf.map(|leaf| Ok(Entry::of(&leaf, objects.make(Kind::Blob, leaf.content.clone())?)));
-    entry.transpose().map(Some)
 }

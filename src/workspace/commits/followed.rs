@@ -1,5 +1,7 @@
 //! How a sandbox's history relates to the user's branch.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{CheckoutReader, Id, StartBranch};
@@ -27,6 +29,8 @@ pub struct Followed {
     pub branches: Vec<(String, Id)>,
     /// The tips that those applies brought, and those that they made.
     pub applied: Vec<Id>,
+    /// The latest `HEAD` that the sandbox has been given of each repository below the top, such as a submodule.
+    pub inner_heads: BTreeMap<String, Id>,
 }
 
 impl Followed {
@@ -34,7 +38,8 @@ impl Followed {
     pub fn of(copy: &WorkspaceCopy) -> Option<Self> {
         let start =
             copy.tree.get(git::FOLDER.as_ref()).and(CheckoutReader::of(&copy.view))?.read(&[]).current;
-        Some(Self { start, base: copy.head, tips: copy.head.into_iter().collect(), ..Self::default() })
+        let (tips, inner_heads) = (copy.head.into_iter().collect(), copy.inner_heads.clone());
+        Some(Self { start, base: copy.head, tips, inner_heads, ..Self::default() })
     }
 
     /// Returns the commits of the user's that the sandbox is known to have.

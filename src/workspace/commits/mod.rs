@@ -17,18 +17,19 @@ mod received;
 mod rewrite;
 mod trees;
 mod user_git;
+mod users_work;
 mod versions;
 
 pub use self::branch::Refs;
 pub use self::bundle::{Bundle, KeptCommits};
-pub use self::checkout::{Checkout, CheckoutReader, StartBranch};
+pub use self::checkout::{Checkout, CheckoutReader, StartBranch, inner_heads};
 pub use self::draft::{Draft, Work, Written};
 pub use self::followed::{Followed, Position};
 pub use self::lfs::Pointer;
 pub use self::received::{Commits, ReviewedCommit};
 pub use self::user_git::UserGit;
 pub use self::versions::{CommittedChanges, Version};
-pub use super::objects::{Id, News};
+pub use super::objects::{Id, News, Wanted};
 
 pub(super) use self::checkout::tip_of;
 pub(super) use self::lfs::MAX_POINTER;

@@ -144,16 +144,5 @@ fn entry_header(kind: Kind, size: u64) -> Vec<u8> {
 }
 
 fn store(git: &UserGit, pack: File, options: &[&str]) -> Result<()> {
-    let earlier = git.repository.leftover_files();
-    let stored = git.run(git.writer().args(["index-pack", "--stdin"]).args(options).stdin(pack), "");
-    stored.map(drop).map_err(|error| {
-        for file in git.repository.leftover_files().iter().filter(|file| !earlier.contains(file)) {
-            // A file that stays only takes up space.
-            fs::remove_file(file).ok();
-        }
-        let cause = error.message.lines().next().unwrap_or_default();
-        Error::unavailable(format!(
-            "nothing was committed, since {cause}. Correct that, or check the space on that disk"
-        ))
-    })
+    git.add_objects(git.writer().args(["index-pack", "--stdin"]).args(options).stdin(pack), "")
 }

@@ -1,7 +1,7 @@
 //! A sandbox's commits that the user's repository lacks, checked and ready for review.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
 
@@ -106,6 +106,11 @@ impl Commits {
 
     pub fn count(&self) -> usize {
         self.new.len()
+    }
+
+    /// Returns each path that a commit changes.
+    pub fn paths(&self) -> HashSet<&Path> {
+        self.new.iter().flat_map(|one| one.own.iter().map(|&number| &*one.changes[number].path)).collect()
     }
 
     /// Returns the files of Git LFS that the commits need, and that neither the user nor the bundle has.

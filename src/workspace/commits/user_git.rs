@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
@@ -14,6 +15,9 @@ use crate::api::{Caller, Error, Result};
 use crate::workspace::View;
 use crate::workspace::blob::storage_error;
 use crate::workspace::git::{self, Repository};
+
+/// The times of files come from a coarser clock.
+const FILE_CLOCK_LAG: Duration = Duration::from_millis(20);
 
 /// Every method blocks.
 #[derive(Clone)]
@@ -79,10 +83,37 @@ impl UserGit {
         git::stdout(git).map_err(Error::unavailable)
     }
 
+    /// Runs a command that adds objects. If that fails, as on a full disk, its temporary files are removed.
+    pub(super) fn add_objects(&self, git: &mut Command, input: impl AsRef<[u8]>) -> Result<()> {
+        let began = SystemTime::now() - FILE_CLOCK_LAG;
+        self.run(git, input).map(drop).map_err(|error| {
+            let list = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
+            for file in list(self.repository.shared.join("objects")).flat_map(|folder| list(folder.path())) {
+                let is_new =
+                    || file.metadata().and_then(|file| file.modified()).is_ok_and(|time| time >= began);
+                if file.file_name().as_encoded_bytes().starts_with(b"tmp_") && is_new() {
+                    // A file that stays only takes up space.
+                    std::fs::remove_file(file.path()).ok();
+                }
+            }
+            Error::unavailable(format!(
+                "nothing was committed, since {}. Correct that, or check the space on that disk",
+                error.message
+            ))
+        })
+    }
+
     /// Returns false too if the repository lacks either commit.
     pub fn is_ancestor(&self, older: Id, newer: Id) -> bool {
         let question = ["merge-base", "--is-ancestor", &older.to_string(), &newer.to_string()];
         older == newer || git::stdout(self.reader().args(question)).is_ok()
+    }
+
+    /// Returns whether each file of this name, in whichever folder, is the same in a commit and on a branch.
+    pub fn agrees_on(&self, name: &str, commit: Id, branch: &str) -> bool {
+        let sides = [commit.to_string(), format!("refs/heads/{branch}")];
+        let files = ["--".into(), format!(":(glob)**/{name}")];
+        git::stdout(self.reader().args(["diff-tree", "-r", "--quiet"]).args(sides).args(files)).is_ok()
     }
 
     /// Returns the remote-tracking ref that a branch pulls from.

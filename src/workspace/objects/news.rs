@@ -1,7 +1,7 @@
 //! What a running sandbox needs of the user's newer commits, under the rules of a new copy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::git_folder::{PACKS, content, file};
 use super::id::{Id, lines};
@@ -16,6 +16,17 @@ use crate::workspace::scratch_repository::{
 use crate::workspace::{Node, Tree, Withheld};
 
 #[derive(Default)]
+pub struct Wanted {
+    /// The folder of the repository, such as a submodule's. It is empty for the workspace's own.
+    pub top: PathBuf,
+    pub refs: Vec<String>,
+    /// The commits that the sandbox has.
+    pub known: Vec<Id>,
+    /// The commits whose parents the sandbox says it lacks.
+    pub shallow: Vec<Id>,
+}
+
+#[derive(Default)]
 pub struct News {
     /// The commit of each ref that was asked for and exists, as the sandbox knows it.
     pub tips: BTreeMap<String, Id>,
@@ -23,6 +34,8 @@ pub struct News {
     pub real_head: Option<Id>,
     /// The files to add to the sandbox's `.git`.
     pub files: Tree,
+    /// The new commits whose parents the user's clone lacks.
+    pub shallow: Vec<Id>,
     /// The lines for `git update-ref --stdin` that put placeholders in for the new blobs that are withheld.
     pub replacements: String,
     /// The settings that those need.
@@ -34,13 +47,12 @@ pub struct News {
 }
 
 impl FilteredHistory {
-    /// Returns what these refs reach, without what the `known` commits reach. This comes right after an update.
+    /// Returns what the refs reach, without what the sandbox has. This comes right after an update.
     pub fn news(
         &self,
         repository: &Repository,
         environment: GitEnvironment<'_>,
-        refs: &[String],
-        known: &[Id],
+        Wanted { refs, known, shallow, .. }: &Wanted,
     ) -> Outcome<News> {
         let copied = self.inputs.as_ref().map(|inputs| &inputs.git_folder);
         let (copied, withholding) =
@@ -50,6 +62,12 @@ impl FilteredHistory {
             return Ok(news);
         }
         let scratch = open(repository, &reftable::to_files(repository, copied, environment)?, environment)?;
+        let cut = content(copied, "shallow")?;
+        let cut = BTreeSet::from_iter(String::from_utf8_lossy(&cut).lines().filter_map(Id::parse));
+        if !shallow.is_empty() {
+            let both = Vec::from_iter(cut.iter().chain(shallow).copied());
+            scratch.write("shallow".as_ref(), &Node::Leaf(file(lines(&both))))?;
+        }
         let answers = scratch.run_on_lines(&["cat-file", "--batch-check=%(objectname)"], refs)?;
         news.tips =
             refs.iter().zip(answers).filter_map(|(name, id)| Some((name.clone(), Id::parse(id)?))).collect();
@@ -66,6 +84,7 @@ impl FilteredHistory {
         let listed = scratch.run_on_lines(&list, revisions)?;
         let (withheld, mut objects): (Vec<_>, Vec<_>) =
             listed.iter().filter_map(Id::parse).partition(|id| withholding.withheld.contains(id));
+        news.shallow = objects.iter().copied().filter(|id| cut.contains(id)).collect();
         self.add_lfs_files(&scratch, &objects, &mut news.files)?;
         if !withheld.is_empty() {
             objects.extend(add_placeholders(&scratch, withheld, &mut news)?);

@@ -199,7 +199,7 @@ fn taking_back_the_users_later_edit_is_flagged(world: &World) {
     world.sh("git init -q; echo 1 | tee a b; git add -A; git commit -qm one");
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
-    world.sh("echo 2 | tee a new; git add -A; git commit -qm two");
+    world.sh("echo 2 | tee a new");
     sandbox.sh("git stash -uq; echo fix >b");
     assert_eq!(sandbox.changed(), ["modified a reverts", "modified b", "deleted new reverts"]);
 }

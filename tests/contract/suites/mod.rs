@@ -1,3 +1,4 @@
+mod applied_work;
 mod apply;
 mod approvals;
 mod audit;
@@ -159,7 +160,7 @@ pub const ALL: &[Suite] = suites! {
     on_embedded_image, true, []: [devcontainer];
     on_an_image, false, [RUNC, VM, POD]: [fullstack];
     on_host_template, false, []: [apply, encodings, history, host_files, users_work, work_cli];
-    on_host_template, false, []: [branch_content, branches, git_model];
+    on_host_template, false, []: [applied_work, branch_content, branches, git_model];
     on_host_template, false, []: [cli, gate, protocol, embedded, registries];
     on_host_template, false, []: [approvals, audit, elicitation, env, uploads, presets, scopes];
     on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];

@@ -38,7 +38,11 @@ fn a_sandbox_with_commits_can_rebase(world: &World) {
     world.sh("git add -A; git commit -qm user; git -C ../other pull -q; cd ../other; git rm -q g; git commit -qm pulled; cd -; git pull -q");
     let result = sandbox.exec("git status --short; ls");
     assert_eq!(result["stdout"], "f\ng\n");
-    assert_mentions!(result["notes"], "git rebase host/main", "has committed their changes to these files");
+    assert_mentions!(
+        result["notes"],
+        "git rebase --autostash host/main",
+        "has committed their changes to these files"
+    );
     assert_eq!(sandbox.changed(), ["modified f"]);
 
     world.sh("sed -i s/5/dirty/ f");
@@ -79,10 +83,8 @@ fn work_that_the_user_commits_or_takes_back_stays_in_the_sandbox(world: &World) 
             "after {step}"
         );
     }
-    assert_eq!(sandbox.changed(), ["modified f reverts", "modified g"]);
+    assert_eq!(sandbox.changed(), ["modified f", "modified g"]);
 
-    sandbox.refusal("approval_pending", "apply", json!({}));
-    world.answer("approve");
     sandbox.apply();
     world.sh("git commit -qm squashed f; sed -i s/9/later/ f");
     assert_eq!(sandbox.sh("xargs <f"), "agent 2 3 4 5 6 7 8 later\n");
@@ -150,7 +152,100 @@ fn a_fork_and_a_restarted_sandbox_go_on_following(world: &World) {
     }
 }
 
+fn a_file_that_becomes_a_folder_does_not_block_a_rebase(world: &World) {
+    world.sh(&format!("{REPOSITORY} mkdir -p d/e; echo x >d/e/x; git add d; git commit -qm two"));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("sed -i s/1/agent/ f; git commit -qam agent");
+    world.sh("rm -r g d; mkdir -p g/h; echo z >g/h/z; echo file >d");
+    sandbox.sh("test -f d -a -f g/h/z");
+    world.sh("git add -A; git commit -qm swap");
+    assert_eq!(sandbox.sh("git status --short; git rebase -q host/main; cat d g/h/z"), "file\nz\n");
+    assert_eq!(sandbox.changed(), ["modified f"]);
+}
+
+fn a_submodule_moves_along_with_the_users(world: &World) {
+    world.sh(&format!(
+        "{REPOSITORY} git clone -q . ../inner; git -c protocol.file.allow=always submodule -q add ../inner m; git commit -qm two"
+    ));
+    let mcp = world.mcp();
+    let [moving, rebasing] = [mcp.on_project(), mcp.on_project()];
+    rebasing.sh("echo a >a; git add a; git commit -qm agent");
+    let pointer = "git rev-parse HEAD:m";
+    for step in [
+        "echo 10 >>m/f; git -C m commit -qam inner; git commit -qam bump",
+        "git checkout -q HEAD^ -- m; git commit -qm back; git submodule -q update",
+    ] {
+        world.sh(step);
+        rebasing.sh("git rebase -q host/main");
+        for sandbox in [&moving, &rebasing] {
+            let script = format!("git status --short; git -C m fsck --no-dangling; {pointer}; cat m/f");
+            assert_eq!(sandbox.sh(&script), world.sh(&format!("{pointer}; cat m/f")), "after {step}");
+        }
+    }
+    assert_eq!((moving.changed(), rebasing.changed()), (Vec::new(), vec!["added a".to_owned()]));
+}
+
+fn a_shallow_clone_stays_whole(world: &World) {
+    world.sh(&format!(
+        r#"mkdir ../far; cd ../far; {REPOSITORY} git branch side; for n in 2 3; do echo $n >f; git commit -qam $n; done
+        git clone -q --depth 1 "file://$PWD" "$OLDPWD""#
+    ));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    for (far, near) in [
+        ("for n in 4 5; do echo $n >f; git commit -qam $n; done", "--depth 1"),
+        (
+            "git switch -q side; echo s >g; git commit -qam side; git switch -q main; git merge -q side",
+            "--unshallow",
+        ),
+    ] {
+        world.sh(&format!("(cd ../far; {far}); git fetch -q {near}; git reset -q --hard origin/main"));
+        let script = "git fsck --no-dangling; git log -p >/dev/null; git status --short; git rev-parse HEAD";
+        assert_eq!(sandbox.sh(script), world.sh("git rev-parse HEAD"), "after {near}");
+    }
+}
+
+fn a_branch_with_other_settings_stays_outside(world: &World) {
+    world.sh(REPOSITORY);
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("echo a >a; git add a; git commit -qm agent");
+    to_branch(&sandbox, "b");
+    for step in [
+        r#"git switch -q b; echo 'workspace.exclude = ["private"]' >.fumehood.toml; echo Zx81 >private; git add private; git commit -qm one"#,
+        "git add -A; git commit -qm two",
+        "git switch -q main",
+    ] {
+        world.sh(step);
+        assert_mentions!(sandbox.exec("true")["notes"], "the project's settings differ there");
+    }
+    world.sh("git merge -q b");
+    let script =
+        "git log -1 --format=%s host/main; git cat-file --batch-all-objects --batch | grep -ac Zx81 || true";
+    assert_eq!(sandbox.sh(script), "two\n0\n");
+}
+
+fn kept_commits_on_a_commit_that_has_gone_leave_the_repository_whole(world: &World) {
+    world.sh(&format!("{REPOSITORY} git commit -q --allow-empty -m two"));
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("echo a >a; git add a; git commit -qm agent");
+    let kept = sandbox.call("destroy", json!({}))["snapshot_id"].take();
+    world.sh("git commit -q --allow-empty --amend -m amended");
+    let restored = mcp.create(json!({"from_snapshot": kept}));
+    assert_mentions!(restored.created["warnings"], "only their files are here");
+    assert_eq!(restored.sh("git fsck 2>&1; git log --all >/dev/null; git status --short"), "?? a\n");
+    mcp.call("apply", json!({"sandbox_id": kept, "branch": "b"}));
+    assert_eq!(world.sh("git log --format=%s b"), "agent\ntwo\none\n");
+}
+
 cases! {
+    a_file_that_becomes_a_folder_does_not_block_a_rebase [Git],
+    a_submodule_moves_along_with_the_users [Git],
+    a_shallow_clone_stays_whole [Git],
+    a_branch_with_other_settings_stays_outside [Git],
+    kept_commits_on_a_commit_that_has_gone_leave_the_repository_whole [Git],
     a_sandbox_without_commits_moves_along [Git],
     a_sandbox_with_commits_can_rebase [Git],
     work_that_the_user_commits_or_takes_back_stays_in_the_sandbox [Git],

@@ -47,7 +47,7 @@ fn the_flag_outlasts_a_commit_an_undo_a_snapshot_and_the_sandbox(world: &World) 
     let (mcp, flagged) = (world.mcp(), ["modified clean reverts", "modified edited reverts"]);
     let sandbox = mcp.on_project();
     sandbox.sh("cp clean /tmp/older");
-    world.sh("echo later >>clean; git commit -qam two");
+    world.sh("echo later >>clean; git commit -qm two clean");
     sandbox.sh("git checkout -q edited; cp /tmp/older clean; echo agent >>clean");
     assert_eq!(sandbox.changed(), flagged);
 

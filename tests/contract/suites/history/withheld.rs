@@ -162,10 +162,10 @@ pub fn a_file_that_git_encrypts_is_never_in_the_clear(world: &World) {
     assert_eq!(sandbox.sh(&format!("{LEAKS}; grep -r CANARY .; git status --porcelain")), "");
     sandbox.sh("echo new | tee vault/new b.secret plain");
     let refused = sandbox.call("apply", json!({"branch": "b"}));
-    assert_mentions!(refused["conflicts"], "vault/new", "b.secret", "git-crypt", "in the clear");
+    assert_mentions!(refused["conflicts"], "b.secret", "git-crypt", "in the clear");
     assert_eq!(world.sh("git branch --list b"), "");
-    sandbox.call("apply", json!({"branch": "b", "paths": ["plain"]}));
-    assert_eq!(world.sh("git show b:plain"), "new\n");
+    sandbox.call("apply", json!({"branch": "b", "paths": ["plain", "vault"]}));
+    assert_eq!(world.sh("git show b:plain b:vault/new"), "new\nbmV3Cg==\n");
     assert_mentions!(sandbox.exec("git add vault/new")["stderr"], "must be encrypted");
 
     world.configure("workspace.include = ['vault/db']");
