@@ -11,7 +11,7 @@ use crate::gate::{Act, CallContext};
 use crate::manager::Lease;
 use crate::store::{SnapshotRecord, StoredKind};
 use crate::util::blocking;
-use crate::working_copy::{DiffForm, Purpose, Selection, WorkingCopy, changes, tool_use};
+use crate::working_copy::{DiffForm, Purpose, Selection, WorkingCopy, changes, rescue, tool_use};
 
 /// Whose changes a call is about.
 pub enum ChangeSource {
@@ -86,7 +86,7 @@ impl ChangeSource {
                     .await?
             }
             Self::Rescued(record) => {
-                changes::of_rescued(&components.folders, &components.snapshots, context, record).await?
+                rescue::changes(&components.folders, &components.snapshots, context, record).await?
             }
         };
         blocking(move || Selection::new(all, paths, purpose)).await

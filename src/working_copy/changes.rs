@@ -6,16 +6,12 @@ use std::path::PathBuf;
 
 use super::copy::WorkingCopy;
 use super::detect::{self, LeftOut};
-use super::folders::{self, HostFolders};
 use super::guest_git::GuestGit;
 use super::history::{History, IN_OPERATION};
-use super::rescue::{self, RescuedEdits};
 use super::state::SyncState;
 use super::{commits, conflicts, sync, user_commits};
 use crate::api::{ChangeList, Conflict, Digest, Error, Flag, Result, WorkspaceMode};
 use crate::gate::CallContext;
-use crate::snapshots::Snapshots;
-use crate::store::SnapshotRecord;
 use crate::util::blocking;
 use crate::workspace::commits::ReviewedCommit;
 use crate::workspace::diff::Differ;
@@ -44,12 +40,12 @@ pub enum Purpose {
 }
 
 pub struct AllChanges {
-    view: View,
+    pub(super) view: View,
     pub(super) differences: Differences,
     /// A mount has none, because its changes are the user's too.
     pub(super) user_edits: Option<UserEdits>,
     pub(super) history: History,
-    notes: Vec<String>,
+    pub(super) notes: Vec<String>,
 }
 
 /// The changes that a caller has chosen.
@@ -214,31 +210,6 @@ impl Pages {
             line = rest;
         }
     }
-}
-
-/// Returns the changes that a rescued snapshot holds.
-pub async fn of_rescued(
-    folders: &HostFolders,
-    snapshots: &Snapshots,
-    context: &CallContext,
-    record: &SnapshotRecord,
-) -> Result<AllChanges> {
-    let workspace = folders::workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
-    let (_, view) = folders.view(context, &workspace).await?;
-    let RescuedEdits { differences, mut user_edits } = rescue::load(snapshots, record.id()).await?;
-    let followed = user_edits.followed.clone();
-    let git = folders.mirrors.git(&view, context.caller());
-    let mut history = History { git: git.clone(), followed: followed.clone(), ..History::default() };
-    history.absence = history.current_absence();
-    history.applied = std::mem::take(&mut user_edits.applied);
-    history.base = view.tree().clone();
-    differences.edits.iter().for_each(|edit| history.base.set_leaf(&edit.path, edit.old.clone()));
-    if let Some((kept, git)) = user_edits.kept_commits.take().zip(git) {
-        history.tip = Some(kept.bundle.tip);
-        history.uncommitted = kept.uncommitted;
-        history.set_commits(commits::of_bundle(git, followed.unwrap_or_default(), kept.bundle).await);
-    }
-    Ok(AllChanges { view, differences, user_edits: Some(user_edits), history, notes: Vec::new() })
 }
 
 /// Returns the changes that a sandbox has now.

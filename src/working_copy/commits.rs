@@ -5,21 +5,14 @@ use std::sync::Arc;
 
 use super::copy::WorkingCopy;
 use super::fetch::FetchedFile;
+use super::git_state::Head;
 use super::guest_files::{FileUpdate, Update};
-use super::guest_git::{GuestGit, Head};
+use super::guest_git::GuestGit;
 use super::state::SyncState;
 use crate::api::{Error, Result};
 use crate::util::blocking;
-use crate::wire::Stamp;
 use crate::workspace::commits::{Bundle, Commits, Followed, Id, KeptCommits, Refs, UserGit};
 use crate::workspace::{Edit, Leaf, Tree};
-
-/// What was last learnt of the sandbox's repository, so that `apply` need not ask again after `changes`.
-#[derive(Default)]
-pub struct Known {
-    commits: Option<(Refs, Arc<Commits>)>,
-    added: Option<((Option<Stamp>, Option<Id>), Vec<PathBuf>)>,
-}
 
 /// Adds the cause to an error that comes from checking a sandbox's commits.
 pub fn unreadable(error: Error) -> Error {
@@ -92,17 +85,14 @@ pub async fn of_bundle(git: UserGit, followed: Followed, bundle: Bundle) -> Resu
 pub async fn added_files(copy: &WorkingCopy, state: &mut SyncState, head: &Head) -> Vec<PathBuf> {
     let key =
         (head.index, state.user_edits.followed.as_ref().and_then(|followed| Some(followed.base?.inside)));
-    if head.index.is_some() && state.git.added.as_ref().is_none_or(|(known, _)| *known != key) {
+    if head.index.is_none() {
+        return Vec::new();
+    } else if state.git.added_for != key {
         // A sandbox without git has added nothing.
-        state.git.added = Some((key, GuestGit(copy).added_since(key.1).await.unwrap_or_default()));
+        state.git.added = GuestGit(copy).added_since(key.1).await.unwrap_or_default();
+        state.git.added_for = key;
     }
-    state
-        .git
-        .added
-        .as_ref()
-        .filter(|_| head.index.is_some())
-        .map(|(_, paths)| paths.clone())
-        .unwrap_or_default()
+    state.git.added.clone()
 }
 
 /// Returns the files that differ from the sandbox's `HEAD` though they are no change, such as one that was committed and

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use super::copy::WorkingCopy;
 use super::fetch::FetchedFile;
+use super::git_state::Head;
 use super::guest_files::SCRIPT_TIMEOUT;
 use crate::api::{Error, Result, shell_word};
-use crate::wire::{Child, SPOOL_FOLDER, Stamp};
+use crate::wire::{Child, SPOOL_FOLDER};
 use crate::workspace::commits::Id;
 use crate::workspace::{Blob, Leaf, is_plain_name};
 
@@ -22,17 +23,6 @@ g() { git -c core.hooksPath=/dev/null -c core.fsmonitor= -c gc.auto=0 "$@"; }
 "#;
 #[rustfmt::skip]
 const OPERATIONS: [&str; 6] = ["rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_START"];
-
-/// The sandbox's `HEAD` and index, as its files show them. Reading those starts no process.
-#[derive(Clone, Default, PartialEq)]
-pub struct Head {
-    /// There is none without a repository, or before its first commit.
-    pub commit: Option<Id>,
-    /// The ref that is checked out, unless `HEAD` is detached.
-    pub branch: Option<String>,
-    pub is_in_operation: bool,
-    pub index: Option<Stamp>,
-}
 
 /// Where the sandbox's `HEAD` meets the user's branch.
 pub struct Meeting {

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use super::conflicts;
 use super::copy::WorkingCopy;
 use super::fetch::FetchedFile;
+use super::git_state::{HeldFile, HeldFiles};
 use super::guest_files::{FileUpdate, Update};
 use super::guest_git::{GuestGit, host_ref};
 use super::state::SyncState;
@@ -18,50 +19,6 @@ use crate::util::blocking;
 use crate::wire::Expect;
 use crate::workspace::commits::{CommittedChanges, Id, Position, UserGit, Version, Wanted};
 use crate::workspace::{Leaf, Tree, is_same, merge};
-
-#[derive(Clone, Default)]
-pub struct HeldFiles {
-    /// The sandbox's base and the user's tip, between which these files differ.
-    between: Option<(Position, Position)>,
-    files: Vec<HeldFile>,
-    /// What the agent has been told.
-    pub note: Option<String>,
-}
-
-#[derive(Clone)]
-struct HeldFile {
-    path: PathBuf,
-    /// The file without the newer commits.
-    kept: Option<Leaf>,
-    at_tip: Version,
-}
-
-impl HeldFiles {
-    pub fn is_empty(&self) -> bool {
-        self.files.is_empty()
-    }
-
-    /// Returns the user's files without their newer commits. `seen` is what was returned last. It blocks.
-    pub fn take_out_of(&self, files: &Tree, seen: &Tree) -> Result<Tree> {
-        let mut tree = files.clone();
-        for HeldFile { path, kept, at_tip } in &self.files {
-            let merged = at_tip
-                .as_ref()
-                .map(|at_tip| merge(at_tip.as_ref(), kept.as_ref(), files.leaf(path)))
-                .transpose()?;
-            let known = seen.leaf(path);
-            let is_new = |merged: &Option<Leaf>| !is_same(merged.as_ref(), known);
-            tree.set_leaf(path, merged.flatten().filter(is_new).unwrap_or(known.cloned()));
-            for folder in path.ancestors().skip(1).filter(|folder| seen.get(folder).is_none()) {
-                if tree.get(folder).and_then(|node| node.folder()).is_some_and(|inner| inner.nodes.is_empty())
-                {
-                    tree.set(folder, None);
-                }
-            }
-        }
-        Ok(tree)
-    }
-}
 
 /// Reads what two commits change, with the versions that `read` finds for those files. A blob is read only if the user's
 /// branch has it and sandboxes may see it.

@@ -13,6 +13,7 @@ mod detect;
 mod fetch;
 pub mod folders;
 pub mod follow;
+mod git_state;
 mod guards;
 mod guest_files;
 mod guest_git;

@@ -10,11 +10,14 @@ use std::time::Duration;
 use super::changes::{self, AllChanges, Purpose};
 use super::copy::WorkingCopy;
 use super::detect::LeftOut;
+use super::folders::{self, HostFolders};
 use super::guest_files::{FileUpdate, GuestFiles, Update};
 use super::guest_git::GuestGit;
+use super::history::History;
 use super::{commits, sync};
 use crate::api::audit::Event;
 use crate::api::{Error, Result, SnapshotId, WorkspaceMode};
+use crate::gate::CallContext;
 use crate::guest_client;
 use crate::snapshots::{Snapshots, capture, retention};
 use crate::store::{SnapshotRecord, SnapshotStore};
@@ -138,6 +141,31 @@ pub async fn load(snapshots: &Snapshots, id: &SnapshotId) -> Result<RescuedEdits
         .ok_or_else(|| Error::not_found("the snapshot was destroyed meanwhile"))?;
     let user_edits = UserEdits::take_from(&mut old);
     Ok(RescuedEdits { differences: old.differences(&snapshots.load_tree(id.clone()).await?), user_edits })
+}
+
+/// Returns the changes that a rescued snapshot holds.
+pub async fn changes(
+    folders: &HostFolders,
+    snapshots: &Snapshots,
+    context: &CallContext,
+    record: &SnapshotRecord,
+) -> Result<AllChanges> {
+    let workspace = folders::workspace_at(context, record.workspace.as_deref().unwrap_or_default(), None);
+    let (_, view) = folders.view(context, &workspace).await?;
+    let RescuedEdits { differences, mut user_edits } = load(snapshots, record.id()).await?;
+    let followed = user_edits.followed.clone();
+    let git = folders.mirrors.git(&view, context.caller());
+    let mut history = History { git: git.clone(), followed: followed.clone(), ..History::default() };
+    history.absence = history.current_absence();
+    history.applied = std::mem::take(&mut user_edits.applied);
+    history.base = view.tree().clone();
+    differences.edits.iter().for_each(|edit| history.base.set_leaf(&edit.path, edit.old.clone()));
+    if let Some((kept, git)) = user_edits.kept_commits.take().zip(git) {
+        history.tip = Some(kept.bundle.tip);
+        history.uncommitted = kept.uncommitted;
+        history.set_commits(commits::of_bundle(git, followed.unwrap_or_default(), kept.bundle).await);
+    }
+    Ok(AllChanges { view, differences, user_edits: Some(user_edits), history, notes: Vec::new() })
 }
 
 /// Makes rescued edits in a new sandbox, and returns any warnings. The user's own edits since then come in as any others do.

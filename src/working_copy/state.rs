@@ -6,14 +6,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::commits;
+use super::git_state::{Following, Known};
 use super::guards::MountGuards;
-use super::user_commits::Following;
 use crate::api::{Digest, WorkspaceMode};
 use crate::gate::ProjectFileKeeper;
 use crate::policy::Policy;
 use crate::wire::Stamp;
-use crate::workspace::commits::{CheckoutReader, Followed};
+use crate::workspace::commits::{Checkout, CheckoutReader, Followed};
 use crate::workspace::{Edit, Leaf, Materialized, Mirror, Node, Tree, UserEdits, View, committed, is_same};
 
 /// The host folder, as a new sandbox begins with it.
@@ -60,7 +59,7 @@ pub struct SyncState {
     /// The host's latest files and the `seen` that they gave, where some files are held back.
     pub settled: Option<[Tree; 2]>,
     pub following: Following,
-    pub git: commits::Known,
+    pub git: Known,
     /// The sandbox's files that have been fetched.
     pub known: HashMap<PathBuf, (Stamp, Leaf)>,
     pub conflicts: BTreeMap<PathBuf, OpenConflict>,
@@ -124,7 +123,7 @@ impl SyncState {
             seen,
             settled: None,
             following,
-            git: commits::Known::default(),
+            git: Known::default(),
             known: HashMap::new(),
             conflicts: BTreeMap::new(),
             on_branch: None,
@@ -132,6 +131,18 @@ impl SyncState {
             reported: guards.sealed.iter().cloned().collect(),
             guards: guards.into(),
         }
+    }
+
+    /// Reads the user's checkout, if the sandbox follows one.
+    pub fn checkout(&self) -> Option<Checkout> {
+        let followed = self.user_edits.followed.as_ref()?;
+        let names = followed.branches.iter().map(|(name, _)| name).chain(&followed.start.name);
+        Some(self.following.reader.as_ref()?.read(&Vec::from_iter(names.map(String::as_str))))
+    }
+
+    /// Returns where the user is now, if their folder does not show the start branch.
+    pub fn absence(&self) -> Option<String> {
+        self.checkout()?.absence_from(&self.user_edits.followed.as_ref()?.start)
     }
 
     /// Returns whether all of the edits in this view have been dealt with.

@@ -3,57 +3,16 @@
 //! A sandbox that has no commit of its own moves along with the user's branch. Any other gets a ref to rebase onto, and
 //! its files stay without those commits until it has.
 
-use std::collections::BTreeMap;
-
 use super::copy::WorkingCopy;
-use super::guest_git::{GuestGit, Head, host_ref};
-use super::held::{self, HeldFiles, Move};
+use super::git_state::{Head, HeldFiles};
+use super::guest_git::{GuestGit, host_ref};
+use super::held::{self, Move};
 use super::state::SyncState;
 use super::{news, submodules};
 use crate::api::{Result, quoted, shell_word};
 use crate::policy::PROJECT_FILE;
 use crate::util::blocking;
-use crate::workspace::Withheld;
-use crate::workspace::commits::{Checkout, CheckoutReader, Followed, Id, Position, StartBranch, UserGit};
-
-/// What is known of the user's checkout only while the sandbox runs.
-#[derive(Default)]
-pub struct Following {
-    pub reader: Option<CheckoutReader>,
-    /// Where the user is, while their folder does not show the start branch.
-    pub absence: Option<String>,
-    /// The tips of the user's that have been dealt with, whether or not they could be brought in.
-    offered: BTreeMap<Option<String>, Id>,
-    /// The same for the `HEAD` of each submodule.
-    pub offered_inner: BTreeMap<String, Id>,
-    /// The sandbox's `HEAD` when its base was last worked out.
-    judged: Option<Head>,
-    /// The sandbox has yet to be moved to the latest tip, if it has no commit of its own.
-    is_move_due: bool,
-    /// The tracked files that the latest tip has, and the sandbox must not miss.
-    absent: Withheld,
-    pub held: HeldFiles,
-}
-
-impl Following {
-    pub fn of(reader: Option<CheckoutReader>) -> Self {
-        Self { reader, ..Self::default() }
-    }
-}
-
-impl SyncState {
-    /// Reads the user's checkout, if the sandbox follows one.
-    pub fn checkout(&self) -> Option<Checkout> {
-        let followed = self.user_edits.followed.as_ref()?;
-        let names = followed.branches.iter().map(|(name, _)| name).chain(&followed.start.name);
-        Some(self.following.reader.as_ref()?.read(&Vec::from_iter(names.map(String::as_str))))
-    }
-
-    /// Returns where the user is now, if their folder does not show the start branch.
-    pub fn absence(&self) -> Option<String> {
-        self.checkout()?.absence_from(&self.user_edits.followed.as_ref()?.start)
-    }
-}
+use crate::workspace::commits::{Checkout, Followed, Id, Position, StartBranch, UserGit};
 
 /// Brings new commits in, and returns whether the user's files are to be followed now.
 pub async fn follow(copy: &WorkingCopy, state: &mut SyncState) -> bool {

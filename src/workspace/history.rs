@@ -3,19 +3,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::commits::{Id, News, Position, Wanted};
 use super::filter::UserFilter;
 use super::git::Repository;
 use super::host_file::{self, FileReader};
-use super::objects::{FilteredHistory, Rules, SavedGraph};
+use super::objects::{FilteredHistory, Id, News, Position, Rules, SavedGraph, Wanted, Withheld};
 use super::scan::{GitFolderState, SkipReason};
 use super::scratch_repository::{Failure, GitEnvironment};
 use super::subfolder::{Subfolder, SubfolderHistory};
 use super::{Node, Tree, View, git};
 use crate::api::{Error, Result, note_about_paths};
-
-/// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
-pub type Withheld = Vec<(String, Vec<String>)>;
 
 /// The `.git` folders of one host folder's latest copy, so that the next copy reads only what is new.
 #[derive(Default)]

@@ -13,8 +13,9 @@ use std::process::Command;
 use gix_glob::pattern::Case;
 use tempfile::TempDir;
 
-use super::objects::{Kind, Objects};
-use super::trees::Entry;
+use super::entry::Entry;
+use super::objects::Objects;
+use super::pack::Kind;
 use super::{Id, UserGit};
 use crate::api::{Error, Result};
 use crate::workspace::attributes::{self, Attributes};

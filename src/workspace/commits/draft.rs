@@ -8,9 +8,10 @@ use rayon::prelude::*;
 
 use super::commit::new_commit;
 use super::convert::{Content, Conversions};
-use super::objects::{Kind, Objects, id_of};
+use super::entry::Entry;
+use super::objects::{Objects, id_of};
+use super::pack::Kind;
 use super::rewrite::{self, Trees};
-use super::trees::Entry;
 use super::user_git::{ids_in, revisions};
 use super::users_work::merged;
 use super::{Commits, Followed, Id, Position, Refs, UserGit, tip_of};

@@ -4,18 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CheckoutReader, Id, StartBranch};
+use super::{CheckoutReader, Id, Position, StartBranch};
 use crate::workspace::{WorkspaceCopy, git};
 
 /// The most commits that each list keeps.
 const MAX_KEPT: usize = 64;
-
-/// A commit of the user's. Its id in the sandbox differs if the workspace is only a part of the repository.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Position {
-    pub host: Id,
-    pub inside: Id,
-}
 
 /// This is a stored format, in JSON.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

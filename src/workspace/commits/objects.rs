@@ -8,8 +8,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::commit::Commit;
-use super::pack::{self, Quarantine};
-use super::trees::{self, Folder};
+use super::entry::{self, Folder};
+use super::pack::{self, Kind, Quarantine};
 use super::user_git::revisions;
 use super::{Id, UserGit};
 use crate::api::{Error, Result};
@@ -22,24 +22,6 @@ const MAX_READ: u64 = 16 << 30;
 /// The largest tree or commit. Of a blob, one byte more than this is read for a review or a merge.
 const MAX_HELD: u64 = 16 << 20;
 const MAX_CACHED: usize = 64 << 20;
-
-/// The numbers are those of a pack.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Commit = 1,
-    Tree = 2,
-    Blob = 3,
-}
-
-impl Kind {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Commit => "commit",
-            Self::Tree => "tree",
-            Self::Blob => "blob",
-        }
-    }
-}
 
 pub fn id_of(git: &UserGit, kind: Kind, content: &Blob) -> Result<Id> {
     let mut hash = pack::hasher(git.is_sha256());
@@ -179,7 +161,7 @@ impl<'a> Objects<'a> {
                 let mut bytes = Vec::new();
                 content.write_to(&mut bytes).map_err(Error::internal)?;
                 if kind == Kind::Tree {
-                    let entries = trees::entries(&bytes, self.id_length).map(|(_, entry)| entry);
+                    let entries = entry::entries(&bytes, self.id_length).map(|(_, entry)| entry);
                     pending.extend(entries.filter(|entry| !entry.is_submodule()).map(|entry| entry.id));
                 } else if let Some(commit) = Commit::parse(id, bytes) {
                     pending.extend(commit.parents.into_iter().chain([commit.tree]));

@@ -10,7 +10,6 @@ use flate2::write::ZlibEncoder;
 use foldhash::HashSet;
 use tempfile::TempDir;
 
-use super::objects::Kind;
 use super::{Id, UserGit};
 use crate::api::{Error, Result};
 use crate::workspace::Blob;
@@ -22,6 +21,24 @@ use crate::workspace::objects::ids_in_index;
 const MAX_OBJECTS: u32 = 2_000_000;
 /// The most memory that git takes for one of them, so that a small delta cannot stand for an endless object.
 const MAX_ALLOCATION: &str = "1g";
+
+/// The numbers are those of a pack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Commit = 1,
+    Tree = 2,
+    Blob = 3,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Commit => "commit",
+            Self::Tree => "tree",
+            Self::Blob => "blob",
+        }
+    }
+}
 
 /// A sandbox's objects, checked and kept apart from the user's.
 pub struct Quarantine {

@@ -7,9 +7,10 @@ use foldhash::{HashMap, HashSet};
 
 use super::commit::Commit;
 use super::convert::Conversions;
+use super::entry::Entry;
 use super::objects::Objects;
 use super::pack::Quarantine;
-use super::trees::{Changed, Comparison, Entry};
+use super::trees::{Changed, Comparison};
 use super::user_git::{ids_in, revisions};
 use super::{Bundle, Id, Pointer, Position, Refs, UserGit, lfs};
 use crate::api::{CommitSummary, Conflict, Error, Flag, Result};

@@ -8,9 +8,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::commit::user_signs;
 use super::convert::{Content, Conversions};
-use super::objects::{Kind, Objects};
+use super::entry::Entry;
+use super::objects::Objects;
+use super::pack::Kind;
 use super::received::NewCommit;
-use super::trees::{Changed, Entry};
+use super::trees::Changed;
 use super::{Commits, Id};
 use crate::api::{Error, Result};
 use crate::workspace::Blob;

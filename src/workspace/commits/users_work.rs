@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use super::convert::Conversions;
-use super::objects::{Kind, Objects, id_of};
-use super::trees::Entry;
+use super::entry::Entry;
+use super::objects::{Objects, id_of};
+use super::pack::Kind;
 use super::{Commits, Id, UserGit};
 use crate::api::Result;
 use crate::workspace::merge;

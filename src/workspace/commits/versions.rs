@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::convert::Conversions;
-use super::objects::{Kind, Objects, id_of};
-use super::trees::{Changed, Comparison, Entry};
+use super::entry::Entry;
+use super::objects::{Objects, id_of};
+use super::pack::Kind;
+use super::trees::{Changed, Comparison};
 use super::{Id, Pointer, UserGit};
 use crate::api::Result;
 use crate::workspace::{Leaf, Tree};

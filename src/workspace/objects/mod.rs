@@ -26,7 +26,7 @@ use foldhash::{HashMap, HashSet};
 use self::git_folder::{LFS_OBJECTS, PACKS, add_settings, content, file};
 use self::graph::{Entry, Graph};
 pub use self::id::Id;
-pub use self::news::{News, Wanted};
+pub use self::news::{News, Position, Wanted, Withheld};
 pub use self::packs::ids_in_index;
 pub use self::placeholders::is_placeholder;
 use self::roots::Roots;

@@ -3,17 +3,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::git_folder::{PACKS, content, file};
 use super::id::{Id, lines};
 use super::placeholders::{self, SPARSE_PATTERNS};
 use super::rules::Withholding;
 use super::{FilteredHistory, open, packs, reftable};
-use crate::workspace::commits::{MAX_POINTER, Pointer};
 use crate::workspace::git::Repository;
+use crate::workspace::lfs::{MAX_POINTER, Pointer};
 use crate::workspace::scratch_repository::{
     Failure, GitEnvironment, Outcome, ScratchRepository, next_object,
 };
-use crate::workspace::{Node, Tree, Withheld};
+use crate::workspace::{Node, Tree};
+
+/// For each repository, the tracked files that were left out. The sandbox's git would show them as deleted.
+pub type Withheld = Vec<(String, Vec<String>)>;
+
+/// A commit of the user's. Its id in the sandbox differs if the workspace is only a part of the repository.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub host: Id,
+    pub inside: Id,
+}
 
 #[derive(Default)]
 pub struct Wanted {
