@@ -46,7 +46,7 @@ macro_rules! with_operations {
             "cp": Transfer -> api::Copied, [User], Alters, internal;
             "diff": Diff -> api::ChangeList, [User, Approver], Reads, internal;
             "patch": Patch -> api::ChangeList, [User], Reads, internal;
-            "undo": UndoApply -> api::Applied, [User, Approver], Alters, internal;
+            "undo": UndoApply -> api::Applied, [User, Approver], Alters, recovery;
             "replay": Replay -> api::Replayed, [User], Adds, internal;
             "template": TemplateTask -> Vec<api::TemplateInfo>, [User], Alters, internal;
             "gc": Collect -> api::Collected, [User], Removes, internal;

@@ -241,4 +241,32 @@ pub struct SnapshotInfo {
     /// If present, it is the unapplied work of a sandbox that ended, and is deleted then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept_until: Option<String>,
+    /// If present, it was kept because a sandbox ended. Without `kept_until`, it stays until it is destroyed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept: Option<KeptWork>,
+}
+
+/// Whose work a snapshot holds. This is a stored format too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KeptWork {
+    pub sandbox_id: SandboxId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox_name: Option<Name>,
+    /// The branch that the sandbox had checked out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub branch: Option<String>,
+    pub files: usize,
+    pub commits: usize,
+}
+
+impl KeptWork {
+    pub fn of(sandbox: &SandboxInfo) -> Self {
+        Self {
+            sandbox_id: sandbox.sandbox_id.clone(),
+            sandbox_name: sandbox.name.clone(),
+            branch: None,
+            files: 0,
+            commits: 0,
+        }
+    }
 }

@@ -76,7 +76,9 @@ pub fn describe(event: &Event) -> Option<String> {
         }
         Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", quoted_list(paths)),
         Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
-        Event::Lost { cause } => format!("  any unapplied files were LOST: {}", quoted(cause)),
+        Event::Lost { cause } => {
+            format!("  any work that was neither applied nor kept was LOST: {}", quoted(cause))
+        }
         Event::Ended { cause, .. } => format!("ended: {}", cause.replace('\n', " ")),
         Event::ApprovalRequested { id, effects, .. } => {
             format!(

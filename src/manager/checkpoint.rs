@@ -43,8 +43,9 @@ pub async fn renew(sandbox: &ManagedSandbox, persistence: &Persistence) -> Resul
     remove_replaced(sandbox).await
 }
 
-/// Renews the checkpoint at the end of a call that may have written something.
+/// Renews the checkpoint or the autosave at the end of a call that may have written something.
 pub async fn after_write(sandbox: &ManagedSandbox) {
+    sandbox.autosave.iter().for_each(|autosave| autosave.request());
     if let Some(persistence) = current(sandbox).filter(|persistence| !persistence.has_folder()) {
         renew_soon(sandbox, persistence).await;
     }

@@ -62,6 +62,7 @@ pub async fn destroy_stored(
         Err(error) => error.message,
     };
     let Resolver { launcher, runtimes, .. } = &*finder.resolver;
+    launcher.records.keep_autosaves(Some(&info.sandbox_id))?;
     launcher.records.delete(&info.sandbox_id).await?;
     launcher.records.record_end(info, &format!("it was destroyed without a start: {cause}"));
     let wanted = RuntimeRequest { runtime: info.runtime, floor: Isolation::default(), mounts: false };

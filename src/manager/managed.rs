@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::autosave::Autosave;
 use super::group::{GroupCapture, SandboxGroup};
 use super::persistence::Persistence;
 use super::reattach::ReattachFile;
@@ -32,6 +33,8 @@ pub struct ManagedSandbox {
     pub reattach: Option<Arc<ReattachFile>>,
     /// This is set if the sandbox's work would be lost with the daemon.
     pub running_mark: Option<RunningMark>,
+    /// This is set if the sandbox has a copy of a host folder, and is not persistent.
+    pub autosave: Option<Arc<Autosave>>,
     pub store: SnapshotStore,
     pub activity: Activity,
     pub _lower_layers: LowerLayers,

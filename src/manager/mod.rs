@@ -2,6 +2,7 @@
 //!
 //! No other module starts or kills a machine. `create.rs` and `stop.rs` each list their steps.
 
+mod autosave;
 pub mod checkpoint;
 mod create;
 pub mod destroy;

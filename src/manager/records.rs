@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::persistence::{self, SandboxRecord};
 use super::reattach::DetachedMachines;
 use super::registry::SandboxRegistry;
-use super::running;
+use super::{autosave, running};
 use crate::api::audit::Event;
 use crate::api::{self, Error, Name, Result, SandboxId, SandboxInfo, Usage};
 use crate::gate::{AuditLog, CallContext};
 use crate::runtime::{self, Runtimes, Survivors};
 use crate::sandbox::SandboxState;
+use crate::snapshots::retention;
 use crate::store::{SnapshotRecord, SnapshotStore, StateFolder, StoredKind};
 use crate::util::{KeyedMutex, blocking};
 
@@ -53,6 +54,11 @@ impl SandboxRecords {
         let detached = DetachedMachines::open(state.reattach_records(), runtimes.clone(), &known);
         runtimes.sweep(Survivors { machines: detached.addresses(), claims: known });
         let records = Self { state, store, registry, audit_log, detached, restarts: KeyedMutex::default() };
+        if let Err(error) = records.keep_autosaves(None) {
+            tracing::warn!(%error, "the work of an earlier daemon's sandboxes is listed only after the next start");
+        }
+        let store = records.store.clone();
+        tokio::task::spawn_blocking(move || retention::remove_expired(&store));
         for info in running::take_leftovers(&records.state.running()) {
             records.record_end(&info, "its daemon was killed");
         }
@@ -62,7 +68,8 @@ impl SandboxRecords {
     /// Returns the stored sandboxes that a caller may see, oldest first. It deletes the records of sandboxes that have gone.
     pub async fn visible(&self, context: &CallContext) -> Result<Vec<StoredSandbox>> {
         let store = self.store.clone();
-        let all: Vec<_> = blocking(move || store.checkpoints()?.into_iter().map(parse).collect()).await?;
+        let all =
+            blocking(move || Ok(Vec::from_iter(store.checkpoints()?.into_iter().filter_map(parse)))).await?;
         let mut visible = Vec::new();
         for stored in all.into_iter().rev() {
             let info = stored.info();
@@ -134,10 +141,29 @@ impl SandboxRecords {
 
     /// Deletes a sandbox that is not persistent and no longer runs. If no daemon saw it end, that is put on record.
     pub async fn delete_ended(&self, info: &SandboxInfo) -> Result<()> {
+        self.keep_autosaves(Some(&info.sandbox_id))?;
         if let Some(cause) = self.detached.unseen_end_of(&info.sandbox_id) {
             self.record_end(info, cause);
         }
         self.delete(&info.sandbox_id).await
+    }
+
+    /// Keeps the autosaves of a sandbox that has ended, or else of all that do not run, as their unapplied work.
+    pub fn keep_autosaves(&self, ended: Option<&SandboxId>) -> Result<()> {
+        let mut saves = self.store.autosaves(ended)?;
+        saves.retain(|save| {
+            ended.is_some() || matches!(&save.kind, StoredKind::Autosave(id) if !self.detached.may_run(id))
+        });
+        for record in self.store.keep_autosaves(&saves)? {
+            if let Some(kept) = &record.info.kept {
+                self.audit_log.record_without_request(
+                    &record.info.project,
+                    &kept.sandbox_id,
+                    autosave::kept_event(&record),
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Records the end of a sandbox that does not run under this daemon, and the loss of any work that it had.
@@ -149,12 +175,11 @@ impl SandboxRecords {
     }
 }
 
-fn parse(checkpoint: SnapshotRecord) -> Result<StoredSandbox> {
-    let StoredKind::Checkpoint { sandbox, record } = &checkpoint.kind else {
-        return Err(Error::internal("a checkpoint has no record"));
-    };
-    let damaged = |error| Error::internal(format!("the record of the sandbox {sandbox} is damaged: {error}"));
-    Ok(StoredSandbox { record: serde_json::from_str(record).map_err(damaged)?, checkpoint })
+/// A damaged record is passed over, and its sandbox's files stay.
+fn parse(checkpoint: SnapshotRecord) -> Option<StoredSandbox> {
+    let StoredKind::Checkpoint { sandbox, record } = &checkpoint.kind else { return None };
+    let damaged = |error: &_| tracing::warn!(%sandbox, %error, "the record of this sandbox is damaged");
+    Some(StoredSandbox { record: serde_json::from_str(record).inspect_err(damaged).ok()?, checkpoint })
 }
 
 /// Removes, in the background, the folders of persistent sandboxes whose `create` or `destroy` was cut short.

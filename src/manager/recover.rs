@@ -13,7 +13,7 @@ use super::records::StoredSandbox;
 use super::resolve::{Resolver, StoredTarget};
 use super::services::{self, SidecarPlans};
 use super::start::Launcher;
-use crate::api::{Error, Name, Reference, Result, SandboxInfo};
+use crate::api::{Code, Error, KeptWork, Name, Reference, Result, SandboxInfo};
 use crate::gate::CallContext;
 use crate::sandbox::SandboxState;
 use crate::snapshots::CaptureSource;
@@ -71,7 +71,28 @@ impl SandboxFinder {
             Some(stored) if live.is_err() || is_best(stored.info()) => {
                 Ok(FoundSandbox::Stored(Box::new(stored.record)))
             }
-            _ => live.map(FoundSandbox::Live),
+            _ => match live {
+                Ok(sandbox) => Ok(FoundSandbox::Live(sandbox)),
+                Err(error) => Err(self.naming_kept_work(context, reference, error).await),
+            },
+        }
+    }
+
+    /// Adds the latest kept work of a sandbox to the error that there is no such sandbox.
+    async fn naming_kept_work(&self, context: &CallContext, reference: &Reference, error: Error) -> Error {
+        let is_meant = |kept: &KeptWork| {
+            *kept.sandbox_id == **reference || kept.sandbox_name.as_deref() == Some(reference)
+        };
+        let all = self.resolver.launcher.snapshots.list(context).await.unwrap_or_default();
+        let is_own = |record: &&SnapshotRecord| record.info.project == context.project_name();
+        let kept = all.iter().filter(is_own).rfind(|record| record.info.kept.as_ref().is_some_and(is_meant));
+        match kept.filter(|record| error.code == Code::NotFound && !error.message.contains(&**record.id())) {
+            Some(record) => Error::not_found(format!(
+                "{}. Its unapplied work is kept as {}: give that to `create` as `from_snapshot` to go on with it",
+                error.message,
+                record.id()
+            )),
+            None => error,
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::autosave::Autosave;
 use super::group::GroupNetwork;
 use super::managed::{Activity, LowerLayers, ManagedSandbox};
 use super::options::{BootOptions, MachineOrigin, Purpose, StartRequest, UserOptions};
@@ -404,6 +405,8 @@ impl Start<'_> {
         let managed = ManagedSandbox {
             running_mark: (dies_with_daemon && has_copy)
                 .then(|| RunningMark::create(&launcher.folders.state.running(), &sandbox.info)),
+            autosave: (user.persistence.is_none() && has_copy)
+                .then(|| Autosave::new(sandbox.clone(), launcher.snapshots.store.clone())),
             sandbox,
             owner,
             group,

@@ -12,7 +12,8 @@ use crate::guest_client;
 use crate::sandbox::{
     Ending, ProcessRole, Sandbox, SandboxState, Step, Stop, StopReason, WorkDisposal, WorkOutcome, recording,
 };
-use crate::store::StoredKind;
+use crate::snapshots::retention;
+use crate::store::{SnapshotRecord, StoredKind};
 use crate::util::blocking;
 use crate::working_copy::Rescue;
 use crate::working_copy::rescue::{self, RESCUE_TIMEOUT};
@@ -26,14 +27,19 @@ const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Carries out a stop that has been requested, so that the sandbox refuses calls already. Returns the sandbox's last state.
 pub async fn stop(sandbox: &ManagedSandbox, stop: Stop) -> SandboxState {
     sandbox.guest.close_network();
-    let ending = secure_work(sandbox, stop).await;
+    let mut ending = secure_work(sandbox, stop).await;
     kill_machine(sandbox).await;
+    settle_autosave(sandbox, &mut ending).await;
     if !sandbox.is_sidecar() {
         sandbox.group.stop_sidecars().await;
     }
     let stays = stays_stored(sandbox, &ending);
     delete_records(sandbox, stays).await;
     record_ending(sandbox, &ending);
+    if let WorkOutcome::Saved(_) = ending.work {
+        let store = sandbox.store.clone();
+        tokio::task::spawn_blocking(move || retention::remove_expired(&store)).await.ok();
+    }
     if stays { SandboxState::Stopped(Some(ending)) } else { SandboxState::Ended(ending) }
 }
 
@@ -125,7 +131,7 @@ async fn rescue_changes(
     rescued: &OnceLock<SnapshotId>,
 ) -> (WorkOutcome, Vec<String>) {
     let Rescue { mut notes, shortfall } =
-        match (&sandbox.working_copy, sandbox.new_record(StoredKind::RescuedChanges)) {
+        match (&sandbox.working_copy, sandbox.new_record_of_work(StoredKind::RescuedChanges)) {
             (Some(copy), Ok(record)) => rescue::save(copy, &sandbox.store, record, rescued).await,
             (Some(_), Err(error)) => Rescue { shortfall: Some(error.message), ..Rescue::default() },
             (None, _) if sandbox.persistence.is_some() && sandbox.info.workspace.is_some() => {
@@ -138,7 +144,7 @@ async fn rescue_changes(
         return (snapshot.map_or(WorkOutcome::Unchanged, WorkOutcome::Saved), notes);
     };
     let save_whole = async {
-        snapshot::save_files(sandbox, sandbox.new_record(StoredKind::User)?.without_secrets()).await
+        snapshot::save_files(sandbox, sandbox.new_record_of_work(StoredKind::User)?.without_secrets()).await
     };
     let (work, result) = match guest_client::with_timeout(RESCUE_TIMEOUT, save_whole).await {
         Ok(SnapshotTaken { snapshot_id: id, .. }) => {
@@ -169,6 +175,28 @@ fn unsaved_work(sandbox: &ManagedSandbox, stop: &Stop, rescued: Option<&Snapshot
         WorkOutcome::Persisted
     } else {
         WorkOutcome::Lost { cause: stop.cause.clone(), saved: rescued.cloned() }
+    }
+}
+
+/// Keeps the autosave if some of the work could not be saved at the end, and otherwise removes it.
+async fn settle_autosave(sandbox: &ManagedSandbox, Ending { work, notes, .. }: &mut Ending) {
+    let Some(autosave) = &sandbox.autosave else { return };
+    let WorkOutcome::Lost { saved, .. } = work else { return autosave.discard().await };
+    match autosave.keep().await {
+        Ok(kept) => {
+            *saved = saved.take().or(kept.last().map(|record| record.id().clone()));
+            notes.extend(kept.iter().map(|SnapshotRecord { info, expires_at, .. }| {
+                format!(
+                    "its work as it was at {} is kept as {} until {}, which `changes`, `apply` and `from_snapshot` take",
+                    info.created_at,
+                    info.snapshot_id,
+                    expires_at.as_deref().unwrap_or_default()
+                )
+            }));
+        }
+        Err(error) => {
+            notes.push(format!("the next daemon will keep its earlier work, since {}", error.message))
+        }
     }
 }
 

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
+
+use super::autosave::Autosave;
 use super::managed::ManagedSandbox;
 use super::registry::{SandboxRegistry, Slot};
 use super::{checkpoint, stop};
@@ -26,8 +29,9 @@ pub fn spawn(registry: &Arc<SandboxRegistry>, sandbox: Arc<ManagedSandbox>, slot
 
 async fn run_until_stop(sandbox: &ManagedSandbox) -> Stop {
     let machine = sandbox.guest.machine();
+    let autosave = OptionFuture::from(sandbox.autosave.as_ref().map(Autosave::keep_current));
     let upkeep = async {
-        tokio::join!(checkpoint::keep_current(sandbox), sandbox.guest.connection().stay_connected())
+        tokio::join!(checkpoint::keep_current(sandbox), autosave, sandbox.guest.connection().stay_connected())
     };
     let find_reason = async {
         let reason = tokio::select! {

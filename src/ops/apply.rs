@@ -197,6 +197,7 @@ impl Applying {
                 base::after_apply(copy, selection, &applied).await;
             }
             checkpoint::after_exchange(sandbox).await;
+            sandbox.autosave.iter().for_each(|autosave| autosave.request());
             if !applied.conflicts.is_empty() {
                 sync_workspace(context, sandbox).await;
                 applied.notes.extend(base::conflict_notes(copy).await);

@@ -10,7 +10,7 @@ use super::components::Components;
 use crate::api::{self, Error, Operation, Reference, Result, WorkspaceMode};
 use crate::gate::{Act, CallContext, Permit};
 use crate::manager::{Lease, ManagedSandbox, checkpoint};
-use crate::sandbox::{ParcelSender, Sandbox, network};
+use crate::sandbox::{ParcelSender, Sandbox, Stop, WorkDisposal, network};
 use crate::wire::Input;
 use crate::working_copy::{WorkingCopy, sync};
 
@@ -118,6 +118,14 @@ pub async fn in_workspace<A: Act, T: WithNotes, F: Future<Output = Result<T>>>(
             checkpoint::after_write(&sandbox.head()).await;
         }
         let mut result = result?;
+        // The work may have been saved before this call wrote its files.
+        let is_copy_written = T::ACCESS == FileAccessMode::Writes && sandbox.autosave.is_some();
+        let stop = sandbox.lifecycle.stop().filter(|stop| stop.reason.disposal() == WorkDisposal::Save);
+        if let Some(Stop { cause, .. }) = stop.filter(|_| is_copy_written) {
+            return Err(Error::unavailable(format!(
+                "the sandbox has ended during this call, so what the call wrote may not be kept: {cause}"
+            )));
+        }
         result.notes().extend(
             sandbox
                 .take_notes()

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use std::time::SystemTime;
+
 use async_trait::async_trait;
 use futures_util::future::join_all;
 
@@ -17,7 +19,7 @@ use crate::guest_client;
 use crate::manager::{
     CreateMode, FoundSandbox, Launcher, Lease, ManagedSandbox, checkpoint, destroy, setup, snapshot,
 };
-use crate::snapshots::AgeLimits;
+use crate::snapshots::{AgeLimits, retention};
 use crate::store::{SnapshotRecord, StoredKind};
 
 /// How long a sandbox may take to measure itself.
@@ -57,6 +59,9 @@ impl Handler for Pause {
         let change = async |sandbox: Lease, permit: Permit<Self>| {
             let head = sandbox.head();
             if permit.is_paused {
+                if let Some(autosave) = &head.autosave {
+                    autosave.renew().await;
+                }
                 head.pause_if(|| true).await?
             } else {
                 head.resume().await?
@@ -142,7 +147,11 @@ impl Handler for List {
     async fn handle(self, Invocation { components, context, .. }: Invocation<'_>) -> Result<Self::Output> {
         let _permit = components.gate.admit(context, None, self).await?;
         let snapshots = &components.snapshots;
-        snapshots.expire(context, AgeLimits::new(&context.policy, None)).await?;
+        let limits = AgeLimits::new(&context.policy, None);
+        let is_due = |record: &SnapshotRecord| retention::is_expired(record, limits, SystemTime::now());
+        let [mut stored, mut volumes] = [snapshots.list(context).await?, snapshots.volumes(context).await?];
+        stored.retain(|record| !is_due(record));
+        volumes.retain(|record| !is_due(record));
         let snapshot =
             |record: SnapshotRecord| SnapshotInfo { size: snapshots.size_of(&record), ..record.info };
         let volume = |SnapshotRecord { kind, info, .. }| {
@@ -153,9 +162,9 @@ impl Handler for List {
         let measure = if context.confinement().is_none() { Measure::Usage } else { Measure::Nothing };
         Ok(Listing {
             sandboxes: list_sandboxes(&components.launcher, context, measure).await?,
-            snapshots: snapshots.list(context).await?.into_iter().map(snapshot).collect(),
+            snapshots: stored.into_iter().map(snapshot).collect(),
             templates: components.resolver.images.catalogue(context)?.list(false),
-            volumes: snapshots.volumes(context).await?.into_iter().filter_map(volume).collect(),
+            volumes: volumes.into_iter().filter_map(volume).collect(),
         })
     }
 }

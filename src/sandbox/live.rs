@@ -13,7 +13,7 @@ use super::recording::Step;
 use super::spec::SandboxSpec;
 use super::workdir::Workdir;
 use crate::api::audit::Event;
-use crate::api::{Code, Error, GuestPath, Limits, Result, SandboxId, SandboxInfo};
+use crate::api::{Code, Error, GuestPath, KeptWork, Limits, Result, SandboxId, SandboxInfo};
 use crate::guest_client::GuestClient;
 use crate::snapshots::{LastCapture, capture};
 use crate::store::{SnapshotRecord, StoredKind};
@@ -89,6 +89,13 @@ impl Sandbox {
         let SandboxSpec { env, basis, stack, .. } = self.spec.clone();
         let dependencies_at = self.dependencies_at;
         Ok(SnapshotRecord { env, basis, stack, dependencies_at, ..capture::bare_record(&self.info, kind)? })
+    }
+
+    /// Does as [`Self::new_record`], for work that is kept because the sandbox ends.
+    pub fn new_record_of_work(&self, kind: StoredKind) -> Result<SnapshotRecord> {
+        let mut record = self.new_record(kind)?;
+        record.info.kept = Some(KeptWork::of(&self.info));
+        Ok(record)
     }
 
     /// Begins a file tool's call on this path.

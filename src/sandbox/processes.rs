@@ -168,6 +168,10 @@ impl ProcessTable {
         ports
     }
 
+    pub fn has_running(&self) -> bool {
+        lock(&self.0).by_id.values().any(|process| process.is_running())
+    }
+
     pub fn list(&self) -> Vec<ProcessInfo> {
         lock(&self.0).by_id.values().map(|process| process.describe()).collect()
     }

@@ -89,6 +89,7 @@ pub fn bare_record(sandbox: &SandboxInfo, kind: StoredKind) -> Result<SnapshotRe
         size: 0,
         created_at: timestamp(SystemTime::now()),
         kept_until: None,
+        kept: None,
     };
     Ok(SnapshotRecord {
         info,

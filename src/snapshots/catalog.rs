@@ -51,7 +51,7 @@ impl Snapshots {
         })
     }
 
-    /// A snapshot that is past its own date is removed as soon as it is met.
+    /// A snapshot that is past its own date is left out.
     async fn select(
         &self,
         context: &CallContext,
@@ -60,12 +60,7 @@ impl Snapshots {
         let project = context.confinement();
         self.with_store(move |store| {
             let mut records = store.listed(project.as_deref(), reference.as_deref())?;
-            let now = SystemTime::now();
-            for expired in
-                records.extract_if(.., |record| retention::is_expired(record, AgeLimits::default(), now))
-            {
-                store.remove(expired.id())?;
-            }
+            records.retain(|record| !retention::is_expired(record, AgeLimits::default(), SystemTime::now()));
             Ok(records)
         })
         .await
@@ -114,7 +109,9 @@ impl Snapshots {
     /// Removes those of the caller's snapshots and volumes that have reached an age limit, and returns their names.
     pub async fn expire(&self, context: &CallContext, limits: AgeLimits) -> Result<Vec<String>> {
         let mut removed = Vec::new();
-        for record in [self.list(context).await?, self.volumes(context).await?].concat() {
+        let project = context.confinement();
+        let snapshots = self.with_store(move |store| store.listed(project.as_deref(), None)).await?;
+        for record in [snapshots, self.volumes(context).await?].concat() {
             if retention::is_expired(&record, limits, SystemTime::now()) {
                 removed.push(self.remove(&record).await?);
             }

@@ -5,6 +5,8 @@
 //! | a user's snapshot | after `storage.snapshot_days`, if that is set |
 //! | a set-up's result | after a week, when its project has four newer results, or as a user's snapshot does |
 //! | rescued changes | after `workspace.keep_days`, and never sooner |
+//! | a whole sandbox that was kept for its unapplied work | when it is destroyed |
+//! | an autosave | when a later one replaces it, or its sandbox ends |
 //! | a volume | `storage.volume_days` after it was last saved, if that is set |
 //! | a recording's start | with its recording, which goes after `audit.replay_days` or when 200 newer recordings exist |
 //! | a checkpoint | when a later checkpoint replaces it, or its sandbox is destroyed |
@@ -13,7 +15,7 @@
 use std::time::SystemTime;
 
 use crate::policy::Policy;
-use crate::store::{SnapshotRecord, StoredKind};
+use crate::store::{SnapshotRecord, SnapshotStore, StoredKind};
 use crate::util::{days, timestamp};
 
 const SETUP_DAYS: u64 = 7;
@@ -49,6 +51,7 @@ pub fn expiry_of_rescued_changes(policy: &Policy) -> String {
 
 pub fn is_expired(record: &SnapshotRecord, limits: AgeLimits, now: SystemTime) -> bool {
     let max_days = match record.kind {
+        _ if record.info.kept.is_some() => None,
         StoredKind::User | StoredKind::SetupCache => limits.snapshot_days,
         StoredKind::Volume(_) => limits.volume_days,
         _ => None,
@@ -58,6 +61,15 @@ pub fn is_expired(record: &SnapshotRecord, limits: AgeLimits, now: SystemTime) -
         .and_then(|taken| now.duration_since(taken).ok());
     record.expires_at.as_ref().is_some_and(|expiry| *expiry < timestamp(now))
         || age.zip(max_days).is_some_and(|(age, max_days)| age >= days(max_days))
+}
+
+/// Removes the snapshots that are past their own date. It blocks. What cannot be removed stays until the next time.
+pub fn remove_expired(store: &SnapshotStore) {
+    let is_due = |record: &&SnapshotRecord| is_expired(record, AgeLimits::default(), SystemTime::now());
+    let remove = |all: Vec<_>| all.iter().filter(is_due).try_for_each(|record| store.remove(record.id()));
+    if let Err(error) = store.listed(None, None).and_then(remove) {
+        tracing::warn!(%error, "expired snapshots stay for now");
+    }
 }
 
 /// Returns whether a set-up's result goes, given how many newer results its project has.

@@ -35,6 +35,8 @@ pub enum StoredKind {
     SetupCache,
     /// The unapplied changes of a sandbox that has ended.
     RescuedChanges,
+    /// The unapplied changes of a sandbox that runs. They become `RescuedChanges` if it ends with no chance to save any.
+    Autosave(SandboxId),
     /// The files that this sandbox's recording begins from.
     RecordingStart(SandboxId),
     /// The tree that another snapshot's workspace is compared with.
@@ -63,11 +65,11 @@ pub struct Basis {
 }
 
 impl StoredKind {
-    /// Returns the volume's name, the checkpoint's sandbox or the sidecar's service.
+    /// Returns the volume's name, the sandbox of a checkpoint or an autosave, or the sidecar's service.
     pub fn label(&self) -> Option<&str> {
         match self {
             Self::Sidecar { service: name, .. } | Self::Volume(name) => Some(name),
-            Self::Checkpoint { sandbox, .. } => Some(sandbox),
+            Self::Checkpoint { sandbox, .. } | Self::Autosave(sandbox) => Some(sandbox),
             _ => None,
         }
     }
@@ -80,7 +82,8 @@ impl SnapshotRecord {
 
     /// Returns the record for an unnamed snapshot of another kind, with the same origin and no date of its own.
     pub fn derive(&self, snapshot_id: SnapshotId, kind: StoredKind) -> Self {
-        let info = SnapshotInfo { snapshot_id, name: None, kept_until: None, ..self.info.clone() };
+        let info =
+            SnapshotInfo { snapshot_id, name: None, kept_until: None, kept: None, ..self.info.clone() };
         Self { info, kind, expires_at: None, machine: None, ..self.clone() }
     }
 

@@ -39,7 +39,10 @@ pub fn insert(connection: &Connection, record: &SnapshotRecord) -> Result<i64, E
             ":recording": if let StoredKind::RecordingStart(id) = kind { Some(&**id) } else { None },
             ":base_of": if let StoredKind::BaseOf(id) = kind { Some(&**id) } else { None },
             ":part_of": if let StoredKind::Sidecar { of, .. } = kind { Some(&**of) } else { None },
-            ":resident": if let StoredKind::Checkpoint { record, .. } = kind { Some(record) } else { None },
+            ":resident": match kind {
+                StoredKind::Checkpoint { record, .. } => Some(record.clone()),
+                _ => info.kept.as_ref().map(to_json).transpose()?,
+            },
         },
     )?;
     if added == 0 {
@@ -53,6 +56,7 @@ fn name_of(kind: &StoredKind) -> &'static str {
         StoredKind::User => "user",
         StoredKind::SetupCache => "setup",
         StoredKind::RescuedChanges => "rescued",
+        StoredKind::Autosave(_) => "autosave",
         StoredKind::RecordingStart(_) => "recording",
         StoredKind::BaseOf(_) => "base",
         StoredKind::Sidecar { .. } => "part",
@@ -65,7 +69,7 @@ fn to_json(value: &impl serde::Serialize) -> rusqlite::Result<String> {
     serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
-/// Returns the complete snapshots that meet a condition, oldest first.
+/// Returns the complete snapshots that meet a condition, oldest first. A damaged row stays, and is left out.
 pub fn select(
     database: &Database,
     condition: &'static str,
@@ -77,7 +81,12 @@ pub fn select(
                 machine, stack, dependencies_at, kind, label, coalesce(recording, base_of, part_of, resident)
          FROM snapshots WHERE complete AND {condition} ORDER BY number"
     ))?;
-    Ok(query.query_map(values, record_in)?.collect::<Result<_, _>>()?)
+    let readable = |row: &Row<'_>| {
+        Ok(record_in(row)
+            .inspect_err(|error| tracing::warn!(%error, "a damaged snapshot is passed over"))
+            .ok())
+    };
+    Ok(query.query_map(values, readable)?.filter_map(Result::transpose).collect::<Result<_, _>>()?)
 }
 
 fn record_in(row: &Row<'_>) -> rusqlite::Result<SnapshotRecord> {
@@ -85,6 +94,7 @@ fn record_in(row: &Row<'_>) -> rusqlite::Result<SnapshotRecord> {
         "user" => StoredKind::User,
         "setup" => StoredKind::SetupCache,
         "rescued" => StoredKind::RescuedChanges,
+        "autosave" => StoredKind::Autosave(parsed(row, 16)?),
         "recording" => StoredKind::RecordingStart(parsed(row, 17)?),
         "base" => StoredKind::BaseOf(parsed(row, 17)?),
         "part" => StoredKind::Sidecar { of: parsed(row, 17)?, service: parsed(row, 16)? },
@@ -103,6 +113,12 @@ fn record_in(row: &Row<'_>) -> rusqlite::Result<SnapshotRecord> {
         size: row.get::<_, i64>(4)?.cast_unsigned(),
         created_at: row.get(5)?,
         kept_until: expires_at.clone().filter(|_| kind == StoredKind::RescuedChanges),
+        kept: match kind {
+            StoredKind::User | StoredKind::RescuedChanges | StoredKind::Autosave(_) => {
+                json(row, 17).unwrap_or_default()
+            }
+            _ => None,
+        },
     };
     let basis = match row.get::<_, Option<String>>(8)? {
         Some(_) => {

@@ -102,6 +102,26 @@ impl SnapshotStore {
         all.iter().try_for_each(|checkpoint| self.remove(checkpoint.id()))
     }
 
+    /// Returns the autosaves of one sandbox, or else of all, oldest first.
+    pub fn autosaves(&self, sandbox: Option<&SandboxId>) -> Result<Vec<SnapshotRecord>, Error> {
+        rows::select(&self.0, "kind = 'autosave' AND (?1 IS NULL OR label = ?1)", [sandbox.map(|id| &**id)])
+    }
+
+    /// Makes rescued changes of autosaves, and returns those. Each is kept from now on for as long as it was meant to be.
+    pub fn keep_autosaves(&self, autosaves: &[SnapshotRecord]) -> Result<Vec<SnapshotRecord>, Error> {
+        let update =
+            "UPDATE snapshots SET kind = 'rescued', label = NULL, expires_at = strftime('%Y-%m-%dT%H:%M:%SZ',
+                          unixepoch() + unixepoch(expires_at) - unixepoch(created_at), 'unixepoch')
+                      WHERE id = ? AND kind = 'autosave'";
+        let mut connection = self.0.connection();
+        let transaction = connection.transaction()?;
+        autosaves.iter().try_for_each(|record| transaction.execute(update, [&**record.id()]).map(drop))?;
+        transaction.commit()?;
+        drop(connection);
+        let kept = autosaves.iter().map(|record| self.listed(None, Some(record.id())));
+        Ok(kept.collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
     /// Removes the volumes and checkpoints that later versions have replaced.
     pub fn remove_replaced(&self) -> Result<(), Error> {
         let replaced = [self.versions("volume")?.replaced, self.versions("checkpoint")?.replaced].concat();

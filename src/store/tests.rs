@@ -36,6 +36,7 @@ fn record(name: Option<&str>) -> SnapshotRecord {
         size: 0,
         created_at: "2026-01-01T00:00:00Z".into(),
         kept_until: None,
+        kept: None,
     };
     SnapshotRecord {
         kind: StoredKind::User,

@@ -9,7 +9,7 @@ use super::detect::{self, LeftOut};
 use super::guest_git::GuestGit;
 use super::history::{History, IN_OPERATION};
 use super::state::SyncState;
-use super::{commits, conflicts, sync, user_commits};
+use super::{commits, conflicts, other_work, sync, user_commits};
 use crate::api::{ChangeList, Conflict, Digest, Error, Flag, Result, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::util::blocking;
@@ -247,7 +247,7 @@ pub async fn of_working_copy(
         let is_empty = found.differences.edits.is_empty() && found.history.count() == 0;
         let applied = found.history.followed.as_ref().map(|followed| &followed.applied[..]);
         if let Some(applied) = applied.filter(|_| is_empty && copy.is_used())
-            && GuestGit(copy).has_other_commits(applied).await
+            && other_work::exists(copy, applied).await
         {
             found.notes.push("the sandbox has commits or a stash that are not checked out. Switch to them there to list or apply them".into());
         }
@@ -272,7 +272,7 @@ pub(super) async fn of_copy(
         user_commits::update_base(copy, state).await.ok();
         let head = GuestGit(copy).head().await?;
         history.followed = state.user_edits.followed.clone();
-        history.is_in_operation = head.is_in_operation;
+        (history.is_in_operation, history.branch) = (head.is_in_operation, head.branch.clone());
         let base = history.followed.as_ref().and_then(|followed| followed.base);
         // A subfolder's commits mean nothing without the commit that they began on.
         history.tip = head.commit.filter(|tip| base.map_or(git.is_whole(), |base| base.inside != *tip));

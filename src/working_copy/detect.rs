@@ -2,7 +2,7 @@
 //!
 //! Ignored folders are never entered, and a file is fetched only if its stamp is not known.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -50,6 +50,7 @@ struct Scan<'a> {
     room_for_rules: usize,
     hook_folders: Vec<PathBuf>,
     caches: Vec<PathBuf>,
+    ignored: Vec<PathBuf>,
     unreadable: Vec<PathBuf>,
 }
 
@@ -57,6 +58,7 @@ struct Scan<'a> {
 pub struct LeftOut {
     pub hooks: Option<String>,
     pub caches: Option<String>,
+    pub ignored: Option<String>,
     pub unreadable: Option<String>,
 }
 
@@ -76,10 +78,14 @@ pub async fn changes(
         room_for_rules: MAX_RULES,
         hook_folders: Vec::new(),
         caches: Vec::new(),
+        ignored: Vec::new(),
         unreadable: Vec::new(),
     };
     let hooks = guest_client::with_timeout(SCAN_TIMEOUT, scan.run()).await?;
-    let Scan { mut found, mut known, caches, unreadable, .. } = scan;
+    let Scan { mut found, mut known, caches, mut ignored, unreadable, .. } = scan;
+    let changed =
+        HashSet::<_>::from_iter(found.edits.iter().map(|edit| &edit.path).filter(|_| !ignored.is_empty()));
+    ignored.retain(|path| !changed.contains(path));
     let left_out = LeftOut {
         hooks: note_about_paths(
             &hooks,
@@ -87,6 +93,11 @@ pub async fn changes(
             "Nothing in a .git folder is ever applied",
         ),
         caches: note_about_paths(&caches, "left out as caches", "Nothing in them is applied"),
+        ignored: note_about_paths(
+            &ignored,
+            "left behind, because git ignores them",
+            "Only `cp`, or `git add -f` in the sandbox, brings such files out",
+        ),
         unreadable: note_about_paths(
             &unreadable,
             "left out because they cannot be read, or lie too deep",
@@ -225,7 +236,11 @@ impl Scan<'_> {
                 }
                 (Child::UnwrittenFolder, Some(Node::Folder(old))) if self.state.began_with(&path(), old) => {}
                 _ if name == ".git" => self.hook_folders.push(path().join("hooks")),
-                (_, None) if folder.ignore_matcher.ignores(&name, is_folder) => {}
+                (_, None) if folder.ignore_matcher.ignores(&name, is_folder) => {
+                    let is_cache = is_cache(&name) || is_folder && name.as_encoded_bytes().starts_with(b".");
+                    let is_output = !is_cache && !matches!(child, Child::UnwrittenFolder);
+                    self.ignored.extend((is_output && self.ignored.len() < MAX_CHANGED).then(path));
+                }
                 (Child::Leaf(stamp), _) => {
                     match self.state.known.get(&path()).filter(|(known, _)| *known == stamp) {
                         Some(known) => {
@@ -235,11 +250,7 @@ impl Scan<'_> {
                         None => self.unknown.push(path()),
                     }
                 }
-                (_, None)
-                    if CACHES.iter().any(|cache| name.as_encoded_bytes().ends_with(cache.as_bytes())) =>
-                {
-                    self.caches.extend((name != CACHES[0]).then(path))
-                }
+                (_, None) if is_cache(&name) => self.caches.extend((name != CACHES[0]).then(path)),
                 _ if folder.path.iter().count() >= MAX_DEPTH => self.unreadable.push(path()),
                 (_, old) => {
                     let is_touched = matches!(child, Child::Folder { is_touched: true });
@@ -273,6 +284,10 @@ impl Scan<'_> {
         });
         Ok(each.filter(|hook| hook.extension() != Some("sample".as_ref())).collect())
     }
+}
+
+fn is_cache(name: &OsStr) -> bool {
+    CACHES.iter().any(|cache| name.as_encoded_bytes().ends_with(cache.as_bytes()))
 }
 
 fn find(children: &Children, name: &OsStr) -> Option<Child> {

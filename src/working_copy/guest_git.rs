@@ -72,7 +72,7 @@ impl GuestGit<'_> {
         Ok(output)
     }
 
-    async fn text(&self, script: &str, input: impl Into<Vec<u8>>) -> Result<String> {
+    pub async fn text(&self, script: &str, input: impl Into<Vec<u8>>) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.output(script, input, MAX_LIST).await?.read_start()?).into())
     }
 
@@ -212,20 +212,5 @@ impl GuestGit<'_> {
 
     pub async fn move_head(&self, from: Id, to: Id) -> Result<()> {
         self.change(&move_head_script(from, to)).await
-    }
-
-    /// Succeeds if a branch or the stash has new commits that are neither checked out, pushed nor among the `known`. A copy
-    /// begins with no reflog but the stash's, so one that is newer than its config was written in the sandbox.
-    pub async fn has_other_commits(&self, known: &[Id]) -> bool {
-        let known = Vec::from_iter(known.iter().map(Id::to_string)).join(" ");
-        let script = format!(
-            r#"test -e .git/logs/HEAD && g for-each-ref --format='%(refname)' refs/heads refs/stash | while read -r ref; do
-                test -e ".git/logs/$ref" && {{ test "$ref" != refs/stash || test .git/logs/refs/stash -nt .git/config; }} &&
-                    g rev-list --ignore-missing -1 "$ref" --not HEAD --remotes --glob=refs/host {known}
-            done
-            unset GIT_DIR GIT_WORK_TREE
-            test ! -e .gitmodules || g submodule --quiet foreach --recursive '! grep -qs "	commit" .git/logs/HEAD || git rev-list -1 HEAD --not --remotes'; :"#
-        );
-        self.text(&script, "").await.is_ok_and(|found| !found.trim().is_empty())
     }
 }

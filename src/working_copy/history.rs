@@ -26,6 +26,8 @@ pub struct History {
     /// Where the user is, while their folder does not show the branch that the sandbox began on.
     pub absence: Option<String>,
     pub is_in_operation: bool,
+    /// The ref that the sandbox has checked out.
+    pub branch: Option<String>,
     /// The files that the changes are compared with.
     pub base: Tree,
     pub applied: AppliedWork,

@@ -23,11 +23,14 @@ pub mod initial_files;
 mod mount;
 mod mounted;
 mod news;
+mod other_work;
 pub mod rescue;
+
 mod state;
 mod submodules;
 pub mod sync;
 pub mod tool_use;
+pub mod unapplied;
 mod user_commits;
 
 pub use self::applier::Applier;

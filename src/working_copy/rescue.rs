@@ -1,29 +1,24 @@
 //! Saves the unapplied changes of a sandbox that ends, and restores them in a new sandbox.
-//!
-//! The snapshot holds the changed files, and its base holds the same files as they were. So it is quick to take, and it comes
-//! back as changes to the host folder as that is by then.
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use super::changes::{self, AllChanges, Purpose};
+use super::changes::AllChanges;
 use super::copy::WorkingCopy;
 use super::detect::LeftOut;
 use super::folders::{self, HostFolders};
 use super::guest_files::{FileUpdate, GuestFiles, Update};
-use super::guest_git::GuestGit;
 use super::history::History;
-use super::{commits, sync};
+use super::unapplied::UnappliedWork;
+use super::{commits, other_work, sync};
 use crate::api::audit::Event;
 use crate::api::{Error, Result, SnapshotId, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::guest_client;
-use crate::snapshots::{Snapshots, capture, retention};
+use crate::snapshots::Snapshots;
 use crate::store::{SnapshotRecord, SnapshotStore};
-use crate::util::blocking;
-use crate::workspace::commits::KeptCommits;
-use crate::workspace::{Change, Differences, Edit, Tree, UserEdits, note_about_paths};
+use crate::workspace::{Differences, Edit, UserEdits, note_about_paths};
 
 pub const RESCUE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -67,71 +62,42 @@ pub async fn save(
                 return Rescue { shortfall, ..Rescue::default() };
             }
         };
-    rescue.notes.extend(left_out.caches);
+    rescue.notes.extend(left_out.caches.into_iter().chain(left_out.ignored));
     let applied =
         copy.state.lock().await.user_edits.followed.as_ref().map(|followed| followed.applied.clone());
-    let has_other_commits = GuestGit(copy).has_other_commits(&applied.unwrap_or_default()).await;
+    let has_other_commits = other_work::exists(copy, &applied.unwrap_or_default()).await;
     rescue.shortfall = (rescue.shortfall)
         .or(left_out.unreadable.map(|_| "some of its files could not be read".into()))
-        .or(has_other_commits.then(|| "it had commits or a stash that its files did not show".into()));
+        .or(has_other_commits
+            .then(|| "it had commits, a stash or a linked worktree that its files did not show".into()));
     rescue
 }
 
 async fn save_changes(
     copy: &WorkingCopy,
     store: &SnapshotStore,
-    mut record: SnapshotRecord,
+    record: SnapshotRecord,
     saved: &OnceLock<SnapshotId>,
 ) -> Result<(Rescue, LeftOut)> {
-    let mut state = copy.state.lock().await;
-    if !state.conflicts.is_empty() {
+    if copy.has_conflicts().await {
         // The agent may have resolved a conflict. If this fails, the file is saved as still in conflict.
-        sync::sync(copy, &mut state).await.ok();
+        sync::sync(copy, &mut *copy.state.lock().await).await.ok();
     }
-    let (AllChanges { differences: Differences { edits, .. }, user_edits, history, .. }, left_out) =
-        changes::of_copy(copy, &mut state, Purpose::Branch).await?;
-    let shortfall = (history.failure.as_ref().map(|_| "its commits could not be read".into()))
-        .or(history.is_in_operation.then(|| "its git was in the middle of a rebase or a merge".into()));
-    let count = history.count();
-    let expiry = retention::expiry_of_rescued_changes(&state.policy);
-    record.expires_at = Some(expiry.clone());
-    let id = record.id().clone();
-    let files = edits.len();
-    let on_branch = state.on_branch.clone();
-    let mut user_edits = user_edits.unwrap_or_default();
-    user_edits.kept_commits = (history.commits.as_ref()).map(|commits| KeptCommits {
-        bundle: commits.bundle.clone(),
-        uncommitted: history.uncommitted.clone(),
-    });
-    let store = store.clone();
-    let is_saved = blocking(move || {
-        let is_on_branch = || {
-            Result::Ok(
-                on_branch.is_some() && on_branch == Some(history.digest(&Change::all(edits.clone())?)?),
-            )
-        };
-        if count == 0 && (edits.is_empty() || is_on_branch()?) {
-            return Ok(false);
-        }
-        let mut old = Tree::default();
-        let mut new = Tree::default();
-        for edit in &edits {
-            old.set_leaf(&edit.path, edit.old.clone());
-            new.set_leaf(&edit.path, edit.new.clone());
-        }
-        capture::save_base(&store, &record, &old, &user_edits)?;
-        store.save(&record, |send| new.send(send)).map(|()| true)
-    });
-    if !is_saved.await? {
-        return Ok((Rescue { shortfall, ..Rescue::default() }, left_out));
+    let work = UnappliedWork::find(copy).await?;
+    let shortfall = (work.lacks_commits().then(|| "its commits could not be read".into()))
+        .or(work.history.is_in_operation.then(|| "its git was in the middle of a rebase or a merge".into()));
+    let mut notes = Vec::new();
+    if !work.is_empty() {
+        let id = record.id().clone();
+        work.store(copy, store, record).await?;
+        saved.get_or_init(|| id.clone());
+        copy.files.observer.note(Event::Kept { snapshot: id.clone(), files: work.files() });
+        let (commits, expiry) = (if work.history.count() > 0 { " and commits" } else { "" }, &work.expiry);
+        notes.push(format!(
+            "its unapplied changes{commits} are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"
+        ));
     }
-    saved.get_or_init(|| id.clone());
-    copy.files.observer.note(Event::Kept { snapshot: id.clone(), files });
-    let commits = if count > 0 { " and commits" } else { "" };
-    let note = format!(
-        "its unapplied changes{commits} are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"
-    );
-    Ok((Rescue { notes: vec![note], shortfall }, left_out))
+    Ok((Rescue { notes, shortfall }, work.left_out))
 }
 
 pub async fn load(snapshots: &Snapshots, id: &SnapshotId) -> Result<RescuedEdits> {
@@ -165,7 +131,10 @@ pub async fn changes(
         history.uncommitted = kept.uncommitted;
         history.set_commits(commits::of_bundle(git, followed.unwrap_or_default(), kept.bundle).await);
     }
-    Ok(AllChanges { view, differences, user_edits: Some(user_edits), history, notes: Vec::new() })
+    let others =
+        "it also holds branches, tags or stashes that were not checked out. A sandbox from it has those";
+    let notes = Vec::from_iter(user_edits.other_refs.as_ref().map(|_| others.into()));
+    Ok(AllChanges { view, differences, user_edits: Some(user_edits), history, notes })
 }
 
 /// Makes rescued edits in a new sandbox, and returns any warnings. The user's own edits since then come in as any others do.
@@ -190,6 +159,12 @@ pub async fn restore(
                     error.message
                 ))
             }));
+        }
+        if let Some(refs) = user_edits.other_refs.clone()
+            && let Err(error) = other_work::restore(copy, refs).await
+        {
+            let cause = error.message;
+            warnings.push(format!("some kept branches, tags or stashes were not restored: {cause}. The snapshot still holds them"));
         }
         state.user_edits.extend(user_edits);
         for Edit { path, old, .. } in edits.into_iter().filter(|edit| !refused.contains(&edit.path)) {

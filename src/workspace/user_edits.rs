@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::applied_work::AppliedWork;
-use super::commits::{Followed, KeptCommits};
+use super::commits::{Followed, KeptCommits, OtherRefs};
 use super::committed::{self, Committed};
 use super::lost_lines::{Comparison, LineKey, Version};
 use super::mentions::Mentions;
@@ -37,6 +37,7 @@ pub struct UserEdits {
     pub applied: AppliedWork,
     /// Only a snapshot of unapplied work has these.
     pub kept_commits: Option<KeptCommits>,
+    pub other_refs: Option<OtherRefs>,
 }
 
 #[derive(Clone, Default)]
@@ -165,6 +166,7 @@ impl UserEdits {
             followed: self.followed.clone(),
             applied: self.applied.clone(),
             kept_commits: None,
+            other_refs: None,
         }
     }
 
@@ -180,7 +182,7 @@ impl UserEdits {
 
     /// Puts all of this in a base that is about to be stored, under `.git`, which no base has. It is a stored format.
     /// `start` holds the commit's id, `mentions` the names, `followed` a [`Followed`], `applied` an [`AppliedWork`], and
-    /// `commits` a [`KeptCommits`].
+    /// `commits` a [`KeptCommits`]. `other-refs` and `other-pack` are an [`OtherRefs`].
     /// Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
@@ -195,6 +197,10 @@ impl UserEdits {
         base.set_leaf(&top.join("followed"), followed.map(|json| leaf(&json)));
         base.set(&top.join("applied"), Some(Node::Folder(self.applied.to_tree())));
         base.set(&top.join("commits"), self.kept_commits.as_ref().map(|kept| Node::Folder(kept.to_tree())));
+        for OtherRefs { listing, pack } in self.other_refs.iter().cloned() {
+            base.set_leaf(&top.join("other-refs"), Some(Leaf::file(listing, 0o644)));
+            base.set_leaf(&top.join("other-pack"), Some(Leaf::file(pack, 0o644)));
+        }
         for (number, (path, file)) in self.files.iter().enumerate() {
             let folder = top.join(number.to_string());
             let keys = Vec::from_iter(file.deliberate.iter().flat_map(|key| key.to_le_bytes()));
@@ -235,8 +241,11 @@ impl UserEdits {
         };
         let files = top.nodes.values().filter_map(Node::folder).filter_map(file).collect();
         let mentions = Mentions::decode(&read(&top, "mentions").unwrap_or_default());
+        let [listing, pack] =
+            ["other-refs", "other-pack"].map(|name| Some(top.leaf(name.as_ref())?.content.clone()));
         Self {
             files,
+            other_refs: listing.zip(pack).map(|(listing, pack)| OtherRefs { listing, pack }),
             start: read(&top, "start").and_then(|id| id.try_into().ok()),
             mentions,
             followed: read(&top, "followed").and_then(|json| serde_json::from_slice(&json).ok()),

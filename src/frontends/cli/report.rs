@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::api::{
-    self, Check, CheckStatus, Collected, Created, Difference, Lines, Listing, Name, PolicyCheckResult,
-    Replayed, ReplayedStep, StepOutcome, TemplateInfo, TokenInfo, Usage, size,
+    self, Check, CheckStatus, Collected, Created, Difference, KeptWork, Lines, Listing, Name,
+    PolicyCheckResult, Replayed, ReplayedStep, StepOutcome, TemplateInfo, TokenInfo, Usage, size,
 };
 
 pub fn listing(listing: &Listing) -> Lines {
@@ -37,26 +37,47 @@ pub fn listing(listing: &Listing) -> Lines {
             volume.project.clone().unwrap_or("all".into()),
         ]
     });
-    let snapshots = listing.snapshots.iter().map(|snapshot| {
+    let (kept, snapshots): (Vec<_>, Vec<_>) = listing
+        .snapshots
+        .iter()
+        .partition(|snapshot| snapshot.kept.is_some() || snapshot.kept_until.is_some());
+    let kept = kept.into_iter().map(|snapshot| {
+        let about = |cell: &dyn Fn(&KeptWork) -> Option<String>| {
+            snapshot.kept.as_ref().and_then(cell).unwrap_or("-".into())
+        };
+        let is_whole = snapshot.kept_until.is_none();
+        [
+            snapshot.snapshot_id.to_string(),
+            about(&|work| Some(work.sandbox_name.as_deref().unwrap_or(&work.sandbox_id).into())),
+            about(&|work| work.branch.clone()),
+            about(&|work| Some(if is_whole { "all".into() } else { work.files.to_string() })),
+            about(&|work| Some(if is_whole { "all".into() } else { work.commits.to_string() })),
+            snapshot.created_at.clone(),
+            snapshot.kept_until.clone().unwrap_or("destroyed".into()),
+            snapshot.project.clone(),
+        ]
+    });
+    let kept =
+        table(["UNAPPLIED WORK", "OF", "BRANCH", "FILES", "COMMITS", "SAVED", "KEPT UNTIL", "PROJECT"], kept);
+    let snapshots = snapshots.into_iter().map(|snapshot| {
         [
             snapshot.snapshot_id.to_string(),
             name(&snapshot.name),
             size(snapshot.size),
             snapshot.created_at.clone(),
-            snapshot.kept_until.clone().unwrap_or("-".into()),
             snapshot.project.clone(),
         ]
     });
-    let tables = [
+    let [sandboxes, snapshots] = [
         table(
             ["SANDBOX", "NAME", "RUNTIME", "TEMPLATE", "STATE", "CPU", "MEMORY", "DISK", "PROJECT"],
             sandboxes,
         )
         .unwrap_or("No sandboxes.".into()),
-        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "UNAPPLIED, KEPT UNTIL", "PROJECT"], snapshots)
-            .unwrap_or("No snapshots.".into()),
+        table(["SNAPSHOT", "NAME", "SIZE", "TAKEN", "PROJECT"], snapshots).unwrap_or("No snapshots.".into()),
     ];
-    Lines::paragraphs(tables.into_iter().chain(table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes)))
+    let volumes = table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes);
+    Lines::paragraphs([Some(sandboxes), kept, Some(snapshots), volumes].into_iter().flatten())
 }
 
 /// Returns the notes on a new sandbox: its warnings, its services' addresses and its URLs.

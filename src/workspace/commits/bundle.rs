@@ -28,6 +28,14 @@ pub struct KeptCommits {
     pub uncommitted: Vec<Edit>,
 }
 
+/// The branches, tags and stashes that a sandbox did not have checked out. Only another sandbox's git reads them.
+#[derive(Clone)]
+pub struct OtherRefs {
+    /// Each line has an id and a ref's name. The oldest stash comes first.
+    pub listing: Blob,
+    pub pack: Blob,
+}
+
 impl KeptCommits {
     /// Returns all of this as files. It is a stored format. `commits` has a line for the tip, and then one for each
     /// published commit. `packs` has numbered files. `uncommitted` has numbered folders, each with `path` and any `file`.

@@ -22,7 +22,7 @@ mod users_work;
 mod versions;
 
 pub use self::branch::Refs;
-pub use self::bundle::{Bundle, KeptCommits};
+pub use self::bundle::{Bundle, KeptCommits, OtherRefs};
 pub use self::checkout::{Checkout, CheckoutReader, StartBranch, inner_heads};
 pub use self::draft::{Draft, Work, Written};
 pub use self::followed::Followed;

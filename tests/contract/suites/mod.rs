@@ -2,6 +2,7 @@ mod applied_work;
 mod apply;
 mod approvals;
 mod audit;
+mod autosave;
 mod bounds;
 mod branch_content;
 mod branches;
@@ -165,7 +166,7 @@ pub const ALL: &[Suite] = suites! {
     on_host_template, false, []: [approvals, audit, elicitation, env, uploads, presets, scopes];
     on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];
     on_host_template, false, []: [console, operations, rest, sdks, team];
-    on_host_template, false, []: [bounds, faults, kills, pool_eviction, stress];
+    on_host_template, false, []: [autosave, bounds, faults, kills, pool_eviction, stress];
     on_an_image, false, [VM]: [system];
     on_embedded_image, true, []: [pulls, templates];
     in_a_vm, false, []: [vm];
