@@ -70,7 +70,9 @@ fn work_outlasts_a_killed_guest_and_a_logout(world: &World) {
         let daemon = world.daemon().unwrap();
         if is_logout {
             // The others end with the shim.
-            [shim, guest, daemon].map(|process| kill_process(process, Signal::TERM).ok());
+            for process in [shim, guest, daemon] {
+                kill_process(process, Signal::TERM).ok();
+            }
             eventually("it has ended", || world.daemon() != Some(daemon));
         } else {
             kill_process(guest, Signal::KILL).unwrap();
