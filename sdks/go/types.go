@@ -6,12 +6,14 @@ type Applied struct {
 	// The first 200 paths.
 	Applied []string `json:"applied"`
 
+	TotalFiles int64 `json:"total_files"`
+
 	Conflicts []Conflict `json:"conflicts"`
 
 	// For `fumehood undo`. Absent if nothing was written.
 	UndoID string `json:"undo_id"`
 
-	// On the new branch.
+	// The branch's new tip.
 	Commit string `json:"commit"`
 
 	Notes []string `json:"notes"`
@@ -24,7 +26,7 @@ type ApplyOptions struct {
 	// From `changes`: apply exactly what it showed, or nothing.
 	Digest string `json:"digest,omitempty"`
 
-	// Commit to this new branch instead, leaving the user's files alone.
+	// Put your commits and uncommitted work on this branch instead, leaving the user's files alone.
 	Branch string `json:"branch,omitempty"`
 }
 
@@ -47,6 +49,9 @@ const ChangeKindMissed ChangeKind = "missed"
 type ChangeList struct {
 	Files []ChangedFile `json:"files"`
 
+	// Those that the user lacks, oldest first.
+	Commits []CommitSummary `json:"commits"`
+
 	Diff string `json:"diff"`
 
 	// Of the changes on all pages. Give it to `apply`.
@@ -54,7 +59,7 @@ type ChangeList struct {
 
 	TotalFiles int64 `json:"total_files"`
 
-	// Present while `files` or `diff` goes on.
+	// Present while `files`, `commits` or `diff` goes on.
 	NextPage int64 `json:"next_page"`
 
 	Notes []string `json:"notes"`
@@ -146,6 +151,19 @@ type CommandResult struct {
 
 	// Limits that the sandbox ran into meanwhile, and files that the user has changed too.
 	Notes []string `json:"notes"`
+}
+
+type CommitSummary struct {
+	ID string `json:"id"`
+
+	Subject string `json:"subject"`
+
+	Author string `json:"author"`
+
+	Flags []Flag `json:"flags"`
+
+	// Its first 10 flagged paths.
+	Flagged []string `json:"flagged"`
 }
 
 type Conflict struct {
@@ -308,6 +326,19 @@ const IsolationSharedKernel Isolation = "shared-kernel"
 const IsolationUserKernel Isolation = "user-kernel"
 const IsolationVM Isolation = "vm"
 
+type KeptWork struct {
+	SandboxID string `json:"sandbox_id"`
+
+	SandboxName string `json:"sandbox_name"`
+
+	// The branch that the sandbox had checked out.
+	Branch string `json:"branch"`
+
+	Files int64 `json:"files"`
+
+	Commits int64 `json:"commits"`
+}
+
 type Language string
 
 const LanguagePython Language = "python"
@@ -424,6 +455,9 @@ type SnapshotInfo struct {
 
 	// If present, it is the unapplied work of a sandbox that ended, and is deleted then.
 	KeptUntil string `json:"kept_until"`
+
+	// If present, it was kept because a sandbox ended. Without `kept_until`, it stays until it is destroyed.
+	Kept KeptWork `json:"kept"`
 }
 
 type SnapshotKind string

@@ -3,10 +3,11 @@
 export interface Applied {
   /** The first 200 paths. */
   applied: string[];
+  total_files: number;
   conflicts: Conflict[];
   /** For `fumehood undo`. Absent if nothing was written. */
   undo_id?: string;
-  /** On the new branch. */
+  /** The branch's new tip. */
   commit?: string;
   notes?: string[];
 }
@@ -16,7 +17,7 @@ export interface ApplyOptions {
   paths?: string[];
   /** From `changes`: apply exactly what it showed, or nothing. */
   digest?: string;
-  /** Commit to this new branch instead, leaving the user's files alone. */
+  /** Put your commits and uncommitted work on this branch instead, leaving the user's files alone. */
   branch?: string;
 }
 
@@ -39,11 +40,13 @@ export type ChangeKind = "created" | "modified" | "removed" | "missed";
 
 export interface ChangeList {
   files: ChangedFile[];
+  /** Those that the user lacks, oldest first. */
+  commits: CommitSummary[];
   diff: string;
   /** Of the changes on all pages. Give it to `apply`. */
   digest: string;
   total_files: number;
-  /** Present while `files` or `diff` goes on. */
+  /** Present while `files`, `commits` or `diff` goes on. */
   next_page?: number;
   notes?: string[];
 }
@@ -101,6 +104,15 @@ export interface CommandResult {
   listening?: number[];
   /** Limits that the sandbox ran into meanwhile, and files that the user has changed too. */
   notes?: string[];
+}
+
+export interface CommitSummary {
+  id: string;
+  subject: string;
+  author: string;
+  flags: Flag[];
+  /** Its first 10 flagged paths. */
+  flagged?: string[];
 }
 
 export interface Conflict {
@@ -209,6 +221,15 @@ export interface FileWritten {
 export type Flag = "refused" | "runs_on_host" | "executable" | "symlink" | "secret" | "unignores" | "dependencies" | "license" | "invisible_unicode" | "reverts" | "hard_link";
 
 export type Isolation = "shared-kernel" | "user-kernel" | "vm";
+
+export interface KeptWork {
+  sandbox_id: string;
+  sandbox_name?: string;
+  /** The branch that the sandbox had checked out. */
+  branch?: string;
+  files: number;
+  commits: number;
+}
 
 export type Language = "python" | "javascript";
 
@@ -336,6 +357,8 @@ export interface SnapshotInfo {
   created_at: string;
   /** If present, it is the unapplied work of a sandbox that ended, and is deleted then. */
   kept_until?: string;
+  /** If present, it was kept because a sandbox ended. Without `kept_until`, it stays until it is destroyed. */
+  kept?: KeptWork;
 }
 
 export type SnapshotKind = "files" | "machine";

@@ -38,6 +38,7 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
         echo one >f; git commit -qam one; echo edit >g; echo new >n; {show}"
     ));
     await_autosaves(world, "3");
+    let first = sandbox.listed()["sandbox_id"].clone();
     assert_eq!(world.cli_json(&["ls"])["snapshots"], json!([]));
     world.kill_daemon();
     drop(mcp);
@@ -46,7 +47,7 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
     let id = text(&snapshot["snapshot_id"]);
     assert_eq!(
         snapshot["kept"],
-        json!({"sandbox_id": sandbox_id(world), "sandbox_name": "dev", "branch": "main", "files": 3, "commits": 1})
+        json!({"sandbox_id": first, "sandbox_name": "dev", "branch": "main", "files": 3, "commits": 1})
     );
     assert!(text(&snapshot["kept_until"]) > text(&snapshot["created_at"]));
     assert_eq!(world.events("kept")[0]["snapshot"], id);
@@ -55,10 +56,6 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
     let mcp = world.mcp();
     assert_mentions!(Sandbox::called(&mcp, id).call("changes", json!({}))["notes"], "stashes");
     assert_eq!(mcp.create(json!({"name": "dev", "from_snapshot": id})).sh(show), before);
-}
-
-fn sandbox_id(world: &World) -> Value {
-    world.events("lost")[0]["sandbox"].clone()
 }
 
 fn work_outlasts_a_killed_guest_and_a_logout(world: &World) {
@@ -146,6 +143,9 @@ fn a_damaged_record_or_project_file_blocks_nothing_else(world: &World) {
     sandbox.apply();
     world.cli_ok(&["undo"]);
     assert_eq!((world.sh("ls -A"), sandbox.changed().len()), (String::new(), 1));
+    let log = world.state.join("daemon.log");
+    assert_mentions!(std::fs::read_to_string(&log).unwrap(), "is damaged");
+    std::fs::write(log, "").unwrap();
 }
 
 fn list_hides_expired_work_and_deletes_nothing(world: &World) {

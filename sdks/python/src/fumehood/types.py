@@ -21,11 +21,12 @@ WorkspaceMode = Literal["copy", "mount", "read_only"]
 class Applied:
     applied: list[str]
     """The first 200 paths."""
+    total_files: int
     conflicts: list[Conflict]
     undo_id: str | None = None
     """For `fumehood undo`. Absent if nothing was written."""
     commit: str | None = None
-    """On the new branch."""
+    """The branch's new tip."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -35,7 +36,7 @@ class ApplyOptions(TypedDict, total=False):
     digest: str
     """From `changes`: apply exactly what it showed, or nothing."""
     branch: str
-    """Commit to this new branch instead, leaving the user's files alone."""
+    """Put your commits and uncommitted work on this branch instead, leaving the user's files alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,12 +50,14 @@ class Blocked:
 @dataclass(frozen=True, kw_only=True)
 class ChangeList:
     files: list[ChangedFile]
+    commits: list[CommitSummary]
+    """Those that the user lacks, oldest first."""
     diff: str
     digest: str
     """Of the changes on all pages. Give it to `apply`."""
     total_files: int
     next_page: int | None = None
-    """Present while `files` or `diff` goes on."""
+    """Present while `files`, `commits` or `diff` goes on."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -112,6 +115,16 @@ class CommandResult:
     """Ports that have begun to listen."""
     notes: list[str] = field(default_factory=list)
     """Limits that the sandbox ran into meanwhile, and files that the user has changed too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommitSummary:
+    id: str
+    subject: str
+    author: str
+    flags: list[Flag]
+    flagged: list[str] = field(default_factory=list)
+    """Its first 10 flagged paths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +235,16 @@ class FileWritten:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KeptWork:
+    sandbox_id: str
+    sandbox_name: str | None = None
+    branch: str | None = None
+    """The branch that the sandbox had checked out."""
+    files: int
+    commits: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Listing:
     sandboxes: list[SandboxInfo]
     snapshots: list[SnapshotInfo]
@@ -299,6 +322,8 @@ class SnapshotInfo:
     created_at: str
     kept_until: str | None = None
     """If present, it is the unapplied work of a sandbox that ended, and is deleted then."""
+    kept: KeptWork | None = None
+    """If present, it was kept because a sandbox ended. Without `kept_until`, it stays until it is destroyed."""
 
 
 class SnapshotOptions(TypedDict, total=False):
