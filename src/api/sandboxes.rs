@@ -257,6 +257,9 @@ pub struct KeptWork {
     pub branch: Option<String>,
     pub files: usize,
     pub commits: usize,
+    /// It tells the project's folder under any name. Only the store has it.
+    #[serde(skip)]
+    pub project_identity: Option<String>,
 }
 
 impl KeptWork {
@@ -267,6 +270,7 @@ impl KeptWork {
             branch: None,
             files: 0,
             commits: 0,
+            project_identity: None,
         }
     }
 }

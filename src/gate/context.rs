@@ -1,7 +1,9 @@
 //! Who makes a request, under which policy, and how long they wait for an approval.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
 
 use crate::api::{Caller, Project, Result};
 use crate::policy::Policy;
@@ -137,6 +139,13 @@ impl RequestContext {
 
     pub fn project_name(&self) -> String {
         self.project.folder.to_string_lossy().into_owned()
+    }
+
+    /// Returns what tells the project's folder from any other, under whatever name. A file system without birth times has none.
+    pub fn project_identity(&self) -> Option<String> {
+        let folder = Some(&self.project).filter(|project| !project.is_remote())?.folder.metadata().ok()?;
+        let born = folder.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
+        Some(format!("{} {}", folder.ino(), born.as_nanos()))
     }
 
     /// Names whoever answers through this connection, which only the daemon's own user can make, for themselves or an approver.

@@ -19,6 +19,7 @@ mod limit_enforcer;
 pub mod machine;
 mod network;
 mod observe;
+mod open_files;
 mod output;
 mod output_reader;
 pub mod pod;

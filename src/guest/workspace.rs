@@ -13,6 +13,7 @@ use serde_bytes::ByteBuf;
 
 use super::files;
 use super::layout::Layout;
+use super::open_files::WrittenFiles;
 use super::transfer::{IncomingFile, create_anew};
 use crate::disk;
 use crate::wire::{
@@ -148,6 +149,7 @@ impl Workspace<'_> {
         let mut incoming = None::<IncomingFile>;
         let mut refused = Vec::new();
         let mut numbers = 0..;
+        let mut written = None;
         loop {
             match rx.receive().await? {
                 WorkspaceEdit::Data(bytes) => {
@@ -159,7 +161,7 @@ impl Workspace<'_> {
                 }
                 WorkspaceEdit::Put { path, expect, what } => {
                     let number = numbers.next();
-                    let was_put = self.put(&self.locate(&path), expect, what, incoming.take());
+                    let was_put = self.put(&self.locate(&path), expect, what, incoming.take(), &mut written);
                     refused.extend(number.filter(|_| was_put.is_err() && refused.len() < MAX_REFUSED));
                 }
                 WorkspaceEdit::End => return Ok(Reply::Refused(refused)),
@@ -168,8 +170,15 @@ impl Workspace<'_> {
     }
 
     /// Applies one edit, if the path holds what the host expects. A command sees the old file or the new, and never a
-    /// part.
-    fn put(&self, path: &Path, expect: Expect, what: Put, incoming: Option<IncomingFile>) -> io::Result<()> {
+    /// part. But a file that a command is writing is changed in place, or that command would go on writing to a deleted file.
+    fn put(
+        &self,
+        path: &Path,
+        expect: Expect,
+        what: Put,
+        incoming: Option<IncomingFile>,
+        written: &mut Option<WrittenFiles>,
+    ) -> io::Result<()> {
         let found = self.leaf(path)?.map_or(Expect::Nothing, |(stamp, _)| Expect::Leaf(stamp));
         if !self.has_only_folders_above(path) || expect != Expect::Anything && expect != found {
             return Err(io::ErrorKind::AlreadyExists.into());
@@ -189,12 +198,20 @@ impl Workspace<'_> {
                 let incoming = self.existing_or_new(incoming)?;
                 incoming.file.set_permissions(Permissions::from_mode(mode))?;
                 make_parent()?;
-                fs::rename(&incoming.path, path).or_else(|error| match error.kind() {
-                    io::ErrorKind::CrossesDevices => {
-                        let mut copy = create_anew(path)?;
+                let copy_to = |mut copy: File| {
+                    let size =
                         io::copy(&mut files::open(&incoming.path, File::options().read(true))?.0, &mut copy)?;
-                        copy.set_permissions(Permissions::from_mode(mode))
-                    }
+                    copy.set_len(size)?;
+                    copy.set_permissions(Permissions::from_mode(mode))
+                };
+                if fs::symlink_metadata(path)
+                    .is_ok_and(|file| written.get_or_insert_with(WrittenFiles::find).has(&file))
+                    && let Ok((file, _)) = files::open(path, File::options().write(true))
+                {
+                    return copy_to(file);
+                }
+                fs::rename(&incoming.path, path).or_else(|error| match error.kind() {
+                    io::ErrorKind::CrossesDevices => copy_to(create_anew(path)?),
                     _ => Err(error),
                 })
             }

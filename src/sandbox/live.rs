@@ -94,7 +94,8 @@ impl Sandbox {
     /// Does as [`Self::new_record`], for work that is kept because the sandbox ends.
     pub fn new_record_of_work(&self, kind: StoredKind) -> Result<SnapshotRecord> {
         let mut record = self.new_record(kind)?;
-        record.info.kept = Some(KeptWork::of(&self.info));
+        let project_identity = self.working_copy.as_ref().and_then(|copy| copy.project_identity.clone());
+        record.info.kept = Some(KeptWork { project_identity, ..KeptWork::of(&self.info) });
         Ok(record)
     }
 

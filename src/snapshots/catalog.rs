@@ -58,8 +58,14 @@ impl Snapshots {
         reference: Option<Reference>,
     ) -> Result<Vec<SnapshotRecord>> {
         let project = context.confinement();
+        let (own, identity) = (context.project_name(), context.project_identity());
         self.with_store(move |store| {
             let mut records = store.listed(project.as_deref(), reference.as_deref())?;
+            let moved = identity.map(|identity| store.kept_before_rename(&own, &identity)).transpose()?;
+            for record in moved.into_iter().flatten() {
+                records.retain(|other| other.id() != record.id());
+                records.extend(reference.as_deref().is_none_or(|id| id == &**record.id()).then_some(record));
+            }
             records.retain(|record| !retention::is_expired(record, AgeLimits::default(), SystemTime::now()));
             Ok(records)
         })

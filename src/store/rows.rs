@@ -4,10 +4,18 @@ use rusqlite::{Connection, OptionalExtension, Row, named_params};
 
 use super::database::{Database, Error, json, parsed, unreadable};
 use super::record::{Basis, SnapshotRecord, StoredKind};
-use crate::api::{SnapshotId, SnapshotInfo, SnapshotKind};
+use crate::api::{KeptWork, SnapshotId, SnapshotInfo, SnapshotKind};
 
 /// Notes that a snapshot, given by its number, uses a chunk.
 pub const INSERT_USE: &str = "INSERT OR IGNORE INTO uses VALUES (?, ?)";
+
+/// The column `resident` of kept work, in JSON.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Kept {
+    #[serde(flatten)]
+    work: KeptWork,
+    project_identity: Option<String>,
+}
 
 /// Inserts an unfinished snapshot, and returns its number.
 pub fn insert(connection: &Connection, record: &SnapshotRecord) -> Result<i64, Error> {
@@ -41,7 +49,7 @@ pub fn insert(connection: &Connection, record: &SnapshotRecord) -> Result<i64, E
             ":part_of": if let StoredKind::Sidecar { of, .. } = kind { Some(&**of) } else { None },
             ":resident": match kind {
                 StoredKind::Checkpoint { record, .. } => Some(record.clone()),
-                _ => info.kept.as_ref().map(to_json).transpose()?,
+                _ => info.kept.clone().map(|work| to_json(&Kept { project_identity: work.project_identity.clone(), work })).transpose()?,
             },
         },
     )?;
@@ -114,9 +122,9 @@ fn record_in(row: &Row<'_>) -> rusqlite::Result<SnapshotRecord> {
         created_at: row.get(5)?,
         kept_until: expires_at.clone().filter(|_| kind == StoredKind::RescuedChanges),
         kept: match kind {
-            StoredKind::User | StoredKind::RescuedChanges | StoredKind::Autosave(_) => {
-                json(row, 17).unwrap_or_default()
-            }
+            StoredKind::User | StoredKind::RescuedChanges | StoredKind::Autosave(_) => json(row, 17)
+                .unwrap_or_default()
+                .map(|Kept { work, project_identity }| KeptWork { project_identity, ..work }),
             _ => None,
         },
     };

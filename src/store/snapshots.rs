@@ -71,6 +71,21 @@ impl SnapshotStore {
         rows::select(&self.0, condition, [project, id_or_name])
     }
 
+    /// Returns the kept work of a project's folder from when that had another name, as if it had had this one.
+    pub fn kept_before_rename(&self, project: &str, identity: &str) -> Result<Vec<SnapshotRecord>, Error> {
+        let condition = "kind IN ('user', 'rescued') AND project != ?1 AND iif(json_valid(resident), resident ->> 'project_identity', NULL) = ?2";
+        let mut records = rows::select(&self.0, condition, [project, identity])?;
+        for SnapshotRecord { info, workspace, .. } in &mut records {
+            let inner = workspace.as_deref().and_then(|folder| folder.strip_prefix(&info.project));
+            let moved = inner
+                .filter(|inner| inner.is_empty() || inner.starts_with('/'))
+                .map(|inner| format!("{project}{inner}"));
+            *workspace = moved.or(workspace.take());
+            info.project = project.into();
+        }
+        Ok(records)
+    }
+
     /// Returns the tree that a snapshot's workspace is compared with.
     pub fn base_of(&self, id: &SnapshotId) -> Result<Option<SnapshotId>, Error> {
         Ok(rows::select(&self.0, "base_of = ?", [&**id])?.pop().map(|record| record.info.snapshot_id))

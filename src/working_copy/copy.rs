@@ -26,6 +26,7 @@ pub struct WorkingCopy {
     pub(super) folders: HostFolders,
     /// The project whose policy binds the workspace, whoever calls.
     pub(super) project: String,
+    pub project_identity: Option<String>,
     project_file: Option<Arc<ProjectFileKeeper>>,
     /// What no caller has been told yet.
     notes: Mutex<Vec<String>>,
@@ -55,6 +56,7 @@ impl WorkingCopy {
             files,
             folders,
             project: context.project_name(),
+            project_identity: context.project_identity(),
             project_file: context.project_file.clone(),
             notes: Mutex::default(),
             has_new_edits: false.into(),

@@ -165,7 +165,22 @@ fn list_hides_expired_work_and_deletes_nothing(world: &World) {
     assert_eq!(world.cli_json(&["gc"])["removed"], json!([kept]));
 }
 
+fn kept_work_follows_a_renamed_folder_and_no_other(world: &World) {
+    world.sh(REPOSITORY);
+    world.cli_ok(&["create", "--name", "s", "--workspace", "."]);
+    world.cli_ok(&["exec", "s", "--", "echo one >f; git commit -qam one; echo edit >g"]);
+    let kept = world.cli_json(&["destroy", "s"])["snapshot_id"].take();
+    let (program, kept) = (crate::harness::binary(), text(&kept));
+    let script = format!(
+        "mv ../project ../renamed; mkdir ../project; cd ../renamed
+        {0} apply {kept} --branch b >/dev/null; {0} apply {kept} >/dev/null 2>&1; cat f g; git log --format=%s -1 b^; ls -A ../project",
+        program.display()
+    );
+    assert_eq!(world.sh(&script), "one\nedit\none\n");
+}
+
 cases! {
+    kept_work_follows_a_renamed_folder_and_no_other [Git],
     edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon [Git],
     work_outlasts_a_killed_guest_and_a_logout,
     what_a_running_command_writes_is_saved_and_applied_work_is_not,

@@ -149,7 +149,22 @@ fn gits_own_rules_bind_a_running_sandbox(world: &World) {
     sandbox.refusal("approval_pending", "apply", json!({}));
 }
 
+fn a_command_goes_on_writing_to_a_file_that_the_user_saves(world: &World) {
+    world.sh("seq 5 >log");
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    let writer = "exec 3>>log; echo early >&3; touch /tmp/open; until test -e /tmp/go; do sleep 0.05; done; echo late >&3; touch /tmp/done";
+    sandbox.call("exec", json!({"command": writer, "background": true}));
+    sandbox.sh("until test -e /tmp/open; do sleep 0.05; done");
+    world.sh("sed -i s/1/user/ log");
+    assert_eq!(
+        sandbox.sh("touch /tmp/go; until test -e /tmp/done; do sleep 0.05; done; xargs <log"),
+        "user 2 3 4 5 early late\n"
+    );
+}
+
 cases! {
+    a_command_goes_on_writing_to_a_file_that_the_user_saves,
     gits_own_rules_bind_a_running_sandbox [Git],
     only_a_version_that_was_offered_can_resolve_a_conflict,
     every_kind_of_host_edit_arrives_before_the_next_call,
