@@ -21,6 +21,9 @@ const PRELUDE: &str = r#"command -v git >/dev/null || { echo "the sandbox has no
 export GIT_DIR=.git GIT_WORK_TREE=. GIT_NO_REPLACE_OBJECTS=1 GIT_LITERAL_PATHSPECS=1
 g() { git -c core.hooksPath=/dev/null -c core.fsmonitor= -c gc.auto=0 "$@"; }
 "#;
+/// Git runs the filter of a file that is as new as the index. An encrypting filter always fails here, which must not stop git.
+const WITH_OPTIONAL_FILTERS: &str = r#"export GIT_CONFIG_PARAMETERS="$(g config --name-only --get-regexp '^filter\..*\.required$' | sed "s/.*/'&=false'/" | tr '\n' ' ')"
+"#;
 #[rustfmt::skip]
 const OPERATIONS: [&str; 6] = ["rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_START"];
 
@@ -41,7 +44,7 @@ pub fn host_ref(branch: Option<&str>) -> String {
 /// What is staged stays, unless the move changes that very file.
 pub fn move_head_script(from: Id, to: Id) -> String {
     format!(
-        r#"test "$(g rev-parse HEAD)" = {from} || exit
+        r#"{WITH_OPTIONAL_FILTERS}test "$(g rev-parse HEAD)" = {from} || exit
         g read-tree -i -m {from} {to} 2>/dev/null ||
             g diff-tree -r -z --name-only --no-renames {from} {to} | g reset --quiet {to} --pathspec-from-file=- --pathspec-file-nul || exit
         g update-ref -m "the user's commits" HEAD {to} {from} || exit
@@ -165,7 +168,8 @@ impl GuestGit<'_> {
 
     /// Returns the tracked files that may differ from `HEAD`.
     pub async fn uncommitted(&self) -> Result<Vec<PathBuf>> {
-        self.paths("g diff-index --name-only --no-renames --ignore-submodules=all -z HEAD --").await
+        let list = "g diff-index --name-only --no-renames --ignore-submodules=all -z HEAD --";
+        self.paths(&format!("{WITH_OPTIONAL_FILTERS}{list}")).await
     }
 
     /// Returns these files as a checkout of `HEAD` would write them.

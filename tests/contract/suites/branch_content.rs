@@ -94,6 +94,8 @@ fn git_crypt_encrypts_every_version(world: &World) {
         "rotate\nf\ng\n"
     );
     sandbox.sh("echo first-text >a.key; git -c filter.git-crypt.clean=cat add a.key; git -c filter.git-crypt.clean=cat commit -qm key; echo second-text >a.key");
+    // With an index that is older than its files, git runs their filters to compare them.
+    sandbox.sh("git -c filter.git-crypt.clean=cat add a.key; touch -d @1 .git/index");
     to_branch(&sandbox, "b");
     assert_eq!(world.sh("git cat-file --batch-all-objects --batch | grep -ac -e -text || true; git switch -q b; cat a.key; git switch -q main"), "0\nsecond-text\n");
 
