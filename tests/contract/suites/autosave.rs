@@ -52,7 +52,7 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
     assert!(text(&snapshot["kept_until"]) > text(&snapshot["created_at"]));
     assert_eq!(world.events("kept")[0]["snapshot"], id);
     assert_mentions!(world.cli_ok(&["ls"]), "UNAPPLIED WORK", "No snapshots.");
-    assert_mentions!(world.cli_err(&["exec", "dev", "--", "true"]), id, "from_snapshot");
+    assert_mentions!(world.cli_err(&["changes", "dev"]), id, "from_snapshot");
     let mcp = world.mcp();
     assert_mentions!(Sandbox::called(&mcp, id).call("changes", json!({}))["notes"], "stashes");
     assert_eq!(mcp.create(json!({"name": "dev", "from_snapshot": id})).sh(show), before);
