@@ -37,7 +37,7 @@ pub async fn after_apply(copy: &WorkingCopy, selection: &Selection, applied: &Ap
 /// Notes that the work is on a branch, which the sandbox follows from now on.
 pub async fn after_branch_apply(copy: &WorkingCopy, selection: &Selection, name: &Branch, written: &Written) {
     let mut state = copy.state.lock().await;
-    state.on_branch = written.is_whole.then(|| selection.digest.clone());
+    state.on_branch = written.is_whole.then(|| (selection.digest.clone(), written.tip));
     for edit in selection.files.iter().flat_map(|one| one.change.edits()) {
         state.user_edits.applied.record(&edit, true);
     }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::changes::Selection;
-use super::history::IN_OPERATION;
 use crate::api::{Branch, BranchMove, Conflict, Error, Result, note_about_paths};
 use crate::workspace::commits::{Draft, UserGit, Work, Written};
 use crate::workspace::{Reviewed, UnmergedWork};
@@ -39,8 +38,8 @@ impl BranchPlan {
         if let Some(failure) = history.failure.clone().filter(|_| !is_partial) {
             return Err(failure);
         }
-        if history.is_in_operation && !is_partial {
-            return Err(Error::conflict(format!("nothing was written: {IN_OPERATION}")));
+        if let Some(operation) = history.operation.filter(|_| !is_partial) {
+            return Err(Error::conflict(format!("nothing was written: {operation}")));
         }
         let is_chosen = |conflict: &&Conflict| files.iter().any(|one| one.file.path == conflict.path);
         let unmerged = Vec::from_iter(history.conflicts.iter().filter(is_chosen).cloned());

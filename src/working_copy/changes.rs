@@ -118,7 +118,7 @@ impl Selection {
         if !commits.is_empty() {
             notes.extend(history.note_on_users_work().ok().flatten());
         }
-        notes.extend(history.is_in_operation.then(|| IN_OPERATION.into()));
+        notes.extend(history.operation.map(String::from));
         Ok(Self { view: view.clone(), files, gone, digest, whole_digest, history, commits, notes })
     }
 
@@ -247,7 +247,7 @@ pub async fn of_working_copy(
         let is_empty = found.differences.edits.is_empty() && found.history.count() == 0;
         let applied = found.history.followed.as_ref().map(|followed| &followed.applied[..]);
         if let Some(applied) = applied.filter(|_| is_empty && copy.is_used())
-            && other_work::exists(copy, applied).await
+            && other_work::exists(copy, found.history.git.clone(), applied).await
         {
             found.notes.push("the sandbox has commits or a stash that are not checked out. Switch to them there to list or apply them".into());
         }
@@ -272,7 +272,8 @@ pub(super) async fn of_copy(
         user_commits::update_base(copy, state).await.ok();
         let head = GuestGit(copy).head().await?;
         history.followed = state.user_edits.followed.clone();
-        (history.is_in_operation, history.branch) = (head.is_in_operation, head.branch.clone());
+        history.operation = head.is_in_operation.then_some(IN_OPERATION);
+        history.branch.clone_from(&head.branch);
         let base = history.followed.as_ref().and_then(|followed| followed.base);
         // A subfolder's commits mean nothing without the commit that they began on.
         history.tip = head.commit.filter(|tip| base.map_or(git.is_whole(), |base| base.inside != *tip));

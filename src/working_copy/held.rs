@@ -20,6 +20,9 @@ use crate::wire::Expect;
 use crate::workspace::commits::{CommittedChanges, Id, Position, UserGit, Version, Wanted};
 use crate::workspace::{Leaf, Tree, is_same, merge};
 
+/// How many of the latest applied commits are looked for among new commits of the user's.
+const RECENT_APPLIES: usize = 8;
+
 /// Reads what two commits change, with the versions that `read` finds for those files. A blob is read only if the user's
 /// branch has it and sandboxes may see it.
 async fn read_changes<T: Send + 'static>(
@@ -100,6 +103,7 @@ pub async fn expect_edits(
     git: &UserGit,
     [old, new]: [Position; 2],
 ) -> Result<()> {
+    note_merged_branch(copy, state, git, [old, new]).await?;
     let reader = git.clone();
     let changes = blocking(move || CommittedChanges::between(&reader, old.host, new.host)).await?;
     if changes.paths().any(|path| state.user_edits.applied.has(path)) {
@@ -108,6 +112,39 @@ pub async fn expect_edits(
     for path in changes.paths() {
         if !state.conflicts.contains_key(path) {
             state.seen.set_leaf(path, state.base.leaf(path).cloned());
+        }
+    }
+    Ok(())
+}
+
+/// If these commits merge work that was applied, the sandbox has had that version in common with the user. So what the later
+/// commits make of it comes in, even a revert.
+async fn note_merged_branch(
+    copy: &WorkingCopy,
+    state: &mut SyncState,
+    git: &UserGit,
+    [old, new]: [Position; 2],
+) -> Result<()> {
+    let followed = state.user_edits.followed.as_ref().filter(|_| state.user_edits.applied.has_unmerged());
+    let Some(applied) = followed.map(|followed| followed.applied.clone()) else { return Ok(()) };
+    let reader = git.clone();
+    let find = move || {
+        let merged =
+            applied.into_iter().rev().take(RECENT_APPLIES).find(|id| reader.is_ancestor(*id, new.host));
+        Ok(merged.filter(|id| !reader.is_ancestor(*id, old.host)))
+    };
+    let Some(merged) = blocking(find).await?.map(|id| Position { host: id, inside: id }) else {
+        return Ok(());
+    };
+    let (paths, versions) =
+        read_changes(copy, state, git, [old, merged], |git, changes, likely, withheld| {
+            changes.new_versions(git, likely, &|id| !withheld.contains(&id))
+        })
+        .await?;
+    for (path, version) in paths.iter().zip(versions).filter_map(|(path, version)| Some((path, version?))) {
+        if state.user_edits.applied.is_brought(path, state.base.leaf(path), version.as_ref()) {
+            state.user_edits.applied.note_commit(path, version.as_ref(), true)?;
+            state.set_common_version(path, version);
         }
     }
     Ok(())

@@ -8,6 +8,8 @@ use crate::workspace::{self, AppliedWork, Change, Edit, Tree};
 
 pub const IN_OPERATION: &str = "the sandbox's git is in a rebase, merge, cherry-pick, revert or bisect, so its files and commits are only part of its work. Finish that or abort it first";
 
+pub const KEPT_IN_OPERATION: &str = "the work was saved in the middle of a rebase, merge, cherry-pick, revert or bisect, so its files and commits are only part of it. Create a sandbox from it to finish that";
+
 /// The sandbox's commits, and how they stand to the user's repository.
 #[derive(Default)]
 pub struct History {
@@ -25,7 +27,8 @@ pub struct History {
     pub conflicts: Vec<Conflict>,
     /// Where the user is, while their folder does not show the branch that the sandbox began on.
     pub absence: Option<String>,
-    pub is_in_operation: bool,
+    /// What a caller is told if the sandbox's git is in the middle of a rebase or the like.
+    pub operation: Option<&'static str>,
     /// The ref that the sandbox has checked out.
     pub branch: Option<String>,
     /// The files that the changes are compared with.

@@ -44,9 +44,7 @@ pub async fn send(copy: &WorkingCopy, top: &str, news: &News, script: &str) -> R
         for (name, text) in [("incoming-refs", &news.replacements), ("incoming-settings", &news.settings)] {
             files.set_leaf(name.as_ref(), Some(Leaf::file(Blob::of(text), 0o644)));
         }
-        // The config keeps its time, by which the sandbox's own stashes are told from the user's.
-        first += "touch -r .git/config .git/incoming-refs
-            g config remote.withheld.url >/dev/null || { cat .git/incoming-settings >>.git/config; touch -r .git/incoming-refs .git/config; }
+        first += "g config remote.withheld.url >/dev/null || cat .git/incoming-settings >>.git/config
             g update-ref --stdin <.git/incoming-refs; rm .git/incoming-refs .git/incoming-settings\n";
     }
     let folder = Path::new(top).join(".git");

@@ -6,39 +6,70 @@ use super::copy::WorkingCopy;
 use super::guest_files::{FileUpdate, Update};
 use super::guest_git::GuestGit;
 use crate::api::Result;
-use crate::workspace::commits::{Id, OtherRefs};
+use crate::util::blocking;
+use crate::workspace::commits::{Id, OtherRefs, UserGit};
 use crate::workspace::{Blob, Leaf};
 
-/// Returns a script that prints the id and the name of each branch, tag and stash with commits that are neither checked out,
-/// pushed nor among the `known`. A copy begins with no reflog but the stash's, and what is newer than its config was written there.
-fn list_refs(known: &[Id]) -> String {
+/// Prints an id and a name for each tag and stash, for each other branch that has moved, and for the `HEAD` of each linked
+/// worktree. A copy begins with no reflog but the stash's.
+const LIST_REFS: &str = r#"test -e .git/logs/HEAD -o -e .git/logs/refs/heads -o -e .git/worktrees || exit 0
+    read -r _ current <.git/HEAD
+    g for-each-ref --format='%(objectname) %(refname)' refs/heads refs/tags refs/stash | while read -r id ref; do
+        case $ref in
+            "$current") ;;
+            refs/heads/*) test ! -e ".git/logs/$ref" || echo "$id $ref";;
+            refs/stash) g rev-list --walk-reflogs "$ref" | sed '1!G;h;$!d' | sed 's,$, refs/stash,';;
+            *) echo "$id $ref";;
+        esac
+    done
+    for folder in .git/worktrees/*; do
+        test -e "$folder/HEAD" && read -r id <"$folder/HEAD" && test "${id#ref:}" = "$id" && echo "$id refs/heads/kept/worktree-${folder##*/}"
+    done; :"#;
+
+/// Prints something if a linked worktree has edits, or a submodule has commits that were not pushed.
+const FIND_ELSEWHERE: &str = r#"unset GIT_DIR GIT_WORK_TREE
+    for link in .git/worktrees/*/gitdir; do
+        test -e "$link" && (cd "$(dirname "$(cat "$link")")" && g status --porcelain | head -n 1)
+    done
+    test ! -e .gitmodules || g submodule --quiet foreach --recursive '! grep -qs "	commit" .git/logs/HEAD || git rev-list -1 HEAD --not --remotes'; :"#;
+
+pub async fn exists(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> bool {
+    let guest = GuestGit(copy);
+    let (refs, elsewhere) = tokio::join!(list(copy, git, known), guest.text(FIND_ELSEWHERE, ""));
+    !refs.is_empty() || elsewhere.is_ok_and(|found| !found.trim().is_empty())
+}
+
+/// Lists the refs with commits that are neither checked out, pushed, the user's own nor among the `known`. A sandbox without
+/// git has none.
+pub async fn list(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> String {
+    let guest = GuestGit(copy);
+    let all = guest.text(LIST_REFS, "").await.unwrap_or_default();
+    if all.is_empty() {
+        return all;
+    }
+    let without_users = blocking(move || {
+        // Only a branch shows by its reflog that it is the agent's.
+        let id = |line: &str| {
+            line.split_once(' ')
+                .filter(|(_, name)| !name.starts_with("refs/heads/"))
+                .and_then(|(id, _)| Id::parse(id))
+        };
+        let users = git.map(|git| git.existing(all.lines().filter_map(id))).unwrap_or_default();
+        Ok(String::from_iter(
+            all.split_inclusive('\n').filter(|line| id(line).is_none_or(|id| !users.contains(&id))),
+        ))
+    });
+    let own = without_users.await.unwrap_or_default();
+    if own.is_empty() {
+        return own;
+    }
     let known = Vec::from_iter(known.iter().map(Id::to_string)).join(" ");
-    format!(
-        r#"test -e .git/logs/HEAD -o -e .git/logs/refs/heads && g for-each-ref --format='%(objectname) %(refname)' refs/heads refs/tags refs/stash | while read -r id ref; do
-            case $ref in
-                refs/heads/*) test -e ".git/logs/$ref";;
-                refs/tags/*) test ".git/$ref" -nt .git/config;;
-                *) test .git/logs/refs/stash -nt .git/config;;
-            esac && test "$(g rev-list --ignore-missing -1 "$id" --not HEAD --remotes --glob=refs/host {known})" || continue
-            if test "$ref" = refs/stash; then g rev-list --walk-reflogs "$ref" | sed '1!G;h;$!d' | sed 's,$, refs/stash,'; else echo "$id $ref"; fi
-        done
-        "#
-    )
-}
-
-pub async fn exists(copy: &WorkingCopy, known: &[Id]) -> bool {
-    let rest = r#"head=$(g rev-parse --quiet --verify HEAD)
-        unset GIT_DIR GIT_WORK_TREE
-        for link in .git/worktrees/*/gitdir; do
-            test -e "$link" && (cd "$(dirname "$(cat "$link")")" && g status --porcelain | head -n 1 && g rev-list -1 HEAD --not $head --remotes)
-        done
-        test ! -e .gitmodules || g submodule --quiet foreach --recursive '! grep -qs "	commit" .git/logs/HEAD || git rev-list -1 HEAD --not --remotes'; :"#;
-    GuestGit(copy).text(&(list_refs(known) + rest), "").await.is_ok_and(|found| !found.trim().is_empty())
-}
-
-/// Lists the other branches, tags and stashes. A sandbox without git has none.
-pub async fn list(copy: &WorkingCopy, known: &[Id]) -> String {
-    GuestGit(copy).text(&(list_refs(known) + ":"), "").await.unwrap_or_default()
+    let script = format!(
+        r#"while read -r id ref; do
+            test -z "$(g rev-list --ignore-missing -1 "$id" --not HEAD --remotes --glob=refs/host {known})" || echo "$id $ref"
+        done"#
+    );
+    guest.text(&script, own.clone()).await.unwrap_or(own)
 }
 
 /// Packs what the listed refs have beyond the user's commits.

@@ -9,7 +9,7 @@ use super::copy::WorkingCopy;
 use super::detect::LeftOut;
 use super::folders::{self, HostFolders};
 use super::guest_files::{FileUpdate, GuestFiles, Update};
-use super::history::History;
+use super::history::{History, KEPT_IN_OPERATION};
 use super::unapplied::UnappliedWork;
 use super::{commits, other_work, sync};
 use crate::api::audit::Event;
@@ -63,9 +63,11 @@ pub async fn save(
             }
         };
     rescue.notes.extend(left_out.caches.into_iter().chain(left_out.ignored));
-    let applied =
-        copy.state.lock().await.user_edits.followed.as_ref().map(|followed| followed.applied.clone());
-    let has_other_commits = other_work::exists(copy, &applied.unwrap_or_default()).await;
+    let state = copy.state.lock().await;
+    let (git, applied) =
+        (copy.user_git(&state), state.user_edits.followed.as_ref().map(|followed| followed.applied.clone()));
+    drop(state);
+    let has_other_commits = other_work::exists(copy, git, &applied.unwrap_or_default()).await;
     rescue.shortfall = (rescue.shortfall)
         .or(left_out.unreadable.map(|_| "some of its files could not be read".into()))
         .or(has_other_commits
@@ -85,7 +87,7 @@ async fn save_changes(
     }
     let work = UnappliedWork::find(copy).await?;
     let shortfall = (work.lacks_commits().then(|| "its commits could not be read".into()))
-        .or(work.history.is_in_operation.then(|| "its git was in the middle of a rebase or a merge".into()));
+        .or(work.history.operation.map(|_| "its git was in the middle of a rebase or a merge".into()));
     let mut notes = Vec::new();
     if !work.is_empty() {
         let id = record.id().clone();
@@ -123,6 +125,7 @@ pub async fn changes(
     let git = folders.mirrors.git(&view, context.caller());
     let mut history = History { git: git.clone(), followed: followed.clone(), ..History::default() };
     history.absence = history.current_absence();
+    history.operation = user_edits.is_in_operation.then_some(KEPT_IN_OPERATION);
     history.applied = std::mem::take(&mut user_edits.applied);
     history.base = view.tree().clone();
     differences.edits.iter().for_each(|edit| history.base.set_leaf(&edit.path, edit.old.clone()));

@@ -12,7 +12,7 @@ use crate::api::{Digest, WorkspaceMode};
 use crate::gate::ProjectFileKeeper;
 use crate::policy::Policy;
 use crate::wire::Stamp;
-use crate::workspace::commits::{Checkout, CheckoutReader, Followed};
+use crate::workspace::commits::{Checkout, CheckoutReader, Followed, Id};
 use crate::workspace::{Edit, Leaf, Materialized, Mirror, Node, Tree, UserEdits, View, committed, is_same};
 
 /// The host folder, as a new sandbox begins with it.
@@ -63,8 +63,8 @@ pub struct SyncState {
     /// The sandbox's files that have been fetched.
     pub known: HashMap<PathBuf, (Stamp, Leaf)>,
     pub conflicts: BTreeMap<PathBuf, OpenConflict>,
-    /// The digest of the changes that the user has on a branch.
-    pub on_branch: Option<Digest>,
+    /// The digest of the changes that the user has on a branch, and the commit that holds them.
+    pub on_branch: Option<(Digest, Id)>,
     /// In `read_only` mode, the files that the sandbox sees, unless they are sent to it.
     pub read_only_copy: Option<Arc<Mutex<Materialized>>>,
     /// In `mount` mode, the paths that are guarded.

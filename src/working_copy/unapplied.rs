@@ -15,6 +15,9 @@ use crate::util::blocking;
 use crate::workspace::commits::KeptCommits;
 use crate::workspace::{Change, Differences, Edit, Tree, UserEdits};
 
+/// The most characters of a branch's name that are shown.
+const MAX_BRANCH: usize = 60;
+
 pub struct UnappliedWork {
     edits: Vec<Edit>,
     user_edits: UserEdits,
@@ -40,9 +43,12 @@ impl UnappliedWork {
             bundle: commits.bundle.clone(),
             uncommitted: history.uncommitted.clone(),
         });
+        user_edits.is_in_operation = history.operation.is_some();
         blocking(move || {
             let digest = history.digest(&Change::all(edits.clone())?)?;
-            let is_on_branch = on_branch.as_ref() == Some(&digest);
+            let is_on_branch = on_branch
+                .zip(history.git.as_ref())
+                .is_some_and(|((applied, tip), git)| applied == digest && git.has_ref_to(tip));
             Ok(Self {
                 edits,
                 user_edits,
@@ -60,7 +66,7 @@ impl UnappliedWork {
     /// Adds the branches, tags and stashes that are not checked out.
     pub async fn with_other_refs(mut self, copy: &WorkingCopy) -> Self {
         if let Some(followed) = &self.history.followed {
-            self.other_refs = other_work::list(copy, &followed.applied).await;
+            self.other_refs = other_work::list(copy, self.history.git.clone(), &followed.applied).await;
         }
         self
     }
@@ -78,7 +84,16 @@ impl UnappliedWork {
 
     /// Returns a digest that changes with anything that [`Self::store`] stores of the work.
     pub fn digest(&self) -> Digest {
-        Digest::of(format!("{} {} {}", self.digest, self.history.count(), self.other_refs).as_bytes())
+        Digest::of(
+            format!(
+                "{} {} {:?} {}",
+                self.digest,
+                self.history.count(),
+                self.history.operation,
+                self.other_refs
+            )
+            .as_bytes(),
+        )
     }
 
     pub fn files(&self) -> usize {
@@ -95,7 +110,7 @@ impl UnappliedWork {
         record.expires_at = Some(self.expiry.clone());
         let branch = self.history.branch.as_ref().and_then(|name| name.strip_prefix("refs/heads/"));
         record.info.kept = record.info.kept.map(|kept| KeptWork {
-            branch: branch.map(|name| name.escape_debug().to_string()),
+            branch: branch.map(|name| name.escape_debug().take(MAX_BRANCH).collect()),
             files: self.files(),
             commits: self.history.count(),
             ..kept

@@ -75,6 +75,10 @@ impl AppliedWork {
         self.0.insert(path.clone(), file);
     }
 
+    pub fn has_unmerged(&self) -> bool {
+        self.0.values().any(|file| file.is_in_git && !file.is_merged)
+    }
+
     pub fn has(&self, path: &Path) -> bool {
         self.0.contains_key(path)
     }
@@ -93,7 +97,12 @@ impl AppliedWork {
         let Some(file) = self.0.get(path).filter(|file| file.is_in_git && !file.is_merged) else {
             return Ok(None);
         };
-        match file.held_by(old)? {
+        // The user may have changed some of the work's own lines meanwhile.
+        let changed = match file.versions.last() {
+            Some(latest) if !File::is_made(latest, &file.before, old)? => Some(latest),
+            _ => None,
+        };
+        match file.held_by(old)?.or(changed) {
             Some(version) if File::is_made(version, &file.before, new)? => {
                 merge(file.before.as_ref(), new, version.as_ref())
             }
@@ -178,6 +187,9 @@ mod tests {
             |work: &AppliedWork, new| work.put_back(path, file(applied).as_ref(), file(new).as_ref());
         let kept = put_back(&work, "1 2 3 4 5 6 U").unwrap().unwrap();
         assert!(is_same(kept.as_ref(), file("A 2 3 4 B 6 U").as_ref()));
+        let back = |old| work.put_back(path, file(old).as_ref(), file("1 2 3 4 5 6 7").as_ref()).unwrap();
+        assert!(is_same(back("U 2 3 4 B 6 7").unwrap().as_ref(), file(applied).as_ref()));
+        assert!(back("1 2 3 4 5 6 U").is_none());
         for edit in ["1 2 3 4 B 6 7", "U 2 3 4 B 6 7", "A 2 3 4 B 6 U"] {
             assert!(put_back(&work, edit).unwrap().is_none(), "{edit}");
         }

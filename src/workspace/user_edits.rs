@@ -38,6 +38,8 @@ pub struct UserEdits {
     /// Only a snapshot of unapplied work has these.
     pub kept_commits: Option<KeptCommits>,
     pub other_refs: Option<OtherRefs>,
+    /// The sandbox's git was in a rebase or the like when that snapshot was taken.
+    pub is_in_operation: bool,
 }
 
 #[derive(Clone, Default)]
@@ -167,6 +169,7 @@ impl UserEdits {
             applied: self.applied.clone(),
             kept_commits: None,
             other_refs: None,
+            is_in_operation: false,
         }
     }
 
@@ -182,7 +185,7 @@ impl UserEdits {
 
     /// Puts all of this in a base that is about to be stored, under `.git`, which no base has. It is a stored format.
     /// `start` holds the commit's id, `mentions` the names, `followed` a [`Followed`], `applied` an [`AppliedWork`], and
-    /// `commits` a [`KeptCommits`]. `other-refs` and `other-pack` are an [`OtherRefs`].
+    /// `commits` a [`KeptCommits`]. `other-refs` and `other-pack` are an [`OtherRefs`], and `in-operation` is empty.
     /// Each file has a numbered folder with `path`, `first`, `deliberate`, `result`,
     /// and in `edits` two numbered versions for each edit. A folder in place of a version stands for no file.
     pub fn store_in(&self, mut base: Tree) -> Tree {
@@ -197,6 +200,7 @@ impl UserEdits {
         base.set_leaf(&top.join("followed"), followed.map(|json| leaf(&json)));
         base.set(&top.join("applied"), Some(Node::Folder(self.applied.to_tree())));
         base.set(&top.join("commits"), self.kept_commits.as_ref().map(|kept| Node::Folder(kept.to_tree())));
+        base.set_leaf(&top.join("in-operation"), self.is_in_operation.then(|| leaf(b"")));
         for OtherRefs { listing, pack } in self.other_refs.iter().cloned() {
             base.set_leaf(&top.join("other-refs"), Some(Leaf::file(listing, 0o644)));
             base.set_leaf(&top.join("other-pack"), Some(Leaf::file(pack, 0o644)));
@@ -245,6 +249,7 @@ impl UserEdits {
             ["other-refs", "other-pack"].map(|name| Some(top.leaf(name.as_ref())?.content.clone()));
         Self {
             files,
+            is_in_operation: top.get("in-operation".as_ref()).is_some(),
             other_refs: listing.zip(pack).map(|(listing, pack)| OtherRefs { listing, pack }),
             start: read(&top, "start").and_then(|id| id.try_into().ok()),
             mentions,

@@ -1,5 +1,6 @@
 //! The user's own git, in the repository of a view.
 
+use std::collections::BTreeSet;
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -107,6 +108,23 @@ impl UserGit {
     pub fn is_ancestor(&self, older: Id, newer: Id) -> bool {
         let question = ["merge-base", "--is-ancestor", &older.to_string(), &newer.to_string()];
         older == newer || git::stdout(self.reader().args(question)).is_ok()
+    }
+
+    /// Returns those of the objects that the repository has, or none if git fails.
+    pub fn existing(&self, ids: impl Iterator<Item = Id>) -> BTreeSet<Id> {
+        let question = revisions(ids, []);
+        let ask = || {
+            self.run(self.reader().args(["cat-file", "--buffer", "--batch-check=%(objectname)"]), &question)
+                .ok()
+        };
+        let answer = (!question.is_empty()).then(ask).flatten().unwrap_or_default();
+        answer.split(|&byte| byte == b'\n').filter_map(Id::parse).collect()
+    }
+
+    /// Returns whether any ref reaches a commit.
+    pub fn has_ref_to(&self, commit: Id) -> bool {
+        let question = ["for-each-ref", "--count=1", "--contains", &commit.to_string()];
+        git::stdout(self.reader().args(question)).is_ok_and(|found| !found.is_empty())
     }
 
     /// Returns whether each file of this name, in whichever folder, is the same in a commit and on a branch.

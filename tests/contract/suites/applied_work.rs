@@ -10,9 +10,10 @@ fn work_that_the_user_tries_out_and_takes_out_stays(world: &World) {
     world.sh(&format!("{REPOSITORY} git tag start"));
     let mcp = world.mcp();
     let commits = ["", "git add -A; git commit -qm agent", "git commit -qam agent"];
-    let trials: [&[_]; 4] = [
+    let trials: [&[_]; 5] = [
         &["git merge -q --squash b"],
         &["git checkout b -- ."],
+        &["git checkout b -- .", "sed -i 's/agent/agent\\nuser/' f"],
         &["git merge -q --squash b", "sed -i s/5/user/ f"],
         &["git merge -q --squash b", "git commit -qm squashed", "git commit -q --amend -m reworded"],
     ];
@@ -46,6 +47,16 @@ fn the_user_can_take_merged_work_out_for_good(world: &World) {
         assert_eq!(sandbox.sh("ls; head -n1 f"), files, "after {step}");
     }
     assert_eq!(sandbox.changed(), [""; 0]);
+
+    sandbox.sh("sed -i s/1/again/ f; echo m >m");
+    to_branch(&sandbox, "c");
+    world.sh("git merge -q c; git revert --no-edit HEAD");
+    assert_eq!(sandbox.sh("git status --short; ls; head -n1 f"), "f\ng\n1\n");
+
+    sandbox.sh("echo last >m");
+    to_branch(&sandbox, "d");
+    world.sh("git branch -qD d");
+    assert!(sandbox.call("destroy", json!({}))["snapshot_id"].is_string());
 }
 
 fn a_branch_keeps_work_that_is_in_the_users_folder_too(world: &World) {

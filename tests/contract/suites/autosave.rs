@@ -95,9 +95,15 @@ fn what_a_running_command_writes_is_saved_and_applied_work_is_not(world: &World)
 }
 
 fn a_linked_worktree_or_a_tag_is_kept_whole_whatever_gc_is_told(world: &World) {
-    world.sh(&format!("{REPOSITORY} printf 'trees\\ndist\\n' >.gitignore"));
+    world.sh(&format!(
+        "{REPOSITORY} echo mine >f; git stash -q; git tag -am old old $(git commit-tree -m old HEAD^{{tree}}); printf 'trees\\ndist\\n' >.gitignore"
+    ));
     let mcp = world.mcp();
+    let idle = mcp.on_project();
+    idle.sh("git switch -qc other; git tag here; git gc -q");
+    assert_eq!(idle.call("destroy", json!({})).get("snapshot_id"), None);
     for (work, check) in [
+        ("echo edit >f; git stash -q", "git show stash:f"),
         ("git worktree add -q trees/one; echo edit >trees/one/f", "cat trees/one/f"),
         (
             "git switch -q --detach; echo edit >f; git commit -qam one; git tag v1; git switch -q main",
@@ -105,7 +111,7 @@ fn a_linked_worktree_or_a_tag_is_kept_whole_whatever_gc_is_told(world: &World) {
         ),
     ] {
         let sandbox = mcp.on_project();
-        sandbox.sh(&format!("{work}; mkdir dist; touch dist/app"));
+        sandbox.sh(&format!("{work}; git gc -q; git config user.name Agent; mkdir dist; touch dist/app"));
         let destroyed = sandbox.call("destroy", json!({}));
         assert_mentions!(destroyed["notes"], "the whole sandbox is kept", "git ignores them: dist");
         world.cli_ok(&["gc", "--older-than", "0"]);
@@ -179,7 +185,23 @@ fn kept_work_follows_a_renamed_folder_and_no_other(world: &World) {
     assert_eq!(world.sh(&script), "one\nedit\none\n");
 }
 
+fn a_save_in_the_middle_of_a_rebase_says_so_and_has_a_worktrees_commits(world: &World) {
+    world.sh(REPOSITORY);
+    let mcp = world.mcp();
+    let id = mcp.on_project().sh(
+        "git worktree add -q --detach /tmp/tree; git -C /tmp/tree commit -q --allow-empty -m far; git -C /tmp/tree rev-parse HEAD
+        echo one >f; git commit -qam one; git switch -qc side HEAD^; echo two >f; git commit -qam two; ! git rebase main >/dev/null 2>&1; touch n",
+    );
+    await_autosaves(world, "2");
+    world.kill_daemon();
+    drop(mcp);
+    let kept = only_snapshot(world)["snapshot_id"].take();
+    assert_mentions!(world.cli_err(&["apply", text(&kept), "--branch", "b"]), "in the middle of a rebase");
+    assert_eq!(world.mcp().create(json!({"from_snapshot": kept})).sh("git rev-parse kept/worktree-tree"), id);
+}
+
 cases! {
+    a_save_in_the_middle_of_a_rebase_says_so_and_has_a_worktrees_commits [Git],
     kept_work_follows_a_renamed_folder_and_no_other [Git],
     edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon [Git],
     work_outlasts_a_killed_guest_and_a_logout,
