@@ -99,6 +99,14 @@ pub enum Event {
     Kept {
         snapshot: SnapshotId,
         files: usize,
+        /// When the snapshot expires, if it does.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        until: Option<String>,
+    },
+    /// Kept work was removed because it had expired, or because its sandbox has it again.
+    Removed {
+        snapshot: SnapshotId,
+        cause: String,
     },
     /// A sandbox ended, and its unapplied changes, if it had any, could not be saved.
     Lost {

@@ -60,6 +60,12 @@ pub fn expand_home(path: &Path, home: &Path) -> PathBuf {
     path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.join(rest))
 }
 
+/// Returns where a folder is after its project's folder has been renamed.
+pub fn moved_folder(folder: String, from: &str, to: &str) -> String {
+    let inner = folder.strip_prefix(from).filter(|inner| inner.is_empty() || inner.starts_with('/'));
+    inner.map(|inner| format!("{to}{inner}")).unwrap_or(folder)
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Frontend {

@@ -36,7 +36,7 @@ mod tokens;
 mod values;
 
 pub use approvals::*;
-pub use caller::{Caller, CallerRole, Check, CheckStatus, Frontend, Project, expand_home};
+pub use caller::{Caller, CallerRole, Check, CheckStatus, Frontend, Project, expand_home, moved_folder};
 pub use changes::*;
 pub use code::*;
 pub use commands::*;

@@ -255,8 +255,20 @@ pub struct KeptWork {
     /// The branch that the sandbox had checked out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub branch: Option<String>,
+    /// The snapshot has all of the sandbox, and no counts.
+    #[serde(default, rename = "whole")]
+    pub is_whole: bool,
     pub files: usize,
     pub commits: usize,
+    /// How many branches, tags and stashes it has that were not checked out.
+    #[serde(default)]
+    pub other_refs: usize,
+    /// The client that made the sandbox, by the name that it gave itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    /// Nobody has been told of it yet, so it does not expire. Only the store has this.
+    #[serde(skip)]
+    pub is_unannounced: bool,
     /// It tells the project's folder under any name. Only the store has it.
     #[serde(skip)]
     pub project_identity: Option<String>,
@@ -268,8 +280,12 @@ impl KeptWork {
             sandbox_id: sandbox.sandbox_id.clone(),
             sandbox_name: sandbox.name.clone(),
             branch: None,
+            is_whole: false,
             files: 0,
             commits: 0,
+            other_refs: 0,
+            agent: None,
+            is_unannounced: false,
             project_identity: None,
         }
     }

@@ -179,6 +179,12 @@ checked_string!(
     |text| check_c_string(text.trim().to_owned(), 512, "")
 );
 
+impl From<SnapshotId> for Reference {
+    fn from(id: SnapshotId) -> Self {
+        Self(id.0)
+    }
+}
+
 impl From<SandboxId> for Reference {
     fn from(id: SandboxId) -> Self {
         Self(id.0)

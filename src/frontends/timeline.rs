@@ -75,7 +75,8 @@ pub fn describe(event: &Event) -> Option<String> {
             format!("  port {port} was opened in a browser that cannot confine its pages")
         }
         Event::Flagged { paths } => format!("  FLAGGED in the mounted folder: {}", quoted_list(paths)),
-        Event::Kept { snapshot, files } => format!("  {files} unapplied files were kept as {snapshot}"),
+        Event::Kept { snapshot, files, .. } => format!("  {files} unapplied files were kept as {snapshot}"),
+        Event::Removed { snapshot, cause } => format!("  {snapshot} was removed: {cause}"),
         Event::Lost { cause } => {
             format!("  any work that was neither applied nor kept was LOST: {}", quoted(cause))
         }

@@ -1,4 +1,4 @@
-//! Removing the folder and the cgroups that a sandbox leaves, and locking a persistent folder against that.
+//! Removing the folder and the cgroups that a sandbox leaves, and locking a folder against that.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -8,9 +8,17 @@ use std::time::Duration;
 use super::plan::{Cgroups, Plan};
 use crate::{disk, sys};
 
-/// Waits until no sandbox runs in a persistent folder. None can start there while the returned file is open.
-pub fn lock(persistent_folder: &Path) -> io::Result<File> {
-    File::open(persistent_folder).and_then(|folder| folder.lock().map(|()| folder))
+/// A sandbox's folder outlasts its processes while it has a file of this name. No command can reach that file.
+pub const KEEP_MARK: &str = "keep";
+
+/// Waits until no sandbox runs in a folder. None can start there while the returned file is open.
+pub fn lock(folder: &Path) -> io::Result<File> {
+    File::open(folder).and_then(|folder| folder.lock().map(|()| folder))
+}
+
+/// A folder that cannot be read may have the mark.
+pub fn is_kept(folder: &Path) -> bool {
+    folder.join(KEEP_MARK).try_exists().unwrap_or_else(|_| folder.is_dir())
 }
 
 /// Moves the sandbox's folder to the trash, and leaves the rest to a child, so that the shim can report the end.
@@ -41,7 +49,7 @@ pub fn remove_in_background(plan: &Plan, mounts: Option<File>) -> io::Result<()>
 pub fn clean_up(cgroups: &Cgroups, folder: &Path) -> io::Result<()> {
     // The folder names the cgroups, so it stays for the next sweep if any of them does.
     remove_cgroups(cgroups)?;
-    disk::remove(folder)
+    if is_kept(folder) { Ok(()) } else { disk::remove(folder) }
 }
 
 pub fn remove_cgroups(cgroups: &Cgroups) -> io::Result<()> {

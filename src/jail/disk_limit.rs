@@ -36,8 +36,13 @@ impl DiskLimit {
         let seen =
             plan.root.writable().map(|at| rustix::fs::stat(format!("/proc/{init}/root{}", at.display())));
         let devices = seen.flatten().chain([rustix::fs::fstat(&folder)?]).map(|stat| stat.st_dev).collect();
-        let quota = Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes)?;
-        Ok(Self { quota, sandbox: Sandbox { folder, processes, devices }, guest: init })
+        let mut quota =
+            Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes.unwrap_or_default())?;
+        let sandbox = Sandbox { folder, processes, devices };
+        if plan.used_bytes.is_none() {
+            quota.accept(|| sandbox.usage());
+        }
+        Ok(Self { quota, sandbox, guest: init })
     }
 
     pub fn time_to_next_check(&self) -> Duration {

@@ -14,7 +14,7 @@ pub type Outcome = Result<Vec<PathBuf>, SetupError>;
 /// All that makes one sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
-    /// This folder is removed with the sandbox. It holds all that the sandbox writes, unless `persistent_folder` does.
+    /// This folder is removed with the sandbox, unless it is marked to be kept. It holds all that the sandbox writes, unless `persistent_folder` does.
     pub folder: PathBuf,
     /// Where `folder` is moved to be removed, so that nobody waits for the removal.
     pub trash: PathBuf,
@@ -37,8 +37,8 @@ pub struct Plan {
     /// The only cores that the sandbox may run on, if no cgroup limits its CPU time.
     pub cores: Option<Vec<usize>>,
     pub disk_bytes: u64,
-    /// The size of what is in `folder` already.
-    pub used_bytes: u64,
+    /// The size of what is in `folder` already. With `None` that is measured, and is allowed even if it is over the limit.
+    pub used_bytes: Option<u64>,
 }
 
 /// What a sandbox's file system is made of.

@@ -2,7 +2,7 @@
 //!
 //! The shim stays outside the sandbox, where nothing inside can name it. It enforces the disk limit, and the memory
 //! limit where no cgroup does. When its socket to the daemon closes, for whatever reason, it kills the sandbox and
-//! removes every trace.
+//! removes every trace, but for a folder that the daemon has marked to be kept.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ use rustix::process::Pid;
 use rustix::thread::ThreadNameSpaceType;
 
 use super::account::Account;
-use super::cleanup::{lock, remove_cgroups, remove_in_background};
+use super::cleanup::{is_kept, lock, remove_cgroups, remove_in_background};
 use super::disk_limit::DiskLimit;
 use super::enter;
 use super::idmap::MappedFolders;
@@ -38,7 +38,7 @@ pub const OUT_OF_MEMORY: u8 = b'M';
 
 pub fn main() -> io::Result<()> {
     let (mut daemon, plan) = take_plan::<Plan>()?;
-    let lock = plan.persistent_folder.as_deref().map(lock).transpose()?;
+    let lock = lock(plan.persistent_folder.as_ref().unwrap_or(&plan.folder))?;
     let started = start(&plan);
     let outcome = started.as_ref().map(|(_, read_only_caches)| read_only_caches);
     let outcome = wire::encode(&outcome).map_err(io::Error::other)?;
@@ -52,11 +52,12 @@ pub fn main() -> io::Result<()> {
     };
     drop(started);
     drop(daemon);
-    // A persistent folder may be mounted again as soon as its lock is free.
-    let mounts = mounts.filter(|_| plan.persistent_folder.is_none());
+    let is_kept = is_kept(&plan.folder);
+    // A folder that stays may be mounted again as soon as its lock is free.
+    let mounts = mounts.filter(|_| plan.persistent_folder.is_none() && !is_kept);
     drop(lock);
     remove_cgroups(&plan.cgroups)?;
-    remove_in_background(&plan, mounts).and(supervised)
+    if is_kept { supervised } else { remove_in_background(&plan, mounts).and(supervised) }
 }
 
 /// Forks PID 1 into new namespaces, and waits for its exec. Returns PID 1, and the caches that are read-only.

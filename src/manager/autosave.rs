@@ -6,12 +6,14 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, timeout};
 
+use super::leftover::Leftover;
 use crate::api::audit::Event;
 use crate::api::{Digest, Result, SnapshotId};
 use crate::guest_client;
 use crate::sandbox::Sandbox;
 use crate::store::{SnapshotRecord, SnapshotStore, StoredKind};
 use crate::util::{self, blocking};
+use crate::working_copy::WorkingCopy;
 use crate::working_copy::rescue::RESCUE_TIMEOUT;
 use crate::working_copy::unapplied::UnappliedWork;
 
@@ -30,6 +32,7 @@ const REST_PER_SAVE: u32 = 4;
 pub struct Autosave {
     sandbox: Arc<Sandbox>,
     store: SnapshotStore,
+    leftover: Option<Arc<Leftover>>,
     wanted: Notify,
     /// It is held during a save.
     saved: Mutex<Saved>,
@@ -45,8 +48,8 @@ struct Saved {
 }
 
 impl Autosave {
-    pub fn new(sandbox: Arc<Sandbox>, store: SnapshotStore) -> Arc<Self> {
-        Arc::new(Self { sandbox, store, wanted: Notify::new(), saved: Mutex::default() })
+    pub fn new(sandbox: Arc<Sandbox>, store: SnapshotStore, leftover: Option<Arc<Leftover>>) -> Arc<Self> {
+        Arc::new(Self { sandbox, store, leftover, wanted: Notify::new(), saved: Mutex::default() })
     }
 
     /// Asks for a save soon, because the work may have changed.
@@ -76,8 +79,8 @@ impl Autosave {
         }
     }
 
-    /// Saves now, unless the sandbox is paused. The save is not cancelled with its caller.
-    pub async fn renew(self: &Arc<Self>) {
+    /// Saves now, unless the sandbox is paused, and returns whether it did. The save is not cancelled with its caller.
+    pub async fn renew(self: &Arc<Self>) -> bool {
         let this = self.clone();
         let save = async move {
             let mut saved = this.saved.lock().await;
@@ -89,16 +92,30 @@ impl Autosave {
                     this.sandbox
                         .add_note(format!("its latest changes would not outlive a crash: {}", error.message));
                 }
+                return !saved.has_failed;
             }
+            false
         };
         // A panic is in the daemon's log.
-        util::spawn(save).await.ok();
+        util::spawn(save).await.unwrap_or(false)
     }
 
     async fn save(&self, saved: &mut Saved) -> Result<()> {
         let Some(copy) = self.sandbox.working_copy.as_ref().filter(|copy| copy.is_used()) else {
             return Ok(());
         };
+        let base = async {
+            let Some(leftover) = self.leftover.as_ref().filter(|leftover| leftover.has_files()) else {
+                return Ok(());
+            };
+            leftover.write_base_layers().await?;
+            leftover.save_base(Some(copy)).await
+        };
+        let base = base.await;
+        self.save_changes(copy, saved).await.and(base)
+    }
+
+    async fn save_changes(&self, copy: &WorkingCopy, saved: &mut Saved) -> Result<()> {
         let find = async { Ok(UnappliedWork::find(copy).await?.with_other_refs(copy).await) };
         let work = guest_client::with_timeout(RESCUE_TIMEOUT, find).await?;
         let digest = Some(if work.is_empty() { Digest::of(b"") } else { work.digest() });
@@ -152,5 +169,6 @@ pub fn kept_event(record: &SnapshotRecord) -> Event {
     Event::Kept {
         snapshot: record.id().clone(),
         files: record.info.kept.as_ref().map_or(0, |kept| kept.files),
+        until: record.expires_at.clone(),
     }
 }

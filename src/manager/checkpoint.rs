@@ -43,6 +43,19 @@ pub async fn renew(sandbox: &ManagedSandbox, persistence: &Persistence) -> Resul
     remove_replaced(sandbox).await
 }
 
+/// Has the sandbox's files outlast its processes, as a call that may write begins.
+pub async fn before_write(sandbox: &ManagedSandbox) {
+    if let Some(leftover) = &sandbox.leftover {
+        note_failure(sandbox, leftover.keep(sandbox.working_copy.as_ref()).await);
+    }
+}
+
+fn note_failure(sandbox: &ManagedSandbox, saved: Result<()>) {
+    if let Err(error) = saved {
+        sandbox.add_note(format!("its latest changes would not outlive a crash: {}", error.message));
+    }
+}
+
 /// Renews the checkpoint or the autosave at the end of a call that may have written something.
 pub async fn after_write(sandbox: &ManagedSandbox) {
     sandbox.autosave.iter().for_each(|autosave| autosave.request());
@@ -51,9 +64,27 @@ pub async fn after_write(sandbox: &ManagedSandbox) {
     }
 }
 
-/// Renews the stored base when files may have passed to or from the host. A kept folder, or a machine that outlives the daemon, has
-/// those files already, so the stored base must not lag.
+/// Renews the stored base after an apply or an undo. A base that lags would hide the work that an undo has made unapplied again.
 pub async fn after_exchange(sandbox: &ManagedSandbox) {
+    if let Some(leftover) = sandbox.leftover.as_ref().filter(|leftover| leftover.is_used()) {
+        note_failure(sandbox, leftover.save_base(sandbox.working_copy.as_ref()).await);
+    }
+    renew_stored_base(sandbox).await;
+}
+
+/// Renews the stored base when the user's edits may have come in.
+pub async fn after_sync(sandbox: &ManagedSandbox) {
+    if let (Some(leftover), Some(copy), Some(autosave)) =
+        (&sandbox.leftover, &sandbox.working_copy, &sandbox.autosave)
+        && leftover.has_base_changed(copy).await
+    {
+        autosave.request();
+    }
+    renew_stored_base(sandbox).await;
+}
+
+/// A kept folder, or a machine that outlives the daemon, has the files that have passed to or from the host, so the stored base must not lag.
+async fn renew_stored_base(sandbox: &ManagedSandbox) {
     if has_reattach_checkpoint(sandbox) && has_base_changed(sandbox).await {
         let renewed = async {
             save(sandbox, CaptureDepth::WithoutFiles).await?;

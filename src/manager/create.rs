@@ -6,18 +6,23 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::inputs::{self, CreateInputs, CreateMode};
+use super::leftover::Leftover;
 use super::managed::{ManagedSandbox, StopOnDrop};
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
 use super::persistence::{Backing, Persistence};
 use super::pool::{Pool, Reservation};
+use super::recover::{FoundSandbox, RestartFor, SandboxFinder};
 use super::resolve::{Preferences, Resolver};
+use super::resume::{self, Resumption};
 use super::services::{self, SidecarPlans};
 use super::setup::SetupCache;
 use super::setup_run::SetupStage;
 use super::start::Launcher;
 use super::storage::StorageQuota;
 use super::{checkpoint, expose, files};
-use crate::api::{Code, Create, Created, Env, Error, Expose, Result, SandboxId, Volumes, WorkspaceMode};
+use crate::api::{
+    Code, Create, Created, Env, Error, Expose, Reference, Result, SandboxId, Volumes, WorkspaceMode,
+};
 use crate::gate::{CallContext, CreatePlan, Permit};
 use crate::image::Template;
 use crate::policy::network::Phase;
@@ -29,21 +34,73 @@ use crate::working_copy::{InitialFiles, RescuedEdits, WorkspaceBinding, rescue};
 
 pub struct Creator {
     pub resolver: Arc<Resolver>,
+    pub finder: SandboxFinder,
     pub setups: Arc<SetupCache>,
     pub storage: StorageQuota,
     pub pool: Pool,
 }
 
 impl Creator {
-    /// Looks up what the request names, takes it through the gate, and builds the sandbox.
     pub async fn create(
         &self,
         context: &CallContext,
         mut request: Create,
         mode: CreateMode,
     ) -> Result<Created> {
+        let resumption = Resumption::for_create(&self.finder, context, &mut request).await?;
+        let mut created = self.create_or_resume(context, request, mode, resumption).await?;
+        if mode == CreateMode::Full {
+            created.warnings.extend(resume::announce_kept_work(&self.resolver.launcher, context).await);
+        }
+        Ok(created)
+    }
+
+    /// Returns the sandbox that a call names, running.
+    pub async fn find_or_resume(
+        &self,
+        context: &CallContext,
+        reference: &Reference,
+    ) -> Result<Arc<ManagedSandbox>> {
+        let leftover = match self.finder.look_for(context, reference).await? {
+            FoundSandbox::Live(sandbox) => return Ok(sandbox),
+            FoundSandbox::Stored(record) => {
+                return Box::pin(self.finder.restart(context, &record.info, RestartFor::Use)).await;
+            }
+            FoundSandbox::Ended(leftover, _) => leftover,
+        };
+        let mut notes = Vec::new();
+        if let Some(resumption) = Resumption::begin(&self.resolver.launcher, leftover).await? {
+            let context = context.in_project(&resumption.record.info.project)?;
+            let resume = self.create_or_resume(
+                &context,
+                resumption.request(&context),
+                CreateMode::Full,
+                Some(resumption),
+            );
+            let failed = |error: Error| Error {
+                message: format!("the sandbox had ended, and cannot be resumed: {}", error.message),
+                ..error
+            };
+            notes = Box::pin(resume).await.map_err(failed)?.warnings;
+        }
+        let sandbox = Box::pin(self.finder.find(context, reference)).await?;
+        notes.into_iter().for_each(|note| sandbox.add_note(note));
+        Ok(sandbox)
+    }
+
+    /// Looks up what the request names, takes it through the gate, and builds the sandbox.
+    async fn create_or_resume(
+        &self,
+        context: &CallContext,
+        mut request: Create,
+        mode: CreateMode,
+        resumption: Option<Resumption>,
+    ) -> Result<Created> {
         let Launcher { gate, snapshots, folders, .. } = &*self.resolver.launcher;
-        let inputs = inputs::look_up(snapshots, folders, context, &mut request, mode).await;
+        let resumed = resumption.as_ref().map(Resumption::snapshot).transpose()?;
+        request.runtime =
+            request.runtime.or(resumption.as_ref().map(|resumption| resumption.record.spec.runtime));
+        let inputs = inputs::look_up(snapshots, folders, context, &mut request, mode, resumed).await;
         if mode == CreateMode::Full && !context.policy.volumes.is_empty() {
             let own = request.volumes.replace(context.policy.volumes.clone());
             request.volumes.get_or_insert_default().extend(own.into_iter().flatten());
@@ -57,7 +114,10 @@ impl Creator {
             .await?;
         // A request for what does not exist comes to the gate too, so that the attempt is on record.
         let inputs = inputs.map_err(|cause| gate.refuse(context, &plan, cause))?;
-        let reservation = self.pool.reserve(context, &plan, &inputs)?;
+        let reservation = match &resumption {
+            Some(resumption) => Reservation::without_spare(resumption.record.id().clone()),
+            None => self.pool.reserve(context, &plan, &inputs)?,
+        };
         let id = reservation.id.clone();
         let permit = gate.admit(context, Some(&id), plan).await?;
         let creation = Creation {
@@ -68,6 +128,7 @@ impl Creator {
             mode,
             deadline,
             inputs,
+            resumption,
         };
         creation.build(reservation).await.inspect_err(|error| {
             gate.record_failure(context, Some(&id), permit.call, error);
@@ -86,22 +147,31 @@ struct Creation<'a> {
     /// When the caller is told to come back, if an image or a set-up is not ready.
     deadline: Option<Instant>,
     inputs: CreateInputs,
+    resumption: Option<Resumption>,
 }
 
 impl Creation<'_> {
     async fn build(mut self, mut reservation: Reservation) -> Result<Created> {
         self.check_name_and_room().await?;
         let volumes = self.attach_volumes().await?;
-        let origin = if reservation.has_spare() {
+        let mut origin = if reservation.has_spare() {
             MachineOrigin::Pool(reservation.pick_up().await.map(Box::new))
         } else {
             MachineOrigin::New
         };
         let spec = self.resolve_template(&origin).await?;
         let env = self.environment(&spec)?;
+        let continued = self.take_left_folder(&spec)?;
         let rescued = self.take_rescued_changes().await?;
         let sidecars = self.plan_sidecars(&spec).await?;
-        let (files, binding) = self.prepare_files(&spec, &env).await?;
+        let (files, binding) = match continued {
+            Some(leftover) => {
+                let binding = self.bind_left_folder(&leftover).await;
+                origin = MachineOrigin::Continue(leftover);
+                (InitialFiles::default(), binding)
+            }
+            None => self.prepare_files(&spec, &env).await?,
+        };
         let purpose = self.purpose(&reservation.id, &spec, binding, volumes);
 
         let request =
@@ -110,7 +180,10 @@ impl Creation<'_> {
         let unpublished = StopOnDrop::new(sandbox, StopReason::CreateFailed);
         let sandbox = &unpublished.sandbox;
         created.warnings.splice(..0, std::mem::take(&mut self.inputs.warnings));
-        created.warnings.extend(self.restore_changes_and_volumes(sandbox, rescued).await?);
+        let about_changes = restore_changes(sandbox, rescued).await?;
+        let is_restored = about_changes.is_empty();
+        created.warnings.extend(about_changes);
+        created.warnings.extend(self.restore_volumes(sandbox).await);
         created.services =
             services::start_all(self.launcher, self.context, sandbox, &sidecars, BTreeMap::new()).await?;
         self.forward_ports(sandbox, &mut created).await;
@@ -118,7 +191,11 @@ impl Creation<'_> {
         checkpoint::save_first(sandbox).await?;
 
         sandbox.lifecycle.advance(SandboxState::Running);
-        unpublished.keep();
+        let sandbox = unpublished.keep();
+        if let Some(resumption) = self.resumption.take() {
+            created.warnings.insert(0, resumption.finish(self.launcher, &sandbox, is_restored).await);
+        }
+        resume::retire_namesakes(self.launcher, &sandbox).await;
         self.creator.pool.refill(self.context, reservation, &spec);
         Ok(created)
     }
@@ -181,6 +258,34 @@ impl Creation<'_> {
             env = env.with(&file.env(&image.env)?).map_err(Error::invalid)?;
         }
         env.with(self.permit.request.env.as_ref().unwrap_or(&Env::default())).map_err(Error::invalid)
+    }
+
+    /// Returns the leftover in whose folder a resumed sandbox goes on. That has all of the work, so the snapshot is then set aside.
+    fn take_left_folder(&mut self, spec: &ResolvedSpec) -> Result<Option<Arc<Leftover>>> {
+        match &self.resumption {
+            Some(resumption) if resumption.continues_in_folder(spec)? => {
+                self.inputs.snapshot = None;
+                Ok(Some(resumption.leftover.clone()))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    async fn bind_left_folder(&mut self, leftover: &Arc<Leftover>) -> Option<WorkspaceBinding> {
+        let (record, folders) = (leftover.record(), &self.launcher.folders);
+        let folder = record.info.workspace.as_ref()?;
+        let view = async {
+            match &self.permit.workspace {
+                Some(workspace) => folders.view(self.context, workspace).await,
+                None => folders.view_for_snapshot(self.context, &record.as_snapshot()?, folder).await,
+            }
+        };
+        let bound = files::bind_leftover(folders, leftover, view).await;
+        bound
+            .map_err(|error| {
+                self.inputs.warnings.push(format!("its changes cannot be applied: {}", error.message))
+            })
+            .ok()
     }
 
     /// Loads the snapshot if it holds rescued changes. Those go onto a new copy of their folder, so the snapshot is then set aside.
@@ -300,32 +405,19 @@ impl Creation<'_> {
             volumes,
             persistence,
             earlier: None,
+            is_resumed: self.resumption.is_some(),
         }))
     }
 
     /// Returns the warnings.
-    async fn restore_changes_and_volumes(
-        &self,
-        sandbox: &ManagedSandbox,
-        rescued: Option<RescuedEdits>,
-    ) -> Result<Vec<String>> {
-        let mut warnings = Vec::new();
-        if let Some(rescued) = rescued {
-            if sandbox.working_copy.is_none() {
-                warnings
-                    .push("its folder is gone, so /workspace has only the files that were changed".into());
-            }
-            warnings.extend(rescue::restore(&sandbox.files, sandbox.working_copy.as_ref(), rescued).await?);
-        }
-        if let Some(volumes) = &sandbox.volumes {
-            let existing = if self.permit.request.from_snapshot.is_some() {
-                ExistingFolder::Leave
-            } else {
-                ExistingFolder::AddMissingFiles
-            };
-            warnings.extend(volumes.restore(&sandbox.guest, existing).await);
-        }
-        Ok(warnings)
+    async fn restore_volumes(&self, sandbox: &ManagedSandbox) -> Vec<String> {
+        let Some(volumes) = &sandbox.volumes else { return Vec::new() };
+        let existing = if self.permit.request.from_snapshot.is_some() || self.resumption.is_some() {
+            ExistingFolder::Leave
+        } else {
+            ExistingFolder::AddMissingFiles
+        };
+        volumes.restore(&sandbox.guest, existing).await
     }
 
     /// Exposes the ports that a devcontainer forwards.
@@ -344,4 +436,14 @@ impl Creation<'_> {
             }
         }
     }
+}
+
+/// Returns the warnings.
+async fn restore_changes(sandbox: &ManagedSandbox, rescued: Option<RescuedEdits>) -> Result<Vec<String>> {
+    let Some(rescued) = rescued else { return Ok(Vec::new()) };
+    let mut warnings = rescue::restore(&sandbox.files, sandbox.working_copy.as_ref(), rescued).await?;
+    if sandbox.working_copy.is_none() {
+        warnings.insert(0, "its folder is gone, so /workspace has only the files that were changed".into());
+    }
+    Ok(warnings)
 }

@@ -1,10 +1,14 @@
 //! `destroy` of a sandbox. A persistent sandbox stays rather than lose its unapplied work, unless the caller forces that.
 
-use super::checkpoint;
+use std::sync::Arc;
+
+use super::leftover::{Leftover, LeftoverRecord, LeftoverState};
 use super::managed::{Lease, ManagedSandbox};
 use super::persistence::SandboxRecord;
 use super::recover::{RestartFor, SandboxFinder};
 use super::resolve::Resolver;
+use super::start::Launcher;
+use super::{checkpoint, recovery};
 use crate::api::{Code, Destroy, Destroyed, Error, Isolation, Result};
 use crate::gate::{CallContext, Permit};
 use crate::runtime::RuntimeRequest;
@@ -38,6 +42,7 @@ pub async fn destroy_live(sandbox: &ManagedSandbox, permit: Permit<Destroy>) -> 
     let (snapshot_id, lost) = match work {
         WorkOutcome::Saved(id) => (Some(id), false),
         WorkOutcome::Lost { saved, .. } => (saved, true),
+        WorkOutcome::Left { saved, .. } => (saved, false),
         WorkOutcome::Unchanged | WorkOutcome::Persisted | WorkOutcome::Discarded => (None, false),
     };
     Ok(Destroyed { removed: sandbox.id().to_string(), snapshot_id, lost, notes })
@@ -75,4 +80,42 @@ pub async fn destroy_stored(
     let notes =
         Vec::from_iter(info.workspace.as_ref().map(|_| format!("any unapplied work is lost: {cause}")));
     Ok(Destroyed { removed: info.sandbox_id.to_string(), snapshot_id: None, lost: !notes.is_empty(), notes })
+}
+
+/// Deletes what an ended sandbox has left, but for its kept work. If its work cannot be saved, only `force` gives that up.
+pub async fn destroy_leftover(
+    finder: &SandboxFinder,
+    context: &CallContext,
+    leftover: &Arc<Leftover>,
+    permit: Permit<Destroy>,
+) -> Result<Destroyed> {
+    let is_forced = permit.force == Some(true);
+    if !is_forced {
+        recovery::recover(finder, context, leftover).await;
+    }
+    let _in_use = leftover.in_use.lock().await;
+    let Launcher { records, snapshots, .. } = &*finder.resolver.launcher;
+    let LeftoverRecord { info, state, .. } = leftover.record();
+    let mut notes = Vec::new();
+    match state {
+        _ if !records.leftovers.has(leftover) => {}
+        LeftoverState::Running => {
+            return Err(Error::conflict("the sandbox was resumed meanwhile. Destroy it again"));
+        }
+        LeftoverState::Unsaved { cause, .. } if !is_forced => {
+            return Err(Error::unavailable(format!(
+                "the sandbox stays, since its work cannot be saved: {cause}. Any other call resumes it, and `force` gives that work up"
+            )));
+        }
+        LeftoverState::Unsaved { cause, .. } => {
+            records.record_lost(&info, &cause);
+            notes.push(format!("any work that no snapshot has is lost: {cause}"));
+        }
+        LeftoverState::Saved { .. } => {}
+    }
+    records.leftovers.delete(leftover).await;
+    let id = info.sandbox_id.clone();
+    let snapshot_id =
+        snapshots.with_store(move |store| store.kept_of(&id)).await?.pop().map(|kept| kept.id().clone());
+    Ok(Destroyed { removed: info.sandbox_id.to_string(), snapshot_id, lost: !notes.is_empty(), notes })
 }

@@ -1,5 +1,8 @@
 //! Works out which files a new sandbox begins with, and which host folder it is bound to.
 
+use std::sync::Arc;
+
+use super::leftover::Leftover;
 use super::start::Launcher;
 use crate::api::{Error, Result, WorkspaceMode};
 use crate::gate::{CallContext, CreatePlan, Permit};
@@ -10,7 +13,7 @@ use crate::working_copy::{
     HostDependencies, HostFiles, HostFolders, InitialFiles, TopFiles, WorkspaceBinding,
 };
 use crate::workspace::commits::Followed;
-use crate::workspace::{Tree, View};
+use crate::workspace::{Mirror, Tree, View};
 
 /// Returns the files of a sandbox that is made from a host folder.
 pub async fn of_folder(
@@ -23,7 +26,15 @@ pub async fn of_folder(
     let Some(workspace) = &plan.workspace else { return Ok(Default::default()) };
     let mode = plan.request.workspace_mode.unwrap_or_default();
     let binding = |mirror, view: View, followed| {
-        Some(WorkspaceBinding { mode, mirror, base: view.tree().clone(), view, is_behind: false, followed })
+        Some(WorkspaceBinding {
+            mode,
+            mirror,
+            base: view.tree().clone(),
+            view,
+            is_behind: false,
+            followed,
+            in_layers: None,
+        })
     };
     if mode == WorkspaceMode::Mount {
         let (mirror, view) = folders.view(context, workspace).await?;
@@ -111,5 +122,26 @@ pub async fn bind_again(
         base,
         is_behind: false,
         followed: None,
+        in_layers: None,
     }))
+}
+
+/// Binds a sandbox that goes on in the folder that it left to its host folder, which `view` finds.
+pub async fn bind_leftover(
+    folders: &HostFolders,
+    leftover: &Arc<Leftover>,
+    view: impl Future<Output = Result<(Arc<Mirror>, View)>>,
+) -> Result<WorkspaceBinding> {
+    let (mirror, view) = view.await?;
+    let (base, in_layers) = leftover.load_base(&folders.mirrors, view.tree().clone()).await?;
+    let in_layers = Some(in_layers);
+    Ok(WorkspaceBinding {
+        mode: WorkspaceMode::Copy,
+        mirror,
+        view,
+        base,
+        is_behind: true,
+        followed: None,
+        in_layers,
+    })
 }

@@ -31,16 +31,18 @@ pub struct CreateInputs {
 }
 
 /// Looks a request's names up. The request gains what a machine's snapshot or a devcontainer decides.
+/// `resumed` stands for the snapshot of a sandbox that is resumed.
 pub async fn look_up(
     snapshots: &Snapshots,
     folders: &HostFolders,
     context: &CallContext,
     request: &mut Create,
     mode: CreateMode,
+    resumed: Option<SnapshotRecord>,
 ) -> Result<CreateInputs> {
     let mut snapshot = match &request.from_snapshot {
         Some(reference) => Some(snapshots.find(context, reference).await?),
-        None => None,
+        None => resumed,
     };
     let (variables, services) = snapshot.as_mut().map(SnapshotRecord::take_withheld).unwrap_or_default();
     let scope =

@@ -8,17 +8,16 @@ use tokio::time::Instant;
 
 use super::autosave::Autosave;
 use super::group::{GroupCapture, SandboxGroup};
+use super::leftover::{LayerHold, Leftover};
+use super::leftovers::Leftovers;
 use super::persistence::Persistence;
 use super::reattach::ReattachFile;
-use super::running::RunningMark;
 use crate::api::{Result, SandboxInfo};
-use crate::gate::SessionId;
-use crate::image::Image;
+use crate::gate::{CallContext, SessionId};
 use crate::sandbox::{Sandbox, SandboxState, StopReason};
-use crate::snapshots::{AttachedVolumes, SharedByForks};
+use crate::snapshots::AttachedVolumes;
 use crate::store::SnapshotStore;
 use crate::util::lock;
-use crate::workspace::Layers;
 
 pub struct ManagedSandbox {
     pub sandbox: Arc<Sandbox>,
@@ -31,21 +30,17 @@ pub struct ManagedSandbox {
     pub persistence: Option<Persistence>,
     /// This is set if a later daemon could take the sandbox over.
     pub reattach: Option<Arc<ReattachFile>>,
-    /// This is set if the sandbox's work would be lost with the daemon.
-    pub running_mark: Option<RunningMark>,
+    /// This is set if the sandbox is a caller's own, has its own workspace, and is not persistent.
+    pub leftover: Option<Arc<Leftover>>,
+    pub leftovers: Arc<Leftovers>,
+    /// The call that started the sandbox. A recovery of its work runs under that.
+    pub started_by: CallContext,
     /// This is set if the sandbox has a copy of a host folder, and is not persistent.
     pub autosave: Option<Arc<Autosave>>,
     pub store: SnapshotStore,
     pub activity: Activity,
-    pub _lower_layers: LowerLayers,
-}
-
-/// What a sandbox's files lie over. Each part stays on disk for as long as it is held.
-#[derive(Default)]
-pub struct LowerLayers {
-    pub _workspace: Option<Layers>,
-    pub _image: Option<Arc<Image>>,
-    pub _snapshot: Option<Arc<SharedByForks>>,
+    /// What the sandbox's files lie over.
+    pub _lower_layers: Vec<LayerHold>,
 }
 
 /// The calls that use a sandbox.
@@ -181,8 +176,9 @@ impl StopOnDrop {
         Self { sandbox: Lease::new(sandbox), reason: Some(reason) }
     }
 
-    pub fn keep(mut self) {
+    pub fn keep(mut self) -> Lease {
         self.reason = None;
+        self.sandbox.clone()
     }
 }
 

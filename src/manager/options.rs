@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::group::SandboxGroup;
+use super::leftover::Leftover;
 use super::managed::ManagedSandbox;
 use super::persistence::Persistence;
 use super::pool::WarmMachine;
@@ -33,12 +34,16 @@ pub enum MachineOrigin {
     Restart,
     /// An earlier daemon left the machine running.
     Reattach(Box<Reattached>),
+    /// A new machine goes on in the folder that an ended sandbox left.
+    Continue(Arc<Leftover>),
 }
 
 /// What a sandbox is for.
 pub enum Purpose {
     /// A caller has asked for the sandbox.
     User(Box<UserOptions>),
+    /// The sandbox had ended with its work unsaved. It gets no network and no call, and stops at once to save that.
+    Recovery(Box<UserOptions>),
     /// The sandbox runs a service for another sandbox.
     Sidecar { head: Arc<ManagedSandbox>, service: Name },
     /// The sandbox runs set-up commands, with the network of this phase.
@@ -57,6 +62,8 @@ pub struct UserOptions {
     pub persistence: Option<Persistence>,
     /// What the sandbox was before it stopped, or before its daemon did.
     pub earlier: Option<SandboxInfo>,
+    /// The sandbox has the id and the work of one that had ended.
+    pub is_resumed: bool,
 }
 
 /// All that follows from a [`Purpose`].
@@ -71,6 +78,8 @@ pub struct BootOptions {
     /// The folder in which the sandbox's files outlive it.
     pub folder: Option<PathBuf>,
     pub is_recorded: bool,
+    /// The sandbox's files are a caller's work, which nothing else keeps once it has ended.
+    pub has_leftover: bool,
     /// A later daemon is to take the sandbox over, if its machine is still there.
     pub is_reattachable: bool,
 }
@@ -86,11 +95,15 @@ impl BootOptions {
             approval_wait: context.approval_wait,
             folder: None,
             is_recorded: false,
+            has_leftover: false,
             is_reattachable: false,
         };
         match purpose {
             Purpose::Setup(phase) => Self { phase, ..temporary(Stack::default()) },
             Purpose::Replay(stack) => Self { approval_wait: ApprovalWait::NeverAsks, ..temporary(stack) },
+            Purpose::Recovery(user) => {
+                Self { user: *user, owner: None, has_leftover: true, ..temporary(Stack::default()) }
+            }
             Purpose::Sidecar { head, service } => Self {
                 group: head.group.clone(),
                 owner: None,
@@ -117,9 +130,11 @@ impl BootOptions {
                     folder: user.persistence.as_ref().and_then(Persistence::folder),
                     // A replay could not bring a machine's processes back.
                     is_recorded: is_new
+                        && !user.is_resumed
                         && is_copy
                         && files.resumed().is_none()
                         && context.policy.replay_days > 0,
+                    has_leftover: is_copy && user.persistence.is_none(),
                     is_reattachable: !is_owned && is_copy,
                     user: *user,
                 }

@@ -176,6 +176,10 @@ impl Pool {
 }
 
 impl Reservation {
+    pub fn without_spare(id: SandboxId) -> Self {
+        Self { id, kind: None, spare: None }
+    }
+
     pub fn has_spare(&self) -> bool {
         self.spare.is_some()
     }

@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
+
+use super::autosave;
+use super::leftover::{Leftover, LeftoverState};
+use super::leftovers::Leftovers;
 use super::persistence::{self, SandboxRecord};
 use super::reattach::DetachedMachines;
 use super::registry::SandboxRegistry;
-use super::{autosave, running};
 use crate::api::audit::Event;
 use crate::api::{self, Error, Name, Result, SandboxId, SandboxInfo, Usage};
 use crate::gate::{AuditLog, CallContext};
 use crate::runtime::{self, Runtimes, Survivors};
 use crate::sandbox::SandboxState;
-use crate::snapshots::retention;
 use crate::store::{SnapshotRecord, SnapshotStore, StateFolder, StoredKind};
-use crate::util::{KeyedMutex, blocking};
+use crate::util::{self, KeyedMutex, blocking};
+
+const KILLED: &str = "its daemon was killed";
 
 pub struct StoredSandbox {
     pub record: SandboxRecord,
@@ -26,6 +31,7 @@ pub struct SandboxRecords {
     registry: Arc<SandboxRegistry>,
     audit_log: Arc<AuditLog>,
     pub detached: DetachedMachines,
+    pub leftovers: Arc<Leftovers>,
     /// Each sandbox is started again by one call at a time.
     pub restarts: KeyedMutex<SandboxId>,
 }
@@ -49,20 +55,44 @@ impl SandboxRecords {
         registry: Arc<SandboxRegistry>,
         audit_log: Arc<AuditLog>,
         runtimes: Arc<dyn Runtimes>,
+        unsaved: mpsc::UnboundedSender<CallContext>,
     ) -> Result<Self> {
+        let leftovers = Arc::new(Leftovers::open(state.leftovers(), store.clone(), unsaved));
         let known = sweep_folders(&state, &store)?;
         let detached = DetachedMachines::open(state.reattach_records(), runtimes.clone(), &known);
-        runtimes.sweep(Survivors { machines: detached.addresses(), claims: known });
-        let records = Self { state, store, registry, audit_log, detached, restarts: KeyedMutex::default() };
+        runtimes.sweep(Survivors {
+            machines: detached.addresses(),
+            claims: known,
+            folders: leftovers.layers(),
+        });
+        let records =
+            Self { state, store, registry, audit_log, detached, leftovers, restarts: KeyedMutex::default() };
+        let killed = records.leftovers.select(|record| record.state == LeftoverState::Running);
+        let (with_files, without): (Vec<_>, Vec<_>) =
+            killed.into_iter().partition(|leftover| leftover.kept_files().is_some());
+        for leftover in with_files {
+            // If this fails, the next daemon records the end again.
+            leftover.update(|record| record.state = LeftoverState::killed(KILLED)).ok();
+            records.record_ended(&leftover.record().info, KILLED);
+        }
         if let Err(error) = records.keep_autosaves(None) {
             tracing::warn!(%error, "the work of an earlier daemon's sandboxes is listed only after the next start");
         }
-        let store = records.store.clone();
-        tokio::task::spawn_blocking(move || retention::remove_expired(&store));
-        for info in running::take_leftovers(&records.state.running()) {
-            records.record_end(&info, "its daemon was killed");
-        }
+        without.iter().for_each(|leftover| records.close_killed(leftover));
+        let (audit_log, leftovers) = (records.audit_log.clone(), records.leftovers.clone());
+        util::spawn(async move { leftovers.remove_expired(audit_log).await });
         Ok(records)
+    }
+
+    /// Records the end of a sandbox that died with its daemon and left no files. With a name, it can be resumed from its autosave.
+    fn close_killed(&self, leftover: &Arc<Leftover>) {
+        let info = leftover.record().info;
+        self.record_end(&info, KILLED);
+        let kept = self.store.kept_of(&info.sandbox_id).unwrap_or_default().pop();
+        match kept.filter(|_| info.name.is_some() && !leftover.has_files()) {
+            Some(kept) => self.leftovers.mark_saved(leftover, kept.id().clone()),
+            None => self.leftovers.forget(leftover),
+        }
     }
 
     /// Returns the stored sandboxes that a caller may see, oldest first. It deletes the records of sandboxes that have gone.
@@ -148,30 +178,51 @@ impl SandboxRecords {
         self.delete(&info.sandbox_id).await
     }
 
-    /// Keeps the autosaves of a sandbox that has ended, or else of all that do not run, as their unapplied work.
-    pub fn keep_autosaves(&self, ended: Option<&SandboxId>) -> Result<()> {
+    /// Keeps the autosaves of a sandbox that has ended, or else of all that have left neither a machine nor files, as their unapplied work.
+    pub fn keep_autosaves(&self, ended: Option<&SandboxId>) -> Result<Vec<SnapshotRecord>> {
+        let has_files = |id: &SandboxId| {
+            !self
+                .leftovers
+                .select(|record| record.id() == id && matches!(record.state, LeftoverState::Unsaved { .. }))
+                .is_empty()
+        };
         let mut saves = self.store.autosaves(ended)?;
         saves.retain(|save| {
-            ended.is_some() || matches!(&save.kind, StoredKind::Autosave(id) if !self.detached.may_run(id))
+            ended.is_some() || matches!(&save.kind, StoredKind::Autosave(id) if !self.detached.may_run(id) && !has_files(id))
         });
-        for record in self.store.keep_autosaves(&saves)? {
+        let records = self.store.keep_autosaves(&saves)?;
+        for record in &records {
             if let Some(kept) = &record.info.kept {
                 self.audit_log.record_without_request(
                     &record.info.project,
                     &kept.sandbox_id,
-                    autosave::kept_event(&record),
+                    autosave::kept_event(record),
                 );
+                self.leftovers.note_kept(&record.info.project);
             }
         }
-        Ok(())
+        Ok(records)
     }
 
     /// Records the end of a sandbox that does not run under this daemon, and the loss of any work that it had.
-    pub fn record_end(&self, SandboxInfo { sandbox_id, project, workspace, .. }: &SandboxInfo, cause: &str) {
-        let lost = workspace.as_ref().map(|_| Event::Lost { cause: cause.into() });
-        for event in lost.into_iter().chain([Event::Ended { cause: cause.into(), recording: None }]) {
-            self.audit_log.record_without_request(project, sandbox_id, event);
+    pub fn record_end(&self, info: &SandboxInfo, cause: &str) {
+        if info.workspace.is_some() {
+            self.record_lost(info, cause);
         }
+        self.record_ended(info, cause);
+    }
+
+    pub fn record_lost(&self, info: &SandboxInfo, cause: &str) {
+        self.audit_log.record_without_request(
+            &info.project,
+            &info.sandbox_id,
+            Event::Lost { cause: cause.into() },
+        );
+    }
+
+    fn record_ended(&self, info: &SandboxInfo, cause: &str) {
+        let ended = Event::Ended { cause: cause.into(), recording: None };
+        self.audit_log.record_without_request(&info.project, &info.sandbox_id, ended);
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::files;
+use super::leftover::Leftover;
 use super::managed::ManagedSandbox;
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
 use super::persistence::{Backing, Persistence, SandboxRecord};
@@ -13,6 +13,7 @@ use super::records::StoredSandbox;
 use super::resolve::{Resolver, StoredTarget};
 use super::services::{self, SidecarPlans};
 use super::start::Launcher;
+use super::{files, recovery};
 use crate::api::{Code, Error, KeptWork, Name, Reference, Result, SandboxInfo};
 use crate::gate::CallContext;
 use crate::sandbox::SandboxState;
@@ -33,6 +34,8 @@ pub enum FoundSandbox {
     Live(Arc<ManagedSandbox>),
     /// The sandbox has stopped, is detached, or is being started again.
     Stored(Box<SandboxRecord>),
+    /// The sandbox has ended, and can be resumed. The error is for a caller who does not resume it.
+    Ended(Arc<Leftover>, Error),
 }
 
 /// Why a stored sandbox is started again.
@@ -51,6 +54,7 @@ impl SandboxFinder {
             FoundSandbox::Stored(record) => {
                 Box::pin(self.restart(context, &record.info, RestartFor::Use)).await
             }
+            FoundSandbox::Ended(_, error) => Err(error),
         }
     }
 
@@ -73,7 +77,15 @@ impl SandboxFinder {
             }
             _ => match live {
                 Ok(sandbox) => Ok(FoundSandbox::Live(sandbox)),
-                Err(error) => Err(self.naming_kept_work(context, reference, error).await),
+                Err(error) => {
+                    let leftover = Box::pin(recovery::find(self, context, reference)).await?;
+                    // Another call may have resumed it meanwhile.
+                    if let Ok(sandbox) = registry.find(context, reference) {
+                        return Ok(FoundSandbox::Live(sandbox));
+                    }
+                    let error = self.naming_kept_work(context, reference, error).await;
+                    leftover.map_or(Err(error.clone()), |leftover| Ok(FoundSandbox::Ended(leftover, error)))
+                }
             },
         }
     }
@@ -198,6 +210,7 @@ async fn start_again(
         volumes: Some(volumes),
         persistence: info.persistent.then_some(persistence),
         earlier: Some(info.clone()),
+        is_resumed: false,
     };
     let request = StartRequest {
         id: id.clone(),
@@ -217,6 +230,7 @@ async fn start_again(
         notes.push(error.message);
     }
     launcher.records.detached.abandon(id);
+    super::checkpoint::before_write(&sandbox).await;
     for note in notes {
         sandbox.add_note(note);
     }

@@ -75,7 +75,8 @@ impl SandboxRegistry {
     /// Adds a sandbox. If its name was taken meanwhile, this fails and has the sandbox stopped.
     pub fn insert(&self, sandbox: Arc<ManagedSandbox>) -> Result<()> {
         let mut sandboxes = lock(&self.sandboxes);
-        let is_free = check_name(&sandboxes, &sandbox.info.project, sandbox.info.name.as_ref());
+        let name = sandbox.info.name.as_ref().filter(|_| sandbox.lifecycle.is_live());
+        let is_free = check_name(&sandboxes, &sandbox.info.project, name);
         if is_free.is_err() {
             sandbox.lifecycle.request_stop(StopReason::NameTaken);
         }
@@ -99,6 +100,10 @@ impl SandboxRegistry {
     /// Returns the sandboxes that still take calls.
     pub fn all(&self) -> Vec<Arc<ManagedSandbox>> {
         lock(&self.sandboxes).iter().filter(|sandbox| sandbox.lifecycle.is_live()).cloned().collect()
+    }
+
+    pub fn stopping(&self) -> Vec<Arc<ManagedSandbox>> {
+        lock(&self.sandboxes).iter().filter(|sandbox| !sandbox.lifecycle.is_live()).cloned().collect()
     }
 
     /// Another project's sandbox gets the same answer as one that never was.

@@ -303,7 +303,7 @@ fn callers_service_images(policy: &Policy, recipe: &Recipe, stack: &Stack) -> Ve
 
 /// Returns a request for a sandbox like a stored one. It leaves out higher limits than the policy allows, and the hosts that
 /// the user approved for the original alone.
-fn request_like(
+pub fn request_like(
     policy: &Policy,
     SandboxSpec { template, runtime, limits, allow_hosts, .. }: &SandboxSpec,
 ) -> Create {

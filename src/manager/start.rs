@@ -6,14 +6,14 @@ use std::time::SystemTime;
 
 use super::autosave::Autosave;
 use super::group::GroupNetwork;
-use super::managed::{Activity, LowerLayers, ManagedSandbox};
+use super::leftover::{self, LayerHold, LeftFiles, Leftover, LeftoverRecord, LeftoverState};
+use super::managed::{Activity, ManagedSandbox};
 use super::options::{BootOptions, MachineOrigin, Purpose, StartRequest, UserOptions};
 use super::package_managers::PackageManagers;
 use super::persistence::Persistence;
 use super::reattach::Reattached;
 use super::records::SandboxRecords;
 use super::registry::{SandboxRegistry, Slot};
-use super::running::RunningMark;
 use super::{lower_layer, supervisor};
 use crate::api::audit::Event;
 use crate::api::{
@@ -27,8 +27,8 @@ use crate::image::{Image, Template};
 use crate::policy::network::NetworkAccess;
 use crate::runtime::{MachineSpec, Started, WorkspaceMount, WritableLayer};
 use crate::sandbox::{
-    Journal, ProcessListener, Recordings, Sandbox, SandboxSpec, SandboxState, SavedProcesses, Workdir,
-    deadlines, network,
+    Journal, ProcessListener, Recordings, Sandbox, SandboxSpec, SandboxState, SavedProcesses, StopReason,
+    Workdir, deadlines, network,
 };
 use crate::snapshots::Snapshots;
 use crate::templates::ResolvedSpec;
@@ -42,7 +42,7 @@ struct Booted {
     mount: PreparedMount,
     /// The commands that the machine has already.
     processes: Option<SavedProcesses>,
-    /// The machine has its files already, because it lies over a snapshot's shared lower layer.
+    /// The machine has its files already, because it lies over a snapshot's shared lower layer or goes on in an earlier folder.
     is_filled: bool,
 }
 
@@ -65,6 +65,7 @@ impl Launcher {
     ) -> Result<(Arc<ManagedSandbox>, Created)> {
         let StartRequest { id, spec, files, env, origin, purpose } = request;
         let is_users = matches!(purpose, Purpose::User(_));
+        let is_recovery = matches!(purpose, Purpose::Recovery(_));
         let options = BootOptions::of(context, purpose, files);
         let keeper = options
             .user
@@ -78,10 +79,23 @@ impl Launcher {
             request => request?,
         };
         let context = &CallContext { request, ..context.clone() };
-        let mut start = Start { launcher: self, context, id, spec, files, options, warnings: Vec::new() };
+        let continued =
+            if let MachineOrigin::Continue(leftover) = &origin { Some(leftover.clone()) } else { None };
+        let mut start =
+            Start { launcher: self, context, id, spec, files, options, continued, warnings: Vec::new() };
 
-        let slot = start.reserve(&origin).await?;
+        let slot = if is_recovery {
+            self.registry.reserve(context, None, spec.runtime.name(), None)?
+        } else {
+            start.reserve(&origin).await?
+        };
         let (booted, authority) = start.boot(origin).await?;
+        if is_recovery {
+            let workdir = start.write_files(&booted).await?;
+            let (sandbox, created) = start.assemble(booted, env, workdir);
+            sandbox.lifecycle.request_stop(StopReason::Recovered);
+            return supervisor::spawn(&self.registry, sandbox.clone(), slot).map(|()| (sandbox, created));
+        }
         let egress = start.prepare_proxy(&booted, authority).await?;
         let workdir = start.write_files(&booted).await?;
         let (reserved_ports, about_network) =
@@ -103,8 +117,11 @@ impl Launcher {
         name: Option<&Name>,
         runtime: RuntimeChoice,
     ) -> Result<Slot> {
-        let stopped =
-            if context.quota().is_some() { self.records.not_running(context).await?.len() } else { 0 };
+        let stopped = if context.quota().is_some() {
+            self.records.not_running(context).await?.len() + self.records.leftovers.unsaved(context).len()
+        } else {
+            0
+        };
         self.registry.reserve(context, name, runtime, Some(stopped))
     }
 
@@ -122,6 +139,8 @@ struct Start<'a> {
     spec: &'a ResolvedSpec,
     files: &'a InitialFiles,
     options: BootOptions,
+    /// The ended sandbox in whose folder this one goes on.
+    continued: Option<Arc<Leftover>>,
     warnings: Vec<String>,
 }
 
@@ -133,7 +152,9 @@ impl Start<'_> {
             MachineOrigin::New | MachineOrigin::Pool(_) => {
                 self.launcher.reserve(self.context, name, runtime).await
             }
-            MachineOrigin::Restart => self.launcher.registry.reserve(self.context, name, runtime, Some(0)),
+            MachineOrigin::Restart | MachineOrigin::Continue(_) => {
+                self.launcher.registry.reserve(self.context, name, runtime, Some(0))
+            }
             MachineOrigin::Reattach(_) => self.launcher.registry.reserve(self.context, name, runtime, None),
         }
     }
@@ -142,8 +163,11 @@ impl Start<'_> {
     async fn boot(&mut self, origin: MachineOrigin) -> Result<(Booted, CertificateAuthority)> {
         let mount = self.prepare_mount().await?;
         // A machine that has had the sandbox's id may still be being removed.
-        let machine_id =
-            if matches!(origin, MachineOrigin::New) { self.id.clone() } else { SandboxId::random()? };
+        let machine_id = if matches!(origin, MachineOrigin::New) && !self.options.user.is_resumed {
+            self.id.clone()
+        } else {
+            SandboxId::random()?
+        };
         let warm = match origin {
             MachineOrigin::Reattach(reattached) => {
                 let Reattached { started, processes, .. } = *reattached;
@@ -153,7 +177,7 @@ impl Start<'_> {
                 ));
             }
             MachineOrigin::Pool(warm) => warm.and_then(|warm| warm.fit(self.spec, mount.workspace_mount())),
-            MachineOrigin::New | MachineOrigin::Restart => None,
+            MachineOrigin::New | MachineOrigin::Restart | MachineOrigin::Continue(_) => None,
         };
         if let Some((started, authority)) = warm {
             return Ok((Booted { started, mount, processes: None, is_filled: false }, authority));
@@ -197,7 +221,11 @@ impl Start<'_> {
         })
     }
 
-    /// Returns the machine, and whether it lies over a shared lower layer.
+    fn left_files(&self) -> Option<LeftFiles> {
+        self.continued.as_ref()?.record().files
+    }
+
+    /// Returns the machine, and whether it has its files already.
     async fn start_on(&self, mut machine_id: SandboxId, mount: &PreparedMount) -> Result<(Started, bool)> {
         let Self { launcher, spec, files, options, .. } = self;
         let saved = files.resumed().map(|snapshot| launcher.snapshots.memory.folder_of(snapshot));
@@ -212,6 +240,15 @@ impl Start<'_> {
                     })
                     .await
             };
+        if let Some(left) = self.left_files() {
+            let machine = MachineSpec {
+                workspace_mount: left.workspace_mount(),
+                writable_layer: left.writable_layer(),
+                continued: Some(&left.folder),
+                ..spec.machine_spec(&machine_id)
+            };
+            return Ok((spec.runtime.start(&machine).await?, true));
+        }
         if options.folder.is_none()
             && let Some(layer) =
                 lower_layer::for_fork(&launcher.folders.state, &launcher.snapshots.store, spec, files, mount)
@@ -278,6 +315,9 @@ impl Start<'_> {
             self.warnings.extend(self.files.mark_withheld(guest).await?);
         }
         self.files.name_dependencies(guest).await?;
+        if let Some(left) = self.left_files().filter(|left| !left.dependencies.is_empty()) {
+            guest.name_dependencies(left.dependencies).await?;
+        }
         match &self.spec.workdir {
             Some(path) if self.spec.runtime.mounts_workdir() => {
                 Ok(Workdir::Mounted(path.to_string_lossy().into()))
@@ -298,6 +338,7 @@ impl Start<'_> {
             isolation,
             workspace: (self.files.origin())
                 .or_else(|| Some(binding.as_ref()?.view.source.folder.to_string_lossy().into()))
+                .or_else(|| self.continued.as_ref()?.record().info.workspace)
                 .or_else(|| earlier.as_ref()?.workspace.clone()),
             created_at: earlier
                 .as_ref()
@@ -350,19 +391,75 @@ impl Start<'_> {
         journal
     }
 
+    /// Returns where the machine's files are, if they can outlast it.
+    fn describe_files(&self, Booted { started, mount, is_filled, .. }: &Booted) -> Option<LeftFiles> {
+        let shared =
+            self.files.shared.as_ref().filter(|_| *is_filled).and_then(|shared| shared.lower_layer.get());
+        let layers = shared.map_or(mount.layers(), |shared| shared.dependencies.as_ref());
+        let dependencies = self.files.dependencies.as_ref();
+        Some(LeftFiles {
+            folder: started.machine.machine().folder()?.into(),
+            layers: layers.map(|layers| layers.paths().into()).unwrap_or_default(),
+            shared_lower: shared.map(|shared| shared.folder.clone()),
+            base_layers: Vec::new(),
+            dependencies: dependencies.map(|found| found.paths.clone()).unwrap_or_default(),
+            dependencies_at: dependencies.filter(|_| mount.layers().is_some()).map(|found| found.at),
+            boot: leftover::boot_id(),
+        })
+    }
+
+    fn new_leftover(
+        &self,
+        info: &SandboxInfo,
+        spec: &SandboxSpec,
+        booted: &Booted,
+        holds: Vec<LayerHold>,
+    ) -> Arc<Leftover> {
+        let record = LeftoverRecord {
+            info: info.clone(),
+            spec: spec.without_secrets(),
+            project_identity: self.context.project_identity(),
+            agent: self.agent(),
+            state: LeftoverState::Running,
+            files: self.describe_files(booted),
+        };
+        let leftover = self.launcher.records.leftovers.add(record, holds);
+        if let Some(binding) = &self.options.user.binding {
+            leftover.begin_with(
+                binding,
+                booted.mount.layers().filter(|_| booted.mount.has_folder_of(self.files)),
+            );
+        }
+        leftover
+    }
+
+    fn agent(&self) -> Option<String> {
+        self.continued.as_ref().and_then(|leftover| leftover.record().agent)
+    }
+
+    /// Returns what the sandbox's files lie over. Each part stays on disk for as long as it is held.
+    fn lower_layers(&self, mount: &PreparedMount) -> Vec<LayerHold> {
+        let workspace = mount.layers().map(|layers| Arc::new(layers.clone()) as LayerHold);
+        let others = [
+            self.image().map(|image| image as LayerHold),
+            self.files.shared.clone().map(|shared| shared as LayerHold),
+        ];
+        others.into_iter().flatten().chain(workspace).collect()
+    }
+
     /// Makes a sandbox of the machine. Nothing here can fail or be cancelled.
     fn assemble(mut self, booted: Booted, env: Env, workdir: Workdir) -> (Arc<ManagedSandbox>, Created) {
-        let Booted { started: Started { machine: guest, isolation, limits, .. }, mount, processes, .. } =
-            booted;
-        let info = self.describe(isolation);
+        let info = self.describe(booted.started.isolation);
         let spec = SandboxSpec::new(self.spec, env, std::mem::take(&mut self.options.user.stack));
         self.warn_about_paths(&info, &workdir);
         let journal = self.open_journal(&info, &spec);
-        let lower_layers = LowerLayers {
-            _workspace: mount.layers().cloned(),
-            _image: self.image(),
-            _snapshot: self.files.shared.clone(),
-        };
+        let lower_layers = self.lower_layers(&booted.mount);
+        let leftover = self.continued.clone().or_else(|| {
+            self.options.has_leftover.then(|| self.new_leftover(&info, &spec, &booted, lower_layers.clone()))
+        });
+        let (agent, left_files) = (self.agent(), self.left_files());
+        let Booted { started: Started { machine: guest, isolation, limits, .. }, mount, processes, .. } =
+            booted;
         let Self { launcher, context, id, files, options, warnings, .. } = self;
         let BootOptions { user, sidecar_of, group, owner, is_reattachable, .. } = options;
         let (head, service) = sidecar_of.unzip();
@@ -371,8 +468,10 @@ impl Start<'_> {
 
         let mut sandbox = Sandbox::new(info, spec, Arc::new(guest), journal);
         sandbox.workdir = workdir;
+        sandbox.agent = agent;
         sandbox.dependencies_at =
-            files.dependencies.as_ref().filter(|_| mount.layers().is_some()).map(|found| found.at);
+            (files.dependencies.as_ref().filter(|_| mount.layers().is_some()).map(|found| found.at))
+                .or_else(|| left_files.as_ref()?.dependencies_at);
         sandbox.working_copy = user.binding.map(|binding| {
             WorkingCopy::new(context, launcher.folders.clone(), sandbox.files.clone(), binding, mount)
         });
@@ -399,14 +498,21 @@ impl Start<'_> {
             reserved_ports: Vec::new(),
             warnings,
         };
-        let dies_with_daemon = user.persistence.is_none() && reattach.is_none();
         let has_copy =
             sandbox.working_copy.as_ref().is_some_and(|copy| copy.mode == api::WorkspaceMode::Copy);
+        // The next daemon learns from this record that the sandbox has died with this one.
+        if let Some(leftover) =
+            leftover.as_ref().filter(|_| has_copy && reattach.is_none() && left_files.is_none())
+            && let Err(error) = leftover.update(|_| {})
+        {
+            tracing::warn!(sandbox = %sandbox.id(), %error, "the end of this sandbox may not be on record");
+        }
         let managed = ManagedSandbox {
-            running_mark: (dies_with_daemon && has_copy)
-                .then(|| RunningMark::create(&launcher.folders.state.running(), &sandbox.info)),
+            leftovers: launcher.records.leftovers.clone(),
+            started_by: context.without_progress(),
             autosave: (user.persistence.is_none() && has_copy)
-                .then(|| Autosave::new(sandbox.clone(), launcher.snapshots.store.clone())),
+                .then(|| Autosave::new(sandbox.clone(), launcher.snapshots.store.clone(), leftover.clone())),
+            leftover,
             sandbox,
             owner,
             group,

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::managed::ManagedSandbox;
 use super::persistence::Persistence;
-use super::{checkpoint, snapshot};
+use super::{autosave, checkpoint, keep, snapshot, storage};
 use crate::api::audit::Event;
-use crate::api::{Signal, SnapshotId, SnapshotTaken, WorkspaceMode};
+use crate::api::{Result, Signal, SnapshotId, WORKDIR, WorkspaceMode};
 use crate::guest_client;
 use crate::sandbox::{
     Ending, ProcessRole, Sandbox, SandboxState, Step, Stop, StopReason, WorkDisposal, WorkOutcome, recording,
@@ -28,17 +28,19 @@ const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(600);
 pub async fn stop(sandbox: &ManagedSandbox, stop: Stop) -> SandboxState {
     sandbox.guest.close_network();
     let mut ending = secure_work(sandbox, stop).await;
+    keep::before_kill(sandbox, &mut ending);
     kill_machine(sandbox).await;
     settle_autosave(sandbox, &mut ending).await;
+    keep::after_kill(sandbox, &ending).await;
     if !sandbox.is_sidecar() {
         sandbox.group.stop_sidecars().await;
     }
     let stays = stays_stored(sandbox, &ending);
     delete_records(sandbox, stays).await;
     record_ending(sandbox, &ending);
-    if let WorkOutcome::Saved(_) = ending.work {
-        let store = sandbox.store.clone();
-        tokio::task::spawn_blocking(move || retention::remove_expired(&store)).await.ok();
+    if let WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. } = ending.work {
+        sandbox.leftovers.note_kept(&sandbox.info.project);
+        sandbox.leftovers.remove_expired(sandbox.journal.gate.audit_log.clone()).await;
     }
     if stays { SandboxState::Stopped(Some(ending)) } else { SandboxState::Ended(ending) }
 }
@@ -137,17 +139,14 @@ async fn rescue_changes(
             (None, _) if sandbox.persistence.is_some() && sandbox.info.workspace.is_some() => {
                 Rescue { shortfall: Some("its folder is out of reach".into()), ..Rescue::default() }
             }
-            (None, _) => Rescue::default(),
+            (None, _) => return save_unbound(sandbox, reason).await,
         };
     let snapshot = rescued.get().cloned();
     let Some(shortfall) = shortfall else {
         return (snapshot.map_or(WorkOutcome::Unchanged, WorkOutcome::Saved), notes);
     };
-    let save_whole = async {
-        snapshot::save_files(sandbox, sandbox.new_record_of_work(StoredKind::User)?.without_secrets()).await
-    };
-    let (work, result) = match guest_client::with_timeout(RESCUE_TIMEOUT, save_whole).await {
-        Ok(SnapshotTaken { snapshot_id: id, .. }) => {
+    let (work, result) = match save_whole(sandbox, None).await {
+        Ok(id) => {
             let result = format!("so the whole sandbox is kept as {id}, until that is destroyed");
             (WorkOutcome::Saved(snapshot.unwrap_or(id)), result)
         }
@@ -155,7 +154,7 @@ async fn rescue_changes(
             (WorkOutcome::Persisted, format!("and no snapshot could be taken: {}", error.message))
         }
         Err(error) => {
-            let result = format!("and that work is lost: {}", error.message);
+            let result = format!("and that work could not be saved: {}", error.message);
             (WorkOutcome::Lost { cause: error.message, saved: snapshot }, result)
         }
     };
@@ -163,11 +162,55 @@ async fn rescue_changes(
     (work, notes)
 }
 
+async fn save_whole(sandbox: &ManagedSandbox, expires_at: Option<String>) -> Result<SnapshotId> {
+    let record =
+        SnapshotRecord { expires_at, ..sandbox.new_record_of_work(StoredKind::User)?.without_secrets() };
+    let taken =
+        guest_client::with_timeout(RESCUE_TIMEOUT, snapshot::save_files(sandbox, record.clone())).await?;
+    sandbox.journal.note(autosave::kept_event(&record));
+    Ok(taken.snapshot_id)
+}
+
+/// Returns whether a sandbox that has no host folder may have work. A program that destroys it or exits is done with that.
+fn may_have_unbound_work(sandbox: &ManagedSandbox, reason: &StopReason) -> bool {
+    sandbox.leftover.as_ref().is_some_and(|leftover| leftover.is_used())
+        && match reason {
+            StopReason::Destroyed { .. } => false,
+            StopReason::ClientGone => sandbox.started_by.caller().frontend.is_mcp(),
+            _ => true,
+        }
+}
+
+/// Saves a sandbox that has no host folder whole, if its workspace has any file.
+async fn save_unbound(sandbox: &ManagedSandbox, reason: &StopReason) -> (WorkOutcome, Vec<String>) {
+    let is_empty = async || {
+        sandbox.resume().await.ok();
+        let listing = sandbox.guest.run_internal("ls -A | head -n 1", WORKDIR, Vec::new()).await;
+        listing.is_ok_and(|names| names.is_some_and(|names| names.is_empty()))
+    };
+    if !may_have_unbound_work(sandbox, reason) || is_empty().await {
+        return (WorkOutcome::Unchanged, Vec::new());
+    }
+    let expiry = retention::expiry_of_rescued_changes(&sandbox.started_by.policy);
+    let saved = match storage::check_room_for_kept_work(&sandbox.store, &sandbox.started_by).await {
+        Ok(()) => save_whole(sandbox, Some(expiry.clone())).await,
+        Err(error) => Err(error),
+    };
+    match saved {
+        Ok(id) => (
+            WorkOutcome::Saved(id.clone()),
+            vec![format!("its files are kept as {id} until {expiry}, which `from_snapshot` takes")],
+        ),
+        Err(error) => (WorkOutcome::Lost { cause: error.message, saved: None }, Vec::new()),
+    }
+}
+
 /// Returns what becomes of work that there was no chance to save whole.
 fn unsaved_work(sandbox: &ManagedSandbox, stop: &Stop, rescued: Option<&SnapshotId>) -> WorkOutcome {
     let has_work = match &sandbox.working_copy {
         Some(copy) => copy.mode == WorkspaceMode::Copy && (copy.is_used() || sandbox.persistence.is_some()),
-        None => sandbox.persistence.is_some() && sandbox.info.workspace.is_some(),
+        None if sandbox.persistence.is_some() => sandbox.info.workspace.is_some(),
+        None => may_have_unbound_work(sandbox, &stop.reason),
     };
     if !has_work {
         WorkOutcome::Unchanged
@@ -181,7 +224,15 @@ fn unsaved_work(sandbox: &ManagedSandbox, stop: &Stop, rescued: Option<&Snapshot
 /// Keeps the autosave if some of the work could not be saved at the end, and otherwise removes it.
 async fn settle_autosave(sandbox: &ManagedSandbox, Ending { work, notes, .. }: &mut Ending) {
     let Some(autosave) = &sandbox.autosave else { return };
-    let WorkOutcome::Lost { saved, .. } = work else { return autosave.discard().await };
+    let saved = match work {
+        WorkOutcome::Lost { saved, .. } => saved,
+        // A recovery settles it.
+        WorkOutcome::Left { .. } => return,
+        WorkOutcome::Discarded if sandbox.leftover.as_ref().is_some_and(|leftover| leftover.has_ended()) => {
+            return;
+        }
+        _ => return autosave.discard().await,
+    };
     match autosave.keep().await {
         Ok(kept) => {
             *saved = saved.take().or(kept.last().map(|record| record.id().clone()));
@@ -223,11 +274,8 @@ async fn kill_machine(sandbox: &Sandbox) {
     }
 }
 
-/// Deletes the running mark and the reattach record, and the checkpoint, folder and claim of a sandbox that is not to stay.
+/// Deletes the reattach record, and the checkpoint, folder and claim of a sandbox that is not to stay.
 async fn delete_records(sandbox: &ManagedSandbox, stays: bool) {
-    if let Some(mark) = &sandbox.running_mark {
-        mark.delete();
-    }
     if let Some(file) = &sandbox.reattach {
         file.delete();
     }

@@ -12,7 +12,7 @@ use crate::image::Library;
 use crate::policy::{Policy, Quota};
 use crate::runtime;
 use crate::snapshots::{AgeLimits, Snapshots};
-use crate::store::StateFolder;
+use crate::store::{SnapshotRecord, SnapshotStore, StateFolder};
 use crate::util::{KeyedMutex, blocking, lock};
 
 /// How long the size of persistent sandboxes is taken to stay the same. Measuring them is slow.
@@ -26,6 +26,29 @@ pub struct StorageQuota {
     persistent_usage: Mutex<Option<(Instant, u64)>>,
     /// Each user with a quota takes one snapshot at a time.
     snapshots_in_progress: KeyedMutex<String>,
+}
+
+/// Nobody has asked for such a snapshot, so it has a quota of its own.
+fn is_expiring_work(record: &SnapshotRecord) -> bool {
+    record.info.kept.is_some() && record.expires_at.is_some()
+}
+
+/// Fails if a project's expiring work takes up as much as a user of a shared server may store, or elsewhere half of the state folder's quota.
+pub async fn check_room_for_kept_work(store: &SnapshotStore, context: &CallContext) -> Result<()> {
+    let (store, project) = (store.clone(), context.project_name());
+    let kept = blocking(move || Ok(store.listed(Some(&project), None)?)).await?;
+    let bytes: u64 =
+        kept.iter().filter(|record| is_expiring_work(record)).map(|record| record.info.size).sum();
+    let most = context.policy.storage.max_bytes / 2;
+    match context.quota() {
+        Some(quota) if bytes < most => Quota::check("storage_mb", bytes >> 20, quota.storage_mb),
+        _ if bytes < most => Ok(()),
+        _ => Err(Error::limit(format!(
+            "the project's kept work takes up {}, and may take {}. Destroy some",
+            api::size(bytes),
+            api::size(most)
+        ))),
+    }
 }
 
 impl StorageQuota {
@@ -59,14 +82,17 @@ impl StorageQuota {
     pub async fn reserve_snapshot(&self, context: &CallContext) -> Result<Option<OwnedMutexGuard<()>>> {
         let Some(quota) = context.quota() else { return Ok(None) };
         let guard = self.snapshots_in_progress.lock(context.project_name()).await;
-        let taken = self.snapshots.list(context).await?;
+        let mut taken = self.snapshots.list(context).await?;
+        taken.retain(|record| !is_expiring_work(record));
         Quota::check("snapshots", taken.len() as u64, quota.snapshots).map(|()| Some(guard))
     }
 
     async fn check_users_storage(&self, context: &CallContext) -> Result<()> {
         let Some(quota) = context.quota() else { return Ok(()) };
         let records = [self.snapshots.list(context).await?, self.snapshots.volumes(context).await?].concat();
-        let own = records.iter().filter(|record| record.info.project == context.project_name());
+        let own = records
+            .iter()
+            .filter(|record| record.info.project == context.project_name() && !is_expiring_work(record));
         let stored: u64 = own.map(|record| self.snapshots.size_of(record)).sum();
         let persistent = self.records.disk_usage(self.records.visible(context).await?).await?;
         Quota::check("storage_mb", (stored + persistent) >> 20, quota.storage_mb)

@@ -8,7 +8,7 @@ use crate::api::{
     self, ChangeList, Changes, Diff, Error, GuestPath, Patch, Reference, Result, SandboxId, SnapshotId,
 };
 use crate::gate::{Act, CallContext};
-use crate::manager::Lease;
+use crate::manager::{FoundSandbox, Lease, LeftoverState};
 use crate::store::{SnapshotRecord, StoredKind};
 use crate::util::blocking;
 use crate::working_copy::{DiffForm, Purpose, Selection, WorkingCopy, changes, rescue, tool_use};
@@ -17,6 +17,25 @@ use crate::working_copy::{DiffForm, Purpose, Selection, WorkingCopy, changes, re
 pub enum ChangeSource {
     Sandbox(Lease),
     Rescued(Box<SnapshotRecord>),
+}
+
+/// Returns the snapshot that a reference names, or that has the work of the ended sandbox that it names.
+async fn snapshot_of(
+    components: &Components,
+    context: &CallContext,
+    reference: &Reference,
+) -> Result<Option<Reference>> {
+    if reference.starts_with(SnapshotId::PREFIX) {
+        return Ok(Some(reference.clone()));
+    }
+    let FoundSandbox::Ended(leftover, _) = components.finder.look_for(context, reference).await? else {
+        return Ok(None);
+    };
+    Ok(if let LeftoverState::Saved { snapshot, .. } = leftover.state() {
+        Some(snapshot.into())
+    } else {
+        None
+    })
 }
 
 impl ChangeSource {
@@ -28,12 +47,12 @@ impl ChangeSource {
         act: &impl Act,
     ) -> Result<(Self, CallContext)> {
         let find = async {
-            if !reference.starts_with(SnapshotId::PREFIX) {
-                let sandbox = components.finder.find(context, reference).await?;
+            let Some(snapshot) = snapshot_of(components, context, reference).await? else {
+                let sandbox = components.creator.find_or_resume(context, reference).await?;
                 let context = context_of(&sandbox, context)?;
                 return Ok((Self::Sandbox(Lease::new(sandbox)), context));
-            }
-            let record = components.snapshots.find(context, reference).await?;
+            };
+            let record = components.snapshots.find(context, &snapshot).await?;
             if record.kind != StoredKind::RescuedChanges {
                 return Err(Error::invalid(
                     "this snapshot holds a whole sandbox. Create one from it, and give that",

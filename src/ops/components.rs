@@ -4,16 +4,18 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::mpsc;
+
 use super::counters::Counters;
 use super::idempotency::IdempotencyKeys;
 use super::session::Session;
 use crate::api::{Caller, Error, Result};
 use crate::config::TrustedProjects;
 use crate::egress::presets::PresetResolver;
-use crate::gate::{Gate, Listener};
+use crate::gate::{CallContext, Gate, Listener};
 use crate::manager::{
     Creator, Launcher, Pool, Resolver, SandboxFinder, SandboxRecords, SandboxRegistry, SetupCache,
-    StorageQuota,
+    StorageQuota, recovery,
 };
 use crate::notify::Notifier;
 use crate::runtime::Runtimes;
@@ -58,16 +60,20 @@ impl Components {
         let counters = Counters::default();
         let gate = open_gate(&state, ApprovalStore(database.clone()), counters.clone(), &background)?;
         let registry = Arc::new(SandboxRegistry::default());
+        let (report_unsaved, unsaved) = mpsc::unbounded_channel();
         let records = Arc::new(SandboxRecords::open(
             state.clone(),
             store.clone(),
             registry.clone(),
             gate.audit_log.clone(),
             runtimes.clone(),
+            report_unsaved,
         )?);
-        let mirrors = Arc::new(Mirrors::open(state.copies()).map_err(unusable)?);
+        let mirrors =
+            Arc::new(Mirrors::open_sparing(state.copies(), &records.leftovers.layers()).map_err(unusable)?);
         let folders = HostFolders { state: state.clone(), mirrors: mirrors.clone() };
-        let snapshots = Arc::new(Snapshots::open(&state, store.clone(), mirrors.clone())?);
+        let snapshots =
+            Arc::new(Snapshots::open(&state, store.clone(), mirrors.clone(), gate.audit_log.clone())?);
         let recordings =
             Recordings::open(state.recordings(), store.clone(), gate.audit_log.clone(), background.clone())
                 .map_err(unusable)?;
@@ -83,16 +89,19 @@ impl Components {
         });
         let images = Arc::new(Images::new(state.clone(), gate.clone(), store, background.clone()));
         let resolver = Arc::new(Resolver { launcher: launcher.clone(), runtimes: runtimes.clone(), images });
+        let finder = SandboxFinder { resolver: resolver.clone(), background: background.clone() };
+        util::spawn(recover_on_request(finder.clone(), unsaved));
         Ok(Self {
             trust: Arc::new(TrustedProjects::open(TrustStore(database))?),
             applier: Arc::new(Applier::open(folders.clone(), gate.audit_log.clone()).map_err(unusable)?),
             creator: Creator {
                 resolver: resolver.clone(),
+                finder: finder.clone(),
                 setups: Arc::new(SetupCache::new(launcher.clone(), background.clone())),
                 storage: StorageQuota::new(state.clone(), snapshots.clone(), records),
                 pool: Pool::new(runtimes, background.clone()),
             },
-            finder: SandboxFinder { resolver: resolver.clone(), background: background.clone() },
+            finder,
             idempotency_keys: IdempotencyKeys::default(),
             gate,
             folders,
@@ -161,6 +170,15 @@ fn open_gate(
     let gate = Arc::new(Gate::open(&state.audit(), approvals, listener)?);
     notifier.report_to(&gate.audit_log);
     Ok(gate)
+}
+
+/// Recovers the work of each sandbox that ends with that unsaved.
+async fn recover_on_request(finder: SandboxFinder, mut requests: mpsc::UnboundedReceiver<CallContext>) {
+    while let Some(context) = requests.recv().await {
+        if !finder.background.is_closed() {
+            recovery::recover_all(&finder, &context).await;
+        }
+    }
 }
 
 async fn prune_caches(mirrors: Arc<Mirrors>, forks: Arc<ForkCache>, recordings: Arc<Recordings>) {

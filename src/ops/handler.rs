@@ -82,8 +82,8 @@ pub async fn in_sandbox<A: Act, T, F: Future<Output = Result<T>>>(
     let gate = &components.gate;
     // A call on a sandbox that does not exist comes to the gate too, so that the attempt is on record.
     let found = components
-        .finder
-        .find(context, &reference)
+        .creator
+        .find_or_resume(context, &reference)
         .await
         .map_err(|cause| gate.refuse(context, &act, cause))?;
     let mut context = context_of(&found, context)?;
@@ -107,7 +107,12 @@ pub async fn in_workspace<A: Act, T: WithNotes, F: Future<Output = Result<T>>>(
 ) -> Result<T> {
     let synced = async |sandbox: Lease, permit: Permit<A>| {
         prepare_workspace(context, &sandbox, &permit, T::ACCESS).await?;
-        let result = work(sandbox.sandbox.clone(), permit).await;
+        let keep_files = async {
+            if T::ACCESS == FileAccessMode::Writes {
+                checkpoint::before_write(&sandbox).await;
+            }
+        };
+        let (result, ()) = tokio::join!(work(sandbox.sandbox.clone(), permit), keep_files);
         if result.is_ok()
             && sandbox.working_copy.as_ref().is_some_and(|copy| copy.mode == WorkspaceMode::Mount)
         {
@@ -159,6 +164,6 @@ async fn prepare_workspace(
 pub async fn sync_workspace(context: &CallContext, sandbox: &ManagedSandbox) {
     if let Some(copy) = &sandbox.working_copy {
         sync::bring_in_edits(copy, context).await;
-        checkpoint::after_exchange(sandbox).await;
+        checkpoint::after_sync(sandbox).await;
     }
 }

@@ -12,12 +12,12 @@ use super::components::Components;
 use super::handler::{Handler, Invocation, in_sandbox};
 use crate::api::{
     Create, CreateForCheck, CreateOnce, Destroy, Destroyed, Error, List, Listing, Pause, Reference, Replay,
-    Result, SandboxInfo, Snapshot, SnapshotInfo, SnapshotKind, VolumeInfo,
+    Result, SandboxInfo, Snapshot, SnapshotInfo, SnapshotKind, State, VolumeInfo,
 };
 use crate::gate::{CallContext, Permit};
 use crate::guest_client;
 use crate::manager::{
-    CreateMode, FoundSandbox, Launcher, Lease, ManagedSandbox, checkpoint, destroy, setup, snapshot,
+    CreateMode, FoundSandbox, Launcher, Lease, ManagedSandbox, checkpoint, destroy, recovery, setup, snapshot,
 };
 use crate::snapshots::{AgeLimits, retention};
 use crate::store::{SnapshotRecord, StoredKind};
@@ -115,10 +115,21 @@ pub async fn destroy_sandbox(
     reference: Reference,
     request: Destroy,
 ) -> Result<Destroyed> {
-    if let Ok(FoundSandbox::Stored(record)) = components.finder.look_for(context, &reference).await {
-        let context = context.in_project(&record.info.project)?;
-        let permit = components.gate.admit(&context, Some(&record.info.sandbox_id), request).await?;
-        return destroy::destroy_stored(&components.finder, &context, &record, permit).await;
+    let admit = async |info: &SandboxInfo, request| {
+        let context = context.in_project(&info.project)?;
+        let permit = components.gate.admit(&context, Some(&info.sandbox_id), request).await?;
+        Result::Ok((context, permit))
+    };
+    match components.finder.look_for(context, &reference).await {
+        Ok(FoundSandbox::Stored(record)) => {
+            let (context, permit) = admit(&record.info, request).await?;
+            return destroy::destroy_stored(&components.finder, &context, &record, permit).await;
+        }
+        Ok(FoundSandbox::Ended(leftover, _)) => {
+            let (context, permit) = admit(&leftover.record().info, request).await?;
+            return destroy::destroy_leftover(&components.finder, &context, &leftover, permit).await;
+        }
+        _ => {}
     }
     in_sandbox(components, context, reference, request, async |sandbox: Lease, permit| {
         destroy::destroy_live(&sandbox, permit).await
@@ -135,6 +146,7 @@ async fn destroy_snapshot(
     let _permit = components.gate.admit(context, None, request).await?;
     let record = components.snapshots.find(context, reference).await?;
     let removed = components.snapshots.remove(&record).await?;
+    components.launcher.records.leftovers.tidy(retention::MAX_RESUMABLE_FOLDERS).await;
     components.snapshots.remove_unused_layers().await?;
     if record.basis.is_some() || record.stack.images().next().is_some() {
         components.resolver.images.remove_unused(context).await?;
@@ -146,12 +158,14 @@ async fn destroy_snapshot(
 impl Handler for List {
     async fn handle(self, Invocation { components, context, .. }: Invocation<'_>) -> Result<Self::Output> {
         let _permit = components.gate.admit(context, None, self).await?;
+        recovery::recover_all(&components.finder, context).await;
         let snapshots = &components.snapshots;
         let limits = AgeLimits::new(&context.policy, None);
         let is_due = |record: &SnapshotRecord| retention::is_expired(record, limits, SystemTime::now());
         let [mut stored, mut volumes] = [snapshots.list(context).await?, snapshots.volumes(context).await?];
         stored.retain(|record| !is_due(record));
         volumes.retain(|record| !is_due(record));
+        snapshots.announce(&mut stored).await;
         let snapshot =
             |record: SnapshotRecord| SnapshotInfo { size: snapshots.size_of(&record), ..record.info };
         let volume = |SnapshotRecord { kind, info, .. }| {
@@ -183,6 +197,8 @@ pub async fn list_sandboxes(
             Measure::Nothing => records.describe(&stored),
         });
     }
+    let stopped = |info| SandboxInfo { state: State::Stopped, expires_in_seconds: 0, ..info };
+    all.extend(records.leftovers.unsaved(context).iter().map(|leftover| stopped(leftover.record().info)));
     Ok(all)
 }
 

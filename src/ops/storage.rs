@@ -6,6 +6,7 @@ use super::components::Components;
 use super::handler::{Handler, Invocation};
 use crate::api::{Collect, Collected, Error, Name, Result, Storage};
 use crate::gate::CallContext;
+use crate::manager::recovery;
 use crate::snapshots::{AgeLimits, Snapshots};
 use crate::store::SnapshotRecord;
 
@@ -15,6 +16,8 @@ impl Handler for Collect {
         let Self { days, volumes } = components.gate.admit(context, None, self).await?.into_inner();
         let days = days.map(u64::from);
         let Components { snapshots, creator, .. } = components;
+        // A sandbox whose work is unsaved needs its image.
+        recovery::recover_all(&components.finder, context).await;
         let before = creator.storage.total_usage(context).await?;
         let mut removed = Vec::new();
         for volume in find_volumes(snapshots, context, &volumes).await? {
@@ -26,6 +29,7 @@ impl Handler for Collect {
             .recordings
             .expire(days.unwrap_or(u64::MAX).min(context.policy.replay_days))
             .await?;
+        components.launcher.records.leftovers.tidy(0).await;
         snapshots.remove_unused_layers().await?;
         creator.pool.empty(None).await;
         components.resolver.images.remove_unused(context).await?;

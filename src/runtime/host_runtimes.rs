@@ -108,7 +108,8 @@ impl Runtimes for HostRuntimes {
         #[cfg(target_os = "linux")]
         {
             let shims = self.shims.clone();
-            tokio::task::spawn_blocking(move || shims.sweep());
+            let spared = survivors.folders.clone();
+            tokio::task::spawn_blocking(move || shims.sweep(&spared));
         }
         self.containers.sweep();
         self.clusters.sweep(survivors);

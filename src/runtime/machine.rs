@@ -1,6 +1,6 @@
 //! The [`Machine`] trait, which is the daemon's handle on one running jail, container, virtual machine or pod.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,11 @@ pub trait Machine: Send + Sync {
         Err(Error::internal("this machine cannot be saved"))
     }
 
+    /// Returns the host folder with all that the machine writes, if [`keep_folder`](super::keep_folder) can make that outlast it.
+    fn folder(&self) -> Option<&Path> {
+        None
+    }
+
     /// Ends the machine from outside, with no help from the guest.
     fn kill(&self);
 
@@ -69,4 +74,6 @@ pub struct Survivors {
     pub machines: Vec<MachineAddress>,
     /// The sandboxes whose volume claims stay.
     pub claims: Vec<SandboxId>,
+    /// The layers that kept folders lie over.
+    pub folders: Vec<PathBuf>,
 }

@@ -31,8 +31,8 @@ pub struct Shims {
     /// The user and group that sandboxes run as, seen from the host.
     pub host_ids: (u32, u32),
     guest: File,
-    /// What `folder` and `trash` held before this daemon created anything.
-    stale_folders: Vec<PathBuf>,
+    /// What `folder` and `trash` held before this daemon created anything, with the cgroups that each had then.
+    stale_folders: Vec<(PathBuf, Cgroups)>,
 }
 
 /// The daemon's handle on one shim process.
@@ -49,20 +49,22 @@ impl Shims {
         for place in [&folder, &trash] {
             fs::create_dir_all(place)?;
             for entry in fs::read_dir(place)? {
-                stale_folders.push(entry?.path());
+                let folder = entry?.path();
+                stale_folders.push((folder.clone(), cgroups_of(&folder)));
             }
         }
         Ok(Self { folder, trash, host_ids: host_ids(), guest: sealed_guest()?, stale_folders })
     }
 
-    /// Removes the folders and cgroups that an earlier daemon left. This call blocks.
-    pub fn sweep(&self) {
-        for folder in &self.stale_folders {
-            clean_up(folder);
+    /// Removes the folders and cgroups that an earlier daemon left, but for the `spared` and the kept folders. This call blocks.
+    pub fn sweep(&self, spared: &[PathBuf]) {
+        for (folder, cgroups) in self.stale_folders.iter().filter(|(folder, _)| !spared.contains(folder)) {
+            clean_up(folder, cgroups);
         }
     }
 
-    /// Starts a shim in the given mode. From then on `folder` is removed at the shim's exit, even if the start fails.
+    /// Starts a shim in the given mode. From then on `folder` is removed at the shim's exit, even if the start fails,
+    /// unless it is marked to be kept.
     pub fn spawn(&self, mode: &str, folder: PathBuf, stdout: Stdio, stderr: Stdio) -> io::Result<Shim> {
         let (control_socket, shim_end) = UnixStream::pair()?;
         let child = tokio::process::Command::new(format!("/proc/self/fd/{}", self.guest.as_raw_fd()))
@@ -101,7 +103,7 @@ impl Shim {
 async fn reap(mut shim: Child, folder: PathBuf, ended: CancellationToken) {
     if !shim.wait().await.is_ok_and(|status| status.success()) {
         // `clean_up` logs its own failures.
-        let _ = tokio::task::spawn_blocking(move || clean_up(&folder)).await;
+        let _ = tokio::task::spawn_blocking(move || clean_up(&folder, &cgroups_of(&folder))).await;
     }
     ended.cancel();
 }
@@ -111,11 +113,14 @@ pub fn into_tokio(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
     tokio::net::UnixStream::from_std(socket)
 }
 
-/// Removes a sandbox's folder and cgroups, if its shim has not.
-fn clean_up(folder: &Path) {
+pub fn cgroups_of(folder: &Path) -> Cgroups {
     let listed = fs::read(folder.join(CGROUPS_FILE)).ok().and_then(|json| serde_json::from_slice(&json).ok());
-    let cgroups: Cgroups = listed.unwrap_or_default();
-    if let Err(error) = jail::clean_up(&cgroups, folder) {
+    listed.unwrap_or_default()
+}
+
+/// Removes a sandbox's folder and cgroups, if its shim has not.
+fn clean_up(folder: &Path, cgroups: &Cgroups) {
+    if let Err(error) = jail::clean_up(cgroups, folder) {
         tracing::warn!(folder = %folder.display(), %error, "a sandbox's remains stay until the next start");
     }
 }

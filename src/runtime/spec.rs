@@ -16,6 +16,8 @@ pub struct MachineSpec<'a> {
     /// A folder to restore from, which [`Machine::save`](super::Machine::save) wrote with this template and these limits.
     pub saved: Option<&'a Path>,
     pub writable_layer: WritableLayer<'a>,
+    /// The kept [folder](super::Machine::folder) of a machine that has ended, to go on in. The layers must be those that it had.
+    pub continued: Option<&'a Path>,
 }
 
 /// Where a sandbox's writes go.

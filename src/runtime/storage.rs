@@ -1,7 +1,28 @@
-//! Measures and removes host folders that sandboxes have written in, whatever modes they have left there.
+//! Keeps, measures and removes host folders that sandboxes have written in, whatever modes they have left there.
 
 use std::io;
 use std::path::Path;
+
+#[cfg(target_os = "linux")]
+use crate::jail::KEEP_MARK;
+/// No machine has a folder here.
+#[cfg(not(target_os = "linux"))]
+const KEEP_MARK: &str = "keep";
+
+/// Has a [machine's folder](super::Machine::folder) stay, however the machine or the daemon ends.
+pub fn keep_folder(folder: &Path) -> io::Result<()> {
+    std::fs::write(folder.join(KEEP_MARK), "")
+}
+
+pub fn is_folder_kept(folder: &Path) -> bool {
+    folder.join(KEEP_MARK).try_exists().unwrap_or(true)
+}
+
+/// Has a kept folder go with its machine, or with the next daemon's sweep.
+pub fn release_folder(folder: &Path) {
+    // The mark is missing if the folder was not kept.
+    std::fs::remove_file(folder.join(KEEP_MARK)).ok();
+}
 
 /// Removes the folder of a [`WritableLayer`](super::WritableLayer), once no sandbox runs in it. This call blocks.
 pub fn remove_writable_layer(folder: &Path) -> io::Result<()> {

@@ -49,6 +49,8 @@ pub enum StopReason {
     NameTaken,
     SetupDone,
     ReplayDone,
+    /// The sandbox had ended with its work unsaved, and was started again only to save that.
+    Recovered,
     /// The sandbox's machine ended by itself.
     Exited,
     /// The sandbox's guest would not kill a command.
@@ -85,6 +87,11 @@ pub enum WorkOutcome {
     /// The work is in the persistent sandbox's own files.
     Persisted,
     Discarded,
+    /// Not all of it could be saved now, so the sandbox's folder stays for a later try. `saved` has a part.
+    Left {
+        cause: String,
+        saved: Option<SnapshotId>,
+    },
     /// Some or all of it is gone. `saved` has the rest.
     Lost {
         cause: String,
@@ -100,6 +107,7 @@ impl StopReason {
             | Self::ClientGone
             | Self::DaemonShutdown
             | Self::HeadEnded
+            | Self::Recovered
             | Self::Evicted(_) => WorkDisposal::Save,
             Self::CreateFailed | Self::NameTaken | Self::SetupDone | Self::ReplayDone => {
                 WorkDisposal::Discard
@@ -122,6 +130,7 @@ impl fmt::Display for StopReason {
             Self::NameTaken => write!(out, "its name was taken meanwhile"),
             Self::SetupDone => write!(out, "its work was done"),
             Self::ReplayDone => write!(out, "its replay was over"),
+            Self::Recovered => write!(out, "it had stopped with its work unsaved"),
             Self::Exited => write!(out, "it ended by itself"),
             Self::Unresponsive => write!(out, "a command in it could not be stopped"),
             Self::GuardBroken(path) => write!(

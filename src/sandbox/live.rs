@@ -40,6 +40,8 @@ pub struct Sandbox {
     pub files: Arc<GuestFiles>,
     pub working_copy: Option<WorkingCopy>,
     pub workdir: Workdir,
+    /// The client that made the sandbox, by the name that it gave itself.
+    pub agent: Option<String>,
     /// When the sandbox got its dependencies, if its snapshots can do without those that it has not changed.
     pub dependencies_at: Option<Timestamp>,
     pub last_capture: tokio::sync::Mutex<LastCapture>,
@@ -69,6 +71,7 @@ impl Sandbox {
             journal,
             working_copy: None,
             workdir: Workdir::Plain,
+            agent: None,
             dependencies_at: None,
             last_capture: Default::default(),
             processes: ProcessTable::default(),
@@ -93,9 +96,18 @@ impl Sandbox {
 
     /// Does as [`Self::new_record`], for work that is kept because the sandbox ends.
     pub fn new_record_of_work(&self, kind: StoredKind) -> Result<SnapshotRecord> {
+        let is_whole = kind == StoredKind::User;
         let mut record = self.new_record(kind)?;
-        let project_identity = self.working_copy.as_ref().and_then(|copy| copy.project_identity.clone());
-        record.info.kept = Some(KeptWork { project_identity, ..KeptWork::of(&self.info) });
+        record.info.kept = Some(KeptWork {
+            project_identity: self.working_copy.as_ref().and_then(|copy| copy.project_identity.clone()),
+            agent: self.agent.clone(),
+            is_whole,
+            is_unannounced: !self
+                .lifecycle
+                .stop()
+                .is_some_and(|stop| matches!(stop.reason, StopReason::Destroyed { .. })),
+            ..KeptWork::of(&self.info)
+        });
         Ok(record)
     }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Allowance, Env, Limits, RuntimeChoice, Stack};
-use crate::store::Basis;
+use crate::store::{Basis, without_secrets};
 use crate::templates::ResolvedSpec;
 
 /// Recordings and checkpoints store this, to make such a sandbox again.
@@ -30,5 +30,10 @@ impl SandboxSpec {
             env,
             stack,
         }
+    }
+
+    pub fn without_secrets(&self) -> Self {
+        let (env, stack) = without_secrets(&self.env, &self.stack);
+        Self { env, stack, ..self.clone() }
     }
 }

@@ -7,7 +7,7 @@ use super::forks::ForkCache;
 use super::memory::MemorySnapshots;
 use super::retention::{self, AgeLimits};
 use crate::api::{Error, Name, Reference, Result, SnapshotId};
-use crate::gate::CallContext;
+use crate::gate::{AuditLog, CallContext};
 use crate::store::{SnapshotRecord, SnapshotStore, StateFolder, StoredKind};
 use crate::util::blocking;
 use crate::workspace::{Mirrors, Tree};
@@ -18,15 +18,22 @@ pub struct Snapshots {
     pub forks: Arc<ForkCache>,
     /// It has the space for the content of loaded trees.
     mirrors: Arc<Mirrors>,
+    audit_log: Arc<AuditLog>,
 }
 
 impl Snapshots {
-    pub fn open(state: &StateFolder, store: SnapshotStore, mirrors: Arc<Mirrors>) -> Result<Self> {
+    pub fn open(
+        state: &StateFolder,
+        store: SnapshotStore,
+        mirrors: Arc<Mirrors>,
+        audit_log: Arc<AuditLog>,
+    ) -> Result<Self> {
         Ok(Self {
             memory: MemorySnapshots::open(state.machines(), &store)?,
             forks: Arc::default(),
             store,
             mirrors,
+            audit_log,
         })
     }
 
@@ -42,6 +49,17 @@ impl Snapshots {
     /// Returns the caller's snapshots, oldest first.
     pub async fn list(&self, context: &CallContext) -> Result<Vec<SnapshotRecord>> {
         self.select(context, None).await
+    }
+
+    /// Notes that the caller is being told of these snapshots, and gives each the expiry that it then has.
+    pub async fn announce(&self, records: &mut [SnapshotRecord]) {
+        let earliest = retention::expiry_after_notice();
+        for record in records.iter_mut().filter(|record| retention::is_unannounced(record)) {
+            record.info.kept_until = record.info.kept_until.take().map(|until| until.max(earliest.clone()));
+            let (id, earliest) = (record.id().clone(), earliest.clone());
+            // If this fails, the work stays for longer.
+            self.with_store(move |store| store.announce(&id, &earliest)).await.ok();
+        }
     }
 
     pub async fn find(&self, context: &CallContext, reference: &Reference) -> Result<SnapshotRecord> {
@@ -66,7 +84,7 @@ impl Snapshots {
                 records.retain(|other| other.id() != record.id());
                 records.extend(reference.as_deref().is_none_or(|id| id == &**record.id()).then_some(record));
             }
-            records.retain(|record| !retention::is_expired(record, AgeLimits::default(), SystemTime::now()));
+            records.retain(|record| !retention::is_past_its_date(record));
             Ok(records)
         })
         .await
@@ -112,6 +130,13 @@ impl Snapshots {
         Ok(record.kind.label().unwrap_or(record.id()).into())
     }
 
+    /// Does as [`Self::remove`], and puts the removal of kept work on record.
+    pub async fn remove_unasked(&self, record: SnapshotRecord, cause: &'static str) -> Result<String> {
+        let (audit_log, gone) = (self.audit_log.clone(), record.clone());
+        self.with_store(move |store| retention::remove(store, &audit_log, &gone, cause)).await?;
+        self.remove(&record).await
+    }
+
     /// Removes those of the caller's snapshots and volumes that have reached an age limit, and returns their names.
     pub async fn expire(&self, context: &CallContext, limits: AgeLimits) -> Result<Vec<String>> {
         let mut removed = Vec::new();
@@ -119,7 +144,7 @@ impl Snapshots {
         let snapshots = self.with_store(move |store| store.listed(project.as_deref(), None)).await?;
         for record in [snapshots, self.volumes(context).await?].concat() {
             if retention::is_expired(&record, limits, SystemTime::now()) {
-                removed.push(self.remove(&record).await?);
+                removed.push(self.remove_unasked(record, retention::EXPIRED).await?);
             }
         }
         Ok(removed)

@@ -4,8 +4,9 @@
 //! | --- | --- |
 //! | a user's snapshot | after `storage.snapshot_days`, if that is set |
 //! | a set-up's result | after a week, when its project has four newer results, or as a user's snapshot does |
-//! | rescued changes | after `workspace.keep_days`, and never sooner |
-//! | a whole sandbox that was kept for its unapplied work | when it is destroyed |
+//! | rescued changes | after `workspace.keep_days`, and no sooner than a day after somebody was told of them |
+//! | a whole sandbox that was kept for its unapplied work | when it is destroyed; without a host folder, as rescued changes do |
+//! | the folder of an ended sandbox that can be resumed | with its kept work, or when 8 newer ones exist |
 //! | an autosave | when a later one replaces it, or its sandbox ends |
 //! | a volume | `storage.volume_days` after it was last saved, if that is set |
 //! | a recording's start | with its recording, which goes after `audit.replay_days` or when 200 newer recordings exist |
@@ -14,6 +15,8 @@
 
 use std::time::SystemTime;
 
+use crate::api::audit::Event;
+use crate::gate::AuditLog;
 use crate::policy::Policy;
 use crate::store::{SnapshotRecord, SnapshotStore, StoredKind};
 use crate::util::{days, timestamp};
@@ -21,6 +24,7 @@ use crate::util::{days, timestamp};
 const SETUP_DAYS: u64 = 7;
 const SETUPS_PER_PROJECT: usize = 4;
 const MAX_RECORDINGS: usize = 200;
+pub const MAX_RESUMABLE_FOLDERS: usize = 8;
 
 /// The ages, in days, from which snapshots and volumes go. With `None` they stay.
 #[derive(Clone, Copy, Default)]
@@ -49,8 +53,18 @@ pub fn expiry_of_rescued_changes(policy: &Policy) -> String {
     timestamp(SystemTime::now() + days(policy.keep_days))
 }
 
+/// Returns the earliest expiry of kept work that somebody is first told of now.
+pub fn expiry_after_notice() -> String {
+    timestamp(SystemTime::now() + days(1))
+}
+
+pub fn is_unannounced(record: &SnapshotRecord) -> bool {
+    record.info.kept.as_ref().is_some_and(|kept| kept.is_unannounced)
+}
+
 pub fn is_expired(record: &SnapshotRecord, limits: AgeLimits, now: SystemTime) -> bool {
     let max_days = match record.kind {
+        _ if is_unannounced(record) => return false,
         _ if record.info.kept.is_some() => None,
         StoredKind::User | StoredKind::SetupCache => limits.snapshot_days,
         StoredKind::Volume(_) => limits.volume_days,
@@ -63,18 +77,42 @@ pub fn is_expired(record: &SnapshotRecord, limits: AgeLimits, now: SystemTime) -
         || age.zip(max_days).is_some_and(|(age, max_days)| age >= days(max_days))
 }
 
+pub fn is_past_its_date(record: &SnapshotRecord) -> bool {
+    is_expired(record, AgeLimits::default(), SystemTime::now())
+}
+
 /// Removes the snapshots that are past their own date. It blocks. What cannot be removed stays until the next time.
-pub fn remove_expired(store: &SnapshotStore) {
-    let is_due = |record: &&SnapshotRecord| is_expired(record, AgeLimits::default(), SystemTime::now());
-    let remove = |all: Vec<_>| all.iter().filter(is_due).try_for_each(|record| store.remove(record.id()));
-    if let Err(error) = store.listed(None, None).and_then(remove) {
+pub fn remove_expired(store: &SnapshotStore, audit_log: &AuditLog) {
+    let remove_due = |all: Vec<_>| {
+        all.iter()
+            .filter(|record| is_past_its_date(record))
+            .try_for_each(|record| remove(store, audit_log, record, EXPIRED))
+    };
+    if let Err(error) = store.listed(None, None).and_then(remove_due) {
         tracing::warn!(%error, "expired snapshots stay for now");
     }
 }
 
+pub const EXPIRED: &str = "it had expired";
+
+/// Removes a snapshot that nobody has asked to destroy, and puts that on record if it was kept work. It blocks.
+pub fn remove(
+    store: &SnapshotStore,
+    audit_log: &AuditLog,
+    record: &SnapshotRecord,
+    cause: &str,
+) -> Result<(), crate::store::Error> {
+    store.remove(record.id())?;
+    if let Some(kept) = &record.info.kept {
+        let removed = Event::Removed { snapshot: record.id().clone(), cause: cause.into() };
+        audit_log.record_without_request(&record.info.project, &kept.sandbox_id, removed);
+    }
+    Ok(())
+}
+
 /// Returns whether a set-up's result goes, given how many newer results its project has.
 pub fn is_setup_spent(record: &SnapshotRecord, newer: usize) -> bool {
-    newer >= SETUPS_PER_PROJECT || is_expired(record, AgeLimits::default(), SystemTime::now())
+    newer >= SETUPS_PER_PROJECT || is_past_its_date(record)
 }
 
 /// Returns whether a recording goes, given how many newer recordings exist.

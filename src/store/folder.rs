@@ -83,9 +83,9 @@ impl StateFolder {
         self.0.join("tethers/v1")
     }
 
-    /// A file for each sandbox whose work would be lost with this daemon.
-    pub fn running(&self) -> PathBuf {
-        self.0.join("running")
+    /// The record and the base of each sandbox that is not persistent, for use after its processes have ended.
+    pub fn leftovers(&self) -> PathBuf {
+        self.0.join("leftovers/v1")
     }
 
     pub fn engines(&self) -> PathBuf {

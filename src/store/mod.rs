@@ -21,7 +21,7 @@ pub use self::answers::{ApprovalStore, TrustStore};
 pub use self::database::{Database, Error};
 pub use self::draft::Draft;
 pub use self::folder::{StateFolder, read_settings};
-pub use self::record::{Basis, MachineShape, SnapshotRecord, StoredKind};
+pub use self::record::{Basis, MachineShape, SnapshotRecord, StoredKind, without_secrets};
 pub use self::snapshots::SnapshotStore;
 pub use self::tokens::Tokens;
 pub use self::volume::VolumeBase;

@@ -75,6 +75,20 @@ impl StoredKind {
     }
 }
 
+/// Keeps only the names of the variables that may be secrets, and of the services that hold such a value.
+pub fn without_secrets(env: &Env, stack: &Stack) -> (Env, Stack) {
+    let mut stack = stack.clone();
+    for spec in stack.services.values_mut().filter(|spec| service_holds_secret(spec, env)) {
+        *spec = ServiceSpec::default();
+    }
+    (
+        env.filter_map(|name, value| {
+            Some(if is_secret_value(name, value) { REDACTED } else { value }.into())
+        }),
+        stack,
+    )
+}
+
 impl SnapshotRecord {
     pub fn id(&self) -> &SnapshotId {
         &self.info.snapshot_id
@@ -87,18 +101,9 @@ impl SnapshotRecord {
         Self { info, kind, expires_at: None, machine: None, ..self.clone() }
     }
 
-    /// Keeps only the names of the variables that may be secrets, and of the services that hold such a value.
     pub fn without_secrets(&self) -> Self {
-        let mut record = self.clone();
-        record.env = self.env.filter_map(|name, value| {
-            Some(if is_secret_value(name, value) { REDACTED } else { value }.into())
-        });
-        for spec in record.stack.services.values_mut() {
-            if service_holds_secret(spec, &self.env) {
-                *spec = ServiceSpec::default();
-            }
-        }
-        record
+        let (env, stack) = without_secrets(&self.env, &self.stack);
+        Self { env, stack, ..self.clone() }
     }
 
     /// Takes out the variables and the services of which only the names were kept, and returns those names.

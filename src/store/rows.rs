@@ -15,6 +15,8 @@ struct Kept {
     #[serde(flatten)]
     work: KeptWork,
     project_identity: Option<String>,
+    #[serde(default)]
+    is_unannounced: bool,
 }
 
 /// Inserts an unfinished snapshot, and returns its number.
@@ -49,7 +51,7 @@ pub fn insert(connection: &Connection, record: &SnapshotRecord) -> Result<i64, E
             ":part_of": if let StoredKind::Sidecar { of, .. } = kind { Some(&**of) } else { None },
             ":resident": match kind {
                 StoredKind::Checkpoint { record, .. } => Some(record.clone()),
-                _ => info.kept.clone().map(|work| to_json(&Kept { project_identity: work.project_identity.clone(), work })).transpose()?,
+                _ => info.kept.clone().map(|work| to_json(&Kept { project_identity: work.project_identity.clone(), is_unannounced: work.is_unannounced, work })).transpose()?,
             },
         },
     )?;
@@ -120,11 +122,13 @@ fn record_in(row: &Row<'_>) -> rusqlite::Result<SnapshotRecord> {
         template: row.get(3)?,
         size: row.get::<_, i64>(4)?.cast_unsigned(),
         created_at: row.get(5)?,
-        kept_until: expires_at.clone().filter(|_| kind == StoredKind::RescuedChanges),
+        kept_until: expires_at.clone().filter(|_| kind != StoredKind::SetupCache),
         kept: match kind {
-            StoredKind::User | StoredKind::RescuedChanges | StoredKind::Autosave(_) => json(row, 17)
-                .unwrap_or_default()
-                .map(|Kept { work, project_identity }| KeptWork { project_identity, ..work }),
+            StoredKind::User | StoredKind::RescuedChanges | StoredKind::Autosave(_) => {
+                json(row, 17).unwrap_or_default().map(|Kept { work, project_identity, is_unannounced }| {
+                    KeptWork { project_identity, is_unannounced, ..work }
+                })
+            }
             _ => None,
         },
     };

@@ -7,7 +7,7 @@ use super::draft::Draft;
 use super::record::{SnapshotRecord, StoredKind};
 use super::volume::VolumeBase;
 use super::{restore, rows};
-use crate::api::{Digest, SandboxId, SnapshotId};
+use crate::api::{Digest, SandboxId, SnapshotId, moved_folder};
 use crate::wire::Piece;
 
 /// Every method blocks.
@@ -76,14 +76,23 @@ impl SnapshotStore {
         let condition = "kind IN ('user', 'rescued') AND project != ?1 AND iif(json_valid(resident), resident ->> 'project_identity', NULL) = ?2";
         let mut records = rows::select(&self.0, condition, [project, identity])?;
         for SnapshotRecord { info, workspace, .. } in &mut records {
-            let inner = workspace.as_deref().and_then(|folder| folder.strip_prefix(&info.project));
-            let moved = inner
-                .filter(|inner| inner.is_empty() || inner.starts_with('/'))
-                .map(|inner| format!("{project}{inner}"));
-            *workspace = moved.or(workspace.take());
+            *workspace = workspace.take().map(|folder| moved_folder(folder, &info.project, project));
             info.project = project.into();
         }
         Ok(records)
+    }
+
+    /// Returns the kept work of one sandbox, oldest first.
+    pub fn kept_of(&self, sandbox: &SandboxId) -> Result<Vec<SnapshotRecord>, Error> {
+        let condition =
+            "kind IN ('user', 'rescued') AND iif(json_valid(resident), resident ->> 'sandbox_id', NULL) = ?";
+        rows::select(&self.0, condition, [&**sandbox])
+    }
+
+    /// Notes that somebody has been told of kept work, which then stays at least until `earliest_expiry`.
+    pub fn announce(&self, id: &SnapshotId, earliest_expiry: &str) -> Result<(), Error> {
+        let update = "UPDATE snapshots SET resident = json_remove(resident, '$.is_unannounced'), expires_at = max(expires_at, ?) WHERE id = ?";
+        Ok(self.0.connection().execute(update, [earliest_expiry, id]).map(drop)?)
     }
 
     /// Returns the tree that a snapshot's workspace is compared with.

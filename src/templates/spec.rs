@@ -75,6 +75,7 @@ impl ResolvedSpec {
             workdir: self.workdir.as_deref(),
             saved: None,
             writable_layer: WritableLayer::Temporary,
+            continued: None,
         }
     }
 }

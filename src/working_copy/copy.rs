@@ -18,6 +18,8 @@ use crate::workspace::{Tree, UserEdits};
 
 /// The most notes that wait for a caller.
 const MAX_NOTES: usize = 20;
+/// How far past its disk limit a sandbox may be, and still have its changes saved at its end.
+const OVERRUN_BYTES: u64 = 1 << 30;
 
 pub struct WorkingCopy {
     pub mode: WorkspaceMode,
@@ -34,6 +36,8 @@ pub struct WorkingCopy {
     is_used: AtomicBool,
     /// The agent has run or written something since the last checkpoint asked.
     has_new_edits: AtomicBool,
+    /// The changes are being read for the last time, so nobody can delete files first.
+    pub(super) is_ending: AtomicBool,
 }
 
 impl WorkingCopy {
@@ -60,6 +64,7 @@ impl WorkingCopy {
             project_file: context.project_file.clone(),
             notes: Mutex::default(),
             has_new_edits: false.into(),
+            is_ending: false.into(),
         }
     }
 
@@ -85,6 +90,7 @@ impl WorkingCopy {
 
     pub(super) fn fetcher(&self) -> Fetcher<'_> {
         Fetcher::new(&self.files.guest, self.folders.mirrors.blob_writer())
+            .with_more_room(if self.is_ending.load(Ordering::Relaxed) { OVERRUN_BYTES } else { 0 })
     }
 
     pub(super) fn add_note(&self, note: Option<String>) {
@@ -100,13 +106,18 @@ impl WorkingCopy {
 
     /// Notes a call that may write files, with the script and the paths that it names.
     pub async fn note_write(&self, script: &str, paths: &[&Path]) {
-        self.is_used.store(true, Ordering::Relaxed);
+        self.mark_used();
         self.has_new_edits.store(true, Ordering::Relaxed);
         let mentions = &mut self.state.lock().await.user_edits.mentions;
         mentions.add_script(script);
         for path in paths {
             mentions.add_path(path);
         }
+    }
+
+    /// Notes that the sandbox has work that no call has written.
+    pub fn mark_used(&self) {
+        self.is_used.store(true, Ordering::Relaxed);
     }
 
     pub fn is_used(&self) -> bool {
@@ -128,6 +139,12 @@ impl WorkingCopy {
             return None;
         }
         Some(self.state.lock().await.base.clone())
+    }
+
+    /// Returns the base of a copy, and what is stored with it, as both were at one moment.
+    pub async fn base_with_user_edits(&self) -> Option<(Tree, UserEdits)> {
+        let state = self.state.lock().await;
+        (self.mode == WorkspaceMode::Copy).then(|| (state.base.clone(), state.user_edits.clone()))
     }
 
     /// Returns what is stored with that base.

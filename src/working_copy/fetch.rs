@@ -45,6 +45,10 @@ impl<'a> Fetcher<'a> {
         Self { guest, blob_writer, room: guest.disk_bytes(), room_for_names: MAX_NAMES }
     }
 
+    pub fn with_more_room(self, bytes: u64) -> Self {
+        Self { room: self.room + bytes, ..self }
+    }
+
     /// Returns each folder's entries, sorted by name, or `None` for a folder that is unreadable.
     pub async fn list(&mut self, folders: &[&Path]) -> Result<Vec<Option<Vec<(OsString, Child)>>>> {
         let mut channel = self

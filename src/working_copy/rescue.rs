@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::changes::AllChanges;
@@ -54,6 +55,7 @@ pub async fn save(
     if copy.mode != WorkspaceMode::Copy {
         return Rescue { notes: copy.take_notes(), ..Rescue::default() };
     }
+    copy.is_ending.store(true, Ordering::Relaxed);
     let (mut rescue, left_out) =
         match guest_client::with_timeout(RESCUE_TIMEOUT, save_changes(copy, store, record, saved)).await {
             Ok(outcome) => outcome,
@@ -93,7 +95,11 @@ async fn save_changes(
         let id = record.id().clone();
         work.store(copy, store, record).await?;
         saved.get_or_init(|| id.clone());
-        copy.files.observer.note(Event::Kept { snapshot: id.clone(), files: work.files() });
+        copy.files.observer.note(Event::Kept {
+            snapshot: id.clone(),
+            files: work.files(),
+            until: Some(work.expiry.clone()),
+        });
         let (commits, expiry) = (if work.history.count() > 0 { " and commits" } else { "" }, &work.expiry);
         notes.push(format!(
             "its unapplied changes{commits} are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"

@@ -25,9 +25,18 @@ pub struct WorkspaceBinding {
     pub is_behind: bool,
     /// The branch and commit that a new copy has. A stored base has its own.
     pub followed: Option<Followed>,
+    /// What the layers beneath the workspace have of the base, if that is not all of it.
+    pub in_layers: Option<Tree>,
 }
 
 impl WorkspaceBinding {
+    /// Returns the base without what a stored base has besides files.
+    pub fn first_base(&self) -> Tree {
+        let mut base = self.base.clone();
+        base.set(UserEdits::FOLDER.as_ref(), None);
+        base
+    }
+
     /// Returns what keeps the project's settings as they are while the user has another checkout.
     pub fn project_file_keeper(&self, project: &Path) -> Option<ProjectFileKeeper> {
         let start =
@@ -96,7 +105,7 @@ impl SyncState {
         guards: MountGuards,
         read_only_copy: Option<Materialized>,
     ) -> Self {
-        let WorkspaceBinding { mirror, view, mut base, is_behind, followed, .. } = binding;
+        let WorkspaceBinding { mirror, view, mut base, is_behind, followed, in_layers, .. } = binding;
         let mut user_edits = UserEdits::take_from(&mut base);
         user_edits.start = user_edits.start.or_else(|| committed::head(&view));
         user_edits.followed = user_edits.followed.or(followed);
@@ -115,7 +124,7 @@ impl SyncState {
             mirror,
             policy,
             view,
-            first: base.clone(),
+            first: in_layers.unwrap_or_else(|| base.clone()),
             twins: OnceLock::new(),
             user_edits,
             last_reads: HashMap::new(),

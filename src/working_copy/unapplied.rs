@@ -113,6 +113,7 @@ impl UnappliedWork {
             branch: branch.map(|name| name.escape_debug().take(MAX_BRANCH).collect()),
             files: self.files(),
             commits: self.history.count(),
+            other_refs: self.other_refs.lines().count(),
             ..kept
         });
         let mut user_edits = self.user_edits.clone();

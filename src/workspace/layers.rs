@@ -34,6 +34,11 @@ impl Layers {
         &self.paths
     }
 
+    /// Returns what an overlay of the layers shows.
+    pub fn tree(&self) -> Tree {
+        self.all.last().map(|top| top.shows.clone()).unwrap_or_default()
+    }
+
     /// Makes the layers show `tree`. New layers go in the folder `storage`. This blocks.
     pub fn update(&mut self, tree: &Tree, storage: &Path, access: FileAccess) -> Result<()> {
         self.write(tree, storage, access)?;

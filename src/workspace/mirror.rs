@@ -32,6 +32,8 @@ pub enum LayerContents {
     Files,
     FilesAndDependencies,
     Dependencies,
+    /// The base of a sandbox whose files lie over no layers that have it.
+    Base,
 }
 
 /// The daemon's mirrors, one for each source.
@@ -50,10 +52,15 @@ struct Storage {
 }
 
 impl Mirrors {
-    /// Opens the mirrors' folder. What an earlier daemon left in `folder` is removed.
+    #[cfg(test)]
     pub fn open(folder: PathBuf) -> io::Result<Self> {
+        Self::open_sparing(folder, &[])
+    }
+
+    /// Opens the mirrors' folder. What an earlier daemon left in `folder` is removed, but for the `spared`.
+    pub fn open_sparing(folder: PathBuf, spared: &[PathBuf]) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
-        for entry in fs::read_dir(&folder)?.flatten() {
+        for entry in fs::read_dir(&folder)?.flatten().filter(|entry| !spared.contains(&entry.path())) {
             super::materialize::discard(entry.path());
         }
         let graphs = folder.with_file_name("histories");

@@ -45,20 +45,23 @@ pub fn listing(listing: &Listing) -> Lines {
         let about = |cell: &dyn Fn(&KeptWork) -> Option<String>| {
             snapshot.kept.as_ref().and_then(cell).unwrap_or("-".into())
         };
-        let is_whole = snapshot.kept_until.is_none();
+        let is_whole = snapshot.kept.as_ref().is_some_and(|work| work.is_whole);
         [
             snapshot.snapshot_id.to_string(),
             about(&|work| Some(work.sandbox_name.as_deref().unwrap_or(&work.sandbox_id).into())),
+            about(&|work| work.agent.clone()),
             about(&|work| work.branch.clone()),
             about(&|work| Some(if is_whole { "all".into() } else { work.files.to_string() })),
-            about(&|work| Some(if is_whole { "all".into() } else { work.commits.to_string() })),
+            about(&|work| Some(if is_whole { "all".into() } else { commits_of(work) })),
             snapshot.created_at.clone(),
             snapshot.kept_until.clone().unwrap_or("destroyed".into()),
             snapshot.project.clone(),
         ]
     });
-    let kept =
-        table(["UNAPPLIED WORK", "OF", "BRANCH", "FILES", "COMMITS", "SAVED", "KEPT UNTIL", "PROJECT"], kept);
+    let kept = table(
+        ["UNAPPLIED WORK", "OF", "AGENT", "BRANCH", "FILES", "COMMITS", "SAVED", "KEPT UNTIL", "PROJECT"],
+        kept,
+    );
     let snapshots = snapshots.into_iter().map(|snapshot| {
         [
             snapshot.snapshot_id.to_string(),
@@ -78,6 +81,13 @@ pub fn listing(listing: &Listing) -> Lines {
     ];
     let volumes = table(["VOLUME", "SIZE", "SAVED", "PROJECT"], volumes);
     Lines::paragraphs([Some(sandboxes), kept, Some(snapshots), volumes].into_iter().flatten())
+}
+
+fn commits_of(work: &KeptWork) -> String {
+    match work.other_refs {
+        0 => work.commits.to_string(),
+        refs => format!("{} + {refs} other refs", work.commits),
+    }
 }
 
 /// Returns the notes on a new sandbox: its warnings, its services' addresses and its URLs.

@@ -38,6 +38,7 @@ impl Sanitizer<'_> {
             }
             Event::Started { .. }
             | Event::Kept { .. }
+            | Event::Removed { .. }
             | Event::ApprovalGranted { .. }
             | Event::ApprovalDenied { .. }
             | Event::ApprovalExpired { .. }

@@ -192,6 +192,15 @@ fn name_for(kind: &str, at: &Path) -> String {
     format!("{kind}-{:.16}", blake3::hash(at.as_os_str().as_encoded_bytes()).to_hex().as_str())
 }
 
+/// Removes the overlays' work folders from a sandbox's folder. An overlay that skips syncs cannot be mounted again with its old one.
+pub fn remove_work_folders(folder: &Path) -> io::Result<()> {
+    fs::read_dir(folder)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        let is_work = name == "work" || name.as_encoded_bytes().starts_with(b"work-");
+        if is_work { crate::disk::remove(&folder.join(name)) } else { Ok(()) }
+    })
+}
+
 impl Folders {
     fn add(&mut self, path: PathBuf, mode: u32) -> PathBuf {
         if !self.0.iter().any(|(known, _)| *known == path) {

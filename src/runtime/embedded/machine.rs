@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use async_trait::async_trait;
@@ -21,6 +21,8 @@ pub struct JailedMachine {
     /// Each new connection is passed to the guest over this socket.
     connection_socket: UnixStream,
     counters: Counters,
+    /// The folder that holds what the sandbox writes, unless that is persistent.
+    folder: Option<PathBuf>,
 }
 
 impl JailedMachine {
@@ -42,7 +44,8 @@ impl JailedMachine {
             let (connection_socket, guest_end) = UnixStream::pair()?;
             let guest_end = OwnedFd::from(guest_end).into();
             let shim = shims.spawn(jail::MODE, plan.folder.clone(), guest_end, Stdio::inherit())?;
-            prepare().map(|()| Self { shim, connection_socket, counters })
+            let folder = plan.persistent_folder.is_none().then(|| plan.folder.clone());
+            prepare().map(|()| Self { shim, connection_socket, counters, folder })
         };
         let jailed = spawn().map_err(|error| failed(&error))?;
         let outcome: jail::Outcome = jailed.shim.send_plan(plan).await.map_err(|error| failed(&error))?;
@@ -73,6 +76,10 @@ impl Machine for JailedMachine {
             kinds.into_iter().filter_map(|(byte, incident)| events.contains(&byte).then_some(incident)),
         );
         incidents
+    }
+
+    fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
     }
 
     fn kill(&self) {

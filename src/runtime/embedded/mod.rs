@@ -21,7 +21,7 @@ use self::cgroup::Hierarchy;
 use self::layout::{HostFolders, Layout};
 use self::machine::JailedMachine;
 use self::overlays::Overlays;
-use super::shim::{CGROUPS_FILE, Shims};
+use super::shim::{CGROUPS_FILE, Shims, cgroups_of};
 use super::{MachineSpec, Runtime, Started, WorkspaceMount, WritableLayer};
 use crate::api::{
     Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, note_about_paths,
@@ -55,9 +55,24 @@ impl Embedded {
     }
 }
 
+/// The file in a sandbox's folder whose time is that of the folder's first use.
+const EPOCH_FILE: &str = "epoch";
+
+/// Waits until the last machine has left its folder, and makes that ready for the next.
+async fn take_over(folder: PathBuf) -> Result<()> {
+    blocking(move || {
+        let cleared = jail::lock(&folder).and_then(|_lock| {
+            jail::remove_cgroups(&cgroups_of(&folder))?;
+            layout::remove_work_folders(&folder)
+        });
+        cleared.map_err(|error| Error::unavailable(format!("cannot use {}: {error}", folder.display())))
+    })
+    .await
+}
+
 /// Returns when a folder that outlives its sandbox was first used. Creates the folder if it is missing.
 fn epoch_of(kept: &Path) -> Result<(i64, i64)> {
-    let mark = kept.join("epoch");
+    let mark = kept.join(EPOCH_FILE);
     let make = |_| fs::create_dir_all(kept).and_then(|()| fs::File::create(&mark)?.metadata());
     let found = fs::metadata(&mark).or_else(make).map(|mark| (mark.mtime(), mark.mtime_nsec()));
     found.map_err(|error| {
@@ -111,10 +126,13 @@ impl Runtime for Embedded {
             return Err(Error::unavailable(remedy));
         }
         let limits = spec.limits;
-        let folder = self.shims.folder.join(&**spec.id);
+        let folder = spec.continued.map_or_else(|| self.shims.folder.join(&**spec.id), Into::into);
+        if spec.continued.is_some() {
+            take_over(folder.clone()).await?;
+        }
         let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
         let (kept, epoch) = match spec.writable_layer {
-            WritableLayer::Temporary => (None, None),
+            WritableLayer::Temporary => (None, spec.continued.map(epoch_of).transpose()?),
             WritableLayer::Persistent(kept) | WritableLayer::SharedLower(kept) => {
                 (Some(kept.to_owned()), Some(epoch_of(kept)?))
             }
@@ -151,9 +169,9 @@ impl Runtime for Embedded {
         let enforces_cpus = pinning.as_ref().is_none_or(|pinning| pinning.is_exact);
         let plan = Plan {
             used_bytes: match (spec.workspace_mount, spec.writable_layer) {
-                (WorkspaceMount::Prepared(_, bytes), _) => bytes,
-                (_, WritableLayer::Persistent(_)) => limits.disk_mb.get() << 20,
-                _ => 0,
+                (WorkspaceMount::Prepared(_, bytes), _) => Some(bytes),
+                (_, WritableLayer::Persistent(_)) => Some(limits.disk_mb.get() << 20),
+                _ => spec.continued.is_none().then_some(0),
             },
             persistent_folder: kept,
             epoch,
@@ -182,7 +200,10 @@ impl Runtime for Embedded {
         warnings.extend(remedy::inherited_restrictions());
 
         let prepare = || {
-            fs::create_dir(&plan.folder)?;
+            if spec.continued.is_none() {
+                fs::create_dir(&plan.folder)?;
+                fs::write(plan.folder.join(EPOCH_FILE), "")?;
+            }
             folders.make(plan.host_ids)?;
             if let WorkspaceMount::Prepared(ready, _) = spec.workspace_mount {
                 fs::rename(ready, files.join(layout::WORKSPACE))?;

@@ -49,7 +49,7 @@ impl Clusters {
 
     /// Visits each stored cluster in the background, and deletes all but the survivors. A cluster that does not answer
     /// keeps its stored route, for a later daemon.
-    pub fn sweep(self: &Arc<Self>, Survivors { machines, claims }: Survivors) {
+    pub fn sweep(self: &Arc<Self>, Survivors { machines, claims, .. }: Survivors) {
         let mut owned = lock(&self.inventory.owned);
         owned.awaited.extend(machines.into_iter().map(|address| (address.pod.clone(), address)));
         owned.claims.extend(claims.iter().map(name_of));

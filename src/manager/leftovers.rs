@@ -1,0 +1,203 @@
+//! The [leftovers](super::leftover) of this daemon's sandboxes and of earlier daemons', and how long each stays.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use tokio::sync::mpsc;
+
+use super::leftover::{self, LayerHold, Leftover, LeftoverRecord, LeftoverState};
+use crate::api::{SandboxId, SnapshotId, moved_folder};
+use crate::gate::{AuditLog, CallContext};
+use crate::runtime;
+use crate::snapshots::retention;
+use crate::store::SnapshotStore;
+use crate::util::{blocking, lock, timestamp};
+
+pub struct Leftovers {
+    folder: PathBuf,
+    store: SnapshotStore,
+    /// The oldest is first. They are never dropped at the daemon's exit, because that would remove the layers that they hold.
+    all: ManuallyDrop<Mutex<Vec<Arc<Leftover>>>>,
+    /// Takes the context of each sandbox that ends with its work unsaved.
+    unsaved: mpsc::UnboundedSender<CallContext>,
+    /// The projects that have been told of all their kept work.
+    announced: Mutex<HashSet<String>>,
+}
+
+/// A layer that an earlier daemon wrote. Dropping this removes the layer in the background.
+struct InheritedLayer(PathBuf);
+
+impl Drop for InheritedLayer {
+    fn drop(&mut self) {
+        let folder = std::mem::take(&mut self.0);
+        std::thread::spawn(move || runtime::remove_writable_layer(&folder));
+    }
+}
+
+impl Leftovers {
+    /// Reads the records that earlier daemons left, and removes any other file among them.
+    pub fn open(folder: PathBuf, store: SnapshotStore, unsaved: mpsc::UnboundedSender<CallContext>) -> Self {
+        // If this fails, each sandbox's first write says so.
+        fs::create_dir_all(&folder).ok();
+        let mut layers = HashMap::<PathBuf, LayerHold>::new();
+        let mut all = Vec::new();
+        for path in fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let record = path.with_extension("json");
+            if path != record {
+                if path != leftover::base_path(&record) || !record.exists() {
+                    fs::remove_file(path).ok();
+                }
+            } else if let Some(record) = read(&path) {
+                let hold = |layer: &PathBuf| {
+                    layers
+                        .entry(layer.clone())
+                        .or_insert_with(|| Arc::new(InheritedLayer(layer.clone())))
+                        .clone()
+                };
+                let holds = record.files.iter().flat_map(|files| files.all_layers()).map(hold).collect();
+                all.push(Leftover::new(path, record, holds));
+            }
+        }
+        all.sort_by_cached_key(|leftover| leftover.record().info.created_at);
+        Self { folder, store, all: ManuallyDrop::new(all.into()), unsaved, announced: Mutex::default() }
+    }
+
+    /// Returns the layers that the leftovers lie over.
+    pub fn layers(&self) -> Vec<PathBuf> {
+        let files = self.select(|_| true).into_iter().filter_map(|leftover| leftover.record().files);
+        files.flat_map(|files| Vec::from_iter(files.all_layers().cloned())).collect()
+    }
+
+    pub fn add(&self, record: LeftoverRecord, holds: Vec<LayerHold>) -> Arc<Leftover> {
+        // A resumed sandbox has the id of the one that it replaces.
+        let name = SandboxId::random().unwrap_or_else(|_| record.id().clone());
+        let leftover = Leftover::new(self.folder.join(format!("{name}.json")), record, holds);
+        lock(&self.all).push(leftover.clone());
+        leftover
+    }
+
+    pub fn select(&self, is_meant: impl Fn(&LeftoverRecord) -> bool) -> Vec<Arc<Leftover>> {
+        lock(&self.all).iter().filter(|leftover| leftover.matches(&is_meant)).cloned().collect()
+    }
+
+    /// Returns those that the caller may see. One whose project's folder has been renamed to the caller's moves to that project.
+    pub fn visible(
+        &self,
+        context: &CallContext,
+        is_meant: impl Fn(&LeftoverRecord) -> bool,
+    ) -> Vec<Arc<Leftover>> {
+        let mut found = self.select(is_meant);
+        let project = context.project_name();
+        let is_moved = |record: &LeftoverRecord| {
+            record.state != LeftoverState::Running
+                && record.info.project != project
+                && record
+                    .project_identity
+                    .as_ref()
+                    .is_some_and(|known| Some(known) == context.project_identity().as_ref())
+        };
+        for leftover in found.iter().filter(|leftover| leftover.matches(is_moved)) {
+            let moved = leftover.update(|LeftoverRecord { info, .. }| {
+                info.workspace =
+                    info.workspace.take().map(|folder| moved_folder(folder, &info.project, &project));
+                info.project.clone_from(&project);
+            });
+            // The next daemon finds the folder in the same way.
+            moved.ok();
+        }
+        found.retain(|leftover| leftover.matches(|record| context.may_see(&record.info.project)));
+        found
+    }
+
+    /// Returns the caller's sandboxes that have ended with their work unsaved.
+    pub fn unsaved(&self, context: &CallContext) -> Vec<Arc<Leftover>> {
+        self.visible(context, |record| matches!(record.state, LeftoverState::Unsaved { .. }))
+    }
+
+    pub fn has(&self, leftover: &Arc<Leftover>) -> bool {
+        lock(&self.all).iter().any(|other| Arc::ptr_eq(other, leftover))
+    }
+
+    /// Has the unsaved work that this caller may see recovered in the background.
+    pub fn request_recovery(&self, context: CallContext) {
+        // A daemon that is exiting leaves it to the next.
+        self.unsaved.send(context).ok();
+    }
+
+    /// Notes that an ended sandbox's work is in this snapshot, from which it can be resumed.
+    pub fn mark_saved(&self, leftover: &Leftover, snapshot: SnapshotId) {
+        let state = LeftoverState::Saved { snapshot, at: timestamp(SystemTime::now()) };
+        if let Err(error) = leftover.update(|record| record.state = state) {
+            tracing::warn!(%error, "the next daemon will save this sandbox's work again");
+        }
+    }
+
+    /// Notes that a project may have kept work that nobody has been told of.
+    pub fn note_kept(&self, project: &str) {
+        lock(&self.announced).remove(project);
+    }
+
+    /// Returns whether a project may have such work. The caller is to tell of it.
+    pub fn take_may_have_unannounced(&self, project: String) -> bool {
+        lock(&self.announced).insert(project)
+    }
+
+    /// Deletes the record of a sandbox whose files have gone, or are being swept.
+    pub fn forget(&self, leftover: &Arc<Leftover>) {
+        lock(&self.all).retain(|other| !Arc::ptr_eq(other, leftover));
+        leftover.delete_record();
+    }
+
+    pub async fn delete(&self, leftover: &Arc<Leftover>) {
+        leftover.delete_files().await;
+        self.forget(leftover);
+    }
+
+    /// Removes the snapshots that are past their date, and the leftovers that go with those.
+    pub async fn remove_expired(&self, audit_log: Arc<AuditLog>) {
+        let store = self.store.clone();
+        tokio::task::spawn_blocking(move || retention::remove_expired(&store, &audit_log)).await.ok();
+        self.tidy(retention::MAX_RESUMABLE_FOLDERS).await;
+    }
+
+    /// Deletes the leftovers whose kept work has gone, and the saved files of all but the latest `folders` of the others.
+    pub async fn tidy(&self, folders: usize) {
+        let saved_as = |leftover: &Leftover| match leftover.state() {
+            LeftoverState::Saved { snapshot, at } => Some((at, snapshot)),
+            _ => None,
+        };
+        let mut all =
+            Vec::from_iter(self.select(|_| true).into_iter().filter_map(|one| Some((saved_as(&one)?, one))));
+        all.sort_by(|((one, _), _), ((other, _), _)| other.cmp(one));
+        let mut newer = 0;
+        for (saved, leftover) in all {
+            let Ok(_in_use) = leftover.in_use.try_lock() else { continue };
+            let (store, snapshot) = (self.store.clone(), saved.1.clone());
+            let Ok(kept) = blocking(move || Ok(store.listed(None, Some(&snapshot))?)).await else { continue };
+            if saved_as(&leftover) != Some(saved) {
+                continue;
+            } else if kept.iter().all(retention::is_past_its_date) {
+                self.delete(&leftover).await;
+            } else if leftover.has_files() {
+                if newer >= folders {
+                    leftover.delete_files().await;
+                    // The next daemon finds that the files have gone.
+                    leftover.update(|_| {}).ok();
+                }
+                newer += 1;
+            }
+        }
+    }
+}
+
+/// A damaged record is deleted. Its sandbox's folder stays, and so does its autosave.
+fn read(path: &Path) -> Option<LeftoverRecord> {
+    let damaged = |error: &dyn std::fmt::Display| tracing::warn!(record = %path.display(), %error, "this record is damaged");
+    let json = fs::read(path).inspect_err(|error| damaged(error)).ok()?;
+    let parsed = serde_json::from_slice(&json).inspect_err(|error| damaged(error));
+    parsed.inspect_err(|_| drop(fs::remove_file(path))).ok()
+}

@@ -1,0 +1,199 @@
+//! Gives a caller an ended sandbox back, under its id and name: in the folder that it left, or else from its kept work.
+
+use std::sync::Arc;
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
+use super::managed::ManagedSandbox;
+use super::recover::SandboxFinder;
+use super::start::Launcher;
+use super::{checkpoint, recovery, resolve};
+use crate::api::{Create, Error, Result, RuntimeChoice, WorkspaceMode};
+use crate::gate::CallContext;
+use crate::snapshots::retention;
+use crate::store::{SnapshotRecord, StoredKind};
+use crate::templates::ResolvedSpec;
+use crate::working_copy::folders;
+
+/// The most kept snapshots that one `create` tells of.
+const MAX_ANNOUNCED: usize = 3;
+
+pub struct Resumption {
+    pub leftover: Arc<Leftover>,
+    pub record: LeftoverRecord,
+    /// The snapshots of the work, the fullest last. There is none if the work could not be saved.
+    kept: Vec<SnapshotRecord>,
+    _in_use: OwnedMutexGuard<()>,
+}
+
+impl Resumption {
+    /// Returns `None` if the leftover has been resumed meanwhile, or its kept work has gone.
+    pub async fn begin(launcher: &Launcher, leftover: Arc<Leftover>) -> Result<Option<Self>> {
+        let _in_use = leftover.in_use.clone().lock_owned().await;
+        let record = leftover.record();
+        let mut kept = Vec::new();
+        if record.state == LeftoverState::Running || !launcher.records.leftovers.has(&leftover) {
+            return Ok(None);
+        } else if let LeftoverState::Saved { snapshot, .. } = &record.state {
+            let id = record.id().clone();
+            let all = launcher.snapshots.with_store(move |store| store.kept_of(&id)).await?;
+            kept.extend(all.into_iter().skip_while(|other| other.id() != snapshot));
+            kept.retain(|one| !retention::is_past_its_date(one));
+            if kept.is_empty() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Self { leftover, record, kept, _in_use }))
+    }
+
+    /// Returns what an agent's `create` resumes: the sandbox that had the same name and folder. The request then names no folder.
+    pub async fn for_create(
+        finder: &SandboxFinder,
+        context: &CallContext,
+        request: &mut Create,
+    ) -> Result<Option<Self>> {
+        let is_plain = context.caller().frontend.is_mcp()
+            && request.from_snapshot.is_none()
+            && request.persistent != Some(true)
+            && request.workspace_mode.unwrap_or_default() == WorkspaceMode::Copy;
+        let Some(name) = request.name.as_ref().filter(|_| is_plain).and_then(|name| name.parse().ok()) else {
+            return Ok(None);
+        };
+        let folder =
+            request.workspace.as_deref().map(|folder| folders::workspace_at(context, folder, None).folder);
+        let is_meant = |record: &LeftoverRecord| {
+            record.info.workspace.as_ref().map(Into::into) == folder
+                && !matches!(record.state, LeftoverState::Unsaved { is_resumable: false, .. })
+        };
+        let Some(leftover) =
+            recovery::find(finder, context, &name).await?.filter(|leftover| leftover.matches(is_meant))
+        else {
+            return Ok(None);
+        };
+        let resumption = Self::begin(&finder.resolver.launcher, leftover).await?;
+        request.workspace.take_if(|_| resumption.is_some());
+        Ok(resumption)
+    }
+
+    /// Returns a request for a sandbox like the one that has ended.
+    pub fn request(&self, context: &CallContext) -> Create {
+        Create {
+            name: self.record.info.name.clone(),
+            ..resolve::request_like(&context.policy, &self.record.spec)
+        }
+    }
+
+    /// Returns the snapshot that the new sandbox is made from, unless it goes on in the old folder.
+    pub fn snapshot(&self) -> Result<SnapshotRecord> {
+        let mut snapshot = self.kept.last().cloned().map_or_else(|| self.record.as_snapshot(), Ok)?;
+        // The project's folder may have been renamed.
+        snapshot.info.project.clone_from(&self.record.info.project);
+        snapshot.workspace.clone_from(&self.record.info.workspace);
+        Ok(snapshot)
+    }
+
+    /// Returns whether a sandbox of this spec goes on in the old folder. It fails if it cannot, and nothing else has the work.
+    pub fn continues_in_folder(&self, spec: &ResolvedSpec) -> Result<bool> {
+        let fits = self.leftover.kept_files().is_some_and(|files| files.folder.exists())
+            && spec.runtime.name() == RuntimeChoice::Embedded
+            && (&spec.template_name, &spec.basis) == (&self.record.spec.template, &self.record.spec.basis);
+        if fits || !self.kept.is_empty() {
+            return Ok(fits);
+        }
+        Err(Error::conflict(format!(
+            "the stopped sandbox {} has unsaved work, and can go on only with its own template and runtime. Destroy it, or choose another name",
+            self.record.id()
+        )))
+    }
+
+    /// Hands the work over to the new sandbox, and returns the note on that. `is_restored` tells that it has all of a snapshot's work.
+    pub async fn finish(self, launcher: &Launcher, sandbox: &ManagedSandbox, is_restored: bool) -> String {
+        let is_in_folder = sandbox.leftover.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.leftover));
+        sandbox.working_copy.iter().for_each(|copy| copy.mark_used());
+        let is_marked = if is_in_folder {
+            let update = self.leftover.update(|record| {
+                record.set_sandbox(sandbox);
+                record.state = LeftoverState::Running;
+                record.files.iter_mut().for_each(|files| files.boot = leftover::boot_id());
+            });
+            update.is_ok()
+        } else {
+            launcher.records.leftovers.delete(&self.leftover).await;
+            checkpoint::before_write(sandbox).await;
+            is_restored
+        };
+        let is_safe = match &sandbox.autosave {
+            Some(autosave) => is_marked && autosave.renew().await,
+            None => is_marked && is_in_folder && sandbox.info.workspace.is_none(),
+        };
+        // An autosave has all that rescued changes have, but only a folder has all of a whole sandbox.
+        for record in self
+            .kept
+            .into_iter()
+            .filter(|record| is_safe && (is_in_folder || record.kind == StoredKind::RescuedChanges))
+        {
+            // A snapshot that stays is listed, and can be destroyed.
+            launcher.snapshots.remove_unasked(record, "its sandbox was resumed with it").await.ok();
+        }
+        let files = if is_in_folder {
+            "all of its files"
+        } else {
+            "its unapplied work, and perhaps without its build output"
+        };
+        format!(
+            "the sandbox had ended, and was resumed with {files}. Its commands, exposed ports and approvals have ended. For a clean one, destroy it first"
+        )
+    }
+}
+
+/// Keeps the ended sandboxes that had a new sandbox's name from being resumed in its place. Their kept work stays.
+pub async fn retire_namesakes(launcher: &Launcher, sandbox: &ManagedSandbox) {
+    let leftovers = &launcher.records.leftovers;
+    let Some(name) = &sandbox.info.name else { return };
+    for leftover in leftovers.select(|record| {
+        record.info.name.as_ref() == Some(name) && record.info.project == sandbox.info.project
+    }) {
+        match leftover.state() {
+            LeftoverState::Running => {}
+            LeftoverState::Saved { .. } => {
+                if let Ok(_in_use) = leftover.in_use.try_lock() {
+                    leftovers.delete(&leftover).await;
+                }
+            }
+            // The next daemon would only offer it once more.
+            LeftoverState::Unsaved { .. } => drop(leftover.update(|record| {
+                if let LeftoverState::Unsaved { is_resumable, .. } = &mut record.state {
+                    *is_resumable = false;
+                }
+            })),
+        }
+    }
+}
+
+/// Returns a note on each snapshot of the project's kept work that nobody has been told of.
+pub async fn announce_kept_work(
+    Launcher { records, snapshots, .. }: &Launcher,
+    context: &CallContext,
+) -> Vec<String> {
+    let project = context.project_name();
+    if !records.leftovers.take_may_have_unannounced(project.clone()) {
+        return Vec::new();
+    }
+    let mut kept = snapshots.list(context).await.unwrap_or_default();
+    kept.retain(|record| record.info.project == project && retention::is_unannounced(record));
+    snapshots.announce(&mut kept).await;
+    let note = |SnapshotRecord { info, .. }: &SnapshotRecord| {
+        let work = info.kept.as_ref()?;
+        let sandbox = work.sandbox_name.as_deref().unwrap_or(&work.sandbox_id);
+        let until = info.kept_until.as_deref().unwrap_or("it is destroyed");
+        Some(format!(
+            "the unapplied work of the ended sandbox `{sandbox}` is kept as {} until {until}",
+            info.snapshot_id
+        ))
+    };
+    let more = kept.len().checked_sub(MAX_ANNOUNCED).filter(|more| *more > 0);
+    let more = more
+        .map(|more| format!("{more} more snapshots hold unapplied work, and `list` shows when each expires"));
+    kept.iter().take(MAX_ANNOUNCED).filter_map(note).chain(more).collect()
+}

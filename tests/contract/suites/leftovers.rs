@@ -1,0 +1,244 @@
+//! An embedded sandbox's files outlast its processes, and its work is recovered from them.
+
+use rustix::process::{Signal, kill_process};
+use serde_json::{Value, json};
+
+use super::branches::REPOSITORY;
+use crate::harness::{Sandbox, World, eventually, text};
+use crate::{assert_mentions, cases};
+
+fn kept(world: &World) -> Vec<Value> {
+    let all: Vec<Value> = serde_json::from_value(world.cli_json(&["ls"])["snapshots"].take()).unwrap();
+    all.into_iter().filter(|snapshot| snapshot["kept"].is_object()).collect()
+}
+
+fn only_kept(world: &World) -> String {
+    let [snapshot]: [Value; 1] = kept(world).try_into().unwrap();
+    text(&snapshot["snapshot_id"]).into()
+}
+
+fn kill_daemon(world: &World) {
+    let daemon = world.daemon();
+    world.kill_daemon();
+    eventually("it has ended", || world.daemon() != daemon);
+}
+
+/// Changes the record of each sandbox that has ended, while no daemon runs.
+fn edit_records(world: &World, change: impl Fn(&mut Value)) {
+    for path in
+        std::fs::read_dir(world.state.join("leftovers/v1")).unwrap().map(|entry| entry.unwrap().path())
+    {
+        if path.extension().is_some_and(|extension| extension == "json") {
+            let mut record = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+            change(&mut record);
+            std::fs::write(path, record.to_string()).unwrap();
+        }
+    }
+}
+
+#[track_caller]
+fn assert_nothing_is_left(world: &World) {
+    world.cli_ok(&["shutdown"]);
+    let folders = "cd ~/.local/state/fumehood; find leftovers/v1 sandboxes copies -mindepth 1 -maxdepth 1";
+    eventually("no file is left", || world.sh(folders).is_empty());
+}
+
+fn the_last_write_outlasts_a_kill_of_any_process(world: &World) {
+    world.sh("mkdir -p a/b; for f in a/b/gone a/edited a/mine same; do seq 9 >$f; done");
+    for victims in ["daemon", "shim", "guest", "guest shim daemon"] {
+        let mcp = world.mcp();
+        let sandbox = mcp.on_project();
+        sandbox.sh("touch first");
+        world.sh(&format!("echo {victims} >>a/mine; touch 'by {victims}'"));
+        sandbox.sh("cat a/mine");
+        sandbox.call("apply", json!({"paths": ["first"]}));
+        let [shim, guest] = world.shim_and_guest(&sandbox.id).unwrap();
+        let daemon = world.daemon().unwrap();
+        sandbox.sh(&format!("rm -r a/b; echo {victims} >>a/edited; mv same moved"));
+        for (name, process) in [("guest", guest), ("shim", shim), ("daemon", daemon)] {
+            if victims.contains(name) {
+                kill_process(process, Signal::KILL).ok();
+            }
+        }
+        eventually("it has ended", || match victims {
+            "shim" | "guest" => !world.events("ended").iter().all(|ended| ended["sandbox"] != sandbox.id),
+            _ => world.daemon() != Some(daemon),
+        });
+        world.sh("rm first; echo later >>a/mine");
+
+        let id = only_kept(world);
+        let mcp = world.mcp();
+        assert_eq!(
+            Sandbox::called(&mcp, &id).changed(),
+            ["deleted a/b/gone", "modified a/edited", "renamed moved"],
+            "{victims}"
+        );
+        assert_eq!(
+            mcp.create(json!({"from_snapshot": id})).sh("tail -qn1 a/edited a/mine; rm moved a/edited"),
+            format!("{victims}\nlater\n")
+        );
+        world.cli_ok(&["shutdown"]);
+        for snapshot in kept(world) {
+            world.mcp().call("destroy", json!({"snapshot_id": snapshot["snapshot_id"]}));
+        }
+    }
+    assert_eq!(world.events("lost"), [] as [Value; 0]);
+    assert_nothing_is_left(world);
+}
+
+fn commits_worktrees_and_ignored_files_outlast_a_killed_daemon(world: &World) {
+    world.sh(&format!("{REPOSITORY} printf 'trees\\ndist\\n' >.gitignore"));
+    let mcp = world.mcp();
+    let show = "git for-each-ref refs/heads refs/tags; git stash list; git status --short; cat trees/one/f dist/app ~/note";
+    let before = mcp.on_project().sh(&format!(
+        "echo one >f; git commit -qam one; git tag v1; echo stashed >g; git stash -q; git worktree add -q trees/one
+        echo edit >trees/one/f; mkdir dist; echo built >dist/app; echo home >~/note; {show}"
+    ));
+    kill_daemon(world);
+    let [changes, whole]: [Value; 2] = kept(world).try_into().unwrap();
+    assert_eq!((&changes["kept"]["commits"], &whole["kept"]["whole"]), (&json!(1), &json!(true)));
+    assert_eq!(world.mcp().create(json!({"from_snapshot": whole["snapshot_id"]})).sh(show), before);
+    world.cli_ok(&["apply", text(&changes["snapshot_id"]), "--branch", "b"]);
+    assert_eq!(world.sh("git log --format=%s b; git show b:f"), "one\none\none\n");
+}
+
+fn a_named_sandbox_comes_back_with_all_of_its_files_again_and_again(world: &World) {
+    world.sh("git init -q; echo dist >.gitignore; mkdir src; seq 9 >src/f; seq 9 >src/g");
+    let id = world.cli_json(&["create", "--name", "dev", "--workspace", "."])["sandbox_id"].take();
+    world.cli_ok(&["exec", "dev", "--", "mkdir dist; sed -i s/1/agent/ src/f; rm src/g"]);
+    for round in 1..=3 {
+        world.cli_ok(&["exec", "dev", "--", &format!("echo {round} >>dist/app; echo {round} >>~/note")]);
+        kill_daemon(world);
+        world.sh(&format!("echo user{round} >>src/f"));
+    }
+    let mcp = world.mcp();
+    let sandbox = Sandbox::called(&mcp, "dev");
+    let result = sandbox.exec("echo $(cat dist/app ~/note src/f; ls src)");
+    assert_eq!(result["stdout"], "1 2 3 1 2 3 agent 2 3 4 5 6 7 8 9 user1 user2 user3 f\n");
+    assert_mentions!(result["notes"], "resumed with all of its files");
+    assert_eq!((&sandbox.listed()["sandbox_id"], kept(world).len()), (&id, 0));
+    assert_eq!(sandbox.changed(), ["modified src/f", "deleted src/g"]);
+    sandbox.apply();
+    assert_eq!(sandbox.call("destroy", json!({})).get("snapshot_id"), None);
+    assert_nothing_is_left(world);
+}
+
+fn the_work_of_a_fork_and_of_a_sandbox_without_a_folder_is_recovered(world: &World) {
+    world.write("f", "user\n");
+    let mcp = world.mcp();
+    let first = mcp.on_project();
+    first.sh("echo first >f; head -c 70M /dev/zero >~/large");
+    let fork = mcp.create(json!({"from_snapshot": first.call("snapshot", json!({}))["snapshot_id"]}));
+    mcp.call("destroy", json!({"snapshot_id": first.call("destroy", json!({}))["snapshot_id"]}));
+    fork.sh("true");
+    eventually("its base is stored", || {
+        world.sh("ls ~/.local/state/fumehood/leftovers/v1").contains(".base")
+    });
+    mcp.sandbox().sh("touch /tmp/nothing");
+    let plain = mcp.sandbox();
+    plain.sh("echo plain >f");
+    fork.sh("echo fork >g");
+    kill_daemon(world);
+
+    let all = kept(world);
+    let of = |sandbox: &Sandbox| {
+        all.iter().find(|one| one["kept"]["sandbox_id"] == sandbox.id).unwrap()["snapshot_id"].clone()
+    };
+    assert_eq!(all.len(), 2);
+    assert_eq!(world.mcp().create(json!({"from_snapshot": of(&plain)})).sh("cat f"), "plain\n");
+    world.cli_ok(&["apply", text(&of(&fork))]);
+    assert_eq!(world.sh("cat f g"), "first\nfork\n");
+}
+
+fn an_undo_leaves_work_that_a_crash_does_not_take(world: &World) {
+    let mcp = world.mcp();
+    let sandbox = mcp.on_project();
+    sandbox.sh("echo work >f");
+    sandbox.apply();
+    world.cli_ok(&["undo"]);
+    kill_daemon(world);
+    world.sh("mv ../project ../renamed; mkdir ../project");
+    let script = format!(
+        "cd ../renamed; {0} apply $({0} ls | grep -o 'snap_[0-9a-f]*') >/dev/null; cat f",
+        crate::harness::binary().display()
+    );
+    assert_eq!(world.sh(&script), "work\n");
+}
+
+fn after_a_reboot_the_autosave_is_kept_too_if_the_files_differ(world: &World) {
+    let mcp = world.mcp();
+    let [sound, damaged] = [(); 2].map(|()| mcp.on_project());
+    for sandbox in [&sound, &damaged] {
+        sandbox.sh("echo work >f");
+        // A pause waits for a save.
+        world.cli_ok(&["pause", &sandbox.id]);
+    }
+    kill_daemon(world);
+    edit_records(world, |record| {
+        record["files"]["boot"] = "earlier".into();
+        if record["info"]["sandbox_id"] == damaged.id {
+            std::fs::write(format!("{}/workspace/f", text(&record["files"]["folder"])), "").unwrap();
+        }
+    });
+    let content =
+        |snapshot: &Value| world.mcp().create(json!({"from_snapshot": snapshot["snapshot_id"]})).sh("cat f");
+    let all = kept(world);
+    let of = |sandbox: &Sandbox| {
+        Vec::from_iter(all.iter().filter(|one| one["kept"]["sandbox_id"] == sandbox.id).map(content))
+    };
+    assert_eq!(of(&sound), ["work\n"]);
+    assert_eq!(of(&damaged), ["work\n", ""]);
+}
+
+fn a_sandbox_that_cannot_be_recovered_stays_until_it_is_given_up(world: &World) {
+    let mcp = world.mcp();
+    let [first, second] = [(); 2].map(|()| mcp.on_project());
+    for sandbox in [&first, &second] {
+        sandbox.sh("echo work >f");
+    }
+    kill_daemon(world);
+    world.configure("[[rules]]\ntool = 'create'\ndecision = 'deny'\nreason = 'not today'");
+    let states = || {
+        Vec::from_iter(
+            world.cli_json(&["ls"])["sandboxes"].as_array().unwrap().iter().map(|one| one["state"].clone()),
+        )
+    };
+    assert_eq!(states(), ["stopped", "stopped"]);
+    assert_mentions!(world.cli_err(&["destroy", &first.id]), "not today", "force");
+    assert_eq!(world.cli_json(&["destroy", &first.id, "--force"])["lost"], true);
+    assert_eq!(world.events("lost").len(), 1);
+    world.configure("");
+    assert_eq!(states(), [] as [Value; 0]);
+    let latest = kept(world).into_iter().rfind(|one| one["kept"]["sandbox_id"] == second.id).unwrap();
+    world.cli_ok(&["apply", text(&latest["snapshot_id"])]);
+    assert_eq!(world.read("f"), "work\n");
+    assert_nothing_is_left(world);
+}
+
+fn a_create_recovers_nothing_and_gc_removes_only_build_output(world: &World) {
+    world.write(".gitignore", "dist\n");
+    let mcp = world.mcp();
+    mcp.create(json!({"name": "dev", "workspace": ".", "env": {"API_TOKEN": "hunter2hunter2"}}))
+        .sh("echo work >f; touch dist");
+    kill_daemon(world);
+    assert_eq!(world.sh("! grep -rl hunter2 ~/.local/state/fumehood/leftovers"), "");
+    let mcp = world.mcp();
+    mcp.on_project().call("destroy", json!({}));
+    assert_eq!(world.events("kept").len(), 0);
+    world.cli_ok(&["gc", "--older-than", "0"]);
+    eventually("no folder is left", || world.machines().is_empty());
+    let resumed = mcp.create(json!({"name": "dev", "workspace": "."}));
+    assert_mentions!(resumed.created["warnings"], "resumed with its unapplied work", "API_TOKEN");
+    assert_eq!(resumed.sh("ls; cat f"), "f\nwork\n");
+}
+
+cases! {
+    the_last_write_outlasts_a_kill_of_any_process,
+    commits_worktrees_and_ignored_files_outlast_a_killed_daemon [Git],
+    a_named_sandbox_comes_back_with_all_of_its_files_again_and_again,
+    the_work_of_a_fork_and_of_a_sandbox_without_a_folder_is_recovered,
+    an_undo_leaves_work_that_a_crash_does_not_take,
+    after_a_reboot_the_autosave_is_kept_too_if_the_files_differ,
+    a_sandbox_that_cannot_be_recovered_stays_until_it_is_given_up,
+    a_create_recovers_nothing_and_gc_removes_only_build_output,
+}

@@ -1,0 +1,112 @@
+//! Kept work is told of before it expires, and an IDE that restarts gets its sandbox back by name.
+
+use serde_json::{Value, json};
+
+use super::branches::REPOSITORY;
+use crate::harness::{Sandbox, World, eventually, text};
+use crate::{assert_mentions, cases};
+
+fn snapshots(world: &World) -> Vec<Value> {
+    serde_json::from_value(world.cli_json(&["ls"])["snapshots"].take()).unwrap()
+}
+
+fn an_ide_that_restarts_gets_its_sandbox_back_by_name(world: &World) {
+    world.sh(&format!("{REPOSITORY} echo dist >.gitignore"));
+    let create = json!({"name": "dev", "workspace": "."});
+    let show = "git log --format=%H; git status --short; cat f g";
+    let (id, before) = {
+        let mcp = world.mcp();
+        let sandbox = mcp.create(create.clone());
+        let work = "for n in 1 2; do echo $n >f; git commit -qam $n; done; echo edit >g; touch dist";
+        (sandbox.id.clone(), sandbox.sh(&format!("{work}; {show}")))
+    };
+    for (round, is_created) in [true, false, true].into_iter().enumerate() {
+        eventually("it has ended", || world.events("ended").len() > round);
+        let mcp = world.mcp();
+        assert_eq!(Sandbox::called(&mcp, "dev").changed(), ["modified f", "modified g"]);
+        assert_eq!(snapshots(world).len(), 1);
+        let sandbox = if is_created { mcp.create(create.clone()) } else { Sandbox::called(&mcp, "dev") };
+        assert_eq!(sandbox.sh(show), before);
+        assert_eq!(sandbox.exec("test -e dist")["exit_code"] == 0, world.target.runtime == "embedded");
+        assert_eq!((text(&sandbox.listed()["sandbox_id"]), snapshots(world).len()), (&*id, 0));
+    }
+    assert_eq!(world.events("removed").len(), 3);
+}
+
+fn a_destroyed_sandbox_or_a_programs_is_not_resumed(world: &World) {
+    let create = json!({"name": "dev", "workspace": "."});
+    let first = world.mcp();
+    first.create(create.clone()).sh("touch first");
+    drop(first);
+    eventually("it has ended", || world.events("ended").len() == 1);
+    let mcp = world.mcp();
+    let destroyed = mcp.call("destroy", json!({"sandbox_id": "dev"}));
+    assert_eq!(destroyed["snapshot_id"], snapshots(world)[0]["snapshot_id"]);
+    assert_eq!(mcp.create(create.clone()).sh("ls; touch second"), "");
+    drop(mcp);
+    eventually("it has ended", || world.events("ended").len() == 2);
+    world.cli_ok(&["create", "--name", "dev", "--workspace", "."]);
+    assert_eq!(world.cli_ok(&["exec", "dev", "--", "ls; touch third"]), "");
+    world.cli_ok(&["shutdown"]);
+    assert_mentions!(world.cli_err(&["exec", "dev", "--", "true"]), "is kept as");
+    assert_eq!(snapshots(world).len(), 3);
+}
+
+fn work_expires_only_after_somebody_has_been_told_and_that_is_on_record(world: &World) {
+    let mcp = world.mcp();
+    mcp.on_project().sh("touch a");
+    world.cli_ok(&["shutdown"]);
+    assert!(world.events("kept")[0]["until"].is_string());
+    let expire = || {
+        let store = rusqlite::Connection::open(world.state.join("state.db")).unwrap();
+        store.busy_timeout(std::time::Duration::from_secs(10)).unwrap();
+        store
+            .execute("UPDATE snapshots SET expires_at = '2000-01-01T00:00:00Z' WHERE kind = 'rescued'", [])
+            .unwrap()
+    };
+    assert_eq!(expire(), 1);
+    assert_eq!(world.cli_json(&["gc"])["removed"], json!([]));
+    let mcp = world.mcp();
+    let warnings = mcp.on_project().created["warnings"].to_string();
+    let [snapshot]: [Value; 1] = snapshots(world).try_into().unwrap();
+    assert_mentions!(warnings, text(&snapshot["snapshot_id"]), text(&snapshot["kept_until"]));
+    assert!(text(&snapshot["kept_until"]) > text(&snapshot["created_at"]));
+    assert!(!mcp.on_project().created["warnings"].to_string().contains("is kept as"));
+    expire();
+    world.cli_ok(&["gc"]);
+    let [removed]: [Value; 1] = world.events("removed").try_into().unwrap();
+    assert_eq!((&removed["snapshot"], text(&removed["cause"])), (&snapshot["snapshot_id"], "it had expired"));
+}
+
+fn a_sandbox_without_a_folder_keeps_its_files_when_it_expires(world: &World) {
+    let mcp = world.mcp();
+    let destroyed = mcp.sandbox();
+    destroyed.sh("touch f");
+    assert_eq!(destroyed.call("destroy", json!({})).get("snapshot_id"), None);
+    for work in ["touch /tmp/f", "echo work >f"] {
+        mcp.create(json!({"ttl_seconds": 3})).sh(work);
+    }
+    eventually("they have ended", || world.events("ended").len() == 3);
+    let [snapshot]: [Value; 1] = snapshots(world).try_into().unwrap();
+    assert!(snapshot["kept_until"].is_string());
+    assert_eq!(mcp.create(json!({"from_snapshot": snapshot["snapshot_id"]})).sh("cat f"), "work\n");
+}
+
+fn an_edit_is_kept_though_build_output_has_passed_the_disk_limit(world: &World) {
+    world.write("source", "old\n");
+    let mcp = world.mcp();
+    let sandbox = mcp.create(json!({"workspace": ".", "disk_mb": 8}));
+    sandbox.exec("echo new >source; mkdir out; for n in 1 2 3 4; do head -c 3M /dev/zero >out/$n; done");
+    let destroyed = sandbox.call("destroy", json!({}));
+    assert_eq!(destroyed.get("lost"), None);
+    world.cli_ok(&["apply", text(&destroyed["snapshot_id"]), "source"]);
+    assert_eq!(world.read("source"), "new\n");
+}
+
+cases! {
+    an_ide_that_restarts_gets_its_sandbox_back_by_name [Git],
+    a_destroyed_sandbox_or_a_programs_is_not_resumed,
+    work_expires_only_after_somebody_has_been_told_and_that_is_on_record,
+    a_sandbox_without_a_folder_keeps_its_files_when_it_expires,
+    an_edit_is_kept_though_build_output_has_passed_the_disk_limit,
+}
