@@ -197,7 +197,7 @@ fn a_sandbox_that_cannot_be_recovered_stays_until_it_is_given_up(world: &World) 
         sandbox.sh("echo work >f");
     }
     kill_daemon(world);
-    world.configure("[[rules]]\ntool = 'create'\ndecision = 'deny'\nreason = 'not today'");
+    world.configure("[[rules]]\ntool = 'create'\naction = 'deny'\nreason = 'not today'");
     let states = || {
         Vec::from_iter(
             world.cli_json(&["ls"])["sandboxes"].as_array().unwrap().iter().map(|one| one["state"].clone()),
