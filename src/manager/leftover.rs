@@ -21,6 +21,9 @@ use crate::wire::Timestamp;
 use crate::working_copy::{WorkingCopy, WorkspaceBinding};
 use crate::workspace::{BaseLayers, LayerContents, Layers, Mirror, Mirrors, Tree};
 
+/// A first write waits for the layers of a base of fewer bytes. The first autosave writes those of a larger base.
+const SMALL_BASE: u64 = 1 << 20;
+
 /// It is a stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LeftoverRecord {
@@ -149,8 +152,7 @@ impl Leftover {
     pub fn new(path: PathBuf, record: LeftoverRecord, holds: Vec<LayerHold>) -> Arc<Self> {
         Arc::new(Self {
             path,
-            // An ended sandbox has files only if they were kept.
-            is_kept: OnceCell::new_with((record.state != LeftoverState::Running).then_some(())),
+            is_kept: OnceCell::new(),
             record: record.into(),
             holds: holds.into(),
             origin: BaseOrigin::None.into(),
@@ -198,7 +200,7 @@ impl Leftover {
 
     /// Returns whether a call may have written in the sandbox.
     pub fn is_used(&self) -> bool {
-        self.is_kept.initialized()
+        self.is_kept.initialized() || self.has_ended()
     }
 
     pub fn has_files(&self) -> bool {
@@ -218,6 +220,10 @@ impl Leftover {
                 self.update(|_| {})?;
             }
             runtime::keep_folder(&files.folder).map_err(Error::unavailable)?;
+            if matches!(&*lock(&self.origin), BaseOrigin::Elsewhere(base, _) if base.disk_usage() < SMALL_BASE)
+            {
+                self.write_base_layers().await?;
+            }
             self.save_base(copy).await
         };
         self.is_kept.get_or_try_init(keep).await.map(drop)

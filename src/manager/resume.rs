@@ -120,9 +120,9 @@ impl Resumption {
             update.is_ok()
         } else {
             launcher.records.leftovers.delete(&self.leftover).await;
-            checkpoint::before_write(sandbox).await;
             is_restored
         };
+        checkpoint::before_write(sandbox).await;
         let is_safe = match &sandbox.autosave {
             Some(autosave) => is_marked && autosave.renew().await,
             None => is_marked && is_in_folder && sandbox.info.workspace.is_none(),

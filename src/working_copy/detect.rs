@@ -54,12 +54,14 @@ struct Scan<'a> {
     unreadable: Vec<PathBuf>,
 }
 
-/// What a scan has left out, as notes.
+/// What a scan has left out. Most of it is notes.
 pub struct LeftOut {
     pub hooks: Option<String>,
     pub caches: Option<String>,
     pub ignored: Option<String>,
     pub unreadable: Option<String>,
+    /// The `.git` folders.
+    pub repositories: Vec<PathBuf>,
 }
 
 /// The `added` files are changes even if they are ignored, or lie in a cache.
@@ -82,11 +84,16 @@ pub async fn changes(
         unreadable: Vec::new(),
     };
     let hooks = guest_client::with_timeout(SCAN_TIMEOUT, scan.run()).await?;
-    let Scan { mut found, mut known, caches, mut ignored, unreadable, .. } = scan;
+    let Scan { mut found, mut known, caches, mut ignored, unreadable, hook_folders, .. } = scan;
     let changed =
         HashSet::<_>::from_iter(found.edits.iter().map(|edit| &edit.path).filter(|_| !ignored.is_empty()));
     ignored.retain(|path| !changed.contains(path));
     let left_out = LeftOut {
+        repositories: hook_folders
+            .iter()
+            .take(BATCH)
+            .filter_map(|hooks| hooks.parent().map(Into::into))
+            .collect(),
         hooks: note_about_paths(
             &hooks,
             "these git hooks stay in the sandbox",

@@ -1,6 +1,6 @@
 //! A sandbox's work in git that its `HEAD` and its files do not show: other branches, tags, stashes, linked worktrees and submodules.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::copy::WorkingCopy;
 use super::guest_files::{FileUpdate, Update};
@@ -26,26 +26,38 @@ const LIST_REFS: &str = r#"test -e .git/logs/HEAD -o -e .git/logs/refs/heads -o 
         test -e "$folder/HEAD" && read -r id <"$folder/HEAD" && test "${id#ref:}" = "$id" && echo "$id refs/heads/kept/worktree-${folder##*/}"
     done; :"#;
 
-/// Prints something if a linked worktree has edits, or a submodule has commits that were not pushed.
+/// Prints something if a linked worktree has edits, or if a submodule or a repository that stdin names has new commits that were not pushed.
 const FIND_ELSEWHERE: &str = r#"unset GIT_DIR GIT_WORK_TREE
+    while IFS= read -r folder; do
+        ! grep -qs "	commit" "./$folder/logs/HEAD" || g --git-dir="./$folder" rev-list -1 HEAD --branches --not --remotes
+    done
     for link in .git/worktrees/*/gitdir; do
         test -e "$link" && (cd "$(dirname "$(cat "$link")")" && g status --porcelain | head -n 1)
     done
     test ! -e .gitmodules || g submodule --quiet foreach --recursive '! grep -qs "	commit" .git/logs/HEAD || git rev-list -1 HEAD --not --remotes'; :"#;
 
-pub async fn exists(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> bool {
-    let guest = GuestGit(copy);
-    let (refs, elsewhere) = tokio::join!(list(copy, git, known), guest.text(FIND_ELSEWHERE, ""));
-    !refs.is_empty() || elsewhere.is_ok_and(|found| !found.trim().is_empty())
+/// The refs that are the agent's work.
+#[derive(Default)]
+pub struct AgentsRefs {
+    /// It has an id and a name on each line.
+    pub listing: String,
+    /// Some of them have commits that are not checked out.
+    pub have_other_commits: bool,
 }
 
-/// Lists the refs with commits that are neither checked out, pushed, the user's own nor among the `known`. A sandbox without
-/// git has none.
-pub async fn list(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> String {
+/// Returns whether there is work that only the whole sandbox can keep. `repositories` are the `.git` folders of which no commit is kept.
+pub async fn exists_elsewhere(copy: &WorkingCopy, repositories: &[PathBuf]) -> bool {
+    let folders = String::from_iter(repositories.iter().map(|folder| format!("{}\n", folder.display())));
+    GuestGit(copy).text(FIND_ELSEWHERE, folders).await.is_ok_and(|found| !found.trim().is_empty())
+}
+
+/// Lists the refs with commits that are neither checked out, pushed, the user's own nor among the `known`, and the tags that the
+/// agent has made. A sandbox without git has none.
+pub async fn list(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> AgentsRefs {
     let guest = GuestGit(copy);
     let all = guest.text(LIST_REFS, "").await.unwrap_or_default();
     if all.is_empty() {
-        return all;
+        return AgentsRefs::default();
     }
     let without_users = blocking(move || {
         // Only a branch shows by its reflog that it is the agent's.
@@ -61,15 +73,26 @@ pub async fn list(copy: &WorkingCopy, git: Option<UserGit>, known: &[Id]) -> Str
     });
     let own = without_users.await.unwrap_or_default();
     if own.is_empty() {
-        return own;
+        return AgentsRefs::default();
     }
     let known = Vec::from_iter(known.iter().map(Id::to_string)).join(" ");
     let script = format!(
         r#"while read -r id ref; do
-            test -z "$(g rev-list --ignore-missing -1 "$id" --not HEAD --remotes --glob=refs/host {known})" || echo "$id $ref"
+            if test -n "$(g rev-list --ignore-missing -1 "$id" --not HEAD --remotes --glob=refs/host {known})"; then
+                echo "+$id $ref"
+            elif test "${{ref#refs/tags/}}" != "$ref"; then
+                test -z "$(g rev-list -1 "$id" --not --remotes)" &&
+                    ! g cat-file tag "$id" 2>/dev/null | grep '^tagger ' | grep -qF "<$(g config user.email)>" || echo "$id $ref"
+            fi
         done"#
     );
-    guest.text(&script, own.clone()).await.unwrap_or(own)
+    match guest.text(&script, own.clone()).await {
+        Ok(marked) => AgentsRefs {
+            have_other_commits: marked.lines().any(|line| line.starts_with('+')),
+            listing: marked.split_inclusive('\n').map(|line| line.trim_start_matches('+')).collect(),
+        },
+        Err(_) => AgentsRefs { listing: own, have_other_commits: true },
+    }
 }
 
 /// Packs what the listed refs have beyond the user's commits.

@@ -1,6 +1,7 @@
 //! Saves the unapplied changes of a sandbox that ends, and restores them in a new sandbox.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -56,25 +57,12 @@ pub async fn save(
         return Rescue { notes: copy.take_notes(), ..Rescue::default() };
     }
     copy.is_ending.store(true, Ordering::Relaxed);
-    let (mut rescue, left_out) =
-        match guest_client::with_timeout(RESCUE_TIMEOUT, save_changes(copy, store, record, saved)).await {
-            Ok(outcome) => outcome,
-            Err(error) => {
-                let shortfall = Some(format!("its changes could not be listed ({})", error.message));
-                return Rescue { shortfall, ..Rescue::default() };
-            }
-        };
-    rescue.notes.extend(left_out.caches.into_iter().chain(left_out.ignored));
-    let state = copy.state.lock().await;
-    let (git, applied) =
-        (copy.user_git(&state), state.user_edits.followed.as_ref().map(|followed| followed.applied.clone()));
-    drop(state);
-    let has_other_commits = other_work::exists(copy, git, &applied.unwrap_or_default()).await;
-    rescue.shortfall = (rescue.shortfall)
-        .or(left_out.unreadable.map(|_| "some of its files could not be read".into()))
-        .or(has_other_commits
-            .then(|| "it had commits, a stash or a linked worktree that its files did not show".into()));
-    rescue
+    guest_client::with_timeout(RESCUE_TIMEOUT, save_changes(copy, store, record, saved)).await.unwrap_or_else(
+        |error| Rescue {
+            shortfall: Some(format!("its changes could not be saved ({})", error.message)),
+            ..Rescue::default()
+        },
+    )
 }
 
 async fn save_changes(
@@ -82,12 +70,12 @@ async fn save_changes(
     store: &SnapshotStore,
     record: SnapshotRecord,
     saved: &OnceLock<SnapshotId>,
-) -> Result<(Rescue, LeftOut)> {
+) -> Result<Rescue> {
     if copy.has_conflicts().await {
         // The agent may have resolved a conflict. If this fails, the file is saved as still in conflict.
         sync::sync(copy, &mut *copy.state.lock().await).await.ok();
     }
-    let work = UnappliedWork::find(copy).await?;
+    let work = UnappliedWork::find(copy).await?.with_other_refs(copy).await;
     let shortfall = (work.lacks_commits().then(|| "its commits could not be read".into()))
         .or(work.history.operation.map(|_| "its git was in the middle of a rebase or a merge".into()));
     let mut notes = Vec::new();
@@ -105,7 +93,14 @@ async fn save_changes(
             "its unapplied changes{commits} are kept as {id} until {expiry}, which `changes`, `apply` and `from_snapshot` take"
         ));
     }
-    Ok((Rescue { notes, shortfall }, work.left_out))
+    let LeftOut { caches, ignored, unreadable, mut repositories, .. } = work.left_out;
+    notes.extend(caches.into_iter().chain(ignored));
+    repositories.retain(|folder| work.history.followed.is_none() || folder != Path::new(".git"));
+    let has_other_work = work.has_other_commits || other_work::exists_elsewhere(copy, &repositories).await;
+    let shortfall =
+        shortfall.or(unreadable.map(|_| "some of its files could not be read".into())).or(has_other_work
+            .then(|| "it had commits, a stash or a linked worktree that its files did not show".into()));
+    Ok(Rescue { notes, shortfall })
 }
 
 pub async fn load(snapshots: &Snapshots, id: &SnapshotId) -> Result<RescuedEdits> {

@@ -26,6 +26,8 @@ pub struct UnappliedWork {
     pub(super) expiry: String,
     /// The listing of the other refs that are to be stored too.
     other_refs: String,
+    /// Those refs, or the refs of a repository that the user does not have, have commits that are not checked out.
+    pub(super) has_other_commits: bool,
     digest: Digest,
     is_on_branch: bool,
 }
@@ -56,6 +58,7 @@ impl UnappliedWork {
                 left_out,
                 expiry,
                 other_refs: String::new(),
+                has_other_commits: false,
                 digest,
                 is_on_branch,
             })
@@ -65,9 +68,10 @@ impl UnappliedWork {
 
     /// Adds the branches, tags and stashes that are not checked out.
     pub async fn with_other_refs(mut self, copy: &WorkingCopy) -> Self {
-        if let Some(followed) = &self.history.followed {
-            self.other_refs = other_work::list(copy, self.history.git.clone(), &followed.applied).await;
-        }
+        let applied = self.history.followed.as_ref().map(|followed| &*followed.applied);
+        let refs = other_work::list(copy, self.history.git.clone(), applied.unwrap_or_default()).await;
+        self.has_other_commits = refs.have_other_commits;
+        self.other_refs = applied.map(|_| refs.listing).unwrap_or_default();
         self
     }
 

@@ -22,6 +22,12 @@ fn await_autosaves(world: &World, files: &str) {
     eventually("the work is saved", || found() == files);
 }
 
+/// Leaves only the autosave, as a runtime without folders does.
+fn kill_daemon_and_lose_the_files(world: &World) {
+    world.sh("rm ~/.local/state/fumehood/sandboxes/*/keep");
+    world.kill_daemon();
+}
+
 fn only_snapshot(world: &World) -> Value {
     let [snapshot]: [Value; 1] = serde_json::from_value(world.cli_json(&["ls"])["snapshots"].take()).unwrap();
     snapshot
@@ -40,14 +46,14 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
     await_autosaves(world, "3");
     let first = sandbox.listed()["sandbox_id"].clone();
     assert_eq!(world.cli_json(&["ls"])["snapshots"], json!([]));
-    world.kill_daemon();
+    kill_daemon_and_lose_the_files(world);
     drop(mcp);
 
     let snapshot = only_snapshot(world);
     let id = text(&snapshot["snapshot_id"]);
     assert_eq!(
         snapshot["kept"],
-        json!({"sandbox_id": first, "sandbox_name": "dev", "branch": "main", "files": 3, "commits": 1})
+        json!({"sandbox_id": first, "sandbox_name": "dev", "branch": "main", "whole": false, "files": 3, "commits": 1, "other_refs": 4})
     );
     assert!(text(&snapshot["kept_until"]) > text(&snapshot["created_at"]));
     assert_eq!(world.events("kept")[0]["snapshot"], id);
@@ -193,7 +199,7 @@ fn a_save_in_the_middle_of_a_rebase_says_so_and_has_a_worktrees_commits(world: &
         echo one >f; git commit -qam one; git switch -qc side HEAD^; echo two >f; git commit -qam two; ! git rebase main >/dev/null 2>&1; touch n",
     );
     await_autosaves(world, "2");
-    world.kill_daemon();
+    kill_daemon_and_lose_the_files(world);
     drop(mcp);
     let kept = only_snapshot(world)["snapshot_id"].take();
     assert_mentions!(world.cli_err(&["apply", text(&kept), "--branch", "b"]), "in the middle of a rebase");

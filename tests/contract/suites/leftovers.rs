@@ -44,7 +44,7 @@ fn assert_nothing_is_left(world: &World) {
 }
 
 fn the_last_write_outlasts_a_kill_of_any_process(world: &World) {
-    world.sh("mkdir -p a/b; for f in a/b/gone a/edited a/mine same; do seq 9 >$f; done");
+    world.sh("mkdir -p a/b; for f in a/b/gone a/edited a/mine same; do echo $f >$f; done; git init -q; git add -A; git -c user.name=U -c user.email=u@example.com commit -qm one");
     for victims in ["daemon", "shim", "guest", "guest shim daemon"] {
         let mcp = world.mcp();
         let sandbox = mcp.on_project();
@@ -103,7 +103,7 @@ fn commits_worktrees_and_ignored_files_outlast_a_killed_daemon(world: &World) {
 }
 
 fn a_named_sandbox_comes_back_with_all_of_its_files_again_and_again(world: &World) {
-    world.sh("git init -q; echo dist >.gitignore; mkdir src; seq 9 >src/f; seq 9 >src/g");
+    world.sh(&format!("{REPOSITORY} echo dist >.gitignore; mkdir src; git mv f g src; git commit -qm two"));
     let id = world.cli_json(&["create", "--name", "dev", "--workspace", "."])["sandbox_id"].take();
     world.cli_ok(&["exec", "dev", "--", "mkdir dist; sed -i s/1/agent/ src/f; rm src/g"]);
     for round in 1..=3 {
@@ -144,7 +144,7 @@ fn the_work_of_a_fork_and_of_a_sandbox_without_a_folder_is_recovered(world: &Wor
     let of = |sandbox: &Sandbox| {
         all.iter().find(|one| one["kept"]["sandbox_id"] == sandbox.id).unwrap()["snapshot_id"].clone()
     };
-    assert_eq!(all.len(), 2);
+    assert_eq!(all.len(), 2, "{all:?} {:?}", world.events("lost"));
     assert_eq!(world.mcp().create(json!({"from_snapshot": of(&plain)})).sh("cat f"), "plain\n");
     world.cli_ok(&["apply", text(&of(&fork))]);
     assert_eq!(world.sh("cat f g"), "first\nfork\n");

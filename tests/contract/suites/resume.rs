@@ -48,7 +48,10 @@ fn a_destroyed_sandbox_or_a_programs_is_not_resumed(world: &World) {
     world.cli_ok(&["create", "--name", "dev", "--workspace", "."]);
     assert_eq!(world.cli_ok(&["exec", "dev", "--", "ls; touch third"]), "");
     world.cli_ok(&["shutdown"]);
-    assert_mentions!(world.cli_err(&["exec", "dev", "--", "true"]), "is kept as");
+    assert_mentions!(
+        Sandbox::called(&world.mcp(), "dev").refusal("not_found", "exec", json!({"command": "true"})),
+        "is kept as"
+    );
     assert_eq!(snapshots(world).len(), 3);
 }
 
@@ -103,7 +106,31 @@ fn an_edit_is_kept_though_build_output_has_passed_the_disk_limit(world: &World) 
     assert_eq!(world.read("source"), "new\n");
 }
 
+fn a_tag_on_the_branch_and_the_commits_of_a_new_repository_are_kept(world: &World) {
+    let mcp = world.mcp();
+    let check = |work: &str, show: &str| {
+        let sandbox = mcp.on_project();
+        let before = sandbox.sh(&format!("{work}; {show}"));
+        sandbox.call("destroy", json!({}));
+        let latest = snapshots(world).pop().unwrap();
+        assert_eq!(mcp.create(json!({"from_snapshot": latest["snapshot_id"]})).sh(show), before);
+        latest["kept"]["whole"].clone()
+    };
+    assert_eq!(check("git init -q; git commit -q --allow-empty -m new", "git rev-parse HEAD"), true);
+    world.sh(REPOSITORY);
+    assert_eq!(
+        check(
+            "git init -q 'in ner'; git -C 'in ner' commit -q --allow-empty -m new",
+            "git -C 'in ner' rev-parse HEAD"
+        ),
+        true
+    );
+    assert_eq!(check("git commit -q --allow-empty -m new; git tag v1", "git rev-parse HEAD v1"), false);
+    assert_eq!(check("git tag -am release v2", "git rev-parse v2"), false);
+}
+
 cases! {
+    a_tag_on_the_branch_and_the_commits_of_a_new_repository_are_kept [Git],
     an_ide_that_restarts_gets_its_sandbox_back_by_name [Git],
     a_destroyed_sandbox_or_a_programs_is_not_resumed,
     work_expires_only_after_somebody_has_been_told_and_that_is_on_record,
