@@ -12,6 +12,7 @@ mod kubernetes;
 mod machine;
 mod network;
 mod project;
+mod recovery;
 mod rest;
 mod scale;
 mod start;
@@ -25,7 +26,7 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 14] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("build", build::measure),
@@ -33,6 +34,7 @@ const PARTS: [(&str, fn()); 13] = [
     ("workspace", workspace::measure),
     ("branches", branches::measure),
     ("project", project::measure),
+    ("recovery", recovery::measure),
     ("network", network::measure),
     ("rest", rest::measure),
     ("machine", machine::measure),
