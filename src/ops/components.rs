@@ -135,6 +135,14 @@ impl Components {
         !self.launcher.registry.is_empty() || !self.background.is_empty()
     }
 
+    /// Returns whether an idle sandbox will be stopped or paused within this time, unless it gets a call.
+    pub fn has_expiry_within(&self, time: Duration) -> bool {
+        let all = self.launcher.registry.all();
+        all.iter().any(|sandbox| {
+            !sandbox.is_sidecar() && (Duration::from_nanos(1)..time).contains(&sandbox.time_left())
+        })
+    }
+
     /// Returns whether the daemon has a large project ready, which is worth staying for.
     pub fn is_warm(&self) -> bool {
         self.folders.mirrors.are_worth_keeping()
