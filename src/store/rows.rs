@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, OptionalExtension, Row, named_params};
 
-use super::database::{Database, Error, json, parsed, unreadable};
+use super::database::{Database, Error, empty_log, json, parsed, unreadable};
 use super::record::{Basis, SnapshotRecord, StoredKind};
 use crate::api::{KeptWork, SnapshotId, SnapshotInfo, SnapshotKind};
 
@@ -161,7 +161,7 @@ pub fn delete(database: &Database, id: &SnapshotId) -> Result<(), Error> {
 }
 
 fn delete_one(database: &Database, id: &SnapshotId) -> Result<(), Error> {
-    let mut connection = database.connection();
+    database.delete_with(|connection| {
     let transaction = connection.transaction()?;
     transaction.execute(
         "DELETE FROM chunks WHERE hash IN (
@@ -175,11 +175,13 @@ fn delete_one(database: &Database, id: &SnapshotId) -> Result<(), Error> {
         [&**id],
         |row| row.get(0),
     )?;
+    let is_draft = transaction.prepare("SELECT 1 FROM snapshots WHERE id = ? AND NOT complete")?.exists([&**id])?;
     transaction.execute("DELETE FROM snapshots WHERE id = ?1", [&**id])?;
     transaction.commit()?;
-    // The write-ahead log still has their values. If the disk is too full for this, a later checkpoint drops them.
-    if is_last_with_its_variables {
-        let _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+    // The write-ahead log still has their values, or the pages of a draft that has filled the disk.
+    if is_last_with_its_variables || is_draft {
+        empty_log(connection);
     }
     Ok(())
+    })
 }
