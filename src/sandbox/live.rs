@@ -170,7 +170,7 @@ impl Sandbox {
                 format!("a process was killed: the sandbox reached its memory limit of {memory_mb} MB")
             }
             Incident::DiskFull => format!(
-                "all commands were killed: the sandbox passed its disk limit of {disk_mb} MB. Delete files before writing more"
+                "all commands were killed: the sandbox passed its disk limit of {disk_mb} MB, or kept writing to a full disk. Delete files before writing more"
             ),
             Incident::TooManyProcesses => format!(
                 "a process could not start: the sandbox reached its limit of {pids} processes and threads"
