@@ -6,6 +6,7 @@
 
 mod client;
 mod environment;
+mod full_disk;
 mod launch;
 mod protocol;
 mod server;

@@ -13,14 +13,16 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::full_disk::DiskRoom;
 use super::protocol::{CallRequest, Event, FRAME_LIMIT, Greeting, GreetingReply, VERSION};
 use super::socket;
 use crate::api::{Error, Result};
+use crate::gate::PolicySource;
 use crate::ops::{self, CallStreams, Components, Session};
 use crate::runtime::HostRuntimes;
 use crate::sandbox::ParcelSender;
 use crate::sandbox::parcels::cancelled;
-use crate::store::StateFolder;
+use crate::store::{Borrower, Reserve, StateFolder};
 use crate::util::BackgroundTasks;
 use crate::wire::{self, Channel};
 
@@ -30,6 +32,7 @@ const IDLE_CHECK: Duration = Duration::from_millis(500);
 
 struct Daemon {
     components: Components,
+    disk: DiskRoom,
     leaving: CancellationToken,
 }
 
@@ -40,16 +43,21 @@ pub async fn serve(state: &Path) -> Result<()> {
     // Registries and engines that speak TLS need this. It fails only if a provider is installed already.
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     let Some(_lock) = elect(state).map_err(failed)? else { return Ok(()) };
+    let disk = DiskRoom { reserve: Reserve::open(state).map_err(failed)?, state: state.into() };
+    let room_to_start = disk.reserve.borrow_for_start();
     let components = open_components(StateFolder(state.canonicalize().map_err(failed)?))?;
-    let daemon = Arc::new(Daemon { components, leaving: CancellationToken::new() });
+    let daemon = Arc::new(Daemon { components, disk, leaving: CancellationToken::new() });
     let listener = socket::listen(state).map_err(failed)?;
     // Closing stdout tells the client that the daemon is ready.
     rustix::stdio::dup2_stdout(io::stderr()).map_err(|error| failed(error.into()))?;
+    drop(room_to_start);
 
     let mut clients = JoinSet::new();
-    let served = daemon.accept(&listener, &mut clients).await;
+    let upkeep = daemon.disk.keep_up(&daemon.components);
+    let served = wire::with_background(daemon.accept(&listener, &mut clients), upkeep).await;
     socket::remove(state);
     drop(listener);
+    let _room = daemon.disk.reserve.borrow(Borrower::User).await;
     daemon.components.shut_down().await;
     clients.shutdown().await;
     served.map_err(failed)
@@ -130,6 +138,11 @@ impl Daemon {
         })
         .await;
         calls.shutdown().await;
+        let _room = if session.caller().frontend.owns_sandboxes() {
+            Some(self.disk.reserve.borrow(Borrower::Stop).await)
+        } else {
+            None
+        };
         self.components.end_session(&session).await;
     }
 
@@ -169,7 +182,13 @@ impl Daemon {
             }
         };
         let streams = CallStreams { progress, input, output };
-        let work = async { Ok(ops::dispatch(&self.components, session, options, call, streams).await) };
+        let frontend = session.caller().frontend;
+        let dispatch = async {
+            let room = self.disk.for_call(frontend, &call).await?;
+            let result = ops::dispatch(&self.components, session, options, call, streams).await;
+            result.map_err(|error| self.disk.explain(frontend, &room, error))
+        };
+        let work = async { Ok(dispatch.await) };
         tokio::select! {
             outcome = async { tokio::try_join!(work, relay) } => outcome.and_then(|(result, ())| result),
             () = feed => Err(cancelled()),
