@@ -51,7 +51,10 @@ fn main() -> std::process::ExitCode {
                     let trial = trial(name, target, case, library.clone(), missing.copied());
                     let is_excused = !strict
                         || target.is_optional()
-                        || matches!(missing, Some(Need::OwnEngine | Need::Root)) && !is_root;
+                        || matches!(
+                            missing,
+                            Some(Need::OwnEngine | Need::Root | Need::LoopDevice | Need::Strace)
+                        ) && !is_root;
                     trials.push(trial.with_ignored_flag(missing.is_some() && is_excused));
                 }
             }

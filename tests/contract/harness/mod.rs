@@ -11,7 +11,9 @@ mod rest;
 mod rng;
 mod served;
 mod site;
+mod small_disk;
 mod sshd;
+mod strace;
 mod terminal;
 mod world;
 
@@ -32,9 +34,11 @@ pub use self::rest::{Events, Rest};
 pub use self::rng::{Rng, short_or_long};
 pub use self::served::Served;
 pub use self::site::Site;
+pub use self::small_disk::SmallDisk;
 pub use self::sshd::Sshd;
+pub use self::strace::Strace;
 pub use self::terminal::Terminal;
-pub use self::world::{World, succeed};
+pub use self::world::{World, children_of, processes, succeed};
 
 /// One way of making sandboxes. A new runtime adds a line here, and no test changes.
 pub struct Target {
@@ -117,6 +121,10 @@ pub enum Need {
     Acl,
     /// `systemd-analyze`.
     Systemd,
+    /// `strace`, and the right to attach it to a daemon.
+    Strace,
+    /// `mkfs.ext4`, and the right to mount a loop device, which only root has.
+    LoopDevice,
     /// `dockerd`, and the right to start it, which only root has.
     OwnEngine,
     /// The right to run a program as another user.
@@ -242,6 +250,12 @@ impl Target {
             (Need::FakeTime, fake_time().exists()),
             (Need::Acl, is_installed(&["setfacl", "setfattr"])),
             (Need::Systemd, is_installed(&["systemd-analyze"])),
+            (Need::Strace, Strace::is_possible()),
+            (
+                Need::LoopDevice,
+                is_installed(&["../sbin/mkfs.ext4"])
+                    && std::fs::File::options().write(true).open("/dev/loop-control").is_ok(),
+            ),
             (Need::OwnEngine, OwnEngine::is_possible()),
             (Need::Engine, setting("DOCKER").is_some()),
         ];

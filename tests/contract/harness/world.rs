@@ -305,7 +305,7 @@ pub fn children_of(parent: Pid) -> Vec<Pid> {
     processes().filter(is_child).collect()
 }
 
-fn processes() -> impl Iterator<Item = Pid> {
+pub fn processes() -> impl Iterator<Item = Pid> {
     fs::read_dir("/proc")
         .unwrap()
         .flatten()

@@ -1,10 +1,11 @@
-//! A state folder that is full or read-only, and a clock that jumps.
+//! A state folder that is full, failing or read-only, and a clock that jumps.
 
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
 use serde_json::json;
 
+use super::fault_trials::a_failing_disk_at_any_step_loses_no_acknowledged_work;
 use crate::harness::{World, binary, eventually, fake_time};
 use crate::{assert_mentions, cases};
 
@@ -111,6 +112,7 @@ fn a_clock_that_jumps_ends_nothing_early_and_stalls_nothing(world: &World) {
 }
 
 cases! {
+    a_failing_disk_at_any_step_loses_no_acknowledged_work [Git, Strace],
     a_full_disk_refuses_work_and_loses_none,
     a_read_only_state_folder_is_named_and_left_as_it_is,
     a_clock_that_jumps_ends_nothing_early_and_stalls_nothing [FakeTime],

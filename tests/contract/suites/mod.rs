@@ -26,9 +26,11 @@ mod encodings;
 mod engine;
 mod env;
 mod expose;
+mod fault_trials;
 mod faults;
 mod files;
 mod forks;
+mod full_disk;
 mod fullstack;
 mod gate;
 mod git_model;
@@ -106,7 +108,9 @@ pub struct Suite {
 
 impl Suite {
     pub fn is_for(&self, target: &Target) -> bool {
-        let is_wanted = setting("QUICK").is_none() || self.name == "smoke" || self.is_first_embedded(target);
+        let is_wanted = setting("QUICK").is_none()
+            || matches!(self.name, "smoke" | "fault_trials")
+            || self.is_first_embedded(target);
         is_wanted
             && (self.applies_to)(target)
             && (!self.skipped_on.contains(&target.name) || setting("SLOW").is_some())
@@ -143,7 +147,7 @@ const VM: &str = "microvm";
 const POD: &str = "kubernetes";
 
 pub const ALL: &[Suite] = suites! {
-    everywhere, false, []: [life_cycle, smoke, isolation];
+    everywhere, false, []: [life_cycle, smoke, isolation, fault_trials];
     everywhere, false, [RUNC]: [commands, files, snapshots, pool];
     everywhere, false, [IMAGE, RUNC]: [expose];
     everywhere, false, [IMAGE, RUNC, VM]: [transfer, terminals];
@@ -166,7 +170,7 @@ pub const ALL: &[Suite] = suites! {
     on_host_template, false, []: [approvals, audit, elicitation, env, uploads, presets, scopes];
     on_host_template, false, []: [conformance, init, install, packages, resources, serve, skill];
     on_host_template, false, []: [console, operations, rest, sdks, team];
-    on_host_template, false, []: [autosave, bounds, faults, kills, pool_eviction, stress];
+    on_host_template, false, []: [autosave, bounds, faults, full_disk, kills, pool_eviction, stress];
     on_an_image, false, [VM]: [system];
     on_embedded_image, true, []: [pulls, templates];
     in_a_vm, false, []: [vm];
