@@ -74,6 +74,7 @@ impl Applier {
         let Selection { view, files, digest, .. } = &*permit.content;
         let _only_writer = self.applies.lock();
         let header = Self::header(context, sandbox, view)?;
+        self.settle(&header)?;
         let mut applied = listed(files.iter(), &header);
         match self.plan(&permit.content)? {
             Err(conflicts) => applied = Applied { conflicts, ..Applied::default() },
@@ -124,6 +125,14 @@ impl Applier {
         applied.undo_id = applied.undo_id.filter(|_| self.applies.save(&record).is_ok());
         self.applies.prune();
         Ok((applied, Some(written)))
+    }
+
+    fn settle(&self, header: &RecordHeader) -> Result<()> {
+        if !self.applies.has_interrupted() {
+            return Ok(());
+        }
+        let _no_scan = self.mirrors.lock_for_apply();
+        self.applies.settle(&header.folder)
     }
 
     fn write(&self, record: &Record) -> Result<()> {
@@ -207,6 +216,7 @@ impl Applier {
             let notes = vec![format!("the branch {branch} {outcome}. It was at {commit}")];
             return Ok((Applied { notes, ..Applied::default() }, Vec::new()));
         }
+        self.settle(&record.header)?;
         let differences = match apply::plan(
             &record.header.folder,
             &record.inverse(),

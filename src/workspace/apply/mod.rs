@@ -48,14 +48,41 @@ impl ApplyRecords {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         let applies = Self(folder, Mutex::default());
-        for file in applies.files().filter(|file| file.extension() != Some(DONE.as_ref())) {
+        applies.recover_interrupted();
+        Ok(applies)
+    }
+
+    fn interrupted(&self) -> impl Iterator<Item = PathBuf> {
+        self.files().filter(|file| file.extension() != Some(DONE.as_ref()))
+    }
+
+    pub fn has_interrupted(&self) -> bool {
+        self.interrupted().next().is_some()
+    }
+
+    fn recover_interrupted(&self) {
+        for file in self.interrupted() {
             // A process that is still at work on it holds the lock.
             let recovered = File::open(&file).and_then(|held| held.lock().and_then(|()| recover(&file)));
             if let Some(error) = recovered.err().filter(|error| error.kind() != io::ErrorKind::NotFound) {
                 tracing::error!(record = %file.display(), %error, "an interrupted apply was not taken back");
             }
         }
-        Ok(applies)
+    }
+
+    /// Takes back each apply that could not be taken back when it failed. Left to the next daemon, that would take back
+    /// the same files after a second try had written them. The caller holds [`Self::lock`], and has yet to plan.
+    pub fn settle(&self, folder: &Path) -> Result<()> {
+        self.recover_interrupted();
+        let mut pending = self.files().filter(|file| file.extension() == Some(PENDING.as_ref()));
+        match pending.find(|file| RecordHeader::read(file).is_ok_and(|header| header.folder == folder)) {
+            None => Ok(()),
+            Some(file) => Err(Error::unavailable(format!(
+                "nothing was written, since an earlier apply to {} failed and cannot be taken back. Tell the user: the daemon's log has the cause, and removing {} leaves the folder as it is",
+                folder.display(),
+                file.display()
+            ))),
+        }
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> + use<> {
@@ -88,6 +115,8 @@ impl ApplyRecords {
         let RecordHeader { id, folder, .. } = &record.header;
         let pending = self.path(&record.header.id, PENDING);
         let held = record.write(&pending).map_err(|error| {
+            // The record is in place if only the sync of its folder has failed.
+            fs::remove_file(&pending).ok();
             Error::unavailable(format!(
                 "nothing was written, since its record cannot be kept in {}: {error}",
                 self.0.display()
@@ -119,7 +148,7 @@ impl ApplyRecords {
                 }))
             }
             Err(error) => Err(Error::internal(format!(
-                "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again after `fumehood shutdown`",
+                "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again at the next apply or undo, and after `fumehood shutdown`",
                 folder.display()
             ))),
         }

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::{Mcp, World, binary, succeed};
 
-/// The smallest disk on which the daemon holds its whole reserve.
-const SIZE: &str = "280M";
+/// This leaves over 256 MiB beside the tables of ext4, so that the daemon holds its whole reserve.
+const SIZE: &str = "300M";
 
 /// The file system is mounted in a private namespace, so only the commands that this type runs can see it.
 pub struct SmallDisk<'a> {
@@ -26,7 +26,7 @@ impl<'a> SmallDisk<'a> {
     pub fn ext4(world: &'a World) -> Self {
         Self::mount(
             world,
-            &format!("/usr/sbin/mkfs.ext4 -q -b 4096 -m 0 image {SIZE} >&2; mount -o loop image disk"),
+            &format!("/usr/sbin/mkfs.ext4 -q -b 4096 -m 0 image {SIZE} >/dev/null; mount -o loop image disk"),
         )
     }
 

@@ -122,7 +122,7 @@ fn a_command_that_keeps_writing_is_killed_before_it_takes_the_users_room(world: 
 fn work_is_kept_when_its_client_goes_or_it_expires_on_a_full_disk(world: &World) {
     let disk = SmallDisk::tmpfs(world);
     let (leaving, staying) = (disk.mcp(), disk.mcp());
-    let idle = staying.create(json!({"workspace": ".", "limits": {"ttl_seconds": 5}}));
+    let idle = staying.create(json!({"workspace": ".", "ttl_seconds": 5}));
     leaving.on_project().sh("head -c 3M /dev/urandom >left");
     idle.sh("head -c 3M /dev/urandom >expired");
     await_whole_reserve(&disk);
@@ -178,13 +178,11 @@ fn an_apply_that_does_not_fit_says_what_to_do_and_writes_nothing(world: &World) 
 fn with_no_reserve_left_calls_fail_with_the_cause_and_shutdown_ends(world: &World) {
     let disk = SmallDisk::tmpfs(world);
     disk.cli_ok(&["create", "--name", "dev", "--workspace", ".", "--persistent"]);
-    disk.cli_ok(&["exec", "dev", "--", "echo work >f"]);
+    disk.cli_ok(&["exec", "dev", "--", "echo work >f; head -c 4M /dev/urandom >big"]);
     await_whole_reserve(&disk);
     disk.fill();
     disk.sh("truncate -s 0 $STATE/reserve; ! cat /dev/zero 2>/dev/null >>~/filler");
-    // The record of this command is longer than the rest of the log's last block.
-    let refusal = disk.cli_err(&["apply", "dev", "--", &"a/".repeat(2000), &"b/".repeat(2000)]);
-    assert_mentions!(refusal, "No space left on device", "Free some room");
+    assert_mentions!(disk.cli_err(&["apply", "dev"]), "No space left on device", "Free some room");
     disk.cli_ok(&["shutdown"]);
     assert_eq!(world.daemon(), None);
     disk.sh("rm ~/filler");

@@ -37,6 +37,11 @@ fn list_missing_work(workload: &Workload<'_>, last: Step) -> String {
 pub fn check_live_sandbox(workload: &mut Workload<'_>) {
     workload.note_machines();
     let Some(mcp) = workload.mcp.take() else { return };
+    // A call would resume a sandbox that has ended, and so hide whether its work is kept.
+    let listed = mcp.try_call("list", json!({})).unwrap_or_default();
+    if listed["sandboxes"][0]["state"] != "running" {
+        return;
+    }
     let check = json!({"sandbox_id": "dev", "command": list_missing_work(workload, workload.last_promised)});
     if let Ok(result) = mcp.try_call("exec", check) {
         workload.story.push(format!("the sandbox is live: {result}"));
