@@ -1,6 +1,7 @@
 //! Writes changes into the user's folder or onto a branch, and takes them back. Each write is in the audit log first.
 
 use std::collections::HashSet;
+use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -24,12 +25,19 @@ pub struct Applier {
     mirrors: Arc<Mirrors>,
     audit_log: Arc<AuditLog>,
     applies: ApplyRecords,
+    /// An undo holds this from before it locks its sandbox's workspace, which it needs again while it is the only writer.
+    pub one_undo: tokio::sync::Mutex<()>,
 }
 
 impl Applier {
     pub fn open(folders: HostFolders, audit_log: Arc<AuditLog>) -> std::io::Result<Self> {
         let HostFolders { state, mirrors } = folders;
-        Ok(Self { applies: ApplyRecords::open(state.applies())?, mirrors, audit_log })
+        Ok(Self {
+            applies: ApplyRecords::open(state.applies())?,
+            mirrors,
+            audit_log,
+            one_undo: Default::default(),
+        })
     }
 
     /// Returns what an apply would write into the folder now, or its conflicts.
@@ -74,7 +82,7 @@ impl Applier {
         let Selection { view, files, digest, .. } = &*permit.content;
         let _only_writer = self.applies.lock();
         let header = Self::header(context, sandbox, view)?;
-        self.settle(&header)?;
+        self.clear_interrupted(&header)?;
         let mut applied = listed(files.iter(), &header);
         match self.plan(&permit.content)? {
             Err(conflicts) => applied = Applied { conflicts, ..Applied::default() },
@@ -88,7 +96,7 @@ impl Applier {
                 for Reviewed { change, .. } in files {
                     change.from.iter().for_each(|from| attributes.rename(from, &change.path));
                 }
-                self.write(&Record { header, differences, attributes })?;
+                self.write(&Record { header, differences, attributes }, || Ok(()))?;
             }
         }
         self.applies.prune();
@@ -127,17 +135,21 @@ impl Applier {
         Ok((applied, Some(written)))
     }
 
-    fn settle(&self, header: &RecordHeader) -> Result<()> {
+    fn clear_interrupted(&self, header: &RecordHeader) -> Result<()> {
         if !self.applies.has_interrupted() {
             return Ok(());
         }
         let _no_scan = self.mirrors.lock_for_apply();
-        self.applies.settle(&header.folder)
+        self.applies.clear_interrupted(&header.folder)
     }
 
-    fn write(&self, record: &Record) -> Result<()> {
-        let _no_scan = self.mirrors.lock_for_apply();
-        self.applies.apply(record)
+    fn write(&self, record: &Record, confirm: impl FnOnce() -> io::Result<()>) -> Result<()> {
+        let mut no_scan = Some(self.mirrors.lock_for_apply());
+        self.applies.apply(record, || {
+            // The confirmation may wait for a sync, and that for a scan.
+            no_scan.take();
+            confirm().inspect_err(|_| no_scan = Some(self.mirrors.lock_for_apply()))
+        })
     }
 
     fn audit(
@@ -194,14 +206,16 @@ impl Applier {
         })
     }
 
-    /// Takes an apply back, and returns the edits that this made too. Edits made since are merged, or are a conflict.
+    /// Takes an apply back. Edits made since are merged, or are a conflict. `confirm` is given the edits once they are in
+    /// the folder, and they stay there only if it succeeds.
     pub fn undo(
         &self,
         context: &CallContext,
         view: &View,
         record: &Record,
         permit: &Permit<Undo>,
-    ) -> Result<(Applied, Vec<Edit>)> {
+        confirm: impl FnOnce(Vec<Edit>) -> io::Result<()>,
+    ) -> Result<Applied> {
         let Undo(id) = &**permit;
         let _only_writer = self.applies.lock();
         if let Some((branch, commit)) = &record.header.branch {
@@ -214,9 +228,9 @@ impl Applier {
             self.applies.remove(id);
             let outcome = former.map_or("was deleted".into(), |former| format!("is back at {former}"));
             let notes = vec![format!("the branch {branch} {outcome}. It was at {commit}")];
-            return Ok((Applied { notes, ..Applied::default() }, Vec::new()));
+            return Ok(Applied { notes, ..Applied::default() });
         }
-        self.settle(&record.header)?;
+        self.clear_interrupted(&record.header)?;
         let differences = match apply::plan(
             &record.header.folder,
             &record.inverse(),
@@ -224,7 +238,7 @@ impl Applier {
             self.mirrors.blob_writer(),
         )? {
             Ok(differences) => differences,
-            Err(conflicts) => return Ok((Applied { conflicts, ..Applied::default() }, Vec::new())),
+            Err(conflicts) => return Ok(Applied { conflicts, ..Applied::default() }),
         };
         let changes = Change::all(differences.edits.clone())?;
         let inspector = Inspector::new(view);
@@ -241,10 +255,10 @@ impl Applier {
         let attributes = record.attributes.clone().with_removed(&header.folder, &differences);
         let inverse = Record { header, differences, attributes };
         self.audit(context, permit.call, &inverse.header, &digest, &files, Vec::new())?;
-        self.write(&inverse)?;
+        self.write(&inverse, || confirm(inverse.differences.edits.clone()))?;
         self.applies.remove(id);
         self.applies.remove(&inverse.header.id);
-        Ok((Applied { undo_id: None, ..listed(files.iter(), &inverse.header) }, inverse.differences.edits))
+        Ok(Applied { undo_id: None, ..listed(files.iter(), &inverse.header) })
     }
 }
 

@@ -2,6 +2,9 @@
 //!
 //! A record of the old and the new content is made durable first. Then a separate process moves the files, so that the
 //! daemon's exit does not stop it. If that process is killed too, the next daemon puts the old files back.
+//!
+//! An undo's record stays pending until the daemon has confirmed it. The sandbox must know first that its work is no
+//! longer in the folder, or a crash would leave that work nowhere.
 
 mod fs_ops;
 mod moves;
@@ -72,7 +75,7 @@ impl ApplyRecords {
 
     /// Takes back each apply that could not be taken back when it failed. Left to the next daemon, that would take back
     /// the same files after a second try had written them. The caller holds [`Self::lock`], and has yet to plan.
-    pub fn settle(&self, folder: &Path) -> Result<()> {
+    pub fn clear_interrupted(&self, folder: &Path) -> Result<()> {
         self.recover_interrupted();
         let mut pending = self.files().filter(|file| file.extension() == Some(PENDING.as_ref()));
         match pending.find(|file| RecordHeader::read(file).is_ok_and(|header| header.folder == folder)) {
@@ -99,12 +102,16 @@ impl ApplyRecords {
         crate::util::lock(&self.1)
     }
 
-    /// Applies a record in a separate process, and waits for that process.
-    pub fn apply(&self, record: &Record) -> Result<()> {
+    /// Applies a record in a separate process, and waits for that process. If the record is an undo's, `confirm` is
+    /// called once the files have moved, and its error moves them back.
+    pub fn apply(&self, record: &Record, confirm: impl FnOnce() -> io::Result<()>) -> Result<()> {
         self.apply_with(record, |file, held| {
             // The child inherits the record's lock with the descriptor. It has its own process group.
             let mut command = program::this_program()?;
             let output = program::output(command.arg(COMMAND).arg(file).stdin(held), APPLY_TIMEOUT)?;
+            if output.status.success() && record.header.undoes.is_some() {
+                return confirm().and_then(|()| mark_applied(file));
+            }
             Err(io::Error::other(String::from_utf8_lossy(&output.stdout).trim().to_owned()))
         })
     }
@@ -197,12 +204,18 @@ pub fn apply_pending(pending: &Path) -> io::Result<()> {
         if let Some(umask) = record.header.umask {
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(umask.into()));
         }
-        moves::forward(&record, &mut || Ok(()))
+        moves::forward(&record, &mut || Ok(())).map(|()| record.header)
     });
-    let outcome = moved
-        .and_then(|()| fs::rename(pending, pending.with_extension(APPLIED)))
-        .and_then(|()| atomic_file::sync_folder(pending.parent().unwrap_or(pending)));
+    if moved.as_ref().is_ok_and(|header| header.undoes.is_some()) {
+        return Ok(());
+    }
+    let outcome = moved.and_then(|_| mark_applied(pending));
     recover(pending).and(outcome)
+}
+
+fn mark_applied(pending: &Path) -> io::Result<()> {
+    fs::rename(pending, pending.with_extension(APPLIED))?;
+    atomic_file::sync_folder(pending.parent().unwrap_or(pending))
 }
 
 /// Finishes an apply or rolls it back, according to the state of its record.

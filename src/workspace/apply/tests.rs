@@ -181,6 +181,26 @@ fn an_interrupted_write_in_place_is_rolled_back() {
     assert_eq!(inventory(&fixture.host), before);
 }
 
+#[test]
+fn an_undo_that_was_never_confirmed_is_rolled_back() {
+    let write = |text: &str| [("a".to_owned(), Action::Write(text.into(), 0o644))];
+    let (fixture, _, wanted) = Fixture::new(&write("applied"), &write("undone"));
+    let before = inventory(&fixture.host);
+    let mut record = fixture.record(&wanted).unwrap();
+    record.header.undoes = Some(UndoId::random().unwrap());
+    let pending = fixture.applies.path(&record.header.id, PENDING);
+    record.write(&pending).unwrap();
+    apply_pending(&pending).unwrap();
+    assert_eq!(fs::read(fixture.host.join("a")).unwrap(), b"undone");
+
+    let away = fixture.host.with_file_name("away");
+    fs::rename(&fixture.host, &away).unwrap();
+    assert!(fixture.applies.clear_interrupted(&fixture.host).is_err());
+    fs::rename(&away, &fixture.host).unwrap();
+    fixture.applies.clear_interrupted(&fixture.host).unwrap();
+    assert_eq!(inventory(&fixture.host), before);
+}
+
 proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 96, ..crate::seeded() })]
 
