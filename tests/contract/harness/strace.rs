@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Pid;
 
 use super::World;
 
@@ -54,8 +54,7 @@ impl Strace {
 
 impl Drop for Strace {
     fn drop(&mut self) {
-        // At this signal it lets go of every process.
-        let _ = kill_process(Pid::from_child(&self.tracer), Signal::TERM);
-        let _ = self.tracer.wait();
+        // The kernel then lets go of every process. Asked to do that itself, `strace` hangs on a daemon that is dying.
+        let _ = self.tracer.kill().and_then(|()| self.tracer.wait());
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::workload::{LIST_FILES, STEPS, Step, Workload, open_store};
-use crate::harness::{Mcp, Sandbox, World, processes, text};
+use crate::harness::{Mcp, Sandbox, processes, text};
 
 /// How long the shims may take to remove what ended sandboxes have left.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -55,13 +55,15 @@ pub fn check_live_sandbox(workload: &mut Workload<'_>) {
 pub fn check(mut workload: Workload<'_>) {
     check_live_sandbox(&mut workload);
     let world = workload.world;
+    // The sandboxes that only check the work need no spares.
+    world.configure("pool.size = 0");
     let listed = world.cli_json(&["ls"]);
     workload.story.push(format!("ls: {} {}", listed["sandboxes"], listed["snapshots"]));
     check_folder(&workload);
     let mcp = world.mcp();
     check_kept_work(&workload, &mcp, listed["snapshots"].as_array().unwrap());
     workload.note_machines();
-    destroy_all(world, &mcp);
+    destroy_all(&mcp);
     drop(mcp);
     world.cli_ok(&["shutdown"]);
     check_for_orphans(&workload);
@@ -107,14 +109,12 @@ fn check_kept_work(workload: &Workload<'_>, mcp: &Mcp, snapshots: &[Value]) {
     }
 }
 
-fn destroy_all(world: &World, mcp: &Mcp) {
+fn destroy_all(mcp: &Mcp) {
     for sandbox in mcp.call("list", json!({}))["sandboxes"].as_array().unwrap() {
         Sandbox::called(mcp, text(&sandbox["sandbox_id"])).call("destroy", json!({}));
     }
-    // The stop of a sandbox whose client has gone may still be under way.
-    world.cli_ok(&["shutdown"]);
-    for snapshot in world.cli_json(&["ls"])["snapshots"].as_array().unwrap() {
-        world.cli_ok(&["destroy", "--snapshot", text(&snapshot["snapshot_id"])]);
+    for snapshot in mcp.call("list", json!({}))["snapshots"].as_array().unwrap() {
+        mcp.call("destroy", json!({"snapshot_id": snapshot["snapshot_id"]}));
     }
 }
 
