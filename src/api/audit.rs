@@ -103,6 +103,10 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         until: Option<String>,
     },
+    /// A sandbox ended with output that git ignores, which its kept changes do not have.
+    LeftOut {
+        note: String,
+    },
     /// Kept work was removed because it had expired, or because its sandbox has it again.
     Removed {
         snapshot: SnapshotId,

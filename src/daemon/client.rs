@@ -36,19 +36,32 @@ pub struct Client {
     dialer: Mutex<Option<Dialer>>,
     /// The secrets are read again for each new sandbox.
     secrets: std::sync::Mutex<Option<Secrets>>,
+    agent: std::sync::Mutex<Option<String>>,
 }
 
 impl Client {
     /// `approval_wait` says how long a call waits for the user to decide.
     pub fn new(frontend: Frontend, approval_wait: ApprovalWait) -> Result<Self> {
         let (state, caller) = environment::state_and_caller(frontend)?;
-        Ok(Self { state, caller, approval_wait, dialer: Mutex::new(None), secrets: Default::default() })
+        Ok(Self {
+            state,
+            caller,
+            approval_wait,
+            dialer: Mutex::new(None),
+            secrets: Default::default(),
+            agent: Default::default(),
+        })
     }
 
     /// Names the approver whom a server has let in.
     pub fn on_behalf_of(mut self, person: Option<String>) -> Self {
         self.caller.person = person;
         self
+    }
+
+    /// Names the MCP client that the next calls come from.
+    pub fn set_agent(&self, name: Option<String>) {
+        *crate::util::lock(&self.agent) = name;
     }
 
     /// Makes a call, and returns its result as JSON. Dropping the future cancels the call.
@@ -165,7 +178,12 @@ impl Client {
             });
             known.get_or_insert_with(|| config::files::secrets(&self.caller)).clone()
         };
-        let options = CallOptions { project: project.clone(), secrets, approval_wait };
+        let options = CallOptions {
+            project: project.clone(),
+            secrets,
+            approval_wait,
+            agent: crate::util::lock(&self.agent).clone(),
+        };
         let request = serde_json::to_string(&CallRequest { options, call })
             .map_err(|error| Error::invalid(format!("the project's folder cannot be used: {error}")))?;
         let mut channel = self.dialer().await?.open().await.map_err(|_| self.lost())?;

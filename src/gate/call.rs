@@ -33,6 +33,8 @@ pub struct CallContext {
     pub session: SessionId,
     /// The values of the client's variables that credentials name.
     pub secrets: Secrets,
+    /// The MCP client, by the name that it gives itself.
+    pub agent: Option<String>,
     pub progress: mpsc::Sender<Progress>,
 }
 

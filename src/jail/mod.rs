@@ -24,7 +24,7 @@ pub mod shim;
 mod supervisor;
 mod written;
 
-pub use self::cleanup::{KEEP_MARK, clean_up, lock, remove_cgroups};
+pub use self::cleanup::{KEEP_MARK, clean_up, is_kept, lock, remove_cgroups};
 pub use self::guest_setup::{GUEST_MODE, GuestSetup};
 pub use self::idmap::MappedFolders;
 pub use self::plan::{Cgroups, Mount, Outcome, Overlay, Plan, Root};

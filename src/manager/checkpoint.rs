@@ -64,21 +64,26 @@ pub async fn after_write(sandbox: &ManagedSandbox) {
     }
 }
 
-/// Renews the stored base after an apply or an undo. A base that lags would hide the work that an undo has made unapplied again.
-pub async fn after_exchange(sandbox: &ManagedSandbox) {
+/// Stores the base beside a folder that outlasts the sandbox's processes. With a base that lags, the user's edits would pass for the
+/// agent's changes, and the work that an undo has made unapplied again for none.
+pub async fn save_leftover_base(sandbox: &ManagedSandbox) {
     if let Some(leftover) = sandbox.leftover.as_ref().filter(|leftover| leftover.is_used()) {
         note_failure(sandbox, leftover.save_base(sandbox.working_copy.as_ref()).await);
     }
+}
+
+/// Renews the stored base after an apply or an undo.
+pub async fn after_exchange(sandbox: &ManagedSandbox) {
+    save_leftover_base(sandbox).await;
     renew_stored_base(sandbox).await;
 }
 
 /// Renews the stored base when the user's edits may have come in.
 pub async fn after_sync(sandbox: &ManagedSandbox) {
-    if let (Some(leftover), Some(copy), Some(autosave)) =
-        (&sandbox.leftover, &sandbox.working_copy, &sandbox.autosave)
+    if let Some((leftover, copy)) = sandbox.leftover.as_ref().zip(sandbox.working_copy.as_ref())
         && leftover.has_base_changed(copy).await
     {
-        autosave.request();
+        save_leftover_base(sandbox).await;
     }
     renew_stored_base(sandbox).await;
 }

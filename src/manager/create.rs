@@ -98,8 +98,6 @@ impl Creator {
     ) -> Result<Created> {
         let Launcher { gate, snapshots, folders, .. } = &*self.resolver.launcher;
         let resumed = resumption.as_ref().map(Resumption::snapshot).transpose()?;
-        request.runtime =
-            request.runtime.or(resumption.as_ref().map(|resumption| resumption.record.spec.runtime));
         let inputs = inputs::look_up(snapshots, folders, context, &mut request, mode, resumed).await;
         if mode == CreateMode::Full && !context.policy.volumes.is_empty() {
             let own = request.volumes.replace(context.policy.volumes.clone());
@@ -193,7 +191,7 @@ impl Creation<'_> {
         sandbox.lifecycle.advance(SandboxState::Running);
         let sandbox = unpublished.keep();
         if let Some(resumption) = self.resumption.take() {
-            created.warnings.insert(0, resumption.finish(self.launcher, &sandbox, is_restored).await);
+            created.warnings.splice(..0, resumption.finish(self.launcher, &sandbox, is_restored).await);
         }
         resume::retire_namesakes(self.launcher, &sandbox).await;
         self.creator.pool.refill(self.context, reservation, &spec);
@@ -265,6 +263,11 @@ impl Creation<'_> {
         match &self.resumption {
             Some(resumption) if resumption.continues_in_folder(spec)? => {
                 self.inputs.snapshot = None;
+                if self.permit.request.setup.iter().flatten().next().is_some() {
+                    self.inputs
+                        .warnings
+                        .push("`setup` was not run, since the sandbox has its earlier files".into());
+                }
                 Ok(Some(resumption.leftover.clone()))
             }
             _ => Ok(None),

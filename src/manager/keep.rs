@@ -1,26 +1,32 @@
 //! Decides, as a sandbox stops, whether its [leftover](super::leftover) stays: for its unsaved work, or to be resumed.
 
+use std::sync::Arc;
+
+use super::checkpoint;
 use super::leftover::{Leftover, LeftoverState};
 use super::managed::ManagedSandbox;
 use crate::runtime::DISK_LIMIT_EXCEEDED;
 use crate::sandbox::{Ending, Stop, StopReason, WorkOutcome};
+use crate::snapshots::retention;
+use crate::util::blocking;
+use crate::working_copy::WorkingCopy;
+
+pub const RESUMED: &str = "its sandbox was resumed with it";
 
 /// Has the files go with the machine, unless they are to stay. Work that would be lost is left in them.
 pub fn before_kill(sandbox: &ManagedSandbox, ending: &mut Ending) {
-    let Some(leftover) = sandbox.leftover.as_ref().filter(|leftover| !is_failed_resume(leftover, ending))
-    else {
-        return;
-    };
-    let is_forced = ending.stop.reason == StopReason::Destroyed { is_forced: true };
+    let Some(leftover) = leftover_of(sandbox, ending) else { return };
+    let has_files = leftover.kept_files().is_some();
     match ending.work.clone() {
-        WorkOutcome::Lost { cause, saved } if !is_forced && leftover.kept_files().is_some() => {
+        WorkOutcome::Lost { cause, saved }
+            if has_files && ending.stop.reason != (StopReason::Destroyed { is_forced: true }) =>
+        {
             ending.notes.push(
                 "its files stay until its work is saved, and `list` shows what has become of that".into(),
             );
             ending.work = WorkOutcome::Left { cause, saved };
         }
-        WorkOutcome::Saved(_)
-            if is_resumable(sandbox, leftover, &ending.stop) && leftover.kept_files().is_some() => {}
+        _ if has_files && is_resumable(sandbox, leftover, ending) => {}
         _ => leftover.release_files(),
     }
 }
@@ -28,13 +34,18 @@ pub fn before_kill(sandbox: &ManagedSandbox, ending: &mut Ending) {
 /// Stores or deletes the leftover, once the machine has ended and the autosave is settled.
 pub async fn after_kill(sandbox: &ManagedSandbox, ending: &Ending) {
     let leftovers = &sandbox.leftovers;
-    let Some(leftover) = sandbox.leftover.as_ref().filter(|leftover| !is_failed_resume(leftover, ending))
-    else {
-        return;
-    };
-    let is_resumable = is_resumable(sandbox, leftover, &ending.stop);
+    let Some(leftover) = leftover_of(sandbox, ending) else { return };
+    if let WorkOutcome::Saved(_) | WorkOutcome::Unchanged = ending.work {
+        remove_superseded(sandbox).await;
+    }
+    if leftover.kept_files().is_some() {
+        checkpoint::save_leftover_base(sandbox).await;
+    } else {
+        leftover.delete_files().await;
+    }
     match &ending.work {
         WorkOutcome::Left { cause, saved } => {
+            let is_resumable = may_come_back(sandbox, leftover, &ending.stop);
             let state = LeftoverState::Unsaved {
                 cause: cause.clone(),
                 is_resumable,
@@ -47,33 +58,66 @@ pub async fn after_kill(sandbox: &ManagedSandbox, ending: &Ending) {
                 leftovers.request_recovery(sandbox.started_by.clone());
             }
         }
-        WorkOutcome::Saved(snapshot) | WorkOutcome::Lost { saved: Some(snapshot), .. } if is_resumable => {
-            if leftover.kept_files().is_none() {
-                leftover.delete_files().await;
-            }
-            leftovers.mark_saved(leftover, snapshot.clone());
+        _ if !is_resumable(sandbox, leftover, ending) => leftovers.delete(leftover).await,
+        WorkOutcome::Saved(id) | WorkOutcome::Lost { saved: Some(id), .. } => {
+            leftovers.mark_saved(leftover, Some(id.clone()), None)
         }
-        _ => leftovers.delete(leftover).await,
+        _ => leftovers.mark_saved(
+            leftover,
+            None,
+            Some(retention::expiry_of_rescued_changes(&sandbox.started_by.policy)),
+        ),
     }
 }
 
-/// A `create` that fails leaves the leftover that it was to resume as it was.
-fn is_failed_resume(leftover: &Leftover, ending: &Ending) -> bool {
-    ending.work == WorkOutcome::Discarded && leftover.has_ended()
+/// Removes the snapshots that a sandbox was resumed with, once its work is safe elsewhere.
+pub async fn remove_superseded(sandbox: &ManagedSandbox) {
+    let Some(leftover) =
+        sandbox.leftover.as_ref().filter(|leftover| leftover.matches(|record| !record.superseded.is_empty()))
+    else {
+        return;
+    };
+    let (store, audit_log, record) =
+        (sandbox.store.clone(), sandbox.journal.gate.audit_log.clone(), leftover.record());
+    let remove = move || {
+        let mut kept = store.kept_of(record.id())?;
+        kept.retain(|one| record.superseded.contains(one.id()));
+        Ok(kept.iter().try_for_each(|one| retention::remove(&store, &audit_log, one, RESUMED))?)
+    };
+    // A snapshot that stays is listed, and can be destroyed.
+    blocking(remove).await.and_then(|()| leftover.update(|record| record.superseded.clear())).ok();
 }
 
-/// A sandbox with a name comes back after a crash, and an agent's also after its client or the daemon has gone.
-fn is_resumable(sandbox: &ManagedSandbox, leftover: &Leftover, Stop { reason, cause }: &Stop) -> bool {
-    sandbox.info.name.is_some()
-        && match reason {
-            StopReason::Recovered => {
-                matches!(leftover.state(), LeftoverState::Unsaved { is_resumable: true, .. })
-            }
-            _ if cause == DISK_LIMIT_EXCEEDED => false,
-            StopReason::Exited | StopReason::Unresponsive | StopReason::Evicted(_) => true,
-            StopReason::ClientGone | StopReason::DaemonShutdown => {
-                sandbox.started_by.caller().frontend.is_mcp()
-            }
-            _ => false,
+/// A `create` that fails leaves the leftover that it was to resume as it was.
+fn leftover_of<'a>(sandbox: &'a ManagedSandbox, ending: &Ending) -> Option<&'a Arc<Leftover>> {
+    sandbox
+        .leftover
+        .as_ref()
+        .filter(|leftover| ending.work != WorkOutcome::Discarded || !leftover.has_ended())
+}
+
+/// A sandbox with a name is resumable if it has work or output. One without is so only for output that a crash would cost.
+fn is_resumable(sandbox: &ManagedSandbox, leftover: &Leftover, Ending { stop, work, .. }: &Ending) -> bool {
+    let has_output = sandbox.working_copy.as_ref().is_some_and(WorkingCopy::leaves_output)
+        && leftover.kept_files().is_some();
+    let has_work = matches!(work, WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. });
+    may_come_back(sandbox, leftover, stop)
+        && if sandbox.info.name.is_some() {
+            has_work || has_output
+        } else {
+            has_output && stop.reason == StopReason::Recovered
         }
+}
+
+/// A sandbox may come back after a crash, and an agent's also after its client or the daemon has gone.
+fn may_come_back(sandbox: &ManagedSandbox, leftover: &Leftover, Stop { reason, cause }: &Stop) -> bool {
+    match reason {
+        StopReason::Recovered => {
+            matches!(leftover.state(), LeftoverState::Unsaved { is_resumable: true, .. })
+        }
+        _ if cause == DISK_LIMIT_EXCEEDED => false,
+        StopReason::Exited | StopReason::Unresponsive | StopReason::Evicted(_) => true,
+        StopReason::ClientGone | StopReason::DaemonShutdown => sandbox.started_by.caller().frontend.is_mcp(),
+        _ => false,
+    }
 }

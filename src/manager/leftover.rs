@@ -32,6 +32,10 @@ pub struct LeftoverRecord {
     pub spec: SandboxSpec,
     pub project_identity: Option<String>,
     pub agent: Option<String>,
+    /// The sandbox began with a copy of a host folder.
+    pub is_bound: bool,
+    /// The snapshots that the sandbox was resumed with. They go once its work is safe again.
+    pub superseded: Vec<SnapshotId>,
     pub state: LeftoverState,
     pub files: Option<LeftFiles>,
 }
@@ -43,15 +47,17 @@ pub enum LeftoverState {
     /// The sandbox has ended, and only its files have all of its work.
     Unsaved {
         cause: String,
-        /// It can be resumed even once its work is saved.
+        /// The way that it has ended lets it be resumed even once its work is saved.
         is_resumable: bool,
         /// A snapshot has a part of the work, so only a call that names the sandbox tries again.
         is_partly_saved: bool,
     },
-    /// The sandbox has ended, and can be resumed for as long as this snapshot of its work is kept.
+    /// The sandbox has ended, and can be resumed for as long as this snapshot of its work is kept. With no snapshot it has only
+    /// ignored output, which stays `until` then.
     Saved {
-        snapshot: SnapshotId,
+        snapshot: Option<SnapshotId>,
         at: String,
+        until: Option<String>,
     },
 }
 
@@ -91,8 +97,8 @@ pub struct Leftover {
     record: Mutex<LeftoverRecord>,
     holds: Mutex<Vec<LayerHold>>,
     origin: Mutex<BaseOrigin>,
-    /// The base as it is stored. The lock is held while that is written.
-    stored_base: tokio::sync::Mutex<Option<Tree>>,
+    stored_base: Mutex<Option<Tree>>,
+    writing_base: tokio::sync::Mutex<()>,
     is_kept: OnceCell<()>,
     /// It is held while the sandbox is recovered, resumed or deleted.
     pub in_use: Arc<tokio::sync::Mutex<()>>,
@@ -157,6 +163,7 @@ impl Leftover {
             holds: holds.into(),
             origin: BaseOrigin::None.into(),
             stored_base: Default::default(),
+            writing_base: Default::default(),
             in_use: Default::default(),
         })
     }
@@ -231,22 +238,21 @@ impl Leftover {
 
     pub async fn has_base_changed(&self, copy: &WorkingCopy) -> bool {
         let base = copy.base().await;
-        // A write that is under way may have begun before the change.
-        let Ok(stored) = self.stored_base.try_lock() else { return true };
-        stored.as_ref().zip(base).is_some_and(|(stored, base)| !stored.ptr_eq(&base))
+        lock(&self.stored_base).as_ref().zip(base).is_some_and(|(stored, base)| !stored.ptr_eq(&base))
     }
 
     /// Stores the base, with what is known of the user's edits. Layers that must be written for it are not waited for.
     pub async fn save_base(self: &Arc<Self>, copy: Option<&WorkingCopy>) -> Result<()> {
         let Some(copy) = copy.filter(|_| self.has_files()) else { return Ok(()) };
-        let mut stored = self.stored_base.lock().await;
+        let _only_writer = self.writing_base.lock().await;
         let Some((base, user_edits)) = copy.base_with_user_edits().await else { return Ok(()) };
         let this = self.clone();
         let write = move || {
             let Some(layers) = this.base_layers()? else { return Ok(None) };
             layers.write(&this.base_path(), &base, &user_edits).map(|()| Some(base))
         };
-        *stored = blocking(write).await?;
+        let stored = blocking(write).await?;
+        *lock(&self.stored_base) = stored;
         Ok(())
     }
 

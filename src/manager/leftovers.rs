@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use tokio::sync::mpsc;
 
 use super::leftover::{self, LayerHold, Leftover, LeftoverRecord, LeftoverState};
-use crate::api::{SandboxId, SnapshotId, moved_folder};
+use crate::api::{Digest, SandboxId, SnapshotId, moved_folder};
 use crate::gate::{AuditLog, CallContext};
 use crate::runtime;
 use crate::snapshots::retention;
@@ -66,10 +66,15 @@ impl Leftovers {
         Self { folder, store, all: ManuallyDrop::new(all.into()), unsaved, announced: Mutex::default() }
     }
 
-    /// Returns the layers that the leftovers lie over.
-    pub fn layers(&self) -> Vec<PathBuf> {
-        let files = self.select(|_| true).into_iter().filter_map(|leftover| leftover.record().files);
-        files.flat_map(|files| Vec::from_iter(files.all_layers().cloned())).collect()
+    pub fn images(&self) -> Vec<Digest> {
+        let with_files = self.select(|record| record.files.is_some());
+        with_files.iter().filter_map(|leftover| Some(leftover.record().spec.basis?.image)).collect()
+    }
+
+    /// Returns the leftovers' folders, and the layers that those lie over.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        let files = self.select(|_| true).into_iter().filter_map(|leftover| leftover.kept_files());
+        files.flat_map(|files| Vec::from_iter(files.all_layers().chain([&files.folder]).cloned())).collect()
     }
 
     pub fn add(&self, record: LeftoverRecord, holds: Vec<LayerHold>) -> Arc<Leftover> {
@@ -128,9 +133,9 @@ impl Leftovers {
         self.unsaved.send(context).ok();
     }
 
-    /// Notes that an ended sandbox's work is in this snapshot, from which it can be resumed.
-    pub fn mark_saved(&self, leftover: &Leftover, snapshot: SnapshotId) {
-        let state = LeftoverState::Saved { snapshot, at: timestamp(SystemTime::now()) };
+    /// Notes that an ended sandbox has no unsaved work, and can be resumed.
+    pub fn mark_saved(&self, leftover: &Leftover, snapshot: Option<SnapshotId>, until: Option<String>) {
+        let state = LeftoverState::Saved { snapshot, until, at: timestamp(SystemTime::now()) };
         if let Err(error) = leftover.update(|record| record.state = state) {
             tracing::warn!(%error, "the next daemon will save this sandbox's work again");
         }
@@ -164,24 +169,37 @@ impl Leftovers {
         self.tidy(retention::MAX_RESUMABLE_FOLDERS).await;
     }
 
+    /// Keeps the sandbox whose work has been applied from this snapshot from being resumed. Its base is from before the apply.
+    pub async fn retire_saved_as(&self, id: &SnapshotId) {
+        let is_meant = |record: &LeftoverRecord| matches!(&record.state, LeftoverState::Saved { snapshot: Some(own), .. } if own == id);
+        for leftover in self.select(is_meant) {
+            let _in_use = leftover.in_use.lock().await;
+            if leftover.matches(is_meant) {
+                self.delete(&leftover).await;
+            }
+        }
+    }
+
     /// Deletes the leftovers whose kept work has gone, and the saved files of all but the latest `folders` of the others.
     pub async fn tidy(&self, folders: usize) {
-        let saved_as = |leftover: &Leftover| match leftover.state() {
-            LeftoverState::Saved { snapshot, at } => Some((at, snapshot)),
-            _ => None,
-        };
-        let mut all =
-            Vec::from_iter(self.select(|_| true).into_iter().filter_map(|one| Some((saved_as(&one)?, one))));
-        all.sort_by(|((one, _), _), ((other, _), _)| other.cmp(one));
+        let mut all = self.select(|record| matches!(record.state, LeftoverState::Saved { .. }));
+        all.sort_by_cached_key(|leftover| {
+            if let LeftoverState::Saved { at, .. } = leftover.state() { Some(at) } else { None }
+        });
         let mut newer = 0;
-        for (saved, leftover) in all {
+        for leftover in all.iter().rev() {
             let Ok(_in_use) = leftover.in_use.try_lock() else { continue };
-            let (store, snapshot) = (self.store.clone(), saved.1.clone());
-            let Ok(kept) = blocking(move || Ok(store.listed(None, Some(&snapshot))?)).await else { continue };
-            if saved_as(&leftover) != Some(saved) {
-                continue;
-            } else if kept.iter().all(retention::is_past_its_date) {
-                self.delete(&leftover).await;
+            let LeftoverState::Saved { snapshot, until, .. } = leftover.state() else { continue };
+            let is_spent = match snapshot {
+                Some(id) => {
+                    let store = self.store.clone();
+                    let kept = blocking(move || Ok(store.listed(None, Some(&id))?)).await;
+                    kept.is_ok_and(|kept| kept.iter().all(retention::is_past_its_date))
+                }
+                None => newer >= folders || until < Some(timestamp(SystemTime::now())),
+            };
+            if is_spent {
+                self.delete(leftover).await;
             } else if leftover.has_files() {
                 if newer >= folders {
                     leftover.delete_files().await;

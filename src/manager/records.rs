@@ -63,7 +63,7 @@ impl SandboxRecords {
         runtimes.sweep(Survivors {
             machines: detached.addresses(),
             claims: known,
-            folders: leftovers.layers(),
+            folders: leftovers.folders(),
         });
         let records =
             Self { state, store, registry, audit_log, detached, leftovers, restarts: KeyedMutex::default() };
@@ -87,10 +87,15 @@ impl SandboxRecords {
     /// Records the end of a sandbox that died with its daemon and left no files. With a name, it can be resumed from its autosave.
     fn close_killed(&self, leftover: &Arc<Leftover>) {
         let info = leftover.record().info;
-        self.record_end(&info, KILLED);
+        // A folder is kept from its first write on.
+        if leftover.has_files() && self.store.kept_of(&info.sandbox_id).is_ok_and(|kept| kept.is_empty()) {
+            self.record_ended(&info, KILLED);
+        } else {
+            self.record_end(&info, KILLED);
+        }
         let kept = self.store.kept_of(&info.sandbox_id).unwrap_or_default().pop();
         match kept.filter(|_| info.name.is_some() && !leftover.has_files()) {
-            Some(kept) => self.leftovers.mark_saved(leftover, kept.id().clone()),
+            Some(kept) => self.leftovers.mark_saved(leftover, Some(kept.id().clone()), None),
             None => self.leftovers.forget(leftover),
         }
     }

@@ -156,12 +156,16 @@ async fn save_work(
     }
 }
 
-async fn has_same_work(
+/// Returns whether two snapshots of one sandbox's changes have the same files and counts.
+pub async fn has_same_work(
     snapshots: &Snapshots,
     autosave: &SnapshotRecord,
     saved: &SnapshotRecord,
 ) -> Result<bool> {
-    if saved.kind != StoredKind::RescuedChanges || autosave.info.kept != saved.info.kept {
+    let counts = |record: &SnapshotRecord| {
+        record.info.kept.as_ref().map(|kept| (kept.files, kept.commits, kept.other_refs))
+    };
+    if saved.kind != StoredKind::RescuedChanges || counts(autosave) != counts(saved) {
         return Ok(false);
     }
     let one = snapshots.load_tree(autosave.id().clone()).await?;

@@ -8,7 +8,7 @@ use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
 use super::managed::ManagedSandbox;
 use super::recover::SandboxFinder;
 use super::start::Launcher;
-use super::{checkpoint, recovery, resolve};
+use super::{checkpoint, keep, recovery, resolve};
 use crate::api::{Create, Error, Result, RuntimeChoice, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::snapshots::retention;
@@ -35,7 +35,7 @@ impl Resumption {
         let mut kept = Vec::new();
         if record.state == LeftoverState::Running || !launcher.records.leftovers.has(&leftover) {
             return Ok(None);
-        } else if let LeftoverState::Saved { snapshot, .. } = &record.state {
+        } else if let LeftoverState::Saved { snapshot: Some(snapshot), .. } = &record.state {
             let id = record.id().clone();
             let all = launcher.snapshots.with_store(move |store| store.kept_of(&id)).await?;
             kept.extend(all.into_iter().skip_while(|other| other.id() != snapshot));
@@ -47,7 +47,8 @@ impl Resumption {
         Ok(Some(Self { leftover, record, kept, _in_use }))
     }
 
-    /// Returns what an agent's `create` resumes: the sandbox that had the same name and folder. The request then names no folder.
+    /// Returns what an agent's `create` resumes: the sandbox that had the same name and folder. The request then names no folder, and has
+    /// the old runtime, hosts and limits unless it gives others.
     pub async fn for_create(
         finder: &SandboxFinder,
         context: &CallContext,
@@ -72,7 +73,20 @@ impl Resumption {
             return Ok(None);
         };
         let resumption = Self::begin(&finder.resolver.launcher, leftover).await?;
-        request.workspace.take_if(|_| resumption.is_some());
+        if let Some(earlier) = resumption.as_ref().map(|resumption| resumption.request(context)) {
+            let asked = std::mem::take(request);
+            *request = Create {
+                workspace: None,
+                runtime: asked.runtime.or(earlier.runtime),
+                allow_hosts: asked.allow_hosts.or(earlier.allow_hosts),
+                cpus: asked.cpus.or(earlier.cpus),
+                memory_mb: asked.memory_mb.or(earlier.memory_mb),
+                disk_mb: asked.disk_mb.or(earlier.disk_mb),
+                pids: asked.pids.or(earlier.pids),
+                ttl_seconds: asked.ttl_seconds.or(earlier.ttl_seconds),
+                ..asked
+            };
+        }
         Ok(resumption)
     }
 
@@ -102,48 +116,83 @@ impl Resumption {
             return Ok(fits);
         }
         Err(Error::conflict(format!(
-            "the stopped sandbox {} has unsaved work, and can go on only with its own template and runtime. Destroy it, or choose another name",
+            "the stopped sandbox {} has files that no snapshot has, and can go on only with its own template and runtime. Destroy it, or choose another name",
             self.record.id()
         )))
     }
 
-    /// Hands the work over to the new sandbox, and returns the note on that. `is_restored` tells that it has all of a snapshot's work.
-    pub async fn finish(self, launcher: &Launcher, sandbox: &ManagedSandbox, is_restored: bool) -> String {
+    /// Hands the work over to the new sandbox, and returns the notes on that. `is_restored` tells that it has all of a snapshot's work.
+    pub async fn finish(
+        self,
+        launcher: &Launcher,
+        sandbox: &ManagedSandbox,
+        is_restored: bool,
+    ) -> Vec<String> {
         let is_in_folder = sandbox.leftover.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.leftover));
+        let may_be_damaged =
+            is_in_folder && self.record.files.as_ref().is_some_and(|files| files.boot != leftover::boot_id());
+        // An autosave has all that rescued changes have, but only a folder has all of a whole sandbox.
+        let is_superseded = |record: &&SnapshotRecord| {
+            is_restored && !may_be_damaged && (is_in_folder || record.kind == StoredKind::RescuedChanges)
+        };
+        let superseded =
+            Vec::from_iter(self.kept.iter().filter(is_superseded).map(|record| record.id().clone()));
         sandbox.working_copy.iter().for_each(|copy| copy.mark_used());
-        let is_marked = if is_in_folder {
-            let update = self.leftover.update(|record| {
+        let update = |leftover: &Arc<Leftover>| {
+            leftover.update(|record| {
                 record.set_sandbox(sandbox);
                 record.state = LeftoverState::Running;
+                record.superseded = superseded;
                 record.files.iter_mut().for_each(|files| files.boot = leftover::boot_id());
-            });
-            update.is_ok()
-        } else {
-            launcher.records.leftovers.delete(&self.leftover).await;
-            is_restored
+            })
         };
+        // A machine that outlives the daemon has no record of this kind while it runs.
+        let is_marked = sandbox
+            .leftover
+            .as_ref()
+            .filter(|_| sandbox.reattach.is_none())
+            .map(update)
+            .is_some_and(|updated| updated.is_ok());
+        if !is_in_folder {
+            launcher.records.leftovers.delete(&self.leftover).await;
+        }
         checkpoint::before_write(sandbox).await;
         let is_safe = match &sandbox.autosave {
-            Some(autosave) => is_marked && autosave.renew().await,
-            None => is_marked && is_in_folder && sandbox.info.workspace.is_none(),
+            Some(autosave) => autosave.renew().await,
+            None => is_in_folder && !self.record.is_bound,
         };
-        // An autosave has all that rescued changes have, but only a folder has all of a whole sandbox.
-        for record in self
-            .kept
-            .into_iter()
-            .filter(|record| is_safe && (is_in_folder || record.kind == StoredKind::RescuedChanges))
-        {
-            // A snapshot that stays is listed, and can be destroyed.
-            launcher.snapshots.remove_unasked(record, "its sandbox was resumed with it").await.ok();
-        }
         let files = if is_in_folder {
             "all of its files"
         } else {
             "its unapplied work, and perhaps without its build output"
         };
-        format!(
+        let mut notes = vec![format!(
             "the sandbox had ended, and was resumed with {files}. Its commands, exposed ports and approvals have ended. For a clean one, destroy it first"
-        )
+        )];
+        if may_be_damaged {
+            notes.extend(self.compare_after_reboot(launcher).await);
+        } else if is_marked && is_safe {
+            keep::remove_superseded(sandbox).await;
+        }
+        notes
+    }
+
+    /// Removes the snapshot of the changes if the folder still has just those, and returns a note on each snapshot that stays.
+    async fn compare_after_reboot(&self, Launcher { snapshots, .. }: &Launcher) -> Vec<String> {
+        let id = self.record.id().clone();
+        let autosave =
+            snapshots.with_store(move |store| store.autosaves(Some(&id))).await.unwrap_or_default().pop();
+        let mut notes = Vec::new();
+        for kept in &self.kept {
+            let is_same = match &autosave {
+                Some(autosave) => recovery::has_same_work(snapshots, autosave, kept).await.unwrap_or(false),
+                None => false,
+            };
+            if !is_same || snapshots.remove_unasked(kept.clone(), keep::RESUMED).await.is_err() {
+                notes.push(format!("the host has restarted, and a power cut may have damaged its files. {} still has its work", kept.id()));
+            }
+        }
+        notes
     }
 }
 

@@ -419,7 +419,9 @@ impl Start<'_> {
             info: info.clone(),
             spec: spec.without_secrets(),
             project_identity: self.context.project_identity(),
-            agent: self.agent(),
+            agent: self.context.agent.clone(),
+            is_bound: self.options.user.binding.is_some(),
+            superseded: Vec::new(),
             state: LeftoverState::Running,
             files: self.describe_files(booted),
         };
@@ -431,10 +433,6 @@ impl Start<'_> {
             );
         }
         leftover
-    }
-
-    fn agent(&self) -> Option<String> {
-        self.continued.as_ref().and_then(|leftover| leftover.record().agent)
     }
 
     /// Returns what the sandbox's files lie over. Each part stays on disk for as long as it is held.
@@ -457,7 +455,7 @@ impl Start<'_> {
         let leftover = self.continued.clone().or_else(|| {
             self.options.has_leftover.then(|| self.new_leftover(&info, &spec, &booted, lower_layers.clone()))
         });
-        let (agent, left_files) = (self.agent(), self.left_files());
+        let left_files = self.left_files();
         let Booted { started: Started { machine: guest, isolation, limits, .. }, mount, processes, .. } =
             booted;
         let Self { launcher, context, id, files, options, warnings, .. } = self;
@@ -468,7 +466,11 @@ impl Start<'_> {
 
         let mut sandbox = Sandbox::new(info, spec, Arc::new(guest), journal);
         sandbox.workdir = workdir;
-        sandbox.agent = agent;
+        (sandbox.agent, sandbox.project_identity) = match leftover.as_ref().map(|leftover| leftover.record())
+        {
+            Some(record) => (record.agent, record.project_identity),
+            None => (context.agent.clone(), context.project_identity()),
+        };
         sandbox.dependencies_at =
             (files.dependencies.as_ref().filter(|_| mount.layers().is_some()).map(|found| found.at))
                 .or_else(|| left_files.as_ref()?.dependencies_at);

@@ -15,8 +15,8 @@ use crate::sandbox::{
 use crate::snapshots::retention;
 use crate::store::{SnapshotRecord, StoredKind};
 use crate::util::blocking;
-use crate::working_copy::Rescue;
 use crate::working_copy::rescue::{self, RESCUE_TIMEOUT};
+use crate::working_copy::{Rescue, WorkingCopy};
 
 /// How long a sandbox may take to list its files for its recording.
 const LIST_FILES_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -38,7 +38,8 @@ pub async fn stop(sandbox: &ManagedSandbox, stop: Stop) -> SandboxState {
     let stays = stays_stored(sandbox, &ending);
     delete_records(sandbox, stays).await;
     record_ending(sandbox, &ending);
-    if let WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. } = ending.work {
+    let has_output = sandbox.working_copy.as_ref().is_some_and(WorkingCopy::leaves_output);
+    if has_output || matches!(ending.work, WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. }) {
         sandbox.leftovers.note_kept(&sandbox.info.project);
         sandbox.leftovers.remove_expired(sandbox.journal.gate.audit_log.clone()).await;
     }
@@ -136,7 +137,7 @@ async fn rescue_changes(
         match (&sandbox.working_copy, sandbox.new_record_of_work(StoredKind::RescuedChanges)) {
             (Some(copy), Ok(record)) => rescue::save(copy, &sandbox.store, record, rescued).await,
             (Some(_), Err(error)) => Rescue { shortfall: Some(error.message), ..Rescue::default() },
-            (None, _) if sandbox.persistence.is_some() && sandbox.info.workspace.is_some() => {
+            (None, _) if has_lost_its_folder(sandbox) => {
                 Rescue { shortfall: Some("its folder is out of reach".into()), ..Rescue::default() }
             }
             (None, _) => return save_unbound(sandbox, reason).await,
@@ -171,6 +172,12 @@ async fn save_whole(sandbox: &ManagedSandbox, expires_at: Option<String>) -> Res
     Ok(taken.snapshot_id)
 }
 
+/// Returns whether the sandbox has started again without the host folder that it was a copy of.
+fn has_lost_its_folder(sandbox: &ManagedSandbox) -> bool {
+    sandbox.persistence.is_some() && sandbox.info.workspace.is_some()
+        || sandbox.leftover.as_ref().is_some_and(|leftover| leftover.matches(|record| record.is_bound))
+}
+
 /// Returns whether a sandbox that has no host folder may have work. A program that destroys it or exits is done with that.
 fn may_have_unbound_work(sandbox: &ManagedSandbox, reason: &StopReason) -> bool {
     sandbox.leftover.as_ref().is_some_and(|leftover| leftover.is_used())
@@ -194,7 +201,11 @@ async fn save_unbound(sandbox: &ManagedSandbox, reason: &StopReason) -> (WorkOut
     let expiry = retention::expiry_of_rescued_changes(&sandbox.started_by.policy);
     let saved = match storage::check_room_for_kept_work(&sandbox.store, &sandbox.started_by).await {
         Ok(()) => save_whole(sandbox, Some(expiry.clone())).await,
-        Err(error) => Err(error),
+        Err(error) => {
+            // Its folder must not take the place of the snapshot that the quota refuses.
+            sandbox.leftover.iter().for_each(|leftover| leftover.release_files());
+            Err(error)
+        }
     };
     match saved {
         Ok(id) => (
@@ -209,8 +220,7 @@ async fn save_unbound(sandbox: &ManagedSandbox, reason: &StopReason) -> (WorkOut
 fn unsaved_work(sandbox: &ManagedSandbox, stop: &Stop, rescued: Option<&SnapshotId>) -> WorkOutcome {
     let has_work = match &sandbox.working_copy {
         Some(copy) => copy.mode == WorkspaceMode::Copy && (copy.is_used() || sandbox.persistence.is_some()),
-        None if sandbox.persistence.is_some() => sandbox.info.workspace.is_some(),
-        None => may_have_unbound_work(sandbox, &stop.reason),
+        None => has_lost_its_folder(sandbox) || may_have_unbound_work(sandbox, &stop.reason),
     };
     if !has_work {
         WorkOutcome::Unchanged

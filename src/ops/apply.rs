@@ -14,7 +14,7 @@ use crate::api::{
     Applied, Apply, Branch, BranchMove, Code, Conflict, Error, Result, SandboxId, UndoApply, WorkspaceMode,
 };
 use crate::gate::{ApplyPlan, CallContext, Gate, Permit, Undo};
-use crate::manager::{ManagedSandbox, checkpoint};
+use crate::manager::{Leftovers, ManagedSandbox, checkpoint};
 use crate::util::{self, blocking};
 use crate::working_copy::applier::LISTED;
 use crate::working_copy::{Applier, BranchPlan, HostFolders, Purpose, Selection, UndoGuard, base, folders};
@@ -29,7 +29,14 @@ impl Handler for Apply {
         let selection = select_to_apply(components, &context, &source, &self).await;
         let selection = Arc::new(selection.map_err(|cause| components.gate.refuse(&context, &self, cause))?);
         let branch = self.branch.clone();
-        let apply = Applying { gate: components.gate.clone(), context, source, selection, request: self };
+        let apply = Applying {
+            leftovers: components.launcher.records.leftovers.clone(),
+            gate: components.gate.clone(),
+            context,
+            source,
+            selection,
+            request: self,
+        };
         match branch {
             Some(branch) => apply.onto_branch(components, branch).await,
             None => apply.into_folder(components).await,
@@ -74,6 +81,7 @@ async fn select_to_apply(
 struct Applying {
     gate: Arc<Gate>,
     context: CallContext,
+    leftovers: Arc<Leftovers>,
     source: ChangeSource,
     selection: Arc<Selection>,
     request: Apply,
@@ -204,6 +212,11 @@ impl Applying {
                 sync_workspace(context, sandbox).await;
                 applied.notes.extend(base::conflict_notes(copy).await);
             }
+        }
+        if let ChangeSource::Rescued(record) = source
+            && applied.conflicts.is_empty()
+        {
+            self.leftovers.retire_saved_as(record.id()).await;
         }
         let unlisted = applied.conflicts.len().saturating_sub(LISTED);
         applied.notes.extend((unlisted > 0).then(|| format!("{unlisted} more files are in conflict")));

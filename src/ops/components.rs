@@ -70,7 +70,7 @@ impl Components {
             report_unsaved,
         )?);
         let mirrors =
-            Arc::new(Mirrors::open_sparing(state.copies(), &records.leftovers.layers()).map_err(unusable)?);
+            Arc::new(Mirrors::open(state.copies(), &records.leftovers.folders()).map_err(unusable)?);
         let folders = HostFolders { state: state.clone(), mirrors: mirrors.clone() };
         let snapshots =
             Arc::new(Snapshots::open(&state, store.clone(), mirrors.clone(), gate.audit_log.clone())?);
@@ -138,6 +138,11 @@ impl Components {
         self.background.spawn_blocking(move || forks.remove_unused());
         self.background.close();
         tokio::time::timeout(SHUTDOWN_TIMEOUT, self.background.wait()).await.ok();
+    }
+
+    /// Frees the images that no pin, sandbox, leftover or snapshot needs.
+    pub(super) async fn remove_unused_images(&self, context: &CallContext) -> Result<()> {
+        self.resolver.images.remove_unused(context, self.launcher.records.leftovers.images()).await
     }
 
     pub fn is_busy(&self) -> bool {

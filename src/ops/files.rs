@@ -95,6 +95,7 @@ impl Handler for Transfer {
             if !permit.is_inward {
                 return cp::copy_out(&sandbox, &permit, context.caller().umask).await;
             }
+            checkpoint::before_write(&sandbox).await;
             let copied = cp::copy_in(&sandbox, &permit, components.folders.state.0.clone()).await;
             checkpoint::after_write(&sandbox.head()).await;
             copied

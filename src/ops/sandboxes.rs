@@ -149,7 +149,7 @@ async fn destroy_snapshot(
     components.launcher.records.leftovers.tidy(retention::MAX_RESUMABLE_FOLDERS).await;
     components.snapshots.remove_unused_layers().await?;
     if record.basis.is_some() || record.stack.images().next().is_some() {
-        components.resolver.images.remove_unused(context).await?;
+        components.remove_unused_images(context).await?;
     }
     Ok(Destroyed { removed, snapshot_id: None, lost: false, notes: Vec::new() })
 }

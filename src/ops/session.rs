@@ -44,6 +44,7 @@ pub struct CallOptions {
     /// Any call may start a persistent sandbox again, which needs the secrets.
     pub secrets: Secrets,
     pub approval_wait: ApprovalWait,
+    pub agent: Option<String>,
 }
 
 impl Session {
@@ -64,7 +65,7 @@ impl Session {
         options: CallOptions,
         progress: mpsc::Sender<Progress>,
     ) -> Result<CallContext> {
-        let CallOptions { project, secrets, approval_wait } = options;
+        let CallOptions { project, secrets, approval_wait, agent } = options;
         let mut project_file = None;
         // Another checkout's file may be broken, as in a merge, and must not stop the calls on a sandbox that keeps its own.
         let policy = self.policy(&project).or_else(|error| {
@@ -85,6 +86,7 @@ impl Session {
             },
             session: self.id,
             secrets,
+            agent,
             progress,
         })
     }

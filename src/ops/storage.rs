@@ -16,7 +16,6 @@ impl Handler for Collect {
         let Self { days, volumes } = components.gate.admit(context, None, self).await?.into_inner();
         let days = days.map(u64::from);
         let Components { snapshots, creator, .. } = components;
-        // A sandbox whose work is unsaved needs its image.
         recovery::recover_all(&components.finder, context).await;
         let before = creator.storage.total_usage(context).await?;
         let mut removed = Vec::new();
@@ -32,7 +31,7 @@ impl Handler for Collect {
         components.launcher.records.leftovers.tidy(0).await;
         snapshots.remove_unused_layers().await?;
         creator.pool.empty(None).await;
-        components.resolver.images.remove_unused(context).await?;
+        components.remove_unused_images(context).await?;
         let storage = creator.storage.total_usage(context).await?;
         let total =
             |storage: &Storage| storage.snapshots + storage.persistent + storage.images + storage.history;

@@ -37,7 +37,7 @@ impl Handler for TemplateTask {
         };
         // The pin may have left an older image behind, and a spare may run on that, or on an older kernel.
         components.creator.pool.empty(None).await;
-        components.resolver.images.remove_unused(context).await?;
+        components.remove_unused_images(context).await?;
         Ok(vec![described])
     }
 }

@@ -74,6 +74,6 @@ pub struct Survivors {
     pub machines: Vec<MachineAddress>,
     /// The sandboxes whose volume claims stay.
     pub claims: Vec<SandboxId>,
-    /// The layers that kept folders lie over.
+    /// The kept folders, and the layers that those lie over.
     pub folders: Vec<PathBuf>,
 }

@@ -58,7 +58,14 @@ impl Shims {
 
     /// Removes the folders and cgroups that an earlier daemon left, but for the `spared` and the kept folders. This call blocks.
     pub fn sweep(&self, spared: &[PathBuf]) {
-        for (folder, cgroups) in self.stale_folders.iter().filter(|(folder, _)| !spared.contains(folder)) {
+        for (folder, cgroups) in &self.stale_folders {
+            if spared.contains(folder) {
+                // The next machine in that folder tries again.
+                jail::remove_cgroups(cgroups).ok();
+                continue;
+            } else if jail::is_kept(folder) {
+                tracing::warn!(folder = %folder.display(), "this folder has an ended sandbox's files and no record. Rescue or delete it");
+            }
             clean_up(folder, cgroups);
         }
     }

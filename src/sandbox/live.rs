@@ -42,6 +42,7 @@ pub struct Sandbox {
     pub workdir: Workdir,
     /// The client that made the sandbox, by the name that it gave itself.
     pub agent: Option<String>,
+    pub project_identity: Option<String>,
     /// When the sandbox got its dependencies, if its snapshots can do without those that it has not changed.
     pub dependencies_at: Option<Timestamp>,
     pub last_capture: tokio::sync::Mutex<LastCapture>,
@@ -72,6 +73,7 @@ impl Sandbox {
             working_copy: None,
             workdir: Workdir::Plain,
             agent: None,
+            project_identity: None,
             dependencies_at: None,
             last_capture: Default::default(),
             processes: ProcessTable::default(),
@@ -99,7 +101,7 @@ impl Sandbox {
         let is_whole = kind == StoredKind::User;
         let mut record = self.new_record(kind)?;
         record.info.kept = Some(KeptWork {
-            project_identity: self.working_copy.as_ref().and_then(|copy| copy.project_identity.clone()),
+            project_identity: self.project_identity.clone(),
             agent: self.agent.clone(),
             is_whole,
             is_unannounced: !self

@@ -102,11 +102,11 @@ impl Images {
         self.jobs.join(key, &context.progress, deadline, install).await
     }
 
-    /// Frees the images that no pin, sandbox or snapshot needs, and the engine's copies of them.
-    pub async fn remove_unused(&self, context: &CallContext) -> Result<()> {
+    /// Frees the images that no pin, sandbox or snapshot needs, but for the `spared`, and the engine's copies of them.
+    pub async fn remove_unused(&self, context: &CallContext, spared: Vec<crate::api::Digest>) -> Result<()> {
         let store = self.store.clone();
         let library = self.catalogue(context)?.library;
-        let removed = blocking(move || library.collect_garbage(&store.images()?)).await?;
+        let removed = blocking(move || library.collect_garbage(&[store.images()?, spared].concat())).await?;
         if !removed.is_empty()
             && let Ok(engine) = Engine::find(context.caller()).await
         {

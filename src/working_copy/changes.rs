@@ -247,7 +247,8 @@ pub async fn of_working_copy(
         let is_empty = found.differences.edits.is_empty() && found.history.count() == 0;
         let applied = found.history.followed.as_ref().map(|followed| &followed.applied[..]);
         if let Some(applied) = applied.filter(|_| is_empty && copy.is_used())
-            && other_work::exists(copy, found.history.git.clone(), applied).await
+            && (other_work::list(copy, found.history.git.clone(), applied).await.have_other_commits
+                || other_work::exists_elsewhere(copy, &[]).await)
         {
             found.notes.push("the sandbox has commits or a stash that are not checked out. Switch to them there to list or apply them".into());
         }

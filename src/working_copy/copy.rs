@@ -28,7 +28,6 @@ pub struct WorkingCopy {
     pub(super) folders: HostFolders,
     /// The project whose policy binds the workspace, whoever calls.
     pub(super) project: String,
-    pub project_identity: Option<String>,
     project_file: Option<Arc<ProjectFileKeeper>>,
     /// What no caller has been told yet.
     notes: Mutex<Vec<String>>,
@@ -38,6 +37,8 @@ pub struct WorkingCopy {
     has_new_edits: AtomicBool,
     /// The changes are being read for the last time, so nobody can delete files first.
     pub(super) is_ending: AtomicBool,
+    /// That last reading has found output that git ignores.
+    pub(super) has_output: AtomicBool,
 }
 
 impl WorkingCopy {
@@ -60,11 +61,11 @@ impl WorkingCopy {
             files,
             folders,
             project: context.project_name(),
-            project_identity: context.project_identity(),
             project_file: context.project_file.clone(),
             notes: Mutex::default(),
             has_new_edits: false.into(),
             is_ending: false.into(),
+            has_output: false.into(),
         }
     }
 
@@ -127,6 +128,11 @@ impl WorkingCopy {
     /// Returns whether the agent has run or written something since this was last asked.
     pub fn take_has_new_edits(&self) -> bool {
         self.has_new_edits.swap(false, Ordering::Relaxed)
+    }
+
+    /// Returns whether the sandbox ends with output that its kept changes do not have.
+    pub fn leaves_output(&self) -> bool {
+        self.has_output.load(Ordering::Relaxed)
     }
 
     pub async fn has_conflicts(&self) -> bool {

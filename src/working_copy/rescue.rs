@@ -94,6 +94,10 @@ async fn save_changes(
         ));
     }
     let LeftOut { caches, ignored, unreadable, mut repositories, .. } = work.left_out;
+    if let Some(note) = ignored.clone() {
+        copy.has_output.store(true, Ordering::Relaxed);
+        copy.files.observer.note(Event::LeftOut { note });
+    }
     notes.extend(caches.into_iter().chain(ignored));
     repositories.retain(|folder| work.history.followed.is_none() || folder != Path::new(".git"));
     let has_other_work = work.has_other_commits || other_work::exists_elsewhere(copy, &repositories).await;

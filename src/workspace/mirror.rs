@@ -52,13 +52,8 @@ struct Storage {
 }
 
 impl Mirrors {
-    #[cfg(test)]
-    pub fn open(folder: PathBuf) -> io::Result<Self> {
-        Self::open_sparing(folder, &[])
-    }
-
     /// Opens the mirrors' folder. What an earlier daemon left in `folder` is removed, but for the `spared`.
-    pub fn open_sparing(folder: PathBuf, spared: &[PathBuf]) -> io::Result<Self> {
+    pub fn open(folder: PathBuf, spared: &[PathBuf]) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         for entry in fs::read_dir(&folder)?.flatten().filter(|entry| !spared.contains(&entry.path())) {
             super::materialize::discard(entry.path());

@@ -66,6 +66,8 @@ const REMOTE_INSTRUCTIONS: &str = "This server has none of the user's folders: l
 
 /// How long calls in flight may take to answer once stdin has closed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// The most characters of a client's name that are kept.
+const MAX_AGENT_NAME: usize = 40;
 const NOTIFICATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The MCP server of one project. Its clones share one connection to the daemon.
@@ -305,6 +307,9 @@ impl Server {
         };
         let approval_wait =
             if self.can_ask(context) { ApprovalWait::AsConfigured } else { ApprovalWait::OnRetry };
+        self.client.set_agent(
+            context.client_info().map(|client| client.name.escape_debug().take(MAX_AGENT_NAME).collect()),
+        );
         Ok(Ok(PendingCall::new(self.client.clone(), project, request, call, approval_wait)))
     }
 }

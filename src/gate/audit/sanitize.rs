@@ -25,6 +25,7 @@ impl Sanitizer<'_> {
             }
             Event::Failed { error: text, .. }
             | Event::Lost { cause: text }
+            | Event::LeftOut { note: text }
             | Event::Ended { cause: text, .. }
             | Event::Undelivered { cause: text, .. } => self.texts([text]),
             Event::Exited { reported, .. } => self.texts_in(Some(Syntax::Process), &mut reported.processes),

@@ -61,8 +61,12 @@ impl Daemon {
     async fn call(&self, tool: &str, arguments: Value) -> Result<Value> {
         let call: Call = api::parse(json!({tool: arguments})).unwrap();
         let project = Project { folder: self.folder.path().join("project"), other_roots: Vec::new() };
-        let options =
-            CallOptions { project, secrets: Default::default(), approval_wait: ApprovalWait::OnRetry };
+        let options = CallOptions {
+            project,
+            secrets: Default::default(),
+            approval_wait: ApprovalWait::OnRetry,
+            agent: None,
+        };
         let streams = CallStreams {
             progress: mpsc::channel(1).0,
             input: mpsc::channel(1).1,

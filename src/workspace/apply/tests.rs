@@ -96,7 +96,7 @@ impl Fixture {
         let fixture = Self {
             host,
             sandbox,
-            mirrors: Mirrors::open(copies).unwrap(),
+            mirrors: Mirrors::open(copies, &[]).unwrap(),
             applies: ApplyRecords::open(applies).unwrap(),
             _scratch: scratch,
         };

@@ -53,7 +53,7 @@ fn edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon(world: &World
     let id = text(&snapshot["snapshot_id"]);
     assert_eq!(
         snapshot["kept"],
-        json!({"sandbox_id": first, "sandbox_name": "dev", "branch": "main", "whole": false, "files": 3, "commits": 1, "other_refs": 4})
+        json!({"sandbox_id": first, "sandbox_name": "dev", "agent": snapshot["kept"]["agent"].as_str().unwrap(), "branch": "main", "whole": false, "files": 3, "commits": 1, "other_refs": 4})
     );
     assert!(text(&snapshot["kept_until"]) > text(&snapshot["created_at"]));
     assert_eq!(world.events("kept")[0]["snapshot"], id);

@@ -232,7 +232,85 @@ fn a_create_recovers_nothing_and_gc_removes_only_build_output(world: &World) {
     assert_eq!(resumed.sh("ls; cat f"), "f\nwork\n");
 }
 
+fn an_edit_of_the_users_that_came_in_last_is_no_change(world: &World) {
+    world.sh(REPOSITORY);
+    let create = json!({"name": "dev", "workspace": "."});
+    for is_crash in [false, true] {
+        let mcp = world.mcp();
+        let sandbox = mcp.create(create.clone());
+        sandbox.sh("echo agent >f");
+        world.sh("echo debug >>g");
+        sandbox.sh("grep debug g");
+        if is_crash {
+            kill_daemon(world);
+        } else {
+            world.cli_ok(&["shutdown"]);
+        }
+        world.sh("git checkout -q g");
+        assert_eq!(world.mcp().create(create.clone()).changed(), ["modified f"]);
+    }
+}
+
+fn output_and_copied_files_outlast_a_crash_without_a_name(world: &World) {
+    world.write(".gitignore", "dist\n");
+    let mcp = world.mcp();
+    let [built, copied] = [(); 2].map(|()| mcp.on_project());
+    built.sh("mkdir dist; echo model >dist/model");
+    world.cli_ok(&["cp", ".gitignore", &format!("{}:/workspace/copy", copied.id)]);
+    kill_daemon(world);
+    let mcp = world.mcp();
+    assert_eq!(Sandbox::called(&mcp, &only_kept(world)).changed(), ["added copy"]);
+    assert_mentions!(world.events("left_out")[0]["note"], "dist");
+    let resumed = Sandbox::called(&mcp, &built.id);
+    assert_eq!(resumed.sh("cat dist/model"), "model\n");
+    resumed.call("destroy", json!({}));
+    assert_nothing_is_left(world);
+}
+
+fn a_sandbox_that_is_resumed_without_its_folder_is_kept_whole(world: &World) {
+    world.write("sub/f", "user\n");
+    world.mcp().create(json!({"name": "dev", "workspace": "sub"})).sh("echo agent >f");
+    world.cli_ok(&["shutdown"]);
+    world.sh("mv sub away");
+    let mcp = world.mcp();
+    let sandbox = Sandbox::called(&mcp, "dev");
+    sandbox.sh("echo new >n");
+    let whole = sandbox.call("destroy", json!({}))["snapshot_id"].take();
+    assert_eq!(mcp.create(json!({"from_snapshot": whole})).sh("cat f n"), "agent\nnew\n");
+}
+
+fn a_resume_after_a_reboot_keeps_the_snapshot_if_the_files_differ(world: &World) {
+    world.mcp().create(json!({"name": "dev", "workspace": "."})).sh("echo work >f");
+    for is_damaged in [false, true] {
+        world.cli_ok(&["shutdown"]);
+        edit_records(world, |record| {
+            record["files"]["boot"] = "earlier".into();
+            if is_damaged {
+                std::fs::write(format!("{}/workspace/f", text(&record["files"]["folder"])), "").unwrap();
+            }
+        });
+        let mcp = world.mcp();
+        let notes = Sandbox::called(&mcp, "dev").exec("true")["notes"].to_string();
+        assert_eq!((notes.contains("a power cut"), kept(world).len()), (is_damaged, is_damaged.into()));
+    }
+}
+
+fn a_sandbox_without_a_folder_is_not_kept_beyond_the_quota(world: &World) {
+    world.configure("[storage]\nmax_mb = 2");
+    for _ in 0..2 {
+        world.mcp().sandbox().sh("head -c 2M /dev/zero >f");
+        world.cli_ok(&["shutdown"]);
+    }
+    assert_eq!((kept(world).len(), world.events("lost").len()), (1, 1));
+    assert_nothing_is_left(world);
+}
+
 cases! {
+    an_edit_of_the_users_that_came_in_last_is_no_change [Git],
+    output_and_copied_files_outlast_a_crash_without_a_name,
+    a_sandbox_that_is_resumed_without_its_folder_is_kept_whole,
+    a_resume_after_a_reboot_keeps_the_snapshot_if_the_files_differ,
+    a_sandbox_without_a_folder_is_not_kept_beyond_the_quota,
     the_last_write_outlasts_a_kill_of_any_process,
     commits_worktrees_and_ignored_files_outlast_a_killed_daemon [Git],
     a_named_sandbox_comes_back_with_all_of_its_files_again_and_again,

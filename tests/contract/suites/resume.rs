@@ -129,7 +129,26 @@ fn a_tag_on_the_branch_and_the_commits_of_a_new_repository_are_kept(world: &Worl
     assert_eq!(check("git tag -am release v2", "git rev-parse v2"), false);
 }
 
+fn a_resumed_sandbox_has_its_limits_and_an_applied_one_is_not_resumed(world: &World) {
+    let create = json!({"name": "dev", "workspace": "."});
+    world
+        .mcp()
+        .create(json!({"name": "dev", "workspace": ".", "disk_mb": 50, "allow_hosts": []}))
+        .sh("touch a");
+    world.cli_ok(&["shutdown"]);
+    assert_eq!(world.mcp().create(create.clone()).created["limits"]["disk_mb"], 50);
+    assert_eq!(
+        world.events("call").iter().rfind(|call| call["tool"] == "create").unwrap()["arguments"]["allow_hosts"],
+        json!([])
+    );
+    world.cli_ok(&["shutdown"]);
+    world.cli_ok(&["apply", "dev"]);
+    world.sh("rm a");
+    assert_eq!(world.mcp().create(create).sh("ls"), "");
+}
+
 cases! {
+    a_resumed_sandbox_has_its_limits_and_an_applied_one_is_not_resumed,
     a_tag_on_the_branch_and_the_commits_of_a_new_repository_are_kept [Git],
     an_ide_that_restarts_gets_its_sandbox_back_by_name [Git],
     a_destroyed_sandbox_or_a_programs_is_not_resumed,
