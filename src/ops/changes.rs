@@ -32,7 +32,7 @@ async fn snapshot_of(
         return Ok(None);
     };
     Ok(if let LeftoverState::Saved { snapshot, .. } = leftover.state() {
-        Some(snapshot.into())
+        snapshot.map(Into::into)
     } else {
         None
     })
