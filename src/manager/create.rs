@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use futures_util::future::BoxFuture;
+
 use super::inputs::{self, CreateInputs, CreateMode};
 use super::leftover::Leftover;
 use super::managed::{ManagedSandbox, StopOnDrop};
@@ -56,81 +58,85 @@ impl Creator {
     }
 
     /// Returns the sandbox that a call names, running.
-    pub async fn find_or_resume(
-        &self,
-        context: &CallContext,
-        reference: &Reference,
-    ) -> Result<Arc<ManagedSandbox>> {
-        let leftover = match self.finder.look_for(context, reference).await? {
-            FoundSandbox::Live(sandbox) => return Ok(sandbox),
-            FoundSandbox::Stored(record) => {
-                return Box::pin(self.finder.restart(context, &record.info, RestartFor::Use)).await;
-            }
-            FoundSandbox::Ended(leftover, _) => leftover,
-        };
-        let mut notes = Vec::new();
-        if let Some(resumption) = Resumption::begin(&self.resolver.launcher, leftover).await? {
-            let context = context.in_project(&resumption.record.info.project)?;
-            let resume = self.create_or_resume(
-                &context,
-                resumption.request(&context),
-                CreateMode::Full,
-                Some(resumption),
-            );
-            let failed = |error: Error| Error {
-                message: format!("the sandbox had ended, and cannot be resumed: {}", error.message),
-                ..error
+    pub fn find_or_resume<'a>(
+        &'a self,
+        context: &'a CallContext,
+        reference: &'a Reference,
+    ) -> BoxFuture<'a, Result<Arc<ManagedSandbox>>> {
+        Box::pin(async move {
+            let leftover = match self.finder.look_for(context, reference).await? {
+                FoundSandbox::Live(sandbox) => return Ok(sandbox),
+                FoundSandbox::Stored(record) => {
+                    return self.finder.restart(context, &record.info, RestartFor::Use).await;
+                }
+                FoundSandbox::Ended(leftover, _) => leftover,
             };
-            notes = Box::pin(resume).await.map_err(failed)?.warnings;
-        }
-        let sandbox = Box::pin(self.finder.find(context, reference)).await?;
-        notes.into_iter().for_each(|note| sandbox.add_note(note));
-        Ok(sandbox)
+            let mut notes = Vec::new();
+            if let Some(resumption) = Resumption::begin(&self.resolver.launcher, leftover).await? {
+                let context = context.in_project(&resumption.record.info.project)?;
+                let resume = self.create_or_resume(
+                    &context,
+                    resumption.request(&context),
+                    CreateMode::Full,
+                    Some(resumption),
+                );
+                let failed = |error: Error| Error {
+                    message: format!("the sandbox had ended, and cannot be resumed: {}", error.message),
+                    ..error
+                };
+                notes = resume.await.map_err(failed)?.warnings;
+            }
+            let sandbox = self.finder.find(context, reference).await?;
+            notes.into_iter().for_each(|note| sandbox.add_note(note));
+            Ok(sandbox)
+        })
     }
 
     /// Looks up what the request names, takes it through the gate, and builds the sandbox.
-    async fn create_or_resume(
-        &self,
-        context: &CallContext,
+    fn create_or_resume<'a>(
+        &'a self,
+        context: &'a CallContext,
         mut request: Create,
         mode: CreateMode,
         resumption: Option<Resumption>,
-    ) -> Result<Created> {
-        let Launcher { gate, snapshots, folders, .. } = &*self.resolver.launcher;
-        let resumed = resumption.as_ref().map(Resumption::snapshot).transpose()?;
-        let inputs = inputs::look_up(snapshots, folders, context, &mut request, mode, resumed).await;
-        if mode == CreateMode::Full && !context.policy.volumes.is_empty() {
-            let own = request.volumes.replace(context.policy.volumes.clone());
-            request.volumes.get_or_insert_default().extend(own.into_iter().flatten());
-        }
-        let deadline = context.prepare_deadline();
-        let found = inputs.as_ref().ok();
-        let template = found.map(|inputs| (&inputs.recipe, &inputs.stack));
-        let plan = self
-            .resolver
-            .plan(context, request, template, found.and_then(|inputs| inputs.snapshot.as_ref()))
-            .await?;
-        // A request for what does not exist comes to the gate too, so that the attempt is on record.
-        let inputs = inputs.map_err(|cause| gate.refuse(context, &plan, cause))?;
-        let reservation = match &resumption {
-            Some(resumption) => Reservation::without_spare(resumption.record.id().clone()),
-            None => self.pool.reserve(context, &plan, &inputs)?,
-        };
-        let id = reservation.id.clone();
-        let permit = gate.admit(context, Some(&id), plan).await?;
-        let creation = Creation {
-            creator: self,
-            launcher: &self.resolver.launcher,
-            context,
-            permit: &permit,
-            mode,
-            deadline,
-            inputs,
-            resumption,
-        };
-        creation.build(reservation).await.inspect_err(|error| {
-            gate.record_failure(context, Some(&id), permit.call, error);
-            gate.refund(&permit);
+    ) -> BoxFuture<'a, Result<Created>> {
+        Box::pin(async move {
+            let Launcher { gate, snapshots, folders, .. } = &*self.resolver.launcher;
+            let resumed = resumption.as_ref().map(Resumption::snapshot).transpose()?;
+            let inputs = inputs::look_up(snapshots, folders, context, &mut request, mode, resumed).await;
+            if mode == CreateMode::Full && !context.policy.volumes.is_empty() {
+                let own = request.volumes.replace(context.policy.volumes.clone());
+                request.volumes.get_or_insert_default().extend(own.into_iter().flatten());
+            }
+            let deadline = context.prepare_deadline();
+            let found = inputs.as_ref().ok();
+            let template = found.map(|inputs| (&inputs.recipe, &inputs.stack));
+            let plan = self
+                .resolver
+                .plan(context, request, template, found.and_then(|inputs| inputs.snapshot.as_ref()))
+                .await?;
+            // A request for what does not exist comes to the gate too, so that the attempt is on record.
+            let inputs = inputs.map_err(|cause| gate.refuse(context, &plan, cause))?;
+            let reservation = match &resumption {
+                Some(resumption) => Reservation::without_spare(resumption.record.id().clone()),
+                None => self.pool.reserve(context, &plan, &inputs)?,
+            };
+            let id = reservation.id.clone();
+            let permit = gate.admit(context, Some(&id), plan).await?;
+            let creation = Creation {
+                creator: self,
+                launcher: &self.resolver.launcher,
+                context,
+                permit: &permit,
+                mode,
+                deadline,
+                inputs,
+                resumption,
+            };
+            creation.build(reservation).await.inspect_err(|error| {
+                gate.record_failure(context, Some(&id), permit.call, error);
+                gate.refund(&permit);
+            })
         })
     }
 }

@@ -1,6 +1,8 @@
 //! Starts, finds, pauses and stops sandboxes, and keeps their stored records.
 //!
 //! No other module starts or kills a machine. `create.rs` and `stop.rs` each list their steps.
+//!
+//! The futures of a create, a start, a stop and a look-up are boxed. Otherwise the compiler checks all of them anew for each caller, which takes minutes.
 
 mod autosave;
 pub mod checkpoint;

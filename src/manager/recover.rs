@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 use super::leftover::Leftover;
 use super::managed::ManagedSandbox;
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
@@ -51,43 +53,49 @@ impl SandboxFinder {
     pub async fn find(&self, context: &CallContext, reference: &Reference) -> Result<Arc<ManagedSandbox>> {
         match self.look_for(context, reference).await? {
             FoundSandbox::Live(sandbox) => Ok(sandbox),
-            FoundSandbox::Stored(record) => {
-                Box::pin(self.restart(context, &record.info, RestartFor::Use)).await
-            }
+            FoundSandbox::Stored(record) => self.restart(context, &record.info, RestartFor::Use).await,
             FoundSandbox::Ended(_, error) => Err(error),
         }
     }
 
     /// Finds a sandbox without starting it. One of the caller's own project comes before another project's of the same name.
-    pub async fn look_for(&self, context: &CallContext, reference: &Reference) -> Result<FoundSandbox> {
-        let Launcher { registry, records, .. } = &*self.resolver.launcher;
-        let is_best =
-            |info: &SandboxInfo| info.project == context.project_name() || *info.sandbox_id == **reference;
-        let live = match registry.find(context, reference) {
-            Ok(sandbox) if is_best(&sandbox.info) && !records.restarts.is_locked(sandbox.id()) => {
-                return Ok(FoundSandbox::Live(sandbox));
-            }
-            other => other,
-        };
-        let mut stored = records.visible(context).await?;
-        stored.retain(|one| one.info().has_id_or_name(reference));
-        match context.pick(reference, stored, |one| &one.info().project)? {
-            Some(stored) if live.is_err() || is_best(stored.info()) => {
-                Ok(FoundSandbox::Stored(Box::new(stored.record)))
-            }
-            _ => match live {
-                Ok(sandbox) => Ok(FoundSandbox::Live(sandbox)),
-                Err(error) => {
-                    let leftover = Box::pin(recovery::find(self, context, reference)).await?;
-                    // Another call may have resumed it meanwhile.
-                    if let Ok(sandbox) = registry.find(context, reference) {
-                        return Ok(FoundSandbox::Live(sandbox));
-                    }
-                    let error = self.naming_kept_work(context, reference, error).await;
-                    leftover.map_or(Err(error.clone()), |leftover| Ok(FoundSandbox::Ended(leftover, error)))
+    pub fn look_for<'a>(
+        &'a self,
+        context: &'a CallContext,
+        reference: &'a Reference,
+    ) -> BoxFuture<'a, Result<FoundSandbox>> {
+        Box::pin(async move {
+            let Launcher { registry, records, .. } = &*self.resolver.launcher;
+            let is_best = |info: &SandboxInfo| {
+                info.project == context.project_name() || *info.sandbox_id == **reference
+            };
+            let live = match registry.find(context, reference) {
+                Ok(sandbox) if is_best(&sandbox.info) && !records.restarts.is_locked(sandbox.id()) => {
+                    return Ok(FoundSandbox::Live(sandbox));
                 }
-            },
-        }
+                other => other,
+            };
+            let mut stored = records.visible(context).await?;
+            stored.retain(|one| one.info().has_id_or_name(reference));
+            match context.pick(reference, stored, |one| &one.info().project)? {
+                Some(stored) if live.is_err() || is_best(stored.info()) => {
+                    Ok(FoundSandbox::Stored(Box::new(stored.record)))
+                }
+                _ => match live {
+                    Ok(sandbox) => Ok(FoundSandbox::Live(sandbox)),
+                    Err(error) => {
+                        let leftover = recovery::find(self, context, reference).await?;
+                        // Another call may have resumed it meanwhile.
+                        if let Ok(sandbox) = registry.find(context, reference) {
+                            return Ok(FoundSandbox::Live(sandbox));
+                        }
+                        let error = self.naming_kept_work(context, reference, error).await;
+                        leftover
+                            .map_or(Err(error.clone()), |leftover| Ok(FoundSandbox::Ended(leftover, error)))
+                    }
+                },
+            }
+        })
     }
 
     /// Adds the latest kept work of a sandbox to the error that there is no such sandbox.
@@ -109,42 +117,44 @@ impl SandboxFinder {
     }
 
     /// Starts a stored sandbox. The start outlives the call, so that no impatient client leaves it half done.
-    pub async fn restart(
-        &self,
-        context: &CallContext,
-        info: &SandboxInfo,
+    pub fn restart<'a>(
+        &'a self,
+        context: &'a CallContext,
+        info: &'a SandboxInfo,
         purpose: RestartFor,
-    ) -> Result<Arc<ManagedSandbox>> {
-        let id = info.sandbox_id.clone();
-        let only_restart = self.resolver.launcher.records.restarts.lock(id.clone()).await;
-        let resolver = self.resolver.clone();
-        let context = context.in_project(&info.project)?.without_progress();
-        let start = async move {
-            let _only_restart = only_restart;
-            match resolver.launcher.registry.get(&id) {
-                Some(live) if live.lifecycle.is_live() => return Ok(live),
-                Some(stopping) => drop(stopping.lifecycle.ended().await),
-                None => {}
-            }
-            let stored = resolver
-                .launcher
-                .records
-                .visible(&context)
-                .await?
-                .into_iter()
-                .find(|one| one.info().sandbox_id == id);
-            let stored = stored.ok_or_else(|| {
-                Error::not_found(format!("the sandbox `{id}` was destroyed. Create a new one"))
-            })?;
-            let trouble = if stored.info().persistent {
-                "the persistent sandbox had stopped, and cannot start again"
-            } else {
-                "the server has restarted, and cannot take the sandbox over"
+    ) -> BoxFuture<'a, Result<Arc<ManagedSandbox>>> {
+        Box::pin(async move {
+            let id = info.sandbox_id.clone();
+            let only_restart = self.resolver.launcher.records.restarts.lock(id.clone()).await;
+            let resolver = self.resolver.clone();
+            let context = context.in_project(&info.project)?.without_progress();
+            let start = async move {
+                let _only_restart = only_restart;
+                match resolver.launcher.registry.get(&id) {
+                    Some(live) if live.lifecycle.is_live() => return Ok(live),
+                    Some(stopping) => drop(stopping.lifecycle.ended().await),
+                    None => {}
+                }
+                let stored = resolver
+                    .launcher
+                    .records
+                    .visible(&context)
+                    .await?
+                    .into_iter()
+                    .find(|one| one.info().sandbox_id == id);
+                let stored = stored.ok_or_else(|| {
+                    Error::not_found(format!("the sandbox `{id}` was destroyed. Create a new one"))
+                })?;
+                let trouble = if stored.info().persistent {
+                    "the persistent sandbox had stopped, and cannot start again"
+                } else {
+                    "the server has restarted, and cannot take the sandbox over"
+                };
+                let started = Box::pin(start_again(&resolver, &context, stored, purpose)).await;
+                started.map_err(|error| Error { message: format!("{trouble}: {}", error.message), ..error })
             };
-            let started = Box::pin(start_again(&resolver, &context, stored, purpose)).await;
-            started.map_err(|error| Error { message: format!("{trouble}: {}", error.message), ..error })
-        };
-        self.background.spawn(start).await.map_err(Error::internal)?
+            self.background.spawn(start).await.map_err(Error::internal)?
+        })
     }
 }
 

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 
 use super::files;
 use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
@@ -65,32 +66,41 @@ pub async fn find(
 }
 
 /// Tries to save a leftover's work. If that fails, the leftover has the cause, and its autosave is kept. It is not cancelled with its call.
-pub async fn recover(finder: &SandboxFinder, context: &CallContext, leftover: &Arc<Leftover>) {
-    let (resolver, context, leftover) =
-        (finder.resolver.clone(), context.without_progress(), leftover.clone());
-    let recover = async move {
-        let _in_use = leftover.in_use.lock().await;
-        let records = &resolver.launcher.records;
-        if !records.leftovers.has(&leftover) || !matches!(leftover.state(), LeftoverState::Unsaved { .. }) {
-            return;
-        }
-        let record = leftover.record();
-        let Err(error) = Box::pin(save_work(&resolver, &context, &leftover, &record)).await else { return };
-        records.keep_autosaves(Some(record.id())).ok();
-        if leftover.record().files.is_none_or(|files| matches!(files.folder.try_exists(), Ok(false))) {
-            records.record_lost(&record.info, "its folder in the state folder has gone");
-            return records.leftovers.delete(&leftover).await;
-        }
-        let noted = leftover.update(|record| {
-            if let LeftoverState::Unsaved { cause, .. } = &mut record.state {
-                *cause = error.message;
+pub fn recover<'a>(
+    finder: &'a SandboxFinder,
+    context: &'a CallContext,
+    leftover: &'a Arc<Leftover>,
+) -> BoxFuture<'a, ()> {
+    Box::pin(async move {
+        let (resolver, context, leftover) =
+            (finder.resolver.clone(), context.without_progress(), leftover.clone());
+        let recover = async move {
+            let _in_use = leftover.in_use.lock().await;
+            let records = &resolver.launcher.records;
+            if !records.leftovers.has(&leftover) || !matches!(leftover.state(), LeftoverState::Unsaved { .. })
+            {
+                return;
             }
-        });
-        // On a full disk, only this daemon knows the cause.
-        noted.ok();
-    };
-    // A panic is in the daemon's log.
-    finder.background.spawn(recover).await.ok();
+            let record = leftover.record();
+            let Err(error) = Box::pin(save_work(&resolver, &context, &leftover, &record)).await else {
+                return;
+            };
+            records.keep_autosaves(Some(record.id())).ok();
+            if leftover.record().files.is_none_or(|files| matches!(files.folder.try_exists(), Ok(false))) {
+                records.record_lost(&record.info, "its folder in the state folder has gone");
+                return records.leftovers.delete(&leftover).await;
+            }
+            let noted = leftover.update(|record| {
+                if let LeftoverState::Unsaved { cause, .. } = &mut record.state {
+                    *cause = error.message;
+                }
+            });
+            // On a full disk, only this daemon knows the cause.
+            noted.ok();
+        };
+        // A panic is in the daemon's log.
+        finder.background.spawn(recover).await.ok();
+    })
 }
 
 async fn save_work(

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::BoxFuture;
+
 use super::autosave::Autosave;
 use super::group::GroupNetwork;
 use super::leftover::{self, LayerHold, LeftFiles, Leftover, LeftoverRecord, LeftoverState};
@@ -58,56 +60,58 @@ pub struct Launcher {
 
 impl Launcher {
     /// Starts a sandbox and hands it to its supervisor. A caller's own sandbox is left `Starting`, for its services to come up.
-    pub async fn start(
-        &self,
-        context: &CallContext,
-        request: StartRequest<'_>,
-    ) -> Result<(Arc<ManagedSandbox>, Created)> {
-        let StartRequest { id, spec, files, env, origin, purpose } = request;
-        let is_users = matches!(purpose, Purpose::User(_));
-        let is_recovery = matches!(purpose, Purpose::Recovery(_));
-        let options = BootOptions::of(context, purpose, files);
-        let keeper = options
-            .user
-            .binding
-            .as_ref()
-            .and_then(|binding| binding.project_file_keeper(&context.project.folder));
-        let request = context.with_approval_wait(options.approval_wait);
-        let request = match request.with_project_file(keeper.map(Arc::new)) {
-            // A stopped sandbox is started to be destroyed even if the config is broken.
-            Err(_) if request.project_file.is_none() => request,
-            request => request?,
-        };
-        let context = &CallContext { request, ..context.clone() };
-        let continued =
-            if let MachineOrigin::Continue(leftover) = &origin { Some(leftover.clone()) } else { None };
-        let mut start =
-            Start { launcher: self, context, id, spec, files, options, continued, warnings: Vec::new() };
+    pub fn start<'a>(
+        &'a self,
+        context: &'a CallContext,
+        request: StartRequest<'a>,
+    ) -> BoxFuture<'a, Result<(Arc<ManagedSandbox>, Created)>> {
+        Box::pin(async move {
+            let StartRequest { id, spec, files, env, origin, purpose } = request;
+            let is_users = matches!(purpose, Purpose::User(_));
+            let is_recovery = matches!(purpose, Purpose::Recovery(_));
+            let options = BootOptions::of(context, purpose, files);
+            let keeper = options
+                .user
+                .binding
+                .as_ref()
+                .and_then(|binding| binding.project_file_keeper(&context.project.folder));
+            let request = context.with_approval_wait(options.approval_wait);
+            let request = match request.with_project_file(keeper.map(Arc::new)) {
+                // A stopped sandbox is started to be destroyed even if the config is broken.
+                Err(_) if request.project_file.is_none() => request,
+                request => request?,
+            };
+            let context = &CallContext { request, ..context.clone() };
+            let continued =
+                if let MachineOrigin::Continue(leftover) = &origin { Some(leftover.clone()) } else { None };
+            let mut start =
+                Start { launcher: self, context, id, spec, files, options, continued, warnings: Vec::new() };
 
-        let slot = if is_recovery {
-            self.registry.reserve(context, None, spec.runtime.name(), None)?
-        } else {
-            start.reserve(&origin).await?
-        };
-        let (booted, authority) = start.boot(origin).await?;
-        if is_recovery {
+            let slot = if is_recovery {
+                self.registry.reserve(context, None, spec.runtime.name(), None)?
+            } else {
+                start.reserve(&origin).await?
+            };
+            let (booted, authority) = start.boot(origin).await?;
+            if is_recovery {
+                let workdir = start.write_files(&booted).await?;
+                let (sandbox, created) = start.assemble(booted, env, workdir);
+                sandbox.lifecycle.request_stop(StopReason::Recovered);
+                return supervisor::spawn(&self.registry, sandbox.clone(), slot).map(|()| (sandbox, created));
+            }
+            let egress = start.prepare_proxy(&booted, authority).await?;
             let workdir = start.write_files(&booted).await?;
+            let (reserved_ports, about_network) =
+                network::connect(&booted.started.machine, egress, booted.started.reserves_ports).await?;
+            start.warnings.extend(about_network);
             let (sandbox, created) = start.assemble(booted, env, workdir);
-            sandbox.lifecycle.request_stop(StopReason::Recovered);
-            return supervisor::spawn(&self.registry, sandbox.clone(), slot).map(|()| (sandbox, created));
-        }
-        let egress = start.prepare_proxy(&booted, authority).await?;
-        let workdir = start.write_files(&booted).await?;
-        let (reserved_ports, about_network) =
-            network::connect(&booted.started.machine, egress, booted.started.reserves_ports).await?;
-        start.warnings.extend(about_network);
-        let (sandbox, created) = start.assemble(booted, env, workdir);
-        if !is_users {
-            sandbox.lifecycle.advance(SandboxState::Running);
-        }
-        self.records.detached.complete(sandbox.id());
-        supervisor::spawn(&self.registry, sandbox.clone(), slot)?;
-        Ok((sandbox, Created { reserved_ports, ..created }))
+            if !is_users {
+                sandbox.lifecycle.advance(SandboxState::Running);
+            }
+            self.records.detached.complete(sandbox.id());
+            supervisor::spawn(&self.registry, sandbox.clone(), slot)?;
+            Ok((sandbox, Created { reserved_ports, ..created }))
+        })
     }
 
     /// Reserves room for a new sandbox. A sandbox that has stopped counts against a quota too.

@@ -3,6 +3,8 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+
 use super::managed::ManagedSandbox;
 use super::persistence::Persistence;
 use super::{autosave, checkpoint, keep, snapshot, storage};
@@ -25,25 +27,29 @@ const SERVICES_TIMEOUT: Duration = Duration::from_secs(3);
 const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Carries out a stop that has been requested, so that the sandbox refuses calls already. Returns the sandbox's last state.
-pub async fn stop(sandbox: &ManagedSandbox, stop: Stop) -> SandboxState {
-    sandbox.guest.close_network();
-    let mut ending = secure_work(sandbox, stop).await;
-    keep::before_kill(sandbox, &mut ending);
-    kill_machine(sandbox).await;
-    settle_autosave(sandbox, &mut ending).await;
-    keep::after_kill(sandbox, &ending).await;
-    if !sandbox.is_sidecar() {
-        sandbox.group.stop_sidecars().await;
-    }
-    let stays = stays_stored(sandbox, &ending);
-    delete_records(sandbox, stays).await;
-    record_ending(sandbox, &ending);
-    let has_output = sandbox.working_copy.as_ref().is_some_and(WorkingCopy::leaves_output);
-    if has_output || matches!(ending.work, WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. }) {
-        sandbox.leftovers.note_kept(&sandbox.info.project);
-        sandbox.leftovers.remove_expired(sandbox.journal.gate.audit_log.clone()).await;
-    }
-    if stays { SandboxState::Stopped(Some(ending)) } else { SandboxState::Ended(ending) }
+pub fn stop(sandbox: &ManagedSandbox, stop: Stop) -> BoxFuture<'_, SandboxState> {
+    Box::pin(async move {
+        sandbox.guest.close_network();
+        let mut ending = secure_work(sandbox, stop).await;
+        keep::before_kill(sandbox, &mut ending);
+        kill_machine(sandbox).await;
+        settle_autosave(sandbox, &mut ending).await;
+        keep::after_kill(sandbox, &ending).await;
+        if !sandbox.is_sidecar() {
+            sandbox.group.stop_sidecars().await;
+        }
+        let stays = stays_stored(sandbox, &ending);
+        delete_records(sandbox, stays).await;
+        record_ending(sandbox, &ending);
+        let has_output = sandbox.working_copy.as_ref().is_some_and(WorkingCopy::leaves_output);
+        if has_output
+            || matches!(ending.work, WorkOutcome::Saved(_) | WorkOutcome::Lost { saved: Some(_), .. })
+        {
+            sandbox.leftovers.note_kept(&sandbox.info.project);
+            sandbox.leftovers.remove_expired(sandbox.journal.gate.audit_log.clone()).await;
+        }
+        if stays { SandboxState::Stopped(Some(ending)) } else { SandboxState::Ended(ending) }
+    })
 }
 
 /// Saves the work if the reason for the stop allows that, and for as long as the machine lasts.
