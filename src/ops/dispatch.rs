@@ -12,6 +12,7 @@ use crate::api::{Approval, Call, Error, Progress, Reference, Result, SandboxId, 
 use crate::gate::{CallContext, Gate, RequestContext};
 use crate::policy::EGRESS;
 use crate::sandbox::ParcelSender;
+use crate::util::blocking;
 use crate::wire::{self, Input};
 
 /// A call's connection to its client.
@@ -32,6 +33,15 @@ pub async fn dispatch(
     let CallStreams { progress, input, output } = streams;
     let context = &session.context(call.row(), options, progress)?;
     components.gate.authorize(context, call.row())?;
+    // A sync would take a folder that is half written for the user's edits.
+    if components.applier.is_half_written() {
+        let applier = components.applier.clone();
+        let take_back = move || {
+            applier.take_back_failed_writes();
+            Ok(())
+        };
+        blocking(take_back).await?;
+    }
     let invocation = Invocation { components, context, input, output };
     macro_rules! call_handler {
         ($($name:literal: $input:ident -> $output:ty, $roles:tt, $impact:ident, $listing:ident $(($title:literal))?;)*) => {

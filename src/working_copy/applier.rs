@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use super::branch_plan::BranchPlan;
@@ -25,6 +26,8 @@ pub struct Applier {
     mirrors: Arc<Mirrors>,
     audit_log: Arc<AuditLog>,
     applies: ApplyRecords,
+    /// A write has failed, and could not be taken back.
+    is_half_written: AtomicBool,
     /// An undo holds this from before it locks its sandbox's workspace, which it needs again while it is the only writer.
     pub one_undo: tokio::sync::Mutex<()>,
 }
@@ -36,6 +39,7 @@ impl Applier {
             applies: ApplyRecords::open(state.applies())?,
             mirrors,
             audit_log,
+            is_half_written: AtomicBool::new(false),
             one_undo: Default::default(),
         })
     }
@@ -145,11 +149,28 @@ impl Applier {
 
     fn write(&self, record: &Record, confirm: impl FnOnce() -> io::Result<()>) -> Result<()> {
         let mut no_scan = Some(self.mirrors.lock_for_apply());
-        self.applies.apply(record, || {
+        let written = self.applies.apply(record, || {
             // The confirmation may wait for a sync, and that for a scan.
             no_scan.take();
             confirm().inspect_err(|_| no_scan = Some(self.mirrors.lock_for_apply()))
-        })
+        });
+        if written.is_err() && self.applies.has_interrupted() {
+            self.is_half_written.store(true, Ordering::SeqCst);
+        }
+        written
+    }
+
+    /// Returns whether a folder may be half written. This one method does not block.
+    pub fn is_half_written(&self) -> bool {
+        self.is_half_written.load(Ordering::SeqCst)
+    }
+
+    /// Tries again to take back the writes that have failed.
+    pub fn take_back_failed_writes(&self) {
+        let _only_writer = self.applies.lock();
+        let _no_scan = self.mirrors.lock_for_apply();
+        self.applies.recover_interrupted();
+        self.is_half_written.store(self.applies.has_interrupted(), Ordering::SeqCst);
     }
 
     fn audit(

@@ -63,7 +63,8 @@ impl ApplyRecords {
         self.interrupted().next().is_some()
     }
 
-    fn recover_interrupted(&self) {
+    /// The caller holds [`Self::lock`].
+    pub fn recover_interrupted(&self) {
         for file in self.interrupted() {
             // A process that is still at work on it holds the lock.
             let recovered = File::open(&file).and_then(|held| held.lock().and_then(|()| recover(&file)));
@@ -155,7 +156,7 @@ impl ApplyRecords {
                 }))
             }
             Err(error) => Err(Error::internal(format!(
-                "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again at the next apply or undo, and after `fumehood shutdown`",
+                "{} was partly written ({cause}) and could not be put back ({error}). Tell the user: it is tried again at the next call",
                 folder.display()
             ))),
         }

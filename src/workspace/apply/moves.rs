@@ -40,6 +40,30 @@ fn has_content(folder: &Dir, name: &OsStr, leaf: Option<&Leaf>) -> bool {
     is_same(host_file::open_leaf(folder, name).ok().as_ref(), leaf)
 }
 
+/// As [`has_content`], but fails if the disk does. A reversal that took an unreadable file for the user's would leave it in place.
+fn try_has_content(folder: &Dir, name: &OsStr, leaf: &Leaf) -> io::Result<bool> {
+    match host_file::open_leaf(folder, name) {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => Err(error),
+        Ok(found) if (found.is_link, found.is_executable()) == (leaf.is_link, leaf.is_executable()) => {
+            try_equals(&found.content, &leaf.content)
+        }
+        _ => Ok(false),
+    }
+}
+
+fn try_equals(one: &Blob, other: &Blob) -> io::Result<bool> {
+    if one.size() != other.size() {
+        return Ok(false);
+    }
+    for chunks in one.chunks().zip(other.chunks()) {
+        let (Ok(one), Ok(other)) = chunks else { return Err(Errno::IO.into()) };
+        if one != other {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 fn busy() -> io::Error {
     io::Error::other("another program is writing to it")
 }
@@ -178,30 +202,32 @@ impl<'a> Move<'a> {
             return Ok(());
         }
         // A swap that was cut short has left its two files in the wrong slots.
-        let is_new = |slot: Slot| has_content(self.staging, &slot.of(self.number), self.new);
-        if self.old.is_some() && self.has(Slot::New) && !self.has(Slot::Old) && !is_new(Slot::New) {
+        let is_new = |slot: Slot| try_has_content(self.staging, &slot.of(self.number), new);
+        if self.old.is_some() && self.has(Slot::New) && !self.has(Slot::Old) && !is_new(Slot::New)? {
             self.rename_slot(Slot::New, Slot::Old)?;
-        } else if self.has(Slot::Old) && !self.has(Slot::New) && is_new(Slot::Old) {
+        } else if self.has(Slot::Old) && !self.has(Slot::New) && is_new(Slot::Old)? {
             self.rename_slot(Slot::Old, Slot::New)?;
         }
         if self.has(Slot::New) || self.has(Slot::InPlace) {
             Ok(())
-        } else if self.has(Slot::Old) && self.begins_with(new) {
+        } else if self.has(Slot::Old) && self.begins_with(new)? {
             self.swap(Slot::Old, Slot::New, &mut || Ok(())).and_then(|()| self.carry_appended(new))
-        } else if has_content(&self.folder, self.name, self.new) {
+        } else if try_has_content(&self.folder, self.name, new)? {
             self.take_into(Slot::New)
         } else {
             Ok(())
         }
     }
 
-    fn begins_with(&self, leaf: &Leaf) -> bool {
+    fn begins_with(&self, leaf: &Leaf) -> io::Result<bool> {
         let start = host::open_regular(&self.folder, self.name)
             .map(|(file, _)| Blob::within(file.into_std().into(), 0, leaf.content.size()));
         let may_have_grown =
             !leaf.is_link && self.old.is_some_and(|old| !old.is_link) && leaf.content.size() > 0;
-        may_have_grown && start.is_ok_and(|start| start.equals(&leaf.content))
-            || has_content(&self.folder, self.name, Some(leaf))
+        if may_have_grown && start.is_ok_and(|start| start.equals(&leaf.content)) {
+            return Ok(true);
+        }
+        try_has_content(&self.folder, self.name, leaf)
     }
 
     /// Appends to the old file whatever a program appended to the new file while that was in place.

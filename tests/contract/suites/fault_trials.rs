@@ -85,6 +85,11 @@ fn run_trials(
     );
 }
 
+/// Returns the numbers of the trials of one kind. The short run has each fault once, from the snapshot to the last edit.
+fn of_each_kind() -> Range<usize> {
+    short_or_long(3, 0)..short_or_long(8, 500)
+}
+
 fn descendants(parent: Pid) -> Vec<Pid> {
     children_of(parent).into_iter().flat_map(|child| [vec![child], descendants(child)].concat()).collect()
 }
@@ -174,7 +179,7 @@ fn a_kill_at_any_step_loses_no_acknowledged_work(world: &World) {
             [Duration::from_millis(100); STEPS.len()],
         )
     } else {
-        (0..short_or_long(10, 500), time_steps(world))
+        (of_each_kind(), time_steps(world))
     };
     run_trials(world, "with a call cut off", numbers, |world, number| kill_trial(world, number, &times));
 }
@@ -226,7 +231,7 @@ fn disk_trial(world: &World, number: usize) -> bool {
 }
 
 pub fn a_failing_disk_at_any_step_loses_no_acknowledged_work(world: &World) {
-    run_trials(world, "with a fault that struck", 0..short_or_long(9, 500), disk_trial);
+    run_trials(world, "with a fault that struck", of_each_kind(), disk_trial);
 }
 
 cases! {
