@@ -45,16 +45,17 @@ pub async fn after_kill(sandbox: &ManagedSandbox, ending: &Ending) {
     }
     match &ending.work {
         WorkOutcome::Left { cause, saved } => {
+            let has_died = *cause == ending.stop.cause;
             let is_resumable = may_come_back(sandbox, leftover, &ending.stop);
             let state = LeftoverState::Unsaved {
                 cause: cause.clone(),
                 is_resumable,
-                is_partly_saved: saved.is_some(),
+                is_partly_saved: saved.is_some() && !has_died,
             };
             // If this fails, the next daemon takes the sandbox for one that died with this daemon.
             leftover.update(|record| record.state = state).ok();
             // A save that has just failed would fail again.
-            if *cause == ending.stop.cause && ending.stop.reason != StopReason::Recovered {
+            if has_died && ending.stop.reason != StopReason::Recovered {
                 leftovers.request_recovery(sandbox.started_by.clone());
             }
         }

@@ -49,7 +49,7 @@ pub enum LeftoverState {
         cause: String,
         /// The way that it has ended lets it be resumed even once its work is saved.
         is_resumable: bool,
-        /// A snapshot has a part of the work, so only a call that names the sandbox tries again.
+        /// A save has failed after it stored a part of the work, so only a call that names the sandbox tries again.
         is_partly_saved: bool,
     },
     /// The sandbox has ended, and can be resumed for as long as this snapshot of its work is kept. With no snapshot it has only

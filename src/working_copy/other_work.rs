@@ -12,7 +12,8 @@ use crate::workspace::{Blob, Leaf};
 
 /// Prints an id and a name for each tag and stash, for each other branch that has moved, and for the `HEAD` of each linked
 /// worktree. A copy begins with no reflog but the stash's.
-const LIST_REFS: &str = r#"test -e .git/logs/HEAD -o -e .git/logs/refs/heads -o -e .git/worktrees || exit 0
+const LIST_REFS: &str = r#"set -- .git/refs/tags/*
+    test -e .git/logs/HEAD -o -e .git/logs/refs/heads -o -e .git/worktrees -o -e "$1" || exit 0
     read -r _ current <.git/HEAD
     g for-each-ref --format='%(objectname) %(refname)' refs/heads refs/tags refs/stash | while read -r id ref; do
         case $ref in

@@ -61,7 +61,7 @@ fn the_last_write_outlasts_a_kill_of_any_process(world: &World) {
             }
         }
         eventually("it has ended", || match victims {
-            "shim" | "guest" => !world.events("ended").iter().all(|ended| ended["sandbox"] != sandbox.id),
+            "shim" | "guest" => !world.events("ended").iter().all(|ended| ended["sandbox_id"] != sandbox.id),
             _ => world.daemon() != Some(daemon),
         });
         world.sh("rm first; echo later >>a/mine");

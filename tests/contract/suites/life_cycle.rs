@@ -53,8 +53,8 @@ fn killing_the_daemon_ends_every_sandbox_and_the_server_carries_on(world: &World
     });
     world.kill_daemon();
     assert_mentions!(mcp.finish_call(waiting).unwrap_err(), "unavailable: ");
-    // A pod waits for the next daemon, or else for its own time.
-    if world.target.runtime == "kubernetes" {
+    // A pod waits for the next daemon, or else for its own time. An embedded sandbox's files wait until its work is saved.
+    if ["kubernetes", "embedded"].contains(&world.target.runtime) {
         mcp.call("list", json!({}));
     }
     eventually("the sandbox is gone", || world.traces_of(&id).is_empty());

@@ -48,12 +48,17 @@ fn restores_are_independent_and_outlive_the_daemon(world: &World) {
 fn content_is_stored_once_and_freed_with_its_last_snapshot(world: &World) {
     let stored_mb = || {
         world.cli_ok(&["shutdown"]);
-        world.sh(&format!("du -sm {} | cut -f1", world.state.display())).trim().parse::<u32>().unwrap()
+        world
+            .sh(&format!("du -sm --exclude=reserve {} | cut -f1", world.state.display()))
+            .trim()
+            .parse::<u32>()
+            .unwrap()
     };
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     sandbox.sh("head -c 10000000 /dev/urandom >a; cp a b");
     let snapshots = [(); 3].map(|()| sandbox.call("snapshot", json!({})));
+    sandbox.call("destroy", json!({}));
     drop(mcp);
     assert!((10..14).contains(&stored_mb()));
     let mcp = world.mcp();
