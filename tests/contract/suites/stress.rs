@@ -141,6 +141,12 @@ fn wave(world: &World, url: &str, number: usize, steps: usize) {
         }
     });
     world.assert_no_sandbox_is_left();
+    // The clients that were killed have left the files of their sandboxes without a project.
+    let mcp = world.mcp();
+    for snapshot in mcp.call("list", json!({}))["snapshots"].as_array().unwrap() {
+        assert_eq!(snapshot["kept"]["whole"], true);
+        mcp.call("destroy", json!({"snapshot_id": snapshot["snapshot_id"]}));
+    }
 }
 
 fn mixed_calls_from_many_clients_are_right_and_leave_nothing(world: &World) {
