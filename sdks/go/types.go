@@ -334,9 +334,18 @@ type KeptWork struct {
 	// The branch that the sandbox had checked out.
 	Branch string `json:"branch"`
 
+	// The snapshot has all of the sandbox, and no counts.
+	Whole bool `json:"whole"`
+
 	Files int64 `json:"files"`
 
 	Commits int64 `json:"commits"`
+
+	// How many branches, tags and stashes it has that were not checked out.
+	OtherRefs int64 `json:"other_refs"`
+
+	// The client that made the sandbox, by the name that it gave itself.
+	Agent string `json:"agent"`
 }
 
 type Language string

@@ -227,8 +227,14 @@ export interface KeptWork {
   sandbox_name?: string;
   /** The branch that the sandbox had checked out. */
   branch?: string;
+  /** The snapshot has all of the sandbox, and no counts. */
+  whole: boolean;
   files: number;
   commits: number;
+  /** How many branches, tags and stashes it has that were not checked out. */
+  other_refs: number;
+  /** The client that made the sandbox, by the name that it gave itself. */
+  agent?: string;
 }
 
 export type Language = "python" | "javascript";

@@ -240,8 +240,14 @@ class KeptWork:
     sandbox_name: str | None = None
     branch: str | None = None
     """The branch that the sandbox had checked out."""
+    whole: bool
+    """The snapshot has all of the sandbox, and no counts."""
     files: int
     commits: int
+    other_refs: int
+    """How many branches, tags and stashes it has that were not checked out."""
+    agent: str | None = None
+    """The client that made the sandbox, by the name that it gave itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
