@@ -142,6 +142,8 @@ async fn every_orderly_end_rescues_the_work_and_says_why() {
         };
         let changes = daemon.call("changes", json!({"sandbox_id": rescued["snapshot_id"]})).await.unwrap();
         assert_eq!(changes["files"][0]["path"], "work.txt");
+        // While its work is kept, an agent's sandbox could be resumed by its name.
+        daemon.call("destroy", json!({"snapshot_id": rescued["snapshot_id"]})).await.unwrap();
         let late = daemon.call("exec", json!({"sandbox_id": "box", "command": "x"})).await.unwrap_err();
         assert!(late.code == Code::NotFound && late.message.contains(cause), "{late}");
         daemon.assert_nothing_is_left(cause).await;
