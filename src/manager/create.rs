@@ -7,13 +7,14 @@ use tokio::time::Instant;
 
 use futures_util::future::BoxFuture;
 
+use super::finder::SandboxFinder;
 use super::inputs::{self, CreateInputs, CreateMode};
 use super::leftover::Leftover;
 use super::managed::{ManagedSandbox, StopOnDrop};
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
 use super::persistence::{Backing, Persistence};
 use super::pool::{Pool, Reservation};
-use super::recover::{FoundSandbox, RestartFor, SandboxFinder};
+use super::recover::{FoundSandbox, RestartFor};
 use super::resolve::{Preferences, Resolver};
 use super::resume::{self, Resumption};
 use super::services::{self, SidecarPlans};

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::finder::SandboxFinder;
 use super::leftover::{Leftover, LeftoverRecord, LeftoverState};
 use super::managed::{Lease, ManagedSandbox};
 use super::persistence::SandboxRecord;
-use super::recover::{RestartFor, SandboxFinder};
+use super::recover::RestartFor;
 use super::resolve::Resolver;
 use super::start::Launcher;
 use super::{checkpoint, recovery};

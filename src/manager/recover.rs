@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
+use super::finder::SandboxFinder;
 use super::leftover::Leftover;
 use super::managed::ManagedSandbox;
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
@@ -23,14 +24,7 @@ use crate::snapshots::CaptureSource;
 use crate::snapshots::{AttachedVolumes, LastCapture, RestoreScope};
 use crate::store::{SnapshotRecord, StateFolder};
 use crate::templates::ResolvedSpec;
-use crate::util::BackgroundTasks;
 use crate::working_copy::{InitialFiles, WorkspaceBinding};
-
-#[derive(Clone)]
-pub struct SandboxFinder {
-    pub resolver: Arc<Resolver>,
-    pub background: BackgroundTasks,
-}
 
 pub enum FoundSandbox {
     Live(Arc<ManagedSandbox>),

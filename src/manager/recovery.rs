@@ -8,9 +8,9 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 
 use super::files;
+use super::finder::SandboxFinder;
 use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
-use super::recover::SandboxFinder;
 use super::resolve::{Resolver, StoredTarget};
 use super::start::Launcher;
 use crate::api::{Error, Reference, Result};

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokio::sync::OwnedMutexGuard;
 
+use super::finder::SandboxFinder;
 use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
 use super::managed::ManagedSandbox;
-use super::recover::SandboxFinder;
 use super::start::Launcher;
 use super::{checkpoint, keep, recovery, resolve};
 use crate::api::{Create, Error, Result, RuntimeChoice, WorkspaceMode};
