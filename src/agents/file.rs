@@ -21,7 +21,7 @@ pub struct AgentFile {
     pub program: String,
     /// The command that installs the program, for messages.
     pub install: Option<String>,
-    /// Shell commands that run in the sandbox just before the program, whose path is in `$program`.
+    /// Shell commands that run in the sandbox just before the program, whose path is in `$program`. `set --` gives it arguments.
     #[serde(default)]
     pub prepare: String,
     #[serde(default)]
@@ -50,6 +50,9 @@ pub struct AgentFile {
     #[serde(default)]
     pub models: Vec<Model>,
     pub login: Option<Login>,
+    /// The user accepts that a request to a model may have its provider fetch any URL.
+    #[serde(default)]
+    pub provider_may_fetch: bool,
 }
 
 /// Values to put into settings files.
@@ -86,6 +89,9 @@ pub struct Model {
     pub routes: Vec<Route<String>>,
     #[serde(default)]
     pub keys: Vec<Key>,
+    /// A base URL that the user has set gets the login's token too.
+    #[serde(default)]
+    pub takes_login: bool,
     #[serde(default)]
     pub env: Env,
     #[serde(default)]
@@ -113,8 +119,16 @@ pub enum Source {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
-    /// The first file shows that there is a login.
+    /// The arguments with which the program logs in.
+    pub args: Vec<String>,
+    /// The files in which the program keeps its login. They hold only placeholders.
     pub files: Vec<HomePath>,
+    /// OAuth's token endpoint.
+    pub token_url: BaseUrl,
+    /// The other requests that logging in takes.
+    #[serde(default)]
+    pub setup_routes: Vec<Route<url::Url>>,
+    /// The requests that get the access token.
     pub routes: Vec<Route<url::Url>>,
     #[serde(default)]
     pub env: Env,

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use super::file::{AgentFile, HomePath, Login, Overrides};
 use super::home::{Home, variable};
-use super::models::{self, UsersModel};
+use super::login::KeptLogin;
+use super::models::{self, Requests, UsersModel};
 use super::secrets::SecretFilter;
 use super::settings::{HomeFiles, fill, merge};
 use crate::api::{
-    AgentAccess, Allowance, Caller, CommandLine, Env, Error, GuestPath, HomeFile, ModelRoute, Name, Project,
-    Result, Secrets, Volumes, shell_word,
+    AgentAccess, Allowance, Caller, CommandLine, Env, Error, GuestPath, HomeFile, LoginAccess, ModelRoute,
+    Name, Project, Result, Secrets, Volumes, shell_word,
 };
-use crate::store::StateFolder;
 
 /// By these variables a program tells what its terminal can do.
 const TERMINAL_VARIABLES: [&str; 9] = [
@@ -35,10 +35,18 @@ pub struct LaunchOptions<'a> {
     pub args: &'a [String],
     /// The folder that the agent works in.
     pub workdir: &'a Path,
-    /// The user wants the login that is made inside, even if they have a key.
-    pub wants_login: bool,
+    pub login: LoginChoice,
     /// The user has chosen what the sandbox has in it, so the program need not be on the host.
     pub has_own_files: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LoginChoice {
+    /// The kept login is used if no model is ready without it.
+    WithoutKey,
+    Kept,
+    /// The agent runs only to log in.
+    New,
 }
 
 pub struct Launch {
@@ -49,7 +57,8 @@ pub struct Launch {
     pub command: CommandLine,
     pub env: Env,
     pub files: Vec<HomeFile>,
-    pub login_files: Vec<GuestPath>,
+    /// Where the sandbox has each of the login's files, by the path that the agent's file gives.
+    pub login_files: Vec<(String, GuestPath)>,
     pub volumes: Volumes,
     pub link_hosts: Vec<String>,
     pub notes: Vec<String>,
@@ -59,7 +68,7 @@ impl Launch {
     pub fn prepare(
         caller: &Caller,
         project: &Project,
-        state: &StateFolder,
+        kept: &KeptLogin,
         options: &LaunchOptions<'_>,
     ) -> Result<Self> {
         let name = options.name;
@@ -70,7 +79,7 @@ impl Launch {
             models::find(&agent.models, &home, Path::new(&source).is_absolute().then_some(&source))?;
         let all_keys =
             Vec::from_iter(models.iter().flat_map(|model| &model.keys).map(|key| key.secret.clone()));
-        let login = choose_login(&agent, &models, state, options)?;
+        let login = choose_login(&agent, &models, kept, options)?;
         match login {
             Some(_) => {
                 models.retain(|model| model.set_by.is_some());
@@ -79,12 +88,29 @@ impl Launch {
             None => models.retain(UsersModel::is_ready),
         }
 
-        let routes = agent.routes.iter().chain(login.iter().flat_map(|login| &login.routes));
-        let rules =
-            Vec::from_iter(models.iter().flat_map(UsersModel::rules).chain(routes.map(models::rule_for)));
+        let is_new = options.login == LoginChoice::New;
+        let of_login = || login.iter().flat_map(|login| &login.routes).map(Requests::of_route);
+        let to_models = Vec::from_iter(models.iter().flat_map(UsersModel::routes).chain(of_login()));
+        let for_tokens = login
+            .map(|Login { token_url, .. }| Requests::new(&token_url.0, &["POST".into()], token_url.0.path()));
+        let for_setup = login.iter().filter(|_| is_new).flat_map(|login| &login.setup_routes);
+        let others = Vec::from_iter(agent.routes.iter().chain(for_setup).map(Requests::of_route));
+        let rules = Vec::from_iter(to_models.iter().chain(&for_tokens).chain(&others).map(Requests::rule));
         let hosts =
             rules.iter().filter_map(|rule| rule["host"].as_str()?.to_owned().try_into().ok()).collect();
-        let credentials = Vec::from_iter(models.iter().flat_map(UsersModel::credentials));
+        let checked_routes =
+            to_models.iter().filter(|_| !agent.provider_may_fetch).map(Requests::place).collect();
+        let gateways = models.iter().filter(|users| login.is_some() && users.model.takes_login);
+        let tokens = of_login()
+            .chain(gateways.flat_map(UsersModel::routes))
+            .map(|route| route.credential(json!({"from_file": kept.access_file().to_string_lossy()})));
+        let credentials = Vec::from_iter(models.iter().flat_map(UsersModel::credentials).chain(tokens));
+        let login_access = for_tokens.as_ref().map(Requests::place).map(|token_route| LoginAccess {
+            token_route,
+            access_file: kept.access_file(),
+            refresh_file: kept.refresh_file(),
+            is_new,
+        });
         let shown = Vec::from_iter(
             agent.show.iter().map(|folder| home.locate(folder).to_string_lossy().into_owned()),
         );
@@ -95,16 +121,26 @@ impl Launch {
             method: route.methods.last().cloned().unwrap_or_default(),
             url: route.target.to_string(),
             set_by: None,
-            has_key: false,
+            has_key: true,
         });
         let first_routes = models.iter().filter_map(UsersModel::first_route).chain(of_login).collect();
 
         let project = options.workdir.to_string_lossy();
         let files =
             HomeFiles { home: &home, filter: SecretFilter(all_keys.iter().collect()), project: &project };
-        let (files, notes) = files.build(&agent, overrides(&agent, &models, login))?;
+        let (mut files, notes) = files.build(&agent, overrides(&agent, &models, login))?;
+        if let Some(login) = login.filter(|_| !is_new) {
+            files.extend(kept.home_files(login, &home)?);
+        }
         Ok(Self {
-            access: AgentAccess { name: name.clone(), source, config, models: first_routes },
+            access: AgentAccess {
+                name: name.clone(),
+                source,
+                config,
+                models: first_routes,
+                checked_routes,
+                login: login_access,
+            },
             keys: models
                 .iter()
                 .flat_map(|model| &model.keys)
@@ -117,7 +153,7 @@ impl Launch {
             login_files: login
                 .iter()
                 .flat_map(|login| &login.files)
-                .map(|file| home.guest_path(file))
+                .map(|file| Ok((file.0.to_string(), home.guest_path(file)?)))
                 .collect::<Result<_>>()?,
             volumes: agent
                 .conversations
@@ -165,10 +201,13 @@ fn command_line(
         format!("export {}=\"$HOME\"/{}; ", shell_word(name), shell_word(&folder.to_string_lossy()))
     });
     let preparation = String::from_iter(folders.chain(moved));
-    let args =
-        String::from_iter(agent.args.iter().chain(options.args).map(|word| format!(" {}", shell_word(word))));
+    let args = match agent.login.as_ref().filter(|_| options.login == LoginChoice::New) {
+        Some(login) => login.args.clone(),
+        None => [&agent.args, options.args].concat(),
+    };
+    let args = String::from_iter(args.iter().map(|word| format!(" {}", shell_word(word))));
     let line = format!(
-        "{preparation}program=$(command -v {path} || command -v {name}) || {{ echo {missing} >&2; exit 127; }}\n{}\nexec \"$program\"{args}",
+        "{preparation}program=$(command -v {path} || command -v {name}) || {{ echo {missing} >&2; exit 127; }}\n{}\nexec \"$program\" \"$@\"{args}",
         agent.prepare
     );
     line.try_into().map_err(|_| {
@@ -182,23 +221,19 @@ fn command_line(
 fn choose_login<'a>(
     agent: &'a AgentFile,
     models: &[UsersModel<'_>],
-    state: &StateFolder,
+    kept: &KeptLogin,
     options: &LaunchOptions<'_>,
 ) -> Result<Option<&'a Login>> {
     let name = options.name;
-    let is_kept = |login: &Login| {
-        let first = login.files.first().and_then(|file| file.relative().file_name());
-        first.is_some_and(|file| state.logins(name).join(file).exists())
-    };
     match &agent.login {
-        Some(login) if options.wants_login => Ok(Some(login)),
-        None if options.wants_login => {
+        Some(login) if options.login != LoginChoice::WithoutKey => Ok(Some(login)),
+        None if options.login != LoginChoice::WithoutKey => {
             Err(Error::invalid(format!("the agent {name} has no login. Leave --login out")))
         }
         _ if agent.models.is_empty() && agent.login.is_none() || models.iter().any(UsersModel::is_ready) => {
             Ok(None)
         }
-        Some(login) if is_kept(login) => Ok(Some(login)),
+        Some(login) if kept.exists() => Ok(Some(login)),
         login => {
             let variables = models.iter().filter_map(|users| users.unset.first().map(String::as_str));
             let set = Some(Vec::from_iter(variables).join(" or "))

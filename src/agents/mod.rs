@@ -5,9 +5,11 @@
 mod file;
 mod home;
 mod launch;
+mod login;
 mod models;
 mod secrets;
 mod settings;
 
 pub use self::file::BUILT_IN;
-pub use self::launch::{Launch, LaunchOptions};
+pub use self::launch::{Launch, LaunchOptions, LoginChoice};
+pub use self::login::{KeptLogin, LoginFiles};

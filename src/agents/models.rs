@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::file::{BaseUrl, Key, Model, Route, Source};
 use super::home::Home;
+use super::settings::merge;
 use crate::api::{Destination, Error, ModelRoute, Result, Secret};
 
 /// A model as this user has set it up.
@@ -68,17 +69,42 @@ fn variable_of(key: &Key, home: &Home<'_>) -> Result<Option<String>> {
     }
 }
 
-fn host_of(url: &url::Url) -> String {
-    Destination::of_url(url).map(|at| at.to_string()).unwrap_or_default()
+/// The requests to a host that have one of some methods, and a path of some pattern.
+pub struct Requests {
+    host: String,
+    methods: Vec<String>,
+    path: String,
 }
 
-/// Returns the rule that allows a route with a whole URL.
-pub fn rule_for(Route { methods, target }: &Route<url::Url>) -> Value {
-    rule(target, methods, target.path())
-}
+impl Requests {
+    pub fn new(at: &url::Url, methods: &[String], path: &str) -> Self {
+        Self {
+            host: Destination::of_url(at).map(|at| at.to_string()).unwrap_or_default(),
+            methods: methods.into(),
+            path: path.into(),
+        }
+    }
 
-fn rule(at: &url::Url, methods: &[String], path: &str) -> Value {
-    json!({"host": host_of(at), "method": methods, "url_path": path, "action": "allow"})
+    pub fn of_route(Route { methods, target }: &Route<url::Url>) -> Self {
+        Self::new(target, methods, target.path())
+    }
+
+    pub fn place(&self) -> (String, String) {
+        (self.host.clone(), self.path.clone())
+    }
+
+    pub fn rule(&self) -> Value {
+        json!({"host": self.host, "method": self.methods, "url_path": self.path, "action": "allow"})
+    }
+
+    /// Returns a credential for these requests alone. `source` has the keys that say where the secret is.
+    pub fn credential(&self, mut source: Value) -> Value {
+        merge(
+            &mut source,
+            json!({"host": self.host, "methods": self.methods, "paths": self.path, "phase": "agent"}),
+        );
+        source
+    }
 }
 
 impl UsersModel<'_> {
@@ -87,22 +113,19 @@ impl UsersModel<'_> {
         !self.keys.is_empty() || self.unset.is_empty()
     }
 
-    fn routes(&self) -> impl Iterator<Item = (&Vec<String>, String)> {
+    pub fn routes(&self) -> impl Iterator<Item = Requests> {
         let base = globset::escape(self.url.0.path().trim_end_matches('/'));
-        self.model.routes.iter().map(move |route| (&route.methods, format!("{base}{}", route.target)))
-    }
-
-    pub fn rules(&self) -> impl Iterator<Item = Value> {
-        self.routes().map(|(methods, path)| rule(&self.url.0, methods, &path))
+        self.model
+            .routes
+            .iter()
+            .map(move |route| Requests::new(&self.url.0, &route.methods, &format!("{base}{}", route.target)))
     }
 
     /// Returns a credential for each key and route, so that no key goes with any other request.
     pub fn credentials(&self) -> impl Iterator<Item = Value> {
         self.keys.iter().flat_map(move |UsersKey { variable, header, .. }| {
-            self.routes().map(move |(methods, path)| {
-                let header = header.unwrap_or("authorization");
-                json!({"host": host_of(&self.url.0), "from_env": variable, "header": header, "methods": methods, "paths": path, "phase": "agent"})
-            })
+            let source = json!({"from_env": variable, "header": header.unwrap_or("authorization")});
+            self.routes().map(move |route| route.credential(source.clone()))
         })
     }
 

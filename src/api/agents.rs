@@ -1,24 +1,17 @@
 //! Requests and results for a coding agent that runs inside a sandbox.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use super::macros::display_as_serialized;
-use super::{Attach, Blocked, Branch, Env, GuestPath, Name, Reference, SandboxId, SnapshotId};
+use super::{Attach, Blocked, Branch, Env, Name, Reference, SandboxId, SnapshotId};
 
 /// This variable is set in a sandbox that has an agent inside. Such a sandbox has the use of the user's key or login, so
 /// only the user may call on it, or make a sandbox from its files.
 pub const AGENT_VARIABLE: &str = "FUMEHOOD_AGENT";
 
-/// This variable lists the files of such a sandbox that hold a login, with colons between. No kept or restored sandbox has those.
-pub const LOGIN_VARIABLE: &str = "FUMEHOOD_LOGIN_PATH";
-
 impl Env {
-    pub fn login_files(&self) -> Vec<GuestPath> {
-        let list =
-            self.iter().find(|(name, _)| name == LOGIN_VARIABLE).map(|(_, list)| list).unwrap_or_default();
-        list.split(':').flat_map(str::parse).collect()
-    }
-
     pub fn has_agent_inside(&self) -> bool {
         self.iter().any(|(name, _)| name == AGENT_VARIABLE)
     }
@@ -34,6 +27,20 @@ pub struct AgentAccess {
     pub config: String,
     /// One route to each of the agent's models.
     pub models: Vec<ModelRoute>,
+    /// The hosts and path patterns at which no request may have the provider fetch anything.
+    pub checked_routes: Vec<(String, String)>,
+    pub login: Option<LoginAccess>,
+}
+
+/// A subscription's login, whose OAuth tokens the proxy holds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LoginAccess {
+    /// The host and path that issue and renew the tokens.
+    pub token_route: (String, String),
+    pub access_file: PathBuf,
+    pub refresh_file: PathBuf,
+    /// The sandbox is for logging in, and has no project in it. Any other can only renew the tokens.
+    pub is_new: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use http::header::{ACCEPT_ENCODING, HeaderValue};
 use tokio::sync::Semaphore;
 
 use super::admission::Admission;
+use super::agent::{self, AgentRoutes};
 use super::client::HttpClient;
 use super::credentials::{self, InjectionPlan};
 use super::inspect::{Inspection, Inspector, MAX_SPOOLED, RequestKind, SpooledBody};
@@ -34,6 +35,7 @@ pub struct Authorizer {
     admission: Arc<Admission>,
     registries: Arc<Registries>,
     secrets: Arc<SecretReader>,
+    pub agent: AgentRoutes,
     overwrites: OverwriteChecker,
     spool_folder: PathBuf,
     /// This semaphore has a permit for each byte that the sandbox's requests may still spool.
@@ -48,12 +50,14 @@ impl Authorizer {
         client: Arc<HttpClient>,
         registries: Arc<Registries>,
         secrets: Arc<SecretReader>,
+        agent: AgentRoutes,
         spool_folder: PathBuf,
     ) -> Self {
         Self {
             admission,
             registries,
             secrets,
+            agent,
             overwrites: OverwriteChecker::new(client),
             spool_folder,
             spool_quota: Arc::new(Semaphore::new(MAX_SPOOLED)),
@@ -97,7 +101,7 @@ impl Authorizer {
                     is_granted: &|effect| admission.is_granted(&context, effect),
                 };
                 let _guard = if kind == RequestKind::Push { Some(self.push_lock.lock().await) } else { None };
-                match self.inspect(&inspector, &kind, request.body_mut()).await {
+                match self.inspect(&inspector, &kind, request).await {
                     Ok(Inspection::Probe) => return Ok(None),
                     Ok(Inspection::Push(spooled)) => {
                         let headers = request.headers_mut();
@@ -149,17 +153,24 @@ impl Authorizer {
         &self,
         inspector: &Inspector<'_>,
         kind: &RequestKind,
-        body: &mut Body,
+        request: &mut Request<Body>,
     ) -> Result<Inspection> {
-        let mut spooled = Some(SpooledBody::new(
-            std::mem::replace(body, relay::empty()),
-            &self.spool_folder,
-            self.spool_quota.clone(),
-        ));
+        if self.agent.is_checked(&inspector.target.to, inspector.request) {
+            let spooled = self.take_body(request);
+            let (body, verdict) = agent::check_request(request.headers(), spooled).await?;
+            *request.body_mut() = body;
+            verdict?;
+        }
+        let mut spooled = Some(self.take_body(request));
         let inspection = inspector.inspect(kind, &mut spooled).await;
         if let Some(spooled) = spooled {
-            *body = spooled.into_body()?;
+            *request.body_mut() = spooled.into_body()?;
         }
         inspection
+    }
+
+    fn take_body(&self, request: &mut Request<Body>) -> SpooledBody {
+        let body = std::mem::replace(request.body_mut(), relay::empty());
+        SpooledBody::new(body, &self.spool_folder, self.spool_quota.clone())
     }
 }

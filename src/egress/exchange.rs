@@ -80,6 +80,10 @@ impl Forwarder {
         }
         let is_websocket = relay::strip_hop_by_hop(&mut head.headers);
         let seen = describe(&head, &target, is_websocket || !body.is_end_stream());
+        let agent = &self.authorizer.agent;
+        if is_websocket && agent.is_checked(&target.to, &seen) {
+            return Ok(answer_without_websocket());
+        }
         let request_slot = self.request_slots.clone().try_acquire_owned().map_err(|_| {
             Error::limit(format!(
                 "this sandbox has {MAX_REQUESTS} requests under way, which is the most. Let some finish"
@@ -100,6 +104,10 @@ impl Forwarder {
             return Ok(revalidation::answer_not_modified(&self.admission, attempt, &head.headers).await);
         }
         let mut request = Request::from_parts(head, relay::boxed(body));
+        let (for_tokens, objection) = match agent.prepare_login(&target.to, &seen, &mut request).await {
+            Ok(for_tokens) => (for_tokens, objection),
+            Err(refusal) => (None, objection.or(Some(refusal))),
+        };
         let Authorized { permit, mask, push } =
             match self.authorizer.authorize(&target, seen, &mut request, objection).await {
                 Ok(Some(authorized)) => authorized,
@@ -114,7 +122,11 @@ impl Forwarder {
                     return Err(refusal);
                 }
             };
-        let mut response = self.client.send(permit, &target, version, request, mask.as_ref()).await?;
+        let send = |request| self.client.send(permit, &target, version, request, mask.as_ref());
+        let mut response = match for_tokens {
+            Some(for_tokens) => Box::pin(for_tokens.exchange(request, send)).await?,
+            None => send(request).await?,
+        };
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             if !(relay::strip_hop_by_hop(response.headers_mut()) && is_websocket) {
@@ -158,6 +170,13 @@ impl Forwarder {
         }
         Ok(response)
     }
+}
+
+/// A WebSocket's messages to a model would not be checked. At this status, an agent uses plain requests at once.
+fn answer_without_websocket() -> Response<Body> {
+    let mut response = relay::refusal(&Error::denied("a model is not reached by WebSocket. Send a POST"));
+    *response.status_mut() = StatusCode::UPGRADE_REQUIRED;
+    response
 }
 
 fn answer_to_probe() -> Response<Body> {

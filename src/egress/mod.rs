@@ -9,12 +9,14 @@
 //! - `exchange` forwards an HTTP request, and `stream` connects any other protocol.
 //! - `discovery` finds the registries of presets, and the hosts of their files.
 //! - `authorize` inspects a request, gets its permit and adds its credentials.
+//! - `agent` checks the requests of an agent that runs inside, and holds its login.
 //! - `overwrites` finds what a push or an upload would remove from the server.
 //! - `client` sends a permitted request over the pools in `upstream`, whose sockets `dialer` opens.
 //! - `ssh_router` finds the project's SSH remote that a request is for, and `ssh` carries a permitted request there.
 //! - `admission` submits each attempt to the gate.
 
 mod admission;
+mod agent;
 mod authority;
 mod authorize;
 mod blocked;
@@ -29,7 +31,6 @@ mod exchange;
 mod half_close;
 mod inspect;
 mod mask;
-mod models;
 mod network_config;
 mod overwrites;
 pub mod presets;
@@ -51,6 +52,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use self::admission::Admission;
+use self::agent::AgentRoutes;
+pub use self::agent::check_models;
 pub use self::authority::CertificateAuthority;
 use self::authorize::Authorizer;
 use self::client::HttpClient;
@@ -59,7 +62,6 @@ use self::connection_limit::ConnectionCounter;
 use self::discovery::Discovery;
 pub use self::dry_run::dry_run;
 use self::exchange::Forwarder;
-pub use self::models::check_models;
 pub use self::network_config::{GuestSettings, variables};
 use self::presets::{Registries, RegistryFinder, ResolvedPresets};
 use self::relay::Tasks;
@@ -133,6 +135,7 @@ impl Egress {
             client.clone(),
             registries.clone(),
             secrets.clone(),
+            AgentRoutes::new(admission.caller().agent.as_deref())?,
             options.spool_folder,
         ));
         let discovery = Arc::new(Discovery::new(

@@ -75,7 +75,8 @@ impl Installation<'_> {
             (Client::Gemini, Some(_)) => (
                 ".gemini",
                 "settings.json".into(),
-                ShellSetting::Entries(&["tools", "exclude"], &["run_shell_command"]),
+                // The project's settings go into sandboxes too, where this variable is set.
+                ShellSetting::Entries(&["tools", "exclude"], &["${FUMEHOOD_AGENT:-run_shell_command}"]),
             ),
             (Client::Cursor, None) => {
                 (".cursor", "cli-config.json".into(), ShellSetting::Entries(DENY, &["Shell(*)"]))
@@ -100,9 +101,6 @@ impl Installation<'_> {
             }
             Client::Windsurf => {
                 "Windsurf has no setting that turns its shell off. Keep its automatic execution of commands disabled"
-            }
-            _ if self.project.is_some() => {
-                "the project's settings go into sandboxes too, so `fumehood agent` has no shell in this project either"
             }
             _ => return None,
         })

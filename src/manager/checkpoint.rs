@@ -190,10 +190,10 @@ async fn save(sandbox: &ManagedSandbox, depth: CaptureDepth) -> Result<()> {
     };
     let record = serde_json::to_string(&record).map_err(Error::internal)?;
     let checkpoint = sandbox.new_record(StoredKind::Checkpoint { sandbox: sandbox.id().clone(), record })?;
-    capture::save(&sandbox.store, &sandbox.capture_source(), checkpoint, depth).await.map(drop)
+    capture::save(&sandbox.snapshots.store, &sandbox.capture_source(), checkpoint, depth).await.map(drop)
 }
 
 async fn remove_replaced(sandbox: &ManagedSandbox) -> Result<()> {
-    let store = sandbox.store.clone();
+    let store = sandbox.snapshots.store.clone();
     blocking(move || Ok(store.remove_replaced()?)).await
 }

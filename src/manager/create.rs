@@ -29,7 +29,7 @@ use crate::api::{
 use crate::gate::{CallContext, CreatePlan, Permit};
 use crate::image::Template;
 use crate::policy::network::Phase;
-use crate::sandbox::{SandboxState, StopReason, agent};
+use crate::sandbox::{SandboxState, StopReason};
 use crate::snapshots::{AttachedVolumes, ExistingFolder, RestoreScope};
 use crate::store::StoredKind;
 use crate::templates::{ResolvedSpec, resolve};
@@ -166,8 +166,6 @@ impl Creation<'_> {
         };
         let spec = self.resolve_template(&origin).await?;
         let env = self.environment(&spec)?;
-        let old_logins =
-            self.inputs.snapshot.as_ref().map(|record| record.env.login_files()).unwrap_or_default();
         let continued = self.take_left_folder(&spec)?;
         let rescued = self.take_rescued_changes().await?;
         let sidecars = self.plan_sidecars(&spec).await?;
@@ -187,7 +185,6 @@ impl Creation<'_> {
         let unpublished = StopOnDrop::new(sandbox, StopReason::CreateFailed);
         let sandbox = &unpublished.sandbox;
         created.warnings.splice(..0, std::mem::take(&mut self.inputs.warnings));
-        agent::remove_login(sandbox, &old_logins).await?;
         let about_changes = restore_changes(sandbox, rescued).await?;
         let is_restored = about_changes.is_empty();
         created.warnings.extend(about_changes);

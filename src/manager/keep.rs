@@ -84,7 +84,7 @@ pub async fn remove_superseded(sandbox: &ManagedSandbox) {
         return;
     };
     let (store, audit_log, record) =
-        (sandbox.store.clone(), sandbox.journal.gate.audit_log.clone(), leftover.record());
+        (sandbox.snapshots.store.clone(), sandbox.journal.gate.audit_log.clone(), leftover.record());
     // What is saved without the host folder cannot be applied.
     let can_be_applied = sandbox.working_copy.is_some();
     let remove = move || {

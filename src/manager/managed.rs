@@ -16,7 +16,7 @@ use crate::api::{Result, SandboxInfo};
 use crate::gate::{CallContext, SessionId};
 use crate::sandbox::{Sandbox, SandboxState, StopReason};
 use crate::snapshots::AttachedVolumes;
-use crate::store::SnapshotStore;
+use crate::snapshots::Snapshots;
 use crate::util::lock;
 
 pub struct ManagedSandbox {
@@ -37,7 +37,7 @@ pub struct ManagedSandbox {
     pub started_by: CallContext,
     /// This is set if the sandbox has a copy of a host folder, and is not persistent.
     pub autosave: Option<Arc<Autosave>>,
-    pub store: SnapshotStore,
+    pub snapshots: Arc<Snapshots>,
     pub activity: Activity,
     /// What the sandbox's files lie over.
     pub _lower_layers: Vec<LayerHold>,

@@ -10,14 +10,15 @@ use futures_util::future::BoxFuture;
 use super::files;
 use super::finder::SandboxFinder;
 use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
+use super::managed::ManagedSandbox;
 use super::options::{MachineOrigin, Purpose, StartRequest, UserOptions};
 use super::resolve::{Resolver, StoredTarget};
 use super::start::Launcher;
-use crate::api::{Error, Reference, Result};
+use crate::api::{Error, Reference, Result, SnapshotId};
 use crate::gate::{ApprovalWait, CallContext};
 use crate::sandbox::{WorkDisposal, WorkOutcome};
 use crate::snapshots::Snapshots;
-use crate::store::{SnapshotRecord, StoredKind};
+use crate::store::StoredKind;
 use crate::working_copy::{InitialFiles, rescue};
 
 /// The most sandboxes that one call recovers at once.
@@ -108,7 +109,7 @@ async fn save_work(
     leftover: &Arc<Leftover>,
     record: &LeftoverRecord,
 ) -> Result<()> {
-    let launcher @ Launcher { folders, records, snapshots, .. } = &*resolver.launcher;
+    let launcher @ Launcher { folders, records, .. } = &*resolver.launcher;
     let LeftoverRecord { info, spec: stored, files: left, .. } = record;
     let context = &context.in_project(&info.project)?;
     let target =
@@ -129,11 +130,9 @@ async fn save_work(
     };
     // Without a base, only the autosave can be applied. After a power cut, only the autosave is sure to be whole.
     let is_rebooted = left.as_ref().is_some_and(|files| files.boot != leftover::boot_id());
-    let autosaves = if binding.is_none() || is_rebooted {
-        records.keep_autosaves(Some(record.id()))?
-    } else {
-        Vec::new()
-    };
+    if binding.is_none() || is_rebooted {
+        records.keep_autosaves(Some(record.id()))?;
+    }
     let options = UserOptions {
         name: info.name.clone(),
         binding,
@@ -152,29 +151,32 @@ async fn save_work(
     let (sandbox, _) = launcher.start(context, request).await?;
     match sandbox.lifecycle.ended().await.work {
         WorkOutcome::Left { cause, .. } | WorkOutcome::Lost { cause, .. } => Err(Error::unavailable(cause)),
-        WorkOutcome::Saved(id) => {
-            let saved =
-                snapshots.with_store(move |store| store.listed(None, Some(&id))).await.unwrap_or_default();
-            for (autosave, saved) in autosaves.into_iter().zip(saved.iter().cycle()) {
-                if has_same_work(snapshots, &autosave, saved).await.unwrap_or(false) {
-                    snapshots.remove_unasked(autosave, "another snapshot has the same work").await.ok();
-                }
-            }
-            Ok(())
-        }
         _ => Ok(()),
     }
 }
 
-/// Returns whether two snapshots of one sandbox's changes have the same files, commits and refs.
-pub async fn has_same_work(
-    snapshots: &Snapshots,
-    autosave: &SnapshotRecord,
-    saved: &SnapshotRecord,
-) -> Result<bool> {
-    if saved.kind != StoredKind::RescuedChanges {
-        return Ok(false);
+/// Returns the snapshot that stands for the changes which a recovery has just saved. An autosave, or a stop that the machine did not
+/// outlast, may have kept the same before. A caller may know that snapshot's id, so the new one goes.
+pub async fn without_duplicate(sandbox: &ManagedSandbox, saved: SnapshotId) -> SnapshotId {
+    let (snapshots, id) = (&sandbox.snapshots, sandbox.id().clone());
+    let superseded =
+        sandbox.leftover.as_ref().map(|leftover| leftover.record().superseded).unwrap_or_default();
+    let mut kept = snapshots.with_store(move |store| store.kept_of(&id)).await.unwrap_or_default();
+    kept.retain(|one| one.kind == StoredKind::RescuedChanges && !superseded.contains(one.id()));
+    let Some(new) = kept.iter().position(|one| *one.id() == saved).map(|at| kept.remove(at)) else {
+        return saved;
+    };
+    for earlier in kept {
+        if has_same_work(snapshots, earlier.id(), &saved).await.unwrap_or(false) {
+            // If it stays, it is listed, and can be destroyed.
+            snapshots.remove_unasked(new, "another snapshot has the same work").await.ok();
+            return earlier.id().clone();
+        }
     }
-    let one = rescue::load(snapshots, autosave.id()).await?;
-    Ok(one.is_same_work(&rescue::load(snapshots, saved.id()).await?))
+    saved
+}
+
+/// Returns whether two snapshots of one sandbox's changes have the same files, commits and refs.
+pub async fn has_same_work(snapshots: &Snapshots, one: &SnapshotId, other: &SnapshotId) -> Result<bool> {
+    Ok(rescue::load(snapshots, one).await?.is_same_work(&rescue::load(snapshots, other).await?))
 }

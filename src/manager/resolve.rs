@@ -235,7 +235,7 @@ impl Resolver {
                 let sandbox = &temporary.sandbox;
                 let id =
                     snapshot::save_files(sandbox, sandbox.new_record(StoredKind::User)?).await?.snapshot_id;
-                let store = sandbox.store.clone();
+                let store = sandbox.snapshots.store.clone();
                 blocking(move || {
                     let image = derive::derive(&base, &recipe.pin(), &meter, |send| store.restore(&id, send));
                     store.remove(&id)?;

@@ -186,8 +186,10 @@ impl Resumption {
         let mut notes = Vec::new();
         for kept in &self.kept {
             let is_same = match &autosave {
-                Some(autosave) => recovery::has_same_work(snapshots, autosave, kept).await.unwrap_or(false),
-                None => false,
+                Some(autosave) if kept.kind == StoredKind::RescuedChanges => {
+                    recovery::has_same_work(snapshots, autosave.id(), kept.id()).await.unwrap_or(false)
+                }
+                _ => false,
             };
             if !is_same || snapshots.remove_unasked(kept.clone(), keep::RESUMED).await.is_err() {
                 notes.push(format!("the host has restarted, and a power cut may have damaged its files. {} still has its work", kept.id()));

@@ -20,8 +20,10 @@ pub async fn save_files(sandbox: &ManagedSandbox, record: SnapshotRecord) -> Res
         omitted.push(format!("running commands ({running}): their files are as they were at that moment"));
     }
     omitted.extend(borrowed_workspace(sandbox));
-    omitted
-        .extend(capture::save(&sandbox.store, &sandbox.capture_source(), record, CaptureDepth::Whole).await?);
+    omitted.extend(
+        capture::save(&sandbox.snapshots.store, &sandbox.capture_source(), record, CaptureDepth::Whole)
+            .await?,
+    );
     Ok(SnapshotTaken { snapshot_id, kind: SnapshotKind::Files, omitted })
 }
 
@@ -40,7 +42,7 @@ pub async fn save_machine(
     record.machine = Some(MachineShape { runtime, limits: sandbox.spec.limits });
     let snapshot_id = record.id().clone();
     let source = sandbox.capture_source();
-    let capture = Capture::begin(&sandbox.store, &source, record, CaptureDepth::Whole).await?;
+    let capture = Capture::begin(&sandbox.snapshots.store, &source, record, CaptureDepth::Whole).await?;
     let live = sandbox.sandbox.clone();
     let saved = match memory.save(sandbox.guest.clone(), &snapshot_id, move || live.processes.save()).await {
         Ok(saved) => saved,

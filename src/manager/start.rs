@@ -528,7 +528,7 @@ impl Start<'_> {
             volumes: user.volumes,
             persistence: user.persistence,
             reattach,
-            store: launcher.snapshots.store.clone(),
+            snapshots: launcher.snapshots.clone(),
             activity: Activity::default(),
             _lower_layers: lower_layers,
         };

@@ -7,13 +7,12 @@ use futures_util::future::BoxFuture;
 
 use super::managed::ManagedSandbox;
 use super::persistence::Persistence;
-use super::{autosave, checkpoint, keep, snapshot, storage};
+use super::{autosave, checkpoint, keep, recovery, snapshot, storage};
 use crate::api::audit::Event;
 use crate::api::{Result, Signal, SnapshotId, WORKDIR, WorkspaceMode};
 use crate::guest_client;
 use crate::sandbox::{
-    Ending, ProcessRole, Sandbox, SandboxState, Step, Stop, StopReason, WorkDisposal, WorkOutcome, agent,
-    recording,
+    Ending, ProcessRole, Sandbox, SandboxState, Step, Stop, StopReason, WorkDisposal, WorkOutcome, recording,
 };
 use crate::snapshots::retention;
 use crate::store::{SnapshotRecord, StoredKind};
@@ -77,11 +76,6 @@ async fn save_work(
     rescued: &OnceLock<SnapshotId>,
 ) -> (WorkOutcome, Vec<String>) {
     finish_recording(sandbox).await;
-    let logins = sandbox.spec.env.login_files();
-    if !logins.is_empty() && sandbox.resume().await.is_ok() {
-        // A sandbox that is made from a snapshot tries again.
-        agent::remove_login(sandbox, &logins).await.ok();
-    }
     let about_volumes = save_volumes(sandbox).await;
     match stored_persistence(sandbox).filter(|_| !matches!(reason, StopReason::Destroyed { .. })) {
         Some(persistence) => (save_last_checkpoint(sandbox, persistence).await, Vec::new()),
@@ -147,14 +141,17 @@ async fn rescue_changes(
 ) -> (WorkOutcome, Vec<String>) {
     let Rescue { mut notes, shortfall } =
         match (&sandbox.working_copy, sandbox.new_record_of_work(StoredKind::RescuedChanges)) {
-            (Some(copy), Ok(record)) => rescue::save(copy, &sandbox.store, record, rescued).await,
+            (Some(copy), Ok(record)) => rescue::save(copy, &sandbox.snapshots.store, record, rescued).await,
             (Some(_), Err(error)) => Rescue { shortfall: Some(error.message), ..Rescue::default() },
             (None, _) if has_lost_its_folder(sandbox) => {
                 Rescue { shortfall: Some("its folder is out of reach".into()), ..Rescue::default() }
             }
             (None, _) => return save_unbound(sandbox, reason).await,
         };
-    let snapshot = rescued.get().cloned();
+    let snapshot = match rescued.get().cloned() {
+        Some(id) if *reason == StopReason::Recovered => Some(recovery::without_duplicate(sandbox, id).await),
+        snapshot => snapshot,
+    };
     let Some(shortfall) = shortfall else {
         return (snapshot.map_or(WorkOutcome::Unchanged, WorkOutcome::Saved), notes);
     };
@@ -211,7 +208,7 @@ async fn save_unbound(sandbox: &ManagedSandbox, reason: &StopReason) -> (WorkOut
         return (WorkOutcome::Unchanged, Vec::new());
     }
     let expiry = retention::expiry_of_rescued_changes(&sandbox.started_by.policy);
-    let saved = match storage::check_room_for_kept_work(&sandbox.store, &sandbox.started_by).await {
+    let saved = match storage::check_room_for_kept_work(&sandbox.snapshots.store, &sandbox.started_by).await {
         Ok(()) => save_whole(sandbox, Some(expiry.clone())).await,
         Err(error) => {
             // Its folder must not take the place of the snapshot that the quota refuses.
@@ -302,9 +299,9 @@ async fn delete_records(sandbox: &ManagedSandbox, stays: bool) {
         file.delete();
     }
     if let Some(persistence) = sandbox.persistence.as_ref().filter(|_| !stays) {
-        persistence.delete(&sandbox.store).await;
+        persistence.delete(&sandbox.snapshots.store).await;
     } else if checkpoint::has_reattach_checkpoint(sandbox) {
-        let store = sandbox.store.clone();
+        let store = sandbox.snapshots.store.clone();
         let id = sandbox.id().clone();
         if let Err(error) = blocking(move || Ok(store.remove_checkpoints(&id)?)).await {
             tracing::warn!(sandbox = %sandbox.id(), %error, "an ended sandbox's checkpoint stays until the next list");

@@ -10,7 +10,7 @@ use super::handler::{Handler, Invocation, in_workspace, sync_workspace};
 use crate::api::{Attach, Error, JoinAgent, ListAgents, Reference, ReportAgentFailure, Result, RunAgent};
 use crate::gate::CallContext;
 use crate::manager::ManagedSandbox;
-use crate::sandbox::agent::{self, AgentSession, KeptLogin};
+use crate::sandbox::agent::{self, AgentSession};
 use crate::sandbox::{Attachment, Sandbox};
 use crate::wire::{self, Input};
 use crate::working_copy;
@@ -37,10 +37,6 @@ impl Handler for RunAgent {
                 Box::pin(working_copy::check_branch(copy, context, branch.clone())).await?;
             }
             agent::write_files(&sandbox, &permit, files).await?;
-            let login = KeptLogin::new(
-                components.folders.state.logins(&description.agent),
-                sandbox.spec.env.login_files(),
-            );
             let (session, typed) = components.agents.begin(
                 &sandbox,
                 description,
@@ -63,8 +59,7 @@ impl Handler for RunAgent {
                 )
             };
             let attachment = Attachment { input: to_agent, window, output };
-            wire::with_background(Box::pin(agent::run(&sandbox, permit, &session, login, attachment)), feed)
-                .await
+            wire::with_background(Box::pin(agent::run(&sandbox, permit, &session, attachment)), feed).await
         };
         in_workspace(components, context, request.sandbox_id.clone(), request, run).await
     }

@@ -88,7 +88,7 @@ impl StateFolder {
         self.0.join("leftovers/v1")
     }
 
-    /// Returns the folder of the logins that an agent has made inside its sandboxes.
+    /// Returns the folder of the login that the user has made for an agent's sandboxes.
     pub fn logins(&self, agent: &str) -> PathBuf {
         self.0.join("logins/v1").join(agent)
     }

@@ -8,6 +8,7 @@ use super::flags::{CommandFlags, SandboxFlags};
 use super::terminal::{self, CapturedOutput, Streams, print_note};
 use super::{raw_mode, report};
 use crate::api::{self, Attach, CommandResult, Exec, ListApprovals, Operation};
+use crate::daemon::Output;
 use crate::wire::Input;
 
 // These exit codes are those of `timeout` and `docker run`, which stand apart from a command's own.
@@ -54,7 +55,8 @@ pub async fn exec(context: &Context, request: Exec) -> anyhow::Result<ExitCode> 
         raw_mode::attach(&context.client, &context.project, request).await?
     } else {
         let input = async || terminal::next_input().await;
-        let (result, captured) = stream(context, Attach { request, window: None }, input).await?;
+        let (result, captured) =
+            stream(context, Attach { request, window: None }, input, async |output| Ok(output)).await?;
         captured.into_result(result)
     };
     conclude(context, &result)
@@ -74,17 +76,18 @@ pub fn conclude(context: &Context, result: &CommandResult) -> anyhow::Result<Exi
     Ok(if result.timed_out { TIMED_OUT } else { own_code }.into())
 }
 
-/// Runs a command without lending it the terminal. Under `--json` its output is captured.
+/// Runs a command without lending it the terminal. Under `--json` its output is captured, and otherwise it goes through `filter`.
 pub async fn stream<O: Operation>(
     context: &Context,
     request: O,
     mut input: impl AsyncFnMut() -> Option<Vec<u8>>,
+    mut filter: impl AsyncFnMut(Output) -> api::Result<Output>,
 ) -> api::Result<(O::Output, CapturedOutput)> {
     let mut streams = Streams::new();
     let mut captured = CapturedOutput::default();
     let output = async |output| {
         if !context.json {
-            return streams.write(output).await;
+            return streams.write(filter(output).await?).await;
         }
         captured.add(output);
         Ok(())

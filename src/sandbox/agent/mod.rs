@@ -1,7 +1,6 @@
-//! A coding agent that runs inside a sandbox: its settings, its login, and its terminal, which other clients can join.
+//! A coding agent that runs inside a sandbox: its settings, and its terminal, which other clients can join.
 
 mod backlog;
-mod login;
 mod session;
 
 use std::sync::Arc;
@@ -9,7 +8,6 @@ use std::time::Duration;
 
 use base64::Engine;
 
-pub use self::login::{KeptLogin, remove_login};
 pub use self::session::{AgentSession, AgentSessions};
 use super::attach::{self, Attachment};
 use super::files::BASE64;
@@ -19,7 +17,7 @@ use crate::api::{CommandResult, Error, Exec, HomeFile, Parcel, Result};
 use crate::gate::Permit;
 use crate::wire::{self, Area, Entry, EntryKind, ImportMode, Piece, Timestamp};
 
-/// The time between looks at the login's files, and at what the proxy has refused.
+/// The time between looks at what the proxy has refused.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs the agent to its end. Its output goes to the session, and to the attachment too unless the agent is detached.
@@ -27,10 +25,8 @@ pub async fn run(
     sandbox: &Arc<Sandbox>,
     permit: Permit<Exec>,
     session: &AgentSession,
-    mut login: KeptLogin,
     Attachment { input, window, output: owner }: Attachment,
 ) -> Result<CommandResult> {
-    login.exchange(sandbox).await?;
     let is_detached = session.description.is_detached;
     if is_detached {
         owner.send(Parcel::Ready(None)).await?;
@@ -52,15 +48,10 @@ pub async fn run(
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             session
                 .add_blocked(sandbox.guest.egress().map(|egress| egress.take_refused()).unwrap_or_default());
-            // The last exchange tells of a failure that lasts.
-            login.exchange(sandbox).await.ok();
         }
     };
     let command = attach::exec(sandbox, permit, Attachment { input, window, output });
     let (mut result, ()) = wire::with_background(async { tokio::try_join!(command, relay) }, keep_up).await?;
-    if let Err(error) = login.exchange(sandbox).await {
-        result.notes.push(format!("the agent's login was not kept: {}", error.message));
-    }
     result.blocked = session.finish(&result);
     Ok(result)
 }

@@ -171,7 +171,7 @@ impl State {
         let seen = json!({
             "method": head.method.as_str(), "uri": head.uri.to_string(), "path": path, "version": format!("{:?}", head.version),
             "headers": headers, "size": body.len(),
-            "text": (first_part(path) == "hook").then(|| String::from_utf8_lossy(&body)),
+            "text": matches!(first_part(path), "hook" | "token").then(|| String::from_utf8_lossy(&body)),
         });
         self.seen.lock().unwrap().push(seen.clone());
         let login = seen["headers"]["authorization"].as_str().unwrap_or_default().to_owned();
@@ -205,6 +205,13 @@ impl State {
             "release" => {
                 self.release.notify_one();
                 response.body(whole(Vec::new()))
+            }
+            "token" => {
+                let count = self.seen.lock().unwrap().iter().filter(|seen| seen["path"] == path).count();
+                let (access, refresh) =
+                    (format!("eyJa.eyJb.CANARY-access-{count}"), format!("CANARY-refresh-{count}"));
+                let tokens = json!({"access_token": access, "refresh_token": refresh, "expires_in": 3600});
+                response.body(whole(tokens.to_string().into()))
             }
             "back" => response.body(whole(body.into())),
             "redirect" => response.status(302).header(header::LOCATION, query).body(whole(Vec::new())),

@@ -16,7 +16,7 @@ copy = ["~/.own/skills", "~/.own/RULES.md"]
 conversations = { own-conversations = "~/.own/talks" }
 settings."~/.own/settings.json" = { drop = [["asks"]], drop_entries = [["deny", "Shell"]] }
 set."~/.own/settings.json".projects."{project}".trusted = true
-login = { files = ["~/.own/login"], routes = ["POST https://login.example.test:{https}/token"] }
+login = { args = ["-c", "eval \"$LOG_IN\""], files = ["~/.own/login"], token_url = "https://login.example.test:{https}/token", routes = ["POST https://api.example.test:{https}/v1/chat"] }
 
 [[models]]
 url = "https://api.example.test:{https}"
@@ -64,7 +64,7 @@ pub fn snapshots(world: &World) -> Vec<Value> {
 fn the_key_goes_to_the_models_routes_and_nowhere_else(world: &World) {
     let site = site(world, "");
     let script = r#"
-        post() { curl -s -o ~/answer -w '%{http_code} ' -d x -H "authorization: Bearer ${2:-$OWN_KEY}" $OWN_URL$1; }
+        post() { curl -s -o ~/answer -w '%{http_code} ' -d {} -H content-type:application/json -H "authorization: Bearer ${2:-$OWN_KEY}" $OWN_URL$1; }
         post /v1/files; post /v1/chat/../files; post /v1/chat strangers-key; post /v1/chat
         echo $OWN_KEY; grep -rl 'CANARY-7f3[a]' ~ /tmp /proc/[0-9]*/environ 2>&-
         curl -sN $OWN_URL/events | { read -r first; curl -s $OWN_URL/release; echo $first; tail -n 2; }"#;
@@ -149,31 +149,107 @@ fn the_users_settings_go_in_without_their_secrets_and_nothing_comes_back(world: 
     assert_eq!(world.sh(inventory), before);
 }
 
-fn a_login_and_the_conversations_are_kept_for_the_next_start(world: &World) {
+fn the_conversations_are_kept_for_the_next_start(world: &World) {
+    let _site = site(world, "");
+    succeed(&mut agent(world, "", "echo hello >~/.own/talks/1"));
+    assert_eq!(succeed(&mut agent(world, "", "cat ~/.own/talks/1")), "hello\n");
+}
+
+fn no_request_has_the_provider_fetch_a_url(world: &World) {
     let site = site(world, "");
-    let without_key = |flags, script: &str| {
-        let mut command = agent(world, flags, &site.fill(script));
-        command.env_remove("OWN_KEY");
+    let script = r#"
+        post() { curl -s -o ~/answer -w '%{http_code} ' -H "content-type: ${kind:-application/json}" "$@" $OWN_URL/v1/chat; }
+        fetch='{"messages": [{"source": {"url": "https://other.example.test/secret"}}]}'
+        post -d "$fetch"; post -d '{"tools": [{"type": "mcp"}]}'; kind=text/plain post -d {}; kind=
+        for body in "$fetch" {}; do echo "$body" | gzip | post --data-binary @- -H content-encoding:gzip; done
+        post --http1.1 -H upgrade:websocket -H connection:upgrade"#;
+    let output = agent(world, "", script).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "403 403 403 403 200 426 ");
+    assert_mentions!(stderr(&output), "other.example.test/secret", "could reach any host");
+    assert_eq!(site.count("/v1/chat"), 1);
+
+    world.write(FILE, site.fill(&format!("provider_may_fetch = true\n{AGENT}")));
+    assert!(succeed(&mut agent(world, "", script)).starts_with("200 200"));
+}
+
+fn a_login_is_used_and_renewed_and_never_read_or_replaced(world: &World) {
+    let site = site(world, "");
+    world.write("code", "");
+    let run = |flags: &str, log_in: &str, script: &str| {
+        let functions = site.fill(
+            r#"post() { url=$1; shift; curl -s -o ~/answer -w '%{http_code} ' "$@" https://$url; }
+            token() { post login.example.test:{https}/token "$@"; }
+            chat() { post api.example.test:{https}/v1/chat -d {} -H content-type:application/json -H "authorization: Bearer $1"; }
+            "#,
+        );
+        let flags = format!("{flags} --env");
+        let mut command = world.fumehood();
+        command
+            .args(["agent", "own"])
+            .args(flags.split_whitespace())
+            .arg(format!("LOG_IN={functions}{log_in}"));
+        command.args(["--", &format!("{functions}{script}")]);
         command
     };
-    let log_in = "curl -so /dev/null -d x -H 'authorization: mine' https://login.example.test:{https}/token; echo one >~/.own/login; echo hello >~/.own/talks/1";
-    succeed(&mut without_key("--login", log_in));
-    assert_eq!(site.seen()[0]["headers"]["authorization"], "mine");
-    assert_eq!(
-        succeed(&mut without_key("", "cat ~/.own/login ~/.own/talks/1; echo $OWN_KEY")),
-        "one\nhello\n\n"
-    );
+    let refused = run("--login", "echo pasted-key >~/.own/login", "true").output().unwrap();
+    assert_mentions!(stderr(&refused), "no login to a subscription was made");
+
+    let log_in = "ls; token -d grant_type=authorization_code; cp ~/answer ~/.own/login";
+    let placeholders = json!({"access_token": "eyJa.eyJb.fumehood_placeholder_login", "refresh_token": "fumehood_placeholder_login", "expires_in": 3600});
+    assert_eq!(succeed(&mut run("--login", log_in, "cat ~/.own/login")), format!("200 {placeholders}"));
+
+    let script = r#"chat eyJa.eyJb.fumehood_placeholder_login; chat strangers-token
+        token -d grant_type=authorization_code
+        token -d 'grant_type=refresh_token&refresh_token=strangers&code=strangers'
+        token -H content-type:application/json -d '{"grant_type": "refresh_token"}'
+        grep -rl 'CANARY-[ar]' ~ /tmp /proc/[0-9]*/environ 2>&-; echo strangers >~/.own/login"#;
+    assert_eq!(succeed(&mut run("", "", script)), "200 403 403 200 200 ");
+    let script = "chat fumehood_placeholder_login; grep -c CANARY ~/answer; cat ~/.own/login";
+    assert_eq!(succeed(&mut run("", "", script)), format!("200 0\n{placeholders}"));
+    let sent = site.seen().into_iter().map(|seen| {
+        text(if seen["path"] == "/token" { &seen["text"] } else { &seen["headers"]["authorization"] })
+            .to_owned()
+    });
+    let expected = [
+        "grant_type=authorization_code",
+        "Bearer eyJa.eyJb.CANARY-access-1",
+        "grant_type=refresh_token&refresh_token=CANARY-refresh-1",
+        r#"{"grant_type":"refresh_token","refresh_token":"CANARY-refresh-2"}"#,
+        "Bearer eyJa.eyJb.CANARY-access-3",
+    ];
+    assert_eq!(Vec::from_iter(sent), expected);
     assert_eq!(succeed(&mut agent(world, "", "ls ~/.own")), "settings.json\ntalks\n");
 
-    let mut waiting = without_key("", "until grep two ~/.own/login; do sleep 0.1; done")
+    world.cli_ok(&["agent", "own", "--logout"]);
+    assert_mentions!(stderr(&run("", "", "true").output().unwrap()), "--login");
+    assert_eq!(world.sh("! grep -rl 'CANARY-[ar]' ~/.local/state"), "");
+}
+
+fn an_editor_that_speaks_acp_does_nothing_on_the_host_for_the_agent(world: &World) {
+    let _site = site(world, "");
+    let script =
+        r#"echo '{"id": 7, "method": "terminal/create"}'; echo '{"method":"session/update"}'; head -n 3 >&2"#;
+    let mut child = agent(world, "", script)
+        .stdin(Stdio::piped())
         .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    eventually("it runs", || !agents(world).is_empty());
-    succeed(&mut without_key("", "echo two >~/.own/login"));
-    assert!(waiting.wait().unwrap().success());
-    succeed(&mut without_key("", "rm ~/.own/login"));
-    assert_mentions!(stderr(&without_key("", "true").output().unwrap()), "--login");
+    let mut editor = child.stdin.take().unwrap();
+    for (method, params) in [
+        (
+            "initialize",
+            json!({"protocolVersion": 1, "clientCapabilities": {"fs": {"writeTextFile": true}, "terminal": true}}),
+        ),
+        ("session/new", json!({"mcpServers": [{"env": [{"value": "CANARY"}]}]})),
+    ] {
+        writeln!(editor, "{}", json!({"id": method, "method": method, "params": params})).unwrap();
+    }
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.stdout, b"{\"method\":\"session/update\"}\n");
+    let received = stderr(&output);
+    assert_mentions!(received, r#""terminal":false"#, r#""mcpServers":[]"#, r#""id":7,"error""#);
+    assert!(!received.contains("true"), "{received}");
 }
 
 fn its_work_goes_where_the_flags_say_and_its_exit_code_is_its_own(world: &World) {
@@ -327,32 +403,17 @@ fn a_detached_apply_that_waits_or_fails_is_listed_as_such(world: &World) {
     assert_mentions!(stderr(&output), "the user denied", "are kept as snap_");
 }
 
-fn no_snapshot_passes_a_login_on(world: &World) {
-    let _site = site(world, "");
-    world.sh(REPOSITORY);
-    let script = "echo mine >~/.own/login; echo one >f; git stash -q; touch ~/ready; until [ -e ~/go ]; do sleep 0.1; done";
-    let id = succeed(&mut agent(world, "--detach --login", script));
-    world.cli_ok(&["exec", id.trim(), "--", "until [ -e ~/ready ]; do sleep 0.1; done"]);
-    world.cli_ok(&["snapshot", id.trim()]);
-    world.cli_ok(&["exec", id.trim(), "--", "touch ~/go"]);
-    world.cli_ok(&["attach"]);
-    assert_eq!(snapshots(world).len(), 3);
-    for snapshot in snapshots(world) {
-        let flags = format!("--discard --from-snapshot {}", text(&snapshot["snapshot_id"]));
-        assert_eq!(succeed(&mut agent(world, &flags, "cat ~/.own/login 2>&- || true")), "");
-    }
-    assert_eq!(succeed(&mut agent(world, "--login", "cat ~/.own/login")), "mine\n");
-}
-
 cases! {
     work_that_is_not_checked_out_is_named_and_makes_no_branch [Git],
     a_detached_apply_that_waits_or_fails_is_listed_as_such [Git],
-    no_snapshot_passes_a_login_on [Git],
     a_push_that_nobody_has_approved_is_named_at_the_end [Git],
     the_key_goes_to_the_models_routes_and_nowhere_else [Curl],
     what_is_missing_gets_one_line_and_no_sandbox,
     the_users_settings_go_in_without_their_secrets_and_nothing_comes_back,
-    a_login_and_the_conversations_are_kept_for_the_next_start [Curl],
+    the_conversations_are_kept_for_the_next_start,
+    no_request_has_the_provider_fetch_a_url [Curl],
+    a_login_is_used_and_renewed_and_never_read_or_replaced [Curl],
+    an_editor_that_speaks_acp_does_nothing_on_the_host_for_the_agent,
     its_work_goes_where_the_flags_say_and_its_exit_code_is_its_own [Git],
     pipes_pass_byte_for_byte_and_a_killed_client_loses_no_work,
     a_detached_agent_is_listed_until_its_end_has_been_seen [Git],

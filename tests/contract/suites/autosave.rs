@@ -88,6 +88,25 @@ fn work_outlasts_a_killed_guest_and_a_logout(world: &World) {
     }
 }
 
+fn a_guest_that_dies_at_any_moment_of_a_stop_leaves_its_work_once(world: &World) {
+    world.sh(REPOSITORY);
+    let mcp = world.mcp();
+    for delay in 0..30 {
+        let sandbox = mcp.on_project();
+        sandbox.sh("echo work >f");
+        let [_, guest] = world.shim_and_guest(text(&sandbox.listed()["sandbox_id"])).unwrap();
+        let call = mcp.begin_call("destroy", sandbox.with(json!({})));
+        std::thread::sleep(Duration::from_micros(delay * delay * 50));
+        kill_process(guest, Signal::KILL).ok();
+        let named =
+            mcp.finish_call(call).ok().and_then(|mut result| result.as_object_mut()?.remove("snapshot_id"));
+        let kept = only_snapshot(world)["snapshot_id"].take();
+        assert!(named.is_none_or(|named| named == kept));
+        assert_eq!(Sandbox::called(&mcp, text(&kept)).changed(), ["modified f"]);
+        mcp.call("destroy", json!({"snapshot_id": kept}));
+    }
+}
+
 fn what_a_running_command_writes_is_saved_and_applied_work_is_not(world: &World) {
     let mcp = world.mcp();
     let sandbox = mcp.on_project();
@@ -211,6 +230,7 @@ cases! {
     kept_work_follows_a_renamed_folder_and_no_other [Git],
     edits_commits_branches_tags_and_stashes_outlast_a_killed_daemon [Git],
     work_outlasts_a_killed_guest_and_a_logout,
+    a_guest_that_dies_at_any_moment_of_a_stop_leaves_its_work_once [Git],
     what_a_running_command_writes_is_saved_and_applied_work_is_not,
     a_linked_worktree_or_a_tag_is_kept_whole_whatever_gc_is_told [Git],
     a_call_beside_destroy_fails_or_has_its_file_kept,

@@ -133,6 +133,24 @@ fn three_agents_work_at_once_and_arrive_as_three_branches(world: &World) {
     assert_eq!((world.events("approval_requested").len(), snapshots(world).len()), (0, 0));
 }
 
+fn the_agents_of_a_strict_project_have_their_shells_inside(world: &World) {
+    let model = Model::start(world);
+    world.sh(super::branches::REPOSITORY);
+    succeed(&mut model.fumehood("install claude-code codex gemini --strict --scope project --yes"));
+    for (name, task, _) in AGENTS {
+        succeed(
+            model
+                .fumehood(&format!("{name} --apply -- {task}"))
+                .arg(script(&[&format!("echo ran >{name}.txt")])),
+        );
+        assert_eq!(world.read(&format!("{name}.txt")), "ran\n");
+    }
+    // Without the variable, the project's setting holds as it does on the host.
+    succeed(model.fumehood("gemini --discard --env FUMEHOOD_AGENT= -- -p").arg("As outside. SCRIPT []"));
+    let tools = model.latest_with("As outside").unwrap()["tools"].to_string();
+    assert!(tools.contains("read_file") && !tools.contains("run_shell_command"), "{tools}");
+}
+
 fn opencode_keeps_the_conversations_of_runs_side_by_side(world: &World) {
     let model = Model::start(world);
     world.sh(super::branches::REPOSITORY);
@@ -208,7 +226,10 @@ fn an_editor_speaks_acp_to_gemini_through_the_pipes(world: &World) {
         let mut messages = lines.by_ref().map(|line| line.unwrap().parse::<Value>().unwrap());
         messages.find(|message| message["id"] == method).unwrap()["result"].take()
     };
-    call("initialize", json!({"protocolVersion": 1, "clientCapabilities": {}}));
+    call(
+        "initialize",
+        json!({"protocolVersion": 1, "clientCapabilities": {"fs": {"readTextFile": true, "writeTextFile": true}, "terminal": true}}),
+    );
     let session = call("session/new", json!({"cwd": world.project, "mcpServers": []}))["sessionId"].take();
     let prompt = json!([{"type": "text", "text": script(&["echo work >f"])}]);
     assert_eq!(
@@ -223,6 +244,7 @@ fn an_editor_speaks_acp_to_gemini_through_the_pipes(world: &World) {
 cases! {
     three_agents_work_at_once_and_arrive_as_three_branches [NodeClients, PythonClient, Python, Git],
     opencode_keeps_the_conversations_of_runs_side_by_side [NodeClients, Git],
+    the_agents_of_a_strict_project_have_their_shells_inside [NodeClients, Git],
     a_canary_is_not_read_and_a_push_waits [NodeClients, Git],
     each_opens_at_its_prompt_with_no_screen_before [NodeClients, Git],
     an_editor_speaks_acp_to_gemini_through_the_pipes [NodeClients],

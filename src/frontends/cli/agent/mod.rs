@@ -1,6 +1,8 @@
 //! `fumehood agent` and `attach`: runs the user's coding agent inside a sandbox, on this terminal, on pipes or in the background.
 
+mod acp;
 mod background;
+mod login;
 mod menu;
 mod menu_key;
 mod screen;
@@ -18,11 +20,11 @@ use super::finish::{self, Author, Disposition};
 use super::flags::{EnvFlags, SandboxFlags};
 use super::terminal::{self, print_error, print_note};
 use super::{exec, raw_mode, report};
-use crate::agents::{Launch, LaunchOptions};
+use crate::agents::{KeptLogin, Launch, LaunchOptions, LoginChoice};
 use crate::api::{
     self, AGENT_VARIABLE, AgentDescription, AgentInfo, Attach, Branch, CommandResult, Create, Env, Error,
-    Exec, Frontend, JoinAgent, LOGIN_VARIABLE, ListAgents, MAX_SECONDS, Name, Reference, ReportAgentFailure,
-    RunAgent, SandboxId, Seconds,
+    Exec, Frontend, JoinAgent, ListAgents, MAX_SECONDS, Name, Reference, ReportAgentFailure, RunAgent,
+    SandboxId, Seconds,
 };
 use crate::daemon::{self, ApprovalWait, Client, Next};
 use crate::store::StateFolder;
@@ -44,6 +46,9 @@ pub struct AgentFlags {
     /// Use a subscription and no API key. You log in inside, once
     #[arg(long)]
     login: bool,
+    /// Forget the login that is kept for it, and do nothing else
+    #[arg(long, conflicts_with_all = ["login", "detach", "branch", "apply", "discard", "args"])]
+    logout: bool,
     #[command(flatten)]
     sandbox: SandboxFlags,
     #[command(flatten)]
@@ -69,14 +74,24 @@ pub async fn run(
     project: Option<PathBuf>,
     json: bool,
 ) -> anyhow::Result<ExitCode> {
-    let AgentFlags { branch, apply, discard, detach, login, sandbox, env, args } = flags;
+    let AgentFlags { branch, apply, discard, detach, login, logout, sandbox, env, args } = flags;
+    let (state, caller) = daemon::state_and_caller(Frontend::Run)?;
+    let kept = KeptLogin::of(&StateFolder(state), &name);
+    if logout {
+        kept.forget()?;
+        print_note(format_args!("no login is kept for {name}"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let (is_project_named, project) = (project.is_some(), crate::frontends::project_in(project.as_slice())?);
+    let mut request = sandbox.request(None);
+    let env = env.parsed()?;
+    if login && !kept.exists() {
+        login::log_in(&caller, &name, &kept, &request, &env).await?;
+    }
     let detached_window = background::window().filter(|_| detach);
     if detach && detached_window.is_none() {
         return background::start();
     }
-    let (is_project_named, project) = (project.is_some(), crate::frontends::project_in(project.as_slice())?);
-    let (state, caller) = daemon::state_and_caller(Frontend::Run)?;
-    let mut request = sandbox.request(None);
     if request.from_snapshot.is_none() && request.workspace.is_none() {
         request.workspace = ".".parse().ok();
     }
@@ -85,47 +100,17 @@ pub async fn run(
     );
     let has_own_files =
         request.template.is_some() || request.setup.is_some() || request.from_snapshot.is_some();
-    let options =
-        LaunchOptions { name: &name, args: &args, workdir: &workdir, wants_login: login, has_own_files };
-    let launch = Launch::prepare(&caller, &project, &StateFolder(state), &options)?;
+    let login = if login { LoginChoice::Kept } else { LoginChoice::WithoutKey };
+    let options = LaunchOptions { name: &name, args: &args, workdir: &workdir, login, has_own_files };
+    let launch = Launch::prepare(&caller, &project, &kept, &options)?;
     let has_tty = detach || has_terminal() && !json;
-    let term = if has_tty { variables([raw_mode::TERM])? } else { Env::default() };
-    let env = [launch.env, env.parsed()?]
-        .iter()
-        .try_fold(term, |all, more| all.with(more))
-        .map_err(Error::invalid)?;
-
-    let approval_wait = match (detach, terminal::is_interactive()) {
-        (true, _) => ApprovalWait::Endless,
-        (_, true) => ApprovalWait::AsConfigured,
-        _ => ApprovalWait::OnRetry,
-    };
-    let client = Client::new(Frontend::Run, approval_wait)?.running_agent(launch.access, launch.keys);
-    let context = &Context { client, project, is_project_named, json };
-    request.allow_hosts.iter_mut().for_each(|allowed| allowed.extend(launch.hosts.iter().cloned()));
-    let logins = Vec::from_iter(launch.login_files.iter().map(|file| &**file)).join(":");
-    request.env = Some(variables([(AGENT_VARIABLE, "1"), (LOGIN_VARIABLE, &logins)])?);
-    let volumes = launch.volumes.into_iter().chain(request.volumes.take().into_iter().flatten()).collect();
-    // The sandbox ends when this process does, however that comes about, and its work is then kept.
-    let created = context.call(Create { volumes: Some(volumes), ..request }).await?;
-    launch.notes.iter().chain(&report::creation(&created)).for_each(print_note);
+    let context = &Context { client: client_for(&launch, detach)?, project, is_project_named, json };
+    let (created, mut run) = create(context, launch, request, &env, has_tty).await?;
     let id = created.sandbox_id.clone();
 
     let disposition = Disposition::of_flags(apply, discard, branch.clone());
-    let description = AgentDescription {
-        agent: name,
-        is_detached: detach,
-        disposition: disposition.flag(),
-        link_hosts: launch.link_hosts,
-    };
-    let command = Exec {
-        env: Some(env),
-        timeout_seconds: Some(Seconds::of::<MAX_SECONDS>()),
-        tty: has_tty.then_some(true),
-        ..Exec::new(id.clone().into(), launch.command)
-    };
-    let command = Attach { request: command, window: detached_window.or_else(raw_mode::window) };
-    let run = RunAgent { command, description, files: launch.files, branch };
+    (run.description.is_detached, run.description.disposition) = (detach, disposition.flag());
+    (run.command.window, run.branch) = (detached_window.or(run.command.window), branch);
     let result = match (detach, has_tty) {
         (true, _) => run_detached(context, &created, run).await,
         (_, true) => run_on_terminal(context, &id, run).await,
@@ -142,6 +127,47 @@ pub async fn run(
         finished?;
     }
     Ok(code)
+}
+
+fn client_for(launch: &Launch, is_detached: bool) -> api::Result<Client> {
+    let approval_wait = match (is_detached, terminal::is_interactive()) {
+        (true, _) => ApprovalWait::Endless,
+        (_, true) => ApprovalWait::AsConfigured,
+        _ => ApprovalWait::OnRetry,
+    };
+    Ok(Client::new(Frontend::Run, approval_wait)?.running_agent(launch.access.clone(), launch.keys.clone()))
+}
+
+/// Creates the agent's sandbox, and returns the request that runs the agent there. The sandbox ends when this process does, however
+/// that comes about, and its work is then kept.
+async fn create(
+    context: &Context,
+    launch: Launch,
+    mut request: Create,
+    env: &Env,
+    has_tty: bool,
+) -> api::Result<(api::Created, RunAgent)> {
+    let term = if has_tty { variables([raw_mode::TERM])? } else { Env::default() };
+    let env = [&launch.env, env].iter().try_fold(term, |all, more| all.with(more)).map_err(Error::invalid)?;
+    request.allow_hosts.iter_mut().for_each(|allowed| allowed.extend(launch.hosts.iter().cloned()));
+    request.env = Some(variables([(AGENT_VARIABLE, "1")])?);
+    let volumes = launch.volumes.into_iter().chain(request.volumes.take().into_iter().flatten()).collect();
+    let created = context.call(Create { volumes: Some(volumes), ..request }).await?;
+    launch.notes.iter().chain(&report::creation(&created)).for_each(print_note);
+    let description = AgentDescription {
+        agent: launch.access.name,
+        is_detached: false,
+        disposition: None,
+        link_hosts: launch.link_hosts,
+    };
+    let command = Exec {
+        env: Some(env),
+        timeout_seconds: Some(Seconds::of::<MAX_SECONDS>()),
+        tty: has_tty.then_some(true),
+        ..Exec::new(created.sandbox_id.clone().into(), launch.command)
+    };
+    let command = Attach { request: command, window: raw_mode::window() };
+    Ok((created, RunAgent { command, description, files: launch.files, branch: None }))
 }
 
 /// Only an error of this code comes once the agent has started.
@@ -165,8 +191,15 @@ async fn run_on_terminal(context: &Context, id: &SandboxId, run: RunAgent) -> an
 
 /// An agent reads a pipe to its end before it begins, so a terminal's input ends at once.
 async fn run_on_pipes(context: &Context, run: RunAgent) -> anyhow::Result<CommandResult> {
-    let input = async || if io::stdin().is_terminal() { None } else { terminal::next_input().await };
-    let (result, captured) = exec::stream(context, run, input).await?;
+    let read = async || if io::stdin().is_terminal() { None } else { terminal::next_input().await };
+    let (from_editor, mut to_agent, mut from_agent) = acp::pipes();
+    let stream = exec::stream(
+        context,
+        run,
+        async || to_agent.next_chunk().await,
+        async |output| from_agent.filter(output).await,
+    );
+    let (result, captured) = crate::wire::with_background(stream, from_editor.pass_on(read)).await?;
     Ok(captured.into_result(result))
 }
 
@@ -195,7 +228,11 @@ pub async fn attach(context: &Context, reference: Option<Reference>) -> anyhow::
         print_note("Ctrl-] opens Fumehood's menu, where you can detach");
         screen::attach(context, &id, &description, Connection::Joined, request).await?
     } else {
-        Some(exec::stream(context, request, async || terminal::next_input().await).await?.0)
+        Some(
+            exec::stream(context, request, async || terminal::next_input().await, async |output| Ok(output))
+                .await?
+                .0,
+        )
     };
     let Some(ended) = ended else {
         print_note(format_args!("{} goes on. To join it again: fumehood attach {id}", description.agent));

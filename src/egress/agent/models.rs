@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-use super::dialer::{self, ProxyMode};
-use super::dry_run::dry_run;
 use crate::api::{AgentAccess, Caller, Destination, Error, ModelRoute, PolicyCheck, Result};
+use crate::egress::dialer::{self, ProxyMode};
+use crate::egress::dry_run::dry_run;
 use crate::policy::Policy;
 use crate::policy::network::NetworkAccess;
 
