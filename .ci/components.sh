@@ -15,6 +15,7 @@ in_image=ca-certificates,curl,git,nodejs,procps,python3,python3-venv
 rootfs=$cache/debian-$(cksum <<<"$in_image" | cut -d' ' -f1).tar
 in_full_image=$in_image,postgresql,python3-pip,redis-server
 full_rootfs=$cache/full-$(cksum <<<"$in_full_image" | cut -d' ' -f1).tar
+servers=${full_rootfs/full-/servers-}
 kernel=$cache/kernel.deb
 vsock=$cache/vsock/bin/vhost-device-vsock
 kubernetes=$cache/kubernetes/bin
@@ -44,6 +45,7 @@ install() {
     # shellcheck disable=SC2016
     bootstrap "$full_rootfs" "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
         --customize-hook='/usr/bin/pip3 install -q --target "$1/usr/local/lib/python3.11/dist-packages" matplotlib psycopg2-binary redis'
+    [ -f "$servers" ] || pack_servers
     [ -f "$kernel" ] || download_kernel
     [ -x "$kubernetes/kube-apiserver" ] ||
         micromamba create -qy -r "$cache/mamba" -p "$cache/kubernetes" -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34 etcd
@@ -55,6 +57,20 @@ bootstrap() {
     [ ! -f "$1" ] || return 0
     mmdebstrap --quiet --variant=minbase --include="$2" "${@:3}" bookworm "$cache/partial.tar" "$(debian_mirror)"
     mv "$cache/partial.tar" "$1"
+}
+
+# PostgreSQL and Redis with the libraries that they need, as a layer that a test can serve in a moment.
+pack_servers() {
+    local root=$cache/partial
+    rm -rf "$root" && mkdir "$root" && tar -xf "$full_rootfs" -C "$root"
+    # shellcheck disable=SC2016
+    chroot "$root" sh -c '
+        cd /usr/lib/postgresql/*/ && rm -r lib/bitcode lib/llvmjit*
+        set -- /usr/bin/redis-server /usr/bin/redis-cli "$PWD"/bin/*
+        tar -ch /usr/bin/redis-server /usr/bin/redis-cli "$PWD" /usr/share/postgresql /usr/share/zoneinfo/UTC /usr/share/zoneinfo/Etc \
+            $(ldd "$@" | grep -o "/[^ :]* " | sort -u) 2>/dev/null' >"$cache/partial.tar"
+    rm -rf "$root"
+    mv "$cache/partial.tar" "$servers"
 }
 
 download_kernel() {
@@ -117,7 +133,7 @@ END
     # The engine keeps no copy, so every runtime has to pull it.
     { "${docker[@]}" import "$rootfs" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
-    echo "export FUMEHOOD_TEST_FULL_ROOT=$full_rootfs"
+    echo "export FUMEHOOD_TEST_FULL_ROOT=$full_rootfs FUMEHOOD_TEST_SERVERS=$servers"
     echo "export FUMEHOOD_TEST_KERNEL=$kernel FUMEHOOD_TEST_VSOCK=$vsock"
     echo "export FUMEHOOD_TEST_KUBERNETES=$kubernetes FUMEHOOD_TEST_REGISTRY=$registry/pods"
 }

@@ -31,6 +31,8 @@ mod config;
 #[cfg(feature = "host")]
 pub mod daemon;
 #[cfg(feature = "host")]
+mod docker_api;
+#[cfg(feature = "host")]
 mod egress;
 #[cfg(feature = "host")]
 mod formats;

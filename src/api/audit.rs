@@ -203,7 +203,7 @@ optional_fields! {
         sandbox: String,
         snapshot: String,
         name: String,
-        /// The user of a new token. For the tool `token`, `kind` is the new token's role, or `list` or `revoke`.
+        /// The user that a command or a file tool acts as, or that of a new token. For the tool `token`, `kind` is the new token's role, or `list` or `revoke`.
         user: String,
         template: String,
         runtime: RuntimeChoice,

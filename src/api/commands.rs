@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocked, CommandLine, Content, Env, GuestPath, Name, Reference, Seconds, WaitSeconds};
+use super::{Blocked, CommandLine, Content, Env, GuestPath, Name, Reference, Seconds, UserName, WaitSeconds};
 
 /// Run a shell command in a sandbox. Each call is a fresh bash: files and running
 /// processes last, `cd` and `export` do not. A non-zero exit is a normal result. If `running` is true,
@@ -30,6 +30,9 @@ pub struct Exec {
     pub background: Option<bool>,
     /// Give it a terminal, and return at its prompt: for REPLs and debuggers.
     pub tty: Option<bool>,
+    /// Such as root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<UserName>,
 }
 
 impl Exec {
@@ -44,6 +47,7 @@ impl Exec {
             wait_seconds: None,
             background: None,
             tty: None,
+            user: None,
         }
     }
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Count, GuestPath, Reference, Whole};
+use super::{Content, Count, GuestPath, Reference, UserName, Whole};
 
 /// Read a file in a sandbox, see a picture, or list a folder. A relative path starts at /workspace, and `~` is the
 /// sandbox's home. If `truncated`, call again with `offset` set to `next_offset`.
@@ -18,6 +18,8 @@ pub struct ReadFile {
     pub limit: Option<Whole<1, { 1 << 53 }>>,
     /// The file's, if it is not utf8 and has no byte order mark, such as latin1. base64 for binary files.
     pub encoding: Option<Encoding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<UserName>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -128,6 +130,8 @@ pub struct WriteFile {
     pub encoding: Option<Encoding>,
     /// Add to the end instead of replacing.
     pub append: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<UserName>,
 }
 
 fn file_path<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<GuestPath, D::Error> {
@@ -162,6 +166,8 @@ pub struct EditFile {
     /// As for read_file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<Encoding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<UserName>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

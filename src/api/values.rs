@@ -142,6 +142,15 @@ pub fn random_secret() -> super::Result<String> {
     Ok(Digest::from_sha256(secret).hex().into())
 }
 
+checked_string!(UserName, |text| {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:$".contains(c));
+    if is_plain && (1..=130).contains(&text.len()) {
+        Ok(text)
+    } else {
+        Err("a user is a name or a number, such as root".into())
+    }
+});
+
 checked_string!(Branch, |text| {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')

@@ -134,12 +134,28 @@ fn foreign_sockets() -> Built<Rules> {
 /// Makes every change of owner succeed and do nothing. Where there is only one user it would fail, and
 /// with it most packages' installers.
 pub fn ignore_owners() -> io::Result<()> {
+    load(ignoring(&[]))
+}
+
+/// Builds the filter under which the sole user seems to be root, and to be able to become anyone. No right changes.
+pub fn root_emulation() -> io::Result<BpfProgram> {
+    #[rustfmt::skip]
+    let calls = [
+        SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_setuid, SYS_setreuid, SYS_setresuid, SYS_setgid, SYS_setregid,
+        SYS_setresgid,
+    ];
+    ignoring(&calls).map_err(io::Error::other)
+}
+
+/// Builds a filter by which these calls, and every change of owner, return 0 and do nothing.
+fn ignoring(more: &[c_long]) -> Built<BpfProgram> {
     #[cfg(target_arch = "x86_64")]
     let older = [SYS_chown, SYS_lchown];
     #[cfg(not(target_arch = "x86_64"))]
     let older = [];
-    let calls = [SYS_fchown, SYS_fchownat, SYS_setgroups].into_iter().chain(older);
-    apply(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
+    let calls =
+        [SYS_fchown, SYS_fchownat, SYS_setgroups].into_iter().chain(older).chain(more.iter().copied());
+    compile(Ok(calls.map(|call| (call, vec![])).collect()), SeccompAction::Errno(0), SeccompAction::Allow)
 }
 
 /// Makes every change of CPU affinity succeed and do nothing.

@@ -20,7 +20,7 @@ use super::discovery::Discovery;
 use super::exchange::Forwarder;
 use super::relay::{self, Body, HEAD_TIMEOUT, Tasks};
 use super::revalidation;
-use super::sidecars::SidecarNetwork;
+use super::sidecars::{DOCKER_API, SidecarNetwork};
 use super::sniff::{ClientHello, Protocol, Sniffer};
 use super::stream::StreamConnector;
 use super::target::Target;
@@ -44,7 +44,6 @@ pub struct Server {
     pub forwarder: Forwarder,
     pub upstream: Arc<Upstream>,
     pub authority: CertificateAuthority,
-    pub sidecars: Box<dyn SidecarNetwork>,
     pub connections: ConnectionCounter,
     pub tasks: Tasks,
 }
@@ -75,14 +74,19 @@ enum Layer {
 
 impl Server {
     /// Serves a channel that the guest has opened.
-    pub fn accept(self: &Arc<Self>, mut channel: Channel) {
+    pub fn accept(self: &Arc<Self>, mut channel: Channel, sidecars: Arc<dyn SidecarNetwork>) {
         let server = self.clone();
         self.tasks.spawn(async move {
             match timeout(HEAD_TIMEOUT, channel.rx.receive()).await.ok()?.ok()? {
-                Outbound::Lookup { name } => channel.tx.send(&server.look_up(&name).await).await.ok(),
+                Outbound::Lookup { name } => {
+                    channel.tx.send(&server.look_up(&name, &*sidecars).await).await.ok()
+                }
                 Outbound::Proxy => Connection::new(server).serve_http(channel, RequestSource::Proxy).await,
+                Outbound::Direct { host, .. } if host == DOCKER_API.0 => {
+                    sidecars.docker_api().map(|serve| serve(channel))
+                }
                 Outbound::Direct { host, port } => {
-                    if let Some(sidecar) = server.sidecars.dial(&host, port).await {
+                    if let Some(sidecar) = sidecars.dial(&host, port).await {
                         relay::splice(channel, sidecar.ok()?).await;
                         return Some(());
                     }
@@ -94,8 +98,8 @@ impl Server {
     }
 
     /// Returns the ports on which the sandbox may reach a name. There are none if the name is refused.
-    async fn look_up(&self, name: &str) -> Vec<u16> {
-        if let Some(ports) = self.sidecars.ports(name).await {
+    async fn look_up(&self, name: &str, sidecars: &dyn SidecarNetwork) -> Vec<u16> {
+        if let Some(ports) = sidecars.ports(name).await {
             return ports;
         }
         let Ok(host @ Host::Name(_)) = name.parse() else { return Vec::new() };

@@ -1,13 +1,10 @@
 //! Forwards one HTTP request: has it authorized, sends it, and masks the secrets in its response.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Version};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use tokio::sync::Semaphore;
 
@@ -24,18 +21,16 @@ use super::target::Target;
 use super::upstream::HttpVersion;
 use crate::api::{Destination, Error, Host, Result, Secret};
 use crate::policy::network::{self, Attempt, TrafficKind};
+use crate::util;
 
 /// The most requests that are under way at once, over all of a sandbox's connections.
 const MAX_REQUESTS: usize = 256;
-/// The most bytes of a refused request that are read and dropped.
-const MAX_DRAINED: usize = 64 << 20;
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 pub struct Forwarder {
     admission: Arc<Admission>,
     discovery: Arc<Discovery>,
-    authorizer: Arc<Authorizer>,
+    pub authorizer: Arc<Authorizer>,
     client: Arc<HttpClient>,
     ssh: SshRouter,
     tasks: Tasks,
@@ -113,19 +108,20 @@ impl Forwarder {
                 Ok(Some(authorized)) => authorized,
                 Ok(None) => return Ok(answer_to_probe()),
                 Err(refusal) => {
-                    // Many programs read no answer until they have sent all that they meant to.
-                    let rest = Limited::new(request.into_body(), MAX_DRAINED)
-                        .into_data_stream()
-                        .try_for_each(async |_| Ok(()));
-                    // The refusal is sent whether or not the draining succeeds.
-                    let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
+                    relay::drain(request.into_body()).await;
                     return Err(refusal);
                 }
             };
-        let send = |request| self.client.send(permit, &target, version, request, mask.as_ref());
         let mut response = match for_tokens {
-            Some(for_tokens) => Box::pin(for_tokens.exchange(request, send)).await?,
-            None => send(request).await?,
+            Some(for_tokens) => {
+                let (client, target, mask) = (self.client.clone(), target.clone(), mask.clone());
+                let send = move |request| async move {
+                    client.send(permit, &target, version, request, mask.as_ref()).await
+                };
+                // The new tokens are stored even if the agent has gone.
+                util::spawn(for_tokens.exchange(request, send)).await.map_err(Error::internal)??
+            }
+            None => self.client.send(permit, &target, version, request, mask.as_ref()).await?,
         };
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

@@ -66,7 +66,7 @@ pub use self::network_config::{GuestSettings, variables};
 use self::presets::{Registries, RegistryFinder, ResolvedPresets};
 use self::relay::Tasks;
 use self::secrets::SecretReader;
-pub use self::sidecars::SidecarNetwork;
+pub use self::sidecars::{DOCKER_API, DockerConnections, SidecarNetwork};
 use self::ssh::bridge::SshBridge;
 use self::ssh::remotes::SshRemotes;
 use self::ssh_router::SshRouter;
@@ -91,7 +91,7 @@ pub struct EgressOptions {
     pub finder: Box<dyn RegistryFinder>,
     /// Whether the sandbox's home may hold a copy of the user's settings for cargo, which a preset must not replace.
     pub has_users_home: bool,
-    pub sidecars: Box<dyn SidecarNetwork>,
+    pub sidecars: Arc<dyn SidecarNetwork>,
     pub secrets: Secrets,
     /// The remotes of the host's repository. Git may reach those that are for SSH with the user's key.
     pub remotes: Remotes,
@@ -112,6 +112,7 @@ pub struct Egress {
     discovery: Arc<Discovery>,
     ssh_remotes: Arc<SshRemotes>,
     server: Arc<Server>,
+    sidecars: Arc<dyn SidecarNetwork>,
 }
 
 impl Egress {
@@ -155,7 +156,6 @@ impl Egress {
             forwarder,
             upstream,
             authority: options.authority,
-            sidecars: options.sidecars,
             connections: ConnectionCounter::default(),
             tasks,
         });
@@ -168,12 +168,33 @@ impl Egress {
             discovery,
             ssh_remotes,
             server,
+            sidecars: options.sidecars,
         }))
+    }
+
+    /// Returns the same proxy for one of the sandbox's containers, which shares its rules, its approvals and its limits.
+    pub fn for_container(&self, sidecars: Arc<dyn SidecarNetwork>) -> Arc<Self> {
+        Arc::new(Self {
+            has_users_home: false,
+            settings_in_guest: tokio::sync::Mutex::default(),
+            admission: self.admission.clone(),
+            registries: self.registries.clone(),
+            secrets: self.secrets.clone(),
+            discovery: self.discovery.clone(),
+            ssh_remotes: self.ssh_remotes.clone(),
+            server: self.server.clone(),
+            sidecars,
+        })
     }
 
     /// Serves a channel that the guest has opened.
     pub fn accept(&self, channel: Channel) {
-        self.server.accept(channel);
+        self.server.accept(channel, self.sidecars.clone());
+    }
+
+    /// Waits until nothing is under way that must not be cut off.
+    pub async fn finish_login_exchange(&self) {
+        self.server.forwarder.authorizer.agent.finish_login_exchange().await;
     }
 
     /// Returns the policy as the config files have it now.
@@ -227,14 +248,18 @@ impl Egress {
 
     /// Builds the guest's network config.
     pub fn guest_settings(&self) -> Result<GuestSettings> {
-        network_config::build(
+        let mut settings = network_config::build(
             &self.registries.presets(),
             &self.admission,
             &self.server.authority,
             &self.secrets,
-            &*self.server.sidecars,
+            &*self.sidecars,
             &self.ssh_remotes,
-        )
+        )?;
+        if self.sidecars.docker_api().is_some() {
+            sidecars::add_docker_api(&mut settings.network_config);
+        }
+        Ok(settings)
     }
 
     /// Returns the registries that a preset would stand for in this sandbox, without allowing them.

@@ -113,6 +113,15 @@ pub fn boxed(body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> +
     body.map_err(Into::into).boxed_unsync()
 }
 
+/// Reads and drops the body of a refused request, since many programs read no answer until they have sent all that they meant to.
+pub fn drain(body: Body) -> impl Future<Output = ()> + Send {
+    const MAX_DRAINED: usize = 64 << 20;
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+    let mut rest = boxed(http_body_util::Limited::new(body, MAX_DRAINED));
+    let read = async move { while let Some(Ok(_)) = rest.frame().await {} };
+    async { tokio::time::timeout(DRAIN_TIMEOUT, read).await.unwrap_or_default() }
+}
+
 pub fn empty() -> Body {
     boxed(Full::default())
 }

@@ -16,7 +16,8 @@ mod request;
 pub mod tests;
 
 pub use self::acts::{
-    AccessPlan, Act, ApplyPlan, Build, CreatePlan, Import, InstallKernel, Outbound, Pull, Remove, Undo,
+    AccessPlan, Act, ApplyPlan, Build, CreatePlan, DockerRequest, Import, InstallKernel, Outbound, Pull,
+    Remove, Undo,
 };
 pub use self::admission::{Gate, Permit, Receipt};
 pub use self::audit::{AuditReader, WrittenRecord};

@@ -14,6 +14,7 @@ use super::layout::disk_usage;
 use super::process_tree::commands;
 use super::server::Guest;
 use super::stats::kilobytes;
+use crate::confine::capabilities::RaisedCapabilities;
 use crate::disk::quota::{self, Quota, Verdict};
 use crate::wire::{Boot, Incident, WORKDIR};
 
@@ -63,6 +64,7 @@ pub async fn enforce(guest: &Guest, boot: &Boot, memory: Option<MemoryGauge>) ->
             Verdict::Within => {}
             Verdict::Over => {
                 guest.record_incident(Incident::DiskFull);
+                let _capabilities = RaisedCapabilities::raise();
                 crate::sys::kill_all_others();
                 tokio::time::sleep(quota::KILL_GRACE_PERIOD).await;
                 quota.accept(|| guest.layout.usage());
@@ -92,6 +94,7 @@ fn enforce_memory(guest: &Guest, commands: &[Pid], used: u64, limit: u64) -> Dur
     while let Some((size, pid)) = by_size.pop().filter(|_| excess > 0) {
         guest.record_incident(Incident::OutOfMemory);
         // The process may have ended by itself.
+        let _capabilities = RaisedCapabilities::raise();
         let _ = rustix::process::kill_process(pid, Signal::KILL);
         excess = excess.saturating_sub(size);
     }

@@ -4,6 +4,9 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("sudo")) {
+        return fumehood::guest::sudo::main();
+    }
     // The binary is started through a descriptor, whose number `ps` would show as its name. The name is only for
     // display.
     let _ = rustix::thread::set_name(c"fumehood-guest");

@@ -1,8 +1,8 @@
 //! Commands: starting them, collecting their output, and reaping them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -11,18 +11,20 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::{Mutex, Notify, mpsc, watch};
+use tokio::sync::{Mutex, Notify, mpsc, oneshot, watch};
 use tokio::task::spawn_local;
 
+use super::identity::Identity;
 use super::output::{Budget, Output};
 use super::output_reader::{OutputReader, READ_SIZE};
 use super::process_tree::{self, ProcessTree};
+use super::program;
 use super::stdio::{StdinWriter, StdioEnds};
 use crate::confine;
+use crate::confine::capabilities::RaisedCapabilities;
 use crate::sys::Program;
 use crate::wire::{self, Channel, Command, Failure, FailureKind, Input, Offsets, Reply, Report, StdioMode};
 
-const SHELLS: [&str; 5] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
 /// The most inputs that may wait for a command to read them.
 const MAX_QUEUED_INPUTS: usize = 4;
 /// How long the output must be quiet before the command is taken to be waiting for input.
@@ -32,6 +34,8 @@ const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     by_id: RefCell<BTreeMap<wire::Pid, Rc<Process>>>,
+    /// Takes the exit code of each child that is no command of the host's.
+    others: RefCell<HashMap<Pid, oneshot::Sender<i32>>>,
     spools: Rc<Budget>,
     env: Vec<(String, String)>,
     started: Notify,
@@ -57,6 +61,7 @@ pub fn inherited_env_with(more: impl IntoIterator<Item = (String, String)>) -> V
 impl Processes {
     pub fn new(env: Vec<(String, String)>) -> Self {
         Self {
+            others: RefCell::default(),
             by_id: RefCell::default(),
             spools: Budget::new(confine::disk_limit()),
             env,
@@ -102,6 +107,9 @@ impl Processes {
         channel: &mut Channel,
     ) -> Result<Report, Failure> {
         let process = self.spawn(command, cwd, command.stdio)?;
+        if command.modifier.arguments.is_some() {
+            channel.tx.send(&Reply::Done).await?;
+        }
         let feed = async {
             while let Ok(input) = channel.rx.receive().await {
                 // Input is dropped once the command's stdin has closed.
@@ -119,35 +127,25 @@ impl Processes {
 
     fn spawn(&self, command: &Command, cwd: &Path, stdio_mode: StdioMode) -> Result<Rc<Process>, Failure> {
         self.make_room_for_output();
-        let shell = SHELLS.into_iter().find(|shell| Path::new(shell).exists()).ok_or_else(|| {
-            Failure::new(
-                FailureKind::Invalid,
-                "this sandbox has no /bin/sh to run commands. Use a template that has",
-            )
-        })?;
+        let Identity { run_as, variables } = Identity::find(command.modifier.user.as_deref())?;
+        let variables = BTreeMap::from_iter(self.env.iter().chain(&variables).chain(&command.env).cloned());
+        let arguments =
+            command.modifier.arguments.clone().map_or_else(|| program::shell_arguments(&command.line), Ok)?;
+        let path = program::find(&arguments, &variables, cwd)?;
+        let own_shell = format!("{} -c -- ", path.display());
         let tree = ProcessTree::of(command.pid);
         let has_terminal = matches!(stdio_mode, StdioMode::Terminal(_));
         let start = || {
             let (ends, streams) = StdioEnds::connect(stdio_mode)?;
-            let variables =
-                BTreeMap::from_iter(self.env.iter().chain(&command.env).map(|(name, value)| (name, value)));
             let program = Program {
-                arguments: [shell, "-c", "--", &command.line]
-                    .map(CString::new)
-                    .into_iter()
-                    .collect::<Result<_, _>>()?,
-                variables: variables
-                    .into_iter()
-                    .map(|(name, value)| CString::new([name, "=", value].concat()))
-                    .collect::<Result<_, _>>()?,
-                folder: CString::new(cwd.as_os_str().as_encoded_bytes())?,
-                streams,
                 has_terminal,
-                limit: tree.tag(),
+                run_as,
+                ..program::describe(&path, arguments, variables, cwd, streams, tree)?
             };
             io::Result::Ok((program.start()?, ends))
         };
-        let failed = |error| Failure::io(format_args!("cannot start a command in {}", cwd.display()), error);
+        let what = command.modifier.arguments.iter().flatten().next().map_or("a command", String::as_str);
+        let failed = |error| Failure::io(format_args!("cannot start {what} in {}", cwd.display()), error);
         let (leader, StdioEnds { stdin, stdout, stderr, socket }) = start().map_err(failed)?;
         self.started.notify_one();
         process_tree::prefer_for_oom_kill(leader);
@@ -175,7 +173,7 @@ impl Processes {
         if let Some(stdin) = stdin {
             spawn_local(process.clone().pass_input(inputs, stdin));
         }
-        spawn_local(process.clone().record_started_commands(format!("{shell} -c -- ")));
+        spawn_local(process.clone().record_started_commands(own_shell));
         // Only an internal command is ever replaced, and nobody waits for it any longer. It may have ended already.
         let replaced = self.by_id.borrow_mut().insert(command.pid, process.clone());
         if let Some(abandoned) = replaced.filter(|old| old.live_leader().is_some()) {
@@ -199,12 +197,26 @@ impl Processes {
     pub fn reap(&self) {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             let by_id = self.by_id.borrow();
+            let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             if let Some(process) = by_id.values().find(|process| process.live_leader() == Some(pid)) {
-                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
                 process.exit_code.send_replace(code);
+            } else if let Some((waiter, code)) = self.others.borrow_mut().remove(&pid).zip(code) {
+                // The waiter may have gone.
+                let _ = waiter.send(code);
             }
         }
     }
+
+    /// Returns what gets the exit code of a child that has just been started.
+    pub fn exit_code_of(&self, child: Pid) -> oneshot::Receiver<i32> {
+        let (waiter, code) = oneshot::channel();
+        self.others.borrow_mut().insert(child, waiter);
+        code
+    }
+}
+
+fn signal_of(number: i32) -> Result<Signal, Failure> {
+    Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))
 }
 
 impl Process {
@@ -289,9 +301,13 @@ impl Process {
     }
 
     pub fn signal(&self, number: i32) -> Result<(), Failure> {
-        let signal =
-            Signal::from_named_raw(number).ok_or(Failure::new(FailureKind::Invalid, "no such signal"))?;
-        self.tree.signal(self.live_leader(), signal);
+        signal_of(number).map(|signal| self.tree.signal(self.live_leader(), signal))
+    }
+
+    pub fn signal_leader(&self, number: i32) -> Result<(), Failure> {
+        let (signal, _capabilities) = (signal_of(number)?, RaisedCapabilities::raise());
+        // The process may have ended.
+        let _ = self.live_leader().map(|leader| rustix::process::kill_process(leader, signal));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use std::io::Read;
 
 use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions};
 
+use crate::confine::capabilities::RaisedCapabilities;
 use crate::wire;
 
 /// How many sweeps of the process table a kill makes before it gives up on processes that fork faster than they die.
@@ -25,6 +26,11 @@ impl ProcessTree {
         Self(ceiling.saturating_sub(1 + u64::from(pid)))
     }
 
+    /// Returns the tree that a process belongs to.
+    pub fn around(member: Pid) -> Option<Self> {
+        tag_of(member).map(Self)
+    }
+
     /// Returns the resource limit that marks a process as a member.
     pub fn tag(self) -> (Resource, u64) {
         (Resource::Rss, self.0)
@@ -32,14 +38,14 @@ impl ProcessTree {
 
     /// Signals every member once. While the `leader` lives, all processes of its session count as members too.
     pub fn signal(self, leader: Option<Pid>, signal: Signal) {
-        let mut signalled = HashSet::new();
+        let (mut signalled, _capabilities) = (HashSet::new(), RaisedCapabilities::raise());
         for _ in 0..MAX_SWEEPS {
             let before = signalled.len();
             for pid in all_pids() {
                 let related = tag_of(pid) == Some(self.0)
                     || leader.is_some_and(|leader| rustix::process::getsid(Some(pid)) == Ok(leader));
                 if related && signalled.insert(pid) {
-                    // The process may have ended, or may be another user's.
+                    // The process may have ended.
                     let _ = rustix::process::kill_process(pid, signal);
                 }
             }

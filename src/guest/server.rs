@@ -16,18 +16,21 @@ use tokio::task::{LocalSet, spawn_local};
 use super::counters::Counters;
 use super::export::{self, SnapshotIndex};
 use super::freezer::{FreezeGuard, Freezer};
+use super::identity::{self, Identity};
 use super::layout::Layout;
 use super::network::{self, Network};
 use super::process::Processes;
 use super::workspace::Workspace;
-use super::{control_socket, digests, files, import, observe, shared, stats, transfer};
+use super::{control_socket, digests, files, import, observe, shared, stats, sudo, transfer};
 use crate::confine::capabilities::RaisedCapabilities;
 use crate::disk;
-use crate::wire::{self, Channel, Failure, Incident, Offsets, Reply, Report, Request, Transport, Wait};
+use crate::wire::{
+    self, Channel, Failure, Incident, Modifier, Offsets, Reply, Report, Request, Transport, Wait,
+};
 
 pub struct Guest {
     pub layout: Layout,
-    pub processes: Processes,
+    pub processes: Rc<Processes>,
     network: Rc<Network>,
     /// Notified when the host has brought its files, and has started no command yet.
     pub populated: tokio::sync::Notify,
@@ -46,7 +49,7 @@ pub struct Guest {
 impl Guest {
     /// Makes a guest whose commands all get the variables in `env`.
     pub fn new(layout: Layout, env: Vec<(String, String)>, counters: Counters, tun: Option<OwnedFd>) -> Self {
-        let processes = Processes::new(env);
+        let processes = Rc::new(Processes::new(sudo::add_to_path(env)));
         let network = Network::new(tun);
         Self {
             layout,
@@ -75,6 +78,9 @@ impl Guest {
             // A write past the file size limit must fail, not kill.
             let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
             let guest = Rc::new(self);
+            if identity::has_all_users() {
+                sudo::serve(guest.processes.clone())?;
+            }
             let reaper = guest.clone();
             spawn_local(async move {
                 while exits.recv().await.is_some() {
@@ -103,34 +109,44 @@ impl Guest {
     }
 
     async fn handle_channel(self: Rc<Self>, mut channel: Channel) {
-        let reply = match channel.rx.receive().await {
+        let (modifier, request) = match channel.rx.receive().await {
+            Ok(Request::Modify(modifier)) => (modifier, channel.rx.receive().await),
+            request => (Modifier::default(), request),
+        };
+        let reply = match request {
             Ok(Request::Connect { port }) => return self.network.connect_inbound(channel, port).await,
-            Ok(request) => self.dispatch(request, &mut channel).await,
+            Ok(request) => self.dispatch(request, modifier, &mut channel).await,
             Err(error) => Err(error.into()),
         };
         // If the host has gone, there is nobody to tell.
         let _ = channel.tx.send(&reply.unwrap_or_else(Reply::Failed)).await;
     }
 
-    async fn dispatch(&self, request: Request, channel: &mut Channel) -> Result<Reply, Failure> {
+    async fn dispatch(
+        &self,
+        request: Request,
+        modifier: Modifier,
+        channel: &mut Channel,
+    ) -> Result<Reply, Failure> {
         let Self { layout, processes, network, .. } = self;
         let (seconds, nanos) = self.ready_at.get();
         let workspace = Workspace { layout, ready_at: wire::Timestamp { seconds, nanos } };
         match request {
             Request::Start { command, stdin, wait } => {
                 let pid = command.pid;
-                self.start(command, stdin.into_vec())?;
+                self.start(wire::Command { modifier, ..command }, stdin.into_vec())?;
                 self.watch(channel, pid, Offsets::default(), wait).await
             }
             Request::Follow { start, pid, from } => {
                 if let Some((command, stdin)) = start {
-                    self.start(command, stdin.into_vec())?;
+                    self.start(wire::Command { modifier, ..command }, stdin.into_vec())?;
                 }
                 let process = processes.get(pid)?;
                 process.follow(from, channel).await?;
                 Ok(self.with_incidents(process.report(Offsets::END)))
             }
             Request::Attach(mut command) => {
+                command.modifier = modifier;
                 network.prepare_command(&mut command);
                 let report = processes.attach(&command, &self.working_folder(&command)?, channel).await?;
                 Ok(self.with_incidents(report))
@@ -146,10 +162,12 @@ impl Guest {
                 Ok(Reply::Done)
             }
             Request::Read { path, range, max_bytes } => {
-                files::read(&layout.expand(&path), range, max_bytes, &mut channel.tx).await
+                let identity = Identity::find(modifier.user.as_deref())?;
+                identity.during(files::read(&layout.expand(&path), range, max_bytes, &mut channel.tx)).await
             }
             Request::Write { path, content, append } => {
-                files::write(layout, &layout.expand(&path), &content, append)
+                let identity = Identity::find(modifier.user.as_deref())?;
+                identity.during(async { files::write(layout, &layout.expand(&path), &content, append) }).await
             }
             Request::Receive { path } => {
                 transfer::receive(layout, &layout.expand(&path), &mut channel.rx).await
@@ -219,8 +237,16 @@ impl Guest {
                 network.configure(layout, config).map(|()| Reply::Done)
             }
             Request::UpdateNetwork(config) => network.configure(layout, config).map(|()| Reply::Done),
-            Request::Connect { .. } => {
-                Err(Failure::new(wire::FailureKind::Invalid, "a connection has no reply"))
+            Request::SignalLeader { pid, signal } => {
+                processes.get(pid)?.signal_leader(signal).map(|()| Reply::Done)
+            }
+            Request::Publish { port } => network.publish(port).map(|port| Reply::Listening(vec![port])),
+            Request::Unpublish { port } => {
+                network.unpublish(port).await;
+                Ok(Reply::Done)
+            }
+            Request::Connect { .. } | Request::Modify(_) => {
+                Err(Failure::new(wire::FailureKind::Invalid, "this request cannot come here"))
             }
         }
     }

@@ -34,6 +34,7 @@ pub fn replace_engine_mounts() -> io::Result<()> {
 pub fn become_user(account: &Account) -> Result<(), SetupError> {
     capabilities::limit_bounding_set(capabilities::ROOT_SET).step("drop privileges")?;
     change_user(account).step("change user")?;
+    super::identity::note_all_users();
     prepare::home(account)
 }
 

@@ -17,8 +17,8 @@ use crate::egress::relay::Tasks;
 use crate::runtime::Machine;
 use crate::util::{blocking, lock, millis};
 use crate::wire::{
-    self, Channel, Command, ImportMode, Incident, Input, Offsets, Pid, Piece, Range, Reply, Report, Request,
-    ResourceUsage, StdioMode, Wait,
+    self, Channel, Command, ImportMode, Incident, Input, Modifier, Offsets, Pid, Piece, Range, Reply, Report,
+    Request, ResourceUsage, StdioMode, Wait,
 };
 
 /// The most ports that a guest lists as listening.
@@ -183,9 +183,19 @@ impl GuestClient {
         stdin: Vec<u8>,
         timeout: Duration,
     ) -> Result<Report> {
+        let (line, cwd, modifier) = (line.into(), cwd.into(), Modifier::default());
+        let command = Command { pid: wire::INTERNAL_PID, line, cwd, env, stdio: StdioMode::Closed, modifier };
+        self.run_internal_command(command, stdin, timeout).await
+    }
+
+    pub async fn run_internal_command(
+        &self,
+        command: Command,
+        stdin: Vec<u8>,
+        timeout: Duration,
+    ) -> Result<Report> {
         let _only_command = self.internal_command.lock().await;
-        let pid = wire::INTERNAL_PID;
-        let command = Command { pid, line: line.into(), cwd: cwd.into(), env, stdio: StdioMode::Closed };
+        let pid = command.pid;
         let report = self.start(command, stdin, Wait::for_exit(timeout)).await?;
         if report.exit_code.is_none() {
             self.signal(pid, Signal::KILL).await?;
@@ -210,6 +220,7 @@ impl GuestClient {
             cwd: wire::WORKDIR.into(),
             env: Vec::new(),
             stdio: StdioMode::Open,
+            modifier: Modifier::default(),
         };
         let mut channel = self.open(&Request::Attach(command)).await?;
         let feed = async {
@@ -248,6 +259,22 @@ impl GuestClient {
 
     pub async fn signal(&self, pid: Pid, signal: Signal) -> Result<()> {
         self.tell(Request::Signal { pid, signal: signal.number() }).await
+    }
+
+    pub async fn signal_leader(&self, pid: Pid, signal: i32) -> Result<()> {
+        self.tell(Request::SignalLeader { pid, signal }).await
+    }
+
+    /// Has a port of the sandbox's loopback, or any for 0, lead to the host. Returns the port.
+    pub async fn publish(&self, port: u16) -> Result<u16> {
+        match self.ask(Request::Publish { port }).await? {
+            Reply::Listening(ports) if ports.len() == 1 => Ok(ports[0]),
+            _ => Err(protocol_error()),
+        }
+    }
+
+    pub async fn unpublish(&self, port: u16) -> Result<()> {
+        self.tell(Request::Unpublish { port }).await
     }
 
     pub async fn feed(&self, pid: Pid, input: Input) -> Result<()> {
@@ -325,8 +352,16 @@ impl GuestClient {
         }
     }
 
-    pub async fn read(&self, path: &str, range: Range, max_bytes: u64) -> Result<PathContent> {
-        let mut channel = self.open(&Request::Read { path: path.into(), range, max_bytes }).await?;
+    /// Reads as this user, or else as the sandbox's own.
+    pub async fn read_as(
+        &self,
+        user: Option<&str>,
+        path: &str,
+        range: Range,
+        max_bytes: u64,
+    ) -> Result<PathContent> {
+        let request = Request::Read { path: path.into(), range, max_bytes };
+        let mut channel = self.connection.open_with(Modifier::of_user(user), &request).await?;
         let mut bytes = Vec::new();
         with_timeout(REPLY_TIMEOUT, async {
             loop {
@@ -343,16 +378,19 @@ impl GuestClient {
 
     /// Replaces a file's content, and returns its new size.
     pub async fn write(&self, path: &str, content: Vec<u8>) -> Result<u64> {
-        self.written(Request::Write { path: path.into(), content: content.into(), append: false }).await
+        self.write_as(None, path, content, false).await
     }
 
-    /// Adds to the end of a file, and returns its new size.
-    pub async fn append(&self, path: &str, content: Vec<u8>) -> Result<u64> {
-        self.written(Request::Write { path: path.into(), content: content.into(), append: true }).await
-    }
-
-    async fn written(&self, request: Request) -> Result<u64> {
-        match self.ask(request).await? {
+    /// Replaces a file's content or adds to it, as this user or else the sandbox's own. Returns the new size.
+    pub async fn write_as(
+        &self,
+        user: Option<&str>,
+        path: &str,
+        content: Vec<u8>,
+        append: bool,
+    ) -> Result<u64> {
+        let request = Request::Write { path: path.into(), content: content.into(), append };
+        match next(&mut self.connection.open_with(Modifier::of_user(user), &request).await?.rx).await? {
             Reply::Written { size } => Ok(size),
             _ => Err(protocol_error()),
         }

@@ -10,7 +10,7 @@ use super::replies::{REPLY_TIMEOUT, with_timeout};
 use crate::api::{self, Error, Result};
 use crate::egress::Egress;
 use crate::runtime::Machine;
-use crate::wire::{self, Channel, Dialer, Request};
+use crate::wire::{self, Channel, Dialer, Modifier, Request};
 
 /// More than the channels that can be open at once.
 const EXCHANGES: u32 = 1 << 16;
@@ -61,13 +61,21 @@ impl Connection {
 
     /// Sends a request on a new channel, dialling again if the connection has dropped.
     pub async fn open(&self, request: &Request) -> Result<Channel> {
+        self.open_with(request.command().map(|command| command.modifier.clone()).unwrap_or_default(), request)
+            .await
+    }
+
+    pub async fn open_with(&self, modifier: Modifier, request: &Request) -> Result<Channel> {
+        let ahead = (modifier != Modifier::default()).then_some(Request::Modify(modifier));
         let exchange = self.exchanges.clone().acquire_owned().await.map_err(Error::internal)?;
         with_timeout(REPLY_TIMEOUT, async {
             let mut channel = loop {
                 let dialer = self.connect().await?;
                 let sent = async {
                     let mut channel = dialer.open().await?;
-                    channel.tx.send(request).await?;
+                    for frame in ahead.iter().chain([request]) {
+                        channel.tx.send(frame).await?;
+                    }
                     Ok(channel)
                 };
                 match sent.await {

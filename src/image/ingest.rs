@@ -39,6 +39,8 @@ struct Settings {
     cmd: Option<Vec<String>>,
     working_dir: Option<String>,
     exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    healthcheck: Option<bollard::models::HealthConfig>,
+    stop_signal: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +77,7 @@ impl Ingest {
         if error.raw_os_error().is_some() { self.library.failed(error) } else { self.refuse(error) }
     }
 
-    /// Checks an image's configuration, and returns its record. The image's volumes and health check are ignored.
+    /// Checks an image's configuration, and returns its record. The image's volumes are ignored.
     pub fn record(&self, configuration: &[u8]) -> Result<Record> {
         let Configuration { architecture, os, config, rootfs } = serde_json::from_slice(configuration)
             .map_err(|error| self.refuse(format!("its configuration is not an image's ({error})")))?;
@@ -87,7 +89,8 @@ impl Ingest {
             return Err(self
                 .refuse(format!("it has {} layers, and may have 1 to {MAX_LAYERS}", rootfs.diff_ids.len())));
         }
-        let Settings { user, env, entrypoint, cmd, working_dir, exposed_ports } = config.unwrap_or_default();
+        let Settings { user, env, entrypoint, cmd, working_dir, exposed_ports, healthcheck, stop_signal } =
+            config.unwrap_or_default();
         let ports =
             exposed_ports.into_iter().flatten().flat_map(|(port, _)| port.trim_end_matches("/tcp").parse());
         let startup = Startup {
@@ -95,6 +98,8 @@ impl Ingest {
             arguments: cmd.unwrap_or_default(),
             folder: working_dir.unwrap_or_default(),
             ports: ports.take(MAX_PORTS).collect(),
+            health_check: healthcheck,
+            stop_signal,
         };
         let pairs = env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let env: BTreeMap<_, _> = pairs.map(|(name, value)| (name.into(), value.into())).collect();

@@ -70,6 +70,11 @@ pub struct Startup {
     pub arguments: Vec<String>,
     pub folder: String,
     pub ports: Vec<u16>,
+    /// The image's `HEALTHCHECK` and `STOPSIGNAL`, which only a container heeds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<bollard::models::HealthConfig>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<String>,
 }
 
 /// An image that no daemon will remove while this is held.

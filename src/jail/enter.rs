@@ -28,6 +28,7 @@ pub fn become_guest(
     plan: &Plan,
     is_root: bool,
     mapped: MappedFolders,
+    binds: Vec<OwnedFd>,
     mut shim: &UnixStream,
 ) -> Result<Infallible, SetupError> {
     join_cgroups(plan).step("join the cgroups")?;
@@ -50,6 +51,9 @@ pub fn become_guest(
         seccomp::ignore_owners().step("install the filter for owners")?;
     }
     prepare::home(&plan.account)?;
+    for (bind, tree) in plan.neighbour.iter().flat_map(|neighbour| &neighbour.binds).zip(binds) {
+        bind.attach(tree).step(format_args!("mount {}", bind.target.display()))?;
+    }
     // Linux counts processes for each user namespace, so that limit holds without a cgroup.
     confine::set_limits(Some(plan.pids), plan.disk_bytes).step("set resource limits")?;
     plan.cores.as_deref().map_or(Ok(()), confine::pin_to_cores).step("pin the sandbox to its cores")?;

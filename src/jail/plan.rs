@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
+use super::neighbour::Neighbour;
 use super::shared::Shared;
 use crate::wire::SetupError;
 
@@ -27,6 +28,8 @@ pub struct Plan {
     pub account: Account,
     pub host_ids: (u32, u32),
     pub cgroups: Cgroups,
+    /// The cgroups are this sandbox's, and stay.
+    pub neighbour: Option<Neighbour>,
     pub root: Root,
     pub env: Vec<(String, String)>,
     /// Whether the host lets this user make a tun device, by which the sandbox needs no reserved port.

@@ -21,6 +21,7 @@ use super::disk_limit::DiskLimit;
 use super::enter;
 use super::idmap::MappedFolders;
 use super::memory::MemoryLimit;
+use super::neighbour::Neighbour;
 use super::plan::{Outcome, Plan};
 use super::supervisor::{Init, take_plan};
 use crate::disk::quota::Verdict;
@@ -28,7 +29,7 @@ use crate::sys;
 use crate::wire::{self, SetupError, Step};
 
 /// The argument that makes the guest binary a shim. Its stdin is the daemon's socket, which brings a
-/// [`Plan`] and takes back an [`Outcome`]. Its stdout becomes the guest's stdin.
+/// [`Plan`] and takes back an [`Outcome`], with the id of PID 1. Its stdout becomes the guest's stdin.
 pub const MODE: &str = "keeper";
 
 /// The byte that the shim sends the daemon just before it kills commands for passing the disk limit.
@@ -40,7 +41,7 @@ pub fn main() -> io::Result<()> {
     let (mut daemon, plan) = take_plan::<Plan>()?;
     let lock = lock(plan.persistent_folder.as_ref().unwrap_or(&plan.folder))?;
     let started = start(&plan);
-    let outcome = started.as_ref().map(|(_, read_only_caches)| read_only_caches);
+    let outcome = started.as_ref().map(|(init, read_only_caches)| (init.pid.as_raw_pid(), read_only_caches));
     let outcome = wire::encode(&outcome).map_err(io::Error::other)?;
     // While this is open the mounts stay, and with them the kernel's slow work of taking them down.
     let mounts =
@@ -56,7 +57,9 @@ pub fn main() -> io::Result<()> {
     // A folder that stays may be mounted again as soon as its lock is free.
     let mounts = mounts.filter(|_| plan.persistent_folder.is_none() && !is_kept);
     drop(lock);
-    remove_cgroups(&plan.cgroups)?;
+    if plan.neighbour.is_none() {
+        remove_cgroups(&plan.cgroups)?;
+    }
     if is_kept { supervised } else { remove_in_background(&plan, mounts).and(supervised) }
 }
 
@@ -73,16 +76,18 @@ fn start(plan: &Plan) -> Result<(Init, Vec<PathBuf>), SetupError> {
     let is_root = rustix::process::geteuid().is_root();
     let mapped =
         if is_root { MappedFolders::of(&plan.root, plan.host_ids) } else { MappedFolders::default() };
+    let binds =
+        plan.neighbour.as_ref().map(Neighbour::detach_all).transpose().step("mount the sandbox's files")?;
 
     let Some(pid) = sys::fork_into(NAMESPACES, cgroup.as_ref().map(AsFd::as_fd)).step("create namespaces")?
     else {
         drop(socket);
-        let Err(error) = enter::become_guest(plan, is_root, mapped, &child_socket);
+        let Err(error) = enter::become_guest(plan, is_root, mapped, binds.unwrap_or_default(), &child_socket);
         // If the shim has gone, there is nobody to tell.
         let _ = wire::encode(&Outcome::Err(error)).map(|frame| (&child_socket).write_all(&frame));
         std::process::exit(1);
     };
-    drop((child_socket, mapped));
+    drop((child_socket, mapped, binds));
     let init = Init::watch(pid)?;
     map_ids(pid, plan, is_root).step("map the user")?;
     if !is_root {

@@ -1,15 +1,15 @@
-//! A sandbox, and the sidecars that run its services. They reach each other by name, and nothing else reaches them.
+//! A sandbox, and the sidecars that run its services and its containers. They reach each other by name, and nothing else reaches them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{Error, Name, Result, ServiceSpec, Stack};
-use crate::egress::SidecarNetwork;
+use crate::api::{Error, Name, Result, SandboxId, ServiceSpec, Stack};
+use crate::egress::{DockerConnections, SidecarNetwork};
 use crate::guest_client::GuestClient;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, StopReason};
 use crate::snapshots::{CaptureSource, LastCapture};
 use crate::store::{SnapshotRecord, StoredKind};
 use crate::util::lock;
@@ -20,12 +20,35 @@ pub struct SandboxGroup {
     /// The services of the group's head, which is the sandbox that a caller made.
     stack: Stack,
     sidecars: Mutex<BTreeMap<Name, Weak<Sandbox>>>,
+    containers: Mutex<BTreeMap<SandboxId, (Weak<Sandbox>, Addresses)>>,
+    /// It is known once it has a container.
+    head: OnceLock<Weak<Sandbox>>,
     head_ended: CancellationToken,
 }
 
+/// How a container is reached.
+#[derive(Clone, Default)]
+pub struct Addresses {
+    /// The container's names on each of its networks.
+    pub networks: BTreeMap<String, Vec<String>>,
+    pub declared_ports: Vec<u16>,
+    /// Each is a port of the head's `localhost`, and the container's port that it leads to.
+    pub published: Vec<(u16, u16)>,
+    pub is_running: bool,
+}
+
+/// By this name a container reaches the head's own servers.
+const HEAD_NAME: &str = "host.docker.internal";
+
 impl SandboxGroup {
     pub fn new(stack: Stack) -> Arc<Self> {
-        Arc::new(Self { stack, sidecars: Mutex::default(), head_ended: CancellationToken::new() })
+        Arc::new(Self {
+            stack,
+            sidecars: Mutex::default(),
+            containers: Mutex::default(),
+            head: OnceLock::new(),
+            head_ended: CancellationToken::new(),
+        })
     }
 
     pub fn add_sidecar(&self, service: Name, sandbox: &Arc<Sandbox>) {
@@ -38,15 +61,59 @@ impl SandboxGroup {
     }
 
     pub fn sidecars(&self) -> Vec<Arc<Sandbox>> {
-        self.stack.images().filter_map(|(name, ..)| self.sidecar(name)).collect()
+        self.stack.images().filter_map(|(name, ..)| self.sidecar(name)).chain(self.containers()).collect()
     }
 
-    /// Returns where a port of the head's `localhost` leads, if it is a service's port.
+    pub fn add_container(&self, head: &Arc<Sandbox>, container: &Arc<Sandbox>) {
+        self.head.get_or_init(|| Arc::downgrade(head));
+        let mut containers = lock(&self.containers);
+        containers.retain(|_, (other, _)| other.strong_count() > 0);
+        containers.insert(container.id().clone(), (Arc::downgrade(container), Addresses::default()));
+    }
+
+    pub fn addresses(&self, container: &SandboxId) -> Addresses {
+        lock(&self.containers).get(container).map(|(_, addresses)| addresses.clone()).unwrap_or_default()
+    }
+
+    pub fn change_addresses(&self, container: &SandboxId, change: impl FnOnce(&mut Addresses)) {
+        if let Some((_, addresses)) = lock(&self.containers).get_mut(container) {
+            change(addresses);
+        }
+    }
+
+    fn containers(&self) -> Vec<Arc<Sandbox>> {
+        let all =
+            Vec::from_iter(lock(&self.containers).values().filter_map(|(container, _)| container.upgrade()));
+        all.into_iter().filter(|container| container.lifecycle.is_live()).collect()
+    }
+
+    /// Returns the first running container in whose addresses `find` finds something, and that.
+    fn find_container<T>(&self, find: impl Fn(&Addresses) -> Option<T>) -> Option<(Arc<Sandbox>, T)> {
+        let containers = lock(&self.containers);
+        let mut running = containers.values().filter(|(_, addresses)| addresses.is_running);
+        running.find_map(|(container, addresses)| container.upgrade().zip(find(addresses)))
+    }
+
+    /// Stops the containers, which may write to the head's files and be in its cgroups, and waits until they have gone.
+    pub async fn stop_containers(&self) {
+        let containers = self.containers();
+        for container in &containers {
+            container.lifecycle.request_stop(StopReason::HeadEnded);
+        }
+        for container in containers {
+            container.lifecycle.ended().await;
+        }
+    }
+
+    /// Returns where a port of the head's `localhost` leads, if it is a service's or a container's port.
     pub fn published(&self, port: u16) -> Option<(Arc<Sandbox>, u16)> {
         let mut pairs =
             self.stack.images().flat_map(|(name, spec, _)| spec.publish.iter().map(move |pair| (name, pair)));
-        let (name, &[_, own]) = pairs.find(|(_, [outer, _])| u16::from(*outer) == port)?;
-        Some((self.sidecar(name)?, own.into()))
+        match pairs.find(|(_, [outer, _])| u16::from(*outer) == port) {
+            Some((name, &[_, own])) => Some((self.sidecar(name)?, own.into())),
+            None => self
+                .find_container(|addresses| Some(addresses.published.iter().find(|pair| pair.0 == port)?.1)),
+        }
     }
 
     pub async fn head_ended(&self) {
@@ -70,21 +137,53 @@ impl SandboxGroup {
 /// The group's network, as one member sees it.
 pub struct GroupNetwork {
     pub group: Arc<SandboxGroup>,
-    pub is_head: bool,
+    pub member: Member,
+}
+
+pub enum Member {
+    /// The head may have a Docker Engine API.
+    Head(Option<DockerConnections>),
+    Service,
+    Container(SandboxId),
+}
+
+impl GroupNetwork {
+    fn is_head(&self) -> bool {
+        matches!(self.member, Member::Head(_))
+    }
+
+    /// Returns the head or the container that a container knows by this name, and its declared ports.
+    fn neighbour(&self, host: &str) -> Option<(Arc<Sandbox>, Vec<u16>)> {
+        let Member::Container(own) = &self.member else { return None };
+        if host == HEAD_NAME {
+            return Some((self.group.head.get()?.upgrade()?, Vec::new()));
+        }
+        let own = self.group.addresses(own);
+        self.group.find_container(|other| {
+            let mut names = own.networks.keys().filter_map(|network| other.networks.get(network)).flatten();
+            names.any(|name| name.eq_ignore_ascii_case(host)).then(|| other.declared_ports.clone())
+        })
+    }
 }
 
 #[async_trait]
 impl SidecarNetwork for GroupNetwork {
     fn unproxied(&self) -> Option<Vec<String>> {
-        self.is_head.then(|| self.group.stack.images().map(|(name, ..)| name.to_string()).collect())
+        self.is_head().then(|| self.group.stack.images().map(|(name, ..)| name.to_string()).collect())
     }
 
     fn published(&self) -> Vec<u16> {
         let pairs = self.group.stack.images().flat_map(|(_, spec, _)| &spec.publish);
-        pairs.filter(|_| self.is_head).map(|&[outer, _]| outer.into()).collect()
+        pairs.filter(|_| self.is_head()).map(|&[outer, _]| outer.into()).collect()
     }
 
     async fn ports(&self, name: &str) -> Option<Vec<u16>> {
+        if let Some((neighbour, mut ports)) = self.neighbour(name) {
+            ports.extend(neighbour.guest.listening().await.unwrap_or_default());
+            // A name without a port does not resolve.
+            ports.extend(ports.is_empty().then_some(80));
+            return Some(ports);
+        }
         let name = self.group.named(name)?;
         let mut ports = declared_ports(&self.group.stack.services[name]);
         if let Some(sidecar) = self.group.sidecar(name) {
@@ -93,11 +192,17 @@ impl SidecarNetwork for GroupNetwork {
         Some(ports)
     }
 
+    fn docker_api(&self) -> Option<&DockerConnections> {
+        if let Member::Head(connections) = &self.member { connections.as_ref() } else { None }
+    }
+
     async fn dial(&self, host: &str, port: u16) -> Option<Result<Channel>> {
-        let found = match self.group.named(host) {
-            Some(name) => self.group.sidecar(name).map(|sidecar| (sidecar, port)),
-            None if host == "localhost" && self.published().contains(&port) => self.group.published(port),
-            None => return None,
+        let found = match (self.neighbour(host), self.group.named(host)) {
+            (Some((neighbour, _)), _) => Some((neighbour, port)),
+            (_, Some(name)) => self.group.sidecar(name).map(|sidecar| (sidecar, port)),
+            _ if host != "localhost" || !self.is_head() => return None,
+            _ if self.published().contains(&port) => self.group.published(port),
+            _ => Some(self.group.published(port)?),
         };
         Some(match found {
             Some((sidecar, port)) => sidecar.ports.connect(&sidecar.guest, port).await,

@@ -12,6 +12,7 @@ use super::reattach::Reattached;
 use crate::api::{Env, Name, SandboxId, SandboxInfo, Stack, WorkspaceMode};
 use crate::gate::{ApprovalWait, CallContext, SessionId};
 use crate::policy::network::Phase;
+use crate::runtime::SharedPath;
 use crate::snapshots::AttachedVolumes;
 use crate::templates::ResolvedSpec;
 use crate::working_copy::{InitialFiles, WorkspaceBinding};
@@ -46,10 +47,18 @@ pub enum Purpose {
     Recovery(Box<UserOptions>),
     /// The sandbox runs a service for another sandbox.
     Sidecar { head: Arc<ManagedSandbox>, service: Name },
+    /// The sandbox runs a container for another sandbox.
+    Container { head: Arc<ManagedSandbox>, options: ContainerOptions },
     /// The sandbox runs set-up commands, with the network of this phase.
     Setup(Phase),
     /// The sandbox runs a recording's steps, with these services.
     Replay(Stack),
+}
+
+pub struct ContainerOptions {
+    /// The head's files that it mounts, where the runtime can do that.
+    pub shared: Vec<SharedPath>,
+    pub has_network: bool,
 }
 
 /// What only a caller's own sandbox has.
@@ -69,7 +78,9 @@ pub struct UserOptions {
 /// All that follows from a [`Purpose`].
 pub struct BootOptions {
     pub user: UserOptions,
-    pub sidecar_of: Option<(Arc<ManagedSandbox>, Name)>,
+    /// The sandbox that it serves, and the name of its service unless it is a container.
+    pub sidecar_of: Option<(Arc<ManagedSandbox>, Option<Name>)>,
+    pub container: Option<ContainerOptions>,
     pub group: Arc<SandboxGroup>,
     pub owner: Option<SessionId>,
     pub phase: Phase,
@@ -90,6 +101,7 @@ impl BootOptions {
             group: SandboxGroup::new(stack.clone()),
             user: UserOptions { stack, ..UserOptions::default() },
             sidecar_of: None,
+            container: None,
             owner: Some(context.session),
             phase: Phase::Agent,
             approval_wait: context.approval_wait,
@@ -113,7 +125,14 @@ impl BootOptions {
                     .as_ref()
                     .and_then(|persistence| persistence.folder_of_sidecar(&service)),
                 is_reattachable: head.reattach.is_some(),
-                sidecar_of: Some((head, service)),
+                sidecar_of: Some((head, Some(service))),
+                ..temporary(Stack::default())
+            },
+            Purpose::Container { head, options } => Self {
+                group: head.group.clone(),
+                owner: None,
+                sidecar_of: Some((head, None)),
+                container: Some(options),
                 ..temporary(Stack::default())
             },
             Purpose::User(user) => {
@@ -124,6 +143,7 @@ impl BootOptions {
                 Self {
                     group: SandboxGroup::new(user.stack.clone()),
                     sidecar_of: None,
+                    container: None,
                     owner: is_owned.then_some(context.session),
                     phase: Phase::Agent,
                     approval_wait: ApprovalWait::AsConfigured,

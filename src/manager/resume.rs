@@ -8,7 +8,7 @@ use super::finder::SandboxFinder;
 use super::leftover::{self, Leftover, LeftoverRecord, LeftoverState};
 use super::managed::ManagedSandbox;
 use super::start::Launcher;
-use super::{checkpoint, keep, recovery, resolve};
+use super::{checkpoint, keep, recovery, resolve, same_work};
 use crate::api::{Create, Error, Result, RuntimeChoice, WorkspaceMode};
 use crate::gate::CallContext;
 use crate::snapshots::retention;
@@ -187,7 +187,7 @@ impl Resumption {
         for kept in &self.kept {
             let is_same = match &autosave {
                 Some(autosave) if kept.kind == StoredKind::RescuedChanges => {
-                    recovery::has_same_work(snapshots, autosave.id(), kept.id()).await.unwrap_or(false)
+                    same_work::has_same_work(snapshots, autosave.id(), kept.id()).await.unwrap_or(false)
                 }
                 _ => false,
             };

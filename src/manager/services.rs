@@ -31,7 +31,7 @@ use crate::wire::{self, StdioMode};
 use crate::working_copy::InitialFiles;
 
 /// Where there is only one user, a server can neither leave root nor, as databases insist, do without leaving it.
-const STAND_IN_FOR_ROOT: &str = "1000";
+pub const STAND_IN_FOR_ROOT: &str = "1000";
 
 /// Has a plan for each service that has an image.
 pub type SidecarPlans = BTreeMap<Name, SidecarPlan>;
@@ -195,6 +195,7 @@ async fn start_service(
                 cwd: cwd.into(),
                 env,
                 stdio: StdioMode::Closed,
+                modifier: wire::Modifier::default(),
             };
             let started = commands::start_long_lived(home, &permit, role, &line, command).await;
             started.map_err(|error| Error {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
 
 use super::autosave::Autosave;
-use super::group::GroupNetwork;
+use super::group::{GroupNetwork, Member};
 use super::leftover::{self, LayerHold, LeftFiles, Leftover, LeftoverRecord, LeftoverState};
 use super::managed::{Activity, ManagedSandbox};
 use super::options::{BootOptions, MachineOrigin, Purpose, StartRequest, UserOptions};
@@ -22,11 +23,11 @@ use crate::api::{
     self, Created, Env, Isolation, Name, Result, RuntimeChoice, SandboxId, SandboxInfo, WORKDIR,
 };
 use crate::egress::presets::{PresetResolver, ResolvedPresets};
-use crate::egress::{CertificateAuthority, Egress, EgressOptions};
+use crate::egress::{CertificateAuthority, DockerConnections, Egress, EgressOptions};
 use crate::gate::{CallContext, Gate};
 use crate::guest_client::GuestClient;
 use crate::image::{Image, Template};
-use crate::policy::network::NetworkAccess;
+use crate::policy::network::{NetworkAccess, Phase};
 use crate::runtime::{MachineSpec, Started, WorkspaceMount, WritableLayer};
 use crate::sandbox::{
     Journal, ProcessListener, Recordings, Sandbox, SandboxSpec, SandboxState, SavedProcesses, StopReason,
@@ -35,6 +36,7 @@ use crate::sandbox::{
 use crate::snapshots::Snapshots;
 use crate::templates::ResolvedSpec;
 use crate::util::{blocking, timestamp};
+use crate::wire::Channel;
 use crate::working_copy::{HostFolders, InitialFiles, PreparedMount, WorkingCopy};
 use crate::workspace::remotes::Remotes;
 
@@ -56,6 +58,8 @@ pub struct Launcher {
     pub recordings: Arc<Recordings>,
     pub folders: HostFolders,
     pub presets: PresetResolver,
+    /// Takes each connection that a sandbox makes to its Docker Engine API.
+    pub docker_connections: mpsc::UnboundedSender<(SandboxId, Channel)>,
 }
 
 impl Launcher {
@@ -101,8 +105,10 @@ impl Launcher {
             }
             let egress = start.prepare_proxy(&booted, authority).await?;
             let workdir = start.write_files(&booted).await?;
-            let (reserved_ports, about_network) =
-                network::connect(&booted.started.machine, egress, booted.started.reserves_ports).await?;
+            let (reserved_ports, about_network) = match &start.options.container {
+                Some(container) if !container.has_network => Default::default(),
+                _ => network::connect(&booted.started.machine, egress, booted.started.reserves_ports).await?,
+            };
             start.warnings.extend(about_network);
             let (sandbox, created) = start.assemble(booted, env, workdir);
             if !is_users {
@@ -233,6 +239,8 @@ impl Start<'_> {
     async fn start_on(&self, mut machine_id: SandboxId, mount: &PreparedMount) -> Result<(Started, bool)> {
         let Self { launcher, spec, files, options, .. } = self;
         let saved = files.resumed().map(|snapshot| launcher.snapshots.memory.folder_of(snapshot));
+        let jail = options.sidecar_of.as_ref().and_then(|(head, _)| head.guest.machine().jail());
+        let beside = jail.zip(options.container.as_ref().map(|container| &container.shared[..]));
         let start =
             async |id: &SandboxId, workspace_mount: WorkspaceMount<'_>, writable_layer: WritableLayer<'_>| {
                 spec.runtime
@@ -240,6 +248,7 @@ impl Start<'_> {
                         workspace_mount,
                         saved: saved.as_deref(),
                         writable_layer,
+                        beside,
                         ..spec.machine_spec(id)
                     })
                     .await
@@ -279,6 +288,14 @@ impl Start<'_> {
     /// This comes before the files, because only a guest that is as its template made it may name that template's registries.
     async fn prepare_proxy(&self, booted: &Booted, authority: CertificateAuthority) -> Result<Arc<Egress>> {
         let Self { launcher, context, spec, options, .. } = self;
+        let sidecars = Arc::new(GroupNetwork { group: options.group.clone(), member: self.member() });
+        if let Some(((head, _), _)) = options.sidecar_of.as_ref().zip(options.container.as_ref()) {
+            let of_head = head
+                .guest
+                .egress()
+                .ok_or_else(|| api::Error::internal("a container's sandbox has no proxy"))?;
+            return Ok(of_head.for_container(sidecars));
+        }
         let guest = &booted.started.machine;
         let is_unmodified = booted.processes.is_none() && options.user.earlier.is_none() && !booted.is_filled;
         let reach = spec.reach(options.phase);
@@ -298,12 +315,25 @@ impl Start<'_> {
             presets,
             finder: Box::new(finder),
             has_users_home: spec.is_host_template(),
-            sidecars: Box::new(GroupNetwork {
-                group: options.group.clone(),
-                is_head: options.sidecar_of.is_none(),
-            }),
+            sidecars,
         };
         Egress::new(proxy, guest.network_tasks().clone())
+    }
+
+    /// A template that names a `DOCKER_HOST` has an engine of its own, and a set-up has none.
+    fn member(&self) -> Member {
+        match (&self.options.sidecar_of, &self.spec.template) {
+            (Some((_, Some(_))), _) => Member::Service,
+            (Some(_), _) => Member::Container(self.id.clone()),
+            (None, Template::Image(image)) if image.env.contains_key("DOCKER_HOST") => Member::Head(None),
+            (None, _) => {
+                let (id, connections) = (self.id.clone(), self.launcher.docker_connections.clone());
+                // Nothing takes a connection while the daemon shuts down.
+                let serve: DockerConnections =
+                    Box::new(move |channel| drop(connections.send((id.clone(), channel))));
+                Member::Head((self.options.phase == Phase::Agent).then_some(serve))
+            }
+        }
     }
 
     /// Sends the files that the machine lacks, and gives the workspace its host path.
@@ -467,6 +497,7 @@ impl Start<'_> {
         let Self { launcher, context, id, files, options, warnings, .. } = self;
         let BootOptions { user, sidecar_of, group, owner, is_reattachable, .. } = options;
         let (head, service) = sidecar_of.unzip();
+        let service = service.flatten();
         let reattach = (is_reattachable && guest.machine().address().is_some())
             .then(|| Arc::new(launcher.records.detached.file_for(&id, service.clone())));
 
@@ -487,8 +518,10 @@ impl Start<'_> {
             .clone()
             .map(|file| Box::new(move |sandbox: &Sandbox| file.update(sandbox)) as ProcessListener);
         let sandbox = Arc::new(sandbox);
-        if let Some(service) = service {
-            group.add_sidecar(service, &sandbox);
+        match (service, &head) {
+            (Some(service), _) => group.add_sidecar(service, &sandbox),
+            (None, Some(head)) => group.add_container(head, &sandbox),
+            (None, None) => {}
         }
         if let Some(processes) = processes {
             deadlines::resume_commands(&sandbox, processes);

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 
 use super::managed::ManagedSandbox;
 use super::persistence::Persistence;
-use super::{autosave, checkpoint, keep, recovery, snapshot, storage};
+use super::{autosave, checkpoint, keep, same_work, snapshot, storage};
 use crate::api::audit::Event;
 use crate::api::{Result, Signal, SnapshotId, WORKDIR, WorkspaceMode};
 use crate::guest_client;
@@ -29,7 +29,13 @@ const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Carries out a stop that has been requested, so that the sandbox refuses calls already. Returns the sandbox's last state.
 pub fn stop(sandbox: &ManagedSandbox, stop: Stop) -> BoxFuture<'_, SandboxState> {
     Box::pin(async move {
+        if let Some(egress) = sandbox.guest.egress().filter(|_| !sandbox.is_sidecar()) {
+            egress.finish_login_exchange().await;
+        }
         sandbox.guest.close_network();
+        if !sandbox.is_sidecar() {
+            sandbox.group.stop_containers().await;
+        }
         let mut ending = secure_work(sandbox, stop).await;
         keep::before_kill(sandbox, &mut ending);
         kill_machine(sandbox).await;
@@ -149,7 +155,7 @@ async fn rescue_changes(
             (None, _) => return save_unbound(sandbox, reason).await,
         };
     let snapshot = match rescued.get().cloned() {
-        Some(id) if *reason == StopReason::Recovered => Some(recovery::without_duplicate(sandbox, id).await),
+        Some(id) if *reason == StopReason::Recovered => Some(same_work::without_duplicate(sandbox, id).await),
         snapshot => snapshot,
     };
     let Some(shortfall) = shortfall else {

@@ -80,7 +80,9 @@ impl Components {
             Recordings::open(state.recordings(), store.clone(), gate.audit_log.clone(), background.clone())
                 .map_err(unusable)?;
         util::spawn(prune_caches(mirrors, snapshots.forks.clone(), recordings.clone()));
+        let (docker_connections, for_docker_api) = mpsc::unbounded_channel();
         let launcher = Arc::new(Launcher {
+            docker_connections,
             gate: gate.clone(),
             registry,
             records: records.clone(),
@@ -91,6 +93,7 @@ impl Components {
         });
         let images = Arc::new(Images::new(state.clone(), gate.clone(), store, background.clone()));
         let resolver = Arc::new(Resolver { launcher: launcher.clone(), runtimes: runtimes.clone(), images });
+        util::spawn(crate::docker_api::serve(resolver.clone(), for_docker_api));
         let finder = SandboxFinder { resolver: resolver.clone(), background: background.clone() };
         util::spawn(recover_on_request(finder.clone(), unsaved));
         Ok(Self {

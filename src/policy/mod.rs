@@ -39,7 +39,7 @@ pub use self::keys::Profile;
 pub use self::kubernetes::KubernetesPolicy;
 pub use self::limits::{ApprovalPolicy, PoolPolicy, Quota, StoragePolicy};
 pub use self::merge::{merge, merge_with_agent};
-pub use self::rules::{AskRule, CallAttributes, EGRESS, Rules};
+pub use self::rules::{AskRule, CallAttributes, DOCKER, EGRESS, Rules};
 pub use self::webhooks::Webhook;
 pub use self::workspace::{ApplyPolicy, Workspace, WorkspacePolicy};
 

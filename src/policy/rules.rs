@@ -14,6 +14,8 @@ use crate::api::{
 
 /// The name that stands for the proxy wherever a tool is named.
 pub const EGRESS: &str = "egress";
+/// The name that stands for a sandbox's Docker Engine API.
+pub const DOCKER: &str = "docker";
 
 /// The attributes of a call that a rule can match.
 #[derive(Debug, Default, Clone, Copy)]
@@ -129,7 +131,7 @@ impl Rule {
 impl RuleSpec {
     pub fn compile(self, origin: String, scope_of_file: api::Scope) -> std::result::Result<Rule, String> {
         let tool = self.tool.filter(|tool| tool != "*");
-        let names = || TOOLS.iter().map(|operation| operation.name).chain([EGRESS]);
+        let names = || TOOLS.iter().map(|operation| operation.name).chain([EGRESS, DOCKER]);
         if let Some(tool) = tool.as_deref().filter(|tool| names().all(|name| name != *tool)) {
             return Err(format!(
                 "unknown tool `{tool}`; did you mean `{}`?",

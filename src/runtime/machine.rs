@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use super::spec::Jail;
 use crate::api::{Error, Result, SandboxId};
 use crate::wire::{Incident, Transport};
 
@@ -46,6 +47,11 @@ pub trait Machine: Send + Sync {
 
     /// Returns the host folder with all that the machine writes, if [`keep_folder`](super::keep_folder) can make that outlast it.
     fn folder(&self) -> Option<&Path> {
+        None
+    }
+
+    /// Returns what another machine needs to share this one's files and limits, if any can.
+    fn jail(&self) -> Option<&Jail> {
         None
     }
 

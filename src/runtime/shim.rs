@@ -31,6 +31,8 @@ pub struct Shims {
     /// The user and group that sandboxes run as, seen from the host.
     pub host_ids: (u32, u32),
     guest: File,
+    /// The guest binary as a file that can be mounted. A full disk has none.
+    pub guest_file: Option<PathBuf>,
     /// What `folder` and `trash` held before this daemon created anything, with the cgroups that each had then.
     stale_folders: Vec<(PathBuf, Cgroups)>,
 }
@@ -53,7 +55,17 @@ impl Shims {
                 stale_folders.push((folder.clone(), cgroups_of(&folder)));
             }
         }
-        Ok(Self { folder, trash, host_ids: host_ids(), guest: sealed_guest()?, stale_folders })
+        let binary = guest_binary();
+        let guest_file =
+            Some(folder.with_file_name("guest")).filter(|file| write_program(file, &binary).is_ok());
+        Ok(Self {
+            folder,
+            trash,
+            host_ids: host_ids(),
+            guest: sealed_guest(&binary)?,
+            guest_file,
+            stale_folders,
+        })
     }
 
     /// Removes the folders and cgroups that an earlier daemon left, but for the `spared` and the kept folders. This call blocks.
@@ -132,8 +144,15 @@ fn clean_up(folder: &Path, cgroups: &Cgroups) {
     }
 }
 
+fn write_program(path: &Path, content: &[u8]) -> io::Result<()> {
+    // A sandbox that is still ending may be running the old file.
+    fs::remove_file(path).ok();
+    fs::write(path, content)?;
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755))
+}
+
 /// Returns the guest binary in a sealed memfd, which every sandbox shares and none can change.
-fn sealed_guest() -> io::Result<File> {
+fn sealed_guest(binary: &[u8]) -> io::Result<File> {
     let create = |flags| {
         rustix::fs::memfd_create("fumehood-guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | flags)
     };
@@ -142,7 +161,7 @@ fn sealed_guest() -> io::Result<File> {
         Err(rustix::io::Errno::INVAL) => create(MemfdFlags::empty()),
         result => result,
     }?);
-    file.write_all(&guest_binary())?;
+    file.write_all(binary)?;
     rustix::fs::fcntl_add_seals(
         &file,
         SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,

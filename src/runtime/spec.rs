@@ -18,6 +18,27 @@ pub struct MachineSpec<'a> {
     pub writable_layer: WritableLayer<'a>,
     /// The kept [folder](super::Machine::folder) of a machine that has ended, to go on in. The layers must be those that it had.
     pub continued: Option<&'a Path>,
+    /// The machine that this one runs a container for, and the files of that to mount. The two share their cgroups.
+    pub beside: Option<(&'a Jail, &'a [SharedPath])>,
+}
+
+/// A running embedded sandbox, as one beside it needs to know it.
+#[derive(Clone)]
+pub struct Jail {
+    pub(super) id: SandboxId,
+    pub(super) pid: i32,
+    pub(super) ids: (u32, u32),
+    pub(super) cores: Option<Vec<usize>>,
+}
+
+/// A file or folder of a sandbox, and its place in a container.
+#[derive(Clone)]
+pub struct SharedPath {
+    pub source: String,
+    pub target: String,
+    pub is_read_only: bool,
+    /// If the source is empty, it first gets what the image has at the target.
+    pub is_filled: bool,
 }
 
 /// Where a sandbox's writes go.

@@ -20,7 +20,7 @@ const DEFAULT_WAIT: u64 = 45;
 const WAIT_AFTER_SIGNAL: u64 = 2;
 const WAIT_AFTER_INPUT: u64 = 5;
 /// The timeout of a service or an interpreter.
-const NO_TIMEOUT: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
+pub(super) const NO_TIMEOUT: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
 /// The default terminal is wide, since a model gains nothing from a wrapped line.
 pub const DEFAULT_WINDOW: Window = Window { rows: 50, columns: 200 };
 
@@ -136,6 +136,7 @@ pub fn prepare(
         cwd: request.cwd.as_deref().unwrap_or(WORKDIR).into(),
         env: sandbox.spec.env.iter().chain(request.env.iter().flat_map(api::Env::iter)).collect(),
         stdio,
+        modifier: wire::Modifier::of_user(request.user.as_deref()),
     };
     sandbox.workdir.enter(&mut command);
     Ok((owned, command, timeout))

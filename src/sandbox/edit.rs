@@ -24,7 +24,7 @@ pub async fn edit(sandbox: &Arc<Sandbox>, permit: Permit<EditFile>) -> Result<Fi
     let path = &request.path;
     let mut tool_use = sandbox.use_tool_on(path).await;
     let _writing = sandbox.files.write_lock.lock().await;
-    let before = files::fetch_whole(sandbox, path).await?;
+    let before = files::fetch_whole(sandbox, request.user.as_deref(), path).await?;
     let file = TextFile::open(path, &before, request.encoding)?;
     let (old, new) =
         with_its_endings(&file.text, file.accept(&request.old_text)?, file.accept(&request.new_text)?);
@@ -36,7 +36,7 @@ pub async fn edit(sandbox: &Arc<Sandbox>, permit: Permit<EditFile>) -> Result<Fi
         return Err(files::too_large(path));
     }
     let after = file.encode(&replace(&file.text, &places, old.len(), &new))?;
-    write::replace(sandbox, path, after.clone()).await?;
+    write::replace(sandbox, request.user.as_deref(), path, after.clone()).await?;
     if let Some(tool_use) = &mut tool_use {
         tool_use.edited(&before, &after);
     }

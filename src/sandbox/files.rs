@@ -30,27 +30,27 @@ pub async fn read(sandbox: &Arc<Sandbox>, permit: Permit<ReadFile>) -> Result<Fi
     let request = permit.into_inner();
     let skip = request.offset.map_or(0, |offset| offset.get());
     let limit = request.limit.map(|limit| limit.get());
-    let path = &request.path;
+    let (path, user) = (&request.path, request.user.as_deref());
     let take = limit.unwrap_or(u64::MAX);
     let (range, max_bytes) = match request.encoding {
         Some(Encoding::Base64) => (Range::Bytes { skip }, limit.unwrap_or(BINARY_PAGE).min(MAX_BINARY_PAGE)),
         _ => (Range::Lines { skip, take }, PAGE),
     };
     let mut tool_use = sandbox.use_tool_on(path).await;
-    let (bytes, size, more) = match sandbox.guest.read(path, range, max_bytes).await? {
+    let (bytes, size, more) = match sandbox.guest.read_as(user, path, range, max_bytes).await? {
         PathContent::Folder { entries, more } => return Ok(folder(entries, skip, more)),
         PathContent::File { bytes, size, more } => (bytes, size, more),
     };
     let page = match (api::picture_type(&bytes).filter(|_| skip == 0), range) {
         (_, Range::Bytes { .. }) => binary(&bytes, skip, more),
-        (Some(kind), _) => return read_picture(sandbox, path, kind).await,
+        (Some(kind), _) => return read_picture(sandbox, user, path, kind).await,
         (None, Range::Lines { .. }) => {
-            let start = if skip == 0 { &bytes } else { &fetch_start(sandbox, path, 3).await?.0 };
+            let start = if skip == 0 { &bytes } else { &fetch_start(sandbox, user, path, 3).await?.0 };
             let (bytes, more) = if Charset::of(start, request.encoding.and_then(Encoding::of_text)).is_utf8()
             {
                 (bytes, more)
             } else {
-                let whole = fetch_whole(sandbox, path).await?;
+                let whole = fetch_whole(sandbox, user, path).await?;
                 lines_of(&TextFile::read(path, &whole, request.encoding)?.text, skip, take)
             };
             text(bytes, skip, more).ok_or_else(|| text_file::unknown_encoding(path))?
@@ -77,20 +77,30 @@ pub fn too_large(path: &GuestPath) -> Error {
 }
 
 /// Returns a file's first bytes, and whether more follow.
-pub async fn fetch_start(sandbox: &Sandbox, path: &GuestPath, max_bytes: u64) -> Result<(Vec<u8>, bool)> {
-    match sandbox.guest.read(path, Range::Bytes { skip: 0 }, max_bytes).await? {
+pub async fn fetch_start(
+    sandbox: &Sandbox,
+    user: Option<&str>,
+    path: &GuestPath,
+    max_bytes: u64,
+) -> Result<(Vec<u8>, bool)> {
+    match sandbox.guest.read_as(user, path, Range::Bytes { skip: 0 }, max_bytes).await? {
         PathContent::Folder { .. } => Err(Error::invalid(format!("{path} is a folder. Name a file"))),
         PathContent::File { bytes, more, .. } => Ok((bytes, more)),
     }
 }
 
-pub async fn fetch_whole(sandbox: &Sandbox, path: &GuestPath) -> Result<Vec<u8>> {
-    let (bytes, more) = fetch_start(sandbox, path, api::MAX_CONTENT as u64).await?;
+pub async fn fetch_whole(sandbox: &Sandbox, user: Option<&str>, path: &GuestPath) -> Result<Vec<u8>> {
+    let (bytes, more) = fetch_start(sandbox, user, path, api::MAX_CONTENT as u64).await?;
     if more { Err(too_large(path)) } else { Ok(bytes) }
 }
 
-async fn read_picture(sandbox: &Sandbox, path: &GuestPath, kind: &str) -> Result<FileContent> {
-    match sandbox.guest.read(path, Range::Bytes { skip: 0 }, MAX_PICTURE).await? {
+async fn read_picture(
+    sandbox: &Sandbox,
+    user: Option<&str>,
+    path: &GuestPath,
+    kind: &str,
+) -> Result<FileContent> {
+    match sandbox.guest.read_as(user, path, Range::Bytes { skip: 0 }, MAX_PICTURE).await? {
         PathContent::File { bytes, size, more: false } => {
             Ok(FileContent { size, mime_type: Some(kind.into()), ..binary(&bytes, 0, false) })
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::live::Sandbox;
 use crate::api::Result;
-use crate::egress::{Egress, GuestSettings};
+use crate::egress::{DOCKER_API, Egress, GuestSettings};
 use crate::guest_client::GuestClient;
 
 /// Cargo reads the first of these in place of the second, which is the file that `@cargo` writes.
@@ -20,7 +20,8 @@ pub async fn connect(
     const DNS: u16 = 53;
     let GuestSettings { network_config, warnings, count } = settings_for(guest, &egress).await?;
     *egress.settings_in_guest.lock().await = count;
-    let mut reserved: BTreeSet<_> = network_config.loopback.iter().map(|(_, port)| *port).collect();
+    let taken = network_config.loopback.iter().filter(|(host, _)| host != DOCKER_API.0);
+    let mut reserved: BTreeSet<_> = taken.map(|(_, port)| *port).collect();
     if reserves_ports {
         reserved.extend(egress.policy()?.ports(&egress.reach(), None).into_iter().chain([DNS]));
     }

@@ -140,7 +140,14 @@ async fn tar<A>(
     let owned = OwnedCommand::new(sandbox, permit, ProcessRole::Command, line, TAR_TIMEOUT)?;
     let pid = owned.process.id.0;
     let stdio = if parcels.is_some() { StdioMode::Closed } else { StdioMode::Open };
-    let command = wire::Command { pid, line: line.into(), cwd: cwd.into(), env: Vec::new(), stdio };
+    let command = wire::Command {
+        pid,
+        line: line.into(),
+        cwd: cwd.into(),
+        env: Vec::new(),
+        stdio,
+        modifier: wire::Modifier::default(),
+    };
     let (output, mut printed) = ParcelSender::channel();
     let relay = async {
         let mut stderr = Vec::new();

@@ -41,20 +41,20 @@ async fn write_bytes(sandbox: &Sandbox, request: &WriteFile) -> Result<u64> {
         .decode(content)
         .map_err(|error| Error::invalid(format!("`content` is not base64: {error}")))?;
     if request.append == Some(true) {
-        append(sandbox, &request.path, bytes).await
+        append(sandbox, request.user.as_deref(), &request.path, bytes).await
     } else {
-        replace(sandbox, &request.path, bytes).await
+        replace(sandbox, request.user.as_deref(), &request.path, bytes).await
     }
 }
 
 async fn append_text(sandbox: &Sandbox, request: &WriteFile) -> Result<u64> {
     let sample = if request.content.is_ascii() { APPEND_SAMPLE } else { api::MAX_CONTENT as u64 };
-    let start = existing_start(sandbox, &request.path, sample).await?;
+    let start = existing_start(sandbox, request.user.as_deref(), &request.path, sample).await?;
     let mut file = TextFile::open(&request.path, &start, request.encoding)?;
     let text = file.accept(&request.content)?;
     let text = text::only_ending(&file.text).map_or(text.into(), |ending| text::with_ending(text, ending));
     file.charset.has_mark = false;
-    append(sandbox, &request.path, file.encode(&text)?).await
+    append(sandbox, request.user.as_deref(), &request.path, file.encode(&text)?).await
 }
 
 /// Returns the new size and the notes. If an edit of the user's is merged in, the request gets the merged text.
@@ -64,7 +64,7 @@ async fn replace_text(
     mut tool_use: Option<ToolUse<'_>>,
 ) -> Result<(u64, Vec<String>)> {
     let path = request.path.clone();
-    let old = existing_start(sandbox, &path, api::MAX_CONTENT as u64).await?;
+    let old = existing_start(sandbox, request.user.as_deref(), &path, api::MAX_CONTENT as u64).await?;
     let file = TextFile::open(&path, &old, request.encoding)?;
     let given = file.accept(&request.content)?;
     let mut text = text::with_endings_of(&file.text, given);
@@ -89,7 +89,7 @@ async fn replace_text(
         }
     }
     let new = if text.is_empty() && file.charset.is_utf8() { Vec::new() } else { file.encode(&text)? };
-    let size = replace(sandbox, &path, new.clone()).await?;
+    let size = replace(sandbox, request.user.as_deref(), &path, new.clone()).await?;
     if let Some(tool_use) = &mut tool_use {
         tool_use.wrote(&old, &new);
     }
@@ -107,8 +107,13 @@ fn with_users_edit(text: &str, versions: [Option<&Leaf>; 2], charset: Charset) -
 }
 
 /// Returns the start of the file, cut between characters. It is empty if there is no such file.
-async fn existing_start(sandbox: &Sandbox, path: &GuestPath, max_bytes: u64) -> Result<Vec<u8>> {
-    let (mut bytes, more) = match files::fetch_start(sandbox, path, max_bytes).await {
+async fn existing_start(
+    sandbox: &Sandbox,
+    user: Option<&str>,
+    path: &GuestPath,
+    max_bytes: u64,
+) -> Result<Vec<u8>> {
+    let (mut bytes, more) = match files::fetch_start(sandbox, user, path, max_bytes).await {
         Err(error) if error.code == Code::NotFound => return Ok(Vec::new()),
         read => read?,
     };
@@ -122,19 +127,24 @@ async fn existing_start(sandbox: &Sandbox, path: &GuestPath, max_bytes: u64) -> 
 }
 
 /// Adds to the end of a file, and returns the file's new size.
-async fn append(sandbox: &Sandbox, path: &GuestPath, content: Vec<u8>) -> Result<u64> {
+async fn append(sandbox: &Sandbox, user: Option<&str>, path: &GuestPath, content: Vec<u8>) -> Result<u64> {
     if content.len() > api::MAX_CONTENT {
         return Err(files::too_large(path));
     }
-    sandbox.guest.append(path, content).await
+    sandbox.guest.write_as(user, path, content, true).await
 }
 
 /// Replaces a file's content, and returns the file's new size.
-pub async fn replace(sandbox: &Sandbox, path: &GuestPath, content: Vec<u8>) -> Result<u64> {
+pub async fn replace(
+    sandbox: &Sandbox,
+    user: Option<&str>,
+    path: &GuestPath,
+    content: Vec<u8>,
+) -> Result<u64> {
     if content.len() > api::MAX_CONTENT {
         return Err(files::too_large(path));
     }
-    sandbox.guest.write(path, content).await
+    sandbox.guest.write_as(user, path, content, false).await
 }
 
 const _: () = assert!(api::MAX_CONTENT < wire::REQUEST_LIMIT);

@@ -3,6 +3,7 @@
 //! All but `lease` runs in a small process of its own: the shim, the guest, or the daemon's launcher.
 #![allow(unsafe_code)]
 
+mod credentials;
 pub mod landlock;
 pub mod lease;
 pub mod notify;
@@ -14,7 +15,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
-pub use self::spawn::Program;
+pub use self::credentials::Credentials;
+pub use self::spawn::{Program, RunAs};
 
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }

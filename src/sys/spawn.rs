@@ -12,12 +12,13 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit};
 
 use super::block_signals;
+use super::credentials::Credentials;
 
 /// The size of the child's stack. The child makes a few system calls, and may take a signal.
 const STACK: usize = 64 << 10;
 
 pub struct Program {
-    /// The first argument is the program's path.
+    pub path: CString,
     pub arguments: Vec<CString>,
     /// The whole environment, each variable as `NAME=value`.
     pub variables: Vec<CString>,
@@ -27,6 +28,13 @@ pub struct Program {
     /// Whether the program's stdin becomes its controlling terminal.
     pub has_terminal: bool,
     pub limit: (Resource, u64),
+    pub run_as: Option<RunAs>,
+}
+
+pub enum RunAs {
+    User(Credentials),
+    /// The same user, under this system call filter.
+    Filtered(seccompiler::BpfProgram),
 }
 
 struct ChildContext<'a> {
@@ -57,6 +65,10 @@ impl Program {
         };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
         block_signals(0);
+        if let Some(RunAs::User(_)) = self.run_as {
+            // A change of user resets this for the memory that the child shared.
+            rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        }
         drop(context);
         let pid = pid?;
         let mut errno = [0; 4];
@@ -84,6 +96,11 @@ impl ChildContext<'_> {
         rustix::stdio::dup2_stdin(stdin)?;
         rustix::stdio::dup2_stdout(stdout)?;
         rustix::stdio::dup2_stderr(stderr)?;
+        match &self.program.run_as {
+            Some(RunAs::User(credentials)) => credentials.assume()?,
+            Some(RunAs::Filtered(filter)) => seccompiler::apply_filter(filter).map_err(|_| Errno::PERM)?,
+            None => {}
+        }
         rustix::process::chdir(folder.as_c_str())?;
         rustix::process::setsid()?;
         rustix::process::setrlimit(*resource, Rlimit { current: Some(*limit), maximum: Some(*limit) })?;
@@ -94,7 +111,7 @@ impl ChildContext<'_> {
         // SAFETY: the child has its own table of handlers. Both lists end with a null, and their strings live on.
         unsafe {
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            libc::execve(*self.arguments.as_ptr(), self.arguments.as_ptr(), self.variables.as_ptr());
+            libc::execve(self.program.path.as_ptr(), self.arguments.as_ptr(), self.variables.as_ptr());
         }
         Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOEXEC))
     }

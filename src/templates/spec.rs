@@ -76,6 +76,7 @@ impl ResolvedSpec {
             saved: None,
             writable_layer: WritableLayer::Temporary,
             continued: None,
+            beside: None,
         }
     }
 }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub const CONTAINER_MODE: &str = "container";
 /// Where a container's image has the guest, in a layer above all the others.
 pub const GUEST_PATH: &str = "/.fumehood/fumehood-guest";
+/// Where a sandbox has the guest under the name `sudo`. An image's layer has the first, and any other sandbox mounts the second.
+pub const SUDO_PATHS: [&str; 2] = ["/.fumehood/bin/sudo", "/dev/.fumehood/sudo"];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Boot {

@@ -111,9 +111,41 @@ pub enum Request {
     ExportWritten(String),
     /// Answered by `Times`, one for each of these paths of the workspace. A folder keeps its birth time from then on.
     Times(Vec<ByteBuf>),
+    /// Holds for the request that follows on this channel: a `Read`, a `Write`, or one that starts a command.
+    Modify(Modifier),
+    /// Signals the process, and none that it started.
+    SignalLeader { pid: Pid, signal: i32 },
+    /// Listens on a port of loopback, or on any for 0, and carries its connections to the host. Answered by `Listening`.
+    Publish { port: u16 },
+    /// Ends what `Publish` began. Answered by `Done`.
+    Unpublish { port: u16 },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Modifier {
+    /// Who acts, as `user` or `user:group`, in place of the sandbox's own user.
+    pub user: Option<String>,
+    /// The program and its arguments, which run with no shell. `Attach` then answers `Done` first, once the program has started.
+    pub arguments: Option<Vec<String>>,
+}
+
+impl Modifier {
+    pub fn of_user(user: Option<&str>) -> Self {
+        Self { user: user.map(Into::into), arguments: None }
+    }
 }
 
 impl Request {
+    /// Returns the command that the request starts.
+    pub fn command(&self) -> Option<&Command> {
+        match self {
+            Self::Start { command, .. }
+            | Self::Attach(command)
+            | Self::Follow { start: Some((command, _)), .. } => Some(command),
+            _ => None,
+        }
+    }
+
     /// Returns how long the guest may hold its answer back.
     pub fn wait_ms(&mut self) -> Option<&mut u64> {
         if let Self::Start { wait, .. } | Self::Watch { wait, .. } = self { Some(&mut wait.ms) } else { None }
@@ -142,6 +174,9 @@ pub struct Command {
     pub env: Vec<(String, String)>,
     #[serde(rename = "plumbing")]
     pub stdio: StdioMode,
+    /// It is sent ahead, in a [`Request::Modify`].
+    #[serde(skip)]
+    pub modifier: Modifier,
 }
 
 /// What a command's standard streams are.

@@ -4,7 +4,9 @@
 //! provider's, is refused unless it is known to be harmless. The request is never built as a tree, which could take many times its size.
 
 use std::fmt;
+use std::sync::LazyLock;
 
+use regex::bytes::Regex;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::api::{Error, Result, abridged};
@@ -34,7 +36,11 @@ const BROWSING_MODELS: &str = "online search deep sonar compound";
 const COMPARED: usize = 200;
 
 pub fn check(json: &[u8]) -> Result<()> {
-    let mut reader = serde_json::Deserializer::from_slice(json);
+    // A JavaScript program that cuts a text may leave half of a character, which only Rust takes for an error.
+    static SURROGATE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\\u[dD][89a-fA-F]").expect("it is valid"));
+    let json = SURROGATE.replace_all(json, br"\uff");
+    let mut reader = serde_json::Deserializer::from_slice(&json);
     let found = Field("").deserialize(&mut reader).and_then(|found| reader.end().map(|()| found));
     match found
         .map_err(|error| Error::denied(format!("a request to the model is not valid JSON: {error}")))?
@@ -220,6 +226,11 @@ mod tests {
             assert!(check(request.as_bytes()).is_err(), "{request}");
         }
         assert!(check("[".repeat(100_000).as_bytes()).is_err());
+    }
+
+    #[test]
+    fn half_of_a_character_is_no_error() {
+        assert!(check(br#"{"text": "a\ud83d \\ud83d \udE00"}"#).is_ok());
     }
 
     proptest! {

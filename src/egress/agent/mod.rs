@@ -56,6 +56,12 @@ impl AgentRoutes {
         request.sends_data && self.checked.iter().any(|route| route.may_have(to, request))
     }
 
+    pub async fn finish_login_exchange(&self) {
+        if self.login.is_some() {
+            tokens::finish_exchange().await;
+        }
+    }
+
     /// Takes the login's placeholder out of a request, so that the real token can be added as any credential is. Returns the request
     /// for tokens, if it is one.
     pub async fn prepare_login(
@@ -63,7 +69,7 @@ impl AgentRoutes {
         to: &Destination,
         seen: &network::Request,
         request: &mut Request<Body>,
-    ) -> Result<Option<TokenRequest<'_>>> {
+    ) -> Result<Option<TokenRequest>> {
         let Some((route, tokens)) = &self.login else { return Ok(None) };
         tokens::remove_placeholder(request.headers_mut());
         if route.may_have(to, seen) { tokens.read_request(request).await.map(Some) } else { Ok(None) }

@@ -29,13 +29,14 @@ const PASSED_ON: [&str; 4] = ["grant_type", "client_id", "client_secret", "scope
 /// A refresh token works once, so the sandboxes take turns, and each sends the latest.
 static TURN: Mutex<()> = Mutex::const_new(());
 
+#[derive(Clone)]
 pub struct Tokens {
     agent: Name,
     login: LoginAccess,
 }
 
-pub struct TokenRequest<'a> {
-    tokens: &'a Tokens,
+pub struct TokenRequest {
+    tokens: Tokens,
     /// There is none for a new login, whose request goes as it came.
     renewal: Option<Renewal>,
 }
@@ -43,6 +44,11 @@ pub struct TokenRequest<'a> {
 struct Renewal {
     fields: BTreeMap<String, String>,
     is_json: bool,
+}
+
+/// Waits for the exchange that is under way, whose answer may have the only valid refresh token.
+pub async fn finish_exchange() {
+    drop(TURN.lock().await);
 }
 
 pub fn remove_placeholder(headers: &mut HeaderMap) {
@@ -60,7 +66,7 @@ impl Tokens {
     }
 
     /// Fails if a sandbox that has a project in it asks for anything but a renewal.
-    pub async fn read_request(&self, request: &mut Request<Body>) -> Result<TokenRequest<'_>> {
+    pub async fn read_request(&self, request: &mut Request<Body>) -> Result<TokenRequest> {
         let body = read_whole(std::mem::replace(request.body_mut(), relay::empty())).await?;
         *request.body_mut() = relay::boxed(Full::new(body.clone()));
         let renewal = Renewal::parse(request.headers(), &body).filter(|_| request.uri().query().is_none());
@@ -70,7 +76,7 @@ impl Tokens {
                 self.agent
             )));
         }
-        Ok(TokenRequest { tokens: self, renewal })
+        Ok(TokenRequest { tokens: self.clone(), renewal })
     }
 
     /// Stores the tokens of an answer, and puts placeholders there. Returns the tokens.
@@ -122,7 +128,7 @@ impl Renewal {
     }
 }
 
-impl TokenRequest<'_> {
+impl TokenRequest {
     /// Sends the request with the real refresh token, and returns the answer without any token.
     pub async fn exchange<F: Future<Output = Result<Response<Body>>>>(
         self,

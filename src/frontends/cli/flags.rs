@@ -78,6 +78,9 @@ pub struct CommandFlags {
     /// Give the command a terminal, for a REPL or an editor
     #[arg(long, short, conflicts_with = "json")]
     tty: bool,
+    /// Run it as this user, such as root
+    #[arg(long, short)]
+    user: Option<crate::api::UserName>,
     /// A program and its arguments, or one shell line
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     words: Vec<String>,
@@ -160,6 +163,7 @@ impl CommandFlags {
             env: Some(self.env.parsed()?),
             timeout_seconds: Some(self.timeout_seconds.unwrap_or(Seconds::of::<MAX_SECONDS>())),
             tty: self.tty.then_some(true),
+            user: self.user,
             ..Exec::new(sandbox_id, command)
         })
     }
@@ -167,6 +171,13 @@ impl CommandFlags {
     /// Returns the flags that start an interactive shell.
     pub fn shell() -> Self {
         let words = vec!["command -v bash >/dev/null && exec bash; exec sh".into()];
-        Self { env: EnvFlags { env: Vec::new() }, cwd: None, timeout_seconds: None, tty: true, words }
+        Self {
+            env: EnvFlags { env: Vec::new() },
+            cwd: None,
+            timeout_seconds: None,
+            tty: true,
+            user: None,
+            words,
+        }
     }
 }

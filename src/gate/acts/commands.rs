@@ -12,6 +12,7 @@ impl Act for Exec {
         Arguments {
             command: Some(self.command.to_string()),
             cwd: text(&self.cwd),
+            user: text(&self.user),
             env_names: names(self.env.as_ref()),
             bytes: self.stdin.as_ref().map(|stdin| stdin.len()),
             ..about(&self.sandbox_id)
@@ -29,7 +30,8 @@ impl Act for Exec {
     fn details(&self) -> Vec<String> {
         let variables = self.env.iter().flat_map(Env::iter).map(|(name, value)| format!("{name}={value}"));
         let input = self.stdin.iter().map(|stdin| format!("stdin {}", api::abridged(stdin, 1000)));
-        self.cwd.iter().map(|cwd| format!("cwd {cwd}")).chain(variables).chain(input).collect()
+        let user = self.user.iter().map(|user| format!("user {user}"));
+        self.cwd.iter().map(|cwd| format!("cwd {cwd}")).chain(user).chain(variables).chain(input).collect()
     }
 
     fn approval_key(&self) -> Option<String> {

@@ -4,6 +4,7 @@
 mod act;
 mod admin;
 mod commands;
+mod docker;
 mod images;
 mod outbound;
 mod sandboxes;
@@ -11,6 +12,7 @@ mod streams;
 mod work;
 
 pub use self::act::{Act, Concerns};
+pub use self::docker::DockerRequest;
 pub use self::images::{Build, Import, InstallKernel, Pull, Remove};
 pub use self::outbound::Outbound;
 pub use self::sandboxes::{AccessPlan, CreatePlan};

@@ -88,7 +88,11 @@ impl Act for ReadFile {
     const TOOL: &'static str = Self::NAME;
 
     fn arguments(&self) -> Arguments {
-        Arguments { path: Some(self.path.to_string()), ..about(&self.sandbox_id) }
+        Arguments {
+            path: Some(self.path.to_string()),
+            user: super::act::text(&self.user),
+            ..about(&self.sandbox_id)
+        }
     }
 
     fn facts(&self) -> CallAttributes<'_> {
@@ -103,6 +107,7 @@ impl Act for WriteFile {
         Arguments {
             path: Some(self.path.to_string()),
             bytes: Some(self.content.len()),
+            user: super::act::text(&self.user),
             ..about(&self.sandbox_id)
         }
     }

@@ -14,7 +14,11 @@ impl Act for EditFile {
     const TOOL: &'static str = Self::NAME;
 
     fn arguments(&self) -> Arguments {
-        Arguments { path: Some(self.path.to_string()), ..about(&self.sandbox_id) }
+        Arguments {
+            path: Some(self.path.to_string()),
+            user: super::act::text(&self.user),
+            ..about(&self.sandbox_id)
+        }
     }
 
     fn facts(&self) -> CallAttributes<'_> {

@@ -94,6 +94,7 @@ fn plan_root(setup: &Setup) -> io::Result<Root> {
                 Mount::Writable { host, at }
             },
             read_only("/sys/devices/system/cpu", "/sys/devices/system/cpu"),
+            read_only(wire::machine::INIT_PATH, wire::SUDO_PATHS[1]),
             read_only(cgroup::PATH, "/sys/fs/cgroup"),
         ],
         shared: None,

@@ -8,6 +8,7 @@ pub mod ports;
 mod tun;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -17,12 +18,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 
 use self::ports::Ports;
 use super::layout::Layout;
 use crate::jail::network::{LOOPBACK_NAME_SERVER, TUN_ADDRESS};
-use crate::wire::{self, Channel, Command, Dialer, Failure, HOSTNAME, NetworkConfig, Outbound, Reply};
+use crate::wire::{
+    self, Channel, Command, Dialer, Failure, FailureKind, HOSTNAME, NetworkConfig, Outbound, Reply,
+};
 
 /// How long a program may be silent once the host has finished. In the other direction, the host applies the timeout.
 const LINGER: Duration = Duration::from_secs(2);
@@ -37,6 +40,7 @@ pub struct Network {
     /// The guest's own ports, to which the host may not connect.
     own_ports: RefCell<Vec<u16>>,
     pub ports: Ports,
+    published: RefCell<BTreeMap<u16, JoinHandle<()>>>,
     /// The proxy's port. A fork's network is configured again, and its processes already know this port.
     proxy_port: Cell<Option<u16>>,
     env: RefCell<Vec<(String, String)>>,
@@ -130,12 +134,37 @@ impl Network {
         at: SocketAddr,
         purpose: impl Fn(SocketAddr) -> Option<Outbound> + 'static,
     ) -> io::Result<u16> {
-        let socket = TcpSocket::new_v4()?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(at)?;
-        let (listener, network): (TcpListener, _) = (socket.listen(1024)?, self.clone());
-        let port = listener.local_addr()?.port();
+        let (listener, port) = bind(at)?;
         self.ports.exclude((at.ip(), port).into());
+        self.carry(listener, purpose);
+        Ok(port)
+    }
+
+    /// Makes a port of loopback lead to a container. It counts as a server of the sandbox's. Returns the port.
+    pub fn publish(self: &Rc<Self>, port: u16) -> Result<u16, Failure> {
+        let (listener, port) = bind((Ipv4Addr::LOCALHOST, port).into()).map_err(|error| {
+            Failure::new(FailureKind::Invalid, format!("port {port} is already allocated: {error}"))
+        })?;
+        let carrying =
+            self.carry(listener, move |_| Some(Outbound::Direct { host: "localhost".into(), port }));
+        self.published.borrow_mut().insert(port, carrying);
+        Ok(port)
+    }
+
+    /// Returns once the port is free.
+    pub async fn unpublish(&self, port: u16) {
+        let Some(carrying) = self.published.borrow_mut().remove(&port) else { return };
+        carrying.abort();
+        // The error says only that it was aborted.
+        let _ = carrying.await;
+    }
+
+    fn carry(
+        self: &Rc<Self>,
+        listener: TcpListener,
+        purpose: impl Fn(SocketAddr) -> Option<Outbound> + 'static,
+    ) -> JoinHandle<()> {
+        let network = self.clone();
         spawn_local(async move {
             loop {
                 let Ok((program, peer)) = listener.accept().await else {
@@ -149,8 +178,7 @@ impl Network {
                     spawn_local(relay(channel, program));
                 }
             }
-        });
-        Ok(port)
+        })
     }
 
     async fn open(&self, outbound: &Outbound) -> Result<Channel, wire::Error> {
@@ -231,6 +259,14 @@ impl Network {
             Err(error) => drop(channel.tx.send(&Reply::Failed(Failure::io(port, error))).await),
         }
     }
+}
+
+fn bind(at: SocketAddr) -> io::Result<(TcpListener, u16)> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(at)?;
+    let port = socket.local_addr()?.port();
+    Ok((socket.listen(1024)?, port))
 }
 
 fn write(path: &Path, content: &[u8]) -> io::Result<()> {

@@ -9,9 +9,10 @@ use std::process::Stdio;
 use async_trait::async_trait;
 use rustix::net::RecvFlags;
 
-use crate::api::{Error, Result};
+use crate::api::{Error, Result, SandboxId};
 use crate::guest::{Counters, control_socket};
 use crate::jail::{self, Plan};
+use crate::runtime::Jail;
 use crate::runtime::machine::{DISK_LIMIT_EXCEEDED, Machine};
 use crate::runtime::shim::{Shim, Shims, into_tokio};
 use crate::wire::{Incident, SetupError, Transport};
@@ -23,6 +24,7 @@ pub struct JailedMachine {
     counters: Counters,
     /// The folder that holds what the sandbox writes, unless that is persistent.
     folder: Option<PathBuf>,
+    jail: Jail,
 }
 
 impl JailedMachine {
@@ -31,6 +33,7 @@ impl JailedMachine {
     /// The inner result has the caches that are read-only, or the step that the shim failed at.
     pub async fn start(
         shims: &Shims,
+        id: &SandboxId,
         plan: &Plan,
         prepare: impl FnOnce() -> io::Result<()>,
         counters: Counters,
@@ -45,11 +48,20 @@ impl JailedMachine {
             let guest_end = OwnedFd::from(guest_end).into();
             let shim = shims.spawn(jail::MODE, plan.folder.clone(), guest_end, Stdio::inherit())?;
             let folder = plan.persistent_folder.is_none().then(|| plan.folder.clone());
-            prepare().map(|()| Self { shim, connection_socket, counters, folder })
+            let jail = Jail {
+                id: id.clone(),
+                pid: 0,
+                ids: (plan.account.uid, plan.account.gid),
+                cores: plan.cores.clone(),
+            };
+            prepare().map(|()| Self { shim, connection_socket, counters, folder, jail })
         };
-        let jailed = spawn().map_err(|error| failed(&error))?;
-        let outcome: jail::Outcome = jailed.shim.send_plan(plan).await.map_err(|error| failed(&error))?;
-        Ok(outcome.map(|read_only_caches| (jailed, read_only_caches)))
+        let mut jailed = spawn().map_err(|error| failed(&error))?;
+        let outcome = jailed.shim.send_plan(plan).await.map_err(|error| failed(&error))?;
+        Ok(outcome.map(|(pid, read_only_caches)| {
+            jailed.jail.pid = pid;
+            (jailed, read_only_caches)
+        }))
     }
 }
 
@@ -80,6 +92,10 @@ impl Machine for JailedMachine {
 
     fn folder(&self) -> Option<&Path> {
         self.folder.as_deref()
+    }
+
+    fn jail(&self) -> Option<&Jail> {
+        Some(&self.jail)
     }
 
     fn kill(&self) {

@@ -22,13 +22,14 @@ use self::layout::{HostFolders, Layout};
 use self::machine::JailedMachine;
 use self::overlays::Overlays;
 use super::shim::{CGROUPS_FILE, Shims, cgroups_of};
-use super::{MachineSpec, Runtime, Started, WorkspaceMount, WritableLayer};
+use super::{Jail, MachineSpec, Runtime, SharedPath, Started, WorkspaceMount, WritableLayer};
 use crate::api::{
     Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, note_about_paths,
 };
 use crate::image::{Image, ProgressMeter};
-use crate::jail::{self, Plan, Root, Shared};
+use crate::jail::{self, Bind, Mount, Neighbour, Plan, Root, Shared};
 use crate::util::blocking;
+use crate::wire::SUDO_PATHS;
 
 pub struct Embedded {
     shims: Arc<Shims>,
@@ -78,6 +79,16 @@ fn epoch_of(kept: &Path) -> Result<(i64, i64)> {
     found.map_err(|error| {
         Error::unavailable(format!("cannot write in {}: {error}. Check that", kept.display()))
     })
+}
+
+fn neighbour(jail: &Jail, shared: &[SharedPath]) -> Neighbour {
+    let bind = |SharedPath { source, target, is_read_only, is_filled }: &SharedPath| Bind {
+        source: source.into(),
+        target: target.into(),
+        is_read_only: *is_read_only,
+        is_filled: *is_filled,
+    };
+    Neighbour { pid: jail.pid, ids: jail.ids, binds: shared.iter().map(bind).collect() }
 }
 
 #[async_trait]
@@ -130,7 +141,8 @@ impl Runtime for Embedded {
         if spec.continued.is_some() {
             take_over(folder.clone()).await?;
         }
-        let group = self.hierarchy.group(&format!("fumehood-{}", spec.id));
+        let group =
+            self.hierarchy.group(&format!("fumehood-{}", spec.beside.map_or(spec.id, |(jail, _)| &jail.id)));
         let (kept, epoch) = match spec.writable_layer {
             WritableLayer::Temporary => (None, spec.continued.map(epoch_of).transpose()?),
             WritableLayer::Persistent(kept) | WritableLayer::SharedLower(kept) => {
@@ -146,6 +158,8 @@ impl Runtime for Embedded {
             Layout::of(spec, HostFolders { files: &files, scratch: &folder }, self.has_tun)?;
         let bytes =
             |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
+        let sudo =
+            self.shims.guest_file.clone().map(|host| Mount::ReadOnly { host, at: SUDO_PATHS[1].into() });
         let root = Root {
             shared: match spec.workspace_mount {
                 WorkspaceMount::Shared { folder, sealed, hidden } => {
@@ -158,6 +172,7 @@ impl Runtime for Embedded {
             has_layered_workspace: matches!(spec.workspace_mount, WorkspaceMount::Layered(_)),
             mounts: [
                 mounts,
+                Vec::from_iter(sudo),
                 group.mounts(),
                 Vec::from_iter(group.memory_limit_file(limits.memory_mb.get() << 20)),
             ]
@@ -182,10 +197,13 @@ impl Runtime for Embedded {
             trash: self.shims.trash.join(SandboxId::random()?.replace('_', "-")),
             host_ids: self.shims.host_ids,
             cgroups: group.cgroups(),
+            neighbour: spec.beside.map(|(jail, shared)| neighbour(jail, shared)),
             has_tun: self.has_tun,
             pids: limits.pids.get(),
             memory_bytes: (!group.limits_memory()).then_some(limits.memory_mb.get() << 20),
-            cores: pinning.and_then(|pinning| pinning.cores),
+            cores: spec
+                .beside
+                .map_or(pinning.and_then(|pinning| pinning.cores), |(jail, _)| jail.cores.clone()),
             disk_bytes: limits.disk_mb.get() << 20,
         };
         let enforced = EnforcedLimits {
@@ -208,10 +226,13 @@ impl Runtime for Embedded {
             if let WorkspaceMount::Prepared(ready, _) = spec.workspace_mount {
                 fs::rename(ready, files.join(layout::WORKSPACE))?;
             }
+            if spec.beside.is_some() {
+                return Ok(());
+            }
             fs::write(plan.folder.join(CGROUPS_FILE), serde_json::to_vec(&plan.cgroups)?)?;
             group.create(&limits)
         };
-        let started = JailedMachine::start(&self.shims, &plan, prepare, group.counters()).await?;
+        let started = JailedMachine::start(&self.shims, spec.id, &plan, prepare, group.counters()).await?;
         let (machine, read_only_caches) = started.map_err(|failure| {
             if plan.root.has_layered_workspace {
                 self.overlays.record_failure(&failure);

@@ -160,6 +160,7 @@ async fn interpreter(
         cwd: WORKDIR.into(),
         env,
         stdio: StdioMode::Socket,
+        modifier: wire::Modifier::default(),
     };
     let process =
         commands::start_long_lived(sandbox, permit, role, &format!("run_code's {language}"), command).await?;

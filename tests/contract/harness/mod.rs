@@ -109,6 +109,10 @@ pub enum Need {
     Engine,
     /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
     FullRoot,
+    /// `docker` and `docker-compose` in `FUMEHOOD_TEST_DOCKER_CLIENTS`.
+    DockerClients,
+    /// The layer in `FUMEHOOD_TEST_SERVERS`, with PostgreSQL and Redis.
+    Servers,
     Chromium,
     Firefox,
     /// `git-lfs`, `git-crypt`, `gpg` and `ssh-keygen`, on the host.
@@ -243,6 +247,8 @@ impl Target {
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
             (Need::Registry, Registry::is_installed()),
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
+            (Need::DockerClients, setting("DOCKER_CLIENTS").is_some()),
+            (Need::Servers, setting("SERVERS").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
             (Need::Firefox, is_installed(&["firefox-esr"])),
             (Need::GitTools, is_installed(&["git-lfs", "git-crypt", "gpg", "ssh-keygen"])),

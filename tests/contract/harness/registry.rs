@@ -26,6 +26,19 @@ impl Layer {
         layer.file("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1234:1234::/home/app:/bin/sh\n")
     }
 
+    /// Returns a layer with a link for each of busybox's other programs.
+    pub fn applets() -> Self {
+        let names = super::succeed(Command::new(BUSYBOX).arg("--list"));
+        names
+            .lines()
+            .filter(|name| *name != "busybox")
+            .fold(Self::default(), |layer, name| layer.symlink(&format!("bin/{name}"), "busybox"))
+    }
+
+    pub fn of_archive(file: &Path) -> Self {
+        Self(fs::read(file).unwrap())
+    }
+
     pub fn file(self, path: &str, content: &str) -> Self {
         self.add(path, EntryType::Regular, content.into(), "")
     }

@@ -207,6 +207,9 @@ impl State {
                 response.body(whole(Vec::new()))
             }
             "token" => {
+                if head.headers.contains_key("x-delay") {
+                    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                }
                 let count = self.seen.lock().unwrap().iter().filter(|seen| seen["path"] == path).count();
                 let (access, refresh) =
                     (format!("eyJa.eyJb.CANARY-access-{count}"), format!("CANARY-refresh-{count}"));

@@ -194,9 +194,9 @@ fn a_login_is_used_and_renewed_and_never_read_or_replaced(world: &World) {
     let refused = run("--login", "echo pasted-key >~/.own/login", "true").output().unwrap();
     assert_mentions!(stderr(&refused), "no login to a subscription was made");
 
-    let log_in = "ls; token -d grant_type=authorization_code; cp ~/answer ~/.own/login";
+    let log_in = "[ -e code ] || token -d grant_type=authorization_code; cp ~/answer ~/.own/login";
     let placeholders = json!({"access_token": "eyJa.eyJb.fumehood_placeholder_login", "refresh_token": "fumehood_placeholder_login", "expires_in": 3600});
-    assert_eq!(succeed(&mut run("--login", log_in, "cat ~/.own/login")), format!("200 {placeholders}"));
+    assert_eq!(succeed(&mut run("--login", log_in, "cat ~/.own/login")), placeholders.to_string());
 
     let script = r#"chat eyJa.eyJb.fumehood_placeholder_login; chat strangers-token
         token -d grant_type=authorization_code
@@ -219,6 +219,8 @@ fn a_login_is_used_and_renewed_and_never_read_or_replaced(world: &World) {
     ];
     assert_eq!(Vec::from_iter(sent), expected);
     assert_eq!(succeed(&mut agent(world, "", "ls ~/.own")), "settings.json\ntalks\n");
+    succeed(&mut run("", "", "token -m 0.5 -H x-delay:1 -d grant_type=refresh_token; true"));
+    assert_eq!(world.read("../.local/state/fumehood/logins/v1/own/refresh-token"), "CANARY-refresh-4");
 
     world.cli_ok(&["agent", "own", "--logout"]);
     assert_mentions!(stderr(&run("", "", "true").output().unwrap()), "--login");

@@ -40,8 +40,10 @@ pub struct ToAgent {
     rest: Bytes,
 }
 
-pub fn pipes() -> (FromEditor, ToAgent, FromAgent) {
-    let ((to_agent, input), (decide, is_acp)) = (mpsc::channel(16), watch::channel(None));
+/// The protocol is known by the agent's `arguments`, or else by the editor's first message.
+pub fn pipes(arguments: &[String]) -> (FromEditor, ToAgent, FromAgent) {
+    let is_named = arguments.iter().any(|word| ["acp", "--acp", "--experimental-acp"].contains(&&**word));
+    let ((to_agent, input), (decide, is_acp)) = (mpsc::channel(16), watch::channel(is_named.then_some(true)));
     let deadline = Instant::now() + FIRST_INPUT_WAIT;
     let from_agent = FromAgent { to_agent: to_agent.downgrade(), is_acp, deadline, pending: Vec::new() };
     (FromEditor { to_agent, is_acp: decide }, ToAgent { input, rest: Bytes::new() }, from_agent)
@@ -68,7 +70,10 @@ impl FromEditor {
             pending.extend(more);
         }
         let first = pending.split(|byte| *byte == b'\n').next().and_then(parse).unwrap_or_default();
-        let is_acp = first["method"] == "initialize" && first["params"]["protocolVersion"].is_number();
+        let is_acp = self
+            .is_acp
+            .borrow()
+            .unwrap_or(first["method"] == "initialize" && first["params"]["protocolVersion"].is_number());
         self.is_acp.send_replace(Some(is_acp));
         let mut more = Some(pending);
         let mut pending = Vec::new();

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::{client_for, create, has_terminal, run_on_pipes, run_on_terminal};
+use super::start::{client_for, create, has_terminal, run_on_terminal};
 use crate::agents::{KeptLogin, Launch, LaunchOptions, LoginChoice, LoginFiles};
 use crate::api::{Caller, Code, Create, Destroy, Encoding, Env, Name, ReadFile, WORKDIR};
+use crate::daemon::Output;
 use crate::frontends::cli::context::Context;
 use crate::frontends::cli::exec;
-use crate::frontends::cli::terminal::print_note;
+use crate::frontends::cli::terminal::{self, print_note};
 
 /// Of the user's request, only the choice of runtime and of programs holds for this sandbox.
 pub async fn log_in(
@@ -50,7 +51,9 @@ pub async fn log_in(
     let result = if has_terminal() {
         run_on_terminal(context, &id, run).await?
     } else {
-        run_on_pipes(context, run).await?
+        // Standard output is for the agent's work, which follows.
+        let to_stderr = async |(Output::Stdout(bytes) | Output::Stderr(bytes))| Ok(Output::Stderr(bytes));
+        exec::stream(context, run, async || terminal::next_input().await, to_stderr).await?.0
     };
     exec::conclude(context, &result)?;
     let mut files = LoginFiles::new();
@@ -59,6 +62,7 @@ pub async fn log_in(
             sandbox_id: id.clone().into(),
             path,
             offset: None,
+            user: None,
             limit: None,
             encoding: Some(Encoding::Base64),
         };

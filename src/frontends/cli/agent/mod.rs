@@ -6,8 +6,8 @@ mod login;
 mod menu;
 mod menu_key;
 mod screen;
+mod start;
 
-use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,18 +15,18 @@ use std::process::ExitCode;
 use clap::Args;
 
 use self::screen::Connection;
+use self::start::{client_for, create, has_terminal, run_on_terminal};
 use super::context::Context;
+use super::exec;
 use super::finish::{self, Author, Disposition};
 use super::flags::{EnvFlags, SandboxFlags};
 use super::terminal::{self, print_error, print_note};
-use super::{exec, raw_mode, report};
 use crate::agents::{KeptLogin, Launch, LaunchOptions, LoginChoice};
 use crate::api::{
-    self, AGENT_VARIABLE, AgentDescription, AgentInfo, Attach, Branch, CommandResult, Create, Env, Error,
-    Exec, Frontend, JoinAgent, ListAgents, MAX_SECONDS, Name, Reference, ReportAgentFailure, RunAgent,
-    SandboxId, Seconds,
+    self, AgentInfo, Branch, CommandResult, Error, Frontend, JoinAgent, ListAgents, Name, Reference,
+    ReportAgentFailure, RunAgent,
 };
-use crate::daemon::{self, ApprovalWait, Client, Next};
+use crate::daemon::{self, Next};
 use crate::store::StateFolder;
 
 #[derive(Args)]
@@ -56,16 +56,6 @@ pub struct AgentFlags {
     /// The agent's own arguments
     #[arg(last = true, value_name = "ARGS")]
     args: Vec<String>,
-}
-
-fn has_terminal() -> bool {
-    terminal::is_interactive() && io::stdout().is_terminal()
-}
-
-fn variables<const N: usize>(all: [(&str, &str); N]) -> api::Result<Env> {
-    BTreeMap::from(all.map(|(name, value)| (name.to_owned(), value.to_owned())))
-        .try_into()
-        .map_err(Error::internal)
 }
 
 pub async fn run(
@@ -114,7 +104,7 @@ pub async fn run(
     let result = match (detach, has_tty) {
         (true, _) => run_detached(context, &created, run).await,
         (_, true) => run_on_terminal(context, &id, run).await,
-        _ => run_on_pipes(context, run).await,
+        _ => run_on_pipes(context, run, &args).await,
     };
     let code = exec::conclude(context, &result.map_err(with_kept_work)?)?;
     let disposition = disposition.after(code == ExitCode::SUCCESS);
@@ -129,47 +119,6 @@ pub async fn run(
     Ok(code)
 }
 
-fn client_for(launch: &Launch, is_detached: bool) -> api::Result<Client> {
-    let approval_wait = match (is_detached, terminal::is_interactive()) {
-        (true, _) => ApprovalWait::Endless,
-        (_, true) => ApprovalWait::AsConfigured,
-        _ => ApprovalWait::OnRetry,
-    };
-    Ok(Client::new(Frontend::Run, approval_wait)?.running_agent(launch.access.clone(), launch.keys.clone()))
-}
-
-/// Creates the agent's sandbox, and returns the request that runs the agent there. The sandbox ends when this process does, however
-/// that comes about, and its work is then kept.
-async fn create(
-    context: &Context,
-    launch: Launch,
-    mut request: Create,
-    env: &Env,
-    has_tty: bool,
-) -> api::Result<(api::Created, RunAgent)> {
-    let term = if has_tty { variables([raw_mode::TERM])? } else { Env::default() };
-    let env = [&launch.env, env].iter().try_fold(term, |all, more| all.with(more)).map_err(Error::invalid)?;
-    request.allow_hosts.iter_mut().for_each(|allowed| allowed.extend(launch.hosts.iter().cloned()));
-    request.env = Some(variables([(AGENT_VARIABLE, "1")])?);
-    let volumes = launch.volumes.into_iter().chain(request.volumes.take().into_iter().flatten()).collect();
-    let created = context.call(Create { volumes: Some(volumes), ..request }).await?;
-    launch.notes.iter().chain(&report::creation(&created)).for_each(print_note);
-    let description = AgentDescription {
-        agent: launch.access.name,
-        is_detached: false,
-        disposition: None,
-        link_hosts: launch.link_hosts,
-    };
-    let command = Exec {
-        env: Some(env),
-        timeout_seconds: Some(Seconds::of::<MAX_SECONDS>()),
-        tty: has_tty.then_some(true),
-        ..Exec::new(created.sandbox_id.clone().into(), launch.command)
-    };
-    let command = Attach { request: command, window: raw_mode::window() };
-    Ok((created, RunAgent { command, description, files: launch.files, branch: None }))
-}
-
 /// Only an error of this code comes once the agent has started.
 fn with_kept_work(error: anyhow::Error) -> anyhow::Error {
     match error.downcast_ref::<Error>() {
@@ -182,17 +131,10 @@ fn with_kept_work(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-async fn run_on_terminal(context: &Context, id: &SandboxId, run: RunAgent) -> anyhow::Result<CommandResult> {
-    let description = run.description.clone();
-    print_note(format_args!("{} runs in {id}. Ctrl-] opens Fumehood's menu", description.agent));
-    let result = screen::attach(context, id, &description, Connection::Owner, run).await?;
-    Ok(result.ok_or_else(|| Error::internal("the terminal has left its own agent"))?)
-}
-
 /// An agent reads a pipe to its end before it begins, so a terminal's input ends at once.
-async fn run_on_pipes(context: &Context, run: RunAgent) -> anyhow::Result<CommandResult> {
+async fn run_on_pipes(context: &Context, run: RunAgent, args: &[String]) -> anyhow::Result<CommandResult> {
     let read = async || if io::stdin().is_terminal() { None } else { terminal::next_input().await };
-    let (from_editor, mut to_agent, mut from_agent) = acp::pipes();
+    let (from_editor, mut to_agent, mut from_agent) = acp::pipes(args);
     let stream = exec::stream(
         context,
         run,
