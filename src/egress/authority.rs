@@ -11,7 +11,7 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 
-use super::roots;
+use super::{nss, roots};
 use crate::api::{Error, Host, Result, SandboxId};
 use crate::util::lock;
 
@@ -23,6 +23,8 @@ type Protocol = Option<Vec<u8>>;
 
 pub struct CertificateAuthority {
     pub certificate: CertificateDer<'static>,
+    /// The certificate in the form that Chromium reads.
+    pub nss_database: Vec<u8>,
     issuer: Issuer<'static, KeyPair>,
     servers: Mutex<HashMap<(Host, Protocol), Arc<ServerConfig>>>,
 }
@@ -33,8 +35,9 @@ impl CertificateAuthority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate().map_err(Error::internal)?;
-        let certificate = params.self_signed(&key).map_err(Error::internal)?.into();
-        Ok(Self { certificate, issuer: Issuer::new(params, key), servers: Mutex::default() })
+        let certificate: CertificateDer<'_> = params.self_signed(&key).map_err(Error::internal)?.into();
+        let nss_database = nss::database(&certificate)?;
+        Ok(Self { certificate, nss_database, issuer: Issuer::new(params, key), servers: Mutex::default() })
     }
 
     /// Returns the TLS config with which the proxy passes for a host and speaks this protocol.

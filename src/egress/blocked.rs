@@ -9,6 +9,19 @@ use crate::util::lock;
 /// The most refusals that one result reports.
 pub const MAX_BLOCKED: usize = 12;
 
+/// Browsers call these hosts by themselves, and work without them. A report would only hide the refusals that matter.
+const BROWSERS_OWN_HOSTS: [&str; 9] = [
+    "android.clients.google.com",
+    "clients2.google.com",
+    "connectivitycheck.gstatic.com",
+    "content-autofill.googleapis.com",
+    "optimizationguide-pa.googleapis.com",
+    "safebrowsingohttpgateway.googleapis.com",
+    "update.googleapis.com",
+    "detectportal.firefox.com",
+    "firefox.settings.services.mozilla.com",
+];
+
 #[derive(Default)]
 pub struct BlockedList {
     refused: Mutex<Vec<Blocked>>,
@@ -17,11 +30,14 @@ pub struct BlockedList {
 }
 
 impl BlockedList {
-    /// Adds a refusal, unless its host already fills a quarter of the list.
+    /// Adds a refusal, unless its host is a browser's own, or already fills a quarter of the list.
     pub fn add_refusal(&self, attempt: &Attempt, refusal: &Error) {
         let reason =
             if refusal.code == Code::ApprovalPending { refusal.to_string() } else { refusal.message.clone() };
         let entry = Blocked { host: attempt.host.to_string(), port: attempt.port, reason };
+        if refusal.code == Code::Denied && BROWSERS_OWN_HOSTS.contains(&entry.host.as_str()) {
+            return;
+        }
         let mut refused = lock(&self.refused);
         if refused.iter().filter(|other| other.host == entry.host).count() < MAX_BLOCKED / 4 {
             push_if_new(&mut refused, entry);

@@ -32,6 +32,7 @@ mod half_close;
 mod inspect;
 mod mask;
 mod network_config;
+mod nss;
 mod overwrites;
 pub mod presets;
 mod reach;

@@ -12,7 +12,7 @@ use super::ssh::remotes::SshRemotes;
 use super::{dialer, roots, ssh};
 use crate::api::Result;
 use crate::policy::network::SecretSource;
-use crate::wire::NetworkConfig;
+use crate::wire::{AUTHORITY_FILE, FIREFOX_POLICIES, NetworkConfig};
 
 /// Each of these variables names a bundle of certificate authorities to some family of programs.
 const BUNDLE_VARIABLES: [&str; 12] = [
@@ -73,6 +73,10 @@ pub fn build(
         ("JAVA_TOOL_OPTIONS", format!("-Djavax.net.ssl.trustStore={store}")),
         ("APT_CONFIG", apt.clone()),
         ("SYSTEM_WGETRC", wget.clone()),
+        // Chromium's own sandbox needs namespaces, which no command may make.
+        ("CHROME_EXTRA_FLAGS", "--no-sandbox".into()),
+        // Playwright's build of Firefox looks for its policies nowhere else.
+        ("PLAYWRIGHT_FIREFOX_POLICIES_JSON", FIREFOX_POLICIES.into()),
     ];
     env.extend(others.map(|(name, value)| (name.into(), value)));
     let mut files = vec![
@@ -80,6 +84,8 @@ pub fn build(
         (wget, format!("ca_certificate = {bundle}\n").into_bytes()),
         (bundle, pem(&trusted).into_bytes()),
         (store, java_store(&trusted)),
+        (guest_path("cert9.db"), authority.nss_database.clone()),
+        (guest_path(AUTHORITY_FILE), pem(&trusted[..1]).into_bytes()),
     ];
 
     if !ssh_remotes.git_config.is_empty() {

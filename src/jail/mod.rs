@@ -5,6 +5,7 @@
 //! that cannot be built fails the start.
 
 pub mod account;
+pub mod browsers;
 mod cleanup;
 mod disk_limit;
 mod enter;

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use super::account::Account;
-use super::network;
+use super::{browsers, network};
 use crate::disk::change_time;
 use crate::wire::{HOSTNAME, SPOOL_FOLDER, SetupError, Step, WORKDIR};
 
@@ -86,6 +86,8 @@ fn write_etc(account: &Account, name_server: Ipv4Addr, epoch: Option<(i64, i64)>
     if let Some(line) = account.missing_from(&account_file("passwd")) {
         File::options().append(true).create(true).open("/etc/passwd")?.write_all(line.as_bytes())?;
     }
+    // A sandbox starts whatever its image has in this place.
+    let _ = browsers::configure_firefox();
     let apt = Path::new("/etc/apt/apt.conf.d");
     if apt.is_dir() { fs::write(apt.join("99fumehood"), APT_CONFIG) } else { Ok(()) }
 }
@@ -103,9 +105,10 @@ pub fn account_file(name: &str) -> String {
     String::from_utf8_lossy(&content.unwrap_or_default()).into_owned()
 }
 
-/// Writes the default ~/.gitconfig, as the user. Settings that the image brought stay, and so does a home that is not
-/// the user's own.
+/// Writes the default settings of git and Chromium, as the user. Settings that the image brought stay, and so does a
+/// home that is not the user's own.
 pub fn home(account: &Account) -> Result<(), SetupError> {
+    let _ = browsers::configure_chromium(account.home.as_ref());
     let created = File::create_new(Path::new(&account.home).join(".gitconfig"));
     match created.and_then(|mut file| file.write_all(GIT_CONFIG.as_bytes())) {
         Err(error)

@@ -1,6 +1,6 @@
 //! Looks up what a `create` names: its snapshot, its template, and the services that it is to have.
 
-use crate::api::{self, Create, Env, Error, Name, Result, RuntimeChoice, Stack};
+use crate::api::{self, Create, Env, Error, Name, Result, RuntimeChoice, Stack, WorkspaceMode};
 use crate::formats::compose;
 use crate::formats::devcontainer::DevContainer;
 use crate::gate::CallContext;
@@ -127,9 +127,16 @@ impl CreateInputs {
         Ok(())
     }
 
-    /// Adds a devcontainer's services, and puts its commands before the request's own `setup`.
+    /// Adds a devcontainer's services and volumes, and puts its commands before the request's own `setup`.
     fn add_devcontainer(&mut self, request: &mut Create) {
-        let Some(DevContainer { setup, stack, warnings, .. }) = &mut self.devcontainer else { return };
+        let Some(file) = &mut self.devcontainer else { return };
+        if request.workspace_mode.unwrap_or_default() != WorkspaceMode::Copy {
+            file.drop_volumes(|path| path.in_workspace().is_some(), "is not in a copy of the project");
+        }
+        let DevContainer { setup, stack, volumes, warnings, .. } = file;
+        for (name, path) in std::mem::take(volumes) {
+            request.volumes.get_or_insert_default().entry(name).or_insert(path);
+        }
         self.stack.add(std::mem::take(stack));
         self.warnings.append(warnings);
         if request.workspace.is_some() {

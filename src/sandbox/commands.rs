@@ -188,6 +188,8 @@ pub async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -
         transcript(&report.stderr, read_to.stderr, "stderr").ok_or_else(guest_client::protocol_error)?;
     *read_to = Offsets { stdout: stdout.read_to, stderr: stderr.read_to };
     let truncated = stdout.truncated || stderr.truncated;
+    let mut outcome = outcome(sandbox, process, report.exit_code);
+    outcome.notes.extend([&stderr.text, &stdout.text].into_iter().find_map(|text| chromium_note(text)));
     Ok(CommandResult {
         stdout: if process.role == ProcessRole::Terminal {
             terminal::plain(&stdout.text)
@@ -197,7 +199,15 @@ pub async fn read(sandbox: &Sandbox, process: &Process, first: Option<Report>) -
         listening: sandbox.processes.newly_listening(report.listening),
         stderr: stderr.text,
         truncated,
-        ..outcome(sandbox, process, report.exit_code)
+        ..outcome
+    })
+}
+
+/// Explains the crash of a Chromium that did not get its flag from `CHROME_EXTRA_FLAGS`.
+fn chromium_note(output: &str) -> Option<String> {
+    let crash = output.split_once("credentials.cc")?.1.lines().next()?;
+    crash.contains("Function not implemented").then(|| {
+        "Chromium cannot start a sandbox of its own inside this sandbox. Give it the flag --no-sandbox".into()
     })
 }
 

@@ -35,10 +35,12 @@ pub async fn read_devcontainer(folder: PathBuf, tree: Tree, env: Env) -> Result<
         .find(|path| tree.leaf(path).is_some());
     let path = found.unwrap_or(devcontainer::DEFAULT_PATHS[0].into());
     let name = folder.file_name().unwrap_or_default().to_owned();
-    let file = blocking(move || {
+    let mut file = blocking(move || {
         devcontainer::read(&path, &|path| content_of(&tree, path), &name.to_string_lossy(), &env)
     })
     .await?;
+    // A sandbox has the project at its host path too.
+    file.drop_volumes(|path| folder.starts_with(&**path), "holds the project");
     let recipe = match &file.origin {
         ImageSource::Image(image) => Recipe::of_image(image.clone()),
         ImageSource::Dockerfile { file, .. } => {

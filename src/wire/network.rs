@@ -5,6 +5,9 @@ use serde_bytes::ByteBuf;
 
 /// The largest [`Outbound`] frame.
 pub const OUTBOUND_LIMIT: usize = 1024;
+/// The name of the guest's file that holds the proxy's authority alone. Firefox cannot read a bundle.
+pub const AUTHORITY_FILE: &str = "authority.pem";
+pub const FIREFOX_POLICIES: &str = "/etc/firefox/policies/policies.json";
 
 /// What programs need in order to find the proxy and to trust it. None of it is secret.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 const HEADER: usize = 12;
 const A_IN: [u8; 4] = [0, 1, 0, 1];
+const HTTPS_IN: [u8; 4] = [0, 65, 0, 1];
 const NO_SUCH_NAME: u8 = 3;
 
 pub struct Query {
@@ -16,7 +17,7 @@ impl Query {
     /// Parses a packet. Returns `None` for all but a standard query with one question.
     pub fn parse(packet: &[u8]) -> Option<Self> {
         let [_, _, flags, _, 0, 1, ..] = *packet.first_chunk::<HEADER>()? else { return None };
-        let mut labels = Vec::new();
+        let mut labels: Vec<&str> = Vec::new();
         let mut at = HEADER;
         while let length @ 1.. = usize::from(*packet.get(at)?) {
             let label = packet.get(at + 1..at + 1 + length).filter(|_| length < 64 && at < 255)?;
@@ -25,6 +26,12 @@ impl Query {
             at += 1 + length;
         }
         let start = packet.get(..at + 1 + A_IN.len()).filter(|_| flags & 0xf8 == 0)?.to_vec();
+        // A browser asks about `host:8443` under the name `_8443._https.host`.
+        if start.ends_with(&HTTPS_IN)
+            && matches!(labels[..], [port, "_https", _, ..] if port.starts_with('_'))
+        {
+            labels.drain(..2);
+        }
         Some(Self { name: labels.join(".").to_ascii_lowercase(), start })
     }
 
@@ -66,6 +73,15 @@ mod tests {
         let found = b"id\x85\x80\0\x01\0\x01\0\0\0\0\x01A\x04test\0\0\x01\0\x01\xc0\x0c\0\x01\0\x01\0\0\0\x01\0\x04\x01\x02\x03\x04";
         assert_eq!(query().answer(Some([1, 2, 3, 4].into())), found);
         assert_eq!(query().answer(None), b"id\x85\x83\0\x01\0\0\0\0\0\0\x01A\x04test\0\0\x01\0\x01");
+    }
+
+    #[test]
+    fn a_question_about_a_hosts_https_port_is_about_that_host() {
+        let name = |kind: &[u8]| {
+            let question = b"\x05_8443\x06_https\x01a\x04test\0";
+            Query::parse(&[&QUERY[..HEADER], question, kind].concat()).unwrap().name
+        };
+        assert_eq!([name(&HTTPS_IN), name(&A_IN)], ["a.test", "_8443._https.a.test"]);
     }
 
     proptest! {

@@ -1,5 +1,6 @@
 //! Lays out a sandbox's file system and environment, as they look from inside.
 
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -10,8 +11,8 @@ use crate::api::{Error, Result, SANDBOX_HOME};
 use crate::image::host::{Part, View};
 use crate::image::{ConfiguredImage, Template};
 use crate::jail::account::{Account, NAME};
-use crate::jail::prepare;
 use crate::jail::{Mount, Overlay};
+use crate::jail::{browsers, prepare};
 use crate::runtime::{MachineSpec, WorkspaceMount, WritableLayer};
 use crate::wire::{HOSTNAME, WORKDIR};
 
@@ -109,6 +110,7 @@ impl Layout {
         let home = view.home.as_deref().unwrap_or(SANDBOX_HOME.as_ref());
         let mut parts = view.parts.clone();
         parts.extend(synthetic_etc_files(home, has_tun));
+        add_firefox_policies(&mut parts);
         parts.extend([home, "/tmp".as_ref(), "/var/tmp".as_ref()].map(|at| (at.to_owned(), Part::Writable)));
         if !parts.keys().any(|at| at.starts_with(SANDBOX_HOME)) && !Path::new(SANDBOX_HOME).starts_with(home)
         {
@@ -246,4 +248,16 @@ fn synthetic_etc_files(home: &Path, has_tun: bool) -> impl Iterator<Item = (Path
     ];
     let files = files.map(|(name, content)| (Path::new("/etc").join(name), Part::File(content)));
     files.into_iter().chain([("/etc/mtab".into(), Part::Link("/proc/self/mounts".into()))])
+}
+
+/// Adds Firefox's policies, unless the user shows the host's. They take the place of a link to packaged settings.
+fn add_firefox_policies(parts: &mut BTreeMap<PathBuf, Part>) {
+    let policies = Path::new(crate::wire::FIREFOX_POLICIES);
+    if let Some(above) = policies.ancestors().find(|above| parts.contains_key(*above)) {
+        if !matches!(parts[above], Part::Link(_)) {
+            return;
+        }
+        parts.remove(above);
+    }
+    parts.insert(policies.into(), Part::File(browsers::firefox_policies()));
 }

@@ -34,14 +34,61 @@ fn its_image_user_variables_commands_and_ports_are_taken(world: &World) {
     }
 }
 
+fn its_named_volumes_last_from_one_sandbox_to_the_next(world: &World) {
+    let registry = Registry::start(world);
+    let (image, _) = registry.add("dev:1", &Image::of([]));
+    let mounts = json!([
+        {"source": "profile-${devcontainerId}", "target": "/root", "type": "volume"},
+        {"target": "/anonymous", "type": "volume"},
+        "source=${localWorkspaceFolderBasename}-modules,target=${containerWorkspaceFolder}/node_modules,type=volume",
+        "src=our cache,dst=/workspaces/${localWorkspaceFolderBasename}/.cache,consistency=cached",
+        "type=tmpfs,destination=/scratch",
+    ]);
+    let folders = "/root /anonymous node_modules .cache /scratch";
+    world.write(".gitignore", "node_modules\n.cache\n");
+    let (mcp, request) = (world.mcp(), json!({"template": "devcontainer", "workspace": "."}));
+    let kept = "/root/kept\nnode_modules/kept\n.cache/kept\n";
+    for (command, expected) in [(json!(null), ""), (json!(format!("ls {folders}")), kept)] {
+        world
+            .write(FILE, json!({"image": image, "mounts": mounts, "postCreateCommand": command}).to_string());
+        let sandbox = mcp.create(request.clone());
+        assert!(!sandbox.created["warnings"].to_string().contains("mounts"), "{}", sandbox.created);
+        assert_eq!(sandbox.sh(&format!("find {folders} -name kept")), expected);
+        sandbox.sh(&format!("for folder in {folders}; do touch $folder/kept; done"));
+        assert_eq!(sandbox.call("changes", json!({}))["files"], json!([]));
+        // No volume brings the authority of an earlier sandbox.
+        sandbox.sh("grep -q /tmp/.fumehood ~/.pki/nssdb/pkcs11.txt && test ! -e ~/.pki/nssdb/cert9.db");
+        sandbox.sh("grep -q /tmp/.fumehood/authority.pem /etc/firefox/policies/policies.json");
+        sandbox.call("destroy", json!({}));
+    }
+    assert_eq!(world.cli_json(&["ls"])["volumes"].as_array().unwrap().len(), 3);
+    assert!(!world.project.join("node_modules").exists());
+}
+
+fn a_mount_of_the_hosts_is_denied_and_a_malformed_one_is_named(world: &World) {
+    let mcp = world.mcp();
+    let refusal = |code, mounts: serde_json::Value| {
+        world.write(FILE, json!({"image": "127.0.0.1:1/a", "mounts": mounts}).to_string());
+        mcp.refusal(code, "create", json!({"template": "devcontainer", "workspace": "."}))
+    };
+    for mount in [
+        json!("source=${localEnv:HOME}/data,target=/data,type=bind"),
+        json!({"source": "${localWorkspaceFolder}/data", "target": "/data", "type": "bind"}),
+        json!({"source": "../data", "target": "/data"}),
+        json!("source=data,target=/data,volume-opt=o=bind,volume-opt=device=/data"),
+    ] {
+        assert_mentions!(refusal("denied", json!(["source=a,target=/a", mount])), "host: mounts /data.");
+    }
+    for mounts in [json!(["x"]), json!([1]), json!([{"target": "data"}]), json!(vec!["target=/a"; 65])] {
+        assert_mentions!(refusal("invalid_argument", mounts), FILE, "`mounts`");
+    }
+}
+
 fn nothing_in_it_runs_on_the_host(world: &World) {
     let (mcp, request) = (world.mcp(), json!({"template": "devcontainer", "workspace": "."}));
     assert_mentions!(mcp.refusal("not_found", "create", request.clone()), FILE);
-    world.write(
-        FILE,
-        json!({"image": "127.0.0.1:1/a", "initializeCommand": "touch canary", "mounts": ["x"]}).to_string(),
-    );
-    assert_mentions!(mcp.refusal("denied", "create", request.clone()), "initializeCommand, mounts");
+    world.write(FILE, json!({"image": "127.0.0.1:1/a", "initializeCommand": "touch canary"}).to_string());
+    assert_mentions!(mcp.refusal("denied", "create", request.clone()), "initializeCommand");
     assert!(!world.project.join("canary").exists());
     world.write(FILE, json!({"image": "127.0.0.1:1/a"}).to_string());
     mcp.refusal("approval_pending", "create", request);
@@ -90,6 +137,8 @@ fn a_templates_set_up_runs_once_as_root_and_becomes_its_image(world: &World) {
 
 cases! {
     its_image_user_variables_commands_and_ports_are_taken [Registry],
+    its_named_volumes_last_from_one_sandbox_to_the_next [Registry],
+    a_mount_of_the_hosts_is_denied_and_a_malformed_one_is_named,
     nothing_in_it_runs_on_the_host,
     its_dockerfile_is_built_only_by_the_user [Registry, Engine],
     a_templates_set_up_runs_once_as_root_and_becomes_its_image [Registry],

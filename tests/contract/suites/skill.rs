@@ -37,7 +37,7 @@ fn every_example_works_in_its_order(world: &World) {
     }
     let prompt = mcp.request("prompts/get", json!({"name": "sandbox"}));
     assert!(SKILL.ends_with(text(&prompt["result"]["messages"][0]["content"]["text"])));
-    assert_eq!(exits, [1, 0]);
+    assert_eq!(exits, [1, 0, 0]);
     assert_mentions!(world.read("calc.py"), "a + b");
 }
 
@@ -67,6 +67,6 @@ fn the_plugin_is_valid_and_claude_code_installs_it(world: &World) {
 }
 
 cases! {
-    every_example_works_in_its_order [Python],
+    every_example_works_in_its_order [Python, Chromium],
     the_plugin_is_valid_and_claude_code_installs_it [NodeClients],
 }

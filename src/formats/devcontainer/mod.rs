@@ -1,15 +1,19 @@
 //! Parses a project's `devcontainer.json`.
 
+mod mounts;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use self::mounts::Mounts;
 use super::compose;
 use super::source_file::{FileReader, MAX_SIZE, SourceFile};
 use super::values::{as_list, rewrite_strings, scalar_text, shell_line};
 use crate::api::{
-    CommandLine, Env, Error, ImageRef, MAX_FORWARDED, Result, ServiceSpec, Stack, WORKDIR, Whole,
+    CommandLine, Env, Error, GuestPath, ImageRef, MAX_FORWARDED, Result, ServiceSpec, Stack, Volumes,
+    WORKDIR, Whole,
 };
 
 /// The value of `template` with which a caller asks for the project's dev container.
@@ -17,8 +21,8 @@ pub const NAME: &str = "devcontainer";
 /// The paths at which a project may have the file, in order of preference.
 pub const DEFAULT_PATHS: [&str; 2] = [".devcontainer/devcontainer.json", ".devcontainer.json"];
 
-const DANGEROUS_KEYS: [&str; 7] =
-    ["initializeCommand", "privileged", "mounts", "workspaceMount", "capAdd", "securityOpt", "runArgs"];
+const DANGEROUS_KEYS: [&str; 6] =
+    ["initializeCommand", "privileged", "workspaceMount", "capAdd", "securityOpt", "runArgs"];
 /// These keys are for an editor, or ask for what holds anyway.
 const IRRELEVANT_KEYS: [&str; 13] = [
     "$schema",
@@ -37,6 +41,8 @@ const IRRELEVANT_KEYS: [&str; 13] = [
 ];
 const CREATION_HOOKS: [&str; 2] = ["onCreateCommand", "updateContentCommand"];
 const JOB_SECONDS: Whole<1, 3600> = Whole::of::<3600>();
+/// This file is outside the home folder, which may be a volume that the next sandbox gets.
+const POST_CREATE_MARKER: &str = "/var/tmp/.post-create-done";
 const START_HOOKS: [(&str, &str); 2] =
     [("postStartCommand", "post-start"), ("postAttachCommand", "post-attach")];
 
@@ -47,6 +53,7 @@ pub struct DevContainer {
     pub user: Option<String>,
     pub setup: Vec<CommandLine>,
     pub stack: Stack,
+    pub volumes: Volumes,
     pub warnings: Vec<String>,
     /// The variables, in order. Each may refer to the image's variables, and to those before it.
     variables: Vec<(String, String)>,
@@ -127,9 +134,20 @@ pub fn read(file: &Path, files: FileReader<'_>, folder: &str, env: &Env) -> Resu
         found.setup.extend(commands(&mut table, key, &source_file)?);
     }
     let last = commands(&mut table, "postCreateCommand", &source_file)?;
-    if stack.services.is_empty() {
+    let last = if stack.services.is_empty() {
         found.setup.extend(last);
-    } else if !last.is_empty() {
+        Vec::new()
+    } else {
+        last
+    };
+    let workspace = table.get("workspaceFolder").and_then(scalar_text).filter(|path| path.len() > 1);
+    let workspace = workspace.unwrap_or_else(|| format!("/workspaces/{folder}"));
+    let mounts = Mounts::read(as_list(table.shift_remove("mounts")), &workspace, &mut source_file)
+        .map_err(|cause| source_file.invalid(cause))?;
+    found.volumes = mounts.volumes;
+    make_folders(&mounts.folders, &mut found.setup, &mut stack)
+        .map_err(|cause| source_file.invalid(cause))?;
+    if !last.is_empty() {
         let job = first_start_job(&last, &stack).map_err(|cause| source_file.invalid(cause))?;
         stack.services.insert("post-create".parse().map_err(Error::internal)?, job);
     }
@@ -162,6 +180,7 @@ impl DevContainer {
             user: None,
             setup: Vec::new(),
             stack: Stack::default(),
+            volumes: Volumes::default(),
             warnings: Vec::new(),
             variables: Vec::new(),
         }
@@ -196,6 +215,13 @@ impl DevContainer {
         Ok(found)
     }
 
+    /// Makes a plain folder of each volume whose path matches, and warns of that with the reason.
+    pub fn drop_volumes(&mut self, matches: impl Fn(&GuestPath) -> bool, reason: &str) {
+        for (name, path) in self.volumes.extract_if(.., |_, path| matches(path)) {
+            self.warnings.push(format!("the volume `{name}` is left out, since {path} {reason}"));
+        }
+    }
+
     /// Returns the dev container's variables with their references filled in. `inherited` holds the image's variables.
     pub fn env(&self, inherited: &BTreeMap<String, String>) -> Result<Env> {
         let mut all = inherited.clone();
@@ -214,13 +240,34 @@ impl DevContainer {
     }
 }
 
+/// Has the mounts' folders made before the dev container's first command, which may expect them. A folder that the user
+/// may not make stops nothing.
+fn make_folders(
+    folders: &[GuestPath],
+    setup: &mut Vec<CommandLine>,
+    stack: &mut Stack,
+) -> std::result::Result<(), String> {
+    if folders.is_empty() {
+        return Ok(());
+    }
+    let command =
+        format!("mkdir -p {} || true", shell_line(folders.iter().map(ToString::to_string))).try_into()?;
+    if setup.is_empty() {
+        let job = ServiceSpec { command: Some(command), once: true, ..ServiceSpec::default() };
+        stack.services.insert("make-folders".to_owned().try_into()?, job);
+    } else {
+        setup.insert(0, command);
+    }
+    Ok(())
+}
+
 /// Builds a job for commands that may need the services, which a set-up does not have. The job leaves a marker file, so
 /// a fork or a later start skips the commands.
 fn first_start_job(commands: &[CommandLine], stack: &Stack) -> std::result::Result<ServiceSpec, String> {
     let each = String::from_iter(commands.iter().map(|command| format!("(\n{command}\n) && ")));
     Ok(ServiceSpec {
         command: Some(
-            format!("test -e ~/.post-create-done || {{ {each}: >~/.post-create-done; }}").try_into()?,
+            format!("test -e {POST_CREATE_MARKER} || {{ {each}: >{POST_CREATE_MARKER}; }}").try_into()?,
         ),
         once: true,
         after: stack.services.keys().cloned().collect(),
@@ -368,9 +415,9 @@ mod tests {
         let job = &stack.services[&"post-create".parse().unwrap()];
         let home = tempfile::tempdir().unwrap();
         let run = |()| {
-            let line = job.command.as_deref().unwrap();
+            let line = job.command.as_deref().unwrap().replace("/var/tmp", "~");
             std::process::Command::new("sh")
-                .args(["-c", line])
+                .args(["-c", &line])
                 .env("HOME", home.path())
                 .output()
                 .unwrap()
@@ -384,13 +431,10 @@ mod tests {
     fn what_reaches_the_host_is_refused_by_name() {
         let error = parse(r#"{"dockerComposeFile": "wild.yaml", "service": "app"}"#).err().unwrap();
         assert!(error.message.contains("own volumes /run/docker.sock, the sandbox's own pid"), "{error}");
-        let error =
-            parse(r#"{"image": "a", "initializeCommand": "id", "privileged": true, "mounts": ["x"]}"#)
-                .err()
-                .unwrap();
+        let error = parse(r#"{"image": "a", "initializeCommand": "id", "privileged": true}"#).err().unwrap();
         assert!(
             error.to_string().starts_with("denied: ")
-                && error.message.contains("initializeCommand, privileged, mounts")
+                && error.message.contains("initializeCommand, privileged")
         );
         let error = parse(r#"{"build": {"dockerfile": "Dockerfile", "context": "../.."}}"#).err().unwrap();
         assert!(error.message.contains("../.. is outside the project"), "{error}");
@@ -401,7 +445,7 @@ mod tests {
 
         #[test]
         fn any_value_under_any_key_is_read_or_named(
-            key in "build|dockerFile|dockerComposeFile|service|remoteUser|containerEnv|postCreateCommand|postStartCommand|forwardPorts",
+            key in "build|dockerFile|dockerComposeFile|service|remoteUser|containerEnv|postCreateCommand|postStartCommand|forwardPorts|mounts|workspaceFolder",
             value in r#"1|true|null|""|"\$\{é"|\[\]|\{\}|\[\[1\], null\]|\{"dockerfile": "a", "args": 1\}"#,
         ) {
             let error = parse(&format!(r#"{{"image": "a", "{key}": {value}}}"#)).err();
