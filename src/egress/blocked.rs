@@ -10,7 +10,7 @@ use crate::util::lock;
 pub const MAX_BLOCKED: usize = 12;
 
 /// Browsers call these hosts by themselves, and work without them. A report would only hide the refusals that matter.
-const BROWSERS_OWN_HOSTS: [&str; 9] = [
+const BROWSERS_OWN_HOSTS: [&str; 10] = [
     "android.clients.google.com",
     "clients2.google.com",
     "connectivitycheck.gstatic.com",
@@ -20,6 +20,7 @@ const BROWSERS_OWN_HOSTS: [&str; 9] = [
     "update.googleapis.com",
     "detectportal.firefox.com",
     "firefox.settings.services.mozilla.com",
+    "location.services.mozilla.com",
 ];
 
 #[derive(Default)]

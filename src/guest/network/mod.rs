@@ -66,7 +66,8 @@ impl Network {
         let proxy = self.proxy_port.get().map_or_else(|| self.listen_for_proxy(), Ok).map_err(failed)?;
 
         if let Some(names) = unproxied {
-            let own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
+            // Chromium needs the brackets of `[::]`, and Python's httpx fails on brackets without a scheme.
+            let own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME},http://[::],ws://[::]");
             let proxy = format!("http://127.0.0.1:{proxy}");
             let local = [vec![own], names].concat().join(",");
             for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &local)] {

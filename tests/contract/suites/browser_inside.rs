@@ -105,22 +105,26 @@ fn a_playwright_test_drives_a_dev_server_and_returns_its_screenshot(world: &Worl
     assert_eq!(BASE64_STANDARD.decode(text(&picture["data"])).unwrap()[16..24], size);
 }
 
-fn reaches_loopback_and_trusts_the_proxy(world: &World, browser: &str) {
+fn reaches_loopback_and_trusts_the_proxy(world: &World, browser: &str, hosts: &[&str]) {
     let (site, mcp) = open(world);
     let sandbox = mcp.on_project();
-    let own = LOOPBACK.map(|host| format!("'http://{host}:8000/'")).join(" ");
+    let own = Vec::from_iter(hosts.iter().map(|host| format!("'http://{host}:8000/'"))).join(" ");
     let visited = run(&sandbox, &node(&format!("visit.cjs {browser} {own} {}", site.fill(OUTSIDE))));
-    assert_eq!(visited["output"], "inside\n".repeat(LOOPBACK.len()) + "outside\n");
+    assert_eq!(visited["output"], "inside\n".repeat(hosts.len()) + "outside\n");
     assert!(!visited["blocked"].to_string().contains("example.test"), "{visited}");
     assert_eq!(sandbox.call("changes", json!({}))["files"], json!([]));
 }
 
 fn puppeteers_chromium_reaches_loopback_and_trusts_the_proxy(world: &World) {
-    reaches_loopback_and_trusts_the_proxy(world, CHROMIUM);
+    reaches_loopback_and_trusts_the_proxy(
+        world,
+        CHROMIUM,
+        &[&LOOPBACK[..], &["[::]", "[::ffff:127.0.0.1]"]].concat(),
+    );
 }
 
 fn puppeteers_firefox_reaches_loopback_and_trusts_the_proxy(world: &World) {
-    reaches_loopback_and_trusts_the_proxy(world, "firefox /usr/bin/firefox-esr");
+    reaches_loopback_and_trusts_the_proxy(world, "firefox /usr/bin/firefox-esr", &LOOPBACK);
 }
 
 fn chromium_trusts_a_forks_own_authority_and_its_probes_are_not_blocked(world: &World) {
