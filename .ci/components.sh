@@ -15,6 +15,8 @@ in_image=ca-certificates,curl,git,nodejs,procps,python3,python3-venv
 rootfs=$cache/debian-$(cksum <<<"$in_image" | cut -d' ' -f1).tar
 in_full_image=$in_image,postgresql,python3-pip,redis-server
 full_rootfs=$cache/full-$(cksum <<<"$in_full_image" | cut -d' ' -f1).tar
+in_docker_image=ca-certificates,curl,docker-buildx,docker-cli,docker-compose,docker.io,jq
+docker_rootfs=$cache/docker-$(cksum <<<"$in_docker_image" | cut -d' ' -f1).tar
 kernel=$cache/kernel.deb
 vsock=$cache/vsock/bin/vhost-device-vsock
 kubernetes=$cache/kubernetes/bin
@@ -39,21 +41,25 @@ install() {
     # Other makers' Node brings its own.
     command -v npm >/dev/null || apt_install npm
     mkdir -p "$cache"
-    bootstrap "$rootfs" "$in_image"
+    bootstrap "$rootfs" bookworm "$in_image"
     # It has all that the `fullstack` template installs, so that template's set-up needs no network.
     # shellcheck disable=SC2016
-    bootstrap "$full_rootfs" "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
+    bootstrap "$full_rootfs" bookworm "$in_full_image" --customize-hook=': >"$1/etc/apt/sources.list"' \
         --customize-hook='/usr/bin/pip3 install -q --target "$1/usr/local/lib/python3.11/dist-packages" matplotlib psycopg2-binary redis'
+    # The same for the `docker` template, which the quick run leaves out.
+    # shellcheck disable=SC2016
+    [ -v FUMEHOOD_TEST_QUICK ] ||
+        bootstrap "$docker_rootfs" trixie "$in_docker_image" --customize-hook=': >"$1/etc/apt/sources.list"'
     [ -f "$kernel" ] || download_kernel
     [ -x "$kubernetes/kube-apiserver" ] ||
         micromamba create -qy -r "$cache/mamba" -p "$cache/kubernetes" -c conda-forge kubernetes-server=1.34 kubernetes-client=1.34 etcd
     [ -x "$vsock" ] || cargo install --quiet --locked --root "$cache/vsock" vhost-device-vsock@0.3.0
 }
 
-# Usage: bootstrap ARCHIVE PACKAGES [FLAG...]
+# Usage: bootstrap ARCHIVE SUITE PACKAGES [FLAG...]
 bootstrap() {
     [ ! -f "$1" ] || return 0
-    mmdebstrap --quiet --variant=minbase --include="$2" "${@:3}" bookworm "$cache/partial.tar" "$(debian_mirror)"
+    mmdebstrap --quiet --variant=minbase --include="$3" "${@:4}" "$2" "$cache/partial.tar" "$(debian_mirror)"
     mv "$cache/partial.tar" "$1"
 }
 
@@ -118,6 +124,7 @@ END
     { "${docker[@]}" import "$rootfs" "$image" && "${docker[@]}" push "$image" && "${docker[@]}" rmi "$image"; } >/dev/null
     echo "export FUMEHOOD_TEST_DOCKER=$run/docker.sock FUMEHOOD_TEST_IMAGE=$image"
     echo "export FUMEHOOD_TEST_FULL_ROOT=$full_rootfs"
+    [ ! -f "$docker_rootfs" ] || echo "export FUMEHOOD_TEST_DOCKER_ROOT=$docker_rootfs"
     echo "export FUMEHOOD_TEST_KERNEL=$kernel FUMEHOOD_TEST_VSOCK=$vsock"
     echo "export FUMEHOOD_TEST_KUBERNETES=$kubernetes FUMEHOOD_TEST_REGISTRY=$registry/pods"
 }

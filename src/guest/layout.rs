@@ -25,7 +25,7 @@ pub struct Layout {
     /// Whether the workspace is on another file system, and so may be older than the image.
     pub has_volume: bool,
     home: PathBuf,
-    /// The runtime's mount points. Commands can mount nothing, so the set stays true.
+    /// The runtime's mount points. Only a privileged sandbox's commands can mount more.
     mounts: HashSet<PathBuf>,
     /// How much the file system used at first, if all that is written goes to a file system of the sandbox's own.
     own_disk: Option<u64>,

@@ -15,13 +15,14 @@ use crate::api::{
 };
 use crate::policy::{self, Policy};
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 7] = [
     ("base", include_str!("../../sandboxes/base.toml")),
     ("python", include_str!("../../sandboxes/python.toml")),
     ("node", include_str!("../../sandboxes/node.toml")),
     ("rust", include_str!("../../sandboxes/rust.toml")),
     ("go", include_str!("../../sandboxes/go.toml")),
     ("fullstack", include_str!("../../sandboxes/fullstack.toml")),
+    ("docker", include_str!("../../sandboxes/docker.toml")),
 ];
 /// Begins the pin of an image that no registry has. No reference can begin so.
 const OWN_PIN: &str = "template ";
@@ -36,6 +37,7 @@ struct File {
     image: Option<ImageRef>,
     dockerfile: Option<PathBuf>,
     user: Option<String>,
+    privileged: bool,
     env: Env,
     setup: Vec<CommandLine>,
     setup_allow: Vec<Allowance>,
@@ -50,6 +52,8 @@ pub struct Recipe {
     pub source: Source,
     /// The user that replaces the image's `USER`.
     pub user: Option<String>,
+    /// Whether commands are the real root of a virtual machine. Only a template's file can set this.
+    pub is_privileged: bool,
     pub env: Env,
     /// Commands that run once, as root and reaching only `setup_allow`. What they write becomes a layer over the
     /// source's image.
@@ -80,6 +84,7 @@ impl Recipe {
             description: description.into(),
             source,
             user: None,
+            is_privileged: false,
             env: Env::default(),
             setup: Vec::new(),
             setup_allow: Vec::new(),
@@ -210,13 +215,20 @@ impl<'a> Catalogue<'a> {
                 )));
             }
         };
+        if file.privileged && file.user.is_some() {
+            return Err(Error::invalid(format!(
+                "{} has both `privileged` and `user`, and a privileged template runs as root. The user must take one out",
+                path.display()
+            )));
+        }
         let description = api::abridged(file.description.as_deref().unwrap_or("The user's own"), 200).into();
-        let File { user, env, setup, setup_allow, services, .. } = file;
+        let File { user, privileged, env, setup, setup_allow, services, .. } = file;
         Ok(Recipe {
             name: name.to_string(),
             description,
             source,
             user,
+            is_privileged: privileged,
             env,
             setup,
             setup_allow,

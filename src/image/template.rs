@@ -27,6 +27,7 @@ pub enum TemplateFingerprint {
         id: Digest,
         user: String,
         env: BTreeMap<String, String>,
+        is_privileged: bool,
     },
 }
 
@@ -40,9 +41,12 @@ impl Template {
                 let mounted = view.parts.iter().filter(|(_, part)| **part != host::Part::Writable);
                 TemplateFingerprint::Host(view.clone(), mounted.map(|(path, _)| mark(path)).collect())
             }
-            Self::Image(ConfiguredImage { image, user, env }) => {
-                TemplateFingerprint::Image { id: image.id.clone(), user: user.clone(), env: env.clone() }
-            }
+            Self::Image(ConfiguredImage { image, user, env, is_privileged }) => TemplateFingerprint::Image {
+                id: image.id.clone(),
+                user: user.clone(),
+                env: env.clone(),
+                is_privileged: *is_privileged,
+            },
         }
     }
 }
@@ -53,6 +57,8 @@ pub struct ConfiguredImage {
     pub image: Arc<Image>,
     pub user: String,
     pub env: BTreeMap<String, String>,
+    /// Only the Firecracker runtime grants this.
+    pub is_privileged: bool,
 }
 
 impl ConfiguredImage {
@@ -60,6 +66,8 @@ impl ConfiguredImage {
         let mut env = noninteractive_env();
         env.insert("PATH".into(), DEFAULT_PATH.into());
         env.extend(image.env.iter().cloned().chain(recipe.env.iter()));
-        Self { user: recipe.user.clone().unwrap_or_else(|| image.user.clone()), env, image }
+        let is_privileged = recipe.is_privileged;
+        let user = if is_privileged { "0" } else { recipe.user.as_ref().unwrap_or(&image.user) }.into();
+        Self { user, env, image, is_privileged }
     }
 }

@@ -71,7 +71,12 @@ pub async fn destroy_stored(
     launcher.records.keep_autosaves(Some(&info.sandbox_id))?;
     launcher.records.delete(&info.sandbox_id).await?;
     launcher.records.record_end(info, &format!("it was destroyed without a start: {cause}"));
-    let wanted = RuntimeRequest { runtime: info.runtime, floor: Isolation::default(), mounts: false };
+    let wanted = RuntimeRequest {
+        runtime: info.runtime,
+        floor: Isolation::default(),
+        mounts: false,
+        is_privileged: false,
+    };
     if record.claim_at.is_some()
         && let Some(claims) =
             runtimes.choose(context, wanted, false).await.ok().and_then(|chosen| chosen.runtime.claims())

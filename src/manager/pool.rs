@@ -81,7 +81,7 @@ impl MachineKind {
         CreatePlan { request, limits, folder, .. }: &CreatePlan,
         inputs: &CreateInputs,
     ) -> Option<Self> {
-        let runtime_request = resolve::runtime_request(context, request);
+        let runtime_request = resolve::runtime_request(context, request).for_template(&inputs.recipe);
         let is_embedded =
             inputs.recipe.source == Source::Host || runtime_request.runtime == RuntimeChoice::Embedded;
         let is_usual = request.persistent != Some(true)

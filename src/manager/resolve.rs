@@ -101,9 +101,15 @@ impl Resolver {
     ) -> Result<(Arc<ResolvedSpec>, Option<String>)> {
         let CreatePlan { request, limits, places, image, new_hosts, folder, .. } = &**permit;
         let is_host = recipe.source == Source::Host;
+        if recipe.is_privileged && request.workspace_mode == Some(WorkspaceMode::ReadOnly) {
+            return Err(Error::invalid(
+                "this template is privileged, so its root could write a `read_only` workspace. Use the workspace_mode `copy`",
+            ));
+        }
+        let wanted = runtime_request(context, request).for_template(&recipe);
         let Chosen { runtime, warning } = match preferred.runtime {
             Some(chosen) => chosen,
-            None => self.runtimes.choose(context, runtime_request(context, request), is_host).await?,
+            None => self.runtimes.choose(context, wanted, is_host).await?,
         };
         let workdir = folder.clone().filter(|folder| {
             folder.to_str().is_some()
@@ -200,7 +206,7 @@ impl Resolver {
         context.policy.check_new_hosts(&granted)?;
         let home = Env::try_from(BTreeMap::from([("HOME".into(), derive::HOME.into())]));
         let env = home.and_then(|home| recipe.env.with(&home)).map_err(Error::invalid)?;
-        let as_root = Recipe { user: Some("0".into()), env, ..recipe.base() };
+        let as_root = Recipe { user: Some("0".into()), is_privileged: false, env, ..recipe.base() };
         let spec = ResolvedSpec {
             template_name: recipe.name.clone(),
             is_users_choice: true,

@@ -119,7 +119,7 @@ impl Task<'_> {
         let runtime = components
             .resolver
             .runtimes
-            .choose(context, wanted, recipe.source == Source::Host)
+            .choose(context, wanted.for_template(&recipe), recipe.source == Source::Host)
             .await?
             .runtime;
         let pending =

@@ -8,6 +8,7 @@ use super::interface::Runtime;
 use super::machine::{Machine, MachineAddress, Survivors};
 use crate::api::{Check, Isolation, Result, RuntimeChoice};
 use crate::gate::RequestContext;
+use crate::image::Recipe;
 
 /// Off Linux an engine runs in a virtual machine, so the kernel that a container shares is not the user's.
 pub(super) const IS_LINUX: bool = cfg!(target_os = "linux");
@@ -48,6 +49,8 @@ pub struct RuntimeRequest {
     pub floor: Isolation,
     /// Whether the user's own folder is to be the workspace. Only the embedded runtime can guard such a mount.
     pub mounts: bool,
+    /// Whether the template is privileged. Only a virtual machine can hold a real root.
+    pub is_privileged: bool,
 }
 
 /// The runtime that a sandbox gets, with a warning if a stronger runtime was passed over.
@@ -58,6 +61,11 @@ pub struct Chosen {
 }
 
 impl RuntimeRequest {
+    /// Adds what a template requires.
+    pub fn for_template(self, recipe: &Recipe) -> Self {
+        Self { is_privileged: recipe.is_privileged, ..self }
+    }
+
     /// Returns whether the request allows the `host` template, which only the embedded runtime has.
     pub fn admits_host(self) -> bool {
         !self.candidates(true, IS_LINUX).is_empty()
@@ -74,6 +82,7 @@ impl RuntimeRequest {
         // A cluster's isolation depends on its RuntimeClass, and is checked together with that class.
         candidates.retain(|&runtime| runtime.isolation() >= self.floor || runtime == Kubernetes);
         candidates.retain(|&runtime| !(is_host_template || self.mounts) || runtime == Embedded && is_linux);
+        candidates.retain(|&runtime| !self.is_privileged || runtime == Firecracker);
         candidates
     }
 }
@@ -101,7 +110,8 @@ mod tests {
         ];
         for (runtime, floor, is_host_template, is_linux, expected) in cases {
             assert_eq!(
-                RuntimeRequest { runtime, floor, mounts: false }.candidates(is_host_template, is_linux),
+                RuntimeRequest { runtime, floor, mounts: false, is_privileged: false }
+                    .candidates(is_host_template, is_linux),
                 expected
             );
         }

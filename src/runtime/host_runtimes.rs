@@ -151,6 +151,11 @@ impl Runtimes for HostRuntimes {
             Error::unavailable(
                 "`mount` is only for the embedded runtime, on Linux. Use the workspace_mode `copy`",
             )
+        } else if request.is_privileged {
+            Error::unavailable(format!(
+                "the runtime `{}` gives none. Ask for the runtime `firecracker`, which needs Linux with KVM, or use another template",
+                request.runtime
+            ))
         } else if is_host_template {
             Error::unavailable(format!(
                 "the `host` template is only for the embedded runtime, on Linux, with {} isolation. Use another template, such as `base`",
@@ -182,6 +187,9 @@ impl Runtimes for HostRuntimes {
                     failure = error;
                 }
             }
+        }
+        if request.is_privileged && !request.mounts {
+            failure.message.insert_str(0, "this template is privileged and needs a virtual machine, but ");
         }
         Err(failure)
     }

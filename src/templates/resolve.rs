@@ -19,6 +19,7 @@ pub fn runtime_request(context: &CallContext, request: &Create) -> RuntimeReques
         runtime: named.unwrap_or(context.policy.runtime),
         floor: context.policy.min_isolation,
         mounts: request.workspace_mode == Some(WorkspaceMode::Mount),
+        is_privileged: false,
     }
 }
 

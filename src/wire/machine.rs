@@ -44,6 +44,8 @@ pub struct Setup {
     pub cpu_millis: u64,
     /// Whether only the host may write /workspace.
     pub is_workspace_sealed: bool,
+    /// Whether commands are the machine's real root, with every capability and every system call.
+    pub is_privileged: bool,
 }
 
 /// What the machine's kernel turned out to have.

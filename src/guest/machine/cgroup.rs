@@ -7,13 +7,14 @@ use std::{fs, io};
 use crate::wire::machine::Setup;
 
 pub const PATH: &str = "/sys/fs/cgroup/sandbox";
+pub const CONTROLLERS: &str = "+cpu +memory +pids";
 /// How long the sandbox's processes may take to stop.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Creates the cgroup, with the sandbox's CPU, memory and process limits.
 pub fn create(Setup { boot, cpu_millis, .. }: &Setup) -> io::Result<()> {
     fs::create_dir(PATH)?;
-    set("../cgroup.subtree_control", "+cpu +memory +pids")?;
+    set("../cgroup.subtree_control", CONTROLLERS)?;
     set("cpu.max", format!("{} 100000", cpu_millis * 100))?;
     set("memory.max", boot.memory_bytes)?;
     set("pids.max", boot.pids)

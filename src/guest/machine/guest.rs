@@ -9,8 +9,8 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 
-use super::cgroup;
 use super::hardware::{DISK, IMAGE};
+use super::{cgroup, privileged};
 use crate::confine::{self, seccomp};
 use crate::disk::change_time;
 use crate::guest::counters::Counters;
@@ -18,7 +18,7 @@ use crate::guest::layout::Layout;
 use crate::guest::process::inherited_env_with;
 use crate::guest::server::Guest;
 use crate::guest::{limit_enforcer, user};
-use crate::jail::{MappedFolders, Mount, Overlay, Root, mount, network, root};
+use crate::jail::{MappedFolders, Mount, Overlay, Root, mount, network, prepare, root};
 use crate::sys;
 use crate::wire::machine::Setup;
 use crate::wire::{self, HOSTNAME, SetupError, Step, WORKDIR};
@@ -48,7 +48,7 @@ pub fn main() -> io::Result<()> {
 
 /// Builds the sandbox. Returns the guest, and the writable mount behind a read-only workspace, which must stay open.
 fn set_up(setup: &Setup) -> Result<(Guest, Option<OwnedFd>), SetupError> {
-    let Setup { boot, is_workspace_sealed, .. } = setup;
+    let Setup { boot, is_workspace_sealed, is_privileged, .. } = setup;
     cgroup::join().step("join the cgroup")?;
     sys::unshare(UnshareFlags::NEWCGROUP | UnshareFlags::NEWNS).step("make namespaces")?;
     rustix::process::setsid().step("leave the console")?;
@@ -60,6 +60,9 @@ fn set_up(setup: &Setup) -> Result<(Guest, Option<OwnedFd>), SetupError> {
     let write_path =
         is_workspace_sealed.then(|| mount::detach(DISK.as_ref(), MountAttrFlags::empty())).transpose()?;
     root::build(&plan, root::CommandUser::MaybeRoot, root::Sources::open(&plan, MappedFolders::default())?)?;
+    if *is_privileged {
+        privileged::open_kernel()?;
+    }
     let start = change_time(&fs::metadata("/").step("date the root")?);
     let account = user::prepare_rootfs(boot, network::name_server(tun.is_some()))?;
     let writable = ["/"].into_iter().chain((!is_workspace_sealed).then_some(WORKDIR)).map(PathBuf::from);
@@ -72,8 +75,12 @@ fn set_up(setup: &Setup) -> Result<(Guest, Option<OwnedFd>), SetupError> {
 
     confine::set_limits(None, boot.disk_bytes).step("set resource limits")?;
     rustix::process::setrlimit(Resource::Nofile, OPEN_FILES).step("allow more open files")?;
-    user::become_user(&account)?;
-    seccomp::install().step("install the system call filter")?;
+    if *is_privileged {
+        prepare::home(&account)?;
+    } else {
+        user::become_user(&account)?;
+        seccomp::install().step("install the system call filter")?;
+    }
     let env = inherited_env_with(setup.env.iter().cloned().chain(account.variables()));
     Ok((Guest::new(layout, env, Counters::of_container(), tun.map(Into::into)), write_path))
 }
@@ -85,7 +92,7 @@ fn plan_root(setup: &Setup) -> io::Result<Root> {
     let host = on_disk(WORKSPACE);
     let at = WORKDIR.into();
     let read_only = |host: &str, at: &str| Mount::ReadOnly { host: host.into(), at: at.into() };
-    Ok(Root {
+    let mut root = Root {
         overlay: Some(Overlay::new(vec![IMAGE.into()], on_disk("root"), on_disk("work"))),
         mounts: vec![
             if setup.is_workspace_sealed {
@@ -100,5 +107,11 @@ fn plan_root(setup: &Setup) -> io::Result<Root> {
         workdir: None,
         has_layered_workspace: false,
         shm_bytes: setup.boot.memory_bytes / 2,
-    })
+    };
+    if setup.is_privileged {
+        let host = on_disk("engine");
+        fs::create_dir(&host)?;
+        root.mounts.push(Mount::Writable { host, at: privileged::ENGINE_FOLDER.into() });
+    }
+    Ok(root)
 }

@@ -46,7 +46,13 @@ fn leave_first_root() -> io::Result<()> {
     Ok(rustix::process::chroot(".")?)
 }
 
-fn mount(source: &Path, at: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<(), SetupError> {
+pub fn mount(
+    source: &Path,
+    at: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> Result<(), SetupError> {
     let mount = || -> io::Result<()> {
         fs::create_dir_all(at)?;
         Ok(rustix::mount::mount(source, at, kind, flags, options)?)

@@ -7,6 +7,7 @@
 mod cgroup;
 pub mod guest;
 mod hardware;
+mod privileged;
 
 use std::fs::File;
 use std::io::{self, Write};

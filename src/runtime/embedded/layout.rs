@@ -167,7 +167,7 @@ impl Layout {
         }
     }
 
-    fn of_image(ConfiguredImage { image, user, env }: &ConfiguredImage, folder: &Path) -> Result<Self> {
+    fn of_image(ConfiguredImage { image, user, env, .. }: &ConfiguredImage, folder: &Path) -> Result<Self> {
         let [passwd, group] = ["passwd", "group"].map(|name| unpack::account_file(image, name));
         let account = Account::find(user, env.get("HOME").map(String::as_str), &passwd, &group)
             .map_err(|error| Error::invalid(format!("{error}. Correct the template's `user`")))?;

@@ -107,9 +107,10 @@ impl Vm {
         .await?;
         let booting = async {
             let initramfs = vm.0.monitor.create(INITRAMFS).map_err(failed)?;
+            let is_privileged = setup.is_privileged;
             vm.with_files(move |inner| {
                 disk::format(&mkfs, &inner.disk, size)?;
-                kernel.write_initramfs(&initramfs)
+                kernel.write_initramfs(&initramfs, is_privileged)
             })
             .await?;
             for request in boot_requests(&setup) {

@@ -70,6 +70,9 @@ impl Firecracker {
     ) -> Result<((Vm, KernelFeatures), Option<String>)> {
         static GUEST_DIGEST: LazyLock<blake3::Hash> = LazyLock::new(|| blake3::hash(&guest_binary()));
         let kernel = Kernel::of(&self.library).ok_or_else(|| failed("its kernel has gone"))?;
+        if setup.is_privileged {
+            kernel.check_engine_modules()?;
+        }
         let all = wire::encode(&(&setup, &kernel, self.launcher.manifest(), GUEST_DIGEST.as_bytes()))
             .map_err(Error::internal)?;
         let boot_snapshot = BootSnapshot::of(&self.library.for_machines(&image.id), &all);
@@ -125,6 +128,7 @@ fn setup(spec: &MachineSpec<'_>, configured: &ConfiguredImage) -> Setup {
         env: configured.env.clone().into_iter().collect(),
         cpu_millis: limits.cpus.share_of(Duration::from_secs(1)).as_millis().try_into().unwrap_or(u64::MAX),
         is_workspace_sealed: matches!(spec.workspace_mount, WorkspaceMount::Sealed),
+        is_privileged: configured.is_privileged,
     }
 }
 

@@ -109,6 +109,8 @@ pub enum Need {
     Engine,
     /// `FUMEHOOD_TEST_FULL_ROOT`, with PostgreSQL, Redis and matplotlib.
     FullRoot,
+    /// `FUMEHOOD_TEST_DOCKER_ROOT`, with the packages of the `docker` template.
+    DockerRoot,
     Chromium,
     Firefox,
     /// `git-lfs`, `git-crypt`, `gpg` and `ssh-keygen`, on the host.
@@ -243,6 +245,7 @@ impl Target {
             (Need::PythonClient, setting("PYTHON").is_some() && setting("PROJECT").is_some()),
             (Need::Registry, Registry::is_installed()),
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
+            (Need::DockerRoot, setting("DOCKER_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
             (Need::Firefox, is_installed(&["firefox-esr"])),
             (Need::GitTools, is_installed(&["git-lfs", "git-crypt", "gpg", "ssh-keygen"])),

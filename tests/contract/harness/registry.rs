@@ -88,18 +88,36 @@ impl Registry {
 
     /// Starts a registry, and makes the world's config allow all its images.
     pub fn start(world: &World) -> Self {
-        Self::with(world, "")
+        Self::with(world, "", "")
     }
 
     pub fn with_login(world: &World, user: &str, password: &str) -> Self {
         let users = world.write("../registry/users", world.sh(&format!("htpasswd -Bbn {user} {password}")));
-        Self::with(world, &format!("auth: {{htpasswd: {{realm: test, path: {}}}}}", users.display()))
+        Self::with(world, "", &format!("auth: {{htpasswd: {{realm: test, path: {}}}}}", users.display()))
     }
 
-    fn with(world: &World, more: &str) -> Self {
+    /// Starts a registry that speaks TLS under this name, with a [`Self::certificate`] that it has signed itself.
+    pub fn with_tls(world: &World, name: &str) -> Self {
+        let pem = world.write("../registry/certificate.pem", "");
+        let (pem, key) = (pem.display(), world.home.join("registry/key.pem"));
+        let key = key.display();
+        world.sh(&format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -out {pem} -keyout {key} \
+             -addext subjectAltName=DNS:{name} -addext basicConstraints=CA:FALSE"
+        ));
+        let mut registry = Self::with(world, &format!(", tls: {{certificate: {pem}, key: {key}}}"), "");
+        registry.host = registry.host.replace("127.0.0.1", name);
+        registry
+    }
+
+    pub fn certificate(&self) -> PathBuf {
+        self.log.with_file_name("certificate.pem")
+    }
+
+    fn with(world: &World, more_http: &str, more: &str) -> Self {
         let folder = world.home.join("registry");
         let storage = format!("storage: {{filesystem: {{rootdirectory: {}}}}}", folder.display());
-        let settings = format!("version: 0.1\n{storage}\nhttp: {{addr: '127.0.0.1:0'}}\n{more}");
+        let settings = format!("version: 0.1\n{storage}\nhttp: {{addr: '127.0.0.1:0'{more_http}}}\n{more}");
         let (settings, log) = (world.write(folder.join("settings.yml"), settings), folder.join("log"));
         let mut command = Command::new("docker-registry");
         command.arg("serve").arg(settings).stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap());
@@ -110,7 +128,7 @@ impl Registry {
             registry.host = log
                 .split("listening on ")
                 .nth(1)
-                .and_then(|rest| rest.split('"').next())
+                .and_then(|rest| rest.split(['"', ',']).next())
                 .unwrap_or("")
                 .into();
             !registry.host.is_empty()

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::PathBuf;
 
 use crate::runtime::guest::guest_binary;
 use crate::wire::machine::{INIT_PATH, MODULES_PATH};
@@ -12,7 +12,7 @@ const PROGRAM: usize = 0o100_755;
 const DEVICE: usize = 0o020_600;
 const CONSOLE: [usize; 2] = [5, 1];
 
-pub fn write(modules: &Path, to: impl Write) -> io::Result<()> {
+pub fn write(module_folders: &[PathBuf], to: impl Write) -> io::Result<()> {
     let mut out = BufWriter::new(to);
     let mut add = |path: &str, mode, content: &[u8]| {
         let name = path.trim_start_matches('/');
@@ -28,7 +28,8 @@ pub fn write(modules: &Path, to: impl Write) -> io::Result<()> {
     add("/dev/console", DEVICE, &[])?;
     add(INIT_PATH, PROGRAM, &guest_binary())?;
     add(MODULES_PATH, FOLDER, &[])?;
-    for module in fs::read_dir(modules)? {
+    let listings = module_folders.iter().map(fs::read_dir).collect::<io::Result<Vec<_>>>()?;
+    for module in listings.into_iter().flatten() {
         let module = module?;
         add(&format!("{MODULES_PATH}/{}", module.file_name().display()), PROGRAM, &fs::read(module.path())?)?;
     }

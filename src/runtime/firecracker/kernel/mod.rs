@@ -19,6 +19,8 @@ use crate::image::{Library, ProgressMeter, Scratch};
 
 const IMAGE: &str = "vmlinux";
 const MODULES: &str = "modules";
+/// The modules that only a privileged machine loads.
+const ENGINE_MODULES: &str = "engine-modules";
 const METADATA: &str = "about.json";
 /// This file exists once a machine has booted the kernel.
 const BOOTED_MARKER: &str = "proven";
@@ -65,8 +67,21 @@ impl Kernel {
     }
 
     /// Writes the initramfs, with the guest and this kernel's modules. This call blocks.
-    pub fn write_initramfs(&self, to: &File) -> io::Result<()> {
-        initramfs::write(&self.folder.join(MODULES), to)
+    pub fn write_initramfs(&self, to: &File, is_privileged: bool) -> io::Result<()> {
+        let folders = [MODULES].into_iter().chain(is_privileged.then_some(ENGINE_MODULES));
+        initramfs::write(&Vec::from_iter(folders.map(|name| self.folder.join(name))), to)
+    }
+
+    /// Fails if an earlier Fumehood installed this kernel, and so left out the modules for a container engine.
+    pub fn check_engine_modules(&self) -> Result<()> {
+        self.folder.join(ENGINE_MODULES).exists().then_some(()).ok_or_else(|| {
+            Error::unavailable(format!(
+                "the machines' kernel, {}, was installed without the modules that a privileged template needs. The \
+                 user must install it again, from /boot or from its package, with \
+                 `fumehood template build --runtime firecracker --kernel FILE`",
+                self.release
+            ))
+        })
     }
 
     pub fn has_booted(&self) -> bool {
@@ -163,12 +178,14 @@ fn prepare(file: &Path, work: &Path, draft: &Path, meter: &ProgressMeter) -> io:
     let beside = file.parent().unwrap_or(file);
     let folders = ["../lib", "../usr/lib", "/lib"].map(|lib| beside.join(lib).join("modules").join(&release));
     let mut folders = package.map(|package| package.modules).into_iter().chain(folders);
-    fs::create_dir(draft.join(MODULES))?;
+    let [usual, engine] = [MODULES, ENGINE_MODULES].map(|name| draft.join(name));
+    [&usual, &engine].into_iter().try_for_each(fs::create_dir)?;
     // Without any modules, the kernel has to have everything built in.
     if let Some(folder) = folders.find(|folder| folder.join(modules::BUILT_IN).exists()) {
-        modules::collect(&folder, &draft.join(MODULES))?;
+        modules::collect(&folder, &usual, &engine)?;
     }
-    let modules = fs::read_dir(draft.join(MODULES))?
+    let modules = fs::read_dir(usual)?
+        .chain(fs::read_dir(engine)?)
         .map(|module| Ok(Digest::of(&fs::read(module?.path())?).to_string()));
     let mut digests = modules.chain([Ok(Digest::of(&image).to_string())]).collect::<io::Result<Vec<_>>>()?;
     digests.sort();

@@ -15,9 +15,29 @@ const REQUIRED: [&str; 6] =
 /// The modules that are loaded if the kernel has them. Ext4 asks for its checksum by name, and nothing in a machine
 /// would load that module. Without `tun`, ports are reserved.
 const OPTIONAL: [&str; 3] = ["crc32c_generic", "unix", "tun"];
+/// What a container engine needs for its bridges and its iptables rules, as far as the kernel has it.
+const FOR_ENGINE: [&str; 16] = [
+    "veth",
+    "bridge",
+    "br_netfilter",
+    "nf_conntrack_netlink",
+    "nf_tables",
+    "nft_chain_nat",
+    "nft_compat",
+    "nft_counter",
+    "xt_addrtype",
+    "xt_comment",
+    "xt_conntrack",
+    "xt_mark",
+    "xt_MASQUERADE",
+    "xt_multiport",
+    "xt_nat",
+    "xt_tcpudp",
+];
 
-/// Copies the modules into `to`, unpacked, under names that sort in the order to load them in.
-pub fn collect(folder: &Path, to: &Path) -> io::Result<()> {
+/// Copies the modules into `to`, and those that only an engine needs into `engine`. They are unpacked, under names that
+/// sort in the order to load them in.
+pub fn collect(folder: &Path, to: &Path, engine: &Path) -> io::Result<()> {
     let files = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
         .build()
@@ -30,8 +50,10 @@ pub fn collect(folder: &Path, to: &Path) -> io::Result<()> {
         count: 0,
         to,
     };
-    let optional = Vec::from_iter(OPTIONAL.into_iter().filter(|name| collector.files.contains_key(*name)));
-    optional.into_iter().chain(REQUIRED).try_for_each(|name| collector.add(name))
+    collector.add_existing(&OPTIONAL)?;
+    REQUIRED.into_iter().try_for_each(|name| collector.add(name))?;
+    collector.to = engine;
+    collector.add_existing(&FOR_ENGINE)
 }
 
 /// Returns the name of the module in a file, as the kernel spells it.
@@ -48,6 +70,10 @@ struct Collector<'a> {
 }
 
 impl Collector<'_> {
+    fn add_existing(&mut self, names: &[&str]) -> io::Result<()> {
+        names.iter().try_for_each(|name| if self.files.contains_key(*name) { self.add(name) } else { Ok(()) })
+    }
+
     fn add(&mut self, name: &str) -> io::Result<()> {
         if !self.present.insert(name.into()) {
             return Ok(());
@@ -79,6 +105,7 @@ mod tests {
     fn modules_come_after_what_they_need_and_a_missing_one_is_named() {
         let from = tempfile::tempdir().unwrap();
         let to = tempfile::tempdir().unwrap();
+        let engine = tempfile::tempdir().unwrap();
         let write = |name, content: &[u8]| fs::write(from.path().join(name), content).unwrap();
         write(BUILT_IN, b"kernel/virtio_mmio.ko\nkernel/virtio_blk.ko\nfs/squashfs.ko\nfs/ext4.ko\n");
         write(
@@ -86,9 +113,13 @@ mod tests {
             &zstd::encode_all(&b"\0depends=v-sock,ext4\0"[..], 1).unwrap(),
         );
         write("v-sock.ko", b"\0depends=\0");
-        assert!(collect(from.path(), to.path()).unwrap_err().to_string().contains("no `overlay`"));
+        assert!(
+            collect(from.path(), to.path(), engine.path()).unwrap_err().to_string().contains("no `overlay`")
+        );
         write("overlay.ko", b"");
-        collect(from.path(), to.path()).unwrap();
+        write("veth.ko", b"\0depends=overlay\0");
+        collect(from.path(), to.path(), engine.path()).unwrap();
+        assert!(engine.path().join("04-veth.ko").exists());
         let mut names = Vec::from_iter(fs::read_dir(&to).unwrap().map(|entry| entry.unwrap().file_name()));
         names.sort();
         assert_eq!(names, ["01-v_sock.ko", "02-vmw_vsock_virtio_transport.ko", "03-overlay.ko"]);

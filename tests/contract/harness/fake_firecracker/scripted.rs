@@ -42,7 +42,10 @@ async fn greet(host: &mut UnixStream, own: &FakeFirecracker) -> Option<InitReque
     while host.read_u8().await.ok()? != b'\n' {}
     host.write_all(b"OK 1\n").await.ok()?;
     let greeting: InitRequest = wire::receive(host, wire::REQUEST_LIMIT).await.ok()?;
-    own.note("log", format!("{greeting:?}").split('(').next()?);
+    match &greeting {
+        InitRequest::Boot(_, setup) if setup.is_privileged => own.note("log", "Boot privileged"),
+        _ => own.note("log", format!("{greeting:?}").split('(').next()?),
+    }
     wire::send(host, &Ok::<_, SetupError>(KernelFeatures { has_tun: true })).await.ok().map(|()| greeting)
 }
 
