@@ -72,8 +72,8 @@ fn an_image_is_pulled_built_and_run_within_the_network_rules(world: &World) {
     assert_eq!(output(&sandbox, "docker exec web sh -c 'echo $PIP_CERT'"), "/dev/fumehood/ca.pem\n");
 
     let fetches = "for host in api other; do curl -sS https://$host.example.test:{https}/files/page; done";
-    let flags = "--rm --privileged --network host -e PIP_CERT=own -v /usr:/usr:ro";
-    for flags in ["--rm -m 64m -e PIP_CERT=own -v /usr:/usr:ro", flags] {
+    for flags in ["-m 64m", "--privileged --network host"] {
+        let flags = format!("{flags} --rm -e PIP_CERT=own -v /usr:/usr:ro");
         let fetched =
             run(&sandbox, &site.fill(&format!("docker run {flags} app sh -c 'echo $PIP_CERT; {fetches}'")));
         assert_eq!(fetched["stdout"], "own\nfrom outside", "{fetched}");
@@ -81,6 +81,11 @@ fn an_image_is_pulled_built_and_run_within_the_network_rules(world: &World) {
     }
     assert_eq!(site.count("/files/page"), 3);
     assert_eq!(output(&sandbox, "docker compose run --rm -T client"), "from outside");
+
+    // At the memory limit the kernel picks the largest of the containers and commands, and not the engine.
+    let scores =
+        "docker exec web cat /proc/1/oom_score_adj; cat /proc/{self,$(cat /run/docker.pid)}/oom_score_adj";
+    assert_eq!(output(&sandbox, scores), "1000\n1000\n-500\n");
 
     // A snapshot has the sandbox's files, and none of the engine's.
     sandbox.sh("echo kept >/etc/mark");
