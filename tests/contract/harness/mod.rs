@@ -113,6 +113,8 @@ pub enum Need {
     DockerClients,
     /// The layer in `FUMEHOOD_TEST_SERVERS`, with PostgreSQL and Redis.
     Servers,
+    /// `FUMEHOOD_TEST_DOCKER_ROOT`, with the packages of the `docker` template.
+    DockerRoot,
     Chromium,
     Firefox,
     /// `git-lfs`, `git-crypt`, `gpg` and `ssh-keygen`, on the host.
@@ -249,6 +251,7 @@ impl Target {
             (Need::FullRoot, setting("FULL_ROOT").is_some()),
             (Need::DockerClients, setting("DOCKER_CLIENTS").is_some()),
             (Need::Servers, setting("SERVERS").is_some()),
+            (Need::DockerRoot, setting("DOCKER_ROOT").is_some()),
             (Need::Chromium, is_installed(&["chromium"])),
             (Need::Firefox, is_installed(&["firefox-esr"])),
             (Need::GitTools, is_installed(&["git-lfs", "git-crypt", "gpg", "ssh-keygen"])),
