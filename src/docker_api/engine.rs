@@ -119,6 +119,7 @@ impl Engine {
 
     pub async fn runtime(&self, context: &CallContext) -> Result<Arc<dyn Runtime>> {
         let wanted = RuntimeRequest {
+            is_privileged: false,
             runtime: self.head.info.runtime,
             floor: context.policy.min_isolation,
             mounts: false,
