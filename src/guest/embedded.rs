@@ -32,6 +32,7 @@ pub fn main() -> io::Result<()> {
     let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default());
     let mut layout = Layout::new(setup.writable, setup.has_image.then_some(setup.start), &home)?;
     layout.written = written;
+    layout.may_get_system_layer = !setup.has_image;
     layout.shared = SharedFiles {
         since: setup.start,
         caches: setup.caches,

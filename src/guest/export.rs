@@ -102,7 +102,8 @@ enum Content {
 
 impl<'a> Export<'a> {
     fn new(layout: &'a Layout, only: Option<PathBuf>, tx: &'a mut Sender) -> Self {
-        let tops = if only.is_some() { only.as_slice() } else { &layout.writable };
+        layout.notice_system_layer();
+        let tops = if only.is_some() { only.as_slice() } else { layout.writable() };
         Self {
             layout,
             user: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
@@ -160,8 +161,7 @@ impl<'a> Export<'a> {
         let is_mount = is_snapshot && self.layout.is_mount(path) && !self.layout.is_own_hosts(path);
         let is_root_link = is_snapshot && self.layout.root_entries.is_untouched_link(path);
         let is_from_host = !self.sends_host_files
-            && (self.layout.shared.is_from_host(path, &metadata)
-                || !is_snapshot && self.layout.is_mount(path));
+            && (self.layout.is_from_host(path, &metadata) || !is_snapshot && self.layout.is_mount(path));
         let kind = if is_mount || is_from_host || is_root_link || is_foreign && !metadata.is_dir() {
             EntryKind::Unchanged
         } else if let Some(epoch) = epoch.filter(|epoch| !epoch.is_new(changed)) {
@@ -214,7 +214,7 @@ impl<'a> Export<'a> {
     fn enter(&mut self, folder: &Path, unchanged: Unchanged) -> io::Result<()> {
         for child in fs::read_dir(folder)? {
             let child = child?.path();
-            let is_apart = child == Path::new(wire::SPOOL_FOLDER) || self.layout.writable.contains(&child);
+            let is_apart = child == Path::new(wire::SPOOL_FOLDER) || self.layout.writable().contains(&child);
             if self.only.is_some() || !is_apart {
                 self.pending.push((child, unchanged));
             }

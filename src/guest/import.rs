@@ -51,6 +51,10 @@ impl Import<'_> {
     /// Creates one entry. Returns the file that the next data belongs in.
     fn add(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
         self.unnamed.remove(path);
+        // A snapshot of a `host` sandbox has this folder only if that had the system layer.
+        if path == Path::new("/usr") {
+            self.layout.request_system_layer();
+        }
         match &entry.kind {
             _ if self.mode == ImportMode::KeepExisting && !is_free(path) => {}
             EntryKind::File

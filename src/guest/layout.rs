@@ -1,5 +1,6 @@
 //! Where this sandbox writes, and how to tell that from its template.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -15,11 +16,12 @@ use super::shared::SharedFiles;
 use crate::confine::capabilities::RaisedCapabilities;
 use crate::disk::{Epoch, Usage};
 use crate::jail::prepare;
-use crate::wire::{Area, WORKDIR};
+use crate::jail::system::{self, Mounted};
+use crate::wire::{Area, Times, Timestamp, WORKDIR};
 
 pub struct Layout {
     /// The folders that hold all that the sandbox can write. No walk of one enters another mount.
-    pub writable: Vec<PathBuf>,
+    writable: Vec<PathBuf>,
     /// Tells the sandbox's files from the image's. It is `None` if the writable folders began empty.
     pub epoch: Option<Epoch>,
     /// Whether the workspace is on another file system, and so may be older than the image.
@@ -37,6 +39,16 @@ pub struct Layout {
     pub shared: SharedFiles,
     /// The folders behind the writable ones, without any lower layer. Only the embedded runtime has these.
     pub written: Vec<OwnedFd>,
+    /// Whether the system is the host's, and read-only until the sandbox asks for a layer over it.
+    pub may_get_system_layer: bool,
+    system_layer: OnceCell<WithSystemLayer>,
+}
+
+/// What stands for the writable folders and the mount points, once the system layer is mounted.
+struct WithSystemLayer {
+    layer: Mounted,
+    writable: Vec<PathBuf>,
+    mounts: HashSet<PathBuf>,
 }
 
 /// The entries that stand for the image's top-level entries, in a `/` that the guest has made.
@@ -80,7 +92,56 @@ impl Layout {
             root_entries: RootEntries::default(),
             shared: SharedFiles::default(),
             written: Vec::new(),
+            may_get_system_layer: false,
+            system_layer: OnceCell::new(),
         })
+    }
+
+    /// Takes the system layer into account, if it has been mounted since the last call.
+    pub fn notice_system_layer(&self) {
+        if self.may_get_system_layer
+            && self.system_layer.get().is_none()
+            && let Some(layer) = Mounted::read()
+        {
+            let is_in_view = |mount: &&PathBuf| {
+                *mount == Path::new(prepare::RESOLVER)
+                    || !is_within(mount, &layer.tops)
+                    || is_within(mount, &layer.kept_mounts)
+            };
+            let mounts = self.mounts.iter().filter(is_in_view).cloned().collect();
+            let writable = [&self.writable[..], &layer.tops].concat();
+            self.system_layer.get_or_init(|| WithSystemLayer { layer, writable, mounts });
+        }
+    }
+
+    /// Gets the system layer, if this sandbox can have one.
+    pub fn request_system_layer(&self) {
+        if self.may_get_system_layer {
+            system::request();
+            self.notice_system_layer();
+        }
+    }
+
+    /// Returns whether the host can supply this file, or all of this folder, so that no snapshot need hold it.
+    pub fn is_from_host(&self, path: &Path, metadata: &fs::Metadata) -> bool {
+        let is_beneath_layer = |WithSystemLayer { layer, .. }: &WithSystemLayer| {
+            let Timestamp { seconds, nanos } = Times::of(metadata).born;
+            let born = (seconds, nanos);
+            path.parent().is_some_and(|parent| is_within(parent, &layer.tops))
+                && !is_within(path, &layer.kept_mounts)
+                && (born < self.shared.since
+                    || (layer.seeded[0]..=layer.seeded[1]).contains(&born)
+                    || metadata.uid() != rustix::process::geteuid().as_raw())
+        };
+        self.shared.is_from_host(path, metadata) || self.system_layer.get().is_some_and(is_beneath_layer)
+    }
+
+    pub fn writable(&self) -> &[PathBuf] {
+        self.system_layer.get().map_or(&self.writable, |now| &now.writable)
+    }
+
+    fn mounts(&self) -> &HashSet<PathBuf> {
+        self.system_layer.get().map_or(&self.mounts, |now| &now.mounts)
     }
 
     pub fn on_own_disk(self) -> Self {
@@ -137,18 +198,18 @@ impl Layout {
 
     /// Returns whether the runtime mounted or wrote something of its own at a path.
     pub fn is_mount(&self, path: &Path) -> bool {
-        self.mounts.contains(path)
+        self.mounts().contains(path)
     }
 
     /// Returns whether a path lies in a mount of the runtime's, and not in a writable folder that is mounted within it.
     pub fn is_in_mount(&self, path: &Path) -> bool {
-        let is_writable = |above: &Path| self.writable.iter().any(|top| top == above);
+        let is_writable = |above: &Path| self.writable().iter().any(|top| top == above);
         path.ancestors().take_while(|above| !is_writable(above)).any(|above| self.is_mount(above))
     }
 
     /// Returns whether any mount is at a path or beneath it.
     pub fn holds_mount(&self, path: &Path) -> bool {
-        self.mounts.iter().chain(&self.writable).any(|mount| mount.starts_with(path))
+        self.mounts().iter().chain(self.writable()).any(|mount| mount.starts_with(path))
     }
 
     fn folder_of(&self, area: Area) -> &Path {
@@ -209,8 +270,9 @@ impl Layout {
         for folder in &self.written {
             usage.add_folder(folder.as_fd());
         }
+        self.notice_system_layer();
         let devices =
-            Vec::from_iter(self.writable.iter().flat_map(rustix::fs::lstat).map(|stat| stat.st_dev));
+            Vec::from_iter(self.writable().iter().flat_map(rustix::fs::lstat).map(|stat| stat.st_dev));
         add_deleted_files(&mut usage, &devices);
         usage
     }
@@ -226,6 +288,10 @@ impl Layout {
         add_deleted_files(&mut usage, &devices);
         usage
     }
+}
+
+fn is_within(path: &Path, folders: &[PathBuf]) -> bool {
+    folders.iter().any(|folder| path.starts_with(folder))
 }
 
 fn add_deleted_files(usage: &mut Usage, devices: &[u64]) {

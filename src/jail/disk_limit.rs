@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::fs::CWD;
@@ -33,9 +34,8 @@ impl DiskLimit {
     pub fn new(plan: &Plan, init: Pid) -> io::Result<Self> {
         let folder = disk::open_folder(CWD, plan.persistent_folder.as_ref().unwrap_or(&plan.folder))?;
         let processes = disk::open_folder(CWD, format!("/proc/{init}/root/proc"))?;
-        let seen =
-            plan.root.writable().map(|at| rustix::fs::stat(format!("/proc/{init}/root{}", at.display())));
-        let devices = seen.flatten().chain([rustix::fs::fstat(&folder)?]).map(|stat| stat.st_dev).collect();
+        let devices =
+            devices_of(init, plan.root.writable()).chain([rustix::fs::fstat(&folder)?.st_dev]).collect();
         let mut quota =
             Quota::new(folder.try_clone()?, plan.disk_bytes, plan.used_bytes.unwrap_or_default())?;
         let sandbox = Sandbox { folder, processes, devices };
@@ -43,6 +43,11 @@ impl DiskLimit {
             quota.accept(|| sandbox.usage());
         }
         Ok(Self { quota, sandbox, guest: init })
+    }
+
+    /// Counts the deleted files on these mounts of the sandbox too.
+    pub fn add_mounts(&mut self, mounts: impl Iterator<Item = PathBuf>) {
+        self.sandbox.devices.extend(devices_of(self.guest, mounts));
     }
 
     pub fn time_to_next_check(&self) -> Duration {
@@ -75,6 +80,11 @@ impl DiskLimit {
         std::thread::sleep(quota::KILL_GRACE_PERIOD);
         self.quota.accept(|| self.sandbox.usage());
     }
+}
+
+fn devices_of(guest: Pid, mounts: impl Iterator<Item = PathBuf>) -> impl Iterator<Item = u64> {
+    let seen = mounts.flat_map(move |at| rustix::fs::stat(format!("/proc/{guest}/root{}", at.display())));
+    seen.map(|stat| stat.st_dev)
 }
 
 impl Sandbox {

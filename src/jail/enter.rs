@@ -101,7 +101,7 @@ fn join_cgroups(plan: &Plan) -> io::Result<()> {
     sys::unshare(UnshareFlags::NEWCGROUP)
 }
 
-fn change_user(account: &Account, is_root: bool) -> io::Result<()> {
+pub(super) fn change_user(account: &Account, is_root: bool) -> io::Result<()> {
     if is_root {
         rustix::thread::set_thread_groups(&[])?;
     }

@@ -22,6 +22,7 @@ pub mod root;
 mod shared;
 pub mod shim;
 mod supervisor;
+pub mod system;
 mod written;
 
 pub use self::cleanup::{KEEP_MARK, clean_up, is_kept, lock, remove_cgroups};

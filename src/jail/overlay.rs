@@ -43,13 +43,18 @@ impl OpenOverlay {
         })
     }
 
-    /// Mounts the overlay. Its folders are named by descriptor, which keeps the options short and free of commas.
     pub fn mount(&self, at: &Path) -> io::Result<()> {
+        self.mount_with("", at)
+    }
+
+    /// Mounts the overlay with `more` options, each of which ends in a comma. Its folders are named by descriptor, which
+    /// keeps the options short and free of commas.
+    pub fn mount_with(&self, more: &str, at: &Path) -> io::Result<()> {
         let upper = mount_point::folder_in(self.upper.as_fd(), &self.within_upper)?;
         let layers = Vec::from_iter(self.layers.iter().map(|layer| path_of(layer).display().to_string()));
         // With an index, a write to one name of a hard-linked file would show under its other names too.
         let options = format!(
-            "userxattr,index=off,{}workdir={},upperdir={},lowerdir={}",
+            "userxattr,index=off,{more}{}workdir={},upperdir={},lowerdir={}",
             if self.is_durable { "" } else { "volatile," },
             path_of(&self.work).display(),
             path_of(&upper).display(),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use super::shared::Shared;
+use super::system::SystemLayer;
 use crate::wire::SetupError;
 
 /// The caches that could only be mounted read-only, or the step at which the start failed.
@@ -48,6 +49,8 @@ pub struct Root {
     pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
     pub shared: Option<Shared>,
+    /// The layer that a root without an image gets when the sandbox asks for it.
+    pub system: Option<SystemLayer>,
     /// Where the workspace is mounted a second time.
     pub workdir: Option<PathBuf>,
     /// Whether the workspace is an overlay over a copy that other sandboxes have too.

@@ -15,7 +15,7 @@ use crate::wire::{HOSTNAME, SPOOL_FOLDER, SetupError, Step, WORKDIR};
 /// user's own name. A read-only workspace may be another user's.
 const GIT_CONFIG: &str = "[user]\n\tname = Agent\n\temail = agent@sandbox.invalid\n[init]\n\tdefaultBranch = main\n[safe]\n\tdirectory = *\n";
 /// Apt would change to a user of its own, and the embedded runtime has only one.
-const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
+pub(super) const APT_CONFIG: &str = "APT::Sandbox::User \"root\";\n";
 
 pub const HOSTS: &str = "/etc/hosts";
 /// This file belongs to the runtime, so no snapshot holds it.

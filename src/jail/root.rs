@@ -15,6 +15,7 @@ use super::mount::{NOSUID_NODEV, attach, detach, hide, is_inaccessible};
 use super::mount_point::{self, path_of};
 use super::overlay::OpenOverlay;
 use super::plan::{Mount, Root};
+use super::system;
 use crate::sys;
 use crate::wire::{SetupError, Step, WORKDIR};
 
@@ -125,6 +126,9 @@ pub fn build(
     if let Some(workdir) = &plan.workdir {
         let workspace = detach(WORKDIR.trim_start_matches('/').as_ref(), NOSUID_NODEV_TREE)?;
         attach(workspace, workdir).step(format_args!("mount the workspace at {}", workdir.display()))?;
+    }
+    if plan.system.is_some() {
+        system::offer().step("offer the system layer")?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
     add_proc(commands_run_as).step("mount /proc")?;

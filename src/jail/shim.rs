@@ -23,6 +23,7 @@ use super::idmap::MappedFolders;
 use super::memory::MemoryLimit;
 use super::plan::{Outcome, Plan};
 use super::supervisor::{Init, take_plan};
+use super::system::Service;
 use crate::disk::quota::Verdict;
 use crate::sys;
 use crate::wire::{self, SetupError, Step};
@@ -40,6 +41,7 @@ pub fn main() -> io::Result<()> {
     let (mut daemon, plan) = take_plan::<Plan>()?;
     let lock = lock(plan.persistent_folder.as_ref().unwrap_or(&plan.folder))?;
     let started = start(&plan);
+    let system = started.as_ref().map_or(Service::Unavailable, |(init, _)| Service::start(&plan, init.pid));
     let outcome = started.as_ref().map(|(_, read_only_caches)| read_only_caches);
     let outcome = wire::encode(&outcome).map_err(io::Error::other)?;
     // While this is open the mounts stay, and with them the kernel's slow work of taking them down.
@@ -47,7 +49,7 @@ pub fn main() -> io::Result<()> {
         started.as_ref().ok().and_then(|(init, _)| File::open(format!("/proc/{}/ns/mnt", init.pid)).ok());
     // A daemon that no longer listens has cancelled the start, which is no error.
     let supervised = match (daemon.write_all(&outcome), &started) {
-        (Ok(()), Ok((init, _))) => supervise(&plan, init, &daemon),
+        (Ok(()), Ok((init, _))) => supervise(&plan, init, &daemon, system),
         _ => Ok(()),
     };
     drop(started);
@@ -117,7 +119,7 @@ fn map_ids(pid: Pid, plan: &Plan, is_root: bool) -> io::Result<()> {
 
 /// Enforces the limits until the sandbox should end: the daemon has closed its socket, PID 1 has died, or the disk is
 /// in danger.
-fn supervise(plan: &Plan, init: &Init, daemon: &File) -> io::Result<()> {
+fn supervise(plan: &Plan, init: &Init, daemon: &File, mut system: Service) -> io::Result<()> {
     let limits = DiskLimit::new(plan, init.pid).and_then(|disk_limit| {
         let memory = plan.memory_bytes.map(|limit| MemoryLimit::new(limit, init.pid, init.handle.as_fd()));
         Ok((disk_limit, memory.transpose()?))
@@ -127,17 +129,23 @@ fn supervise(plan: &Plan, init: &Init, daemon: &File) -> io::Result<()> {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => return Ok(()),
         limits => limits?,
     };
+    disk_limit.add_mounts(system.writable());
     // A daemon that does not read must not hold up a kill.
     let notify_daemon =
         |event| rustix::net::send(daemon, &[event], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
     let mut disk_check = Instant::now() + disk_limit.time_to_next_check();
     loop {
-        let mut events = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&init.handle, PollFlags::IN)];
+        let watched = [daemon.as_fd(), init.handle.as_fd()].into_iter().chain(system.event());
+        let mut events = Vec::from_iter(watched.map(|event| PollFd::from_borrowed_fd(event, PollFlags::IN)));
         let wait = disk_check.saturating_duration_since(Instant::now());
         let wait = memory.iter().map(MemoryLimit::time_to_next_check).fold(wait, Duration::min);
         let timeout = wait.try_into().map_err(io::Error::other)?;
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut events, Some(&timeout)))? > 0 {
-            return Ok(());
+            if events[..2].iter().any(|event| !event.revents().is_empty()) {
+                return Ok(());
+            }
+            system.advance(plan, init.pid);
+            disk_limit.add_mounts(system.writable());
         }
         let victims = memory.as_mut().map(MemoryLimit::check).unwrap_or_default();
         if !victims.is_empty() {

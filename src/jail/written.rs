@@ -29,6 +29,7 @@ impl WrittenFolders {
             _ => None,
         });
         let all = mounted.chain(plan.root.overlay.iter().map(|overlay| &overlay.upper));
+        let all = all.chain(plan.root.system.iter().map(|system| &system.upper));
         let names = BTreeSet::from_iter(all.filter_map(|folder| folder.strip_prefix(top).ok()));
         let folders = names.into_iter().map(|name| disk::open_folder(&tree, name));
         Ok(Self { folders: folders.collect::<Result<_, _>>().step("open the writable folders")?, tree })

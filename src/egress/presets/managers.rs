@@ -70,7 +70,14 @@ pub fn script(preset: Preset) -> &'static str {
             no_proxy= NO_PROXY= RUSTUP_AUTO_INSTALL=0 CARGO_HOME=$scratch CARGO_HTTP_PROXY=none://none CARGO_NET_RETRY=0 cargo search none 2>&1
             rm -r "$scratch""#
         }
-        Preset::Apt => r"apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages'",
+        // A source may be a file that lists mirrors, as in the images of most clouds.
+        Preset::Apt => {
+            r#"sources=$(apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages') || exit
+            printf '%s\n' "$sources" | while read -r url what; do
+                case $url in mirror+file:*) url=${url#*:}; url=$(grep -o '^http[^[:space:]]*' "${url%/}") ;; esac
+                printf '%s\n' "$url" | while read -r one; do printf '%s %s\n' "$one" "$what"; done
+            done"#
+        }
         Preset::Conda => {
             "keys='channels channel_alias default_channels'
             conda config --show $keys --json || micromamba config list --all --json $keys || mamba config list --all --json $keys"

@@ -97,6 +97,7 @@ fn plan_root(setup: &Setup) -> io::Result<Root> {
             read_only(cgroup::PATH, "/sys/fs/cgroup"),
         ],
         shared: None,
+        system: None,
         workdir: None,
         has_layered_workspace: false,
         shm_bytes: setup.boot.memory_bytes / 2,

@@ -20,11 +20,10 @@ use self::recipe::{Listings, Location, RECIPE, Toolchain, expand};
 use self::view::Builder;
 pub use self::view::{Part, View};
 use crate::api::{Caller, note_about_paths};
+use crate::jail::system::PACKAGED;
 use crate::store::StateFolder;
 
 pub const NAME: &str = "host";
-/// Where a sandbox has the copy of the packaged files of /etc.
-const PACKAGED: &str = "/etc/.packaged";
 
 pub fn description() -> &'static str {
     &RECIPE.description

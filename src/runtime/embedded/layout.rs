@@ -11,6 +11,7 @@ use crate::image::host::{Part, View};
 use crate::image::{ConfiguredImage, Template};
 use crate::jail::account::{Account, NAME};
 use crate::jail::prepare;
+use crate::jail::system::{self, SystemLayer};
 use crate::jail::{Mount, Overlay};
 use crate::runtime::{MachineSpec, WorkspaceMount, WritableLayer};
 use crate::wire::{HOSTNAME, WORKDIR};
@@ -24,6 +25,7 @@ pub const WORKSPACE: &str = "workspace";
 pub struct Layout {
     pub account: Account,
     pub overlay: Option<Overlay>,
+    pub system: Option<SystemLayer>,
     pub mounts: Vec<Mount>,
     pub env: Vec<(String, String)>,
     pub folders: Folders,
@@ -82,6 +84,9 @@ impl Layout {
         let lower_for = |own: &Path| shared_lower.join(own.file_name().unwrap_or_default());
         if let Some(root) = &mut self.overlay {
             root.layers.push(lower_for(&root.upper));
+        }
+        if let Some(system) = &mut self.system {
+            system.shared = Some(lower_for(&system.upper));
         }
         for mount in &mut self.mounts {
             match mount {
@@ -151,7 +156,10 @@ impl Layout {
             }
         };
         let mounts = parts.iter().map(&mut mount_of).collect();
-        let path = Vec::from_iter(view.path.iter().map(|folder| folder.to_string_lossy()));
+        let upper = folders.add(host_folders.files.join("system"), 0o755);
+        let mut path = Vec::from_iter(view.path.iter().map(|folder| folder.to_string_lossy()));
+        let before_apt = path.iter().position(|folder| folder == "/usr/bin" || folder == "/bin");
+        path.insert(before_apt.unwrap_or_default(), system::PROGRAMS.into());
         Self {
             account: Account {
                 name: NAME.into(),
@@ -161,6 +169,7 @@ impl Layout {
                 home: home.to_string_lossy().into(),
             },
             overlay: None,
+            system: Some(SystemLayer { upper, shared: None }),
             mounts,
             env: view.env.clone().into_iter().chain([("PATH".into(), path.join(":"))]).collect(),
             folders,
@@ -180,6 +189,7 @@ impl Layout {
         Ok(Self {
             account,
             overlay: Some(Overlay::new(layers, folder.join("root"), folder.join("work"))),
+            system: None,
             mounts: Vec::from_iter(cpus.exists().then(|| Mount::ReadOnly { host: cpus.clone(), at: cpus })),
             env: env.clone().into_iter().collect(),
             folders: Folders(folders.map(|name| (folder.join(name), 0o755)).into()),

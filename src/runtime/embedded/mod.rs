@@ -142,7 +142,7 @@ impl Runtime for Embedded {
             }
         };
         let files = kept.clone().unwrap_or_else(|| folder.clone());
-        let Layout { account, overlay, mounts, env, folders } =
+        let Layout { account, overlay, system, mounts, env, folders } =
             Layout::of(spec, HostFolders { files: &files, scratch: &folder }, self.has_tun)?;
         let bytes =
             |paths: &[PathBuf]| paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
@@ -154,6 +154,7 @@ impl Runtime for Embedded {
                 _ => None,
             },
             overlay,
+            system,
             workdir: spec.workdir.map(Into::into),
             has_layered_workspace: matches!(spec.workspace_mount, WorkspaceMount::Layered(_)),
             mounts: [

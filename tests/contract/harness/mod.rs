@@ -97,6 +97,8 @@ pub enum Need {
     NodeClients,
     /// The SDKs, installed by `.ci/sdks.sh`.
     Sdks,
+    /// A host with apt, whose /usr can take an overlay.
+    HostApt,
     /// `openssl`.
     Openssl,
     /// The programs that the release script calls.
@@ -236,6 +238,12 @@ impl Target {
             (Need::Ssh, has("ssh")),
             (Need::NodeClients, setting("NODE_MODULES").and(setting("NODE")).is_some()),
             (Need::Sdks, setting("SDKS").is_some()),
+            (
+                Need::HostApt,
+                is_installed(&["apt-get", "dpkg-deb"])
+                    && Path::new("/bin").is_symlink()
+                    && std::fs::read_to_string("/proc/mounts").is_ok_and(|table| !table.contains(" /usr/")),
+            ),
             (Need::Openssl, is_installed(&["openssl"])),
             (Need::Packers, is_installed(&["dpkg-deb", "readelf", "shasum", "unzip", "zip"])),
             (Need::Desktop, is_installed(&["dbus-daemon", "dbus-monitor", "notify-send"])),

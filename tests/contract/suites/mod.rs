@@ -39,6 +39,7 @@ mod gate;
 mod git_model;
 mod history;
 mod host_files;
+mod host_packages;
 mod hostile;
 mod housekeeping;
 mod images;
@@ -166,7 +167,7 @@ pub const ALL: &[Suite] = suites! {
     everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [credentials, edits, rescued_changes, pushes, replay, sync];
     everywhere, false, [IMAGE, GVISOR, RUNC, VM, POD]: [ssh_remotes, user_commits];
     on_embedded, false, []: [mount];
-    on_host_template, false, []: [browser, dependencies, housekeeping, projects, tools];
+    on_host_template, false, []: [browser, dependencies, host_packages, housekeeping, projects, tools];
     on_an_image_outside_a_vm, true, [RUNC, POD]: [compose, images];
     on_embedded_image, true, []: [devcontainer];
     on_an_image, false, [RUNC, VM, POD]: [fullstack];
