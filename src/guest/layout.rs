@@ -16,7 +16,7 @@ use super::shared::SharedFiles;
 use crate::confine::capabilities::RaisedCapabilities;
 use crate::disk::{Epoch, Usage};
 use crate::jail::prepare;
-use crate::jail::system::{self, Mounted};
+use crate::jail::system_request::{self, Mounted};
 use crate::wire::{Area, Times, Timestamp, WORKDIR};
 
 pub struct Layout {
@@ -117,7 +117,7 @@ impl Layout {
     /// Gets the system layer, if this sandbox can have one.
     pub fn request_system_layer(&self) {
         if self.may_get_system_layer {
-            system::request();
+            system_request::request();
             self.notice_system_layer();
         }
     }

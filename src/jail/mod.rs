@@ -22,12 +22,13 @@ pub mod root;
 mod shared;
 pub mod shim;
 mod supervisor;
-pub mod system;
+mod system_layer;
+pub mod system_request;
 mod written;
 
 pub use self::cleanup::{KEEP_MARK, clean_up, is_kept, lock, remove_cgroups};
 pub use self::guest_setup::{GUEST_MODE, GuestSetup};
 pub use self::idmap::MappedFolders;
-pub use self::plan::{Cgroups, Mount, Outcome, Overlay, Plan, Root};
+pub use self::plan::{Cgroups, Mount, Outcome, Overlay, Plan, Root, SystemLayer};
 pub use self::shared::Shared;
 pub use self::shim::{DISK_FULL, MODE, OUT_OF_MEMORY};

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use super::shared::Shared;
-use super::system::SystemLayer;
 use crate::wire::SetupError;
 
 /// The caches that could only be mounted read-only, or the step at which the start failed.
@@ -79,6 +78,15 @@ impl Overlay {
     pub fn new(layers: Vec<PathBuf>, upper: PathBuf, work: PathBuf) -> Self {
         Self { layers, upper, within_upper: PathBuf::new(), work, is_durable: false }
     }
+}
+
+/// Where a system layer's files are on the host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SystemLayer {
+    /// Holds what the sandbox writes, in a folder for each overlay.
+    pub upper: PathBuf,
+    /// The same folder of the snapshot that the sandbox shares with other forks.
+    pub shared: Option<PathBuf>,
 }
 
 /// Ready-made cgroups to join, and to remove afterwards.

@@ -15,7 +15,7 @@ use super::mount::{NOSUID_NODEV, attach, detach, hide, is_inaccessible};
 use super::mount_point::{self, path_of};
 use super::overlay::OpenOverlay;
 use super::plan::{Mount, Root};
-use super::system;
+use super::system_request;
 use crate::sys;
 use crate::wire::{SetupError, Step, WORKDIR};
 
@@ -128,7 +128,7 @@ pub fn build(
         attach(workspace, workdir).step(format_args!("mount the workspace at {}", workdir.display()))?;
     }
     if plan.system.is_some() {
-        system::offer().step("offer the system layer")?;
+        system_request::offer().step("offer the system layer")?;
     }
     add_devices(sources.devices, plan.shm_bytes).step("make /dev")?;
     add_proc(commands_run_as).step("mount /proc")?;

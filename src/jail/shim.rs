@@ -23,7 +23,7 @@ use super::idmap::MappedFolders;
 use super::memory::MemoryLimit;
 use super::plan::{Outcome, Plan};
 use super::supervisor::{Init, take_plan};
-use super::system::Service;
+use super::system_layer::Service;
 use crate::disk::quota::Verdict;
 use crate::sys;
 use crate::wire::{self, SetupError, Step};

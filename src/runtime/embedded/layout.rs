@@ -11,8 +11,7 @@ use crate::image::host::{Part, View};
 use crate::image::{ConfiguredImage, Template};
 use crate::jail::account::{Account, NAME};
 use crate::jail::prepare;
-use crate::jail::system::{self, SystemLayer};
-use crate::jail::{Mount, Overlay};
+use crate::jail::{Mount, Overlay, SystemLayer, system_request};
 use crate::runtime::{MachineSpec, WorkspaceMount, WritableLayer};
 use crate::wire::{HOSTNAME, WORKDIR};
 
@@ -159,7 +158,7 @@ impl Layout {
         let upper = folders.add(host_folders.files.join("system"), 0o755);
         let mut path = Vec::from_iter(view.path.iter().map(|folder| folder.to_string_lossy()));
         let before_apt = path.iter().position(|folder| folder == "/usr/bin" || folder == "/bin");
-        path.insert(before_apt.unwrap_or_default(), system::PROGRAMS.into());
+        path.insert(before_apt.unwrap_or_default(), system_request::PROGRAMS.into());
         Self {
             account: Account {
                 name: NAME.into(),

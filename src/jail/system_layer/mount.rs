@@ -16,11 +16,11 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use rustix::time::ClockId;
 
 use super::seed::{self, Seed};
-use super::{FAILED, FOLDER, MOUNTED, Mounted, TOPS};
 use crate::jail::mount::{NOSUID_NODEV, attach, detach, is_inaccessible};
 use crate::jail::mount_point::{self, path_of};
 use crate::jail::overlay::{OpenOverlay, open_folder};
 use crate::jail::plan::{Mount, Overlay, Plan, Root};
+use crate::jail::system_request::{FAILED, FOLDER, MOUNTED, Mounted, TOPS};
 use crate::jail::{MappedFolders, enter};
 use crate::wire::{self, SetupError, Step};
 use crate::{disk, sys};

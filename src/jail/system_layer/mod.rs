@@ -1,4 +1,11 @@
-//! The shim's part: it waits for the request, and has a child mount the layer while it goes on enforcing the limits.
+//! The system layer of a `host` sandbox: overlays on /usr, /etc and /var, into which apt installs.
+//!
+//! An overlay slows every program's start, and this one takes a walk of /usr to make. So the shim waits until the
+//! sandbox asks. A child then mounts the layer, while the shim goes on enforcing the limits.
+
+mod mount;
+mod seed;
+mod sources;
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -6,9 +13,9 @@ use std::path::PathBuf;
 
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 
-use super::{FOLDER, REQUEST, TOPS, mount};
-use crate::jail::plan::Plan;
-use crate::jail::supervisor::Init;
+use super::plan::Plan;
+use super::supervisor::Init;
+use super::system_request::{FOLDER, REQUEST, TOPS};
 use crate::sys;
 
 pub enum Service {

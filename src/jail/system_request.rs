@@ -1,13 +1,7 @@
-//! The system layer of a `host` sandbox: overlays on /usr, /etc and /var, into which apt installs.
+//! How a `host` sandbox asks for its system layer, and reads the answer.
 //!
-//! An overlay slows every program's start, and this one takes a walk of /usr to make. So it is mounted only when the
-//! sandbox asks. Nothing inside may mount, so the request is a byte in a pipe that the shim watches. The byte says
-//! nothing: what is mounted follows from the plan alone, and only once. The answer is a file that commands cannot write.
-
-mod mount;
-mod seed;
-mod service;
-mod sources;
+//! Nothing inside may mount, so the request is a byte in a pipe that the shim watches. The byte says nothing: what is
+//! mounted follows from the plan alone, and only once. The answer is a file that commands cannot write.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -18,32 +12,22 @@ use std::time::{Duration, Instant};
 use rustix::fs::{CWD, FileType, Mode};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::service::Service;
 use crate::wire;
 
-/// The folder, in the sandbox's read-only root, that has the files below. The scripts name these too.
-const FOLDER: &str = "/.system-layer";
-const REQUEST: &str = "request";
+/// The folder, in the sandbox's read-only root, that has the files below. `apt-get.sh` names these too.
+pub(super) const FOLDER: &str = "/.system-layer";
+pub(super) const REQUEST: &str = "request";
 /// This file appears once the layer is there, and holds a [`Mounted`].
-const MOUNTED: &str = "mounted";
+pub(super) const MOUNTED: &str = "mounted";
 /// This file appears if there can be no layer, and tells the user why.
-const FAILED: &str = "failed";
+pub(super) const FAILED: &str = "failed";
 /// The folder of the `apt-get` and `apt` that ask for the layer.
 pub const PROGRAMS: &str = "/.system-layer/bin";
 /// Where a sandbox has the copy of the packaged files of /etc, until it has the layer.
 pub const PACKAGED: &str = "/etc/.packaged";
 /// The folders in `/` that the layer covers. A snapshot has them in this order.
-const TOPS: [&str; 6] = ["usr", "etc", "var", "opt", "run", "srv"];
+pub(super) const TOPS: [&str; 6] = ["usr", "etc", "var", "opt", "run", "srv"];
 const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Where the layer's files are on the host.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SystemLayer {
-    /// Holds what the sandbox writes, in a folder for each overlay.
-    pub upper: PathBuf,
-    /// The same folder of the snapshot that the sandbox shares with other forks.
-    pub shared: Option<PathBuf>,
-}
 
 /// What the guest must know of the layer.
 #[derive(Serialize, Deserialize)]
