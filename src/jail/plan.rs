@@ -51,6 +51,8 @@ pub struct Root {
     pub overlay: Option<Overlay>,
     pub mounts: Vec<Mount>,
     pub shared: Option<Shared>,
+    /// The layer that a root without an image gets when the sandbox asks for it.
+    pub system: Option<SystemLayer>,
     /// Where the workspace is mounted a second time.
     pub workdir: Option<PathBuf>,
     /// Whether the workspace is an overlay over a copy that other sandboxes have too.
@@ -79,6 +81,15 @@ impl Overlay {
     pub fn new(layers: Vec<PathBuf>, upper: PathBuf, work: PathBuf) -> Self {
         Self { layers, upper, within_upper: PathBuf::new(), work, is_durable: false }
     }
+}
+
+/// Where a system layer's files are on the host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SystemLayer {
+    /// Holds what the sandbox writes, in a folder for each overlay.
+    pub upper: PathBuf,
+    /// The same folder of the snapshot that the sandbox shares with other forks.
+    pub shared: Option<PathBuf>,
 }
 
 /// Ready-made cgroups to join, and to remove afterwards.

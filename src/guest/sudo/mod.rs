@@ -20,6 +20,7 @@ use self::server::{Order, SOCKET};
 use super::control_socket;
 use super::identity::Identity;
 use super::process::inherited_env_with;
+use crate::jail::system_request;
 use crate::sys::RunAs;
 use crate::wire::{self, SUDO_PATHS};
 
@@ -74,6 +75,7 @@ fn run() -> io::Result<ExitCode> {
 
 fn run_as_sole_user(order: Order) -> io::Result<ExitCode> {
     let identity = Identity::find(Some(&order.user)).map_err(io::Error::other)?;
+    system_request::request();
     if let Some(RunAs::Filtered(filter)) = &identity.run_as {
         seccompiler::apply_filter(filter).map_err(io::Error::other)?;
     }
