@@ -6,6 +6,7 @@ mod agents;
 mod branches;
 mod build;
 mod client;
+mod containers;
 mod docker;
 mod embedded;
 mod firecracker;
@@ -27,7 +28,7 @@ use serde_json::json;
 
 use self::client::Client;
 
-const PARTS: [(&str, fn()); 15] = [
+const PARTS: [(&str, fn()); 16] = [
     ("start", start::measure),
     ("embedded", embedded::measure),
     ("build", build::measure),
@@ -37,6 +38,7 @@ const PARTS: [(&str, fn()); 15] = [
     ("project", project::measure),
     ("recovery", recovery::measure),
     ("agents", agents::measure),
+    ("containers", containers::measure),
     ("network", network::measure),
     ("rest", rest::measure),
     ("machine", machine::measure),

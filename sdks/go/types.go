@@ -288,6 +288,9 @@ type ExecOptions struct {
 
 	// Give it a terminal, and return at its prompt: for REPLs and debuggers.
 	TTY bool `json:"tty,omitempty"`
+
+	// Such as root.
+	User string `json:"user,omitempty"`
 }
 
 type FileChange struct {

@@ -23,7 +23,7 @@ use super::mounts::absolute;
 use crate::api::{Code, Error, GuestPath, Result};
 use crate::egress::relay;
 use crate::guest_client::{self, PathContent};
-use crate::util::{self, blocking, timestamp};
+use crate::util::{self, blocking};
 use crate::wire::{
     self, Area, CHUNK, ENTRY_COST, Entry, EntryKind, ImportMode, Piece, Range, Request, Timestamp,
 };
@@ -31,8 +31,8 @@ use crate::wire::{
 /// The most bytes of a name, or of the other headers of one entry.
 const MAX_HEADERS: u64 = 1 << 20;
 
-fn path_of(call: &Call) -> Result<GuestPath> {
-    absolute(&format!("/{}", call.text("path")))
+fn path_of(asked: &str) -> Result<GuestPath> {
+    absolute(&format!("/{asked}"))
 }
 
 fn missing(container: &Container, path: &str) -> Error {
@@ -44,7 +44,7 @@ fn damaged(error: io::Error) -> Error {
 }
 
 pub async fn put(engine: &Engine, container: &Container, call: Call) -> Result<Reply> {
-    let (folder, guest) = (path_of(&call)?, &container.sidecar.guest);
+    let (folder, guest) = (path_of(call.text("path"))?, &container.sidecar.guest);
     match guest.is_folder(&folder).await? {
         Some(true) => {}
         Some(false) => return Err(Error::invalid(format!("{folder} is not a directory"))),
@@ -128,49 +128,46 @@ fn unpack(
     io::copy(&mut body.take(MAX_HEADERS), &mut io::sink()).map(drop).map_err(damaged)
 }
 
-/// Answers a `GET`, or with `has_body` false a `HEAD`.
-pub async fn get(engine: &Engine, container: &Container, call: Call, has_body: bool) -> Result<Reply> {
-    let (path, guest) = (path_of(&call)?, container.sidecar.guest.clone());
-    let mut channel = guest.open_buffered(&Request::Export(path.to_string())).await?;
-    let top = match guest_client::next(&mut channel.rx).await {
-        Ok(wire::Reply::Piece(Piece::Entry(top))) => top,
-        Err(error) if error.code != Code::NotFound => return Err(error),
-        _ => return Err(missing(container, &path)),
-    };
-    let size = match guest.read_as(Some("root"), &path, Range::Lines { skip: 0, take: 0 }, 0).await {
-        Ok(PathContent::File { size, .. }) => size,
-        _ => 0,
-    };
-    let name = if call.text("path").ends_with("/.") {
-        "."
-    } else {
-        path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or(".")
-    };
+/// Describes a path as far as `docker cp` needs: its name, its size, and whether it is a folder.
+pub async fn stat(container: &Container, asked: String) -> Result<Reply> {
     const GO_MODE_DIR: u32 = 1 << 31;
-    let mode = top.mode & 0o777 | if top.kind == EntryKind::Folder { GO_MODE_DIR } else { 0 };
-    let modified = std::time::UNIX_EPOCH
-        + std::time::Duration::from_secs(u32::try_from(top.modified.seconds).unwrap_or_default().into());
-    let stat =
-        json!({"name": name, "size": size, "mode": mode, "mtime": timestamp(modified), "linkTarget": ""});
+    let path = path_of(&asked)?;
+    let (size, mode) = match container
+        .sidecar
+        .guest
+        .read_as(Some("root"), &path, Range::Lines { skip: 0, take: 0 }, 0)
+        .await
+    {
+        Ok(PathContent::File { size, .. }) => (size, 0),
+        Ok(PathContent::Folder { .. }) => (0, GO_MODE_DIR),
+        Err(error) if error.code == Code::NotFound => return Err(missing(container, &path)),
+        Err(error) => return Err(error),
+    };
+    let stat = json!({"name": name_of(&asked), "size": size, "mode": mode, "linkTarget": ""});
     let mut reply = http_io::with_body(StatusCode::OK, "application/x-tar", relay::empty());
     let stat = BASE64_STANDARD.encode(stat.to_string()).try_into().map_err(Error::internal)?;
     reply.headers_mut().insert("x-docker-container-path-stat", stat);
-    if !has_body {
-        return Ok(reply);
-    }
+    Ok(reply)
+}
 
+/// Returns the name that a path has in its archive. One that ends in `/.` stands for its contents.
+fn name_of(asked: &str) -> &str {
+    asked.rsplit('/').find(|name| !name.is_empty()).filter(|name| *name != "..").unwrap_or(".")
+}
+
+pub async fn get(engine: &Engine, container: &Container, asked: String) -> Result<Reply> {
+    let (path, name, guest) = (path_of(&asked)?, PathBuf::from(name_of(&asked)), &container.sidecar.guest);
+    let mut reply = stat(container, asked).await?;
     let turn = engine.transfers.clone().acquire_owned().await.map_err(Error::internal)?;
+    let mut channel = guest.open_buffered(&Request::Export(path.to_string())).await?;
     let (pieces, mut received) = mpsc::channel(4);
     engine.spawn(async move {
-        let mut piece = Piece::Entry(top);
-        while pieces.send(piece).await.is_ok() {
-            let wire::Reply::Piece(next) = guest_client::next(&mut channel.rx).await.ok()? else { break };
-            piece = next;
-        }
-        Some(())
+        while let Ok(wire::Reply::Piece(piece)) = guest_client::next(&mut channel.rx).await
+            && pieces.send(piece).await.is_ok()
+        {}
     });
     let (reader, writer) = tokio::io::duplex(CHUNK);
-    let (writer, name) = (SyncIoBridge::new(writer), PathBuf::from(name));
+    let writer = SyncIoBridge::new(writer);
     let (spool_folder, room) = (engine.resolver.launcher.folders.state.0.clone(), guest.disk_bytes());
     let packing = util::spawn(blocking(move || {
         let (_turn, pieces) = (turn, std::iter::from_fn(|| received.blocking_recv()));

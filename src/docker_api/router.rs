@@ -61,6 +61,9 @@ fn route(engine: &Arc<Engine>, call: Call) -> BoxFuture<'_, Result<Reply>> {
             ("GET", ["images", name @ .., "json"]) => images::inspect(engine, &name.join("/")).await,
             ("DELETE", ["images", name @ ..]) => images::forget(engine, &name.join("/")).await,
 
+            // No image dangles, and nothing has been built.
+            ("POST", ["images" | "build", "prune"]) => Ok(ok(json!({"SpaceReclaimed": 0}))),
+
             ("GET", ["networks"]) => networks::list(engine, &call),
             ("POST", ["networks", "create"]) => networks::create(engine, call).await,
             ("POST", ["networks", "prune"]) => networks::prune(engine, &call),
@@ -97,7 +100,8 @@ async fn of_container(
         ("POST", ["resize"]) => streams::resize(&lock(&container.input).0, &call),
         ("POST", ["exec"]) => execs::create(engine, &container, call).await,
         ("PUT", ["archive"]) => archive::put(engine, &container, call).await,
-        ("GET" | "HEAD", ["archive"]) => archive::get(engine, &container, call, method == "GET").await,
+        ("HEAD", ["archive"]) => archive::stat(&container, call.text("path").into()).await,
+        ("GET", ["archive"]) => archive::get(engine, &container, call.text("path").into()).await,
         ("POST", ["start"]) => life::start(engine, &container).await.map(changed),
         ("POST", ["stop"]) => life::stop(engine, &container, &signal, seconds).await.map(changed),
         ("POST", ["restart"]) => life::restart(engine, &container, &signal, seconds).await.map(|()| done()),
@@ -149,7 +153,7 @@ async fn prune(engine: &Engine, filters: Filters) -> Result<Reply> {
 
 async fn refuse(engine: &Engine, call: Call) -> Result<Reply> {
     let objection = Error::denied(format!(
-        "{} {} is not served: this sandbox's engine runs images, and builds none. For a real engine, create a sandbox with the template `docker`",
+        "{} {} is not served: this sandbox's engine only pulls and runs images. For a real engine, create a sandbox with the template `docker`",
         abridged(call.method.as_str(), 20),
         abridged(&call.path, 200)
     ));

@@ -201,6 +201,8 @@ export interface ExecOptions {
   timeout_seconds?: number;
   /** Give it a terminal, and return at its prompt: for REPLs and debuggers. */
   tty?: boolean;
+  /** Such as root. */
+  user?: string;
 }
 
 export type Extent = "once" | "sandbox" | "always";

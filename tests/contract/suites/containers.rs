@@ -101,14 +101,14 @@ fn a_bind_mount_is_the_sandboxs_own_files_and_no_others(world: &World) {
     let sandbox = mcp.on_project();
     let script = "docker run --rm -v $PWD:/app -v /app/hidden -w /app $BOX sh -c 'cat src/f; echo made >made; echo x >hidden/x; mv src moved'; cat made moved/f; ls hidden";
     assert_eq!(sandbox.sh(script), "project\nmade\nproject\n");
-    assert_eq!(sandbox.changed(), ["added made", "added moved/f", "deleted src/f"]);
+    assert_eq!(sandbox.changed(), ["added made", "renamed moved/f"]);
     assert_mentions!(
         stderr_of(&sandbox, "docker run --rm -v $PWD/made:/f:ro $BOX sh -c 'echo x >/f'"),
         "Read-only"
     );
-    let script = "docker run --rm -v v:/data $BOX sh -c 'echo kept >/data/new'; docker run --rm -v v:/other $BOX cat /other/seed /other/new
-        docker volume rm v; docker run --rm -v v:/other $BOX ls /other";
-    assert_eq!(sandbox.sh(script), "of the image\nkept\nv\n");
+    let script = "docker run --rm -v vol:/data $BOX sh -c 'echo kept >/data/new'; docker run --rm -v vol:/other $BOX cat /other/seed /other/new
+        docker volume rm vol; docker run --rm -v vol:/other $BOX ls /other";
+    assert_eq!(sandbox.sh(script), "of the image\nkept\nvol\n");
 
     assert_eq!(
         sandbox
@@ -188,10 +188,7 @@ fn what_would_reach_past_the_sandbox_is_refused_with_the_remedy(world: &World) {
     assert_mentions!(stderr_of(&sandbox, "docker run --rm $REGISTRY/missing true"), "missing");
     assert_mentions!(stderr_of(&sandbox, "docker run --rm $BOX r''m /data/seed"), "rule");
     let other = registry.host.replace("127.0.0.1", "localhost");
-    assert_mentions!(
-        stderr_of(&sandbox, &format!("docker run --rm {other}/box:1")),
-        "until the user approves"
-    );
+    assert_mentions!(stderr_of(&sandbox, &format!("docker run --rm {other}/box:1")), "has yet to approve");
     world.answer("approve");
     assert_eq!(sandbox.sh(&format!("docker run --rm {other}/box:1")), "default\n");
     let calls = Vec::from_iter(world.events("call").into_iter().filter(|call| call["tool"] == "docker"));

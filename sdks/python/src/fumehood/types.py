@@ -217,6 +217,8 @@ class ExecOptions(TypedDict, total=False):
     """Kill the command and all it started after this long. Default 600; raise it for a server."""
     tty: bool
     """Give it a terminal, and return at its prompt: for REPLs and debuggers."""
+    user: str
+    """Such as root."""
 
 
 @dataclass(frozen=True, kw_only=True)
