@@ -13,7 +13,7 @@ use super::mounts::{Mount, Source};
 use super::{networks, volumes};
 use crate::api::Result;
 use crate::image::ARCHITECTURE;
-use crate::util::lock;
+use crate::util::{lock, millis};
 use crate::wire::HOSTNAME;
 
 /// The version of Docker that has this version of the API. Clients choose their features by it.
@@ -35,7 +35,7 @@ pub fn info(engine: &Engine) -> Value {
         "Architecture": std::env::consts::ARCH, "Driver": "fumehood", "LoggingDriver": "json-file", "Labels": [],
         "Containers": all.len(), "ContainersRunning": running, "ContainersPaused": 0, "ContainersStopped": all.len() - running,
         "Images": lock(&engine.state).images.len(), "MemTotal": limits.memory_mb.get() << 20,
-        "NCPU": limits.cpus.share_of(Duration::from_secs(1)).as_millis().div_ceil(1000) as u64,
+        "NCPU": millis(limits.cpus.share_of(Duration::from_secs(1))).div_ceil(1000),
         "IndexServerAddress": "", "Swarm": {"LocalNodeState": "inactive"}, "Runtimes": {}, "SecurityOptions": [],
     })
 }
