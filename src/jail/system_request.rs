@@ -23,8 +23,6 @@ pub(super) const MOUNTED: &str = "mounted";
 pub(super) const FAILED: &str = "failed";
 /// The folder of the `apt-get` and `apt` that ask for the layer.
 pub const PROGRAMS: &str = "/.system-layer/bin";
-/// Where a sandbox has the copy of the packaged files of /etc, until it has the layer.
-pub const PACKAGED: &str = "/etc/.packaged";
 /// The folders in `/` that the layer covers. A snapshot has them in this order.
 pub(super) const TOPS: [&str; 6] = ["usr", "etc", "var", "opt", "run", "srv"];
 const TIMEOUT: Duration = Duration::from_secs(60);

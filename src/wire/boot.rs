@@ -11,6 +11,8 @@ pub const CONTAINER_MODE: &str = "container";
 pub const GUEST_PATH: &str = "/.fumehood/fumehood-guest";
 /// Where a sandbox has the guest under the name `sudo`. An image's layer has the first, and any other sandbox mounts the second.
 pub const SUDO_PATHS: [&str; 2] = ["/.fumehood/bin/sudo", "/dev/.fumehood/sudo"];
+/// Where a `host` sandbox has the copy of the packaged files of /etc, until it has its system layer.
+pub const PACKAGED: &str = "/etc/.packaged";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Boot {

@@ -15,7 +15,7 @@ mod splice;
 mod tree;
 mod workspace;
 
-pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, SUDO_PATHS, SetupError, Step};
+pub use boot::{Boot, CONTAINER_MODE, GUEST_PATH, PACKAGED, SUDO_PATHS, SetupError, Step};
 pub use frame::{Batch, Channel, Receiver, Sender, decode, encode, receive, send};
 pub use message::*;
 pub use mux::{Dialer, Transport, serve, serve_and_dial};

@@ -20,8 +20,8 @@ use self::recipe::{Listings, Location, RECIPE, Toolchain, expand};
 use self::view::Builder;
 pub use self::view::{Part, View};
 use crate::api::{Caller, note_about_paths};
-use crate::jail::system_request::PACKAGED;
 use crate::store::StateFolder;
+use crate::wire::PACKAGED;
 
 pub const NAME: &str = "host";
 

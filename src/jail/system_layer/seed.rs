@@ -16,7 +16,7 @@ use crate::jail::mount::is_inaccessible;
 use crate::jail::mount_point::{folder_in, path_of};
 use crate::jail::overlay::open_folder;
 use crate::jail::prepare::APT_CONFIG;
-use crate::jail::system_request::PACKAGED;
+use crate::wire::PACKAGED;
 
 /// The scripts and lists of the installed packages. They are too large to copy, so the seed links to [`HOST_INFO`].
 pub const DPKG_INFO: &str = "/var/lib/dpkg/info";
