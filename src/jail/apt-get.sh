@@ -8,7 +8,7 @@ until [ -e $layer/mounted ]; do
     elif [ $waited = 0 ]; then
         echo 1<>$layer/request
     elif [ $waited = 1200 ]; then
-        echo 'E: the layer for packages was not ready within a minute. Try again, or use the template `base`.' >&2
+        echo 'E: the layer for packages was not ready within a minute. Try again, or use the template "base".' >&2
         exit 100
     fi
     waited=$((waited + 1))
