@@ -17,7 +17,8 @@ use tokio::sync::mpsc;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::container::Container;
-use super::engine::Engine;
+use super::copies;
+use super::engine::{Engine, MAX_UPLOADS};
 use super::http_io::{self, Call, Reply};
 use super::mounts::absolute;
 use crate::api::{Code, Error, GuestPath, Result};
@@ -44,13 +45,18 @@ fn damaged(error: io::Error) -> Error {
 }
 
 pub async fn put(engine: &Engine, container: &Container, call: Call) -> Result<Reply> {
-    let (folder, guest) = (path_of(call.text("path"))?, &container.sidecar.guest);
+    let _turn = engine.uploads.try_acquire().map_err(|_| {
+        Error::limit(format!(
+            "{MAX_UPLOADS} archives are on their way in, which is the most. Copy fewer at once"
+        ))
+    })?;
+    let is_copied = update_copies(engine, container).await?;
+    let (folder, guest) = (path_of(call.text("path"))?, &container.sidecar().guest);
     match guest.is_folder(&folder).await? {
         Some(true) => {}
         Some(false) => return Err(Error::invalid(format!("{folder} is not a directory"))),
         None => return Err(missing(container, &folder)),
     }
-    let _turn = engine.transfers.acquire().await.map_err(Error::internal)?;
     let body = SyncIoBridge::new(StreamReader::new(call.body.into_data_stream().map_err(io::Error::other)));
     let room = guest.disk_bytes();
     guest
@@ -58,7 +64,28 @@ pub async fn put(engine: &Engine, container: &Container, call: Call) -> Result<R
             unpack(BufReader::new(body), Path::new(&folder[1..]), room, send)
         })
         .await?;
+    if is_copied {
+        copies::take_back(engine, container).await?;
+    }
     Ok(http_io::status(StatusCode::OK))
+}
+
+/// Brings a stopped container's mounts up to date, if they are copies. Returns whether it did.
+async fn update_copies(engine: &Engine, container: &Container) -> Result<bool> {
+    if engine.shares_files() {
+        return Ok(false);
+    }
+    let _changing = container.changing.lock().await;
+    let is_stopped = !container.status().is_running();
+    if is_stopped {
+        copies::bring_in(engine, container).await?;
+    }
+    Ok(is_stopped)
+}
+
+pub async fn head(engine: &Engine, container: &Container, asked: String) -> Result<Reply> {
+    update_copies(engine, container).await?;
+    stat(container, asked).await
 }
 
 /// Gives its reader no more bytes than it has been allowed.
@@ -129,11 +156,11 @@ fn unpack(
 }
 
 /// Describes a path as far as `docker cp` needs: its name, its size, and whether it is a folder.
-pub async fn stat(container: &Container, asked: String) -> Result<Reply> {
+async fn stat(container: &Container, asked: String) -> Result<Reply> {
     const GO_MODE_DIR: u32 = 1 << 31;
     let path = path_of(&asked)?;
     let (size, mode) = match container
-        .sidecar
+        .sidecar()
         .guest
         .read_as(Some("root"), &path, Range::Lines { skip: 0, take: 0 }, 0)
         .await
@@ -156,9 +183,9 @@ fn name_of(asked: &str) -> &str {
 }
 
 pub async fn get(engine: &Engine, container: &Container, asked: String) -> Result<Reply> {
-    let (path, name, guest) = (path_of(&asked)?, PathBuf::from(name_of(&asked)), &container.sidecar.guest);
-    let mut reply = stat(container, asked).await?;
-    let turn = engine.transfers.clone().acquire_owned().await.map_err(Error::internal)?;
+    let (path, name, guest) = (path_of(&asked)?, PathBuf::from(name_of(&asked)), &container.sidecar().guest);
+    let mut reply = head(engine, container, asked).await?;
+    let turn = engine.downloads.clone().acquire_owned().await.map_err(Error::internal)?;
     let mut channel = guest.open_buffered(&Request::Export(path.to_string())).await?;
     let (pieces, mut received) = mpsc::channel(4);
     engine.spawn(async move {

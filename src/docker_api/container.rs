@@ -13,6 +13,7 @@ use crate::image::{ConfiguredImage, Image};
 use crate::manager::ManagedSandbox;
 use crate::manager::group::Addresses;
 use crate::sandbox::Written;
+use crate::templates::ResolvedSpec;
 use crate::util::lock;
 use crate::wire::{self, Input, Modifier, StdioMode, Window};
 
@@ -22,12 +23,12 @@ pub struct Container {
     pub created: SystemTime,
     pub settings: Settings,
     pub image: ConfiguredImage,
-    /// It runs from the container's creation to its removal, and so keeps the container's files.
-    pub sidecar: Arc<ManagedSandbox>,
+    /// One runs from the container's creation to its removal, and so keeps the container's files.
+    pub sidecar: Mutex<Arc<ManagedSandbox>>,
     /// The user whom an exec that names none acts as, if that is not the sidecar's own.
     pub default_user: Option<String>,
-    /// The volumes that it uses, each with whether it is anonymous.
-    pub volumes: Vec<(String, bool)>,
+    pub spec: ResolvedSpec,
+    pub has_network: bool,
     pub status: watch::Sender<Status>,
     pub log: watch::Sender<Log>,
     /// The clients that get all of this run's output, or the next run's.
@@ -63,6 +64,8 @@ pub struct Status {
     pub is_stopped: bool,
     /// A client is restarting it, so its exit does not remove it.
     pub is_wanted_again: bool,
+    /// Its program has ended, and its volumes are being copied back.
+    pub is_saving: bool,
     pub was_out_of_memory: bool,
     pub started_at: Option<SystemTime>,
     pub finished_at: Option<SystemTime>,
@@ -116,6 +119,10 @@ impl Container {
         lock(&self.name).clone()
     }
 
+    pub fn sidecar(&self) -> Arc<ManagedSandbox> {
+        lock(&self.sidecar).clone()
+    }
+
     pub fn status(&self) -> Status {
         self.status.borrow().clone()
     }
@@ -125,15 +132,17 @@ impl Container {
     }
 
     pub fn hostname(&self) -> &str {
-        self.settings.config.hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or(&self.id[..12])
+        self.settings.hostname(&self.id)
     }
 
     pub fn addresses(&self) -> Addresses {
-        self.sidecar.group.addresses(self.sidecar.id())
+        let sidecar = self.sidecar();
+        sidecar.group.addresses(sidecar.id())
     }
 
     pub fn change_addresses(&self, change: impl FnOnce(&mut Addresses)) {
-        self.sidecar.group.change_addresses(self.sidecar.id(), change);
+        let sidecar = self.sidecar();
+        sidecar.group.change_addresses(sidecar.id(), change);
     }
 
     pub fn join(&self, network: String, aliases: Vec<String>) {

@@ -1,4 +1,4 @@
-//! Creates a container: checks the request, prepares its mounts and starts its sidecar.
+//! Creates a container: checks the request, and starts its sidecar.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -9,35 +9,16 @@ use tokio::sync::watch;
 
 use super::container::{self, Container};
 use super::engine::{Engine, MAX_CONTAINERS, NO_NETWORK};
-use super::filters::Labels;
 use super::http_io::{self, Call, Reply};
-use super::mounts::{Mount, Source};
 use super::settings::{Settings, check_name};
-use super::{images, networks, volumes};
-use crate::api::{self, Code, Env, Error, Result, SandboxId};
+use super::{images, networks, sidecar, volumes};
+use crate::api::{self, Error, ImageRef, Result};
 use crate::gate::DockerRequest;
-use crate::guest_client::GuestClient;
 use crate::image::{ConfiguredImage, Image, Recipe};
 use crate::manager::services::STAND_IN_FOR_ROOT;
-use crate::manager::{ContainerOptions, MachineOrigin, Purpose, StartRequest, StopOnDrop};
-use crate::runtime::SharedPath;
-use crate::sandbox::StopReason;
-use crate::snapshots::volumes::copy_across;
+use crate::runtime::Runtime;
 use crate::templates::ResolvedSpec;
 use crate::util::lock;
-use crate::wire::{Area, Entry, EntryKind, ImportMode, Piece, Timestamp};
-use crate::working_copy::InitialFiles;
-
-/// A container's mounts, as its runtime can give them.
-#[derive(Default)]
-struct Mounts {
-    shared: Vec<SharedPath>,
-    /// The read-only binds that are copied.
-    copied: Vec<(api::GuestPath, api::GuestPath)>,
-    /// The folders that are simply the container's own.
-    folders: Vec<String>,
-    volumes: Vec<(String, bool)>,
-}
 
 pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
     let mut settings = match call.json().await.and_then(Settings::parse) {
@@ -47,6 +28,7 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
             return engine.admit(request).await.and(Err(objection));
         }
     };
+    images::check_platform(&call)?;
     let (reference, image) =
         images::find(engine, settings.config.image.as_deref().unwrap_or_default()).await?;
     let slot = engine.slots.clone().try_acquire_owned().map_err(|_| {
@@ -55,7 +37,7 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
         ))
     })?;
     let permit = engine.admit(engine.request(&call, Some(reference.clone()))).await?;
-    settings.complete(&image);
+    settings.complete(&image)?;
     if settings.arguments().is_empty() {
         return Err(Error::invalid("no command specified"));
     }
@@ -71,31 +53,19 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
     let context = engine.context()?;
     let runtime = engine.runtime(&context).await?;
     let image = engine.resolver.images.install(&context, image, &runtime, None).await?;
-    let (user, default_user) = choose_user(&settings, &image, runtime.has_one_user());
+    let (user, default_user) = choose_user(&settings, &reference, &image, &*runtime);
     let recipe = Recipe { user, ..Recipe::of_image(reference) };
     let spec =
         ResolvedSpec::on_image(permit.receipt(), runtime, image.clone(), &recipe, engine.head.spec.limits);
-    let Mounts { shared, copied, folders, volumes } = prepare_mounts(engine, &mut settings).await?;
     let has_network = !joined.contains_key(NO_NETWORK) && settings.config.network_disabled != Some(true);
-    let request = StartRequest {
-        id: SandboxId::random()?,
-        spec: &spec,
-        files: &InitialFiles::default(),
-        env: Env::default(),
-        origin: MachineOrigin::New,
-        purpose: Purpose::Container {
-            head: engine.head.clone(),
-            options: ContainerOptions { shared, has_network },
-        },
+    let unpublished = match sidecar::start(engine, &spec, &settings, &id, has_network).await {
+        Ok(started) => started,
+        Err(error) => {
+            volumes::remove_unnamed(engine, &settings.mounts, true).await;
+            return Err(error);
+        }
     };
-    let unpublished =
-        StopOnDrop::new(engine.resolver.launcher.start(&context, request).await?.0, StopReason::CreateFailed);
-    let sidecar = Arc::clone(&unpublished.sandbox);
-    let folders = folders.into_iter().chain([settings.folder().into()]).filter(|folder| folder != "/");
-    make_folders(&sidecar.guest, folders.collect()).await?;
-    for (from, to) in &copied {
-        copy_across(&engine.head.guest, from, &sidecar.guest, to).await?;
-    }
+    let sidecar = Mutex::new(Arc::clone(&unpublished.sandbox));
 
     let container = Arc::new(Container {
         id,
@@ -105,7 +75,8 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
         settings,
         sidecar,
         default_user,
-        volumes,
+        spec,
+        has_network,
         status: watch::Sender::default(),
         log: watch::Sender::default(),
         attached: Mutex::default(),
@@ -113,9 +84,12 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
         changing: Default::default(),
         slot: Mutex::new(Some(slot)),
     });
-    container.change_addresses(|addresses| addresses.declared_ports = container.settings.exposed_ports());
+    container.change_addresses(|addresses| {
+        addresses.declared_ports = container.settings.exposed_ports();
+        addresses.links = container.settings.links.clone();
+    });
     joined.into_iter().for_each(|(network, aliases)| container.join(network, aliases));
-    name_itself(&container).await;
+    sidecar::name_itself(&container).await;
     {
         let containers = &mut lock(&engine.state).containers;
         check_free(containers, &container.name())?;
@@ -138,100 +112,24 @@ pub fn check_free(containers: &[Arc<Container>], name: &str) -> Result<()> {
 }
 
 /// Returns the sidecar's user, and that of an exec if it is another. Where there is only one user, an image that exposes a port is
-/// taken for a server's, which would leave root and cannot.
-fn choose_user(settings: &Settings, image: &Image, has_one_user: bool) -> (Option<String>, Option<String>) {
+/// taken for a server's, which would leave root and cannot. Its own user is usually named as the image or its command is.
+fn choose_user(
+    settings: &Settings,
+    reference: &ImageRef,
+    image: &Image,
+    runtime: &dyn Runtime,
+) -> (Option<String>, Option<String>) {
     let named = settings.config.user.clone().filter(|user| !user.is_empty());
     let is_root = matches!(image.user.split(':').next(), Some("" | "0" | "root"));
-    if named.is_none() && has_one_user && is_root && !image.startup.ports.is_empty() {
-        (Some(STAND_IN_FOR_ROOT.into()), Some("root".into()))
+    if named.is_none() && runtime.has_one_user() && is_root && !image.startup.ports.is_empty() {
+        let likely = reference
+            .repository()
+            .rsplit('/')
+            .take(1)
+            .chain(image.startup.arguments.first().map(String::as_str));
+        let own = { likely }.find(|name| runtime.has_account(image, name));
+        (Some(own.unwrap_or(STAND_IN_FOR_ROOT).into()), Some("root".into()))
     } else {
         (named, None)
     }
-}
-
-async fn prepare_mounts(engine: &Engine, settings: &mut Settings) -> Result<Mounts> {
-    let guest = &engine.head.guest;
-    let can_share = guest.machine().jail().is_some();
-    let (mut mounts, mut to_make) = (Mounts::default(), Vec::new());
-    for Mount { source, target, is_read_only } in settings.mounts.clone() {
-        let is_covering =
-            mounts.shared.iter().any(|above| std::path::Path::new(&*target).starts_with(&above.target));
-        let share =
-            |source, is_filled| SharedPath { source, target: target.to_string(), is_read_only, is_filled };
-        let (volume, is_anonymous) = match source {
-            Source::Path { path, is_made } => {
-                if guest.is_folder(&path).await?.is_none() {
-                    let missing =
-                        || Error::invalid(format!("bind source path does not exist in the sandbox: {path}"));
-                    make_folders(guest, vec![is_made.then(|| path.to_string()).ok_or_else(missing)?]).await?;
-                }
-                match (can_share, is_read_only) {
-                    (true, _) => mounts.shared.push(share(path.to_string(), false)),
-                    (_, true) => mounts.copied.push((path, target)),
-                    _ => {
-                        return Err(Error::denied(format!(
-                            "only the embedded runtime lets a container write to {path}. Mount it with `:ro`, which makes a copy, and use `docker cp`"
-                        )));
-                    }
-                }
-                continue;
-            }
-            Source::Volume(name) => (name, false),
-            Source::Private if is_covering => (api::random_secret()?, true),
-            Source::Private => {
-                mounts.folders.push(target.to_string());
-                continue;
-            }
-        };
-        volumes::add(engine, &volume, Labels::new())?;
-        if can_share {
-            to_make.push(volumes::folder(&volume));
-            mounts.shared.push(share(volumes::folder(&volume), true));
-        } else {
-            settings.warnings.push(format!("the volume {volume} is this container's own, and ends with it: only the embedded runtime shares one"));
-            mounts.folders.push(target.to_string());
-        }
-        mounts.volumes.push((volume, is_anonymous));
-    }
-    make_folders(guest, to_make).await.map(|()| mounts)
-}
-
-/// Makes each folder that is missing.
-async fn make_folders(guest: &GuestClient, folders: Vec<String>) -> Result<()> {
-    if folders.is_empty() {
-        return Ok(());
-    }
-    let entry = |folder: String| {
-        let (area, kind, modified) = (Area::System, EntryKind::Folder, Timestamp::now());
-        Piece::Entry(Entry {
-            area,
-            path: folder.trim_start_matches('/').into(),
-            kind,
-            mode: 0o755,
-            owner: None,
-            modified,
-        })
-    };
-    let made = guest
-        .import(ImportMode::KeepExisting, move |send| folders.into_iter().map(entry).try_for_each(send))
-        .await;
-    // A client takes a 404 here for a missing image.
-    made.map_err(|error| if error.code == Code::NotFound { Error::invalid(error.message) } else { error })
-}
-
-/// Has the container's own names lead to its loopback, since a server may bind to one, and adds its extra hosts.
-async fn name_itself(container: &Container) {
-    let names = Vec::from_iter(
-        container.addresses().networks.into_values().flatten().filter(|name| check_name(name).is_ok()),
-    );
-    let extra = container.settings.host.extra_hosts.iter().flatten().filter_map(|entry| {
-        let (name, address) = entry.split_once([':', '='])?;
-        check_name(name)
-            .ok()
-            .and(address.parse::<std::net::IpAddr>().ok())
-            .map(|address| format!("{address} {name}\n"))
-    });
-    let lines = String::from_iter([format!("127.0.0.1 {}\n", names.join(" "))].into_iter().chain(extra));
-    // A pod's file is the kubelet's.
-    container.sidecar.guest.write_as(Some("root"), "/etc/hosts", lines.into(), true).await.ok();
 }

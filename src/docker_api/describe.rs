@@ -9,7 +9,7 @@ use super::container::{Container, Phase, Status};
 use super::engine::{Engine, seconds};
 use super::filters::Filters;
 use super::http_io::{API_VERSION, Call};
-use super::mounts::{Mount, Source};
+use super::mounts::{Mount, Source, VolumeKind};
 use super::{networks, volumes};
 use crate::api::Result;
 use crate::image::ARCHITECTURE;
@@ -61,8 +61,8 @@ fn mounts_of(container: &Container) -> Vec<Value> {
     let describe = |Mount { source, target, is_read_only }: &Mount| {
         let (kind, name, source) = match source {
             Source::Path { path, .. } => ("bind", "", path.to_string()),
-            Source::Volume(name) => ("volume", &**name, volumes::folder(name)),
-            Source::Private => return None,
+            Source::Volume { kind: VolumeKind::Temporary, .. } => return None,
+            Source::Volume { name, .. } => ("volume", &**name, volumes::folder(name)),
         };
         Some(
             json!({"Type": kind, "Name": name, "Source": source, "Destination": target, "RW": !is_read_only}),

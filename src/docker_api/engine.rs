@@ -11,6 +11,7 @@ use super::container::Container;
 use super::filters::Labels;
 use super::http_io::{Call, no_such};
 use super::settings::DEFAULT_NETWORK;
+use super::volumes::Volume;
 use crate::api::{self, Digest, Error, Exec, ImageRef, Result};
 use crate::gate::{CallContext, DockerRequest, Permit};
 use crate::image::Image;
@@ -22,7 +23,8 @@ use crate::wire::{self, Input};
 /// Stopped containers count too, since each has a machine.
 pub const MAX_CONTAINERS: usize = 24;
 /// The most networks, the most volumes and the most images.
-const MAX_OF_A_KIND: usize = 128;
+pub const MAX_OF_A_KIND: usize = 256;
+pub const MAX_UPLOADS: usize = 32;
 /// The network of a container that has none.
 pub const NO_NETWORK: &str = "none";
 
@@ -32,8 +34,14 @@ pub struct Engine {
     runtime: OnceCell<Arc<dyn Runtime>>,
     pub state: Mutex<State>,
     pub slots: Arc<Semaphore>,
-    /// Each archive that is on its way holds a thread, and may hold a file on the host.
-    pub transfers: Arc<Semaphore>,
+    /// Each archive that is on its way out holds a thread, and may hold a file on the host.
+    pub downloads: Arc<Semaphore>,
+    /// Each archive that is on its way in holds a thread. None waits for its turn, since a download may be feeding it.
+    pub uploads: Semaphore,
+    /// It is held while the list of volumes is read or written, and says whether that has been read.
+    pub has_volume_list: tokio::sync::Mutex<bool>,
+    /// It is held from the check of a container's copied volumes until the container runs.
+    pub copying: tokio::sync::Mutex<()>,
     pub events: broadcast::Sender<Value>,
 }
 
@@ -42,15 +50,14 @@ pub struct State {
     /// The oldest is first.
     pub containers: Vec<Arc<Container>>,
     pub execs: VecDeque<Arc<Execution>>,
-    pub networks: BTreeMap<String, Resource>,
-    pub volumes: BTreeMap<String, Resource>,
+    pub networks: BTreeMap<String, Network>,
+    pub volumes: BTreeMap<String, Volume>,
     /// The images that have passed the gate, by their full names.
     pub images: BTreeMap<String, (ImageRef, Arc<Image>)>,
 }
 
-/// A network or a volume.
 #[derive(Clone)]
-pub struct Resource {
+pub struct Network {
     pub id: String,
     pub labels: Labels,
     pub created: SystemTime,
@@ -67,7 +74,7 @@ pub struct Execution {
     pub exit_code: watch::Sender<Option<i32>>,
 }
 
-impl Resource {
+impl Network {
     pub fn new(labels: Labels) -> Result<Self> {
         Ok(Self { id: api::random_secret()?, labels, created: SystemTime::now() })
     }
@@ -88,7 +95,7 @@ impl Engine {
     pub fn new(head: Arc<ManagedSandbox>, resolver: Arc<Resolver>) -> Self {
         let built_in = |name: &str| {
             let id = Digest::of(name.as_bytes()).hex().into();
-            (name.to_owned(), Resource { id, labels: Labels::new(), created: SystemTime::now() })
+            (name.to_owned(), Network { id, labels: Labels::new(), created: SystemTime::now() })
         };
         Self {
             head,
@@ -99,9 +106,17 @@ impl Engine {
                 ..State::default()
             }),
             slots: Arc::new(Semaphore::new(MAX_CONTAINERS)),
-            transfers: Arc::new(Semaphore::new(2)),
+            downloads: Arc::new(Semaphore::new(4)),
+            uploads: Semaphore::new(MAX_UPLOADS),
+            has_volume_list: Default::default(),
+            copying: Default::default(),
             events: broadcast::Sender::new(256),
         }
+    }
+
+    /// Returns whether a container can mount the sandbox's files.
+    pub fn shares_files(&self) -> bool {
+        self.head.guest.machine().jail().is_some()
     }
 
     /// Starts work that ends with the sandbox.
@@ -159,10 +174,10 @@ impl Engine {
             .join(" ")
             .try_into()
             .map_err(|cause| Error::invalid(format!("the container's command: {cause}")))?;
-        let id = container.sidecar.id();
+        let id = container.sidecar().id().clone();
         let env = BTreeMap::from_iter(command.env.clone()).try_into().map_err(Error::invalid)?;
         let request = Exec { env: Some(env), ..Exec::new(id.clone().into(), line) };
-        self.resolver.launcher.gate.admit(&*self.context()?, Some(id), request).await
+        self.resolver.launcher.gate.admit(&*self.context()?, Some(&id), request).await
     }
 
     pub fn containers(&self) -> Vec<Arc<Container>> {

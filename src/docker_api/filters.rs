@@ -26,9 +26,9 @@ impl Filters {
         let filters = serde_json::from_str::<Option<Self>>(text).map_err(malformed)?.unwrap_or_default();
         match filters.0.keys().find(|name| *name != "label" && !known.contains(&name.as_str())) {
             Some(name) => Err(Error::invalid(format!(
-                "the filter {:?} is not served. Use label, {}",
+                "the filter {:?} is not served. Use {}",
                 abridged(name, 40),
-                known.join(", ")
+                [&["label"], known].concat().join(", ")
             ))),
             None => Ok(filters),
         }

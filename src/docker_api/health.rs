@@ -67,7 +67,7 @@ pub async fn watch(engine: &Engine, container: &Container) {
         let run = async {
             admitted.clone()?;
             container
-                .sidecar
+                .sidecar()
                 .guest
                 .run_internal_command(command(), Vec::new(), time(config.timeout, INTERVAL))
                 .await

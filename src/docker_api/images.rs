@@ -6,6 +6,7 @@ use futures_util::stream;
 use serde_json::{Value, json};
 
 use super::engine::{Engine, check_room};
+use super::filters::{Filters, Labels};
 use super::http_io::{self, Call, Reply, no_such};
 use crate::api::{Code, Error, ImageRef, Result};
 use crate::image::{ARCHITECTURE, Image, Recipe};
@@ -13,8 +14,22 @@ use crate::util::lock;
 
 /// The library keeps no date of an image.
 const CREATED: &str = "1970-01-01T00:00:00Z";
+const MAX_PATTERN: usize = 400;
+
+pub fn check_platform(call: &Call) -> Result<()> {
+    match Vec::from_iter(call.text("platform").split('/'))[..] {
+        [""] | ["linux"] => Ok(()),
+        ["linux", wanted, ..] | [wanted] if [ARCHITECTURE, std::env::consts::ARCH].contains(&wanted) => {
+            Ok(())
+        }
+        _ => Err(Error::invalid(format!(
+            "only images for linux/{ARCHITECTURE} run here. Leave the platform out"
+        ))),
+    }
+}
 
 pub async fn pull(engine: &Engine, call: Call) -> Result<Reply> {
+    check_platform(&call)?;
     let name = match (call.text("fromImage"), call.text("tag")) {
         (name, "") => name.to_owned(),
         (name, digest) if digest.contains(':') => format!("{name}@{digest}"),
@@ -63,6 +78,7 @@ pub async fn inspect(engine: &Engine, wanted: &str) -> Result<Reply> {
         "User": image.user, "Entrypoint": startup.entry_point, "Cmd": startup.arguments, "WorkingDir": startup.folder, "Labels": {},
         "Env": Vec::from_iter(image.env.iter().map(|(name, value)| format!("{name}={value}"))),
         "ExposedPorts": Value::from_iter(startup.ports.iter().map(|port| (format!("{port}/tcp"), json!({})))),
+        "Volumes": Value::from_iter(startup.volumes.iter().map(|path| (path, json!({})))),
         "Healthcheck": startup.health_check, "StopSignal": startup.stop_signal,
     });
     Ok(http_io::ok(json!({
@@ -71,14 +87,36 @@ pub async fn inspect(engine: &Engine, wanted: &str) -> Result<Reply> {
     })))
 }
 
-pub fn list(engine: &Engine) -> Reply {
+/// Returns a name as Docker's clients shorten it, with and without its tag.
+fn short_names(name: &ImageRef) -> [String; 2] {
+    let repository = match name.is_on_default_registry() {
+        true => name.repository().trim_start_matches("library/").into(),
+        false => format!("{}/{}", name.registry(), name.repository()),
+    };
+    [format!("{repository}:{}", name.tag().unwrap_or_default()), repository]
+}
+
+pub fn list(engine: &Engine, call: &Call) -> Result<Reply> {
+    let filters = Filters::of(call, &["reference", "dangling"])?;
+    let is_listed = |(name, _): &&(ImageRef, Arc<Image>)| {
+        let fits = |pattern: &str| {
+            let glob = globset::GlobBuilder::new(pattern).literal_separator(true).build();
+            pattern == name.to_string()
+                || glob.is_ok_and(|glob| {
+                    short_names(name).iter().any(|short| glob.compile_matcher().is_match(short))
+                })
+        };
+        filters.admits("reference", |pattern| pattern.len() <= MAX_PATTERN && fits(pattern))
+            && filters.admits("dangling", |value| ["false", "0"].contains(&value))
+            && filters.admits_labels(&Labels::new())
+    };
     let describe = |(name, image): &(ImageRef, Arc<Image>)| {
         json!({
             "Id": image.id, "ParentId": "", "RepoTags": [name], "RepoDigests": [], "Created": 0, "Size": image.size(),
             "SharedSize": -1, "Labels": {}, "Containers": -1,
         })
     };
-    http_io::ok(Vec::from_iter(lock(&engine.state).images.values().map(describe)))
+    Ok(http_io::ok(Vec::from_iter(lock(&engine.state).images.values().filter(is_listed).map(describe))))
 }
 
 /// The image stays in the user's library.

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::container::{self, Container, Phase, Status};
 use super::engine::Engine;
-use super::{health, volumes};
+use super::{copies, health, sidecar, volumes};
 use crate::api::{Code, Env, Error, Result, Signal, abridged};
 use crate::sandbox::{Program, StopReason, Written};
 use crate::util::lock;
@@ -41,7 +41,7 @@ pub async fn start_program(
     command: wire::Command,
 ) -> Result<Program> {
     let permit = engine.admit_program(container, &command).await?;
-    Program::start(&container.sidecar, &permit, command).await.map_err(|error| match error.code {
+    Program::start(&container.sidecar(), &permit, command).await.map_err(|error| match error.code {
         Code::NotFound | Code::Denied => Error::invalid(
             error
                 .message
@@ -63,6 +63,9 @@ pub async fn start(engine: &Arc<Engine>, container: &Arc<Container>) -> Result<b
     } else if container.status().phase == Phase::Removed {
         return Err(super::http_io::no_such("container", &container.id));
     }
+    if container.status().exits > 0 {
+        sidecar::renew_binds(engine, container).await?;
+    }
     container.status.send_modify(|status| (status.is_stopped, status.restarts) = (false, 0));
     let begun = begin_run(engine, container).await;
     if begun.is_err() && container.settings.host.auto_remove == Some(true) {
@@ -81,7 +84,10 @@ fn begin_run<'a>(engine: &'a Arc<Engine>, container: &'a Arc<Container>) -> BoxF
             settings.host.console_size.as_deref(),
         );
         let command = container.command(settings.arguments(), &Env::default(), stdio, None);
+        let has_copies = !engine.shares_files() && !settings.mounts.is_empty();
+        let _copying = if has_copies { Some(engine.copying.lock().await) } else { None };
         let launch = async {
+            copies::bring_in(engine, container).await?;
             for &(outer, own) in &settings.ports {
                 let outer = engine.head.guest.publish(outer).await?;
                 container.change_addresses(|addresses| addresses.published.push((outer, own)));
@@ -125,13 +131,21 @@ async fn supervise(engine: Arc<Engine>, container: Arc<Container>, program: Prog
     let exit_code = wire::with_background(run, health::watch(&engine, &container)).await;
     kill_processes(&container).await;
     leave_network(&engine, &container).await;
+    container.status.send_modify(|status| status.is_saving = true);
+    if let Err(error) = copies::take_back(&engine, &container).await {
+        let name = container.name();
+        engine
+            .head
+            .add_note(format!("the volumes of the container {name} were not saved: {}", error.message));
+    }
     let is_out_of_memory = exit_code == 128 + Signal::KILL.number()
-        && container.sidecar.guest.take_incidents().contains(&Incident::OutOfMemory);
+        && container.sidecar().guest.take_incidents().contains(&Incident::OutOfMemory);
     *lock(&container.input) = container::new_input();
     let attached = std::mem::take(&mut *lock(&container.attached));
     container.status.send_modify(|status| {
         (status.exit_code, status.exits, status.finished_at) =
             (exit_code, status.exits + 1, Some(SystemTime::now()));
+        status.is_saving = false;
         status.was_out_of_memory |= is_out_of_memory;
         status.phase = if is_to_restart(&container, status) { Phase::Restarting } else { Phase::Exited };
     });
@@ -192,9 +206,10 @@ fn is_to_restart(container: &Container, status: &Status) -> bool {
     }
 }
 
-/// Kills the main program with all that it started, and each exec.
 pub async fn kill_processes(container: &Container) {
-    let (sidecar, main) = (&container.sidecar, container.status().pid);
+    let (sidecar, main) = (&container.sidecar(), container.status().pid);
+    // Where the guest is not PID 1, only the signals below have an effect.
+    sidecar.guest.kill_all().await.ok();
     let execs = sidecar
         .processes
         .list()
@@ -215,7 +230,7 @@ pub async fn signal(engine: &Engine, container: &Container, number: i32) -> Resu
         return Ok(());
     }
     container.check_running()?;
-    container.sidecar.guest.signal_leader(container.status().pid, number).await
+    container.sidecar().guest.signal_leader(container.status().pid, number).await
 }
 
 /// Sends the stop signal, and kills the container after `seconds`. Returns false if it was not running.
@@ -233,7 +248,7 @@ pub async fn stop(
     if container.status().phase == Phase::Running {
         // The wait holds no lock, so that another client can kill the container meanwhile.
         container.status.send_modify(|status| status.is_stopped = true);
-        container.sidecar.guest.signal_leader(container.status().pid, signal).await.ok();
+        container.sidecar().guest.signal_leader(container.status().pid, signal).await.ok();
         let wait = u64::try_from(seconds.or(config.stop_timeout).unwrap_or(DEFAULT_STOP_SECONDS))
             .map_or(Duration::MAX, Duration::from_secs);
         tokio::time::timeout(wait, has_exited(container)).await.ok();
@@ -261,12 +276,14 @@ async fn end_run(container: &Container) {
     });
     if container.status().phase == Phase::Paused {
         // The kill ends its processes either way.
-        container.sidecar.guest.resume().await.ok();
+        container.sidecar().guest.resume().await.ok();
     }
     if container.status().is_running() {
         kill_processes(container).await;
         if tokio::time::timeout(2 * KILL_TIMEOUT, has_exited(container)).await.is_err() {
-            container.sidecar.lifecycle.request_stop(StopReason::Unresponsive);
+            if !container.status().is_saving {
+                container.sidecar().lifecycle.request_stop(StopReason::Unresponsive);
+            }
             has_exited(container).await;
         }
     }
@@ -298,7 +315,7 @@ pub async fn set_paused(engine: &Engine, container: &Container, is_paused: bool)
     if container.status().phase != from {
         return Err(Error::conflict(format!("container {} is {}", container.id, container.status().word())));
     }
-    let guest = &container.sidecar.guest;
+    let guest = &container.sidecar().guest;
     if is_paused {
         guest.pause().await?
     } else {
@@ -334,11 +351,8 @@ async fn discard(engine: &Engine, container: &Container, with_volumes: bool) {
     let Some(slot) = lock(&container.slot).take() else { return };
     lock(&engine.state).containers.retain(|other| other.id != container.id);
     lock(&container.attached).clear();
-    container.sidecar.lifecycle.request_stop(StopReason::Destroyed { is_forced: true });
-    for (name, _) in container.volumes.iter().filter(|(_, is_anonymous)| with_volumes && *is_anonymous) {
-        // A volume that stays is listed.
-        volumes::remove(engine, name).await.ok();
-    }
+    container.sidecar().lifecycle.request_stop(StopReason::Destroyed { is_forced: true });
+    volumes::remove_unnamed(engine, &container.settings.mounts, with_volumes).await;
     drop(slot);
     container.status.send_modify(|status| status.phase = Phase::Removed);
     engine.announce(container, "destroy");

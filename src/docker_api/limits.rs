@@ -34,7 +34,7 @@ async fn check(engine: &Engine) {
     let Ok(of_head) = engine.head.guest.usage().await else { return };
     let mut measured = Vec::new();
     for container in engine.containers() {
-        measured.extend(container.sidecar.guest.usage().await.ok().map(|usage| (container, usage)));
+        measured.extend(container.sidecar().guest.usage().await.ok().map(|usage| (container, usage)));
     }
     let Limits { memory_mb, disk_mb, .. } = engine.head.spec.limits;
     let memory: fn(&Usage) -> u64 = |usage| usage.memory_bytes;

@@ -4,6 +4,7 @@
 
 mod archive;
 mod container;
+mod copies;
 mod create;
 mod describe;
 mod engine;
@@ -19,6 +20,7 @@ mod mounts;
 mod networks;
 mod router;
 mod settings;
+mod sidecar;
 mod streams;
 mod volumes;
 

@@ -2,7 +2,7 @@
 
 use bollard::models::{ContainerCreateBody, HostConfig, MountType};
 
-use crate::api::{Error, GuestPath, Result, abridged};
+use crate::api::{Error, GuestPath, Result, abridged, random_secret};
 
 const MAX_MOUNTS: usize = 32;
 
@@ -20,9 +20,35 @@ pub enum Source {
         path: GuestPath,
         is_made: bool,
     },
-    Volume(String),
-    /// A folder of the container's own, which hides whatever a mount above it has there.
-    Private,
+    Volume {
+        name: String,
+        kind: VolumeKind,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum VolumeKind {
+    Named,
+    /// It was made for this container.
+    Anonymous,
+    /// It stands for a tmpfs, so it is empty at each start, and goes with the container.
+    Temporary,
+}
+
+impl Source {
+    fn named(name: &str) -> Self {
+        Self::Volume { name: name.into(), kind: VolumeKind::Named }
+    }
+
+    fn unnamed(kind: VolumeKind) -> Result<Self> {
+        Ok(Self::Volume { name: random_secret()?, kind })
+    }
+}
+
+impl Mount {
+    pub fn volume(&self) -> Option<(&str, VolumeKind)> {
+        if let Source::Volume { name, kind } = &self.source { Some((name, *kind)) } else { None }
+    }
 }
 
 /// Returns the mounts, each after those above it.
@@ -43,23 +69,28 @@ pub fn parse(config: &ContainerCreateBody, host: &HostConfig) -> Result<Vec<Moun
                     .is_some_and(|options| options.create_mountpoint == Some(true));
                 Source::Path { path: own_path(name)?, is_made }
             }
-            Some(MountType::VOLUME | MountType::TMPFS) | None if name.is_empty() => Source::Private,
-            Some(MountType::VOLUME) | None if !has_subpath => Source::Volume(name.into()),
+            Some(MountType::TMPFS) => Source::unnamed(VolumeKind::Temporary)?,
+            Some(MountType::VOLUME) | None if name.is_empty() => Source::unnamed(VolumeKind::Anonymous)?,
+            Some(MountType::VOLUME) | None if !has_subpath => Source::named(name),
             _ => return Err(Error::denied("a mount is a bind, a whole volume or a tmpfs. Use one of those")),
         };
         let target = absolute(mount.target.as_deref().unwrap_or_default())?;
         mounts.push(Mount { source, target, is_read_only: mount.read_only == Some(true) });
     }
-    for target in config
-        .volumes
-        .iter()
-        .flatten()
-        .chain(host.tmpfs.iter().flat_map(|folders| folders.keys()))
-        .take(MAX_MOUNTS + 1)
-    {
+    add_unnamed(&mut mounts, host.tmpfs.iter().flat_map(|folders| folders.keys()), VolumeKind::Temporary)?;
+    add_unnamed(&mut mounts, config.volumes.iter().flatten(), VolumeKind::Anonymous).map(|()| mounts)
+}
+
+/// Adds a new volume at each target that has no mount, and keeps the order.
+pub fn add_unnamed<'a>(
+    mounts: &mut Vec<Mount>,
+    targets: impl Iterator<Item = &'a String>,
+    kind: VolumeKind,
+) -> Result<()> {
+    for target in targets.take(MAX_MOUNTS + 1) {
         let target = absolute(target)?;
         if mounts.iter().all(|mount| mount.target != target) {
-            mounts.push(Mount { source: Source::Private, target, is_read_only: false });
+            mounts.push(Mount { source: Source::unnamed(kind)?, target, is_read_only: false });
         }
     }
     if mounts.len() > MAX_MOUNTS {
@@ -68,16 +99,16 @@ pub fn parse(config: &ContainerCreateBody, host: &HostConfig) -> Result<Vec<Moun
         )));
     }
     mounts.sort_by_key(|mount| mount.target.len());
-    Ok(mounts)
+    Ok(())
 }
 
 fn of_bind(bind: &str) -> Result<Mount> {
     let (source, target, options) = match bind.split(':').collect::<Vec<_>>()[..] {
-        [target] => (Source::Private, target, ""),
+        [target] => (Source::unnamed(VolumeKind::Anonymous)?, target, ""),
         [source, target, ref options @ ..] if options.len() <= 1 => {
             let source = match source.starts_with('/') {
                 true => Source::Path { path: own_path(source)?, is_made: true },
-                false => Source::Volume(source.into()),
+                false => Source::named(source),
             };
             (source, target, options.first().copied().unwrap_or_default())
         }

@@ -4,7 +4,7 @@ use bollard::models::{NetworkConnectRequest, NetworkCreateRequest, NetworkDiscon
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::engine::{Engine, NO_NETWORK, Resource, check_room};
+use super::engine::{Engine, NO_NETWORK, Network, check_room};
 use super::filters::Filters;
 use super::http_io::{self, Call, Reply};
 use super::settings::{self, DEFAULT_NETWORK, check_name};
@@ -12,7 +12,7 @@ use crate::api::{Error, Result, abridged};
 use crate::util::{lock, timestamp};
 
 /// Finds a network by its name, or by the start of its id.
-pub fn find(engine: &Engine, wanted: &str) -> Result<(String, Resource)> {
+pub fn find(engine: &Engine, wanted: &str) -> Result<(String, Network)> {
     let networks = &lock(&engine.state).networks;
     let by_id = || networks.iter().find(|(_, network)| wanted.len() >= 6 && network.id.starts_with(wanted));
     let found =
@@ -28,7 +28,7 @@ fn members(engine: &Engine, name: &str) -> Vec<(String, Value)> {
     joined.map(|container| (container.id.clone(), json!({"Name": container.name()}))).collect()
 }
 
-pub fn describe(engine: &Engine, (name, Resource { id, labels, created }): &(String, Resource)) -> Value {
+pub fn describe(engine: &Engine, (name, Network { id, labels, created }): &(String, Network)) -> Value {
     json!({
         "Name": name, "Id": id, "Created": timestamp(*created), "Scope": "local", "Labels": labels, "Options": {},
         "Driver": if name == NO_NETWORK { "null" } else { "bridge" }, "IPAM": {"Driver": "default", "Config": []},
@@ -58,7 +58,7 @@ pub async fn create(engine: &Engine, mut call: Call) -> Result<Reply> {
     if networks.contains_key(&name) {
         return Err(Error::conflict(format!("network with name {name} already exists")));
     }
-    let id = &networks.entry(name).or_insert(Resource::new(labels.unwrap_or_default())?).id;
+    let id = &networks.entry(name).or_insert(Network::new(labels.unwrap_or_default())?).id;
     let warning =
         if internal == Some(true) { "an internal network reaches what the sandbox may reach" } else { "" };
     Ok(http_io::created(&json!({"Id": id, "Warning": warning})))

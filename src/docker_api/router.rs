@@ -40,6 +40,9 @@ fn route(engine: &Arc<Engine>, call: Call) -> BoxFuture<'_, Result<Reply>> {
             ("GET" | "HEAD", _) => {}
             _ => drop(engine.admit(engine.request(&call, None)).await?),
         }
+        if parts[0] == "volumes" {
+            volumes::load(engine).await?;
+        }
         match (method.as_str(), &parts[..]) {
             ("GET" | "HEAD", ["_ping"]) => {
                 Ok(http_io::with_body(StatusCode::OK, "text/plain", relay::boxed(Full::from("OK"))))
@@ -57,7 +60,7 @@ fn route(engine: &Arc<Engine>, call: Call) -> BoxFuture<'_, Result<Reply>> {
             ("POST", ["exec", id, "resize"]) => streams::resize(&execs::find(engine, id)?.input, &call),
             ("GET", ["exec", id, "json"]) => Ok(ok(execs::describe(&*execs::find(engine, id)?))),
 
-            ("GET", ["images", "json"]) => Ok(images::list(engine)),
+            ("GET", ["images", "json"]) => images::list(engine, &call),
             ("GET", ["images", name @ .., "json"]) => images::inspect(engine, &name.join("/")).await,
             ("DELETE", ["images", name @ ..]) => images::forget(engine, &name.join("/")).await,
 
@@ -74,6 +77,7 @@ fn route(engine: &Arc<Engine>, call: Call) -> BoxFuture<'_, Result<Reply>> {
 
             ("GET", ["volumes"]) => volumes::list(engine, &call),
             ("POST", ["volumes", "create"]) => volumes::create(engine, call).await,
+            ("POST", ["volumes", "prune"]) => volumes::prune(engine, Filters::of(&call, &["all"])?).await,
             ("GET", ["volumes", name]) => volumes::inspect(engine, name).map(ok),
             ("DELETE", ["volumes", name]) => volumes::remove(engine, name).await,
             _ => refuse(engine, call).await,
@@ -100,7 +104,7 @@ async fn of_container(
         ("POST", ["resize"]) => streams::resize(&lock(&container.input).0, &call),
         ("POST", ["exec"]) => execs::create(engine, &container, call).await,
         ("PUT", ["archive"]) => archive::put(engine, &container, call).await,
-        ("HEAD", ["archive"]) => archive::stat(&container, call.text("path").into()).await,
+        ("HEAD", ["archive"]) => archive::head(engine, &container, call.text("path").into()).await,
         ("GET", ["archive"]) => archive::get(engine, &container, call.text("path").into()).await,
         ("POST", ["start"]) => life::start(engine, &container).await.map(changed),
         ("POST", ["stop"]) => life::stop(engine, &container, &signal, seconds).await.map(changed),

@@ -7,12 +7,14 @@ use serde_json::Value;
 
 use super::filters::Labels;
 use super::http_io::malformed;
-use super::mounts::{self, Mount};
+use super::mounts::{self, Mount, VolumeKind};
 use crate::api::{Env, Error, Result, abridged};
 use crate::image::Image;
+use crate::manager::group::HEAD_NAME;
 
 const MAX_PORTS: usize = 32;
 const MAX_ALIASES: usize = 32;
+const MAX_HOSTNAME: usize = 64;
 pub const DEFAULT_NETWORK: &str = "bridge";
 /// The keys of `HostConfig` that must be empty.
 const PRIVILEGES: [&str; 7] =
@@ -28,6 +30,8 @@ pub struct Settings {
     pub mounts: Vec<Mount>,
     /// The container's further names on each network that it is to join.
     pub networks: BTreeMap<String, Vec<String>>,
+    /// The names that only this container uses, each with the name that it stands for.
+    pub links: BTreeMap<String, String>,
     /// Each is a port of the sandbox, or 0 for any, and the container's port.
     pub ports: Vec<(u16, u16)>,
     pub warnings: Vec<String>,
@@ -48,10 +52,21 @@ impl Settings {
             |name: &str| if ["", "default"].contains(&name) { DEFAULT_NETWORK } else { name }.to_owned();
         let mut networks =
             BTreeMap::from([(network_name(host.network_mode.as_deref().unwrap_or_default()), Vec::new())]);
+        let mut linked = host.links.clone().unwrap_or_default();
         for (name, endpoint) in endpoints.into_iter().flatten() {
+            linked.extend(endpoint.links.into_iter().flatten());
             networks.insert(network_name(&name), aliases(endpoint.aliases)?);
         }
+        if let Some(hostname) = config.hostname.as_deref().filter(|name| !name.is_empty()) {
+            check_name(hostname)?;
+            if hostname.len() > MAX_HOSTNAME {
+                return Err(Error::invalid(format!("a host name has at most {MAX_HOSTNAME} characters")));
+            }
+        }
         let mut warnings = Vec::new();
+        if host.readonly_rootfs == Some(true) {
+            warnings.push("the container's own files stay writable: `--read-only` has no effect".into());
+        }
         let mut ports = Vec::new();
         for (port, bindings) in host.port_bindings.iter().flatten() {
             let Some(own) = tcp_port(port) else {
@@ -75,6 +90,7 @@ impl Settings {
             env: variables(config.env.as_deref())?,
             labels: config.labels.clone().unwrap_or_default(),
             mounts: mounts::parse(&config, &host)?,
+            links: links(&linked, &host)?,
             config,
             host,
             networks,
@@ -84,7 +100,7 @@ impl Settings {
     }
 
     /// Takes from the image what the request leaves open.
-    pub fn complete(&mut self, image: &Image) {
+    pub fn complete(&mut self, image: &Image) -> Result<()> {
         let (config, startup) = (&mut self.config, &image.startup);
         let or_images = |given: &mut Option<String>, images: &str| {
             *given = given.take().filter(|text| !text.is_empty()).or(Some(images.into()))
@@ -121,6 +137,9 @@ impl Settings {
                 self.ports.push((0, own));
             }
         }
+        // An image may name a volume without the first slash.
+        let targets = Vec::from_iter(startup.volumes.iter().map(|target| format!("/{target}")));
+        mounts::add_unnamed(&mut self.mounts, targets.iter(), VolumeKind::Anonymous)
     }
 
     pub fn exposed_ports(&self) -> Vec<u16> {
@@ -129,6 +148,10 @@ impl Settings {
 
     pub fn arguments(&self) -> Vec<String> {
         self.config.entrypoint.iter().chain(&self.config.cmd).flatten().cloned().collect()
+    }
+
+    pub fn hostname<'a>(&'a self, container_id: &'a str) -> &'a str {
+        self.config.hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or(&container_id[..12])
     }
 
     pub fn has_tty(&self) -> bool {
@@ -145,6 +168,19 @@ pub fn variables(pairs: Option<&[String]>) -> Result<Env> {
     BTreeMap::from_iter(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())))
         .try_into()
         .map_err(Error::invalid)
+}
+
+/// Reads `--link NAME:ALIAS` and `--add-host ALIAS:host-gateway`.
+fn links(linked: &[String], host: &HostConfig) -> Result<BTreeMap<String, String>> {
+    let to_containers =
+        linked.iter().filter_map(|link| link.split_once(':')).map(|(name, alias)| (alias, name));
+    let extra = host.extra_hosts.iter().flatten().filter_map(|entry| entry.split_once([':', '=']));
+    let to_head =
+        extra.filter(|(_, address)| *address == "host-gateway").map(|(alias, _)| (alias, HEAD_NAME));
+    let bare = |path: &str| path.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
+    let links =
+        BTreeMap::from_iter(to_containers.chain(to_head).map(|(alias, name)| (bare(alias), bare(name))));
+    aliases(Some(links.keys().cloned().collect())).map(|_| links)
 }
 
 pub fn aliases(given: Option<Vec<String>>) -> Result<Vec<String>> {

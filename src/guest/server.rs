@@ -240,6 +240,11 @@ impl Guest {
             Request::SignalLeader { pid, signal } => {
                 processes.get(pid)?.signal_leader(signal).map(|()| Reply::Done)
             }
+            Request::KillAll => {
+                let _capabilities = RaisedCapabilities::raise();
+                crate::sys::kill_all_others();
+                Ok(Reply::Done)
+            }
             Request::Publish { port } => network.publish(port).map(|port| Reply::Listening(vec![port])),
             Request::Unpublish { port } => {
                 network.unpublish(port).await;

@@ -265,6 +265,10 @@ impl GuestClient {
         self.tell(Request::SignalLeader { pid, signal }).await
     }
 
+    pub async fn kill_all(&self) -> Result<()> {
+        self.tell(Request::KillAll).await
+    }
+
     /// Has a port of the sandbox's loopback, or any for 0, lead to the host. Returns the port.
     pub async fn publish(&self, port: u16) -> Result<u16> {
         match self.ask(Request::Publish { port }).await? {

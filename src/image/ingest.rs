@@ -41,6 +41,7 @@ struct Settings {
     exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
     healthcheck: Option<bollard::models::HealthConfig>,
     stop_signal: Option<String>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -77,7 +78,7 @@ impl Ingest {
         if error.raw_os_error().is_some() { self.library.failed(error) } else { self.refuse(error) }
     }
 
-    /// Checks an image's configuration, and returns its record. The image's volumes are ignored.
+    /// Checks an image's configuration, and returns its record.
     pub fn record(&self, configuration: &[u8]) -> Result<Record> {
         let Configuration { architecture, os, config, rootfs } = serde_json::from_slice(configuration)
             .map_err(|error| self.refuse(format!("its configuration is not an image's ({error})")))?;
@@ -89,8 +90,17 @@ impl Ingest {
             return Err(self
                 .refuse(format!("it has {} layers, and may have 1 to {MAX_LAYERS}", rootfs.diff_ids.len())));
         }
-        let Settings { user, env, entrypoint, cmd, working_dir, exposed_ports, healthcheck, stop_signal } =
-            config.unwrap_or_default();
+        let Settings {
+            user,
+            env,
+            entrypoint,
+            cmd,
+            working_dir,
+            exposed_ports,
+            healthcheck,
+            stop_signal,
+            volumes,
+        } = config.unwrap_or_default();
         let ports =
             exposed_ports.into_iter().flatten().flat_map(|(port, _)| port.trim_end_matches("/tcp").parse());
         let startup = Startup {
@@ -100,6 +110,7 @@ impl Ingest {
             ports: ports.take(MAX_PORTS).collect(),
             health_check: healthcheck,
             stop_signal,
+            volumes: volumes.into_iter().flatten().map(|(path, _)| path).collect(),
         };
         let pairs = env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let env: BTreeMap<_, _> = pairs.map(|(name, value)| (name.into(), value.into())).collect();

@@ -70,11 +70,13 @@ pub struct Startup {
     pub arguments: Vec<String>,
     pub folder: String,
     pub ports: Vec<u16>,
-    /// The image's `HEALTHCHECK` and `STOPSIGNAL`, which only a container heeds.
+    /// The image's `HEALTHCHECK`, `STOPSIGNAL` and `VOLUME`s, which only a container heeds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health_check: Option<bollard::models::HealthConfig>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop_signal: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<String>,
 }
 
 /// An image that no daemon will remove while this is held.

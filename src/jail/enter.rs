@@ -35,7 +35,8 @@ pub fn become_guest(
     shim.read_exact(&mut [0]).step("wait for the shim")?;
     network::set_up_loopback().step("set up the loopback network")?;
     let tun = plan.has_tun.then(network::open_tun).transpose().step("make a tun device")?;
-    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the host name")?;
+    let hostname = plan.neighbour.as_ref().map_or(HOSTNAME, |neighbour| &neighbour.hostname);
+    rustix::system::sethostname(hostname.as_bytes()).step("set the host name")?;
     // The sources are opened as the host's user, who can reach them. The sandbox's user may not be able to.
     let sources = root::Sources::open(&plan.root, mapped)?;
     let written = WrittenFolders::open(plan)?;

@@ -26,6 +26,8 @@ pub struct Neighbour {
     pub pid: i32,
     /// Its user and group, as it numbers them.
     pub ids: (u32, u32),
+    /// The new sandbox's host name.
+    pub hostname: String,
     pub binds: Vec<Bind>,
 }
 

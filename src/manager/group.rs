@@ -31,6 +31,8 @@ pub struct SandboxGroup {
 pub struct Addresses {
     /// The container's names on each of its networks.
     pub networks: BTreeMap<String, Vec<String>>,
+    /// Further names that only this container uses, each with the name that it stands for.
+    pub links: BTreeMap<String, String>,
     pub declared_ports: Vec<u16>,
     /// Each is a port of the head's `localhost`, and the container's port that it leads to.
     pub published: Vec<(u16, u16)>,
@@ -38,7 +40,7 @@ pub struct Addresses {
 }
 
 /// By this name a container reaches the head's own servers.
-const HEAD_NAME: &str = "host.docker.internal";
+pub const HEAD_NAME: &str = "host.docker.internal";
 
 impl SandboxGroup {
     pub fn new(stack: Stack) -> Arc<Self> {
@@ -155,13 +157,18 @@ impl GroupNetwork {
     /// Returns the head or the container that a container knows by this name, and its declared ports.
     fn neighbour(&self, host: &str) -> Option<(Arc<Sandbox>, Vec<u16>)> {
         let Member::Container(own) = &self.member else { return None };
+        let own = self.group.addresses(own);
+        let host = own.links.get(host).map_or(host, String::as_str);
         if host == HEAD_NAME {
             return Some((self.group.head.get()?.upgrade()?, Vec::new()));
         }
-        let own = self.group.addresses(own);
         self.group.find_container(|other| {
-            let mut names = own.networks.keys().filter_map(|network| other.networks.get(network)).flatten();
-            names.any(|name| name.eq_ignore_ascii_case(host)).then(|| other.declared_ports.clone())
+            let is_named_on = |network: &String| {
+                let bare = host.strip_suffix(network).and_then(|rest| rest.strip_suffix('.')).unwrap_or(host);
+                let mut names = other.networks.get(network).into_iter().flatten();
+                names.any(|name| name.eq_ignore_ascii_case(host) || name.eq_ignore_ascii_case(bare))
+            };
+            own.networks.keys().any(is_named_on).then(|| other.declared_ports.clone())
         })
     }
 }

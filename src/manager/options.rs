@@ -12,7 +12,7 @@ use super::reattach::Reattached;
 use crate::api::{Env, Name, SandboxId, SandboxInfo, Stack, WorkspaceMode};
 use crate::gate::{ApprovalWait, CallContext, SessionId};
 use crate::policy::network::Phase;
-use crate::runtime::SharedPath;
+use crate::runtime::ContainerSetup;
 use crate::snapshots::AttachedVolumes;
 use crate::templates::ResolvedSpec;
 use crate::working_copy::{InitialFiles, WorkspaceBinding};
@@ -56,8 +56,7 @@ pub enum Purpose {
 }
 
 pub struct ContainerOptions {
-    /// The head's files that it mounts, where the runtime can do that.
-    pub shared: Vec<SharedPath>,
+    pub setup: ContainerSetup,
     pub has_network: bool,
 }
 

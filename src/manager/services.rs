@@ -157,7 +157,9 @@ async fn start_sidecar(
     };
     let (sidecar, _) = launcher.start(context, request).await?;
     for [from, to] in service.files.iter().filter(|_| saved_files.is_none()) {
-        if !volumes::copy_across(&head.guest, from, &sidecar.guest, to).await? {
+        if !volumes::copy_across(&head.guest, from, &sidecar.guest, to, crate::wire::ImportMode::Overwrite)
+            .await?
+        {
             head.add_note(format!("the service `{name}` got nothing at {to}: the sandbox has no {from}"));
         }
     }

@@ -240,7 +240,7 @@ impl Start<'_> {
         let Self { launcher, spec, files, options, .. } = self;
         let saved = files.resumed().map(|snapshot| launcher.snapshots.memory.folder_of(snapshot));
         let jail = options.sidecar_of.as_ref().and_then(|(head, _)| head.guest.machine().jail());
-        let beside = jail.zip(options.container.as_ref().map(|container| &container.shared[..]));
+        let beside = jail.zip(options.container.as_ref().map(|container| &container.setup));
         let start =
             async |id: &SandboxId, workspace_mount: WorkspaceMount<'_>, writable_layer: WritableLayer<'_>| {
                 spec.runtime

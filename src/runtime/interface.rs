@@ -60,6 +60,11 @@ pub trait Runtime: Send + Sync {
         false
     }
 
+    /// Returns whether an installed image is known to have a user of this name.
+    fn has_account(&self, _image: &Image, _name: &str) -> bool {
+        false
+    }
+
     /// Installs the `kernel` that the user names, or fetches one if the runtime needs it. Only a user's command leads here.
     async fn install_kernel(
         &self,

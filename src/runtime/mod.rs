@@ -24,7 +24,7 @@ pub use self::choice::{Chosen, RuntimeRequest, Runtimes};
 pub use self::host_runtimes::{HostRuntimes, variables};
 pub use self::interface::{PendingChange, Runtime, Started, VolumeClaims};
 pub use self::machine::{DISK_LIMIT_EXCEEDED, Machine, MachineAddress, Survivors};
-pub use self::spec::{Jail, MachineSpec, SharedPath, WorkspaceMount, WritableLayer};
+pub use self::spec::{ContainerSetup, Jail, MachineSpec, SharedPath, WorkspaceMount, WritableLayer};
 pub use self::storage::{
     disk_usage, has_files_outside_workspace, is_folder_kept, keep_folder, release_folder,
     remove_writable_layer,

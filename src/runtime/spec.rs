@@ -18,8 +18,8 @@ pub struct MachineSpec<'a> {
     pub writable_layer: WritableLayer<'a>,
     /// The kept [folder](super::Machine::folder) of a machine that has ended, to go on in. The layers must be those that it had.
     pub continued: Option<&'a Path>,
-    /// The machine that this one runs a container for, and the files of that to mount. The two share their cgroups.
-    pub beside: Option<(&'a Jail, &'a [SharedPath])>,
+    /// The machine that this one runs a container for. The two share their cgroups.
+    pub beside: Option<(&'a Jail, &'a ContainerSetup)>,
 }
 
 /// A running embedded sandbox, as one beside it needs to know it.
@@ -29,6 +29,14 @@ pub struct Jail {
     pub(super) pid: i32,
     pub(super) ids: (u32, u32),
     pub(super) cores: Option<Vec<usize>>,
+}
+
+/// What an embedded machine that runs a container has of its own.
+#[derive(Clone)]
+pub struct ContainerSetup {
+    pub hostname: String,
+    /// The other machine's files that it mounts.
+    pub shared: Vec<SharedPath>,
 }
 
 /// A file or folder of a sandbox, and its place in a container.

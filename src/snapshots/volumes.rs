@@ -161,16 +161,30 @@ pub async fn copy_across(
     from: &GuestPath,
     target: &GuestClient,
     to: &GuestPath,
+    mode: ImportMode,
 ) -> Result<bool> {
-    let mut channel = source.open(&Request::Export(from.to_string())).await?;
+    let to = to.clone();
+    pass_tree(source, &Request::Export(from.to_string()), target, mode, move |piece| moved(piece, &to))
+        .await
+        .map_err(|error| Error { message: format!("{from}: {}", error.message), ..error })
+}
+
+/// Writes the tree that one sandbox sends for `request` into another. Returns false if there is no such tree.
+pub async fn pass_tree(
+    source: &GuestClient,
+    request: &Request,
+    target: &GuestClient,
+    mode: ImportMode,
+    change: impl Fn(Piece) -> Piece + Send + 'static,
+) -> Result<bool> {
+    let mut channel = source.open_buffered(request).await?;
     let mut reply = match guest_client::next(&mut channel.rx).await {
         Err(error) if error.code == Code::NotFound => return Ok(false),
         reply => reply?,
     };
     let (pieces, mut received) = mpsc::channel(16);
-    let to = to.clone();
-    let write = target.import(ImportMode::Overwrite, move |send| {
-        std::iter::from_fn(|| received.blocking_recv()).try_for_each(|piece| send(moved(piece, &to)))
+    let write = target.import(mode, move |send| {
+        std::iter::from_fn(|| received.blocking_recv()).try_for_each(|piece| send(change(piece)))
     });
     let read = async move {
         let mut room = target.disk_bytes();
@@ -178,7 +192,7 @@ pub async fn copy_across(
             let Reply::Piece(piece) = reply else { return Err(guest_client::protocol_error()) };
             room = room
                 .checked_sub(capture::cost(&piece))
-                .ok_or_else(|| Error::limit(format!("{from} is over disk_mb")))?;
+                .ok_or_else(|| Error::limit("the files are over disk_mb"))?;
             // A writer that has stopped says why.
             if piece == Piece::End || pieces.send(piece).await.is_err() {
                 return Ok(());

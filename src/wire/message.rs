@@ -119,6 +119,8 @@ pub enum Request {
     Publish { port: u16 },
     /// Ends what `Publish` began. Answered by `Done`.
     Unpublish { port: u16 },
+    /// Kills every other process, if the guest is PID 1. Answered by `Done`.
+    KillAll,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -110,8 +110,11 @@ pub fn read(file: &Path, files: FileReader<'_>, folder: &str, env: &Env) -> Resu
         [] => DevContainer::new(origin(&mut table, &source_file)?),
         [compose] => {
             let outside = || source_file.invalid("`dockerComposeFile` is not a path in the project");
-            let file =
-                compose.as_str().and_then(|path| source_file.resolve_path(path)).ok_or_else(outside)?;
+            let file = compose
+                .as_str()
+                .filter(|path| !path.is_empty())
+                .and_then(|path| source_file.resolve_path(path))
+                .ok_or_else(outside)?;
             let compose = compose::read(&file, files, env, take_text(&mut table, "service").as_deref())?;
             stack.services = compose.services;
             warnings = compose.warnings;

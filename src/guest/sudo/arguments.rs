@@ -14,14 +14,15 @@ pub struct Invocation {
 impl Invocation {
     pub fn parse(words: Vec<String>) -> Result<Self, String> {
         let (mut user, mut variables) = ("root".to_owned(), Vec::new());
-        let (mut wants_shell, mut only_asks) = (false, false);
+        let (mut wants_shell, mut only_asks, mut only_lists) = (false, false, false);
         let mut words = words.into_iter().peekable();
         while let Some(word) = words.next_if(|word| word.starts_with('-') || is_assignment(word)) {
             let letters = match word.split_once('=').map_or((&*word, ""), |pair| pair) {
                 ("--", _) => break,
                 ("--user", name) => format!("u{name}"),
                 ("--login" | "--shell", _) => "s".into(),
-                ("--validate" | "--list" | "--reset-timestamp", _) => "v".into(),
+                ("--validate" | "--version" | "--reset-timestamp", _) => "v".into(),
+                ("--list", _) => "l".into(),
                 ("--preserve-env" | "--set-home" | "--non-interactive" | "--stdin", _) => continue,
                 (name, value) if !name.starts_with('-') => {
                     variables.push((name.into(), value.into()));
@@ -40,7 +41,8 @@ impl Invocation {
                         break;
                     }
                     'i' | 's' => wants_shell = true,
-                    'v' | 'l' | 'k' | 'K' => only_asks = true,
+                    'v' | 'V' | 'k' | 'K' => only_asks = true,
+                    'l' => (only_asks, only_lists) = (true, true),
                     'A' | 'E' | 'H' | 'n' | 'S' => {}
                     _ => return Err(format!("this sandbox's sudo has no option {word}. {USAGE}")),
                 }
@@ -50,6 +52,7 @@ impl Invocation {
         match (wants_shell, &arguments[..]) {
             (true, []) => arguments = ["sh", "-c", SHELL].map(Into::into).into(),
             (false, []) if !only_asks => return Err(USAGE.into()),
+            _ if only_lists => arguments.clear(),
             _ => {}
         }
         Ok(Self { user, variables, arguments })
@@ -82,7 +85,7 @@ mod tests {
                 (vec![("A".into(), "1".into())], ["ls", "-u", "x"].map(Into::into).into());
             assert_eq!(parse(line), Ok(Invocation { user: "db".into(), variables, arguments }), "{line}");
         }
-        assert!(parse("-nv").unwrap().arguments.is_empty());
+        assert!(["-nv", "-l rm x", "--version"].iter().all(|line| parse(line).unwrap().arguments.is_empty()));
         assert!(["", "-u", "-e file", "--other ls"].iter().all(|line| parse(line).is_err()));
     }
 

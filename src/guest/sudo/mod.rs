@@ -66,6 +66,9 @@ fn run() -> io::Result<ExitCode> {
     );
     path.extend(missing.iter().flat_map(|folder| [":", folder]));
     inherited.extend(inherited.get("USER").map(|caller| ("SUDO_USER".into(), caller.clone())));
+    let ids =
+        [("SUDO_UID", rustix::process::getuid().as_raw()), ("SUDO_GID", rustix::process::getgid().as_raw())];
+    inherited.extend(ids.map(|(name, id)| (name.into(), id.to_string())));
     let order = Order { user, inherited, variables, arguments, cwd: std::env::current_dir()? };
     match UnixStream::connect_addr(&SocketAddr::from_abstract_name(SOCKET)?) {
         Ok(guest) => have_guest_run(guest, &order),

@@ -42,10 +42,10 @@ const LINKS: [(&str, &str); 2] = [("/var/run", "/run"), ("/var/lock", "/run/lock
 const FRUGAL_APT: &str = "APT::Keep-Downloaded-Packages \"false\";\nDir::Cache::pkgcache \"\";
 Dir::Cache::srcpkgcache \"\";\nAcquire::GzipIndexes \"true\";\nAcquire::Languages \"none\";\nDpkg::Use-Pty \"false\";\n";
 const SCRIPTS: [(&str, &str); 4] = [
-    // The sandbox lacks some of the host's settings, and dpkg would ask about each.
+    // The sandbox lacks some of the host's settings, and dpkg would ask about each, or take it for deleted on purpose.
     (
         "/etc/dpkg/dpkg.cfg.d/fumehood",
-        "force-confdef\nforce-confold\npre-invoke=exec /usr/bin/perl /etc/dpkg/own-files.pl\n",
+        "force-confmiss\nforce-confdef\nforce-confold\npre-invoke=exec /usr/bin/perl /etc/dpkg/own-files.pl\n",
     ),
     ("/etc/dpkg/own-files.pl", include_str!("own-files.pl")),
     // `adduser` asks PAM. There is only one user, so PAM has nothing to guard.

@@ -22,7 +22,7 @@ use self::layout::{HostFolders, Layout};
 use self::machine::JailedMachine;
 use self::overlays::Overlays;
 use super::shim::{CGROUPS_FILE, Shims, cgroups_of};
-use super::{Jail, MachineSpec, Runtime, SharedPath, Started, WorkspaceMount, WritableLayer};
+use super::{ContainerSetup, Jail, MachineSpec, Runtime, SharedPath, Started, WorkspaceMount, WritableLayer};
 use crate::api::{
     Check, CheckStatus, EnforcedLimits, Error, Isolation, Result, RuntimeChoice, SandboxId, note_about_paths,
 };
@@ -81,14 +81,19 @@ fn epoch_of(kept: &Path) -> Result<(i64, i64)> {
     })
 }
 
-fn neighbour(jail: &Jail, shared: &[SharedPath]) -> Neighbour {
+fn neighbour(jail: &Jail, ContainerSetup { hostname, shared }: &ContainerSetup) -> Neighbour {
     let bind = |SharedPath { source, target, is_read_only, is_filled }: &SharedPath| Bind {
         source: source.into(),
         target: target.into(),
         is_read_only: *is_read_only,
         is_filled: *is_filled,
     };
-    Neighbour { pid: jail.pid, ids: jail.ids, binds: shared.iter().map(bind).collect() }
+    Neighbour {
+        pid: jail.pid,
+        ids: jail.ids,
+        hostname: hostname.clone(),
+        binds: shared.iter().map(bind).collect(),
+    }
 }
 
 #[async_trait]
@@ -119,6 +124,10 @@ impl Runtime for Embedded {
 
     fn has_one_user(&self) -> bool {
         true
+    }
+
+    fn has_account(&self, image: &Image, name: &str) -> bool {
+        unpack::account_file(image, "passwd").lines().any(|line| line.split(':').next() == Some(name))
     }
 
     async fn has(&self, image: &Image) -> Result<bool> {
@@ -198,7 +207,7 @@ impl Runtime for Embedded {
             trash: self.shims.trash.join(SandboxId::random()?.replace('_', "-")),
             host_ids: self.shims.host_ids,
             cgroups: group.cgroups(),
-            neighbour: spec.beside.map(|(jail, shared)| neighbour(jail, shared)),
+            neighbour: spec.beside.map(|(jail, setup)| neighbour(jail, setup)),
             has_tun: self.has_tun,
             pids: limits.pids.get(),
             memory_bytes: (!group.limits_memory()).then_some(limits.memory_mb.get() << 20),
@@ -238,7 +247,13 @@ impl Runtime for Embedded {
             if plan.root.has_layered_workspace {
                 self.overlays.record_failure(&failure);
             }
-            Error::unavailable(remedy::for_setup(&failure))
+            match spec.beside {
+                // The sandbox beside it has shown that this machine can start one.
+                Some(_) => Error::invalid(format!(
+                    "the container could not be set up: {failure}. Correct its mounts"
+                )),
+                None => Error::unavailable(remedy::for_setup(&failure)),
+            }
         })?;
         warnings.extend(note_about_paths(
             &read_only_caches,

@@ -130,6 +130,56 @@ fn a_bind_mount_is_the_sandboxs_own_files_and_no_others(world: &World) {
     assert_eq!(world.sh("ls"), "src\n");
 }
 
+fn a_restart_finds_binds_anew_and_keeps_only_the_containers_files(world: &World) {
+    let _registry = registry(world, "");
+    let mcp = client(world);
+    let sandbox = mcp.sandbox();
+    let script = r#"set -e; mkdir dist; echo one >dist/f; echo one >conf
+        docker run -d --name c -h own -p 8080:80 -v $PWD/dist:/dist -v $PWD/conf:/conf --tmpfs /run --stop-signal KILL $BOX httpd -f -h /dist >/dev/null
+        docker exec c sh -c 'echo kept >/kept; echo x >/run/pid; rm /data/seed; env -i setsid sleep 999 >/dev/null 2>&1 &'
+        rm -r dist conf; mkdir dist; echo two >dist/f; echo two >conf; docker restart c
+        docker exec c sh -c 'hostname; cat /kept /dist/f /conf; ls /run /data; grep -c own /etc/hosts'
+        until curl -s localhost:8080/f; do :; done; docker rm -f c; docker volume ls -q
+        docker run -d --name d --stop-signal KILL $BOX sleep 1000 >/dev/null
+        docker exec d sh -c 'env -i setsid sleep 999 >/dev/null 2>&1 &'; docker restart d; ! docker exec d ps | grep 'sleep 999'"#;
+    assert_eq!(sandbox.sh(script), "c\nown\nkept\ntwo\ntwo\n/data:\n\n/run:\n1\ntwo\nc\nd\n");
+}
+
+fn volumes_outlast_a_recreated_container_and_a_fork(world: &World) {
+    let registry = registry(world, "");
+    let settings = json!({"Volumes": {"/db": {}}, "ExposedPorts": {"1/tcp": {}}, "StopSignal": "SIGKILL"});
+    let (image, _) = registry.add("app:1", &Image { settings, ..Image::of([Layer::applets()]) });
+    let service = "command: sleep 1000, environment: [N], volumes: [/own, 'named:/named']";
+    world.write(
+        "compose.yaml",
+        format!("{{name: p, services: {{db: {{image: '{image}', {service}}}}}, volumes: {{named: }}}}"),
+    );
+    let mcp = client(world);
+    let sandbox = mcp.on_project();
+    let script = "set -e; N=1 docker-compose up -d; docker-compose exec -T db sh -c 'echo row | tee /db/f /own/f /named/f'
+        N=2 docker-compose up -d; docker-compose exec -T db sh -c 'echo $N; cat /db/f /own/f'
+        docker-compose exec -T -u app db id -un; docker-compose down";
+    assert_eq!(sandbox.sh(script), "row\n2\nrow\nrow\napp\n");
+    let script = "set -e; docker volume ls -q | wc -l; docker volume prune -f >/dev/null; docker volume ls -q
+        docker run --rm -v p_named:/n $BOX cat /n/f; docker-compose down -v; docker run --rm -v p_named:/n $BOX ls /n";
+    let fork = mcp.create(json!({"from_snapshot": sandbox.call("snapshot", json!({}))["snapshot_id"]}));
+    assert_eq!(fork.sh(script), "3\np_named\nrow\n");
+}
+
+fn images_are_filtered_and_containers_are_linked_and_copied_between(world: &World) {
+    let _registry = registry(world, "");
+    let mcp = client(world);
+    let sandbox = mcp.sandbox();
+    let script = "set -e; docker pull -q $BOX >/dev/null
+        for filter in $BOX $REGISTRY/b* other --filter=dangling=true; do docker images -q $filter | wc -l; done
+        docker run -d --name a -p 8080:80 $BOX httpd -f -h /data >/dev/null; until curl -s localhost:8080/seed; do :; done
+        docker run --rm --link a:db --add-host up:host-gateway $BOX sh -c 'wget -qO- db/seed up:8080/seed a.bridge/seed'
+        docker exec a sh -c 'head -c 5000000 /dev/urandom >/big'; docker create -q --name b $BOX >/dev/null
+        for _ in $(seq 8); do docker cp a:/big - | docker cp -q - b:/ && echo copied & done | uniq -c | xargs";
+    assert_eq!(sandbox.sh(script), format!("1\n1\n0\n0\n{}8 copied\n", "of the image\n".repeat(4)));
+    assert_mentions!(stderr_of(&sandbox, "docker run --platform linux/s390x $BOX"), "Leave the platform out");
+}
+
 fn compose_brings_up_two_services_that_know_each_other_by_name(world: &World) {
     let registry = registry(world, "");
     world.write("site/index.html", "hello\n");
@@ -274,6 +324,9 @@ cases! {
     docker_run_passes_streams_variables_and_the_exit_code [DockerClients, Registry],
     a_container_keeps_its_files_from_its_creation_to_its_removal [DockerClients, Registry],
     a_bind_mount_is_the_sandboxs_own_files_and_no_others [DockerClients, Registry],
+    a_restart_finds_binds_anew_and_keeps_only_the_containers_files [DockerClients, Registry, Curl],
+    volumes_outlast_a_recreated_container_and_a_fork [DockerClients, Registry],
+    images_are_filtered_and_containers_are_linked_and_copied_between [DockerClients, Registry, Curl],
     compose_brings_up_two_services_that_know_each_other_by_name [DockerClients, Registry, Curl],
     what_would_reach_past_the_sandbox_is_refused_with_the_remedy [DockerClients, Registry],
     bad_requests_and_a_hundred_containers_get_errors_and_the_sandbox_goes_on [DockerClients, Registry, Curl],

@@ -1,0 +1,72 @@
+//! Gives a container its mounts' files before it runs. A runtime that cannot share files gets copies, and a volume is copied back afterwards.
+
+use super::container::Container;
+use super::engine::Engine;
+use super::mounts::{Mount, Source, VolumeKind, absolute};
+use super::{sidecar, volumes};
+use crate::api::{Error, Result};
+use crate::snapshots::volumes::copy_across;
+use crate::util::lock;
+use crate::wire::ImportMode;
+
+/// Brings the mounts of a container that does not run up to date.
+pub async fn bring_in(engine: &Engine, container: &Container) -> Result<()> {
+    let (head, sidecar) = (&engine.head.guest, container.sidecar());
+    for mount @ Mount { source, target, .. } in &container.settings.mounts {
+        let from = match source {
+            Source::Volume { name, kind: VolumeKind::Temporary } => {
+                match engine.shares_files() {
+                    true => sidecar::empty_folder(head, volumes::folder(name)).await?,
+                    false => sidecar::empty_folder(&sidecar.guest, target.to_string()).await?,
+                }
+                continue;
+            }
+            _ if engine.shares_files() => continue,
+            Source::Path { path, .. } => path.clone(),
+            Source::Volume { name, .. } => {
+                check_unshared(engine, container, mount, name)?;
+                let volumes = &lock(&engine.state).volumes;
+                if volumes.get(name).and_then(|volume| volume.last_writer.as_ref()) == Some(&container.id) {
+                    continue;
+                }
+                absolute(&volumes::folder(name))?
+            }
+        };
+        if !copy_across(head, &from, &sidecar.guest, target, ImportMode::Exact).await? {
+            sidecar::make_folders(&sidecar.guest, vec![target.to_string()]).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Two copies that are in use would part, unless both are only read.
+fn check_unshared(engine: &Engine, container: &Container, own: &Mount, volume: &str) -> Result<()> {
+    let clashes = |mount: &Mount| {
+        mount.volume().is_some_and(|(name, _)| name == volume) && !(mount.is_read_only && own.is_read_only)
+    };
+    let all = engine.containers();
+    let mut others = all.iter().filter(|other| other.id != container.id && other.status().is_running());
+    match others.find(|other| other.settings.mounts.iter().any(clashes)) {
+        Some(other) => Err(Error::conflict(format!(
+            "the container {} is using the volume {volume}, and only the embedded runtime lets two share one. Stop that first",
+            other.name()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Copies what a container has in its volumes back to the sandbox.
+pub async fn take_back(engine: &Engine, container: &Container) -> Result<()> {
+    let sidecar = container.sidecar();
+    for mount in
+        container.settings.mounts.iter().filter(|mount| !mount.is_read_only && !engine.shares_files())
+    {
+        let Some((name, VolumeKind::Named | VolumeKind::Anonymous)) = mount.volume() else { continue };
+        if let Some(volume) = lock(&engine.state).volumes.get_mut(name) {
+            volume.last_writer = Some(container.id.clone());
+        }
+        let folder = absolute(&volumes::folder(name))?;
+        copy_across(&sidecar.guest, &mount.target, &engine.head.guest, &folder, ImportMode::Exact).await?;
+    }
+    Ok(())
+}
