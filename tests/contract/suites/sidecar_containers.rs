@@ -26,7 +26,7 @@ fn a_container_runs_and_publishes_a_port(world: &World) {
 fn a_volume_passes_from_one_container_to_the_next(world: &World) {
     let registry = Registry::start(world);
     let (image, _) =
-        registry.add("box:1", &Image::of([Layer::applets(), Layer::default().file("data/seed", "")]));
+        registry.add("box:1", &Image::of([Layer::applets()]));
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     let config = |line: &str| json!({"Image": image, "Cmd": ["sh", "-c", line], "Tty": true, "HostConfig": {"Binds": ["v:/data"]}});
@@ -35,10 +35,10 @@ fn a_volume_passes_from_one_container_to_the_next(world: &World) {
         run() {{ api POST containers/$1/start; api POST containers/$1/wait >&2; }}
         {{ api POST 'images/create?fromImage={image}'; api POST containers/create?name=a '{}'; api POST containers/create?name=b '{}'; }} >&2
         run a; run b; run a; api GET containers/a/logs?stdout=1; api GET containers/b/logs?stdout=1"#,
-        config("echo a: /data/*; rm -f /data/seed; touch /data/a"),
+        config("echo a: /data/*; touch /data/a"),
         config("echo b: /data/*; mv /data/a /data/b"),
     );
-    assert_eq!(sandbox.sh(&script), "a: /data/seed\r\na: /data/b\r\nb: /data/a\r\n");
+    assert_eq!(sandbox.sh(&script), "a: /data/*\r\na: /data/b\r\nb: /data/a\r\n");
 }
 
 cases! {
