@@ -25,8 +25,7 @@ fn a_container_runs_and_publishes_a_port(world: &World) {
 
 fn a_volume_passes_from_one_container_to_the_next(world: &World) {
     let registry = Registry::start(world);
-    let (image, _) =
-        registry.add("box:1", &Image::of([Layer::applets()]));
+    let (image, _) = registry.add("box:1", &Image::of([Layer::applets()]));
     let mcp = world.mcp();
     let sandbox = mcp.sandbox();
     let config = |line: &str| json!({"Image": image, "Cmd": ["sh", "-c", line], "Tty": true, "HostConfig": {"Binds": ["v:/data"]}});
