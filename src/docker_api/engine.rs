@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{OnceCell, Semaphore, broadcast, mpsc, watch};
 
@@ -11,7 +12,6 @@ use super::container::Container;
 use super::filters::Labels;
 use super::http_io::{Call, no_such};
 use super::settings::DEFAULT_NETWORK;
-use super::volumes::Volume;
 use crate::api::{self, Digest, Error, Exec, ImageRef, Result};
 use crate::gate::{CallContext, DockerRequest, Permit};
 use crate::image::Image;
@@ -61,6 +61,15 @@ pub struct Network {
     pub id: String,
     pub labels: Labels,
     pub created: SystemTime,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Volume {
+    pub labels: Labels,
+    pub created: SystemTime,
+    /// Where volumes are copied, this container has the latest files.
+    #[serde(skip)]
+    pub last_writer: Option<String>,
 }
 
 /// A further program in a container.

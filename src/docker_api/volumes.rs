@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use bollard::models::VolumeCreateRequest;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::engine::{Engine, MAX_OF_A_KIND, check_room};
+use super::engine::{Engine, MAX_OF_A_KIND, Volume, check_room};
 use super::filters::{Filters, Labels};
 use super::http_io::{self, Call, Reply};
 use super::mounts::{Mount, VolumeKind};
@@ -21,15 +20,6 @@ use crate::wire::Range;
 const LIST: &str = ".volumes.json";
 const MAX_LABEL_BYTES: usize = 4096;
 const ANONYMOUS_LABEL: &str = "com.docker.volume.anonymous";
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Volume {
-    labels: Labels,
-    created: SystemTime,
-    /// Where volumes are copied, this container has the latest files.
-    #[serde(skip)]
-    pub last_writer: Option<String>,
-}
 
 pub fn folder(name: &str) -> String {
     format!("/var/tmp/.docker-volumes/{name}")
