@@ -79,6 +79,8 @@ fn run(sandbox: &Sandbox<'_>, command: &str) -> Value {
     }
     let output = sandbox.sh("cat /tmp/out");
     assert_eq!(last["exit_code"], 0, "{output}");
+    // Chromium calls this host when it has the time. Pages sign in there too, so its refusal is reported.
+    blocked.retain(|refusal| refusal["host"] != "accounts.google.com");
     json!({"output": output, "blocked": blocked})
 }
 

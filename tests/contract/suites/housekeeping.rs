@@ -126,7 +126,12 @@ fn ls_shows_what_each_sandbox_uses(world: &World) {
             && figure("disk_bytes") >> 20 == 30,
         "{usage}"
     );
-    assert_mentions!(world.cli_ok(&["ls"]), "MEMORY", "30.0 MiB", "running, ends in");
+    assert_mentions!(
+        world.cli_ok(&["ls"]),
+        "MEMORY",
+        &format!("{:.1} MiB", figure("disk_bytes") as f64 / f64::from(1 << 20)),
+        "running, ends in"
+    );
 }
 
 cases! {

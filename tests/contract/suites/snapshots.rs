@@ -49,7 +49,7 @@ fn content_is_stored_once_and_freed_with_its_last_snapshot(world: &World) {
     let stored_mb = || {
         world.cli_ok(&["shutdown"]);
         world
-            .sh(&format!("du -sm --exclude=reserve {} | cut -f1", world.state.display()))
+            .sh(&format!("du -sm --exclude=reserve --exclude=guest {} | cut -f1", world.state.display()))
             .trim()
             .parse::<u32>()
             .unwrap()

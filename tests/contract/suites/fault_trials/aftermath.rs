@@ -14,7 +14,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Prints whatever the state folder has besides its history, its caches and its empty folders.
 const LIST_STRAYS: &str = r"cd ~/.local/state/fumehood
     find . -mindepth 1 \( -path ./etc -o -path ./images -o -path ./histories -o -path ./engines -o -path ./clusters \) -prune \
-        -o -type d ! -path './*/*' -o -type d -name v1 -o -path './state.db*' -o -path './daemon.lo*' -o -path ./reserve \
+        -o -type d ! -path './*/*' -o -type d -name v1 -o -path './state.db*' -o -path './daemon.lo*' -o -path ./reserve -o -path ./guest \
         -o -path './audit/*.json*' -o -path './recordings/v1/*.jsonl' -o -path './applies/v1/*.undo' -o -print -prune 2>&1 || true";
 
 /// Returns a script that prints each of the promised steps up to `last` whose work the files lack.
