@@ -7,7 +7,7 @@ use super::{sidecar, volumes};
 use crate::api::{Error, Result};
 use crate::snapshots::volumes::copy_across;
 use crate::util::lock;
-use crate::wire::ImportMode;
+use crate::wire::{ImportMode, SPOOL_FOLDER};
 
 /// Brings the mounts of a container that does not run up to date.
 pub async fn bring_in(engine: &Engine, container: &Container) -> Result<()> {
@@ -15,9 +15,16 @@ pub async fn bring_in(engine: &Engine, container: &Container) -> Result<()> {
     for mount @ Mount { source, target, .. } in &container.settings.mounts {
         let from = match source {
             Source::Volume { name, kind: VolumeKind::Temporary } => {
+                // To remove a mount point would unmount it.
+                let mounted =
+                    container.settings.mounts.iter().map(|other| &*other.target).chain([SPOOL_FOLDER]);
+                let kept =
+                    Vec::from_iter(mounted.filter_map(|path| {
+                        path.strip_prefix(&**target)?.strip_prefix('/')?.split('/').next()
+                    }));
                 match engine.shares_files() {
-                    true => sidecar::empty_folder(head, volumes::folder(name)).await?,
-                    false => sidecar::empty_folder(&sidecar.guest, target.to_string()).await?,
+                    true => sidecar::empty_folder(head, &volumes::folder(name), &kept).await?,
+                    false => sidecar::empty_folder(&sidecar.guest, target, &kept).await?,
                 }
                 continue;
             }

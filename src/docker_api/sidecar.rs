@@ -106,30 +106,31 @@ async fn prepare_sources(engine: &Engine, mounts: &[Mount]) -> Result<Vec<Shared
 
 /// Makes each folder that is missing.
 pub async fn make_folders(guest: &GuestClient, folders: Vec<String>) -> Result<()> {
-    import_folders(guest, folders, ImportMode::KeepExisting, 0o755).await
+    let entries = folders.iter().map(|folder| entry(folder, EntryKind::Folder, 0o755)).collect();
+    import(guest, ImportMode::KeepExisting, entries).await
 }
 
-/// Makes or empties a folder, which is then open to all users as a tmpfs is.
-pub async fn empty_folder(guest: &GuestClient, folder: String) -> Result<()> {
-    import_folders(guest, vec![folder], ImportMode::Exact, 0o1777).await
+/// Makes or empties a folder, but for the names that are `kept`. It is then open to all users, as a tmpfs is.
+pub async fn empty_folder(guest: &GuestClient, folder: &str, kept: &[&str]) -> Result<()> {
+    let kept = kept.iter().map(|name| entry(&format!("{folder}/{name}"), EntryKind::Unchanged, 0));
+    import(
+        guest,
+        ImportMode::Exact,
+        [entry(folder, EntryKind::Folder, 0o1777)].into_iter().chain(kept).collect(),
+    )
+    .await
 }
 
-async fn import_folders(guest: &GuestClient, folders: Vec<String>, how: ImportMode, mode: u32) -> Result<()> {
-    if folders.is_empty() {
+fn entry(path: &str, kind: EntryKind, mode: u32) -> Piece {
+    let path = path.trim_start_matches('/').into();
+    Piece::Entry(Entry { area: Area::System, path, kind, mode, owner: None, modified: Timestamp::now() })
+}
+
+async fn import(guest: &GuestClient, mode: ImportMode, entries: Vec<Piece>) -> Result<()> {
+    if entries.is_empty() {
         return Ok(());
     }
-    let entry = move |folder: String| {
-        let (area, kind, modified) = (Area::System, EntryKind::Folder, Timestamp::now());
-        Piece::Entry(Entry {
-            area,
-            path: folder.trim_start_matches('/').into(),
-            kind,
-            mode,
-            owner: None,
-            modified,
-        })
-    };
-    let made = guest.import(how, move |send| folders.into_iter().map(entry).try_for_each(send)).await;
+    let made = guest.import(mode, move |send| entries.into_iter().try_for_each(send)).await;
     // A client takes a 404 here for a missing image.
     made.map_err(|error| if error.code == Code::NotFound { Error::invalid(error.message) } else { error })
 }

@@ -52,9 +52,7 @@ pub fn become_guest(
         seccomp::ignore_owners().step("install the filter for owners")?;
     }
     prepare::home(&plan.account)?;
-    for (bind, tree) in plan.neighbour.iter().flat_map(|neighbour| &neighbour.binds).zip(binds) {
-        bind.attach(tree).step(format_args!("mount {}", bind.target.display()))?;
-    }
+    let borrowed = plan.neighbour.as_ref().map_or(Ok(Vec::new()), |neighbour| neighbour.attach_all(binds))?;
     // Linux counts processes for each user namespace, so that limit holds without a cgroup.
     confine::set_limits(Some(plan.pids), plan.disk_bytes).step("set resource limits")?;
     plan.cores.as_deref().map_or(Ok(()), confine::pin_to_cores).step("pin the sandbox to its cores")?;
@@ -73,7 +71,11 @@ pub fn become_guest(
         start,
         has_image: plan.root.overlay.is_some(),
         has_layered_workspace: plan.root.has_layered_workspace,
-        writable: plan.root.writable().filter(|at| !read_only_caches.contains(at)).collect(),
+        writable: plan
+            .root
+            .writable()
+            .filter(|at| !read_only_caches.contains(at) && !borrowed.iter().any(|top| at.starts_with(top)))
+            .collect(),
         written: written.keep_across_exec().step("pass on the writable folders")?,
         caches: plan.root.caches().collect(),
     };

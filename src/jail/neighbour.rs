@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::mount::attach;
 use super::mount_point::{self, path_of};
 use crate::sys;
+use crate::wire::{SPOOL_FOLDER, SetupError, Step};
 
 /// A running sandbox, whose cgroups the new one joins.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -65,6 +66,23 @@ impl Neighbour {
         }
     }
 
+    /// Mounts the detached trees, and returns where they are. The files there are not the new sandbox's to capture or replace.
+    pub fn attach_all(&self, trees: Vec<OwnedFd>) -> Result<Vec<PathBuf>, SetupError> {
+        let mut places = Vec::new();
+        for (bind, tree) in self.binds.iter().zip(trees) {
+            let attach_bind = || {
+                // The running sandbox has a spool folder too, with another authority.
+                let hides_spool = Path::new(SPOOL_FOLDER).parent() == Some(&bind.target);
+                let spool = hides_spool.then(detach_spool).transpose()?;
+                bind.attach(tree)?;
+                spool.map_or(Ok(()), |spool| attach(spool, SPOOL_FOLDER.as_ref()))?;
+                bind.target.canonicalize()
+            };
+            places.push(attach_bind().step(format_args!("mount {}", bind.target.display()))?);
+        }
+        Ok(places)
+    }
+
     fn detach_onto(&self, trees: &mut [OwnedFd]) -> io::Result<()> {
         let init = rustix::process::pidfd_open(
             Pid::from_raw(self.pid).ok_or(io::ErrorKind::NotFound)?,
@@ -103,7 +121,7 @@ impl Neighbour {
 
 impl Bind {
     /// Mounts the detached tree. The new root must be `/` already, so that no link of the image's leads anywhere else.
-    pub fn attach(&self, tree: OwnedFd) -> io::Result<()> {
+    fn attach(&self, tree: OwnedFd) -> io::Result<()> {
         if let Ok(of_image) = mount_point::existing(&self.target).map(File::from)
             && self.is_filled
             && is_images(&of_image)?
@@ -120,6 +138,15 @@ impl Bind {
         }
         attach(tree, &self.target)
     }
+}
+
+fn detach_spool() -> io::Result<OwnedFd> {
+    fs::create_dir_all(SPOOL_FOLDER)?;
+    Ok(rustix::mount::open_tree(
+        CWD,
+        SPOOL_FOLDER,
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+    )?)
 }
 
 /// Returns whether this is a folder of the image's, which nothing can change while it is read.

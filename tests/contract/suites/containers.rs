@@ -145,6 +145,24 @@ fn a_restart_finds_binds_anew_and_keeps_only_the_containers_files(world: &World)
     assert_eq!(sandbox.sh(script), "c\nown\nkept\ntwo\ntwo\n/data:\n\n/run:\n1\ntwo\nc\nd\n");
 }
 
+fn a_mount_on_a_folder_that_every_sandbox_has_keeps_its_files(world: &World) {
+    let _registry = registry(world, "");
+    let mcp = client(world);
+    let sandbox = mcp.sandbox();
+    for target in ["/workspace", "/workspace/in", "/tmp", "/root", "/home/agent", "/dev/shm"] {
+        let script = format!(
+            "set -e; mkdir d; echo one >d/f; docker run -d --name c --stop-signal KILL -v $PWD/d:{target} $BOX sleep 1000 >&2
+            rm -r d; mkdir -p d/in; echo two >d/in/f; docker restart c >&2
+            docker exec c cat {target}/in/f; docker rm -f c >&2; find d -type f; rm -r d"
+        );
+        assert_eq!(sandbox.sh(&script), "two\nd/in/f\n", "{target}");
+    }
+    let script =
+        "set -e; cp $SSL_CERT_FILE before; docker run --rm -v /tmp:/tmp $BOX true; cmp before $SSL_CERT_FILE
+        docker run --rm --tmpfs /tmp -v $PWD/before:/tmp/in/f $BOX sh -c 'test -s $SSL_CERT_FILE -a -s /tmp/in/f'";
+    sandbox.sh(script);
+}
+
 fn volumes_outlast_a_recreated_container_and_a_fork(world: &World) {
     let registry = registry(world, "");
     let settings = json!({"Volumes": {"/db": {}}, "ExposedPorts": {"1/tcp": {}}, "StopSignal": "SIGKILL"});
@@ -325,6 +343,7 @@ cases! {
     a_container_keeps_its_files_from_its_creation_to_its_removal [DockerClients, Registry],
     a_bind_mount_is_the_sandboxs_own_files_and_no_others [DockerClients, Registry],
     a_restart_finds_binds_anew_and_keeps_only_the_containers_files [DockerClients, Registry, Curl],
+    a_mount_on_a_folder_that_every_sandbox_has_keeps_its_files [DockerClients, Registry],
     volumes_outlast_a_recreated_container_and_a_fork [DockerClients, Registry],
     images_are_filtered_and_containers_are_linked_and_copied_between [DockerClients, Registry, Curl],
     compose_brings_up_two_services_that_know_each_other_by_name [DockerClients, Registry, Curl],
