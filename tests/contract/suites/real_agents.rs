@@ -241,7 +241,30 @@ fn an_editor_speaks_acp_to_gemini_through_the_pipes(world: &World) {
     assert_eq!(world.read("f"), "work\n");
 }
 
+fn claude_finishes_a_turn_without_an_editors_tools_and_hooks(world: &World) {
+    let model = Model::start(world);
+    let mut command = model
+        .fumehood("claude --apply -- -p --verbose --input-format stream-json --output-format stream-json");
+    let mut agent = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut input = agent.stdin.take().unwrap();
+    let hooks = json!({"PreToolUse": [{"hookCallbackIds": ["before"]}], "PostToolUse": [{"hookCallbackIds": ["after"]}]});
+    let request = json!({"subtype": "initialize", "hooks": hooks, "sdkMcpServers": ["editor"]});
+    writeln!(input, "{}", json!({"type": "control_request", "request_id": "1", "request": request})).unwrap();
+    let message = json!({"role": "user", "content": script(&["echo work >f"])});
+    writeln!(input, "{}", json!({"type": "user", "message": message})).unwrap();
+    let mut lines = BufReader::new(agent.stdout.take().unwrap()).lines();
+    let mut messages = lines.by_ref().map(|line| line.unwrap().parse::<Value>().unwrap());
+    let last =
+        messages.find(|message| ["result", "control_request"].contains(&text(&message["type"]))).unwrap();
+    assert_eq!(last["subtype"], "success", "{last}");
+    drop(input);
+    lines.for_each(drop);
+    assert!(agent.wait().unwrap().success());
+    assert_eq!(world.read("f"), "work\n");
+}
+
 cases! {
+    claude_finishes_a_turn_without_an_editors_tools_and_hooks [NodeClients],
     three_agents_work_at_once_and_arrive_as_three_branches [NodeClients, PythonClient, Python, Git],
     opencode_keeps_the_conversations_of_runs_side_by_side [NodeClients, Git],
     the_agents_of_a_strict_project_have_their_shells_inside [NodeClients, Git],

@@ -1,7 +1,7 @@
-//! An agent's pipes, which pass byte for byte unless an editor speaks the Agent Client Protocol on them.
+//! An agent's pipes, which pass byte for byte unless an editor speaks the Agent Client Protocol or Claude Code's `stream-json` on them.
 //!
-//! That protocol lets an agent have the editor read and write files and run commands, which would happen on the host. So the agent is
-//! not told of those methods, and only the messages that show its work or ask the user reach the editor.
+//! Each lets an agent have the editor read and write files or run its tools, which would happen on the host. So
+//! only the messages that show its work or ask the user reach the editor.
 
 use std::time::Duration;
 
@@ -19,17 +19,54 @@ const MAX_MESSAGE: usize = 64 << 20;
 const FIRST_INPUT_WAIT: Duration = Duration::from_secs(2);
 const AGENTS_METHODS: [&str; 3] = ["session/update", "session/request_permission", "$/cancel_request"];
 const MESSAGE_KEYS: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
+const REFUSAL: &str = "Fumehood: the editor is outside the sandbox. Use your own tools";
 const METHOD_NOT_FOUND: i32 = -32601;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Protocol {
+    Bytes,
+    Acp,
+    StreamJson,
+}
+
+impl Protocol {
+    fn named_by(arguments: &[String]) -> Option<Self> {
+        let words = Vec::from_iter(arguments.iter().flat_map(|word| word.splitn(2, '=')));
+        if arguments.iter().any(|word| ["acp", "--acp", "--experimental-acp"].contains(&&**word)) {
+            Some(Self::Acp)
+        } else {
+            words.windows(2).any(|pair| pair == ["--input-format", "stream-json"]).then_some(Self::StreamJson)
+        }
+    }
+
+    /// Returns the message as the editor may see it, or else the answer for the agent, if it expects one.
+    fn for_editor(self, message: Value) -> std::result::Result<Value, Option<Value>> {
+        let is_request =
+            message["type"] == "control_request" && message["request"]["subtype"] != "can_use_tool";
+        match self {
+            Self::Acp => for_editor(message).map_err(|message| {
+                let error = json!({"code": METHOD_NOT_FOUND, "message": REFUSAL});
+                message.get("id").map(|id| json!({"jsonrpc": "2.0", "id": id, "error": error}))
+            }),
+            _ if is_request => {
+                let response =
+                    json!({"subtype": "error", "request_id": message["request_id"], "error": REFUSAL});
+                Err(Some(json!({"type": "control_response", "response": response})))
+            }
+            _ => Ok(message),
+        }
+    }
+}
 
 pub struct FromEditor {
     to_agent: mpsc::Sender<Vec<u8>>,
     /// It is `None` until the first input has shown that.
-    is_acp: watch::Sender<Option<bool>>,
+    protocol: watch::Sender<Option<Protocol>>,
 }
 
 pub struct FromAgent {
     to_agent: mpsc::WeakSender<Vec<u8>>,
-    is_acp: watch::Receiver<Option<bool>>,
+    protocol: watch::Receiver<Option<Protocol>>,
     deadline: Instant,
     pending: Vec<u8>,
 }
@@ -42,11 +79,11 @@ pub struct ToAgent {
 
 /// The protocol is known by the agent's `arguments`, or else by the editor's first message.
 pub fn pipes(arguments: &[String]) -> (FromEditor, ToAgent, FromAgent) {
-    let is_named = arguments.iter().any(|word| ["acp", "--acp", "--experimental-acp"].contains(&&**word));
-    let ((to_agent, input), (decide, is_acp)) = (mpsc::channel(16), watch::channel(is_named.then_some(true)));
+    let ((to_agent, input), (decide, protocol)) =
+        (mpsc::channel(16), watch::channel(Protocol::named_by(arguments)));
     let deadline = Instant::now() + FIRST_INPUT_WAIT;
-    let from_agent = FromAgent { to_agent: to_agent.downgrade(), is_acp, deadline, pending: Vec::new() };
-    (FromEditor { to_agent, is_acp: decide }, ToAgent { input, rest: Bytes::new() }, from_agent)
+    let from_agent = FromAgent { to_agent: to_agent.downgrade(), protocol, deadline, pending: Vec::new() };
+    (FromEditor { to_agent, protocol: decide }, ToAgent { input, rest: Bytes::new() }, from_agent)
 }
 
 impl ToAgent {
@@ -70,24 +107,25 @@ impl FromEditor {
             pending.extend(more);
         }
         let first = pending.split(|byte| *byte == b'\n').next().and_then(parse).unwrap_or_default();
-        let is_acp = self
-            .is_acp
-            .borrow()
-            .unwrap_or(first["method"] == "initialize" && first["params"]["protocolVersion"].is_number());
-        self.is_acp.send_replace(Some(is_acp));
+        let is_acp = first["method"] == "initialize" && first["params"]["protocolVersion"].is_number();
+        let protocol = self.protocol.borrow().unwrap_or(if is_acp { Protocol::Acp } else { Protocol::Bytes });
+        self.protocol.send_replace(Some(protocol));
         let mut more = Some(pending);
         let mut pending = Vec::new();
         while let Some(bytes) = more {
-            let bytes = if is_acp {
-                edit_lines(&mut pending, &bytes, |message| Some(for_agent(message)))
-            } else {
-                bytes
+            let bytes = match protocol {
+                Protocol::Acp => edit_lines(&mut pending, &bytes, |message| Some(for_agent(message))),
+                Protocol::StreamJson => whole_lines(&mut pending, &bytes),
+                Protocol::Bytes => bytes,
             };
             if !bytes.is_empty() {
                 // The agent may have ended.
                 self.to_agent.send(bytes).await.ok();
             }
             more = if has_ended { None } else { read().await };
+        }
+        if protocol == Protocol::StreamJson && !pending.is_empty() {
+            self.to_agent.send(pending).await.ok();
         }
     }
 }
@@ -96,20 +134,20 @@ impl FromAgent {
     pub async fn filter(&mut self, output: Output) -> Result<Output> {
         let Output::Stdout(bytes) = &output else { return Ok(output) };
         if bytes.contains(&b'{') {
-            timeout_at(self.deadline, self.is_acp.wait_for(Option::is_some)).await.ok();
+            timeout_at(self.deadline, self.protocol.wait_for(Option::is_some)).await.ok();
         }
-        if *self.is_acp.borrow() != Some(true) {
+        let Some(protocol @ (Protocol::Acp | Protocol::StreamJson)) = *self.protocol.borrow() else {
             return Ok(output);
-        }
-        let refuse = |message: &Value| {
-            let error = json!({"code": METHOD_NOT_FOUND, "message": "Fumehood: the editor is outside the sandbox. Use your own tools"});
-            if let Some((id, to_agent)) = message.get("id").zip(self.to_agent.upgrade()) {
+        };
+        let refuse = |answer: &Option<Value>| {
+            if let Some((answer, to_agent)) = answer.as_ref().zip(self.to_agent.upgrade()) {
                 // An agent that does not read its input gets no answer.
-                to_agent.try_send(line(&json!({"jsonrpc": "2.0", "id": id, "error": error}))).ok();
+                to_agent.try_send(line(answer)).ok();
             }
         };
-        let passed =
-            edit_lines(&mut self.pending, bytes, |message| for_editor(message).inspect_err(refuse).ok());
+        let passed = edit_lines(&mut self.pending, bytes, |message| {
+            protocol.for_editor(message).inspect_err(refuse).ok()
+        });
         if self.pending.len() > MAX_MESSAGE {
             return Err(Error::limit(format!("a message of the agent's is over {} MiB", MAX_MESSAGE >> 20)));
         }
@@ -125,12 +163,16 @@ fn line(message: &Value) -> Vec<u8> {
     format!("{message}\n").into()
 }
 
-/// Returns the messages that `bytes` completes. Each is written anew, so that no reader can take it for another.
-fn edit_lines(pending: &mut Vec<u8>, bytes: &[u8], edit: impl FnMut(Value) -> Option<Value>) -> Vec<u8> {
+/// Returns the lines that `bytes` completes.
+fn whole_lines(pending: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
     let whole = memchr::memrchr(b'\n', bytes).map_or(0, |at| pending.len() + at + 1);
     pending.extend(bytes);
-    let lines = Vec::from_iter(pending.drain(..whole));
-    lines
+    pending.drain(..whole).collect()
+}
+
+/// Returns the messages that `bytes` completes. Each is written anew, so that no reader can take it for another.
+fn edit_lines(pending: &mut Vec<u8>, bytes: &[u8], edit: impl FnMut(Value) -> Option<Value>) -> Vec<u8> {
+    whole_lines(pending, bytes)
         .split(|byte| *byte == b'\n')
         .filter_map(parse)
         .filter_map(edit)
@@ -168,6 +210,29 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[tokio::test]
+    async fn on_stream_json_only_a_question_is_asked_of_the_editor() {
+        for arguments in [&["--input-format", "stream-json"][..], &["--input-format=stream-json"]] {
+            let (_editor, mut to_agent, mut from_agent) =
+                pipes(&Vec::from_iter(arguments.iter().map(|&word| word.into())));
+            let request = |id: &str| {
+                line(&json!({"type": "control_request", "request_id": id, "request": {"subtype": id}}))
+            };
+            let shown = [line(&json!({"type": "assistant"})), request("can_use_tool")].concat();
+            let sent = [request("mcp_message"), shown.clone(), request("hook_callback")].concat();
+            assert!(
+                matches!(from_agent.filter(Output::Stdout(sent)).await, Ok(Output::Stdout(passed)) if passed == shown)
+            );
+            for id in ["mcp_message", "hook_callback"] {
+                let answer = parse(&to_agent.next_chunk().await.unwrap()).unwrap();
+                assert_eq!(
+                    answer["response"],
+                    json!({"subtype": "error", "request_id": id, "error": REFUSAL})
+                );
+            }
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
